@@ -1,0 +1,1 @@
+"""One training loop and one episode format for world-model agents."""

@@ -1,0 +1,51 @@
+"""Reports a run's episodes and metrics to the console, `metrics.jsonl` and TensorBoard."""
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from dreamer_tf.agents.episodes import Episode
+from dreamer_tf.runs.board import Board
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.metrics import MetricsFile
+
+
+class Journal:
+    """Lines, keys and tags are the original's."""
+
+    def __init__(self, folder: RunFolder, console: Console, action_repeat: int) -> None:
+        self._console, self._action_repeat = console, action_repeat
+        self._file = MetricsFile(folder.metrics)
+        self._board = Board(folder.path)
+        self._last_line: tuple[int, float] | None = None
+
+    def episode(self, kind: str, episode: Episode, step: int, episodes: int) -> None:
+        """`kind` is `train` or `test`, and `episodes` counts the training episodes."""
+        length = len(episode["reward"]) - 1
+        score = float(episode["reward"].sum(dtype=np.float64))
+        metrics = {f"{kind}/return": score, f"{kind}/length": length, "episodes": episodes}
+        self._file.write(step, metrics)
+        self._board.scalars(step, "sim", metrics)
+        if kind == "test":
+            self._board.video(step, "sim/test/video", episode["image"])
+        steps = length * self._action_repeat
+        self._console.say(f"{kind.title()} episode of length {steps} with return {score:.1f}.")
+
+    def training(
+        self, step: int, metrics: Mapping[str, float], videos: Mapping[str, np.ndarray]
+    ) -> None:
+        now = time.monotonic()
+        if self._last_line:
+            last_step, last_time = self._last_line
+            metrics = {**metrics, "fps": (step - last_step) / (now - last_time)}
+        self._last_line = step, now
+        self._file.write(step, metrics)
+        self._board.scalars(step, "agent", metrics)
+        for name, frames in videos.items():
+            self._board.video(step, f"agent/{name}", frames)
+        self._console.say(f"[{step}] " + " / ".join(f"{k} {v:.1f}" for k, v in metrics.items()))
+
+    def close(self) -> None:
+        self._board.close()

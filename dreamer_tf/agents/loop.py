@@ -1,0 +1,206 @@
+"""The training loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import seeds
+from dreamer_tf.agents.collector import Collector
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.episodes import Episode, EpisodeStore
+from dreamer_tf.agents.journal import Journal
+from dreamer_tf.agents.method import Batch, Method
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError
+from dreamer_tf.guard.acting import PolicyRunner
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.every import Every
+from dreamer_tf.runs.metrics import Means
+
+CHECKPOINT_SECONDS = 600
+_SECONDS_PER_WEEK = 7 * 24 * 3600
+
+
+@dataclasses.dataclass
+class Loop:
+    """One process's share of a run.
+
+    There are two counts of steps. Stored steps are those of finished episodes: they decide when to
+    evaluate and stop. The live step includes open episodes, and drives updates and exploration.
+
+    Attributes:
+        check_stop: Raises `Interrupted` if a signal has asked the run to stop.
+    """
+
+    config: LoopConfig
+    method: Method
+    learner: Learner
+    store: EpisodeStore
+    training_envs: EnvironmentPool
+    evaluation_envs: EnvironmentPool
+    checkpoints: Checkpoints
+    console: Console
+    check_stop: Callable[[], None]
+    on_gpu: bool
+
+    def __post_init__(self) -> None:
+        self._step = 0
+        self._evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
+        self._evaluations = Every(self.config.eval_every)
+        self._log_lines = Every(self.config.log_every)
+        self._means = Means()
+        self._parts: dict[str, Stateful] = {
+            "learner": self.learner,
+            "schedule": self.method.schedule,
+            "evaluations": self._evaluations,
+            "log_lines": self._log_lines,
+            "means": self._means,
+        }
+        self._evaluation_policy = PolicyRunner(self.method.evaluation_policy, self.config.envs)
+        self._updates_here = 0
+        self._saved_at = time.monotonic()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._evaluated = state["evaluated"]
+        for name, part in self._parts.items():
+            part.restore(state[name])
+
+    def run(self, journal: Journal) -> None:
+        """Trains until `steps`, and ends with an evaluation and a checkpoint."""
+        self._journal = journal
+        self._prefill()
+        self._step = self._stored_steps  # Episodes that were open at the last stop start again.
+        self.console.say(f"Simulating agent for {max(0, self.config.steps - self._step)} steps.")
+        for optimizer in self.method.agent.optimizers:
+            self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")
+        self.console.start_progress(self._step, self.config.steps)
+        try:
+            self._alternate()
+        except NumericalFault as fault:
+            # Nothing is saved: weights that led to a fault must not push out older checkpoints.
+            raise NumericalFault(f"Stopped at step {self._step}. {fault}") from None
+        except (Interrupted, SimulatorError, BrokenPipeError):
+            self._save()
+            raise
+
+    @property
+    def _stored_steps(self) -> int:
+        return self.store.transitions * self.config.action_repeat
+
+    def _prefill(self) -> None:
+        pool, config = self.training_envs, self.config
+        self.console.say(f"Prefill dataset with {max(0, config.prefill - self._stored_steps)} steps.")
+        collector = Collector(
+            pool,
+            lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
+            seeds.integer(config.seed, "prefill"),
+        )
+        self._step = self._stored_steps
+        self.console.start_progress(self._step, config.prefill)
+        while self._stored_steps < config.prefill or not self.store.count:
+            self._collect_step(collector, "prefill")
+
+    def _alternate(self) -> None:
+        config = self.config
+        policy = PolicyRunner(self.method.training_policy, config.envs)
+        collector = Collector(self.training_envs, policy, config.seed)
+        while self._stored_steps < config.steps:
+            if self._evaluations.is_due(self._stored_steps):
+                self._evaluate()
+            self.console.say("Start collection.")
+            while self._stored_steps < config.steps and not self._evaluations.is_due(self._stored_steps):
+                self._learn()
+                self._means.add(self.method.explore(self._step))
+                self._collect_step(collector, "collecting")
+                self._save_if_due()
+        if self._evaluated != [self._stored_steps, self.learner.updates]:
+            self._evaluate()
+
+    def _collect_step(self, collector: Collector, activity: str) -> None:
+        self.check_stop()
+        for episode in collector.step(self._step):
+            self.store.add(episode)
+            self._report("train", episode)
+        self._step += self.config.envs * self.config.action_repeat
+        self.console.progress(self._step, activity)
+
+    def _evaluate(self) -> None:
+        """Runs one episode in each evaluation environment, then saves."""
+        self.console.say("Start evaluation.")
+        self._learn()
+        collector = Collector(self.evaluation_envs, self._evaluation_policy, self.config.seed)
+        episodes: list[Episode] = []
+        for t in itertools.count():
+            self.check_stop()
+            episodes += collector.step(self._step, t, restart=t == 0)
+            self.console.progress(self._step, "evaluating")
+            self._save_if_due()
+            if collector.is_between_episodes:
+                break
+        for episode in episodes:
+            self._report("test", episode)
+        self._evaluations.take(self._stored_steps)
+        self._evaluated = [self._stored_steps, self.learner.updates]
+        self._save()
+
+    def _learn(self) -> None:
+        """Runs the updates that are due."""
+        schedule, config = self.method.schedule, self.config
+        schedule.advance(self._step)
+        if not schedule.owed:
+            return
+        self.console.say(f"Training for {schedule.owed} steps.")
+        while schedule.owed:
+            self.check_stop()
+            self.console.progress(self._step, f"{schedule.owed} updates to go")
+            started = time.monotonic()
+            rng = seeds.generator(config.seed, "replay", self.learner.updates)
+            batch = self.method.replay.sample(rng)
+            metrics = self.learner.update(batch)
+            schedule.owed -= 1
+            if config.log_scalars:
+                self._means.add(metrics)
+            self._updates_here += 1
+            if self._updates_here == 2 and not self.on_gpu:  # The first includes compilation.
+                self._warn_if_slow(time.monotonic() - started)
+            self._save_if_due()
+        if self._log_lines.take(self._step):
+            self._log(batch)
+
+    def _log(self, batch: Batch) -> None:
+        config = self.config
+        metrics = {**self.method.initial_metrics, **self._means.take()}
+        if config.log_scalars:
+            metrics |= self.learner.scaling_metrics()
+        key = seeds.key(config.seed, "video", self.learner.updates)
+        videos = self.method.videos(batch, key) if config.log_images else {}
+        self._journal.training(self._step, metrics, videos)
+
+    def _report(self, kind: str, episode: Episode) -> None:
+        self._journal.episode(kind, episode, self._stored_steps, self.store.count)
+
+    def _warn_if_slow(self, update_seconds: float) -> None:
+        schedule = self.method.schedule
+        updates = schedule.owed + schedule.updates_in(max(0, self.config.steps - self._step))
+        weeks = updates * update_seconds / _SECONDS_PER_WEEK
+        if weeks >= 1:
+            self.console.warn(
+                f"At {update_seconds:.1f} s an update, this run will take about {weeks:.1f} weeks on "
+                "this processor. Use a GPU, or --configs cpu with a new --logdir."
+            )
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
+        state = {name: part.state() for name, part in self._parts.items()}
+        extras = {"settings": self.config.stored(), "evaluated": self._evaluated}
+        self.checkpoints.save(self._step, state | extras)
+        self._saved_at = time.monotonic()

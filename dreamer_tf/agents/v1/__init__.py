@@ -1,0 +1,1 @@
+"""Dreamer (Hafner et al., "Dream to Control", arXiv 1912.01603)."""

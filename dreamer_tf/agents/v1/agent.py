@@ -1,0 +1,147 @@
+"""Dreamer's update: learn a world model from replay, then behaviour from its imagination."""
+
+import keras
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from dreamer_tf import seeds
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.v1.losses import (
+    gaussian_loss,
+    lambda_returns,
+    masked_mean,
+    survival_weights,
+)
+from dreamer_tf.agents.v1.networks import IMAGE_SHAPE, Actor, Decoder, Encoder, Head
+from dreamer_tf.agents.v1.rssm import RSSM, State
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+
+
+def centered(images: tf.Tensor) -> tf.Tensor:
+    """uint8 pixels to float32 in [-0.5, 0.5]."""
+    return tf.cast(images, tf.float32) / 255 - 0.5
+
+
+class Dreamer:
+    """The networks, their three optimisers and the update, in the current Keras precision."""
+
+    def __init__(self, config: DreamerConfig, action_size: int) -> None:
+        self.config, self.action_size = config, action_size
+        rng = seeds.generator(config.seed, "weights")
+        self.encoder = Encoder(config, rng)
+        self.rssm = RSSM(config, rng)
+        self.decoder = Decoder(config, rng)
+        self.reward = Head("reward", 2, config, rng)
+        self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
+        self.actor = Actor(config, action_size, rng)
+        self.value = Head("value", 3, config, rng)
+        predictors = [self.decoder, self.reward, *([self.pcont] if self.pcont else [])]
+        self.modules = [self.encoder, self.rssm, *predictors, self.actor, self.value]
+
+        self.encoder(tf.zeros([1, *IMAGE_SHAPE]))
+        self.rssm.build_for(self.encoder.size, action_size)
+        for module in (*predictors, self.actor, self.value):
+            module(self.rssm.initial(1).features)
+
+        world_model = [self.encoder, self.rssm, *predictors]
+        self.model_optimizer = self._optimizer("model", world_model, config.model_lr)
+        self.actor_optimizer = self._optimizer("actor", [self.actor], config.actor_lr)
+        self.value_optimizer = self._optimizer("value", [self.value], config.value_lr)
+        self.optimizers = [self.model_optimizer, self.actor_optimizer, self.value_optimizer]
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Stages one update from sequences `[B, T, ...]`. All losses use the present weights."""
+        states, model_metrics = self._learn_model(step, batch)
+        behaviour_metrics = self._learn_behaviour(step, batch, State(*map(step.detach, states)))
+        return model_metrics | behaviour_metrics
+
+    def _learn_model(self, step: Step, batch: Tensors) -> tuple[State, Tensors]:
+        config, valid = self.config, batch["valid"]
+        images = centered(batch["image"])
+        rewards = tf.tanh(batch["reward"]) if config.clip_rewards == "tanh" else batch["reward"]
+
+        states, posterior, prior = self.rssm.observe(
+            self.rssm.initial(images.shape[0]), batch["action"], self.encoder(images), step.noise
+        )
+        features = states.features
+        losses = {
+            "image_loss": masked_mean(gaussian_loss(self.decoder(features), images), valid),
+            "reward_loss": masked_mean(gaussian_loss(self.reward(features), rewards), valid),
+        }
+        if self.pcont:
+            continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
+            surprise = -continues.log_prob(config.discount * batch["discount"])
+            losses["pcont_loss"] = config.pcont_scale * masked_mean(surprise, valid)
+        kl = masked_mean(posterior.distribution.kl_divergence(prior.distribution), valid)
+        div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
+        loss = step.minimize(self.model_optimizer, losses | {"div": config.kl_scale * div})
+
+        return states, {
+            "prior_ent": masked_mean(prior.distribution.entropy(), valid),
+            "post_ent": masked_mean(posterior.distribution.entropy(), valid),
+            **losses,
+            "div": div,
+            "model_loss": loss,
+        }
+
+    def _learn_behaviour(self, step: Step, batch: Tensors, states: State) -> Tensors:
+        config = self.config
+        # With pcont, the original starts no rollout from a sequence's last row.
+        length = batch["valid"].shape[1] - config.pcont
+        starts = State(*(_rows(part[:, :length]) for part in states))
+        alive = _rows((batch["valid"] & ~batch["is_terminal"])[:, :length])  # [N]
+
+        imagined = self.imagine(starts, step.noise)
+        values = self.value(tf.stack(imagined))  # [H, N]; serves both losses.
+        features = tf.stack(imagined[:-1])  # Of the last state, only the value counts.
+        rewards = self.reward(features)
+        if self.pcont:
+            discounts = tf.sigmoid(self.pcont(features))
+        else:
+            discounts = tf.fill(tf.shape(rewards), config.discount)
+        returns = lambda_returns(rewards, values, discounts, config.disclam)
+        weights = survival_weights(discounts)
+
+        actor_loss = -masked_mean(weights * returns, alive)
+        # The target is held still, or the value head would also move it towards its own output.
+        value_errors = gaussian_loss(values[:-1], tf.stop_gradient(returns))
+        value_loss = masked_mean(weights * value_errors, alive)
+        step.minimize(self.value_optimizer, {"value_loss": value_loss})
+        step.minimize(self.actor_optimizer, {"actor_loss": actor_loss})
+
+        entropy = self.actor.distribution(_rows(states.features)).entropy(step.noise)
+        return {
+            "value_loss": value_loss,
+            "actor_loss": actor_loss,
+            "action_ent": masked_mean(entropy, _rows(batch["valid"])),
+        }
+
+    def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
+        """Features `[N, F]` of the `horizon` states that follow `state` under the actor."""
+        features = [state.features]
+        for _ in range(self.config.horizon):
+            # Gradients reach earlier actions through the dynamics, not through the actor's input.
+            action = self.actor.distribution(tf.stop_gradient(features[-1])).sample(noise)
+            state = self.rssm.imagine(state, action, noise)
+            features.append(state.features)
+        return features[1:]
+
+    def _optimizer(self, name: str, modules: list[Watched], learning_rate: float) -> Optimizer:
+        return Optimizer(
+            name,
+            weights_of(modules),
+            learning_rate,
+            clip=self.config.grad_clip,
+            decay=self.config.weight_decay,
+            decay_pattern=self.config.weight_decay_pattern,
+            float16=keras.config.dtype_policy().compute_dtype == "float16",
+        )
+
+
+def _rows(sequences: tf.Tensor) -> tf.Tensor:
+    """`[B, T, ...]` to `[B * T, ...]`."""
+    return tf.reshape(sequences, [-1, *sequences.shape[2:]])

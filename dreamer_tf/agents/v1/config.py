@@ -1,0 +1,130 @@
+"""Dreamer's settings, with the names and defaults of the original's flags."""
+
+import re
+from typing import Annotated, Literal, Self
+
+import pydantic
+
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size
+
+ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
+
+
+class DreamerConfig(LoopConfig):
+    AGENT = "v1"
+    WEIGHT_SETTINGS = (
+        "deter_size",
+        "stoch_size",
+        "num_units",
+        "dense_act",
+        "cnn_act",
+        "cnn_depth",
+        "pcont",
+        "action_dist",
+        "action_init_std",
+    )
+
+    eval_noise: Amount = 0.0
+    """Exploration noise during evaluation."""
+    clip_rewards: Literal["none", "tanh"] = "none"
+    """Squashes the rewards that are learnt from."""
+
+    deter_size: Size = 200
+    """Size of the recurrent state."""
+    stoch_size: Size = 30
+    """Size of the stochastic state."""
+    num_units: Size = 400
+    """Width of the actor and of the reward, value and pcont heads."""
+    dense_act: ActivationName = "elu"
+    """Activation of the actor and the heads."""
+    cnn_act: ActivationName = "relu"
+    """Activation of the encoder and the decoder."""
+    cnn_depth: Size = 32
+    """Filters in the encoder's first layer."""
+    pcont: bool = False
+    """Learn the probability that an episode continues, and discount by it."""
+    free_nats: Amount = 3.0
+    """Floor on the mean KL divergence."""
+    kl_scale: Amount = 1.0
+    """Weight of the KL divergence."""
+    pcont_scale: Amount = 10.0
+    """Weight of the pcont loss."""
+    weight_decay: Annotated[Amount, pydantic.Field(lt=1)] = 0.0
+    """Share by which weights shrink in each update."""
+    weight_decay_pattern: str = ".*"
+    """Regular expression that picks the weights to decay, such as model/encoder/h1/kernel."""
+
+    batch_length: Size = 50
+    """Rows in a sequence."""
+    train_every: Size = 1000
+    """Steps between rounds of updates."""
+    train_steps: Count = 100
+    """Updates in a round."""
+    pretrain: Count = 100
+    """Updates in the first round."""
+    model_lr: Amount = 6e-4
+    """Learning rate of the world model."""
+    value_lr: Amount = 8e-5
+    """Learning rate of the value head."""
+    actor_lr: Amount = 8e-5
+    """Learning rate of the actor."""
+    grad_clip: Amount = 100.0
+    """Largest global gradient norm of each optimiser; 0 turns clipping off."""
+    dataset_balance: bool = False
+    """Sample the ends of episodes more often."""
+
+    discount: Share = 0.99
+    """Discount for each action."""
+    disclam: Share = 0.95
+    """The lambda of the lambda-return."""
+    horizon: Annotated[Count, pydantic.Field(ge=2)] = 15
+    """Imagined steps."""
+    action_dist: Literal["tanh_normal", "onehot"] = "tanh_normal"
+    """The actor's distribution."""
+    action_init_std: Positive = 5.0
+    """The actor's initial deviation, before the tanh."""
+    expl: Literal["additive_gaussian", "completely_random", "epsilon_greedy"] = "additive_gaussian"
+    """Kind of exploration noise."""
+    expl_amount: Amount = 0.3
+    """Deviation of the noise, or probability of a random action."""
+    expl_decay: Amount = 0.0
+    """Steps in which the noise halves; 0 keeps it constant."""
+    expl_min: Amount = 0.0
+    """Floor on the noise."""
+
+    @pydantic.field_validator("weight_decay_pattern")
+    @classmethod
+    def _is_regular_expression(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"it should be a regular expression ({error})") from None
+        return pattern
+
+    @pydantic.model_validator(mode="after")
+    def _has_rollout_starts(self) -> Self:
+        if self.pcont and self.batch_length < 2:
+            raise ValueError("--pcont needs a --batch_length of at least 2")
+        return self
+
+    def for_discrete_actions(self) -> Self:
+        """With a one-hot actor and epsilon-greedy exploration, unless they were set."""
+        fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}
+        config = self.from_values(fitting | self.model_dump(exclude_unset=True))
+        if config.action_dist != "onehot" or config.expl == "additive_gaussian":
+            raise UsageError(
+                f"{self.task} has discrete actions, which rule out --action_dist tanh_normal "
+                "and --expl additive_gaussian."
+            )
+        return config
+
+    def least_memory(self) -> int:
+        """Counts only activations that the backward pass of the larger stage must keep."""
+        # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
+        convolutions = (31**2 + 2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
+        model = self.cnn_depth * convolutions + 3 * (64 * 64 * 3)
+        behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
+        value_bytes = 4 if self.precision == "32" else 2
+        return self.batch_size * self.batch_length * max(model, behaviour) * value_bytes

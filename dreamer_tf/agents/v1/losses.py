@@ -1,0 +1,50 @@
+"""Dreamer's losses and returns, as pure float32 functions."""
+
+import math
+
+import tensorflow as tf
+
+
+def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The mean of `values` where `mask`, which is broadcast to them, is true; 0 if it never is."""
+    mask = tf.broadcast_to(mask, tf.shape(values))
+    count = tf.reduce_sum(tf.cast(mask, tf.float32))
+    return tf.reduce_sum(tf.where(mask, values, 0.0)) / tf.maximum(count, 1.0)
+
+
+def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
+
+    In closed form, because TFP's general one takes five more passes over a batch of images.
+    """
+    event_size = math.prod(mean.shape[2:])
+    errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
+    return 0.5 * (tf.reduce_sum(tf.square(errors), axis=-1) + event_size * math.log(2 * math.pi))
+
+
+def lambda_returns(
+    rewards: tf.Tensor, values: tf.Tensor, discounts: tf.Tensor, mixing: float
+) -> tf.Tensor:
+    """R_t = r_t + c_t ((1 - λ) v_t+1 + λ R_t+1), from R_H-1 = v_H-1.
+
+    Args:
+        rewards: `[H - 1, N]`.
+        values: `[H, N]`.
+        discounts: `[H - 1, N]`.
+        mixing: λ.
+
+    Returns:
+        `[H - 1, N]`.
+    """
+    one_step = rewards + discounts * (1 - mixing) * values[1:]
+    returns = [values[-1]]
+    for known, carried in zip(
+        tf.unstack(one_step)[::-1], tf.unstack(mixing * discounts)[::-1], strict=True
+    ):
+        returns.append(known + carried * returns[-1])
+    return tf.stack(returns[:0:-1])
+
+
+def survival_weights(discounts: tf.Tensor) -> tf.Tensor:
+    """w_0 = 1 and w_t = c_0 … c_t-1, `[H - 1, N]`. Constant, so that no loss gains by shrinking them."""
+    return tf.stop_gradient(tf.math.cumprod(discounts, axis=0, exclusive=True))

@@ -1,0 +1,117 @@
+"""Dreamer's feed-forward networks. Layer names are the original's.
+
+Hidden layers follow the Keras mixed-precision policy. Every layer that yields the parameters of a
+distribution is float32, since values can pass float16's 65504.
+"""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.guard.watched import Watched
+from dreamer_tf.numerics.distributions import OneHot, TanhNormal
+from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample
+
+IMAGE_SHAPE = (64, 64, 3)
+
+
+def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
+    """A layer's name, and Keras' default kernel initialiser with a seed of its own."""
+    initializer = keras.initializers.GlorotUniform(seed=int(rng.integers(2**31)))
+    return {"name": name, "kernel_initializer": initializer}
+
+
+class Encoder(Watched):
+    """Images `[..., 64, 64, 3]` in [-0.5, 0.5] to embeddings `[..., 32 * cnn_depth]`."""
+
+    def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
+        super().__init__("encoder")
+        depth, activation = config.cnn_depth, ACTIVATIONS[config.cnn_act]
+        self.size = 32 * depth
+        self.stack = [
+            Downsample(depth * 2**i, 4, activation=activation, **seeded(f"h{i + 1}", rng))
+            for i in range(4)
+        ]
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        return _on_rows(self.stack, images, IMAGE_SHAPE, (self.size,))
+
+
+class Decoder(Watched):
+    """Features `[..., F]` to the float32 mean of the image, `[..., 64, 64, 3]`."""
+
+    def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
+        super().__init__("decoder")
+        depth, activation = config.cnn_depth, ACTIVATIONS[config.cnn_act]
+        self.stack = [
+            Dense(32 * depth, **seeded("h1", rng)),
+            keras.layers.Reshape((1, 1, 32 * depth)),
+            Upsample(4 * depth, 5, activation=activation, **seeded("h2", rng)),
+            Upsample(2 * depth, 5, activation=activation, **seeded("h3", rng)),
+            Upsample(depth, 6, activation=activation, **seeded("h4", rng)),
+            Upsample(3, 6, dtype="float32", **seeded("h5", rng)),
+        ]
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        return _on_rows(self.stack, features, (features.shape[-1],), IMAGE_SHAPE)
+
+
+class Head(Watched):
+    """Features `[..., F]` to float32 `[..., *shape]`, through `depth` hidden layers."""
+
+    def __init__(
+        self,
+        name: str,
+        depth: int,
+        config: DreamerConfig,
+        rng: np.random.Generator,
+        shape: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(name)
+        self.shape = shape
+        activation = ACTIVATIONS[config.dense_act]
+        self.stack = [
+            Dense(config.num_units, activation=activation, **seeded(f"h{i}", rng))
+            for i in range(depth)
+        ] + [Dense(math.prod(shape), dtype="float32", **seeded("hout", rng))]
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        return _on_rows(self.stack, features, (features.shape[-1],), self.shape)
+
+
+class Actor(Head):
+    """The head whose outputs describe a distribution over actions."""
+
+    def __init__(self, config: DreamerConfig, action_size: int, rng: np.random.Generator) -> None:
+        one_hot = config.action_dist == "onehot"
+        super().__init__("actor", 4, config, rng, (action_size if one_hot else 2 * action_size,))
+        self.one_hot = one_hot
+        # ln(e^std - 1), at which softplus gives std; in this form it cannot overflow.
+        self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
+
+    def distribution(self, features: tf.Tensor) -> TanhNormal | OneHot:
+        """For features `[N, F]`."""
+        outputs = self(features)
+        if self.one_hot:
+            return OneHot(outputs)
+        mean, spread = tf.split(outputs, 2, axis=-1)
+        # The bound on the mean limits saturation; the 1e-4 keeps log-probabilities finite.
+        return TanhNormal(5 * tf.tanh(mean / 5), tf.nn.softplus(spread + self.std_offset) + 1e-4)
+
+
+def _on_rows(
+    layers: list[keras.Layer],
+    inputs: tf.Tensor,
+    row_shape: tuple[int, ...],
+    output_shape: tuple[int, ...],
+) -> tf.Tensor:
+    """Applies `layers` to each row of `inputs`, whatever its leading axes."""
+    leading = inputs.shape[: -len(row_shape)]
+    hidden = tf.reshape(inputs, [-1, *row_shape])
+    for layer in layers:
+        hidden = layer(hidden)
+    return tf.reshape(hidden, [-1, *leading[1:], *output_shape])

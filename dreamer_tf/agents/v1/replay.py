@@ -1,0 +1,40 @@
+"""Dreamer's replay: a uniformly drawn episode, then a stretch of it."""
+
+import numpy as np
+
+from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.method import Batch
+
+
+class SequenceReplay:
+    """Batches `[batch_size, length, ...]`. Shorter episodes are padded with zeros at the end.
+
+    Args:
+        balance: Draw the start over the whole episode and move it back until the sequence fits,
+            which samples episode ends more often.
+    """
+
+    def __init__(self, store: EpisodeStore, batch_size: int, length: int, balance: bool) -> None:
+        self._store, self._shape, self._balance = store, (batch_size, length), balance
+
+    def sample(self, rng: np.random.Generator) -> Batch:
+        batch_size, length = self._shape
+        batch: Batch = {}
+        starts, ends = np.zeros((2, batch_size, 1), int)
+        for row in range(batch_size):
+            episode = self._store.sample(rng)
+            ends[row] = rows = len(episode["reward"])
+            latest = max(0, rows - length)
+            starts[row] = start = min(rng.integers(rows if self._balance else latest + 1), latest)
+            for key, array in episode.items():
+                if key not in batch:
+                    batch[key] = np.zeros((*self._shape, *array.shape[1:]), array.dtype)
+                batch[key][row, : min(rows, length)] = array[start : start + length]
+        times = starts + np.arange(length)
+        is_last = times == ends - 1
+        return batch | {
+            "is_first": times == 0,
+            "is_last": is_last,
+            "is_terminal": is_last & (batch["discount"] == 0),
+            "valid": times < ends,
+        }

@@ -1,0 +1,43 @@
+"""The open-loop video, which shows how well the world model predicts."""
+
+import tensorflow as tf
+
+from dreamer_tf.agents.v1.agent import Dreamer, centered
+from dreamer_tf.agents.v1.rssm import State
+from dreamer_tf.numerics.noise import Noise
+
+SEQUENCES = 6
+_SEEN_FRAMES = 5
+
+
+def open_loop_video(agent: Dreamer, images: tf.Tensor, actions: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    """The model sees five frames of each sequence, then predicts from the actions alone.
+
+    Args:
+        images: uint8 `[B, T, 64, 64, 3]`.
+        actions: `[B, T, A]`.
+
+    Returns:
+        uint8 `[T, 3 * 64, B * 64, 3]`: the truth, the model and their difference, top to bottom.
+    """
+    noise, truth = Noise(key), centered(images)
+    seen, _, _ = agent.rssm.observe(
+        agent.rssm.initial(images.shape[0]),
+        actions[:, :_SEEN_FRAMES],
+        agent.encoder(truth[:, :_SEEN_FRAMES]),
+        noise,
+    )
+    features = seen.features
+    if images.shape[1] > _SEEN_FRAMES:
+        predicted = tf.scan(
+            lambda state, step: agent.rssm.imagine(state, step[0], Noise(key + step[1])),
+            (
+                tf.transpose(actions[:, _SEEN_FRAMES:], [1, 0, 2]),
+                tf.range(_SEEN_FRAMES, images.shape[1], dtype=tf.int64),
+            ),
+            State(*(part[:, -1] for part in seen)),
+        )
+        features = tf.concat([features, tf.transpose(predicted.features, [1, 0, 2])], axis=1)
+    model = agent.decoder(features)
+    panels = tf.concat([truth, model, (model - truth) / 2], axis=2) + 0.5
+    return tf.saturate_cast(tf.round(255 * tf.concat(tf.unstack(panels), axis=2)), tf.uint8)

@@ -1,0 +1,1 @@
+"""Tasks, their simulators and the workers that run them. Imports no TensorFlow."""

@@ -1,0 +1,57 @@
+"""Finds an OpenGL backend with which MuJoCo can render, without a display if need be."""
+
+import functools
+import os
+import subprocess
+import sys
+
+from dreamer_tf.errors import RunError
+
+# dm_control binds its backend on import, and a broken one can crash or hang. So each is tried in
+# a process of its own.
+_PROBE = """
+from dm_control import mujoco
+physics = mujoco.Physics.from_xml_string("<mujoco/>")
+physics.render(8, 8)
+physics.free()
+"""
+_PROBE_SECONDS = 120
+
+
+@functools.cache
+def choose_backend() -> str:
+    """Sets `MUJOCO_GL`, for this process and its workers, and returns it. A user's value wins."""
+    chosen = os.environ.get("MUJOCO_GL")
+    backends = [chosen] if chosen else ["glfw"] if sys.platform == "darwin" else ["egl", "osmesa"]
+    problems = []
+    for backend in backends:
+        if (problem := _try(backend)) is None:
+            os.environ["MUJOCO_GL"] = backend
+            return backend
+        problems.append(f"{backend} ({problem})")
+    if chosen:
+        raise RunError(f"Cannot render with MUJOCO_GL={problems[0]}. Unset it to try the others.")
+    raise RunError(
+        f"Cannot render with {' or '.join(problems)}. "
+        "On Debian or Ubuntu: sudo apt-get install libegl1 libgl1-mesa-dri libosmesa6"
+    )
+
+
+def _try(backend: str) -> str | None:
+    """Returns what went wrong, if anything did."""
+    try:
+        result = subprocess.run(
+            [sys.executable, "-c", _PROBE],
+            env=os.environ | {"MUJOCO_GL": backend},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"no frame within {_PROBE_SECONDS} s"
+    if result.returncode == 0:
+        return None
+    # What follows "Exception ignored" comes from clean-up after the real error.
+    lines = result.stderr.split("Exception ignored")[0].strip().splitlines()
+    return lines[-1] if lines else f"exit status {result.returncode}"

@@ -1,0 +1,42 @@
+"""Failures that a command reports in plain words, each with its exit status."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that the message gives in full."""
+
+    exit_code = 1
+
+
+class UsageError(RunError):
+    """A flag, preset or run folder that cannot work."""
+
+    exit_code = 2
+
+
+class NumericalFault(RunError):
+    """A number that must be finite is not."""
+
+    exit_code = 3
+
+
+class SimulatorError(RunError):
+    """An environment crashed or stopped answering."""
+
+
+class Interrupted(RunError):
+    """A signal asked the run to stop. The status is the shell's: 128 plus the signal's number."""
+
+    def __init__(self, received: signal.Signals) -> None:
+        super().__init__(f"Stopped by {received.name}. Run the same command to resume.")
+        self.exit_code = 128 + received
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean …?" with the known name nearest to `typed`, or "" if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

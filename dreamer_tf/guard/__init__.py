@@ -1,0 +1,1 @@
+"""Keeps non-finite numbers out of weights and simulators."""

@@ -1,0 +1,30 @@
+"""What this machine has, found without importing TensorFlow."""
+
+import functools
+import os
+from pathlib import Path
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The processor's instruction sets as Linux names them (`avx2`); empty on other systems."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return frozenset(next((line.split()[2:] for line in lines if line.startswith("flags")), []))
+
+
+def memory_bytes() -> int:
+    """The machine's physical memory."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def has_nvidia_card() -> bool:
+    """Whether an NVIDIA GPU is there, usable or not."""
+    if any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists():
+        return True
+    # A card without a driver shows only on the bus: NVIDIA's vendor id, in the display class.
+    return any(
+        (device / "vendor").read_text().strip() == "0x10de"
+        and (device / "class").read_text().startswith("0x03")
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )

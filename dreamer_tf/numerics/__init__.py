@@ -1,0 +1,1 @@
+"""Precision, layers, distributions, optimiser rules, loss scaling and random numbers."""

@@ -1,0 +1,91 @@
+"""Action distributions. All are float32 and take their randomness from a `Noise`."""
+
+import math
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from dreamer_tf.numerics.noise import Noise
+
+_BELOW_ONE = 0.99999997  # Rounds to the largest float32 below 1, whose atanh is 8.66.
+_SAMPLES = 100  # For statistics that have no closed form.
+
+
+class ClippedTanh(tfp.bijectors.Bijector):
+    """tanh, with an inverse and a log-Jacobian that stay finite at saturation."""
+
+    def __init__(self, name: str = "clipped_tanh") -> None:
+        super().__init__(forward_min_event_ndims=0, parameters={"name": name}, name=name)
+
+    def _forward(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.tanh(x)
+
+    def _inverse(self, y: tf.Tensor) -> tf.Tensor:
+        wide = tf.cast(y, tf.float32)  # In 16 bits the bound itself would round to 1.
+        # Values beyond ±1 are no outputs of tanh: they stay unclipped, and show up as NaN.
+        clipped = tf.where(tf.abs(wide) <= 1, tf.clip_by_value(wide, -_BELOW_ONE, _BELOW_ONE), wide)
+        return tf.cast(tf.atanh(clipped), y.dtype)
+
+    def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
+        return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))  # ln(1 - tanh² x), without the 1 - 1.
+
+
+class TanhNormal:
+    """tanh of a diagonal Gaussian with `loc` and `scale` of shape `[N, A]`."""
+
+    def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
+        self.loc, self.scale = loc, scale
+        self._squash = ClippedTanh()
+
+    def sample(self, noise: Noise) -> tf.Tensor:
+        """Reparameterised actions `[N, A]`."""
+        return self._squash.forward(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """`[N]`, for actions from elsewhere. Finite at exactly ±1."""
+        return self._log_prob_before_tanh(self._squash.inverse(actions)[:, None])[:, 0]
+
+    def mode(self, noise: Noise) -> tf.Tensor:
+        """Each row's likeliest of 100 samples, `[N, A]`."""
+        raw = self._many_before_tanh(noise)
+        likeliest = tf.argmax(self._log_prob_before_tanh(raw), axis=1)
+        return self._squash.forward(tf.gather(raw, likeliest, batch_dims=1))
+
+    def entropy(self, noise: Noise) -> tf.Tensor:
+        """Estimated from 100 samples, `[N]`."""
+        return -tf.reduce_mean(self._log_prob_before_tanh(self._many_before_tanh(noise)), axis=1)
+
+    def _many_before_tanh(self, noise: Noise) -> tf.Tensor:
+        draws = noise.normal([tf.shape(self.loc)[0], _SAMPLES, self.loc.shape[1]])
+        return self.loc[:, None] + self.scale[:, None] * draws
+
+    def _log_prob_before_tanh(self, raw: tf.Tensor) -> tf.Tensor:
+        """`[N, S, A]` to `[N, S]`. Own samples never pass the inverse, whose clip has no gradient."""
+        normal = tfp.distributions.Normal(self.loc[:, None], self.scale[:, None])
+        stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
+        return tf.reduce_sum(normal.log_prob(raw) - stretch, axis=-1)
+
+
+class OneHot:
+    """A categorical distribution over one-hot vectors, with `logits` of shape `[N, A]`."""
+
+    def __init__(self, logits: tf.Tensor) -> None:
+        self.logits = logits
+
+    def sample(self, noise: Noise) -> tf.Tensor:
+        """One-hot actions `[N, A]` with the gradient of the probabilities."""
+        # Gumbel-max. A draw of 0 gives -inf, which loses the argmax as it should.
+        gumbel = -tf.math.log(-tf.math.log(noise.uniform(tf.shape(self.logits))))
+        probs = tf.nn.softmax(self.logits)
+        # The brackets make the second term exactly 0, or NaN if a logit is.
+        return one_hot_argmax(self.logits + gumbel) + (probs - tf.stop_gradient(probs))
+
+    def mode(self, noise: Noise) -> tf.Tensor:
+        return one_hot_argmax(self.logits)
+
+    def entropy(self, noise: Noise) -> tf.Tensor:
+        return tfp.distributions.Categorical(logits=self.logits).entropy()
+
+
+def one_hot_argmax(scores: tf.Tensor) -> tf.Tensor:
+    return tf.one_hot(tf.argmax(scores, axis=-1), scores.shape[-1])

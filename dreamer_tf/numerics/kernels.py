@@ -1,0 +1,123 @@
+"""Matrix products and convolutions, chosen by the hardware's features.
+
+Each computes what its stock TensorFlow counterpart does. Convolutions have stride 2, no padding
+and channels last.
+"""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from dreamer_tf import hardware
+
+Kernel = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+_NARROW = 8  # With so few channels, one pixel leaves most of a CPU's vector register empty.
+
+
+def on_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _is_native(dtype: tf.DType) -> bool:
+    if dtype == tf.bfloat16 and "avx512_bf16" in hardware.cpu_features():
+        return True
+    return dtype == tf.float32 or on_gpu()
+
+
+def _accumulated_in_float32(kernel: Kernel) -> Kernel:
+    """Runs a 16-bit product in float32 on a CPU that lacks the instructions for it.
+
+    Inputs, result and gradients are still rounded to 16 bits, and overflow as they would on a GPU.
+    TensorFlow's own emulation is up to a hundred times slower.
+    """
+
+    @functools.wraps(kernel)
+    def widened(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        if _is_native(inputs.dtype):
+            return kernel(inputs, weights)
+        result = kernel(tf.cast(inputs, tf.float32), tf.cast(weights, tf.float32))
+        return tf.cast(result, inputs.dtype)
+
+    return widened
+
+
+@_accumulated_in_float32
+def matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """`[N, I]` times `[I, O]`."""
+    return tf.matmul(inputs, weights)
+
+
+@_accumulated_in_float32
+def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
+    """Images `[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
+    return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
+
+
+@_accumulated_in_float32
+def convolve_transposed(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
+    """Images `[N, S, S, I]` and filters `[K, K, O, I]` to `[N, S', S', O]`, S' = 2 (S - 1) + K."""
+    size, _, outputs, inputs = filters.shape
+    side = 2 * (images.shape[1] - 1) + size
+    if images.shape[1] == 1:  # One pixel in: a matrix product, at a fraction of the time.
+        rows, columns = tf.reshape(images, [-1, inputs]), tf.reshape(filters, [-1, inputs])
+        return tf.reshape(tf.matmul(rows, columns, transpose_b=True), [-1, side, side, outputs])
+    if outputs <= _NARROW and size % 2 == 0 and not on_gpu():
+        return _convolve_transposed_narrow(images, filters)
+    shape = [tf.shape(images)[0], side, side, outputs]
+    return tf.nn.conv2d_transpose(images, filters, shape, strides=2, padding="VALID")
+
+
+@tf.custom_gradient
+def _convolve_transposed_narrow(
+    images: tf.Tensor, filters: tf.Tensor
+) -> tuple[tf.Tensor, Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]]:
+    """Computes each 2×2 block of output pixels as the channels of one ordinary convolution.
+
+    That fills the vector registers, and takes a third of the time. The stock gradients are the
+    faster ones, so they stay.
+    """
+    size, _, outputs, inputs = filters.shape
+    half = size // 2
+    taps = tf.reverse(tf.reshape(filters, [half, 2, half, 2, outputs, inputs]), axis=[0, 2])
+    taps = tf.reshape(tf.transpose(taps, [0, 2, 5, 1, 3, 4]), [half, half, inputs, 4 * outputs])
+    margin = [half - 1, half - 1]
+    blocks = tf.nn.conv2d(images, taps, strides=1, padding=[[0, 0], margin, margin, [0, 0]])
+    side = blocks.shape[1]
+    rows = tf.transpose(tf.reshape(blocks, [-1, side, 2, 2 * outputs]), [0, 2, 1, 3])
+
+    def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.nn.conv2d(upstream, filters, 2, "VALID"), tf.raw_ops.Conv2DBackpropFilter(
+            input=upstream,
+            filter_sizes=filters.shape,
+            out_backprop=images,
+            strides=[1, 2, 2, 1],
+            padding="VALID",
+        )
+
+    return tf.reshape(rows, [-1, 2 * side, 2 * side, outputs]), gradients
+
+
+def add_image_bias(images: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.bias_add` for `[N, S, S, C]`; on a CPU, a whole row of narrow pixels at a time."""
+    _, height, width, channels = images.shape
+    if channels > _NARROW or on_gpu():
+        return tf.nn.bias_add(images, bias)
+    rows = tf.nn.bias_add(tf.reshape(images, [-1, width * channels]), tf.tile(bias, [width]))
+    return tf.reshape(rows, [-1, height, width, channels])
+
+
+def elu(inputs: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.elu`, differentiated from its output.
+
+    TensorFlow's own gradient reads the input. That doubles the memory of a layer, and keeps the
+    activation from fusing with the product before it.
+    """
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Elu": "EluFromOutput"}):
+        return tf.nn.elu(inputs)
+
+
+@tf.RegisterGradient("EluFromOutput")
+def _elu_gradient(operation: tf.Operation, upstream: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.EluGrad(gradients=upstream, outputs=operation.outputs[0])

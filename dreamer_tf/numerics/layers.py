@@ -1,0 +1,85 @@
+"""Keras layers, with Keras' weights and initialisers, that compute through `kernels`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dreamer_tf.numerics import kernels
+
+ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "elu": kernels.elu,
+    "relu": tf.nn.relu,
+    "swish": tf.nn.silu,
+    "leaky_relu": functools.partial(tf.nn.leaky_relu, alpha=0.2),
+}
+
+
+class Dense(keras.layers.Dense):
+    """Maps `[N, I]` to `[N, units]`. Two axes let TensorFlow fuse product, bias and activation."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._finish(kernels.matmul(inputs, tf.convert_to_tensor(self.kernel)))
+
+    def with_fixed_tail(self, tails: tf.Tensor) -> Callable[[tf.Tensor, int], tf.Tensor]:
+        """Prepares the layer for a time loop in which the end of its input is known beforehand.
+
+        Args:
+            tails: `[B, T, J]`. Their share of the product is taken for all times at once.
+
+        Returns:
+            A function of `head` (`[B, I - J]`) and `t`, equal to `self([head, tails[:, t]])`.
+        """
+        _, length, width = tails.shape
+        kernel = tf.cast(self.kernel, self.compute_dtype)
+        head_kernel, tail_kernel = tf.split(kernel, [kernel.shape[0] - width, width])
+        tails = tf.reshape(tf.cast(tails, self.compute_dtype), [-1, width])
+        products = tf.reshape(kernels.matmul(tails, tail_kernel), [-1, length, self.units])
+        known = tf.unstack(products, axis=1)
+
+        def at_time(head: tf.Tensor, t: int) -> tf.Tensor:
+            product = kernels.matmul(tf.cast(head, self.compute_dtype), head_kernel)
+            return self._finish(product + known[t])
+
+        return at_time
+
+    def _finish(self, product: tf.Tensor) -> tf.Tensor:
+        return self.activation(tf.nn.bias_add(product, tf.cast(self.bias, product.dtype)))
+
+
+class Downsample(keras.layers.Conv2D):
+    """A convolution with stride 2 and no padding."""
+
+    def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
+        super().__init__(filters, kernel_size, strides=2, data_format="channels_last", **kwargs)
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        product = kernels.convolve(images, tf.convert_to_tensor(self.kernel))
+        return self.activation(tf.nn.bias_add(product, self.bias))
+
+
+class Upsample(keras.layers.Conv2DTranspose):
+    """A transposed convolution with stride 2 and no padding."""
+
+    def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
+        super().__init__(filters, kernel_size, strides=2, data_format="channels_last", **kwargs)
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        product = kernels.convolve_transposed(images, tf.convert_to_tensor(self.kernel))
+        return self.activation(kernels.add_image_bias(product, tf.convert_to_tensor(self.bias)))
+
+
+class GRU(keras.layers.GRUCell):
+    """One step of Keras' GRU (`reset_after`): inputs `[N, I]` and state `[N, units]` to the next."""
+
+    def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+        input_bias, state_bias = tf.unstack(tf.convert_to_tensor(self.bias))
+        from_inputs = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))
+        from_state = kernels.matmul(state, tf.convert_to_tensor(self.recurrent_kernel))
+        # Splitting, unlike slicing, has a gradient that pads no zeros.
+        update_x, reset_x, new_x = tf.split(tf.nn.bias_add(from_inputs, input_bias), 3, axis=1)
+        update_h, reset_h, new_h = tf.split(tf.nn.bias_add(from_state, state_bias), 3, axis=1)
+        new = tf.tanh(new_x + tf.sigmoid(reset_x + reset_h) * new_h)
+        return new + tf.sigmoid(update_x + update_h) * (state - new)

@@ -1,0 +1,143 @@
+"""An optimiser that proposes new weights and leaves the writing to its caller.
+
+Keras' `LossScaleOptimizer` will not do: its scale has no floor, it skips in silence, and it checks
+nothing in float32 or bfloat16.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.numerics import rules
+from dreamer_tf.numerics.loss_scale import LossScale
+
+Write = tuple[tf.Variable, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """One optimiser's candidate update. Weights and moments are flat vectors.
+
+    Attributes:
+        gradients: By weight name; unscaled, and not yet clipped.
+        norm: Their global norm.
+        gradient_finite: If false, the other values are meaningless.
+        weights_before: What `weights` would replace.
+    """
+
+    gradients: dict[str, tf.Tensor]
+    norm: tf.Tensor
+    gradient_finite: tf.Tensor
+    weights_before: tf.Tensor
+    weights: tf.Tensor
+    moments: list[tf.Tensor]
+
+
+class Optimizer:
+    """Adam with loss scaling, a global-norm clip and decoupled weight decay.
+
+    It works on all its weights as one flat vector, so its cost in operations does not grow with
+    their number.
+
+    Args:
+        name: Such as `model`.
+        weights: By name, such as `encoder/h1/kernel`.
+        clip: The largest global norm; 0 turns clipping off.
+        decay: Before each step, weights are multiplied by 1 - `decay`, if `decay_pattern` is found
+            in `<name>/<weight's name>`.
+        float16: Whether the networks compute in float16, so that the loss must be scaled.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weights: Mapping[str, keras.Variable],
+        learning_rate: float,
+        *,
+        clip: float = 0.0,
+        decay: float = 0.0,
+        decay_pattern: str = ".*",
+        float16: bool = False,
+    ) -> None:
+        self.name = name
+        self.weights: dict[str, tf.Variable] = {key: w.value for key, w in weights.items()}
+        self.loss_scale = LossScale(dynamic=float16)
+        self._learning_rate, self._clip = learning_rate, clip
+        self._retained = [
+            1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in weights
+        ]
+        self._sizes = [math.prod(weight.shape) for weight in weights.values()]
+        self.size = sum(self._sizes)
+        self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
+        self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def propose(self, loss: tf.Tensor) -> Proposal:
+        """Differentiates the float32 scalar `loss`, inside a `tf.function`. Changes nothing."""
+        variables = list(self.weights.values())
+        scale = self.loss_scale.factor()
+        scaled = tf.gradients(loss, variables, grad_ys=scale, unconnected_gradients="zero")
+        gradient = _flatten(scaled) / scale if self.loss_scale.dynamic else _flatten(scaled)
+        clipped, norm = rules.clip_by_norm(gradient, self._clip)
+        step, moments = rules.adam(
+            clipped, [m.read_value() for m in self.moments], self._count + 1, self._learning_rate
+        )
+        before = decayed = _flatten(variables)
+        if any(share != 1 for share in self._retained):
+            decayed = _flatten(v * share for v, share in zip(variables, self._retained, strict=True))
+        return Proposal(
+            gradients={key: g / scale for key, g in zip(self.weights, scaled, strict=True)},
+            norm=norm,
+            gradient_finite=rules.all_finite(gradient),
+            weights_before=before,
+            weights=decayed - step,
+            moments=moments,
+        )
+
+    def weight_writes(self, proposal: Proposal, accepted: tf.Tensor) -> list[Write]:
+        """Each weight with its next value: the present one unless `accepted` and free of overflow."""
+        applied = accepted & proposal.gradient_finite
+        parts = tf.split(tf.where(applied, proposal.weights, proposal.weights_before), self._sizes)
+        pairs = zip(self.weights.values(), parts, strict=True)
+        return [(weight, tf.reshape(part, weight.shape)) for weight, part in pairs]
+
+    def state_writes(self, proposal: Proposal, accepted: tf.Tensor) -> list[Write]:
+        """Likewise for the optimiser's own variables."""
+        applied = accepted & proposal.gradient_finite
+        own = [*zip(self.moments, proposal.moments, strict=True), (self._count, self._count + 1)]
+        scaling = self.loss_scale.adjusted(proposal.gradient_finite)
+        return [(variable, tf.where(applied, value, variable)) for variable, value in own] + [
+            (variable, tf.where(accepted, value, variable)) for variable, value in scaling
+        ]
+
+    def state(self) -> dict[str, Any]:
+        """Counters, and the moments by weight name, so that no file depends on the flat order."""
+        state = {key: variable.numpy() for key, variable in self._scalars().items()}
+        for number, moment in enumerate(self.moments, start=1):
+            parts = np.split(moment.numpy(), np.cumsum(self._sizes)[:-1])
+            for (key, weight), part in zip(self.weights.items(), parts, strict=True):
+                state[f"moment{number}/{key}"] = part.reshape(weight.shape)
+        return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for key, variable in self._scalars().items():
+            variable.assign(state[key])
+        for number, moment in enumerate(self.moments, start=1):
+            moment.assign(_flatten(state[f"moment{number}/{key}"] for key in self.weights))
+
+    def _scalars(self) -> dict[str, tf.Variable]:
+        return {
+            "count": self._count,
+            "loss_scale": self.loss_scale.scale,
+            "clean_updates": self.loss_scale.clean_updates,
+            "overflows": self.loss_scale.overflows,
+        }
+
+
+def _flatten(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)

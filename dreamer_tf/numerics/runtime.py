@@ -1,0 +1,109 @@
+"""Starts TensorFlow quietly, and chooses the device and the precision."""
+
+import contextlib
+import ctypes
+import dataclasses
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+from dreamer_tf import hardware
+
+_KERAS_POLICIES = {"16": "mixed_float16", "bf16": "mixed_bfloat16", "32": "float32"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """Where a run computes.
+
+    Attributes:
+        gpu: Whether it is a GPU.
+        name: For the console.
+        problem: Why a GPU that is present is not used.
+    """
+
+    gpu: bool
+    name: str
+    problem: str | None = None
+
+    @property
+    def default_precision(self) -> str:
+        return "16" if self.gpu else "32"
+
+
+def configure_environment() -> None:
+    """Sets the variables that TensorFlow and Keras read on import. A user's own settings win."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # Beats ~/.keras/keras.json; no other backend works.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if "avx2" in hardware.cpu_features():
+        # TensorFlow enables oneDNN only on recent processors. Without it, convolutions take
+        # nearly three times as long.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def start(gpu_growth: bool = True, deterministic: bool = False) -> Device:
+    """Imports TensorFlow and returns the device. Call it before any module that imports it."""
+    configure_environment()
+    with _quiet_stderr():
+        import keras
+        import tensorflow as tf
+        import tensorflow_probability  # noqa: F401  (Its import prints warnings too.)
+
+        gpus = tf.config.get_visible_devices("GPU")
+        for gpu in gpus:
+            if tf.config.experimental.get_memory_growth(gpu) != gpu_growth:
+                tf.config.experimental.set_memory_growth(gpu, gpu_growth)
+        tf.config.list_logical_devices()  # Opens the devices, which prints as well.
+    tf.get_logger().setLevel(logging.ERROR)
+    keras.config.disable_traceback_filtering()  # It would wrap our errors, and slows tracing.
+    if deterministic:
+        tf.config.experimental.enable_op_determinism()
+    if gpus:
+        model = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
+        return Device(gpu=True, name=f"GPU ({model})")
+    problem = why_no_gpu(tf.test.is_built_with_cuda()) if hardware.has_nvidia_card() else None
+    return Device(gpu=False, name="CPU", problem=problem)
+
+
+def set_precision(precision: str) -> None:
+    """Makes Keras layers that are created from now on compute in `16`, `bf16` or `32`."""
+    import keras
+
+    keras.config.set_dtype_policy(_KERAS_POLICIES[precision])
+
+
+def why_no_gpu(built_with_cuda: bool) -> str:
+    """Explains why TensorFlow sees no GPU on a machine that has one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides it"
+    if not built_with_cuda:
+        return "this TensorFlow was built without CUDA"
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError:
+        return "the NVIDIA driver (libcuda.so.1) is not installed"
+    if status:
+        return f"the NVIDIA driver failed to start (CUDA error {status}); check nvidia-smi"
+    if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cudnn")):
+        return "the CUDA libraries are missing; run pip install '.[gpu]' in the checkout"
+    return "TensorFlow could not load the CUDA libraries; TF_CPP_MIN_LOG_LEVEL=0 shows its log"
+
+
+@contextlib.contextmanager
+def _quiet_stderr() -> Iterator[None]:
+    """Hides what native code prints before it reads its log level, unless the user lowered it."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
+        yield
+        return
+    sys.stderr.flush()
+    original = os.dup(2)
+    with open(os.devnull, "wb") as hidden:
+        os.dup2(hidden.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,66 @@
+"""TensorBoard events: scalars, and videos as GIFs."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from dreamer_tf.errors import RunError
+
+_FRAMES_PER_SECOND = 20
+
+
+def encode_gif(frames: np.ndarray) -> bytes:
+    """uint8 `[T, H, W, 3]` as a looping GIF."""
+    first, *rest = (
+        Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames
+    )
+    gif = io.BytesIO()
+    delay = 1000 // _FRAMES_PER_SECOND
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=delay, loop=0)
+    return gif.getvalue()
+
+
+class Board:
+    """Writes one event file into `directory`."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        with self._plain_errors():
+            self._writer = tf.summary.create_file_writer(str(directory))
+
+    def scalars(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
+        with self._writing():
+            for name, value in metrics.items():
+                tf.summary.scalar(f"{prefix}/{name}", value, step)
+
+    def video(self, step: int, name: str, frames: np.ndarray) -> None:
+        """`frames` is uint8 `[T, H, W, 3]`."""
+        summary = tf.compat.v1.Summary()
+        image = summary.value.add(tag=f"{name}/gif").image
+        _, image.height, image.width, image.colorspace = frames.shape
+        image.encoded_image_string = encode_gif(frames)
+        with self._writing():
+            tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
+
+    def close(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):  # Each write was flushed, or has reported why not.
+            self._writer.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._plain_errors(), self._writer.as_default():  # Flushes on leaving.
+            yield
+
+    @contextlib.contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """TensorFlow reports a full disk with the same exception as exhausted memory."""
+        try:
+            yield
+        except tf.errors.OpError as error:
+            reason = error.message.splitlines()[0].rpartition("; ")[2]
+            raise RunError(f"Cannot write TensorBoard events to {self._directory}: {reason}") from error

@@ -1,0 +1,30 @@
+"""Things that recur every so many steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Every:
+    """Falls due at the first step that it sees, and then once for each `period` that has passed."""
+
+    def __init__(self, period: int) -> None:
+        self.period = period
+        self.last: int | None = None
+
+    def take(self, step: int) -> int:
+        """How often it has fallen due since the last call. Any excess of steps carries over."""
+        if self.last is None:
+            self.last = step
+            return 1
+        times = max(0, (step - self.last) // self.period)
+        self.last += times * self.period
+        return times
+
+    def is_due(self, step: int) -> bool:
+        return self.last is None or step - self.last >= self.period
+
+    def state(self) -> dict[str, Any]:
+        return {"last": self.last}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.last = state["last"]

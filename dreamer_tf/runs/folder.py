@@ -1,0 +1,63 @@
+"""The run folder: its layout, its one writer and its saved settings."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage
+from dreamer_tf.settings.files import read_text
+
+VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
+
+
+class RunFolder:
+    """Paths within a run folder. Reading needs no lock."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.episodes = path / "episodes"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self._settings = path / "settings.json"
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Creates the folder and keeps other trainers out. The lock ends with its process."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(f"Another trainer is running in {self.path}.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to --logdir {self.path}: {error.strerror}.") from None
+        try:
+            for directory in (self.path, self.episodes, self.checkpoints):
+                storage.remove_unfinished(directory)
+            yield
+        finally:
+            lock.release()
+
+    def saved_settings(self) -> dict[str, Any]:
+        """The settings of the last start; empty if there was none."""
+        if not self._settings.is_file():
+            return {}
+        try:
+            document = json.loads(read_text(self._settings))
+            storage.require_version(self._settings, document["version"], VERSION)
+            return dict(document["settings"])
+        except (ValueError, KeyError, TypeError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise UsageError(
+                f"Cannot read {self._settings}: {problem}. Mend it, or remove it and give all flags."
+            ) from None
+
+    def save_settings(self, agent: str, settings: Mapping[str, Any]) -> None:
+        document = {"version": VERSION, "agent": agent, "settings": settings}
+        with storage.atomic(self._settings) as file:
+            file.write(json.dumps(document, indent=2).encode() + b"\n")

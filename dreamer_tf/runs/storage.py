@@ -1,0 +1,91 @@
+"""How files are stored: atomically, with a format version, and never as a pickle."""
+
+import contextlib
+import errno
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from dreamer_tf.errors import UsageError
+
+_UNFINISHED = ".unfinished"
+
+
+class DamagedFile(Exception):
+    """A file is cut short, or does not hold what was written."""
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[IO[bytes]]:
+    """A file that appears under `path` whole or not at all."""
+    unfinished = path.with_name(path.name + _UNFINISHED)
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error  # A failed write has no name.
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def remove_unfinished(directory: Path) -> None:
+    """Clears what a killed writer has left."""
+    for path in directory.glob(f"*{_UNFINISHED}"):
+        path.unlink()
+
+
+def require_version(path: Path, found: int, supported: int) -> None:
+    if found > supported:
+        raise UsageError(
+            f"{path} has format version {found}, but this dreamer-tf reads up to version "
+            f"{supported}. Upgrade it to open this run."
+        )
+
+
+def write_arrays(
+    path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], *, compress: bool
+) -> None:
+    """Writes an `.npz` file. The header is JSON in the zip comment, where `np.load` passes it by."""
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    with atomic(path) as file, zipfile.ZipFile(file, "w", method) as archive:
+        archive.comment = json.dumps(header).encode()
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read_arrays(
+    path: Path, version: int, names: Iterable[str] | None = None
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the header, which is empty in a plain `.npz` file, and the named or else all arrays.
+
+    Raises:
+        DamagedFile: An array is missing, or fails its checksum.
+        UsageError: The file's format is newer than `version`.
+    """
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                header = json.loads(archive.comment or b"{}")
+                require_version(path, header.get("version", 0), version)
+                if names is None:
+                    names = [member.removesuffix(".npy") for member in archive.namelist()]
+                # Whole members, since zipfile compares the checksum only at a member's end.
+                members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in names)
+                return header, {name: np.load(data, allow_pickle=False) for name, data in members}
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
+            raise DamagedFile(str(error)) from error
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # A damaged offset led before the start of the file.
+                raise DamagedFile(str(error)) from error
+            raise

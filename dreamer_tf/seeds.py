@@ -1,0 +1,25 @@
+"""Every random number of a run follows from its seed, a purpose and a counter.
+
+So a checkpoint's counters are its whole random state, and no stream depends on how much another
+one has been used.
+"""
+
+import zlib
+
+import numpy as np
+
+
+def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
+    """An independent generator for each combination of the arguments."""
+    key = (zlib.crc32(purpose.encode()), *counters)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def integer(seed: int, purpose: str, *counters: int) -> int:
+    """A seed for a library that wants one number, below 2³¹."""
+    return int(generator(seed, purpose, *counters).integers(2**31))
+
+
+def key(seed: int, purpose: str, *counters: int) -> np.ndarray:
+    """The key of a `Noise`: int64 `[2]`."""
+    return generator(seed, purpose, *counters).integers(2**62, size=2)

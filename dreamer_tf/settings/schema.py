@@ -1,0 +1,64 @@
+"""The base of all typed settings, and the kinds of value that they hold."""
+
+import decimal
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from dreamer_tf.errors import UsageError, suggestion
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _scientific(value: Any) -> Any:
+    """Reads `5e6` exactly. What is no number, or too long for one, is left for pydantic to refuse."""
+    try:
+        number = decimal.Decimal(value) if isinstance(value, str) else None
+    except decimal.InvalidOperation:
+        return value
+    return number if number is not None and number.adjusted() < 20 else _not_boolean(value)
+
+
+Count = Annotated[int, pydantic.Field(ge=0, lt=2**63), pydantic.BeforeValidator(_scientific)]
+Size = Annotated[Count, pydantic.Field(ge=1)]
+# The upper bound is float32's: a larger number would become infinite inside the update.
+Amount = Annotated[
+    float,
+    pydantic.Field(ge=0, le=3e38, allow_inf_nan=False),
+    pydantic.BeforeValidator(_not_boolean),
+]
+Positive = Annotated[Amount, pydantic.Field(gt=0)]
+Share = Annotated[Amount, pydantic.Field(le=1)]
+
+
+class Settings(pydantic.BaseModel):
+    """Immutable, validated settings. Each field is a flag, and its docstring is the flag's help."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, validate_default=True
+    )
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Validates `values`, typed or as text. A `UsageError` names the first that cannot work."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as invalid:
+            raise UsageError(cls._describe(invalid.errors()[0], values)) from None
+
+    @classmethod
+    def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if not error["loc"]:
+            return f"{reason}."
+        name = error["loc"][0]
+        if name not in cls.model_fields:
+            return f"Unknown setting {name}.{suggestion(str(name), cls.model_fields)}"
+        reason = reason.removesuffix(", unable to parse string as an integer")
+        reason = reason.removesuffix(", unable to parse string as a number")
+        return f"--{name} cannot be {values[name]!r}: {reason}."

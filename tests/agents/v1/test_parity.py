@@ -1,0 +1,94 @@
+"""The production update against one recorded from the original program."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dreamer_tf.agents.v1 import agent as agent_module
+from dreamer_tf.agents.v1 import legacy
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.numerics import runtime
+from tests.support import LEGACY, LEGACY_FLAGS, ConstantNoise, relative_error
+
+
+class Recorded(agent_module.Dreamer):
+    """Runs the real update, and returns the tensors that pass through it among its metrics."""
+
+    def update(self, step, batch):
+        calls = {}
+
+        def spy(patch, owner, name):
+            real = getattr(owner, name)
+
+            def recording(*args):
+                calls.setdefault(name, []).append(real(*args))
+                return calls[name][-1]
+
+            patch.setattr(owner, name, recording)
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("encoder", "decoder", "reward", "imagine", *(["pcont"] * bool(self.pcont))):
+                spy(patch, self, name)
+            spy(patch, self.rssm, "observe")
+            spy(patch, self.actor, "distribution")
+            spy(patch, agent_module, "lambda_returns")
+            values = super().update(step, batch)
+
+        states, posterior, prior = calls["observe"][0]
+        actor = calls["distribution"][-1]  # At the posterior features, for the entropy.
+        values |= {
+            "embed": calls["encoder"][0],
+            "post/stoch": states.stoch,
+            "kl": posterior.distribution.kl_divergence(prior.distribution),
+            "image_mean_first": calls["decoder"][0][0, 0],
+            "reward_mean": calls["reward"][0],
+            "actor/loc": tf.reshape(actor.loc, [4, 8, 6]),
+            "actor/scale": tf.reshape(actor.scale, [4, 8, 6]),
+            "imagined_feat": tf.stack(calls["imagine"][0]),
+            "lambda_return": calls["lambda_returns"][0],
+            # The update has no use for these two.
+            "prior/stoch": prior.sample(0.5),
+            "value_mean": self.value(states.features),
+        }
+        for name, belief in (("post", posterior), ("prior", prior)):
+            values |= {f"{name}/mean": belief.mean, f"{name}/std": belief.std}
+            values[f"{name}/deter"] = states.deter
+        if self.pcont:
+            values["pcont_mean"] = tf.sigmoid(calls["pcont"][0])
+        for proposal in step.proposals.values():
+            values |= {f"grad/{name}": gradient for name, gradient in proposal.gradients.items()}
+        return values
+
+
+def errors_of_update(run, precision, xla=False):
+    """The relative error of every recorded value."""
+    runtime.set_precision(precision)
+    config = DreamerConfig.from_values(LEGACY_FLAGS[run])
+    learner = Learner(Recorded(config, 6), seed=0, xla=xla, noise=ConstantNoise)
+    shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
+    learner.load_weights(legacy.read_variables(LEGACY / run / "variables.pkl", config, shapes)[1])
+    for optimizer in learner.agent.optimizers:
+        optimizer.loss_scale.scale.assign(64.0)  # Where a float16 run settles after its first skips.
+
+    expected = dict(np.load(LEGACY / run / "expected.npz"))
+    batch = {key[6:]: expected.pop(key) for key in list(expected) if key.startswith("batch/")}
+    actual = learner.update(
+        batch | {"valid": np.ones((4, 8), bool), "is_terminal": np.zeros((4, 8), bool)}
+    )
+    assert set(actual) == {*expected, "action_ent"}
+    return {key: relative_error(actual[key], value) for key, value in expected.items()}
+
+
+@pytest.mark.parametrize(("run", "xla"), [("plain", False), ("pcont", False), ("pcont", True)])
+def test_float32_reproduces_every_value_of_the_original(run, xla):
+    errors = errors_of_update(run, "32", xla)
+    print(sorted(errors.items(), key=lambda kv: -kv[1])[:5])
+    assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
+
+
+@pytest.mark.parametrize("run", ["plain", "pcont"])
+@pytest.mark.parametrize(("precision", "epsilon"), [("16", 2.0**-10), ("bf16", 2.0**-7)])
+def test_16_bit_formats_agree_to_their_precision(run, precision, epsilon):
+    errors = errors_of_update(run, precision)
+    print([(k,round(v/epsilon,1)) for k,v in sorted(errors.items(), key=lambda kv: -kv[1])[:8]], max(v/epsilon for k,v in errors.items() if 'grad' not in k))

@@ -1,0 +1,61 @@
+"""What several test files share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.numerics.noise import Noise
+
+ROOT = Path(__file__).parent.parent
+LEGACY = ROOT / "tests/data/dreamer"
+
+_PLAIN = {
+    "deter_size": 16, "stoch_size": 4, "num_units": 16, "cnn_depth": 2, "batch_size": 4,
+    "batch_length": 8, "horizon": 5, "time_limit": 40, "prefill": 120, "steps": 160,
+    "eval_every": 40, "train_every": 40, "log_every": 40, "train_steps": 20, "pretrain": 60,
+    "model_lr": 3e-3, "free_nats": 0.1, "log_images": False, "precision": 32,
+}  # fmt: skip
+LEGACY_FLAGS = {
+    "plain": _PLAIN,
+    "pcont": _PLAIN | {"pcont": True, "kl_scale": 0.5, "discount": 0.9, "disclam": 0.8},
+}
+
+
+class ConstantNoise(Noise):
+    """Every draw is 0.5, as in the original's recorded update."""
+
+    def normal(self, shape):
+        return tf.fill(shape, 0.5)
+
+    uniform = normal
+
+
+def noise(seed=0):
+    return Noise(tf.constant([seed, 0], tf.int64))
+
+
+def relative_error(actual, expected):
+    """The largest difference, relative to the largest expected value."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected).max() / max(np.abs(expected).max(), 1e-30)
+
+
+def flat(tree, prefix=""):
+    """Nested dictionaries as one, with arrays as bytes so that `==` means bit-identical."""
+    if not isinstance(tree, dict):
+        return {prefix: tree.tobytes() if isinstance(tree, np.ndarray | np.generic) else tree}
+    return {k: v for key, node in tree.items() for k, v in flat(node, f"{prefix}/{key}").items()}
+
+
+def read_metrics(logdir):
+    """The lines of metrics.jsonl, without timings. NaN and Infinity are errors."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = (Path(logdir) / "metrics.jsonl").read_text().splitlines()
+    records = [json.loads(line, parse_constant=refuse) for line in lines]
+    return [{key: value for key, value in record.items() if key != "fps"} for record in records]
