@@ -3,5 +3,3 @@
 The supported interface is the `dreamer` command and the files it writes. The modules of this
 package are internal.
 """
-
-__version__ = "0.1.0"

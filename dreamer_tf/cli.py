@@ -32,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         failure = error
     except OSError as error:
         advice = " Make room, and run the same command to resume."
-        failure = RunError(f"{error}.{advice if error.errno in (errno.ENOSPC, errno.EDQUOT) else ''}")
+        failure = RunError(
+            f"{error}.{advice if error.errno in (errno.ENOSPC, errno.EDQUOT) else ''}"
+        )
     print(failure, file=sys.stderr)
     return failure.exit_code
 

@@ -12,7 +12,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Callable[[], None]]:
-    """Holds stop signals back. The function that it yields raises `Interrupted` once one has come."""
+    """Holds stop signals back. Yields a function that raises `Interrupted` once one has come."""
     received: list[int] = []
 
     def check() -> None:

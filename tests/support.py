@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
+from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.numerics.noise import Noise
 
 ROOT = Path(__file__).parent.parent
@@ -59,3 +61,22 @@ def read_metrics(logdir):
     lines = (Path(logdir) / "metrics.jsonl").read_text().splitlines()
     records = [json.loads(line, parse_constant=refuse) for line in lines]
     return [{key: value for key, value in record.items() if key != "fps"} for record in records]
+
+
+def as_arguments(flags):
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
+def make_episode(rows, tag=0, terminal=False):
+    """An episode whose reward in row t is 1000 `tag` + t."""
+    rng = np.random.default_rng(tag)
+    return {
+        "image": rng.integers(1, 256, (rows, 4, 4, 3), np.uint8),
+        "action": rng.uniform(-1, 1, (rows, 2)).astype(np.float32),
+        "reward": np.arange(rows, dtype=np.float32) + 1000 * tag,
+        "discount": np.array([1] * (rows - 1) + [not terminal], np.float32),
+    }
+
+
+def open_store(directory, memory=1e9, warn=pytest.fail):
+    return EpisodeStore(directory, ["image"], 2, memory, warn)

@@ -46,18 +46,27 @@ class Collector:
             key: np.stack([self._observations[index][key] for index in indices])
             for key in self._observations[0]
         }
-        actions = self._act(batch, is_first, seeds.key(self._seed, f"{pool.role} action", *counters))
+        actions = self._act(
+            batch, is_first, seeds.key(self._seed, f"{pool.role} action", *counters)
+        )
 
         finished = []
         for index, outcome in pool.step({i: actions[i] for i in sorted(self._rows)}).items():
-            self._record(index, outcome.observation, actions[index], outcome.reward, outcome.discount)
+            self._record(
+                index, outcome.observation, actions[index], outcome.reward, outcome.discount
+            )
             if outcome.is_last:
                 rows = self._rows.pop(index)
                 finished.append({key: np.stack([row[key] for row in rows]) for key in rows[0]})
         return finished
 
     def _record(
-        self, index: int, observation: Observation, action: np.ndarray, reward: float, discount: float
+        self,
+        index: int,
+        observation: Observation,
+        action: np.ndarray,
+        reward: float,
+        discount: float,
     ) -> None:
         self._observations[index] = observation
         transition = {"action": action, "reward": reward, "discount": discount}

@@ -77,7 +77,7 @@ class EpisodeStore:
         self._keep(path, {key: episode[key] for key in self._keys})
 
     def sample(self, rng: np.random.Generator) -> Episode:
-        """A uniformly drawn episode, with floats as float32. What is in memory makes no difference."""
+        """A uniformly drawn episode, with floats as float32, whatever happens to be in memory."""
         while self._paths:
             path = self._paths[rng.integers(len(self._paths))]
             if path in self._loaded:
@@ -87,7 +87,9 @@ class EpisodeStore:
                 self._keep(path, found[1])
                 return found[1]
             self._paths.remove(path)
-        raise RunError(f"No episode in {self._directory} can be read. Move them away to start anew.")
+        raise RunError(
+            f"No episode in {self._directory} can be read. Move them away to start anew."
+        )
 
     def _count(self, episode: Episode) -> None:
         self.count += 1
@@ -103,7 +105,10 @@ class EpisodeStore:
         """The episode's number and arrays, or else a warning."""
         try:
             header, episode = storage.read_arrays(path, VERSION, keys)
-            if len({array.shape[:1] for array in episode.values()}) != 1 or not episode["reward"].size:
+            if (
+                len({array.shape[:1] for array in episode.values()}) != 1
+                or not episode["reward"].size
+            ):
                 raise storage.DamagedFile("its arrays are empty or differ in length")
             for key, array in episode.items():
                 if array.dtype.kind == "f":

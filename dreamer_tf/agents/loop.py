@@ -1,4 +1,4 @@
-"""The training loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
+"""The loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
 
 import dataclasses
 import itertools
@@ -95,7 +95,9 @@ class Loop:
 
     def _prefill(self) -> None:
         pool, config = self.training_envs, self.config
-        self.console.say(f"Prefill dataset with {max(0, config.prefill - self._stored_steps)} steps.")
+        self.console.say(
+            f"Prefill dataset with {max(0, config.prefill - self._stored_steps)} steps."
+        )
         collector = Collector(
             pool,
             lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
@@ -114,7 +116,9 @@ class Loop:
             if self._evaluations.is_due(self._stored_steps):
                 self._evaluate()
             self.console.say("Start collection.")
-            while self._stored_steps < config.steps and not self._evaluations.is_due(self._stored_steps):
+            while self._stored_steps < config.steps and not self._evaluations.is_due(
+                self._stored_steps
+            ):
                 self._learn()
                 self._means.add(self.method.explore(self._step))
                 self._collect_step(collector, "collecting")
@@ -191,8 +195,8 @@ class Loop:
         weeks = updates * update_seconds / _SECONDS_PER_WEEK
         if weeks >= 1:
             self.console.warn(
-                f"At {update_seconds:.1f} s an update, this run will take about {weeks:.1f} weeks on "
-                "this processor. Use a GPU, or --configs cpu with a new --logdir."
+                f"At {update_seconds:.1f} s an update, this run will take about {weeks:.1f} weeks "
+                "on this processor. Use a GPU, or --configs cpu with a new --logdir."
             )
 
     def _save_if_due(self) -> None:

@@ -63,4 +63,4 @@ class Method(Protocol):
         """What the model predicts, as uint8 `[T, H, W, 3]` by name."""
 
     def inherit(self, logdir: Path) -> Mapping[str, Any] | None:
-        """Takes over a run of the original program, if `logdir` holds one, and returns its weights."""
+        """Takes over the original program's run, if `logdir` holds one, and returns its weights."""

@@ -103,7 +103,7 @@ def _open_pool(config: LoopConfig, task: Task, role: str, console: Console) -> E
 
 
 def _resume(loop: Loop, folder: RunFolder) -> None:
-    """Loads our newest sound checkpoint, or else the original program's weights, if there are any."""
+    """Loads our newest sound checkpoint, or else any weights of the original program."""
     config, console = loop.config, loop.console
     if state := loop.checkpoints.newest(console.warn):
         fixed = (*config.EPISODE_SETTINGS, *config.WEIGHT_SETTINGS)
@@ -127,6 +127,6 @@ def _require_same(
     for name in names:
         if name in saved and saved[name] != given[name]:
             raise UsageError(
-                f"--{name} {given[name]} contradicts the {what} in {config.logdir}, which were made "
-                f"with --{name} {saved[name]}. Give that value, or another --logdir."
+                f"--{name} {given[name]} contradicts the {what} in {config.logdir}, which were "
+                f"made with --{name} {saved[name]}. Give that value, or another --logdir."
             )

@@ -99,7 +99,9 @@ class _Remote:
         self._connection, theirs = context.Pipe()
         self._runner: threading.Thread | multiprocessing.process.BaseProcess
         if in_process:
-            self._runner = context.Process(target=_serve_in_process, args=(opener, theirs), name=name)
+            self._runner = context.Process(
+                target=_serve_in_process, args=(opener, theirs), name=name
+            )
             with signals.hidden_from_children():  # Apart, because this call unblocks signals.
                 multiprocessing.resource_tracker.ensure_running()
             with signals.hidden_from_children():

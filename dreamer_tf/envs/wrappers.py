@@ -49,4 +49,6 @@ class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
         assert isinstance(space, gym.spaces.Box)
         bounded = np.isfinite(space.low) & np.isfinite(space.high)
         low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
-        return ((high + low) / 2 + action.reshape(space.shape) * (high - low) / 2).astype(space.dtype)
+        return ((high + low) / 2 + action.reshape(space.shape) * (high - low) / 2).astype(
+            space.dtype
+        )

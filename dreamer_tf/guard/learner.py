@@ -66,7 +66,9 @@ class Learner:
         if failure := self._checks.first_failure(flags.numpy()):
             raise NumericalFault(f"Refused update {self.updates + 1}: {failure} is not finite.")
         self.updates += 1
-        return {name: value.numpy() for name, value in zip(self._metric_names, metrics, strict=True)}
+        return {
+            name: value.numpy() for name, value in zip(self._metric_names, metrics, strict=True)
+        }
 
     def scaling_metrics(self) -> dict[str, float]:
         """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
@@ -81,7 +83,9 @@ class Learner:
         return {
             "updates": self.updates,
             "weights": {name: weight.numpy() for name, weight in self.weights.items()},
-            "optimizers": {optimizer.name: optimizer.state() for optimizer in self.agent.optimizers},
+            "optimizers": {
+                optimizer.name: optimizer.state() for optimizer in self.agent.optimizers
+            },
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:

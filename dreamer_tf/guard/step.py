@@ -56,15 +56,22 @@ class Step:
         self._checks.require_finite(f"the new value of {variable.path}", value)
         self._assignments.append((variable, value))
 
+    def staged(self) -> keras.StatelessScope:
+        """A block in which networks read what has been staged so far, not their present weights."""
+        writes = list(self._assignments)
+        for optimizer, proposal in self.proposals.items():
+            writes += optimizer.weight_writes(proposal, accepted=tf.constant(True))
+        return keras.StatelessScope(writes)
+
     def commit(self) -> None:
         """Writes all that was staged if every check passed, and otherwise nothing."""
         accepted = tf.reduce_all(self._checks.flags())
         writes: list[Write] = [
-            (variable.value, tf.where(accepted, value, variable.value))
+            (variable, tf.where(accepted, value, variable.value))
             for variable, value in self._assignments
         ]
         for optimizer, proposal in self.proposals.items():
             writes += optimizer.weight_writes(proposal, accepted)
             writes += optimizer.state_writes(proposal, accepted)
         for variable, value in writes:
-            variable.assign(value, read_value=False)
+            variable.assign(value)

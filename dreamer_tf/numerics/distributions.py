@@ -60,7 +60,7 @@ class TanhNormal:
         return self.loc[:, None] + self.scale[:, None] * draws
 
     def _log_prob_before_tanh(self, raw: tf.Tensor) -> tf.Tensor:
-        """`[N, S, A]` to `[N, S]`. Own samples never pass the inverse, whose clip has no gradient."""
+        """`[N, S, A]` to `[N, S]`. Own samples skip the inverse, whose clip has no gradient."""
         normal = tfp.distributions.Normal(self.loc[:, None], self.scale[:, None])
         stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
         return tf.reduce_sum(normal.log_prob(raw) - stretch, axis=-1)

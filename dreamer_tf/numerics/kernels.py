@@ -27,7 +27,7 @@ def _is_native(dtype: tf.DType) -> bool:
 
 
 def _accumulated_in_float32(kernel: Kernel) -> Kernel:
-    """Runs a 16-bit product in float32 on a CPU that lacks the instructions for it.
+    """Runs a 16-bit kernel in float32 on a CPU that lacks the instructions for it.
 
     Inputs, result and gradients are still rounded to 16 bits, and overflow as they would on a GPU.
     TensorFlow's own emulation is up to a hundred times slower.
@@ -51,7 +51,7 @@ def matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 
 @_accumulated_in_float32
 def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
-    """Images `[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
+    """`[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
     return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
 
 
@@ -99,12 +99,18 @@ def _convolve_transposed_narrow(
     return tf.reshape(rows, [-1, 2 * side, 2 * side, outputs]), gradients
 
 
+@_accumulated_in_float32
+def add_bias(inputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    """Along the last axis. The gradient is a long sum, which a 16-bit accumulator would ruin."""
+    return tf.nn.bias_add(inputs, bias)
+
+
 def add_image_bias(images: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.bias_add` for `[N, S, S, C]`; on a CPU, a whole row of narrow pixels at a time."""
+    """`add_bias` for `[N, S, S, C]`; on a CPU, a whole row of narrow pixels at a time."""
     _, height, width, channels = images.shape
     if channels > _NARROW or on_gpu():
-        return tf.nn.bias_add(images, bias)
-    rows = tf.nn.bias_add(tf.reshape(images, [-1, width * channels]), tf.tile(bias, [width]))
+        return add_bias(images, bias)
+    rows = add_bias(tf.reshape(images, [-1, width * channels]), tf.tile(bias, [width]))
     return tf.reshape(rows, [-1, height, width, channels])
 
 

@@ -46,7 +46,7 @@ class Dense(keras.layers.Dense):
         return at_time
 
     def _finish(self, product: tf.Tensor) -> tf.Tensor:
-        return self.activation(tf.nn.bias_add(product, tf.cast(self.bias, product.dtype)))
+        return self.activation(kernels.add_bias(product, tf.cast(self.bias, product.dtype)))
 
 
 class Downsample(keras.layers.Conv2D):
@@ -57,7 +57,7 @@ class Downsample(keras.layers.Conv2D):
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         product = kernels.convolve(images, tf.convert_to_tensor(self.kernel))
-        return self.activation(tf.nn.bias_add(product, self.bias))
+        return self.activation(kernels.add_bias(product, tf.convert_to_tensor(self.bias)))
 
 
 class Upsample(keras.layers.Conv2DTranspose):
@@ -72,14 +72,14 @@ class Upsample(keras.layers.Conv2DTranspose):
 
 
 class GRU(keras.layers.GRUCell):
-    """One step of Keras' GRU (`reset_after`): inputs `[N, I]` and state `[N, units]` to the next."""
+    """Keras' GRU (`reset_after`): inputs `[N, I]` and a state `[N, units]` to the next state."""
 
     def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
         input_bias, state_bias = tf.unstack(tf.convert_to_tensor(self.bias))
         from_inputs = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))
         from_state = kernels.matmul(state, tf.convert_to_tensor(self.recurrent_kernel))
         # Splitting, unlike slicing, has a gradient that pads no zeros.
-        update_x, reset_x, new_x = tf.split(tf.nn.bias_add(from_inputs, input_bias), 3, axis=1)
-        update_h, reset_h, new_h = tf.split(tf.nn.bias_add(from_state, state_bias), 3, axis=1)
+        update_x, reset_x, new_x = tf.split(kernels.add_bias(from_inputs, input_bias), 3, axis=1)
+        update_h, reset_h, new_h = tf.split(kernels.add_bias(from_state, state_bias), 3, axis=1)
         new = tf.tanh(new_x + tf.sigmoid(reset_x + reset_h) * new_h)
         return new + tf.sigmoid(update_x + update_h) * (state - new)

@@ -17,7 +17,7 @@ import tensorflow as tf
 from dreamer_tf.numerics import rules
 from dreamer_tf.numerics.loss_scale import LossScale
 
-Write = tuple[tf.Variable, tf.Tensor]
+Write = tuple[keras.Variable | tf.Variable, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Optimizer:
         float16: bool = False,
     ) -> None:
         self.name = name
-        self.weights: dict[str, tf.Variable] = {key: w.value for key, w in weights.items()}
+        self.weights = dict(weights)
         self.loss_scale = LossScale(dynamic=float16)
         self._learning_rate, self._clip = learning_rate, clip
         self._retained = [
@@ -79,7 +79,7 @@ class Optimizer:
 
     def propose(self, loss: tf.Tensor) -> Proposal:
         """Differentiates the float32 scalar `loss`, inside a `tf.function`. Changes nothing."""
-        variables = list(self.weights.values())
+        variables = [weight.value for weight in self.weights.values()]
         scale = self.loss_scale.factor()
         scaled = tf.gradients(loss, variables, grad_ys=scale, unconnected_gradients="zero")
         gradient = _flatten(scaled) / scale if self.loss_scale.dynamic else _flatten(scaled)
@@ -89,7 +89,9 @@ class Optimizer:
         )
         before = decayed = _flatten(variables)
         if any(share != 1 for share in self._retained):
-            decayed = _flatten(v * share for v, share in zip(variables, self._retained, strict=True))
+            decayed = _flatten(
+                v * share for v, share in zip(variables, self._retained, strict=True)
+            )
         return Proposal(
             gradients={key: g / scale for key, g in zip(self.weights, scaled, strict=True)},
             norm=norm,
@@ -100,7 +102,7 @@ class Optimizer:
         )
 
     def weight_writes(self, proposal: Proposal, accepted: tf.Tensor) -> list[Write]:
-        """Each weight with its next value: the present one unless `accepted` and free of overflow."""
+        """Each weight with its next value: the present one, unless `accepted` without overflow."""
         applied = accepted & proposal.gradient_finite
         parts = tf.split(tf.where(applied, proposal.weights, proposal.weights_before), self._sizes)
         pairs = zip(self.weights.values(), parts, strict=True)

@@ -48,7 +48,9 @@ class Board:
             tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
 
     def close(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # Each write was flushed, or has reported why not.
+        with contextlib.suppress(
+            tf.errors.OpError
+        ):  # Each write was flushed, or has reported why not.
             self._writer.close()
 
     @contextlib.contextmanager
@@ -63,4 +65,6 @@ class Board:
             yield
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("; ")[2]
-            raise RunError(f"Cannot write TensorBoard events to {self._directory}: {reason}") from error
+            raise RunError(
+                f"Cannot write TensorBoard events to {self._directory}: {reason}"
+            ) from error

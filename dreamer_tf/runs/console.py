@@ -6,6 +6,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+_BAR = "{l_bar}{bar}| {n}/{total} [{rate_noinv_fmt}, {remaining} left{postfix}]"
+
 
 class Console:
     def __init__(self) -> None:
@@ -26,7 +28,7 @@ class Console:
                 total=max(step, total),
                 file=sys.stdout,
                 unit=" steps",
-                bar_format="{l_bar}{bar}| {n}/{total} [{rate_noinv_fmt}, {remaining} left{postfix}]",
+                bar_format=_BAR,
                 dynamic_ncols=True,
                 smoothing=0,
                 miniters=0,

@@ -54,7 +54,7 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(
-                f"Cannot read {self._settings}: {problem}. Mend it, or remove it and give all flags."
+                f"Cannot read {self._settings}: {problem}. Mend it, or remove it and use flags."
             ) from None
 
     def save_settings(self, agent: str, settings: Mapping[str, Any]) -> None:

@@ -33,7 +33,9 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         unfinished.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error  # A failed write has no name.
+        raise OSError(
+            error.errno, error.strerror, str(path)
+        ) from error  # A failed write has no name.
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -55,7 +57,7 @@ def require_version(path: Path, found: int, supported: int) -> None:
 def write_arrays(
     path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], *, compress: bool
 ) -> None:
-    """Writes an `.npz` file. The header is JSON in the zip comment, where `np.load` passes it by."""
+    """Writes an `.npz` file. The header is JSON in the zip comment, which `np.load` ignores."""
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with atomic(path) as file, zipfile.ZipFile(file, "w", method) as archive:
         archive.comment = json.dumps(header).encode()
@@ -83,7 +85,14 @@ def read_arrays(
                 # Whole members, since zipfile compares the checksum only at a member's end.
                 members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in names)
                 return header, {name: np.load(data, allow_pickle=False) for name, data in members}
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            KeyError,
+            ValueError,
+            RuntimeError,
+        ) as error:
             raise DamagedFile(str(error)) from error
         except OSError as error:
             if error.errno == errno.EINVAL:  # A damaged offset led before the start of the file.

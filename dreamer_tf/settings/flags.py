@@ -35,8 +35,12 @@ class CommandLine:
                 continue
             if choices := _choices(field.annotation):
                 text = f"<{'|'.join(choices)}>: {text}"
-            flags.DEFINE_string(name, None if field.default is None else str(field.default), text, **own)
-        presets_help = f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win."
+            flags.DEFINE_string(
+                name, None if field.default is None else str(field.default), text, **own
+            )
+        presets_help = (
+            f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win."
+        )
         flags.DEFINE_list("configs", None, presets_help, **own)
         flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)

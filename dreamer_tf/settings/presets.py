@@ -35,7 +35,7 @@ def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, str | None]:
-    """Reads values as text, like flags: YAML's own types would make `010` eight and `1:30` ninety."""
+    """Reads values as text, like flags. YAML's own types would make `010` eight."""
     try:
         document = yaml.compose(read_text(path), yaml.SafeLoader)
     except yaml.YAMLError as error:

@@ -16,12 +16,12 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _scientific(value: Any) -> Any:
-    """Reads `5e6` exactly. What is no number, or too long for one, is left for pydantic to refuse."""
+    """Reads `5e6` exactly. What is no number, or too long, is left for pydantic to refuse."""
     try:
         number = decimal.Decimal(value) if isinstance(value, str) else None
     except decimal.InvalidOperation:
         return value
-    return number if number is not None and number.adjusted() < 20 else _not_boolean(value)
+    return number if number is not None and abs(number.adjusted()) < 20 else _not_boolean(value)
 
 
 Count = Annotated[int, pydantic.Field(ge=0, lt=2**63), pydantic.BeforeValidator(_scientific)]

@@ -46,5 +46,5 @@ def lambda_returns(
 
 
 def survival_weights(discounts: tf.Tensor) -> tf.Tensor:
-    """w_0 = 1 and w_t = c_0 … c_t-1, `[H - 1, N]`. Constant, so that no loss gains by shrinking them."""
+    """w_0 = 1 and w_t = c_0 … c_t-1, `[H - 1, N]`. Constant, or losses would shrink them."""
     return tf.stop_gradient(tf.math.cumprod(discounts, axis=0, exclusive=True))

@@ -72,7 +72,9 @@ class RSSM(Watched):
         self.built = True
 
     def initial(self, batch_size: int | tf.Tensor) -> State:
-        return State(tf.zeros([batch_size, self.stoch_size]), tf.zeros([batch_size, self.deter_size]))
+        return State(
+            tf.zeros([batch_size, self.stoch_size]), tf.zeros([batch_size, self.deter_size])
+        )
 
     @watch
     def observe(

@@ -1,4 +1,4 @@
-"""When Dreamer trains: `pretrain` updates at first, then `train_steps` every `train_every` steps."""
+"""When Dreamer trains: `pretrain` updates, then `train_steps` every `train_every` steps."""
 
 from collections.abc import Mapping
 from typing import Any

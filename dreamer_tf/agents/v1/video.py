@@ -10,7 +10,9 @@ SEQUENCES = 6
 _SEEN_FRAMES = 5
 
 
-def open_loop_video(agent: Dreamer, images: tf.Tensor, actions: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+def open_loop_video(
+    agent: Dreamer, images: tf.Tensor, actions: tf.Tensor, key: tf.Tensor
+) -> tf.Tensor:
     """The model sees five frames of each sequence, then predicts from the actions alone.
 
     Args:

@@ -28,7 +28,13 @@ class Recorded(agent_module.Dreamer):
             patch.setattr(owner, name, recording)
 
         with pytest.MonkeyPatch.context() as patch:
-            for name in ("encoder", "decoder", "reward", "imagine", *(["pcont"] * bool(self.pcont))):
+            for name in (
+                "encoder",
+                "decoder",
+                "reward",
+                "imagine",
+                *(["pcont"] * bool(self.pcont)),
+            ):
                 spy(patch, self, name)
             spy(patch, self.rssm, "observe")
             spy(patch, self.actor, "distribution")
@@ -69,7 +75,9 @@ def errors_of_update(run, precision, xla=False):
     shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
     learner.load_weights(legacy.read_variables(LEGACY / run / "variables.pkl", config, shapes)[1])
     for optimizer in learner.agent.optimizers:
-        optimizer.loss_scale.scale.assign(64.0)  # Where a float16 run settles after its first skips.
+        optimizer.loss_scale.scale.assign(
+            64.0
+        )  # Where a float16 run settles after its first skips.
 
     expected = dict(np.load(LEGACY / run / "expected.npz"))
     batch = {key[6:]: expected.pop(key) for key in list(expected) if key.startswith("batch/")}
@@ -91,4 +99,7 @@ def test_float32_reproduces_every_value_of_the_original(run, xla):
 @pytest.mark.parametrize(("precision", "epsilon"), [("16", 2.0**-10), ("bf16", 2.0**-7)])
 def test_16_bit_formats_agree_to_their_precision(run, precision, epsilon):
     errors = errors_of_update(run, precision)
-    print([(k,round(v/epsilon,1)) for k,v in sorted(errors.items(), key=lambda kv: -kv[1])[:8]], max(v/epsilon for k,v in errors.items() if 'grad' not in k))
+    print(
+        [(k, round(v / epsilon, 1)) for k, v in sorted(errors.items(), key=lambda kv: -kv[1])[:8]],
+        max(v / epsilon for k, v in errors.items() if "grad" not in k),
+    )

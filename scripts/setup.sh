@@ -1,0 +1,94 @@
+# Sourced by the other scripts. `prepare [extra ...]` makes .venv ready and sets $python.
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+venv=$root/.venv
+python=$venv/bin/python
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+is_supported() {
+  "$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null
+}
+
+find_python() {
+  local candidate
+  for candidate in python3.11 python3.12 python3 \
+    "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[12]*/bin/python; do
+    if is_supported "$candidate"; then
+      echo "$candidate"
+      return
+    fi
+  done
+  command -v uv >/dev/null && uv python install 3.11 >&2 && uv python find 3.11
+}
+
+can_render() {
+  [[ $(uname) != Linux || -n ${MUJOCO_GL:-} ]] && return
+  local libraries
+  libraries=$(PATH=$PATH:/sbin:/usr/sbin ldconfig -p)
+  [[ $libraries == *libOSMesa.so* ]] ||
+    [[ $libraries == *libEGL.so.1* && $libraries =~ libEGL_(mesa|nvidia) ]]
+}
+
+has_nvidia_card() {
+  compgen -G '/dev/nvidia[0-9]*' >/dev/null || nvidia-smi -L >/dev/null 2>&1
+}
+
+# Installs the OpenGL libraries and the packages that are named, or prints the command that does.
+install_system_packages() {
+  local command
+  if command -v apt-get >/dev/null; then
+    command="apt-get update && apt-get install -y libegl1 libgl1 libgl1-mesa-dri libosmesa6${*:+ $*}"
+  elif command -v dnf >/dev/null; then
+    command="dnf install -y mesa-libEGL mesa-libGL mesa-dri-drivers"
+  else
+    fail "Install Mesa's EGL or OSMesa library with your package manager, then try again."
+  fi
+  [[ $(id -u) == 0 ]] || fail "This needs root, once: sudo sh -c '$command'"
+  DEBIAN_FRONTEND=noninteractive sh -c "$command" >&2
+}
+
+install() {
+  local base=$python packages=() extra missing=() wanted
+  if ! is_supported "$python"; then
+    base=$(find_python) ||
+      fail "Python 3.11 or 3.12 is needed. Install one, or install uv, which can fetch it."
+    # Debian and Ubuntu ship venv apart from Python.
+    "$base" -c 'import ensurepip' 2>/dev/null ||
+      packages+=("$("$base" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')")
+  fi
+  if [[ -n ${packages[*]:-} ]] || ! can_render; then
+    install_system_packages ${packages[@]+"${packages[@]}"}
+  fi
+  [[ $base == "$python" ]] || "$base" -m venv --clear "$venv"
+
+  # Each extra's stamp holds the checksum of the requirements that it was installed from.
+  wanted=$(cat "$root/setup.py" "$root/scripts/requirements.lock" | cksum)
+  for extra in base "$@"; do
+    [[ $(cat "$venv/installed-$extra" 2>/dev/null) == "$wanted" ]] || missing+=("$extra")
+  done
+  [[ -n ${missing[*]:-} ]] || return 0
+  echo "Installing into $venv; the first time takes a few minutes." >&2
+  [[ -x $venv/bin/pip ]] || "$python" -m ensurepip --default-pip >&2
+  (cd "$root" && IFS=, &&
+    "$python" -m pip install --quiet -c scripts/requirements.lock -e ".${*:+[$*]}" >&2)
+  for extra in "${missing[@]}"; do
+    echo "$wanted" >"$venv/installed-$extra"
+  done
+}
+
+prepare() {
+  (
+    # Runs that start together install one after the other.
+    if command -v flock >/dev/null; then flock 9 || true; fi
+    install "$@"
+  ) 9<"$root/setup.py"
+}
+
+prepare_for_training() {
+  if has_nvidia_card; then prepare gpu "$@"; else prepare "$@"; fi
+}

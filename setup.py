@@ -1,0 +1,52 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# scripts/requirements.lock holds the exact versions that were tested.
+TENSORFLOW = ">=2.22,<2.23"
+
+setup(
+    name="dreamer-tf",
+    version="0.1.0",
+    description="Dreamer on TensorFlow 2 and Keras 3: never trains on a NaN",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11,<3.13",  # dm-control needs labmaze, which has no wheel for 3.13.
+    packages=[*find_packages(include=["dreamer_tf*"]), "dreamer_tf.configs.v1"],
+    package_dir={"dreamer_tf.configs.v1": "configs/v1"},
+    package_data={"dreamer_tf.configs.v1": ["*.yaml"]},
+    entry_points={"console_scripts": ["dreamer = dreamer_tf.cli:main"]},
+    install_requires=[
+        "absl-py>=2.5,<3",
+        "dm-control>=1.0.54,<1.1",
+        "filelock>=4.7,<5",
+        "gymnasium>=1.4,<2",
+        "keras>=3.16,<4",
+        "mujoco>=4.2,<5",
+        "numpy>=2.4,<3",
+        "pillow>=13,<14",
+        "pydantic>=2.14,<3",
+        "pyyaml>=6,<7",
+        "tensorboard>=2.22,<3",
+        f"tensorflow{TENSORFLOW}",
+        "tensorflow-probability>=0.25,<0.26",
+        "tqdm>=4.70,<5",
+        # TensorFlow Probability imports these two without declaring them.
+        "setuptools>=65.5,<85",
+        f"tf-keras{TENSORFLOW}",
+    ],
+    extras_require={
+        "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}; sys_platform == 'linux'"],
+        "dev": [
+            "hypothesis>=6.177,<7",
+            "import-linter>=2.18,<3",
+            "matplotlib>=3.11,<4",
+            "mypy>=2.5,<3",
+            "pytest>=9.2,<10",
+            "ruff>=0.17,<0.18",
+            "types-pyyaml>=6,<7",
+            "types-tqdm>=4.70,<5",
+        ],
+    },
+)

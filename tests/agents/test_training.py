@@ -1,0 +1,241 @@
+"""Whole runs on a toy environment, in this process."""
+
+import functools
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dreamer_tf import cli
+from dreamer_tf.agents import loop
+from dreamer_tf.agents.training import train
+from dreamer_tf.agents.v1.method import DreamerMethod
+from dreamer_tf.envs.tasks import Task
+from dreamer_tf.errors import Interrupted, NumericalFault, RunError, SimulatorError, UsageError
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.numerics.runtime import Device
+from dreamer_tf.runs import checkpoints
+from tests.support import as_arguments, flat, read_metrics
+from tests.toy import Lamp
+
+CPU = Device(gpu=False, name="CPU")
+TINY = {
+    "task": "lamp", "action_repeat": 1, "time_limit": 5, "prefill": 10, "steps": 30,
+    "eval_every": 10, "train_every": 5, "log_every": 10, "pretrain": 3, "train_steps": 2,
+    "batch_size": 2, "batch_length": 2, "horizon": 2, "deter_size": 4, "stoch_size": 2,
+    "num_units": 4, "cnn_depth": 1, "log_images": False,
+}  # fmt: skip
+
+
+def run(logdir, flags=TINY, lamp=None, device=CPU, **more):
+    config = cli.read_config(as_arguments({"logdir": logdir} | flags | more))
+    task = Task(functools.partial(Lamp, **lamp or {}), config.action_repeat, config.time_limit)
+    train(config, task, DreamerMethod, device)
+
+
+def saved(logdir):
+    return checkpoints.Checkpoints(logdir / "checkpoints").paths()
+
+
+def learner_state(logdir):
+    return checkpoints.read(saved(logdir)[-1])["learner"]
+
+
+def before_update(monkeypatch, number, action):
+    """Calls `action(learner)` just before update `number`, counted from 1."""
+    update = Learner.update
+
+    def intercepted(self, batch):
+        if self.updates + 1 == number:
+            action(self)
+        return update(self, batch)
+
+    monkeypatch.setattr(Learner, "update", intercepted)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """An undisturbed run."""
+    logdir = tmp_path_factory.mktemp("reference")
+    run(logdir)
+    return logdir
+
+
+@pytest.fixture
+def finished(reference, tmp_path):
+    return shutil.copytree(reference, tmp_path / "moved é")
+
+
+def test_schedule_of_a_run(reference):
+    lines = read_metrics(reference)
+
+    def steps_of(key):
+        return [line["step"] for line in lines if key in line]
+
+    assert steps_of("train/return") == [5, 10, 15, 20, 25, 30]
+    assert steps_of("test/return") == steps_of("model_loss") == [10, 20, 30]
+    assert "test/return" in lines[-1]
+    assert learner_state(reference)["updates"] == 3 + 4 * 2
+    assert [path.stem.partition("-")[2] for path in saved(reference)] == [
+        "step10",
+        "step20",
+        "step30",
+    ]
+
+
+def test_rows_hold_the_action_and_reward_that_led_to_them(reference):
+    for path in (reference / "episodes").iterdir():
+        episode = np.load(path)
+        side = 1 if episode["image"][0, 0, -1, 0] else -1
+        assert episode["sensor"][:, 0].tolist() == [0, 1, 2, 3, 4, 5]
+        assert (episode["action"][0], episode["discount"].tolist()) == (0, [1] * 6)
+        np.testing.assert_array_equal(episode["reward"], side * episode["action"][:, 0])
+
+
+def test_a_seed_repeats_and_another_differs(reference, tmp_path):
+    run(tmp_path / "same", parallel="thread")
+    run(tmp_path / "other", seed=1)
+    assert read_metrics(tmp_path / "same") == read_metrics(reference)
+    pairs = zip(read_metrics(tmp_path / "other"), read_metrics(reference), strict=True)
+    assert all(other != line for other, line in pairs)
+
+
+def test_a_stopped_run_resumes_exactly_from_its_saved_settings(reference, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        before_update(patch, 4, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+        with pytest.raises(Interrupted):
+            run(tmp_path)
+    assert learner_state(tmp_path)["updates"] == 4
+    run(tmp_path, flags={})
+    assert flat(learner_state(tmp_path)) == flat(learner_state(reference))
+    assert read_metrics(tmp_path) == read_metrics(reference)
+
+
+def test_a_damaged_checkpoint_costs_no_episode_and_no_update(finished, capsys):
+    saved(finished)[-1].write_bytes(b"")
+    run(finished)
+    out, err = capsys.readouterr()
+    assert "is damaged" in err
+    assert "Training for 4 steps." in out
+    assert learner_state(finished)["updates"] == 11
+    assert len(list((finished / "episodes").iterdir())) == 6
+
+
+def test_with_every_checkpoint_damaged_it_does_not_start_over_in_silence(finished):
+    for path in saved(finished):
+        path.write_bytes(b"")
+    for _ in range(2):
+        with pytest.raises(RunError, match="Every checkpoint"):
+            run(finished)
+
+
+def test_a_finished_run_is_left_as_it_is(finished, reference):
+    run(finished)
+    assert read_metrics(finished) == read_metrics(reference)
+    assert [p.name for p in saved(finished)] == [p.name for p in saved(reference)]
+
+
+@pytest.mark.parametrize(
+    "flag", [{"deter_size": 6}, {"dense_act": "relu"}, {"pcont": True}, {"action_repeat": 2}]
+)
+def test_a_flag_that_contradicts_the_folder_is_named(finished, flag):
+    [(name, value)] = flag.items()
+    settings = (finished / "settings.json").read_text()
+    with pytest.raises(UsageError, match=f"--{name} {value} contradicts"):
+        run(finished, **flag)
+    assert (finished / "settings.json").read_text() == settings
+
+
+def test_a_fault_stops_the_run_and_keeps_the_checkpoints(finished, monkeypatch):
+    before = {path: path.read_bytes() for path in saved(finished)}
+    before_update(
+        monkeypatch, 13, lambda learner: learner.weights["value/h1/bias"].assign([np.nan] * 4)
+    )
+    with pytest.raises(NumericalFault, match=r"step 35.* update 13: the output of value") as fault:
+        run(finished, steps=50)
+    assert fault.value.exit_code == 3
+    assert {path: path.read_bytes() for path in saved(finished)} == before
+
+
+def test_a_crash_of_the_simulator_saves_first(finished):
+    with pytest.raises(SimulatorError, match="the lamp broke"):
+        run(finished, steps=50, lamp={"fault": "raise", "fault_at": 8})
+    assert learner_state(finished)["updates"] == 13
+
+
+def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsys):
+    def power_cut(learner):
+        raise SystemExit
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    before_update(monkeypatch, 15, power_cut)
+    with pytest.raises(SystemExit):
+        run(finished, steps=1e12, eval_every=1000)
+    assert learner_state(finished)["updates"] == 14
+    assert "weeks on this processor. Use a GPU, or --configs cpu" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch):
+    with pytest.raises(UsageError, match="Lower --batch_size"):
+        run(tmp_path / "huge", batch_size=1e9)
+    assert not (tmp_path / "huge").exists()
+
+    before_update(monkeypatch, 1, lambda _: tf.ones([2**30, 2**28]))
+    with pytest.raises(RunError, match=r"Out of memory .* --batch_size from 2"):
+        run(tmp_path)
+
+
+def test_several_discrete_environments_with_short_terminating_episodes(tmp_path):
+    options = {
+        "envs": 3,
+        "batch_length": 6,
+        "pcont": True,
+        "dataset_balance": True,
+        "eval_noise": 0.1,
+    }
+    run(
+        tmp_path,
+        lamp={"discrete": True, "length": 2},
+        log_scalars=False,
+        log_images=True,
+        **options,
+    )
+    episodes = [np.load(path) for path in (tmp_path / "episodes").iterdir()]
+    assert [episode["discount"].tolist() for episode in episodes] == [[1, 1, 0]] * 15
+    assert {tuple(row) for episode in episodes for row in episode["action"][1:]} == {(0, 1), (1, 0)}
+    lines = read_metrics(tmp_path)
+    assert sum("test/return" in line and line["step"] == 30 for line in lines) == 3
+    assert {tuple(line) for line in lines if "episodes" not in line} == {("step", "expl_amount")}
+
+
+@pytest.mark.slow
+def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_path, capsys):
+    run(tmp_path, device=Device(gpu=True, name="GPU"), steps=15)
+    assert capsys.readouterr().out.startswith("Device GPU, precision float16")
+    assert "model_loss_scale" in read_metrics(tmp_path)[2]
+    assert cli.read_config(["--logdir", str(tmp_path)]).precision == "16"
+    run(tmp_path, precision=32)
+    assert learner_state(tmp_path)["updates"] == 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("discrete", [False, True])
+def test_learns_to_push_towards_the_lamp(tmp_path, discrete):
+    sizes = {"deter_size": 32, "stoch_size": 4, "num_units": 32, "cnn_depth": 4}
+    rates = {"model_lr": 3e-3, "actor_lr": 1e-3, "value_lr": 1e-3, "action_init_std": 1}
+    schedule = {"envs": 10, "prefill": 200, "steps": 400, "eval_every": 200, "train_every": 50}
+    updates = {
+        "pretrain": 200,
+        "train_steps": 100,
+        "batch_size": 8,
+        "batch_length": 4,
+        "horizon": 3,
+    }
+    run(tmp_path, lamp={"discrete": discrete}, free_nats=0, **sizes | rates | schedule | updates)
+    returns = [line["test/return"] for line in read_metrics(tmp_path) if "test/return" in line]
+    sides = {np.load(path)["image"][0, 0, 0, 0] for path in (tmp_path / "episodes").iterdir()}
+    assert len(sides) == 2
+    assert min(returns[-10:]) > 4.5  # The best is 5; without sight, half the episodes give -5.

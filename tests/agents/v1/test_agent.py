@@ -1,0 +1,157 @@
+"""What the recorded updates of the original do not cover."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dreamer_tf.agents.v1.agent import Dreamer
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.v1.policy import DreamerPolicy, exploration_amount, explore
+from dreamer_tf.agents.v1.video import open_loop_video
+from dreamer_tf.errors import NumericalFault
+from dreamer_tf.guard.acting import PolicyRunner
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import runtime
+from tests.support import ConstantNoise, flat, noise
+
+TINY = {"deter_size": 8, "stoch_size": 3, "num_units": 8, "cnn_depth": 1, "horizon": 2}
+KEY = np.array([1, 2])
+
+
+def tiny(**settings):
+    return Dreamer(DreamerConfig(**TINY | settings), action_size=2)
+
+
+def random_batch(length=3, seed=0):
+    rng, shape = np.random.default_rng(seed), (2, length)
+    return {
+        "image": rng.integers(0, 256, (*shape, 64, 64, 3), np.uint8),
+        "action": rng.uniform(-1, 1, (*shape, 2)).astype(np.float32),
+        "reward": rng.normal(0, 3, shape).astype(np.float32),
+        "discount": np.ones(shape, np.float32),
+        "valid": np.ones(shape, bool),
+        "is_terminal": np.zeros(shape, bool),
+    }
+
+
+def learner_for(**settings):
+    return Learner(tiny(**settings), seed=0, noise=ConstantNoise)
+
+
+def test_default_parameter_counts():
+    sizes = {o.name: o.size for o in Dreamer(DreamerConfig(), action_size=6).optimizers}
+    assert sizes == {"model": 5_296_820, "actor": 578_412, "value": 413_601}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("16", "float16"), ("bf16", "bfloat16")])
+def test_only_hidden_layers_compute_in_16_bits(precision, dtype):
+    runtime.set_precision(precision)
+    agent = tiny(pcont=True)
+    layers = {f"{m.name}/{layer.name}": layer for m in agent.modules for layer in m.layers}
+    assert {name for name, layer in layers.items() if layer.compute_dtype != dtype} == {
+        *("rssm/img3", "rssm/obs2", "decoder/h5"),
+        *(f"{head}/hout" for head in ("reward", "pcont", "value", "actor")),
+    }
+    assert {weight.value.dtype for weight in weights_of(agent.modules).values()} == {tf.float32}
+
+
+def test_padding_changes_nothing():
+    short, junk = random_batch(2), random_batch(1, seed=1) | {"valid": np.zeros((2, 1), bool)}
+    padded = {key: np.concatenate([short[key], junk[key]], axis=1) for key in short}
+    expected = learner_for(free_nats=0).update(short)
+    assert learner_for(free_nats=0).update(padded) == pytest.approx(expected, rel=1e-4)
+
+
+def test_no_rollout_starts_from_a_terminal_row():
+    learner, batch = learner_for(), random_batch(2)
+    start = learner.state()
+
+    def actor_loss(last_row_terminal, last_row_valid):
+        learner.restore(start)
+        batch["is_terminal"][:, 1], batch["valid"][:, 1] = last_row_terminal, last_row_valid
+        return learner.update(batch)["actor_loss"]
+
+    assert actor_loss(True, True) == actor_loss(False, False) != actor_loss(False, True)
+
+
+def test_clipped_rewards_and_decay_by_name():
+    batch = random_batch(1)
+    frozen = {"model_lr": 0, "actor_lr": 0, "value_lr": 0}
+    learner = learner_for(
+        clip_rewards="tanh", weight_decay=0.5, weight_decay_pattern="model/encoder/h1/k", **frozen
+    )
+    learner.agent.reward.stack[-1].kernel.assign(np.zeros((8, 1)))
+    before = learner.state()["weights"]
+    expected = np.mean(0.5 * np.tanh(batch["reward"]) ** 2 + 0.5 * np.log(2 * np.pi))
+    assert learner.update(batch)["reward_loss"] == pytest.approx(expected, rel=1e-5)
+    before["encoder/h1/kernel"] /= 2
+    assert flat(learner.state()["weights"]) == flat(before)
+
+
+@pytest.mark.parametrize("precision", ["32", "16", "bf16"])
+def test_a_nan_in_any_module_is_refused_by_name(precision):
+    runtime.set_precision(precision)
+    learner = learner_for(pcont=True)
+    healthy = learner.state()
+    for module in learner.agent.modules:
+        learner.restore(healthy)
+        bias = module.layers[-1].bias
+        bias.assign(np.full(bias.shape, np.nan))
+        before = flat(learner.state())
+        with pytest.raises(NumericalFault, match=f"the output of {module.name} is not finite"):
+            learner.update(random_batch(2))
+        assert flat(learner.state()) == before
+
+
+def test_a_new_episode_forgets_even_a_nan_state():
+    policy = DreamerPolicy(tiny(), sample=True, amount=0.3, discrete=False)
+    runner, observation = PolicyRunner(policy, 2), {"image": random_batch()["image"][:, 0]}
+    first = runner(observation, np.array([True, True]), KEY)
+    second = runner(observation, np.array([True, False]), KEY)
+    assert (second == first).all(axis=1).tolist() == [True, False]
+    np.testing.assert_array_equal(runner._state[:, -2:], second)  # The noisy action is fed back.
+    runner._state *= np.nan
+    np.testing.assert_array_equal(runner(observation, np.array([True, True]), KEY), first)
+
+
+def test_nan_logits_give_no_action_though_their_argmax_is_finite():
+    agent = tiny(action_dist="onehot")
+    agent.actor.stack[-1].bias.assign([np.nan, 0])
+    runner = PolicyRunner(DreamerPolicy(agent, sample=False, amount=None, discrete=True), 2)
+    with pytest.raises(NumericalFault, match="the output of actor"):
+        runner({"image": random_batch()["image"][:, 0]}, np.array([True, True]), KEY)
+
+
+def test_exploration_modes():
+    zeros, first = tf.zeros([20_000, 4]), tf.one_hot([0] * 20_000, 4)
+    gaussian = explore("additive_gaussian", zeros, 0.3, noise(), False).numpy()
+    assert (gaussian.std(), gaussian.max()) == (pytest.approx(0.3, abs=0.01), 1)
+    uniform = explore("completely_random", zeros, 0.3, noise(), False).numpy()
+    assert (uniform.mean(), uniform.var()) == pytest.approx((0, 1 / 3), abs=0.01)
+    for kind, shares in (("epsilon_greedy", [0.7, 0.1, 0.1, 0.1]), ("completely_random", 0.25)):
+        actions = explore(kind, first, 0.4, noise(), True).numpy()
+        assert (actions.sum(axis=1) == 1).all()
+        np.testing.assert_allclose(actions.mean(axis=0), shares, atol=0.01)
+
+
+def test_exploration_halves_down_to_its_floor():
+    config = DreamerConfig(expl_amount=0.4, expl_decay=100, expl_min=0.05)
+    amounts = [exploration_amount(config, step) for step in (0, 100, 200, 10**9)]
+    assert amounts == pytest.approx([0.4, 0.2, 0.1, 0.05])
+
+
+def test_the_open_loop_video_sees_only_five_frames():
+    agent, batch = tiny(cnn_depth=4), random_batch(7)
+    for layer in (*agent.encoder.stack, *agent.decoder.stack[2:]):
+        layer.kernel.assign(3 * layer.kernel)  # Or every picture rounds to the same grey.
+
+    def model_panel(blanked):
+        images = batch["image"].copy()
+        images[:, blanked] = 0
+        video = open_loop_video(agent, images, batch["action"], tf.constant(KEY)).numpy()
+        np.testing.assert_array_equal(video[:, :64], np.concatenate(images, axis=2))
+        return video[:, 64:128]
+
+    assert np.array_equal(model_panel([5, 6]), model_panel([]))
+    assert not np.array_equal(model_panel([4])[5:], model_panel([])[5:])

@@ -1,0 +1,110 @@
+import contextlib
+import functools
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from dreamer_tf import signals
+from dreamer_tf.envs import workers
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.tasks import Task
+from dreamer_tf.errors import NumericalFault, SimulatorError
+from tests.toy import Lamp
+
+PUSH = np.ones(1, np.float32)
+
+
+@contextlib.contextmanager
+def started(parallel="none", size=2, repeat=1, limit=4, timeout=60, warn=pytest.fail, **lamp):
+    task = Task(functools.partial(Lamp, **lamp), repeat, limit)
+    pool = EnvironmentPool(task.open, "toy", size, parallel=parallel, timeout=timeout, warn=warn)
+    with contextlib.closing(pool):
+        pool.reset(dict.fromkeys(range(size), 0))
+        yield pool
+
+
+@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
+def test_repeat_sums_rewards_and_stops_at_a_real_end(parallel):
+    with started(parallel, repeat=3, limit=100, length=7) as pool:
+        outcomes = [pool.step({0: PUSH, 1: -PUSH / 2}) for _ in range(3)]
+    assert [(o[0].reward, o[1].reward) for o in outcomes] == [(3, -1.5), (3, -1.5), (1, -0.5)]
+    assert [(o[0].discount, o[0].is_last) for o in outcomes] == [(1, False), (1, False), (0, True)]
+    assert [o[0].observation["sensor"][0] for o in outcomes] == [3, 6, 7]
+
+
+def test_the_time_limit_ends_an_episode_with_discount_one():
+    with started(repeat=2, limit=5) as pool:
+        outcomes = [pool.step({0: PUSH})[0] for _ in range(3)]
+    assert [(o.discount, o.is_last) for o in outcomes] == [(1, False), (1, False), (1, True)]
+
+
+def test_discrete_actions_are_one_hot():
+    with started(discrete=True) as pool:
+        outcomes = pool.step(dict(enumerate(np.eye(2))))
+        random = pool.actions.random(100, np.random.default_rng(0))
+    assert (outcomes[0].reward, outcomes[1].reward) == (-1, 1)
+    assert set(map(tuple, random)) == {(0, 1), (1, 0)}
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_action_reaches_no_simulator(bad):
+    with started() as pool:
+        with pytest.raises(NumericalFault, match=r"toy environment 1.* the action is not finite"):
+            pool.step({0: PUSH, 1: PUSH * bad})
+        outcomes = pool.step({0: PUSH, 1: PUSH})
+    assert [outcome.observation["sensor"][0] for outcome in outcomes.values()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("observation", "sensor is not finite: entry 1"), ("reward", "reward")]
+)
+def test_bad_numbers_from_an_environment_are_named(fault, message):
+    expected = pytest.raises(NumericalFault, match=f"environment 1, at step 1 .*{message}")
+    with started(fault=fault, fault_at=1) as pool, expected:
+        pool.step({1: PUSH})
+
+
+@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
+def test_a_crash_surfaces_with_its_traceback(parallel):
+    expected = pytest.raises(
+        SimulatorError, match=r"(?s)environment 1 crashed.*toy\.py.*lamp broke"
+    )
+    with started(parallel, fault="raise", fault_at=1) as pool, expected:
+        pool.step({1: PUSH})
+
+
+def test_a_killed_worker_is_named():
+    expected = pytest.raises(SimulatorError, match="environment 0 died, with exit status -9")
+    with started("process", size=1, fault="die", fault_at=1) as pool, expected:
+        pool.step({0: PUSH})
+
+
+@pytest.mark.parametrize(("parallel", "timeout"), [("thread", 1), ("process", 6)])
+def test_a_stuck_worker_times_out_by_name(parallel, timeout, monkeypatch):
+    monkeypatch.setattr(workers, "_CLOSING_SECONDS", 0.1)
+    expected = pytest.raises(SimulatorError, match="toy environment 0 did not answer")
+    with started(parallel, size=1, timeout=timeout, fault="hang", fault_at=1) as pool, expected:
+        pool.step({0: PUSH})
+
+
+def test_workers_see_no_gpu_outlast_stop_signals_and_end_with_the_pool(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with started("process", size=1, fault="introspect", fault_at=1) as pool:
+        pid, hidden = pool.step({0: PUSH})[0].observation["sensor"]
+        assert hidden
+        assert pid != os.getpid()
+        for number in signals.STOP_SIGNALS:
+            os.kill(int(pid), number)
+        assert pool.step({0: PUSH})[0].reward == 1
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), signal.SIGCONT)
+
+
+def test_blank_frames_get_one_warning():
+    warnings = []
+    with started(fault="blank", warn=warnings.append) as pool:
+        pool.step({0: PUSH})
+    assert len(warnings) == 1
+    assert "blank frame" in warnings[0]

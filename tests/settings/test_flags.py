@@ -1,0 +1,180 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf import cli
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.errors import UsageError
+
+# The original's flags and defaults, apart from `precision`, which depends on the device.
+ORIGINAL = """
+logdir . seed 0 steps 5e6 eval_every 1e4 log_every 1e3 log_scalars True log_images True
+gpu_growth True task dmc_walker_walk envs 1 parallel none action_repeat 2 time_limit 1000
+prefill 5000 eval_noise 0 clip_rewards none deter_size 200 stoch_size 30 num_units 400 dense_act elu
+cnn_act relu cnn_depth 32 pcont False free_nats 3 kl_scale 1 pcont_scale 10 weight_decay 0
+weight_decay_pattern .* batch_size 50 batch_length 50 train_every 1000 train_steps 100 pretrain 100
+model_lr 6e-4 value_lr 8e-5 actor_lr 8e-5 grad_clip 100 dataset_balance False discount 0.99
+disclam 0.95 horizon 15 action_dist tanh_normal action_init_std 5 expl additive_gaussian
+expl_amount 0.3 expl_decay 0 expl_min 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def parse(line):
+    return cli.read_config(line.split())
+
+
+def test_every_flag_of_the_original_has_its_name_and_default():
+    words = ORIGINAL.split()
+    arguments = [word if i % 2 else f"--{word}" for i, word in enumerate(words)]
+    assert cli.read_config(arguments).model_dump() == parse("").model_dump()
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("--pcont True", "pcont", True),
+        ("--pcont", "pcont", True),
+        ("--pcont --seed 1", "pcont", True),
+        ("--pcont --pcont False", "pcont", False),
+        ("--log_images=false", "log_images", False),
+        ("--nolog_images", "log_images", False),
+        ("--steps 2.5e3", "steps", 2500),
+        ("--steps=1_000", "steps", 1000),
+        ("-seed 3", "seed", 3),
+        ("--precision 16", "precision", "16"),
+        ("--weight_decay_pattern a=b", "weight_decay_pattern", "a=b"),
+        ("--logdir ~/run", "logdir", Path.home() / "run"),
+        ("--configs debug", "batch_size", 4),
+        ("--configs debug,cpu", "batch_size", 16),
+        ("--batch_size 50 --configs debug", "batch_size", 50),
+    ],
+)
+def test_spellings(line, name, value):
+    assert getattr(parse(line), name) == value
+
+
+@given(st.integers(0, 10**12), st.sampled_from(["{}", "{}.0", "{:.15e}", "{:_}"]))
+def test_any_spelling_of_an_integer_is_exact(number, form):
+    assert parse(f"--steps {form.format(number)}").steps == number
+
+
+@given(st.sampled_from(sorted(set(DreamerConfig.model_fields) - {"logdir"})), st.text())
+def test_any_text_is_accepted_or_refused_by_name(name, text):
+    try:
+        outcome = json.dumps(cli.read_config([f"--{name}={text}"]).stored(), allow_nan=False)
+    except UsageError as error:
+        outcome = str(error)
+    assert name in outcome
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--model_lr nan", "--model_lr cannot be 'nan'"),
+        ("--model_lr 1e39", "--model_lr"),
+        ("--model_lr -1", "--model_lr"),
+        ("--batch_size 0", "--batch_size cannot be '0'"),
+        ("--batch_size 1.5", "--batch_size"),
+        ("--steps inf", "--steps"),
+        ("--steps nan", "--steps"),
+        ("--steps 1e999999999", "--steps"),
+        ("--steps 1e-999999999", "--steps"),
+        ("--horizon 1", "--horizon"),
+        ("--discount 1.01", "--discount"),
+        ("--action_init_std 0", "--action_init_std"),
+        ("--precision 64", "'16', 'bf16' or '32'"),
+        ("--weight_decay_pattern (", "regular expression"),
+        ("--pcont True --batch_length 1", "--batch_length"),
+        ("--pcont maybe", "--pcont"),
+        ("--noseed", "seed"),
+        ("--logdir --seed 1", "--logdir needs a value"),
+        ("--logdir=", "--logdir"),
+        ("--log_dir x", "Did you mean --logdir?"),
+        ("--batch-size 4", "Did you mean --batch_size?"),
+        ("--configs debgu", "Did you mean debug?"),
+        ("--configs missing.yaml", "missing.yaml"),
+        ("--flagfile missing", "missing"),
+        ("train", "Unexpected argument 'train'"),
+        ("--task dmc_walker_wlak", "Did you mean dmc_walker_walk?"),
+        ("--task atari_pong", "only Control Suite"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(line, message, capsys, tmp_path):
+    assert cli.main(["--logdir=run", "--seed=0", *line.split()]) == 2
+    [error] = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"--steps=1e3\n--pcont\n--logdir=my run\n",
+        b"\xef\xbb\xbf# a\r\n// b\r\n\r\n  --steps = 1e3 \r\n--pcont True\r\n--logdir 'my run'",
+        b'--steps 1e3 --pcont \\\n\t--logdir "my run"  # pasted from a shell\n',
+        b"--steps\n1e3\n--pcont\nTrue\n--logdir\nmy run\n",
+    ],
+)
+def test_flag_files_as_people_write_them(content):
+    Path("flags").write_bytes(content)
+    config = parse("--steps 1 --flagfile flags")
+    assert (config.steps, config.pcont, config.logdir) == (1000, True, Path("my run"))
+
+
+def test_presets_as_people_write_them():
+    Path("a.yaml").write_bytes(
+        b"\xef\xbb\xbf---\r\nsteps: 1e3 # few\r\npcont: yes\r\nseed: 010\r\n"
+    )
+    config = parse("--configs a.yaml")
+    assert (config.steps, config.pcont, config.seed) == (1000, True, 10)
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "message"),
+    [
+        ("flagfile", b"--flagfile=a.yaml", "includes itself"),
+        ("flagfile", "--seed=1".encode("utf-16"), "not UTF-8"),
+        ("configs", b"seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("configs", b"sead: 1", "Did you mean seed?"),
+        ("configs", b"seed: true", "--seed"),
+        ("configs", b"seed: [1, 2]", "line 1"),
+        ("configs", b"seed:1", "should hold lines"),
+        ("configs", b"seed: 'open", "not valid YAML"),
+    ],
+)
+def test_bad_files_are_named(flag, content, message):
+    Path("a.yaml").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        parse(f"--{flag} a.yaml")
+
+
+def test_saved_settings_rank_between_defaults_and_presets():
+    saved = {"seed": 7, "batch_size": 9, "horizon": 9, "steps": 9}
+    Path("settings.json").write_text(json.dumps({"version": 1, "settings": saved}))
+    config = parse("--configs debug --horizon 3")
+    assert (config.discount, config.seed, config.batch_size, config.horizon) == (0.99, 7, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"version": 2}', "format version 2"), ('{"vers', "Cannot read"), ("[]", "Cannot read")],
+)
+def test_unusable_saved_settings_are_named(content, message):
+    Path("settings.json").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        parse("")
+
+
+def test_discrete_actions_choose_their_own_defaults():
+    config = parse("").for_discrete_actions()
+    assert (config.action_dist, config.expl) == ("onehot", "epsilon_greedy")
+    with pytest.raises(UsageError, match="discrete actions"):
+        parse("--action_dist tanh_normal").for_discrete_actions()

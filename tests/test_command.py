@@ -1,0 +1,192 @@
+"""The command as users run it: a process of its own, on the real simulator."""
+
+import contextlib
+import fcntl
+import io
+import os
+import pty
+import re
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import time
+import zipfile
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from dreamer_tf.runs import checkpoints
+from tests.support import LEGACY, LEGACY_FLAGS, ROOT, as_arguments, read_metrics
+
+SHORT = ["--configs", "debug", "--time_limit", "20", "--prefill", "40", "--train_every", "20"]
+
+
+def command(logdir, *flags):
+    return [sys.executable, str(ROOT / "dreamer.py"), "--logdir", str(logdir), *flags]
+
+
+def run(logdir, *flags):
+    return subprocess.run(command(logdir, *flags), capture_output=True, text=True, timeout=600)
+
+
+@contextlib.contextmanager
+def running_until(text, logdir, *flags):
+    """A trainer in a process group of its own, once it has printed `text`."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command(logdir, *flags), start_new_session=True, **pipes) as process:
+        try:
+            assert any(text in line for line in process.stdout), process.stderr.read()
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def updates(logdir):
+    newest = checkpoints.Checkpoints(logdir / "checkpoints").newest(pytest.fail)
+    return newest["learner"]["updates"]
+
+
+def without_numbers(lines):
+    return [re.sub(r"-?\d+\.\d", "#", line) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("flag", "status"), [("--help", 0), ("--batch_size=0", 2), ("--task=x", 2)]
+)
+def test_help_and_bad_flags_need_no_tensorflow(flag, status):
+    program = (
+        f"import sys; from dreamer_tf import cli; status = cli.main(['{flag}']);"
+        "print(status, 'tensorflow' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert output.endswith(f"{status} False\n")
+    assert ("--[no]pcont" in output) == (flag == "--help")
+
+
+@pytest.mark.slow
+def test_output_has_the_form_of_the_originals(tmp_path):
+    result = run(tmp_path, *as_arguments(LEGACY_FLAGS["plain"] | {"log_images": True}))
+    assert (result.returncode, result.stderr) == (0, "")
+
+    first, _, *lines = result.stdout.splitlines()
+    original = (LEGACY / "console.txt").read_text().splitlines()[1:]
+    assert re.fullmatch(r"Device CPU, precision float32, renderer (egl|osmesa|glfw)\.", first)
+    assert without_numbers(lines[: len(original)]) == without_numbers(original)
+    assert lines[-1].startswith("Test episode")
+
+    ours, theirs = read_metrics(tmp_path), read_metrics(LEGACY / "plain")
+    assert [(line["step"], *line) for line in ours[:6]] == [
+        (line["step"], *line) for line in theirs
+    ]
+
+    [events] = tmp_path.glob("events.out.tfevents.*")
+    values = {v.tag: v for e in LegacyEventFileLoader(str(events)).Load() for v in e.summary.value}
+    assert {"sim/train/return", "sim/test/length", "agent/model_loss", "agent/fps"} <= set(values)
+    for tag, size in (("sim/test/video/gif", (64, 64)), ("agent/openl/gif", (4 * 64, 3 * 64))):
+        gif = Image.open(io.BytesIO(values[tag].image.encoded_image_string))
+        assert (gif.size, gif.n_frames > 5) == (size, True)
+
+
+@pytest.mark.slow
+def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path):
+    logdir = shutil.copytree(LEGACY / "pcont", tmp_path / "run")
+    before = {path: path.read_bytes() for path in logdir.rglob("*") if path.is_file()}
+
+    result = run(logdir, *as_arguments(LEGACY_FLAGS["pcont"] | {"steps": 200}))
+    assert (result.returncode, result.stderr) == (0, "")
+    new = read_metrics(logdir)[6:]
+    assert new[0]["image_loss"] < 11_450  # Untrained weights give over 11,700.
+    assert [(line["step"], line["episodes"]) for line in new if "train/return" in line] == [
+        (200, 5)
+    ]
+    assert (logdir / "metrics.jsonl").read_bytes().startswith(before.pop(logdir / "metrics.jsonl"))
+    assert {path: path.read_bytes() for path in before} == before
+
+    (logdir / "variables.pkl").write_bytes(b"not read again")
+    assert "Load checkpoint after 40 updates." in run(logdir).stdout
+
+
+@pytest.mark.slow
+def test_signals_to_the_whole_group_save_and_stop(tmp_path):
+    flags = [*SHORT, "--pretrain", "1e6", "--parallel", "process"]
+    for count, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGUSR1), start=1):
+        with running_until("Training for", tmp_path, *flags) as process:
+            time.sleep(0.5)  # The first update is still being compiled.
+            os.killpg(process.pid, number)
+            _, errors = process.communicate(timeout=120)
+        assert process.returncode == 128 + number
+        assert errors.startswith(f"Stopped by {number.name}.")
+        assert len(errors.splitlines()) == 1
+        assert updates(tmp_path) == count
+
+
+@pytest.mark.slow
+def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
+    flags = [
+        *SHORT,
+        "--eval_every",
+        "1e6",
+        "--steps",
+        "1e6",
+        "--parallel",
+        "process",
+        "--envs",
+        "2",
+    ]
+    with running_until("Start collection.", tmp_path, *flags) as process:
+        assert sum(1 for _ in zip(range(6), process.stdout, strict=False)) == 6
+        process.send_signal(signal.SIGSTOP)
+        second = run(tmp_path, "--parallel", "none")
+        assert (second.returncode, second.stderr) == (
+            2,
+            f"Another trainer is running in {tmp_path}.\n",
+        )
+        assert updates(tmp_path) == 5  # Readers are welcome.
+        process.kill()
+        process.communicate(
+            timeout=60
+        )  # Returns only once the workers, which share the pipes, end.
+
+    (tmp_path / "episodes/x.npz.unfinished").touch()
+    stored = len(list(tmp_path.glob("episodes/*.npz")))
+    assert run(tmp_path, "--steps", str(20 * (stored + 2))).returncode == 0
+    assert len(list((tmp_path / "episodes").iterdir())) == stored + 2
+    assert updates(tmp_path) == 5 + 5 * stored
+    counts = [line["episodes"] for line in read_metrics(tmp_path) if "train/return" in line]
+    assert counts == sorted(set(counts))
+
+
+@pytest.mark.slow
+def test_a_wheel_trains_outside_the_checkout_with_a_progress_bar(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "logdir", "build"))
+    build = "import setuptools.build_meta as backend; backend.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    shutil.rmtree(source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    program = (
+        "import importlib.metadata as m, sys; sys.path.insert(0, 'site');"
+        "main = next(m.distributions(path=['site'])).entry_points['dreamer'].load();"
+        "print(main.__code__.co_filename); sys.exit(main())"
+    )
+
+    ours, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    arguments = [sys.executable, "-c", program, "--logdir", "run", *SHORT, "--steps", "80"]
+    with subprocess.Popen(arguments, cwd=tmp_path, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        with open(ours, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+            while chunk := screen.read(4096):
+                shown += chunk
+    path, first, *_ = shown.decode().splitlines()
+    assert process.returncode == 0, shown
+    assert path.endswith("site/dreamer_tf/cli.py")
+    assert first.startswith("Device CPU")
+    assert re.search(r"\d+/80 \[ *[\d.]+ steps/s, \d\d:\d\d left", shown.decode())

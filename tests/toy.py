@@ -1,0 +1,59 @@
+"""Small environments. Worker processes import this file, so it must not import TensorFlow."""
+
+import os
+import signal
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+
+
+class Lamp(gym.Env):
+    """A lamp lights the left or right half of the image, and pushing towards it pays up to 1.
+
+    The side is drawn for each episode, so a policy that cannot see scores 0 on average.
+    """
+
+    def __init__(self, discrete=False, length=None, fault=None, fault_at=3):
+        self.observation_space = gym.spaces.Dict(
+            image=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8),
+            sensor=gym.spaces.Box(-np.inf, np.inf, (2,)),
+        )
+        self.action_space = gym.spaces.Discrete(2) if discrete else gym.spaces.Box(-1, 1, (1,))
+        self.discrete, self.length, self.fault, self.fault_at = discrete, length, fault, fault_at
+        self.total_steps = 0
+        # One dictionary, written again and again, as some simulators do.
+        self.observation = {"image": np.zeros((64, 64, 3), np.uint8), "sensor": np.zeros(2, "f")}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.t = self.np_random.choice([-1, 1]), 0
+        self.observation["image"][:] = 0
+        if self.fault != "blank":
+            self.observation["image"][:, slice(32, 64) if self.side > 0 else slice(32)] = 255
+        self.observation["sensor"][:] = 0
+        return self.observation, {}
+
+    def step(self, action):
+        self.t += 1
+        self.total_steps += 1
+        reward = self.side * (2 * action - 1 if self.discrete else action[0])
+        self.observation["sensor"][:] = self.t
+        match self.fault if self.total_steps == self.fault_at else None:
+            case "raise":
+                raise ZeroDivisionError("the lamp broke")
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                time.sleep(30)
+            case "observation":
+                self.observation["sensor"][1] = np.nan
+            case "reward":
+                reward = 1e39
+            case "introspect":
+                hidden = (
+                    os.environ["CUDA_VISIBLE_DEVICES"] == "" and "tensorflow" not in sys.modules
+                )
+                self.observation["sensor"][:] = os.getpid(), hidden
+        return self.observation, reward, self.t == self.length, False, {}
