@@ -74,7 +74,6 @@ class OneHot:
 
     def sample(self, noise: Noise) -> tf.Tensor:
         """One-hot actions `[N, A]` with the gradient of the probabilities."""
-        # Gumbel-max. A draw of 0 gives -inf, which loses the argmax as it should.
         gumbel = -tf.math.log(-tf.math.log(noise.uniform(tf.shape(self.logits))))
         probs = tf.nn.softmax(self.logits)
         # The brackets make the second term exactly 0, or NaN if a logit is.

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 Shape = Sequence[int | tf.Tensor] | tf.Tensor
 
+_LEVELS = 2**23  # The most for which every midpoint is a float32.
+
 
 class Noise:
     """A stream of float32 draws. The first axis of every shape is the batch.
@@ -19,13 +21,12 @@ class Noise:
         self._draws = 0
 
     def normal(self, shape: Shape) -> tf.Tensor:
-        # Philox is the one algorithm for which XLA and plain graphs agree.
-        return tf.random.stateless_normal(shape, self._next_key(), alg="philox")
+        return tf.math.ndtri(self.uniform(shape))
 
     def uniform(self, shape: Shape) -> tf.Tensor:
-        """Draws from [0, 1)."""
-        return tf.random.stateless_uniform(shape, self._next_key(), alg="philox")
-
-    def _next_key(self) -> tf.Tensor:
+        """Draws from (0, 1), both ends excluded."""
         self._draws += 1
-        return self._key + tf.constant([0, self._draws], tf.int64)
+        key = self._key + tf.constant([0, self._draws], tf.int64)
+        # XLA and plain graphs agree on Philox's integers, but each makes other floats of them.
+        bits = tf.random.stateless_uniform(shape, key, None, None, tf.int32, alg="philox")
+        return (tf.cast(tf.bitwise.bitwise_and(bits, _LEVELS - 1), tf.float32) + 0.5) / _LEVELS

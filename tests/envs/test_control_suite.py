@@ -91,7 +91,8 @@ def test_a_users_broken_renderer_is_not_replaced(monkeypatch):
         rendering.choose_backend.__wrapped__()
 
 
-def test_osmesa_renders_and_exits_in_silence():
+def test_osmesa_renders_and_exits_in_silence(monkeypatch):
+    monkeypatch.delenv("PYOPENGL_PLATFORM", raising=False)  # Left by dm_control in this process.
     if problem := rendering._try("osmesa"):
         pytest.skip(f"no OSMesa here: {problem}")
     program = (

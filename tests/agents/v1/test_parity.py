@@ -91,15 +91,14 @@ def errors_of_update(run, precision, xla=False):
 @pytest.mark.parametrize(("run", "xla"), [("plain", False), ("pcont", False), ("pcont", True)])
 def test_float32_reproduces_every_value_of_the_original(run, xla):
     errors = errors_of_update(run, "32", xla)
-    print(sorted(errors.items(), key=lambda kv: -kv[1])[:5])
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
 
-@pytest.mark.parametrize("run", ["plain", "pcont"])
+@pytest.mark.parametrize("run", [pytest.param("plain", marks=pytest.mark.slow), "pcont"])
 @pytest.mark.parametrize(("precision", "epsilon"), [("16", 2.0**-10), ("bf16", 2.0**-7)])
 def test_16_bit_formats_agree_to_their_precision(run, precision, epsilon):
     errors = errors_of_update(run, precision)
-    print(
-        [(k, round(v / epsilon, 1)) for k, v in sorted(errors.items(), key=lambda kv: -kv[1])[:8]],
-        max(v / epsilon for k, v in errors.items() if "grad" not in k),
-    )
+    # The actor loss is a mean of returns of both signs, and ReLUs switch on or off with rounding.
+    limits = {key: 40 if "grad" in key or key == "actor_loss" else 6 for key in errors}
+    assert {key: e / epsilon for key, e in errors.items() if not e < limits[key] * epsilon} == {}
+    assert errors["embed"] > epsilon / 100  # It did compute in 16 bits.
