@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if config := read_config(sys.argv[1:] if arguments is None else arguments):
             _train(config)
         return 0
-    except KeyboardInterrupt:  # During start-up, when there is nothing to save.
+    except KeyboardInterrupt:  # During start-up, or pressed twice.
         failure: RunError = Interrupted(signal.SIGINT)
     except RunError as error:
         failure = error

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -13,9 +14,22 @@ def cpu_features() -> frozenset[str]:
     return frozenset(next((line.split()[2:] for line in lines if line.startswith("flags")), []))
 
 
-def memory_bytes() -> int:
-    """The machine's physical memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's physical memory, or less in a container or a cluster job that has a limit."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Those of this process's group and of the groups above it, in cgroups of either version."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controller, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        file = "memory.limit_in_bytes" if controller else "memory.max"
+        for level in (group, *group.parents):
+            path = root / "sys/fs/cgroup" / controller / level / file
+            if path.exists() and (limit := path.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def has_nvidia_card() -> bool:

@@ -5,6 +5,7 @@ Finished runs are not repeated, and unfinished ones resume. Other flags go to th
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -46,6 +47,7 @@ def main() -> int:
     root = arguments.logdir.expanduser()
     runs = {seed: root / f"seed{seed}" for seed in arguments.seeds}
 
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
     summary, scores = [], []
     for seed, logdir in runs.items():
         start = time.monotonic()

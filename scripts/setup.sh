@@ -23,7 +23,17 @@ find_python() {
       return
     fi
   done
-  command -v uv >/dev/null && uv python install 3.11 >&2 && uv python find 3.11
+  return 1
+}
+
+# Has uv download a Python, and prints its path. If need be, the Python named installs uv first.
+fetch_python() {
+  local uv=uv
+  if ! command -v uv >/dev/null; then
+    "$1" -m venv --clear "$venv" && "$python" -m pip install --quiet uv >&2 || return
+    uv=$venv/bin/uv
+  fi
+  "$uv" python install 3.11 >&2 && "$uv" python find --system 3.11
 }
 
 can_render() {
@@ -55,15 +65,16 @@ install_system_packages() {
 install() {
   local base=$python packages=() extra missing=() wanted
   if ! is_supported "$python"; then
-    base=$(find_python) ||
-      fail "Python 3.11 or 3.12 is needed. Install one, or install uv, which can fetch it."
-    # Debian and Ubuntu ship venv apart from Python.
-    "$base" -c 'import ensurepip' 2>/dev/null ||
-      packages+=("$("$base" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')")
+    base=$(find_python) || base=python3
+    if ! "$base" -c 'import ensurepip' 2>/dev/null; then  # Debian ships venv apart from Python.
+      [[ $base == python3.* ]] && packages+=("$base-venv") || packages+=(python3-venv)
+    fi
   fi
   if [[ -n ${packages[*]:-} ]] || ! can_render; then
     install_system_packages ${packages[@]+"${packages[@]}"}
   fi
+  is_supported "$base" || base=$(fetch_python "$base") ||
+    fail "Found no Python 3.11 or 3.12, and could not download one. Install either, then try again."
   [[ $base == "$python" ]] || "$base" -m venv --clear "$venv"
 
   # Each extra's stamp holds the checksum of the requirements that it was installed from.

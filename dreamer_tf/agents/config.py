@@ -55,7 +55,7 @@ class LoopConfig(Settings):
     batch_size: Size = 50
     """Sequences in a batch."""
     replay_memory: Positive | None = None
-    """GB of episodes to keep in memory; others are read from disk. Unset: half the machine's."""
+    """GB of episodes to keep in memory; others are read from disk. Unset: half of the memory."""
 
     @pydantic.field_validator("logdir", mode="before")
     @classmethod

@@ -5,9 +5,10 @@ it. Row 0 has zero action and reward, and discount 1.
 """
 
 import collections
+import contextlib
 import datetime
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,18 @@ class EpisodeStore:
         numbered.sort()
         self._paths = [path for _, path in numbered]
         self._last_number = numbered[-1][0] if numbered else 0
+
+    def require_observations(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuses a folder whose newest episode shows other things than the task at hand."""
+        for path in self._paths[-1:]:
+            with contextlib.suppress(storage.DamagedFile):  # It is named when it is sampled.
+                _, episode = storage.read_arrays(path, VERSION)
+                stored = {k: v.shape[1:] for k, v in episode.items() if k not in _TRANSITION_KEYS}
+                if stored != shapes:
+                    raise UsageError(
+                        f"{path} holds other observations than --task gives ({', '.join(stored)}). "
+                        "Give this run's task, or another --logdir."
+                    )
 
     def add(self, episode: Episode) -> None:
         now = datetime.datetime.now()

@@ -35,6 +35,7 @@ class Loop:
     evaluate and stop. The live step includes open episodes, and drives updates and exploration.
 
     Attributes:
+        step: The live step.
         check_stop: Raises `Interrupted` if a signal has asked the run to stop.
     """
 
@@ -50,7 +51,7 @@ class Loop:
     on_gpu: bool
 
     def __post_init__(self) -> None:
-        self._step = 0
+        self.step = 0
         self._evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
         self._evaluations = Every(self.config.eval_every)
         self._log_lines = Every(self.config.log_every)
@@ -67,24 +68,25 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._evaluated = state["evaluated"]
+        self.step, self._evaluated = state["step"], state["evaluated"]
         for name, part in self._parts.items():
             part.restore(state[name])
 
     def run(self, journal: Journal) -> None:
         """Trains until `steps`, and ends with an evaluation and a checkpoint."""
         self._journal = journal
+        self._allow_for_missing_episodes()
         self._prefill()
-        self._step = self._stored_steps  # Episodes that were open at the last stop start again.
-        self.console.say(f"Simulating agent for {max(0, self.config.steps - self._step)} steps.")
+        self.step = self._stored_steps  # Episodes that were open at the last stop start again.
+        self.console.say(f"Simulating agent for {max(0, self.config.steps - self.step)} steps.")
         for optimizer in self.method.agent.optimizers:
             self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")
-        self.console.start_progress(self._step, self.config.steps)
+        self.console.start_progress(self.step, self.config.steps)
         try:
             self._alternate()
         except NumericalFault as fault:
             # Nothing is saved: weights that led to a fault must not push out older checkpoints.
-            raise NumericalFault(f"Stopped at step {self._step}. {fault}") from None
+            raise NumericalFault(f"Stopped at step {self.step}. {fault}") from None
         except (Interrupted, SimulatorError, BrokenPipeError):
             self._save()
             raise
@@ -92,6 +94,18 @@ class Loop:
     @property
     def _stored_steps(self) -> int:
         return self.store.transitions * self.config.action_repeat
+
+    def _allow_for_missing_episodes(self) -> None:
+        """Without this, nothing would fall due until the checkpoint's step is reached again."""
+        config, stored = self.config, self._stored_steps
+        in_open_episodes = config.envs * (config.time_limit + config.action_repeat)
+        if self.step > stored + in_open_episodes:
+            self.console.warn(
+                f"The checkpoint is from step {self.step}, but the episodes hold {stored} steps. "
+                f"Counting goes on from {stored}."
+            )
+            for counter in (self.method.schedule, self._evaluations, self._log_lines):
+                counter.rewind(max(stored, config.prefill))
 
     def _prefill(self) -> None:
         pool, config = self.training_envs, self.config
@@ -103,8 +117,8 @@ class Loop:
             lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
             seeds.integer(config.seed, "prefill"),
         )
-        self._step = self._stored_steps
-        self.console.start_progress(self._step, config.prefill)
+        self.step = self._stored_steps
+        self.console.start_progress(self.step, config.prefill)
         while self._stored_steps < config.prefill or not self.store.count:
             self._collect_step(collector, "prefill")
 
@@ -120,7 +134,7 @@ class Loop:
                 self._stored_steps
             ):
                 self._learn()
-                self._means.add(self.method.explore(self._step))
+                self._means.add(self.method.explore(self.step))
                 self._collect_step(collector, "collecting")
                 self._save_if_due()
         if self._evaluated != [self._stored_steps, self.learner.updates]:
@@ -128,11 +142,11 @@ class Loop:
 
     def _collect_step(self, collector: Collector, activity: str) -> None:
         self.check_stop()
-        for episode in collector.step(self._step):
+        for episode in collector.step(self.step):
             self.store.add(episode)
             self._report("train", episode)
-        self._step += self.config.envs * self.config.action_repeat
-        self.console.progress(self._step, activity)
+        self.step += self.config.envs * self.config.action_repeat
+        self.console.progress(self.step, activity)
 
     def _evaluate(self) -> None:
         """Runs one episode in each evaluation environment, then saves."""
@@ -142,8 +156,8 @@ class Loop:
         episodes: list[Episode] = []
         for t in itertools.count():
             self.check_stop()
-            episodes += collector.step(self._step, t, restart=t == 0)
-            self.console.progress(self._step, "evaluating")
+            episodes += collector.step(self.step, t, restart=t == 0)
+            self.console.progress(self.step, "evaluating")
             self._save_if_due()
             if collector.is_between_episodes:
                 break
@@ -156,13 +170,13 @@ class Loop:
     def _learn(self) -> None:
         """Runs the updates that are due."""
         schedule, config = self.method.schedule, self.config
-        schedule.advance(self._step)
+        schedule.advance(self.step)
         if not schedule.owed:
             return
         self.console.say(f"Training for {schedule.owed} steps.")
         while schedule.owed:
             self.check_stop()
-            self.console.progress(self._step, f"{schedule.owed} updates to go")
+            self.console.progress(self.step, f"{schedule.owed} updates to go")
             started = time.monotonic()
             rng = seeds.generator(config.seed, "replay", self.learner.updates)
             batch = self.method.replay.sample(rng)
@@ -174,7 +188,7 @@ class Loop:
             if self._updates_here == 2 and not self.on_gpu:  # The first includes compilation.
                 self._warn_if_slow(time.monotonic() - started)
             self._save_if_due()
-        if self._log_lines.take(self._step):
+        if self._log_lines.take(self.step):
             self._log(batch)
 
     def _log(self, batch: Batch) -> None:
@@ -184,14 +198,14 @@ class Loop:
             metrics |= self.learner.scaling_metrics()
         key = seeds.key(config.seed, "video", self.learner.updates)
         videos = self.method.videos(batch, key) if config.log_images else {}
-        self._journal.training(self._step, metrics, videos)
+        self._journal.training(self.step, metrics, videos)
 
     def _report(self, kind: str, episode: Episode) -> None:
         self._journal.episode(kind, episode, self._stored_steps, self.store.count)
 
     def _warn_if_slow(self, update_seconds: float) -> None:
         schedule = self.method.schedule
-        updates = schedule.owed + schedule.updates_in(max(0, self.config.steps - self._step))
+        updates = schedule.owed + schedule.updates_in(max(0, self.config.steps - self.step))
         weeks = updates * update_seconds / _SECONDS_PER_WEEK
         if weeks >= 1:
             self.console.warn(
@@ -205,6 +219,6 @@ class Loop:
 
     def _save(self) -> None:
         state = {name: part.state() for name, part in self._parts.items()}
-        extras = {"settings": self.config.stored(), "evaluated": self._evaluated}
-        self.checkpoints.save(self._step, state | extras)
+        extras = {"settings": self.config.stored(), "step": self.step, "evaluated": self._evaluated}
+        self.checkpoints.save(self.step, state | extras)
         self._saved_at = time.monotonic()

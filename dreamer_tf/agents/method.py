@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -29,6 +29,9 @@ class Schedule(Stateful, Protocol):
 
     def advance(self, step: int) -> None:
         """Adds what has fallen due up to `step`."""
+
+    def rewind(self, step: int) -> None:
+        """Lets the steps after `step` earn updates again."""
 
     def updates_in(self, steps: int) -> int:
         """About how many updates so many more steps will earn."""
@@ -62,5 +65,5 @@ class Method(Protocol):
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
         """What the model predicts, as uint8 `[T, H, W, 3]` by name."""
 
-    def inherit(self, logdir: Path) -> Mapping[str, Any] | None:
-        """Takes over the original program's run, if `logdir` holds one, and returns its weights."""
+    def inherit(self, logdir: Path) -> tuple[int, Mapping[str, np.ndarray]] | None:
+        """Takes over the original program's run, if there is one: returns its step and weights."""

@@ -1,6 +1,7 @@
 """Sets a run up, or resumes it, and hands it to the loop."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from dreamer_tf.runs.folder import RunFolder
 
 Config = TypeVar("Config", bound=LoopConfig)
 
+_LIBRARY_BYTES = 1.1e9
 _PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
 
 
@@ -36,12 +38,6 @@ def train(
     precision = config.precision or device.default_precision
     config = config.model_copy(update={"precision": precision})
     runtime.set_precision(precision)
-    if not device.gpu and config.least_memory() > hardware.memory_bytes():
-        # Linux would grant the memory, and then kill the process without a word.
-        raise UsageError(
-            f"An update needs over {config.least_memory() / 1e9:.0f} GB, and this machine has "
-            f"{hardware.memory_bytes() / 1e9:.0f}. Lower --batch_size from {config.batch_size}."
-        )
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(signals.deferred())
@@ -52,10 +48,19 @@ def train(
         )
         if device.problem:
             console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
-        training_envs, evaluation_envs = (
-            stack.enter_context(contextlib.closing(_open_pool(config, task, role, console)))
-            for role in ("training", "evaluation")
+        if not device.gpu:
+            _check_memory(config, console)
+        pool = functools.partial(
+            EnvironmentPool,
+            task.open,
+            size=config.envs,
+            parallel=config.parallel,
+            timeout=config.env_timeout,
+            warn=console.warn,
+            check_stop=check_stop,
         )
+        training_envs = stack.enter_context(contextlib.closing(pool("training")))
+        evaluation_envs = stack.enter_context(contextlib.closing(pool("evaluation")))
         if training_envs.actions.discrete:
             config = config.for_discrete_actions()
 
@@ -67,6 +72,7 @@ def train(
         memory = config.replay_memory * 1e9 if config.replay_memory else hardware.memory_bytes() / 2
         actions = training_envs.actions
         store = EpisodeStore(folder.episodes, ["image"], actions.size, memory, console.warn)
+        store.require_observations(training_envs.observation_shapes)
         try:
             method = build(config, actions, store)
             loop = Loop(
@@ -91,15 +97,18 @@ def train(
             ) from None
 
 
-def _open_pool(config: LoopConfig, task: Task, role: str, console: Console) -> EnvironmentPool:
-    return EnvironmentPool(
-        task.open,
-        role,
-        config.envs,
-        parallel=config.parallel,
-        timeout=config.env_timeout,
-        warn=console.warn,
+def _check_memory(config: LoopConfig, console: Console) -> None:
+    """Linux grants more memory than it has, and later kills the process without a word."""
+    least, available = config.least_memory(), hardware.memory_bytes()
+    likely = 2 * least + _LIBRARY_BYTES  # Gradients and scratch space about double it.
+    advice = (
+        f"about {likely / 1e9:.1f} GB of memory, and there are {available / 1e9:.1f}. "
+        f"Lower --batch_size from {config.batch_size}."
     )
+    if least > available:
+        raise UsageError(f"An update needs {advice}")
+    if likely > available:
+        console.warn(f"This run may be killed, since an update needs {advice}")
 
 
 def _resume(loop: Loop, folder: RunFolder) -> None:
@@ -110,14 +119,15 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
         _require_same(config, state["settings"], fixed, "weights")
         loop.restore(state)
         console.say(f"Load checkpoint after {loop.learner.updates} updates.")
-    elif weights := loop.method.inherit(folder.path):
-        loop.learner.load_weights(weights)
-        console.say("Load checkpoint of the original program.")
     elif loop.checkpoints.paths():
         raise RunError(
-            f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to train new "
-            "weights on the stored episodes."
+            f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to go on "
+            "without them."
         )
+    elif inherited := loop.method.inherit(folder.path):
+        loop.step, weights = inherited
+        loop.learner.load_weights(weights)
+        console.say("Load checkpoint of the original program.")
 
 
 def _require_same(

@@ -18,7 +18,7 @@ def tasks() -> dict[str, tuple[str, str]]:
     return named | {name.replace("ball_in_cup", "cup"): pair for name, pair in named.items()}
 
 
-class ControlSuite(gym.Env[Observation, np.ndarray]):
+class ControlSuite(gym.Env[Any, np.ndarray]):
     """One task, observed through its state. `render` draws a 64×64 frame on demand.
 
     Args:

@@ -45,6 +45,7 @@ class EnvironmentPool:
         role: Such as `training`; part of each environment's name in messages.
         parallel: `none`, `thread` or `process`.
         timeout: Seconds to wait for a thread or process.
+        check_stop: Called each second of such a wait, which it may end by raising.
     """
 
     def __init__(
@@ -56,7 +57,9 @@ class EnvironmentPool:
         parallel: str,
         timeout: float,
         warn: Callable[[str], None],
+        check_stop: Callable[[], None] = lambda: None,
     ) -> None:
+        self._check_stop = check_stop
         self.role, self.size = role, size
         self._warn: Callable[[str], None] | None = warn
         self._steps = [0] * size
@@ -67,8 +70,11 @@ class EnvironmentPool:
                 stack.callback(worker.close)
                 self._workers.append(worker)
                 worker.send("open")
-            (_, space), *_ = [worker.receive() for worker in self._workers]
+            (observations, space), *_ = [
+                worker.receive(self._check_stop) for worker in self._workers
+            ]
             self.close = stack.pop_all().close
+        self.observation_shapes = {key: part.shape for key, part in observations.items()}
         discrete = isinstance(space, gym.spaces.Discrete)
         self.actions = Actions(int(space.n) if discrete else math.prod(space.shape), discrete)
 
@@ -98,7 +104,7 @@ class EnvironmentPool:
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         for index, argument in arguments.items():
             self._workers[index].send(request, argument)
-        return {index: self._workers[index].receive() for index in arguments}
+        return {index: self._workers[index].receive(self._check_stop) for index in arguments}
 
     def _checked(self, index: int, observation: Observation) -> Observation:
         # A copy, since an environment may write its next observation into the same arrays.

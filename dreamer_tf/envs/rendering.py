@@ -33,7 +33,7 @@ def choose_backend() -> str:
         raise RunError(f"Cannot render with MUJOCO_GL={problems[0]}. Unset it to try the others.")
     raise RunError(
         f"Cannot render with {' or '.join(problems)}. "
-        "On Debian or Ubuntu: sudo apt-get install libegl1 libgl1-mesa-dri libosmesa6"
+        "On Debian or Ubuntu: sudo apt-get install libegl1 libgl1 libgl1-mesa-dri libosmesa6"
     )
 
 

@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -33,7 +34,7 @@ class Worker(Protocol):
 
     def send(self, request: str, *arguments: Any) -> None: ...
 
-    def receive(self) -> Any:
+    def receive(self, while_waiting: Callable[[], None]) -> Any:
         """Raises a `SimulatorError` if the environment crashed or does not answer."""
 
     def close(self) -> None: ...
@@ -84,7 +85,7 @@ class _Inline:
     def send(self, request: str, *arguments: Any) -> None:
         self._reply = self._host.answer(request, *arguments)
 
-    def receive(self) -> Any:
+    def receive(self, while_waiting: Callable[[], None]) -> Any:
         return _unpack(self.name, self._reply)
 
     def close(self) -> None:
@@ -115,12 +116,15 @@ class _Remote:
         with contextlib.suppress(ConnectionError):  # `receive` reports a worker that has died.
             self._connection.send((request, *arguments))
 
-    def receive(self) -> Any:
+    def receive(self, while_waiting: Callable[[], None]) -> Any:
+        deadline = time.monotonic() + self._timeout
         try:
-            if not self._connection.poll(self._timeout):
-                raise SimulatorError(
-                    f"The {self.name} did not answer within {self._timeout:g} s (--env_timeout)."
-                )
+            while not self._connection.poll(min(1, self._timeout)):
+                while_waiting()
+                if time.monotonic() >= deadline:
+                    raise SimulatorError(
+                        f"The {self.name} gave no answer in {self._timeout:g} s (--env_timeout)."
+                    )
             return _unpack(self.name, self._connection.recv())
         except (EOFError, ConnectionError):
             self._runner.join(_CLOSING_SECONDS)

@@ -1,10 +1,11 @@
 """Random numbers as an argument: the same key gives the same draws, with or without XLA."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
-Shape = Sequence[int | tf.Tensor] | tf.Tensor
+Shape: TypeAlias = Sequence[int | tf.Tensor] | tf.Tensor
 
 _LEVELS = 2**23  # The most for which every midpoint is a float32.
 

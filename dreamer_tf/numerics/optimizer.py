@@ -72,6 +72,7 @@ class Optimizer:
         self._retained = [
             1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in weights
         ]
+        self.decays = any(share != 1 for share in self._retained)
         self._sizes = [math.prod(weight.shape) for weight in weights.values()]
         self.size = sum(self._sizes)
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
@@ -88,7 +89,7 @@ class Optimizer:
             clipped, [m.read_value() for m in self.moments], self._count + 1, self._learning_rate
         )
         before = decayed = _flatten(variables)
-        if any(share != 1 for share in self._retained):
+        if self.decays:
             decayed = _flatten(
                 v * share for v, share in zip(variables, self._retained, strict=True)
             )

@@ -51,13 +51,15 @@ def start(gpu_growth: bool = True, deterministic: bool = False) -> Device:
         import tensorflow as tf
         import tensorflow_probability  # noqa: F401  (Its import prints warnings too.)
 
-        gpus = tf.config.get_visible_devices("GPU")
+        gpus = tf.config.get_visible_devices("GPU")[:1]
+        tf.config.set_visible_devices(gpus, "GPU")  # Or TensorFlow would take memory on all.
         for gpu in gpus:
             if tf.config.experimental.get_memory_growth(gpu) != gpu_growth:
                 tf.config.experimental.set_memory_growth(gpu, gpu_growth)
         tf.config.list_logical_devices()  # Opens the devices, which prints as well.
     tf.get_logger().setLevel(logging.ERROR)
     keras.config.disable_traceback_filtering()  # It would wrap our errors, and slows tracing.
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # It has 10 bits of mantissa.
     if deterministic:
         tf.config.experimental.enable_op_determinism()
     if gpus:

@@ -1,7 +1,9 @@
 """TensorBoard events: scalars, and videos as GIFs."""
 
 import contextlib
+import errno
 import io
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -63,6 +65,8 @@ class Board:
         """TensorFlow reports a full disk with the same exception as exhausted memory."""
         try:
             yield
+        except tf.errors.ResourceExhaustedError as error:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._directory)) from error
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("; ")[2]
             raise RunError(

@@ -29,6 +29,7 @@ class Checkpoints:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._damaged: list[Path] = []
 
     def paths(self) -> list[Path]:
         """Oldest first. They go by serial number, since a resumed run's step can fall back."""
@@ -47,25 +48,21 @@ class Checkpoints:
         serial = _serial(older[-1]) + 1 if older else 1
         path = self._directory / f"{serial:06d}-step{step}.npz"
         storage.write_arrays(path, {"version": VERSION}, arrays, compress=False)
-        for stale in older[: 1 - KEPT]:
+        while self._damaged:  # They must not count among those that are kept.
+            damaged = self._damaged.pop()
+            damaged.replace(damaged.with_suffix(".damaged"))
+        for stale in self.paths()[:-KEPT]:
             stale.unlink()
 
     def newest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """The state in the newest sound checkpoint.
-
-        Damaged ones that it replaces are renamed, so that they do not count among those kept.
-        """
-        damaged: list[Path] = []
+        """The state in the newest sound checkpoint. Changes no file."""
+        self._damaged = []
         for path in reversed(self.paths()):
             try:
-                state = read(path)
+                return read(path)
             except storage.DamagedFile as error:
                 warn(f"The checkpoint {path} is damaged ({error}).")
-                damaged.append(path)
-                continue
-            for unusable in damaged:
-                unusable.replace(unusable.with_suffix(".damaged"))
-            return state
+                self._damaged.append(path)
         return None
 
 

@@ -37,7 +37,7 @@ class Console:
 
     def progress(self, step: int, activity: str) -> None:
         if self._bar is not None:
-            self._bar.total = max(self._bar.total, step)
+            self._bar.total = max(self._bar.total or 0, step)
             self._bar.set_postfix_str(activity, refresh=False)
             self._bar.update(step - self._bar.n)
 

@@ -20,6 +20,11 @@ class Every:
         self.last += times * self.period
         return times
 
+    def rewind(self, step: int) -> None:
+        """Counts from `step`, if it has already seen later ones."""
+        if self.last is not None:
+            self.last = min(self.last, step)
+
     def is_due(self, step: int) -> bool:
         return self.last is None or step - self.last >= self.period
 

@@ -17,6 +17,7 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_text
 from dreamer_tf.settings.schema import Settings
 
+_BOOLEANS = ("true", "t", "1", "false", "f", "0")  # Those that absl reads.
 _NEXT_FLAG = re.compile(r"\s+(?=--[A-Za-z])")
 _NAME_AND_VALUE = re.compile(r"(--?[A-Za-z][\w-]*)(?:\s*=\s*|\s+)(.*)")
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*|^//.*""")
@@ -41,7 +42,7 @@ class CommandLine:
         presets_help = (
             f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win."
         )
-        flags.DEFINE_list("configs", None, presets_help, **own)
+        flags.DEFINE_multi_string("configs", None, presets_help, **own)
         flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)
 
@@ -49,7 +50,7 @@ class CommandLine:
         return self._flags.get_help(include_special_flags=False).split("\n", 2)[-1]
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """Returns the flags that were given, by name. The last mention of a flag wins."""
+        """Returns the flags that were given, by name. The last mention wins; `configs` add up."""
         self._flags.unparse_flags()
         try:
             stray = self._flags(["", *self._joined(arguments, ())])[1:]
@@ -92,6 +93,8 @@ class CommandLine:
                 if path in open_files:
                     raise UsageError(f"The flag file {value} includes itself.")
                 yield from self._joined(_flag_file_arguments(path), (*open_files, path))
+            elif self._flags[name].boolean and value.lower() not in _BOOLEANS:
+                raise UsageError(f"--{name} cannot be {value!r}: it should be True or False.")
             else:
                 yield f"--{name}={value}"
 

@@ -20,10 +20,10 @@ def names(agent: str) -> list[str]:
 
 
 def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
-    """Merges presets, given by name or as paths of YAML files. Later ones win."""
+    """Merges presets: names or paths of YAML files, separated by commas. Later ones win."""
     values: dict[str, Any] = {}
     known = names(agent)
-    for preset in filter(None, presets):
+    for preset in filter(None, map(str.strip, ",".join(presets).split(","))):
         if preset.endswith((".yaml", ".yml")):
             values |= _read(Path(os.path.expanduser(preset)))
         elif preset in known:

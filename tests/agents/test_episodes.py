@@ -81,3 +81,11 @@ def test_episodes_of_another_task_or_a_newer_format_are_refused(tmp_path):
     storage.write_arrays(tmp_path / "a.npz", {"version": 2}, make_episode(5), compress=True)
     with pytest.raises(UsageError, match=r"a\.npz has format version 2"):
         open_store(tmp_path)
+
+
+def test_episodes_of_another_domain_with_as_many_actions_are_refused():
+    store = EpisodeStore(LEGACY / "plain/episodes", ["image"], 6, 1e9, pytest.fail)
+    walker = {"orientations": (14,), "height": (), "velocity": (9,), "image": (64, 64, 3)}
+    store.require_observations(walker)
+    with pytest.raises(UsageError, match="other observations than --task"):
+        store.require_observations({"position": (8,), "velocity": (9,), "image": (64, 64, 3)})

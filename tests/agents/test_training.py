@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf import cli
+from dreamer_tf import cli, hardware
 from dreamer_tf.agents import loop
 from dreamer_tf.agents.training import train
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, NumericalFault, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.learner import Learner
+from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.runtime import Device
 from dreamer_tf.runs import checkpoints
 from tests.support import as_arguments, flat, read_metrics
@@ -178,14 +179,23 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
     assert "weeks on this processor. Use a GPU, or --configs cpu" in capsys.readouterr().err
 
 
-def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch):
-    with pytest.raises(UsageError, match="Lower --batch_size"):
-        run(tmp_path / "huge", batch_size=1e9)
+def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 1e9)
+    with pytest.raises(UsageError, match=r"needs about 3\.7 GB .* Lower --batch_size from 50"):
+        run(tmp_path / "huge", flags={})
     assert not (tmp_path / "huge").exists()
 
     before_update(monkeypatch, 1, lambda _: tf.ones([2**30, 2**28]))
     with pytest.raises(RunError, match=r"Out of memory .* --batch_size from 2"):
         run(tmp_path)
+    assert "may be killed" in capsys.readouterr().err
+
+
+def test_weights_without_their_episodes_go_on_learning(finished, capsys):
+    shutil.rmtree(finished / "episodes")
+    run(finished, steps=20)
+    assert "from step 30, but the episodes hold 0" in capsys.readouterr().err
+    assert learner_state(finished)["updates"] == 11 + 2 * 2
 
 
 def test_several_discrete_environments_with_short_terminating_episodes(tmp_path):
@@ -212,9 +222,12 @@ def test_several_discrete_environments_with_short_terminating_episodes(tmp_path)
 
 
 @pytest.mark.slow
-def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_path, capsys):
-    run(tmp_path, device=Device(gpu=True, name="GPU"), steps=15)
-    assert capsys.readouterr().out.startswith("Device GPU, precision float16")
+def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_path, capfd):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "on_gpu", lambda: True)
+        run(tmp_path, device=Device(gpu=True, name="GPU"), steps=15, log_images=True)
+    out, err = capfd.readouterr()
+    assert (out.startswith("Device GPU, precision float16"), err) == (True, "")
     assert "model_loss_scale" in read_metrics(tmp_path)[2]
     assert cli.read_config(["--logdir", str(tmp_path)]).precision == "16"
     run(tmp_path, precision=32)

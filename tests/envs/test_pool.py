@@ -10,7 +10,7 @@ from dreamer_tf import signals
 from dreamer_tf.envs import workers
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
-from dreamer_tf.errors import NumericalFault, SimulatorError
+from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError
 from tests.toy import Lamp
 
 PUSH = np.ones(1, np.float32)
@@ -84,7 +84,7 @@ def test_a_killed_worker_is_named():
 @pytest.mark.parametrize(("parallel", "timeout"), [("thread", 1), ("process", 6)])
 def test_a_stuck_worker_times_out_by_name(parallel, timeout, monkeypatch):
     monkeypatch.setattr(workers, "_CLOSING_SECONDS", 0.1)
-    expected = pytest.raises(SimulatorError, match="toy environment 0 did not answer")
+    expected = pytest.raises(SimulatorError, match="toy environment 0 gave no answer")
     with started(parallel, size=1, timeout=timeout, fault="hang", fault_at=1) as pool, expected:
         pool.step({0: PUSH})
 
@@ -108,3 +108,24 @@ def test_blank_frames_get_one_warning():
         pool.step({0: PUSH})
     assert len(warnings) == 1
     assert "blank frame" in warnings[0]
+
+
+def test_a_signal_ends_the_wait_for_a_stuck_worker(monkeypatch):
+    monkeypatch.setattr(workers, "_CLOSING_SECONDS", 0.1)
+    opener = Task(functools.partial(Lamp, fault="hang", fault_at=1), 1, 4).open
+    with signals.deferred() as check:
+        options = {"parallel": "thread", "timeout": 60, "warn": pytest.fail, "check_stop": check}
+        with contextlib.closing(EnvironmentPool(opener, "toy", 1, **options)) as pool:
+            pool.reset({0: 0})
+            signal.raise_signal(signal.SIGTERM)
+            with pytest.raises(Interrupted, match="SIGTERM"):
+                pool.step({0: PUSH})
+
+
+def test_only_a_late_second_ctrl_c_is_not_held_back(monkeypatch):
+    with signals.deferred():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        monkeypatch.setattr(signals, "_PATIENCE", 0)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)

@@ -54,6 +54,7 @@ def test_every_flag_of_the_original_has_its_name_and_default():
         ("--logdir ~/run", "logdir", Path.home() / "run"),
         ("--configs debug", "batch_size", 4),
         ("--configs debug,cpu", "batch_size", 16),
+        ("--configs debug --configs cpu", "time_limit", 100),
         ("--batch_size 50 --configs debug", "batch_size", 50),
     ],
 )
@@ -93,7 +94,7 @@ def test_any_text_is_accepted_or_refused_by_name(name, text):
         ("--precision 64", "'16', 'bf16' or '32'"),
         ("--weight_decay_pattern (", "regular expression"),
         ("--pcont True --batch_length 1", "--batch_length"),
-        ("--pcont maybe", "--pcont"),
+        ("--pcont maybe", "--pcont cannot be 'maybe'"),
         ("--noseed", "seed"),
         ("--logdir --seed 1", "--logdir needs a value"),
         ("--logdir=", "--logdir"),

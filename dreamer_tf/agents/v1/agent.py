@@ -14,6 +14,7 @@ from dreamer_tf.agents.v1.losses import (
 )
 from dreamer_tf.agents.v1.networks import IMAGE_SHAPE, Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.v1.rssm import RSSM, State
+from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import Watched, weights_of
@@ -52,6 +53,11 @@ class Dreamer:
         self.actor_optimizer = self._optimizer("actor", [self.actor], config.actor_lr)
         self.value_optimizer = self._optimizer("value", [self.value], config.value_lr)
         self.optimizers = [self.model_optimizer, self.actor_optimizer, self.value_optimizer]
+        if config.weight_decay and not any(optimizer.decays for optimizer in self.optimizers):
+            raise UsageError(
+                f"--weight_decay_pattern {config.weight_decay_pattern} matches no weight. "
+                "Their names look like model/encoder/h1/kernel."
+            )
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update from sequences `[B, T, ...]`. All losses use the present weights."""

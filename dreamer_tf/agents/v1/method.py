@@ -46,11 +46,11 @@ class DreamerMethod:
         images, actions = (batch[name][: video.SEQUENCES] for name in ("image", "action"))
         return {"openl": self._open_loop(images, actions, key).numpy()}
 
-    def inherit(self, logdir: Path) -> Mapping[str, np.ndarray] | None:
+    def inherit(self, logdir: Path) -> tuple[int, Mapping[str, np.ndarray]] | None:
         path = logdir / "variables.pkl"
         if not path.exists():
             return None
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}
         step, weights = legacy.read_variables(path, self.agent.config, shapes)
         self.schedule.inherit(step)
-        return weights
+        return step, weights

@@ -25,7 +25,8 @@ class SequenceReplay:
             episode = self._store.sample(rng)
             ends[row] = rows = len(episode["reward"])
             latest = max(0, rows - length)
-            starts[row] = start = min(rng.integers(rows if self._balance else latest + 1), latest)
+            choices = rows if self._balance else latest + 1
+            starts[row] = start = min(int(rng.integers(choices)), latest)
             for key, array in episode.items():
                 if key not in batch:
                     batch[key] = np.zeros((*self._shape, *array.shape[1:]), array.dtype)

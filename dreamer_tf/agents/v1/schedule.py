@@ -19,6 +19,9 @@ class Rounds:
         size = self._config.pretrain if self._rounds.last is None else self._config.train_steps
         self.owed += size * self._rounds.take(step)
 
+    def rewind(self, step: int) -> None:
+        self._rounds.rewind(step)
+
     def updates_in(self, steps: int) -> int:
         return steps // self._config.train_every * self._config.train_steps
 

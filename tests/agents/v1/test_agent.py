@@ -8,7 +8,7 @@ from dreamer_tf.agents.v1.agent import Dreamer
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.agents.v1.policy import DreamerPolicy, exploration_amount, explore
 from dreamer_tf.agents.v1.video import open_loop_video
-from dreamer_tf.errors import NumericalFault
+from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.watched import weights_of
@@ -162,3 +162,8 @@ def test_the_open_loop_video_sees_only_five_frames():
 
     assert np.array_equal(model_panel([5, 6]), model_panel([]))
     assert not np.array_equal(model_panel([4])[5:], model_panel([])[5:])
+
+
+def test_a_decay_pattern_that_matches_nothing_is_refused():
+    with pytest.raises(UsageError, match="matches no weight"):
+        tiny(weight_decay=0.1, weight_decay_pattern="kernal")

@@ -8,7 +8,7 @@ from dreamer_tf.agents.v1 import agent as agent_module
 from dreamer_tf.agents.v1 import legacy
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.guard.learner import Learner
-from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics import kernels, runtime
 from tests.support import LEGACY, LEGACY_FLAGS, ConstantNoise, relative_error
 
 
@@ -89,7 +89,8 @@ def errors_of_update(run, precision, xla=False):
 
 
 @pytest.mark.parametrize(("run", "xla"), [("plain", False), ("pcont", False), ("pcont", True)])
-def test_float32_reproduces_every_value_of_the_original(run, xla):
+def test_float32_reproduces_every_value_of_the_original(run, xla, monkeypatch):
+    monkeypatch.setattr(kernels, "on_gpu", lambda: xla)  # With XLA, the kernels of a GPU.
     errors = errors_of_update(run, "32", xla)
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 

@@ -1,0 +1,70 @@
+"""scripts/run on machines that lack things, played by stand-in commands that log their use."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+# Answers the version check with its own name's version, and makes a venv by copying itself.
+PYTHON = """
+case "$*" in
+  *version_info*) exit {unsupported} ;;
+  "-m venv"*) rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; cp "$0" "$4/bin/pip" ;;
+  *"pip install --quiet uv") cp "$HOME/uv" "$(dirname "$0")" ;;
+esac
+"""
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Runs scripts/run with only the given stand-ins, and returns its result and their log."""
+    shutil.copytree(ROOT / "scripts", tmp_path / "a clone/scripts")
+    shutil.copy(ROOT / "setup.py", tmp_path / "a clone")
+    (tmp_path / "bin").mkdir()
+    for tool in ["bash", "sh", "cat", "cksum", "cp", "dirname", "mkdir", "readlink", "rm"]:
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+
+    def run(**commands):
+        defaults = {"uname": "echo Linux", "id": "echo 1000", "ldconfig": "echo libOSMesa.so.8"}
+        files = {f"bin/{name}": body for name, body in (defaults | commands).items()}
+        files |= {"uv": '[ $2 = install ] || echo "$HOME/fetched"', "bin/apt-get": ""}
+        files["fetched"] = PYTHON.format(unsupported=0)
+        for name, body in files.items():
+            (tmp_path / name).write_text(f'#!/bin/sh\necho "{name} $*" >>"$HOME/log"\n{body}\n')
+            (tmp_path / name).chmod(0o755)
+        (tmp_path / "log").write_text("")
+        result = subprocess.run(
+            [tmp_path / "a clone/scripts/run", "--seed", "1"],
+            env={"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+        return result, (tmp_path / "log").read_text()
+
+    return run
+
+
+def test_installs_once_and_adds_cuda_when_there_is_a_card(machine):
+    python = PYTHON.format(unsupported=0)
+    logs = [machine(python3=python)[1], machine()[1], machine(**{"nvidia-smi": ""})[1]]
+    assert all(log.endswith("dreamer.py --seed 1\n") for log in logs)
+    assert "-c scripts/requirements.lock -e ." in logs[0]
+    assert "pip install" not in logs[1]
+    assert "-e .[gpu]" in "".join(logs)
+
+
+def test_missing_libraries_are_installed_by_root_and_named_to_others(machine):
+    result, log = machine(python3=PYTHON.format(unsupported=0), ldconfig="")
+    assert (result.returncode, "apt-get" in log) == (1, False)
+    assert "sudo sh -c 'apt-get update && apt-get install -y libegl1" in result.stderr
+    result, log = machine(ldconfig="", id="echo 0")
+    assert (result.returncode, "apt-get install -y libegl1" in log) == (0, True)
+
+
+def test_an_unsupported_python_fetches_a_supported_one(machine):
+    result, log = machine(python3=PYTHON.format(unsupported=1))
+    assert result.returncode == 0, result.stderr
+    assert "uv python install 3.11" in log
+    assert log.splitlines()[-1].startswith("fetched ")
