@@ -16,7 +16,7 @@ from dreamer_tf.numerics import runtime
 
 DEFAULT_UPDATE_GFLOP = 950
 ACTION_SIZE = 6  # walker_walk's.
-MATRIX_SIDE = 4096
+MATRIX_SIDE = 3072
 ROUNDS = 7
 
 
@@ -75,6 +75,8 @@ def measure(config: DreamerConfig) -> None:
     if config.model_dump(include=sizes) == DreamerConfig().model_dump(include=sizes):
         shares = [100 * DEFAULT_UPDATE_GFLOP / t / p for t, p in zip(updates, peaks, strict=True)]
         print(f"Share of peak   {spread(shares, 0)} %, at {DEFAULT_UPDATE_GFLOP} GFLOP an update")
+        best = 100 * DEFAULT_UPDATE_GFLOP / min(updates) / max(peaks)
+        print(f"                {best:.0f} % for the fastest update against the fastest product")
     begun = first_done - statistics.median(updates)
     print(
         f"First update    done {first_done:.1f} s after building began, so begun by {begun:.1f} s"

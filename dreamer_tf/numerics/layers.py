@@ -23,27 +23,26 @@ class Dense(keras.layers.Dense):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return self._finish(kernels.matmul(inputs, tf.convert_to_tensor(self.kernel)))
 
-    def with_fixed_tail(self, tails: tf.Tensor) -> Callable[[tf.Tensor, int], tf.Tensor]:
+    def split_input(self, tails: tf.Tensor) -> tuple[kernels.Kernel, tf.Tensor]:
         """Prepares the layer for a time loop in which the end of its input is known beforehand.
 
         Args:
-            tails: `[B, T, J]`. Their share of the product is taken for all times at once.
+            tails: `[T, B, J]`.
 
         Returns:
-            A function of `head` (`[B, I - J]`) and `t`, equal to `self([head, tails[:, t]])`.
+            A function `rest`, and the tails' share of the product, taken for all times at once.
+            `rest(head, shares[t])` equals `self([head, tails[t]])`.
         """
-        _, length, width = tails.shape
+        length, _, width = tails.shape
         kernel = tf.cast(self.kernel, self.compute_dtype)
         head_kernel, tail_kernel = tf.split(kernel, [kernel.shape[0] - width, width])
         tails = tf.reshape(tf.cast(tails, self.compute_dtype), [-1, width])
-        products = tf.reshape(kernels.matmul(tails, tail_kernel), [-1, length, self.units])
-        known = tf.unstack(products, axis=1)
 
-        def at_time(head: tf.Tensor, t: int) -> tf.Tensor:
+        def rest(head: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
             product = kernels.matmul(tf.cast(head, self.compute_dtype), head_kernel)
-            return self._finish(product + known[t])
+            return self._finish(product + share)
 
-        return at_time
+        return rest, tf.reshape(kernels.matmul(tails, tail_kernel), [length, -1, self.units])
 
     def _finish(self, product: tf.Tensor) -> tf.Tensor:
         return self.activation(kernels.add_bias(product, tf.cast(self.bias, product.dtype)))

@@ -49,7 +49,7 @@ class RunFolder:
             return {}
         try:
             document = json.loads(read_text(self._settings))
-            storage.require_version(self._settings, document["version"], VERSION)
+            storage.require_version(self._settings, int(document["version"]), VERSION)
             return dict(document["settings"])
         except (ValueError, KeyError, TypeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -24,7 +24,7 @@ def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     known = names(agent)
     for preset in filter(None, map(str.strip, ",".join(presets).split(","))):
-        if preset.endswith((".yaml", ".yml")):
+        if preset.lower().endswith((".yaml", ".yml")):
             values |= _read(Path(os.path.expanduser(preset)))
         elif preset in known:
             values |= _read(_ROOT / agent / f"{preset}.yaml")

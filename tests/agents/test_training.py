@@ -96,6 +96,7 @@ def test_rows_hold_the_action_and_reward_that_led_to_them(reference):
         np.testing.assert_array_equal(episode["reward"], side * episode["action"][:, 0])
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_and_another_differs(reference, tmp_path):
     run(tmp_path / "same", parallel="thread")
     run(tmp_path / "other", seed=1)
@@ -161,12 +162,14 @@ def test_a_fault_stops_the_run_and_keeps_the_checkpoints(finished, monkeypatch):
     assert {path: path.read_bytes() for path in saved(finished)} == before
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_simulator_saves_first(finished):
     with pytest.raises(SimulatorError, match="the lamp broke"):
         run(finished, steps=50, lamp={"fault": "raise", "fault_at": 8})
     assert learner_state(finished)["updates"] == 13
 
 
+@pytest.mark.slow
 def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsys):
     def power_cut(learner):
         raise SystemExit
@@ -191,6 +194,7 @@ def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsy
     assert "may be killed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_weights_without_their_episodes_go_on_learning(finished, capsys):
     shutil.rmtree(finished / "episodes")
     run(finished, steps=20)
@@ -198,6 +202,7 @@ def test_weights_without_their_episodes_go_on_learning(finished, capsys):
     assert learner_state(finished)["updates"] == 11 + 2 * 2
 
 
+@pytest.mark.slow
 def test_several_discrete_environments_with_short_terminating_episodes(tmp_path):
     options = {
         "envs": 3,

@@ -60,11 +60,11 @@ def test_dense_and_activations_match_keras(name):
     assert_same_layer(ours, keras.layers.Dense(6, activation=name), [3 * randn(8, 4)])
 
 
-def test_a_fixed_tail_equals_the_concatenated_input():
-    layer, head, tails = layers.Dense(6, bias_initializer="ones"), randn(3, 2), randn(3, 4, 5)
-    expected = [layer(tf.concat([head, tails[:, t]], axis=1)) for t in range(4)]
-    at_time = layer.with_fixed_tail(tails)
-    assert relative_error([at_time(head, t) for t in range(4)], expected) < 1e-6
+def test_a_split_input_equals_the_whole():
+    layer, head, tails = layers.Dense(6, bias_initializer="ones"), randn(3, 2), randn(4, 3, 5)
+    expected = [layer(tf.concat([head, tails[t]], axis=1)) for t in range(4)]
+    rest, shares = layer.split_input(tails)
+    assert relative_error([rest(head, share) for share in shares], expected) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])

@@ -134,7 +134,7 @@ def test_presets_as_people_write_them():
     Path("a.yaml").write_bytes(
         b"\xef\xbb\xbf---\r\nsteps: 1e3 # few\r\npcont: yes\r\nseed: 010\r\n"
     )
-    config = parse("--configs a.yaml")
+    config = parse(f"--configs {Path('a.yaml').rename('A.YML')}")
     assert (config.steps, config.pcont, config.seed) == (1000, True, 10)
 
 

@@ -127,7 +127,10 @@ class Dreamer:
         }
 
     def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
-        """Features `[N, F]` of the `horizon` states that follow `state` under the actor."""
+        """Features `[N, F]` of the `horizon` states that follow `state` under the actor.
+
+        Unrolled, so that TensorFlow can drop the gradients of the dynamics' own weights.
+        """
         features = [state.features]
         for _ in range(self.config.horizon):
             # Gradients reach earlier actions through the dynamics, not through the actor's input.

@@ -1,8 +1,4 @@
-"""The recurrent state-space model.
-
-Its time loops are Python loops, so a compiled update holds them unrolled. That lets TensorFlow
-drop the gradients that nothing uses, such as those of the dynamics' weights in imagination.
-"""
+"""The recurrent state-space model."""
 
 from typing import NamedTuple
 
@@ -91,15 +87,18 @@ class RSSM(Watched):
         """
         length = actions.shape[1]
         draws = noise.normal([tf.shape(actions)[0], length, self.stoch_size])
-        obs1 = self.obs1.with_fixed_tail(embeddings)
-        rows = zip(tf.unstack(actions, axis=1), tf.unstack(draws, axis=1), strict=True)
-        history = []
-        for t, (action, draw) in enumerate(rows):
-            deter = self._advance(state, action)
-            posterior = Gaussian.from_outputs(self.obs2(obs1(deter, t)))
-            state = State(posterior.sample(draw), deter)
-            history.append((state, posterior))
-        states, posteriors = tf.nest.map_structure(lambda *x: tf.stack(x, axis=1), *history)
+        obs1, shares = self.obs1.split_input(swap_batch_and_time(embeddings))
+
+        def filtered(last: tuple[State, Gaussian], row: list[tf.Tensor]) -> tuple[State, Gaussian]:
+            action, share, draw = row
+            deter = self._advance(last[0], action)
+            posterior = Gaussian.from_outputs(self.obs2(obs1(deter, share)))
+            return State(posterior.sample(draw), deter), posterior
+
+        # A real loop: unrolled, it would double the time that the update takes to compile.
+        rows = [swap_batch_and_time(actions), shares, swap_batch_and_time(draws)]
+        history = tf.scan(filtered, rows, (state, Gaussian(state.stoch, state.stoch)))
+        states, posteriors = tf.nest.map_structure(swap_batch_and_time, history)
         # No later step reads the prior, so it is taken for all times at once.
         prior = self._prior_outputs(tf.reshape(states.deter, [-1, self.deter_size]))
         priors = Gaussian.from_outputs(tf.reshape(prior, [-1, length, 2 * self.stoch_size]))
@@ -118,3 +117,8 @@ class RSSM(Watched):
 
     def _prior_outputs(self, deter: tf.Tensor) -> tf.Tensor:
         return self.img3(self.img2(deter))
+
+
+def swap_batch_and_time(sequences: tf.Tensor) -> tf.Tensor:
+    """Between `[B, T, D]` and `[T, B, D]`."""
+    return tf.transpose(sequences, [1, 0, 2])

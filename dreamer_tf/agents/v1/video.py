@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from dreamer_tf.agents.v1.agent import Dreamer, centered
-from dreamer_tf.agents.v1.rssm import State
+from dreamer_tf.agents.v1.rssm import State, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 
 SEQUENCES = 6
@@ -34,12 +34,12 @@ def open_loop_video(
         predicted = tf.scan(
             lambda state, step: agent.rssm.imagine(state, step[0], Noise(key + step[1])),
             (
-                tf.transpose(actions[:, _SEEN_FRAMES:], [1, 0, 2]),
+                swap_batch_and_time(actions[:, _SEEN_FRAMES:]),
                 tf.range(_SEEN_FRAMES, images.shape[1], dtype=tf.int64),
             ),
             State(*(part[:, -1] for part in seen)),
         )
-        features = tf.concat([features, tf.transpose(predicted.features, [1, 0, 2])], axis=1)
+        features = tf.concat([features, swap_batch_and_time(predicted.features)], axis=1)
     model = agent.decoder(features)
     panels = tf.concat([truth, model, (model - truth) / 2], axis=2) + 0.5
     return tf.saturate_cast(tf.round(255 * tf.concat(tf.unstack(panels), axis=2)), tf.uint8)

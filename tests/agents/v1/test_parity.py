@@ -88,7 +88,10 @@ def errors_of_update(run, precision, xla=False):
     return {key: relative_error(actual[key], value) for key, value in expected.items()}
 
 
-@pytest.mark.parametrize(("run", "xla"), [("plain", False), ("pcont", False), ("pcont", True)])
+@pytest.mark.parametrize(
+    ("run", "xla"),
+    [("plain", False), ("pcont", False), pytest.param("pcont", True, marks=pytest.mark.slow)],
+)
 def test_float32_reproduces_every_value_of_the_original(run, xla, monkeypatch):
     monkeypatch.setattr(kernels, "on_gpu", lambda: xla)  # With XLA, the kernels of a GPU.
     errors = errors_of_update(run, "32", xla)
