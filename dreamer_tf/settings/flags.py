@@ -39,9 +39,7 @@ class CommandLine:
             flags.DEFINE_string(
                 name, None if field.default is None else str(field.default), text, **own
             )
-        presets_help = (
-            f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win."
-        )
+        presets_help = f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win"
         flags.DEFINE_multi_string("configs", None, presets_help, **own)
         flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)
