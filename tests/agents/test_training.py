@@ -252,7 +252,9 @@ def test_learns_to_push_towards_the_lamp(tmp_path, discrete):
         "batch_length": 4,
         "horizon": 3,
     }
-    run(tmp_path, lamp={"discrete": discrete}, free_nats=0, **sizes | rates | schedule | updates)
+    # At these rates, values bootstrapped with a discount of 0.99 swing and upset the actor.
+    objective = {"free_nats": 0, "discount": 0.5}
+    run(tmp_path, lamp={"discrete": discrete}, **sizes | rates | schedule | updates | objective)
     returns = [line["test/return"] for line in read_metrics(tmp_path) if "test/return" in line]
     sides = {np.load(path)["image"][0, 0, 0, 0] for path in (tmp_path / "episodes").iterdir()}
     assert len(sides) == 2
