@@ -24,7 +24,7 @@ from dreamer_tf.runs.folder import RunFolder
 
 Config = TypeVar("Config", bound=LoopConfig)
 
-_LIBRARY_BYTES = 1.1e9
+_LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 _PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
 
 

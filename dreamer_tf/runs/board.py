@@ -50,9 +50,8 @@ class Board:
             tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
 
     def close(self) -> None:
-        with contextlib.suppress(
-            tf.errors.OpError
-        ):  # Each write was flushed, or has reported why not.
+        # Each write was flushed, or has reported why not.
+        with contextlib.suppress(tf.errors.OpError):
             self._writer.close()
 
     @contextlib.contextmanager
