@@ -23,6 +23,7 @@ setup(
         "filelock>=4.7,<5",
         "gymnasium>=1.4,<2",
         "keras>=3.16,<4",
+        "matplotlib>=3.11,<4",
         "mujoco>=4.2,<5",
         "numpy>=2.4,<3",
         "pillow>=13,<14",
@@ -41,7 +42,6 @@ setup(
         "dev": [
             "hypothesis>=6.177,<7",
             "import-linter>=2.18,<3",
-            "matplotlib>=3.11,<4",
             "mypy>=2.5,<3",
             "pytest>=9.2,<10",
             "ruff>=0.17,<0.18",

@@ -23,6 +23,10 @@ class NumericalFault(RunError):
     exit_code = 3
 
 
+class Unrecoverable(NumericalFault):
+    """Faults go on beyond the limits. The learner's state is healthy, and should be saved."""
+
+
 class SimulatorError(RunError):
     """An environment crashed or stopped answering."""
 

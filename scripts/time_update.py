@@ -1,11 +1,13 @@
-"""Times Dreamer's update, in turns with a large float32 matrix product."""
+"""Times Dreamer's update, in turns with a large float32 matrix product and an unguarded one."""
 
 import math
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -13,11 +15,13 @@ from dreamer_tf import cli
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
 
 DEFAULT_UPDATE_GFLOP = 950
 ACTION_SIZE = 6  # walker_walk's.
 MATRIX_SIDE = 3072
 ROUNDS = 7
+PAIRS, PAIR_SECONDS = 20, 60  # The guard's cost takes at least so many pairs, and so long.
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -43,6 +47,17 @@ def random_batch(config: DreamerConfig) -> dict[str, np.ndarray]:
     }
 
 
+def extra_percent(guarded: Callable[[], object], plain: Callable[[], object]) -> list[float]:
+    """How much longer `guarded` takes, in pairs whose order alternates."""
+    shares: list[float] = []
+    end = time.monotonic() + PAIR_SECONDS
+    while len(shares) < PAIRS or time.monotonic() < end:
+        order = (guarded, plain) if len(shares) % 2 else (plain, guarded)
+        times = {work: seconds(work) for work in order}
+        shares.append(100 * (times[guarded] / times[plain] - 1))
+    return shares
+
+
 def measure(config: DreamerConfig) -> None:
     device = runtime.start()
     precision = config.precision or "32"
@@ -52,11 +67,13 @@ def measure(config: DreamerConfig) -> None:
 
     from dreamer_tf.agents.v1.agent import Dreamer
     from dreamer_tf.guard.learner import Learner
+    from dreamer_tf.guard.recovery import Guard, Setting
 
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     batch = random_batch(config)
     start = time.perf_counter()
-    learner = Learner(Dreamer(config, ACTION_SIZE), config.seed, xla=device.gpu)
+    agent = Dreamer(config, ACTION_SIZE)
+    learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)
     first_done = time.perf_counter() - start
 
@@ -84,6 +101,24 @@ def measure(config: DreamerConfig) -> None:
     unit = 1 if sys.platform == "darwin" else 1024
     print(
         f"Peak memory     {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f} GB"
+    )
+
+    unguarded = Learner(agent, config.seed, mode="off", xla=device.gpu)
+    unguarded.update(batch)
+    with tempfile.TemporaryDirectory() as folder:
+        guard = Guard(learner, config, Setting(Path(folder), Path(folder), {}, "", print))
+        guard.start()
+        costs = extra_percent(lambda: guard.update(batch, 0), lambda: unguarded.update(batch))
+        snapshot = seconds(lambda: checkpoints.write(Path(folder, "timed"), learner.state()))
+    low, median, high = statistics.quantiles(costs)
+    error = statistics.stdev(costs) / math.sqrt(len(costs))
+    print(
+        f"Guard's cost    {median:.1f} % against off: the median of {len(costs)} pairs, with "
+        f"quartiles {low:.1f} and {high:.1f}; mean {statistics.mean(costs):.1f} ± {error:.1f}"
+    )
+    share = 100 * snapshot / config.snapshot_every / statistics.median(updates)
+    print(
+        f"                {share:.2f} % more for a snapshot every {config.snapshot_every} updates"
     )
 
 

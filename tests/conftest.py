@@ -6,7 +6,7 @@ import pytest
 from dreamer_tf.numerics import runtime
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
-CPU = runtime.start()
+runtime.start(devices="cpu:0,cpu:1,cpu:2,cpu:3")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

@@ -80,13 +80,15 @@ def test_output_has_the_form_of_the_originals(tmp_path):
     assert lines[-1].startswith("Test episode")
 
     ours, theirs = read_metrics(tmp_path), read_metrics(LEGACY / "plain")
+    counts = {"overflows": 0, "skips": 0, "rollbacks": 0, "env_faults": 0}
     assert [(line["step"], *line) for line in ours[:6]] == [
-        (line["step"], *line) for line in theirs
+        (line["step"], *line, *(counts if "model_loss" in line else ())) for line in theirs
     ]
 
     [events] = tmp_path.glob("events.out.tfevents.*")
     values = {v.tag: v for e in LegacyEventFileLoader(str(events)).Load() for v in e.summary.value}
     assert {"sim/train/return", "sim/test/length", "agent/model_loss", "agent/fps"} <= set(values)
+    assert {f"agent/{name}" for name in counts} <= set(values)
     for tag, size in (("sim/test/video/gif", (64, 64)), ("agent/openl/gif", (4 * 64, 3 * 64))):
         gif = Image.open(io.BytesIO(values[tag].image.encoded_image_string))
         assert (gif.size, gif.n_frames > 5) == (size, True)

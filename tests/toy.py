@@ -9,20 +9,24 @@ import gymnasium as gym
 import numpy as np
 
 
+class PhysicsError(RuntimeError):
+    """Named like that of dm_control."""
+
+
 class Lamp(gym.Env):
     """A lamp lights the left or right half of the image, and pushing towards it pays up to 1.
 
     The side is drawn for each episode, so a policy that cannot see scores 0 on average.
     """
 
-    def __init__(self, discrete=False, length=None, fault=None, fault_at=3):
+    def __init__(self, discrete=False, length=None, fault=None, fault_at=3, pay=1):
         self.observation_space = gym.spaces.Dict(
             image=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8),
             sensor=gym.spaces.Box(-np.inf, np.inf, (2,)),
         )
         self.action_space = gym.spaces.Discrete(2) if discrete else gym.spaces.Box(-1, 1, (1,))
         self.discrete, self.length, self.fault, self.fault_at = discrete, length, fault, fault_at
-        self.total_steps = 0
+        self.total_steps, self.pay = 0, pay
         # One dictionary, written again and again, as some simulators do.
         self.observation = {"image": np.zeros((64, 64, 3), np.uint8), "sensor": np.zeros(2, "f")}
 
@@ -33,16 +37,20 @@ class Lamp(gym.Env):
         if self.fault != "blank":
             self.observation["image"][:, slice(32, 64) if self.side > 0 else slice(32)] = 255
         self.observation["sensor"][:] = 0
+        if self.fault == "reset":
+            self.observation["sensor"][0], self.fault = np.inf, None
         return self.observation, {}
 
     def step(self, action):
         self.t += 1
         self.total_steps += 1
-        reward = self.side * (2 * action - 1 if self.discrete else action[0])
+        reward = self.pay * self.side * (2 * action - 1 if self.discrete else action[0])
         self.observation["sensor"][:] = self.t
-        match self.fault if self.total_steps == self.fault_at else None:
+        match self.fault if self.fault_at in (self.total_steps, "always") else None:
             case "raise":
                 raise ZeroDivisionError("the lamp broke")
+            case "physics":
+                raise PhysicsError("mjWARN_BADQACC")
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "hang":

@@ -13,26 +13,39 @@ Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray]
 
 
 class Collector:
-    """Every environment starts a new episode at the first `step`."""
+    """Every environment starts a new episode at the first `step`, and after losing one.
 
-    def __init__(self, pool: EnvironmentPool, act: Act, seed: int) -> None:
-        self._pool, self._act, self._seed = pool, act, seed
+    Args:
+        once: Whether an environment rests after it has finished an episode.
+    """
+
+    def __init__(self, pool: EnvironmentPool, act: Act, seed: int, *, once: bool = False) -> None:
+        self._pool, self._act, self._seed, self._once = pool, act, seed, once
         self._rows: dict[int, list[Episode]] = {}  # Of the episodes under way, by environment.
         self._observations: dict[int, Observation] = {}
+        self._resting: set[int] = set()
 
     @property
-    def is_between_episodes(self) -> bool:
-        return not self._rows
+    def is_done(self) -> bool:
+        return len(self._resting) == self._pool.size
 
-    def step(self, *counters: int, restart: bool = True) -> list[Episode]:
+    @property
+    def open_transitions(self) -> int:
+        """Actions in the episodes under way."""
+        return sum(len(rows) - 1 for rows in self._rows.values())
+
+    def abandon(self) -> None:
+        """Drops the episodes under way."""
+        self._rows.clear()
+
+    def step(self, *counters: int) -> list[Episode]:
         """Takes one action in each environment, and returns the episodes that this ends.
 
         Args:
             counters: Decide this step's random numbers; they must differ from step to step.
-            restart: Whether environments without an episode start one, or else rest.
         """
         pool, indices = self._pool, range(self._pool.size)
-        is_first = np.array([restart and index not in self._rows for index in indices])
+        is_first = np.array([i not in self._rows and i not in self._resting for i in indices])
         episode_seeds = {
             index: seeds.integer(self._seed, f"{pool.role} episode", index, *counters)
             for index in indices
@@ -52,11 +65,16 @@ class Collector:
 
         finished = []
         for index, outcome in pool.step({i: actions[i] for i in sorted(self._rows)}).items():
+            if outcome is None:
+                del self._rows[index]
+                continue
             self._record(
                 index, outcome.observation, actions[index], outcome.reward, outcome.discount
             )
             if outcome.is_last:
                 rows = self._rows.pop(index)
+                if self._once:
+                    self._resting.add(index)
                 finished.append({key: np.stack([row[key] for row in rows]) for key in rows[0]})
         return finished
 

@@ -6,10 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
-from dreamer_tf.settings.schema import Count, Positive, Settings, Size
+from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.settings.schema import Count, Positive, Size
 
 
-class LoopConfig(Settings):
+class LoopConfig(GuardConfig):
     """An agent's settings extend these."""
 
     AGENT: ClassVar[str]
@@ -35,6 +37,9 @@ class LoopConfig(Settings):
     """Take GPU memory as needed, instead of all at once."""
     precision: Literal["16", "bf16", "32"] | None = None
     """Loss-scaled float16, bfloat16 or float32. Unset: 16 on a GPU, 32 on a CPU."""
+    devices: str = "all"
+    """Those that share each batch: all (every GPU, or else the CPU), cpu, or a list such as 0,1 for
+    GPUs or cpu:0,cpu:1 for logical CPUs."""
     deterministic: bool = False
     """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
 
@@ -68,6 +73,12 @@ class LoopConfig(Settings):
     @classmethod
     def _number_as_name(cls, value: Any) -> Any:
         return str(value) if isinstance(value, int) else value
+
+    @pydantic.field_validator("devices")
+    @classmethod
+    def _names_devices(cls, value: str) -> str:
+        parse_devices(value)
+        return value
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, without `logdir`, so that a run folder can be moved."""

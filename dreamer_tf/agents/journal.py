@@ -34,18 +34,25 @@ class Journal:
         self._console.say(f"{kind.title()} episode of length {steps} with return {score:.1f}.")
 
     def training(
-        self, step: int, metrics: Mapping[str, float], videos: Mapping[str, np.ndarray]
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        counts: Mapping[str, int],
+        videos: Mapping[str, np.ndarray],
     ) -> None:
+        """`counts` are those of the guard. The console shows only those above zero."""
         now = time.monotonic()
         if self._last_line:
             last_step, last_time = self._last_line
             metrics = {**metrics, "fps": (step - last_step) / (now - last_time)}
         self._last_line = step, now
-        self._file.write(step, metrics)
-        self._board.scalars(step, "agent", metrics)
+        self._file.write(step, {**metrics, **counts})
+        self._board.scalars(step, "agent", {**metrics, **counts})
         for name, frames in videos.items():
             self._board.video(step, f"agent/{name}", frames)
-        self._console.say(f"[{step}] " + " / ".join(f"{k} {v:.1f}" for k, v in metrics.items()))
+        shown = [f"{k} {v:.1f}" for k, v in metrics.items()]
+        shown += [f"{k} {v}" for k, v in counts.items() if v]
+        self._console.say(f"[{step}] " + " / ".join(shown))
 
     def close(self) -> None:
         self._board.close()

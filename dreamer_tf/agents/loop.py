@@ -15,9 +15,10 @@ from dreamer_tf.agents.episodes import Episode, EpisodeStore
 from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.method import Batch, Method
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError
-from dreamer_tf.guard.acting import PolicyRunner
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable
+from dreamer_tf.guard.acting import Policy, PolicyRunner
+from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.every import Every
@@ -41,7 +42,7 @@ class Loop:
 
     config: LoopConfig
     method: Method
-    learner: Learner
+    guard: Guard
     store: EpisodeStore
     training_envs: EnvironmentPool
     evaluation_envs: EnvironmentPool
@@ -52,29 +53,35 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.step = 0
+        self.learner = self.guard.learner
+        self._earlier_env_faults = 0
         self._evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
         self._evaluations = Every(self.config.eval_every)
         self._log_lines = Every(self.config.log_every)
         self._means = Means()
         self._parts: dict[str, Stateful] = {
             "learner": self.learner,
+            "guard": self.guard,
             "schedule": self.method.schedule,
             "evaluations": self._evaluations,
             "log_lines": self._log_lines,
             "means": self._means,
         }
-        self._evaluation_policy = PolicyRunner(self.method.evaluation_policy, self.config.envs)
+        self._evaluation_policy = self._runner(self.method.evaluation_policy, "evaluation policy")
         self._updates_here = 0
         self._saved_at = time.monotonic()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self._evaluated = state["step"], state["evaluated"]
+        self._earlier_env_faults = state.get("env_faults", 0)
         for name, part in self._parts.items():
-            part.restore(state[name])
+            if name in state:
+                part.restore(state[name])
 
     def run(self, journal: Journal) -> None:
         """Trains until `steps`, and ends with an evaluation and a checkpoint."""
         self._journal = journal
+        self.guard.start()
         self._allow_for_missing_episodes()
         self._prefill()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
@@ -84,9 +91,10 @@ class Loop:
         self.console.start_progress(self.step, self.config.steps)
         try:
             self._alternate()
-        except NumericalFault as fault:
-            # Nothing is saved: weights that led to a fault must not push out older checkpoints.
-            raise NumericalFault(f"Stopped at step {self.step}. {fault}") from None
+        except Unrecoverable:
+            self._log(batch=None)
+            self._save()
+            raise
         except (Interrupted, SimulatorError, BrokenPipeError):
             self._save()
             raise
@@ -94,6 +102,13 @@ class Loop:
     @property
     def _stored_steps(self) -> int:
         return self.store.transitions * self.config.action_repeat
+
+    @property
+    def _env_faults(self) -> int:
+        return self._earlier_env_faults + self.training_envs.faults + self.evaluation_envs.faults
+
+    def _runner(self, policy: Policy, name: str) -> PolicyRunner:
+        return PolicyRunner(policy, self.config.envs, name, self.config.check_numerics)
 
     def _allow_for_missing_episodes(self) -> None:
         """Without this, nothing would fall due until the checkpoint's step is reached again."""
@@ -124,7 +139,7 @@ class Loop:
 
     def _alternate(self) -> None:
         config = self.config
-        policy = PolicyRunner(self.method.training_policy, config.envs)
+        policy = self._runner(self.method.training_policy, "training policy")
         collector = Collector(self.training_envs, policy, config.seed)
         while self._stored_steps < config.steps:
             if self._evaluations.is_due(self._stored_steps):
@@ -142,24 +157,36 @@ class Loop:
 
     def _collect_step(self, collector: Collector, activity: str) -> None:
         self.check_stop()
-        for episode in collector.step(self.step):
+        for episode in self._act(collector):
             self.store.add(episode)
             self._report("train", episode)
-        self.step += self.config.envs * self.config.action_repeat
+        self.step = self._stored_steps + collector.open_transitions * self.config.action_repeat
         self.console.progress(self.step, activity)
+
+    def _act(self, collector: Collector, *counters: int) -> list[Episode]:
+        # A lost episode takes the step back. Its successor must not get the same random numbers.
+        setbacks = self._env_faults + self.guard.faults
+        try:
+            return collector.step(self.step + (setbacks << 64), *counters)
+        except Refused as refused:
+            self.guard.recover(refused, self.step)
+            collector.abandon()
+            return []
 
     def _evaluate(self) -> None:
         """Runs one episode in each evaluation environment, then saves."""
         self.console.say("Start evaluation.")
         self._learn()
-        collector = Collector(self.evaluation_envs, self._evaluation_policy, self.config.seed)
+        collector = Collector(
+            self.evaluation_envs, self._evaluation_policy, self.config.seed, once=True
+        )
         episodes: list[Episode] = []
         for t in itertools.count():
             self.check_stop()
-            episodes += collector.step(self.step, t, restart=t == 0)
+            episodes += self._act(collector, t)
             self.console.progress(self.step, "evaluating")
             self._save_if_due()
-            if collector.is_between_episodes:
+            if collector.is_done:
                 break
         for episode in episodes:
             self._report("test", episode)
@@ -180,25 +207,28 @@ class Loop:
             started = time.monotonic()
             rng = seeds.generator(config.seed, "replay", self.learner.updates)
             batch = self.method.replay.sample(rng)
-            metrics = self.learner.update(batch)
+            self.guard.health.note_rewards(batch["reward"])
+            metrics = self.guard.update(batch, self.step)
             schedule.owed -= 1
             if config.log_scalars:
                 self._means.add(metrics)
             self._updates_here += 1
-            if self._updates_here == 2 and not self.on_gpu:  # The first includes compilation.
+            # The first includes compilation, and a refused one its diagnosis.
+            if self._updates_here == 2 and metrics and not self.on_gpu:
                 self._warn_if_slow(time.monotonic() - started)
             self._save_if_due()
         if self._log_lines.take(self.step):
             self._log(batch)
 
-    def _log(self, batch: Batch) -> None:
+    def _log(self, batch: Batch | None) -> None:
         config = self.config
-        metrics = {**self.method.initial_metrics, **self._means.take()}
+        metrics, counts = {**self.method.initial_metrics, **self._means.take()}, {}
         if config.log_scalars:
             metrics |= self.learner.scaling_metrics()
+            counts = self.guard.counts() | {"env_faults": self._env_faults}
         key = seeds.key(config.seed, "video", self.learner.updates)
-        videos = self.method.videos(batch, key) if config.log_images else {}
-        self._journal.training(self.step, metrics, videos)
+        videos = self.method.videos(batch, key) if batch and config.log_images else {}
+        self._journal.training(self.step, metrics, counts, videos)
 
     def _report(self, kind: str, episode: Episode) -> None:
         self._journal.episode(kind, episode, self._stored_steps, self.store.count)
@@ -220,5 +250,5 @@ class Loop:
     def _save(self) -> None:
         state = {name: part.state() for name, part in self._parts.items()}
         extras = {"settings": self.config.stored(), "step": self.step, "evaluated": self._evaluated}
-        self.checkpoints.save(self.step, state | extras)
+        self.checkpoints.save(self.step, state | extras | {"env_faults": self._env_faults})
         self._saved_at = time.monotonic()

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.learner import Agent
 from dreamer_tf.runs.checkpoints import Stateful
 
 Batch = dict[str, np.ndarray]
+Config = TypeVar("Config", bound=LoopConfig)
 
 
 class Replay(Protocol):

@@ -1,9 +1,12 @@
 """Sets a run up, or resumes it, and hands it to the loop."""
 
 import contextlib
+import dataclasses
 import functools
+import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,17 +15,18 @@ from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.loop import Loop
-from dreamer_tf.agents.method import Method
+from dreamer_tf.agents.method import Config, Method
 from dreamer_tf.envs.pool import Actions, EnvironmentPool
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.recovery import Guard, Setting
 from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.numerics.replicas import Replicas
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-
-Config = TypeVar("Config", bound=LoopConfig)
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 _PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
@@ -42,8 +46,10 @@ def train(
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(signals.deferred())
         console = stack.enter_context(contextlib.closing(Console()))
+        replicas = _replicas(config, device)
+        copies = f" × {replicas.count} replicas" if replicas.count > 1 else ""
         console.say(
-            f"Device {device.name}, precision {_PRECISION_NAMES[precision]}, "
+            f"Device {device.name}{copies}, precision {_PRECISION_NAMES[precision]}, "
             f"renderer {task.renderer or 'none'}."
         )
         if device.problem:
@@ -58,6 +64,8 @@ def train(
             timeout=config.env_timeout,
             warn=console.warn,
             check_stop=check_stop,
+            max_faults=config.max_env_faults,
+            checked=config.check_numerics != "off",
         )
         training_envs = stack.enter_context(contextlib.closing(pool("training")))
         evaluation_envs = stack.enter_context(contextlib.closing(pool("evaluation")))
@@ -74,11 +82,27 @@ def train(
         store = EpisodeStore(folder.episodes, ["image"], actions.size, memory, console.warn)
         store.require_observations(training_envs.observation_shapes)
         try:
-            method = build(config, actions, store)
+            with replicas.scope():
+                method = build(config, actions, store)
+            learner = Learner(
+                method.agent,
+                config.seed,
+                mode=config.check_numerics,
+                xla=device.gpu,
+                replicas=replicas,
+            )
+            recipe = {
+                "agent": config.AGENT,
+                "settings": config.stored(),
+                "actions": dataclasses.asdict(actions),
+            }
+            setting = Setting(
+                folder.incidents, folder.snapshots, recipe, _diagnose_command(), console.warn
+            )
             loop = Loop(
                 config=config,
                 method=method,
-                learner=Learner(method.agent, config.seed, xla=device.gpu),
+                guard=Guard(learner, config, setting),
                 store=store,
                 training_envs=training_envs,
                 evaluation_envs=evaluation_envs,
@@ -95,6 +119,24 @@ def train(
             raise RunError(
                 f"Out of memory on the {device.name}. Lower --batch_size from {config.batch_size}."
             ) from None
+
+
+def _replicas(config: LoopConfig, device: runtime.Device) -> Replicas:
+    if len(device.replicas) > config.batch_size and parse_devices(config.devices)[0] != "all":
+        raise UsageError(
+            f"{len(device.replicas)} --devices cannot share --batch_size {config.batch_size}."
+        )
+    return Replicas(device.replicas[: config.batch_size])
+
+
+def _diagnose_command() -> str:
+    """As the user would type it."""
+    launcher = sys.argv[0]
+    return (
+        f"python {shlex.quote(launcher)} diagnose"
+        if launcher.endswith("dreamer.py")
+        else "dreamer diagnose"
+    )
 
 
 def _check_memory(config: LoopConfig, console: Console) -> None:

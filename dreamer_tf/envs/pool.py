@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from dreamer_tf.envs.workers import Opener, Worker, start_worker
-from dreamer_tf.errors import NumericalFault
+from dreamer_tf import seeds
+from dreamer_tf.envs.workers import Diverged, Opener, Worker, start_worker
+from dreamer_tf.errors import NumericalFault, Unrecoverable
 
 Observation = dict[str, np.ndarray]
+
+_FLOAT32_MAX = np.finfo(np.float32).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,11 @@ class EnvironmentPool:
         parallel: `none`, `thread` or `process`.
         timeout: Seconds to wait for a thread or process.
         check_stop: Called each second of such a wait, which it may end by raising.
+        max_faults: Episodes in a row that an environment may spoil; one more stops the run.
+        checked: Whether observations and rewards must be finite. Actions always must.
+
+    Attributes:
+        faults: Episodes lost so far, to non-finite numbers or to physics that broke down.
     """
 
     def __init__(
@@ -58,10 +66,15 @@ class EnvironmentPool:
         timeout: float,
         warn: Callable[[str], None],
         check_stop: Callable[[], None] = lambda: None,
+        max_faults: int = 10,
+        checked: bool = True,
     ) -> None:
         self._check_stop = check_stop
         self.role, self.size = role, size
-        self._warn: Callable[[str], None] | None = warn
+        self.faults = 0
+        self._warn, self._max_faults, self._checked = warn, max_faults, checked
+        self._warned_of_blank_frame = False
+        self._faults_in_a_row = [0] * size
         self._steps = [0] * size
         self._workers: list[Worker] = []
         with contextlib.ExitStack() as stack:
@@ -78,27 +91,43 @@ class EnvironmentPool:
         discrete = isinstance(space, gym.spaces.Discrete)
         self.actions = Actions(int(space.n) if discrete else math.prod(space.shape), discrete)
 
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, Observation]:
-        """Starts an episode in each environment that has a seed."""
-        observations = {}
-        for index, (observation, _) in self._ask("reset", seeds).items():
-            self._steps[index] = 0
-            observations[index] = self._checked(index, observation)
+    def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
+        """Starts an episode in each environment that has a seed, trying others if that fails."""
+        observations: dict[int, Observation] = {}
+        while episode_seeds:
+            for index, reply in self._ask("reset", episode_seeds).items():
+                self._steps[index] = 0
+                if self._is_sound(index, reply):
+                    observations[index] = self._copied(index, reply[0])
+            failed = episode_seeds.keys() - observations.keys()
+            episode_seeds = {i: seeds.integer(episode_seeds[i], "again") for i in sorted(failed)}
         return observations
 
-    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome]:
-        """Advances each environment that has an action. If one is not finite, none advances."""
+    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome | None]:
+        """Advances each environment that has an action. If one is not finite, none advances.
+
+        An environment that spoils its episode gives None, and must be reset.
+
+        Raises:
+            Unrecoverable: It has done so too often.
+        """
         for index, action in actions.items():
-            self._require_finite(index, "the action", action)
-        outcomes = {}
+            if flaw := _flaw({"the action": action}):
+                raise NumericalFault(f"{self._place(index)}, {flaw}.")
+        outcomes: dict[int, Outcome | None] = dict.fromkeys(actions)
         for index, reply in self._ask("step", actions).items():
-            observation, reward, terminated, truncated, info = reply
             self._steps[index] += 1
-            discount = float(info.get("discount", not terminated))
-            self._require_finite(index, "the reward", reward)
-            self._require_finite(index, "the discount", discount)
-            observation = self._checked(index, observation)
-            outcomes[index] = Outcome(observation, reward, discount, terminated or truncated)
+            if self._is_sound(index, reply):
+                observation, reward, terminated, truncated, info = reply
+                discount, is_last = (
+                    float(info.get("discount", not terminated)),
+                    terminated or truncated,
+                )
+                outcomes[index] = Outcome(
+                    self._copied(index, observation), reward, discount, is_last
+                )
+                if is_last:
+                    self._faults_in_a_row[index] = 0
         return outcomes
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
@@ -106,25 +135,53 @@ class EnvironmentPool:
             self._workers[index].send(request, argument)
         return {index: self._workers[index].receive(self._check_stop) for index in arguments}
 
-    def _checked(self, index: int, observation: Observation) -> Observation:
-        # A copy, since an environment may write its next observation into the same arrays.
+    def _is_sound(self, index: int, reply: Any) -> bool:
+        """Judges the reply to a reset or a step, and reports what is wrong with it."""
+        if isinstance(reply, Diverged):
+            flaw: str | None = f"the physics broke down ({reply.reason})"
+        elif self._checked:
+            observation, *rest, info = reply
+            values = {f"the observation {key}": value for key, value in observation.items()}
+            if rest:
+                values |= {"the reward": rest[0], "the discount": info.get("discount", 1)}
+            flaw = _flaw(values)
+        else:
+            return True
+        if flaw is None:
+            return True
+        self.faults += 1
+        self._faults_in_a_row[index] += 1
+        blame = f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."
+        if self._faults_in_a_row[index] > self._max_faults:
+            raise Unrecoverable(
+                f"{blame} Stopped, since it has spoilt {self._faults_in_a_row[index]} episodes in "
+                "a row (--max_env_faults). Mend the environment, then resume."
+            )
+        self._warn(f"{blame} The episode is dropped.")
+        return False
+
+    def _place(self, index: int) -> str:
+        return f"In the {self._workers[index].name}, at step {self._steps[index]} of an episode"
+
+    def _copied(self, index: int, observation: Observation) -> Observation:
+        """An environment may write its next observation into the same arrays."""
         observation = {key: np.array(value) for key, value in observation.items()}
-        for key, value in observation.items():
-            if value.dtype.kind == "f":
-                self._require_finite(index, f"the observation {key}", value)
-        if self._warn and "image" in observation and not np.ptp(observation["image"]):
+        if "image" in observation and not (
+            self._warned_of_blank_frame or np.ptp(observation["image"])
+        ):
             self._warn(
                 f"The {self._workers[index].name} gave a blank frame. If the renderer is at fault, "
                 "nothing can be learnt; try another MUJOCO_GL, such as osmesa."
             )
-            self._warn = None
+            self._warned_of_blank_frame = True
         return observation
 
-    def _require_finite(self, index: int, what: str, value: np.ndarray | float) -> None:
-        good = np.abs(np.ravel(value)) <= np.finfo(np.float32).max  # Replay stores float32.
-        if not good.all():
+
+def _flaw(values: Mapping[str, Any]) -> str | None:
+    """Describes the first entry that float32, in which replay stores it, cannot hold."""
+    for what, value in values.items():
+        entries = np.ravel(value)
+        if entries.dtype.kind == "f" and not (good := np.abs(entries) <= _FLOAT32_MAX).all():
             entry = int(np.argmin(good))
-            raise NumericalFault(
-                f"In the {self._workers[index].name}, at step {self._steps[index]} of an episode, "
-                f"{what} is not finite: entry {entry} is {np.ravel(value)[entry]}."
-            )
+            return f"{what} is not finite: entry {entry} is {entries[entry]}"
+    return None

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 
@@ -25,6 +25,12 @@ Opener = Callable[[], gym.Env[Any, Any]]
 Reply = tuple[Any, str | None]  # A result, or a traceback.
 
 _CLOSING_SECONDS = 5
+
+
+class Diverged(NamedTuple):
+    """The answer of a simulator whose physics broke down. It can be reset."""
+
+    reason: str
 
 
 class Worker(Protocol):
@@ -62,7 +68,10 @@ class _Host:
             if request == "reset":
                 return self._env.reset(seed=arguments[0]), None
             return self._env.step(*arguments), None
-        except Exception:
+        except Exception as error:
+            # By name, since importing dm_control would choose a renderer.
+            if self._env and any(kind.__name__ == "PhysicsError" for kind in type(error).__mro__):
+                return Diverged(str(error)), None
             return None, traceback.format_exc()
 
     def close(self) -> None:

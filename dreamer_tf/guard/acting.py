@@ -1,13 +1,16 @@
 """Compiles a policy and runs it, refusing any action that rests on a non-finite number."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.errors import NumericalFault
-from dreamer_tf.guard.watched import Checks
+from dreamer_tf.guard import program
+from dreamer_tf.guard.checks import Checks, Flags, Site, Strict, Taps
+from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.probe import Probe
+from dreamer_tf.guard.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 
 
@@ -29,29 +32,59 @@ class Policy(Protocol):
 class PolicyRunner:
     """Carries a policy's state from step to step, for `batch_size` environments."""
 
-    def __init__(self, policy: Policy, batch_size: int) -> None:
-        self._policy = policy
+    def __init__(
+        self, policy: Policy, batch_size: int, name: str = "policy", mode: Mode = "guard"
+    ) -> None:
+        self.name = name
+        self._policy, self._mode = policy, mode
         self._state = self._initial_state = policy.initial_state(batch_size)
-        self._checks = Checks()
-        self._compiled = tf.function(self._trace, autograph=False)
+        self._sites: list[Site] = []
+        self._compiled = tf.function(self._trace_action, autograph=False)
+        self.probe = Probe(self._trace_taps)
 
     def __call__(
         self, observation: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray
     ) -> np.ndarray:
-        """Returns actions `[N, A]`. Rows where `is_first` is true start from the initial state."""
-        inputs = {name: observation[name] for name in self._policy.inputs}
-        actions, state, flags = self._compiled(inputs, self._state, is_first, key)
-        if failure := self._checks.first_failure(flags.numpy()):
-            raise NumericalFault(f"Refused to act: {failure} is not finite.")
+        """Returns actions `[N, A]`. Rows where `is_first` is true start from the initial state.
+
+        Raises:
+            Refused: They rest on a number that is not finite.
+        """
+        inputs = {
+            "observation": {name: observation[name] for name in self._policy.inputs},
+            "state": self._state,
+            "is_first": is_first,
+            "key": key,
+        }
+        try:
+            actions, state, flags = self._compiled(*inputs.values())
+        except tf.errors.InvalidArgumentError as error:
+            raise program.refusal(self, error, inputs) from None
+        program.require(self, self._sites, flags.numpy()[None], inputs)
         self._state = state
         return actions.numpy()
 
-    def _trace(
-        self, inputs: dict[str, tf.Tensor], state: tf.Tensor, is_first: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        self._checks = checks = Checks()
-        state = tf.where(is_first[:, None], self._initial_state, state)  # NaN × 0 would stay NaN.
-        with checks.watching():
-            actions, state = self._policy(inputs, state, Noise(key))
-        checks.require_finite("the action", actions)
+    def _trace_action(self, *inputs: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        checks = Strict() if self._mode == "strict" else Flags()
+        actions, state = self._stage(checks, *inputs)
+        self._sites = checks.sites
         return actions, state, checks.flags()
+
+    def _trace_taps(self, **inputs: Any) -> list[Taps]:
+        taps = Taps()
+        self._stage(taps, **inputs)
+        return [taps]
+
+    def _stage(
+        self,
+        checks: Checks,
+        observation: dict[str, tf.Tensor],
+        state: tf.Tensor,
+        is_first: tf.Tensor,
+        key: tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        state = tf.where(is_first[:, None], self._initial_state, state)  # NaN × 0 would stay NaN.
+        with reporting_to(None if self._mode == "off" else checks):
+            actions, state = self._policy(observation, state, Noise(key))
+        checks.require_finite(Site("policy", "output", "the action"), actions)
+        return actions, state

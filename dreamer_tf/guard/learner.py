@@ -1,17 +1,21 @@
 """Compiles an agent's update and runs it, refusing any that is not finite."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.errors import NumericalFault
+from dreamer_tf.guard import program
+from dreamer_tf.guard.checks import MODES, Checks, Site, Taps
+from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.probe import Probe, Reading, measure
 from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Checks, Watched, weights_of
+from dreamer_tf.guard.watched import Watched, reporting_to, weights_of
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.numerics.replicas import Replicas, Shard
 
 Tensors = dict[str, tf.Tensor]
 
@@ -26,46 +30,74 @@ class Agent(Protocol):
     def optimizers(self) -> Sequence[Optimizer]: ...
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Stages one update on `step`, and returns its metrics."""
+        """Stages one update on `step`, with every optimiser, and returns its metrics."""
 
 
 class Learner:
     """Owns an agent's learning state: weights, optimisers and the count of updates.
 
     Args:
-        xla: Whether to compile the update with XLA, which pays on a GPU but slows convolutions
-            on a CPU.
+        xla: Whether XLA pays, as it does on a GPU. Replicas and the mode `strict` rule it out.
+        replicas: Those in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
+
+    Attributes:
+        updates: Those that were tried, refused ones included. It decides the random numbers.
+        vitals: `[2, optimizers]`: the gradient norms and the loss scales of the last update tried.
     """
+
+    name = "update"
 
     def __init__(
         self,
         agent: Agent,
         seed: int,
         *,
+        mode: Mode = "guard",
         xla: bool = False,
-        noise: Callable[[tf.Tensor], Noise] = Noise,
+        replicas: Replicas | None = None,
+        noise: Callable[[tf.Tensor, Shard], Noise] = Noise,
     ) -> None:
         self.agent = agent
+        self.replicas = replicas or Replicas()
         self.updates = 0
         self.weights = weights_of(agent.modules)
-        self._seed, self._noise = seed, noise
-        self._checks = Checks()
+        self.vitals = np.full((2, len(agent.optimizers)), np.nan)
+        self._seed, self._noise, self._mode = seed, noise, mode
+        self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
+        self._sites: list[Site] = []
         self._metric_names: list[str] = []
-        self.compiled = tf.function(self._trace, autograph=False, jit_compile=xla)
+        xla = xla and mode != "strict" and self.replicas.count == 1
+        self.compiled = tf.function(self._trace_update, autograph=False, jit_compile=xla)
+        self.probe = Probe(self._trace_taps)
 
-    def update(self, batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def update(
+        self, batch: Mapping[str, np.ndarray], limits: np.ndarray | None = None
+    ) -> dict[str, Any]:
         """Trains on one batch and returns the metrics.
 
         An optimiser whose float16 gradient overflowed is skipped, and its norm is not finite.
 
+        Args:
+            limits: float32: the largest gradient norm that each optimiser may have.
+
         Raises:
-            NumericalFault: Some other value was not finite. No variable has changed.
+            Refused: Some other value was not finite, or a norm too large. No variable has changed.
         """
-        metrics, flags = self.compiled(batch, seeds.key(self._seed, "update", self.updates))
-        if failure := self._checks.first_failure(flags.numpy()):
-            raise NumericalFault(f"Refused update {self.updates + 1}: {failure} is not finite.")
+        inputs = {
+            "batch": batch,
+            "key": seeds.key(self._seed, "update", self.updates),
+            "limits": self._no_limits if limits is None else limits,
+        }
+        parts = self.replicas.split(batch)
         self.updates += 1
+        try:
+            metrics, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
+        except tf.errors.InvalidArgumentError as error:
+            self.vitals = np.full_like(self.vitals, np.nan)
+            raise program.refusal(self, error, inputs) from None
+        self.vitals = vitals.numpy()
+        program.require(self, self._sites, flags.numpy(), inputs)
         return {
             name: value.numpy() for name, value in zip(self._metric_names, metrics, strict=True)
         }
@@ -75,9 +107,21 @@ class Learner:
         metrics = {}
         for optimizer in self.agent.optimizers:
             if optimizer.loss_scale.dynamic:
-                metrics[f"{optimizer.name}_loss_scale"] = float(optimizer.loss_scale.scale)
-                metrics[f"{optimizer.name}_overflows"] = int(optimizer.loss_scale.overflows)
+                metrics[f"{optimizer.name}_loss_scale"] = float(optimizer.loss_scale.scale.numpy())
+                metrics[f"{optimizer.name}_overflows"] = int(optimizer.loss_scale.overflows.numpy())
         return metrics
+
+    def stored_readings(self) -> Iterator[Reading]:
+        """Measures every replica's copy of each weight and moment."""
+        for name, weight in self.weights.items():
+            site = Site(name.partition("/")[0], "weight", f"the weight {name}")
+            yield measure(site, self.replicas.copies(weight.value))
+        for optimizer in self.agent.optimizers:
+            for moment in optimizer.moments:
+                copies = [optimizer.by_weight(c.numpy()) for c in self.replicas.copies(moment)]
+                for name in optimizer.weights:
+                    site = Site(name.partition("/")[0], "moment", f"an optimiser moment of {name}")
+                    yield measure(site, [copy[name] for copy in copies])
 
     def state(self) -> dict[str, Any]:
         return {
@@ -94,19 +138,57 @@ class Learner:
         for optimizer in self.agent.optimizers:
             optimizer.restore(state["optimizers"][optimizer.name])
 
+    def roll_back(self, state: Mapping[str, Any]) -> None:
+        """Like `restore`, but the counts go on, so that what follows has new random numbers."""
+        optimizers = {
+            o.name: state["optimizers"][o.name] | {"overflows": o.loss_scale.overflows.numpy()}
+            for o in self.agent.optimizers
+        }
+        self.restore({**state, "updates": self.updates, "optimizers": optimizers})
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, weight in self.weights.items():
             weight.assign(weights[name])
 
-    def _trace(self, batch: Tensors, key: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        self._checks = checks = Checks()
+    def _trace_update(
+        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+        def work(index: int, shard: Shard) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+            checks = MODES[self._mode]()
+            step, metrics = self._stage(checks, parts[index], shard, key, limits)
+            proposals = [step.proposals[optimizer] for optimizer in self.agent.optimizers]
+            vitals = tf.stack([[p.norm for p in proposals], [p.scale for p in proposals]])
+            flags = checks.flags()
+            step.commit(flags)
+            metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
+            # As a list, since tf.function would return a dictionary sorted.
+            self._sites, self._metric_names = checks.sites, list(metrics)
+            return list(metrics.values()), vitals, flags
+
+        metrics, vitals, flags = zip(*self.replicas.run(work, parts), strict=True)
+        return metrics[0], vitals[0], tf.stack(flags)
+
+    def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:
+        parts = self.replicas.split(batch)
+
+        def work(index: int, shard: Shard) -> Taps:
+            taps = Taps()
+            self._stage(taps, parts[index], shard, key, limits)
+            return taps
+
+        return self.replicas.run(work, parts)
+
+    def _stage(
+        self,
+        checks: Checks,
+        batch: Mapping[str, tf.Tensor],
+        shard: Shard,
+        key: tf.Tensor,
+        limits: tf.Tensor,
+    ) -> tuple[Step, Tensors]:
         for name, values in batch.items():
-            checks.require_finite(f"the batch's {name}", values)
-        step = Step(self._noise(key), checks)
-        with checks.watching():
-            metrics = self.agent.update(step, batch)
-        step.commit()
-        norms = {f"{o.name}_grad_norm": proposal.norm for o, proposal in step.proposals.items()}
-        metrics = norms | metrics
-        self._metric_names = list(metrics)  # tf.function would return a dictionary sorted.
-        return list(metrics.values()), checks.flags()
+            checks.require_finite(Site("batch", "data", f"the batch's {name}"), values)
+        by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
+        step = Step(self._noise(key, shard), checks, shard, by_optimizer)
+        with reporting_to(checks):
+            return step, self.agent.update(step, dict(batch))

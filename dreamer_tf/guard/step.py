@@ -5,41 +5,68 @@ from collections.abc import Mapping
 import keras
 import tensorflow as tf
 
-from dreamer_tf.guard.watched import Checks
+from dreamer_tf.guard.checks import Checks, Site
 from dreamer_tf.numerics.noise import Noise
-from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write
-from dreamer_tf.numerics.rules import all_finite
+from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write, select
+from dreamer_tf.numerics.replicas import Shard
 
 
 class Step:
-    """One update while it is traced. Until `commit`, every variable keeps its value.
+    """One replica's update while it is traced. Until `commit`, every variable keeps its value.
+
+    Args:
+        limits: The largest gradient norm that is no fault, by optimiser.
 
     Attributes:
         noise: The update's only source of random numbers.
         proposals: By optimiser.
     """
 
-    def __init__(self, noise: Noise, checks: Checks) -> None:
+    def __init__(
+        self, noise: Noise, checks: Checks, shard: Shard, limits: Mapping[Optimizer, tf.Tensor]
+    ) -> None:
         self.noise = noise
         self.proposals: dict[Optimizer, Proposal] = {}
-        self._checks = checks
+        self._checks, self._shard, self._limits = checks, shard, limits
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
+
+    def mean(self, values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """The mean over the whole batch of `values` where `mask` is true; 0 if it never is.
+
+        `mask` is broadcast to `values`. Every replica gets the same number, so what follows need
+        not be linear. The gradient is that of the replica's own rows.
+        """
+        mask = tf.broadcast_to(mask, tf.shape(values))
+        count = tf.maximum(self._shard.total(tf.reduce_sum(tf.cast(mask, tf.float32))), 1.0)
+        share = tf.reduce_sum(tf.where(mask, values, 0.0)) / count
+        if self._shard.is_whole:
+            return share
+        return self._shard.total(tf.stop_gradient(share)) + (share - tf.stop_gradient(share))
 
     def minimize(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Stages a step on the sum of the named scalar `terms`, and returns that sum.
 
         Only the optimiser's own weights are trained, whatever else the terms depend on.
         """
-        for name, term in terms.items():
-            self._checks.require_finite(name, term)
-        loss = tf.add_n(list(terms.values()))
-        proposal = self.proposals[optimizer] = optimizer.propose(loss)
-        overflow = ~proposal.gradient_finite & optimizer.loss_scale.can_shrink()
-        owner = f"the {optimizer.name} optimiser"
-        self._checks.require(f"the gradient of {owner}", proposal.gradient_finite | overflow)
-        for moment in proposal.moments:
-            self._checks.require(f"a moment of {owner}", all_finite(moment) | overflow)
-        self._checks.require(f"a new weight of {owner}", all_finite(proposal.weights) | overflow)
+        checks, name = self._checks, optimizer.name
+        loss = tf.add_n(
+            [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
+        )
+        with checks.differentiating(optimizer, terms):
+            proposal = self.proposals[optimizer] = optimizer.propose(loss, self._shard)
+            checks.weight_gradients(proposal.gradients)
+            checks.require(
+                Site(name, "gradient", f"the gradient of the {name} optimiser"),
+                proposal.gradient_finite | optimizer.loss_scale.can_shrink(),
+            )
+            checks.require(
+                Site(name, "norm", f"the gradient norm of the {name} optimiser"),
+                ~proposal.gradient_finite | (proposal.norm <= self._limits[optimizer]),
+            )
+        checks.require_finite(
+            Site(name, "step", f"the step of the {name} optimiser"),
+            [*proposal.moments, proposal.weights],
+        )
         return loss
 
     def detach(self, values: tf.Tensor) -> tf.Tensor:
@@ -53,21 +80,24 @@ class Step:
 
     def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
         """Stages a change that no optimiser makes, such as that of a target network."""
-        self._checks.require_finite(f"the new value of {variable.path}", value)
+        site = Site(variable.path.partition("/")[0], "step", f"the new value of {variable.path}")
+        self._checks.require_finite(site, value)
         self._assignments.append((variable, value))
 
     def staged(self) -> keras.StatelessScope:
         """A block in which networks read what has been staged so far, not their present weights."""
         writes = list(self._assignments)
         for optimizer, proposal in self.proposals.items():
-            writes += optimizer.weight_writes(proposal, accepted=tf.constant(True))
+            writes += optimizer.weight_writes(proposal)
         return keras.StatelessScope(writes)
 
-    def commit(self) -> None:
-        """Writes all that was staged if every check passed, and otherwise nothing."""
-        accepted = tf.reduce_all(self._checks.flags())
+    def commit(self, flags: tf.Tensor) -> None:
+        """Writes all that was staged if `flags` hold on every replica, and otherwise nothing."""
+        accepted = None
+        if flags.shape[0]:
+            accepted = self._shard.total(tf.cast(~tf.reduce_all(flags), tf.float32)) == 0
         writes: list[Write] = [
-            (variable, tf.where(accepted, value, variable.value))
+            (variable, select(accepted, value, variable.value))
             for variable, value in self._assignments
         ]
         for optimizer, proposal in self.proposals.items():

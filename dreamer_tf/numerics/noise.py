@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from dreamer_tf.numerics.replicas import WHOLE, Shard
+
 Shape: TypeAlias = Sequence[int | tf.Tensor] | tf.Tensor
 
 _LEVELS = 2**23  # The most for which every midpoint is a float32.
@@ -15,10 +17,12 @@ class Noise:
 
     Args:
         key: int64 `[2]`, from `seeds.key`.
+        shard: The draws are these rows of those that the whole batch would get. The first axis may
+            be a multiple of the batch, with each row's entries next to each other.
     """
 
-    def __init__(self, key: tf.Tensor) -> None:
-        self._key = key
+    def __init__(self, key: tf.Tensor, shard: Shard = WHOLE) -> None:
+        self._key, self._shard = key, shard
         self._draws = 0
 
     def normal(self, shape: Shape) -> tf.Tensor:
@@ -26,6 +30,14 @@ class Noise:
 
     def uniform(self, shape: Shape) -> tf.Tensor:
         """Draws from (0, 1), both ends excluded."""
+        shard = self._shard
+        if shard.is_whole:
+            return self._uniform(shape)
+        shape = tf.convert_to_tensor(shape, tf.int32)
+        rows = self._uniform([shard.batch_size, tf.reduce_prod(shape) // shard.rows])
+        return tf.reshape(rows[shard.start : shard.start + shard.rows], shape)
+
+    def _uniform(self, shape: Shape) -> tf.Tensor:
         self._draws += 1
         key = self._key + tf.constant([0, self._draws], tf.int64)
         # XLA and plain graphs agree on Philox's integers, but each makes other floats of them.

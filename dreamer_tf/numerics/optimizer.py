@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from dreamer_tf.numerics import rules
 from dreamer_tf.numerics.loss_scale import LossScale
+from dreamer_tf.numerics.replicas import WHOLE, Shard
 
 Write = tuple[keras.Variable | tf.Variable, tf.Tensor]
 
@@ -25,18 +26,26 @@ class Proposal:
     """One optimiser's candidate update. Weights and moments are flat vectors.
 
     Attributes:
-        gradients: By weight name; unscaled, and not yet clipped.
-        norm: Their global norm.
-        gradient_finite: If false, the other values are meaningless.
+        gradients: This replica's, by weight name; unscaled, and not yet clipped.
+        norm: The global norm of their sum over the replicas.
+        scale: The loss scale under which they were taken.
+        gradient_finite: If false under loss scaling, the proposal is to change nothing.
         weights_before: What `weights` would replace.
     """
 
     gradients: dict[str, tf.Tensor]
     norm: tf.Tensor
+    scale: tf.Tensor
     gradient_finite: tf.Tensor
     weights_before: tf.Tensor
     weights: tf.Tensor
     moments: list[tf.Tensor]
+    count: tf.Tensor
+
+
+def select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    """`new`, unless there is a `condition` and it is false."""
+    return new if condition is None else tf.where(condition, new, old)
 
 
 class Optimizer:
@@ -78,53 +87,58 @@ class Optimizer:
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def propose(self, loss: tf.Tensor) -> Proposal:
+    def propose(self, loss: tf.Tensor, shard: Shard = WHOLE) -> Proposal:
         """Differentiates the float32 scalar `loss`, inside a `tf.function`. Changes nothing."""
         variables = [weight.value for weight in self.weights.values()]
         scale = self.loss_scale.factor()
         scaled = tf.gradients(loss, variables, grad_ys=scale, unconnected_gradients="zero")
         gradient = _flatten(scaled) / scale if self.loss_scale.dynamic else _flatten(scaled)
-        clipped, norm = rules.clip_by_norm(gradient, self._clip)
-        step, moments = rules.adam(
-            clipped, [m.read_value() for m in self.moments], self._count + 1, self._learning_rate
-        )
+        clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
+        finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
+        count, old_moments = self._count.read_value(), [m.read_value() for m in self.moments]
+        step, moments = rules.adam(clipped, old_moments, count + 1, self._learning_rate)
         before = decayed = _flatten(variables)
         if self.decays:
             decayed = _flatten(
                 v * share for v, share in zip(variables, self._retained, strict=True)
             )
+        fits = finite if self.loss_scale.dynamic else None
         return Proposal(
             gradients={key: g / scale for key, g in zip(self.weights, scaled, strict=True)},
             norm=norm,
-            gradient_finite=rules.all_finite(gradient),
+            scale=scale,
+            gradient_finite=finite,
             weights_before=before,
-            weights=decayed - step,
-            moments=moments,
+            weights=select(fits, decayed - step, before),
+            moments=[select(fits, *pair) for pair in zip(moments, old_moments, strict=True)],
+            count=select(fits, count + 1, count),
         )
 
-    def weight_writes(self, proposal: Proposal, accepted: tf.Tensor) -> list[Write]:
-        """Each weight with its next value: the present one, unless `accepted` without overflow."""
-        applied = accepted & proposal.gradient_finite
-        parts = tf.split(tf.where(applied, proposal.weights, proposal.weights_before), self._sizes)
+    def weight_writes(self, proposal: Proposal, accepted: tf.Tensor | None = None) -> list[Write]:
+        """Each weight with its next value: the present one if `accepted` is false."""
+        parts = tf.split(select(accepted, proposal.weights, proposal.weights_before), self._sizes)
         pairs = zip(self.weights.values(), parts, strict=True)
         return [(weight, tf.reshape(part, weight.shape)) for weight, part in pairs]
 
-    def state_writes(self, proposal: Proposal, accepted: tf.Tensor) -> list[Write]:
+    def state_writes(self, proposal: Proposal, accepted: tf.Tensor | None = None) -> list[Write]:
         """Likewise for the optimiser's own variables."""
-        applied = accepted & proposal.gradient_finite
-        own = [*zip(self.moments, proposal.moments, strict=True), (self._count, self._count + 1)]
-        scaling = self.loss_scale.adjusted(proposal.gradient_finite)
-        return [(variable, tf.where(applied, value, variable)) for variable, value in own] + [
-            (variable, tf.where(accepted, value, variable)) for variable, value in scaling
+        writes = [
+            *zip(self.moments, proposal.moments, strict=True),
+            (self._count, proposal.count),
+            *self.loss_scale.adjusted(proposal.gradient_finite),
         ]
+        return [(variable, select(accepted, value, variable)) for variable, value in writes]
+
+    def by_weight(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        """Cuts a flat vector into the names and shapes of the weights."""
+        parts = zip(self.weights.items(), np.split(flat, np.cumsum(self._sizes)[:-1]), strict=True)
+        return {key: part.reshape(weight.shape) for (key, weight), part in parts}
 
     def state(self) -> dict[str, Any]:
         """Counters, and the moments by weight name, so that no file depends on the flat order."""
         state = {key: variable.numpy() for key, variable in self._scalars().items()}
         for number, moment in enumerate(self.moments, start=1):
-            parts = np.split(moment.numpy(), np.cumsum(self._sizes)[:-1])
-            for (key, weight), part in zip(self.weights.items(), parts, strict=True):
-                state[f"moment{number}/{key}"] = part.reshape(weight.shape)
+            state |= {f"moment{number}/{k}": v for k, v in self.by_weight(moment.numpy()).items()}
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:

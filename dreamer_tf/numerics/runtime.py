@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator
 
 from dreamer_tf import hardware
+from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics.devices import parse_devices
 
 _KERAS_POLICIES = {"16": "mixed_float16", "bf16": "mixed_bfloat16", "32": "float32"}
 
@@ -22,11 +24,13 @@ class Device:
         gpu: Whether it is a GPU.
         name: For the console.
         problem: Why a GPU that is present is not used.
+        replicas: TensorFlow's names of the devices that share each batch.
     """
 
     gpu: bool
     name: str
     problem: str | None = None
+    replicas: tuple[str, ...] = ()
 
     @property
     def default_precision(self) -> str:
@@ -43,15 +47,27 @@ def configure_environment() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
-def start(gpu_growth: bool = True, deterministic: bool = False) -> Device:
+def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "all") -> Device:
     """Imports TensorFlow and returns the device. Call it before any module that imports it."""
     configure_environment()
+    kind, indices = parse_devices(devices)
     with _quiet_stderr():
         import keras
         import tensorflow as tf
         import tensorflow_probability  # noqa: F401  (Its import prints warnings too.)
 
-        gpus = tf.config.get_visible_devices("GPU")[:1]
+        gpus = tf.config.list_physical_devices("GPU")
+        if kind == "gpu" and max(indices) >= len(gpus):
+            raise UsageError(
+                f"--devices {devices} names GPU {max(indices)}, but TensorFlow sees {len(gpus)}, "
+                "numbered from 0. Give --devices all."
+            )
+        if kind != "all":
+            gpus = [gpus[index] for index in indices if kind == "gpu"]
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if kind == "cpu" and max(indices) and not tf.config.get_logical_device_configuration(cpu):
+            parts = [tf.config.LogicalDeviceConfiguration()] * (max(indices) + 1)
+            tf.config.set_logical_device_configuration(cpu, parts)
         tf.config.set_visible_devices(gpus, "GPU")  # Or TensorFlow would take memory on all.
         for gpu in gpus:
             if tf.config.experimental.get_memory_growth(gpu) != gpu_growth:
@@ -64,9 +80,11 @@ def start(gpu_growth: bool = True, deterministic: bool = False) -> Device:
         tf.config.experimental.enable_op_determinism()
     if gpus:
         model = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
-        return Device(gpu=True, name=f"GPU ({model})")
-    problem = why_no_gpu(tf.test.is_built_with_cuda()) if hardware.has_nvidia_card() else None
-    return Device(gpu=False, name="CPU", problem=problem)
+        replicas = tuple(f"GPU:{index}" for index in range(len(gpus)))
+        return Device(gpu=True, name=f"GPU ({model})", replicas=replicas)
+    wanted = kind == "all" and hardware.has_nvidia_card()
+    problem = why_no_gpu(tf.test.is_built_with_cuda()) if wanted else None
+    return Device(False, "CPU", problem, tuple(f"CPU:{index}" for index in indices))
 
 
 def set_precision(precision: str) -> None:

@@ -1,15 +1,12 @@
 """Numbered checkpoints: a tree of arrays and plain values in one `.npz` file."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from dreamer_tf.errors import NumericalFault
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import storage, trees
 
 VERSION = 1
 KEPT = 3
@@ -38,16 +35,11 @@ class Checkpoints:
 
     def save(self, step: int, state: Mapping[str, Any]) -> None:
         """Raises a `NumericalFault`, and writes nothing, if an array is not finite."""
-        arrays: dict[str, np.ndarray] = {}
-        tree = _without_arrays(state, "", arrays)
-        if name := _first_non_finite(arrays):
-            raise NumericalFault(f"Refused to save a checkpoint: {name} is not finite.")
-        arrays["tree"] = np.array(json.dumps(tree, allow_nan=False))
-        self._directory.mkdir(exist_ok=True)
+        self._directory.mkdir(parents=True, exist_ok=True)
         older = self.paths()
         serial = _serial(older[-1]) + 1 if older else 1
         path = self._directory / f"{serial:06d}-step{step}.npz"
-        storage.write_arrays(path, {"version": VERSION}, arrays, compress=False)
+        write(path, state)
         while self._damaged:  # They must not count among those that are kept.
             damaged = self._damaged.pop()
             damaged.replace(damaged.with_suffix(".damaged"))
@@ -66,37 +58,20 @@ class Checkpoints:
         return None
 
 
+def write(path: Path, state: Mapping[str, Any]) -> None:
+    """Raises a `NumericalFault`, and writes nothing, if an array is not finite."""
+    if name := trees.first_non_finite(state):
+        raise NumericalFault(f"Refused to save a checkpoint: {name} is not finite.")
+    trees.write(path, VERSION, state)
+
+
 def read(path: Path) -> dict[str, Any]:
     """Raises `DamagedFile` unless the checkpoint is whole and finite."""
-    _, arrays = storage.read_arrays(path, VERSION)
-    if name := _first_non_finite(arrays):
+    state = trees.read(path, VERSION)
+    if name := trees.first_non_finite(state):
         raise storage.DamagedFile(f"{name} is not finite")
-
-    def with_array(node: dict[str, Any]) -> Any:
-        return arrays[node["$array"]] if "$array" in node else node
-
-    try:
-        state: dict[str, Any] = json.loads(arrays["tree"].item(), object_hook=with_array)
-    except KeyError as missing:
-        raise storage.DamagedFile(f"{missing} is missing") from None
     return state
 
 
 def _serial(path: Path) -> int:
     return int(path.name.partition("-")[0])
-
-
-def _without_arrays(node: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """Moves the tree's arrays into `arrays`, each under its path, and leaves references."""
-    if isinstance(node, Mapping):
-        prefix = f"{name}/" if name else ""
-        return {key: _without_arrays(value, prefix + key, arrays) for key, value in node.items()}
-    if isinstance(node, np.ndarray | np.generic):
-        arrays[name] = np.asarray(node)
-        return {"$array": name}
-    return node
-
-
-def _first_non_finite(arrays: Mapping[str, np.ndarray]) -> str | None:
-    floats = ((name, array) for name, array in arrays.items() if array.dtype.kind == "f")
-    return next((name for name, array in floats if not np.isfinite(array).all()), None)

@@ -22,6 +22,8 @@ class RunFolder:
         self.path = path
         self.episodes = path / "episodes"
         self.checkpoints = path / "checkpoints"
+        self.snapshots = self.checkpoints / "healthy"
+        self.incidents = path / "incidents"
         self.metrics = path / "metrics.jsonl"
         self._settings = path / "settings.json"
 

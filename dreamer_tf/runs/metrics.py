@@ -47,5 +47,7 @@ class MetricsFile:
                     file.truncate(len(content) - len(tail))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        """JSON has no NaN, so a value that is not finite is left out."""
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}, allow_nan=False) + "\n")
+            file.write(json.dumps({"step": step, **finite}) + "\n")

@@ -14,7 +14,7 @@ from dreamer_tf.agents import loop
 from dreamer_tf.agents.training import train
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.envs.tasks import Task
-from dreamer_tf.errors import Interrupted, NumericalFault, RunError, SimulatorError, UsageError
+from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.runtime import Device
@@ -49,10 +49,10 @@ def before_update(monkeypatch, number, action):
     """Calls `action(learner)` just before update `number`, counted from 1."""
     update = Learner.update
 
-    def intercepted(self, batch):
+    def intercepted(self, *arguments):
         if self.updates + 1 == number:
             action(self)
-        return update(self, batch)
+        return update(self, *arguments)
 
     monkeypatch.setattr(Learner, "update", intercepted)
 
@@ -151,17 +151,6 @@ def test_a_flag_that_contradicts_the_folder_is_named(finished, flag):
     assert (finished / "settings.json").read_text() == settings
 
 
-def test_a_fault_stops_the_run_and_keeps_the_checkpoints(finished, monkeypatch):
-    before = {path: path.read_bytes() for path in saved(finished)}
-    before_update(
-        monkeypatch, 13, lambda learner: learner.weights["value/h1/bias"].assign([np.nan] * 4)
-    )
-    with pytest.raises(NumericalFault, match=r"step 35.* update 13: the output of value") as fault:
-        run(finished, steps=50)
-    assert fault.value.exit_code == 3
-    assert {path: path.read_bytes() for path in saved(finished)} == before
-
-
 @pytest.mark.slow
 def test_a_crash_of_the_simulator_saves_first(finished):
     with pytest.raises(SimulatorError, match="the lamp broke"):
@@ -240,22 +229,25 @@ def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("discrete", [False, True])
-def test_learns_to_push_towards_the_lamp(tmp_path, discrete):
+@pytest.mark.parametrize(("discrete", "disturbed"), [(False, True), (True, False)])
+def test_learns_to_push_towards_the_lamp(tmp_path, monkeypatch, discrete, disturbed):
+    def blow_up(learner):
+        for weight in learner.weights.values():
+            weight.assign(1e4 * weight)
+
+    if disturbed:
+        before_update(monkeypatch, 300, blow_up)
     sizes = {"deter_size": 32, "stoch_size": 4, "num_units": 32, "cnn_depth": 4}
     rates = {"model_lr": 3e-3, "actor_lr": 1e-3, "value_lr": 1e-3, "action_init_std": 1}
     schedule = {"envs": 10, "prefill": 200, "steps": 400, "eval_every": 200, "train_every": 50}
-    updates = {
-        "pretrain": 200,
-        "train_steps": 100,
-        "batch_size": 8,
-        "batch_length": 4,
-        "horizon": 3,
-    }
+    updates = {"pretrain": 200, "train_steps": 100, "batch_size": 8, "batch_length": 4}
     # At these rates, values bootstrapped with a discount of 0.99 swing and upset the actor.
-    objective = {"free_nats": 0, "discount": 0.5}
+    objective = {"free_nats": 0, "discount": 0.5, "horizon": 3, "snapshot_every": 40}
     run(tmp_path, lamp={"discrete": discrete}, **sizes | rates | schedule | updates | objective)
-    returns = [line["test/return"] for line in read_metrics(tmp_path) if "test/return" in line]
+    lines = read_metrics(tmp_path)
+    returns = [line["test/return"] for line in lines if "test/return" in line]
     sides = {np.load(path)["image"][0, 0, 0, 0] for path in (tmp_path / "episodes").iterdir()}
     assert len(sides) == 2
     assert min(returns[-10:]) > 4.5  # The best is 5; without sight, half the episodes give -5.
+    assert [line["rollbacks"] for line in lines if "rollbacks" in line][-1] == disturbed
+    assert (tmp_path / "incidents").exists() == disturbed

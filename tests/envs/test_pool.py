@@ -10,7 +10,7 @@ from dreamer_tf import signals
 from dreamer_tf.envs import workers
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
-from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError
+from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError, Unrecoverable
 from tests.toy import Lamp
 
 PUSH = np.ones(1, np.float32)
@@ -58,12 +58,39 @@ def test_a_bad_action_reaches_no_simulator(bad):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("observation", "sensor is not finite: entry 1"), ("reward", "reward")]
+    ("fault", "parallel", "message"),
+    [
+        ("observation", "none", "the observation sensor is not finite: entry 1 is nan"),
+        ("reward", "none", "the reward is not finite"),
+        ("physics", "none", "the physics broke down (mjWARN_BADQACC)"),
+        ("physics", "process", "the physics broke down (mjWARN_BADQACC)"),
+    ],
 )
-def test_bad_numbers_from_an_environment_are_named(fault, message):
-    expected = pytest.raises(NumericalFault, match=f"environment 1, at step 1 .*{message}")
-    with started(fault=fault, fault_at=1) as pool, expected:
+def test_a_fault_of_the_simulator_costs_one_episode_and_a_warning(fault, parallel, message):
+    warnings = []
+    with started(parallel, fault=fault, fault_at=2, warn=warnings.append) as pool:
         pool.step({1: PUSH})
+        outcomes = pool.step({0: PUSH, 1: PUSH})
+        assert (outcomes[0].reward, outcomes[1], pool.faults) == (1, None, 1)
+        pool.reset({1: 0})
+        assert pool.step({1: PUSH})[1].reward == 1
+    [warning] = warnings
+    assert f"toy environment 1, at step 2 of an episode, {message}" in warning
+
+
+def test_a_bad_first_observation_is_replaced():
+    warnings = []
+    with started(size=1, fault="reset", warn=warnings.append) as pool:
+        assert pool.step({0: PUSH})[0].observation["sensor"][0] == 1
+    assert "at step 0 of an episode, the observation sensor" in warnings[0]
+
+
+def test_repeated_faults_of_the_simulator_stop_the_run():
+    with started(size=1, fault="physics", fault_at="always", warn=len) as pool:
+        for _ in range(10):
+            pool.step({0: PUSH}), pool.reset({0: 0})
+        with pytest.raises(Unrecoverable, match="11 episodes in a row"):
+            pool.step({0: PUSH})
 
 
 @pytest.mark.parametrize("parallel", ["none", "thread", "process"])

@@ -12,6 +12,7 @@ from dreamer_tf.guard.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.layers import Dense
 from dreamer_tf.numerics.optimizer import Optimizer
+from tests.faults import stored
 from tests.support import flat
 
 HEALTHY = {"x": np.full((4, 1), 0.5, np.float32)}
@@ -57,24 +58,24 @@ class TwoStages:
 
 
 @functools.cache
-def compiled_once(precision, xla):
+def compiled_once(precision, xla, mode):
     runtime.set_precision(precision)
-    learner = Learner(TwoStages(precision == "16"), seed=0, xla=xla)
+    learner = Learner(TwoStages(precision == "16"), seed=0, xla=xla, mode=mode)
     return learner, learner.state()
 
 
-def fresh(precision, xla=False):
-    learner, state = compiled_once(precision, xla)
+def fresh(precision, xla=False, mode="guard"):
+    learner, state = compiled_once(precision, xla, mode)
     learner.restore(state)
     learner.agent.loss_offset.assign(0), learner.agent.gradient_factor.assign(1)
     return learner
 
 
 def assert_refused(learner, batch, culprit):
-    before = flat(learner.state())
+    before = stored(learner)
     with pytest.raises(NumericalFault, match=f"{culprit} is not finite"):
         learner.update(batch)
-    assert flat(learner.state()) == before
+    assert stored(learner) == before
 
 
 every_mode = pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_a_fault_anywhere_changes_nothing(precision, xla, bad):
 
     learner = fresh(precision, xla)
     learner.agent.optimizers[1].moments[1].assign([bad, 0])
-    assert_refused(learner, HEALTHY, "a moment of the actor optimiser")
+    assert_refused(learner, HEALTHY, "the step of the actor optimiser")
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])
@@ -142,6 +143,31 @@ def test_overflow_skips_one_optimiser_and_is_a_fault_at_the_floor(xla):
         "actor_overflows": 25,
     }
     assert_refused(learner, HEALTHY, "the gradient of the actor optimiser")
+
+
+def test_strict_lets_routine_overflow_pass_and_raises_in_check_numerics_at_the_floor():
+    learner = fresh("16", mode="strict")
+    learner.agent.gradient_factor.assign(np.inf)
+    for _ in range(25):
+        learner.update(HEALTHY)
+    assert learner.scaling_metrics()["actor_overflows"] == 25
+    before = stored(learner)
+    with pytest.raises(NumericalFault, match="gradient") as refusal:
+        learner.update(HEALTHY)
+    assert "CheckNumerics" in refusal.value.__context__.message
+    assert stored(learner) == before
+
+
+def test_off_trains_on_a_nan_but_still_scales_the_loss():
+    learner = fresh("32", mode="off")
+    learner.update({"x": HEALTHY["x"] * np.nan})
+    assert np.isnan(learner.agent.critic.layer.kernel.numpy())
+
+    learner = fresh("16", mode="off")
+    learner.agent.gradient_factor.assign(np.inf)
+    learner.update(HEALTHY)
+    assert learner.agent.actor.layer.kernel.numpy().item() == 1
+    assert learner.scaling_metrics()["actor_loss_scale"] == 2**14
 
 
 def test_a_restored_learner_continues_bit_for_bit():

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_probability as tfp
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,3 +96,27 @@ def test_noise_is_the_same_under_xla_and_differs_between_draws():
 def test_normal_noise_has_the_moments_of_a_gaussian():
     draws = noise().normal([400_000]).numpy().astype(float)
     assert [np.mean(draws**k) for k in (1, 2, 3, 4)] == pytest.approx([0, 1, 0, 3], abs=0.03)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_saturated_actions_have_finite_log_probabilities_and_live_gradients(xla):
+    def with_slope(log_prob):
+        @tf.function(jit_compile=xla)
+        def compute(loc):
+            value = log_prob(TanhNormal(loc, tf.ones_like(loc)))
+            return value, tf.gradients(value, loc)[0]
+
+        return [result.numpy() for result in compute(tf.constant([[20.0, -20.0]]))]
+
+    actions, edge = tf.constant([[1.0, -1.0]]), math.atanh(1 - 2**-24)
+    value, slope = with_slope(lambda policy: policy.log_prob(actions))
+    assert value == pytest.approx(2 * log_density(edge, 20, 1), rel=1e-4)
+    np.testing.assert_allclose(slope, [[edge - 20, 20 - edge]], rtol=1e-4)
+    # Own samples are exactly ±1 too, and the entropy still pulls their mean back.
+    assert (TanhNormal(20 * actions, actions**2).sample(noise()) == actions).numpy().all()
+    np.testing.assert_allclose(
+        with_slope(lambda policy: policy.entropy(noise()))[1], [[-2, 2]], 1e-4
+    )
+
+    stock = tfp.bijectors.Tanh()(tfp.distributions.Normal(20 * actions, 1.0))
+    assert not np.isfinite(stock.log_prob(actions)).any()

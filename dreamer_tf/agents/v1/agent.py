@@ -6,12 +6,7 @@ import tensorflow_probability as tfp
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v1.losses import (
-    gaussian_loss,
-    lambda_returns,
-    masked_mean,
-    survival_weights,
-)
+from dreamer_tf.agents.v1.losses import gaussian_loss, lambda_returns, survival_weights
 from dreamer_tf.agents.v1.networks import IMAGE_SHAPE, Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.v1.rssm import RSSM, State
 from dreamer_tf.errors import UsageError
@@ -75,20 +70,20 @@ class Dreamer:
         )
         features = states.features
         losses = {
-            "image_loss": masked_mean(gaussian_loss(self.decoder(features), images), valid),
-            "reward_loss": masked_mean(gaussian_loss(self.reward(features), rewards), valid),
+            "image_loss": step.mean(gaussian_loss(self.decoder(features), images), valid),
+            "reward_loss": step.mean(gaussian_loss(self.reward(features), rewards), valid),
         }
         if self.pcont:
             continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
             surprise = -continues.log_prob(config.discount * batch["discount"])
-            losses["pcont_loss"] = config.pcont_scale * masked_mean(surprise, valid)
-        kl = masked_mean(posterior.distribution.kl_divergence(prior.distribution), valid)
+            losses["pcont_loss"] = config.pcont_scale * step.mean(surprise, valid)
+        kl = step.mean(posterior.distribution.kl_divergence(prior.distribution), valid)
         div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
         loss = step.minimize(self.model_optimizer, losses | {"div": config.kl_scale * div})
 
         return states, {
-            "prior_ent": masked_mean(prior.distribution.entropy(), valid),
-            "post_ent": masked_mean(posterior.distribution.entropy(), valid),
+            "prior_ent": step.mean(prior.distribution.entropy(), valid),
+            "post_ent": step.mean(posterior.distribution.entropy(), valid),
             **losses,
             "div": div,
             "model_loss": loss,
@@ -112,10 +107,10 @@ class Dreamer:
         returns = lambda_returns(rewards, values, discounts, config.disclam)
         weights = survival_weights(discounts)
 
-        actor_loss = -masked_mean(weights * returns, alive)
+        actor_loss = -step.mean(weights * returns, alive)
         # The target is held still, or the value head would also move it towards its own output.
         value_errors = gaussian_loss(values[:-1], tf.stop_gradient(returns))
-        value_loss = masked_mean(weights * value_errors, alive)
+        value_loss = step.mean(weights * value_errors, alive)
         step.minimize(self.value_optimizer, {"value_loss": value_loss})
         step.minimize(self.actor_optimizer, {"actor_loss": actor_loss})
 
@@ -123,7 +118,7 @@ class Dreamer:
         return {
             "value_loss": value_loss,
             "actor_loss": actor_loss,
-            "action_ent": masked_mean(entropy, _rows(batch["valid"])),
+            "action_ent": step.mean(entropy, _rows(batch["valid"])),
         }
 
     def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:

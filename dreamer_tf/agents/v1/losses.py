@@ -5,13 +5,6 @@ import math
 import tensorflow as tf
 
 
-def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """The mean of `values` where `mask`, which is broadcast to them, is true; 0 if it never is."""
-    mask = tf.broadcast_to(mask, tf.shape(values))
-    count = tf.reduce_sum(tf.cast(mask, tf.float32))
-    return tf.reduce_sum(tf.where(mask, values, 0.0)) / tf.maximum(count, 1.0)
-
-
 def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
 

@@ -89,28 +89,6 @@ def test_clipped_rewards_and_decay_by_name():
     assert flat(learner.state()["weights"]) == flat(before)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["32", "16", "bf16"])
-def test_an_infinity_in_any_module_is_refused_by_name(precision):
-    runtime.set_precision(precision)
-    learner = learner_for(pcont=True)
-    healthy = learner.state()
-    for module in learner.agent.modules:
-        learner.restore(healthy)
-        bias = module.layers[-1].bias
-        bias.assign(np.full(bias.shape, np.inf))
-        before = flat(learner.state())
-        with pytest.raises(NumericalFault, match=f"the output of {module.name} is not finite"):
-            learner.update(random_batch(2))
-        assert flat(learner.state()) == before
-
-    # oneDNN's ReLU turns a NaN into 0, so no output shows this one.
-    learner.restore(healthy)
-    learner.agent.encoder.stack[0].bias.assign([np.nan])
-    with pytest.raises(NumericalFault):
-        learner.update(random_batch(2))
-
-
 def test_a_new_episode_forgets_even_a_nan_state():
     policy = DreamerPolicy(tiny(), sample=True, amount=0.3, discrete=False)
     runner, observation = PolicyRunner(policy, 2), {"image": random_batch()["image"][:, 0]}
@@ -128,6 +106,9 @@ def test_nan_logits_give_no_action_though_their_argmax_is_finite():
     runner = PolicyRunner(DreamerPolicy(agent, sample=False, amount=None, discrete=True), 2)
     with pytest.raises(NumericalFault, match="the output of actor"):
         runner({"image": random_batch()["image"][:, 0]}, np.array([True, True]), KEY)
+
+    unguarded = PolicyRunner(runner._policy, 2, mode="off")
+    assert unguarded({"image": random_batch()["image"][:, 0]}, np.ones(2, bool), KEY).sum() == 2
 
 
 def test_exploration_modes():

@@ -29,9 +29,3 @@ def test_lambda_returns_are_the_weighted_mean_of_n_step_returns(horizon, mixing,
 def test_a_perfect_image_costs_the_constant_alone():
     image = tf.ones([1, 1, 64, 64, 3])
     assert float(losses.gaussian_loss(image, image)[0, 0]) == pytest.approx(11_292, abs=0.1)
-
-
-def test_masked_entries_do_not_count_even_if_nan():
-    values = tf.constant([[1.0, np.nan], [3.0, np.inf]])
-    assert float(losses.masked_mean(values, tf.constant([True, False]))) == 2
-    assert float(losses.masked_mean(values, tf.constant([False, False]))) == 0

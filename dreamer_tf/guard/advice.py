@@ -1,0 +1,97 @@
+"""Puts a finding into words: what happened, and what to try."""
+
+from collections.abc import Callable
+
+from dreamer_tf.guard.diagnosis import HUGE, Finding
+
+# From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
+Speller = Callable[[str], str]
+
+NOT_RECURRED = "The fault did not recur on replay."
+_FLOAT16_MAX = 65504
+
+
+def as_flag(setting: str) -> str:
+    return f"--{setting}"
+
+
+def headline(finding: Finding) -> str:
+    """Such as `the output of decoder is not finite`."""
+    problem = {
+        "divergence": "has diverged",
+        "overflow": "is not finite even at the smallest loss scale",
+    }.get(finding.kind, "is not finite")
+    where = f" on replica {', '.join(map(str, finding.replicas))}" if finding.replicas else ""
+    return f"{finding.label} {problem}{where}"
+
+
+def evidence(finding: Finding) -> str:
+    if not finding.recurred:
+        return f"{NOT_RECURRED} This is the check that failed; the cause may lie before it."
+    reading, sentences = finding.reading, [f"{finding.culprit} broke first."]
+    if finding.healthy_size is not None:
+        sentences.append(
+            f"It reaches {reading['size']:.3g}, against {finding.healthy_size:.3g} at the last "
+            "healthy snapshot."
+        )
+    elif reading["entries"] == 1:
+        sentences.append(f"Its one entry is {'NaN' if reading['nans'] else 'infinite'}.")
+    elif reading["entries"]:
+        sentences.append(
+            f"Of {reading['entries']:,} entries, {reading['nans']:,} are NaN and "
+            f"{reading['infinities']:,} infinite."
+        )
+    if finding.went_in:
+        label, size = max(finding.went_in.items(), key=lambda item: item[1])
+        sentences.append(f"What went in reaches {size:.3g} ({label}).")
+        if finding.first_huge not in (None, label):
+            sentences.append(f"Huge values began in {finding.first_huge}.")
+    return " ".join(sentences)
+
+
+def suggestion(finding: Finding, float16: bool, spell: Speller) -> str:
+    lower_rate = f"Lower {spell(f'{finding.optimizer}_lr')}" if finding.optimizer else None
+    lower_rate = lower_rate or "Lower the learning rates"
+    wider = f"{spell('precision')} bf16 or 32"
+    went_in = max(finding.went_in.values(), default=0)
+    if not finding.recurred or (finding.kind == "state" and finding.replicas):
+        device = "the device of that replica" if finding.replicas else "the hardware"
+        return (
+            f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
+            f"{spell('check_numerics')} strict runs without XLA, and checks every module."
+        )
+    match finding.kind:
+        case "data":
+            return "The replay data are bad, not the agent. Check the code that wrote them."
+        case "state":
+            return (
+                "No checked update writes such a value. Look for other code that changes the "
+                "weights, or for faulty memory."
+            )
+        case "overflow":
+            return f"No loss scale can fit this gradient into float16. Use {wider}."
+        case "divergence" if finding.tensor == "data":
+            return "Scale the environment's observations and rewards down."
+        case "divergence":
+            return f"{lower_rate}. If the rewards are very large, scale them down."
+        case "step":
+            return f"The gradient was finite, but the step that it led to is not. {lower_rate}."
+        case _ if float16 and went_in > _FLOAT16_MAX:
+            return f"float16 ends at {_FLOAT16_MAX}. Scale what goes in down, or use {wider}."
+        case _ if went_in > HUGE:
+            return (
+                f"What went in was already huge. {lower_rate}, or scale the environment's "
+                "observations and rewards down."
+            )
+        case "backward":
+            return (
+                f"{finding.culprit} has finite values but no finite slope there. Look in it for a "
+                "root, logarithm or division at 0."
+            )
+        case _ if float16:
+            return (
+                f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}."
+            )
+    return (
+        f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {finding.culprit}."
+    )

@@ -1,0 +1,29 @@
+"""The guard's settings, which every agent shares. Imports no TensorFlow."""
+
+from typing import Literal
+
+from dreamer_tf.settings.schema import Count, Positive, Settings, Share, Size
+
+Mode = Literal["guard", "strict", "off"]
+
+
+class GuardConfig(Settings):
+    check_numerics: Mode = "guard"
+    """guard refuses bad updates and recovers. strict also runs tf.debugging.check_numerics at
+    every module boundary, without XLA. off keeps only loss scaling and the check on actions."""
+    max_skips: Count = 3
+    """Faults in a row that are skipped; one more causes a rollback."""
+    max_skip_rate: Share = 0.01
+    """Share of the last 1000 updates that may be skipped; one more causes a rollback."""
+    max_rollbacks: Count = 3
+    """Rollbacks before the run stops. 20 snapshot intervals without a fault restore them."""
+    max_env_faults: Count = 10
+    """Episodes in a row that an environment may spoil; one more stops the run."""
+    max_incidents: Count = 10
+    """Incident folders to keep: the first, and the newest."""
+    snapshot_every: Size = 500
+    """Updates between the snapshots to which a run can roll back."""
+    divergence_norm: Positive = 1e12
+    """A gradient norm above this is a fault."""
+    divergence_factor: Positive = 1e4
+    """A gradient norm that stays this far above its healthy size for 50 updates is a fault."""

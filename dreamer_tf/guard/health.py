@@ -1,0 +1,105 @@
+"""Follows the gradient norms, to tell learning from finite divergence."""
+
+import collections
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.guard.config import GuardConfig
+
+PATIENCE = 50  # Updates for which a norm must stay too high.
+_STEADY = 1.5  # A median that grows faster than this from one stretch to the next is not trusted.
+_HISTORY = 1000
+
+Levels = dict[str, float]  # A typical gradient norm for each optimiser.
+
+
+class Health:
+    """Knows how large each optimiser's gradient norm may be in the next update.
+
+    Attributes:
+        history: Recent rows `[update, norms, loss scales]`, with None for what was not finite.
+        levels: The median norms at the last healthy snapshot, or else the first ones seen.
+    """
+
+    def __init__(self, optimizers: Sequence[str], config: GuardConfig) -> None:
+        self.optimizers, self._config = list(optimizers), config
+        self.history: collections.deque[list[Any]] = collections.deque(
+            maxlen=max(_HISTORY, config.snapshot_every)
+        )
+        self.levels: Levels = {}
+        self._largest_reward = 0.0
+        self._too_high = dict.fromkeys(optimizers, 0)  # Updates in a row.
+
+    def note_rewards(self, rewards: np.ndarray) -> None:
+        """Large rewards rightly make large gradients, and may appear at any time."""
+        largest = float(np.abs(rewards).max())
+        if math.isfinite(largest):
+            self._largest_reward = max(self._largest_reward, largest)
+
+    def limits(self) -> np.ndarray:
+        """float32, for each optimiser."""
+        ceiling = self._config.divergence_norm
+        limits = [
+            min(ceiling, self._threshold(name)) if count >= PATIENCE - 1 else ceiling
+            for name, count in self._too_high.items()
+        ]
+        return np.array(limits, np.float32)
+
+    def has_lasted(self) -> bool:
+        """Whether some norm has been too high for so long that its limit is lowered."""
+        return max(self._too_high.values()) >= PATIENCE - 1
+
+    def record(self, update: int, vitals: np.ndarray, accepted: bool) -> None:
+        norms, scales = ([v if math.isfinite(v) else None for v in row] for row in vitals.tolist())
+        self.history.append([update, norms, scales])
+        for name, norm in zip(self.optimizers, norms, strict=True):
+            if accepted and norm is not None:
+                self.levels.setdefault(name, norm)
+                too_high = norm > self._threshold(name)
+                self._too_high[name] = self._too_high[name] + 1 if too_high else 0
+
+    def medians(self, updates: int) -> Levels:
+        """Over the last `updates`. An optimiser that overflowed in all of them has none."""
+        columns = zip(*(norms for _, norms, _ in list(self.history)[-updates:]), strict=True)
+        finite = ([norm for norm in column if norm is not None] for column in columns)
+        pairs = zip(self.optimizers, finite, strict=True)
+        return {name: statistics.median(norms) for name, norms in pairs if norms}
+
+    def is_steady(self, before: Levels, after: Levels) -> bool:
+        """Whether the stretch with the medians `after` shows no sign of a growth that had begun."""
+        for name in self.optimizers:
+            earlier, later = before.get(name, 0), after.get(name, math.inf)
+            if later > _STEADY * self._usual(earlier) or max(earlier, later) > self._threshold(
+                name
+            ):
+                return False
+        return True
+
+    def start_from(self, levels: Levels) -> None:
+        """After a rollback, or with no levels for a model that was reset."""
+        self.levels = dict(levels)
+        self._too_high = dict.fromkeys(self.optimizers, 0)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "history": list(self.history),
+            "levels": dict(self.levels),
+            "largest_reward": self._largest_reward,
+            "too_high": dict(self._too_high),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.history.clear()
+        self.history.extend(state["history"])
+        self.levels, self._largest_reward = dict(state["levels"]), state["largest_reward"]
+        self._too_high = {name: state["too_high"][name] for name in self.optimizers}
+
+    def _usual(self, level: float) -> float:
+        return max(1.0, level, self._largest_reward**2)
+
+    def _threshold(self, name: str) -> float:
+        return self._config.divergence_factor * self._usual(self.levels.get(name, 0))

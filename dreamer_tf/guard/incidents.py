@@ -1,0 +1,85 @@
+"""Incident folders: a report, a plot, and all that replays the fault. Imports no TensorFlow."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage, trees
+
+VERSION = 1
+_REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
+_NAME = re.compile(r"(\d+)-step\d+")
+
+
+class Incidents:
+    """Keeps at most `kept` folders: the first, which is nearest to the cause, and the newest."""
+
+    def __init__(self, directory: Path, kept: int) -> None:
+        self._directory, self._kept = directory, kept
+
+    def log(self, entry: Mapping[str, Any]) -> None:
+        """Adds a line to `log.jsonl`, which lists every intervention."""
+        self._directory.mkdir(exist_ok=True)
+        with (self._directory / "log.jsonl").open("a") as file:
+            file.write(json.dumps({"version": VERSION, **entry}) + "\n")
+
+    def add(self, report: Mapping[str, Any], replay: Mapping[str, Any]) -> Path | None:
+        """Returns the new folder, unless there is no room for one."""
+        names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
+        older = sorted((int(name[1]), name[0]) for name in names if name)
+        if self._kept <= min(len(older), 1):
+            return None
+        for _, name in older[1 : max(1, len(older) + 2 - self._kept)]:
+            shutil.rmtree(self._directory / name)
+        folder = self._directory / f"{older[-1][0] + 1 if older else 1:04d}-step{report['step']}"
+        folder.mkdir(parents=True)
+        trees.write(folder / _REPLAY, VERSION, replay)
+        _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
+        with storage.atomic(folder / _REPORT) as file:
+            document = {"version": VERSION, **report}
+            file.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+        return folder
+
+
+def read(folder: Path, agent: str) -> dict[str, Any]:
+    """What `add` was given as `replay`, by a run of `agent`."""
+    path = folder / _REPLAY
+    if not path.is_file():
+        inside = sorted([*folder.glob(f"*/{_REPLAY}"), *folder.glob(f"incidents/*/{_REPLAY}")])
+        hint = f" Did you mean {inside[0].parent}?" if inside else ""
+        raise UsageError(f"{folder} is not an incident folder: it has no {_REPLAY}.{hint}")
+    try:
+        incident = trees.read(path, VERSION)
+    except storage.DamagedFile as error:
+        raise UsageError(f"{path} is damaged ({error}).") from None
+    if (found := incident["recipe"]["agent"]) != agent:
+        raise UsageError(f"{folder} is an incident of {found}, which this command cannot replay.")
+    return incident
+
+
+def _plot(path: Path, title: str, optimizers: Sequence[str], history: Sequence[Any]) -> None:
+    from matplotlib.figure import Figure  # It takes a second to import, and is rarely needed.
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    panels = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    updates = [row[0] for row in history]
+    for column, (axes, label) in enumerate(
+        zip(panels, ("Gradient norm", "Loss scale"), strict=True), 1
+    ):
+        values = np.array([row[column] for row in history], float).reshape(-1, len(optimizers))
+        axes.plot(updates, values, ".-", markersize=3, linewidth=0.8, label=optimizers)
+        axes.axvline(updates[-1] if updates else 0, color="red", linestyle=":", label="fault")
+        axes.set(ylabel=label, yscale="log" if (values > 0).any() else "linear")
+        axes.grid(alpha=0.3)
+    panels[0].set_title(title[0].upper() + title[1:], size=10)
+    panels[0].legend(fontsize=8)
+    panels[1].set_xlabel("Update")
+    panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.savefig(path, dpi=110)

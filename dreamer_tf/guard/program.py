@@ -1,0 +1,58 @@
+"""What updates and policies have in common: they can be refused, and then be run again."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.errors import NumericalFault
+from dreamer_tf.guard.checks import Site
+from dreamer_tf.guard.probe import Probe
+
+
+class Program(Protocol):
+    """A compiled function whose result follows from its inputs and the learner's state.
+
+    Attributes:
+        name: `update`, or that of a policy.
+        probe: Runs it on the inputs of a `Refused`, changing nothing.
+    """
+
+    name: str
+    probe: Probe
+
+
+class Refused(NumericalFault):
+    """A check failed, and nothing has changed.
+
+    Attributes:
+        site: The check. The cause may lie earlier.
+        replicas: Those on which it failed, as far as is known.
+        inputs: The program's arguments, by name.
+    """
+
+    def __init__(
+        self, program: Program, site: Site, replicas: Sequence[int], inputs: Mapping[str, Any]
+    ) -> None:
+        problem = "has diverged" if site.tensor == "norm" else "is not finite"
+        super().__init__(f"Refused the {program.name}: {site.label} {problem}.")
+        self.program, self.site, self.replicas, self.inputs = program, site, replicas, inputs
+
+
+def refusal(
+    program: Program, error: tf.errors.InvalidArgumentError, inputs: Mapping[str, Any]
+) -> Exception:
+    """`error` as a `Refused`, if a check of the mode `strict` raised it, and otherwise itself."""
+    found = re.search(r"<<(.*?)\|(.*?)\|(.*?)>>", error.message)
+    return Refused(program, Site(*found.groups()), [], inputs) if found else error
+
+
+def require(
+    program: Program, sites: Sequence[Site], flags: np.ndarray, inputs: Mapping[str, Any]
+) -> None:
+    """Raises `Refused` for the first site at which one of `flags` `[replicas, sites]` is false."""
+    if not flags.all():
+        first = int(np.argmin(flags.all(axis=0)))
+        raise Refused(program, sites[first], np.flatnonzero(~flags[:, first]).tolist(), inputs)

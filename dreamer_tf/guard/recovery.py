@@ -1,0 +1,247 @@
+"""Trains through a learner, and answers its faults: skip, then roll back, then stop."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.errors import NumericalFault, Unrecoverable
+from dreamer_tf.guard import advice
+from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.guard.diagnosis import Finding, Replay, unconfirmed
+from dreamer_tf.guard.health import Health, Levels
+from dreamer_tf.guard.incidents import Incidents
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.snapshots import Snapshots
+
+_SKIP_WINDOW = 1000  # Updates.
+_REFILL = 20  # Snapshot intervals without a fault, after which the rollbacks are restored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What the guard must know of the program that it serves.
+
+    Attributes:
+        incidents, snapshots: Folders of the guard's own.
+        recipe: JSON values from which the program's `diagnose` command builds the agent again.
+        diagnose: That command.
+    """
+
+    incidents: Path
+    snapshots: Path
+    recipe: Mapping[str, Any]
+    diagnose: str
+    warn: Callable[[str], None]
+    spell: advice.Speller = advice.as_flag
+
+
+@dataclasses.dataclass
+class _Ledger:
+    """What has happened so far. A checkpoint holds it."""
+
+    skips: int = 0
+    rollbacks: int = 0
+    rollbacks_spent: int = 0  # Since the last refill.
+    rolled_back_to: int = -1
+    skips_in_a_row: int = 0
+    recent_skips: list[int] = dataclasses.field(default_factory=list)  # Their updates.
+    clean_updates: int = 0  # Since the last fault.
+    candidate_levels: Levels | None = None
+
+
+class Guard:
+    """A healthy run only ever gets snapshots from it.
+
+    Attributes:
+        health: The loop tells it the rewards that it trains on.
+    """
+
+    def __init__(self, learner: Learner, config: GuardConfig, setting: Setting) -> None:
+        self.learner, self._config, self._setting = learner, config, setting
+        self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
+        self._on = config.check_numerics != "off"
+        self._snapshots = Snapshots(setting.snapshots, max(1, config.max_rollbacks), setting.warn)
+        self._incidents = Incidents(setting.incidents, config.max_incidents)
+        self._ledger = _Ledger()
+        self._metrics: Mapping[str, Any] = {}
+        self._last_headline = ""
+
+    @property
+    def faults(self) -> int:
+        return self._ledger.skips + self._ledger.rollbacks
+
+    def start(self) -> None:
+        """Call it once the learner has the state that training starts or resumes from."""
+        if self._on:
+            self._snapshots.start(self.learner.state(), self.health.levels)
+
+    def update(self, batch: Mapping[str, np.ndarray], step: int) -> dict[str, Any]:
+        """Trains on one batch. Returns its metrics, or none if it was refused."""
+        learner, ledger = self.learner, self._ledger
+        if not self._on:
+            return learner.update(batch)
+        try:
+            self._metrics = metrics = learner.update(batch, self.health.limits())
+        except Refused as refused:
+            self.health.record(learner.updates, learner.vitals, accepted=False)
+            self.recover(refused, step)
+            return {}
+        self.health.record(learner.updates, learner.vitals, accepted=True)
+        ledger.skips_in_a_row, self._last_headline = 0, ""
+        ledger.clean_updates += 1
+        if ledger.clean_updates % self._config.snapshot_every == 0:
+            self._take_snapshot()
+        return metrics
+
+    def recover(self, refused: Refused, step: int) -> None:
+        """Diagnoses a refused update or action, reports it, and skips it or rolls back.
+
+        Raises:
+            Unrecoverable: The limits are spent. The learner has its last healthy state.
+            NumericalFault: There is no healthy state to return to.
+        """
+        spell = self._setting.spell
+        if not self._on:
+            raise NumericalFault(
+                f"Stopped at step {step}. {refused} Without {spell('check_numerics')} off, the "
+                "run would name the cause and recover."
+            )
+        self._snapshots.discard_candidate()
+        state = self.learner.state()
+        finding, sizes, healthy_sizes = self._diagnose(refused, state)
+        action, done = self._intervene(refused, finding)
+
+        float16 = bool(self.learner.scaling_metrics())
+        words = {
+            "headline": advice.headline(finding),
+            "evidence": advice.evidence(finding),
+            "done": done,
+            "advice": advice.suggestion(finding, float16, spell),
+        }
+        facts = {"step": step, "update": self.learner.updates, "action": action}
+        self._incidents.log(facts | {"kind": finding.kind, "culprit": finding.culprit})
+        opening = f"Fault at step {step}, update {self.learner.updates}: {words['headline']}."
+        if action == "skip" and words["headline"] == self._last_headline:
+            self._setting.warn(f"{opening} {done}")
+            return
+        self._last_headline = words["headline"]
+
+        report = dataclasses.asdict(finding) | facts | words | self._background(sizes)
+        replay = {
+            "recipe": self._setting.recipe,
+            "program": refused.program.name,
+            "inputs": refused.inputs,
+            "learner": state,
+            "healthy_sizes": healthy_sizes,
+            "step": step,
+            "headline": words["headline"],
+        }
+        lines = [opening, f"Found: {words['evidence']}", f"Done: {done}", f"Try: {words['advice']}"]
+        if folder := self._incidents.add(report, replay):
+            lines.append(f"Replay: {self._setting.diagnose} {shlex.quote(str(folder))}")
+        message = "\n  ".join(lines)
+        if action == "stop":
+            raise Unrecoverable(message)
+        if action == "abandon":
+            raise NumericalFault(message)
+        self._setting.warn(message)
+
+    def counts(self) -> dict[str, int]:
+        """Interventions so far."""
+        scaling = self.learner.scaling_metrics()
+        return {
+            "overflows": sum(int(n) for key, n in scaling.items() if key.endswith("_overflows")),
+            "skips": self._ledger.skips,
+            "rollbacks": self._ledger.rollbacks,
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {"ledger": dataclasses.asdict(self._ledger), "health": self.health.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._ledger = _Ledger(**state["ledger"])
+        self.health.restore(state["health"])
+
+    def _take_snapshot(self) -> None:
+        ledger, interval = self._ledger, self._config.snapshot_every
+        levels, before = self.health.medians(interval), ledger.candidate_levels
+        if before is not None and self.health.is_steady(before, levels):
+            self._snapshots.promote()
+            self.health.levels = before
+        self._snapshots.propose(self.learner.state(), levels)
+        ledger.candidate_levels = levels
+        if ledger.clean_updates >= _REFILL * interval:
+            ledger.rollbacks_spent = 0
+
+    def _diagnose(
+        self, refused: Refused, state: Mapping[str, Any]
+    ) -> tuple[Finding, dict[str, float], dict[str, float]]:
+        """The finding, and the size of every tensor: now and, in a divergence, when healthy."""
+        learner, healthy_sizes = self.learner, {}
+        replay = Replay(learner, refused.program, refused.inputs)
+        if replay.diverged and (healthy := self._snapshots.newest_healthy()):
+            learner.roll_back(healthy["learner"])
+            healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
+            learner.restore(state)
+        finding = replay.finding(healthy_sizes) or unconfirmed(refused, learner.replicas.count)
+        return finding, replay.sizes, healthy_sizes
+
+    def _intervene(self, refused: Refused, finding: Finding) -> tuple[str, str]:
+        """Returns `skip`, `rollback`, `stop` or `abandon`, and a sentence that says so."""
+        config, ledger, now = self._config, self._ledger, self.learner.updates
+        ledger.clean_updates, ledger.candidate_levels = 0, None
+        ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
+        # Another batch cannot mend stored numbers, nor a growth that has lasted.
+        hopeless = finding.kind == "state" or (
+            finding.kind == "divergence" and self.health.has_lasted()
+        )
+        if not (
+            hopeless
+            or ledger.skips_in_a_row >= config.max_skips
+            or len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
+        ):
+            ledger.skips += 1
+            ledger.skips_in_a_row += 1
+            ledger.recent_skips.append(now)
+            what = "Skipped the batch" if refused.program is self.learner else "Sent no action"
+            return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
+
+        may_roll_back = ledger.rollbacks_spent < config.max_rollbacks
+        if may_roll_back:
+            self._snapshots.distrust(ledger.rolled_back_to)
+        healthy = self._snapshots.newest_healthy()
+        if healthy is None:
+            return "abandon", "Stopped, since no healthy snapshot is left."
+        self.learner.roll_back(healthy["learner"])
+        self.health.start_from(healthy["levels"])
+        ledger.skips_in_a_row, ledger.recent_skips = 0, []
+        target = healthy["learner"]["updates"]
+        if not may_roll_back:
+            return "stop", (
+                f"Stopped after {ledger.rollbacks_spent} rollbacks "
+                f"({self._setting.spell('max_rollbacks')}). Resuming starts from the healthy "
+                f"weights of update {target}."
+            )
+        ledger.rollbacks += 1
+        ledger.rollbacks_spent += 1
+        ledger.rolled_back_to = target
+        return "rollback", (
+            f"Rolled back to the weights of update {target}, with new random numbers "
+            f"(rollback {ledger.rollbacks_spent} of {config.max_rollbacks})."
+        )
+
+    def _background(self, sizes: Mapping[str, float]) -> dict[str, Any]:
+        """The rest of a report."""
+        return {
+            "last_metrics": {k: float(v) for k, v in self._metrics.items() if math.isfinite(v)},
+            "recipe": self._setting.recipe,
+            "sizes": sizes,
+            "optimizers": self.health.optimizers,
+            "history": list(self.health.history),
+        }

@@ -1,0 +1,111 @@
+"""The fault matrix, for any agent. Faults are switched on at run time, so it compiles once."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dreamer_tf.guard.diagnosis import Replay
+from dreamer_tf.guard.program import Refused
+from dreamer_tf.numerics import loss_scale
+from tests.support import flat
+
+PLACES = ("forward", "backward", "first weight", "last weight", "first moment", "second moment")
+
+
+class Injector:
+    """Adds a chosen number to the output of each module's last layer, or to its gradient.
+
+    Make it before the learner's first update.
+    """
+
+    def __init__(self, learner):
+        self.learner = learner
+        self.names = [module.name for module in learner.agent.modules]
+        with learner.replicas.scope():
+            self._amounts = tf.Variable(tf.zeros([len(self.names), 2]))
+        for index, module in enumerate(learner.agent.modules):
+            layer = module.layers[-1]
+            layer.call = self._spoiling(layer.call, index)
+        self._healthy = learner.state()
+
+    def _spoiling(self, call, index):
+        def spoiled_call(*args, **kwargs):
+            outputs = call(*args, **kwargs)
+            forward, backward = tf.unstack(tf.cast(self._amounts[index], outputs.dtype))
+
+            @tf.custom_gradient
+            def spoiled(values):
+                return values + forward, lambda upstream: upstream + backward
+
+            return spoiled(outputs)
+
+        return spoiled_call
+
+    def clear(self):
+        """Switches every fault off, and returns to the first weights."""
+        self._amounts.assign(tf.zeros_like(self._amounts))
+        self.learner.restore(self._healthy)
+
+    def inject(self, module, place, value, replica=None):
+        """Returns False if the module has no such place, as a target network has no moments."""
+        learner = self.learner
+        names = [name for name in learner.weights if name.startswith(f"{module}/")]
+        owner = next((o for o in learner.agent.optimizers if names[0] in o.weights), None)
+        if owner is None and (place == "backward" or "moment" in place):
+            return False
+        if "weight" in place:
+            variable, entry = learner.weights[names[0 if "first" in place else -1]].value, 0
+        elif "moment" in place:
+            variable = owner.moments["second" in place]
+            entry = owner.by_weight(np.arange(owner.size))[names[0]].flat[0]
+        else:
+            variable, entry = self._amounts, 2 * self.names.index(module) + (place == "backward")
+        values = np.array(variable.numpy())
+        values.flat[entry] = value
+        (variable if replica is None else learner.replicas.copies(variable)[replica]).assign(values)
+        return True
+
+
+def stored(learner):
+    """All that a refused update must leave as it is."""
+    return flat(learner.state() | {"updates": None})
+
+
+def diagnosed(learner, batch, limits=None):
+    """Requires that the next update is refused and changes nothing. Returns the finding."""
+    before = stored(learner)
+    with pytest.raises(Refused) as refusal:
+        learner.update(batch, limits)
+    assert stored(learner) == before
+    return Replay(learner, learner, refusal.value.inputs).finding({})
+
+
+def check_matrix(injector, batch, modules=None, places=PLACES):
+    """Every case is refused at once, and blamed on the right module. Returns their number."""
+    learner, wrong, cases = injector.learner, {}, 0
+    float16 = bool(learner.scaling_metrics())
+    for module, place, value in itertools.product(
+        modules or injector.names, places, (np.nan, np.inf)
+    ):
+        injector.clear()
+        if not injector.inject(module, place, value):
+            continue
+        expected = {"forward": ("forward", "output"), "backward": ("backward", "gradient")}.get(
+            place, ("state", place.split()[-1])
+        )
+        if float16 and place == "backward":
+            learner.update(batch)  # Above the floor it is routine overflow.
+            assert not np.isfinite(learner.vitals[0]).all()
+            for optimizer in learner.agent.optimizers:
+                optimizer.loss_scale.scale.assign(loss_scale.FLOOR)
+            expected = ("overflow", "gradient")
+        finding, cases = diagnosed(learner, batch), cases + 1
+        if (finding.culprit, finding.kind, finding.tensor) != (module, *expected):
+            wrong[module, place, value] = finding
+    assert wrong == {}
+    injector.clear()
+    learner.update(batch)
+    assert learner.compiled.experimental_get_tracing_count() == 1
+    return cases
