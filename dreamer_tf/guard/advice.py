@@ -69,7 +69,9 @@ def suggestion(finding: Finding, float16: bool, spell: Speller) -> str:
                 "weights, or for faulty memory."
             )
         case "overflow":
-            return f"No loss scale can fit this gradient into float16. Use {wider}."
+            return (
+                f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}."
+            )
         case "divergence" if finding.tensor == "data":
             return "Scale the environment's observations and rewards down."
         case "divergence":
