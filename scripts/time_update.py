@@ -108,7 +108,9 @@ def measure(config: DreamerConfig) -> None:
     with tempfile.TemporaryDirectory() as folder:
         guard = Guard(learner, config, Setting(Path(folder), Path(folder), {}, "", print))
         guard.start()
-        costs = extra_percent(lambda: guard.update(batch, 0), lambda: unguarded.update(batch))
+        costs = extra_percent(
+            lambda: guard.update(batch, 0, batch["reward"]), lambda: unguarded.update(batch)
+        )
         snapshot = seconds(lambda: checkpoints.write(Path(folder, "timed"), learner.state()))
     low, median, high = statistics.quantiles(costs)
     error = statistics.stdev(costs) / math.sqrt(len(costs))

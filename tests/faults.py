@@ -70,7 +70,11 @@ class Injector:
 
 def stored(learner):
     """All that a refused update must leave as it is."""
-    return flat(learner.state() | {"updates": None})
+    copies = {
+        name: [copy.numpy().tobytes() for copy in learner.replicas.copies(weight.value)]
+        for name, weight in learner.weights.items()
+    }
+    return flat(learner.state() | {"updates": None, "weights": copies})
 
 
 def diagnosed(learner, batch, limits=None):

@@ -19,14 +19,14 @@ class Lamp(gym.Env):
     The side is drawn for each episode, so a policy that cannot see scores 0 on average.
     """
 
-    def __init__(self, discrete=False, length=None, fault=None, fault_at=3, pay=1):
+    def __init__(self, discrete=False, length=None, fault=None, fault_at=3, pay=1, pay_from=0):
         self.observation_space = gym.spaces.Dict(
             image=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8),
             sensor=gym.spaces.Box(-np.inf, np.inf, (2,)),
         )
         self.action_space = gym.spaces.Discrete(2) if discrete else gym.spaces.Box(-1, 1, (1,))
         self.discrete, self.length, self.fault, self.fault_at = discrete, length, fault, fault_at
-        self.total_steps, self.pay = 0, pay
+        self.total_steps, self.pay, self.pay_from = 0, pay, pay_from
         # One dictionary, written again and again, as some simulators do.
         self.observation = {"image": np.zeros((64, 64, 3), np.uint8), "sensor": np.zeros(2, "f")}
 
@@ -45,6 +45,7 @@ class Lamp(gym.Env):
         self.t += 1
         self.total_steps += 1
         reward = self.pay * self.side * (2 * action - 1 if self.discrete else action[0])
+        reward *= self.total_steps > self.pay_from
         self.observation["sensor"][:] = self.t
         match self.fault if self.fault_at in (self.total_steps, "always") else None:
             case "raise":

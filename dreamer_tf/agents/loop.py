@@ -207,8 +207,7 @@ class Loop:
             started = time.monotonic()
             rng = seeds.generator(config.seed, "replay", self.learner.updates)
             batch = self.method.replay.sample(rng)
-            self.guard.health.note_rewards(batch["reward"])
-            metrics = self.guard.update(batch, self.step)
+            metrics = self.guard.update(batch, self.step, batch["reward"])
             schedule.owed -= 1
             if config.log_scalars:
                 self._means.add(metrics)

@@ -155,7 +155,7 @@ class EnvironmentPool:
         if self._faults_in_a_row[index] > self._max_faults:
             raise Unrecoverable(
                 f"{blame} Stopped, since it has spoilt {self._faults_in_a_row[index]} episodes in "
-                "a row (--max_env_faults). Mend the environment, then resume."
+                "a row (max_env_faults). Mend the environment, then resume."
             )
         self._warn(f"{blame} The episode is dropped.")
         return False

@@ -27,8 +27,11 @@ def headline(finding: Finding) -> str:
 
 def evidence(finding: Finding) -> str:
     if not finding.recurred:
-        return f"{NOT_RECURRED} This is the check that failed; the cause may lie before it."
+        why = NOT_RECURRED if finding.recurred is False else "The replay ran out of memory."
+        return f"{why} This is the check that failed; the cause may lie before it."
     reading, sentences = finding.reading, [f"{finding.culprit} broke first."]
+    if finding.tensor == "input":
+        sentences = [f"It broke on the way to {finding.culprit}, outside any module."]
     if finding.healthy_size is not None:
         sentences.append(
             f"It reaches {reading['size']:.3g}, against {finding.healthy_size:.3g} at the last "
@@ -54,6 +57,8 @@ def suggestion(finding: Finding, float16: bool, spell: Speller) -> str:
     lower_rate = lower_rate or "Lower the learning rates"
     wider = f"{spell('precision')} bf16 or 32"
     went_in = max(finding.went_in.values(), default=0)
+    if finding.recurred is None:
+        return "Replay it on a machine with more memory."
     if not finding.recurred or (finding.kind == "state" and finding.replicas):
         device = "the device of that replica" if finding.replicas else "the hardware"
         return (
@@ -90,6 +95,8 @@ def suggestion(finding: Finding, float16: bool, spell: Speller) -> str:
                 f"{finding.culprit} has finite values but no finite slope there. Look in it for a "
                 "root, logarithm or division at 0."
             )
+        case _ if finding.tensor == "input":
+            return f"Check the arithmetic that makes {finding.label} from what went in."
         case _ if float16:
             return (
                 f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}."

@@ -16,7 +16,7 @@ class GuardConfig(Settings):
     max_skip_rate: Share = 0.01
     """Share of the last 1000 updates that may be skipped; one more causes a rollback."""
     max_rollbacks: Count = 3
-    """Rollbacks before the run stops. 20 snapshot intervals without a fault restore them."""
+    """Rollbacks before the run stops. 20 clean snapshot intervals restore them."""
     max_env_faults: Count = 10
     """Episodes in a row that an environment may spoil; one more stops the run."""
     max_incidents: Count = 10

@@ -30,7 +30,8 @@ class Finding:
     Attributes:
         kind: `data`, `state`, `forward`, `backward`, `overflow`, `divergence` or `step`.
         culprit, tensor, label: As in `Site`.
-        recurred: If false, the replay was clean, and the site is that of the check that failed.
+        recurred: False if the replay was clean, and None if memory did not suffice for it. The site
+            is then that of the check that failed.
         replicas: Those that were hit, unless all were.
         optimizer: The one that trains the culprit or is trained by it, if any.
         reading: The tensor's statistics: `size`, `entries`, `nans` and `infinities`.
@@ -43,7 +44,7 @@ class Finding:
     culprit: str
     tensor: str
     label: str
-    recurred: bool = True
+    recurred: bool | None = True
     replicas: Sequence[int] = ()
     optimizer: str | None = None
     reading: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -136,8 +137,8 @@ class Replay:
         return next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
 
 
-def unconfirmed(refused: Refused, replicas: int) -> Finding:
-    """All that is known of a fault that did not recur."""
+def as_refused(refused: Refused, replicas: int) -> Finding:
+    """All that is known of a fault without a replay that shows it."""
     hit = refused.replicas if len(refused.replicas) < replicas else ()
     return Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)
 

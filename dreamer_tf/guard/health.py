@@ -12,6 +12,7 @@ from dreamer_tf.guard.config import GuardConfig
 
 PATIENCE = 50  # Updates for which a norm must stay too high.
 _STEADY = 1.5  # A median that grows faster than this from one stretch to the next is not trusted.
+_DRIFT = 1000  # Nor is one this far above the run's first norm, however slowly it got there.
 _HISTORY = 1000
 
 Levels = dict[str, float]  # A typical gradient norm for each optimiser.
@@ -31,14 +32,13 @@ class Health:
             maxlen=max(_HISTORY, config.snapshot_every)
         )
         self.levels: Levels = {}
+        self._first: Levels = {}
         self._largest_reward = 0.0
         self._too_high = dict.fromkeys(optimizers, 0)  # Updates in a row.
 
     def note_rewards(self, rewards: np.ndarray) -> None:
         """Large rewards rightly make large gradients, and may appear at any time."""
-        largest = float(np.abs(rewards).max())
-        if math.isfinite(largest):
-            self._largest_reward = max(self._largest_reward, largest)
+        self._largest_reward = max(self._largest_reward, float(np.abs(rewards).max()))
 
     def limits(self) -> np.ndarray:
         """float32, for each optimiser."""
@@ -58,6 +58,7 @@ class Health:
         self.history.append([update, norms, scales])
         for name, norm in zip(self.optimizers, norms, strict=True):
             if accepted and norm is not None:
+                self._first.setdefault(name, norm)
                 self.levels.setdefault(name, norm)
                 too_high = norm > self._threshold(name)
                 self._too_high[name] = self._too_high[name] + 1 if too_high else 0
@@ -73,14 +74,13 @@ class Health:
         """Whether the stretch with the medians `after` shows no sign of a growth that had begun."""
         for name in self.optimizers:
             earlier, later = before.get(name, 0), after.get(name, math.inf)
-            if later > _STEADY * self._usual(earlier) or max(earlier, later) > self._threshold(
-                name
-            ):
+            ceiling = min(self._threshold(name), _DRIFT * self._usual(self._first.get(name, 0)))
+            if later > _STEADY * self._usual(earlier) or max(earlier, later) > ceiling:
                 return False
         return True
 
     def start_from(self, levels: Levels) -> None:
-        """After a rollback, or with no levels for a model that was reset."""
+        """After a rollback."""
         self.levels = dict(levels)
         self._too_high = dict.fromkeys(self.optimizers, 0)
 
@@ -88,6 +88,7 @@ class Health:
         return {
             "history": list(self.history),
             "levels": dict(self.levels),
+            "first": dict(self._first),
             "largest_reward": self._largest_reward,
             "too_high": dict(self._too_high),
         }
@@ -96,6 +97,7 @@ class Health:
         self.history.clear()
         self.history.extend(state["history"])
         self.levels, self._largest_reward = dict(state["levels"]), state["largest_reward"]
+        self._first = dict(state["first"])
         self._too_high = {name: state["too_high"][name] for name in self.optimizers}
 
     def _usual(self, level: float) -> float:

@@ -1,18 +1,20 @@
 """Trains through a learner, and answers its faults: skip, then roll back, then stop."""
 
+import contextlib
 import dataclasses
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault, Unrecoverable
 from dreamer_tf.guard import advice
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.diagnosis import Finding, Replay, unconfirmed
+from dreamer_tf.guard.diagnosis import Finding, Replay, as_refused
 from dreamer_tf.guard.health import Health, Levels
 from dreamer_tf.guard.incidents import Incidents
 from dreamer_tf.guard.learner import Learner
@@ -20,7 +22,7 @@ from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.snapshots import Snapshots
 
 _SKIP_WINDOW = 1000  # Updates.
-_REFILL = 20  # Snapshot intervals without a fault, after which the rollbacks are restored.
+_REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +53,12 @@ class _Ledger:
     rolled_back_to: int = -1
     skips_in_a_row: int = 0
     recent_skips: list[int] = dataclasses.field(default_factory=list)  # Their updates.
-    clean_updates: int = 0  # Since the last fault.
+    clean_updates: int = 0  # Lone skips do not end the count, or they could prevent all snapshots.
     candidate_levels: Levels | None = None
 
 
 class Guard:
-    """A healthy run only ever gets snapshots from it.
-
-    Attributes:
-        health: The loop tells it the rewards that it trains on.
-    """
+    """A healthy run only ever gets snapshots from it."""
 
     def __init__(self, learner: Learner, config: GuardConfig, setting: Setting) -> None:
         self.learner, self._config, self._setting = learner, config, setting
@@ -81,8 +79,14 @@ class Guard:
         if self._on:
             self._snapshots.start(self.learner.state(), self.health.levels)
 
-    def update(self, batch: Mapping[str, np.ndarray], step: int) -> dict[str, Any]:
-        """Trains on one batch. Returns its metrics, or none if it was refused."""
+    def update(
+        self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
+    ) -> dict[str, Any]:
+        """Trains on one batch. Returns its metrics, or none if it was refused.
+
+        Args:
+            rewards: Those of the batch, on which the healthy size of a gradient depends.
+        """
         learner, ledger = self.learner, self._ledger
         if not self._on:
             return learner.update(batch)
@@ -92,6 +96,7 @@ class Guard:
             self.health.record(learner.updates, learner.vitals, accepted=False)
             self.recover(refused, step)
             return {}
+        self.health.note_rewards(rewards)
         self.health.record(learner.updates, learner.vitals, accepted=True)
         ledger.skips_in_a_row, self._last_headline = 0, ""
         ledger.clean_updates += 1
@@ -112,7 +117,6 @@ class Guard:
                 f"Stopped at step {step}. {refused} Without {spell('check_numerics')} off, the "
                 "run would name the cause and recover."
             )
-        self._snapshots.discard_candidate()
         state = self.learner.state()
         finding, sizes, healthy_sizes = self._diagnose(refused, state)
         action, done = self._intervene(refused, finding)
@@ -125,7 +129,8 @@ class Guard:
             "advice": advice.suggestion(finding, float16, spell),
         }
         facts = {"step": step, "update": self.learner.updates, "action": action}
-        self._incidents.log(facts | {"kind": finding.kind, "culprit": finding.culprit})
+        with self._if_there_is_room():
+            self._incidents.log(facts | {"kind": finding.kind, "culprit": finding.culprit})
         opening = f"Fault at step {step}, update {self.learner.updates}: {words['headline']}."
         if action == "skip" and words["headline"] == self._last_headline:
             self._setting.warn(f"{opening} {done}")
@@ -143,8 +148,9 @@ class Guard:
             "headline": words["headline"],
         }
         lines = [opening, f"Found: {words['evidence']}", f"Done: {done}", f"Try: {words['advice']}"]
-        if folder := self._incidents.add(report, replay):
-            lines.append(f"Replay: {self._setting.diagnose} {shlex.quote(str(folder))}")
+        with self._if_there_is_room():
+            if folder := self._incidents.add(report, replay):
+                lines.append(f"Replay: {self._setting.diagnose} {shlex.quote(str(folder))}")
         message = "\n  ".join(lines)
         if action == "stop":
             raise Unrecoverable(message)
@@ -168,6 +174,14 @@ class Guard:
         self._ledger = _Ledger(**state["ledger"])
         self.health.restore(state["health"])
 
+    @contextlib.contextmanager
+    def _if_there_is_room(self) -> Iterator[None]:
+        """A record that cannot be written must not hide the fault, nor hinder recovery."""
+        try:
+            yield
+        except OSError as error:
+            self._setting.warn(f"Cannot record the incident: {error}.")
+
     def _take_snapshot(self) -> None:
         ledger, interval = self._ledger, self._config.snapshot_every
         levels, before = self.health.medians(interval), ledger.candidate_levels
@@ -184,18 +198,23 @@ class Guard:
     ) -> tuple[Finding, dict[str, float], dict[str, float]]:
         """The finding, and the size of every tensor: now and, in a divergence, when healthy."""
         learner, healthy_sizes = self.learner, {}
-        replay = Replay(learner, refused.program, refused.inputs)
-        if replay.diverged and (healthy := self._snapshots.newest_healthy()):
-            learner.roll_back(healthy["learner"])
-            healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
-            learner.restore(state)
-        finding = replay.finding(healthy_sizes) or unconfirmed(refused, learner.replicas.count)
+        unconfirmed = as_refused(refused, learner.replicas.count)
+        try:
+            replay = Replay(learner, refused.program, refused.inputs)
+            if replay.diverged and (healthy := self._snapshots.newest_healthy()):
+                try:
+                    learner.roll_back(healthy["learner"])
+                    healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
+                finally:
+                    learner.restore(state)
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            return dataclasses.replace(unconfirmed, recurred=None), {}, {}
+        finding = replay.finding(healthy_sizes) or unconfirmed
         return finding, replay.sizes, healthy_sizes
 
     def _intervene(self, refused: Refused, finding: Finding) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `stop` or `abandon`, and a sentence that says so."""
         config, ledger, now = self._config, self._ledger, self.learner.updates
-        ledger.clean_updates, ledger.candidate_levels = 0, None
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
         # Another batch cannot mend stored numbers, nor a growth that has lasted.
         hopeless = finding.kind == "state" or (
@@ -206,12 +225,15 @@ class Guard:
             or ledger.skips_in_a_row >= config.max_skips
             or len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
         ):
+            if any(now - u < config.snapshot_every for u in ledger.recent_skips):
+                self._end_clean_stretch()
             ledger.skips += 1
             ledger.skips_in_a_row += 1
             ledger.recent_skips.append(now)
             what = "Skipped the batch" if refused.program is self.learner else "Sent no action"
             return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
 
+        self._end_clean_stretch()
         may_roll_back = ledger.rollbacks_spent < config.max_rollbacks
         if may_roll_back:
             self._snapshots.distrust(ledger.rolled_back_to)
@@ -235,6 +257,10 @@ class Guard:
             f"Rolled back to the weights of update {target}, with new random numbers "
             f"(rollback {ledger.rollbacks_spent} of {config.max_rollbacks})."
         )
+
+    def _end_clean_stretch(self) -> None:
+        self._ledger.clean_updates, self._ledger.candidate_levels = 0, None
+        self._snapshots.discard_candidate()
 
     def _background(self, sizes: Mapping[str, float]) -> dict[str, Any]:
         """The rest of a report."""

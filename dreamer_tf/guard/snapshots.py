@@ -23,8 +23,13 @@ class Snapshots:
         """Drops what is later than the state that a run starts from, which is healthy if alone."""
         self._directory.mkdir(parents=True, exist_ok=True)
         storage.remove_unfinished(self._directory)
+        now = learner_state["updates"]
         for path in (*self._paths(_HEALTHY), *self._paths(_CANDIDATE)):
-            if int(path.stem) > learner_state["updates"]:
+            update = int(path.stem)
+            if not now and update and path.suffix == _HEALTHY:
+                kept = path.replace(path.with_suffix(".orphan"))
+                self._warn(f"Training starts anew. Weights of the earlier run are kept in {kept}.")
+            elif update > now or not now:  # An earlier start may have had other weights.
                 path.unlink()
         if not self._paths(_HEALTHY):
             self._write(_HEALTHY, learner_state, levels)

@@ -9,6 +9,7 @@ import pytest
 from dreamer_tf import cli
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
+from dreamer_tf.guard.health import Health
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from tests.agents.test_training import before_update, learner_state, run, saved
@@ -95,6 +96,16 @@ def test_rewards_scaled_by_1e4_raise_no_alarm(tmp_path, precision):
     run(tmp_path, lamp={"pay": 1e4}, precision=precision, **flags)
     assert last_counts(tmp_path) == {}
     assert (read_metrics(tmp_path)[2]["overflows"] > 0) == (precision == 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protected", [True, False])
+def test_a_large_reward_that_appears_late_raises_no_alarm(tmp_path, monkeypatch, protected):
+    if not protected:
+        monkeypatch.setattr(Health, "note_rewards", lambda *_: None)
+    flags = {"batch_size": 16, "train_steps": 60, "steps": 20, "max_rollbacks": 9}
+    run(tmp_path, lamp={"pay": 1e7, "pay_from": 10}, **flags)
+    assert (last_counts(tmp_path) == {}) == protected
 
 
 @pytest.mark.slow

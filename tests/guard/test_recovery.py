@@ -31,7 +31,7 @@ class Regression:
         ]
 
     def update(self, step, batch):
-        errors = self.modules[0](batch["x"]) - batch["reward"]
+        errors = self.modules[0](tf.where(batch["x"] < 0, np.nan, batch["x"])) - batch["reward"]
         terms = {
             "fit": step.mean(tf.square(errors), True),
             "root": step.mean(tf.sqrt(batch["slack"] + errors - tf.stop_gradient(errors)), True),
@@ -60,8 +60,7 @@ class Run:
         values = {"x": x, "reward": reward, "slack": slack}
         batch = {key: np.full((4, 1), value, np.float32) for key, value in values.items()}
         for _ in range(updates):
-            self.guard.health.note_rewards(batch["reward"])
-            metrics = self.guard.update(batch, step=10 * self.learner.updates)
+            metrics = self.guard.update(batch, 10 * self.learner.updates, batch["reward"])
         return metrics
 
     @property
@@ -88,7 +87,7 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
     assert run.warnings == [
         "Fault at step 50, update 6: the loss term fit is not finite.\n"
         "  Found: fit broke first. Its one entry is infinite. What went in reaches 9.95e+29 "
-        "(the output of head).\n"
+        "(the output of head). Huge values began in the batch's x.\n"
         "  Done: Skipped the batch (1 of 3 in a row).\n"
         "  Try: What went in was already huge. Lower --model_lr, or scale the environment's "
         "observations and rewards down.\n"
@@ -109,6 +108,7 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
     ("precision", "batch", "kind", "culprit", "advice"),
     [
         ("32", {"reward": np.nan}, "data", "batch", "replay data are bad"),
+        ("32", {"x": -1}, "forward", "head", "on the way to head, outside any module"),
         ("32", {"slack": -1}, "forward", "root", "check the arithmetic of root"),
         ("32", {"slack": 0}, "backward", "root", "no finite slope"),
         ("32", {"x": 1e7}, "divergence", "batch", "observations and rewards down"),
@@ -194,6 +194,44 @@ def test_a_rollback_goes_to_before_the_growth_began(tmp_path):
     assert run.log == [run.log[0] | {"action": "rollback", "kind": "divergence"}]
     assert update > 300
     assert run.weights in (weights[80], weights[100])
+
+
+def test_slow_growth_is_not_called_healthy_for_ever(tmp_path):
+    run = Run(tmp_path, max_skips=1)
+    first = run.train()["model_grad_norm"]
+    run.train(reward=1e30)  # Which, being refused, must not raise the threshold.
+    while run.actions == ["skip"]:
+        run.train(x=1.009**run.learner.updates)
+    assert run.actions == ["skip", "rollback"]
+    assert run.guard.health.levels["model"] < 1000 * first
+
+
+def test_lone_skips_do_not_prevent_snapshots(tmp_path):
+    run = Run(tmp_path, max_skip_rate=1)
+    for _ in range(5):
+        run.train(25), run.train(x=np.nan)
+    run.train(3, x=np.nan)
+    assert "Rolled back to the weights of update 103" in run.warnings[-1]
+
+
+def test_a_new_start_uses_no_snapshot_of_an_earlier_one_and_deletes_no_trained_one(tmp_path):
+    Run(tmp_path).train(40)
+    (tmp_path / "healthy/000000000.npz").write_bytes(b"of another model")
+    run = Run(tmp_path, max_skips=0)
+    first = run.weights
+    run.train(), run.train(x=np.nan)
+    assert run.weights == first
+    assert f"kept in {tmp_path}/healthy/000000020.orphan" in run.warnings[0]
+
+
+def test_a_fault_is_handled_without_memory_to_replay_it_or_room_to_record_it(tmp_path, monkeypatch):
+    run = Run(tmp_path, max_incidents=1)
+    monkeypatch.setattr(run.learner, "probe", lambda inputs: tf.ones([2**30, 2**28]))
+    (tmp_path / "incidents").touch()
+    run.train(x=np.nan)
+    assert "Cannot record the incident" in run.warnings[0]
+    assert "The replay ran out of memory" in run.warnings[-1]
+    assert run.guard.counts()["skips"] == 1
 
 
 def test_a_short_spike_is_no_divergence(tmp_path):
