@@ -8,20 +8,27 @@ TENSORFLOW = ">=2.22,<2.23"
 setup(
     name="dreamer-tf",
     version="0.1.0",
-    description="Dreamer on TensorFlow 2 and Keras 3: never trains on a NaN",
+    description="Dreamer and softlearning on TensorFlow 2 and Keras 3: never trains on a NaN",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11,<3.13",  # dm-control needs labmaze, which has no wheel for 3.13.
-    packages=[*find_packages(include=["dreamer_tf*"]), "dreamer_tf.configs.v1"],
+    packages=[*find_packages(include=["dreamer_tf*", "softlearning_tf*"]), "dreamer_tf.configs.v1"],
     package_dir={"dreamer_tf.configs.v1": "configs/v1"},
     package_data={"dreamer_tf.configs.v1": ["*.yaml"]},
-    entry_points={"console_scripts": ["dreamer = dreamer_tf.cli:main"]},
+    entry_points={
+        "console_scripts": [
+            "dreamer = dreamer_tf.cli:main",
+            "softlearning = softlearning_tf.cli:main",
+        ]
+    },
     install_requires=[
         "absl-py>=2.5,<3",
         "dm-control>=1.0.54,<1.1",
         "filelock>=4.7,<5",
-        "gymnasium>=1.4,<2",
+        "gymnasium[classic-control,mujoco]>=1.4,<2",
+        "imageio-ffmpeg>=0.8,<1",
+        "imageio>=2.39,<3",
         "keras>=3.16,<4",
         "matplotlib>=3.11,<4",
         "mujoco>=4.2,<5",
@@ -39,6 +46,7 @@ setup(
     ],
     extras_require={
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}; sys_platform == 'linux'"],
+        "ray": ["ray[tune]>=2.61,<3"],
         "dev": [
             "hypothesis>=6.177,<7",
             "import-linter>=2.18,<3",

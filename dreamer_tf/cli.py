@@ -1,14 +1,12 @@
 """The `dreamer` command. Help and bad flags are answered before TensorFlow is imported."""
 
-import errno
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.errors import Interrupted, RunError, UsageError
+from dreamer_tf.errors import UsageError, exit_status
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
@@ -30,23 +28,14 @@ usage: dreamer diagnose DIR/incidents/NAME"""
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    try:
-        if words[:1] == ["diagnose"]:
-            _diagnose(words[1:])
-        elif config := read_config(words):
-            _train(config)
-        return 0
-    except KeyboardInterrupt:  # During start-up, or pressed twice.
-        failure: RunError = Interrupted(signal.SIGINT)
-    except RunError as error:
-        failure = error
-    except OSError as error:
-        advice = " Make room, and run the same command to resume."
-        failure = RunError(
-            f"{error}.{advice if error.errno in (errno.ENOSPC, errno.EDQUOT) else ''}"
-        )
-    print(failure, file=sys.stderr)
-    return failure.exit_code
+    return exit_status(lambda: _run(words))
+
+
+def _run(words: Sequence[str]) -> None:
+    if words[:1] == ["diagnose"]:
+        _diagnose(words[1:])
+    elif config := read_config(words):
+        _train(config)
 
 
 def read_config(arguments: Sequence[str]) -> DreamerConfig | None:

@@ -1,8 +1,10 @@
 """Failures that a command reports in plain words, each with its exit status."""
 
 import difflib
+import errno
 import signal
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 
 
 class RunError(Exception):
@@ -34,9 +36,28 @@ class SimulatorError(RunError):
 class Interrupted(RunError):
     """A signal asked the run to stop. The status is the shell's: 128 plus the signal's number."""
 
-    def __init__(self, received: signal.Signals) -> None:
-        super().__init__(f"Stopped by {received.name}. Run the same command to resume.")
+    def __init__(
+        self, received: signal.Signals, advice: str = "Run the same command to resume."
+    ) -> None:
+        super().__init__(f"Stopped by {received.name}. {advice}")
+        self.received = received
         self.exit_code = 128 + received
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    """Runs `command`. A failure that needs no traceback is printed, and decides the status."""
+    try:
+        command()
+        return 0
+    except KeyboardInterrupt:  # During start-up, or pressed twice.
+        failure: RunError = Interrupted(signal.SIGINT, "Nothing more was saved.")
+    except RunError as error:
+        failure = error
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        failure = RunError(f"{error}.{' Make room, then resume.' if full else ''}")
+    print(failure, file=sys.stderr)
+    return failure.exit_code
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

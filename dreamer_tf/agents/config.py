@@ -8,7 +8,7 @@ import pydantic
 
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
-from dreamer_tf.settings.schema import Count, Positive, Size
+from dreamer_tf.settings.schema import Count, Positive, Precision, Size
 
 
 class LoopConfig(GuardConfig):
@@ -35,7 +35,7 @@ class LoopConfig(GuardConfig):
     """Log a GIF of the model's predictions."""
     gpu_growth: bool = True
     """Take GPU memory as needed, instead of all at once."""
-    precision: Literal["16", "bf16", "32"] | None = None
+    precision: Precision | None = None
     """Loss-scaled float16, bfloat16 or float32. Unset: 16 on a GPU, 32 on a CPU."""
     devices: str = "all"
     """Those that share each batch: all (every GPU, or else the CPU), cpu, or a list such as 0,1 for
@@ -68,11 +68,6 @@ class LoopConfig(GuardConfig):
         if value == "":
             raise ValueError("it should name a folder")
         return Path(os.path.expanduser(value)) if isinstance(value, str | Path) else value
-
-    @pydantic.field_validator("precision", mode="before")
-    @classmethod
-    def _number_as_name(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, int) else value
 
     @pydantic.field_validator("devices")
     @classmethod

@@ -29,7 +29,6 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
-_PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
 
 
 def train(
@@ -49,7 +48,7 @@ def train(
         replicas = _replicas(config, device)
         copies = f" × {replicas.count} replicas" if replicas.count > 1 else ""
         console.say(
-            f"Device {device.name}{copies}, precision {_PRECISION_NAMES[precision]}, "
+            f"Device {device.name}{copies}, precision {runtime.PRECISION_NAMES[precision]}, "
             f"renderer {task.renderer or 'none'}."
         )
         if device.problem:

@@ -1,5 +1,6 @@
 """The DeepMind Control Suite as a Gymnasium environment. Choose a renderer before importing it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -19,18 +20,34 @@ def tasks() -> dict[str, tuple[str, str]]:
 
 
 class ControlSuite(gym.Env[Any, np.ndarray]):
-    """One task, observed through its state. `render` draws a 64×64 frame on demand.
+    """One task, observed through its state. `render` draws a frame on demand.
 
     Args:
         seed: Fixes what the suite draws once, such as the `lqr` systems. `reset` seeds episodes.
+        options: The task's keyword arguments.
+        view: Replaces `height`, `width` (64) and `camera_id` (0; quadruped: 2).
     """
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     render_mode = "rgb_array"
 
-    def __init__(self, domain: str, task: str, seed: int) -> None:
-        self._env = suite.load(domain, task, task_kwargs={"random": seed})
-        self._camera = 2 if domain == "quadruped" else 0
+    def __init__(
+        self,
+        domain: str,
+        task: str,
+        seed: int,
+        options: Mapping[str, Any] | None = None,
+        view: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._env = suite.load(domain, task, task_kwargs={"random": seed, **(options or {})})
+        camera = 2 if domain == "quadruped" else 0
+        self._view = {
+            "height": _IMAGE_SIDE,
+            "width": _IMAGE_SIDE,
+            "camera_id": camera,
+            **(view or {}),
+        }
+        rate = round(1 / self._env.control_timestep())
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": rate}
         self.observation_space = gym.spaces.Dict(
             {
                 key: gym.spaces.Box(-np.inf, np.inf, spec.shape, np.float32)
@@ -58,7 +75,7 @@ class ControlSuite(gym.Env[Any, np.ndarray]):
         return _as_float32(result.observation), float(result.reward), terminated, truncated, info
 
     def render(self) -> Any:
-        return self._env.physics.render(_IMAGE_SIDE, _IMAGE_SIDE, camera_id=self._camera)
+        return self._env.physics.render(**self._view)
 
     def close(self) -> None:
         self._env.physics.free()  # OSMesa throws at exit unless its context has been freed.

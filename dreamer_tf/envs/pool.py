@@ -39,6 +39,8 @@ class Outcome(NamedTuple):
     reward: float
     discount: float
     is_last: bool
+    is_terminal: bool
+    info: Mapping[str, Any]
 
 
 class EnvironmentPool:
@@ -83,11 +85,12 @@ class EnvironmentPool:
                 stack.callback(worker.close)
                 self._workers.append(worker)
                 worker.send("open")
-            (observations, space), *_ = [
+            (observations, space, self.metadata), *_ = [
                 worker.receive(self._check_stop) for worker in self._workers
             ]
             self.close = stack.pop_all().close
         self.observation_shapes = {key: part.shape for key, part in observations.items()}
+        self.observation_dtypes = {key: part.dtype.name for key, part in observations.items()}
         discrete = isinstance(space, gym.spaces.Discrete)
         self.actions = Actions(int(space.n) if discrete else math.prod(space.shape), discrete)
 
@@ -124,11 +127,14 @@ class EnvironmentPool:
                     terminated or truncated,
                 )
                 outcomes[index] = Outcome(
-                    self._copied(index, observation), reward, discount, is_last
+                    self._copied(index, observation), reward, discount, is_last, terminated, info
                 )
                 if is_last:
                     self._faults_in_a_row[index] = 0
         return outcomes
+
+    def render(self, index: int) -> np.ndarray:
+        return self._ask("render", {index: None})[index]
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         for index, argument in arguments.items():

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 
 from dreamer_tf import signals
-from dreamer_tf.errors import SimulatorError
+from dreamer_tf.errors import SimulatorError, UsageError
 
 Opener = Callable[[], gym.Env[Any, Any]]
-Reply = tuple[Any, str | None]  # A result, or a traceback.
+Reply = tuple[Any, str | UsageError | None]  # A result, or a traceback, or a refusal.
 
 _CLOSING_SECONDS = 5
 
@@ -63,11 +63,16 @@ class _Host:
         try:
             if request == "open":
                 self._env = self._opener()
-                return (self._env.observation_space, self._env.action_space), None
+                env = self._env
+                return (env.observation_space, env.action_space, env.metadata), None
             assert self._env is not None
             if request == "reset":
                 return self._env.reset(seed=arguments[0]), None
+            if request == "render":
+                return self._env.render(), None
             return self._env.step(*arguments), None
+        except UsageError as error:
+            return None, error
         except Exception as error:
             # By name, since importing dm_control would choose a renderer.
             if self._env and any(kind.__name__ == "PhysicsError" for kind in type(error).__mro__):
@@ -81,6 +86,8 @@ class _Host:
 
 def _unpack(name: str, reply: Reply) -> Any:
     result, failure = reply
+    if isinstance(failure, UsageError):
+        raise failure
     if failure:
         raise SimulatorError(f"The {name} crashed:\n{failure.rstrip()}")
     return result

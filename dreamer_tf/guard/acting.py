@@ -33,13 +33,18 @@ class PolicyRunner:
     """Carries a policy's state from step to step, for `batch_size` environments."""
 
     def __init__(
-        self, policy: Policy, batch_size: int, name: str = "policy", mode: Mode = "guard"
+        self,
+        policy: Policy,
+        batch_size: int,
+        name: str = "policy",
+        mode: Mode = "guard",
+        eager: bool = False,
     ) -> None:
         self.name = name
         self._policy, self._mode = policy, mode
         self._state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
-        self._compiled = tf.function(self._trace_action, autograph=False)
+        self._compiled = program.compiled(self._trace_action, eager=eager)
         self.probe = Probe(self._trace_taps)
 
     def __call__(

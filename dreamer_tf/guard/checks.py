@@ -129,14 +129,8 @@ class Taps(Flags):
         self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]
     ) -> Iterator[None]:
         self._excused = optimizer.loss_scale.can_shrink()
-        self._scale = scale = optimizer.loss_scale.factor()
-        # Each term's slope apart from the others', since a module receives only their sum.
-        outputs = [tap.values for tap in self.taps if tap.site.tensor == "output"]
-        for name, term in terms.items():
-            site = Site(name, "gradient", f"the gradient of the loss term {name}")
-            for slope in tf.gradients(term, outputs, scale, stop_gradients=outputs):
-                if slope is not None:
-                    self.taps.append(Tap(site, slope, optimizer, True, scale, hint=True))
+        self._scale = optimizer.loss_scale.factor()
+        self._add_hints(optimizer, terms)
         self._optimizer = optimizer
         yield
         self._optimizer = None
@@ -145,6 +139,15 @@ class Taps(Flags):
         for name, gradient in reversed(list(gradients.items())):
             site = Site(name.partition("/")[0], "gradient", f"the gradient of {name}")
             self.taps.append(Tap(site, gradient, self._optimizer, self._excused))
+
+    def _add_hints(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> None:
+        """Each term's slope apart from the others', since a module receives only their sum."""
+        outputs = [tap.values for tap in self.taps if tap.site.tensor == "output"]
+        for name, term in terms.items():
+            site = Site(name, "gradient", f"the gradient of the loss term {name}")
+            for slope in tf.gradients(term, outputs, self._scale, stop_gradients=outputs):
+                if slope is not None:
+                    self.taps.append(Tap(site, slope, optimizer, True, self._scale, hint=True))
 
     def _with_gradient_taps(self, site: Site, values: Any) -> Any:
         def record(gradient: tf.Tensor) -> tf.Tensor:
@@ -171,10 +174,13 @@ class Strict(Taps):
                 f"<<{'|'.join(tap.site)}>>",  # See `program.refusal`.
             )
             for tap in self.taps
-            if _is_float(tap.values) and not tap.hint
+            if _is_float(tap.values)
         ]
         with tf.control_dependencies(checked):
             return tf.identity(super().flags())
+
+    def _add_hints(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> None:
+        """Only a diagnosis reads them."""
 
 
 def _is_float(value: Any) -> bool:

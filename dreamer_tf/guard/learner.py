@@ -1,5 +1,6 @@
 """Compiles an agent's update and runs it, refusing any that is not finite."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -38,6 +39,7 @@ class Learner:
 
     Args:
         xla: Whether XLA pays, as it does on a GPU. Replicas and the mode `strict` rule it out.
+        eager: Whether to run updates line by line, for a debugger.
         replicas: Those in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
 
@@ -55,6 +57,7 @@ class Learner:
         *,
         mode: Mode = "guard",
         xla: bool = False,
+        eager: bool = False,
         replicas: Replicas | None = None,
         noise: Callable[[tf.Tensor, Shard], Noise] = Noise,
     ) -> None:
@@ -68,7 +71,7 @@ class Learner:
         self._sites: list[Site] = []
         self._metric_names: list[str] = []
         xla = xla and mode != "strict" and self.replicas.count == 1
-        self.compiled = tf.function(self._trace_update, autograph=False, jit_compile=xla)
+        self.compiled = program.compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
 
     def update(
@@ -189,6 +192,7 @@ class Learner:
         for name, values in batch.items():
             checks.require_finite(Site("batch", "data", f"the batch's {name}"), values)
         by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
-        step = Step(self._noise(key, shard), checks, shard, by_optimizer)
-        with reporting_to(checks):
+        tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
+        step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)
+        with reporting_to(checks), tape or contextlib.nullcontext():
             return step, self.agent.update(step, dict(batch))

@@ -1,7 +1,7 @@
 """What updates and policies have in common: they can be refused, and then be run again."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -39,6 +39,13 @@ class Refused(NumericalFault):
         problem = "has diverged" if site.tensor == "norm" else "is not finite"
         super().__init__(f"Refused the {program.name}: {site.label} {problem}.")
         self.program, self.site, self.replicas, self.inputs = program, site, replicas, inputs
+
+
+def compiled(trace: Callable[..., Any], *, xla: bool = False, eager: bool = False) -> Any:
+    """`trace` as a function of arrays."""
+    if eager:
+        return lambda *arrays: trace(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
+    return tf.function(trace, autograph=False, jit_compile=xla)
 
 
 def refusal(

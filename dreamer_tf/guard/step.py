@@ -16,6 +16,7 @@ class Step:
 
     Args:
         limits: The largest gradient norm that is no fault, by optimiser.
+        tape: Records an update that runs eagerly.
 
     Attributes:
         noise: The update's only source of random numbers.
@@ -23,19 +24,26 @@ class Step:
     """
 
     def __init__(
-        self, noise: Noise, checks: Checks, shard: Shard, limits: Mapping[Optimizer, tf.Tensor]
+        self,
+        noise: Noise,
+        checks: Checks,
+        shard: Shard,
+        limits: Mapping[Optimizer, tf.Tensor],
+        tape: tf.GradientTape | None = None,
     ) -> None:
         self.noise = noise
         self.proposals: dict[Optimizer, Proposal] = {}
-        self._checks, self._shard, self._limits = checks, shard, limits
+        self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
 
-    def mean(self, values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    def mean(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
         """The mean over the whole batch of `values` where `mask` is true; 0 if it never is.
 
         `mask` is broadcast to `values`. Every replica gets the same number, so what follows need
         not be linear. The gradient is that of the replica's own rows.
         """
+        if mask is True and self._shard.is_whole:
+            return tf.reduce_mean(values)
         mask = tf.broadcast_to(mask, tf.shape(values))
         count = tf.maximum(self._shard.total(tf.reduce_sum(tf.cast(mask, tf.float32))), 1.0)
         share = tf.reduce_sum(tf.where(mask, values, 0.0)) / count
@@ -53,7 +61,7 @@ class Step:
             [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
         )
         with checks.differentiating(optimizer, terms):
-            proposal = self.proposals[optimizer] = optimizer.propose(loss, self._shard)
+            proposal = self.proposals[optimizer] = optimizer.propose(loss, self._shard, self._tape)
             checks.weight_gradients(proposal.gradients)
             checks.require(
                 Site(name, "gradient", f"the gradient of the {name} optimiser"),

@@ -30,6 +30,22 @@ class ClippedTanh(tfp.bijectors.Bijector):
         return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))  # ln(1 - tanh² x), without the 1 - 1.
 
 
+class Normal:
+    """A diagonal Gaussian with `loc` and `scale` of shape `[N, A]`."""
+
+    def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
+        self.loc, self.scale = loc, scale
+
+    def median(self) -> tf.Tensor:
+        return self.loc
+
+    def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        """Reparameterised samples `[N, A]`, and their log-probabilities `[N]`."""
+        draws = noise.normal(tf.shape(self.loc))
+        log_probs = -0.5 * (tf.square(draws) + math.log(2 * math.pi)) - tf.math.log(self.scale)
+        return self.loc + self.scale * draws, tf.reduce_sum(log_probs, axis=-1)
+
+
 class TanhNormal:
     """tanh of a diagonal Gaussian with `loc` and `scale` of shape `[N, A]`."""
 
@@ -40,6 +56,15 @@ class TanhNormal:
     def sample(self, noise: Noise) -> tf.Tensor:
         """Reparameterised actions `[N, A]`."""
         return self._squash.forward(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
+
+    def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        """Also their log-probabilities `[N]`, from before the tanh, so that gradients live on."""
+        raw, log_prob = Normal(self.loc, self.scale).sample_with_log_prob(noise)
+        stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
+        return self._squash.forward(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
+
+    def median(self) -> tf.Tensor:
+        return self._squash.forward(self.loc)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         """`[N]`, for actions from elsewhere. Finite at exactly ±1."""

@@ -1,7 +1,7 @@
 """Matrix products and convolutions, chosen by the hardware's features.
 
-Each computes what its stock TensorFlow counterpart does. Convolutions have stride 2, no padding
-and channels last.
+Each computes what its stock TensorFlow counterpart does. Convolutions have channels last and,
+unless they say otherwise, stride 2 and no padding.
 """
 
 import functools
@@ -53,6 +53,12 @@ def matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
     """`[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
     return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
+
+
+def convolve_padded(images: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
+    """`[N, H, W, I]` and filters `[K, K, I, O]` to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`."""
+    kernel = functools.partial(tf.nn.conv2d, strides=stride, padding="SAME")
+    return _accumulated_in_float32(kernel)(images, filters)
 
 
 @_accumulated_in_float32

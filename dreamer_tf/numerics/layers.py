@@ -5,16 +5,25 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.numerics import kernels
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "elu": kernels.elu,
+    "linear": keras.activations.linear,
+    "tanh": tf.tanh,
     "relu": tf.nn.relu,
     "swish": tf.nn.silu,
     "leaky_relu": functools.partial(tf.nn.leaky_relu, alpha=0.2),
 }
+
+
+def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
+    """A layer's name, and Keras' default kernel initialiser with a seed of its own."""
+    initializer = keras.initializers.GlorotUniform(seed=int(rng.integers(2**31)))
+    return {"name": name, "kernel_initializer": initializer}
 
 
 class Dense(keras.layers.Dense):
@@ -57,6 +66,19 @@ class Downsample(keras.layers.Conv2D):
     def call(self, images: tf.Tensor) -> tf.Tensor:
         product = kernels.convolve(images, tf.convert_to_tensor(self.kernel))
         return self.activation(kernels.add_bias(product, tf.convert_to_tensor(self.bias)))
+
+
+class PaddedConvolution(keras.layers.Conv2D):
+    """A convolution that divides height and width by its stride, rounding up."""
+
+    def __init__(self, filters: int, kernel_size: int, stride: int, **kwargs: Any) -> None:
+        super().__init__(filters, kernel_size, stride, "same", "channels_last", **kwargs)
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        product = kernels.convolve_padded(
+            images, tf.convert_to_tensor(self.kernel), self.strides[0]
+        )
+        return kernels.add_bias(product, tf.convert_to_tensor(self.bias))
 
 
 class Upsample(keras.layers.Conv2DTranspose):

@@ -60,6 +60,7 @@ class Optimizer:
         clip: The largest global norm; 0 turns clipping off.
         decay: Before each step, weights are multiplied by 1 - `decay`, if `decay_pattern` is found
             in `<name>/<weight's name>`.
+        bounds: The lowest and the highest value that a step may give a weight.
         float16: Whether the networks compute in float16, so that the loss must be scaled.
     """
 
@@ -72,12 +73,13 @@ class Optimizer:
         clip: float = 0.0,
         decay: float = 0.0,
         decay_pattern: str = ".*",
+        bounds: tuple[float, float] | None = None,
         float16: bool = False,
     ) -> None:
         self.name = name
         self.weights = dict(weights)
         self.loss_scale = LossScale(dynamic=float16)
-        self._learning_rate, self._clip = learning_rate, clip
+        self._learning_rate, self._clip, self._bounds = learning_rate, clip, bounds
         self._retained = [
             1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in weights
         ]
@@ -87,11 +89,21 @@ class Optimizer:
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def propose(self, loss: tf.Tensor, shard: Shard = WHOLE) -> Proposal:
-        """Differentiates the float32 scalar `loss`, inside a `tf.function`. Changes nothing."""
+    def propose(
+        self, loss: tf.Tensor, shard: Shard = WHOLE, tape: tf.GradientTape | None = None
+    ) -> Proposal:
+        """Differentiates the float32 scalar `loss`. Changes nothing.
+
+        Args:
+            tape: Outside a `tf.function`, a persistent one that is recording.
+        """
         variables = [weight.value for weight in self.weights.values()]
         scale = self.loss_scale.factor()
-        scaled = tf.gradients(loss, variables, grad_ys=scale, unconnected_gradients="zero")
+        if tape is None:
+            scaled = tf.gradients(loss, variables, scale, unconnected_gradients="zero")
+        else:
+            with tape.stop_recording():
+                scaled = tape.gradient(loss, variables, scale, unconnected_gradients="zero")
         gradient = _flatten(scaled) / scale if self.loss_scale.dynamic else _flatten(scaled)
         clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
         finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
@@ -102,6 +114,7 @@ class Optimizer:
             decayed = _flatten(
                 v * share for v, share in zip(variables, self._retained, strict=True)
             )
+        after = tf.clip_by_value(decayed - step, *self._bounds) if self._bounds else decayed - step
         fits = finite if self.loss_scale.dynamic else None
         return Proposal(
             gradients={key: g / scale for key, g in zip(self.weights, scaled, strict=True)},
@@ -109,7 +122,7 @@ class Optimizer:
             scale=scale,
             gradient_finite=finite,
             weights_before=before,
-            weights=select(fits, decayed - step, before),
+            weights=select(fits, after, before),
             moments=[select(fits, *pair) for pair in zip(moments, old_moments, strict=True)],
             count=select(fits, count + 1, count),
         )

@@ -13,6 +13,7 @@ from dreamer_tf import hardware
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.devices import parse_devices
 
+PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
 _KERAS_POLICIES = {"16": "mixed_float16", "bf16": "mixed_bfloat16", "32": "float32"}
 
 
@@ -45,6 +46,13 @@ def configure_environment() -> None:
         # TensorFlow enables oneDNN only on recent processors. Without it, convolutions take
         # nearly three times as long.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def import_tensorflow() -> None:
+    """Without the lines that it prints. No device is opened."""
+    configure_environment()
+    with _quiet_stderr():
+        import tensorflow  # noqa: F401
 
 
 def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "all") -> Device:
@@ -92,6 +100,13 @@ def set_precision(precision: str) -> None:
     import keras
 
     keras.config.set_dtype_policy(_KERAS_POLICIES[precision])
+
+
+def is_float16() -> bool:
+    """Whether layers that are created now compute in float16, so that losses must be scaled."""
+    import keras
+
+    return bool(keras.config.dtype_policy().compute_dtype == "float16")
 
 
 def why_no_gpu(built_with_cuda: bool) -> str:

@@ -15,6 +15,23 @@ from dreamer_tf.settings.files import read_text
 VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
 
 
+@contextlib.contextmanager
+def locked(path: Path, flag: str) -> Iterator[None]:
+    """Creates the folder that `flag` chose, and keeps others out while this process lives."""
+    lock = filelock.FileLock(path / ".lock")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"Another trainer is running in {path}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {flag} {path}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
     """Paths within a run folder. Reading needs no lock."""
 
@@ -29,21 +46,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Creates the folder and keeps other trainers out. The lock ends with its process."""
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(f"Another trainer is running in {self.path}.") from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to --logdir {self.path}: {error.strerror}.") from None
-        try:
+        """Creates the folder, keeps other trainers out, and clears what a killed one has left."""
+        with locked(self.path, "--logdir"):
             for directory in (self.path, self.episodes, self.checkpoints):
                 storage.remove_unfinished(directory)
             yield
-        finally:
-            lock.release()
 
     def saved_settings(self) -> dict[str, Any]:
         """The settings of the last start; empty if there was none."""

@@ -90,14 +90,14 @@ class CommandLine:
                 path = Path(os.path.expanduser(value)).resolve()
                 if path in open_files:
                     raise UsageError(f"The flag file {value} includes itself.")
-                yield from self._joined(_flag_file_arguments(path), (*open_files, path))
+                yield from self._joined(flag_file_arguments(path), (*open_files, path))
             elif self._flags[name].boolean and value.lower() not in _BOOLEANS:
                 raise UsageError(f"--{name} cannot be {value!r}: it should be True or False.")
             else:
                 yield f"--{name}={value}"
 
 
-def _flag_file_arguments(path: Path) -> list[str]:
+def flag_file_arguments(path: Path) -> list[str]:
     """Reads absl's format, and also flags as they are pasted from a shell command."""
     arguments = []
     for line in read_text(path).splitlines():

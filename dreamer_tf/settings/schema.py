@@ -2,7 +2,7 @@
 
 import decimal
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -36,6 +36,18 @@ Positive = Annotated[Amount, pydantic.Field(gt=0)]
 Share = Annotated[Amount, pydantic.Field(le=1)]
 
 
+Precision = Annotated[
+    Literal["16", "bf16", "32"],
+    pydantic.BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),
+]
+
+
+def reason_of(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors as a clause, such as `it should be a valid integer`."""
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return reason.partition(", unable to parse string as a")[0]
+
+
 class Settings(pydantic.BaseModel):
     """Immutable, validated settings. Each field is a flag, and its docstring is the flag's help."""
 
@@ -53,12 +65,10 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
-        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        reason = reason_of(error)
         if not error["loc"]:
             return f"{reason}."
         name = error["loc"][0]
         if name not in cls.model_fields:
             return f"Unknown setting {name}.{suggestion(str(name), cls.model_fields)}"
-        reason = reason.removesuffix(", unable to parse string as an integer")
-        reason = reason.removesuffix(", unable to parse string as a number")
         return f"--{name} cannot be {values[name]!r}: {reason}."

@@ -1,6 +1,5 @@
 """Dreamer's update: learn a world model from replay, then behaviour from its imagination."""
 
-import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
@@ -13,6 +12,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 
@@ -142,7 +142,7 @@ class Dreamer:
             clip=self.config.grad_clip,
             decay=self.config.weight_decay,
             decay_pattern=self.config.weight_decay_pattern,
-            float16=keras.config.dtype_policy().compute_dtype == "float16",
+            float16=runtime.is_float16(),
         )
 
 

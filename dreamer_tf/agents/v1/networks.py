@@ -5,7 +5,6 @@ distribution is float32, since values can pass float16's 65504.
 """
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,15 +13,9 @@ import tensorflow as tf
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.guard.watched import Watched
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal
-from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample
+from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, seeded
 
 IMAGE_SHAPE = (64, 64, 3)
-
-
-def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
-    """A layer's name, and Keras' default kernel initialiser with a seed of its own."""
-    initializer = keras.initializers.GlorotUniform(seed=int(rng.integers(2**31)))
-    return {"name": name, "kernel_initializer": initializer}
 
 
 class Encoder(Watched):

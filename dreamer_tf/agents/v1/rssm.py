@@ -8,10 +8,9 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v1.networks import seeded
 from dreamer_tf.guard.watched import Watched, watch
 from dreamer_tf.numerics.kernels import elu
-from dreamer_tf.numerics.layers import GRU, Dense
+from dreamer_tf.numerics.layers import GRU, Dense, seeded
 from dreamer_tf.numerics.noise import Noise
 
 

@@ -1,0 +1,233 @@
+"""Runs the jobs of a sweep on Ray Tune. All nodes must see the sweep's folder."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import math
+import os
+import signal
+import site
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from dreamer_tf import signals
+from dreamer_tf.errors import Interrupted, RunError, UsageError
+from dreamer_tf.runs import storage, sweeps
+from dreamer_tf.runs.console import Console
+
+_STOP = ".stop"  # A file that asks the jobs to save and end. It holds the signal's number.
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_DEDUP_LOGS": "0",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """What a local Ray offers. Ray detects what is None."""
+
+    cpus: int | None = None
+    gpus: int | None = None
+    resources: Mapping[str, float] | None = None
+    temp_dir: str | None = None
+    dashboard: bool = False
+
+
+@contextlib.contextmanager
+def started(totals: Totals) -> Iterator[None]:
+    """A Ray of our own, which stays on loopback and contacts nobody."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this means loopback.
+    ray = _import_ray()
+    if totals.dashboard and not importlib.util.find_spec("aiohttp_cors"):
+        raise UsageError("--include-dashboard needs pip install 'ray[default]'.")
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file in its home, Ray asks three clouds' metadata services where it runs,
+        # even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        changes = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+        with mock.patch.dict(os.environ, changes), signals.hidden_from_children():
+            ray.init(
+                address="local",
+                num_cpus=totals.cpus,
+                num_gpus=totals.gpus,
+                resources=totals.resources,
+                include_dashboard=totals.dashboard,
+                logging_level=logging.ERROR,
+                _temp_dir=totals.temp_dir and os.path.abspath(os.path.expanduser(totals.temp_dir)),
+            )
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    """The cluster at `RAY_ADDRESS`, or else the one that runs on this node."""
+    ray = _import_ray()
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)
+    except ConnectionError:
+        raise UsageError(
+            "Found no Ray cluster. Start one with `ray start --head`, or set RAY_ADDRESS."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def run(
+    jobs: Mapping[str, sweeps.Job],
+    rules: sweeps.Rules,
+    resources: Mapping[str, float],
+    folder: Path,
+    wait_for_nodes: bool,
+) -> None:
+    """Raises a summary of the failures, if there are any.
+
+    Args:
+        resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
+        wait_for_nodes: Whether the cluster may yet grow to offer them.
+    """
+    from ray import tune
+
+    console, names = Console(), list(jobs)
+    bundles = [{"CPU": resources[f"{x}cpu"], "GPU": resources[f"{x}gpu"]} for x in ("", "extra_")]
+    _require_room(bundles, console.warn if wait_for_nodes else None)
+    (folder / _STOP).unlink(missing_ok=True)
+    worker = _Worker(list(jobs.values()), folder / _STOP, rules.fail_fast, resources["cpu"])
+    failures: dict[str, RunError] = {}
+
+    with signals.deferred() as check_stop:
+
+        class Watcher(tune.Callback):
+            def on_step_begin(self, **_: Any) -> None:
+                try:
+                    check_stop()
+                except Interrupted as stop:
+                    worker.ask_to_stop(stop.received)
+
+            def on_trial_result(self, trial: Any, result: Mapping[str, Any], **_: Any) -> None:
+                name = names[trial.config["job"]]
+                if "exit_code" in result:
+                    failures[name] = RunError(result["line"])
+                    failures[name].exit_code = result["exit_code"]
+                    console.warn(f"The trial {name} failed. {result['line']}")
+                else:
+                    console.say(f"[{name}] {result['line']}")
+
+            def on_trial_recover(self, trial: Any, **_: Any) -> None:
+                console.warn(f"The trial {names[trial.config['job']]} failed, and is retried.")
+
+            def on_trial_error(self, trial: Any, **_: Any) -> None:
+                name = names[trial.config["job"]]
+                failures[name] = RunError(trial.get_error())
+                console.warn(f"The trial {name} failed. {failures[name]}")
+                if rules.fail_fast:
+                    worker.ask_to_stop(signal.SIGTERM)
+
+        def trainable(config: Mapping[str, int]) -> None:
+            worker.run(config["job"])
+
+        groups = tune.PlacementGroupFactory(
+            [bundles[0], *filter(lambda b: any(b.values()), bundles[1:])]
+        )
+        tune.Tuner(
+            tune.with_resources(trainable, groups),
+            param_space={"job": tune.grid_search(list(range(len(jobs))))},
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=str(folder),
+                failure_config=tune.FailureConfig(0 if rules.fail_fast else rules.retries),
+                callbacks=[Watcher()],
+                verbose=0,
+            ),
+        ).fit()
+        (folder / _STOP).unlink(missing_ok=True)
+        try:
+            check_stop()
+        except Interrupted as stop:
+            advice = "To go on, add --restore auto and the same --exp-name."
+            raise Interrupted(stop.received, advice) from None
+    sweeps.raise_summary(failures, len(jobs))
+
+
+class _Worker:
+    """Is sent to Ray's processes, with what they must know of this one."""
+
+    def __init__(self, jobs: list[sweeps.Job], stop: Path, fail_fast: bool, cpus: float) -> None:
+        from ray import cloudpickle
+
+        # As bytes, since a user's module can be imported only once `sys.path` is set.
+        self._jobs = [cloudpickle.dumps(job) for job in jobs]
+        self._stop, self._fail_fast, self._next_look = stop, fail_fast, 0.0
+        self._path, self._cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
+        self._environment = {
+            "HOME": str(Path.home()),
+            "TF_NUM_INTEROP_THREADS": str(math.ceil(cpus) or 1),
+        }
+
+    def ask_to_stop(self, number: signal.Signals) -> None:
+        if not self._stop.exists():
+            with storage.atomic(self._stop) as file:
+                file.write(b"%d" % number)
+
+    def run(self, index: int) -> None:
+        import ray
+        from ray import cloudpickle, tune
+
+        os.environ.update(self._environment)
+        sys.path += [entry for entry in self._path if entry not in sys.path]
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(self._cwd)
+        link = sweeps.Link(
+            lambda line: tune.report({"line": line}),
+            self._check_stop,
+            ray.util.get_node_ip_address(),
+        )
+        try:
+            self._check_stop()
+            cloudpickle.loads(self._jobs[index])(link)
+        except Interrupted:
+            return
+        except sweeps.NOT_RETRIED as error:  # Tune would retry it if it were raised.
+            if self._fail_fast:
+                self.ask_to_stop(signal.SIGTERM)
+            tune.report({"line": str(error), "exit_code": error.exit_code})
+
+    def _check_stop(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 1
+            with contextlib.suppress(FileNotFoundError):
+                raise Interrupted(signal.Signals(int(self._stop.read_bytes())))
+
+
+def _require_room(bundles: list[dict[str, float]], warn: Callable[[str], None] | None) -> None:
+    """Tune would wait for ever."""
+    import ray
+
+    offered = ray.cluster_resources()
+    for kind in ("CPU", "GPU"):
+        if (wanted := sum(bundle[kind] for bundle in bundles)) > offered.get(kind, 0):
+            problem = f"A trial asks for {wanted:g} {kind}s, but Ray has {offered.get(kind, 0):g}."
+            if warn is None:
+                raise UsageError(f"{problem} Lower --trial-{kind.lower()}s.")
+            warn(f"{problem} The trials wait for more nodes.")
+
+
+def _import_ray() -> Any:
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    return ray

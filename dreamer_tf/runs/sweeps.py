@@ -1,0 +1,82 @@
+"""Runs several jobs, each of which resumes from its own folder when it is called again."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Mapping
+
+from dreamer_tf import signals
+from dreamer_tf.errors import Interrupted, NumericalFault, RunError, UsageError
+from dreamer_tf.runs.console import Console
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """A job's connection to the sweep.
+
+    Attributes:
+        report: Takes a line of progress.
+        check_stop: Raises `Interrupted` once the sweep has been asked to stop.
+    """
+
+    report: Callable[[str], None]
+    check_stop: Callable[[], None]
+    node_ip: str = "127.0.0.1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """`retries` of a job that fails; with `fail_fast`, none, and the other jobs end too."""
+
+    retries: int
+    fail_fast: bool
+
+
+Job = Callable[[Link], None]
+
+# A second try would meet the same numbers, or the same flags.
+NOT_RETRIED = (NumericalFault, UsageError, Interrupted)
+
+
+def run_in_turn(jobs: Mapping[str, Job], rules: Rules) -> None:
+    """In this process. Raises the failure of a lone job, or a summary of those of several."""
+    console, failures = Console(), {}
+    with signals.deferred() as check_stop:
+        for name, job in jobs.items():
+            console.say(f"Trial {name}")
+            try:
+                _with_retries(job, Link(console.say, check_stop), rules, console)
+            except Exception as error:
+                if len(jobs) == 1 or rules.fail_fast or isinstance(error, Interrupted):
+                    raise
+                failures[name] = as_run_error(error)
+                console.warn(f"The trial {name} failed. {failures[name]}")
+    raise_summary(failures, len(jobs))
+
+
+def _with_retries(job: Job, link: Link, rules: Rules, console: Console) -> None:
+    retries = 0 if rules.fail_fast else rules.retries
+    for attempt in range(1, retries + 1):
+        try:
+            return job(link)
+        except (*NOT_RETRIED, OSError):
+            raise
+        except Exception as error:
+            reason = str(as_run_error(error)).splitlines()
+            console.warn(
+                f"Retry {attempt} of {retries}, after: {reason[-1 - reason[-1].startswith('  ')]}"
+            )
+    return job(link)
+
+
+def as_run_error(error: BaseException) -> RunError:
+    if isinstance(error, RunError):
+        return error
+    return RunError("".join(traceback.format_exception(error)).rstrip())
+
+
+def raise_summary(failures: Mapping[str, RunError], total: int) -> None:
+    """With the exit status of the first failure."""
+    if failures:
+        summary = RunError(f"{len(failures)} of {total} trials failed: {', '.join(failures)}.")
+        summary.exit_code = next(iter(failures.values())).exit_code
+        raise summary

@@ -1,0 +1,5 @@
+import sys
+
+from softlearning_tf.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""SAC and SQL, with their environments, loop and commands."""

@@ -1,0 +1,178 @@
+"""The networks that SAC and SQL share: a Gaussian policy, critics, and their slow copies."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf import seeds
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.distributions import Normal, TanhNormal
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.algorithms.config import NetworkConfig, PolicyConfig, Variant
+from softlearning_tf.parts.networks import MLP, ConvEncoder, Observations, as_float, flattened
+
+
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    """The shape and dtype of each observation, and the size of an action."""
+
+    shapes: Mapping[str, Sequence[int]]
+    dtypes: Mapping[str, str]
+    action_size: int
+
+    @classmethod
+    def of(cls, env: EnvironmentPool) -> "Spaces":
+        return cls(env.observation_shapes, env.observation_dtypes, env.actions.size)
+
+
+def part_of(batch: Tensors, prefix: str) -> Observations:
+    return {k.removeprefix(prefix): v for k, v in batch.items() if k.startswith(prefix)}
+
+
+class Features:
+    """Joins observations into `[N, size]`, in the order of their keys. Images may be encoded."""
+
+    def __init__(
+        self, owner: str, config: NetworkConfig, spaces: Spaces, rng: np.random.Generator
+    ) -> None:
+        self.keys = tuple(sorted(config.observation_keys or spaces.shapes))
+        convnets = {key: part.config for key, part in (config.preprocessors or {}).items() if part}
+        for key in (*self.keys, *convnets):
+            if key not in spaces.shapes:
+                raise UsageError(
+                    f"{owner} asks for the observation {key}, but there are only "
+                    f"{', '.join(spaces.shapes)}.{suggestion(key, spaces.shapes)}"
+                )
+            if key in convnets and len(spaces.shapes[key]) != 3:
+                raise UsageError(f"The convnet of {owner} needs an image, which {key} is not.")
+        self.encoders: dict[str, ConvEncoder] = {}
+        for key in (key for key in self.keys if key in convnets):
+            net = convnets[key]
+            self.encoders[key] = ConvEncoder(
+                f"{owner}_encoder{len(self.encoders) or ''}",
+                list(zip(net.conv_filters, net.conv_kernel_sizes, net.conv_strides, strict=True)),
+                net.normalization_type,
+                net.downsampling_type == "pool",
+                rng,
+            )
+        blank = {key: tf.zeros([1, *spaces.shapes[key]], spaces.dtypes[key]) for key in self.keys}
+        self.size = self(blank).shape[1]
+
+    def __call__(self, observations: Observations) -> tf.Tensor:
+        parts = (self.encoders.get(key, as_float)(observations[key]) for key in self.keys)
+        return tf.concat([flattened(part) for part in parts], axis=1)
+
+
+class _Network:
+    """Features, then an MLP that may take further inputs."""
+
+    def __init__(
+        self,
+        name: str,
+        config: NetworkConfig,
+        spaces: Spaces,
+        rng: np.random.Generator,
+        extra_inputs: int,
+        outputs: int,
+    ) -> None:
+        self.features = Features(name, config, spaces, rng)
+        sizes = [self.features.size + extra_inputs, *config.hidden_layer_sizes, outputs]
+        self.head = MLP(name, sizes, rng, config.activation, config.output_activation)
+        self.modules: list[Watched] = [*self.features.encoders.values(), self.head]
+
+
+class GaussianPolicy(_Network):
+    def __init__(self, config: PolicyConfig, spaces: Spaces, rng: np.random.Generator) -> None:
+        super().__init__("policy", config, spaces, rng, 0, 2 * spaces.action_size)
+        self._family = TanhNormal if config.squash else Normal
+
+    def __call__(self, observations: Observations, repeat: int = 1) -> TanhNormal | Normal:
+        """With `repeat` rows for each observation, next to each other."""
+        loc, spread = tf.split(_repeated(self.head(self.features(observations)), repeat), 2, axis=1)
+        return self._family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
+
+
+class Critic(_Network):
+    def __init__(
+        self, name: str, config: NetworkConfig, spaces: Spaces, rng: np.random.Generator
+    ) -> None:
+        super().__init__(name, config, spaces, rng, spaces.action_size, 1)
+
+    def __call__(
+        self, observations: Observations, actions: tf.Tensor, repeat: int = 1
+    ) -> tf.Tensor:
+        """Values `[N]` of actions `[N, A]`, of which `repeat` in a row share an observation."""
+        features = _repeated(self.features(observations), repeat)
+        return tf.squeeze(self.head(tf.concat([features, actions], axis=1)), axis=1)
+
+
+class ActorCritic:
+    """Made in the current Keras precision. The targets start as copies of the critics."""
+
+    def __init__(self, variant: Variant, spaces: Spaces) -> None:
+        rng = seeds.generator(variant.run_params.seed, "weights")
+        names, config = [f"Q_{i}" for i in range(variant.critics)], variant.Q_params.config
+        self.policy = GaussianPolicy(variant.policy_params.config, spaces, rng)
+        self.critics = [Critic(name, config, spaces, rng) for name in names]
+        self.targets = [Critic(f"{name}_target", config, spaces, rng) for name in names]
+        critics = [module for critic in self.critics for module in critic.modules]
+        targets = [module for target in self.targets for module in target.modules]
+        self.modules = [*self.policy.modules, *critics, *targets]
+        self._pairs = list(
+            zip(weights_of(targets).values(), weights_of(critics).values(), strict=True)
+        )
+        self.reset_targets()
+
+        rates, float16 = variant.algorithm_params.config, runtime.is_float16()
+        # Adam treats each weight on its own, so one optimiser for all critics equals one for each.
+        self.critic_optimizer = Optimizer("Q", weights_of(critics), rates.Q_lr, float16=float16)
+        self.policy_optimizer = Optimizer(
+            "policy", weights_of(self.policy.modules), rates.policy_lr, float16=float16
+        )
+
+    def reset_targets(self) -> None:
+        for target, source in self._pairs:
+            target.assign(source)
+
+    def move_targets(self, step: Step, tau: tf.Tensor) -> None:
+        """Stages θ̄ ← τθ + (1 - τ)θ̄, with the critics' new weights. Exact for τ of 0 and 1."""
+        with step.staged():
+            for target, source in self._pairs:
+                step.assign(target, tau * source.value + (1 - tau) * target.value)
+
+
+class Acting:
+    """A `GaussianPolicy` as the guard's `Policy`. It needs no state."""
+
+    def __init__(self, policy: GaussianPolicy, deterministic: bool) -> None:
+        self.inputs = policy.features.keys
+        self._policy, self._deterministic = policy, deterministic
+
+    def initial_state(self, batch_size: int) -> tf.Tensor:
+        return tf.zeros([batch_size, 0])
+
+    def __call__(
+        self, observation: Observations, state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        choices = self._policy(observation)
+        return choices.median() if self._deterministic else choices.sample_with_log_prob(noise)[
+            0
+        ], state
+
+
+def lowest(values: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.reduce_min(tf.stack(values), axis=0)
+
+
+def _repeated(rows: tf.Tensor, times: int) -> tf.Tensor:
+    if times == 1:
+        return rows
+    return tf.reshape(tf.tile(rows, [1, times]), [-1, rows.shape[1]])

@@ -1,0 +1,1 @@
+"""From an example and its flags to trials, their folders and their results."""

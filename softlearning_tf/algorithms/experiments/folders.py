@@ -1,0 +1,61 @@
+"""The checkpoint folders of a trial, and the JSON files beside them."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage
+from dreamer_tf.settings.files import read_text
+
+VERSION = 1  # Of experiment.json and trial.json, and with them of the layout and the results.
+PARAMS = "params.json"
+RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
+
+_CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_text(path))
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise UsageError(f"{path} should hold a JSON object.")
+    return document
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    document = read_json(path)
+    storage.require_version(path, document.get("version", 0), VERSION)
+    return document
+
+
+def write_json(path: Path, document: Mapping[str, Any]) -> None:
+    """In the form of the original's `params.json`. What is no JSON value is shown as text."""
+    with storage.atomic(path) as file:
+        file.write(json.dumps(document, indent=2, sort_keys=True, default=repr).encode() + b"\n")
+
+
+def checkpoints_in(trial: Path) -> list[Path]:
+    """The finished ones, oldest first."""
+    matches = ((_CHECKPOINT.fullmatch(p.parent.name), p.parent) for p in trial.glob(f"*/{RECORD}"))
+    found = sorted((int(m[1]), int(m[2] or 0), path) for m, path in matches if m)
+    return [path for *_, path in found]
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Ours, or the original's."""
+    return (folder / RECORD).is_file() or (folder / "policy.index").is_file()
+
+
+def variant_of(checkpoint: Path) -> dict[str, Any]:
+    """Ours hold a copy of `params.json`; the original's have it in their parent."""
+    if not is_checkpoint(checkpoint):
+        inside = checkpoints_in(checkpoint)
+        hint = f" Did you mean {inside[-1]}?" if inside else ""
+        raise UsageError(f"{checkpoint} is not a checkpoint folder.{hint}")
+    own = checkpoint / PARAMS
+    return read_json(own if own.is_file() else checkpoint.resolve().parent / PARAMS)

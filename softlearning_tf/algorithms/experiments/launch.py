@@ -1,0 +1,70 @@
+"""Runs an experiment's trials: on Ray Tune if there are several, and otherwise here."""
+
+import argparse
+import importlib.util
+import json
+import os
+from collections.abc import Callable
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import sweeps
+from dreamer_tf.runs.folder import locked
+from softlearning_tf.algorithms.experiments import folders
+from softlearning_tf.algorithms.experiments.plan import RECORD, Plan
+
+
+def describe(plan: Plan, args: argparse.Namespace) -> str:
+    """For a dry run."""
+    settings = {
+        "folder": str(plan.folder),
+        "num_samples": args.num_samples,
+        "max_failures": args.max_failures,
+        "resources_per_trial": _resources_per_trial(args),
+        "variant": plan.spec,
+    }
+    text = json.dumps(settings, indent=2, sort_keys=True, default=lambda _: "<sampled>")
+    return f"{text}\nNumber of trials: {len(plan.trials)}"
+
+
+def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> None:
+    has_ray = importlib.util.find_spec("ray") is not None
+    cluster, debug = args.mode == "cluster", args.mode == "debug"
+    if not has_ray and (cluster or plan.trials[0].upload):
+        needs = "run_example_cluster" if cluster else "--upload-dir"
+        raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
+    if args.server_port:
+        say("--server-port has no effect, since Ray Tune no longer has a server.")
+    rules = sweeps.Rules(0 if debug else args.max_failures, args.fail_fast or debug)
+    jobs = {trial.name: trial for trial in plan.trials}
+    if len(jobs) < len(plan.trials):
+        jobs = {trial.folder.name: trial for trial in plan.trials}
+    on_ray = cluster or (has_ray and len(jobs) > 1 and not debug)
+    if len(jobs) > 1 and not has_ray:
+        say("Ray is not installed, so the trials run one after another.")
+    resources = _resources_per_trial(args)
+
+    with locked(plan.folder, "--local-dir"):
+        folders.write_json(plan.folder / RECORD, plan.record)
+        say(f"Experiment {plan.folder}")
+        if not on_ray:
+            sweeps.run_in_turn(jobs, rules)
+            return
+        from dreamer_tf.runs import ray_tune
+
+        totals = ray_tune.Totals(
+            args.cpus, args.gpus, args.resources, args.temp_dir, args.include_dashboard
+        )
+        with ray_tune.joined() if cluster else ray_tune.started(totals):
+            ray_tune.run(jobs, rules, resources, plan.folder, wait_for_nodes=cluster)
+
+
+def _resources_per_trial(args: argparse.Namespace) -> dict[str, float]:
+    resources = {"cpu": args.cpus or os.cpu_count() or 1, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
+    for key, value in args.resources_per_trial.items():
+        if key not in resources:
+            raise UsageError(
+                f"--resources-per-trial has the keys {', '.join(resources)}, not {key}."
+            )
+        resources[key] = value
+    flags = {key: getattr(args, f"trial_{key}s") for key in resources}
+    return resources | {key: value for key, value in flags.items() if value is not None}

@@ -1,0 +1,191 @@
+"""Turns an example and its flags into trials. Writes nothing."""
+
+import argparse
+import dataclasses
+import datetime
+import glob
+import json
+import math
+import os
+import re
+import secrets
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf import seeds
+from dreamer_tf.errors import UsageError
+from softlearning_tf.algorithms.config import RunParams, Variant
+from softlearning_tf.algorithms.experiments import folders, search
+from softlearning_tf.algorithms.experiments.trial import Trial
+from softlearning_tf.algorithms.runner import ExperimentRunner
+from softlearning_tf.algorithms.simulators import check_name
+
+RECORD = "experiment.json"
+_ALGORITHM = ("algorithm_params", "config")
+_RUN_FLAGS = (
+    "checkpoint_frequency",
+    "checkpoint_at_end",
+    "checkpoint_replay_pool",
+    "run_eagerly",
+    "precision",
+    "check_numerics",
+)
+_STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
+_NAME_BYTES = 130
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """An experiment.
+
+    Attributes:
+        spec: The variant, with its open values.
+        record: What `experiment.json` holds, from which `--restore auto` plans the same trials.
+    """
+
+    folder: Path
+    spec: search.Spec
+    trials: list[Trial]
+    record: Mapping[str, Any]
+
+
+def make_plan(
+    example_name: str,
+    example: types.ModuleType,
+    args: argparse.Namespace,
+    say: Callable[[str], None],
+) -> Plan:
+    trainable = example.get_trainable_class(args)
+    typed = isinstance(trainable, type) and issubclass(trainable, ExperimentRunner)
+    spec = _with_flags(example.get_variant_spec(args), args, typed)
+    folder, record = _place(args)
+    restore, seed = None, args.seed
+    if args.restore not in (None, "auto"):
+        restore = Path(os.path.expanduser(args.restore)).absolute()
+        stored = folders.variant_of(restore).get("run_params", {}).get("seed")
+        seed = stored if seed is None else seed
+    seed_was_set = any(key == ("run_params", "seed") for key, _ in (*args.set, *args.grid))
+
+    trials: list[Trial] = []
+    for sample in range(args.num_samples):
+        for point, chosen in search.grid_points(spec):
+            variant = search.resolved(point, seeds.integer(record["entropy"], "trial", len(trials)))
+            run = variant["run_params"]
+            if seed is not None and not seed_was_set:
+                run["seed"] = seed + sample
+            elif isinstance(point["run_params"].get("seed"), int):
+                run["seed"] += sample  # Or the repeats would be copies.
+            if args.restore == "auto":
+                run["checkpoint_replay_pool"] = run["checkpoint_at_end"] = True
+                run["checkpoint_frequency"] = run.get("checkpoint_frequency") or 1
+            if typed:
+                _validate(variant, say)
+            identifier = f"{record['id'][:5]}_{len(trials):05d}"
+            name = _trial_name(args.trial_name_template, identifier, variant)
+            label = _folder_name(f"{name}_{len(trials)}_{_tags(chosen, run.get('seed'))}")
+            trial_folder = folder / f"{label}_{record['date']}"
+            upload = None
+            if args.upload_dir and args.mode != "debug":
+                upload = "/".join([args.upload_dir.rstrip("/"), *trial_folder.parts[-5:]])
+            trials.append(
+                Trial(
+                    name,
+                    identifier,
+                    record["id"],
+                    trial_folder,
+                    variant,
+                    trainable,
+                    example_name,
+                    restore,
+                    upload,
+                )
+            )
+    names = [trial.folder.name for trial in trials]
+    if (known := record.setdefault("trials", names)) != names[: len(known)]:
+        raise UsageError(
+            f"These flags make other trials than those in {folder}. Give that experiment's seeds "
+            "and grids, or another --exp-name."
+        )
+    return Plan(folder, spec, trials, {**record, "trials": names})
+
+
+def _with_flags(spec: search.Spec, args: argparse.Namespace, typed: bool) -> search.Spec:
+    """`typed` variants are validated later, which is when a new key of theirs is judged."""
+    if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
+        raise UsageError("get_variant_spec should return a dictionary with run_params.")
+    values: dict[search.Key, Any] = {
+        ("run_params", name): getattr(args, name) for name in _RUN_FLAGS
+    }
+    values[(*_ALGORITHM, "video_save_frequency")] = args.video_save_frequency
+    if args.total_steps:
+        values[(*_ALGORITHM, "total_steps")] = args.total_steps
+        values[(*_ALGORITHM, "n_epochs")] = search.sample_from(_epochs_for_total)
+    spec = {**spec, "restore": args.restore}
+    for key, value in values.items():
+        if value is not None:
+            spec = search.assigned(spec, key, value)
+    for key, value in (*args.set, *((key, search.grid_search(v)) for key, v in args.grid)):
+        # The two open levels of a variant ignore what they do not know.
+        is_open = key[0] not in Variant.model_fields or (
+            key[0] == "run_params" and len(key) > 1 and key[1] not in RunParams.model_fields
+        )
+        spec = search.assigned(spec, key, value, may_add=typed and not is_open)
+    return spec
+
+
+def _epochs_for_total(spec: Any) -> int:
+    config = spec["algorithm_params"]["config"]
+    return math.ceil(
+        search.count_of(config["total_steps"]) / search.count_of(config.get("epoch_length", 1000))
+    )
+
+
+def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
+    environments = Variant.from_values(variant).environment_params
+    for config in filter(None, (environments.training, environments.evaluation)):
+        check_name(config, say)
+
+
+def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """The experiment's folder and record: new ones, unless `--restore auto` finds its own."""
+    root = Path(os.path.expanduser(args.local_dir)).absolute()
+    if args.mode == "debug":
+        root /= "debug"
+    root = root.joinpath(*(_folder_name(part) for part in (args.universe, args.domain, args.task)))
+    now = datetime.datetime.now()
+    stamp = f"{now:%Y-%m-%dT%H-%M-%S}"
+    if args.restore == "auto":
+        if not args.exp_name:
+            raise UsageError(
+                "--restore auto needs an --exp-name, by which it finds the experiment."
+            )
+        pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
+        if found := sorted(root.glob(pattern)):
+            return found[-1].parent, folders.read_versioned(found[-1])
+    return root / f"{stamp}-{_folder_name(args.exp_name or stamp)}", {
+        "version": folders.VERSION,
+        "id": secrets.token_hex(16),
+        "entropy": secrets.randbits(32) if args.seed is None else args.seed,
+        "date": f"{now:%Y-%m-%d_%H-%M-%S}",
+    }
+
+
+def _trial_name(template: str, identifier: str, variant: Mapping[str, Any]) -> str:
+    try:
+        return template.format(trial=types.SimpleNamespace(trial_id=identifier, config=variant))
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"--trial-name-template cannot be filled in: {error!r}.") from None
+
+
+def _tags(chosen: Mapping[search.Key, Any], seed: Any) -> str:
+    values = {str(key[-1]): value for key, value in chosen.items()} | {"seed": seed}
+    texts = {k: v if isinstance(v, str) else json.dumps(v, default=repr) for k, v in values.items()}
+    return ",".join(f"{key}={text.replace(' ', '')}" for key, text in sorted(texts.items()))
+
+
+def _folder_name(text: str) -> str:
+    """One level of a path, which no user's text can leave."""
+    name = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", text)
+    return name.encode()[:_NAME_BYTES].decode(errors="ignore")

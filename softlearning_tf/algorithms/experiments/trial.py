@@ -1,0 +1,212 @@
+"""Runs one trial in its folder, in this process, with or without Ray around it."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import os
+import shlex
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import Interrupted, RunError, SimulatorError, Unrecoverable, UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import locked
+from dreamer_tf.runs.sweeps import Link
+from softlearning_tf.algorithms import examples
+from softlearning_tf.algorithms.experiments import folders
+from softlearning_tf.algorithms.experiments.results import Results
+from softlearning_tf.algorithms.runner import ExperimentRunner, Surroundings
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Call it to train. It goes on from the newest checkpoint in `folder`, or else from `restore`.
+
+    Attributes:
+        trainable: A class with the methods of `ExperimentRunner`, or a function of the variant and
+            a reporter.
+        example: The module that it came from, which may register environments.
+        upload: A URI to which the folder is copied after each checkpoint.
+    """
+
+    name: str
+    identifier: str
+    experiment_id: str
+    folder: Path
+    variant: Mapping[str, Any]
+    trainable: Any
+    example: str
+    restore: Path | None = None
+    upload: str | None = None
+
+    def __call__(self, link: Link) -> None:
+        examples.load(self.example)
+        with locked(self.folder, "--local-dir"), contextlib.ExitStack() as stack:
+            _Attempt(self, link, stack).run()
+
+
+class _Attempt:
+    def __init__(self, trial: Trial, link: Link, stack: contextlib.ExitStack) -> None:
+        self._trial, self._link, self._stack = trial, link, stack
+        self._console = stack.enter_context(contextlib.closing(Console()))
+        self._surroundings = Surroundings(trial.folder, self._console, link.check_stop)
+        self._settings = trial.variant["run_params"]
+        self._iteration, self._seconds = 0, 0.0
+        self._iterations_here, self._seconds_here = 0, 0.0
+
+    def run(self) -> None:
+        trial = self._trial
+        if not isinstance(trial.trainable, type):
+            self._open_results()
+            trial.trainable(trial.variant, self._reporter)
+            self._upload()
+            return
+        runner = self._restored_runner()
+        if self._surroundings.finished:
+            self._console.say("It had already finished. Raise --total-steps to go on.")
+            return
+        self._open_results()
+        try:
+            self._train(runner)
+        except Interrupted as stop:
+            advice = f"To go on, add --restore {shlex.quote(str(self._save(runner, stop=True)))}"
+            raise Interrupted(stop.received, advice) from None
+        except (Unrecoverable, SimulatorError, BrokenPipeError) as error:
+            checkpoint = self._save(runner, stop=True)
+            if isinstance(error, RunError):
+                raise type(error)(f"{error}\n  Saved: {checkpoint}") from None
+            raise
+
+    def _train(self, runner: Any) -> None:
+        every, done = self._settings.get("checkpoint_frequency"), False
+        while not done:
+            self._link.check_stop()
+            row = runner.step()
+            self._record(row)
+            done = bool(row.get("done"))
+            if (every and self._iteration % every == 0) or (
+                done and self._settings.get("checkpoint_at_end")
+            ):
+                checkpoint = self._save(runner)
+                if done:
+                    self._console.say(f"Saved {checkpoint}")
+        self._upload()
+
+    def _restored_runner(self) -> Any:
+        trial = self._trial
+        candidates: list[Path | None] = [*reversed(folders.checkpoints_in(trial.folder))]
+        candidates = candidates or [trial.restore]
+        for checkpoint in candidates:
+            if issubclass(trial.trainable, ExperimentRunner):
+                runner = trial.trainable(trial.variant, self._surroundings)
+            else:
+                runner = trial.trainable(config=trial.variant)
+            self._stack.callback(runner.cleanup)
+            if checkpoint is None:
+                return runner
+            try:
+                if (checkpoint / folders.RECORD).is_file():
+                    record = folders.read_versioned(checkpoint / folders.RECORD)
+                    self._iteration, self._seconds = record["iteration"], record["seconds"]
+                runner.load_checkpoint(str(checkpoint))
+            except (storage.DamagedFile, FileNotFoundError) as error:
+                problem = f"The checkpoint {checkpoint} is damaged ({error})."
+                if checkpoint == candidates[-1]:
+                    raise UsageError(problem) from None
+                self._console.warn(problem)
+                continue
+            self._console.say(f"Restored {checkpoint}")
+            for damaged in candidates[: candidates.index(checkpoint)]:
+                assert damaged
+                (damaged / folders.RECORD).unlink()  # So it counts as unfinished.
+            break
+        return runner
+
+    def _open_results(self) -> None:
+        trial = self._trial
+        folders.write_json(trial.folder / folders.PARAMS, trial.variant)
+        runtime.import_tensorflow()
+        self._results = Results(trial.folder, trial.variant, self._iteration)
+        self._stack.callback(self._results.close)
+        self._clock = time.monotonic()
+
+    def _reporter(self, **row: Any) -> None:
+        self._record(row)
+        self._link.check_stop()
+
+    def _record(self, row: Mapping[str, Any]) -> None:
+        now, seconds = datetime.datetime.now(), time.monotonic() - self._clock
+        self._clock += seconds
+        self._iteration, self._iterations_here = self._iteration + 1, self._iterations_here + 1
+        self._seconds, self._seconds_here = self._seconds + seconds, self._seconds_here + seconds
+        tune_columns = {
+            "done": bool(row.get("done")),
+            "timesteps_total": None,
+            "episodes_total": None,
+            "training_iteration": self._iteration,
+            "experiment_id": self._trial.experiment_id,
+            "date": f"{now:%Y-%m-%d_%H-%M-%S}",
+            "timestamp": int(now.timestamp()),
+            "time_this_iter_s": seconds,
+            "time_total_s": self._seconds,
+            "pid": os.getpid(),
+            "hostname": socket.gethostname(),
+            "node_ip": self._link.node_ip,
+            "time_since_restore": self._seconds_here,
+            "timesteps_since_restore": 0,
+            "iterations_since_restore": self._iterations_here,
+            "trial_id": self._trial.identifier,
+        }
+        self._results.add({**row, **tune_columns})
+        self._link.report(_line(self._iteration, row))
+
+    def _save(self, runner: Any, stop: bool = False) -> Path:
+        """A stop saves the pool too, and has a name of its own, since it falls within an epoch."""
+        trial = self._trial
+        folder = trial.folder / f"checkpoint_{self._iteration}"
+        if stop:
+            names = (folder.with_name(f"{folder.name}_stop{n}") for n in itertools.count(1))
+            folder = next(name for name in names if not name.exists())
+        folder.mkdir(exist_ok=True)
+        self._surroundings.stopping = stop
+        runner.save_checkpoint(str(folder))
+        folders.write_json(folder / folders.PARAMS, trial.variant)
+        record = {
+            "version": folders.VERSION,
+            "iteration": self._iteration,
+            "seconds": self._seconds,
+        }
+        folders.write_json(folder / folders.RECORD, record)
+        self._upload()
+        return folder
+
+    def _upload(self) -> None:
+        if self._trial.upload:
+            from pyarrow import fs
+
+            try:
+                remote, path = fs.FileSystem.from_uri(self._trial.upload)
+                for folder in (self._trial.folder, *self._trial.folder.rglob("*")):
+                    if folder.is_dir():
+                        remote.create_dir(
+                            f"{path}/{folder.relative_to(self._trial.folder)}".removesuffix("/.")
+                        )
+                fs.copy_files(str(self._trial.folder), path, destination_filesystem=remote)
+            except (OSError, ValueError) as error:
+                self._console.warn(f"Cannot copy the trial to --upload-dir: {error}")
+
+
+def _line(iteration: int, row: Mapping[str, Any]) -> str:
+    parts = [f"Iteration {iteration}"]
+    if "total_timestep" in row:
+        parts.append(f"step {row['total_timestep']}")
+    for kind in ("training", "evaluation"):
+        if isinstance(row.get(kind), Mapping) and row[kind].get("episode-reward-mean") is not None:
+            parts.append(f"{kind} return {row[kind]['episode-reward-mean']:.1f}")
+    return ", ".join(parts) + "."

@@ -1,0 +1,172 @@
+"""The trainable of the built-in examples. TensorFlow is imported only once one is set up."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dreamer_tf import hardware
+from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.console import Console
+from softlearning_tf.algorithms import saving
+from softlearning_tf.algorithms.config import SACConfig, Variant, spell
+from softlearning_tf.algorithms.environments import start_environment
+from softlearning_tf.algorithms.sampler import Sampler
+
+if TYPE_CHECKING:
+    from softlearning_tf.algorithms.trainer import Trainer
+
+
+@dataclasses.dataclass
+class Surroundings:
+    """What a trial and its runner tell each other.
+
+    Attributes:
+        stopping: Set by the trial when it is cut off.
+        finished: Set by the runner when a checkpoint leaves it nothing to do.
+    """
+
+    logdir: Path = Path()
+    console: Console = dataclasses.field(default_factory=Console)
+    check_stop: Callable[[], None] = lambda: None
+    stopping: bool = False
+    finished: bool = False
+
+
+class ExperimentRunner:
+    """Trains SAC or SQL, one epoch for each `step`. Its methods are those of a Tune `Trainable`.
+
+    Args:
+        config: The resolved variant.
+
+    Attributes:
+        logdir: The trial's folder.
+    """
+
+    def __init__(self, config: Mapping[str, Any], surroundings: Surroundings | None = None) -> None:
+        self.config = config
+        self._surroundings = surroundings or Surroundings()
+        self.logdir = self._surroundings.logdir
+        self._started = False
+        with contextlib.ExitStack() as self._open:
+            self.setup(config)
+            self._open = self._open.pop_all()
+
+    def setup(self, config: Mapping[str, Any]) -> None:
+        self._variant = Variant.from_values(config)
+        self._trainer = self._build(self._variant)
+        self._archive = saving.PoolArchive(self._trainer.pool)
+        self._warn_of_settings(self._variant)
+
+    def step(self) -> dict[str, Any]:
+        """Returns the epoch's results. `done` is true in the last."""
+        trainer = self._trainer
+        if not self._started:
+            trainer.guard.start()
+            trainer.console.start_progress(trainer.counters.steps, trainer.config.steps)
+            self._started = True
+        return trainer.run_epoch()
+
+    def save_checkpoint(self, directory: str | Path) -> None:
+        """With the pool if `checkpoint_replay_pool` is set, or if the run was cut off."""
+        folder, trainer = Path(directory), self._trainer
+        with_pool = self._variant.run_params.checkpoint_replay_pool or self._surroundings.stopping
+        pool = self._archive.save(folder) if with_pool else None
+        checkpoints.write(folder / saving.STATE, trainer.state() | {"pool": pool})
+
+    def load_checkpoint(self, directory: str | Path) -> None:
+        from softlearning_tf.algorithms import legacy
+
+        folder, trainer = Path(directory), self._trainer
+        learner = trainer.agent.learner
+        shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
+        if legacy.is_legacy(folder):
+            weights = legacy.read_weights(folder, shapes)
+            learner.load_weights(learner.state()["weights"] | weights)
+            trainer.agent.networks.reset_targets()
+            modules = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
+            trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
+            return
+        state = checkpoints.read(folder / saving.STATE)
+        saving.require_same_weights(state["learner"]["weights"], shapes, folder)
+        if list(state["learner"]["optimizers"]) != [o.name for o in learner.agent.optimizers]:
+            raise UsageError(f"target_entropy must be null in both runs or in neither: {folder}.")
+        if state["pool"] is None:
+            state["sampler"] = {}
+            trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")
+        else:
+            self._archive.load(folder, state["pool"])
+        trainer.restore(state)
+        self._surroundings.finished = trainer.is_done
+
+    def cleanup(self) -> None:
+        self._open.close()
+
+    def _build(self, variant: Variant) -> "Trainer":
+        run, algorithm = variant.run_params, variant.algorithm_params.config
+        console, environments = self._surroundings.console, variant.environment_params
+        length = variant.sampler_params.config.max_path_length
+        # Before TensorFlow, so that a bad environment is refused at once.
+        training = start_environment(environments.training, "training", length, run, console.warn)
+        self._open.callback(training.close)
+        evaluation = None
+        if algorithm.eval_n_episodes:
+            config, view = environments.evaluation or environments.training, None
+            if algorithm.video_save_frequency:
+                view = algorithm.eval_render_kwargs.model_copy(update={"mode": None})
+            evaluation = start_environment(config, "evaluation", length, run, console.warn, view)
+            self._open.callback(evaluation.close)
+            if (evaluation.observation_shapes, evaluation.actions) != (
+                training.observation_shapes,
+                training.actions,
+            ):
+                raise UsageError("The training and evaluation environments differ in their spaces.")
+
+        device = runtime.start(deterministic=run.deterministic)
+        console.say(f"Device {device.name}, precision {runtime.PRECISION_NAMES[run.precision]}.")
+        if device.problem:
+            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+
+        from dreamer_tf.guard.recovery import Guard, Setting
+        from softlearning_tf.algorithms.actor_critic import Spaces
+        from softlearning_tf.algorithms.agents import Agent
+        from softlearning_tf.algorithms.trainer import Trainer
+
+        agent = Agent(variant, Spaces.of(training), xla=device.gpu)
+        folders = self.logdir / "incidents", self.logdir / "healthy"
+        setting = Setting(*folders, agent.recipe, "softlearning diagnose", console.warn, spell)
+        return Trainer(
+            variant,
+            agent,
+            Guard(agent.learner, run, setting),
+            Sampler(training),
+            Sampler(evaluation) if evaluation else None,
+            self.logdir / "videos",
+            console,
+            self._surroundings.check_stop,
+        )
+
+    def _warn_of_settings(self, variant: Variant) -> None:
+        config, env = variant.algorithm_params.config, self._trainer.training.env
+        warn, most = self._surroundings.console.warn, env.actions.size * math.log(2)
+        target = config.target_entropy if isinstance(config, SACConfig) else None
+        if isinstance(target, float) and target >= most and variant.policy_params.config.squash:
+            warn(
+                f"No policy reaches the target_entropy {target:g}: the most is {most:.3g}. The "
+                "temperature will rise to its bound."
+            )
+        row = sum(
+            math.prod(shape) * np.dtype(env.observation_dtypes[key]).itemsize
+            for key, shape in env.observation_shapes.items()
+        )
+        if (needed := row * self._trainer.pool.max_size) > 0.8 * hardware.memory_bytes():
+            warn(
+                f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
+                "Lower replay_pool_params.config.max_size."
+            )

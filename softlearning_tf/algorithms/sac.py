@@ -1,0 +1,75 @@
+"""Soft Actor-Critic (Haarnoja et al., 2018): critics, then actor, then temperature."""
+
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from softlearning_tf.algorithms.actor_critic import ActorCritic, lowest, part_of
+from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.parts.networks import Observations
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.parts.temperature import Temperature
+
+
+class SAC:
+    """With no `target_entropy`, the temperature stays at 1."""
+
+    def __init__(self, config: SACConfig, networks: ActorCritic, action_size: int) -> None:
+        self.config, self.networks = config, networks
+        self.temperature = Temperature()
+        target = config.target_entropy
+        self.target_entropy = -action_size if target == "auto" else target
+        self.modules = [*networks.modules, self.temperature]
+        self.optimizers = [networks.critic_optimizer, networks.policy_optimizer]
+        if self.target_entropy is not None:
+            self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Each stage reads the weights that the one before has staged, and draws new actions.
+
+        Besides transitions `[N, ...]`, the batch holds `tau`, which is 0 while the targets rest.
+        """
+        observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
+        metrics = self._learn_critics(step, batch, alpha)
+        with step.staged():
+            metrics["policy_loss-mean"] = self._learn_actor(step, observations, alpha)
+        metrics |= self._learn_temperature(step, observations, alpha)
+        self.networks.move_targets(step, batch["tau"])
+        return metrics
+
+    def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
+        config, networks = self.config, self.networks
+        following = part_of(batch, NEXT_OBSERVATIONS)
+        actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
+        future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
+        future = tf.where(batch["terminals"], 0.0, future)
+        target = tf.stop_gradient(config.reward_scale * batch["rewards"] + config.discount * future)
+
+        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in networks.critics]
+        losses = {
+            f"Q_{i}_loss": 0.5 * step.mean(tf.square(q - target)) for i, q in enumerate(values)
+        }
+        loss = step.minimize(networks.critic_optimizer, losses)
+        return {"Q_value-mean": step.mean(tf.stack(values)), "Q_loss-mean": loss / len(values)}
+
+    def _learn_actor(self, step: Step, observations: Observations, alpha: tf.Tensor) -> tf.Tensor:
+        networks = self.networks
+        actions, log_probs = networks.policy(observations).sample_with_log_prob(step.noise)
+        values = [Q(observations, actions) for Q in networks.critics]
+        # The paper takes the minimum; the original's code, the mean.
+        value = lowest(values) if self.config.actor_Q == "min" else tf.add_n(values) / len(values)
+        loss = step.mean(alpha * log_probs - value)
+        return step.minimize(networks.policy_optimizer, {"policy_loss": loss})
+
+    def _learn_temperature(
+        self, step: Step, observations: Observations, alpha: tf.Tensor
+    ) -> Tensors:
+        if self.target_entropy is None:
+            return {"alpha": alpha, "alpha_loss-mean": tf.zeros([])}
+        with step.staged():
+            _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
+        # The factor is α and not its logarithm, as in the original.
+        loss = -alpha * tf.stop_gradient(step.mean(log_probs) + self.target_entropy)
+        step.minimize(self.optimizers[2], {"alpha_loss": loss})
+        with step.staged():
+            return {"alpha": self.temperature.value(), "alpha_loss-mean": loss}

@@ -1,0 +1,53 @@
+"""What a checkpoint folder holds: `state.npz`, and perhaps the pool's newest rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, storage
+from softlearning_tf.parts.pool import ReplayPool
+
+STATE, POOL = "state.npz", "replay_pool.npz"
+
+
+class PoolArchive:
+    """Saves each row of a pool once: a checkpoint names the earlier ones that hold the rest."""
+
+    def __init__(self, pool: ReplayPool) -> None:
+        self._pool = pool
+        self._parts: list[tuple[Path, int]] = []  # Each folder, and the rows added up to its end.
+
+    def save(self, folder: Path) -> list[str]:
+        """Returns the names of the sibling folders that make up the pool, oldest first."""
+        pool, parts = self._pool, self._parts
+        if not all(
+            p.parent == folder.parent and p != folder and (p / POOL).exists() for p, _ in parts
+        ):
+            parts = []
+        checkpoints.write(folder / POOL, pool.since(parts[-1][1] if parts else 0))
+        needed = [(path, end) for path, end in parts if end > pool.added - pool.size]
+        self._parts = [*needed, (folder, pool.added)]
+        return [path.name for path, _ in needed]
+
+    def load(self, folder: Path, earlier: list[str]) -> None:
+        self._parts = []
+        for part in (*(folder.parent / Path(name).name for name in earlier), folder):
+            if not (part / POOL).is_file():
+                raise storage.DamagedFile(f"its replay pool needs {part / POOL}, which is missing")
+            self._pool.extend(checkpoints.read(part / POOL))
+            self._parts.append((part, self._pool.added))
+
+
+def require_same_weights(
+    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], source: Path
+) -> None:
+    found: dict[str, Any] = {name: array.shape for name, array in stored.items()}
+    for name in (*shapes, *found):
+        if found.get(name) != shapes.get(name):
+            raise UsageError(
+                f"The weights in {source} do not fit: {name} is {found.get(name, 'absent')} there "
+                f"and {shapes.get(name, 'absent')} here. Give the flags of that run."
+            )

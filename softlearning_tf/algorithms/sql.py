@@ -1,0 +1,92 @@
+"""Soft Q-Learning (Haarnoja et al., 2017), whose policy follows amortised SVGD."""
+
+import math
+
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from softlearning_tf.algorithms.actor_critic import ActorCritic, lowest, part_of
+from softlearning_tf.algorithms.config import SQLConfig
+from softlearning_tf.parts.networks import Observations
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+
+_LEAST_BANDWIDTH = 1e-3
+
+
+def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf.Tensor:
+    """Where each of the particles `moved` `[N, U, A]` should go, under a Gaussian kernel.
+
+    Args:
+        fixed: `[N, F, A]`: other samples of the same distribution.
+        slopes: `[N, F, A]`: the gradient of the wanted log-density at those.
+    """
+    count, pairs = fixed.shape[1], fixed.shape[1] * moved.shape[1]
+    offsets = fixed[:, :, None] - moved[:, None]  # [N, F, U, A]
+    distances = tf.reduce_sum(tf.square(offsets), axis=-1, keepdims=True)
+    median = tf.math.top_k(tf.reshape(distances, [-1, pairs]), pairs // 2 + 1).values[:, -1]
+    bandwidth = tf.maximum(median / math.log(count), _LEAST_BANDWIDTH)[:, None, None, None]
+    kernel = tf.exp(-distances / bandwidth)
+    return tf.reduce_mean(kernel * (slopes[:, :, None] - 2 * offsets / bandwidth), axis=1)
+
+
+class SQL:
+    """The temperature is 1, so `reward_scale` plays its part. Losses are sums over the batch."""
+
+    def __init__(self, config: SQLConfig, networks: ActorCritic, action_size: int) -> None:
+        self.config, self.networks, self._action_size = config, networks, action_size
+        self.modules = networks.modules
+        self.optimizers = [networks.critic_optimizer, networks.policy_optimizer]
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Takes the batches of `SAC.update`."""
+        metrics = self._learn_critics(step, batch)
+        with step.staged():
+            metrics["policy_loss-mean"] = self._learn_policy(step, part_of(batch, OBSERVATIONS))
+        if self.config.train_Q:
+            self.networks.move_targets(step, batch["tau"])
+        return metrics
+
+    def _learn_critics(self, step: Step, batch: Tensors) -> Tensors:
+        config, networks, size = self.config, self.networks, self._action_size
+        rows, count = batch["rewards"].shape[0], config.value_n_particles
+        particles = tf.tile(2 * step.noise.uniform([count, size]) - 1, [rows, 1])
+        following = part_of(batch, NEXT_OBSERVATIONS)
+        values = lowest([Q(following, particles, count) for Q in networks.targets])
+        # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
+        future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
+        future = tf.where(batch["terminals"], 0.0, future - math.log(count) + size * math.log(2))
+        target = tf.stop_gradient(config.reward_scale * batch["rewards"] + config.discount * future)
+
+        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in networks.critics]
+        losses = {
+            f"Q_{i}_loss": 0.5 * tf.reduce_sum(tf.square(q - target)) for i, q in enumerate(values)
+        }
+        loss = step.minimize(networks.critic_optimizer, losses)
+        return {
+            "Q_value-mean": step.mean(tf.stack(values)),
+            "Q_loss-mean": loss / (rows * len(values)),
+        }
+
+    def _learn_policy(self, step: Step, observations: Observations) -> tf.Tensor:
+        networks, count = self.networks, self.config.kernel_n_particles
+        sizes = [count - self.config.moved_particles, self.config.moved_particles]
+        actions, _ = networks.policy(observations, count).sample_with_log_prob(step.noise)
+        fixed, moved = tf.split(tf.reshape(actions, [-1, count, self._action_size]), sizes, axis=1)
+
+        points = tf.stop_gradient(tf.reshape(fixed, [-1, self._action_size]))
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(points)
+            values = lowest([Q(observations, points, sizes[0]) for Q in networks.critics])
+            # The tanh's stretch; the 1e-6 keeps it finite at ±1.
+            density = values + tf.reduce_sum(tf.math.log(1 - tf.square(points) + 1e-6), axis=1)
+        slopes = tf.reshape(tape.gradient(density, points), fixed.shape)
+
+        direction = tf.stop_gradient(stein_direction(fixed, slopes, moved))
+        optimizer = networks.policy_optimizer
+        step.minimize(optimizer, {"policy_loss": -tf.reduce_sum(direction * moved)})
+        # The original logs the weights times their gradient.
+        gradients = step.proposals[optimizer].gradients
+        return tf.add_n(
+            [tf.reduce_sum(w.value * gradients[k]) for k, w in optimizer.weights.items()]
+        )

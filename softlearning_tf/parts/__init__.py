@@ -1,0 +1,1 @@
+"""Networks, the temperature and the replay pool, which the algorithms share."""

@@ -1,0 +1,97 @@
+"""Feed-forward networks. Hidden layers follow the Keras mixed-precision policy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.watched import Watched
+from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, PaddedConvolution, seeded
+
+Observations = Mapping[str, tf.Tensor]
+
+
+class MLP(Watched):
+    """Maps `[N, inputs]` to float32 `[N, outputs]`, since values can pass float16's 65504."""
+
+    def __init__(
+        self,
+        name: str,
+        sizes: Sequence[int],
+        rng: np.random.Generator,
+        activation: str = "relu",
+        output_activation: str = "linear",
+    ) -> None:
+        """`sizes` are those of the input, the hidden layers and the output."""
+        super().__init__(name)
+        inputs, *hidden, outputs = sizes
+        inner, last = ACTIVATIONS[activation], ACTIVATIONS[output_activation]
+        self.stack = [
+            *(Dense(n, activation=inner, **seeded(f"h{i}", rng)) for i, n in enumerate(hidden)),
+            Dense(outputs, activation=last, dtype="float32", **seeded("hout", rng)),
+        ]
+        self(tf.zeros([1, inputs]))
+
+    def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        for layer in self.stack:
+            hidden = layer(hidden)
+        return hidden
+
+
+class ConvEncoder(Watched):
+    """Maps images `[N, H, W, C]` to flat float32 features.
+
+    Args:
+        blocks: Each one's filters, kernel size and stride.
+        normalization: `layer`, `group`, `instance` or None.
+        pool: Whether blocks shrink the image by average pooling, and not by their convolution.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        blocks: Sequence[tuple[int, int, int]],
+        normalization: str | None,
+        pool: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__(name)
+        stack: list[keras.Layer] = []
+        for i, (filters, size, stride) in enumerate(blocks):
+            stack.append(
+                PaddedConvolution(filters, size, 1 if pool else stride, **seeded(f"conv{i}", rng))
+            )
+            if normalization:
+                stack.append(_normalization(normalization, filters, name=f"norm{i}"))
+            stack.append(keras.layers.LeakyReLU(0.3, name=f"activation{i}"))
+            if pool and stride > 1:
+                options = {"data_format": "channels_last", "name": f"pool{i}"}
+                stack.append(keras.layers.AveragePooling2D(stride, **options))
+        self.stack = stack
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        hidden = as_float(images)
+        for layer in self.stack:
+            hidden = layer(hidden)
+        return flattened(tf.cast(hidden, tf.float32))
+
+
+def as_float(values: tf.Tensor) -> tf.Tensor:
+    """float32. uint8 images `[N, H, W, C]` are mapped to [-1, 1]."""
+    floats = tf.cast(values, tf.float32)
+    return (
+        2 * (floats / 255 - 0.5) if values.dtype == tf.uint8 and values.shape.rank == 4 else floats
+    )
+
+
+def flattened(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [-1, values.shape[1:].num_elements()])
+
+
+def _normalization(kind: str, channels: int, **options: Any) -> keras.Layer:
+    if kind == "layer":
+        return keras.layers.LayerNormalization(epsilon=1e-3, **options)
+    groups = channels if kind == "instance" else int(np.gcd(32, channels))
+    return keras.layers.GroupNormalization(groups, epsilon=1e-3, **options)
