@@ -111,5 +111,5 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
     assert wrong == {}
     injector.clear()
     learner.update(batch)
-    assert learner.compiled.experimental_get_tracing_count() == 1
+    assert learner.compiled.traces == 1
     return cases

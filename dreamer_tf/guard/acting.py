@@ -44,7 +44,7 @@ class PolicyRunner:
         self._policy, self._mode = policy, mode
         self._state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
-        self._compiled = program.compiled(self._trace_action, eager=eager)
+        self._compiled = program.Compiled(self._trace_action, eager=eager)
         self.probe = Probe(self._trace_taps)
 
     def __call__(

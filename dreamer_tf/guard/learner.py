@@ -71,7 +71,7 @@ class Learner:
         self._sites: list[Site] = []
         self._metric_names: list[str] = []
         xla = xla and mode != "strict" and self.replicas.count == 1
-        self.compiled = program.compiled(self._trace_update, xla=xla, eager=eager)
+        self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
 
     def update(

@@ -41,11 +41,37 @@ class Refused(NumericalFault):
         self.program, self.site, self.replicas, self.inputs = program, site, replicas, inputs
 
 
-def compiled(trace: Callable[..., Any], *, xla: bool = False, eager: bool = False) -> Any:
-    """`trace` as a function of arrays."""
-    if eager:
-        return lambda *arrays: trace(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
-    return tf.function(trace, autograph=False, jit_compile=xla)
+class Compiled:
+    """`trace` as a function of nested arrays, whose structure never changes.
+
+    It calls the graph directly. `tf.function` would spend longer on choosing it than a small policy
+    takes to run.
+    """
+
+    def __init__(
+        self, trace: Callable[..., Any], *, xla: bool = False, eager: bool = False
+    ) -> None:
+        self._trace, self._xla, self._eager = trace, xla, eager
+        self._graphs: dict[Any, Any] = {}
+
+    @property
+    def traces(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, *arguments: Any) -> Any:
+        arrays = tf.nest.flatten(arguments)
+        tensors = [tf.constant(array) for array in arrays]
+
+        def trace(*flat: tf.Tensor) -> Any:
+            return self._trace(*tf.nest.pack_sequence_as(arguments, flat))
+
+        if self._eager:
+            return trace(*tensors)
+        shapes = tuple(tuple(array.shape) for array in arrays)
+        if shapes not in self._graphs:
+            function = tf.function(trace, autograph=False, jit_compile=self._xla)
+            self._graphs[shapes] = function.get_concrete_function(*tensors)
+        return self._graphs[shapes](*tensors)
 
 
 def refusal(

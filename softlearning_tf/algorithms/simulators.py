@@ -82,7 +82,8 @@ def _open_gym(config: EnvironmentConfig, view: View | None) -> Env:
         options.setdefault("max_episode_steps", -1)
     if view:
         for driver in ("AUDIO", *(() if view.mode == "human" else ("VIDEO",))):
-            os.environ.setdefault(f"SDL_{driver}DRIVER", "dummy")  # Or pygame complains on a server.
+            # Or pygame complains on a server.
+            os.environ.setdefault(f"SDL_{driver}DRIVER", "dummy")
         options["render_mode"] = view.mode or "rgb_array"
         if "mujoco" in str(registration.spec(name).entry_point) and view.mode != "human":
             rendering.choose_backend()

@@ -181,4 +181,4 @@ def test_a_restored_learner_continues_bit_for_bit():
     first.update(HEALTHY), second.update(HEALTHY)
     assert first.scaling_metrics()["critic_overflows"] > 0
     assert flat(second.state()) == flat(first.state())
-    assert second.compiled.experimental_get_tracing_count() == 1
+    assert second.compiled.traces == 1
