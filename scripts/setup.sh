@@ -103,3 +103,13 @@ prepare() {
 prepare_for_training() {
   if has_nvidia_card; then prepare gpu "$@"; else prepare "$@"; fi
 }
+
+# The programs that we are measured against, in an environment of their own.
+prepare_peers() {
+  local peers=$venv/peers wanted=$root/scripts/requirements.peers
+  cmp -s "$wanted" "$peers/installed" && return
+  echo "Installing the peers into $peers; the first time takes a few minutes." >&2
+  "$python" -m venv "$peers"
+  "$peers/bin/python" -m pip install --quiet -r "$wanted" >&2
+  cp "$wanted" "$peers/installed"
+}

@@ -1,0 +1,97 @@
+"""Repeats a learning task of SAC or SQL, and fails if it misses its target.
+
+Finished runs are not repeated, and unfinished ones resume. Other flags go to the trainer.
+"""
+
+import argparse
+import collections
+import json
+import signal
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+from sac_runs import HALF_CHEETAH, rows_of, train, train_peer
+
+from softlearning_tf.algorithms.experiments.folders import checkpoints_in
+from softlearning_tf.algorithms.multi_goal import GOALS
+from softlearning_tf.algorithms.sampler import Path as Episode
+from softlearning_tf.algorithms.simulate import Simulation, simulate
+
+EPISODES = 20
+CHEETAH_STEPS, CHEETAH_WARMUP = 40_000, 10_000
+
+
+def rollouts(trial: Path, count: int, length: int, deterministic: bool) -> list[Episode]:
+    """Of the final policy."""
+    print(f"The guard's counts: {rows_of(trial)[-1]['guard']}")
+    simulation = Simulation(checkpoints_in(trial)[-1], count, length, deterministic)
+    return simulate(simulation, say=lambda _: None)
+
+
+def score(trial: Path, length: int) -> float:
+    return statistics.mean(sum(path.rewards) for path in rollouts(trial, EPISODES, length, True))
+
+
+def pendulum(runs: dict[int, Path], flags: list[str]) -> bool:
+    task = ["examples.development", "--algorithm=SAC", "--domain=Pendulum", "--task=v1", *flags]
+    scores = {s: score(train(root, [*task, f"--seed={s}"], {}), 200) for s, root in runs.items()}
+    for seed, value in scores.items():
+        print(f"Seed {seed}: {value:.0f}; the target is -200.")
+    return min(scores.values()) > -200
+
+
+def multi_goal(runs: dict[int, Path], flags: list[str]) -> bool:
+    task = ["examples.multi_goal", "--algorithm=SQL", "--total-steps=30000"]
+    task += ["--checkpoint-frequency=50", "--set=run_params.plot_frequency=50", *flags]
+    counts = {}
+    for seed, root in runs.items():
+        paths = rollouts(train(root, [*task, f"--seed={seed}"], {}), 100, 30, False)
+        ends = [path.observations[-1]["observations"] for path in paths if path.terminated]
+        goals = collections.Counter(np.linalg.norm(GOALS - end, axis=1).argmin() for end in ends)
+        counts[seed] = [goals[np.intp(goal)] for goal in range(len(GOALS))]
+    for seed, reached in counts.items():
+        print(f"Seed {seed}: of 100 sampled rollouts, the four goals got {reached}.")
+    return all(map(all, counts.values()))
+
+
+def half_cheetah(runs: dict[int, Path], flags: list[str]) -> bool:
+    task = [*HALF_CHEETAH, f"--total-steps={CHEETAH_STEPS}", *flags]
+    settings = {"epoch_length": 5000, "num_warmup_samples": CHEETAH_WARMUP}
+    # The pool must hold the warm-up too, as the peer's does.
+    task.append(f"--set=replay_pool_params.config.max_size={CHEETAH_WARMUP + CHEETAH_STEPS}")
+    results = {}
+    for seed, root in runs.items():
+        ours = score(train(root, [*task, f"--seed={seed}"], settings), 1000)
+        if not (record := root / "peer.json").exists():
+            sizes = f"--warmup={CHEETAH_WARMUP}", f"--steps={CHEETAH_STEPS}"
+            peer = train_peer("stable_baselines3", f"--seed={seed}", *sizes, "--score")
+            record.write_text(json.dumps(peer))
+        peer = json.loads(record.read_text())
+        results[seed] = ours, peer["score"], peer["random"]
+    for seed, row in results.items():
+        print("Seed {}: ours {:.0f}, Stable-Baselines3 {:.0f}, random {:.0f}.".format(seed, *row))
+    ours, theirs, random = np.mean(list(results.values()), axis=0)
+    share = (ours - random) / (theirs - random)
+    print(f"Our gain over the random policy is {share:.0%} of theirs; the target is 80%.")
+    return bool(share >= 0.8)
+
+
+TASKS = {task.__name__: task for task in (pendulum, multi_goal, half_cheetah)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    arguments, flags = parser.parse_known_args()
+    root = arguments.logdir.expanduser() / " ".join([arguments.task, *flags]).replace("/", "_")
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
+    met = TASKS[arguments.task]({seed: root / f"seed{seed}" for seed in arguments.seeds}, flags)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
