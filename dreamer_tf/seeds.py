@@ -4,6 +4,8 @@ So a checkpoint's counters are its whole random state, and no stream depends on 
 one has been used.
 """
 
+import hashlib
+import struct
 import zlib
 
 import numpy as np
@@ -21,5 +23,6 @@ def integer(seed: int, purpose: str, *counters: int) -> int:
 
 
 def key(seed: int, purpose: str, *counters: int) -> np.ndarray:
-    """The key of a `Noise`: int64 `[2]`."""
-    return generator(seed, purpose, *counters).integers(2**62, size=2)
+    """The key of a `Noise`: int64 `[2]`. Every step needs one, and a generator is slow to make."""
+    digest = hashlib.sha256(" ".join(map(str, (seed, purpose, *counters))).encode()).digest()
+    return np.array([word >> 2 for word in struct.unpack_from("<2Q", digest)], np.int64)

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from sac_runs import HALF_CHEETAH, rows_of, train, train_peer
+from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
 from softlearning_tf.algorithms.experiments.folders import checkpoints_in
 from softlearning_tf.algorithms.multi_goal import GOALS
@@ -65,11 +65,10 @@ def half_cheetah(runs: dict[int, Path], flags: list[str]) -> bool:
     for seed, root in runs.items():
         ours = score(train(root, [*task, f"--seed={seed}"], settings), 1000)
         if not (record := root / "peer.json").exists():
-            sizes = f"--warmup={CHEETAH_WARMUP}", f"--steps={CHEETAH_STEPS}"
-            peer = train_peer("stable_baselines3", f"--seed={seed}", *sizes, "--score")
-            record.write_text(json.dumps(peer))
-        peer = json.loads(record.read_text())
-        results[seed] = ours, peer["score"], peer["random"]
+            with peer("stable_baselines3", seed, CHEETAH_WARMUP) as ask:
+                ask(CHEETAH_STEPS)
+                record.write_text(json.dumps(ask("score")))
+        results[seed] = ours, *json.loads(record.read_text())
     for seed, row in results.items():
         print("Seed {}: ours {:.0f}, Stable-Baselines3 {:.0f}, random {:.0f}.".format(seed, *row))
     ours, theirs, random = np.mean(list(results.values()), axis=0)

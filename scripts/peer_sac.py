@@ -1,12 +1,15 @@
-"""Trains a peer's SAC with softlearning's sizes and rates, and prints JSON.
+"""Trains a peer's SAC with softlearning's sizes and rates.
 
-It runs in the peers' own environment, so it imports nothing of this project.
+Each line of input is a number of steps to train, and gets the seconds taken as its answer. The line
+`score` gets the mean returns of the policy and of random actions. It runs in the peers' own
+environment, so it imports nothing of this project.
 """
 
 import argparse
 import importlib
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,9 +35,8 @@ def score(act: Callable[[Any], Any], env: gym.Env[Any, Any], seed: int) -> float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["stable_baselines3", "sbx"])
-    for name in ("seed", "warmup", "untimed", "steps"):
-        parser.add_argument(f"--{name}", type=int, default=0)
-    parser.add_argument("--score", action="store_true")
+    parser.add_argument("seed", type=int)
+    parser.add_argument("warmup", type=int)
     arguments = parser.parse_args()
 
     library = importlib.import_module(arguments.library)
@@ -48,19 +50,21 @@ def main() -> None:
         seed=arguments.seed,
         device="cpu",
     )
-    model.learn(arguments.warmup + arguments.untimed)
-    start = time.perf_counter()
-    model.learn(arguments.steps, reset_num_timesteps=False)
-    result = {
-        "version": library.__version__.strip(),
-        "rate": arguments.steps / (time.perf_counter() - start),
-    }
-    if arguments.score:
-        env, seed = gym.make(TASK), arguments.seed
-        env.action_space.seed(seed)
-        result["score"] = score(lambda o: model.predict(o, deterministic=True)[0], env, seed)
-        result["random"] = score(lambda _: env.action_space.sample(), env, seed)
-    print(json.dumps(result))
+    model.learn(arguments.warmup)
+    env = gym.make(TASK)
+    env.action_space.seed(arguments.seed)
+    policies = (
+        lambda observation: model.predict(observation, deterministic=True)[0],
+        lambda _: env.action_space.sample(),
+    )
+    for line in sys.stdin:
+        if line.strip() == "score":
+            answer: Any = [score(act, env, arguments.seed) for act in policies]
+        else:
+            start = time.perf_counter()
+            model.learn(int(line), reset_num_timesteps=False)
+            answer = time.perf_counter() - start
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Starts SAC runs for the scripts that measure them: ours, and the peers'."""
 
+import contextlib
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,7 @@ PEERS_PYTHON = Path(sys.prefix, "peers/bin/python")  # `prepare_peers` installs 
 HALF_CHEETAH = ["examples.development", "--algorithm=SAC", "--domain=HalfCheetah", "--task=v5"]
 
 
-def train(
-    root: Path, arguments: list[str], settings: Mapping[str, Any], quiet: bool = False
-) -> Path:
+def train(root: Path, arguments: list[str], settings: Mapping[str, Any]) -> Path:
     """Starts or resumes the one trial below `root`, and returns its folder.
 
     Args:
@@ -22,7 +21,7 @@ def train(
     command = [sys.executable, "-m", "softlearning_tf", "run_example_local", *arguments]
     command += [f"--local-dir={root}", "--exp-name=run", "--restore=auto"]
     command += [f"--set=algorithm_params.config.{key}={value}" for key, value in settings.items()]
-    if status := subprocess.call(command, stdout=subprocess.DEVNULL if quiet else None):
+    if status := subprocess.call(command):
         sys.exit(status)
     return next(root.rglob("result.json")).parent
 
@@ -31,6 +30,17 @@ def rows_of(trial: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (trial / "result.json").read_text().splitlines()]
 
 
-def train_peer(library: str, *flags: str) -> dict[str, Any]:
-    command = [PEERS_PYTHON, Path(__file__).with_name("peer_sac.py"), library, *flags]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
+@contextlib.contextmanager
+def peer(library: str, seed: int, warmup: int) -> Iterator[Callable[[int | str], Any]]:
+    """Yields a function that sends `peer_sac.py` a line, and returns its answer."""
+    script = Path(__file__).with_name("peer_sac.py")
+    command = [str(word) for word in (PEERS_PYTHON, script, library, seed, warmup)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def ask(request: int | str) -> Any:
+            assert process.stdout
+            print(request, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask

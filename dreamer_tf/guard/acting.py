@@ -39,12 +39,15 @@ class PolicyRunner:
         name: str = "policy",
         mode: Mode = "guard",
         eager: bool = False,
+        xla: bool = False,
     ) -> None:
         self.name = name
         self._policy, self._mode = policy, mode
         self._state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
-        self._compiled = program.Compiled(self._trace_action, eager=eager)
+        self._compiled = program.Compiled(
+            self._trace_action, xla=xla and mode != "strict", eager=eager
+        )
         self.probe = Probe(self._trace_taps)
 
     def __call__(

@@ -95,7 +95,7 @@ class Learner:
         parts = self.replicas.split(batch)
         self.updates += 1
         try:
-            metrics, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
+            *metrics, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None

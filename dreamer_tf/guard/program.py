@@ -58,20 +58,24 @@ class Compiled:
     def traces(self) -> int:
         return len(self._graphs)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Sequence[tf.Tensor]:
+        """Returns the results as one flat sequence."""
         arrays = tf.nest.flatten(arguments)
-        tensors = [tf.constant(array) for array in arrays]
+        with tf.device("CPU:0"):  # Or each array would go through an operation of its own.
+            tensors = [tf.constant(array) for array in arrays]
 
         def trace(*flat: tf.Tensor) -> Any:
             return self._trace(*tf.nest.pack_sequence_as(arguments, flat))
 
         if self._eager:
-            return trace(*tensors)
+            return tf.nest.flatten(trace(*tensors))
         shapes = tuple(tuple(array.shape) for array in arrays)
         if shapes not in self._graphs:
             function = tf.function(trace, autograph=False, jit_compile=self._xla)
-            self._graphs[shapes] = function.get_concrete_function(*tensors)
-        return self._graphs[shapes](*tensors)
+            graph = function.get_concrete_function(*tensors)
+            self._graphs[shapes] = graph, graph.captured_inputs
+        graph, captured = self._graphs[shapes]
+        return graph.inference_fn.call_flat(*tensors, *captured)
 
 
 def refusal(

@@ -6,8 +6,9 @@ import keras
 import tensorflow as tf
 
 from dreamer_tf.guard.checks import Checks, Site
+from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
-from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write, select
+from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write
 from dreamer_tf.numerics.replicas import Shard
 
 
@@ -71,9 +72,9 @@ class Step:
                 Site(name, "norm", f"the gradient norm of the {name} optimiser"),
                 ~proposal.gradient_finite | (proposal.norm <= self._limits[optimizer]),
             )
-        checks.require_finite(
+        checks.require(
             Site(name, "step", f"the step of the {name} optimiser"),
-            [*proposal.moments, proposal.weights],
+            _sum_is_finite(*proposal.moments, proposal.weights),
         )
         return loss
 
@@ -89,7 +90,7 @@ class Step:
     def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
         """Stages a change that no optimiser makes, such as that of a target network."""
         site = Site(variable.path.partition("/")[0], "step", f"the new value of {variable.path}")
-        self._checks.require_finite(site, value)
+        self._checks.require(site, _sum_is_finite(value))
         self._assignments.append((variable, value))
 
     def staged(self) -> keras.StatelessScope:
@@ -101,15 +102,24 @@ class Step:
 
     def commit(self, flags: tf.Tensor) -> None:
         """Writes all that was staged if `flags` hold on every replica, and otherwise nothing."""
-        accepted = None
-        if flags.shape[0]:
-            accepted = self._shard.total(tf.cast(~tf.reduce_all(flags), tf.float32)) == 0
-        writes: list[Write] = [
-            (variable, select(accepted, value, variable.value))
-            for variable, value in self._assignments
-        ]
+        writes: list[Write] = list(self._assignments)
         for optimizer, proposal in self.proposals.items():
-            writes += optimizer.weight_writes(proposal, accepted)
-            writes += optimizer.state_writes(proposal, accepted)
-        for variable, value in writes:
-            variable.assign(value)
+            writes += optimizer.weight_writes(proposal) + optimizer.state_writes(proposal)
+
+        def write() -> None:
+            for variable, value in writes:
+                variable.assign(value)
+
+        if not flags.shape[0]:
+            return write()
+        accepted = self._shard.total(tf.cast(~tf.reduce_all(flags), tf.float32)) == 0
+        # A branch, unlike `tf.where`, copies nothing. Traced under this setting it stays one
+        # operation; otherwise it becomes switches, which slow down the whole graph's executor.
+        whole = tf.inside_function() and not kernels.on_gpu()
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR" if whole else ""):
+            tf.cond(accepted, write, lambda: None)
+
+
+def _sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
+    """Several times faster than a look at each entry. No healthy weights overflow their sum."""
+    return tf.math.is_finite(tf.add_n([tf.reduce_sum(tensor) for tensor in tensors]))

@@ -30,20 +30,18 @@ class Proposal:
         norm: The global norm of their sum over the replicas.
         scale: The loss scale under which they were taken.
         gradient_finite: If false under loss scaling, the proposal is to change nothing.
-        weights_before: What `weights` would replace.
     """
 
     gradients: dict[str, tf.Tensor]
     norm: tf.Tensor
     scale: tf.Tensor
     gradient_finite: tf.Tensor
-    weights_before: tf.Tensor
     weights: tf.Tensor
     moments: list[tf.Tensor]
     count: tf.Tensor
 
 
-def select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+def _select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
     """`new`, unless there is a `condition` and it is false."""
     return new if condition is None else tf.where(condition, new, old)
 
@@ -121,26 +119,23 @@ class Optimizer:
             norm=norm,
             scale=scale,
             gradient_finite=finite,
-            weights_before=before,
-            weights=select(fits, after, before),
-            moments=[select(fits, *pair) for pair in zip(moments, old_moments, strict=True)],
-            count=select(fits, count + 1, count),
+            weights=_select(fits, after, before),
+            moments=[_select(fits, *pair) for pair in zip(moments, old_moments, strict=True)],
+            count=_select(fits, count + 1, count),
         )
 
-    def weight_writes(self, proposal: Proposal, accepted: tf.Tensor | None = None) -> list[Write]:
-        """Each weight with its next value: the present one if `accepted` is false."""
-        parts = tf.split(select(accepted, proposal.weights, proposal.weights_before), self._sizes)
-        pairs = zip(self.weights.values(), parts, strict=True)
+    def weight_writes(self, proposal: Proposal) -> list[Write]:
+        """Each weight with its next value."""
+        pairs = zip(self.weights.values(), tf.split(proposal.weights, self._sizes), strict=True)
         return [(weight, tf.reshape(part, weight.shape)) for weight, part in pairs]
 
-    def state_writes(self, proposal: Proposal, accepted: tf.Tensor | None = None) -> list[Write]:
+    def state_writes(self, proposal: Proposal) -> list[Write]:
         """Likewise for the optimiser's own variables."""
-        writes = [
+        return [
             *zip(self.moments, proposal.moments, strict=True),
             (self._count, proposal.count),
             *self.loss_scale.adjusted(proposal.gradient_finite),
         ]
-        return [(variable, select(accepted, value, variable)) for variable, value in writes]
 
     def by_weight(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         """Cuts a flat vector into the names and shapes of the weights."""

@@ -5,6 +5,7 @@ import math
 import tensorflow as tf
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
+_SHRINK = 2.0**-70
 
 
 def all_finite(values: tf.Tensor) -> tf.Tensor:
@@ -15,17 +16,17 @@ def all_finite(values: tf.Tensor) -> tf.Tensor:
 def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tensor]:
     """Shortens `gradient` to the norm `limit` (0: no limit), and returns it with its former norm.
 
-    Squares overflow float32 from 1.8e19, so the norm is taken relative to the largest entry.
+    Squares overflow float32 from 1.8e19, so there the norm is that of a shrunken copy.
     """
-    largest = tf.maximum(tf.reduce_max(tf.abs(gradient)), 1e-20)  # The floor avoids 0 / 0.
-    # Division may run as a product with the reciprocal, which is flushed to 0 above 8.5e37.
-    unit = tf.minimum(largest, 1e30)
-    relative = gradient / unit
-    relative_norm = tf.sqrt(tf.reduce_sum(tf.square(relative)))
-    norm = unit * relative_norm
+    shrunken = gradient * _SHRINK
+    plain, reduced = (tf.sqrt(2 * tf.nn.l2_loss(values)) for values in (gradient, shrunken))
+    fits = tf.math.is_finite(plain)
+    norm = tf.where(fits, plain, reduced / _SHRINK)
     if not limit:
         return gradient, norm
-    return tf.where(norm > limit, relative * (limit / relative_norm), gradient), norm
+    # In two factors, since limit / norm could be flushed to 0.
+    factor = tf.where(fits, tf.minimum(limit / plain, 1.0), limit / reduced)
+    return tf.where(fits, gradient, shrunken) * factor, norm
 
 
 def adam(

@@ -95,6 +95,11 @@ def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "
     return Device(False, "CPU", problem, tuple(f"CPU:{index}" for index in indices))
 
 
+def set_threads_per_operation(count: int) -> None:
+    """Before `start`. It yields to the user's TF_NUM_INTRAOP_THREADS, and to an earlier start."""
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(count))
+
+
 def set_precision(precision: str) -> None:
     """Makes Keras layers that are created from now on compute in `16`, `bf16` or `32`."""
     import keras

@@ -1,7 +1,7 @@
 """The networks that SAC and SQL share: a Gaussian policy, critics, and their slow copies."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,7 @@ from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.config import NetworkConfig, PolicyConfig, Variant
 from softlearning_tf.parts.networks import MLP, ConvEncoder, Observations, as_float, flattened
+from softlearning_tf.parts.pool import OBSERVATIONS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +133,30 @@ class ActorCritic:
         self.reset_targets()
 
         rates, float16 = variant.algorithm_params.config, runtime.is_float16()
-        # Adam treats each weight on its own, so one optimiser for all critics equals one for each.
-        self.critic_optimizer = Optimizer("Q", weights_of(critics), rates.Q_lr, float16=float16)
+        self.critic_optimizers = [
+            Optimizer(name, weights_of(critic.modules), rates.Q_lr, float16=float16)
+            for name, critic in zip(names, self.critics, strict=True)
+        ]
         self.policy_optimizer = Optimizer(
             "policy", weights_of(self.policy.modules), rates.policy_lr, float16=float16
         )
+
+    def fit_critics(
+        self,
+        step: Step,
+        batch: Tensors,
+        target: tf.Tensor,
+        reduce: Callable[[tf.Tensor], tf.Tensor],
+    ) -> Tensors:
+        """Stages a step of each critic on `reduce` of half its squared errors. Returns metrics."""
+        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in self.critics]
+        errors = [0.5 * tf.square(q - tf.stop_gradient(target)) for q in values]
+        for optimizer, error in zip(self.critic_optimizers, errors, strict=True):
+            step.minimize(optimizer, {f"{optimizer.name}_loss": reduce(error)})
+        return {
+            "Q_value-mean": step.mean(tf.stack(values)),
+            "Q_loss-mean": step.mean(tf.stack(errors)),
+        }
 
     def reset_targets(self) -> None:
         for target, source in self._pairs:
@@ -163,9 +183,9 @@ class Acting:
         self, observation: Observations, state: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor]:
         choices = self._policy(observation)
-        return choices.median() if self._deterministic else choices.sample_with_log_prob(noise)[
-            0
-        ], state
+        if self._deterministic:
+            return choices.median(), state
+        return choices.sample_with_log_prob(noise)[0], state
 
 
 def lowest(values: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -33,8 +33,10 @@ class Agent:
             self.algorithm = SQL(config, self.networks, spaces.action_size)
         mode, eager = run.check_numerics, bool(run.run_eagerly)
         self.learner = Learner(self.algorithm, run.seed, mode=mode, xla=xla, eager=eager)
+        # On one row, a small policy spends its time between operations, which XLA fuses.
+        fused = variant.has_small_layers and run.precision == "32"
         self.sampling, self.deterministic = (
-            PolicyRunner(Acting(self.networks.policy, fixed), 1, name, mode, eager)
+            PolicyRunner(Acting(self.networks.policy, fixed), 1, name, mode, eager, fused)
             for name, fixed in (("training policy", False), ("evaluation policy", True))
         )
         without_options = {"environment_params": {"training": {"kwargs"}, "evaluation": {"kwargs"}}}

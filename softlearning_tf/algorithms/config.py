@@ -233,6 +233,19 @@ class Variant(Settings):
         kind = self.Q_params.class_name.partition("_")[0]
         return {"feedforward": 1, "double": 2}.get(kind) or self.Q_params.config.N or 2
 
+    @property
+    def has_small_layers(self) -> bool:
+        """Whether no product is larger than those of SAC's default networks."""
+        networks, algorithm = (
+            (self.policy_params.config, self.Q_params.config),
+            self.algorithm_params,
+        )
+        width = max(
+            (size for network in networks for size in network.hidden_layer_sizes), default=1
+        )
+        rows = algorithm.config.batch_size * getattr(algorithm.config, "kernel_n_particles", 1)
+        return rows * width**2 <= 256**3 and not any(net.preprocessors for net in networks)
+
     @pydantic.model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         algorithm = self.algorithm_params.config
@@ -277,6 +290,6 @@ def spell(setting: str) -> str:
     """How a user sets one of the guard's settings."""
     if setting in ("precision", "check_numerics"):
         return f"--{setting}"
-    return (
-        f"algorithm_params.config.{setting}" if setting.endswith("_lr") else f"run_params.{setting}"
-    )
+    if setting.endswith("_lr"):
+        return f"algorithm_params.config.{'Q_lr' if setting.startswith('Q_') else setting}"
+    return f"run_params.{setting}"

@@ -128,6 +128,8 @@ class ExperimentRunner:
             ):
                 raise UsageError("The training and evaluation environments differ in their spaces.")
 
+        if variant.has_small_layers:  # Threads then do better with an operation each.
+            runtime.set_threads_per_operation(1)
         device = runtime.start(deterministic=run.deterministic)
         console.say(f"Device {device.name}, precision {runtime.PRECISION_NAMES[run.precision]}.")
         if device.problem:

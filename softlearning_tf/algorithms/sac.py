@@ -20,7 +20,7 @@ class SAC:
         target = config.target_entropy
         self.target_entropy = -action_size if target == "auto" else target
         self.modules = [*networks.modules, self.temperature]
-        self.optimizers = [networks.critic_optimizer, networks.policy_optimizer]
+        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
         if self.target_entropy is not None:
             self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
 
@@ -43,14 +43,8 @@ class SAC:
         actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
         future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
         future = tf.where(batch["terminals"], 0.0, future)
-        target = tf.stop_gradient(config.reward_scale * batch["rewards"] + config.discount * future)
-
-        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in networks.critics]
-        losses = {
-            f"Q_{i}_loss": 0.5 * step.mean(tf.square(q - target)) for i, q in enumerate(values)
-        }
-        loss = step.minimize(networks.critic_optimizer, losses)
-        return {"Q_value-mean": step.mean(tf.stack(values)), "Q_loss-mean": loss / len(values)}
+        target = config.reward_scale * batch["rewards"] + config.discount * future
+        return networks.fit_critics(step, batch, target, step.mean)
 
     def _learn_actor(self, step: Step, observations: Observations, alpha: tf.Tensor) -> tf.Tensor:
         networks = self.networks
@@ -70,6 +64,6 @@ class SAC:
             _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
         # The factor is α and not its logarithm, as in the original.
         loss = -alpha * tf.stop_gradient(step.mean(log_probs) + self.target_entropy)
-        step.minimize(self.optimizers[2], {"alpha_loss": loss})
+        step.minimize(self.optimizers[-1], {"alpha_loss": loss})
         with step.staged():
             return {"alpha": self.temperature.value(), "alpha_loss-mean": loss}

@@ -36,7 +36,7 @@ class SQL:
     def __init__(self, config: SQLConfig, networks: ActorCritic, action_size: int) -> None:
         self.config, self.networks, self._action_size = config, networks, action_size
         self.modules = networks.modules
-        self.optimizers = [networks.critic_optimizer, networks.policy_optimizer]
+        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Takes the batches of `SAC.update`."""
@@ -56,17 +56,8 @@ class SQL:
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
         future = tf.where(batch["terminals"], 0.0, future - math.log(count) + size * math.log(2))
-        target = tf.stop_gradient(config.reward_scale * batch["rewards"] + config.discount * future)
-
-        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in networks.critics]
-        losses = {
-            f"Q_{i}_loss": 0.5 * tf.reduce_sum(tf.square(q - target)) for i, q in enumerate(values)
-        }
-        loss = step.minimize(networks.critic_optimizer, losses)
-        return {
-            "Q_value-mean": step.mean(tf.stack(values)),
-            "Q_loss-mean": loss / (rows * len(values)),
-        }
+        target = config.reward_scale * batch["rewards"] + config.discount * future
+        return networks.fit_critics(step, batch, target, tf.reduce_sum)
 
     def _learn_policy(self, step: Step, observations: Observations) -> tf.Tensor:
         networks, count = self.networks, self.config.kernel_n_particles

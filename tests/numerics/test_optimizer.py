@@ -21,8 +21,8 @@ def make_weights():
 def stepper(optimizer, loss):
     @tf.function
     def step():
-        proposal, yes = optimizer.propose(loss()), tf.constant(True)
-        writes = optimizer.weight_writes(proposal, yes) + optimizer.state_writes(proposal, yes)
+        proposal = optimizer.propose(loss())
+        writes = optimizer.weight_writes(proposal) + optimizer.state_writes(proposal)
         for variable, value in writes:
             variable.assign(value)
 

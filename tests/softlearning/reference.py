@@ -1,0 +1,126 @@
+"""SAC and SQL in float64, formula by formula, with an Adam for each network. No product code."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+
+class Reference:
+    """`draw(kind, shape)` gives the next random numbers."""
+
+    def __init__(self, weights, config, draw):
+        self.weights = {k: tf.Variable(v.astype(np.float64)) for k, v in weights.items()}
+        self.moments = dict.fromkeys(weights, (0.0, 0.0, 0))
+        self.config, self.draw = config, draw
+
+    def mlp(self, name, *inputs):
+        x = tf.concat(inputs, axis=-1)
+        for layer in ("h0", "h1", "hout"):
+            x = x @ self.weights[f"{name}/{layer}/kernel"] + self.weights[f"{name}/{layer}/bias"]
+            x = x if layer == "hout" else tf.maximum(x, 0)
+        return x
+
+    def values(self, s, a, suffix=""):
+        return tf.stack([self.mlp(f"Q_{i}{suffix}", s, a)[..., 0] for i in range(2)])
+
+    def act(self, s):
+        mean, rho = tf.split(self.mlp("policy", s), 2, axis=-1)
+        sigma = tf.math.log(1 + tf.exp(rho)) + 1e-5
+        u = mean + sigma * self.draw("normal", mean.shape)
+        density = tf.exp(-0.5 * ((u - mean) / sigma) ** 2) / (sigma * math.sqrt(2 * math.pi))
+        return tf.tanh(u), tf.reduce_sum(tf.math.log(density * tf.cosh(u) ** 2), axis=-1)
+
+    def descend(self, module, rate, loss):
+        """Returns the loss, and the gradients by name."""
+        own = {k: w for k, w in self.weights.items() if k.startswith(f"{module}/")}
+        with tf.GradientTape() as tape:
+            value = loss()
+        gradients = tape.gradient(value, own)
+        for name, gradient in gradients.items():
+            m, v, t = self.moments[name]
+            m, v, t = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2, t + 1
+            self.moments[name] = m, v, t
+            own[name].assign_sub(rate * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) * m / (v**0.5 + 1e-7))
+        return float(value), gradients
+
+    def fit_critics(self, batch, s, future, reduce):
+        c, a = self.config, batch["actions"].astype(np.float64)
+        y = c.reward_scale * batch["rewards"].astype(np.float64)
+        y += c.discount * (1 - batch["terminals"]) * future.numpy()
+        before = self.values(s, a).numpy()
+        for i in range(2):
+            self.descend(f"Q_{i}", c.Q_lr, lambda i=i: reduce((self.values(s, a)[i] - y) ** 2 / 2))
+        return {"Q_value-mean": before.mean(), "Q_loss-mean": ((before - y) ** 2 / 2).mean()}
+
+    def move_targets(self, tau):
+        for name, target in self.weights.items():
+            if "_target" in name:
+                target.assign(tau * self.weights[name.replace("_target", "")] + (1 - tau) * target)
+
+    def sac(self, batch):
+        c, (s, s2) = self.config, states(batch)
+        log_alpha = self.weights["temperature/alpha/log"]
+        alpha = math.exp(log_alpha.numpy())
+        a2, log_pi = self.act(s2)
+        future = tf.reduce_min(self.values(s2, a2, "_target"), axis=0) - alpha * log_pi
+        metrics = self.fit_critics(batch, s, future, tf.reduce_mean)
+
+        def actor_loss():
+            a, log_pi = self.act(s)
+            join = {"mean": tf.reduce_mean, "min": tf.reduce_min}[c.actor_Q]
+            return tf.reduce_mean(alpha * log_pi - join(self.values(s, a), axis=0))
+
+        metrics["policy_loss-mean"], _ = self.descend("policy", c.policy_lr, actor_loss)
+        gap = self.act(s)[1].numpy() - batch["actions"].shape[1]
+        metrics["alpha_loss-mean"], _ = self.descend(
+            "temperature", c.alpha_lr, lambda: tf.reduce_mean(-tf.exp(log_alpha) * gap)
+        )
+        self.move_targets(float(batch["tau"]))
+        return metrics | {"alpha": math.exp(log_alpha.numpy())}
+
+    def sql(self, batch):
+        c, (s, s2) = self.config, states(batch)
+        (rows, d), count = batch["actions"].shape, c.value_n_particles
+        total = 0
+        for a in 2 * self.draw("uniform", (count, d)) - 1:
+            total += tf.exp(tf.reduce_min(self.values(s2, np.tile(a, (rows, 1)), "_target"), 0))
+        metrics = self.fit_critics(batch, s, tf.math.log(total / count * 2**d), tf.reduce_sum)
+
+        def policy_loss():
+            m = c.kernel_n_particles
+            fixed = m - math.floor(m * c.kernel_update_ratio)
+            samples = tf.reshape(self.act(np.repeat(s, m, axis=0))[0], [rows, m, d])
+            return -sum(
+                tf.reduce_sum(self.stein(state, a[:fixed].numpy(), a[fixed:].numpy()) * a[fixed:])
+                for state, a in zip(s, samples, strict=True)
+            )
+
+        before = {name: weight.numpy() for name, weight in self.weights.items()}
+        _, gradients = self.descend("policy", c.policy_lr, policy_loss)
+        metrics["policy_loss-mean"] = sum(np.sum(before[k] * g) for k, g in gradients.items())
+        self.move_targets(float(batch["tau"]))
+        return metrics
+
+    def stein(self, state, fixed, moved):
+        a = tf.constant(fixed)
+        with tf.GradientTape() as tape:
+            tape.watch(a)
+            f = tf.reduce_min(self.values(np.tile(state, (len(fixed), 1)), a), axis=0)
+            f += tf.reduce_sum(tf.math.log(1 - a**2 + 1e-6), axis=1)
+        slopes = tape.gradient(f, a).numpy()
+        squares = sorted((np.sum((a - b) ** 2) for a in fixed for b in moved), reverse=True)
+        h = max(squares[len(squares) // 2] / math.log(len(fixed)), 1e-3)
+        direction = np.zeros_like(moved)
+        for j, b in enumerate(moved):
+            for a, slope in zip(fixed, slopes, strict=True):
+                kappa = math.exp(-np.sum((a - b) ** 2) / h)
+                direction[j] += (kappa * slope - 2 * (a - b) * kappa / h) / len(fixed)
+        return direction
+
+
+def states(batch):
+    return [
+        np.hstack([batch[f"{prefix}/angle"], batch[f"{prefix}/speed"]]).astype(np.float64)
+        for prefix in ("observations", "next_observations")
+    ]

@@ -1,0 +1,111 @@
+"""Small variants, agents and commands."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+from softlearning_tf import cli
+from softlearning_tf.algorithms.actor_critic import Spaces
+from softlearning_tf.algorithms.agents import Agent
+from softlearning_tf.algorithms.config import Variant
+from tests.support import ROOT
+
+LEGACY = ROOT / "tests/data/softlearning"
+STATE = Spaces({"speed": (2,), "angle": (3,)}, {"speed": "float32", "angle": "float32"}, 2)
+BOTH = Spaces({"angle": (3,), "pixels": (8, 8, 3)}, {"angle": "float32", "pixels": "uint8"}, 2)
+CONVNET = {
+    "class_name": "convnet_preprocessor",
+    "config": {
+        "conv_filters": [4],
+        "conv_kernel_sizes": [3],
+        "conv_strides": [2],
+        "normalization_type": "layer",
+    },
+}
+
+CONFIG = "algorithm_params.config"
+SMALL = [
+    "--seed=0",
+    "--total-steps=60",
+    "--set=policy_params.config.hidden_layer_sizes=[8]",
+    "--set=Q_params.config.hidden_layer_sizes=[8]",
+    "--set=sampler_params.config.max_path_length=7",
+    f"--set={CONFIG}.batch_size=8",
+    f"--set={CONFIG}.epoch_length=20",
+    f"--set={CONFIG}.num_warmup_samples=14",
+]
+LOCAL = ["run_example_local", "examples.development", "--algorithm=SAC", *SMALL]
+
+
+def make_agent(algorithm="SAC", spaces=STATE, xla=False, run=None, **config):
+    network = {"hidden_layer_sizes": [8, 6]}
+    if "pixels" in spaces.shapes:
+        network["preprocessors"] = {"pixels": CONVNET}
+    values = {
+        "environment_params": {"training": {"domain": "none"}},
+        "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": network},
+        "Q_params": {"class_name": "double_feedforward_Q_function", "config": network},
+        "algorithm_params": {"class_name": algorithm, "config": config},
+        "replay_pool_params": {"class_name": "SimpleReplayPool"},
+        "sampler_params": {"class_name": "SimpleSampler"},
+        "run_params": run or {},
+    }
+    return Agent(Variant.from_values(values), spaces, xla)
+
+
+def make_batch(spaces=STATE, seed=0, rows=6, tau=0.1):
+    rng = np.random.default_rng(seed)
+    batch = {
+        f"{prefix}/{key}": rng.integers(256, size=(rows, *shape), dtype=np.uint8)
+        if key == "pixels"
+        else rng.normal(size=(rows, *shape)).astype(np.float32)
+        for prefix in ("observations", "next_observations")
+        for key, shape in spaces.shapes.items()
+    }
+    return batch | {
+        "actions": rng.uniform(-1, 1, (rows, spaces.action_size)).astype(np.float32),
+        "rewards": rng.normal(size=rows).astype(np.float32),
+        "terminals": np.arange(rows) % 3 == 0,
+        "tau": np.array(tau, np.float32),
+    }
+
+
+def train(root, *flags, command=LOCAL):
+    """In this process. Returns the newest trial's folder."""
+    assert cli.main([*command, f"--local-dir={root}", *flags]) == 0
+    return max(trials_in(root), key=lambda trial: (trial / "params.json").stat().st_mtime_ns)
+
+
+def launch(*words, env=None, **options):
+    """In a process of its own, with standard error in its output."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "softlearning_tf", *map(str, words)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def trials_in(root):
+    return sorted(path.parent for path in root.rglob("progress.csv") if "tune" not in path.parts)
+
+
+def table(trial):
+    with (trial / "progress.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def learnt(trial):
+    """The rows, with only what a seed decides."""
+    kept = ("policy/", "evaluation/", "training/", "update/", "sampler/", "alpha", "total_")
+    return [{k: v for k, v in row.items() if k.startswith(kept)} for row in table(trial)]
+
+
+def params(trial):
+    return json.loads((trial / "params.json").read_text())

@@ -1,0 +1,138 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from dreamer_tf.errors import UsageError
+from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams
+from softlearning_tf.algorithms.environments import start_environment
+from softlearning_tf.algorithms.multi_goal import MultiGoal
+from softlearning_tf.algorithms.sampler import Sampler
+from softlearning_tf.algorithms.simulators import check_name
+
+
+class Counter(gym.Env):
+    """Writes its step, times `gain`, into one dictionary. The reward is the first action."""
+
+    def __init__(self, low=0.0, high=10.0, ends_at=None, gain=1.0):
+        self.action_space = gym.spaces.Box(low, high, (1,))
+        self.observation_space = gym.spaces.Dict({"t": gym.spaces.Box(0, 10, (1,))})
+        self._ends_at, self._gain, self._seen = ends_at, gain, {"t": np.zeros(1, np.float32)}
+
+    def reset(self, seed=None, options=None):
+        self._t = self._seen["t"][0] = 0
+        return self._seen, {}
+
+    def step(self, action):
+        self._t += 1
+        self._seen["t"][0] = self._t * self._gain
+        return self._seen, action[0], self._t == self._ends_at, False, {}
+
+
+gym.register("Counter-v3", Counter, max_episode_steps=3)
+
+
+def sampler(domain="Counter", task="v3", universe="gym", length=5, warn=pytest.fail, **kwargs):
+    config = EnvironmentConfig(universe=universe, domain=domain, task=task, kwargs=kwargs)
+    return Sampler(start_environment(config, "training", length, RunParams(), warn))
+
+
+def episode(sampler, action=0.0):
+    actions = np.full((1, sampler.env.actions.size), action, np.float32)
+    keys = iter(np.ones((2000, 2), int))
+    return sampler.rollout(lambda *_: actions, keys, filmed=False)[0].arrays()
+
+
+def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
+    assert episode(sampler())[0]["t"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("options", "terminals"),
+    [
+        ({}, [0, 0, 0, 0, 0]),
+        ({"unwrap_time_limit": False}, [0, 0, 0]),
+        ({"ends_at": 4}, [0, 0, 0, 1]),
+        ({"ends_at": 5}, [0, 0, 0, 0, 1]),
+    ],
+)
+def test_only_a_real_end_is_terminal(options, terminals):
+    assert episode(sampler(**options))[1]["terminals"].tolist() == terminals
+
+
+@pytest.mark.parametrize(("unwrap", "length"), [(True, 1010), (False, 1000)])
+def test_the_control_suites_time_limit_bootstraps(unwrap, length):
+    source = sampler("pendulum", "swingup", "dm_control", 1010, unwrap_time_limit=unwrap)
+    assert episode(source)[1]["terminals"].tolist() == [False] * length
+
+
+@pytest.mark.parametrize(("action", "sent"), [(-1, 0), (0.5, 7.5), (3, 10)])
+def test_actions_are_mapped_to_the_bounds_and_stored_as_chosen(action, sent):
+    _, transitions = episode(sampler(), action)
+    assert (transitions["rewards"][0], transitions["actions"][0, 0]) == (sent, action)
+
+
+def test_infinite_action_bounds_are_named_and_can_be_passed_through():
+    with pytest.raises(UsageError, match=r"infinite action bounds.*rescale_action_range to null"):
+        sampler(high=np.inf)
+    assert episode(sampler(high=np.inf, rescale_action_range=None), 0.5)[1]["rewards"][0] == 0.5
+
+
+def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
+    assert episode(sampler(gain=1e6, observation_clip=4))[0]["t"][:3, 0].tolist() == [0, 4, 4]
+    rescaled = episode(sampler(gain=5, rescale_observation_range=(-1, 1)))[0]["t"]
+    assert rescaled[:4, 0].tolist() == [-1, 0, 1, 1]
+    warnings = []
+    source = sampler(gain=np.inf, observation_clip=4, warn=warnings.append)
+    source.step(lambda *_: np.zeros((1, 1)), np.ones(2, int))
+    assert "the observation t is not finite: entry 0 is inf" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "only", "keys"),
+    [
+        (("cartpole", "balance", "dm_control"), True, ["pixels"]),
+        (("cartpole", "balance", "dm_control"), False, ["pixels", "position", "velocity"]),
+        (("Pendulum", "v1", "gym"), False, ["observations", "pixels"]),
+    ],
+)
+def test_pixels_have_the_size_that_was_asked_for(names, only, keys):
+    pixels = {"pixels_only": only, "render_kwargs": {"width": 24, "height": 16}}
+    observations, _ = episode(sampler(*names, pixel_wrapper_kwargs=pixels))
+    assert sorted(observations) == keys
+    assert (observations["pixels"].shape, observations["pixels"].dtype) == ((6, 16, 24, 3), "uint8")
+    assert np.ptp(observations["pixels"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("domain", "task", "installed"),
+    [
+        ("HalfCheetah", "v3", "HalfCheetah-v5"),
+        ("Ant", "Parameterizable-v3", "Ant-v5"),
+        ("Pendulum", "v1", None),
+    ],
+)
+def test_only_a_retired_version_is_replaced_and_with_a_notice(domain, task, installed):
+    notices = []
+    check_name(EnvironmentConfig(domain=domain, task=task), notices.append)
+    assert [n.split("so ")[1].split()[0] for n in notices] == [installed] * bool(installed)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"domain": "CartPole", "task": "v1"}, "need continuous actions"),
+        ({"domain": "Pendulum", "task": "v9"}, "Unknown environment Pendulum-v9"),
+        ({"gian": 2}, "refuses one of its kwargs.*gian"),
+        ({"observation_keys": ["tt"]}, "no observation tt. Did you mean t?"),
+    ],
+)
+def test_what_cannot_work_is_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        sampler(**options)
+
+
+def test_multi_goal_pays_for_force_and_distance_and_ends_near_a_goal():
+    env = MultiGoal(init_sigma=0)
+    env.reset(seed=0)
+    steps = [env.step(np.array([0, -2.0]))[1:3] for _ in range(5)]
+    assert steps == [(-46, False), (-39, False), (-34, False), (-31, False), (-20, True)]

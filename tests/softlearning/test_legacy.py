@@ -1,0 +1,71 @@
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.runs import checkpoints
+from softlearning_tf import cli
+from softlearning_tf.algorithms import legacy
+from softlearning_tf.algorithms.actor_critic import GaussianPolicy, Spaces
+from softlearning_tf.algorithms.config import Variant
+from tests.softlearning.support import CONFIG, LEGACY, params, table, train
+
+CHECKPOINT = LEGACY / "checkpoint_4"
+DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
+
+
+def test_the_originals_policy_gives_its_recorded_outputs():
+    config = Variant.from_values(params(LEGACY)).policy_params.config
+    spaces = Spaces({"observations": (3,)}, {"observations": "float32"}, 1)
+    policy = GaussianPolicy(config, spaces, np.random.default_rng(0))
+    weights = weights_of(policy.modules)
+    stored = legacy.read_weights(CHECKPOINT, {k: tuple(w.shape) for k, w in weights.items()})
+    for name, weight in weights.items():
+        weight.assign(stored[name])
+    recorded = np.load(LEGACY / "policy_io.npz")
+    choices = policy({"observations": tf.constant(recorded["observations"])})
+    np.testing.assert_allclose(choices.loc, recorded["shifts"], atol=1e-5)
+    np.testing.assert_allclose(choices.scale, recorded["scales"], atol=1e-5)
+    np.testing.assert_allclose(choices.median(), recorded["deterministic_actions"], atol=1e-5)
+    log_probs = choices.log_prob(tf.constant(recorded["sampled_actions"]))
+    np.testing.assert_allclose(log_probs, recorded["sampled_log_probs"].ravel(), atol=1e-3)
+
+
+def test_the_originals_policy_swings_up_and_no_pickle_is_read(tmp_path, capsys, monkeypatch):
+    trial = shutil.copytree(LEGACY, tmp_path / "old run")
+    (trial / "params.pkl").write_bytes(b"never read")
+    monkeypatch.setattr(pickle, "load", pytest.fail)
+    words = ["simulate_policy", str(trial / "checkpoint_4"), "-n", "5", "-l", "200"]
+    assert cli.main([*words, "--deterministic"]) == 0
+    out = capsys.readouterr().out
+    assert "Pendulum-v0 is not in this Gymnasium, so Pendulum-v1 takes its place." in out
+    assert float(out.split("Mean return ")[1].split(",")[0]) > -600  # Chance gets -1200.
+
+
+def test_a_cut_checkpoint_of_the_original_gets_one_line(tmp_path, capsys):
+    trial = shutil.copytree(LEGACY, tmp_path / "old")
+    (trial / "checkpoint_4/policy.data-00000-of-00001").write_bytes(b"cut")
+    assert cli.main(["simulate_policy", str(trial / "checkpoint_4")]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("Cannot read")
+
+
+def test_the_default_run_has_the_originals_variant_and_columns_and_takes_its_weights(tmp_path):
+    flags = ["--total-steps=1", f"--set={CONFIG}.policy_lr=0", f"--restore={CHECKPOINT}"]
+    trial = train(tmp_path, *flags, command=DEFAULTS)
+    columns, theirs = list(table(trial)[0]), list(table(LEGACY)[0])
+    assert [name for name in columns if name in theirs] == theirs
+
+    ours, original = params(trial), params(LEGACY)
+    changed = {"total_steps": 1, "n_epochs": 1, "policy_lr": 0}
+    original["algorithm_params"]["config"] |= changed
+    for key in ("environment", "policy", "exploration_policy", "Q", "algorithm", "sampler"):
+        assert ours[f"{key}_params"] == original[f"{key}_params"]
+    assert ours.keys() == original.keys()
+
+    kernel = checkpoints.read(trial / "checkpoint_1/state.npz")["learner"]["weights"]
+    key = "layer_with_weights-0/layer_with_weights-1/kernel/.ATTRIBUTES/VARIABLE_VALUE"
+    assert (kernel["policy/h1/kernel"] == tf.train.load_variable(CHECKPOINT / "policy", key)).all()

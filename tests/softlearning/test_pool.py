@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf.runs.storage import DamagedFile
+from softlearning_tf.algorithms.saving import POOL, PoolArchive
+from softlearning_tf.parts.pool import ReplayPool
+from tests.support import flat
+
+LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=8)
+
+
+def add(pool, length):
+    """Row r has the reward r and the observation r. An episode's final observation is -r."""
+    numbers = np.arange(pool.added, pool.added + length, dtype=np.float32)
+    pool.add_episode({"x": np.append(numbers, -numbers[-1] - 1)[:, None]}, {"rewards": numbers})
+
+
+def drawn(pool):
+    return pool.sample(600, np.random.default_rng(0))
+
+
+@given(LENGTHS, st.integers(1, 20))
+def test_samples_are_the_newest_transitions_with_what_really_followed(lengths, size):
+    pool, ends = ReplayPool(size), np.cumsum(lengths) - 1
+    for length in lengths:
+        add(pool, length)
+    batch = drawn(pool)
+    rows = batch["rewards"]
+    assert set(rows) == set(range(sum(lengths))[-size:])
+    assert (batch["observations/x"][:, 0] == rows).all()
+    following = np.where(np.isin(rows, ends), -rows - 1, rows + 1)
+    assert (batch["next_observations/x"][:, 0] == following).all()
+
+
+@given(LENGTHS, st.integers(1, 20))
+def test_each_checkpoint_restores_its_own_pool_and_no_later_row(tmp_path_factory, lengths, size):
+    root, pool = tmp_path_factory.mktemp("trial"), ReplayPool(size)
+    archive, saved = PoolArchive(pool), []
+    for number, length in enumerate(lengths, start=7):  # As text, 10 comes before 9.
+        add(pool, length)
+        (folder := root / f"checkpoint_{number}").mkdir()
+        saved.append((folder, archive.save(folder), flat(drawn(pool))))
+    for folder, earlier, expected in saved:
+        PoolArchive(restored := ReplayPool(size)).load(folder, earlier)
+        assert flat(drawn(restored)) == expected
+
+
+def test_a_missing_part_of_the_pool_is_named(tmp_path):
+    archive = PoolArchive(pool := ReplayPool(100))
+    for name in ("a", "b"):
+        add(pool, 3)
+        (tmp_path / name).mkdir()
+        earlier = archive.save(tmp_path / name)
+    (tmp_path / "a" / POOL).unlink()
+    with pytest.raises(DamagedFile, match=r"a/replay_pool\.npz, which is missing"):
+        archive.load(tmp_path / "b", earlier)
+
+
+def test_an_image_is_stored_once_as_uint8():
+    pool = ReplayPool(10)
+    pool.add_episode({"pixels": np.ones((11, 8, 8, 3), np.uint8)}, {"rewards": np.zeros(10)})
+    images = [v for k, v in flat(pool.since(0)).items() if "pixels" in k]
+    assert sum(map(len, images)) == 11 * 8 * 8 * 3

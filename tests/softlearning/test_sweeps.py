@@ -1,0 +1,180 @@
+"""Every Ray here is our own, on loopback, with its reporting and cloud detection off."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from dreamer_tf.errors import NumericalFault, RunError
+from dreamer_tf.runs import sweeps
+from softlearning_tf import cli
+from tests.softlearning.support import CONFIG, LOCAL, launch, learnt, params, table, trials_in
+from tests.support import ROOT
+
+# `job` is `fine`, `nan`, `flaky` or `endless`.
+TOY = """
+import pathlib, time
+from dreamer_tf.errors import NumericalFault
+from softlearning_tf import get_parser
+
+def get_variant_spec(args):
+    return {"job": None, "run_params": {"seed": 0}}
+
+def train(variant, reporter):
+    job = variant["job"]
+    with open(job, "a") as file:
+        file.write("x")
+    reporter(score=1)
+    if job == "nan":
+        raise NumericalFault("Q_0 broke first.")
+    if job == "flaky" and pathlib.Path(job).read_text() == "x":
+        raise RuntimeError("bad luck")
+    while job == "endless":
+        time.sleep(0.5)
+        reporter(score=2)
+
+def get_trainable_class(args):
+    return train
+"""
+
+# SAC, whose first trial is killed in its second epoch.
+MORTAL = """
+import os, pathlib, ray
+from examples.development import ExperimentRunner, get_parser, get_variant_spec
+
+class Runner(ExperimentRunner):
+    def step(self):
+        row = super().step()
+        (self.logdir / ("node " + ray.get_runtime_context().get_node_id())).touch()
+        mark = self.logdir / "killed"
+        if row["epoch"] == 1 and "_00000" in self.logdir.name and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), 9)
+        return row
+
+def get_trainable_class(args):
+    return Runner
+"""
+
+CLUSTER = """
+import sys
+from dreamer_tf.runs import ray_tune
+
+with ray_tune.started(ray_tune.Totals(cpus=1, temp_dir=sys.argv[1])):
+    import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    address = ray.get_runtime_context().gcs_address
+    second = Node(RayParams(gcs_address=address, num_cpus=1, temp_dir=sys.argv[1]), head=False)
+    print(address, flush=True)
+    sys.stdin.read()
+    second.kill_all_processes(check_alive=False)
+"""
+
+
+def failing(calls, error):
+    def job(link):
+        calls.append(type(error).__name__)
+        raise error
+
+    return job
+
+
+@pytest.mark.parametrize(
+    ("fail_fast", "expected"),
+    [(False, ["ValueError"] * 3 + ["NumericalFault", "fine"]), (True, ["ValueError"])],
+)
+def test_in_turn_a_crash_is_retried_and_a_numerical_fault_is_not(fail_fast, expected):
+    calls = []
+    jobs = {
+        "a": failing(calls, ValueError("crash")),
+        "b": failing(calls, NumericalFault("NaN")),
+        "c": lambda link: calls.append("fine"),
+    }
+    with pytest.raises(ValueError if fail_fast else RunError, match=r"crash|2 of 3 trials failed"):
+        sweeps.run_in_turn(jobs, sweeps.Rules(2, fail_fast))
+    assert calls == expected
+
+
+def test_without_ray_trials_run_in_turn_and_a_cluster_names_the_extra(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    flags = [*LOCAL[1:], f"--local-dir={tmp_path}", "--total-steps=1", "--num-samples=2"]
+    assert cli.main(["run_example_local", *flags, f"--set={CONFIG}.n_train_repeat=0"]) == 0
+    assert [params(trial)["run_params"]["seed"] for trial in trials_in(tmp_path)] == [0, 1]
+    assert cli.main(["run_example_cluster", *flags]) == 2
+    assert "pip install '.[ray]'" in capsys.readouterr().err
+
+
+@pytest.fixture
+def scratch():
+    with tempfile.TemporaryDirectory() as folder:  # Short, since it holds Ray's sockets.
+        yield folder
+
+
+@contextlib.contextmanager
+def ended(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def toy_sweep(folder, scratch, jobs, *flags):
+    (folder / "toy.py").write_text(TOY)
+    words = ["run_example_local", "toy", f"--grid=job={jobs}", "--local-dir=out", "--cpus=2"]
+    return ended(launch(*words, "--trial-cpus=1", f"--temp-dir={scratch}", *flags, cwd=folder))
+
+
+@pytest.mark.slow
+def test_tune_retries_a_crash_but_no_numerical_fault_and_mirrors_the_trials(tmp_path, scratch):
+    with toy_sweep(tmp_path, scratch, "fine,nan,flaky", f"--upload-dir={tmp_path}/far") as process:
+        output, _ = process.communicate(timeout=200)
+    assert process.returncode == 3, output
+    assert "Q_0 broke first." in output
+    assert "1 of 3 trials failed" in output
+    assert [(tmp_path / job).read_text() for job in ("fine", "nan", "flaky")] == ["x", "x", "xx"]
+    assert table(trials_in(tmp_path / "far")[0])[0]["score"] == "1"
+
+
+@pytest.mark.slow
+def test_fail_fast_ends_the_other_trials(tmp_path, scratch):
+    with toy_sweep(tmp_path, scratch, "endless,flaky", "--fail-fast=True") as process:
+        output, _ = process.communicate(timeout=200)
+    assert (process.returncode, "bad luck" in output) == (1, True), output
+
+
+@pytest.mark.slow
+def test_a_signal_ends_a_sweep(tmp_path, scratch):
+    with toy_sweep(tmp_path, scratch, "endless,fine", "--exp-name=mine") as process:
+        assert any("Iteration 2" in line for line in process.stdout)
+        process.send_signal(signal.SIGTERM)
+        output, _ = process.communicate(timeout=100)
+    assert (process.returncode, "--restore auto" in output) == (143, True), output
+
+
+@pytest.mark.slow
+def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, scratch):
+    (tmp_path / "mortal.py").write_text(MORTAL)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER, scratch], cwd=ROOT, **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        words = ["run_example_cluster", "mortal", *LOCAL[2:], "--trial-cpus=1", "--local-dir=out"]
+        words += ["--grid=run_params.host_name=a,b", "--restore=auto", "--exp-name=sweep"]
+        env = {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with ended(launch(*words, cwd=tmp_path, env=env)) as process:
+            output, _ = process.communicate(timeout=400)
+    assert process.returncode == 0, output
+    killed, spared = trials_in(tmp_path)
+    assert (killed / "killed").exists()
+    assert len({row["pid"] for row in table(killed)}) == 2
+    assert len({path.name for path in tmp_path.rglob("node *")}) == 2
+    assert len(learnt(spared)) == 3
+    assert learnt(killed) == learnt(spared)
