@@ -5,7 +5,6 @@ one has been used.
 """
 
 import hashlib
-import struct
 import zlib
 
 import numpy as np
@@ -22,7 +21,12 @@ def integer(seed: int, purpose: str, *counters: int) -> int:
     return int(generator(seed, purpose, *counters).integers(2**31))
 
 
+def draws(count: int, seed: int, purpose: str, *counters: int) -> np.ndarray:
+    """int64 `[count]`, below 2⁶². For what every step needs, since a generator is slow to make."""
+    stream = hashlib.shake_128(" ".join(map(str, (seed, purpose, *counters))).encode())
+    return np.frombuffer(stream.digest(8 * count), "<i8") & (2**62 - 1)
+
+
 def key(seed: int, purpose: str, *counters: int) -> np.ndarray:
-    """The key of a `Noise`: int64 `[2]`. Every step needs one, and a generator is slow to make."""
-    digest = hashlib.sha256(" ".join(map(str, (seed, purpose, *counters))).encode()).digest()
-    return np.array([word >> 2 for word in struct.unpack_from("<2Q", digest)], np.int64)
+    """The key of a `Noise`: int64 `[2]`."""
+    return draws(2, seed, purpose, *counters)

@@ -186,6 +186,8 @@ class EnvironmentPool:
 def _flaw(values: Mapping[str, Any]) -> str | None:
     """Describes the first entry that float32, in which replay stores it, cannot hold."""
     for what, value in values.items():
+        if isinstance(value, int | float) and abs(value) < 1e38:  # NumPy is slow on one number.
+            continue
         entries = np.ravel(value)
         if entries.dtype.kind == "f" and not (good := np.abs(entries) <= _FLOAT32_MAX).all():
             entry = int(np.argmin(good))

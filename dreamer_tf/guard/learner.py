@@ -31,7 +31,7 @@ class Agent(Protocol):
     def optimizers(self) -> Sequence[Optimizer]: ...
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Stages one update on `step`, with every optimiser, and returns its metrics."""
+        """Stages one update on `step`, with every optimiser, and returns float32 metrics."""
 
 
 class Learner:
@@ -95,15 +95,14 @@ class Learner:
         parts = self.replicas.split(batch)
         self.updates += 1
         try:
-            *metrics, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
+            scalars, *arrays, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None
         self.vitals = vitals.numpy()
         program.require(self, self._sites, flags.numpy(), inputs)
-        return {
-            name: value.numpy() for name, value in zip(self._metric_names, metrics, strict=True)
-        }
+        values = [*scalars.numpy(), *(array.numpy() for array in arrays)]
+        return dict(zip(self._metric_names, values, strict=True))
 
     def scaling_metrics(self) -> dict[str, float]:
         """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
@@ -164,9 +163,10 @@ class Learner:
             flags = checks.flags()
             step.commit(flags)
             metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
-            # As a list, since tf.function would return a dictionary sorted.
-            self._sites, self._metric_names = checks.sites, list(metrics)
-            return list(metrics.values()), vitals, flags
+            scalars = {name: value for name, value in metrics.items() if value.shape.rank == 0}
+            arrays = {name: value for name, value in metrics.items() if name not in scalars}
+            self._sites, self._metric_names = checks.sites, [*scalars, *arrays]
+            return [tf.stack(list(scalars.values())), *arrays.values()], vitals, flags
 
         metrics, vitals, flags = zip(*self.replicas.run(work, parts), strict=True)
         return metrics[0], vitals[0], tf.stack(flags)

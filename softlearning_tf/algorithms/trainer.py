@@ -197,8 +197,8 @@ class Trainer:
             return
         tau = np.array(0 if step % config.target_update_interval else config.tau, np.float32)
         for _ in range(config.n_train_repeat):
-            rng = seeds.generator(self._seed, "replay", self.agent.learner.updates)
-            batch = self.pool.sample(config.batch_size, rng) | {"tau": tau}
+            draws = seeds.draws(config.batch_size, self._seed, "replay", self.agent.learner.updates)
+            batch = self.pool.sample(draws) | {"tau": tau}
             self._means.add(self.guard.update(batch, step, config.reward_scale * batch["rewards"]))
 
     def _evaluate(self) -> None:
@@ -255,7 +255,7 @@ class Trainer:
         if not self.pool.size:
             return summaries.of_policy(*np.zeros((4, 0)))
         rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
-        batch = self.pool.sample(self.config.batch_size, rng)
+        batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
         choices = self.agent.networks.policy(
             tf.nest.map_structure(tf.constant, part_of(batch, OBSERVATIONS))
         )

@@ -41,14 +41,14 @@ class ReplayPool:
             }
         )
 
-    def sample(self, count: int, rng: np.random.Generator) -> Arrays:
-        """Uniformly drawn rows, with `observations/<key>` and `next_observations/<key>`."""
-        slots = rng.integers(self.added - self.size, self.added, count) % self.max_size
-        batch = {key: column[slots] for key, column in self._columns.items()}
+    def sample(self, draws: np.ndarray) -> Arrays:
+        """A row for each large random number, with `observations/*` and `next_observations/*`."""
+        slots = (self.added - self.size + draws % self.size) % self.max_size
+        batch = {key: column.take(slots, 0) for key, column in self._columns.items()}
         following, ends = (slots + 1) % self.max_size, np.flatnonzero(self._is_last[slots])
         for key, column in self._columns.items():
             if key.startswith(OBSERVATIONS):
-                batch[f"next_{key}"] = rows = column[following]
+                batch[f"next_{key}"] = rows = column.take(following, 0)
                 for row in ends:
                     rows[row] = self._finals[slots[row]][key]
         return batch

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dreamer_tf import seeds
 from dreamer_tf.runs.storage import DamagedFile
 from softlearning_tf.algorithms.saving import POOL, PoolArchive
 from softlearning_tf.parts.pool import ReplayPool
@@ -18,7 +19,7 @@ def add(pool, length):
 
 
 def drawn(pool):
-    return pool.sample(600, np.random.default_rng(0))
+    return pool.sample(seeds.draws(600, 0, "test"))
 
 
 @given(LENGTHS, st.integers(1, 20))
