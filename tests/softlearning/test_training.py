@@ -185,7 +185,8 @@ def test_multi_goal_saves_its_plot(tmp_path):
 
 
 def test_debug_runs_eagerly_in_its_own_folder_and_learns_the_same(whole, tmp_path):
-    trial = train(tmp_path, "--total-steps=20", command=["run_example_debug", *LOCAL[1:]])
+    flags = ["--total-steps=20", "--set=replay_pool_params.config.max_size=60"]
+    trial = train(tmp_path, *flags, command=["run_example_debug", *LOCAL[1:]])
     assert trial.relative_to(tmp_path).parts[0] == "debug"
     assert json.loads((trial / "params.json").read_text())["run_params"]["run_eagerly"] is True
     eager, graph = (float(table(t)[0]["update/Q_loss-mean"]) for t in (trial, whole))
