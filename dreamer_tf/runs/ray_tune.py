@@ -28,6 +28,7 @@ _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_DEDUP_LOGS": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new reporter cannot be silenced.
 }
 
 
@@ -92,15 +93,19 @@ def run(
     resources: Mapping[str, float],
     folder: Path,
     wait_for_nodes: bool,
+    resume: str,
 ) -> None:
     """Raises a summary of the failures, if there are any.
 
     Args:
         resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
         wait_for_nodes: Whether the cluster may yet grow to offer them.
+        resume: The flags that continue the sweep.
     """
     from ray import tune
 
+    for name in ("ray.tune.tune", "ray.tune.execution.tune_controller"):
+        logging.getLogger(name).disabled = True  # They would repeat each failure, at length.
     console, names = Console(), list(jobs)
     bundles = [{"CPU": resources[f"{x}cpu"], "GPU": resources[f"{x}gpu"]} for x in ("", "extra_")]
     _require_room(bundles, console.warn if wait_for_nodes else None)
@@ -127,11 +132,12 @@ def run(
                     console.say(f"[{name}] {result['line']}")
 
             def on_trial_recover(self, trial: Any, **_: Any) -> None:
-                console.warn(f"The trial {names[trial.config['job']]} failed, and is retried.")
+                name, reason = names[trial.config["job"]], sweeps.gist(_last_failure(trial))
+                console.warn(f"The trial {name} is retried, after: {reason}")
 
             def on_trial_error(self, trial: Any, **_: Any) -> None:
                 name = names[trial.config["job"]]
-                failures[name] = RunError(trial.get_error())
+                failures[name] = _last_failure(trial)
                 console.warn(f"The trial {name} failed. {failures[name]}")
                 if rules.fail_fast:
                     worker.ask_to_stop(signal.SIGTERM)
@@ -157,7 +163,7 @@ def run(
         try:
             check_stop()
         except Interrupted as stop:
-            advice = "To go on, add --restore auto and the same --exp-name."
+            advice = f"To go on, add {resume}"
             raise Interrupted(stop.received, advice) from None
     sweeps.raise_summary(failures, len(jobs))
 
@@ -204,12 +210,25 @@ class _Worker:
             if self._fail_fast:
                 self.ask_to_stop(signal.SIGTERM)
             tune.report({"line": str(error), "exit_code": error.exit_code})
+        except Exception as error:
+            raise sweeps.as_run_error(error) from None
 
     def _check_stop(self) -> None:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + 1
             with contextlib.suppress(FileNotFoundError):
                 raise Interrupted(signal.Signals(int(self._stop.read_bytes())))
+
+
+def _last_failure(trial: Any) -> RunError:
+    """From the file in which Tune has just put it. Its own getter reads a copy that lags."""
+    from ray import cloudpickle
+
+    if trial.pickled_error_file:
+        error = cloudpickle.loads(Path(trial.pickled_error_file).read_bytes())
+        if isinstance(getattr(error, "cause", None), RunError):
+            return error.cause
+    return RunError("Its process or node died, perhaps for lack of memory.")
 
 
 def _require_room(bundles: list[dict[str, float]], warn: Callable[[str], None] | None) -> None:

@@ -61,10 +61,7 @@ def _with_retries(job: Job, link: Link, rules: Rules, console: Console) -> None:
         except (*NOT_RETRIED, OSError):
             raise
         except Exception as error:
-            reason = str(as_run_error(error)).splitlines()
-            console.warn(
-                f"Retry {attempt} of {retries}, after: {reason[-1 - reason[-1].startswith('  ')]}"
-            )
+            console.warn(f"Retry {attempt} of {retries}, after: {gist(as_run_error(error))}")
     return job(link)
 
 
@@ -72,6 +69,11 @@ def as_run_error(error: BaseException) -> RunError:
     if isinstance(error, RunError):
         return error
     return RunError("".join(traceback.format_exception(error)).rstrip())
+
+
+def gist(error: RunError) -> str:
+    """Its last line that is not indented, which in a traceback names the exception."""
+    return next((line for line in reversed(str(error).splitlines()) if line[:1].strip()), "")
 
 
 def raise_summary(failures: Mapping[str, RunError], total: int) -> None:

@@ -1,6 +1,7 @@
 """Every Ray here is our own, on loopback, with its reporting and cloud detection off."""
 
 import contextlib
+import secrets
 import signal
 import subprocess
 import sys
@@ -137,6 +138,7 @@ def test_tune_retries_a_crash_but_no_numerical_fault_and_mirrors_the_trials(tmp_
     with toy_sweep(tmp_path, scratch, "fine,nan,flaky", f"--upload-dir={tmp_path}/far") as process:
         output, _ = process.communicate(timeout=200)
     assert process.returncode == 3, output
+    assert "is retried, after: RuntimeError: bad luck" in output
     assert "Q_0 broke first." in output
     assert "1 of 3 trials failed" in output
     assert [(tmp_path / job).read_text() for job in ("fine", "nan", "flaky")] == ["x", "x", "xx"]
@@ -156,11 +158,13 @@ def test_a_signal_ends_a_sweep(tmp_path, scratch):
         assert any("Iteration 2" in line for line in process.stdout)
         process.send_signal(signal.SIGTERM)
         output, _ = process.communicate(timeout=100)
-    assert (process.returncode, "--restore auto" in output) == (143, True), output
+    assert (process.returncode, "--restore auto --exp-name mine" in output) == (143, True), output
 
 
 @pytest.mark.slow
-def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, scratch):
+def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, scratch, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     (tmp_path / "mortal.py").write_text(MORTAL)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLUSTER, scratch], cwd=ROOT, **pipes) as cluster:

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import shlex
 from collections.abc import Callable
 
 from dreamer_tf.errors import UsageError
@@ -54,8 +55,9 @@ def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> 
         totals = ray_tune.Totals(
             args.cpus, args.gpus, args.resources, args.temp_dir, args.include_dashboard
         )
+        resume = f"--restore auto --exp-name {shlex.quote(plan.name)}"
         with ray_tune.joined() if cluster else ray_tune.started(totals):
-            ray_tune.run(jobs, rules, resources, plan.folder, wait_for_nodes=cluster)
+            ray_tune.run(jobs, rules, resources, plan.folder, cluster, resume)
 
 
 def _resources_per_trial(args: argparse.Namespace) -> dict[str, float]:

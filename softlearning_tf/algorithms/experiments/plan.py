@@ -50,6 +50,11 @@ class Plan:
     trials: list[Trial]
     record: Mapping[str, Any]
 
+    @property
+    def name(self) -> str:
+        """The `--exp-name` that finds it again."""
+        return re.sub(f"^{_STAMP}-", "", self.folder.name)
+
 
 def make_plan(
     example_name: str,

@@ -46,9 +46,17 @@ class Trial:
     upload: str | None = None
 
     def __call__(self, link: Link) -> None:
-        examples.load(self.example)
         with locked(self.folder, "--local-dir"), contextlib.ExitStack() as stack:
             _Attempt(self, link, stack).run()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_trial, (self.example,), vars(self)
+
+
+def _blank_trial(example: str) -> Trial:
+    """In a Ray worker, the example must be loaded before anything of it is unpickled."""
+    examples.load(example)
+    return object.__new__(Trial)
 
 
 class _Attempt:
