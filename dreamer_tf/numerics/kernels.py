@@ -105,10 +105,13 @@ def _convolve_transposed_narrow(
     return tf.reshape(rows, [-1, 2 * side, 2 * side, outputs]), gradients
 
 
-@_accumulated_in_float32
 def add_bias(inputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
     """Along the last axis. The gradient is a long sum, which a 16-bit accumulator would ruin."""
-    return tf.nn.bias_add(inputs, bias)
+    if on_gpu():
+        return tf.nn.bias_add(inputs, bias)
+    # A CPU's bfloat16 instructions serve products only.
+    wide = tf.nn.bias_add(tf.cast(inputs, tf.float32), tf.cast(bias, tf.float32))
+    return tf.cast(wide, inputs.dtype)
 
 
 def add_image_bias(images: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

@@ -68,7 +68,8 @@ def test_a_split_input_equals_the_whole():
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
-def test_long_16_bit_sums_do_not_stall(dtype):
+def test_long_16_bit_sums_do_not_stall(dtype, monkeypatch):
+    monkeypatch.setattr(kernels.hardware, "cpu_features", lambda: {"avx512_bf16"})
     images, bias = tf.ones([8, 32, 32, 16], dtype), tf.zeros([16], dtype)
     gradient = tf.function(lambda b: tf.gradients(kernels.add_bias(images, b), b)[0])(bias)
     product = kernels.matmul(tf.ones([2, 8192], dtype), tf.ones([8192, 2], dtype))
