@@ -69,3 +69,25 @@ def test_the_default_run_has_the_originals_variant_and_columns_and_takes_its_wei
     kernel = checkpoints.read(trial / "checkpoint_1/state.npz")["learner"]["weights"]
     key = "layer_with_weights-0/layer_with_weights-1/kernel/.ATTRIBUTES/VARIABLE_VALUE"
     assert (kernel["policy/h1/kernel"] == tf.train.load_variable(CHECKPOINT / "policy", key)).all()
+
+
+def test_the_originals_critics_and_temperature_are_taken_too(tmp_path):
+    """The files are built here, with the names that the original gives its tensors."""
+    folder = shutil.copytree(LEGACY, tmp_path / "old") / "checkpoint_4"
+    layers = {
+        f"layer_with_weights-{n}": tf.train.Checkpoint(
+            kernel=tf.Variable(tf.fill(shape, n / 64)), bias=tf.Variable(tf.zeros(shape[1]))
+        )
+        for n, shape in enumerate([(4, 256), (256, 256), (256, 1)])
+    }
+    critic = tf.train.Checkpoint(**{"layer_with_weights-0": tf.train.Checkpoint(**layers)})
+    critic.write(folder / "Q-1")
+    alpha = tf.train.Checkpoint(_pretransformed_input=tf.Variable(-2.0))
+    tf.train.Checkpoint(_alpha=alpha).write(folder / "algorithm/checkpoint-1")
+
+    flags = ["--total-steps=1", f"--set={CONFIG}.n_train_repeat=0", f"--restore={folder}"]
+    trial = train(tmp_path / "new", *flags, command=DEFAULTS)
+    weights = checkpoints.read(trial / "checkpoint_1/state.npz")["learner"]["weights"]
+    assert weights["temperature/alpha/log"] == -2
+    for module in ("Q_1", "Q_1_target"):
+        assert (weights[f"{module}/hout/kernel"] == 2 / 64).all()
