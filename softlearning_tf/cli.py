@@ -73,6 +73,8 @@ def _run_example(mode: str, words: Sequence[str]) -> None:
         args.run_eagerly = True
     say_once = functools.cache(functools.partial(print, flush=True))
     experiment = plan.make_plan(words[0], example, args, say_once)
+    while mode != "dry" and not launch.claim(experiment, args):
+        experiment = plan.make_plan(words[0], example, args, say_once)
     if mode == "dry":
         print(launch.describe(experiment, args))
     else:
@@ -95,6 +97,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
             ("video-save-path", str, None, "A folder for one video of each rollout."),
             ("deterministic", bool, False, "Take the policy's median action, and not a sample."),
             ("seed", Count, 0, "Seeds the environment and the actions."),
+            ("example", str, "examples.development", "The module that registers the environment."),
         ],
         prog="softlearning simulate_policy",
     )
@@ -110,8 +113,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
     shown = videos or (view.mode == "human" and has_display)
     view = View(**size | view.model_dump(exclude_unset=True)) if shown else None
     counts = args.num_rollouts, args.max_path_length
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    examples.load(args.example)
     simulate(Simulation(args.checkpoint_path, *counts, args.deterministic, args.seed, view, videos))
 
 

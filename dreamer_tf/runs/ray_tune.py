@@ -90,7 +90,7 @@ def joined() -> Iterator[None]:
 def run(
     jobs: Mapping[str, sweeps.Job],
     rules: sweeps.Rules,
-    resources: Mapping[str, float],
+    resources: Mapping[str, Any],
     folder: Path,
     wait_for_nodes: bool,
     resume: str,
@@ -99,11 +99,16 @@ def run(
 
     Args:
         resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
+            A `cpu` of None means a whole node.
         wait_for_nodes: Whether the cluster may yet grow to offer them.
         resume: The flags that continue the sweep.
     """
+    import ray
     from ray import tune
 
+    if resources["cpu"] is None:  # Ray, unlike `os.cpu_count`, knows a container's limit.
+        offers = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        resources = {**resources, "cpu": max(1, max(offers) - resources["extra_cpu"])}
     for name in ("ray.tune.tune", "ray.tune.execution.tune_controller"):
         logging.getLogger(name).disabled = True  # They would repeat each failure, at length.
     console, names = Console(), list(jobs)

@@ -1,6 +1,7 @@
 """Gives every environment dictionary observations, and actions in [-1, 1]."""
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -43,11 +44,18 @@ def open_environment(
 ) -> Env:
     pixels = config.kwargs.pixel_wrapper_kwargs
     drawn = pixels.render_kwargs.model_copy(update={"mode": None}) if pixels else view
+    _seed_globals(seed)
     env = open_simulator(config, drawn, seed)
     if drawn and env.render_mode is None:
         raise UsageError(f"{config.domain} cannot render, which pixels and videos need.")
     env = _Observations(env, config, view)
     return gym.wrappers.TimeLimit(_with_unit_actions(env, config), max_path_length)
+
+
+def _seed_globals(seed: int) -> None:
+    """Environments written for the old gym draw from these."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
@@ -104,6 +112,7 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         )
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        _seed_globals(options["seed"])
         observation, info = self.env.reset(**options)
         return self._converted(observation), info
 

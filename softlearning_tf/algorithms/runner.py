@@ -100,8 +100,11 @@ class ExperimentRunner:
         if state["pool"] is None:
             state["sampler"] = {}
             trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")
-        else:
-            self._archive.load(folder, state["pool"])
+        elif missing := self._archive.load(folder, state["pool"]):
+            trainer.console.warn(
+                f"{missing[-1]} is missing, so the pool keeps only its {trainer.pool.size} newest "
+                "rows."
+            )
         trainer.restore(state)
         self._surroundings.finished = trainer.is_done
 
@@ -163,6 +166,8 @@ class ExperimentRunner:
                 f"No policy reaches the target_entropy {target:g}: the most is {most:.3g}. The "
                 "temperature will rise to its bound."
             )
+        if config.min_pool_size > config.num_warmup_samples + config.steps:
+            warn("The run ends before the pool reaches min_pool_size, so nothing is learnt.")
         row = sum(
             math.prod(shape) * np.dtype(env.observation_dtypes[key]).itemsize
             for key, shape in env.observation_shapes.items()

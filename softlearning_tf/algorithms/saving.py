@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs import checkpoints
 from softlearning_tf.parts.pool import ReplayPool
 
 STATE, POOL = "state.npz", "replay_pool.npz"
@@ -32,13 +32,15 @@ class PoolArchive:
         self._parts = [*needed, (folder, pool.added)]
         return [path.name for path, _ in needed]
 
-    def load(self, folder: Path, earlier: list[str]) -> None:
+    def load(self, folder: Path, earlier: list[str]) -> list[Path]:
+        """Returns the earlier files that are missing. Only the rows after the last are loaded."""
+        parts = [folder.parent / Path(name).name for name in earlier]
+        missing = [part for part in parts if not (part / POOL).is_file()]
         self._parts = []
-        for part in (*(folder.parent / Path(name).name for name in earlier), folder):
-            if not (part / POOL).is_file():
-                raise storage.DamagedFile(f"its replay pool needs {part / POOL}, which is missing")
+        for part in (*parts[parts.index(missing[-1]) + 1 if missing else 0 :], folder):
             self._pool.extend(checkpoints.read(part / POOL))
             self._parts.append((part, self._pool.added))
+        return [part / POOL for part in missing]
 
 
 def require_same_weights(

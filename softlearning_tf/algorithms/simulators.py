@@ -39,6 +39,11 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
     """Refuses an unknown environment, and says so if a retired one is replaced."""
     if config.domain in NOT_PORTED:
         raise not_ported(config.domain)
+    if isinstance(config.kwargs.env, str):
+        raise UsageError(
+            "kwargs.env is only the text of an environment object. Register the environment with "
+            "Gymnasium, and name it by domain and task."
+        )
     if config.kwargs.env is not None or config.domain == "MultiGoal":
         return
     if config.universe == "dm_control":
@@ -54,7 +59,7 @@ def _gym_id(config: EnvironmentConfig) -> tuple[str, str]:
     module, _, domain = config.domain.rpartition(":")
     if module:
         try:
-            importlib.import_module(module)
+            importlib.import_module(module.lstrip(".") or "_")
         except ModuleNotFoundError as error:
             raise UsageError(f"Cannot import {module}: {error}.") from None
     spellings = (f"{domain}-{config.task}", domain + config.task)

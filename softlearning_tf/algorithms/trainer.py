@@ -132,11 +132,15 @@ class Trainer:
     def rollout(
         self, act: Act, purpose: str, number: int, filmed: bool = False
     ) -> tuple[Path, list[np.ndarray]]:
-        """One episode in the evaluation environment, with its frames if it is `filmed`."""
+        """One episode in the evaluation environment, with its frames if it is `filmed`.
+
+        Only an evaluation can be stopped. Anything after it would lose the epoch's row.
+        """
 
         def keys() -> Iterator[np.ndarray]:
             for t in itertools.count():
-                self.check_stop()
+                if purpose == "evaluation":
+                    self.check_stop()
                 yield seeds.key(self._seed, purpose, self.counters.epoch, number, t)
 
         assert self.evaluation

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from dreamer_tf.errors import UsageError
 from softlearning_tf import cli, get_parser
 from softlearning_tf.algorithms import examples
+from softlearning_tf.algorithms.experiments.launch import claim
 from softlearning_tf.algorithms.experiments.plan import make_plan
-from tests.softlearning.support import CONFIG, launch, table, trials_in
+from tests.softlearning.support import CONFIG, LEGACY, launch, table, trials_in
 from tests.support import ROOT
 
 DRY = ["run_example_dry", "examples.development", "--algorithm", "SAC"]
@@ -21,9 +23,12 @@ def parsed(*words):
     return get_parser().parse_args(words)
 
 
+def plan_of(args):
+    return make_plan("examples.development", examples.load("examples.development"), args, print)
+
+
 def planned(*words):
-    name = "examples.development"
-    return make_plan(name, examples.load(name), parsed("--algorithm=SAC", *words), print).trials
+    return plan_of(parsed("--algorithm=SAC", *words)).trials
 
 
 @pytest.mark.parametrize(
@@ -83,6 +88,11 @@ def test_a_flag_file_from_windows_reads_like_the_command_line(tmp_path):
         ([*DRY, f"--set={CONFIG}.tau=2"], f"{CONFIG}.tau cannot be 2"),
         ([*DRY, f"--set={CONFIG}.epoch_length=0"], "epoch_length cannot be 0"),
         ([*DRY, f"--grid={CONFIG}.tau=0.1"], "--grid needs a list"),
+        ([*DRY, f"--set={CONFIG}=null"], "broke a part of the variant"),
+        ([*DRY, "--set=run_params=null"], "run_params cannot be None"),
+        ([*DRY, "--set=environment_params.training.kwargs.env=<Mine>"], "Register the environ"),
+        ([*DRY, "--domain=.x:Foo"], "Cannot import .x"),
+        ([DRY[0], "examples.multi_goal", "--domain=Hopper"], "has one task"),
         ([*DRY, "--restore=auto"], "needs an --exp-name"),
         ([*DRY, "--domain=Hoper", "--task=v5"], "Did you mean Hopper-v5?"),
         ([*DRY, "--domain=Pusher2d"], "Pusher2d is not part of this port"),
@@ -122,12 +132,38 @@ def test_a_grid_crosses_its_values_and_repeats_get_the_next_seeds():
         ("--domain=Swimmer --task=v3", 1, 1000),
         ("--domain=MountainCarContinuous", 1, 10_000),
         ("--domain=Hopper --task=v3 --total-steps=60000", 3, 25_000),
+        (f"--set={CONFIG}.total_steps=5e4", 50, 1000),
         ("--universe=dm_control --domain=quadruped --task=run", 400, 25_000),
     ],
 )
 def test_run_lengths_follow_the_task(flags, epochs, length):
     config = planned(*flags.split())[0].variant["algorithm_params"]["config"]
     assert (config["n_epochs"], config["epoch_length"]) == (epochs, length)
+
+
+def test_a_grid_reaches_below_a_computed_value_and_no_repeat_is_a_copy():
+    trials = planned("--grid=environment_params.evaluation.kwargs.g=5,10")
+    found = [trial.variant["environment_params"]["evaluation"]["kwargs"] for trial in trials]
+    assert found == [{"g": 5}, {"g": 10}]
+    trials = planned("--grid=run_params.seed=0,1", "--num-samples=2")
+    assert [trial.variant["run_params"]["seed"] for trial in trials] == [0, 1, 2, 3]
+
+
+def test_commands_that_start_together_get_folders_of_their_own(tmp_path):
+    args = parsed("--algorithm=SAC", f"--local-dir={tmp_path}")
+    first, second = plan_of(args), plan_of(args)
+    assert claim(first, args)
+    assert claim(second, args) == (second.folder != first.folder)
+    assert all(claim(plan_of(args), args) for _ in range(3))
+
+
+def test_auto_remembers_the_checkpoint_and_the_seeds_that_a_sweep_began_with(tmp_path):
+    flags = [f"--local-dir={tmp_path}", "--exp-name=a", "--num-samples=2"]
+    first = plan_of(parsed("--algorithm=SAC", *flags, f"--restore={LEGACY / 'checkpoint_4'}"))
+    first.folder.mkdir(parents=True)
+    (first.folder / "experiment.json").write_text(json.dumps(first.record))
+    again = [(trial.folder, trial.restore) for trial in planned(*flags, "--restore=auto")]
+    assert again == [(trial.folder, LEGACY / "checkpoint_4") for trial in first.trials]
 
 
 def test_a_name_cannot_leave_the_folder(tmp_path):
@@ -147,11 +183,11 @@ def test_the_resource_flags_override_the_json_only_when_given(capsys):
 
 
 OWN_EXAMPLE = """
-from examples.utils import get_parser as base_parser
+import examples.utils
 from ray import tune
 
 def get_parser():
-    parser = base_parser()
+    parser = examples.utils.get_parser()
     parser.add_argument("--gain", type=int)
     return parser
 
@@ -170,7 +206,23 @@ def get_trainable_class(args):
 @pytest.mark.slow
 def test_a_users_own_example_runs_from_the_current_folder(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_EXAMPLE)
-    process = launch("run_example_local", "mine", "--gain=4", "--local-dir=out", cwd=tmp_path)
-    output, _ = process.communicate()
-    assert process.returncode == 0, output
-    assert [row["score"] for row in table(*trials_in(tmp_path))] == ["8", "9"]
+    words = ["mine", "--gain=4", "--local-dir=out", "--exp-name=a", "--restore=auto"]
+    for expected in ("Iteration 2", "It had already finished."):
+        process = launch("run_example_local", *words, "--upload-dir=far [1]", cwd=tmp_path)
+        output, _ = process.communicate()
+        assert (process.returncode, expected in output) == (0, True), output
+    scores = [[row["score"] for row in table(trial)] for trial in trials_in(tmp_path)]
+    assert scores == [["8", "9"]] * 2
+
+
+def test_simulate_policy_opens_an_environment_that_an_example_registers(tmp_path, monkeypatch):
+    trial = shutil.copytree(LEGACY, tmp_path / "old")
+    variant = (trial / "params.json").read_text()
+    (trial / "params.json").write_text(variant.replace("Pendulum", "Swing"))
+    (tmp_path / "swing.py").write_text(
+        "from examples.development import *\nimport gymnasium\n"
+        "gymnasium.register('Swing-v0', 'gymnasium.envs.classic_control:PendulumEnv')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    words = ["simulate_policy", str(trial / "checkpoint_4"), "-n1", "-l2"]
+    assert (cli.main(words), cli.main([*words, "--example=swing"])) == (2, 0)

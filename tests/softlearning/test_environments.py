@@ -77,6 +77,13 @@ def test_infinite_action_bounds_are_named_and_can_be_passed_through():
     assert episode(sampler(high=np.inf, rescale_action_range=None), 0.5)[1]["rewards"][0] == 0.5
 
 
+def test_an_environment_that_draws_from_numpys_global_generator_is_seeded(monkeypatch):
+    monkeypatch.setattr(Counter, "step", lambda self, _: (self._seen, np.random.rand(), 0, 0, {}))
+    first, second = (episode(sampler())[1]["rewards"].tolist() for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 5
+
+
 def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
     assert episode(sampler(gain=1e6, observation_clip=4))[0]["t"][:3, 0].tolist() == [0, 4, 4]
     rescaled = episode(sampler(gain=5, rescale_observation_range=(-1, 1)))[0]["t"]

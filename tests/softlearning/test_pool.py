@@ -1,10 +1,8 @@
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import seeds
-from dreamer_tf.runs.storage import DamagedFile
 from softlearning_tf.algorithms.saving import POOL, PoolArchive
 from softlearning_tf.parts.pool import ReplayPool
 from tests.support import flat
@@ -48,15 +46,16 @@ def test_each_checkpoint_restores_its_own_pool_and_no_later_row(tmp_path_factory
         assert flat(drawn(restored)) == expected
 
 
-def test_a_missing_part_of_the_pool_is_named(tmp_path):
+def test_a_missing_part_of_the_pool_is_named_and_the_newer_rows_are_kept(tmp_path):
     archive = PoolArchive(pool := ReplayPool(100))
     for name in ("a", "b"):
         add(pool, 3)
         (tmp_path / name).mkdir()
         earlier = archive.save(tmp_path / name)
     (tmp_path / "a" / POOL).unlink()
-    with pytest.raises(DamagedFile, match=r"a/replay_pool\.npz, which is missing"):
-        archive.load(tmp_path / "b", earlier)
+    missing = PoolArchive(restored := ReplayPool(100)).load(tmp_path / "b", earlier)
+    assert missing == [tmp_path / "a" / POOL]
+    assert set(drawn(restored)["rewards"]) == {3, 4, 5}
 
 
 def test_an_image_is_stored_once_as_uint8():

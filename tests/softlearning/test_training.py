@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
+from softlearning_tf.algorithms import multi_goal_plot
 from tests.softlearning.support import CONFIG, LOCAL, learnt, make_agent, table, train, trials_in
 from tests.support import flat
 
@@ -46,7 +47,7 @@ def script(monkeypatch):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole"), *SAVING)
+    return train(tmp_path_factory.mktemp("whole"), *SAVING, "--exp-name=job")
 
 
 def state(trial, number=3):
@@ -97,19 +98,46 @@ def test_a_signal_saves_and_the_same_command_goes_on_in_place(
 
 
 @pytest.mark.slow
-def test_a_crash_is_retried_and_a_damaged_checkpoint_is_passed_over(
-    whole, tmp_path, script, capsys
-):
-    def crash(count):
-        if count == 80:
-            next(tmp_path.rglob("checkpoint_2/state.npz")).write_bytes(b"cut")
-            raise RuntimeError("the cable fell out")
-
-    script(crash)
+def test_a_crash_is_retried_at_the_cost_of_its_episode(tmp_path, script, capsys):
+    script(lambda count: 1 / (count - 80))
     trial = train(tmp_path, "--domain=Scripted", *SAVING)
-    assert "the cable fell out" in capsys.readouterr().err
-    assert [row["epoch"] for row in table(trial)] == ["0", "1", "2"]
-    assert state(trial)["/learner/updates"] >= 59  # The episode under way is lost.
+    assert "Retry 1 of 3" in capsys.readouterr().err
+    assert [row["total_timestep"] for row in table(trial)] == ["20", "40", "60"]
+
+
+@pytest.mark.parametrize("file", ["state.npz", pytest.param("trial.json", marks=pytest.mark.slow)])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsys, file):
+    shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
+    next(tmp_path.rglob(f"checkpoint_3/{file}")).write_bytes(b"")
+    trial = train(tmp_path, *AUTO)
+    assert "checkpoint_3 is damaged" in capsys.readouterr().err
+    assert (learnt(trial), state(trial)) == (learnt(whole), state(whole))
+    assert json.loads((trial / "result.dropped.json").read_text())["epoch"] == 2
+
+
+def test_changed_settings_are_named_on_resuming(whole, tmp_path, capsys):
+    flags = [f"--local-dir={tmp_path}", f"--restore={whole / 'checkpoint_3'}"]
+    assert cli.main([*LOCAL, *SAVING, *flags, f"--set={CONFIG}.tau=0.5"]) == 0
+    assert f"these have changed: {CONFIG}.tau from 0.005 to 0.5." in capsys.readouterr().err
+
+
+def test_a_finished_run_without_checkpoints_is_left_alone(tmp_path, capsys):
+    flags = ["--total-steps=1", f"--set={CONFIG}.n_train_repeat=0", "--checkpoint-at-end=no"]
+    rows = table(train(tmp_path, *flags, "--exp-name=job"))
+    assert table(train(tmp_path, *flags, *AUTO)) == rows
+    assert "It had already finished." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_signal_during_a_plot_loses_no_row(tmp_path, monkeypatch):
+    def save_plot(path, trainer):
+        os.kill(os.getpid(), signal.SIGTERM)
+        trainer.rollout(trainer.agent.sampling, "plot", 0)
+
+    monkeypatch.setattr(multi_goal_plot, "save_plot", save_plot)
+    command = ["run_example_local", "examples.multi_goal", "--set=run_params.plot_frequency=1"]
+    assert cli.main([*command, f"--local-dir={tmp_path}"]) == 143
+    assert len(table(*trials_in(tmp_path))) == 1
 
 
 @pytest.mark.slow

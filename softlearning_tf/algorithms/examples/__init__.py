@@ -28,7 +28,12 @@ def load(name: str) -> types.ModuleType:
     if "examples" not in sys.modules and importlib.util.find_spec("examples") is None:
         sys.modules["examples"] = types.ModuleType("examples")
         sys.modules["examples"].__path__ = []
-    sys.modules.update({alias: importlib.import_module(real) for alias, real in _ALIASES.items()})
+    for alias, real in _ALIASES.items():
+        parent, _, child = alias.rpartition(".")
+        module = sys.modules[alias] = importlib.import_module(real)
+        setattr(importlib.import_module(parent), child, module)
+    if name in _ALIASES and os.path.isdir(own := name.replace(".", "/")):
+        print(f"{name} is the built-in example. To run your own {own}, rename it.")
     dotted = name.removesuffix(".py").strip("./").replace("/", ".")
     try:
         module = importlib.import_module(dotted or "_")

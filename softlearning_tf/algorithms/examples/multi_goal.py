@@ -1,14 +1,21 @@
 """`examples.multi_goal`: SAC or SQL among four goals, with pictures of paths and critics."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
+from dreamer_tf.errors import UsageError
 from softlearning_tf.algorithms import flags
 from softlearning_tf.algorithms.runner import ExperimentRunner
 
 
 class MultiGoalRunner(ExperimentRunner):
     """Saves `plots/epoch_<n>.png` every `run_params.plot_frequency` epochs, and at the end."""
+
+    def setup(self, config: Mapping[str, Any]) -> None:
+        if not isinstance(every := config["run_params"].get("plot_frequency") or 0, int):
+            raise UsageError(f"run_params.plot_frequency cannot be {every!r}: it counts epochs.")
+        super().setup(config)
 
     def step(self) -> dict[str, Any]:
         from softlearning_tf.algorithms.multi_goal_plot import save_plot
@@ -34,6 +41,8 @@ def get_trainable_class(args: argparse.Namespace) -> type[ExperimentRunner]:
 
 
 def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
+    if (args.universe, args.domain, args.task) != ("gym", "MultiGoal", "Default-v0"):
+        raise UsageError("examples.multi_goal has one task. For others, use examples.development.")
     algorithm: dict[str, Any] = {
         "n_epochs": 1000,
         "epoch_length": 100,

@@ -13,6 +13,7 @@ from dreamer_tf.settings.files import read_text
 VERSION = 1  # Of experiment.json and trial.json, and with them of the layout and the results.
 PARAMS = "params.json"
 RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
+FINISHED = ".finished"  # In a trial's folder.
 
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 
@@ -31,6 +32,16 @@ def read_versioned(path: Path) -> dict[str, Any]:
     document = read_json(path)
     storage.require_version(path, document.get("version", 0), VERSION)
     return document
+
+
+def read_record(checkpoint: Path) -> tuple[int, float]:
+    """The iterations and the seconds up to a checkpoint of ours."""
+    try:
+        record = read_json(checkpoint / RECORD)
+    except UsageError as error:
+        raise storage.DamagedFile(str(error)) from None
+    storage.require_version(checkpoint / RECORD, record.get("version", 0), VERSION)
+    return record["iteration"], record["seconds"]
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:

@@ -3,14 +3,14 @@
 import argparse
 import importlib.util
 import json
-import os
 import shlex
 from collections.abc import Callable
+from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import sweeps
 from dreamer_tf.runs.folder import locked
-from softlearning_tf.algorithms.experiments import folders
+from softlearning_tf.algorithms.experiments import folders, upload
 from softlearning_tf.algorithms.experiments.plan import RECORD, Plan
 
 
@@ -27,12 +27,25 @@ def describe(plan: Plan, args: argparse.Namespace) -> str:
     return f"{text}\nNumber of trials: {len(plan.trials)}"
 
 
-def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> None:
-    has_ray = importlib.util.find_spec("ray") is not None
-    cluster, debug = args.mode == "cluster", args.mode == "debug"
-    if not has_ray and (cluster or plan.trials[0].upload):
-        needs = "run_example_cluster" if cluster else "--upload-dir"
+def claim(plan: Plan, args: argparse.Namespace) -> bool:
+    """Makes the folder. False if a command that started in the same second has just taken it."""
+    if not _has_ray() and (args.mode == "cluster" or plan.trials[0].upload):
+        needs = "run_example_cluster" if args.mode == "cluster" else "--upload-dir"
         raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
+    _resources_per_trial(args)  # So that a bad one leaves no folder.
+    if plan.trials[0].upload:
+        upload.target_of(plan.trials[0].upload)
+    try:
+        plan.folder.mkdir(parents=True, exist_ok=args.restore == "auto")
+    except OSError as error:
+        if plan.folder.is_dir():
+            return False
+        raise UsageError(f"Cannot write to --local-dir {plan.folder}: {error.strerror}.") from None
+    return True
+
+
+def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> None:
+    has_ray, cluster, debug = _has_ray(), args.mode == "cluster", args.mode == "debug"
     if args.server_port:
         say("--server-port has no effect, since Ray Tune no longer has a server.")
     rules = sweeps.Rules(0 if debug else args.max_failures, args.fail_fast or debug)
@@ -60,8 +73,12 @@ def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> 
             ray_tune.run(jobs, rules, resources, plan.folder, cluster, resume)
 
 
-def _resources_per_trial(args: argparse.Namespace) -> dict[str, float]:
-    resources = {"cpu": args.cpus or os.cpu_count() or 1, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
+def _has_ray() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def _resources_per_trial(args: argparse.Namespace) -> dict[str, Any]:
+    resources = {"cpu": None, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
     for key, value in args.resources_per_trial.items():
         if key not in resources:
             raise UsageError(

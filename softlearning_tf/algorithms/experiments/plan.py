@@ -4,13 +4,14 @@ import argparse
 import dataclasses
 import datetime
 import glob
+import itertools
 import json
 import math
 import os
 import re
 import secrets
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from softlearning_tf.algorithms.simulators import check_name
 
 RECORD = "experiment.json"
 _ALGORITHM = ("algorithm_params", "config")
+_TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
 _RUN_FLAGS = (
     "checkpoint_frequency",
     "checkpoint_at_end",
@@ -64,49 +66,24 @@ def make_plan(
 ) -> Plan:
     trainable = example.get_trainable_class(args)
     typed = isinstance(trainable, type) and issubclass(trainable, ExperimentRunner)
-    spec = _with_flags(example.get_variant_spec(args), args, typed)
+    base = example.get_variant_spec(args)
+    spec = _with_flags(base, args, [(k, search.grid_search(v)) for k, v in args.grid], typed)
     folder, record = _place(args)
-    restore, seed = None, args.seed
-    if args.restore not in (None, "auto"):
-        restore = Path(os.path.expanduser(args.restore)).absolute()
-        stored = folders.variant_of(restore).get("run_params", {}).get("seed")
-        seed = stored if seed is None else seed
-    seed_was_set = any(key == ("run_params", "seed") for key, _ in (*args.set, *args.grid))
+    restore = Path(record["restore"]) if record["restore"] else None
+    if restore and not isinstance(trainable, type):
+        raise UsageError(f"The trainable of {example_name} is a function, so it cannot --restore.")
+    upload = None if args.mode == "debug" else args.upload_dir
 
     trials: list[Trial] = []
-    for sample in range(args.num_samples):
-        for point, chosen in search.grid_points(spec):
-            variant = search.resolved(point, seeds.integer(record["entropy"], "trial", len(trials)))
-            run = variant["run_params"]
-            if seed is not None and not seed_was_set:
-                run["seed"] = seed + sample
-            elif isinstance(point["run_params"].get("seed"), int):
-                run["seed"] += sample  # Or the repeats would be copies.
-            if args.restore == "auto":
-                run["checkpoint_replay_pool"] = run["checkpoint_at_end"] = True
-                run["checkpoint_frequency"] = run.get("checkpoint_frequency") or 1
-            if typed:
-                _validate(variant, say)
-            identifier = f"{record['id'][:5]}_{len(trials):05d}"
-            name = _trial_name(args.trial_name_template, identifier, variant)
-            label = _folder_name(f"{name}_{len(trials)}_{_tags(chosen, run.get('seed'))}")
-            trial_folder = folder / f"{label}_{record['date']}"
-            upload = None
-            if args.upload_dir and args.mode != "debug":
-                upload = "/".join([args.upload_dir.rstrip("/"), *trial_folder.parts[-5:]])
-            trials.append(
-                Trial(
-                    name,
-                    identifier,
-                    record["id"],
-                    trial_folder,
-                    variant,
-                    trainable,
-                    example_name,
-                    restore,
-                    upload,
-                )
-            )
+    for variant, chosen in _variants(base, args, record, typed):
+        if typed:
+            _validate(variant, say)
+        identifier = f"{record['id'][:5]}_{len(trials):05d}"
+        name = _trial_name(args.trial_name_template, identifier, variant)
+        tags = _tags(chosen, variant["run_params"].get("seed"))
+        place = folder / f"{_folder_name(f'{name}_{len(trials)}_{tags}')}_{record['date']}"
+        parts = variant, trainable, example_name, restore, upload
+        trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
     if (known := record.setdefault("trials", names)) != names[: len(known)]:
         raise UsageError(
@@ -116,7 +93,45 @@ def make_plan(
     return Plan(folder, spec, trials, {**record, "trials": names})
 
 
-def _with_flags(spec: search.Spec, args: argparse.Namespace, typed: bool) -> search.Spec:
+def _variants(
+    base: search.Spec, args: argparse.Namespace, record: Mapping[str, Any], typed: bool
+) -> Iterator[tuple[search.Spec, dict[search.Key, Any]]]:
+    """Each trial's variant, with the values that it has from grids."""
+    points = []
+    for values in itertools.product(*(values for _, values in args.grid)):
+        given = dict(zip((key for key, _ in args.grid), values, strict=True))
+        spec = _with_flags(base, args, list(given.items()), typed)
+        points += [(point, given | chosen) for point, chosen in search.grid_points(spec)]
+    seed = record["seed"] if args.seed is None else args.seed
+    if any(key == _SEED for key, _ in (*args.set, *args.grid)):
+        seed = None
+    fixed = [point["run_params"].get("seed") for point, _ in points]
+    numbers = [value for value in fixed if isinstance(value, int)] or [0]
+    stride = max(numbers) - min(numbers) + 1  # So that no repeat is a copy of another trial.
+
+    for number in range(args.num_samples * len(points)):
+        sample, index = divmod(number, len(points))
+        point, chosen = points[index]
+        try:
+            variant = search.resolved(point, seeds.integer(record["entropy"], "trial", number))
+        except (AttributeError, LookupError, TypeError) as error:
+            if not (args.set or args.grid):
+                raise
+            raise UsageError(f"--set or --grid broke a part of the variant: {error!r}.") from None
+        run = variant["run_params"]
+        if seed is not None:
+            run["seed"] = seed + sample
+        elif isinstance(fixed[index], int):
+            run["seed"] += sample * stride
+        if args.restore == "auto":
+            run["checkpoint_replay_pool"] = run["checkpoint_at_end"] = True
+            run["checkpoint_frequency"] = run.get("checkpoint_frequency") or 1
+        yield variant, chosen
+
+
+def _with_flags(
+    spec: search.Spec, args: argparse.Namespace, grids: list[tuple[search.Key, Any]], typed: bool
+) -> search.Spec:
     """`typed` variants are validated later, which is when a new key of theirs is judged."""
     if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
         raise UsageError("get_variant_spec should return a dictionary with run_params.")
@@ -124,19 +139,21 @@ def _with_flags(spec: search.Spec, args: argparse.Namespace, typed: bool) -> sea
         ("run_params", name): getattr(args, name) for name in _RUN_FLAGS
     }
     values[(*_ALGORITHM, "video_save_frequency")] = args.video_save_frequency
-    if args.total_steps:
-        values[(*_ALGORITHM, "total_steps")] = args.total_steps
+    values[_TOTAL] = args.total_steps
+    if args.total_steps or _TOTAL in dict((*args.set, *grids)):
         values[(*_ALGORITHM, "n_epochs")] = search.sample_from(_epochs_for_total)
     spec = {**spec, "restore": args.restore}
     for key, value in values.items():
         if value is not None:
             spec = search.assigned(spec, key, value)
-    for key, value in (*args.set, *((key, search.grid_search(v)) for key, v in args.grid)):
+    for key, value in (*args.set, *grids):
         # The two open levels of a variant ignore what they do not know.
         is_open = key[0] not in Variant.model_fields or (
             key[0] == "run_params" and len(key) > 1 and key[1] not in RunParams.model_fields
         )
         spec = search.assigned(spec, key, value, may_add=typed and not is_open)
+    if not isinstance(spec["run_params"], dict):
+        raise UsageError(f"run_params cannot be {spec['run_params']!r}: set its keys one by one.")
     return spec
 
 
@@ -159,8 +176,7 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     if args.mode == "debug":
         root /= "debug"
     root = root.joinpath(*(_folder_name(part) for part in (args.universe, args.domain, args.task)))
-    now = datetime.datetime.now()
-    stamp = f"{now:%Y-%m-%dT%H-%M-%S}"
+    now, restore, seed = datetime.datetime.now(), None, args.seed
     if args.restore == "auto":
         if not args.exp_name:
             raise UsageError(
@@ -169,8 +185,19 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
         if found := sorted(root.glob(pattern)):
             return found[-1].parent, folders.read_versioned(found[-1])
-    return root / f"{stamp}-{_folder_name(args.exp_name or stamp)}", {
+    elif args.restore:
+        restore = os.path.abspath(os.path.expanduser(args.restore))
+        stored = folders.variant_of(Path(restore)).get("run_params", {}).get("seed")
+        seed = stored if seed is None else seed
+    for delay in itertools.count():  # Commands that start together each get a second.
+        stamp = f"{now + datetime.timedelta(seconds=delay):%Y-%m-%dT%H-%M-%S}"
+        folder = root / f"{stamp}-{_folder_name(args.exp_name or stamp)}"
+        if args.restore == "auto" or not folder.exists():
+            break
+    return folder, {
         "version": folders.VERSION,
+        "restore": restore,
+        "seed": seed,
         "id": secrets.token_hex(16),
         "entropy": secrets.randbits(32) if args.seed is None else args.seed,
         "date": f"{now:%Y-%m-%d_%H-%M-%S}",

@@ -12,6 +12,7 @@ import numpy as np
 
 from dreamer_tf.runs import storage
 
+DROPPED = "result.dropped.json"  # Rows that came after the checkpoint from which a trial resumed.
 _INFOS = "/environment_infos/"
 
 
@@ -30,9 +31,12 @@ class Results:
         lines = self._json.read_bytes().split(b"\n")[:-1] if self._json.exists() else []
         records = ((line, json.loads(line)) for line in lines)
         kept = [(line, row) for line, row in records if row["training_iteration"] <= rows]
+        if len(kept) < len(lines):
+            with (folder / DROPPED).open("ab") as file:
+                file.writelines(line + b"\n" for line in lines[len(kept) :])
         with storage.atomic(self._json) as file:
             file.writelines(line + b"\n" for line, _ in kept)
-        self._rows = [_flat({k: v for k, v in row.items() if k != "config"}) for _, row in kept]
+        self._rows = [flat({k: v for k, v in row.items() if k != "config"}) for _, row in kept]
         self._columns: list[str] = []
         self._write_table()
         self._board = Board(folder)
@@ -41,14 +45,14 @@ class Results:
         row = _as_json(row)
         with self._json.open("a", encoding="utf-8") as file:
             file.write(json.dumps({**row, "config": self._variant}, default=repr) + "\n")
-        flat = _flat(row)
-        self._rows.append(flat)
-        if flat.keys() - self._columns:
+        columns = flat(row)
+        self._rows.append(columns)
+        if columns.keys() - self._columns:
             self._write_table()
         else:
             with self._csv.open("a", encoding="utf-8", newline="") as file:
-                csv.DictWriter(file, self._columns).writerow(flat)
-        numbers = {key: value for key, value in flat.items() if isinstance(value, int | float)}
+                csv.DictWriter(file, self._columns).writerow(columns)
+        numbers = {key: value for key, value in columns.items() if isinstance(value, int | float)}
         self._board.scalars(row["training_iteration"], "ray/tune", numbers)
 
     def close(self) -> None:
@@ -73,7 +77,7 @@ def _as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+def flat(row: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_leaves(row, ""))
 
 

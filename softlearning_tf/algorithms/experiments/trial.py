@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import itertools
+import json
 import os
 import shlex
 import socket
@@ -19,9 +20,11 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.sweeps import Link
 from softlearning_tf.algorithms import examples
-from softlearning_tf.algorithms.experiments import folders
-from softlearning_tf.algorithms.experiments.results import Results
+from softlearning_tf.algorithms.experiments import folders, upload
+from softlearning_tf.algorithms.experiments.results import Results, flat
 from softlearning_tf.algorithms.runner import ExperimentRunner, Surroundings
+
+_FREE_TO_CHANGE = ("restore", "host_name", "n_epochs", "total_steps", "checkpoint_frequency")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Trial:
         trainable: A class with the methods of `ExperimentRunner`, or a function of the variant and
             a reporter.
         example: The module that it came from, which may register environments.
-        upload: A URI to which the folder is copied after each checkpoint.
+        upload: A URI or a folder, below which the folder is copied after each checkpoint.
     """
 
     name: str
@@ -70,10 +73,16 @@ class _Attempt:
 
     def run(self) -> None:
         trial = self._trial
-        if not isinstance(trial.trainable, type):
+        is_class = isinstance(trial.trainable, type)
+        can_go_on = is_class and issubclass(trial.trainable, ExperimentRunner)
+        can_go_on = can_go_on and bool(folders.checkpoints_in(trial.folder))
+        if (trial.folder / folders.FINISHED).exists() and not can_go_on:
+            self._console.say("It had already finished.")
+            return
+        if not is_class:
             self._open_results()
             trial.trainable(trial.variant, self._reporter)
-            self._upload()
+            self._finish()
             return
         runner = self._restored_runner()
         if self._surroundings.finished:
@@ -104,6 +113,10 @@ class _Attempt:
                 checkpoint = self._save(runner)
                 if done:
                     self._console.say(f"Saved {checkpoint}")
+        self._finish()
+
+    def _finish(self) -> None:
+        (self._trial.folder / folders.FINISHED).touch()
         self._upload()
 
     def _restored_runner(self) -> Any:
@@ -120,8 +133,7 @@ class _Attempt:
                 return runner
             try:
                 if (checkpoint / folders.RECORD).is_file():
-                    record = folders.read_versioned(checkpoint / folders.RECORD)
-                    self._iteration, self._seconds = record["iteration"], record["seconds"]
+                    self._iteration, self._seconds = folders.read_record(checkpoint)
                 runner.load_checkpoint(str(checkpoint))
             except (storage.DamagedFile, FileNotFoundError) as error:
                 problem = f"The checkpoint {checkpoint} is damaged ({error})."
@@ -132,9 +144,21 @@ class _Attempt:
             self._console.say(f"Restored {checkpoint}")
             for damaged in candidates[: candidates.index(checkpoint)]:
                 assert damaged
-                (damaged / folders.RECORD).unlink()  # So it counts as unfinished.
+                (damaged / folders.RECORD).replace(damaged / f"{folders.RECORD}.damaged")
+            if (checkpoint / folders.PARAMS).is_file():
+                self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
             break
         return runner
+
+    def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
+        old, new = flat(before), flat(json.loads(json.dumps(self._trial.variant, default=repr)))
+        changes = [
+            f"{key.replace('/', '.')} from {old.get(key)} to {new.get(key)}"
+            for key in sorted({*old, *new})
+            if old.get(key) != new.get(key) and not key.endswith(_FREE_TO_CHANGE)
+        ]
+        if changes:
+            self._console.warn(f"Since that checkpoint, these have changed: {'; '.join(changes)}.")
 
     def _open_results(self) -> None:
         trial = self._trial
@@ -183,7 +207,8 @@ class _Attempt:
             folder = next(name for name in names if not name.exists())
         folder.mkdir(exist_ok=True)
         self._surroundings.stopping = stop
-        runner.save_checkpoint(str(folder))
+        if isinstance(runner.save_checkpoint(str(folder)), Mapping):
+            raise UsageError("save_checkpoint should write into its folder, not return the state.")
         folders.write_json(folder / folders.PARAMS, trial.variant)
         record = {
             "version": folders.VERSION,
@@ -196,17 +221,9 @@ class _Attempt:
 
     def _upload(self) -> None:
         if self._trial.upload:
-            from pyarrow import fs
-
             try:
-                remote, path = fs.FileSystem.from_uri(self._trial.upload)
-                for folder in (self._trial.folder, *self._trial.folder.rglob("*")):
-                    if folder.is_dir():
-                        remote.create_dir(
-                            f"{path}/{folder.relative_to(self._trial.folder)}".removesuffix("/.")
-                        )
-                fs.copy_files(str(self._trial.folder), path, destination_filesystem=remote)
-            except (OSError, ValueError) as error:
+                upload.mirror(self._trial.folder, self._trial.upload)
+            except (OSError, UsageError) as error:
                 self._console.warn(f"Cannot copy the trial to --upload-dir: {error}")
 
 
