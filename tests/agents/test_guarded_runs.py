@@ -27,8 +27,18 @@ def reports(logdir):
 
 
 @pytest.mark.slow
-def test_a_learning_rate_of_10_is_stopped_and_diagnosed_and_the_run_resumes(tmp_path, capsys):
-    logdir, flags = tmp_path / "run", {"model_lr": 10, "pretrain": 40}
+def test_a_learning_rate_of_10_is_stopped_and_traced_to_the_encoder(tmp_path):
+    """Its loss is at the edge of float32 after one step, so it may or may not stay finite."""
+    with pytest.raises(Unrecoverable, match="Lower --model_lr"):
+        run(tmp_path, model_lr=10, pretrain=40, max_rollbacks=0)
+    first = reports(tmp_path)[0]
+    assert first["update"] == 2
+    assert "the output of encoder" in (first["label"], first["first_huge"])
+
+
+@pytest.mark.slow
+def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(tmp_path, capsys):
+    logdir, flags = tmp_path / "run", {"model_lr": 3, "pretrain": 40}
     with pytest.raises(Unrecoverable, match="Lower --model_lr") as stop:
         run(logdir, **flags)
     assert stop.value.exit_code == 3

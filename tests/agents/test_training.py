@@ -102,7 +102,8 @@ def test_a_seed_repeats_and_another_differs(reference, tmp_path):
     run(tmp_path / "other", seed=1)
     assert read_metrics(tmp_path / "same") == read_metrics(reference)
     pairs = zip(read_metrics(tmp_path / "other"), read_metrics(reference), strict=True)
-    assert all(other != line for other, line in pairs)
+    # Evaluation returns can saturate, and so coincide.
+    assert all(other != line for other, line in pairs if "test/return" not in line)
 
 
 def test_a_stopped_run_resumes_exactly_from_its_saved_settings(reference, tmp_path, monkeypatch):
