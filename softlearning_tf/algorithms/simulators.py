@@ -12,6 +12,7 @@ from gymnasium.envs import registration
 
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import RunError, UsageError, suggestion
+from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms.config import NOT_PORTED, EnvironmentConfig, View, not_ported
 from softlearning_tf.algorithms.multi_goal import MultiGoal
 
@@ -85,20 +86,31 @@ def _open_gym(config: EnvironmentConfig, view: View | None) -> Env:
     name = _gym_id(config)[1]
     if config.kwargs.unwrap_time_limit:
         options.setdefault("max_episode_steps", -1)
+    is_mujoco = "mujoco" in str(registration.spec(name).entry_point)
     if view:
         for driver in ("AUDIO", *(() if view.mode == "human" else ("VIDEO",))):
             # Or pygame complains on a server.
             os.environ.setdefault(f"SDL_{driver}DRIVER", "dummy")
         options["render_mode"] = view.mode or "rgb_array"
-        if "mujoco" in str(registration.spec(name).entry_point) and view.mode != "human":
+        if is_mujoco and view.mode != "human":
             rendering.choose_backend()
             options |= {"width": view.width, "height": view.height}
             if view.camera_id is not None:
                 options["camera_name" if isinstance(view.camera_id, str) else "camera_id"] = (
                     view.camera_id
                 )
+    if is_mujoco:
+        import mujoco
+
+        mujoco.set_mju_user_warning(_warn_for_mujoco)
     # The checker would only repeat, as warnings, what the guard reports.
     return gym.make(name, disable_env_checker=True, **options)
+
+
+def _warn_for_mujoco(text: str) -> None:
+    """MuJoCo itself would leave a log in the current folder, and chide Gymnasium's own models."""
+    if "is deprecated" not in text:
+        Console().warn(f"MuJoCo: {text}")
 
 
 def _control_suite_names(config: EnvironmentConfig, needs_frames: bool) -> tuple[str, str]:

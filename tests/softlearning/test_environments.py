@@ -138,6 +138,12 @@ def test_what_cannot_work_is_named(options, message):
         sampler(**options)
 
 
+def test_a_mujoco_task_leaves_nothing_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert episode(sampler("HalfCheetah"))[0]["observations"].shape == (6, 17)
+    assert not list(tmp_path.iterdir())
+
+
 def test_multi_goal_pays_for_force_and_distance_and_ends_near_a_goal():
     env = MultiGoal(init_sigma=0)
     env.reset(seed=0)
