@@ -1,0 +1,1 @@
+"""The `plot` command: learning curves and tables over seeds. Imports no TensorFlow."""

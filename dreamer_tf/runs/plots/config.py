@@ -1,0 +1,113 @@
+"""The settings of `plot`. Those down to `colors` keep the original's names."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from dreamer_tf.settings.schema import Amount, Settings, Size
+
+
+def _expand_home(value: Any) -> str:
+    if value == "":
+        raise ValueError("it should be a path")
+    return os.path.expanduser(value)
+
+
+def _two(words: Any) -> Any:
+    if len(words) != 2:
+        raise ValueError("it should be two numbers")
+    return words
+
+
+def _ascending(ends: tuple[float, float]) -> tuple[float, float]:
+    if not ends[0] < ends[1]:
+        raise ValueError("the first number should be below the second")
+    return ends
+
+
+def _paired(words: Any) -> Any:
+    if len(words) % 2:
+        raise ValueError("it should be pairs of a name and a value")
+    return list(zip(words[::2], words[1::2], strict=True))
+
+
+_TWO = pydantic.BeforeValidator(_two)
+Location = Annotated[Path, pydantic.BeforeValidator(_expand_home)]
+Inches = Annotated[float, pydantic.Field(ge=1, le=50)]
+Ticks = Annotated[Size, pydantic.Field(ge=2, le=100)]
+Span = Annotated[
+    tuple[pydantic.FiniteFloat, pydantic.FiniteFloat], _TWO, pydantic.AfterValidator(_ascending)
+]
+Pairs = Annotated[tuple[tuple[str, str], ...], pydantic.BeforeValidator(_paired)]
+Patterns = tuple[re.Pattern[str], ...]
+
+# The flags that take several words.
+LISTS = (
+    "indir", "tasks", "methods", "baselines", "size", "xlim", "ylim", "labels", "palette",
+    "colors", "scores", "window",
+)  # fmt: skip
+
+
+class PlotConfig(Settings):
+    indir: tuple[Location, ...] = ()
+    """DIR ...: run folders, or folders with runs at any depth."""
+    outdir: Location | None = None
+    """Where curves.png and curves.pdf go. Unset: ./plots."""
+    subdir: bool = True
+    """Write into a folder within --outdir, named like the first --indir."""
+    xaxis: str = "step"
+    """The column along x. In progress.csv, step means total_timestep."""
+    yaxis: str = "test/return"
+    """The column along y. In progress.csv, test/return means evaluation/episode-reward-mean."""
+    tasks: Patterns = ()
+    """REGEX ...: only the tasks in whose name one is found."""
+    methods: Patterns = ()
+    """REGEX ...: only the methods in whose name one is found."""
+    baselines: Patterns = ()
+    """REGEX ...: only the methods of --scores in whose name one is found."""
+    bins: Amount = 0
+    """Average each run within bins of this width along x. 0: no bins."""
+    aggregate: Literal["std", "none"] = "std"
+    """std draws the mean and deviation over seeds; none draws every run."""
+    size: Annotated[tuple[Inches, Inches], _TWO] = (2.5, 2.3)
+    """WIDTH HEIGHT of a panel, in inches."""
+    cols: Size = 4
+    """The most panels in a row."""
+    xlim: Span | None = None
+    """FROM TO along x. Unset: all data."""
+    ylim: Span | None = None
+    """FROM TO along y. Unset: all data."""
+    xlabel: str | None = None
+    """Unset: the name in --xaxis."""
+    ylabel: str | None = None
+    """Unset: the name in --yaxis."""
+    xticks: Ticks = 6
+    """The most ticks along x."""
+    yticks: Ticks = 5
+    """The most ticks along y."""
+    labels: Pairs = ()
+    """NAME TEXT ...: what to show for a method, baseline or task."""
+    palette: tuple[str, ...] = ()
+    """A Matplotlib colour map, or several colours. Unset: tab10, or turbo for over ten methods."""
+    colors: Pairs = ()
+    """NAME COLOUR ...: the colour of a method or baseline."""
+    scores: tuple[Location, ...] = ()
+    """PATH ...: JSON files of baselines, or folders of them."""
+    table: bool = False
+    """Print the mean and deviation over seeds within --window. Draws only if --outdir is given."""
+    window: Span | None = None
+    """FROM TO along x for --table, both included. Unset: for each task, the last tenth of the
+    steps that all its runs have reached."""
+
+    @pydantic.model_validator(mode="after")
+    def _flags_fit_together(self) -> Self:
+        if not (self.indir or self.scores):
+            raise ValueError("plot needs --indir, a folder that holds runs")
+        if self.baselines and not self.scores:
+            raise ValueError("--baselines selects from --scores, so give a score file too")
+        if self.window and not self.table:
+            raise ValueError("--window needs --table. To crop the plot, use --xlim")
+        return self

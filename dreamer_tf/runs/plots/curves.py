@@ -1,0 +1,58 @@
+"""The arithmetic of curves: bins, and mean and deviation over runs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Curve(NamedTuple):
+    """One run's points: two finite float64 arrays `[N]`, with N above 0, in any order."""
+
+    xs: np.ndarray
+    ys: np.ndarray
+
+
+@dataclasses.dataclass
+class Panel:
+    """All that is known of one task, by the name of the method."""
+
+    runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
+    baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
+    baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
+    """Averages each run within right-closed bins, or with width 0, at each x. Sorts by x.
+
+    Bin k is `(first + (k - 1) * width, first + k * width]` and stands at its right edge. `first` is
+    the least x of all runs, so that seeds share their edges. The last bin stands at the greatest x,
+    so that no curve shows steps that were not taken.
+    """
+    first, last = min(run.xs.min() for run in runs), max(run.xs.max() for run in runs)
+    result = []
+    for xs, ys in runs:
+        if width:
+            # Rounded, or an x on an edge could slip into the next bin: 2.1 / 0.3 is above 7.
+            xs = np.minimum(first + np.ceil(np.round((xs - first) / width, 9)) * width, last)
+        places, index = np.unique(xs, return_inverse=True)
+        result.append(Curve(places, np.bincount(index, ys) / np.bincount(index)))
+    return result
+
+
+def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every x of the sorted `runs`, with the mean and the population deviation there.
+
+    A run counts from its first x to its last, and is interpolated between its points. Otherwise the
+    mean of seeds that log at different steps would jump from one seed to the next.
+    """
+    xs = np.unique(np.concatenate([run.xs for run in runs]))
+    ys = np.stack([np.interp(xs, *run, left=np.nan, right=np.nan) for run in runs])  # [runs, X]
+    return xs, np.nanmean(ys, axis=0), np.nanstd(ys, axis=0)
+
+
+def window_means(runs: Sequence[Curve], start: float, stop: float) -> list[float]:
+    """The mean within `[start, stop]` of each run that has a point there."""
+    inside = (ys[(start <= xs) & (xs <= stop)] for xs, ys in runs)
+    return [float(ys.mean()) for ys in inside if ys.size]

@@ -1,0 +1,115 @@
+"""Draws a panel for each task, with no display."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.plots.colors import colors_of
+from dreamer_tf.runs.plots.config import PlotConfig
+from dreamer_tf.runs.plots.curves import Curve, Panel, binned, spread
+from dreamer_tf.runs.plots.panels import methods_of
+
+_FONT_SIZE = 8
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # Names and labels may hold dollar signs.
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "0.92",
+    "font.size": _FONT_SIZE,
+}
+
+
+@matplotlib.rc_context(_STYLE)
+def draw(panels: Mapping[str, Panel], config: PlotConfig) -> Figure:
+    methods, labels = methods_of(panels.values()), dict(config.labels)
+    colors = colors_of(methods, config)
+    columns = min(config.cols, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure((columns * config.size[0], rows * config.size[1]), layout="constrained")
+    lines: dict[str, Line2D] = {}
+    for index, (task, panel) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        lines |= _draw_panel(axes, panel, colors, config)
+        _scale(axes, config)
+        axes.set_title(labels.get(task, task))
+        if index + columns >= len(panels):  # No panel is below this one.
+            axes.set_xlabel(config.xaxis if config.xlabel is None else config.xlabel)
+        if index % columns == 0:
+            axes.set_ylabel(config.yaxis if config.ylabel is None else config.ylabel)
+    _legend(figure, [lines[name] for name in methods], [labels.get(n, n) for n in methods])
+    return figure
+
+
+@matplotlib.rc_context(_STYLE)
+def save(figure: Figure, folder: Path) -> list[Path]:
+    paths = [folder / "curves.png", folder / "curves.pdf"]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            with storage.atomic(path) as file:  # A viewer may be showing the previous one.
+                figure.savefig(file, format=path.suffix[1:], dpi=200, bbox_inches="tight")
+    except OSError as error:
+        raise UsageError(f"Cannot write to --outdir {folder}: {error.strerror}.") from None
+    return paths
+
+
+def _draw_panel(
+    axes: Axes, panel: Panel, colors: Mapping[str, Any], config: PlotConfig
+) -> dict[str, Line2D]:
+    """Returns a line of each method. Baselines come first, to lie below the runs."""
+    lines = {
+        name: axes.axhline(score, color=colors[name], label=name, linestyle="--", linewidth=1)
+        for name, score in panel.baseline_scores.items()
+    }
+    for name, runs in (*panel.baseline_runs.items(), *sorted(panel.runs.items())):
+        curves = binned(runs, config.bins)
+        if config.aggregate == "std":
+            xs, mean, deviation = spread(curves)
+            low, high = mean - deviation, mean + deviation
+            if len(xs) > 1:
+                axes.fill_between(xs, low, high, color=colors[name], alpha=0.2, linewidth=0)
+            else:
+                axes.vlines(xs, low, high, color=colors[name], alpha=0.4)
+            curves = [Curve(xs, mean)]
+        for xs, ys in curves:
+            marker = "o" if len(xs) == 1 else ""  # A line through one point would be invisible.
+            [lines[name]] = axes.plot(
+                xs, ys, color=colors[name], label=name, linewidth=1.2, marker=marker, markersize=3
+            )
+    return lines
+
+
+def _scale(axes: Axes, config: PlotConfig) -> None:
+    for axis, ticks in ((axes.xaxis, config.xticks), (axes.yaxis, config.yticks)):
+        axis.set_major_locator(MaxNLocator(ticks - 1, steps=[1, 2, 2.5, 5, 10]))
+    # axhline widens the view only for a line outside it, which can leave one on the frame.
+    axes.autoscale()
+    if config.xlim:
+        axes.set_xlim(config.xlim)
+    if config.ylim:
+        axes.set_ylim(config.ylim)
+    if max(map(abs, axes.get_xlim())) >= 1e4:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # 250k and 1M fit; 250000 does not.
+
+
+def _legend(figure: Figure, lines: Sequence[Line2D], texts: Sequence[str]) -> None:
+    """Below the figure, where it takes no room from the panels. Saving crops around both."""
+    entry_points = (0.55 * max(map(len, texts)) + 4) * _FONT_SIZE
+    columns = max(1, int(figure.get_figwidth() * 72 / entry_points))
+    figure.legend(
+        lines, texts, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns, frameon=False
+    )

@@ -1,0 +1,128 @@
+"""Finds the runs below some folders, and names the task and method of each."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.plots.logs import FILES, read_json
+
+_SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
+# Settings that say where a run took place, how long it went on and what it recorded.
+_INCIDENTAL = re.compile(
+    r"seed|steps|eval_every|log_\w+|gpu_growth|devices|parallel|env_timeout|replay_memory"
+    r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"
+    r"|run_params\.(seed|host_name|checkpoint_\w+|run_eagerly)|.*\.(video_save|plot)_frequency"
+)
+
+
+@dataclasses.dataclass
+class Run:
+    log: Path
+    task: str
+    method: str
+    # Those that may set this run apart from others of its task and method.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+def find_runs(indirs: Sequence[Path]) -> list[Run]:
+    """Each run once, however many of `indirs` lead to it."""
+    runs: dict[Path, Run] = {}
+    for indir in indirs:
+        if not os.path.exists(indir):
+            raise UsageError(f"--indir {indir} does not exist.")
+        top = Path(os.path.abspath(indir))
+        top, logs = (top.parent, [top]) if top.name in FILES else (top, list(_logs_below(top)))
+        if not logs:
+            hint = " Score files go after --scores." if _has_json(top) else ""
+            raise UsageError(f"--indir {indir} holds no {' or '.join(FILES)}.{hint}")
+        for log in logs:
+            runs.setdefault(log.resolve(), _named(log, top))
+    groups = collections.defaultdict(list)
+    for run in runs.values():
+        groups[run.task, run.method].append(run)
+    for group in groups.values():
+        _tell_apart(group)
+    return list(runs.values())
+
+
+def _has_json(path: Path) -> bool:
+    names = {each.name for each in (path, *path.glob("*")) if each.suffix == ".json"}
+    return bool(names - {"settings.json", "params.json", "experiment.json"})
+
+
+def _logs_below(top: Path) -> Iterator[Path]:
+    """Follows links, since they are the easy way to arrange runs as a tree."""
+    seen = set()
+    for folder, children, files in os.walk(top, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        logs = [Path(folder, name) for name in FILES if name in files]
+        # Episodes are many, and Ray keeps its own copies of an experiment's rows.
+        skipped = "episodes" if logs else "tune" if "experiment.json" in files else None
+        children[:] = sorted(name for name in children if name != skipped and name[0] != ".")
+        yield from logs[:1]
+
+
+def _named(log: Path, top: Path) -> Run:
+    folder = log.parent
+    depth = len(folder.relative_to(top).parts)
+    is_seed = _SEED_FOLDER.fullmatch(folder.name)
+    in_tree = Run(log, folder.parent.parent.name, folder.parent.name)
+    run = _from_params(log) if log.suffix == ".csv" else _from_settings(log)
+    if run is None:
+        return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
+    if run.task == in_tree.task:
+        return in_tree
+    if depth == 3 and is_seed:  # A tree whose author has a name of their own for the task.
+        run.method = in_tree.method
+    return run
+
+
+def _from_settings(log: Path) -> Run | None:
+    settings = RunFolder(log.parent).saved_settings()
+    if "task" not in settings:
+        return None
+    agent = read_json(log.with_name("settings.json")).get("agent", "v1")
+    return Run(log, str(settings["task"]), f"dreamer_{agent}", dict(_leaves(settings)))
+
+
+def _from_params(log: Path) -> Run | None:
+    path = log.with_name("params.json")
+    settings = dict(_leaves(read_json(path))) if path.is_file() else {}
+    universe, domain, task = (
+        settings.get(f"environment_params.training.{key}") for key in ("universe", "domain", "task")
+    )
+    if domain is None:
+        return None
+    if universe == "dm_control":  # Under Dreamer's name, to share its panel and its baselines.
+        name = f"dmc_{'cup' if domain == 'ball_in_cup' else domain}_{task}"
+    else:
+        name = f"{domain}-{task}" if task else domain
+    return Run(log, name, settings.get("algorithm_params.class_name", "softlearning"), settings)
+
+
+def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Dotted keys and values as text, without what is null or incidental."""
+    if isinstance(node, dict) and node:
+        for name, child in node.items():
+            yield from _leaves(child, f"{key}.{name}" if key else name)
+    elif node is not None and not _INCIDENTAL.fullmatch(key):
+        yield key, str(node)
+
+
+def _tell_apart(runs: Sequence[Run]) -> None:
+    """Adds settings to the methods' names, skipping those that separate no further runs."""
+    for key in sorted({key for run in runs for key in run.settings}):
+        short = key.rpartition(".")[2]
+        names = [f"{run.method} {short}={run.settings.get(key, 'unset')}" for run in runs]
+        if len(set(names)) > len({run.method for run in runs}):
+            for run, name in zip(runs, names, strict=True):
+                run.method = name
