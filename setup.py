@@ -45,6 +45,7 @@ setup(
         f"tf-keras{TENSORFLOW}",
     ],
     extras_require={
+        "atari": ["ale-py>=0.12,<1"],
         "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}; sys_platform == 'linux'"],
         "ray": ["ray[tune]>=2.61,<3"],
         "dev": [

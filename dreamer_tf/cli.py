@@ -2,22 +2,45 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
+from dreamer_tf import operations
+from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
 from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.errors import UsageError, exit_status
-from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.schema import Settings
+
+_Options = TypeVar("_Options", bound=Settings)
 
 _USAGE = """\
 Trains Dreamer, or resumes the run in --logdir.
 
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
+       dreamer evaluate --logdir DIR --episodes 10
+       dreamer export --logdir DIR --export_dir OUT
+       dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME
 
 Flags beat presets, presets beat a resumed run's saved settings, and those beat the defaults.
+"""
+_EVALUATE_USAGE = """\
+Prints a trained agent's returns. It changes nothing in the run folder.
+
+usage: dreamer evaluate --logdir DIR [--flag value ...]
+
+The trainer's flags, such as --seed, --envs and --eval_env_kwargs, beat the saved settings. A
+folder of the original program needs the flags of its run.
+"""
+_EXPORT_USAGE = """\
+Writes a trained agent's policy as a SavedModel.
+
+usage: dreamer export --logdir DIR [--flag value ...]
+
+A folder of the original program also needs the flags of its run.
 """
 _DIAGNOSE_USAGE = """\
 Replays a recorded fault, and names the module that broke first. It needs only that folder.
@@ -32,35 +55,52 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: Sequence[str]) -> None:
-    if words[:1] == ["diagnose"]:
-        _diagnose(words[1:])
+    if words and words[0] in _COMMANDS:
+        _COMMANDS[words[0]](words[1:])
+    elif words and not words[0].startswith("-"):
+        hint = suggestion(words[0], _COMMANDS) or " Flags are written --name value."
+        raise UsageError(f"Unexpected argument {words[0]!r}.{hint}")
     elif config := read_config(words):
-        _train(config)
+        operations.train(config)
 
 
 def read_config(arguments: Sequence[str]) -> DreamerConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file."""
-    command_line = CommandLine(DreamerConfig, presets.names(DreamerConfig.AGENT))
+    command_line = CommandLine([DreamerConfig], presets.names(DreamerConfig.AGENT))
     given = command_line.parse(arguments)
     if given.pop("help", False):
         print(_USAGE, command_line.help(), sep="\n")
         return None
-    chosen = presets.load(DreamerConfig.AGENT, given.pop("configs", [])) | given
-    logdir = DreamerConfig.from_values({"logdir": chosen.get("logdir", ".")}).logdir
-    return DreamerConfig.from_values(RunFolder(logdir).saved_settings() | chosen)
+    return operations.training_config(operations.with_presets(given))
 
 
-def _train(config: DreamerConfig) -> None:
-    from dreamer_tf.envs.tasks import find_task
-    from dreamer_tf.numerics import runtime
+def _read_options(
+    kind: type[_Options], usage: str, arguments: Sequence[str]
+) -> tuple[dict[str, Any], _Options] | None:
+    """The trainer's flags that were given and the command's own, or None after the help."""
+    given = CommandLine([DreamerConfig, kind], presets.names(DreamerConfig.AGENT)).parse(arguments)
+    if given.pop("help", False):
+        print(usage, CommandLine([kind], None).help(), sep="\n")
+        return None
+    own = {name: given.pop(name) for name in kind.model_fields if name in given}
+    return operations.with_presets(given), kind.from_values(own)
 
-    task = find_task(config.task, config.seed, config.action_repeat, config.time_limit)
-    device = runtime.start(config.gpu_growth, config.deterministic, config.devices)
 
-    from dreamer_tf.agents.training import train
-    from dreamer_tf.agents.v1.method import DreamerMethod
+def _evaluate(arguments: Sequence[str]) -> None:
+    if found := _read_options(EvaluationConfig, _EVALUATE_USAGE, arguments):
+        operations.evaluate(*found)
 
-    train(config, task, DreamerMethod, device)
+
+def _export(arguments: Sequence[str]) -> None:
+    if found := _read_options(ExportConfig, _EXPORT_USAGE, arguments):
+        chosen, options = found
+        operations.export(chosen, options.checkpoint, options.export_dir)
+
+
+def _plot(arguments: Sequence[str]) -> None:
+    from dreamer_tf.runs.plots import command
+
+    command.main(arguments)
 
 
 def _diagnose(arguments: Sequence[str]) -> None:
@@ -72,12 +112,19 @@ def _diagnose(arguments: Sequence[str]) -> None:
         return
     if len(arguments) != 1:
         raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
-    folder = Path(os.path.expanduser(arguments[0]))
-    incident = incidents.read(folder, DreamerConfig.AGENT)
+    incident = incidents.read(Path(os.path.expanduser(arguments[0])), DreamerConfig.AGENT)
     config = DreamerConfig.from_values(incident["recipe"]["settings"])
     runtime.start()
 
     from dreamer_tf.agents.diagnose import diagnose
     from dreamer_tf.agents.v1.method import DreamerMethod
 
-    print(diagnose(folder, incident, config, DreamerMethod))
+    print(diagnose(incident, config, DreamerMethod))
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "evaluate": _evaluate,
+    "export": _export,
+    "plot": _plot,
+    "diagnose": _diagnose,
+}

@@ -10,15 +10,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from dreamer_tf import cli
 from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 
 DEFAULT_UPDATE_GFLOP = 950
 ACTION_SIZE = 6  # walker_walk's.
+SPACES = Spaces.of(
+    {"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(Box(-1, 1, (ACTION_SIZE,)))
+)
 MATRIX_SIDE = 3072
 ROUNDS = 7
 PAIRS, PAIR_SECONDS = 20, 60  # The guard's cost takes at least so many pairs, and so long.
@@ -72,7 +78,7 @@ def measure(config: DreamerConfig) -> None:
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     batch = random_batch(config)
     start = time.perf_counter()
-    agent = Dreamer(config, ACTION_SIZE)
+    agent = Dreamer(config, SPACES)
     learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)
     first_done = time.perf_counter() - start

@@ -12,12 +12,12 @@ import pydantic
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.guard import incidents
 from dreamer_tf.numerics import runtime
-from dreamer_tf.settings.schema import Count, Size
+from dreamer_tf.settings.schema import Count, Size, UserPath
 from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.config import AGENT, View
 from softlearning_tf.algorithms.experiments import launch, plan
 from softlearning_tf.algorithms.flags import Parser, get_parser
-from softlearning_tf.algorithms.simulate import Simulation, simulate
+from softlearning_tf.algorithms.simulate import Simulation, export_checkpoint, simulate
 
 _USAGE = """\
 Trains SAC or SQL.
@@ -29,6 +29,7 @@ usage: softlearning COMMAND EXAMPLE [flags]
   run_example_dry EXAMPLE      Print the variant and the number of trials.
   run_example_cluster EXAMPLE  Train on a running Ray cluster.
   simulate_policy CHECKPOINT   Print a policy's returns, and save videos.
+  export CHECKPOINT            Write a policy as a SavedModel.
   diagnose INCIDENT            Replay a recorded fault.
 
 EXAMPLE is examples.development, examples.multi_goal or a module of your own. Add --help for a
@@ -37,6 +38,7 @@ command's flags. For instance:
   softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
 
 _VIDEO_SIDE = 480
+_EXAMPLE = ("example", str, "examples.development", "The module that registers the environment.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -97,7 +99,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
             ("video-save-path", str, None, "A folder for one video of each rollout."),
             ("deterministic", bool, False, "Take the policy's median action, and not a sample."),
             ("seed", Count, 0, "Seeds the environment and the actions."),
-            ("example", str, "examples.development", "The module that registers the environment."),
+            _EXAMPLE,
         ],
         prog="softlearning simulate_policy",
     )
@@ -115,6 +117,15 @@ def _simulate_policy(words: Sequence[str]) -> None:
     counts = args.num_rollouts, args.max_path_length
     examples.load(args.example)
     simulate(Simulation(args.checkpoint_path, *counts, args.deterministic, args.seed, view, videos))
+
+
+def _export(words: Sequence[str]) -> None:
+    text = "A new folder, or that of an earlier export. Unset: export in the checkpoint's folder."
+    parser = Parser([("export-dir", UserPath, None, text), _EXAMPLE], prog="softlearning export")
+    parser.add_argument("checkpoint_path", type=_path)
+    args = parser.parse_args(words)
+    examples.load(args.example)
+    export_checkpoint(args.checkpoint_path, args.export_dir or args.checkpoint_path / "export")
 
 
 def _diagnose(words: Sequence[str]) -> None:
@@ -140,5 +151,6 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "run_example_cluster": functools.partial(_run_example, "cluster"),
     **{f"launch_example_{cloud}": _launch_in_cloud for cloud in ("cluster", "gce", "ec2")},
     "simulate_policy": _simulate_policy,
+    "export": _export,
     "diagnose": _diagnose,
 }

@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Box
 
 from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.numerics.noise import Noise
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +35,12 @@ class ConstantNoise(Noise):
         return tf.fill(shape, 0.5)
 
     uniform = normal
+
+
+def image_spaces(actions=2):
+    """A 64×64 image, and a Box of so many actions or else the given space."""
+    space = Box(-1, 1, (actions,)) if isinstance(actions, int) else actions
+    return Spaces.of({"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(space))
 
 
 def noise(seed=0):

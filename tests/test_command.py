@@ -77,7 +77,8 @@ def test_output_has_the_form_of_the_originals(tmp_path):
     original = (LEGACY / "console.txt").read_text().splitlines()[1:]
     assert re.fullmatch(r"Device CPU, precision float32, renderer (egl|osmesa|glfw)\.", first)
     assert without_numbers(lines[: len(original)]) == without_numbers(original)
-    assert lines[-1].startswith("Test episode")
+    assert lines[-2].startswith("Test episode")
+    assert lines[-1] == f"Exported the policy of step 160 to {tmp_path / 'export'}"
 
     ours, theirs = read_metrics(tmp_path), read_metrics(LEGACY / "plain")
     counts = {"overflows": 0, "skips": 0, "rollbacks": 0, "env_faults": 0}

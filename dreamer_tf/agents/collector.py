@@ -1,93 +1,135 @@
 """Steps a pool of environments under a policy, and assembles their episodes."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episodes import Episode
+from dreamer_tf.agents.episodes import Episode, field
 from dreamer_tf.envs.pool import EnvironmentPool, Observation
+from dreamer_tf.envs.sensors import Sensor
 
-# Observations `[N, ...]`, `is_first` `[N]` and a noise key, to actions `[N, A]`.
+# Observations `[N, ...]` by field, `is_first` `[N]` and a noise key, to actions `[N, A]`.
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray]
+
+_NOT_FOR_LOGS = ("discount", "TimeLimit.truncated")
+
+
+class Finished(NamedTuple):
+    """An episode, and the last value of each scalar that its `info` held."""
+
+    episode: Episode
+    info: dict[str, float]
+
+    @property
+    def score(self) -> float:
+        return float(self.episode["reward"].sum(dtype=np.float64))
+
+
+@dataclasses.dataclass
+class _Open:
+    rows: list[Episode] = dataclasses.field(default_factory=list)
+    info: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Collector:
     """Every environment starts a new episode at the first `step`, and after losing one.
 
     Args:
-        once: Whether an environment rests after it has finished an episode.
+        episodes: No more than these are started, so that short ones are not favoured. At least one
+            for each environment.
+        watch: Gets the index and the raw observation of an environment after each of its moves.
     """
 
-    def __init__(self, pool: EnvironmentPool, act: Act, seed: int, *, once: bool = False) -> None:
-        self._pool, self._act, self._seed, self._once = pool, act, seed, once
-        self._rows: dict[int, list[Episode]] = {}  # Of the episodes under way, by environment.
+    def __init__(
+        self,
+        pool: EnvironmentPool,
+        act: Act,
+        seed: int,
+        episodes: float = np.inf,
+        watch: Callable[[int, Observation], None] = lambda index, observation: None,
+    ) -> None:
+        self._pool, self._act, self._seed, self._wanted = pool, act, seed, episodes
+        self._watch = watch
+        self._sensors = {key: Sensor.of(key, s) for key, s in pool.observation_spaces.items()}
+        self._open: dict[int, _Open] = {}
         self._observations: dict[int, Observation] = {}
-        self._resting: set[int] = set()
 
     @property
     def is_done(self) -> bool:
-        return len(self._resting) == self._pool.size
+        return self._wanted <= 0
 
     @property
     def open_transitions(self) -> int:
         """Actions in the episodes under way."""
-        return sum(len(rows) - 1 for rows in self._rows.values())
+        return sum(len(episode.rows) - 1 for episode in self._open.values())
 
     def abandon(self) -> None:
         """Drops the episodes under way."""
-        self._rows.clear()
+        self._open.clear()
 
-    def step(self, *counters: int) -> list[Episode]:
+    def step(self, *counters: int) -> list[Finished]:
         """Takes one action in each environment, and returns the episodes that this ends.
 
         Args:
             counters: Decide this step's random numbers; they must differ from step to step.
         """
         pool, indices = self._pool, range(self._pool.size)
-        is_first = np.array([i not in self._rows and i not in self._resting for i in indices])
+        idle = [index for index in indices if index not in self._open]
+        starting = idle[: int(min(pool.size, self._wanted - len(self._open)))]
         episode_seeds = {
             index: seeds.integer(self._seed, f"{pool.role} episode", index, *counters)
-            for index in indices
-            if is_first[index]
+            for index in starting
         }
         for index, observation in pool.reset(episode_seeds).items():
-            self._rows[index] = []
+            self._open[index] = _Open()
             self._record(index, observation, np.zeros(pool.actions.size), 0.0, 1.0)
 
         batch = {
             key: np.stack([self._observations[index][key] for index in indices])
             for key in self._observations[0]
         }
+        is_first = np.array([index in starting for index in indices])
         actions = self._act(
             batch, is_first, seeds.key(self._seed, f"{pool.role} action", *counters)
         )
 
         finished = []
-        for index, outcome in pool.step({i: actions[i] for i in sorted(self._rows)}).items():
+        for index, outcome in pool.step({i: actions[i] for i in sorted(self._open)}).items():
             if outcome is None:
-                del self._rows[index]
+                del self._open[index]
                 continue
             self._record(
                 index, outcome.observation, actions[index], outcome.reward, outcome.discount
             )
+            self._open[index].info |= _scalars(outcome.info)
             if outcome.is_last:
-                rows = self._rows.pop(index)
-                if self._once:
-                    self._resting.add(index)
-                finished.append({key: np.stack([row[key] for row in rows]) for key in rows[0]})
+                rows, info = vars(self._open.pop(index)).values()
+                self._wanted -= 1
+                episode = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+                finished.append(Finished(episode, info))
         return finished
 
     def _record(
-        self,
-        index: int,
-        observation: Observation,
-        action: np.ndarray,
-        reward: float,
-        discount: float,
+        self, index: int, raw: Observation, action: np.ndarray, reward: float, discount: float
     ) -> None:
-        self._observations[index] = observation
+        self._watch(index, raw)
+        observation = self._observations[index] = {
+            field(key): sensor.prepared(raw[key][None])[0] for key, sensor in self._sensors.items()
+        }
         transition = {"action": action, "reward": reward, "discount": discount}
-        self._rows[index].append(
+        self._open[index].rows.append(
             observation | {key: np.asarray(value, np.float32) for key, value in transition.items()}
         )
+
+
+def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
+    numbers = int | float | np.bool_ | np.integer | np.floating
+    values = {k: v[()] if isinstance(v, np.ndarray) else v for k, v in info.items()}
+    return {
+        str(key): float(value)
+        for key, value in values.items()
+        if isinstance(value, numbers) and key not in _NOT_FOR_LOGS
+    }

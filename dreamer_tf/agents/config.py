@@ -1,32 +1,37 @@
 """Settings of the loop that all world-model agents share."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.envs.config import TaskConfig
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
-from dreamer_tf.settings.schema import Count, Positive, Precision, Size
+from dreamer_tf.settings.schema import Count, Positive, Precision, Settings, Size, UserPath
 
 
-class LoopConfig(GuardConfig):
+class LoopConfig(TaskConfig, GuardConfig):
     """An agent's settings extend these."""
 
     AGENT: ClassVar[str]
     # A run folder's episodes and weights only make sense under the values that made them.
-    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat")
+    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
 
-    logdir: Path = Path()
+    logdir: UserPath = Path()
     """The run folder. If it holds a run, that run is resumed."""
+    init_from: UserPath | None = None
+    """Another run's folder or checkpoint, with whose weights a new run starts."""
     seed: Count = 0
     """Seeds weights, environments, actions and replay."""
     steps: Count = 5_000_000
     """Environment steps to collect, action repeat included."""
     eval_every: Size = 10_000
     """Steps between evaluations."""
+    eval_episodes: Count | None = None
+    """Episodes in an evaluation; 0 opens no simulator for it. Unset: one for each of envs."""
     log_every: Size = 1000
     """Steps between lines of training metrics."""
     log_scalars: bool = True
@@ -43,18 +48,12 @@ class LoopConfig(GuardConfig):
     deterministic: bool = False
     """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
 
-    task: str = "dmc_walker_walk"
-    """A Control Suite task, as dmc_<domain>_<task>."""
     envs: Size = 1
-    """Environments that collect side by side; as many again evaluate."""
+    """Environments that collect side by side; up to as many again evaluate."""
     parallel: Literal["none", "thread", "process"] = "none"
     """Where environments run: in the trainer's thread, or each in a thread or process."""
     env_timeout: Annotated[Positive, pydantic.Field(le=1e6)] = 300.0
     """Seconds to wait for an environment's thread or process."""
-    action_repeat: Size = 2
-    """Steps for which each action is held."""
-    time_limit: Size = 1000
-    """Steps after which an episode is cut off."""
     prefill: Count = 5000
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 50
@@ -62,18 +61,15 @@ class LoopConfig(GuardConfig):
     replay_memory: Positive | None = None
     """GB of episodes to keep in memory; others are read from disk. Unset: half of the memory."""
 
-    @pydantic.field_validator("logdir", mode="before")
-    @classmethod
-    def _expand_home(cls, value: Any) -> Any:
-        if value == "":
-            raise ValueError("it should name a folder")
-        return Path(os.path.expanduser(value)) if isinstance(value, str | Path) else value
-
     @pydantic.field_validator("devices")
     @classmethod
     def _names_devices(cls, value: str) -> str:
         parse_devices(value)
         return value
+
+    @property
+    def evaluation_episodes(self) -> int:
+        return self.envs if self.eval_episodes is None else self.eval_episodes
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, without `logdir`, so that a run folder can be moved."""
@@ -83,6 +79,33 @@ class LoopConfig(GuardConfig):
         """These settings, fitted to an environment that takes one-hot actions."""
         return self
 
-    def least_memory(self) -> int:
+    def least_memory(self, spaces: Spaces) -> int:
         """A lower bound on the bytes that one update needs."""
         return 0
+
+
+class _Choice(Settings):
+    checkpoint: str = "latest"
+    """latest, best (the one with the highest evaluation), or a path."""
+
+
+class EvaluationConfig(_Choice):
+    episodes: Size = 10
+    """Episodes to run."""
+    policy: Literal["mode", "sample", "deterministic"] = "mode"
+    """mode acts as the evaluations of a run do, deterministic as an export does, and sample as an
+    export's sample does."""
+    video: UserPath | None = None
+    """An .mp4 file for the first episode."""
+
+    @pydantic.field_validator("video")
+    @classmethod
+    def _is_mp4(cls, path: Path | None) -> Path | None:
+        if path and path.suffix.lower() != ".mp4":
+            raise ValueError("it should name an .mp4 file")
+        return path
+
+
+class ExportConfig(_Choice):
+    export_dir: UserPath | None = None
+    """A new folder, or that of an earlier export. Unset: export in the run folder."""

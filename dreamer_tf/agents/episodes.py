@@ -7,6 +7,9 @@ it. Row 0 has zero action and reward, and discount 1.
 import collections
 import contextlib
 import datetime
+import functools
+import re
+import urllib.parse
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,14 +22,24 @@ from dreamer_tf.runs import storage
 VERSION = 1
 _TRANSITION_KEYS = ("action", "reward", "discount")
 
+_RESERVED = (*_TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
+
 Episode = dict[str, np.ndarray]
+
+
+@functools.cache
+def field(key: str) -> str:
+    """An observation's name in episodes and batches: its key, unless that could be mistaken."""
+    if key not in _RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
+        return key
+    return "obs_" + urllib.parse.quote(key, safe="")
 
 
 class EpisodeStore:
     """Lists the folder once. Files that are damaged or not finite are named, left out and kept.
 
     Args:
-        observation_keys: Those that `sample` returns. The files hold all.
+        observation_keys: The fields that `sample` returns. The files hold all.
         memory: Bytes of episodes to keep loaded.
 
     Attributes:
@@ -74,7 +87,7 @@ class EpisodeStore:
                 if stored != shapes:
                     raise UsageError(
                         f"{path} holds other observations than --task gives ({', '.join(stored)}). "
-                        "Give this run's task, or another --logdir."
+                        "Give this run's task and --observation, or another --logdir."
                     )
 
     def add(self, episode: Episode) -> None:

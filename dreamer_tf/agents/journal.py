@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dreamer_tf.agents.episodes import Episode
+from dreamer_tf.agents.collector import Finished
+from dreamer_tf.envs.sensors import viewable
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -13,23 +14,34 @@ from dreamer_tf.runs.metrics import MetricsFile
 
 
 class Journal:
-    """Lines, keys and tags are the original's."""
+    """Lines, keys and tags are the original's.
 
-    def __init__(self, folder: RunFolder, console: Console, action_repeat: int) -> None:
+    Args:
+        image: The field that evaluation videos show, if any.
+    """
+
+    def __init__(
+        self, folder: RunFolder, console: Console, action_repeat: int, image: str | None
+    ) -> None:
+        self._image = image
         self._console, self._action_repeat = console, action_repeat
         self._file = MetricsFile(folder.metrics)
         self._board = Board(folder.path)
         self._last_line: tuple[int, float] | None = None
 
-    def episode(self, kind: str, episode: Episode, step: int, episodes: int) -> None:
+    def episode(self, kind: str, result: Finished, step: int, episodes: int) -> None:
         """`kind` is `train` or `test`, and `episodes` counts the training episodes."""
+        episode, score = result.episode, result.score
         length = len(episode["reward"]) - 1
-        score = float(episode["reward"].sum(dtype=np.float64))
         metrics = {f"{kind}/return": score, f"{kind}/length": length, "episodes": episodes}
+        for key, value in result.info.items():
+            metrics[f"{kind}/info/{key}" if key in ("return", "length") else f"{kind}/{key}"] = (
+                value
+            )
         self._file.write(step, metrics)
         self._board.scalars(step, "sim", metrics)
-        if kind == "test":
-            self._board.video(step, "sim/test/video", episode["image"])
+        if kind == "test" and self._image:
+            self._board.video(step, "sim/test/video", viewable(episode[self._image]))
         steps = length * self._action_repeat
         self._console.say(f"{kind.title()} episode of length {steps} with return {score:.1f}.")
 

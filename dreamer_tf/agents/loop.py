@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.collector import Collector
+from dreamer_tf.agents.collector import Collector, Finished
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episodes import Episode, EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.method import Batch, Method
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
 from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable
 from dreamer_tf.guard.acting import Policy, PolicyRunner
 from dreamer_tf.guard.program import Refused
@@ -37,22 +40,25 @@ class Loop:
 
     Attributes:
         step: The live step.
+        is_new: Whether the weights are new, and not from a checkpoint of any run.
         check_stop: Raises `Interrupted` if a signal has asked the run to stop.
     """
 
     config: LoopConfig
+    spaces: Spaces
     method: Method
     guard: Guard
     store: EpisodeStore
     training_envs: EnvironmentPool
-    evaluation_envs: EnvironmentPool
+    evaluation_envs: EnvironmentPool | None
     checkpoints: Checkpoints
     console: Console
     check_stop: Callable[[], None]
     on_gpu: bool
 
     def __post_init__(self) -> None:
-        self.step = 0
+        self.step, self.is_new = 0, True
+        self._replay = self.method.replay(self.store)
         self.learner = self.guard.learner
         self._earlier_env_faults = 0
         self._evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
@@ -67,7 +73,9 @@ class Loop:
             "log_lines": self._log_lines,
             "means": self._means,
         }
-        self._evaluation_policy = self._runner(self.method.evaluation_policy, "evaluation policy")
+        self._evaluation_policy = self._runner(
+            self.method.evaluation_policy, self.evaluation_envs, "evaluation policy"
+        )
         self._updates_here = 0
         self._saved_at = time.monotonic()
 
@@ -81,9 +89,11 @@ class Loop:
     def run(self, journal: Journal) -> None:
         """Trains until `steps`, and ends with an evaluation and a checkpoint."""
         self._journal = journal
-        self.guard.start()
         self._allow_for_missing_episodes()
         self._prefill()
+        if self.is_new:
+            self.method.calibrate(self.store)
+        self.guard.start()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
         self.console.say(f"Simulating agent for {max(0, self.config.steps - self.step)} steps.")
         for optimizer in self.method.agent.optimizers:
@@ -105,15 +115,17 @@ class Loop:
 
     @property
     def _env_faults(self) -> int:
-        return self._earlier_env_faults + self.training_envs.faults + self.evaluation_envs.faults
+        pools = filter(None, (self.training_envs, self.evaluation_envs))
+        return self._earlier_env_faults + sum(pool.faults for pool in pools)
 
-    def _runner(self, policy: Policy, name: str) -> PolicyRunner:
-        return PolicyRunner(policy, self.config.envs, name, self.config.check_numerics)
+    def _runner(self, policy: Policy, pool: EnvironmentPool | None, name: str) -> PolicyRunner:
+        return PolicyRunner(policy, pool.size if pool else 0, name, self.config.check_numerics)
 
     def _allow_for_missing_episodes(self) -> None:
         """Without this, nothing would fall due until the checkpoint's step is reached again."""
         config, stored = self.config, self._stored_steps
-        in_open_episodes = config.envs * (config.time_limit + config.action_repeat)
+        limit = self.training_envs.metadata["time_limit"] or DEFAULT_TIME_LIMIT
+        in_open_episodes = config.envs * (limit + config.action_repeat)
         if self.step > stored + in_open_episodes:
             self.console.warn(
                 f"The checkpoint is from step {self.step}, but the episodes hold {stored} steps. "
@@ -139,7 +151,7 @@ class Loop:
 
     def _alternate(self) -> None:
         config = self.config
-        policy = self._runner(self.method.training_policy, "training policy")
+        policy = self._runner(self.method.training_policy, self.training_envs, "training policy")
         collector = Collector(self.training_envs, policy, config.seed)
         while self._stored_steps < config.steps:
             if self._evaluations.is_due(self._stored_steps):
@@ -157,13 +169,13 @@ class Loop:
 
     def _collect_step(self, collector: Collector, activity: str) -> None:
         self.check_stop()
-        for episode in self._act(collector):
-            self.store.add(episode)
-            self._report("train", episode)
+        for result in self._act(collector):
+            self.store.add(result.episode)
+            self._report("train", result)
         self.step = self._stored_steps + collector.open_transitions * self.config.action_repeat
         self.console.progress(self.step, activity)
 
-    def _act(self, collector: Collector, *counters: int) -> list[Episode]:
+    def _act(self, collector: Collector, *counters: int) -> list[Finished]:
         # A lost episode takes the step back. Its successor must not get the same random numbers.
         setbacks = self._env_faults + self.guard.faults
         try:
@@ -174,25 +186,32 @@ class Loop:
             return []
 
     def _evaluate(self) -> None:
-        """Runs one episode in each evaluation environment, then saves."""
-        self.console.say("Start evaluation.")
+        """Runs the evaluation episodes, if any are wanted, then saves."""
+        if self.evaluation_envs:
+            self.console.say("Start evaluation.")
         self._learn()
-        collector = Collector(
-            self.evaluation_envs, self._evaluation_policy, self.config.seed, once=True
-        )
-        episodes: list[Episode] = []
-        for t in itertools.count():
-            self.check_stop()
-            episodes += self._act(collector, t)
-            self.console.progress(self.step, "evaluating")
-            self._save_if_due()
-            if collector.is_done:
-                break
-        for episode in episodes:
-            self._report("test", episode)
+        results = self._evaluation_episodes(self.evaluation_envs) if self.evaluation_envs else []
+        for result in results:
+            self._report("test", result)
         self._evaluations.take(self._stored_steps)
         self._evaluated = [self._stored_steps, self.learner.updates]
+        if results:
+            score = statistics.fmean(result.score for result in results)
+            self.checkpoints.keep_if_best(score, self._state)
         self._save()
+
+    def _evaluation_episodes(self, pool: EnvironmentPool) -> list[Finished]:
+        config = self.config
+        collector = Collector(
+            pool, self._evaluation_policy, config.seed, config.evaluation_episodes
+        )
+        results: list[Finished] = []
+        for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
+            self.check_stop()
+            results += self._act(collector, t)
+            self.console.progress(self.step, "evaluating")
+            self._save_if_due()
+        return results
 
     def _learn(self) -> None:
         """Runs the updates that are due."""
@@ -206,7 +225,7 @@ class Loop:
             self.console.progress(self.step, f"{schedule.owed} updates to go")
             started = time.monotonic()
             rng = seeds.generator(config.seed, "replay", self.learner.updates)
-            batch = self.method.replay.sample(rng)
+            batch = self._replay.sample(rng)
             metrics = self.guard.update(batch, self.step, batch["reward"])
             schedule.owed -= 1
             if config.log_scalars:
@@ -229,8 +248,8 @@ class Loop:
         videos = self.method.videos(batch, key) if batch and config.log_images else {}
         self._journal.training(self.step, metrics, counts, videos)
 
-    def _report(self, kind: str, episode: Episode) -> None:
-        self._journal.episode(kind, episode, self._stored_steps, self.store.count)
+    def _report(self, kind: str, result: Finished) -> None:
+        self._journal.episode(kind, result, self._stored_steps, self.store.count)
 
     def _warn_if_slow(self, update_seconds: float) -> None:
         schedule = self.method.schedule
@@ -247,7 +266,14 @@ class Loop:
             self._save()
 
     def _save(self) -> None:
-        state = {name: part.state() for name, part in self._parts.items()}
-        extras = {"settings": self.config.stored(), "step": self.step, "evaluated": self._evaluated}
-        self.checkpoints.save(self.step, state | extras | {"env_faults": self._env_faults})
+        self.checkpoints.save(self.step, self._state())
         self._saved_at = time.monotonic()
+
+    def _state(self) -> dict[str, Any]:
+        return {name: part.state() for name, part in self._parts.items()} | {
+            "settings": self.config.stored(),
+            "spaces": self.spaces.stored(),
+            "step": self.step,
+            "evaluated": self._evaluated,
+            "env_faults": self._env_faults,
+        }

@@ -1,12 +1,14 @@
 """What the loop needs from a world-model agent."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.learner import Agent
 from dreamer_tf.runs.checkpoints import Stateful
@@ -35,6 +37,9 @@ class Schedule(Stateful, Protocol):
     def rewind(self, step: int) -> None:
         """Lets the steps after `step` earn updates again."""
 
+    def inherit(self, step: int) -> None:
+        """Continues from the original program's checkpoint of `step`."""
+
     def updates_in(self, steps: int) -> int:
         """About how many updates so many more steps will earn."""
 
@@ -46,9 +51,6 @@ class Method(Protocol):
     def agent(self) -> Agent: ...
 
     @property
-    def replay(self) -> Replay: ...
-
-    @property
     def schedule(self) -> Schedule: ...
 
     @property
@@ -58,8 +60,17 @@ class Method(Protocol):
     def evaluation_policy(self) -> Policy: ...
 
     @property
+    def sampling_policy(self) -> Policy:
+        """Samples the actor, without exploration. It is the one that is exported."""
+
+    @property
     def initial_metrics(self) -> Mapping[str, float]:
         """What `explore` reports, for log lines from before the first action."""
+
+    def replay(self, store: EpisodeStore) -> Replay: ...
+
+    def calibrate(self, store: EpisodeStore) -> None:
+        """Fits new weights to the scale of the first episodes."""
 
     def explore(self, step: int) -> Mapping[str, float]:
         """Readies the training policy for `step`, and returns metrics on its exploration."""
@@ -67,5 +78,8 @@ class Method(Protocol):
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
         """What the model predicts, as uint8 `[T, H, W, 3]` by name."""
 
-    def inherit(self, logdir: Path) -> tuple[int, Mapping[str, np.ndarray]] | None:
-        """Takes over the original program's run, if there is one: returns its step and weights."""
+    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
+        """Reads the original program's checkpoint: returns its step and weights."""
+
+
+Build = Callable[[Config, Spaces], Method]

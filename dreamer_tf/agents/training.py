@@ -1,22 +1,20 @@
 """Sets a run up, or resumes it, and hands it to the loop."""
 
 import contextlib
-import dataclasses
-import functools
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from dreamer_tf import hardware, signals
+from dreamer_tf.agents import pools
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeStore, field
 from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.loop import Loop
-from dreamer_tf.agents.method import Config, Method
-from dreamer_tf.envs.pool import Actions, EnvironmentPool
+from dreamer_tf.agents.method import Build, Config
+from dreamer_tf.agents.saved import Saved, require_same
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.guard.learner import Learner
@@ -31,12 +29,7 @@ from dreamer_tf.runs.folder import RunFolder
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 
 
-def train(
-    config: Config,
-    task: Task,
-    build: Callable[[Config, Actions, EpisodeStore], Method],
-    device: runtime.Device,
-) -> None:
+def train(config: Config, task: Task, build: Build[Config], device: runtime.Device) -> None:
     """Trains the agent that `build` makes on `task`, in `config.logdir`."""
     precision = config.precision or device.default_precision
     config = config.model_copy(update={"precision": precision})
@@ -53,36 +46,33 @@ def train(
         )
         if device.problem:
             console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+        training_envs = pools.start(task, "training", config.envs, config, console, check_stop)
+        stack.callback(training_envs.close)
+        spaces, evaluation_envs = pools.spaces_of(training_envs, task), None
+        if size := min(config.envs, config.evaluation_episodes):
+            other = task.for_evaluation()
+            evaluation_envs = pools.start(other, "evaluation", size, config, console, check_stop)
+            stack.callback(evaluation_envs.close)
+            spaces.require_like(pools.spaces_of(evaluation_envs, other), "in evaluation it has")
         if not device.gpu:
-            _check_memory(config, console)
-        pool = functools.partial(
-            EnvironmentPool,
-            task.open,
-            size=config.envs,
-            parallel=config.parallel,
-            timeout=config.env_timeout,
-            warn=console.warn,
-            check_stop=check_stop,
-            max_faults=config.max_env_faults,
-            checked=config.check_numerics != "off",
-        )
-        training_envs = stack.enter_context(contextlib.closing(pool("training")))
-        evaluation_envs = stack.enter_context(contextlib.closing(pool("evaluation")))
-        if training_envs.actions.discrete:
+            _check_memory(config, spaces, console)
+        if spaces.actions.discrete:
             config = config.for_discrete_actions()
 
         folder = RunFolder(config.logdir)
         stack.enter_context(folder.writing())
         console.say(f"Logdir {config.logdir}")
         if any(folder.episodes.glob("*.npz")):
-            _require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, "episodes")
+            what = f"episodes in {config.logdir}"
+            require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, what)
         memory = config.replay_memory * 1e9 if config.replay_memory else hardware.memory_bytes() / 2
-        actions = training_envs.actions
-        store = EpisodeStore(folder.episodes, ["image"], actions.size, memory, console.warn)
-        store.require_observations(training_envs.observation_shapes)
+        fields = list(map(field, spaces.sensors))
+        store = EpisodeStore(folder.episodes, fields, spaces.actions.size, memory, console.warn)
+        recorded = Spaces.of(training_envs.observation_spaces, spaces.actions).sensors
+        store.require_observations({field(key): s.prepared_shape for key, s in recorded.items()})
         try:
             with replicas.scope():
-                method = build(config, actions, store)
+                method = build(config, spaces)
             learner = Learner(
                 method.agent,
                 config.seed,
@@ -90,16 +80,13 @@ def train(
                 xla=device.gpu,
                 replicas=replicas,
             )
-            recipe = {
-                "agent": config.AGENT,
-                "settings": config.stored(),
-                "actions": dataclasses.asdict(actions),
-            }
+            recipe = {"agent": config.AGENT, "settings": config.stored(), "spaces": spaces.stored()}
             setting = Setting(
                 folder.incidents, folder.snapshots, recipe, _diagnose_command(), console.warn
             )
             loop = Loop(
                 config=config,
+                spaces=spaces,
                 method=method,
                 guard=Guard(learner, config, setting),
                 store=store,
@@ -112,7 +99,9 @@ def train(
             )
             _resume(loop, folder)
             folder.save_settings(config.AGENT, config.stored())
-            with contextlib.closing(Journal(folder, console, config.action_repeat)) as journal:
+            image = next(map(field, spaces.images), None)
+            journal = Journal(folder, console, config.action_repeat, image)
+            with contextlib.closing(journal):
                 loop.run(journal)
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise RunError(
@@ -138,9 +127,9 @@ def _diagnose_command() -> str:
     )
 
 
-def _check_memory(config: LoopConfig, console: Console) -> None:
+def _check_memory(config: LoopConfig, spaces: Spaces, console: Console) -> None:
     """Linux grants more memory than it has, and later kills the process without a word."""
-    least, available = config.least_memory(), hardware.memory_bytes()
+    least, available = config.least_memory(spaces), hardware.memory_bytes()
     likely = 2 * least + _LIBRARY_BYTES  # Gradients and scratch space about double it.
     advice = (
         f"about {likely / 1e9:.1f} GB of memory, and there are {available / 1e9:.1f}. "
@@ -153,11 +142,13 @@ def _check_memory(config: LoopConfig, console: Console) -> None:
 
 
 def _resume(loop: Loop, folder: RunFolder) -> None:
-    """Loads our newest sound checkpoint, or else any weights of the original program."""
+    """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
     config, console = loop.config, loop.console
+    fitting = config, loop.spaces, loop.method
     if state := loop.checkpoints.newest(console.warn):
-        fixed = (*config.EPISODE_SETTINGS, *config.WEIGHT_SETTINGS)
-        _require_same(config, state["settings"], fixed, "weights")
+        what = f"weights in {config.logdir}"
+        require_same(config, state["settings"], config.EPISODE_SETTINGS, what)
+        Saved(config.logdir, state).weights(*fitting)
         loop.restore(state)
         console.say(f"Load checkpoint after {loop.learner.updates} updates.")
     elif loop.checkpoints.paths():
@@ -165,19 +156,15 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
             f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to go on "
             "without them."
         )
-    elif inherited := loop.method.inherit(folder.path):
-        loop.step, weights = inherited
+    elif folder.original_weights.exists():
+        loop.step, weights = loop.method.original_weights(folder.original_weights)
+        loop.method.schedule.inherit(loop.step)
         loop.learner.load_weights(weights)
         console.say("Load checkpoint of the original program.")
-
-
-def _require_same(
-    config: LoopConfig, saved: Mapping[str, Any], names: Sequence[str], what: str
-) -> None:
-    given = config.stored()
-    for name in names:
-        if name in saved and saved[name] != given[name]:
-            raise UsageError(
-                f"--{name} {given[name]} contradicts the {what} in {config.logdir}, which were "
-                f"made with --{name} {saved[name]}. Give that value, or another --logdir."
-            )
+    elif config.init_from:
+        source = Saved.find(folder.path, str(config.init_from.absolute()), console.warn)
+        loop.learner.load_weights(source.weights(*fitting)[1])
+        console.say(f"Start with the weights of {config.init_from}.")
+    else:
+        return
+    loop.is_new = False

@@ -1,35 +1,19 @@
 """Several environments side by side, with a check on all that crosses to or from them."""
 
 import contextlib
-import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.workers import Diverged, Opener, Worker, start_worker
 from dreamer_tf.errors import NumericalFault, Unrecoverable
 
 Observation = dict[str, np.ndarray]
 
 _FLOAT32_MAX = np.finfo(np.float32).max
-
-
-@dataclasses.dataclass(frozen=True)
-class Actions:
-    """The vectors that an environment takes: one-hot if `discrete`, and otherwise in [-1, 1]."""
-
-    size: int
-    discrete: bool
-
-    def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Uniform actions, `[count, size]`."""
-        if self.discrete:
-            return np.eye(self.size, dtype=np.float32)[rng.integers(self.size, size=count)]
-        return rng.uniform(-1, 1, (count, self.size)).astype(np.float32)
 
 
 class Outcome(NamedTuple):
@@ -89,10 +73,8 @@ class EnvironmentPool:
                 worker.receive(self._check_stop) for worker in self._workers
             ]
             self.close = stack.pop_all().close
-        self.observation_shapes = {key: part.shape for key, part in observations.items()}
-        self.observation_dtypes = {key: part.dtype.name for key, part in observations.items()}
-        discrete = isinstance(space, gym.spaces.Discrete)
-        self.actions = Actions(int(space.n) if discrete else math.prod(space.shape), discrete)
+        self.observation_spaces = dict(observations.items())
+        self.actions = Actions.of(space)
 
     def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
         """Starts an episode in each environment that has a seed, trying others if that fails."""
@@ -172,9 +154,8 @@ class EnvironmentPool:
     def _copied(self, index: int, observation: Observation) -> Observation:
         """An environment may write its next observation into the same arrays."""
         observation = {key: np.array(value) for key, value in observation.items()}
-        if "image" in observation and not (
-            self._warned_of_blank_frame or np.ptp(observation["image"])
-        ):
+        image = observation.get("image", np.zeros(0))
+        if image.ndim > 1 and not (self._warned_of_blank_frame or image.min() < image.max()):
             self._warn(
                 f"The {self._workers[index].name} gave a blank frame. If the renderer is at fault, "
                 "nothing can be learnt; try another MUJOCO_GL, such as osmesa."

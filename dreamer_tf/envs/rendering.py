@@ -1,6 +1,7 @@
 """Finds an OpenGL backend with which MuJoCo can render, without a display if need be."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -35,6 +36,28 @@ def choose_backend() -> str:
         f"Cannot render with {' or '.join(problems)}. "
         "On Debian or Ubuntu: sudo apt-get install libegl1 libgl1 libgl1-mesa-dri libosmesa6"
     )
+
+
+def load_dm_control(renders: bool) -> str | None:
+    """Imports dm_control with a backend, whose name it returns, or else with no OpenGL at all."""
+    backend = choose_backend() if renders else None
+    if "dm_control._render" not in sys.modules:
+        chosen = os.environ.get("MUJOCO_GL")
+        os.environ["MUJOCO_GL"] = backend or "off"
+        try:
+            importlib.import_module("dm_control.mujoco")
+        finally:
+            del os.environ["MUJOCO_GL"]
+            os.environ.update({"MUJOCO_GL": chosen} if chosen else {})
+    elif renders and (bound := sys.modules["dm_control._render"]).BACKEND == "off":
+        importlib.reload(bound)  # An earlier task of this process had no need to render.
+    return backend
+
+
+def hide_windows() -> None:
+    """Or pygame, with which many environments draw, complains on a server."""
+    for driver in ("AUDIO", "VIDEO"):
+        os.environ.setdefault(f"SDL_{driver}DRIVER", "dummy")
 
 
 def _try(backend: str) -> str | None:

@@ -1,6 +1,7 @@
 """Action distributions. All are float32 and take their randomness from a `Noise`."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -92,24 +93,41 @@ class TanhNormal:
 
 
 class OneHot:
-    """A categorical distribution over one-hot vectors, with `logits` of shape `[N, A]`."""
+    """Independent categorical choices, as one-hot parts of a vector. `logits` are `[N, A]`.
 
-    def __init__(self, logits: tf.Tensor) -> None:
-        self.logits = logits
+    Args:
+        counts: The size of each part; by default there is one.
+    """
+
+    def __init__(self, logits: tf.Tensor, counts: Sequence[int] = ()) -> None:
+        self.logits, self._counts = logits, counts
 
     def sample(self, noise: Noise) -> tf.Tensor:
         """One-hot actions `[N, A]` with the gradient of the probabilities."""
         gumbel = -tf.math.log(-tf.math.log(noise.uniform(tf.shape(self.logits))))
-        probs = tf.nn.softmax(self.logits)
+        probs = _by_part(tf.nn.softmax, self.logits, self._counts)
+        choices = one_hot_argmax(self.logits + gumbel, self._counts)
         # The brackets make the second term exactly 0, or NaN if a logit is.
-        return one_hot_argmax(self.logits + gumbel) + (probs - tf.stop_gradient(probs))
+        return choices + (probs - tf.stop_gradient(probs))
 
     def mode(self, noise: Noise) -> tf.Tensor:
-        return one_hot_argmax(self.logits)
+        return one_hot_argmax(self.logits, self._counts)
 
     def entropy(self, noise: Noise) -> tf.Tensor:
-        return tfp.distributions.Categorical(logits=self.logits).entropy()
+        def of_part(logits: tf.Tensor) -> tf.Tensor:
+            return tfp.distributions.Categorical(logits=logits).entropy()[:, None]
+
+        return tf.reduce_sum(_by_part(of_part, self.logits, self._counts), axis=1)
 
 
-def one_hot_argmax(scores: tf.Tensor) -> tf.Tensor:
-    return tf.one_hot(tf.argmax(scores, axis=-1), scores.shape[-1])
+def one_hot_argmax(scores: tf.Tensor, counts: Sequence[int] = ()) -> tf.Tensor:
+    """For each part of `scores` (`[N, A]`)."""
+    return _by_part(lambda part: tf.one_hot(tf.argmax(part, axis=1), part.shape[1]), scores, counts)
+
+
+def _by_part(
+    function: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor, counts: Sequence[int]
+) -> tf.Tensor:
+    if len(counts) < 2:
+        return function(values)
+    return tf.concat([function(part) for part in tf.split(values, list(counts), axis=1)], axis=1)

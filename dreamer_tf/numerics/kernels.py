@@ -4,8 +4,10 @@ Each computes what its stock TensorFlow counterpart does. Convolutions have chan
 unless they say otherwise, stride 2 and no padding.
 """
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -14,6 +16,17 @@ from dreamer_tf import hardware
 Kernel = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 _NARROW = 8  # With so few channels, one pixel leaves most of a CPU's vector register empty.
+_PORTABLE = contextvars.ContextVar("portable", default=False)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Graphs traced in this block name no gradient that only this package has registered."""
+    token = _PORTABLE.set(True)
+    try:
+        yield
+    finally:
+        _PORTABLE.reset(token)
 
 
 def on_gpu() -> bool:
@@ -129,7 +142,8 @@ def elu(inputs: tf.Tensor) -> tf.Tensor:
     TensorFlow's own gradient reads the input. That doubles the memory of a layer, and keeps the
     activation from fusing with the product before it.
     """
-    with tf.compat.v1.get_default_graph().gradient_override_map({"Elu": "EluFromOutput"}):
+    override = {} if _PORTABLE.get() else {"Elu": "EluFromOutput"}
+    with tf.compat.v1.get_default_graph().gradient_override_map(override):
         return tf.nn.elu(inputs)
 
 

@@ -43,3 +43,16 @@ class Noise:
         # XLA and plain graphs agree on Philox's integers, but each makes other floats of them.
         bits = tf.random.stateless_uniform(shape, key, None, None, tf.int32, alg="philox")
         return (tf.cast(tf.bitwise.bitwise_and(bits, _LEVELS - 1), tf.float32) + 0.5) / _LEVELS
+
+
+class ZeroNoise(Noise):
+    """Every draw is the median, so that a sample is the centre of its distribution."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def normal(self, shape: Shape) -> tf.Tensor:
+        return tf.zeros(shape)
+
+    def uniform(self, shape: Shape) -> tf.Tensor:
+        return tf.fill(shape, 0.5)

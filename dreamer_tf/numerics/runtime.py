@@ -76,10 +76,14 @@ def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "
         if kind == "cpu" and max(indices) and not tf.config.get_logical_device_configuration(cpu):
             parts = [tf.config.LogicalDeviceConfiguration()] * (max(indices) + 1)
             tf.config.set_logical_device_configuration(cpu, parts)
-        tf.config.set_visible_devices(gpus, "GPU")  # Or TensorFlow would take memory on all.
-        for gpu in gpus:
-            if tf.config.experimental.get_memory_growth(gpu) != gpu_growth:
+        # In a notebook the devices may be open already. They then stay as they are.
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_visible_devices(gpus, "GPU")  # Or TensorFlow would take memory on all.
+            for gpu in gpus:
                 tf.config.experimental.set_memory_growth(gpu, gpu_growth)
+        if gpus != tf.config.get_visible_devices("GPU") and kind != "all":
+            raise UsageError(f"--devices {devices} comes too late: TensorFlow has opened others.")
+        gpus = tf.config.get_visible_devices("GPU")
         tf.config.list_logical_devices()  # Opens the devices, which prints as well.
     tf.get_logger().setLevel(logging.ERROR)
     keras.config.disable_traceback_filtering()  # It would wrap our errors, and slows tracing.
@@ -105,6 +109,18 @@ def set_precision(precision: str) -> None:
     import keras
 
     keras.config.set_dtype_policy(_KERAS_POLICIES[precision])
+
+
+@contextlib.contextmanager
+def precision_restored() -> Iterator[None]:
+    """Keras' policy is global, and the program around us may build models of its own."""
+    keras = sys.modules.get("keras")
+    before = keras.config.dtype_policy() if keras else "float32"
+    try:
+        yield
+    finally:
+        if keras := sys.modules.get("keras"):
+            keras.config.set_dtype_policy(before)
 
 
 def is_float16() -> bool:

@@ -1,11 +1,14 @@
 """Numbered checkpoints: a tree of arrays and plain values in one `.npz` file."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from dreamer_tf.errors import NumericalFault
+import numpy as np
+
+from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.runs import storage, trees
 
 VERSION = 1
@@ -22,10 +25,12 @@ class Stateful(Protocol):
 
 
 class Checkpoints:
-    """The newest few checkpoints of a run."""
+    """The newest few checkpoints of a run, and the `best` one."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self.best = directory / "best.npz"
+        self._best_score: float | None = None
         self._damaged: list[Path] = []
 
     def paths(self) -> list[Path]:
@@ -45,6 +50,18 @@ class Checkpoints:
             damaged.replace(damaged.with_suffix(".damaged"))
         for stale in self.paths()[:-KEPT]:
             stale.unlink()
+
+    def keep_if_best(self, score: float, state: Callable[[], Mapping[str, Any]]) -> None:
+        """Of equal scores the later wins, since it has trained for longer."""
+        if self._best_score is None:
+            try:
+                self._best_score = read(self.best)["score"]
+            except (storage.DamagedFile, FileNotFoundError):
+                self._best_score = -math.inf
+        if math.isfinite(score) and score >= self._best_score:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            write(self.best, {**state(), "score": score})
+            self._best_score = score
 
     def newest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
         """The state in the newest sound checkpoint. Changes no file."""
@@ -71,6 +88,18 @@ def read(path: Path) -> dict[str, Any]:
     if name := trees.first_non_finite(state):
         raise storage.DamagedFile(f"{name} is not finite")
     return state
+
+
+def require_same_weights(
+    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], source: Path
+) -> None:
+    found: dict[str, Any] = {name: array.shape for name, array in stored.items()}
+    for name in (*shapes, *found):
+        if found.get(name) != shapes.get(name):
+            raise UsageError(
+                f"The weights in {source} do not fit: {name} is {found.get(name, 'absent')} there "
+                f"and {shapes.get(name, 'absent')} here. Give the flags of that run."
+            )
 
 
 def _serial(path: Path) -> int:

@@ -41,6 +41,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.snapshots = self.checkpoints / "healthy"
         self.incidents = path / "incidents"
+        self.export = path / "export"
+        self.original_weights = path / "variables.pkl"
         self.metrics = path / "metrics.jsonl"
         self._settings = path / "settings.json"
 

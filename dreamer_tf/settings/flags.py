@@ -26,21 +26,21 @@ _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*|^//.*""")
 class CommandLine:
     """One command's flags: a flag for each setting, `--configs`, `--flagfile` and `--help`."""
 
-    def __init__(self, settings: type[Settings], presets: Sequence[str]) -> None:
+    def __init__(self, settings: Sequence[type[Settings]], presets: Sequence[str] | None) -> None:
         self._flags = flags.FlagValues()
         own: dict[str, Any] = {"flag_values": self._flags}
-        for name, field in settings.model_fields.items():
+        for name, field in (item for kind in settings for item in kind.model_fields.items()):
             text = field.description or ""
             if field.annotation is bool:
                 flags.DEFINE_boolean(name, field.default, text, **own)
                 continue
             if choices := _choices(field.annotation):
                 text = f"<{'|'.join(choices)}>: {text}"
-            flags.DEFINE_string(
-                name, None if field.default is None else str(field.default), text, **own
-            )
-        presets_help = f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win"
-        flags.DEFINE_multi_string("configs", None, presets_help, **own)
+            default = field.get_default(call_default_factory=True)
+            flags.DEFINE_string(name, None if default is None else str(default), text, **own)
+        if presets is not None:
+            text = f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win"
+            flags.DEFINE_multi_string("configs", None, text, **own)
         flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)
 

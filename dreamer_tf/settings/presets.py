@@ -1,6 +1,7 @@
 """Named presets: YAML files of flag values, one folder for each agent."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,22 +35,37 @@ def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _read(path: Path) -> dict[str, str | None]:
+def _read(path: Path) -> dict[str, Any]:
     """Reads values as text, like flags. YAML's own types would make `010` eight."""
     try:
-        document = yaml.compose(read_text(path), yaml.SafeLoader)
+        document = yaml.compose(read_text(path), _Loader)
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
         raise UsageError(f"{path} should hold lines such as `batch_size: 16`.")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in document.value:
         place = f"{path}, line {key.start_mark.line + 1}"
-        if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
-            raise UsageError(f"{place}: expected a flag's name and one value, as in `seed: 1`.")
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{place}: expected a flag's name and its value, as in `seed: 1`.")
         if key.value in values:
             raise UsageError(f"{place}: {key.value} is set twice.")
-        values[key.value] = None if value.tag.endswith(":null") else value.value
+        if isinstance(value, yaml.ScalarNode):
+            values[key.value] = None if value.tag.endswith(":null") else value.value
+            continue
+        try:  # Such as env_kwargs, whose entries no flag's type explains.
+            values[key.value] = yaml.constructor.SafeConstructor().construct_document(value)
+        except yaml.YAMLError as error:
+            raise UsageError(f"{place}: {' '.join(str(error).split())}") from None
     return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-5` as a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)

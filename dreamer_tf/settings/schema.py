@@ -1,7 +1,9 @@
 """The base of all typed settings, and the kinds of value that they hold."""
 
 import decimal
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -24,6 +26,13 @@ def _scientific(value: Any) -> Any:
     return number if number is not None and abs(number.adjusted()) < 20 else _not_boolean(value)
 
 
+def _expanded(value: Any) -> Any:
+    if value == "":
+        raise ValueError("it should be a path")
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+
+UserPath = Annotated[Path, pydantic.BeforeValidator(_expanded)]
 Count = Annotated[int, pydantic.Field(ge=0, lt=2**63), pydantic.BeforeValidator(_scientific)]
 Size = Annotated[Count, pydantic.Field(ge=1)]
 # The upper bound is float32's: a larger number would become infinite inside the update.
@@ -71,4 +80,4 @@ class Settings(pydantic.BaseModel):
         name = error["loc"][0]
         if name not in cls.model_fields:
             return f"Unknown setting {name}.{suggestion(str(name), cls.model_fields)}"
-        return f"--{name} cannot be {values[name]!r}: {reason}."
+        return f"--{name} cannot be {values.get(name)!r}: {reason}."

@@ -31,7 +31,9 @@ class Spaces:
 
     @classmethod
     def of(cls, env: EnvironmentPool) -> "Spaces":
-        return cls(env.observation_shapes, env.observation_dtypes, env.actions.size)
+        spaces = env.observation_spaces.items()
+        shapes, dtypes = {k: v.shape for k, v in spaces}, {k: v.dtype.name for k, v in spaces}
+        return cls(shapes, dtypes, env.actions.size)
 
 
 def part_of(batch: Tensors, prefix: str) -> Observations:

@@ -9,13 +9,14 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError, suggestion
-from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams, View
+from softlearning_tf.algorithms.config import EnvironmentConfig, EnvironmentOptions, RunParams, View
 from softlearning_tf.algorithms.simulators import Env, open_simulator
 
 PIXELS = "pixels"
+RAW_SPACES = "raw_observation_spaces"  # In `metadata`.
 
 
 def start_environment(
@@ -103,10 +104,11 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
                     f"rescale_observation_range needs finite bounds, which {key} lacks."
                 )
             self._spaces[key] = part
+        self.metadata = {**env.metadata, RAW_SPACES: self._spaces}
         self._dropped = [key for key in given if key not in self._spaces]
         self.observation_space = gym.spaces.Dict(
             {
-                key: part if _is_image(part) else gym.spaces.Box(-np.inf, np.inf, (part.low.size,))
+                key: part if is_image(part) else gym.spaces.Box(-np.inf, np.inf, (part.low.size,))
                 for key, part in self._spaces.items()
             }
         )
@@ -136,23 +138,31 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
             values = {**values, PIXELS: self._frame(pixels.render_kwargs)}
         return {
             key: np.asarray(values[key], np.uint8)
-            if _is_image(space)
+            if is_image(space)
             else self._vector(values[key], space)
             for key, space in self._spaces.items()
         }
 
     def _vector(self, value: Any, space: gym.spaces.Box) -> np.ndarray:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            vector = changed = np.asarray(value, np.float32).ravel()
-        if wanted := self._options.rescale_observation_range:
-            shares = (changed - space.low.ravel()) / (space.high - space.low).ravel()
-            changed = wanted[0] + (wanted[1] - wanted[0]) * shares.clip(0, 1)
-        if limit := self._options.observation_clip:
-            changed = changed.clip(-limit, limit)
+            vector = np.asarray(value, np.float32).ravel()
+        changed = adjusted(vector, space, self._options, np.clip)
         if changed is vector:
             return vector
         return np.where(np.isfinite(vector), changed, vector).astype(np.float32)  # Hide no inf.
 
 
-def _is_image(space: gym.spaces.Box) -> bool:
+def adjusted(
+    vectors: Any, space: gym.spaces.Box, options: EnvironmentOptions, clip: Callable[..., Any]
+) -> Any:
+    """Rescales and clips flat float32 arrays or tensors, with the `clip` of their library."""
+    if wanted := options.rescale_observation_range:
+        low, high = (bound.ravel().astype(np.float32) for bound in (space.low, space.high))
+        vectors = wanted[0] + (wanted[1] - wanted[0]) * clip((vectors - low) / (high - low), 0, 1)
+    if limit := options.observation_clip:
+        vectors = clip(vectors, -limit, limit)
+    return vectors
+
+
+def is_image(space: gym.spaces.Box) -> bool:
     return space.dtype == np.uint8 and len(space.shape) == 3

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault, UsageError
-from softlearning_tf.algorithms.saving import require_same_weights
+from dreamer_tf.runs.checkpoints import require_same_weights
 
 _SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias)")

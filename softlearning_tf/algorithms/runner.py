@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from dreamer_tf import hardware
+from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
@@ -94,7 +93,7 @@ class ExperimentRunner:
             trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
             return
         state = checkpoints.read(folder / saving.STATE)
-        saving.require_same_weights(state["learner"]["weights"], shapes, folder)
+        checkpoints.require_same_weights(state["learner"]["weights"], shapes, folder)
         if list(state["learner"]["optimizers"]) != [o.name for o in learner.agent.optimizers]:
             raise UsageError(f"target_entropy must be null in both runs or in neither: {folder}.")
         if state["pool"] is None:
@@ -107,6 +106,13 @@ class ExperimentRunner:
             )
         trainer.restore(state)
         self._surroundings.finished = trainer.is_done
+
+    def export(self, directory: str | Path) -> None:
+        """Writes the present policy as a SavedModel."""
+        from softlearning_tf.algorithms.export import export, policy_from
+
+        env, weights = self._trainer.training.env, self._trainer.agent.learner.state()["weights"]
+        export(policy_from(weights, self._variant, env), self._variant, env, Path(directory))
 
     def cleanup(self) -> None:
         self._open.close()
@@ -125,10 +131,7 @@ class ExperimentRunner:
                 view = algorithm.eval_render_kwargs.model_copy(update={"mode": None})
             evaluation = start_environment(config, "evaluation", length, run, console.warn, view)
             self._open.callback(evaluation.close)
-            if (evaluation.observation_shapes, evaluation.actions) != (
-                training.observation_shapes,
-                training.actions,
-            ):
+            if _outline(evaluation) != _outline(training):
                 raise UsageError("The training and evaluation environments differ in their spaces.")
 
         if variant.has_small_layers:  # Threads then do better with an operation each.
@@ -169,11 +172,14 @@ class ExperimentRunner:
         if config.min_pool_size > config.num_warmup_samples + config.steps:
             warn("The run ends before the pool reaches min_pool_size, so nothing is learnt.")
         row = sum(
-            math.prod(shape) * np.dtype(env.observation_dtypes[key]).itemsize
-            for key, shape in env.observation_shapes.items()
+            math.prod(part.shape) * part.dtype.itemsize for part in env.observation_spaces.values()
         )
         if (needed := row * self._trainer.pool.max_size) > 0.8 * hardware.memory_bytes():
             warn(
                 f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
                 "Lower replay_pool_params.config.max_size."
             )
+
+
+def _outline(env: EnvironmentPool) -> tuple[dict[str, Any], int]:
+    return {key: part.shape for key, part in env.observation_spaces.items()}, env.actions.size

@@ -1,12 +1,7 @@
 """What a checkpoint folder holds: `state.npz`, and perhaps the pool's newest rows."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.parts.pool import ReplayPool
 
@@ -41,15 +36,3 @@ class PoolArchive:
             self._pool.extend(checkpoints.read(part / POOL))
             self._parts.append((part, self._pool.added))
         return [part / POOL for part in missing]
-
-
-def require_same_weights(
-    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], source: Path
-) -> None:
-    found: dict[str, Any] = {name: array.shape for name, array in stored.items()}
-    for name in (*shapes, *found):
-        if found.get(name) != shapes.get(name):
-            raise UsageError(
-                f"The weights in {source} do not fit: {name} is {found.get(name, 'absent')} there "
-                f"and {shapes.get(name, 'absent')} here. Give the flags of that run."
-            )

@@ -1,4 +1,4 @@
-"""Runs a stored policy, ours or the original's, and prints its returns."""
+"""Uses a stored policy, ours or the original's: prints its returns, or exports it."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dreamer_tf import seeds
+from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
-from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.algorithms import sampler, saving
+from softlearning_tf.algorithms import sampler
 from softlearning_tf.algorithms.config import Variant, View
 from softlearning_tf.algorithms.environments import start_environment
 from softlearning_tf.algorithms.experiments import folders
@@ -60,23 +59,21 @@ def load_policy(
 ) -> sampler.Act:
     runtime.start()
     from dreamer_tf.guard.acting import PolicyRunner
-    from dreamer_tf.guard.watched import weights_of
-    from softlearning_tf.algorithms import legacy
-    from softlearning_tf.algorithms.actor_critic import Acting, GaussianPolicy, Spaces
+    from softlearning_tf.algorithms.actor_critic import Acting
+    from softlearning_tf.algorithms.export import policy_from
 
-    runtime.set_precision(variant.run_params.precision)
-    policy = GaussianPolicy(variant.policy_params.config, Spaces.of(env), seeds.generator(0, ""))
-    weights = weights_of(policy.modules)
-    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-    if legacy.is_legacy(folder):
-        stored = legacy.read_weights(folder, shapes)
-    else:
-        try:
-            stored = checkpoints.read(folder / saving.STATE)["learner"]["weights"]
-        except storage.DamagedFile as error:
-            raise UsageError(f"The checkpoint {folder} is damaged ({error}).") from None
-    stored = {name: array for name, array in stored.items() if name.startswith("policy")}
-    saving.require_same_weights(stored, shapes, folder)
-    for name, weight in weights.items():
-        weight.assign(stored[name])
-    return PolicyRunner(Acting(policy, deterministic), 1)
+    return PolicyRunner(Acting(policy_from(folder, variant, env), deterministic), 1)
+
+
+def export_checkpoint(checkpoint: Path, directory: Path) -> None:
+    variant = Variant.from_values(folders.variant_of(checkpoint))
+    export_folder.require_free(directory)
+    config = variant.environment_params.training
+    check_name(config, print)
+    env = start_environment(config, "training", 1, variant.run_params, Console().warn)
+    with contextlib.closing(env):
+        runtime.start()
+        from softlearning_tf.algorithms.export import export, policy_from
+
+        export(policy_from(checkpoint, variant, env), variant, env, directory)
+    print(f"Exported the policy to {directory}")

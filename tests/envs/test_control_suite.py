@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from dreamer_tf.envs import rendering
+from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import RunError
 from tests.support import LEGACY, ROOT
 
 
 def opened(name, repeat=2, limit=1000):
-    return contextlib.closing(find_task(name, 0, repeat, limit).open())
+    config = TaskConfig(task=name, action_repeat=repeat, time_limit=limit)
+    return contextlib.closing(find_task(config, 0).open())
 
 
 @pytest.mark.slow
@@ -96,8 +98,8 @@ def test_osmesa_renders_and_exits_in_silence(monkeypatch):
     if problem := rendering._try("osmesa"):
         pytest.skip(f"no OSMesa here: {problem}")
     program = (
-        "from dreamer_tf.envs.tasks import find_task;"
-        "env = find_task('dmc_walker_walk', 0, 2, 10).open();"
+        "from dreamer_tf.envs.tasks import TaskConfig, find_task;"
+        "env = find_task(TaskConfig(), 0).open();"
         "print(env.reset()[0]['image'].std() > 10); env.close()"
     )
     environment = os.environ | {"MUJOCO_GL": "osmesa"}

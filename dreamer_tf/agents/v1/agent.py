@@ -1,13 +1,18 @@
 """Dreamer's update: learn a world model from replay, then behaviour from its imagination."""
 
+from collections.abc import Mapping
+
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.agents.v1.losses import gaussian_loss, lambda_returns, survival_weights
-from dreamer_tf.agents.v1.networks import IMAGE_SHAPE, Actor, Decoder, Encoder, Head
+from dreamer_tf.agents.v1.networks import Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.v1.rssm import RSSM, State
+from dreamer_tf.agents.v1.senses import Senses
+from dreamer_tf.envs.sensors import IMAGE_SIDE
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
@@ -17,33 +22,34 @@ from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 
 
-def centered(images: tf.Tensor) -> tf.Tensor:
-    """uint8 pixels to float32 in [-0.5, 0.5]."""
-    return tf.cast(images, tf.float32) / 255 - 0.5
-
-
 class Dreamer:
     """The networks, their three optimisers and the update, in the current Keras precision."""
 
-    def __init__(self, config: DreamerConfig, action_size: int) -> None:
-        self.config, self.action_size = config, action_size
+    def __init__(self, config: DreamerConfig, spaces: Spaces) -> None:
+        self.config, self.actions = config, spaces.actions
+        self.senses = senses = Senses(spaces)
         rng = seeds.generator(config.seed, "weights")
-        self.encoder = Encoder(config, rng)
+        self.encoder = Encoder(config, rng) if senses.channels else None
         self.rssm = RSSM(config, rng)
-        self.decoder = Decoder(config, rng)
+        self.decoder = Decoder(config, senses.channels, rng) if senses.channels else None
         self.reward = Head("reward", 2, config, rng)
         self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
-        self.actor = Actor(config, action_size, rng)
+        self.actor = Actor(config, self.actions, rng)
         self.value = Head("value", 3, config, rng)
-        predictors = [self.decoder, self.reward, *([self.pcont] if self.pcont else [])]
-        self.modules = [self.encoder, self.rssm, *predictors, self.actor, self.value]
+        self.state_encoder = self.state_decoder = None
+        if senses.features:
+            self.state_encoder = Head("state_encoder", 2, config, rng, (config.num_units,))
+            self.state_decoder = Head("state_decoder", 2, config, rng, (senses.features,))
+        predictors = _present(self.decoder, self.state_decoder, self.reward, self.pcont)
+        world_model = [*_present(self.encoder, self.state_encoder), self.rssm, *predictors]
+        self.modules = _present(senses.scaler, *world_model, self.actor, self.value)
 
-        self.encoder(tf.zeros([1, *IMAGE_SHAPE]))
-        self.rssm.build_for(self.encoder.size, action_size)
+        shapes = {"image": (IMAGE_SIDE, IMAGE_SIDE, senses.channels), "state": (senses.features,)}
+        embedding = self.embed({name: tf.zeros([1, *shape]) for name, shape in shapes.items()})
+        self.rssm.build_for(embedding.shape[1], self.actions.size)
         for module in (*predictors, self.actor, self.value):
             module(self.rssm.initial(1).features)
 
-        world_model = [self.encoder, self.rssm, *predictors]
         self.model_optimizer = self._optimizer("model", world_model, config.model_lr)
         self.actor_optimizer = self._optimizer("actor", [self.actor], config.actor_lr)
         self.value_optimizer = self._optimizer("value", [self.value], config.value_lr)
@@ -60,19 +66,28 @@ class Dreamer:
         behaviour_metrics = self._learn_behaviour(step, batch, State(*map(step.detach, states)))
         return model_metrics | behaviour_metrics
 
+    def embed(self, sensed: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """What `senses` gives, to embeddings `[..., E]`."""
+        encoders = {"image": self.encoder, "state": self.state_encoder}
+        parts = [encoder(sensed[name]) for name, encoder in encoders.items() if encoder]
+        return tf.concat([tf.cast(part, parts[-1].dtype) for part in parts], axis=-1)
+
     def _learn_model(self, step: Step, batch: Tensors) -> tuple[State, Tensors]:
         config, valid = self.config, batch["valid"]
-        images = centered(batch["image"])
+        sensed = self.senses(batch)
         rewards = tf.tanh(batch["reward"]) if config.clip_rewards == "tanh" else batch["reward"]
 
         states, posterior, prior = self.rssm.observe(
-            self.rssm.initial(images.shape[0]), batch["action"], self.encoder(images), step.noise
+            self.rssm.initial(valid.shape[0]), batch["action"], self.embed(sensed), step.noise
         )
         features = states.features
+        decoders = {"image": self.decoder, "state": self.state_decoder}
         losses = {
-            "image_loss": step.mean(gaussian_loss(self.decoder(features), images), valid),
-            "reward_loss": step.mean(gaussian_loss(self.reward(features), rewards), valid),
+            f"{name}_loss": step.mean(gaussian_loss(decoder(features), sensed[name]), valid)
+            for name, decoder in decoders.items()
+            if decoder
         }
+        losses["reward_loss"] = step.mean(gaussian_loss(self.reward(features), rewards), valid)
         if self.pcont:
             continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
             surprise = -continues.log_prob(config.discount * batch["discount"])
@@ -144,6 +159,10 @@ class Dreamer:
             decay_pattern=self.config.weight_decay_pattern,
             float16=runtime.is_float16(),
         )
+
+
+def _present(*modules: Watched | None) -> list[Watched]:
+    return [module for module in modules if module]
 
 
 def _rows(sequences: tf.Tensor) -> tf.Tensor:

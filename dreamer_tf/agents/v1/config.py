@@ -1,11 +1,12 @@
 """Dreamer's settings, with the names and defaults of the original's flags."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size
 
@@ -44,7 +45,8 @@ class DreamerConfig(LoopConfig):
     cnn_depth: Size = 32
     """Filters in the encoder's first layer."""
     pcont: bool = False
-    """Learn the probability that an episode continues, and discount by it."""
+    """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
+    the default is true."""
     free_nats: Amount = 3.0
     """Floor on the mean KL divergence."""
     kl_scale: Amount = 1.0
@@ -94,6 +96,10 @@ class DreamerConfig(LoopConfig):
     expl_min: Amount = 0.0
     """Floor on the noise."""
 
+    @classmethod
+    def users_defaults(cls) -> dict[str, Any]:
+        return super().users_defaults() | {"pcont": True}
+
     @pydantic.field_validator("weight_decay_pattern")
     @classmethod
     def _is_regular_expression(cls, pattern: str) -> str:
@@ -120,11 +126,12 @@ class DreamerConfig(LoopConfig):
             )
         return config
 
-    def least_memory(self) -> int:
+    def least_memory(self, spaces: Spaces) -> int:
         """Counts only activations that the backward pass of the larger stage must keep."""
         # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
         convolutions = (31**2 + 2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
-        model = self.cnn_depth * convolutions + 3 * (64 * 64 * 3)
+        channels = sum(sensor.size for sensor in spaces.images.values())
+        model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
         behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
         value_bytes = 4 if self.precision == "32" else 2
         return self.batch_size * self.batch_length * max(model, behaviour) * value_bytes

@@ -38,6 +38,8 @@ def read_variables(
 ) -> tuple[int, dict[str, np.ndarray]]:
     """Returns the step, and float32 weights with the names and shapes of `shapes`."""
     step, arrays = _unpickle(path)
+    if not {name.partition("/")[0] for name in shapes} <= set(_MODULE_ORDER):
+        raise UsageError(f"The weights in {path} learnt from images. Give --observation image.")
     for name, value in _sizes(arrays).items():
         if value != getattr(config, name):
             raise UsageError(

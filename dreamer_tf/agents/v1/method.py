@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf import seeds
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch
 from dreamer_tf.agents.v1 import legacy, video
@@ -15,27 +16,36 @@ from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.agents.v1.policy import DreamerPolicy, exploration_amount
 from dreamer_tf.agents.v1.replay import SequenceReplay
 from dreamer_tf.agents.v1.schedule import Rounds
-from dreamer_tf.envs.pool import Actions
+from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import weights_of
+
+_CALIBRATION_EPISODES = 200
 
 
 class DreamerMethod:
     """Implements `Method`."""
 
-    def __init__(self, config: DreamerConfig, actions: Actions, store: EpisodeStore) -> None:
-        self.agent = Dreamer(config, actions.size)
-        self.replay = SequenceReplay(
-            store, config.batch_size, config.batch_length, config.dataset_balance
-        )
+    def __init__(self, config: DreamerConfig, spaces: Spaces) -> None:
+        self.agent = Dreamer(config, spaces)
         self.schedule = Rounds(config)
         self.initial_metrics = {"expl_amount": 0.0}
         self._amount = tf.Variable(0.0, trainable=False)
-        policy = functools.partial(DreamerPolicy, self.agent, discrete=actions.discrete)
+        policy = functools.partial(DreamerPolicy, self.agent)
         self.training_policy = policy(sample=True, amount=self._amount)
         self.evaluation_policy = policy(sample=False, amount=config.eval_noise or None)
+        self.sampling_policy = policy(sample=True, amount=None)
         self._open_loop = tf.function(
             functools.partial(video.open_loop_video, self.agent), autograph=False
         )
+
+    def replay(self, store: EpisodeStore) -> SequenceReplay:
+        config = self.agent.config
+        return SequenceReplay(store, config.batch_size, config.batch_length, config.dataset_balance)
+
+    def calibrate(self, store: EpisodeStore) -> None:
+        rng = seeds.generator(self.agent.config.seed, "calibration")
+        self.agent.senses.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
 
     def explore(self, step: int) -> Mapping[str, float]:
         amount = exploration_amount(self.agent.config, step)
@@ -43,14 +53,11 @@ class DreamerMethod:
         return {"expl_amount": amount}
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        images, actions = (batch[name][: video.SEQUENCES] for name in ("image", "action"))
-        return {"openl": self._open_loop(images, actions, key).numpy()}
+        if not self.agent.decoder:
+            return {}
+        shown = {name: rows[: video.SEQUENCES] for name, rows in batch.items()}
+        return {"openl": viewable(self._open_loop(shown, key).numpy())}
 
-    def inherit(self, logdir: Path) -> tuple[int, Mapping[str, np.ndarray]] | None:
-        path = logdir / "variables.pkl"
-        if not path.exists():
-            return None
+    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}
-        step, weights = legacy.read_variables(path, self.agent.config, shapes)
-        self.schedule.inherit(step)
-        return step, weights
+        return legacy.read_variables(path, self.agent.config, shapes)

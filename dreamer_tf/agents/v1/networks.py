@@ -11,15 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.guard.watched import Watched
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal
 from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, seeded
 
-IMAGE_SHAPE = (64, 64, 3)
-
 
 class Encoder(Watched):
-    """Images `[..., 64, 64, 3]` in [-0.5, 0.5] to embeddings `[..., 32 * cnn_depth]`."""
+    """Images `[..., 64, 64, C]` in [-0.5, 0.5] to embeddings `[..., 32 * cnn_depth]`."""
 
     def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
         super().__init__("encoder")
@@ -31,14 +31,15 @@ class Encoder(Watched):
         ]
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return _on_rows(self.stack, images, IMAGE_SHAPE, (self.size,))
+        return _on_rows(self.stack, images, images.shape[-3:], (self.size,))
 
 
 class Decoder(Watched):
-    """Features `[..., F]` to the float32 mean of the image, `[..., 64, 64, 3]`."""
+    """Features `[..., F]` to the float32 mean of the image, `[..., 64, 64, channels]`."""
 
-    def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
+    def __init__(self, config: DreamerConfig, channels: int, rng: np.random.Generator) -> None:
         super().__init__("decoder")
+        self.shape = (IMAGE_SIDE, IMAGE_SIDE, channels)
         depth, activation = config.cnn_depth, ACTIVATIONS[config.cnn_act]
         self.stack = [
             Dense(32 * depth, **seeded("h1", rng)),
@@ -46,11 +47,11 @@ class Decoder(Watched):
             Upsample(4 * depth, 5, activation=activation, **seeded("h2", rng)),
             Upsample(2 * depth, 5, activation=activation, **seeded("h3", rng)),
             Upsample(depth, 6, activation=activation, **seeded("h4", rng)),
-            Upsample(3, 6, dtype="float32", **seeded("h5", rng)),
+            Upsample(channels, 6, dtype="float32", **seeded("h5", rng)),
         ]
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        return _on_rows(self.stack, features, (features.shape[-1],), IMAGE_SHAPE)
+        return _on_rows(self.stack, features, (features.shape[-1],), self.shape)
 
 
 class Head(Watched):
@@ -79,10 +80,10 @@ class Head(Watched):
 class Actor(Head):
     """The head whose outputs describe a distribution over actions."""
 
-    def __init__(self, config: DreamerConfig, action_size: int, rng: np.random.Generator) -> None:
+    def __init__(self, config: DreamerConfig, actions: Actions, rng: np.random.Generator) -> None:
         one_hot = config.action_dist == "onehot"
-        super().__init__("actor", 4, config, rng, (action_size if one_hot else 2 * action_size,))
-        self.one_hot = one_hot
+        super().__init__("actor", 4, config, rng, ((1 if one_hot else 2) * actions.size,))
+        self.one_hot, self.counts = one_hot, actions.counts
         # ln(e^std - 1), at which softplus gives std; in this form it cannot overflow.
         self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
 
@@ -90,7 +91,7 @@ class Actor(Head):
         """For features `[N, F]`."""
         outputs = self(features)
         if self.one_hot:
-            return OneHot(outputs)
+            return OneHot(outputs, self.counts)
         mean, spread = tf.split(outputs, 2, axis=-1)
         # The bound on the mean limits saturation; the 1e-4 keeps log-probabilities finite.
         return TanhNormal(5 * tf.tanh(mean / 5), tf.nn.softplus(spread + self.std_offset) + 1e-4)

@@ -113,6 +113,12 @@ class _Attempt:
                 checkpoint = self._save(runner)
                 if done:
                     self._console.say(f"Saved {checkpoint}")
+        if isinstance(runner, ExperimentRunner):
+            try:
+                runner.export(directory := self._trial.folder / "export")
+                self._console.say(f"Exported the policy to {directory}")
+            except UsageError as error:
+                self._console.warn(f"The trial is complete, but not exported: {error}")
         self._finish()
 
     def _finish(self) -> None:

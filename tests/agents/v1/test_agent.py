@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from dreamer_tf.agents.v1.agent import Dreamer
 from dreamer_tf.agents.v1.config import DreamerConfig
@@ -13,14 +14,14 @@ from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
-from tests.support import ConstantNoise, flat, noise
+from tests.support import ConstantNoise, flat, image_spaces, noise
 
 TINY = {"deter_size": 8, "stoch_size": 3, "num_units": 8, "cnn_depth": 1, "horizon": 2}
 KEY = np.array([1, 2])
 
 
-def tiny(**settings):
-    return Dreamer(DreamerConfig(**TINY | settings), action_size=2)
+def tiny(actions=2, **settings):
+    return Dreamer(DreamerConfig(**TINY | settings), image_spaces(actions))
 
 
 def random_batch(length=3, seed=0):
@@ -40,7 +41,7 @@ def learner_for(**settings):
 
 
 def test_default_parameter_counts():
-    sizes = {o.name: o.size for o in Dreamer(DreamerConfig(), action_size=6).optimizers}
+    sizes = {o.name: o.size for o in Dreamer(DreamerConfig(), image_spaces(6)).optimizers}
     assert sizes == {"model": 5_296_820, "actor": 578_412, "value": 413_601}
 
 
@@ -90,7 +91,7 @@ def test_clipped_rewards_and_decay_by_name():
 
 
 def test_a_new_episode_forgets_even_a_nan_state():
-    policy = DreamerPolicy(tiny(), sample=True, amount=0.3, discrete=False)
+    policy = DreamerPolicy(tiny(), sample=True, amount=0.3)
     runner, observation = PolicyRunner(policy, 2), {"image": random_batch()["image"][:, 0]}
     first = runner(observation, np.array([True, True]), KEY)
     second = runner(observation, np.array([True, False]), KEY)
@@ -101,9 +102,9 @@ def test_a_new_episode_forgets_even_a_nan_state():
 
 
 def test_nan_logits_give_no_action_though_their_argmax_is_finite():
-    agent = tiny(action_dist="onehot")
+    agent = tiny(Discrete(2), action_dist="onehot")
     agent.actor.stack[-1].bias.assign([np.nan, 0])
-    runner = PolicyRunner(DreamerPolicy(agent, sample=False, amount=None, discrete=True), 2)
+    runner = PolicyRunner(DreamerPolicy(agent, sample=False, amount=None), 2)
     with pytest.raises(NumericalFault, match="the output of actor"):
         runner({"image": random_batch()["image"][:, 0]}, np.array([True, True]), KEY)
 
@@ -113,14 +114,22 @@ def test_nan_logits_give_no_action_though_their_argmax_is_finite():
 
 def test_exploration_modes():
     zeros, first = tf.zeros([20_000, 4]), tf.one_hot([0] * 20_000, 4)
-    gaussian = explore("additive_gaussian", zeros, 0.3, noise(), False).numpy()
+    box, four = image_spaces(4).actions, image_spaces(Discrete(4)).actions
+    gaussian = explore("additive_gaussian", zeros, 0.3, noise(), box).numpy()
     assert (gaussian.std(), gaussian.max()) == (pytest.approx(0.3, abs=0.01), 1)
-    uniform = explore("completely_random", zeros, 0.3, noise(), False).numpy()
+    uniform = explore("completely_random", zeros, 0.3, noise(), box).numpy()
     assert (uniform.mean(), uniform.var()) == pytest.approx((0, 1 / 3), abs=0.01)
     for kind, shares in (("epsilon_greedy", [0.7, 0.1, 0.1, 0.1]), ("completely_random", 0.25)):
-        actions = explore(kind, first, 0.4, noise(), True).numpy()
+        actions = explore(kind, first, 0.4, noise(), four).numpy()
         assert (actions.sum(axis=1) == 1).all()
         np.testing.assert_allclose(actions.mean(axis=0), shares, atol=0.01)
+
+
+def test_each_part_of_an_action_is_explored_on_its_own():
+    space, first = image_spaces(MultiDiscrete([2, 4])).actions, [[1.0, 0, 1, 0, 0, 0]] * 20_000
+    actions = explore("epsilon_greedy", tf.constant(first), 0.4, noise(), space).numpy()
+    np.testing.assert_allclose(actions.mean(axis=0), [0.8, 0.2, 0.7, 0.1, 0.1, 0.1], atol=0.01)
+    assert (actions[:, 0] * actions[:, 2]).mean() == pytest.approx(0.8 * 0.7, abs=0.01)
 
 
 def test_exploration_halves_down_to_its_floor():
@@ -137,7 +146,7 @@ def test_the_open_loop_video_sees_only_five_frames():
     def model_panel(blanked):
         images = batch["image"].copy()
         images[:, blanked] = 0
-        video = open_loop_video(agent, images, batch["action"], tf.constant(KEY)).numpy()
+        video = open_loop_video(agent, batch | {"image": images}, tf.constant(KEY)).numpy()
         np.testing.assert_array_equal(video[:, :64], np.concatenate(images, axis=2))
         return video[:, 64:128]
 

@@ -12,16 +12,16 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas, Shard
 from tests.agents.v1.test_agent import TINY, random_batch
 from tests.faults import Injector, check_matrix, diagnosed
-from tests.support import relative_error
+from tests.support import image_spaces, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-def learner_on(devices=1, precision="32", options=None, **settings):
+def learner_on(devices=1, precision="32", options=None, spaces=None, **settings):
     runtime.set_precision(precision)
     replicas = Replicas([f"CPU:{index}" for index in range(devices)])
     with replicas.scope():
-        agent = Dreamer(DreamerConfig(**TINY | settings), action_size=2)
+        agent = Dreamer(DreamerConfig(**TINY | settings), spaces or image_spaces())
     return Learner(agent, seed=0, replicas=replicas, **options or {})
 
 

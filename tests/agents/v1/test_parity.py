@@ -9,7 +9,7 @@ from dreamer_tf.agents.v1 import legacy
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
-from tests.support import LEGACY, LEGACY_FLAGS, ConstantNoise, relative_error
+from tests.support import LEGACY, LEGACY_FLAGS, ConstantNoise, image_spaces, relative_error
 
 
 class Recorded(agent_module.Dreamer):
@@ -71,7 +71,7 @@ def errors_of_update(run, precision, xla=False):
     """The relative error of every recorded value."""
     runtime.set_precision(precision)
     config = DreamerConfig.from_values(LEGACY_FLAGS[run])
-    learner = Learner(Recorded(config, 6), seed=0, xla=xla, noise=ConstantNoise)
+    learner = Learner(Recorded(config, image_spaces(6)), seed=0, xla=xla, noise=ConstantNoise)
     shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
     learner.load_weights(legacy.read_variables(LEGACY / run / "variables.pkl", config, shapes)[1])
     for optimizer in learner.agent.optimizers:

@@ -1,0 +1,40 @@
+"""Opens a task's environments as the settings ask."""
+
+from collections.abc import Callable
+
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
+from dreamer_tf.runs.console import Console
+
+
+def start(
+    task: Task,
+    role: str,
+    size: int,
+    config: LoopConfig,
+    console: Console,
+    check_stop: Callable[[], None] = lambda: None,
+) -> EnvironmentPool:
+    pool = EnvironmentPool(
+        task.open,
+        role,
+        size,
+        parallel=config.parallel,
+        timeout=config.env_timeout,
+        warn=console.warn,
+        check_stop=check_stop,
+        max_faults=config.max_env_faults,
+        checked=config.check_numerics != "off",
+    )
+    if pool.metadata["time_limit"] is None:
+        console.say(
+            f"The {role} environment declares no time limit, so its episodes end after "
+            f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."
+        )
+    return pool
+
+
+def spaces_of(pool: EnvironmentPool, task: Task) -> Spaces:
+    return Spaces.of(pool.observation_spaces, pool.actions, task.observation)

@@ -1,0 +1,94 @@
+"""Finds a trained agent on disk, ours or the original's. It changes no file, and takes no lock."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from dreamer_tf.agents.method import Method
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A checkpoint and its `state`, which is empty for that of the original program."""
+
+    path: Path
+    state: Mapping[str, Any]
+
+    @classmethod
+    def find(cls, logdir: Path, choice: str, warn: Callable[[str], None]) -> "Saved":
+        """`choice` is `latest`, `best`, or the path of a checkpoint or of another run folder."""
+        if choice not in ("latest", "best"):
+            path = Path(os.path.expanduser(choice))
+            return cls.find(path, "latest", warn) if path.is_dir() else cls._read(path)
+        folder = RunFolder(logdir)
+        series = checkpoints.Checkpoints(folder.checkpoints)
+        if choice == "best":
+            if series.best.is_file():
+                return cls._read(series.best)
+            raise UsageError(f"{logdir} has no best checkpoint, which only an evaluation leaves.")
+        if state := series.newest(warn):
+            return cls(folder.checkpoints, state)
+        if folder.original_weights.is_file():
+            return cls._read(folder.original_weights)
+        raise UsageError(f"There is no sound checkpoint in {logdir.absolute()}.")
+
+    @classmethod
+    def _read(cls, path: Path) -> "Saved":
+        if not path.is_file():
+            raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
+        if path.suffix == ".pkl":
+            return cls(path, {})
+        try:
+            state = checkpoints.read(path)
+        except storage.DamagedFile as error:
+            raise UsageError(f"{path} is damaged, or no checkpoint ({error}).") from None
+        if "settings" not in state:
+            raise UsageError(f"{path} is no checkpoint of a world-model agent: it has no settings.")
+        return cls(path, state)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.state.get("settings", {})
+
+    @property
+    def spaces(self) -> Spaces | None:
+        return Spaces.from_stored(self.state["spaces"]) if "spaces" in self.state else None
+
+    def weights(
+        self, config: LoopConfig, spaces: Spaces, method: "Method"
+    ) -> tuple[int, Mapping[str, np.ndarray]]:
+        """Returns the step too. Raises a `UsageError` unless they fit `method`."""
+        from dreamer_tf.guard.watched import weights_of
+
+        if not self.state:
+            return method.original_weights(self.path)
+        require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
+        if self.spaces:
+            spaces.require_like(self.spaces, f"the weights in {self.path} are for")
+        weights = self.state["learner"]["weights"]
+        shapes = {name: tuple(w.shape) for name, w in weights_of(method.agent.modules).items()}
+        checkpoints.require_same_weights(weights, shapes, self.path)
+        return self.state["step"], weights
+
+
+def require_same(
+    config: LoopConfig, saved: Mapping[str, Any], names: Sequence[str], what: str
+) -> None:
+    given = config.stored()
+    for name in names:
+        if name in saved and saved[name] != given[name]:
+            raise UsageError(
+                f"--{name} {given[name]} contradicts the {what}, which were made with "
+                f"--{name} {saved[name]}. Give that value, or use another run."
+            )

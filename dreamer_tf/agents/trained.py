@@ -1,0 +1,133 @@
+"""What is done with a saved agent: evaluating and exporting it, both in float32."""
+
+import contextlib
+import functools
+import itertools
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.agents import pools
+from dreamer_tf.agents.collector import Collector, Finished
+from dreamer_tf.agents.config import EvaluationConfig
+from dreamer_tf.agents.episodes import field
+from dreamer_tf.agents.method import Build, Config, Method
+from dreamer_tf.agents.saved import Saved
+from dreamer_tf.deploy import saved_model
+from dreamer_tf.deploy.serving import Deterministic, Input, Serving
+from dreamer_tf.envs.pool import EnvironmentPool, Observation
+from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.tasks import Task
+from dreamer_tf.guard.acting import Policy, PolicyRunner
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.video import write_video
+
+
+def evaluate(
+    saved: Saved, config: Config, build: Build[Config], task: Task, options: EvaluationConfig
+) -> list[float]:
+    """Prints and returns each episode's return."""
+    with contextlib.ExitStack() as stack:
+        console = stack.enter_context(contextlib.closing(Console()))
+        size = min(config.envs, options.episodes)
+        pool = pools.start(task.for_evaluation(), "evaluation", size, config, console)
+        stack.callback(pool.close)
+        spaces = pools.spaces_of(pool, task)
+        step, method = _restored(saved, config, build, spaces)
+        console.say(f"Evaluating the {options.policy} policy of step {step} on {config.task}.")
+        policies: dict[str, Policy] = {
+            "mode": method.evaluation_policy,
+            "sample": method.sampling_policy,
+            "deterministic": Deterministic(method.sampling_policy),
+        }
+        act = PolicyRunner(policies[options.policy], size, "evaluation policy")
+        film = _Film(pool, spaces, rolling=options.video is not None)
+        collector = Collector(pool, act, config.seed, options.episodes, film.add)
+        finished: list[Finished] = []
+        for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
+            for result in collector.step(t):
+                finished.append(result)
+                film.rolling = False
+                actions = len(result.episode["reward"]) - 1
+                console.say(
+                    f"Episode {len(finished)}: return {result.score:.1f} after {actions} actions."
+                )
+        console.say(_summary(finished))
+        if options.video:
+            rate = pool.metadata.get("render_fps")
+            write_video(options.video, film.frames, rate and rate / config.action_repeat)
+            console.say(f"Saved {options.video}")
+    return [result.score for result in finished]
+
+
+def export(
+    saved: Saved, config: Config, build: Build[Config], spaces: Spaces, directory: Path
+) -> None:
+    step, method = _restored(saved, config, build, spaces)
+    inputs = [
+        Input(
+            key,
+            field(key),
+            sensor.shape,
+            sensor.dtype,
+            functools.partial(sensor.prepared, xp=tf.experimental.numpy),
+        )
+        for key, sensor in spaces.sensors.items()
+    ]
+    details = {
+        "action_repeat": config.action_repeat,
+        "agent": config.AGENT,
+        "step": step,
+        "settings": config.stored(),
+    }
+    saved_model.write(Serving(method.sampling_policy, inputs, spaces.actions), directory, details)
+    print(f"Exported the policy of step {step} to {directory}", flush=True)
+
+
+def _restored(
+    saved: Saved, config: Config, build: Build[Config], spaces: Spaces
+) -> tuple[int, Method]:
+    runtime.set_precision("32")
+    config = config.for_discrete_actions() if spaces.actions.discrete else config
+    method = build(config, spaces)
+    step, weights = saved.weights(config, spaces, method)
+    for name, weight in weights_of(method.agent.modules).items():
+        weight.assign(weights[name])
+    return step, method
+
+
+def _summary(finished: Sequence[Finished]) -> str:
+    scores = [result.score for result in finished]
+    keys = dict.fromkeys(key for result in finished for key in result.info)
+    means = (
+        f" Mean {key} {statistics.fmean(r.info[key] for r in finished if key in r.info):.3g}."
+        for key in keys
+    )
+    return (
+        f"Mean return {statistics.fmean(scores):.1f}, deviation {statistics.pstdev(scores):.1f}, "
+        f"from {min(scores):.1f} to {max(scores):.1f} in {len(scores)} episodes.{''.join(means)}"
+    )
+
+
+class _Film:
+    """The first environment while `rolling`: the image that is observed, or else its rendering."""
+
+    def __init__(self, pool: EnvironmentPool, spaces: Spaces, rolling: bool) -> None:
+        self.rolling = rolling
+        self.frames: list[np.ndarray] = []
+        self._pool, self._images = pool, spaces.images
+
+    def add(self, index: int, observation: Observation) -> None:
+        if index or not self.rolling:
+            return
+        for key, sensor in self._images.items():
+            raw = observation[key]
+            is_rgb = raw.dtype == np.uint8 and raw.shape[2:] == (3,) and not sensor.height_axis
+            return self.frames.append(raw if is_rgb else viewable(sensor.prepared(raw[None]))[0])
+        self.frames.append(np.array(self._pool.render(0)))

@@ -1,0 +1,95 @@
+"""How Dreamer takes observations in, and what it must reconstruct of them."""
+
+from collections.abc import Iterable, Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.agents.episodes import Episode, field
+from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.guard.watched import Watched
+
+_LEAST_DEVIATION = 1e-8  # Below it, a feature counts as constant.
+
+
+class Senses:
+    """Joins all images along their channels, and all else into one vector.
+
+    Attributes:
+        scaler: None if there is no such vector.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._images = [field(key) for key in spaces.images]
+        self._others = {field(k): s for k, s in spaces.sensors.items() if k not in spaces.images}
+        self.fields = (*self._images, *self._others)
+        self.channels = sum(sensor.size for sensor in spaces.images.values())
+        self.features = sum(sensor.size for sensor in self._others.values())
+        self.scaler = Scaler(self.features) if self.features else None
+
+    def __call__(self, observation: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Those that there are of `image`, `[..., 64, 64, channels]` in [-0.5, 0.5], and `state`,
+        `[..., features]` of about unit size."""
+        sensed = {}
+        if self._images:
+            pixels = tf.concat([observation[name] for name in self._images], axis=-1)
+            sensed["image"] = tf.cast(pixels, tf.float32) / 255 - 0.5
+        if self.scaler:
+            parts = [_flat(observation[name], sensor) for name, sensor in self._others.items()]
+            sensed["state"] = self.scaler(tf.concat(parts, axis=-1))
+        return sensed
+
+    def calibrate(self, episodes: Iterable[Episode]) -> None:
+        """Measures each number's mean and deviation. One-hot features stay as they are."""
+        if not self.scaler:
+            return
+        kept = [{name: episode[name] for name in self._others} for episode in episodes]
+        means, deviations = [], []
+        for name, sensor in self._others.items():
+            rows = np.zeros((1, sensor.size))
+            if sensor.kind == "numbers":
+                rows = np.concatenate([e[name] for e in kept], dtype=float).reshape(-1, sensor.size)
+            means.append(rows.mean(axis=0))
+            deviations.append(np.where(rows.std(axis=0) < _LEAST_DEVIATION, 1, rows.std(axis=0)))
+        self.scaler.features.mean.assign(np.concatenate(means))
+        self.scaler.features.deviation.assign(np.concatenate(deviations))
+
+
+class Scaler(Watched):
+    """Standardises `[..., size]`, then takes a symmetric logarithm, for what outgrows that."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("scaler")
+        self.features = _Standardise(size)
+        self.built = True
+
+    def call(self, values: tf.Tensor) -> tf.Tensor:
+        standard = self.features(values)
+        return tf.sign(standard) * tf.math.log1p(tf.abs(standard))
+
+
+class _Standardise(keras.layers.Layer):
+    """Its weights are saved with the others, but no optimiser owns them."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(name="features", dtype="float32")
+        self.mean = self.add_weight(name="mean", shape=[size], initializer="zeros")
+        self.deviation = self.add_weight(name="deviation", shape=[size], initializer="ones")
+
+    def call(self, values: tf.Tensor) -> tf.Tensor:
+        return (values - self.mean.value) / self.deviation.value
+
+
+def _flat(values: tf.Tensor, sensor: Sensor) -> tf.Tensor:
+    """`[..., *sensor.shape]` to `[..., sensor.size]`."""
+    leading = values.shape[1 : values.shape.rank - len(sensor.shape)]
+    values = tf.reshape(values, [-1, *leading, len(sensor.counts) or sensor.size])
+    if not sensor.counts:
+        return values
+    categories = np.concatenate(
+        [start + np.arange(n) for start, n in zip(sensor.starts, sensor.counts, strict=True)]
+    )
+    entries = np.repeat(np.arange(len(sensor.counts)), sensor.counts)
+    return tf.cast(tf.gather(values, entries, axis=-1) == categories, tf.float32)

@@ -1,0 +1,108 @@
+"""The public Python interface. TensorFlow is imported when it is first needed."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from dreamer_tf import operations
+from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
+from dreamer_tf.agents.saved import Saved
+from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+
+_PathLike = str | os.PathLike[str]
+
+
+class Agent:
+    """A world-model agent and its run folder. Each method does what the command of its name does.
+
+    Args:
+        config: Flags by name, such as `{"configs": "debug", "steps": 1000}`. Without `logdir`, the
+            run is kept in a temporary folder for as long as this object lives.
+        make_env: Returns a new environment of Gymnasium, the old Gym or `dm_env`, given
+            `env_kwargs` as keywords. Without it, `task` names the environment.
+
+    Raises:
+        RunError: Here and in every method, with the message that the command would print.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any] | None = None, make_env: Callable[..., Any] | None = None
+    ) -> None:
+        if not (make_env is None or callable(make_env)):
+            raise UsageError("make_env should be a function that returns a new environment.")
+        self._make_env = make_env
+        self._chosen = chosen = operations.with_presets(config or {})
+        if "logdir" not in chosen:
+            self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
+            chosen["logdir"] = self._scratch.name
+        chosen["logdir"] = operations.training_config(chosen).logdir.absolute()
+        if make_env and "task" not in chosen | RunFolder(self.logdir).saved_settings():
+            name = getattr(make_env, "__name__", "make_env")
+            chosen["task"] = f"py_{getattr(make_env, '__module__', '__main__')}:{name}"
+
+    @classmethod
+    def load(cls, path: _PathLike, make_env: Callable[..., Any] | None = None) -> Self:
+        """Opens a run folder, or starts a new run with the settings and weights of a checkpoint."""
+        source = Path(path).expanduser()
+        saved = Saved.find(source, str(source.absolute()), Console().warn)
+        if not saved.settings:
+            raise UsageError(f"{path} has no settings. Give them, and its logdir, to Agent(...).")
+        if source.is_dir():
+            return cls({"logdir": source}, make_env)
+        agent = cls({**saved.settings, "devices": "all"}, make_env)
+        agent._chosen["init_from"] = copy = agent.logdir / "loaded.npz"
+        checkpoints.write(copy, saved.state)
+        return agent
+
+    @property
+    def logdir(self) -> Path:
+        return self._chosen["logdir"]
+
+    def train(self, steps: float | None = None) -> None:
+        """Goes on until the run holds `steps` environment steps; by default, those of `config`."""
+        chosen = self._chosen if steps is None else self._chosen | {"steps": steps}
+        config = operations.training_config(chosen)
+        self._chosen = chosen
+        with runtime.precision_restored():
+            operations.train(config, self._make_env)
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        policy: str = "mode",
+        checkpoint: _PathLike = "latest",
+        video: _PathLike | None = None,
+    ) -> list[float]:
+        """Returns each episode's return. `policy` is `mode`, `sample` or `deterministic`."""
+        values = {"episodes": episodes, "policy": policy, "video": video}
+        options = EvaluationConfig.from_values(values | {"checkpoint": self._source(checkpoint)})
+        with runtime.precision_restored():
+            return operations.evaluate(self._chosen, options, self._make_env)
+
+    def save(self, path: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
+        """Writes one file with the settings and weights, but no episodes."""
+        saved = Saved.find(self.logdir, self._source(checkpoint), Console().warn)
+        if not saved.settings:
+            raise UsageError(f"{saved.path} is the original's. Train or export it instead.")
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.write(target, saved.state)
+
+    def export(self, directory: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
+        """Writes the policy as a SavedModel."""
+        target = ExportConfig.from_values({"export_dir": directory}).export_dir
+        with runtime.precision_restored():
+            operations.export(self._chosen, self._source(checkpoint), target, self._make_env)
+
+    def _source(self, checkpoint: _PathLike) -> str:
+        """Until it has trained, an agent is what it started from."""
+        untrained = not RunFolder(self.logdir).checkpoints.exists()
+        start = self._chosen.get("init_from") if untrained and checkpoint == "latest" else None
+        return os.fspath(start or checkpoint)

@@ -1,0 +1,1 @@
+"""Any policy as a SavedModel, and the noiseless acting that it does."""

@@ -1,0 +1,37 @@
+"""An export's folder, which appears whole and replaces nothing but an earlier export."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from dreamer_tf.errors import UsageError
+
+DESCRIPTION = "policy.json"
+VERSION = 1  # Of the description, and with it of the signatures.
+_CONTENT = {DESCRIPTION, "saved_model.pb", "fingerprint.pb", "variables", "assets"}
+
+
+def require_free(directory: Path) -> None:
+    if directory.exists():
+        names = set(os.listdir(directory)) if directory.is_dir() else {""}
+        if names and not (DESCRIPTION in names and names <= _CONTENT):
+            raise UsageError(f"{directory} holds other things than an export. Name another folder.")
+
+
+@contextlib.contextmanager
+def replacing(directory: Path) -> Iterator[Path]:
+    """Yields a new folder, which takes the place of `directory` if the block succeeds."""
+    require_free(directory)
+    directory = directory.resolve()
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{directory.name}-", dir=directory.parent))
+    try:
+        yield scratch / "new"
+        if directory.exists():
+            directory.rename(scratch / "old")
+        (scratch / "new").rename(directory)
+    finally:
+        shutil.rmtree(scratch)

@@ -1,0 +1,74 @@
+"""The settings that choose an environment, and what is seen of it."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from dreamer_tf.settings.schema import Settings, Size
+
+ObservationKind = Literal["image", "state", "both"]
+
+
+def _json_object(value: Any) -> Any:
+    try:
+        options = json.loads(value) if isinstance(value, str) else value
+        json.dumps(options, allow_nan=False)  # Settings are stored as strict JSON.
+    except (ValueError, TypeError, RecursionError):
+        options = None
+    if not isinstance(options, dict):
+        raise ValueError("""it should be a JSON object, in shell quotes, as in '{"g": 9.8}'""")
+    return options
+
+
+def _names(value: Any) -> Any:
+    """Separated by commas, or else a JSON list, which can hold any name."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [name.strip() for name in value.split(",") if name.strip()]
+
+
+_Options = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
+
+
+def is_users(task: str) -> bool:
+    """Whether the original lacks this kind of task, so that its defaults do not bind."""
+    return task.startswith(("gym_", "py_"))
+
+
+class TaskConfig(Settings):
+    task: str = "dmc_walker_walk"
+    """dmc_<domain>_<task>, atari_<game>, gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
+    env_kwargs: _Options = pydantic.Field(default_factory=dict)
+    """The environment's keyword arguments, as JSON."""
+    eval_env_kwargs: _Options = pydantic.Field(default_factory=dict)
+    """Those that differ in evaluation."""
+    observation: ObservationKind | None = None
+    """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
+    observation_keys: Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)] | None = None
+    """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
+    camera: Annotated[str, pydantic.Field(coerce_numbers_to_str=True)] | None = None
+    """The number or name of a MuJoCo camera. Unset: the task's own."""
+    action_repeat: Size = 2
+    """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
+    time_limit: Size | None = 1000
+    """Steps after which an episode is cut off. For gym_ and py_ tasks the default is their own."""
+
+    @classmethod
+    def users_defaults(cls) -> dict[str, Any]:
+        """Those that differ for `gym_` and `py_` tasks."""
+        return {"action_repeat": 1, "time_limit": None}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_defaults_of_the_task(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**cls.users_defaults(), **values} if is_users(str(values.get("task"))) else values
+
+    @property
+    def wanted_observation(self) -> ObservationKind | None:
+        """None leaves it to the environment and `observation_keys`."""
+        free = self.observation_keys or is_users(self.task)
+        return self.observation or (None if free else "image")

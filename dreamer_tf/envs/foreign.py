@@ -1,0 +1,181 @@
+"""Environments of the old Gym and of `dm_env` as Gymnasium's. Neither package is imported."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
+
+from dreamer_tf.envs.sensors import IMAGE_SIDE
+from dreamer_tf.errors import UsageError
+
+_UNBOUNDED = 1e10  # MuJoCo's stand-in for "no limit".
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+def adapted(env: Any, origin: str, camera: int | str | None = None) -> gym.Env[Any, Any]:
+    """Whatever the factory `origin` has returned."""
+    if hasattr(env, "observation_spec"):
+        return DeepMindEnv(env, {"camera_id": camera or 0})
+    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
+        raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
+    if hasattr(env, "num_envs"):
+        raise UsageError(f"{origin} returned a vector environment. Return one, and give --envs.")
+    if camera is not None:
+        raise UsageError(f"--camera does not reach {origin}. Choose the camera there.")
+    return AnyGym(env)
+
+
+class AnyGym(gym.Env[Any, Any]):
+    """Takes each form that `reset`, `step` and `render` have had."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.observation_space = _space(env.observation_space)
+        self.action_space = _space(env.action_space)
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.time_limit = own_time_limit(env)
+        self._takes_seed = bool({"seed", "kwargs"} & set(inspect.signature(env.reset).parameters))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if self._takes_seed and not hasattr(self._env, "seed"):
+            result = self._env.reset(seed=seed)
+        else:  # The old wrappers pass any keyword on to a `reset` that takes none.
+            getattr(self._env, "seed", lambda _: None)(seed)
+            modern = isinstance(self._env, gym.Env) and self._takes_seed
+            result = self._env.reset(seed=seed) if modern else self._env.reset()
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        if is_pair and isinstance(self.observation_space, gym.spaces.Tuple):
+            is_pair = isinstance(result[0], tuple | list)
+        return result if is_pair else (result, {})
+
+    def step(self, action: Any) -> Step:
+        result: Any = convert_to_terminated_truncated_step_api(self._env.step(action))
+        return result
+
+    def render(self) -> Any:
+        env = self._env
+        if not hasattr(env, "render"):
+            return None
+        if "mode" in inspect.signature(env.render).parameters:
+            return env.render(mode="rgb_array")
+        if getattr(env, "render_mode", None) is None:
+            getattr(env, "unwrapped", env).render_mode = self.render_mode
+        return env.render()
+
+    def close(self) -> None:
+        getattr(self._env, "close", lambda: None)()
+
+
+class DeepMindEnv(gym.Env[Any, Any]):
+    """Floats are observed as float32. `render` draws a frame if the environment has `physics`.
+
+    Args:
+        view: `camera_id`, and perhaps another `height` and `width` than 64.
+    """
+
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Any, view: Mapping[str, Any]) -> None:
+        self._env = env
+        self._view = {"height": IMAGE_SIDE, "width": IMAGE_SIDE, **view}
+        self.metadata = {"render_modes": ["rgb_array"]}
+        if hasattr(env, "control_timestep"):
+            self.metadata["render_fps"] = round(1 / env.control_timestep())
+        self.observation_space = _spec_space(env.observation_spec(), np.float32)
+        self.action_space = _spec_space(env.action_spec(), None)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None and hasattr(getattr(self._env, "task", None), "random"):
+            self._env.task.random.seed(seed)
+        return _narrowed(self._env.reset().observation), {}
+
+    def step(self, action: Any) -> Step:
+        result = self._env.step(action)
+        terminated = result.last() and result.discount == 0  # A time limit reports 1.
+        truncated = result.last() and not terminated
+        info = {"discount": result.discount}
+        return _narrowed(result.observation), float(result.reward), terminated, truncated, info
+
+    def render(self) -> Any:
+        if not hasattr(self._env, "physics"):
+            return None
+        model, camera = self._env.physics.model, self._view["camera_id"]
+        names = [model.id2name(index, "camera") for index in range(model.ncam)]
+        if camera not in (*names, *range(-1, model.ncam)):
+            known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+            raise UsageError(f"There is no camera {camera}, only -1 (free), {known}.")
+        return self._env.physics.render(**self._view)
+
+    def close(self) -> None:
+        if hasattr(self._env, "physics"):
+            self._env.physics.free()  # OSMesa throws at exit unless its context has been freed.
+        getattr(self._env, "close", lambda: None)()
+
+
+def own_time_limit(env: Any) -> int | None:
+    """As far as an environment of either Gym declares one."""
+    while env is not None:
+        own = vars(env)
+        declared = own.get("_max_episode_steps") or own.get("time_limit")
+        if isinstance(declared, int) and declared > 0:
+            return declared
+        env = own.get("env")
+    return None
+
+
+def _space(space: Any) -> gym.Space[Any]:
+    """The old Gym's spaces have the names and attributes of Gymnasium's."""
+    if isinstance(space, gym.Space):
+        return space
+    match type(space).__name__:
+        case "Box":
+            return gym.spaces.Box(space.low, space.high, dtype=space.dtype)
+        case "Discrete":
+            return gym.spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        case "MultiDiscrete":
+            return gym.spaces.MultiDiscrete(space.nvec)
+        case "MultiBinary":
+            return gym.spaces.MultiBinary(space.n)
+        case "Dict":
+            return gym.spaces.Dict({key: _space(part) for key, part in space.spaces.items()})
+        case "Tuple":
+            return gym.spaces.Tuple(map(_space, space.spaces))
+    raise UsageError(f"The space {type(space).__name__} is not supported.")
+
+
+def _spec_space(spec: Any, floats: Any) -> gym.Space[Any]:
+    if isinstance(spec, Mapping):
+        return gym.spaces.Dict({key: _spec_space(part, floats) for key, part in spec.items()})
+    if isinstance(spec, tuple | list):
+        return gym.spaces.Tuple(_spec_space(part, floats) for part in spec)
+    if hasattr(spec, "num_values"):
+        return gym.spaces.Discrete(spec.num_values)
+    dtype = np.dtype(spec.dtype)
+    if dtype.kind == "b":
+        return gym.spaces.Box(0, 1, spec.shape, np.int8)
+    if dtype.kind not in "iuf":
+        return gym.spaces.Text(1)  # Refused by name, unless it is left out.
+    limits = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (
+        np.broadcast_to(getattr(spec, name, limit), spec.shape)
+        for name, limit in zip(("minimum", "maximum"), limits, strict=True)
+    )
+    if dtype.kind == "f":
+        dtype = np.dtype(floats or dtype)
+        low = np.where(low <= -_UNBOUNDED, -np.inf, low)
+        high = np.where(high >= _UNBOUNDED, np.inf, high)
+    return gym.spaces.Box(low.astype(dtype), high.astype(dtype), spec.shape, dtype.type)
+
+
+def _narrowed(observation: Any) -> Any:
+    if isinstance(observation, Mapping):
+        return {key: _narrowed(part) for key, part in observation.items()}
+    if isinstance(observation, tuple):
+        return tuple(map(_narrowed, observation))
+    values = np.asarray(observation)
+    return values.astype(np.float32) if values.dtype.kind == "f" else values

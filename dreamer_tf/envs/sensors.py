@@ -1,0 +1,131 @@
+"""One array of an observation, and its way from the environment to a world model."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal, Self
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from dreamer_tf.errors import UsageError
+
+IMAGE_SIDE = 64
+_WEIGHT_LEVELS = 2**10
+
+
+@dataclasses.dataclass(frozen=True)
+class Sensor:
+    """`shape` and `dtype` are those of the raw array.
+
+    Attributes:
+        height_axis: Of an image. Its width comes next, and all other axes count as channels.
+        white: The value of an image's brightest pixel.
+        counts: Of categories: how many there are for each entry, and `starts` the first.
+    """
+
+    kind: Literal["image", "numbers", "categories"]
+    shape: tuple[int, ...]
+    dtype: str
+    height_axis: int = 0
+    white: int = 255
+    counts: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, key: str, space: gym.Space[Any]) -> Self:
+        if not is_supported(space):
+            raise UsageError(
+                f"The observation {key} is a {type(space).__name__}, but only Box, Discrete, "
+                "MultiDiscrete, MultiBinary, Dict and Tuple are supported. Leave it out with "
+                "--observation_keys."
+            )
+        shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype).name
+        if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+            counts, starts = (tuple(np.ravel(part).tolist()) for part in (sizes, space.start))
+            return cls("categories", shape, dtype, counts=counts, starts=starts)
+        if (axis := height_axis(space)) is not None:
+            assert isinstance(space, gym.spaces.Box)
+            return cls("image", shape, dtype, axis, 1 if space.high.max() == 1 else 255)
+        return cls("numbers", shape, dtype)
+
+    @property
+    def size(self) -> int:
+        """Channels of an image, and otherwise features, with one for each category."""
+        if self.kind == "image":
+            return math.prod(self.shape) // math.prod(self._sides)
+        return sum(self.counts) or math.prod(self.shape)
+
+    @property
+    def prepared_shape(self) -> tuple[int, ...]:
+        return (IMAGE_SIDE, IMAGE_SIDE, self.size) if self.kind == "image" else self.shape
+
+    def prepared(self, raw: Any, xp: Any = np) -> Any:
+        """A batch as episodes store it: images as uint8 `[N, 64, 64, C]`, all else as float32.
+
+        Args:
+            xp: NumPy, or its TensorFlow counterpart. Both give the same bits.
+        """
+        if self.kind != "image":
+            return xp.asarray(raw, dtype=np.float32)
+        if (self.shape, self.dtype, self.white) == (self.prepared_shape, "uint8", 255):
+            return raw
+        (height, width), axis = self._sides, self.height_axis + 1
+        pixels = xp.floor(xp.asarray(raw, dtype=np.float32) * (255 / self.white) + 0.5)
+        others = [i for i in range(1, len(self.shape) + 1) if i not in (axis, axis + 1)]
+        pixels = xp.transpose(_within_a_byte(pixels, xp), [0, *others, axis, axis + 1])
+        for before, after in ((width, height), (height, IMAGE_SIDE)):  # Each pass swaps the axes.
+            rows = xp.floor(xp.reshape(pixels, [-1, before]) @ _bilinear(before) + 0.5)
+            pixels = xp.transpose(xp.reshape(rows, [-1, after, IMAGE_SIDE]), [0, 2, 1])
+        pixels = xp.reshape(_within_a_byte(pixels, xp), [-1, self.size, IMAGE_SIDE, IMAGE_SIDE])
+        return xp.asarray(xp.transpose(pixels, [0, 2, 3, 1]), dtype=np.uint8)
+
+    @property
+    def _sides(self) -> tuple[int, ...]:
+        return self.shape[self.height_axis : self.height_axis + 2]
+
+
+def is_supported(space: gym.Space[Any]) -> bool:
+    spaces = gym.spaces
+    return isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    )
+
+
+def height_axis(space: gym.Space[Any]) -> int | None:
+    """None unless it is an image: bytes, or floats from 0 to 1 or 255, with two long axes."""
+    if not isinstance(space, gym.spaces.Box) or not 2 <= len(space.shape) <= 4:
+        return None
+    if space.dtype == np.uint8:
+        shortest = 8
+    elif (space.low == 0).all() and any((space.high == white).all() for white in (1, 255)):
+        shortest = 16
+    else:
+        return None
+    shape = space.shape
+    axis = max(range(len(shape) - 1), key=lambda i: min(shape[i : i + 2]))
+    return axis if min(shape[axis : axis + 2]) >= shortest else None
+
+
+def viewable(images: np.ndarray) -> np.ndarray:
+    """Prepared images as RGB: the last frame of a stack, in colour if the channels allow it."""
+    return images[..., -3:] if images.shape[-1] % 3 == 0 else images[..., [-1] * 3]
+
+
+def _within_a_byte(pixels: Any, xp: Any) -> Any:
+    return xp.minimum(xp.maximum(pixels, np.float32(0)), np.float32(255))
+
+
+@functools.cache
+def _bilinear(length: int) -> np.ndarray:
+    """Pillow's filter as a matrix `[length, 64]`.
+
+    Its entries are rounded so that products with bytes sum exactly in float32, in any order. It is
+    the running sums that are rounded, which keeps each column's total at 1.
+    """
+    identity = Image.fromarray(np.eye(length, dtype=np.float32))
+    weights = np.asarray(identity.resize((IMAGE_SIDE, length), Image.Resampling.BILINEAR))
+    totals = np.round(weights.cumsum(axis=0) * _WEIGHT_LEVELS) / _WEIGHT_LEVELS
+    return np.diff(totals, axis=0, prepend=0).astype(np.float32)

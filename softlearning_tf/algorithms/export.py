@@ -1,0 +1,71 @@
+"""A Gaussian policy outside its run: rebuilt from weights, or written as a SavedModel."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf import seeds
+from dreamer_tf.deploy import saved_model
+from dreamer_tf.deploy.serving import Input, Serving
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints, storage
+from softlearning_tf.algorithms import environments, legacy, saving
+from softlearning_tf.algorithms.actor_critic import Acting, GaussianPolicy, Spaces
+from softlearning_tf.algorithms.config import AGENT, EnvironmentOptions, Variant
+
+
+def policy_from(
+    source: Path | Mapping[str, np.ndarray], variant: Variant, env: EnvironmentPool
+) -> GaussianPolicy:
+    """In float32. `source` is a checkpoint folder, ours or the original's, or else weights."""
+    with runtime.precision_restored():
+        runtime.set_precision("32")
+        rng = seeds.generator(0, "")
+        policy = GaussianPolicy(variant.policy_params.config, Spaces.of(env), rng)
+    weights = weights_of(policy.modules)
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+    stored = _read(source, shapes) if isinstance(source, Path) else source
+    for name, weight in weights.items():
+        weight.assign(stored[name])
+    return policy
+
+
+def export(policy: GaussianPolicy, variant: Variant, env: EnvironmentPool, directory: Path) -> None:
+    """`env` is the training environment."""
+    options, raw = variant.environment_params.training.kwargs, env.metadata[environments.RAW_SPACES]
+    inputs = [
+        Input(key, key, s.shape, s.dtype.name, functools.partial(_prepared, s, options))
+        for key, s in raw.items()
+        if key in policy.features.keys
+    ]
+    rescaled = options.rescale_action_range is not None
+    serving = Serving(Acting(policy, deterministic=False), inputs, env.actions, rescaled)
+    details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
+    saved_model.write(serving, directory, details)
+
+
+def _prepared(space: gym.spaces.Box, options: EnvironmentOptions, raw: tf.Tensor) -> tf.Tensor:
+    if environments.is_image(space):
+        return raw
+    vectors = tf.reshape(tf.cast(raw, tf.float32), [-1, space.low.size])
+    return environments.adjusted(vectors, space, options, tf.clip_by_value)
+
+
+def _read(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Mapping[str, np.ndarray]:
+    if legacy.is_legacy(folder):
+        stored = legacy.read_weights(folder, shapes)
+    else:
+        try:
+            stored = checkpoints.read(folder / saving.STATE)["learner"]["weights"]
+        except storage.DamagedFile as error:
+            raise UsageError(f"The checkpoint {folder} is damaged ({error}).") from None
+    stored = {name: array for name, array in stored.items() if name.startswith("policy")}
+    checkpoints.require_same_weights(stored, shapes, folder)
+    return stored
