@@ -1,4 +1,4 @@
-"""Trains walker_walk from pixels with the cpu preset, one seed after another, and draws the curves.
+"""Trains Dreamer on one task with a preset, one seed after another, and draws the curves.
 
 Finished runs are not repeated, and unfinished ones resume. Other flags go to the trainer.
 """
@@ -11,12 +11,29 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from dreamer_tf import Agent
+
 LAUNCHER = Path(__file__).parent.parent / "dreamer.py"
 LAST_EPISODES = 5
-TARGET = 200
+FRESH_EPISODES = 20
+
+
+class Trial(NamedTuple):
+    task: str
+    preset: str
+    target: int
+    seeds: tuple[int, ...]
+
+
+TRIALS = {
+    "walker": Trial("dmc_walker_walk", "cpu", 200, (0, 1)),
+    "walker_state": Trial("dmc_walker_walk", "cpu_state", 250, (0, 1, 2)),
+    "cartpole": Trial("gym_CartPole-v1", "cpu_gym", 400, (0, 1, 2)),
+}
 
 
 def returns(logdir: Path, kind: str) -> list[tuple[int, float]]:
@@ -24,7 +41,21 @@ def returns(logdir: Path, kind: str) -> list[tuple[int, float]]:
     return [(line["step"], line[f"{kind}/return"]) for line in lines if f"{kind}/return" in line]
 
 
-def draw(runs: dict[int, Path], path: Path) -> None:
+def score(name: str, logdir: Path) -> tuple[float, str]:
+    """From pixels, the run's last evaluations. From state, where they are cheap, new episodes."""
+    if name == "walker":
+        last = [score for _, score in returns(logdir, "test")[-LAST_EPISODES:]]
+        listed = ", ".join(f"{score:.0f}" for score in last)
+        return statistics.mean(last), f"over the last evaluations ({listed})"
+    agent = Agent.load(logdir)
+    usual, deterministic = (
+        statistics.mean(agent.evaluate(FRESH_EPISODES, policy=policy))
+        for policy in ("mode", "deterministic")
+    )
+    return usual, f"over {FRESH_EPISODES} episodes (deterministic: {deterministic:.0f})"
+
+
+def draw(runs: dict[int, Path], title: str, path: Path) -> None:
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
     for number, (seed, logdir) in enumerate(runs.items()):
@@ -33,7 +64,7 @@ def draw(runs: dict[int, Path], path: Path) -> None:
         tests = zip(*returns(logdir, "test"), strict=True)
         axes.plot(*tests, "o-", color=color, markersize=3, label=f"seed {seed}")
     axes.set(xlabel="Environment steps", ylabel="Episode return", xlim=0, ylim=0)
-    axes.set_title("walker_walk from pixels: evaluation (dots) and training (faint)", size=10)
+    axes.set_title(f"{title}: evaluation (dots) and training (faint)", size=10)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
@@ -41,30 +72,38 @@ def draw(runs: dict[int, Path], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
+    parser.add_argument("name", nargs="?", choices=TRIALS, default="walker")
     parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    arguments, flags = parser.parse_known_args()
-    root = arguments.logdir.expanduser()
-    runs = {seed: root / f"seed{seed}" for seed in arguments.seeds}
+    parser.add_argument("--seeds", type=int, nargs="+")
+    words = sys.argv[1:]
+    if not words or words[0].startswith("-"):  # Or a flag's value would be taken for the name.
+        words.insert(0, "walker")
+    arguments, flags = parser.parse_known_args(words)
+    trial, root = TRIALS[arguments.name], arguments.logdir.expanduser() / arguments.name
+    runs = {seed: root / f"seed{seed}" for seed in arguments.seeds or trial.seeds}
 
     signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
     summary, scores = [], []
     for seed, logdir in runs.items():
         start = time.monotonic()
-        command = [sys.executable, str(LAUNCHER), "--task=dmc_walker_walk", "--configs=cpu"]
+        command = [
+            sys.executable,
+            str(LAUNCHER),
+            f"--task={trial.task}",
+            f"--configs={trial.preset}",
+        ]
         if status := subprocess.call([*command, f"--logdir={logdir}", f"--seed={seed}", *flags]):
             return status
-        last = [score for _, score in returns(logdir, "test")[-LAST_EPISODES:]]
-        scores.append(statistics.mean(last))
+        minutes = (time.monotonic() - start) / 60
+        mean, detail = score(arguments.name, logdir)
+        scores.append(mean)
         summary.append(
-            f"Seed {seed}: mean {scores[-1]:.0f} over the last evaluations "
-            f"({', '.join(f'{score:.0f}' for score in last)}); "
-            f"{(time.monotonic() - start) / 60:.1f} minutes in this call."
+            f"Seed {seed}: mean {mean:.0f} {detail}; {minutes:.1f} minutes in this call."
         )
-    draw(runs, root / "curve.png")
+    draw(runs, f"{trial.task}, {trial.preset}", root / "curve.png")
     print(*summary, f"Curves: {root / 'curve.png'}", sep="\n")
-    if min(scores) <= TARGET:
-        print(f"A seed did not pass {TARGET}.", file=sys.stderr)
+    if min(scores) <= trial.target:
+        print(f"A seed did not pass {trial.target}.", file=sys.stderr)
         return 1
     return 0
 

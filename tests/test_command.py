@@ -19,7 +19,9 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from dreamer_tf import cli
 from dreamer_tf.runs import checkpoints
+from tests.softlearning.support import LOCAL
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, as_arguments, read_metrics
 
 SHORT = ["--configs", "debug", "--time_limit", "20", "--prefill", "40", "--train_every", "20"]
@@ -150,6 +152,12 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
             f"Another trainer is running in {tmp_path}.\n",
         )
         assert updates(tmp_path) == 5  # Readers are welcome.
+        for reader in (
+            ["evaluate", "--episodes=1", "--logdir"],
+            ["export", "--checkpoint=best", "--logdir"],
+            ["plot", "--table", "--indir"],
+        ):
+            assert cli.main([*reader, str(tmp_path)]) == 0
         process.kill()
         process.communicate(
             timeout=60
@@ -165,7 +173,7 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wheel_trains_outside_the_checkout_with_a_progress_bar(tmp_path):
+def test_a_wheel_trains_and_exports_outside_the_checkout_with_a_progress_bar(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "logdir", "build"))
     build = "import setuptools.build_meta as backend; backend.build_wheel('..')"
@@ -175,13 +183,13 @@ def test_a_wheel_trains_outside_the_checkout_with_a_progress_bar(tmp_path):
         wheel.extractall(tmp_path / "site")
     program = (
         "import importlib.metadata as m, sys; sys.path.insert(0, 'site');"
-        "main = next(m.distributions(path=['site'])).entry_points['dreamer'].load();"
+        "main = next(m.distributions(path=['site'])).entry_points[sys.argv.pop(1)].load();"
         "print(main.__code__.co_filename); sys.exit(main())"
     )
 
     ours, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-    arguments = [sys.executable, "-c", program, "--logdir", "run", *SHORT, "--steps", "80"]
+    arguments = [sys.executable, "-c", program, "dreamer", "--logdir", "run", *SHORT, "--steps=80"]
     with subprocess.Popen(arguments, cwd=tmp_path, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
@@ -193,3 +201,9 @@ def test_a_wheel_trains_outside_the_checkout_with_a_progress_bar(tmp_path):
     assert path.endswith("site/dreamer_tf/cli.py")
     assert first.startswith("Device CPU")
     assert re.search(r"\d+/80 \[ *[\d.]+ steps/s, \d\d:\d\d left", shown.decode())
+    assert (tmp_path / "run/export/saved_model.pb").is_file()
+
+    arguments = [sys.executable, "-c", program, "softlearning", *LOCAL, "--local-dir=sac"]
+    shown = subprocess.check_output(arguments, cwd=tmp_path, text=True)
+    assert shown.splitlines()[0].endswith("site/softlearning_tf/cli.py")
+    assert len(list(tmp_path.glob("sac/**/export/saved_model.pb"))) == 1

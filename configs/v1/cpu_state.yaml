@@ -1,7 +1,6 @@
-# A small model that learns from state vectors on two cores.
+# A small model that learns walker_walk from state on two cores.
 observation: state
-steps: 80000
-eval_every: 5000
+steps: 120000
 train_steps: 100
 batch_size: 16
 batch_length: 24

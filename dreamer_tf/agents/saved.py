@@ -65,6 +65,10 @@ class Saved:
     def spaces(self) -> Spaces | None:
         return Spaces.from_stored(self.state["spaces"]) if "spaces" in self.state else None
 
+    def require_made_for(self, spaces: Spaces) -> None:
+        if self.spaces:
+            spaces.require_like(self.spaces, f"the weights in {self.path} are for")
+
     def weights(
         self, config: LoopConfig, spaces: Spaces, method: "Method"
     ) -> tuple[int, Mapping[str, np.ndarray]]:
@@ -73,9 +77,8 @@ class Saved:
 
         if not self.state:
             return method.original_weights(self.path)
+        self.require_made_for(spaces)
         require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
-        if self.spaces:
-            spaces.require_like(self.spaces, f"the weights in {self.path} are for")
         weights = self.state["learner"]["weights"]
         shapes = {name: tuple(w.shape) for name, w in weights_of(method.agent.modules).items()}
         checkpoints.require_same_weights(weights, shapes, self.path)

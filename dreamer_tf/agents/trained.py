@@ -93,6 +93,7 @@ def export(
 def _restored(
     saved: Saved, config: Config, build: Build[Config], spaces: Spaces
 ) -> tuple[int, Method]:
+    saved.require_made_for(spaces)
     runtime.set_precision("32")
     config = config.for_discrete_actions() if spaces.actions.discrete else config
     method = build(config, spaces)

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
+from dreamer_tf.envs.rendering import require_camera
 from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.errors import UsageError
 
@@ -104,11 +105,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
     def render(self) -> Any:
         if not hasattr(self._env, "physics"):
             return None
-        model, camera = self._env.physics.model, self._view["camera_id"]
-        names = [model.id2name(index, "camera") for index in range(model.ncam)]
-        if camera not in (*names, *range(-1, model.ncam)):
-            known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
-            raise UsageError(f"There is no camera {camera}, only -1 (free), {known}.")
+        require_camera(self._view["camera_id"], self._env.physics.model.ptr)
         return self._env.physics.render(**self._view)
 
     def close(self) -> None:

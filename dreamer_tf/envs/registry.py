@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
+from dreamer_tf.envs.rendering import require_camera
 from dreamer_tf.errors import UsageError, suggestion
 
 
@@ -67,7 +68,10 @@ def make(name: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
 
         mujoco.set_mju_user_warning(_warn_for_mujoco)
     # The checker would only repeat, as warnings, what the guard reports.
-    return gym.make(name, **{"disable_env_checker": True, **options})
+    env: Any = gym.make(name, **{"disable_env_checker": True, **options})
+    if is_mujoco(name) and (camera := options.get("camera_name", options.get("camera_id"))):
+        require_camera(camera, env.unwrapped.model)
+    return env
 
 
 @contextlib.contextmanager

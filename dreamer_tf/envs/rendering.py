@@ -5,8 +5,9 @@ import importlib
 import os
 import subprocess
 import sys
+from typing import Any
 
-from dreamer_tf.errors import RunError
+from dreamer_tf.errors import RunError, UsageError
 
 # dm_control binds its backend on import, and a broken one can crash or hang. So each is tried in
 # a process of its own.
@@ -42,16 +43,29 @@ def load_dm_control(renders: bool) -> str | None:
     """Imports dm_control with a backend, whose name it returns, or else with no OpenGL at all."""
     backend = choose_backend() if renders else None
     if "dm_control._render" not in sys.modules:
-        chosen = os.environ.get("MUJOCO_GL")
-        os.environ["MUJOCO_GL"] = backend or "off"
-        try:
-            importlib.import_module("dm_control.mujoco")
-        finally:
-            del os.environ["MUJOCO_GL"]
-            os.environ.update({"MUJOCO_GL": chosen} if chosen else {})
+        import_with(backend, "dm_control.mujoco")
     elif renders and (bound := sys.modules["dm_control._render"]).BACKEND == "off":
         importlib.reload(bound)  # An earlier task of this process had no need to render.
     return backend
+
+
+def import_with(backend: str | None, module: str) -> None:
+    """MuJoCo and dm_control load the library that `MUJOCO_GL` names as they are imported."""
+    chosen = os.environ.get("MUJOCO_GL")
+    os.environ["MUJOCO_GL"] = backend or "off"
+    try:
+        importlib.import_module(module)
+    finally:
+        del os.environ["MUJOCO_GL"]
+        os.environ.update({"MUJOCO_GL": chosen} if chosen else {})
+
+
+def require_camera(camera: int | str, model: Any) -> None:
+    """`model` is MuJoCo's. Gymnasium would answer an unknown name with the free camera."""
+    names = [model.camera(index).name for index in range(model.ncam)]
+    if camera not in (*names, *range(-1, model.ncam)):
+        known = "".join(f", {index} ({name})" for index, name in enumerate(names))
+        raise UsageError(f"There is no camera {camera}, only -1 (free){known}.")
 
 
 def hide_windows() -> None:

@@ -119,7 +119,7 @@ def find_task(
             fixed |= {"height": side, "width": side, **registry.camera_option(camera)}
         elif camera is not None:
             raise UsageError(f"--camera is for MuJoCo, which {config.task} does not use.")
-        simulator = functools.partial(_open_registered, name, fixed)
+        simulator = functools.partial(_open_registered, name, fixed, renders)
     elif kind == "atari":
         atari.check_name(name)
         if camera is not None:
@@ -156,8 +156,11 @@ def _open_atari(game: str, /, **options: Any) -> Env:
     return atari.load(game, options)
 
 
-def _open_registered(name: str, fixed: Mapping[str, Any], /, **options: Any) -> Env:
-    return registry.make(_registered(name), {**fixed, **options})
+def _open_registered(name: str, fixed: Mapping[str, Any], renders: bool, /, **options: Any) -> Env:
+    identifier = _registered(name)
+    if registry.is_mujoco(identifier) and not renders:
+        rendering.import_with(None, "mujoco")
+    return registry.make(identifier, {**fixed, **options})
 
 
 def _open_from_factory(

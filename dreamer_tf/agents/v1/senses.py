@@ -54,7 +54,7 @@ class Senses:
             means.append(rows.mean(axis=0))
             deviations.append(np.where(rows.std(axis=0) < _LEAST_DEVIATION, 1, rows.std(axis=0)))
         self.scaler.features.mean.assign(np.concatenate(means))
-        self.scaler.features.deviation.assign(np.concatenate(deviations))
+        self.scaler.features.scale.assign(1 / np.concatenate(deviations))
 
 
 class Scaler(Watched):
@@ -76,10 +76,11 @@ class _Standardise(keras.layers.Layer):
     def __init__(self, size: int) -> None:
         super().__init__(name="features", dtype="float32")
         self.mean = self.add_weight(name="mean", shape=[size], initializer="zeros")
-        self.deviation = self.add_weight(name="deviation", shape=[size], initializer="ones")
+        # A factor, since dividing by an infinite weight would hide it from the guard.
+        self.scale = self.add_weight(name="scale", shape=[size], initializer="ones")
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
-        return (values - self.mean.value) / self.deviation.value
+        return (values - self.mean.value) * self.scale.value
 
 
 def _flat(values: tf.Tensor, sensor: Sensor) -> tf.Tensor:

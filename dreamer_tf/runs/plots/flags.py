@@ -47,7 +47,8 @@ def _define() -> flags.FlagValues:
             flags.DEFINE_multi_string(name, None, text, flag_values=known)
             known[name].help = text  # Without absl's advice to repeat the flag for each value.
         else:
-            flags.DEFINE_string(name, field.default, text, flag_values=known)
+            default = None if field.default is None else str(field.default)
+            flags.DEFINE_string(name, default, text, flag_values=known)
     flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", flag_values=known)
     return known
 

@@ -7,11 +7,14 @@ import pytest
 
 from dreamer_tf.agents.v1.agent import Dreamer
 from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas, Shard
 from tests.agents.v1.test_agent import TINY, random_batch
 from tests.faults import Injector, check_matrix, diagnosed
+from tests.own_envs import floats
 from tests.support import image_spaces, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -43,6 +46,14 @@ def batch_of(rows):
 def test_fault_matrix(precision, options):
     injector = Injector(learner_on(1, precision, options, pcont=True))
     assert check_matrix(injector, random_batch(2)) == 7 * 6 * 2
+
+
+def test_fault_matrix_of_state_input():
+    spaces = Spaces.of({"speed": floats(3)}, Actions.of(floats(2)))
+    batch = random_batch(2) | {"speed": np.ones((*random_batch(2)["reward"].shape, 3), "f")}
+    del batch["image"]
+    injector = Injector(learner_on(spaces=spaces))
+    assert check_matrix(injector, batch) == (6 * 6 + 3) * 2  # No optimiser owns the scaler.
 
 
 def differences(one, other, batch):

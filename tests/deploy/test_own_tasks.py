@@ -1,0 +1,145 @@
+"""Users' environments through the commands: train, resume, evaluate and export."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from dreamer_tf.runs import checkpoints
+from tests.deploy.support import SMALL, dreamer, driven, files_of, logged_actions, train
+from tests.own_envs import KINDS
+from tests.support import read_metrics
+
+
+def weights(path):
+    return checkpoints.read(path)["learner"]["weights"]
+
+
+def newest(logdir):
+    return checkpoints.Checkpoints(logdir / "checkpoints").paths()[-1]
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("brief"), "Brief", eval_episodes=3)
+
+
+@pytest.fixture
+def run(reference, tmp_path):
+    return shutil.copytree(reference, tmp_path / "my run é")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("Wide", {"precision": 16}),
+        ("Brief", {"dense_act": "swish"}),
+        ("Camera", {"envs": 2}),
+        ("Keys", {"envs": 2, "parallel": "process"}),
+        ("Nested", {"precision": "bf16"}),
+    ],
+)
+def test_train_resume_evaluate_and_export(kind, flags, tmp_path, capsys):
+    logdir = train(tmp_path / "run", kind, **flags)
+    first = checkpoints.read(newest(logdir))
+    assert dreamer(logdir=logdir, steps=80) == 0
+    assert checkpoints.read(newest(logdir))["learner"]["updates"] > first["learner"]["updates"]
+    assert "Load checkpoint" in capsys.readouterr().out
+
+    log, before = tmp_path / "evaluated", files_of(logdir)
+    options = {"episodes": 1, "policy": "deterministic", "eval_env_kwargs": {"log": str(log)}}
+    assert dreamer("evaluate", logdir=logdir, **options) == 0
+    assert dreamer("export", logdir=logdir, export_dir=tmp_path / "out") == 0
+    assert files_of(logdir) == before
+
+    expected = logged_actions(log)
+    assert len(expected) == KINDS[kind][2]
+    assert len(np.unique(expected, axis=0)) > 1 or expected.dtype.kind == "i"
+    actual = driven(tmp_path / "out", kind, tmp_path / "driven")
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert f"Mean return {expected.sum():.1f}," in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_atari_trains_and_its_export_takes_whole_frames(tmp_path):
+    assert dreamer(logdir=tmp_path, task="atari_pong", **SMALL | {"time_limit": 20}) == 0
+    assert any(line.get("image_loss", 0) > 0 for line in read_metrics(tmp_path))
+    assert np.load(next((tmp_path / "episodes").iterdir()))["image"].shape == (11, 64, 64, 3)
+    description = json.loads((tmp_path / "export/policy.json").read_text())
+    assert description["inputs"]["obs_image"]["shape"] == [210, 160, 3]
+    assert (description["action_size"], description["settings"]["expl"]) == (6, "epsilon_greedy")
+
+
+def test_a_users_task_has_its_own_defaults_and_logs_its_info(reference):
+    settings = json.loads((reference / "settings.json").read_text())["settings"]
+    assert (settings["action_repeat"], settings["pcont"]) == (1, True)
+    episodes = [line for line in read_metrics(reference) if "test/return" in line]
+    assert [line["step"] for line in episodes] == [21] * 3 + [42] * 3
+    assert set(episodes[0]) == {"step", "episodes", "test/return", "test/length", "test/is_success"}
+    assert episodes[0]["test/is_success"] == 1
+    stored = np.load(next((reference / "episodes").iterdir()))
+    assert stored["discount"].tolist() == [1, 1, 1, 0]
+    assert (reference / "export/saved_model.pb").is_file()
+
+
+def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsys):
+    assert dreamer("evaluate", logdir=run, episodes=5, envs=2, policy="sample") == 0
+    out = capsys.readouterr().out
+    returns = [float(x) for x in re.findall(r"Episode \d: return (\S+)", out)]
+    mean, spread = map(float, re.search(r"Mean return (\S+), deviation (\S+),", out).groups())
+    assert len(set(returns)) == 5
+    assert (mean, spread) == pytest.approx((np.mean(returns), np.std(returns)), abs=0.11)
+    assert "Mean is_success 1." in out
+
+
+def test_the_best_checkpoint_outlives_worse_ones(run, capsys):
+    best = (run / "checkpoints/best.npz").read_bytes()
+    step = checkpoints.read(run / "checkpoints/best.npz")["step"]
+    assert dreamer(logdir=run, steps=130, train_steps=0, eval_env_kwargs={"bonus": -100}) == 0
+    assert (run / "checkpoints/best.npz").read_bytes() == best
+    for choice, expected in (("best", step), ("latest", 132), (run / "checkpoints/best.npz", step)):
+        assert dreamer("export", logdir=run, checkpoint=choice) == 0
+        assert json.loads((run / "export/policy.json").read_text())["step"] == expected
+
+
+def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference, tmp_path):
+    options = {"eval_episodes": 0, "eval_env_kwargs": {"unknown": 1}, "train_steps": 0}
+    logdir = train(tmp_path, "Brief", init_from=reference, pretrain=0, seed=1, **options)
+    np.testing.assert_equal(weights(newest(logdir)), weights(newest(reference)))
+    assert checkpoints.read(newest(logdir))["learner"]["updates"] == 0
+    assert not any("test/return" in line for line in read_metrics(logdir))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("evaluate --logdir nowhere", "no sound checkpoint"),
+        ("evaluate --checkpoint newest", "Give latest, best or a path"),
+        ("evaluate --checkpoint settings.json", "is damaged, or no checkpoint"),
+        ("evaluate --video a.avi", ".mp4"),
+        ("evaluate --video a.mp4", "render mode rgb_array"),
+        ("evaluate --episodes 0", "--episodes"),
+        ("evaluate --deter_size 5", "--deter_size 5 contradicts"),
+        ("evaluate --task gym_tests.own_envs:Wide-v0", "discrete [100], but the weights in"),
+        ('evaluate --eval_env_kwargs {"bonsu":1}', "bonsu"),
+        ("export --export_dir episodes", "holds other things"),
+        ("export --export_dir settings.json", "holds other things"),
+        ("--observation image", "render mode rgb_array"),
+    ],
+)
+def test_refusals_are_one_line_and_change_nothing(run, words, message, capsys, monkeypatch):
+    monkeypatch.chdir(run)
+    before = files_of(run)
+    assert dreamer(*words.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert files_of(run) == before
+
+
+def test_init_from_another_kind_of_task_is_refused(reference, tmp_path, capsys):
+    task = "gym_tests.own_envs:Wide-v0"
+    assert dreamer(logdir=tmp_path, task=task, init_from=reference, **SMALL) == 2
+    assert "discrete [100], but the weights in" in capsys.readouterr().err

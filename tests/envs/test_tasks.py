@@ -1,0 +1,166 @@
+"""Gymnasium, factory and Atari tasks, and what is observed of them."""
+
+import contextlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.envs import rendering
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.tasks import find_task
+from dreamer_tf.errors import UsageError
+from tests.support import ROOT
+
+OWN = "gym_tests.own_envs:"
+PUSH = np.float32([0, 1])
+
+
+def opened(task, **settings):
+    config = DreamerConfig.from_values({"task": task, **settings})
+    return contextlib.closing(find_task(config, 0).open())
+
+
+def shapes(task, **settings):
+    wanted = DreamerConfig.from_values({"task": task, **settings}).wanted_observation
+    with opened(task, **settings) as env:
+        spaces = Spaces.of(env.observation_space, Actions.of(env.action_space), wanted)
+        observation = env.reset(seed=0)[0]
+    return {key: observation[key].shape for key in spaces.sensors}
+
+
+def episode(env, action):
+    """Its length, and whether it was terminated and truncated."""
+    env.reset(seed=0)
+    steps = (env.step(action)[2:4] for _ in range(5000))
+    return next((t, *map(bool, ends)) for t, ends in enumerate(steps, 1) if any(ends))
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("dmc_walker_walk", (2, 1000, False, "image")),
+        ("atari_pong", (2, 1000, False, "image")),
+        ("gym_Pendulum-v1", (1, None, True, None)),
+        ("py_a:b", (1, None, True, None)),
+    ],
+)
+def test_defaults_follow_the_kind_of_task(task, expected):
+    config = DreamerConfig.from_values({"task": task})
+    assert (config.action_repeat, config.time_limit, config.pcont) == expected[:3]
+    assert config.wanted_observation == expected[3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"), [({}, 200), ({"time_limit": 300}, 300), ({"action_repeat": 3}, 67)]
+)
+def test_a_time_limit_truncates(settings, length):
+    with opened("gym_Pendulum-v1", **settings) as env:
+        assert episode(env, np.zeros(1)) == (length, False, True)
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+@pytest.mark.parametrize("factory", ["OldGym", "DeepMind"])
+def test_older_interfaces_tell_an_end_from_a_time_limit(factory, timed_out):
+    with opened(f"py_tests.own_envs:{factory}", env_kwargs={"timed_out": timed_out}) as env:
+        assert episode(env, PUSH) == (2, not timed_out, timed_out)
+        env.reset(seed=0)
+        assert env.step(PUSH)[1] == 1
+        assert env.metadata["time_limit"] is None
+
+
+def test_an_old_gym_is_seeded_and_rendered():
+    with opened("py_tests.own_envs:OldGym", observation="both") as env:
+        assert env.reset(seed=3)[0]["state"] == np.random.default_rng(3).uniform(size=1)
+        np.testing.assert_array_equal(env.step(PUSH)[0]["image"], np.full((30, 20, 3), 100))
+
+
+def test_a_module_is_found_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "beside_me.py").write_text("from gymnasium import make")
+    assert shapes("py_beside_me:make", env_kwargs={"id": "CartPole-v1"}) == {"state": (4,)}
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "expected"),
+    [
+        (f"{OWN}Camera-v0", {}, {"front": (3, 40, 90), "joints": (2, 3)}),
+        (f"{OWN}Camera-v0", {"observation": "image"}, {"front": (3, 40, 90)}),
+        (f"{OWN}Camera-v0", {"observation": "state"}, {"joints": (2, 3)}),
+        (f"{OWN}Nested-v0", {}, {"0/x": (2,), "1": (2, 20, 20)}),
+        (f"{OWN}Note-v0", {"observation_keys": "speed"}, {"speed": (1,)}),
+        ("gym_CartPole-v1", {"observation": "image"}, {"image": (400, 600, 3)}),
+        ("gym_Hopper-v5", {"observation": "both"}, {"image": (64, 64, 3), "state": (11,)}),
+        ("dmc_cartpole_balance", {"observation": "state"}, {"position": (3,), "velocity": (2,)}),
+        (
+            "dmc_cartpole_balance",
+            {"observation_keys": "image, velocity"},
+            {"image": (64, 64, 3), "velocity": (2,)},
+        ),
+    ],
+)
+def test_what_is_observed(task, settings, expected):
+    assert shapes(task, **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        (f"{OWN}Note-v0", {}, "The observation note is a Text"),
+        (f"{OWN}Switches-v0", {}, "The action space is a MultiBinary"),
+        (f"{OWN}Keys-v0", {"observation_keys": "stat"}, "Did you mean state?"),
+        (f"{OWN}Camera-v0", {"observation": "both", "observation_keys": "front"}, "needs a state"),
+        ("py_tests.own_envs:no_environment", {}, "SimpleNamespace, which is no environment"),
+        ("dmc_cartpole_balance", {"camera": "side"}, r"no camera side, only .* 0 \(fixed\)"),
+        ("gym_Hopper-v5", {"observation": "image", "camera": "side"}, "no camera side"),
+        ("gym_Pendulum-v1", {"env_kwargs": '{"gravity": 1}'}, "gravity"),
+    ],
+)
+def test_what_cannot_work_is_named(task, settings, message):
+    with pytest.raises(UsageError, match=message):
+        shapes(task, **settings)
+
+
+def test_a_camera_has_a_number_or_a_name():
+    frames = []
+    for camera in (None, 1, "lookatcart"):
+        with opened("dmc_cartpole_balance", camera=camera) as env:
+            frames.append(env.reset(seed=0)[0]["image"].tobytes())
+    assert frames[0] != frames[1] == frames[2]
+
+
+@pytest.mark.parametrize("task", ["dmc_walker_walk", "gym_Hopper-v5"])
+def test_state_loads_no_opengl_and_an_image_can_still_follow(task, monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", rendering.choose_backend())
+    program = f"""
+from dreamer_tf.envs.tasks import TaskConfig, find_task
+for kind in ("state", "image"):
+    env = find_task(TaskConfig(task="{task}", observation=kind), 0).open()
+    observation, libraries = env.reset()[0], open("/proc/self/maps").read()
+    print(any(name in libraries for name in ("libEGL", "libGL", "OSMesa")))
+print(observation["image"].std() > 10)
+env.close()
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert (result.stdout.split(), result.stderr) == ([b"False", b"True", b"True"], b"")
+
+
+def test_atari_has_the_minimal_actions_moves_without_repeat_and_ends_with_a_life():
+    with opened("atari_breakout", action_repeat=1, time_limit=5000) as env:
+        fire = np.float32([0, 1, 0, 0])
+        assert Actions.of(env.action_space).counts == (4,)
+        assert episode(env, fire)[1:] == (True, False)
+        assert env.unwrapped.ale.lives() == 4
+        env.reset(seed=1)
+        assert env.unwrapped.ale.lives() == 5
+        assert len({env.step(fire)[0]["image"].tobytes() for _ in range(20)}) > 10
+
+
+def test_atari_without_its_extra_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(UsageError, match=r"\[atari\]"):
+        opened("atari_pong")
