@@ -1,6 +1,6 @@
 # A small model that learns walker_walk from state on two cores.
 observation: state
-steps: 120000
+steps: 80000
 train_steps: 100
 batch_size: 16
 batch_length: 24
