@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamer_tf import operations
+from dreamer_tf import operations, sweep
 from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.errors import UsageError, exit_status, suggestion
@@ -22,6 +22,7 @@ Trains Dreamer, or resumes the run in --logdir.
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10
        dreamer export --logdir DIR --export_dir OUT
+       dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2
        dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME
 
@@ -41,6 +42,13 @@ Writes a trained agent's policy as a SavedModel.
 usage: dreamer export --logdir DIR [--flag value ...]
 
 A folder of the original program also needs the flags of its run.
+"""
+_SWEEP_USAGE = """\
+Trains each task with each seed, into DIR/<task>/<method>/<seed>. Repeat the command to go on.
+
+usage: dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2 [--flag value ...]
+
+The trainer's flags, such as --configs and --steps, go to every trial.
 """
 _DIAGNOSE_USAGE = """\
 Replays a recorded fault, and names the module that broke first. It needs only that folder.
@@ -97,6 +105,11 @@ def _export(arguments: Sequence[str]) -> None:
         operations.export(chosen, options.checkpoint, options.export_dir)
 
 
+def _sweep(arguments: Sequence[str]) -> None:
+    if found := _read_options(sweep.SweepConfig, _SWEEP_USAGE, arguments):
+        sweep.run(*found)
+
+
 def _plot(arguments: Sequence[str]) -> None:
     from dreamer_tf.runs.plots import command
 
@@ -125,6 +138,7 @@ def _diagnose(arguments: Sequence[str]) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "evaluate": _evaluate,
     "export": _export,
+    "sweep": _sweep,
     "plot": _plot,
     "diagnose": _diagnose,
 }

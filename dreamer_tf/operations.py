@@ -17,6 +17,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.sweeps import Link
 from dreamer_tf.settings import presets
 
 
@@ -32,7 +33,7 @@ def training_config(chosen: Mapping[str, Any]) -> DreamerConfig:
     return DreamerConfig.from_values(RunFolder(_logdir(chosen)).saved_settings() | dict(chosen))
 
 
-def train(config: DreamerConfig, factory: Factory | None = None) -> None:
+def train(config: DreamerConfig, factory: Factory | None = None, link: Link | None = None) -> None:
     """Trains up to `config.steps`, then exports into the run folder."""
     task = find_task(config, config.seed, factory)
     device = runtime.start(config.gpu_growth, config.deterministic, config.devices)
@@ -40,7 +41,7 @@ def train(config: DreamerConfig, factory: Factory | None = None) -> None:
     from dreamer_tf.agents import training
     from dreamer_tf.agents.v1.method import DreamerMethod
 
-    training.train(config, task, DreamerMethod, device)
+    training.train(config, task, DreamerMethod, device, link)
     try:
         export({"logdir": config.logdir, "devices": config.devices}, "latest", None, factory)
     except UsageError as error:

@@ -1,13 +1,14 @@
 """Trains a peer's SAC with softlearning's sizes and rates.
 
 Each line of input is a number of steps to train, and gets the seconds taken as its answer. The line
-`score` gets the mean returns of the policy and of random actions. It runs in the peers' own
+`score` gets the mean returns of the policy and of random actions, and `memory` the peak in bytes. It runs in the peers' own
 environment, so it imports nothing of this project.
 """
 
 import argparse
 import importlib
 import json
+import resource
 import statistics
 import sys
 import time

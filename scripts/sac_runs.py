@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-PEERS_PYTHON = Path(sys.prefix, "peers/bin/python")  # `prepare_peers` installs it.
+PEERS_PYTHON = Path(sys.prefix, "sac/bin/python")  # `prepare_peers` installs it.
 HALF_CHEETAH = ["examples.development", "--algorithm=SAC", "--domain=HalfCheetah", "--task=v5"]
 
 

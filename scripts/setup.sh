@@ -104,9 +104,9 @@ prepare_for_training() {
   if has_nvidia_card; then prepare gpu "$@"; else prepare "$@"; fi
 }
 
-# The programs that we are measured against, in an environment of their own.
+# Programs that we are measured against, in an environment of their own: `sac` or `sheeprl`.
 prepare_peers() {
-  local peers=$venv/peers wanted=$root/scripts/requirements.peers
+  local peers=$venv/$1 wanted=$root/scripts/requirements.$1
   cmp -s "$wanted" "$peers/installed" && return
   echo "Installing the peers into $peers; the first time takes a few minutes." >&2
   "$python" -m venv "$peers"

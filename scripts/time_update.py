@@ -1,6 +1,9 @@
 """Times Dreamer's update, in turns with a large float32 matrix product and an unguarded one."""
 
 import math
+import os
+import platform
+import re
 import resource
 import statistics
 import sys
@@ -12,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Box
 
-from dreamer_tf import cli
+from dreamer_tf import cli, hardware
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
@@ -39,6 +42,13 @@ def seconds(work: Callable[[], object]) -> float:
 def spread(values: list[float], digits: int) -> str:
     median, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
     return f"{median} ({low} to {high})"
+
+
+def hardware_line() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    features = sorted(hardware.cpu_features() & {"avx2", "avx512f", "avx512_bf16", "amx_bf16"})
+    return f"{os.cpu_count()} threads of {[*names, platform.machine()][0]}: {', '.join(features)}."
 
 
 def random_batch(config: DreamerConfig) -> dict[str, np.ndarray]:
@@ -75,6 +85,7 @@ def measure(config: DreamerConfig) -> None:
     from dreamer_tf.guard.learner import Learner
     from dreamer_tf.guard.recovery import Guard, Setting
 
+    print(hardware_line())
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     batch = random_batch(config)
     start = time.perf_counter()

@@ -1,4 +1,8 @@
 import os
+import secrets
+import subprocess
+import sys
+import tempfile
 
 import hypothesis
 import pytest
@@ -17,3 +21,41 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _float32_by_default():
     runtime.set_precision("32")
+
+
+# Every Ray in the tests is our own, on loopback, with its reporting and cloud detection off.
+CLUSTER = """
+import sys
+from dreamer_tf.runs import ray_tune
+
+with ray_tune.started(ray_tune.Totals(cpus=1, temp_dir=sys.argv[1])):
+    import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    address = ray.get_runtime_context().gcs_address
+    second = Node(RayParams(gcs_address=address, num_cpus=1, temp_dir=sys.argv[1]), head=False)
+    print(address, flush=True)
+    sys.stdin.read()
+    second.kill_all_processes(check_alive=False)
+"""
+
+
+@pytest.fixture
+def scratch():
+    with tempfile.TemporaryDirectory() as folder:  # Short, since it holds Ray's sockets.
+        yield folder
+
+
+@pytest.fixture
+def two_nodes(scratch, monkeypatch):
+    """A cluster with one core on each, at `RAY_ADDRESS`."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER, scratch], **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        yield

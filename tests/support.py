@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box
 
+from dreamer_tf.agents.episode_files import EpisodeFiles
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
@@ -72,6 +74,15 @@ def read_metrics(logdir):
     return [{key: value for key, value in record.items() if key != "fps"} for record in records]
 
 
+@contextlib.contextmanager
+def ended(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
 def as_arguments(flags):
     return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
 
@@ -87,5 +98,9 @@ def make_episode(rows, tag=0, terminal=False):
     }
 
 
-def open_store(directory, memory=1e9, warn=pytest.fail):
-    return EpisodeStore(directory, ["image"], 2, memory, warn)
+def open_files(directory, warn=pytest.fail):
+    return EpisodeFiles(directory, directory.with_suffix(".index"), warn)
+
+
+def open_store(directory, capacity=1e9, warn=pytest.fail, seed=0, newest=False):
+    return EpisodeStore(open_files(directory, warn), ["image"], capacity, seed, newest)

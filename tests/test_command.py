@@ -169,7 +169,7 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     assert len(list((tmp_path / "episodes").iterdir())) == stored + 2
     assert updates(tmp_path) == 5 + 5 * stored
     counts = [line["episodes"] for line in read_metrics(tmp_path) if "train/return" in line]
-    assert counts == sorted(set(counts))
+    assert (counts[0], counts[-1]) == (1, stored + 2)
 
 
 @pytest.mark.slow

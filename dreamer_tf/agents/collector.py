@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episodes import Episode, field
+from dreamer_tf.agents.episode_files import Episode, field
 from dreamer_tf.envs.pool import EnvironmentPool, Observation
 from dreamer_tf.envs.sensors import Sensor
 

@@ -19,6 +19,12 @@ class LoopConfig(TaskConfig, GuardConfig):
     # A run folder's episodes and weights only make sense under the values that made them.
     EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    # Where a run takes place, how long it goes on and what it records.
+    INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
+        "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
+        "gpu_growth", "precision", "devices", "parallel", "env_timeout", "replay_memory",
+        *GuardConfig.model_fields,
+    )  # fmt: skip
 
     logdir: UserPath = Path()
     """The run folder. If it holds a run, that run is resumed."""
@@ -59,7 +65,9 @@ class LoopConfig(TaskConfig, GuardConfig):
     batch_size: Size = 50
     """Sequences in a batch."""
     replay_memory: Positive | None = None
-    """GB of episodes to keep in memory; others are read from disk. Unset: half of the memory."""
+    """GB of episodes to keep in memory. Unset: half of the memory, or of the job's limit."""
+    replay_when_full: Literal["rotate", "newest"] = "rotate"
+    """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
 
     @pydantic.field_validator("devices")
     @classmethod

@@ -1,46 +1,31 @@
-"""A run's episodes: one file each, in the original's format, with the recently used in memory.
+"""The episodes that replay draws from: all of them, or as many at a time as fit in memory."""
 
-Row t of an episode holds an observation, with the `action`, `reward` and `discount` that led to
-it. Row 0 has zero action and reward, and discount 1.
-"""
-
-import collections
-import contextlib
-import datetime
-import functools
-import re
-import urllib.parse
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from dreamer_tf.errors import RunError, UsageError
-from dreamer_tf.runs import storage
+from dreamer_tf import seeds
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode, EpisodeFiles
+from dreamer_tf.errors import RunError
 
-VERSION = 1
-_TRANSITION_KEYS = ("action", "reward", "discount")
-
-_RESERVED = (*_TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
-
-Episode = dict[str, np.ndarray]
-
-
-@functools.cache
-def field(key: str) -> str:
-    """An observation's name in episodes and batches: its key, unless that could be mistaken."""
-    if key not in _RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
-        return key
-    return "obs_" + urllib.parse.quote(key, safe="")
+# Rows that are sampled for each one that is loaded. Reading then costs about 1% of training.
+_DRAWS_PER_LOAD = 16
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class EpisodeStore:
-    """Lists the folder once. Files that are damaged or not finite are named, left out and kept.
+    """Episodes are loaded when they are first drawn.
+
+    If not all fit, they stand on a ring, and those in an arc that does fit are drawn from. The arc
+    moves on at a steady pace, so each episode spends about as long in it. They are ordered by
+    multiples of the golden ratio, so that every arc holds old and new episodes in proportion.
 
     Args:
         observation_keys: The fields that `sample` returns. The files hold all.
-        memory: Bytes of episodes to keep loaded.
+        capacity: Rows to keep in memory. One episode always is, however long.
+        newest: Whether to draw only from the newest that fit, instead.
 
     Attributes:
         count: Episodes so far.
@@ -49,103 +34,84 @@ class EpisodeStore:
 
     def __init__(
         self,
-        directory: Path,
+        files: EpisodeFiles,
         observation_keys: Sequence[str],
-        action_size: int,
-        memory: float,
-        warn: Callable[[str], None],
+        capacity: float,
+        seed: int,
+        newest: bool = False,
     ) -> None:
-        self.count = self.transitions = 0
-        self._directory, self._memory, self._warn = directory, memory, warn
-        self._keys = (*observation_keys, *_TRANSITION_KEYS)
-        self._loaded: collections.OrderedDict[Path, Episode] = collections.OrderedDict()
-        self._loaded_bytes = 0
-
-        numbered = []
-        for path in sorted(directory.glob("*.npz")):
-            if found := self._read(path, _TRANSITION_KEYS):  # Images wait until they are sampled.
-                number, episode = found
-                if episode["action"].shape[1:] != (action_size,):
-                    raise UsageError(
-                        f"{path} has actions of size {episode['action'].shape[-1]}, but --task has "
-                        f"{action_size}. Give this run's task, or another --logdir."
-                    )
-                numbered.append((number, path))
-                self._count(episode)
-        # The order is that of collection: the random part of a name must not decide what is
-        # sampled. The original's files have no number, and come first by their time stamps.
-        numbered.sort()
-        self._paths = [path for _, path in numbered]
-        self._last_number = numbered[-1][0] if numbered else 0
-
-    def require_observations(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuses a folder whose newest episode shows other things than the task at hand."""
-        for path in self._paths[-1:]:
-            with contextlib.suppress(storage.DamagedFile):  # It is named when it is sampled.
-                _, episode = storage.read_arrays(path, VERSION)
-                stored = {k: v.shape[1:] for k, v in episode.items() if k not in _TRANSITION_KEYS}
-                if stored != shapes:
-                    raise UsageError(
-                        f"{path} holds other observations than --task gives ({', '.join(stored)}). "
-                        "Give this run's task and --observation, or another --logdir."
-                    )
+        self.files, self._capacity, self._newest = files, capacity, newest
+        self._keys = (*observation_keys, *TRANSITION_KEYS)
+        self._usable = list(files.entries)
+        self._rows = sum(entry.rows for entry in self._usable)
+        self.count, self.transitions = len(self._usable), self._rows - len(self._usable)
+        self._loaded: dict[int, Episode] = {}  # By place in `_usable`.
+        self._turn = seeds.generator(seed, "rotation").uniform()
+        self._ring: _Ring | None = None
 
     def add(self, episode: Episode) -> None:
-        now = datetime.datetime.now()
-        name = f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex}-{len(episode['reward'])}.npz"
-        path = self._directory / name
-        self._directory.mkdir(exist_ok=True)
-        header = {"version": VERSION, "number": self._last_number + 1}
-        storage.write_arrays(path, header, episode, compress=True)
-        self._last_number += 1
-        self._paths.append(path)
-        self._count(episode)
-        self._keep(path, {key: episode[key] for key in self._keys})
+        entry = self.files.add(episode)
+        self._usable.append(entry)
+        self.count, self.transitions = self.count + 1, self.transitions + entry.rows - 1
+        self._rows, self._ring = self._rows + entry.rows, None
+        if self._rows <= self._capacity:
+            self._loaded[len(self._usable) - 1] = {key: episode[key] for key in self._keys}
 
     def sample(self, rng: np.random.Generator) -> Episode:
-        """A uniformly drawn episode, with floats as float32, whatever happens to be in memory."""
-        while self._paths:
-            path = self._paths[rng.integers(len(self._paths))]
-            if path in self._loaded:
-                self._loaded.move_to_end(path)
-                return self._loaded[path]
-            if found := self._read(path, self._keys):
-                self._keep(path, found[1])
-                return found[1]
-            self._paths.remove(path)
+        """Uniformly from those that may be in memory now."""
+        while self._usable:
+            choices = self._choices()
+            place = int(choices[rng.integers(len(choices))])
+            episode = self._loaded.get(place) or self.files.read(self._usable[place], self._keys)
+            if episode:
+                self._loaded[place] = episode
+                return episode
+            self._rows, self._ring = self._rows - self._usable.pop(place).rows, None
+            self._loaded = {i - (i > place): kept for i, kept in self._loaded.items()}
         raise RunError(
-            f"No episode in {self._directory} can be read. Move them away to start anew."
+            f"No episode in {self.files.directory} can be read. Move them away to start anew."
         )
 
-    def _count(self, episode: Episode) -> None:
-        self.count += 1
-        self.transitions += len(episode["reward"]) - 1
+    def rotate(self, sampled_rows: int) -> None:
+        """Call it after each batch."""
+        if self._rows > self._capacity and not self._newest:
+            self._turn = (self._turn + sampled_rows / _DRAWS_PER_LOAD / self._rows) % 1
+            for place in self._ring.move_to(self._turn).tolist() if self._ring else ():
+                self._loaded.pop(place, None)
 
-    def _keep(self, path: Path, episode: Episode) -> None:
-        self._loaded[path] = episode
-        self._loaded_bytes += _size(episode)
-        while self._loaded_bytes > self._memory:
-            self._loaded_bytes -= _size(self._loaded.popitem(last=False)[1])
+    def state(self) -> dict[str, Any]:
+        return {"turn": self._turn}
 
-    def _read(self, path: Path, keys: Sequence[str]) -> tuple[int, Episode] | None:
-        """The episode's number and arrays, or else a warning."""
-        try:
-            header, episode = storage.read_arrays(path, VERSION, keys)
-            if (
-                len({array.shape[:1] for array in episode.values()}) != 1
-                or not episode["reward"].size
-            ):
-                raise storage.DamagedFile("its arrays are empty or differ in length")
-            for key, array in episode.items():
-                if array.dtype.kind == "f":
-                    episode[key] = array.astype(np.float32, copy=False)
-                    if not np.isfinite(episode[key]).all():
-                        raise storage.DamagedFile(f"its {key} is not finite")
-        except (storage.DamagedFile, FileNotFoundError) as error:
-            self._warn(f"Left out the episode {path}: {error}.")
-            return None
-        return header.get("number", 0), episode
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._turn, self._ring = state["turn"], None
+
+    def _choices(self) -> range | np.ndarray:
+        if self._rows <= self._capacity:
+            return range(len(self._usable))
+        if not self._ring:
+            rows = np.array([entry.rows for entry in self._usable])
+            places = np.arange(len(rows))
+            order = places[::-1] if self._newest else np.argsort(places * _GOLDEN_RATIO % 1)
+            self._ring = _Ring(order, rows, self._capacity, 0 if self._newest else self._turn)
+            for place in self._loaded.keys() - self._ring.arc.tolist():
+                del self._loaded[place]
+        return self._ring.arc
 
 
-def _size(episode: Episode) -> int:
-    return sum(array.nbytes for array in episode.values())
+class _Ring:
+    """Items in an `order`. `arc` lists those whose `sizes` fit, from the share `turn` of it on."""
+
+    def __init__(self, order: np.ndarray, sizes: np.ndarray, capacity: float, turn: float) -> None:
+        self._count, self._order = len(order), np.tile(order, 2)  # Twice, for arcs that wrap.
+        self._totals = np.concatenate([[0], sizes[self._order].cumsum()])
+        self._capacity, self._start = int(capacity), 0
+        self.arc = order[:0]
+        self.move_to(turn)
+
+    def move_to(self, turn: float) -> np.ndarray:
+        """Forwards. Returns the items that have left the arc, or may have."""
+        start = int(turn * self._count)
+        stop = int(self._totals.searchsorted(self._totals[start] + self._capacity, "right")) - 1
+        left = self.arc[: (start - self._start) % self._count]
+        self.arc, self._start = self._order[start : max(stop, start + 1)], start
+        return left

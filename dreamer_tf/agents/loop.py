@@ -1,5 +1,6 @@
 """The loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
 
+import contextlib
 import dataclasses
 import itertools
 import statistics
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.agents import feed
 from dreamer_tf.agents.collector import Collector, Finished
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episodes import EpisodeStore
@@ -42,6 +44,7 @@ class Loop:
         step: The live step.
         is_new: Whether the weights are new, and not from a checkpoint of any run.
         check_stop: Raises `Interrupted` if a signal has asked the run to stop.
+        report: Takes a line for each evaluation, to show a sweep's progress.
     """
 
     config: LoopConfig
@@ -54,6 +57,7 @@ class Loop:
     checkpoints: Checkpoints
     console: Console
     check_stop: Callable[[], None]
+    report: Callable[[str], None]
     on_gpu: bool
 
     def __post_init__(self) -> None:
@@ -72,6 +76,7 @@ class Loop:
             "evaluations": self._evaluations,
             "log_lines": self._log_lines,
             "means": self._means,
+            "store": self.store,
         }
         self._evaluation_policy = self._runner(
             self.method.evaluation_policy, self.evaluation_envs, "evaluation policy"
@@ -195,10 +200,13 @@ class Loop:
             self._report("test", result)
         self._evaluations.take(self._stored_steps)
         self._evaluated = [self._stored_steps, self.learner.updates]
+        line = f"Step {self._stored_steps} of {self.config.steps}"
         if results:
             score = statistics.fmean(result.score for result in results)
             self.checkpoints.keep_if_best(score, self._state)
+            line += f": return {score:.1f}"
         self._save()
+        self.report(line)
 
     def _evaluation_episodes(self, pool: EnvironmentPool) -> list[Finished]:
         config = self.config
@@ -220,23 +228,26 @@ class Loop:
         if not schedule.owed:
             return
         self.console.say(f"Training for {schedule.owed} steps.")
-        while schedule.owed:
-            self.check_stop()
-            self.console.progress(self.step, f"{schedule.owed} updates to go")
-            started = time.monotonic()
-            rng = seeds.generator(config.seed, "replay", self.learner.updates)
-            batch = self._replay.sample(rng)
-            metrics = self.guard.update(batch, self.step, batch["reward"])
-            schedule.owed -= 1
-            if config.log_scalars:
-                self._means.add(metrics)
-            self._updates_here += 1
-            # The first includes compilation, and a refused one its diagnosis.
-            if self._updates_here == 2 and metrics and not self.on_gpu:
-                self._warn_if_slow(time.monotonic() - started)
-            self._save_if_due()
+        batches = feed.batches(self._replay, self.store, self.learner, config.seed, schedule.owed)
+        with contextlib.closing(batches):
+            while schedule.owed:
+                self.check_stop()
+                self.console.progress(self.step, f"{schedule.owed} updates to go")
+                self._update(batch := next(batches))
+                self._save_if_due()
         if self._log_lines.take(self.step):
             self._log(batch)
+
+    def _update(self, batch: Batch) -> None:
+        started = time.monotonic()
+        metrics = self.guard.update(batch, self.step, batch["reward"])
+        self.method.schedule.owed -= 1
+        if self.config.log_scalars:
+            self._means.add(metrics)
+        self._updates_here += 1
+        # The first includes compilation, and a refused one its diagnosis.
+        if self._updates_here == 2 and metrics and not self.on_gpu:
+            self._warn_if_slow(time.monotonic() - started)
 
     def _log(self, batch: Batch | None) -> None:
         config = self.config
@@ -266,6 +277,7 @@ class Loop:
             self._save()
 
     def _save(self) -> None:
+        self.store.files.flush()
         self.checkpoints.save(self.step, self._state())
         self._saved_at = time.monotonic()
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from dreamer_tf.agents import pools
 from dreamer_tf.agents.collector import Collector, Finished
 from dreamer_tf.agents.config import EvaluationConfig
-from dreamer_tf.agents.episodes import field
+from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.method import Build, Config, Method
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import saved_model

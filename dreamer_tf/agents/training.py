@@ -9,7 +9,8 @@ import tensorflow as tf
 from dreamer_tf import hardware, signals
 from dreamer_tf.agents import pools
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episodes import EpisodeStore, field
+from dreamer_tf.agents.episode_files import EpisodeFiles, field
+from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.loop import Loop
 from dreamer_tf.agents.method import Build, Config
@@ -25,18 +26,26 @@ from dreamer_tf.numerics.replicas import Replicas
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.sweeps import Link
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 
 
-def train(config: Config, task: Task, build: Build[Config], device: runtime.Device) -> None:
-    """Trains the agent that `build` makes on `task`, in `config.logdir`."""
+def train(
+    config: Config,
+    task: Task,
+    build: Build[Config],
+    device: runtime.Device,
+    link: Link | None = None,
+) -> None:
+    """Trains the agent that `build` makes on `task`, in `config.logdir`, perhaps for a sweep."""
     precision = config.precision or device.default_precision
     config = config.model_copy(update={"precision": precision})
     runtime.set_precision(precision)
 
     with contextlib.ExitStack() as stack:
-        check_stop = stack.enter_context(signals.deferred())
+        link = link or Link(lambda _: None, stack.enter_context(signals.deferred()))
+        check_stop = link.check_stop
         console = stack.enter_context(contextlib.closing(Console()))
         replicas = _replicas(config, device)
         copies = f" × {replicas.count} replicas" if replicas.count > 1 else ""
@@ -65,11 +74,12 @@ def train(config: Config, task: Task, build: Build[Config], device: runtime.Devi
         if any(folder.episodes.glob("*.npz")):
             what = f"episodes in {config.logdir}"
             require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, what)
-        memory = config.replay_memory * 1e9 if config.replay_memory else hardware.memory_bytes() / 2
-        fields = list(map(field, spaces.sensors))
-        store = EpisodeStore(folder.episodes, fields, spaces.actions.size, memory, console.warn)
+        files = EpisodeFiles(folder.episodes, folder.episode_index, console.warn)
+        stack.callback(files.close)
         recorded = Spaces.of(training_envs.observation_spaces, spaces.actions).sensors
-        store.require_observations({field(key): s.prepared_shape for key, s in recorded.items()})
+        files.require(
+            {field(k): s.prepared_shape for k, s in recorded.items()}, spaces.actions.size
+        )
         try:
             with replicas.scope():
                 method = build(config, spaces)
@@ -89,12 +99,13 @@ def train(config: Config, task: Task, build: Build[Config], device: runtime.Devi
                 spaces=spaces,
                 method=method,
                 guard=Guard(learner, config, setting),
-                store=store,
+                store=_store(files, config, spaces, link.share),
                 training_envs=training_envs,
                 evaluation_envs=evaluation_envs,
                 checkpoints=Checkpoints(folder.checkpoints),
                 console=console,
                 check_stop=check_stop,
+                report=link.report,
                 on_gpu=device.gpu,
             )
             _resume(loop, folder)
@@ -115,6 +126,14 @@ def _replicas(config: LoopConfig, device: runtime.Device) -> Replicas:
             f"{len(device.replicas)} --devices cannot share --batch_size {config.batch_size}."
         )
     return Replicas(device.replicas[: config.batch_size])
+
+
+def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, share: float) -> EpisodeStore:
+    """`share` is this run's part of the machine."""
+    memory = 1e9 * (config.replay_memory or 0) or share * hardware.memory_bytes() / 2
+    row = sum(s.prepared_bytes for s in spaces.sensors.values()) + 4 * (spaces.actions.size + 2)
+    fields, newest = list(map(field, spaces.sensors)), config.replay_when_full == "newest"
+    return EpisodeStore(files, fields, memory // row, config.seed, newest)
 
 
 def _diagnose_command() -> str:

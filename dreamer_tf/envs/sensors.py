@@ -62,6 +62,10 @@ class Sensor:
     def prepared_shape(self) -> tuple[int, ...]:
         return (IMAGE_SIDE, IMAGE_SIDE, self.size) if self.kind == "image" else self.shape
 
+    @property
+    def prepared_bytes(self) -> int:
+        return math.prod(self.prepared_shape) * (1 if self.kind == "image" else 4)
+
     def prepared(self, raw: Any, xp: Any = np) -> Any:
         """A batch as episodes store it: images as uint8 `[N, 64, 64, C]`, all else as float32.
 

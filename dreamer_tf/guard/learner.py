@@ -1,6 +1,7 @@
 """Compiles an agent's update and runs it, refusing any that is not finite."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -32,6 +33,12 @@ class Agent(Protocol):
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update on `step`, with every optimiser, and returns float32 metrics."""
+
+
+class _Uploaded(dict[str, np.ndarray]):
+    """A batch, with each replica's rows of it already on that replica's device."""
+
+    parts: list[Tensors]
 
 
 class Learner:
@@ -70,9 +77,16 @@ class Learner:
         self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
         self._sites: list[Site] = []
         self._metric_names: list[str] = []
+        self._layout: list[tuple[int, int, tuple[int, ...]]] = []
         xla = xla and mode != "strict" and self.replicas.count == 1
         self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
+
+    def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`batch`, ready for `update`. Another thread may call it while an update runs."""
+        uploaded = _Uploaded(batch)
+        uploaded.parts = self.replicas.send(batch)
+        return uploaded
 
     def update(
         self, batch: Mapping[str, np.ndarray], limits: np.ndarray | None = None
@@ -88,21 +102,23 @@ class Learner:
             Refused: Some other value was not finite, or a norm too large. No variable has changed.
         """
         inputs = {
-            "batch": batch,
+            "batch": dict(batch),
             "key": seeds.key(self._seed, "update", self.updates),
             "limits": self._no_limits if limits is None else limits,
         }
-        parts = self.replicas.split(batch)
+        parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
         self.updates += 1
         try:
-            scalars, *arrays, vitals, flags = self.compiled(parts, inputs["key"], inputs["limits"])
+            [results] = self.compiled(parts, inputs["key"], inputs["limits"])
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None
-        self.vitals = vitals.numpy()
-        program.require(self, self._sites, flags.numpy(), inputs)
-        values = [*scalars.numpy(), *(array.numpy() for array in arrays)]
-        return dict(zip(self._metric_names, values, strict=True))
+        values = results.numpy()
+        *metrics, self.vitals, flags = (
+            values[start:stop].reshape(shape)[()] for start, stop, shape in self._layout
+        )
+        program.require(self, self._sites, flags == 1, inputs)
+        return dict(zip(self._metric_names, metrics, strict=True))
 
     def scaling_metrics(self) -> dict[str, float]:
         """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
@@ -152,9 +168,9 @@ class Learner:
         for name, weight in self.weights.items():
             weight.assign(weights[name])
 
-    def _trace_update(
-        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+    def _trace_update(self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor) -> tf.Tensor:
+        """Returns one vector, since each tensor that is read back makes the host wait for a GPU."""
+
         def work(index: int, shard: Shard) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
             checks = MODES[self._mode]()
             step, metrics = self._stage(checks, parts[index], shard, key, limits)
@@ -163,13 +179,14 @@ class Learner:
             flags = checks.flags()
             step.commit(flags)
             metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
-            scalars = {name: value for name, value in metrics.items() if value.shape.rank == 0}
-            arrays = {name: value for name, value in metrics.items() if name not in scalars}
-            self._sites, self._metric_names = checks.sites, [*scalars, *arrays]
-            return [tf.stack(list(scalars.values())), *arrays.values()], vitals, flags
+            self._sites, self._metric_names = checks.sites, list(metrics)
+            return list(metrics.values()), vitals, flags
 
         metrics, vitals, flags = zip(*self.replicas.run(work, parts), strict=True)
-        return metrics[0], vitals[0], tf.stack(flags)
+        results = [*metrics[0], vitals[0], tf.cast(tf.stack(flags), tf.float32)]
+        edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
+        self._layout = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
+        return tf.concat([tf.reshape(x, [-1]) for x in results], axis=0)
 
     def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:
         parts = self.replicas.split(batch)

@@ -62,7 +62,7 @@ class Compiled:
         """Returns the results as one flat sequence."""
         arrays = tf.nest.flatten(arguments)
         with tf.device("CPU:0"):  # Or each array would go through an operation of its own.
-            tensors = [tf.constant(array) for array in arrays]
+            tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in arrays]
 
         def trace(*flat: tf.Tensor) -> Any:
             return self._trace(*tf.nest.pack_sequence_as(arguments, flat))

@@ -43,6 +43,7 @@ class Replicas:
 
     def __init__(self, devices: Sequence[str] = ()) -> None:
         self.count = max(1, len(devices))
+        self._devices = devices if self.count > 1 else [None]
         self._strategy = None
         if self.count > 1:
             _check_copies(devices)
@@ -64,6 +65,14 @@ class Replicas:
         size = next(iter(batch.values())).shape[0]
         edges = itertools.pairwise(size * index // self.count for index in range(self.count + 1))
         return [{key: rows[start:stop] for key, rows in batch.items()} for start, stop in edges]
+
+    def send(self, batch: Mapping[str, np.ndarray]) -> list[dict[str, tf.Tensor]]:
+        """`split`, with each part copied to its device. Images stay uint8."""
+        parts = []
+        for device, part in zip(self._devices, self.split(batch), strict=True):
+            with tf.device(device):
+                parts.append({key: tf.identity(rows) for key, rows in part.items()})
+        return parts
 
     def run(
         self, work: Callable[[int, Shard], Any], parts: Sequence[Mapping[str, tf.Tensor]]

@@ -13,8 +13,8 @@ class Console:
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
 
-    def say(self, line: str) -> None:
-        self._write(line, sys.stdout)
+    def say(self, line: str, stream: TextIO | None = None) -> None:
+        self._write(line, stream or sys.stdout)
 
     def warn(self, line: str) -> None:
         self._write(f"Warning: {line}", sys.stderr)

@@ -38,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.episodes = path / "episodes"
+        self.episode_index = path / "episode_index.npz"
         self.checkpoints = path / "checkpoints"
         self.snapshots = self.checkpoints / "healthy"
         self.incidents = path / "incidents"

@@ -43,6 +43,10 @@ class Totals:
     dashboard: bool = False
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
 @contextlib.contextmanager
 def started(totals: Totals) -> Iterator[None]:
     """A Ray of our own, which stays on loopback and contacts nobody."""
@@ -93,27 +97,27 @@ def run(
     resources: Mapping[str, Any],
     folder: Path,
     wait_for_nodes: bool,
-    resume: str,
+    resume: str = "",
+    flag: str = "--trial-{}s",
 ) -> None:
     """Raises a summary of the failures, if there are any.
 
     Args:
         resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
-            A `cpu` of None means a whole node.
+            A `gpu` of None means one, if there are any, and a `cpu` of None all that a node has for
+            each job that its GPUs allow.
         wait_for_nodes: Whether the cluster may yet grow to offer them.
-        resume: The flags that continue the sweep.
+        resume: The flags that continue the sweep, if it needs any.
+        flag: The one that sets a resource.
     """
-    import ray
     from ray import tune
 
-    if resources["cpu"] is None:  # Ray, unlike `os.cpu_count`, knows a container's limit.
-        offers = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        resources = {**resources, "cpu": max(1, max(offers) - resources["extra_cpu"])}
+    resources = _with_defaults(resources)
     for name in ("ray.tune.tune", "ray.tune.execution.tune_controller"):
         logging.getLogger(name).disabled = True  # They would repeat each failure, at length.
     console, names = Console(), list(jobs)
     bundles = [{"CPU": resources[f"{x}cpu"], "GPU": resources[f"{x}gpu"]} for x in ("", "extra_")]
-    _require_room(bundles, console.warn if wait_for_nodes else None)
+    _require_room(bundles, flag, console.warn if wait_for_nodes else None)
     (folder / _STOP).unlink(missing_ok=True)
     worker = _Worker(list(jobs.values()), folder / _STOP, rules.fail_fast, resources["cpu"])
     failures: dict[str, RunError] = {}
@@ -168,8 +172,9 @@ def run(
         try:
             check_stop()
         except Interrupted as stop:
-            advice = f"To go on, add {resume}"
-            raise Interrupted(stop.received, advice) from None
+            if resume:
+                raise Interrupted(stop.received, f"To go on, add {resume}") from None
+            raise
     sweeps.raise_summary(failures, len(jobs))
 
 
@@ -183,9 +188,10 @@ class _Worker:
         self._jobs = [cloudpickle.dumps(job) for job in jobs]
         self._stop, self._fail_fast, self._next_look = stop, fail_fast, 0.0
         self._path, self._cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
+        self._cpus = cpus or 1
         self._environment = {
             "HOME": str(Path.home()),
-            "TF_NUM_INTEROP_THREADS": str(math.ceil(cpus) or 1),
+            "TF_NUM_INTEROP_THREADS": str(math.ceil(self._cpus)),
         }
 
     def ask_to_stop(self, number: signal.Signals) -> None:
@@ -201,10 +207,14 @@ class _Worker:
         sys.path += [entry for entry in self._path if entry not in sys.path]
         with contextlib.suppress(FileNotFoundError):
             os.chdir(self._cwd)
+        here = ray.get_runtime_context().get_node_id()
+        [offer] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
         link = sweeps.Link(
             lambda line: tune.report({"line": line}),
             self._check_stop,
             ray.util.get_node_ip_address(),
+            math.ceil(self._cpus),
+            self._cpus / offer.get("CPU", self._cpus),
         )
         try:
             self._check_stop()
@@ -236,7 +246,27 @@ def _last_failure(trial: Any) -> RunError:
     return RunError("Its process or node died, perhaps for lack of memory.")
 
 
-def _require_room(bundles: list[dict[str, float]], warn: Callable[[str], None] | None) -> None:
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Ray, unlike `os.cpu_count`, knows a container's limit."""
+    import ray
+
+    resources = {"extra_cpu": 0, "extra_gpu": 0, **given}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus, cpus = max((node.get("GPU", 0), node.get("CPU", 0)) for node in nodes)
+    if resources["gpu"] is None:
+        resources["gpu"] = min(1, gpus)
+    if resources["cpu"] is None:
+        if resources["gpu"]:
+            cpus //= max(1, gpus // resources["gpu"])
+        else:
+            cpus = max(node.get("CPU", 0) for node in nodes)
+        resources["cpu"] = max(1, cpus - resources["extra_cpu"])
+    return resources
+
+
+def _require_room(
+    bundles: list[dict[str, float]], flag: str, warn: Callable[[str], None] | None
+) -> None:
     """Tune would wait for ever."""
     import ray
 
@@ -245,7 +275,7 @@ def _require_room(bundles: list[dict[str, float]], warn: Callable[[str], None] |
         if (wanted := sum(bundle[kind] for bundle in bundles)) > offered.get(kind, 0):
             problem = f"A trial asks for {wanted:g} {kind}s, but Ray has {offered.get(kind, 0):g}."
             if warn is None:
-                raise UsageError(f"{problem} Lower --trial-{kind.lower()}s.")
+                raise UsageError(f"{problem} Lower {flag.format(kind.lower())}.")
             warn(f"{problem} The trials wait for more nodes.")
 
 

@@ -1,6 +1,8 @@
 """Runs several jobs, each of which resumes from its own folder when it is called again."""
 
 import dataclasses
+import functools
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 
@@ -16,11 +18,15 @@ class Link:
     Attributes:
         report: Takes a line of progress.
         check_stop: Raises `Interrupted` once the sweep has been asked to stop.
+        cpus: The cores that are the job's, if it shares the machine.
+        share: Their part of all its cores.
     """
 
     report: Callable[[str], None]
     check_stop: Callable[[], None]
     node_ip: str = "127.0.0.1"
+    cpus: int | None = None
+    share: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +46,12 @@ NOT_RETRIED = (NumericalFault, UsageError, Interrupted)
 def run_in_turn(jobs: Mapping[str, Job], rules: Rules) -> None:
     """In this process. Raises the failure of a lone job, or a summary of those of several."""
     console, failures = Console(), {}
+    report = functools.partial(console.say, stream=sys.stdout)  # A job may redirect its own output.
     with signals.deferred() as check_stop:
         for name, job in jobs.items():
             console.say(f"Trial {name}")
             try:
-                _with_retries(job, Link(console.say, check_stop), rules, console)
+                _with_retries(job, Link(report, check_stop), rules, console)
             except Exception as error:
                 if len(jobs) == 1 or rules.fail_fast or isinstance(error, Interrupted):
                     raise

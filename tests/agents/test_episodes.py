@@ -1,13 +1,15 @@
+import errno
 import re
 import shutil
+import threading
+import weakref
 
 import numpy as np
 import pytest
 
-from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import storage
-from tests.support import LEGACY, make_episode, open_store
+from tests.support import LEGACY, make_episode, open_files, open_store
 
 
 def tags(store, draws=60):
@@ -19,31 +21,32 @@ def filled(directory, count=8, **options):
     store = open_store(directory, **options)
     for tag in range(count):
         store.add(make_episode(5, tag))
+    store.files.close()
     return store
 
 
 def test_files_are_what_the_original_reads(tmp_path):
     episode = make_episode(5) | {"height": np.ones(5, np.float32)}
-    open_store(tmp_path).add(episode)
+    files = open_files(tmp_path)
+    files.add(episode)
+    files.flush()
     [path] = tmp_path.iterdir()
     assert re.fullmatch(r"\d{8}T\d{6}-[0-9a-f]{32}-5\.npz", path.name)
     np.testing.assert_equal(dict(np.load(path)), episode)
 
 
-def test_sampling_depends_neither_on_file_names_nor_on_memory(tmp_path):
+def test_sampling_does_not_depend_on_file_names(tmp_path):
     expected = tags(filled(tmp_path / "a"))
     assert set(expected) == set(range(8))
     assert tags(open_store(tmp_path / "a")) == expected
-    tight = filled(tmp_path / "b", memory=1000)
-    assert tags(tight) == expected
-    assert 0 < sum(a.nbytes for e in tight._loaded.values() for a in e.values()) <= 1000
+    assert tags(filled(tmp_path / "b")) == expected
 
 
 def test_float16_episodes_of_the_original_load_as_float32(tmp_path):
     path = next((LEGACY / "plain/episodes").iterdir())
     half = {k: v.astype(np.float16) if v.dtype.kind == "f" else v for k, v in np.load(path).items()}
     np.savez_compressed(tmp_path / path.name, **half)
-    store = EpisodeStore(tmp_path, ["image"], 6, 1e9, pytest.fail)
+    store = open_store(tmp_path)
     episode = store.sample(np.random.default_rng(0))
     assert (store.count, store.transitions, episode["reward"].dtype) == (1, 20, np.float32)
     np.testing.assert_array_equal(episode["action"], half["action"])
@@ -67,25 +70,125 @@ def test_a_bad_file_is_named_kept_and_not_counted(tmp_path, damage):
 def test_a_file_that_goes_bad_later_is_left_out_when_it_is_sampled(tmp_path):
     filled(tmp_path, count=2)
     warnings = []
-    store = open_store(tmp_path, memory=0, warn=warnings.append)
+    store = open_store(tmp_path, warn=warnings.append)
+    unread = open_store(tmp_path, warn=lambda _: None)
     next(tmp_path.iterdir()).write_bytes(b"rot")
     assert (len(set(tags(store))), len(warnings)) == (1, 1)
     shutil.rmtree(tmp_path)
     with pytest.raises(RunError, match="No episode"):
-        tags(store)
+        tags(unread)
 
 
 def test_episodes_of_another_task_or_a_newer_format_are_refused(tmp_path):
     with pytest.raises(UsageError, match="actions of size 6, but --task has 2"):
-        open_store(LEGACY / "plain/episodes")
+        open_files(LEGACY / "plain/episodes").require({}, 2)
     storage.write_arrays(tmp_path / "a.npz", {"version": 2}, make_episode(5), compress=True)
     with pytest.raises(UsageError, match=r"a\.npz has format version 2"):
         open_store(tmp_path)
 
 
 def test_episodes_of_another_domain_with_as_many_actions_are_refused():
-    store = EpisodeStore(LEGACY / "plain/episodes", ["image"], 6, 1e9, pytest.fail)
-    walker = {"orientations": (14,), "height": (), "velocity": (9,), "image": (64, 64, 3)}
-    store.require_observations(walker)
+    files = open_files(LEGACY / "plain/episodes")
+    files.require({"orientations": (14,), "height": (), "velocity": (9,), "image": (64, 64, 3)}, 6)
     with pytest.raises(UsageError, match="other observations than --task"):
-        store.require_observations({"position": (8,), "velocity": (9,), "image": (64, 64, 3)})
+        files.require({"position": (8,), "velocity": (9,), "image": (64, 64, 3)}, 6)
+
+
+def test_the_index_spares_reading_all_but_new_and_changed_files(tmp_path, monkeypatch):
+    store = open_store(tmp_path)
+    for tag in range(20):
+        store.add(make_episode(3 + tag, tag))
+        if tag == 17:
+            store.files.flush()
+    store.files.close()
+    gone, cut, *_, late, later = (tmp_path / entry.name for entry in store.files.entries)
+    gone.unlink()
+    cut.write_bytes(cut.read_bytes()[:-40])
+    opened, read = [], storage.read_arrays
+    monkeypatch.setattr(storage, "read_arrays", lambda p, *a: opened.append(p) or read(p, *a))
+    assert open_files(tmp_path, lambda _: None).entries == store.files.entries[2:]
+    assert set(opened[1:]) == {cut, late, later}
+
+    opened[0].write_bytes(b"a damaged index")
+    assert open_files(tmp_path, lambda _: None).entries == store.files.entries[2:]
+
+
+def test_writing_keeps_nobody_waiting_and_its_failure_is_raised(tmp_path, monkeypatch):
+    def slow_and_full(*arguments, **options):
+        assert released.wait(20)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    released, store = threading.Event(), open_store(tmp_path)
+    monkeypatch.setattr(storage, "write_arrays", slow_and_full)
+    store.add(make_episode(5, tag=3))
+    assert tags(store, 1) == [3]
+    released.set()
+    with pytest.raises(OSError, match="No space"):
+        store.files.flush()
+
+
+def varied(directory, spread=5, **options):
+    """100 episodes of 10 ± `spread` rows."""
+    store, rng = open_store(directory, **options), np.random.default_rng(0)
+    for tag in range(100):
+        store.add(make_episode(10 + rng.integers(-spread, spread + 1), tag))
+    return store
+
+
+def rounds(store, count, rows=40):
+    """Yields the tags in each batch."""
+    for update in range(count):
+        rng = np.random.default_rng(update)
+        drawn = [int(store.sample(rng)["reward"][0] // 1000) for _ in range(10)]
+        store.rotate(rows)
+        yield drawn
+
+
+# Chance alone makes 400 draws vary by 5%. So few lengths in an arc do not quite average out.
+@pytest.mark.parametrize(("spread", "deviation"), [(0, 0.06), (5, 0.12)])
+def test_ten_times_the_cap_stays_under_it_and_is_sampled_evenly(
+    tmp_path, monkeypatch, spread, deviation
+):
+    store, counts = varied(tmp_path, spread, capacity=100), np.zeros(100)
+    loaded, read = [], store.files.read
+
+    def watched(entry, keys):
+        episode = read(entry, keys)
+        loaded.append(weakref.ref(episode["reward"]))
+        return episode
+
+    monkeypatch.setattr(store.files, "read", watched)
+    turns = 10
+    for drawn in rounds(store, turns * 16 * (store.transitions + store.count) // 40):
+        np.add.at(counts, drawn, 1)
+        assert sum(len(rows()) for rows in loaded[-50:] if rows() is not None) <= 100
+    assert sum(rows() is not None for rows in loaded) <= 20
+    assert counts.std() / counts.mean() < deviation
+    assert counts.min() > 0.6 * counts.mean()
+    assert len(loaded) <= (turns + 1) * 100
+
+
+def test_each_arc_mixes_old_and_new_and_follows_the_seed(tmp_path):
+    varied(tmp_path).files.flush()
+    arcs = [set(tags(open_store(tmp_path, 100, seed=seed), 300)) for seed in (0, 0, 1, 2)]
+    assert arcs[0] == arcs[1] != arcs[2] != arcs[3]
+    assert all({tag // 25 for tag in arc} == {0, 1, 2, 3} for arc in arcs)
+
+
+def test_a_rotation_resumes_exactly(tmp_path):
+    store = varied(tmp_path, capacity=100)
+    list(rounds(store, 70))
+    store.files.flush()
+    resumed = open_store(tmp_path, 100)
+    resumed.restore(store.state())
+    assert list(rounds(resumed, 70)) == list(rounds(store, 70))
+
+
+@pytest.mark.parametrize(("capacity", "expected"), [(17, {6, 7, 8}), (1, {8})])
+def test_a_window_follows_the_newest_and_deletes_nothing(tmp_path, capacity, expected):
+    store = open_store(tmp_path, capacity, newest=True)
+    for tag in range(9):
+        store.add(make_episode(5, tag))
+        drawn = {tag for batch in rounds(store, 9) for tag in batch}
+    store.files.flush()
+    assert (drawn, len(list(tmp_path.iterdir()))) == (expected, 9)

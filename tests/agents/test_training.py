@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents import loop
+from dreamer_tf.agents import episodes, loop
 from dreamer_tf.agents.training import train
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.envs.tasks import Task
@@ -115,6 +115,20 @@ def test_a_stopped_run_resumes_exactly_from_its_saved_settings(reference, tmp_pa
     run(tmp_path, flags={})
     assert flat(learner_state(tmp_path)) == flat(learner_state(reference))
     assert read_metrics(tmp_path) == read_metrics(reference)
+
+
+@pytest.mark.slow
+def test_a_run_beyond_its_replay_memory_resumes_exactly(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(episodes, "_DRAWS_PER_LOAD", 0.7)
+    tight = {"replay_memory": 13 * 64 * 64 * 3e-9}  # Two episodes.
+    run(tmp_path / "whole", **tight)
+    with monkeypatch.context() as patch:
+        before_update(patch, 6, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+        with pytest.raises(Interrupted):
+            run(tmp_path / "parts", **tight)
+    run(tmp_path / "parts", flags={})
+    whole, parts = (flat(learner_state(tmp_path / name)) for name in ("whole", "parts"))
+    assert parts == whole != flat(learner_state(reference))
 
 
 def test_a_damaged_checkpoint_costs_no_episode_and_no_update(finished, capsys):

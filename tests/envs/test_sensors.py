@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dreamer_tf.agents.episodes import field
+from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.v1.senses import Senses
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.sensors import Sensor

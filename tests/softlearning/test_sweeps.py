@@ -1,11 +1,7 @@
 """Every Ray here is our own, on loopback, with its reporting and cloud detection off."""
 
-import contextlib
-import secrets
 import signal
-import subprocess
 import sys
-import tempfile
 
 import pytest
 
@@ -13,7 +9,7 @@ from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.runs import sweeps
 from softlearning_tf import cli
 from tests.softlearning.support import CONFIG, LOCAL, launch, learnt, params, table, trials_in
-from tests.support import ROOT
+from tests.support import ended
 
 # `job` is `fine`, `nan`, `flaky` or `endless`.
 TOY = """
@@ -60,22 +56,6 @@ def get_trainable_class(args):
     return Runner
 """
 
-CLUSTER = """
-import sys
-from dreamer_tf.runs import ray_tune
-
-with ray_tune.started(ray_tune.Totals(cpus=1, temp_dir=sys.argv[1])):
-    import ray
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    address = ray.get_runtime_context().gcs_address
-    second = Node(RayParams(gcs_address=address, num_cpus=1, temp_dir=sys.argv[1]), head=False)
-    print(address, flush=True)
-    sys.stdin.read()
-    second.kill_all_processes(check_alive=False)
-"""
-
 
 def failing(calls, error):
     def job(link):
@@ -110,21 +90,6 @@ def test_without_ray_trials_run_in_turn_and_a_cluster_names_the_extra(
     assert [params(trial)["run_params"]["seed"] for trial in trials_in(tmp_path)] == [0, 1]
     assert cli.main(["run_example_cluster", *flags]) == 2
     assert "pip install '.[ray]'" in capsys.readouterr().err
-
-
-@pytest.fixture
-def scratch():
-    with tempfile.TemporaryDirectory() as folder:  # Short, since it holds Ray's sockets.
-        yield folder
-
-
-@contextlib.contextmanager
-def ended(process):
-    with process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def toy_sweep(folder, scratch, jobs, *flags):
@@ -162,19 +127,12 @@ def test_a_signal_ends_a_sweep(tmp_path, scratch):
 
 
 @pytest.mark.slow
-def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, scratch, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, two_nodes):
     (tmp_path / "mortal.py").write_text(MORTAL)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", CLUSTER, scratch], cwd=ROOT, **pipes) as cluster:
-        address = cluster.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:")
-        words = ["run_example_cluster", "mortal", *LOCAL[2:], "--trial-cpus=1", "--local-dir=out"]
-        words += ["--grid=run_params.host_name=a,b", "--restore=auto", "--exp-name=sweep"]
-        env = {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with ended(launch(*words, cwd=tmp_path, env=env)) as process:
-            output, _ = process.communicate(timeout=400)
+    words = ["run_example_cluster", "mortal", *LOCAL[2:], "--trial-cpus=1", "--local-dir=out"]
+    words += ["--grid=run_params.host_name=a,b", "--restore=auto", "--exp-name=sweep"]
+    with ended(launch(*words, cwd=tmp_path)) as process:
+        output, _ = process.communicate(timeout=400)
     assert process.returncode == 0, output
     killed, spared = trials_in(tmp_path)
     assert (killed / "killed").exists()

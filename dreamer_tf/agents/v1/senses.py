@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.episodes import Episode, field
+from dreamer_tf.agents.episode_files import Episode, field
 from dreamer_tf.envs.sensors import Sensor
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import Watched

@@ -1,14 +1,13 @@
 """Runs an experiment's trials: on Ray Tune if there are several, and otherwise here."""
 
 import argparse
-import importlib.util
 import json
 import shlex
 from collections.abc import Callable
 from typing import Any
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import sweeps
+from dreamer_tf.runs import ray_tune, sweeps
 from dreamer_tf.runs.folder import locked
 from softlearning_tf.algorithms.experiments import folders, upload
 from softlearning_tf.algorithms.experiments.plan import RECORD, Plan
@@ -29,7 +28,7 @@ def describe(plan: Plan, args: argparse.Namespace) -> str:
 
 def claim(plan: Plan, args: argparse.Namespace) -> bool:
     """Makes the folder. False if a command that started in the same second has just taken it."""
-    if not _has_ray() and (args.mode == "cluster" or plan.trials[0].upload):
+    if not ray_tune.is_installed() and (args.mode == "cluster" or plan.trials[0].upload):
         needs = "run_example_cluster" if args.mode == "cluster" else "--upload-dir"
         raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
     _resources_per_trial(args)  # So that a bad one leaves no folder.
@@ -45,7 +44,7 @@ def claim(plan: Plan, args: argparse.Namespace) -> bool:
 
 
 def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> None:
-    has_ray, cluster, debug = _has_ray(), args.mode == "cluster", args.mode == "debug"
+    has_ray, cluster, debug = ray_tune.is_installed(), args.mode == "cluster", args.mode == "debug"
     if args.server_port:
         say("--server-port has no effect, since Ray Tune no longer has a server.")
     rules = sweeps.Rules(0 if debug else args.max_failures, args.fail_fast or debug)
@@ -63,18 +62,12 @@ def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> 
         if not on_ray:
             sweeps.run_in_turn(jobs, rules)
             return
-        from dreamer_tf.runs import ray_tune
-
         totals = ray_tune.Totals(
             args.cpus, args.gpus, args.resources, args.temp_dir, args.include_dashboard
         )
         resume = f"--restore auto --exp-name {shlex.quote(plan.name)}"
         with ray_tune.joined() if cluster else ray_tune.started(totals):
             ray_tune.run(jobs, rules, resources, plan.folder, cluster, resume)
-
-
-def _has_ray() -> bool:
-    return importlib.util.find_spec("ray") is not None
 
 
 def _resources_per_trial(args: argparse.Namespace) -> dict[str, Any]:

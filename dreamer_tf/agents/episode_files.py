@@ -1,0 +1,154 @@
+"""A run's episodes on disk: one file each, in the original's format, and an index of them.
+
+Row t of an episode holds an observation, with the `action`, `reward` and `discount` that led to
+it. Row 0 has zero action and reward, and discount 1.
+"""
+
+import concurrent.futures
+import contextlib
+import datetime
+import functools
+import re
+import urllib.parse
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage
+
+VERSION = 1  # Of the episodes, and of their index.
+TRANSITION_KEYS = ("action", "reward", "discount")
+
+_RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
+_MOST_UNWRITTEN = 8
+
+Episode = dict[str, np.ndarray]
+
+
+@functools.cache
+def field(key: str) -> str:
+    """An observation's name in episodes and batches: its key, unless that could be mistaken."""
+    if key not in _RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
+        return key
+    return "obs_" + urllib.parse.quote(key, safe="")
+
+
+class Entry(NamedTuple):
+    """`number` is the place in the order of collection, or 0 in a file of the original."""
+
+    number: int
+    name: str
+    rows: int
+
+
+class EpisodeFiles:
+    """Lists the folder once. Files that are damaged or not finite are named, left out and kept.
+
+    Args:
+        index: Spares opening the files that it lists with their present size.
+
+    Attributes:
+        entries: In the order of collection: the random part of a name must not decide what is
+            sampled. The original's files come first, by their time stamps.
+    """
+
+    def __init__(self, directory: Path, index: Path, warn: Callable[[str], None]) -> None:
+        self.directory, self._index, self._warn = directory, index, warn
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "episodes")
+        self._unwritten: dict[str, concurrent.futures.Future[None]] = {}
+        self._sizes = {path.name: path.stat().st_size for path in directory.glob("*.npz")}
+        known = self._indexed()
+        found = (known.get(item) or self._entry(item[0]) for item in sorted(self._sizes.items()))
+        self.entries = sorted(filter(None, found))
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]], action_size: int) -> None:
+        """Refuses a folder whose newest episode shows other things than the task at hand."""
+        for entry in self.entries[-1:]:
+            with contextlib.suppress(storage.DamagedFile):  # It is named when it is sampled.
+                _, episode = storage.read_arrays(path := self.directory / entry.name, VERSION)
+                if episode["action"].shape[1:] != (action_size,):
+                    raise UsageError(
+                        f"{path} has actions of size {episode['action'].shape[-1]}, but --task has "
+                        f"{action_size}. Give this run's task, or another --logdir."
+                    )
+                stored = {k: v.shape[1:] for k, v in episode.items() if k not in TRANSITION_KEYS}
+                if stored != shapes:
+                    raise UsageError(
+                        f"{path} holds other observations than --task gives ({', '.join(stored)}). "
+                        "Give this run's task and --observation, or another --logdir."
+                    )
+
+    def add(self, episode: Episode) -> Entry:
+        """Writes it in the background. A later call, or `flush`, raises what goes wrong."""
+        self._wait(_MOST_UNWRITTEN - 1)
+        rows = len(episode["reward"])
+        name = f"{datetime.datetime.now():%Y%m%dT%H%M%S}-{uuid.uuid4().hex}-{rows}.npz"
+        entry = Entry(self.entries[-1].number + 1 if self.entries else 1, name, rows)
+        self._unwritten[name] = self._writer.submit(self._write, entry, episode)
+        self.entries.append(entry)
+        return entry
+
+    def read(self, entry: Entry, keys: Sequence[str]) -> Episode | None:
+        """With floats as float32; or else a warning."""
+        if writing := self._unwritten.get(entry.name):
+            writing.result()
+        found = self._read(entry.name, keys)
+        return found[1] if found else None
+
+    def flush(self) -> None:
+        """Returns once every episode, and their index, is on disk."""
+        self._wait(0)
+        if self.entries:
+            rows = [(*entry, self._sizes[entry.name]) for entry in self.entries]
+            columns = map(np.array, zip(*rows, strict=True))
+            arrays = dict(zip((*Entry._fields, "size"), columns, strict=True))
+            storage.write_arrays(self._index, {"version": VERSION}, arrays, compress=True)
+
+    def close(self) -> None:
+        """Lets the writes end, whatever comes of them."""
+        self._writer.shutdown()
+
+    def _wait(self, most_unwritten: int) -> None:
+        for name, writing in list(self._unwritten.items()):
+            if writing.done() or len(self._unwritten) > most_unwritten:
+                writing.result()
+                del self._unwritten[name]
+
+    def _write(self, entry: Entry, episode: Episode) -> None:
+        self.directory.mkdir(exist_ok=True)
+        path, header = self.directory / entry.name, {"version": VERSION, "number": entry.number}
+        storage.write_arrays(path, header, episode, compress=True)
+        self._sizes[entry.name] = path.stat().st_size
+
+    def _indexed(self) -> dict[tuple[str, int], Entry]:
+        """By name and size."""
+        try:
+            _, arrays = storage.read_arrays(self._index, VERSION, (*Entry._fields, "size"))
+        except (storage.DamagedFile, FileNotFoundError):
+            return {}
+        rows = zip(*(column.tolist() for column in arrays.values()), strict=True)
+        return {(name, size): Entry(number, name, length) for number, name, length, size in rows}
+
+    def _entry(self, name: str) -> Entry | None:
+        found = self._read(name, TRANSITION_KEYS)  # Images wait until they are sampled.
+        return Entry(found[0], name, len(found[1]["reward"])) if found else None
+
+    def _read(self, name: str, keys: Sequence[str]) -> tuple[int, Episode] | None:
+        try:
+            header, episode = storage.read_arrays(self.directory / name, VERSION, keys)
+            lengths = {array.shape[:1] for array in episode.values()}
+            if len(lengths) != 1 or lengths & {(), (0,)}:
+                raise storage.DamagedFile("its arrays are empty or differ in length")
+            for key, array in episode.items():
+                if array.dtype.kind == "f":
+                    episode[key] = array.astype(np.float32, copy=False)
+                    if not np.isfinite(episode[key]).all():
+                        raise storage.DamagedFile(f"its {key} is not finite")
+        except (storage.DamagedFile, FileNotFoundError) as error:
+            self._warn(f"Left out the episode {self.directory / name}: {error}.")
+            return None
+        return header.get("number", 0), episode

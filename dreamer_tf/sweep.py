@@ -1,0 +1,134 @@
+"""`dreamer sweep`: a run for each task and seed, in the layout that `plot` reads."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import pydantic
+
+from dreamer_tf import operations
+from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.deploy.folder import DESCRIPTION
+from dreamer_tf.envs.tasks import find_task
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import ray_tune, sweeps
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder, locked
+from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Size
+
+
+def _items(value: Any) -> Any:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
+_LIST = pydantic.BeforeValidator(_items), pydantic.Field(min_length=1)
+
+
+class SweepConfig(Settings):
+    tasks: Annotated[tuple[str, ...], *_LIST] | None = None
+    """Separated by commas. Unset: that of task."""
+    seeds: Annotated[tuple[Count, ...], *_LIST] | None = None
+    """Separated by commas. Unset: that of seed."""
+    method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] = "dreamer"
+    """The folder between task and seed. Give other settings another."""
+    cluster: bool = False
+    """Join the Ray cluster at RAY_ADDRESS, or the one on this node."""
+    cpus: Size | None = None
+    """Cores that a local Ray offers. Unset: all."""
+    gpus: Count | None = None
+    """GPUs that a local Ray offers. Unset: all."""
+    trial_cpus: Positive | None = None
+    """Cores for each trial. Unset: a node's, shared among its GPUs."""
+    trial_gpus: Amount | None = None
+    """GPUs for each trial. Unset: 1 if Ray has any."""
+    max_failures: Count = 3
+    """Retries of a trial that crashes or is killed."""
+    fail_fast: bool = False
+    """No retries; the first failure saves and ends all trials."""
+    temp_dir: str | None = None
+    """For a local Ray's sockets and logs."""
+
+
+def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:
+    """`chosen` are the trainer's flags, for every trial."""
+    if "logdir" not in chosen:
+        raise UsageError("sweep needs --logdir.")
+    if options.cluster and (options.cpus or options.gpus is not None or options.temp_dir):
+        raise UsageError("--cpus, --gpus and --temp_dir are for a local Ray, not for --cluster.")
+    if options.cluster and not ray_tune.is_installed():
+        raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
+    shared, console = DreamerConfig.from_values(chosen), Console()
+    root = shared.logdir.absolute()
+    trials = _trials({**chosen, "logdir": root}, shared, options)
+    jobs = {name: trial for name, trial in trials.items() if not trial.is_finished}
+    rules = sweeps.Rules(options.max_failures, options.fail_fast)
+
+    with locked(root, "--logdir"):
+        console.say(f"{len(jobs)} of {len(trials)} trials are left to run in {root}")
+        if jobs and ray_tune.is_installed():
+            totals = ray_tune.Totals(options.cpus, options.gpus, temp_dir=options.temp_dir)
+            resources = {"cpu": options.trial_cpus, "gpu": options.trial_gpus}
+            with ray_tune.joined() if options.cluster else ray_tune.started(totals):
+                ray_tune.run(jobs, rules, resources, root, options.cluster, flag="--trial_{}s")
+        elif jobs:
+            console.say("Ray is not installed, so the trials run one after another.")
+            sweeps.run_in_turn(jobs, rules)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    config: DreamerConfig
+
+    @property
+    def is_finished(self) -> bool:
+        """A run exports as its last act."""
+        try:
+            description = RunFolder(self.config.logdir).export / DESCRIPTION
+            return json.loads(description.read_bytes())["step"] >= self.config.steps
+        except (OSError, ValueError):
+            return False
+
+    def __call__(self, link: sweeps.Link) -> None:
+        if link.cpus:
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(link.cpus))
+        self.config.logdir.mkdir(parents=True, exist_ok=True)
+        with (
+            (self.config.logdir / "console.txt").open("a", encoding="utf-8") as file,
+            contextlib.redirect_stdout(file),
+        ):
+            operations.train(self.config, link=link)
+
+
+def _trials(
+    chosen: Mapping[str, Any], shared: DreamerConfig, options: SweepConfig
+) -> dict[str, _Trial]:
+    """Seed by seed, so that a table has all its tasks early. Each is checked before any starts."""
+    for one in ("task", "seed"):
+        if one in chosen and getattr(options, f"{one}s"):
+            raise UsageError(f"Give --{one} or --{one}s, not both.")
+    trials = {}
+    for seed in options.seeds or [shared.seed]:
+        for task in options.tasks or [shared.task]:
+            name = "/".join([re.sub(r"[^\w.-]", "_", task), options.method, str(seed)])
+            values = {**chosen, "task": task, "seed": seed, "logdir": chosen["logdir"] / name}
+            config = operations.training_config(values)
+            _require_same_run(config, name)
+            # From state, since the nodes that render may not be this one.
+            find_task(config.model_copy(update={"observation": "state"}), seed)
+            trials[name] = _Trial(config)
+    return trials
+
+
+def _require_same_run(config: DreamerConfig, name: str) -> None:
+    """A lone run may change its settings on the way. In a table, that would mix two methods."""
+    saved, given = RunFolder(config.logdir).saved_settings(), config.stored()
+    for key in saved.keys() & given.keys() - set(config.INCIDENTAL_SETTINGS):
+        if saved[key] != given[key]:
+            raise UsageError(
+                f"{name} was begun with --{key} {saved[key]}, not {given[key]}. "
+                "Give that value, or another --method."
+            )

@@ -1,0 +1,138 @@
+"""`dreamer sweep`, and the manual's SLURM script."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dreamer_tf.runs import ray_tune
+from tests.deploy.support import SMALL, dreamer, files_of
+from tests.support import ROOT, as_arguments, ended, read_metrics
+
+BRIEF = "gym_tests.own_envs:Brief-v0"
+
+# Notes its node. The first trial is killed after its first checkpoint.
+MORTAL = """
+import os, pathlib, ray
+from tests.own_envs import Drawn
+
+class Mortal(Drawn):
+    steps = 0
+
+    def step(self, action):
+        pathlib.Path("node " + ray.get_runtime_context().get_node_id()).touch()
+        self.steps += 1
+        if self.steps == 32 and not os.path.exists("killed"):
+            os.mkdir("killed")
+            os.kill(os.getpid(), 9)
+        return super().step(action)
+
+def make():
+    return Mortal("Brief")
+"""
+
+
+@pytest.mark.slow
+def test_two_nodes_finish_and_plot_although_a_trial_is_killed(tmp_path, two_nodes, capsys):
+    (tmp_path / "mortal.py").write_text(MORTAL)
+    flags = {"logdir": "out", "tasks": "py_mortal:make", "seeds": "0,1", "cluster": True}
+    words = [sys.executable, ROOT / "dreamer.py", "sweep", *as_arguments(SMALL | flags)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with ended(subprocess.Popen(words, cwd=tmp_path, **pipes)) as process:
+        output, _ = process.communicate(timeout=400)
+    assert process.returncode == 0, output
+    assert "is retried, after: Its process or node died" in output
+    assert "[py_mortal_make/dreamer/1] Step 42 of 40: return" in output
+    assert len(list(tmp_path.glob("node *"))) == 2
+    runs = sorted(tmp_path.glob("out/py_mortal_make/dreamer/*"))
+    assert [len(list(run.glob("episodes/*.npz"))) for run in runs] == [14, 14]
+    assert any("Load checkpoint" in (run / "console.txt").read_text() for run in runs)
+
+    assert dreamer("plot", "--table", indir=tmp_path / "out", outdir=tmp_path) == 0
+    assert re.search(r"\| py_mortal\Smake \| dreamer +\|.* 2 \|", capsys.readouterr().out)
+    assert (tmp_path / "out/curves.png").is_file()
+
+
+@pytest.mark.slow
+def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    flags = SMALL | {"logdir": tmp_path, "tasks": BRIEF, "pretrain": 0, "train_steps": 0}
+    assert dreamer("sweep", seeds="3", **flags) == 0
+    [first] = tmp_path.glob("*/dreamer/3")
+    before = files_of(first)
+    assert dreamer("sweep", seeds="3, 4", **flags) == 0
+    out = capsys.readouterr().out
+    assert ("1 of 2 trials are left" in out, out.count("Step 42 of 40")) == (True, 2)
+    assert read_metrics(first.with_name("4")) != read_metrics(first)
+
+    assert dreamer("sweep", seeds="3", **flags | {"model_lr": 0.1}) == 2
+    assert "--model_lr 0.0006, not 0.1. Give that" in capsys.readouterr().err
+    assert files_of(first) == before
+    assert dreamer("sweep", seeds="3", **flags | {"steps": 60}) == 0
+    assert read_metrics(first)[-1]["step"] == 60
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--tasks dmc_walker_walk,dmc_cheetah_rnu", "Did you mean dmc_cheetah_run?"),
+        ("--seeds 0,x", "--seeds"),
+        ("--seeds ,", "--seeds"),
+        ("--seeds 0,1 --seed 2", "not both"),
+        ("--method ../up", "--method"),
+        ("--cluster --cpus 2", "for a local Ray"),
+        ("--batch_size 0", "--batch_size"),
+    ],
+)
+def test_a_mistake_is_named_before_any_trial_starts(words, message, tmp_path, capsys):
+    assert dreamer("sweep", *words.split(), logdir=tmp_path / "out") == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "given", "expected"),
+    [
+        ([{"CPU": 8}], {}, (8, 0)),
+        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], {}, (4, 1)),
+        ([{"CPU": 16, "GPU": 4}], {"gpu": 0.5}, (2, 0.5)),
+        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], {"gpu": 0}, (64, 0)),
+        ([{"CPU": 2, "GPU": 4}], {}, (1, 1)),
+        ([{"CPU": 16, "GPU": 4}], {"cpu": 3}, (3, 1)),
+    ],
+)
+def test_by_default_each_gpu_gets_a_trial_and_its_share_of_cores(
+    nodes, given, expected, monkeypatch
+):
+    offers = [{"Alive": True, "Resources": node} for node in nodes]
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"nodes": lambda: offers}))
+    resources = ray_tune._with_defaults({"cpu": None, "gpu": None} | given)
+    assert (resources["cpu"], resources["gpu"]) == expected
+
+
+@pytest.mark.slow
+def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
+    [script] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)
+    stand_ins = """
+        scontrol() { echo "$@" >> requests; }
+        srun() {
+          "$@" > output &
+          if [[ ! -e requests ]]; then
+            until grep -qs "Training for" output || ! kill -0 $!; do sleep 0.1; done
+            kill -USR1 $!
+          fi
+          wait $!
+        }
+    """
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "SLURM_ARRAY_TASK_ID": "5", "SLURM_JOB_ID": "77"}
+    flags = as_arguments(SMALL | {"observation": "state", "time_limit": 20})
+    command = ["bash", "-c", stand_ins + script, "job", *flags]
+    assert [subprocess.call(command, cwd=tmp_path, env=env) for _ in range(2)] == [138, 0]
+    assert (tmp_path / "requests").read_text() == "requeue 77\n"
+    assert "Load checkpoint" in (tmp_path / "output").read_text()
+    assert (tmp_path / "logdir/table/dmc_cheetah_run/dreamer/2/export").is_dir()
