@@ -9,7 +9,7 @@ from typing import Any, Self
 from dreamer_tf import operations
 from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
 from dreamer_tf.agents.saved import Saved
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, as_run_error
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
@@ -31,6 +31,7 @@ class Agent:
         RunError: Here and in every method, with the message that the command would print.
     """
 
+    @as_run_error()
     def __init__(
         self, config: Mapping[str, Any] | None = None, make_env: Callable[..., Any] | None = None
     ) -> None:
@@ -47,6 +48,7 @@ class Agent:
             chosen["task"] = f"py_{getattr(make_env, '__module__', '__main__')}:{name}"
 
     @classmethod
+    @as_run_error()
     def load(cls, path: _PathLike, make_env: Callable[..., Any] | None = None) -> Self:
         """Opens a run folder, or starts a new run with the settings and weights of a checkpoint."""
         source = Path(path).expanduser()
@@ -64,6 +66,7 @@ class Agent:
     def logdir(self) -> Path:
         return self._chosen["logdir"]
 
+    @as_run_error()
     def train(self, steps: float | None = None) -> None:
         """Goes on until the run holds `steps` environment steps; by default, those of `config`."""
         chosen = self._chosen if steps is None else self._chosen | {"steps": steps}
@@ -72,6 +75,7 @@ class Agent:
         with runtime.precision_restored():
             operations.train(config, self._make_env)
 
+    @as_run_error()
     def evaluate(
         self,
         episodes: int = 10,
@@ -86,6 +90,7 @@ class Agent:
         with runtime.precision_restored():
             return operations.evaluate(self._chosen, options, self._make_env)
 
+    @as_run_error()
     def save(self, path: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
         """Writes one file with the settings and weights, but no episodes."""
         saved = Saved.find(self.logdir, self._source(checkpoint), Console().warn)
@@ -95,6 +100,7 @@ class Agent:
         target.parent.mkdir(parents=True, exist_ok=True)
         checkpoints.write(target, saved.state)
 
+    @as_run_error()
     def export(self, directory: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
         """Writes the policy as a SavedModel."""
         target = ExportConfig.from_values({"export_dir": directory}).export_dir

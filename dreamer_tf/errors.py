@@ -1,10 +1,11 @@
 """Failures that a command reports in plain words, each with its exit status."""
 
+import contextlib
 import difflib
 import errno
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class RunError(Exception):
@@ -44,18 +45,26 @@ class Interrupted(RunError):
         self.exit_code = 128 + received
 
 
+@contextlib.contextmanager
+def as_run_error() -> Iterator[None]:
+    """For what the operating system refuses."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise RunError(f"{error}.{' Make room, then resume.' if full else ''}") from error
+
+
 def exit_status(command: Callable[[], None]) -> int:
     """Runs `command`. A failure that needs no traceback is printed, and decides the status."""
     try:
-        command()
+        with as_run_error():
+            command()
         return 0
     except KeyboardInterrupt:  # During start-up, or pressed twice.
         failure: RunError = Interrupted(signal.SIGINT, "Nothing more was saved.")
     except RunError as error:
         failure = error
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        failure = RunError(f"{error}.{' Make room, then resume.' if full else ''}")
     print(failure, file=sys.stderr)
     return failure.exit_code
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.agents.config import EvaluationConfig
-from dreamer_tf.agents.saved import Saved
+from dreamer_tf.agents.saved import Saved, require_same
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.tasks import Factory, find_task
@@ -69,6 +69,7 @@ def export(
 ) -> None:
     """Opens an environment only if the checkpoint does not describe it."""
     saved, config = _open(chosen, checkpoint)
+    require_same(config, saved.settings, config.EPISODE_SETTINGS, f"weights in {saved.path}")
     directory = directory or RunFolder(config.logdir).export
     export_folder.require_free(directory)
     if not (spaces := saved.spaces):

@@ -1,8 +1,8 @@
 """Trains a peer's SAC with softlearning's sizes and rates.
 
 Each line of input is a number of steps to train, and gets the seconds taken as its answer. The line
-`score` gets the mean returns of the policy and of random actions, and `memory` the peak in bytes. It runs in the peers' own
-environment, so it imports nothing of this project.
+`score` gets the mean returns of the policy and of random actions, and `memory` the peak in bytes.
+It runs in the peers' own environment, so it imports nothing of this project.
 """
 
 import argparse
@@ -61,6 +61,8 @@ def main() -> None:
     for line in sys.stdin:
         if line.strip() == "score":
             answer: Any = [score(act, env, arguments.seed) for act in policies]
+        elif line.strip() == "memory":
+            answer = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         else:
             start = time.perf_counter()
             model.learn(int(line), reset_num_timesteps=False)

@@ -119,7 +119,9 @@ def compare(flags: list[str], whole: bool, rounds: int, compiled: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark dreamer", description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=["default", "cpu"], default=["default", "cpu"])
+    parser.add_argument(
+        "--sizes", nargs="+", choices=["default", "cpu"], default=["default", "cpu"]
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="sheeprl's compile.enabled")
     arguments = parser.parse_args()

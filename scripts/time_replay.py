@@ -32,7 +32,12 @@ def walker_episode(config: DreamerConfig) -> Episode:
     with contextlib.closing(find_task(config, 0).open()) as env:
         frames = [env.reset(seed=0)[0]["image"], *(env.step(a)[0]["image"] for a in actions[1:])]
     ones = np.ones(len(frames), np.float32)
-    return {"image": np.stack(frames), "action": actions.astype("f"), "reward": ones, "discount": ones}
+    return {
+        "image": np.stack(frames),
+        "action": actions.astype("f"),
+        "reward": ones,
+        "discount": ones,
+    }
 
 
 def files_in(folder: Path) -> EpisodeFiles:

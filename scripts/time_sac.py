@@ -1,7 +1,8 @@
 """Times SAC on HalfCheetah in turns with SBX and Stable-Baselines3.
 
 Each takes one update for each step, in float32, with two hidden layers of 256 and batches of 256.
-Start-up is what the first round, with its warm-up, takes beyond a usual one. Other flags go to our trainer.
+Start-up is what the first round, with its warm-up, takes beyond a usual one.
+Other flags go to our trainer.
 """
 
 import argparse

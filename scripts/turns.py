@@ -38,7 +38,9 @@ def main() -> None:
         if len(times) == wanted:
             peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             now = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-            print(json.dumps({"updates": times, "peak": peak, "now": now}), file=answers, flush=True)
+            print(
+                json.dumps({"updates": times, "peak": peak, "now": now}), file=answers, flush=True
+            )
             times.clear()
             wanted = int(length)
             if not sys.stdin.readline():

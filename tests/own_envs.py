@@ -1,5 +1,6 @@
 """A user's module of environments. It imports neither this project nor TensorFlow."""
 
+import itertools
 import json
 import types
 
@@ -57,7 +58,7 @@ class Drawn(gym.Env):
                 print(json.dumps(np.asarray(action).tolist()), file=file)
         self.t += 1
         done = self.t == self.length
-        info = {"is_success": done, "text": "not a scalar"}
+        info = {"is_success": done, "text": "not a scalar", "huge": 1e300, "far": -np.inf}
         return self._observe(), float(np.sum(action)) + self.bonus, done, False, info
 
     def _observe(self):
@@ -67,6 +68,16 @@ class Drawn(gym.Env):
 
 for name in KINDS:
     gym.register(f"{name}-v0", Drawn, max_episode_steps=50, kwargs={"kind": name})
+
+
+class Uneven(Drawn):
+    """A grid. Each copy's episodes are shorter than those of the one before."""
+
+    lengths = itertools.count(20, -2)
+
+    def __init__(self):
+        super().__init__("Brief")
+        self.observation_space, self.length = Box(2, 2, (8, 8), np.uint8), next(self.lengths)
 
 
 class OldGym:

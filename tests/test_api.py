@@ -55,6 +55,10 @@ def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path
         (lambda: Agent({}, make_env).train(steps=-1), "steps"),
         (lambda: Agent({}, make_env).evaluate(), "no sound checkpoint"),
         (lambda: Agent({}, make_env).evaluate(policy="greedy"), "policy"),
+        (
+            lambda: Agent({"logdir": f"{__file__}/run"}, make_env).train(),
+            "ot a directory|is a file",
+        ),
         (lambda: Agent.load("missing.npz"), "no checkpoint"),
     ],
 )

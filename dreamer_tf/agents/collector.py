@@ -15,11 +15,13 @@ from dreamer_tf.envs.sensors import Sensor
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray]
 
 _NOT_FOR_LOGS = ("discount", "TimeLimit.truncated")
+_LARGEST = 3e38  # TensorBoard takes float32.
 
 
 class Finished(NamedTuple):
-    """An episode, and the last value of each scalar that its `info` held."""
+    """An episode of the environment `source`, and the last value of each scalar in its `info`."""
 
+    source: int
     episode: Episode
     info: dict[str, float]
 
@@ -109,7 +111,7 @@ class Collector:
                 rows, info = vars(self._open.pop(index)).values()
                 self._wanted -= 1
                 episode = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
-                finished.append(Finished(episode, info))
+                finished.append(Finished(index, episode, info))
         return finished
 
     def _record(
@@ -131,5 +133,5 @@ def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
     return {
         str(key): float(value)
         for key, value in values.items()
-        if isinstance(value, numbers) and key not in _NOT_FOR_LOGS
+        if isinstance(value, numbers) and key not in _NOT_FOR_LOGS and abs(float(value)) < _LARGEST
     }

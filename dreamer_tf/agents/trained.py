@@ -35,6 +35,8 @@ def evaluate(
     """Prints and returns each episode's return."""
     with contextlib.ExitStack() as stack:
         console = stack.enter_context(contextlib.closing(Console()))
+        if options.video:
+            options.video.parent.mkdir(parents=True, exist_ok=True)  # Or fail before the work.
         size = min(config.envs, options.episodes)
         pool = pools.start(task.for_evaluation(), "evaluation", size, config, console)
         stack.callback(pool.close)
@@ -53,7 +55,7 @@ def evaluate(
         for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
             for result in collector.step(t):
                 finished.append(result)
-                film.rolling = False
+                film.rolling &= result.source != 0
                 actions = len(result.episode["reward"]) - 1
                 console.say(
                     f"Episode {len(finished)}: return {result.score:.1f} after {actions} actions."

@@ -15,6 +15,7 @@ from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.loop import Loop
 from dreamer_tf.agents.method import Build, Config
 from dreamer_tf.agents.saved import Saved, require_same
+from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import RunError, UsageError
@@ -29,6 +30,7 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.sweeps import Link
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
+_SCORE_SETTINGS = ("time_limit", "env_kwargs", "eval_env_kwargs")
 
 
 def train(
@@ -63,6 +65,9 @@ def train(
             evaluation_envs = pools.start(other, "evaluation", size, config, console, check_stop)
             stack.callback(evaluation_envs.close)
             spaces.require_like(pools.spaces_of(evaluation_envs, other), "in evaluation it has")
+        if is_users(config.task):
+            seen = ", ".join(f"{key} as {sensor}" for key, sensor in spaces.sensors.items())
+            console.say(f"Observing {seen}.")
         if not device.gpu:
             _check_memory(config, spaces, console)
         if spaces.actions.discrete:
@@ -170,6 +175,13 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
         Saved(config.logdir, state).weights(*fitting)
         loop.restore(state)
         console.say(f"Load checkpoint after {loop.learner.updates} updates.")
+        before, now, best = state["settings"], config.stored(), loop.checkpoints.best
+        for name in _SCORE_SETTINGS if best.exists() else ():
+            if before.get(name, now[name]) != now[name]:
+                console.warn(
+                    f"--{name} has changed, so returns may not compare with that of {best}. "
+                    "Move it away to choose the best anew."
+                )
     elif loop.checkpoints.paths():
         raise RunError(
             f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to go on "

@@ -19,6 +19,8 @@ def require_free(directory: Path) -> None:
         names = set(os.listdir(directory)) if directory.is_dir() else {""}
         if names and not (DESCRIPTION in names and names <= _CONTENT):
             raise UsageError(f"{directory} holds other things than an export. Name another folder.")
+        if directory.samefile("."):
+            raise UsageError("An export replaces its folder, so it cannot be the current one.")
 
 
 @contextlib.contextmanager

@@ -65,12 +65,13 @@ class Actions:
     def scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The centre and radius to which [-1, 1] maps, then the bounds, all flat float64.
 
-        Entries that lack a bound pass through.
+        An entry that lacks a bound keeps the radius 1, and moves only if it would cross the other.
         """
         low = np.array([-np.inf if bound is None else bound for bound in self.low], float)
         high = np.array([np.inf if bound is None else bound for bound in self.high], float)
         bounded = np.isfinite(low) & np.isfinite(high)
-        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        free = np.clip(0, low + 1, high - 1)
+        start, end = np.where(bounded, low, free - 1), np.where(bounded, high, free + 1)
         return (end + start) / 2, (end - start) / 2, low, high
 
 

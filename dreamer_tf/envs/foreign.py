@@ -1,6 +1,7 @@
 """Environments of the old Gym and of `dm_env` as Gymnasium's. Neither package is imported."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,23 +39,25 @@ class AnyGym(gym.Env[Any, Any]):
         self.observation_space = _space(env.observation_space)
         self.action_space = _space(env.action_space)
         self.metadata = dict(getattr(env, "metadata", {}))
-        self.time_limit = own_time_limit(env)
+        self._max_episode_steps = own_time_limit(env)
         self._takes_seed = bool({"seed", "kwargs"} & set(inspect.signature(env.reset).parameters))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if self._takes_seed and not hasattr(self._env, "seed"):
-            result = self._env.reset(seed=seed)
-        else:  # The old wrappers pass any keyword on to a `reset` that takes none.
-            getattr(self._env, "seed", lambda _: None)(seed)
-            modern = isinstance(self._env, gym.Env) and self._takes_seed
-            result = self._env.reset(seed=seed) if modern else self._env.reset()
+        takes_seed = self._takes_seed
+        if callable(old_seed := getattr(self._env, "seed", None)):
+            old_seed(seed)
+            # The old wrappers pass any keyword on to a `reset` that takes none.
+            takes_seed &= isinstance(self._env, gym.Env)
+        result = self._env.reset(seed=seed) if takes_seed else self._env.reset()
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         if is_pair and isinstance(self.observation_space, gym.spaces.Tuple):
             is_pair = isinstance(result[0], tuple | list)
         return result if is_pair else (result, {})
 
     def step(self, action: Any) -> Step:
-        result: Any = convert_to_terminated_truncated_step_api(self._env.step(action))
+        *values, info = self._env.step(action)
+        result: Any = (*values, info or {})
+        result = convert_to_terminated_truncated_step_api(result)
         return result
 
     def render(self) -> Any:
@@ -86,6 +89,8 @@ class DeepMindEnv(gym.Env[Any, Any]):
         self.metadata = {"render_modes": ["rgb_array"]}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = round(1 / env.control_timestep())
+        if math.isfinite(limit := getattr(env, "_step_limit", math.inf)):  # The Control Suite's.
+            self._max_episode_steps = math.ceil(limit)
         self.observation_space = _spec_space(env.observation_spec(), np.float32)
         self.action_space = _spec_space(env.action_spec(), None)
 
@@ -115,14 +120,11 @@ class DeepMindEnv(gym.Env[Any, Any]):
 
 
 def own_time_limit(env: Any) -> int | None:
-    """As far as an environment of either Gym declares one."""
-    while env is not None:
-        own = vars(env)
-        declared = own.get("_max_episode_steps") or own.get("time_limit")
-        if isinstance(declared, int) and declared > 0:
-            return declared
-        env = own.get("env")
-    return None
+    """As far as the `TimeLimit` of either Gym declares one."""
+    if limit := getattr(env, "__dict__", {}).get("_max_episode_steps"):
+        return int(limit)
+    is_wrapper = any(kind.__name__ == "Wrapper" for kind in type(env).__mro__)
+    return own_time_limit(env.env) if is_wrapper and hasattr(env, "env") else None
 
 
 def _space(space: Any) -> gym.Space[Any]:

@@ -48,7 +48,7 @@ class Sensor:
             return cls("categories", shape, dtype, counts=counts, starts=starts)
         if (axis := height_axis(space)) is not None:
             assert isinstance(space, gym.spaces.Box)
-            return cls("image", shape, dtype, axis, 1 if space.high.max() == 1 else 255)
+            return cls("image", shape, dtype, axis, max(1, int(space.high.max())))
         return cls("numbers", shape, dtype)
 
     @property
@@ -65,6 +65,10 @@ class Sensor:
     @property
     def prepared_bytes(self) -> int:
         return math.prod(self.prepared_shape) * (1 if self.kind == "image" else 4)
+
+    def __str__(self) -> str:
+        shape = "×".join(map(str, self.shape))
+        return f"a {shape} image" if self.kind == "image" else f"{self.size} features"
 
     def prepared(self, raw: Any, xp: Any = np) -> Any:
         """A batch as episodes store it: images as uint8 `[N, 64, 64, C]`, all else as float32.

@@ -15,7 +15,7 @@ from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.config import ObservationKind, TaskConfig
 from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame
 from dreamer_tf.envs.sensors import IMAGE_SIDE, height_axis
-from dreamer_tf.envs.wrappers import ActionRepeat
+from dreamer_tf.envs.wrappers import ActionRepeat, PlainSteps
 from dreamer_tf.errors import RunError, UsageError, suggestion
 
 Env = gym.Env[Any, Any]
@@ -59,7 +59,7 @@ class Task:
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
             limit = self.time_limit or foreign.own_time_limit(bare)
-            env: Env = ActionRepeat(bare, self.action_repeat)
+            env: Env = ActionRepeat(PlainSteps(bare), self.action_repeat)
             env = FlatObservations(env, self.observation, self.keys)
             assert isinstance(env.observation_space, gym.spaces.Dict)
             if self.filmed and {*map(height_axis, env.observation_space.values())} == {None}:
@@ -182,6 +182,11 @@ def _function(name: str) -> Factory:
     module_name, _, attribute = name.rpartition(":")
     if not module_name:
         raise UsageError(f"Write py_{name} as py_<module>:<function>.")
+    if module_name == "__main__" or not attribute.isidentifier():
+        raise UsageError(
+            f"py_{name} was a function of the program that trained on it. Give that function to "
+            "dreamer_tf.Agent as make_env, or name one in a module with --task."
+        )
     module = registry.import_module(module_name)
     if not callable(factory := getattr(module, attribute, None)):
         hint = suggestion(attribute, vars(module))

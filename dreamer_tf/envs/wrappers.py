@@ -1,8 +1,27 @@
-"""Action repeat."""
+"""What happens to each step before its observation is looked at."""
 
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+
+from dreamer_tf.errors import UsageError
+
+
+class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
+    """The reward becomes a float, and `info` a dictionary whose `discount`, if any, is one too."""
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        info = info or {}
+        if "discount" in info:
+            info = {**info, "discount": (discount := _number(info["discount"], 'info["discount"]'))}
+            if np.isfinite(discount) and not 0 <= discount <= 1:  # The guard sees to the others.
+                raise UsageError(
+                    f'The environment gave {discount} as info["discount"], which scales future '
+                    "rewards and must be from 0 to 1. If it means something else, rename it."
+                )
+        return observation, _number(reward, "the reward"), terminated, truncated, info
 
 
 class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
@@ -20,3 +39,11 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        return float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        shown = " ".join(repr(value).split())
+        raise UsageError(f"The environment gave {shown:.60} as {what}, not one number.") from None

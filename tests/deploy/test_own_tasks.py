@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 
@@ -95,11 +96,24 @@ def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsy
     assert "Mean is_success 1." in out
 
 
+def test_a_video_lasts_to_the_end_of_the_first_environments_episode(tmp_path, capsys):
+    flags = SMALL | {"pretrain": 0, "train_steps": 0, "steps": 20}
+    assert dreamer(logdir=tmp_path, task="py_tests.own_envs:Uneven", **flags) == 0
+    assert "Observing image as a 8×8 image." in capsys.readouterr().out
+    video = tmp_path / "new/a.mp4"
+    assert dreamer("evaluate", logdir=tmp_path, envs=2, episodes=2, video=video) == 0
+    lengths = [int(n) for n in re.findall(r"after (\d+) actions", capsys.readouterr().out)]
+    frames = imageio.mimread(video)
+    assert len(frames) - 1 == lengths[1] > lengths[0]
+    assert np.mean(frames) > 250  # Its pixels are 2, which is their upper bound.
+
+
 def test_the_best_checkpoint_outlives_worse_ones(run, capsys):
     best = (run / "checkpoints/best.npz").read_bytes()
     step = checkpoints.read(run / "checkpoints/best.npz")["step"]
     assert dreamer(logdir=run, steps=130, train_steps=0, eval_env_kwargs={"bonus": -100}) == 0
     assert (run / "checkpoints/best.npz").read_bytes() == best
+    assert "--eval_env_kwargs has changed" in capsys.readouterr().err
     for choice, expected in (("best", step), ("latest", 132), (run / "checkpoints/best.npz", step)):
         assert dreamer("export", logdir=run, checkpoint=choice) == 0
         assert json.loads((run / "export/policy.json").read_text())["step"] == expected
@@ -125,6 +139,7 @@ def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference
         ("evaluate --deter_size 5", "--deter_size 5 contradicts"),
         ("evaluate --task gym_tests.own_envs:Wide-v0", "discrete [100], but the weights in"),
         ('evaluate --eval_env_kwargs {"bonsu":1}', "bonsu"),
+        ("export --action_repeat 3", "--action_repeat 3 contradicts"),
         ("export --export_dir episodes", "holds other things"),
         ("export --export_dir settings.json", "holds other things"),
         ("--observation image", "render mode rgb_array"),

@@ -64,7 +64,7 @@ def test_features_of_any_scale_and_offset_reach_the_model_alike(exponent, offset
     unit = np.random.default_rng(0).normal(size=500)
     rows = np.stack([unit, (unit + offset) * 10.0**exponent, np.full(500, 7)], 1).astype("f")
     senses = senses_of(x=floats(3))
-    senses.calibrate([{"x": rows}])
+    senses.calibrate([{"x": part, "reward": part[:, 0]} for part in np.split(rows, [3, 10])])
     standard = (unit - unit.mean()) / unit.std()
     expected = np.sign(standard) * np.log1p(np.abs(standard))
     sensed = senses({"x": tf.constant(rows)})["state"]

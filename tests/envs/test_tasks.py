@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -72,6 +73,64 @@ def test_older_interfaces_tell_an_end_from_a_time_limit(factory, timed_out):
         assert env.metadata["time_limit"] is None
 
 
+class Odd(gym.Env):
+    """Its attributes have names that mean something else elsewhere."""
+
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, reward=0, info=None):
+        self.time_limit, self.seed, self.env = 3, 7, gym.make("Pendulum-v1")
+        self.reward, self.info = reward, info
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1), {}
+
+    def step(self, action):
+        return np.zeros(1), self.reward, False, False, self.info
+
+
+def suite():
+    rendering.load_dm_control(renders=False)
+    from dm_control import suite
+
+    return suite.load("cartpole", "balance", task_kwargs={"time_limit": 11})
+
+
+@pytest.mark.parametrize(("factory", "declared"), [("Odd", None), ("suite", 1100)])
+def test_only_a_real_time_limit_counts_as_one(factory, declared):
+    with opened(f"py_{__name__}:{factory}") as env:
+        assert env.metadata["time_limit"] == declared
+        assert episode(env, np.zeros(1)) == (declared or 1000, False, True)
+
+
+def test_a_reward_may_be_an_array_of_one_and_info_none():
+    with opened(f"py_{__name__}:Odd", env_kwargs={"reward": [2]}, action_repeat=2) as env:
+        env.reset()
+        assert env.step(np.zeros(1))[1:] == (4, False, False, {})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reward": [1, 2]}, r"\[1, 2\] as the reward, not one number"),
+        ({"reward": None}, "None as the reward"),
+        ({"info": {"discount": 15}}, "must be from 0 to 1"),
+        ({"info": {"discount": "none"}}, "not one number"),
+    ],
+)
+def test_an_unusable_reward_or_discount_is_named(options, message):
+    with opened(f"py_{__name__}:Odd", env_kwargs=options) as env:
+        env.reset()
+        with pytest.raises(UsageError, match=message):
+            env.step(np.zeros(1))
+
+
+def test_actions_without_both_bounds_keep_their_whole_range():
+    low, high = np.float32([5, -np.inf, -np.inf, -9]), np.float32([np.inf, 0, np.inf, np.inf])
+    centre, radius, *_ = Actions.of(gym.spaces.Box(low, high)).scaling()
+    assert (centre.tolist(), radius.tolist()) == ([6, -1, 0, 0], [1] * 4)
+
+
 def test_an_old_gym_is_seeded_and_rendered():
     with opened("py_tests.own_envs:OldGym", observation="both") as env:
         assert env.reset(seed=3)[0]["state"] == np.random.default_rng(3).uniform(size=1)
@@ -115,6 +174,7 @@ def test_what_is_observed(task, settings, expected):
         (f"{OWN}Keys-v0", {"observation_keys": "stat"}, "Did you mean state?"),
         (f"{OWN}Camera-v0", {"observation": "both", "observation_keys": "front"}, "needs a state"),
         ("py_tests.own_envs:no_environment", {}, "SimpleNamespace, which is no environment"),
+        ("py___main__:<lambda>", {}, "Give that function to dreamer_tf.Agent as make_env"),
         ("dmc_cartpole_balance", {"camera": "side"}, r"no camera side, only .* 0 \(fixed\)"),
         ("gym_Hopper-v5", {"observation": "image", "camera": "side"}, "no camera side"),
         ("gym_Pendulum-v1", {"env_kwargs": '{"gravity": 1}'}, "gravity"),

@@ -45,16 +45,22 @@ class Senses:
         """Measures each number's mean and deviation. One-hot features stay as they are."""
         if not self.scaler:
             return
-        kept = [{name: episode[name] for name in self._others} for episode in episodes]
-        means, deviations = [], []
-        for name, sensor in self._others.items():
-            rows = np.zeros((1, sensor.size))
-            if sensor.kind == "numbers":
-                rows = np.concatenate([e[name] for e in kept], dtype=float).reshape(-1, sensor.size)
+        counts, means, variances = [], [], []  # By episode, since not all may fit in memory.
+        for episode in episodes:
+            counts.append(count := len(episode["reward"]))
+            parts = [
+                episode[name].reshape(count, -1)
+                if sensor.kind == "numbers"
+                else np.zeros((count, sensor.size))
+                for name, sensor in self._others.items()
+            ]
+            rows = np.concatenate(parts, axis=1, dtype=float)
             means.append(rows.mean(axis=0))
-            deviations.append(np.where(rows.std(axis=0) < _LEAST_DEVIATION, 1, rows.std(axis=0)))
-        self.scaler.features.mean.assign(np.concatenate(means))
-        self.scaler.features.scale.assign(1 / np.concatenate(deviations))
+            variances.append(rows.var(axis=0))
+        mean = np.average(means, 0, counts)
+        deviation = np.sqrt(np.average(variances + (np.array(means) - mean) ** 2, 0, counts))
+        self.scaler.features.mean.assign(mean)
+        self.scaler.features.scale.assign(1 / np.where(deviation < _LEAST_DEVIATION, 1, deviation))
 
 
 class Scaler(Watched):

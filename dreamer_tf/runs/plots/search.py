@@ -43,8 +43,10 @@ def find_runs(indirs: Sequence[Path]) -> list[Run]:
             raise UsageError(f"--indir {indir} holds no {' or '.join(FILES)}.{hint}")
         for log in logs:
             runs.setdefault(log.resolve(), _named(log, top))
-    groups = collections.defaultdict(list)
+    groups, tasks = collections.defaultdict(list), {run.task for run in runs.values()}
     for run in runs.values():
+        if f"gym_{run.task}" in tasks:  # softlearning's name for what Dreamer ran too.
+            run.task = f"gym_{run.task}"
         groups[run.task, run.method].append(run)
     for group in groups.values():
         _tell_apart(group)
