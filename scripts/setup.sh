@@ -110,6 +110,6 @@ prepare_peers() {
   cmp -s "$wanted" "$peers/installed" && return
   echo "Installing the peers into $peers; the first time takes a few minutes." >&2
   "$python" -m venv "$peers"
-  "$peers/bin/python" -m pip install --quiet -r "$wanted" >&2
+  PYTHONPATH="" "$peers/bin/python" -m pip install --quiet -r "$wanted" >&2
   cp "$wanted" "$peers/installed"
 }

@@ -16,6 +16,7 @@ from dreamer_tf import hardware
 Kernel = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 _NARROW = 8  # With so few channels, one pixel leaves most of a CPU's vector register empty.
+_MANY_FRAMES = 1000
 _PORTABLE = contextvars.ContextVar("portable", default=False)
 
 
@@ -31,6 +32,15 @@ def portable() -> Iterator[None]:
 
 def on_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
+
+
+def recomputed(network: Callable[[tf.Tensor], tf.Tensor], frames: tf.Tensor) -> tf.Tensor:
+    """`network(frames)`. With many frames, a CPU keeps nothing in between for the gradient.
+
+    It computes again what the gradient needs, which excludes a last step that is linear.
+    """
+    is_small = (frames.shape[0] or 0) < _MANY_FRAMES
+    return network(frames) if is_small or on_gpu() else tf.recompute_grad(network)(frames)
 
 
 def _is_native(dtype: tf.DType) -> bool:
@@ -116,6 +126,12 @@ def _convolve_transposed_narrow(
         )
 
     return tf.reshape(rows, [-1, 2 * side, 2 * side, outputs]), gradients
+
+
+@tf.custom_gradient
+def half_sum_of_squares(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """Over the last axis. The stock gradient would make three more arrays of this size."""
+    return 0.5 * tf.reduce_sum(tf.square(values), -1), lambda upstream: upstream[..., None] * values
 
 
 def add_bias(inputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

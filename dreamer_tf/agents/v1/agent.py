@@ -109,7 +109,7 @@ class Dreamer:
         # With pcont, the original starts no rollout from a sequence's last row.
         length = batch["valid"].shape[1] - config.pcont
         starts = State(*(_rows(part[:, :length]) for part in states))
-        alive = _rows((batch["valid"] & ~batch["is_terminal"])[:, :length])  # [N]
+        alive = step.detach(_rows((batch["valid"] & ~batch["is_terminal"])[:, :length]))  # [N]
 
         imagined = self.imagine(starts, step.noise)
         values = self.value(tf.stack(imagined))  # [H, N]; serves both losses.

@@ -4,6 +4,8 @@ import math
 
 import tensorflow as tf
 
+from dreamer_tf.numerics.kernels import half_sum_of_squares
+
 
 def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
@@ -12,7 +14,7 @@ def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     """
     event_size = math.prod(mean.shape[2:])
     errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
-    return 0.5 * (tf.reduce_sum(tf.square(errors), axis=-1) + event_size * math.log(2 * math.pi))
+    return half_sum_of_squares(errors) + 0.5 * event_size * math.log(2 * math.pi)
 
 
 def lambda_returns(

@@ -4,7 +4,9 @@ Hidden layers follow the Keras mixed-precision policy. Every layer that yields t
 distribution is float32, since values can pass float16's 65504.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -14,6 +16,7 @@ from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.guard.watched import Watched
+from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal
 from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, seeded
 
@@ -24,14 +27,17 @@ class Encoder(Watched):
     def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
         super().__init__("encoder")
         depth, activation = config.cnn_depth, ACTIVATIONS[config.cnn_act]
-        self.size = 32 * depth
+        self.size, self.activation = 32 * depth, activation
         self.stack = [
-            Downsample(depth * 2**i, 4, activation=activation, **seeded(f"h{i + 1}", rng))
-            for i in range(4)
+            Downsample(depth * 2**i, 4, activation=function, **seeded(f"h{i + 1}", rng))
+            for i, function in enumerate([activation, None, activation, activation])
         ]
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return _on_rows(self.stack, images, images.shape[-3:], (self.size,))
+        h1, h2, h3, h4 = self.stack
+        # h1's output is the largest of all, and the cheapest to compute a second time.
+        front = functools.partial(kernels.recomputed, lambda frames: h2(h1(frames)))
+        return _on_rows([front, self.activation, h3, h4], images, images.shape[-3:], (self.size,))
 
 
 class Decoder(Watched):
@@ -98,7 +104,7 @@ class Actor(Head):
 
 
 def _on_rows(
-    layers: list[keras.Layer],
+    layers: Sequence[Callable[[tf.Tensor], tf.Tensor]],
     inputs: tf.Tensor,
     row_shape: tuple[int, ...],
     output_shape: tuple[int, ...],
