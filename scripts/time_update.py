@@ -78,6 +78,7 @@ def measure(config: DreamerConfig) -> None:
     device = runtime.start()
     precision = config.precision or "32"
     runtime.set_precision(precision)
+    config = config.model_copy(update={"precision": precision})
 
     import tensorflow as tf
 
@@ -89,6 +90,7 @@ def measure(config: DreamerConfig) -> None:
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     batch = random_batch(config)
     start = time.perf_counter()
+    runtime.reserve_memory(config.update_memory(SPACES))
     agent = Dreamer(config, SPACES)
     learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)

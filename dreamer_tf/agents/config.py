@@ -91,6 +91,10 @@ class LoopConfig(TaskConfig, GuardConfig):
         """A lower bound on the bytes that one update needs."""
         return 0
 
+    def update_memory(self, spaces: Spaces) -> int:
+        """Gradients and scratch space about double that."""
+        return 2 * self.least_memory(spaces)
+
 
 class _Choice(Settings):
     checkpoint: str = "latest"

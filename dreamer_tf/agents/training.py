@@ -70,6 +70,7 @@ def train(
             console.say(f"Observing {seen}.")
         if not device.gpu:
             _check_memory(config, spaces, console)
+            runtime.reserve_memory(config.update_memory(spaces))
         if spaces.actions.discrete:
             config = config.for_discrete_actions()
 
@@ -154,7 +155,7 @@ def _diagnose_command() -> str:
 def _check_memory(config: LoopConfig, spaces: Spaces, console: Console) -> None:
     """Linux grants more memory than it has, and later kills the process without a word."""
     least, available = config.least_memory(spaces), hardware.memory_bytes()
-    likely = 2 * least + _LIBRARY_BYTES  # Gradients and scratch space about double it.
+    likely = config.update_memory(spaces) + _LIBRARY_BYTES
     advice = (
         f"about {likely / 1e9:.1f} GB of memory, and there are {available / 1e9:.1f}. "
         f"Lower --batch_size from {config.batch_size}."

@@ -7,6 +7,7 @@ unless they say otherwise, stride 2 and no padding.
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ from dreamer_tf import hardware
 Kernel = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 _NARROW = 8  # With so few channels, one pixel leaves most of a CPU's vector register empty.
-_MANY_FRAMES = 1000
+_CHUNK = 512  # Frames.
 _PORTABLE = contextvars.ContextVar("portable", default=False)
 
 
@@ -34,13 +35,22 @@ def on_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def recomputed(network: Callable[[tf.Tensor], tf.Tensor], frames: tf.Tensor) -> tf.Tensor:
-    """`network(frames)`. With many frames, a CPU keeps nothing in between for the gradient.
+def in_chunks(
+    network: Callable[[tf.Tensor], tf.Tensor], frames: tf.Tensor, recompute: bool = False
+) -> tf.Tensor:
+    """`network(frames)`. A CPU takes some hundreds at a time, since large arrays fragment memory.
 
-    It computes again what the gradient needs, which excludes a last step that is linear.
+    Args:
+        recompute: Whether it then keeps nothing in between for the gradient. What that needs is
+            computed again, which excludes a last step that is linear.
     """
-    is_small = (frames.shape[0] or 0) < _MANY_FRAMES
-    return network(frames) if is_small or on_gpu() else tf.recompute_grad(network)(frames)
+    count = frames.shape[0] or 0
+    chunks = math.ceil(count / _CHUNK)
+    if chunks < 2 or on_gpu():
+        return network(frames)
+    network = tf.recompute_grad(network) if recompute else network
+    parts = tf.split(frames, [(count + i) // chunks for i in range(chunks)])
+    return tf.concat([network(part) for part in parts], axis=0)
 
 
 def _is_native(dtype: tf.DType) -> bool:
@@ -130,8 +140,9 @@ def _convolve_transposed_narrow(
 
 @tf.custom_gradient
 def half_sum_of_squares(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """Over the last axis. The stock gradient would make three more arrays of this size."""
-    return 0.5 * tf.reduce_sum(tf.square(values), -1), lambda upstream: upstream[..., None] * values
+    """Over the last axis. Squaring and summing would make three more arrays of this size."""
+    sums = tf.einsum("...i,...i->...", values, values)
+    return 0.5 * sums, lambda upstream: upstream[..., None] * values
 
 
 def add_bias(inputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:

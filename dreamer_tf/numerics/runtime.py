@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import importlib.util
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -97,6 +98,17 @@ def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "
     wanted = kind == "all" and hardware.has_nvidia_card()
     problem = why_no_gpu(tf.test.is_built_with_cuda()) if wanted else None
     return Device(False, "CPU", problem, tuple(f"CPU:{index}" for index in indices))
+
+
+def reserve_memory(size: float) -> None:
+    """Gives TensorFlow's CPU allocator one stretch of so many bytes, which is free until written.
+
+    It would otherwise gather ever larger stretches, and in time touch all of them.
+    """
+    import tensorflow as tf
+
+    with tf.device("CPU"), contextlib.suppress(tf.errors.ResourceExhaustedError):
+        tf.raw_ops.Empty(shape=[math.ceil(size / 2**20), 2**20], dtype=tf.uint8)
 
 
 def set_threads_per_operation(count: int) -> None:

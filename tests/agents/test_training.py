@@ -187,8 +187,8 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
 
 
 def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "memory_bytes", lambda: 1e9)
-    with pytest.raises(UsageError, match=r"needs about 3\.7 GB .* Lower --batch_size from 50"):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 9e8)
+    with pytest.raises(UsageError, match=r"needs about 3\.1 GB .* Lower --batch_size from 50"):
         run(tmp_path / "huge", flags={})
     assert not (tmp_path / "huge").exists()
 

@@ -1,5 +1,7 @@
 """Our layers and fast kernels against stock Keras and TensorFlow."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -58,6 +60,28 @@ def test_gru_is_the_keras_cell():
 def test_dense_and_activations_match_keras(name):
     ours = layers.Dense(6, activation=layers.ACTIVATIONS[name])
     assert_same_layer(ours, keras.layers.Dense(6, activation=name), [3 * randn(8, 4)])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("count", [3, 4, 11])
+def test_chunks_give_the_values_and_gradients_of_the_whole(count, recompute, monkeypatch):
+    monkeypatch.setattr(kernels, "_CHUNK", 3)
+    network = keras.Sequential([layers.Downsample(4, 4, activation="relu"), layers.Upsample(2, 4)])
+    inputs = [randn(count, 8, 8, 3)]
+    network(*inputs)
+    chunked = functools.partial(kernels.in_chunks, network, recompute=recompute)
+    actual, expected = (
+        output_and_gradients(f, inputs, network.weights) for f in (chunked, network)
+    )
+    assert max(map(relative_error, actual, expected)) < 2e-5
+
+
+def test_half_the_sum_of_squares_and_its_gradient():
+    actual, expected = (
+        output_and_gradients(function, [randn(2, 3, 5000)])
+        for function in (kernels.half_sum_of_squares, lambda x: tf.reduce_sum(x * x / 2, -1))
+    )
+    assert max(map(relative_error, actual, expected)) < 2e-6
 
 
 def test_a_split_input_equals_the_whole():

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -190,6 +192,26 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(plot):
         "Hopper-v5": {"SAC": [(1, 5), (3, 6)]},
         "A b": {"dreamer_v1": [(1, 2), (3, 4)], "best": [(0, 9), (1, 9)]},
     }
+
+
+def test_both_programs_share_the_panel_of_a_gymnasium_task(plot):
+    dreamer("runs/a", [(1, 2)], task="gym_Hopper-v5")
+    trial("runs/b", [(1, 5)])
+    assert lines(plot("--indir runs")) == {
+        "gym_Hopper-v5": {"SAC": [(1, 5)], "dreamer_v1": [(1, 2)]}
+    }
+
+
+def test_the_manuals_examples(capsys):
+    dreamer("logdir/a", [(5e5, 1), (9.5e5, 7)], task="dmc_walker_walk")
+    write("scores/baselines.json", '{"dmc_walker_walk": {"dreamer": 900, "d4pg": 950}}')
+    commands = re.findall(
+        r"^python dreamer.py plot (.*)", (ROOT / "docs/plots.md").read_text(), re.M
+    )
+    for command in commands:
+        main(shlex.split(command, comments=True))
+    assert Path("plots/logdir/curves.png").is_file()
+    assert re.search(r"dreamer_v1 +\| +900000 \| 1000000 \| +7\.0", capsys.readouterr().out)
 
 
 def test_the_originals_files(plot):

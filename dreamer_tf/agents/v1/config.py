@@ -129,7 +129,7 @@ class DreamerConfig(LoopConfig):
     def least_memory(self, spaces: Spaces) -> int:
         """Counts only activations that the backward pass of the larger stage must keep."""
         # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
-        convolutions = (31**2 + 2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
+        convolutions = (2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
         channels = sum(sensor.size for sensor in spaces.images.values())
         model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
         behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)

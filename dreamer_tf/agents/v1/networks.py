@@ -36,7 +36,7 @@ class Encoder(Watched):
     def call(self, images: tf.Tensor) -> tf.Tensor:
         h1, h2, h3, h4 = self.stack
         # h1's output is the largest of all, and the cheapest to compute a second time.
-        front = functools.partial(kernels.recomputed, lambda frames: h2(h1(frames)))
+        front = functools.partial(kernels.in_chunks, lambda frames: h2(h1(frames)), recompute=True)
         return _on_rows([front, self.activation, h3, h4], images, images.shape[-3:], (self.size,))
 
 
@@ -57,7 +57,9 @@ class Decoder(Watched):
         ]
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        return _on_rows(self.stack, features, (features.shape[-1],), self.shape)
+        *front, h4, h5 = self.stack
+        back = functools.partial(kernels.in_chunks, lambda hidden: h5(h4(hidden)))
+        return _on_rows([*front, back], features, (features.shape[-1],), self.shape)
 
 
 class Head(Watched):

@@ -13,8 +13,9 @@ from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.watched import weights_of
-from dreamer_tf.numerics import runtime
-from tests.support import ConstantNoise, flat, image_spaces, noise
+from dreamer_tf.numerics import kernels, runtime
+from dreamer_tf.numerics.replicas import Replicas
+from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error
 
 TINY = {"deter_size": 8, "stoch_size": 3, "num_units": 8, "cnn_depth": 1, "horizon": 2}
 KEY = np.array([1, 2])
@@ -62,6 +63,39 @@ def test_padding_changes_nothing():
     padded = {key: np.concatenate([short[key], junk[key]], axis=1) for key in short}
     expected = learner_for(free_nats=0).update(short)
     assert learner_for(free_nats=0).update(padded) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "devices"), [("32", 1), ("16", 2)])
+def test_chunks_of_frames_change_nothing(precision, devices, monkeypatch):
+    runtime.set_precision(precision)
+    results = []
+    for frames in (2, 100):
+        monkeypatch.setattr(kernels, "_CHUNK", frames)
+        replicas = Replicas([f"CPU:{index}" for index in range(devices)])
+        with replicas.scope():
+            learner = Learner(agent := tiny(cnn_depth=4), 0, replicas=replicas)
+        agent.model_optimizer.loss_scale.scale.assign(8.0)
+        learner.update(random_batch())
+        results.append(agent.model_optimizer.by_weight(agent.model_optimizer.moments[0].numpy()))
+    chunked, whole = results
+    errors = [relative_error(chunked[name], whole[name]) for name in whole if "coder" in name]
+    assert all(error < {"32": 1e-5, "16": 1e-2}[precision] for error in errors)
+
+
+@pytest.mark.slow
+def test_a_gpus_update_is_one_program_from_bytes_to_one_vector(monkeypatch):
+    batches, plain = [random_batch(seed=seed) for seed in range(3)], Learner(tiny(), 0)
+    expected = [plain.update(batch) for batch in batches]
+    monkeypatch.setattr(kernels, "on_gpu", lambda: True)
+    learner = Learner(tiny(), 0, xla=True)
+    for limit, batch, metrics in zip((1e6, 1e7, 1e8), batches, expected, strict=True):
+        actual = learner.update(learner.upload(batch), np.full(3, limit, np.float32))
+        assert actual == pytest.approx(metrics, rel=1e-3, abs=1e-5)
+    [(graph, _)] = learner.compiled._graphs.values()
+    assert graph.function_def.attr["_XlaMustCompile"].b
+    assert [x.dtype for x in graph.inputs if x.shape.rank == 5] == [tf.uint8]
+    assert [x.shape.rank for x in graph.outputs] == [1]
 
 
 def test_no_rollout_starts_from_a_terminal_row():
