@@ -211,7 +211,7 @@ def test_the_manuals_examples(capsys):
     for command in commands:
         main(shlex.split(command, comments=True))
     assert Path("plots/logdir/curves.png").is_file()
-    assert re.search(r"dreamer_v1 +\| +900000 \| 1000000 \| +7\.0", capsys.readouterr().out)
+    assert re.search(r"dreamer_v1 +\| +900000 \| 1000000 \| +7 ", capsys.readouterr().out)
 
 
 def test_the_originals_files(plot):
