@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
@@ -114,21 +115,27 @@ def _trials(
     for seed in options.seeds or [shared.seed]:
         for task in options.tasks or [shared.task]:
             name = "/".join([re.sub(r"[^\w.-]", "_", task), options.method, str(seed)])
-            values = {**chosen, "task": task, "seed": seed, "logdir": chosen["logdir"] / name}
-            config = operations.training_config(values)
-            _require_same_run(config, name)
+            logdir = chosen["logdir"] / name
+            folders = (logdir, *sorted(logdir.parent.glob("*/")))
+            begun = {path: saved for path in folders if (saved := RunFolder(path).saved_settings())}
+            values = {**next(iter(begun.values()), {}), **chosen}  # A new seed follows the others.
+            config = operations.training_config(
+                values | {"task": task, "seed": seed, "logdir": logdir}
+            )
+            for path, saved in begun.items():
+                _require_same_method(config, path, saved)
             # From state, since the nodes that render may not be this one.
             find_task(config.model_copy(update={"observation": "state"}), seed)
             trials[name] = _Trial(config)
     return trials
 
 
-def _require_same_run(config: DreamerConfig, name: str) -> None:
+def _require_same_method(config: DreamerConfig, path: Path, saved: Mapping[str, Any]) -> None:
     """A lone run may change its settings on the way. In a table, that would mix two methods."""
-    saved, given = RunFolder(config.logdir).saved_settings(), config.stored()
-    for key in saved.keys() & given.keys() - set(config.INCIDENTAL_SETTINGS):
+    given = config.stored()
+    for key in saved.keys() & given.keys() - {"seed", *config.INCIDENTAL_SETTINGS}:
         if saved[key] != given[key]:
             raise UsageError(
-                f"{name} was begun with --{key} {saved[key]}, not {given[key]}. "
+                f"{path} was begun with --{key} {saved[key]}, not {given[key]}. "
                 "Give that value, or another --method."
             )

@@ -1,7 +1,8 @@
 """Trains a peer's SAC with softlearning's sizes and rates.
 
 Each line of input is a number of steps to train, and gets the seconds taken as its answer. The line
-`score` gets the mean returns of the policy and of random actions, and `memory` the peak in bytes.
+`score` gets the mean returns of the policy and of random actions, `memory` the peak in bytes, and
+`update` the seconds for one update alone.
 It runs in the peers' own environment, so it imports nothing of this project.
 """
 
@@ -19,6 +20,7 @@ import gymnasium as gym
 
 TASK = "HalfCheetah-v5"
 EPISODES = 20
+UPDATES = 100
 
 
 def score(act: Callable[[Any], Any], env: gym.Env[Any, Any], seed: int) -> float:
@@ -63,6 +65,12 @@ def main() -> None:
             answer: Any = [score(act, env, arguments.seed) for act in policies]
         elif line.strip() == "memory":
             answer = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        elif line.strip() == "update":
+            start = time.perf_counter()
+            for _ in range(UPDATES):
+                model.train(gradient_steps=1, batch_size=256)
+            policies[0](env.observation_space.sample())  # Waits for work that JAX has only queued.
+            answer = (time.perf_counter() - start) / UPDATES
         else:
             start = time.perf_counter()
             model.learn(int(line), reset_num_timesteps=False)

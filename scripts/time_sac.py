@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from sac_runs import HALF_CHEETAH, peer
-from time_update import hardware_line, seconds, spread
+from time_update import hardware_line, spread
 
 from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.experiments.plan import make_plan
@@ -22,6 +22,7 @@ from softlearning_tf.algorithms.runner import ExperimentRunner, Surroundings
 
 WARMUP = 1000
 STEPS = 500  # A turn. They are short, so that all three meet the same state of the machine.
+PAUSE = 0.3  # Threads spin for a while after their work.
 PEERS = ("sbx", "stable_baselines3")
 
 
@@ -40,9 +41,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark sac", description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     arguments, flags = parser.parse_known_args()
-    times: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {name: [] for name in ("softlearning", *PEERS)}
+    updates: dict[str, list[float]] = {name: [] for name in times}
     with contextlib.ExitStack() as stack:
-        start = time.perf_counter()
+        start = time.perf_counter() - time.process_time()  # With the imports, as for the peers.
         runner = our_runner(Path(stack.enter_context(tempfile.TemporaryDirectory())), flags)
         stack.callback(runner.cleanup)
         runner.step()
@@ -53,19 +55,37 @@ def main() -> None:
             peers[library](STEPS)
             firsts[library] = time.perf_counter() - start
         for _ in range(arguments.rounds):
-            times.setdefault("softlearning", []).append(seconds(runner.step))
+            start = time.perf_counter()
+            row = runner.step()
+            times["softlearning"].append(time.perf_counter() - start)
+            updates["softlearning"].append(row["times"]["train"] / STEPS)
             for library, ask in peers.items():
-                times.setdefault(library, []).append(ask(STEPS))
-                time.sleep(0.3)  # Its threads spin for a while.
+                time.sleep(PAUSE)
+                times[library].append(ask(STEPS))
+                updates[library].append(ask("update"))
+            time.sleep(PAUSE)
         peaks = {library: ask("memory") for library, ask in peers.items()}
     peaks["softlearning"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(hardware_line(), f"Medians of {arguments.rounds} rounds, with their range:")
-    print(f"{'':20}{'Steps a second':20}{'Ours, as a ratio':24}{'Start-up, s':14}Peak memory, GB")
+    titles = (
+        "",
+        "Steps a second",
+        "Ours, as a ratio",
+        "Update, ms",
+        "Start-up, s",
+        "Peak memory, GB",
+    )
+    print("".join(f"{title:22}" for title in titles))
     for name, turns in times.items():
-        rates = spread([STEPS / turn for turn in turns], 0)
-        ratios = spread([b / a for a, b in zip(times["softlearning"], turns, strict=True)], 2)
-        start_up = firsts[name] - statistics.median(turns)
-        print(f"{name:20}{rates:20}{ratios:24}{start_up:<14.0f}{peaks[name] / 1e9:.2f}")
+        cells = (
+            name,
+            spread([STEPS / turn for turn in turns], 0),
+            spread([b / a for a, b in zip(times["softlearning"], turns, strict=True)], 2),
+            spread([1000 * update for update in updates[name]], 1),
+            f"{firsts[name] - statistics.median(turns):.0f}",
+            f"{peaks[name] / 1e9:.2f}",
+        )
+        print("".join(f"{cell:22}" for cell in cells))
 
 
 if __name__ == "__main__":

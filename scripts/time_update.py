@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,14 @@ def measure(config: DreamerConfig) -> None:
     print(
         f"Peak memory     {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f} GB"
     )
+
+    if precision != "32":
+        runtime.set_precision("32")
+        wide = Learner(Dreamer(config, SPACES), config.seed, xla=device.gpu)
+        pairs = [
+            [seconds(partial(x.update, batch)) for x in (wide, learner)] for _ in range(ROUNDS + 1)
+        ]
+        print(f"Against float32 {spread([a / b for a, b in pairs[1:]], 2)} times as fast")
 
     unguarded = Learner(agent, config.seed, mode="off", xla=device.gpu)
     unguarded.update(batch)

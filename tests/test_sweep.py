@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune
 from tests.deploy.support import SMALL, dreamer, files_of
 from tests.support import ROOT, as_arguments, ended, read_metrics
@@ -63,13 +64,14 @@ def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, mon
     assert dreamer("sweep", seeds="3", **flags) == 0
     [first] = tmp_path.glob("*/dreamer/3")
     before = files_of(first)
-    assert dreamer("sweep", seeds="3, 4", **flags) == 0
+    assert dreamer("sweep", seeds="3, 4", logdir=tmp_path, tasks=BRIEF) == 0
     out = capsys.readouterr().out
     assert ("1 of 2 trials are left" in out, out.count("Step 42 of 40")) == (True, 2)
     assert read_metrics(first.with_name("4")) != read_metrics(first)
 
-    assert dreamer("sweep", seeds="3", **flags | {"model_lr": 0.1}) == 2
-    assert "--model_lr 0.0006, not 0.1. Give that" in capsys.readouterr().err
+    for seed in (3, 5):
+        assert dreamer("sweep", seeds=seed, **flags | {"model_lr": 0.1}) == 2
+        assert "--model_lr 0.0006, not 0.1. Give that" in capsys.readouterr().err
     assert files_of(first) == before
     assert dreamer("sweep", seeds="3", **flags | {"steps": 60}) == 0
     assert read_metrics(first)[-1]["step"] == 60
@@ -100,7 +102,7 @@ def test_a_mistake_is_named_before_any_trial_starts(words, message, tmp_path, ca
         ([{"CPU": 8}], {}, (8, 0)),
         ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], {}, (4, 1)),
         ([{"CPU": 16, "GPU": 4}], {"gpu": 0.5}, (2, 0.5)),
-        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], {"gpu": 0}, (64, 0)),
+        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], {"gpu": 0}, (16, 0)),
         ([{"CPU": 2, "GPU": 4}], {}, (1, 1)),
         ([{"CPU": 16, "GPU": 4}], {"cpu": 3}, (3, 1)),
     ],
@@ -112,6 +114,13 @@ def test_by_default_each_gpu_gets_a_trial_and_its_share_of_cores(
     monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"nodes": lambda: offers}))
     resources = ray_tune._with_defaults({"cpu": None, "gpu": None} | given)
     assert (resources["cpu"], resources["gpu"]) == expected
+
+
+def test_a_trial_that_no_one_node_can_hold_is_named(monkeypatch):
+    offers = [{"Alive": True, "Resources": {"CPU": 8}}] * 2
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"nodes": lambda: offers}))
+    with pytest.raises(UsageError, match="12 CPUs, but Ray has 8 on a node"):
+        ray_tune._require_room([{"CPU": 12, "GPU": 0}], "--trial_{}s", None)
 
 
 @pytest.mark.slow

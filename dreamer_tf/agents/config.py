@@ -65,7 +65,7 @@ class LoopConfig(TaskConfig, GuardConfig):
     batch_size: Size = 50
     """Sequences in a batch."""
     replay_memory: Positive | None = None
-    """GB of episodes to keep in memory. Unset: half of the memory, or of the job's limit."""
+    """GB of episodes to keep in memory. Unset: half of what the job's limit leaves."""
     replay_when_full: Literal["rotate", "newest"] = "rotate"
     """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
 

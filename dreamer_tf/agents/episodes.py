@@ -18,8 +18,8 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 class EpisodeStore:
     """Episodes are loaded when they are first drawn.
 
-    If not all fit, they stand on a ring, and those in an arc that does fit are drawn from. The arc
-    moves on at a steady pace, so each episode spends about as long in it. They are ordered by
+    If not all fit, they stand on a ring, and those in an arc are drawn from. The arc moves on at a
+    steady pace and always holds as many, so each episode is drawn as often. They are ordered by
     multiples of the golden ratio, so that every arc holds old and new episodes in proportion.
 
     Args:
@@ -92,26 +92,32 @@ class EpisodeStore:
             rows = np.array([entry.rows for entry in self._usable])
             places = np.arange(len(rows))
             order = places[::-1] if self._newest else np.argsort(places * _GOLDEN_RATIO % 1)
-            self._ring = _Ring(order, rows, self._capacity, 0 if self._newest else self._turn)
+            fitting = _fitting(rows[order], self._capacity)
+            count, turn = (fitting[0], 0) if self._newest else (fitting.min(), self._turn)
+            self._ring = _Ring(order, max(1, count), turn)
             for place in self._loaded.keys() - self._ring.arc.tolist():
                 del self._loaded[place]
         return self._ring.arc
 
 
-class _Ring:
-    """Items in an `order`. `arc` lists those whose `sizes` fit, from the share `turn` of it on."""
+def _fitting(sizes: np.ndarray, capacity: float) -> np.ndarray:
+    """How many fit from each place on, round a ring."""
+    totals, count = np.concatenate([[0], np.tile(sizes, 2).cumsum()]), len(sizes)
+    return totals.searchsorted(totals[:count] + capacity, "right") - 1 - np.arange(count)
 
-    def __init__(self, order: np.ndarray, sizes: np.ndarray, capacity: float, turn: float) -> None:
+
+class _Ring:
+    """Items in an `order`. `arc` lists `length` of them, from the share `turn` of it on."""
+
+    def __init__(self, order: np.ndarray, length: int, turn: float) -> None:
         self._count, self._order = len(order), np.tile(order, 2)  # Twice, for arcs that wrap.
-        self._totals = np.concatenate([[0], sizes[self._order].cumsum()])
-        self._capacity, self._start = int(capacity), 0
+        self._length, self._start = length, 0
         self.arc = order[:0]
         self.move_to(turn)
 
     def move_to(self, turn: float) -> np.ndarray:
         """Forwards. Returns the items that have left the arc, or may have."""
         start = int(turn * self._count)
-        stop = int(self._totals.searchsorted(self._totals[start] + self._capacity, "right")) - 1
         left = self.arc[: (start - self._start) % self._count]
-        self.arc, self._start = self._order[start : max(stop, start + 1)], start
+        self.arc, self._start = self._order[start : start + self._length], start
         return left

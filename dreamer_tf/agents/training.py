@@ -69,7 +69,7 @@ def train(
             seen = ", ".join(f"{key} as {sensor}" for key, sensor in spaces.sensors.items())
             console.say(f"Observing {seen}.")
         if not device.gpu:
-            _check_memory(config, spaces, console)
+            _check_memory(config, spaces, link.share, console)
             runtime.reserve_memory(config.update_memory(spaces))
         if spaces.actions.discrete:
             config = config.for_discrete_actions()
@@ -105,7 +105,9 @@ def train(
                 spaces=spaces,
                 method=method,
                 guard=Guard(learner, config, setting),
-                store=_store(files, config, spaces, link.share),
+                store=_store(
+                    files, config, spaces, _replay_bytes(config, spaces, link.share, device)
+                ),
                 training_envs=training_envs,
                 evaluation_envs=evaluation_envs,
                 checkpoints=Checkpoints(folder.checkpoints),
@@ -134,9 +136,18 @@ def _replicas(config: LoopConfig, device: runtime.Device) -> Replicas:
     return Replicas(device.replicas[: config.batch_size])
 
 
-def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, share: float) -> EpisodeStore:
-    """`share` is this run's part of the machine."""
-    memory = 1e9 * (config.replay_memory or 0) or share * hardware.memory_bytes() / 2
+def _replay_bytes(
+    config: LoopConfig, spaces: Spaces, share: float, device: runtime.Device
+) -> float:
+    """By default, half of what the rest of the run leaves of its `share` of the machine."""
+    if config.replay_memory:
+        return 1e9 * config.replay_memory
+    available = share * hardware.memory_bytes()
+    rest = _LIBRARY_BYTES + (0 if device.gpu else config.update_memory(spaces))
+    return max(available - rest, available / 10) / 2
+
+
+def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, memory: float) -> EpisodeStore:
     row = sum(s.prepared_bytes for s in spaces.sensors.values()) + 4 * (spaces.actions.size + 2)
     fields, newest = list(map(field, spaces.sensors)), config.replay_when_full == "newest"
     return EpisodeStore(files, fields, memory // row, config.seed, newest)
@@ -152,15 +163,15 @@ def _diagnose_command() -> str:
     )
 
 
-def _check_memory(config: LoopConfig, spaces: Spaces, console: Console) -> None:
+def _check_memory(config: LoopConfig, spaces: Spaces, share: float, console: Console) -> None:
     """Linux grants more memory than it has, and later kills the process without a word."""
-    least, available = config.least_memory(spaces), hardware.memory_bytes()
+    least, available = config.least_memory(spaces), share * hardware.memory_bytes()
     likely = config.update_memory(spaces) + _LIBRARY_BYTES
     advice = (
-        f"about {likely / 1e9:.1f} GB of memory, and there are {available / 1e9:.1f}. "
+        f"about {likely / 1e9:.1f} GB of memory, and this run has {available / 1e9:.1f}. "
         f"Lower --batch_size from {config.batch_size}."
     )
-    if least > available:
+    if least > hardware.memory_bytes():
         raise UsageError(f"An update needs {advice}")
     if likely > available:
         console.warn(f"This run may be killed, since an update needs {advice}")

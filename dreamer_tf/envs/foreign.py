@@ -121,7 +121,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
 
 def own_time_limit(env: Any) -> int | None:
     """As far as the `TimeLimit` of either Gym declares one."""
-    if limit := getattr(env, "__dict__", {}).get("_max_episode_steps"):
+    if 0 < (limit := getattr(env, "__dict__", {}).get("_max_episode_steps") or 0) < math.inf:
         return int(limit)
     is_wrapper = any(kind.__name__ == "Wrapper" for kind in type(env).__mro__)
     return own_time_limit(env.env) if is_wrapper and hasattr(env, "env") else None

@@ -44,9 +44,16 @@ def load_dm_control(renders: bool) -> str | None:
     backend = choose_backend() if renders else None
     if "dm_control._render" not in sys.modules:
         import_with(backend, "dm_control.mujoco")
-    elif renders and (bound := sys.modules["dm_control._render"]).BACKEND == "off":
+    elif renders and backend != (bound := sys.modules["dm_control._render"]).BACKEND:
         importlib.reload(bound)  # An earlier task of this process had no need to render.
     return backend
+
+
+def offer_backend() -> None:
+    """To a user's code, which may render with dm_control. That is not imported for it."""
+    choose_backend()
+    if "dm_control._render" in sys.modules:
+        load_dm_control(renders=True)
 
 
 def import_with(backend: str | None, module: str) -> None:

@@ -95,7 +95,7 @@ def find_task(
     if factory or kind == "py":
         if renders:
             with contextlib.suppress(RunError):  # The environment may well need no OpenGL.
-                rendering.choose_backend()
+                rendering.offer_backend()
         if not factory:
             _function(name)
         source = CloudpickleWrapper(factory) if factory else name

@@ -36,9 +36,10 @@ class Board:
             self._writer = tf.summary.create_file_writer(str(directory))
 
     def scalars(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
-        with self._writing():
+        """What float32 cannot hold is shown as infinite."""
+        with np.errstate(over="ignore"), self._writing():
             for name, value in metrics.items():
-                tf.summary.scalar(f"{prefix}/{name}", value, step)
+                tf.summary.scalar(f"{prefix}/{name}", np.float32(value), step)
 
     def video(self, step: int, name: str, frames: np.ndarray) -> None:
         """`frames` is uint8 `[T, H, W, 3]`."""

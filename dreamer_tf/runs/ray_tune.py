@@ -105,7 +105,7 @@ def run(
     Args:
         resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
             A `gpu` of None means one, if there are any, and a `cpu` of None all that a node has for
-            each job that its GPUs allow.
+            each job that its GPUs allow, or without GPUs, all that the smallest node has.
         wait_for_nodes: Whether the cluster may yet grow to offer them.
         resume: The flags that continue the sweep, if it needs any.
         flag: The one that sets a resource.
@@ -259,7 +259,7 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         if resources["gpu"]:
             cpus //= max(1, gpus // resources["gpu"])
         else:
-            cpus = max(node.get("CPU", 0) for node in nodes)
+            cpus = min((node["CPU"] for node in nodes if node.get("CPU")), default=0)
         resources["cpu"] = max(1, cpus - resources["extra_cpu"])
     return resources
 
@@ -270,10 +270,14 @@ def _require_room(
     """Tune would wait for ever."""
     import ray
 
-    offered = ray.cluster_resources()
     for kind in ("CPU", "GPU"):
-        if (wanted := sum(bundle[kind] for bundle in bundles)) > offered.get(kind, 0):
-            problem = f"A trial asks for {wanted:g} {kind}s, but Ray has {offered.get(kind, 0):g}."
+        offers = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
+        needs = [bundle[kind] for bundle in bundles]
+        total, where = (sum, "") if sum(needs) > sum(offers) else (max, " on a node at most")
+        if total(needs) > total(offers):
+            problem = (
+                f"A trial asks for {total(needs):g} {kind}s, but Ray has {total(offers):g}{where}."
+            )
             if warn is None:
                 raise UsageError(f"{problem} Lower {flag.format(kind.lower())}.")
             warn(f"{problem} The trials wait for more nodes.")

@@ -144,11 +144,8 @@ def rounds(store, count, rows=40):
         yield drawn
 
 
-# Chance alone makes 400 draws vary by 5%. So few lengths in an arc do not quite average out.
-@pytest.mark.parametrize(("spread", "deviation"), [(0, 0.06), (5, 0.12)])
-def test_ten_times_the_cap_stays_under_it_and_is_sampled_evenly(
-    tmp_path, monkeypatch, spread, deviation
-):
+@pytest.mark.parametrize("spread", [0, 8])
+def test_ten_times_the_cap_stays_under_it_and_is_sampled_evenly(tmp_path, monkeypatch, spread):
     store, counts = varied(tmp_path, spread, capacity=100), np.zeros(100)
     loaded, read = [], store.files.read
 
@@ -163,7 +160,7 @@ def test_ten_times_the_cap_stays_under_it_and_is_sampled_evenly(
         np.add.at(counts, drawn, 1)
         assert sum(len(rows()) for rows in loaded[-50:] if rows() is not None) <= 100
     assert sum(rows() is not None for rows in loaded) <= 20
-    assert counts.std() / counts.mean() < deviation
+    assert counts.std() / counts.mean() < 0.06  # Chance alone makes 400 draws vary by 5%.
     assert counts.min() > 0.6 * counts.mean()
     assert len(loaded) <= (turns + 1) * 100
 

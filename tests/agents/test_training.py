@@ -10,16 +10,16 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents import episodes, loop
+from dreamer_tf.agents import episodes, loop, training
 from dreamer_tf.agents.training import train
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.learner import Learner
-from dreamer_tf.numerics import kernels
+from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.runtime import Device
 from dreamer_tf.runs import checkpoints
-from tests.support import as_arguments, flat, read_metrics
+from tests.support import as_arguments, flat, image_spaces, read_metrics
 from tests.toy import Lamp
 
 CPU = Device(gpu=False, name="CPU")
@@ -186,9 +186,20 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
     assert "weeks on this processor. Use a GPU, or --configs cpu" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("limit", "share", "gpu", "expected"),
+    [(5, 1, False, 0.98), (5, 1, True, 1.95), (64, 0.25, False, 6.48), (2, 1, False, 0.1)],
+)
+def test_replay_takes_half_of_what_the_run_leaves(limit, share, gpu, expected, monkeypatch):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 1e9 * limit)
+    config, device = cli.read_config(["--precision=32"]), runtime.Device(gpu, "")
+    cap = training._replay_bytes(config, image_spaces(), share, device)
+    assert cap / 1e9 == pytest.approx(expected, abs=0.03)
+
+
 def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 9e8)
-    with pytest.raises(UsageError, match=r"needs about 3\.1 GB .* Lower --batch_size from 50"):
+    with pytest.raises(UsageError, match=r"needs about 3\.0 GB .* Lower --batch_size from 50"):
         run(tmp_path / "huge", flags={})
     assert not (tmp_path / "huge").exists()
 

@@ -80,7 +80,7 @@ class Odd(gym.Env):
 
     def __init__(self, reward=0, info=None):
         self.time_limit, self.seed, self.env = 3, 7, gym.make("Pendulum-v1")
-        self.reward, self.info = reward, info
+        self.reward, self.info, self._max_episode_steps = reward, info, np.inf
 
     def reset(self, *, seed=None, options=None):
         return np.zeros(1), {}
@@ -207,6 +207,23 @@ env.close()
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
     assert (result.stdout.split(), result.stderr) == ([b"False", b"True", b"True"], b"")
+
+
+@pytest.mark.parametrize("first", ["dmc_cartpole_balance", "py_mine:make"])
+def test_a_factory_can_render_with_dm_control_after_a_look_at_a_state(first, tmp_path, monkeypatch):
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    (tmp_path / "mine.py").write_text(
+        "from dm_control import suite\nmake = lambda: suite.load('cartpole', 'balance')"
+    )
+    program = f"""
+from dreamer_tf.envs.tasks import TaskConfig, find_task
+find_task(TaskConfig(task="{first}", observation="state"), 0)
+env = find_task(TaskConfig(task="py_mine:make", observation="image"), 0).open()
+print(env.reset()[0]["image"].std() > 10)
+env.close()
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert result.stdout == b"True\n", result.stderr
 
 
 def test_atari_has_the_minimal_actions_moves_without_repeat_and_ends_with_a_life():
