@@ -53,6 +53,7 @@ setup(
             "import-linter>=2.18,<3",
             "mypy>=2.5,<3",
             "pytest>=9.2,<10",
+            "pytest-xdist>=3.9,<4",
             "ruff>=0.17,<0.18",
             "types-pyyaml>=6,<7",
             "types-tqdm>=4.70,<5",
