@@ -96,7 +96,8 @@ def resuming(source: Path, folder: Path) -> None:
 
 
 def long_run() -> None:
-    flags = ["--configs=debug", f"--pretrain={2 * LONG_RUN}", *PLAIN]
+    """With no new data for so long, a value head that learnt would diverge, and be rolled back."""
+    flags = ["--configs=debug", f"--pretrain={2 * LONG_RUN}", "--value_lr=0", *PLAIN]
     with in_turns("ours", LONG_RUN // LOOKS, flags) as turn:
         sizes = " ".join(f"{turn()['now'] / 1e6:.0f}" for _ in range(LOOKS + 1))
     print(f"MB after 1, then every {LONG_RUN // LOOKS} updates at debug sizes: {sizes}")
