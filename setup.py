@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
+PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in ("v1", "v3")}
 
 setup(
     name="dreamer-tf",
@@ -13,9 +14,9 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11,<3.13",  # dm-control needs labmaze, which has no wheel for 3.13.
-    packages=[*find_packages(include=["dreamer_tf*", "softlearning_tf*"]), "dreamer_tf.configs.v1"],
-    package_dir={"dreamer_tf.configs.v1": "configs/v1"},
-    package_data={"dreamer_tf.configs.v1": ["*.yaml"]},
+    packages=[*find_packages(include=["dreamer_tf*", "softlearning_tf*"]), *PRESETS],
+    package_dir=PRESETS,
+    package_data={package: ["*.yaml"] for package in PRESETS},
     entry_points={
         "console_scripts": [
             "dreamer = dreamer_tf.cli:main",

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamer_tf import operations, sweep
-from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents import versions
+from dreamer_tf.agents.config import EvaluationConfig, ExportConfig, LoopConfig
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
@@ -17,7 +17,7 @@ from dreamer_tf.settings.schema import Settings
 _Options = TypeVar("_Options", bound=Settings)
 
 _USAGE = """\
-Trains Dreamer, or resumes the run in --logdir.
+Trains Dreamer, or resumes the run in --logdir. For DreamerV3, give --agent v3, with --help too.
 
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10
@@ -72,12 +72,12 @@ def _run(words: Sequence[str]) -> None:
         operations.train(config)
 
 
-def read_config(arguments: Sequence[str]) -> DreamerConfig | None:
+def read_config(arguments: Sequence[str]) -> LoopConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file."""
-    command_line = CommandLine([DreamerConfig], presets.names(DreamerConfig.AGENT))
-    given = command_line.parse(arguments)
+    given = CommandLine([*versions.CONFIGS.values()], ()).parse(arguments)
     if given.pop("help", False):
-        print(_USAGE, command_line.help(), sep="\n")
+        agent = versions.named_in(given)
+        print(_USAGE, CommandLine([versions.CONFIGS[agent]], presets.names(agent)).help(), sep="\n")
         return None
     return operations.training_config(operations.with_presets(given))
 
@@ -86,7 +86,7 @@ def _read_options(
     kind: type[_Options], usage: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], _Options] | None:
     """The trainer's flags that were given and the command's own, or None after the help."""
-    given = CommandLine([DreamerConfig, kind], presets.names(DreamerConfig.AGENT)).parse(arguments)
+    given = CommandLine([*versions.CONFIGS.values(), kind], ()).parse(arguments)
     if given.pop("help", False):
         print(usage, CommandLine([kind], None).help(), sep="\n")
         return None
@@ -125,14 +125,13 @@ def _diagnose(arguments: Sequence[str]) -> None:
         return
     if len(arguments) != 1:
         raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
-    incident = incidents.read(Path(os.path.expanduser(arguments[0])), DreamerConfig.AGENT)
-    config = DreamerConfig.from_values(incident["recipe"]["settings"])
+    incident = incidents.read(Path(os.path.expanduser(arguments[0])), *versions.CONFIGS)
+    config = versions.config_from(incident["recipe"]["settings"])
     runtime.start()
 
     from dreamer_tf.agents.diagnose import diagnose
-    from dreamer_tf.agents.v1.method import DreamerMethod
 
-    print(diagnose(incident, config, DreamerMethod))
+    print(diagnose(incident, config, versions.build))
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.agents.config import EvaluationConfig
+from dreamer_tf.agents import versions
+from dreamer_tf.agents.config import EvaluationConfig, LoopConfig
 from dreamer_tf.agents.saved import Saved, require_same
-from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.tasks import Factory, find_task
 from dreamer_tf.errors import UsageError
@@ -25,23 +25,26 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     """`configs` names presets, which the other values beat."""
     values = dict(given)
     names = values.pop("configs", [])
-    return presets.load(DreamerConfig.AGENT, [names] if isinstance(names, str) else names) | values
+    names = [names] if isinstance(names, str) else names
+    # Named presets differ by agent, which a user's file or a resumed run may decide.
+    own = presets.load(versions.DEFAULT, presets.own_files(names)) | values
+    agent = versions.named_in(RunFolder(_logdir(own)).saved_settings() | own if names else {})
+    return presets.load(agent, names) | values
 
 
-def training_config(chosen: Mapping[str, Any]) -> DreamerConfig:
+def training_config(chosen: Mapping[str, Any]) -> LoopConfig:
     """`chosen` beats the settings that its `logdir` holds. Writes no file."""
-    return DreamerConfig.from_values(RunFolder(_logdir(chosen)).saved_settings() | dict(chosen))
+    return _config(RunFolder(_logdir(chosen)).saved_settings(), chosen)
 
 
-def train(config: DreamerConfig, factory: Factory | None = None, link: Link | None = None) -> None:
+def train(config: LoopConfig, factory: Factory | None = None, link: Link | None = None) -> None:
     """Trains up to `config.steps`, then exports into the run folder."""
     task = find_task(config, config.seed, factory)
     device = runtime.start(config.gpu_growth, config.deterministic, config.devices)
 
     from dreamer_tf.agents import training
-    from dreamer_tf.agents.v1.method import DreamerMethod
 
-    training.train(config, task, DreamerMethod, device, link)
+    training.train(config, task, versions.build, device, link)
     try:
         export({"logdir": config.logdir, "devices": config.devices}, "latest", None, factory)
     except UsageError as error:
@@ -56,9 +59,8 @@ def evaluate(
     runtime.start(config.gpu_growth, config.deterministic, _devices(chosen, config))
 
     from dreamer_tf.agents import trained
-    from dreamer_tf.agents.v1.method import DreamerMethod
 
-    return trained.evaluate(saved, config, DreamerMethod, task, options)
+    return trained.evaluate(saved, config, versions.build, task, options)
 
 
 def export(
@@ -77,27 +79,36 @@ def export(
 
         task = find_task(config, config.seed, factory)
         with contextlib.closing(pools.start(task, "training", 1, config, Console())) as pool:
-            spaces = pools.spaces_of(pool, task)
+            spaces = pools.spaces_of(pool, task, config)
     runtime.start(config.gpu_growth, config.deterministic, _devices(chosen, config))
 
     from dreamer_tf.agents import trained
-    from dreamer_tf.agents.v1.method import DreamerMethod
 
-    trained.export(saved, config, DreamerMethod, spaces, directory)
+    trained.export(saved, config, versions.build, spaces, directory)
 
 
-def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, DreamerConfig]:
+def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:
     """A checkpoint brings its own settings. The original's has none, so those of the folder do."""
     saved = Saved.find(_logdir(chosen), checkpoint, Console().warn)
     if not saved.settings:
         return saved, training_config(chosen)
-    return saved, DreamerConfig.from_values({**saved.settings, **chosen})
+    return saved, _config(saved.settings, chosen)
 
 
-def _devices(chosen: Mapping[str, Any], config: DreamerConfig) -> str:
+def _config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopConfig:
+    before, now = versions.named_in(saved), versions.named_in({**saved, **chosen})
+    if saved and before != now:
+        raise UsageError(
+            f"--agent {now} contradicts the run, which was made with --agent {before}. "
+            "Give that value, or use another run."
+        )
+    return versions.config_from({**saved, **chosen})
+
+
+def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:
     """Those that trained it may be of another machine."""
     return config.devices if "devices" in chosen else "all"
 
 
 def _logdir(chosen: Mapping[str, Any]) -> Path:
-    return DreamerConfig.from_values({"logdir": chosen.get("logdir", ".")}).logdir
+    return versions.config_from({"logdir": chosen.get("logdir", ".")}).logdir

@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import pydantic
 
 from dreamer_tf import operations
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents import versions
+from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.deploy.folder import DESCRIPTION
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
@@ -62,7 +63,7 @@ def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:
         raise UsageError("--cpus, --gpus and --temp_dir are for a local Ray, not for --cluster.")
     if options.cluster and not ray_tune.is_installed():
         raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
-    shared, console = DreamerConfig.from_values(chosen), Console()
+    shared, console = versions.config_from(chosen), Console()
     root = shared.logdir.absolute()
     trials = _trials({**chosen, "logdir": root}, shared, options)
     jobs = {name: trial for name, trial in trials.items() if not trial.is_finished}
@@ -82,7 +83,7 @@ def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    config: DreamerConfig
+    config: LoopConfig
 
     @property
     def is_finished(self) -> bool:
@@ -105,7 +106,7 @@ class _Trial:
 
 
 def _trials(
-    chosen: Mapping[str, Any], shared: DreamerConfig, options: SweepConfig
+    chosen: Mapping[str, Any], shared: LoopConfig, options: SweepConfig
 ) -> dict[str, _Trial]:
     """Seed by seed, so that a table has all its tasks early. Each is checked before any starts."""
     for one in ("task", "seed"):
@@ -130,7 +131,7 @@ def _trials(
     return trials
 
 
-def _require_same_method(config: DreamerConfig, path: Path, saved: Mapping[str, Any]) -> None:
+def _require_same_method(config: LoopConfig, path: Path, saved: Mapping[str, Any]) -> None:
     """A lone run may change its settings on the way. In a table, that would mix two methods."""
     given = config.stored()
     for key in saved.keys() & given.keys() - {"seed", *config.INCIDENTAL_SETTINGS}:

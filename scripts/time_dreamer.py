@@ -91,7 +91,7 @@ def compare(flags: list[str], whole: bool, rounds: int, compiled: bool) -> None:
     """A turn is one round of collecting and learning if `whole`, and otherwise one update."""
     flags = [*flags, *PLAIN, "--prefill=1000", f"--pretrain={1 if whole else rounds + 2}"]
     config = cli.read_config(flags)
-    assert config
+    assert isinstance(config, DreamerConfig)
     programs = {"ours": flags, "sheeprl": sheeprl_arguments(config, compiled)}
     turns: dict[str, Turn] = {}
     with contextlib.ExitStack() as stack:

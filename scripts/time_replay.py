@@ -75,8 +75,8 @@ def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
     learner = Learner(method.agent, 0)
 
     def one_round(store: EpisodeStore) -> float:
-        batches = feed.batches(method.replay(store), store, learner, 0, UPDATES)
-        return seconds(lambda: [learner.update(batch) for batch in batches])
+        replay = method.replay(store)
+        return seconds(lambda: feed.run_updates(replay, store, learner, 0, UPDATES, learner.update))
 
     rounds = [[one_round(store) for store in stores] for _ in range(ROUNDS + 1)][1:]
     ratios = [capped / free for capped, free in rounds]
@@ -105,7 +105,7 @@ def long_run() -> None:
 
 def main() -> None:
     config = cli.read_config(["--configs=cpu"])
-    assert config
+    assert isinstance(config, DreamerConfig)
     print(hardware_line(), f"A cap of {CAP / 1e6:.0f} MB, at the cpu preset's sizes.", flush=True)
     episode = walker_episode(config)
     size = sum(array.nbytes for array in episode.values())

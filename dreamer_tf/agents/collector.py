@@ -9,7 +9,7 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.agents.episode_files import Episode, field
 from dreamer_tf.envs.pool import EnvironmentPool, Observation
-from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.envs.sensors import Sensor, Sides
 
 # Observations `[N, ...]` by field, `is_first` `[N]` and a noise key, to actions `[N, A]`.
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray]
@@ -43,11 +43,15 @@ class Collector:
         episodes: No more than these are started, so that short ones are not favoured. At least one
             for each environment.
         watch: Gets the index and the raw observation of an environment after each of its moves.
+
+    Attributes:
+        moved: By environment, the rows of each episode that the last `step` advanced or ended.
     """
 
     def __init__(
         self,
         pool: EnvironmentPool,
+        image_sides: Sides,
         act: Act,
         seed: int,
         episodes: float = np.inf,
@@ -55,7 +59,10 @@ class Collector:
     ) -> None:
         self._pool, self._act, self._seed, self._wanted = pool, act, seed, episodes
         self._watch = watch
-        self._sensors = {key: Sensor.of(key, s) for key, s in pool.observation_spaces.items()}
+        self._sensors = {
+            key: Sensor.of(key, s, image_sides) for key, s in pool.observation_spaces.items()
+        }
+        self.moved: dict[int, list[Episode]] = {}
         self._open: dict[int, _Open] = {}
         self._observations: dict[int, Observation] = {}
 
@@ -79,6 +86,7 @@ class Collector:
             counters: Decide this step's random numbers; they must differ from step to step.
         """
         pool, indices = self._pool, range(self._pool.size)
+        self.moved = {}
         idle = [index for index in indices if index not in self._open]
         starting = idle[: int(min(pool.size, self._wanted - len(self._open)))]
         episode_seeds = {
@@ -106,6 +114,7 @@ class Collector:
             self._record(
                 index, outcome.observation, actions[index], outcome.reward, outcome.discount
             )
+            self.moved[index] = self._open[index].rows
             self._open[index].info |= _scalars(outcome.info)
             if outcome.is_last:
                 rows, info = vars(self._open.pop(index)).values()

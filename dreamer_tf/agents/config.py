@@ -1,11 +1,13 @@
 """Settings of the loop that all world-model agents share."""
 
+from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
 from dreamer_tf.envs.config import TaskConfig
+from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
@@ -15,7 +17,7 @@ from dreamer_tf.settings.schema import Count, Positive, Precision, Settings, Siz
 class LoopConfig(TaskConfig, GuardConfig):
     """An agent's settings extend these."""
 
-    AGENT: ClassVar[str]
+    LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
     # A run folder's episodes and weights only make sense under the values that made them.
     EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
@@ -26,6 +28,7 @@ class LoopConfig(TaskConfig, GuardConfig):
         *GuardConfig.model_fields,
     )  # fmt: skip
 
+    agent: str
     logdir: UserPath = Path()
     """The run folder. If it holds a run, that run is resumed."""
     init_from: UserPath | None = None
@@ -86,6 +89,14 @@ class LoopConfig(TaskConfig, GuardConfig):
     def for_discrete_actions(self) -> Self:
         """These settings, fitted to an environment that takes one-hot actions."""
         return self
+
+    def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
+        """The size at which images of these sizes are seen, and a notice if that may surprise."""
+        return DEFAULT_SIDES, None
+
+    def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
+        """How many rows replay holds in so many bytes, and whether they are the newest."""
+        return memory // row_bytes, self.replay_when_full == "newest"
 
     def least_memory(self, spaces: Spaces) -> int:
         """A lower bound on the bytes that one update needs."""

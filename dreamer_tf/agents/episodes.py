@@ -23,13 +23,14 @@ class EpisodeStore:
     multiples of the golden ratio, so that every arc holds old and new episodes in proportion.
 
     Args:
-        observation_keys: The fields that `sample` returns. The files hold all.
+        observation_keys: The fields to load. The files hold all.
         capacity: Rows to keep in memory. One episode always is, however long.
         newest: Whether to draw only from the newest that fit, instead.
 
     Attributes:
         count: Episodes so far.
         transitions: Actions in them.
+        keys: The fields that `sample` returns.
     """
 
     def __init__(
@@ -40,32 +41,47 @@ class EpisodeStore:
         seed: int,
         newest: bool = False,
     ) -> None:
-        self.files, self._capacity, self._newest = files, capacity, newest
-        self._keys = (*observation_keys, *TRANSITION_KEYS)
+        self.files, self.capacity, self._newest = files, capacity, newest
+        self.keys = (*observation_keys, *TRANSITION_KEYS)
         self._usable = list(files.entries)
         self._rows = sum(entry.rows for entry in self._usable)
         self.count, self.transitions = len(self._usable), self._rows - len(self._usable)
+        self._longest = max((entry.rows for entry in self._usable), default=0)
         self._loaded: dict[int, Episode] = {}  # By place in `_usable`.
         self._turn = seeds.generator(seed, "rotation").uniform()
         self._ring: _Ring | None = None
 
-    def add(self, episode: Episode) -> None:
+    @property
+    def reach(self) -> int:
+        """Rows that are drawn from, now or in their turn."""
+        return int(min(self._rows, self.capacity)) if self._newest else self._rows
+
+    def add(self, episode: Episode) -> str:
+        """Returns its file's name."""
         entry = self.files.add(episode)
         self._usable.append(entry)
         self.count, self.transitions = self.count + 1, self.transitions + entry.rows - 1
         self._rows, self._ring = self._rows + entry.rows, None
-        if self._rows <= self._capacity:
-            self._loaded[len(self._usable) - 1] = {key: episode[key] for key in self._keys}
+        self._longest = max(self._longest, entry.rows)
+        if self._rows <= self.capacity:
+            self._loaded[len(self._usable) - 1] = {key: episode[key] for key in self.keys}
+        return entry.name
 
     def sample(self, rng: np.random.Generator) -> Episode:
         """Uniformly from those that may be in memory now."""
+        return self.draw(rng)[1]
+
+    def draw(self, rng: np.random.Generator, by_length: bool = False) -> tuple[str, Episode]:
+        """`sample` with its file's name; if `by_length`, in proportion to the episodes' rows."""
         while self._usable:
             choices = self._choices()
             place = int(choices[rng.integers(len(choices))])
-            episode = self._loaded.get(place) or self.files.read(self._usable[place], self._keys)
+            if by_length and rng.integers(self._longest) >= self._usable[place].rows:
+                continue
+            episode = self._loaded.get(place) or self.files.read(self._usable[place], self.keys)
             if episode:
                 self._loaded[place] = episode
-                return episode
+                return self._usable[place].name, episode
             self._rows, self._ring = self._rows - self._usable.pop(place).rows, None
             self._loaded = {i - (i > place): kept for i, kept in self._loaded.items()}
         raise RunError(
@@ -74,7 +90,7 @@ class EpisodeStore:
 
     def rotate(self, sampled_rows: int) -> None:
         """Call it after each batch."""
-        if self._rows > self._capacity and not self._newest:
+        if self._rows > self.capacity and not self._newest:
             self._turn = (self._turn + sampled_rows / _DRAWS_PER_LOAD / self._rows) % 1
             for place in self._ring.move_to(self._turn).tolist() if self._ring else ():
                 self._loaded.pop(place, None)
@@ -86,13 +102,13 @@ class EpisodeStore:
         self._turn, self._ring = state["turn"], None
 
     def _choices(self) -> range | np.ndarray:
-        if self._rows <= self._capacity:
+        if self._rows <= self.capacity:
             return range(len(self._usable))
         if not self._ring:
             rows = np.array([entry.rows for entry in self._usable])
             places = np.arange(len(rows))
             order = places[::-1] if self._newest else np.argsort(places * _GOLDEN_RATIO % 1)
-            fitting = _fitting(rows[order], self._capacity)
+            fitting = _fitting(rows[order], self.capacity)
             count, turn = (fitting[0], 0) if self._newest else (fitting.min(), self._turn)
             self._ring = _Ring(order, max(1, count), turn)
             for place in self._loaded.keys() - self._ring.arc.tolist():

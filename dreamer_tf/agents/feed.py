@@ -1,7 +1,8 @@
 """Draws the next batch, and sends it to the devices, while the present one is learnt from."""
 
 import concurrent.futures
-from collections.abc import Generator
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.episodes import EpisodeStore
@@ -9,22 +10,29 @@ from dreamer_tf.agents.method import Batch, Replay
 from dreamer_tf.guard.learner import Learner
 
 
-def batches(
-    replay: Replay, store: EpisodeStore, learner: Learner, seed: int, count: int
-) -> Generator[Batch, None, None]:
-    """For the learner's next `count` updates, during which no episode may be added.
+def run_updates(
+    replay: Replay,
+    store: EpisodeStore,
+    learner: Learner,
+    seed: int,
+    count: int,
+    update: Callable[[Batch], Mapping[str, Any]],
+) -> Batch:
+    """Calls `update` for the learner's next `count` batches, and returns the last.
 
-    They are those that drawing one at a time would give, so a checkpoint between two is exact.
+    Replay gets each update's results once the next batch is drawn, however the threads are timed.
     """
 
-    def draw(update: int) -> Batch:
-        return learner.upload(replay.sample(seeds.generator(seed, "replay", update)))
+    def draw(number: int) -> Batch:
+        return learner.upload(replay.sample(seeds.generator(seed, "replay", number)))
 
-    first, coming = learner.updates, None
+    first = learner.updates
+    batch = draw(first)
     with concurrent.futures.ThreadPoolExecutor(1, "replay") as thread:
-        for update in range(first, first + count):
-            batch = coming.result() if coming else draw(update)
+        for following in range(first + 1, first + count + 1):
             store.rotate(batch["reward"].size)
-            if update + 1 < first + count:
-                coming = thread.submit(draw, update + 1)
-            yield batch
+            coming = thread.submit(draw, following) if following < first + count else None
+            results = update(batch)
+            batch = coming.result() if coming else batch
+            replay.refresh(results)
+    return batch

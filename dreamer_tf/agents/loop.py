@@ -1,6 +1,5 @@
 """The loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
 
-import contextlib
 import dataclasses
 import itertools
 import statistics
@@ -16,7 +15,7 @@ from dreamer_tf.agents.collector import Collector, Finished
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.journal import Journal
-from dreamer_tf.agents.method import Batch, Method
+from dreamer_tf.agents.method import Batch, Method, Moves
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
@@ -146,18 +145,19 @@ class Loop:
         )
         collector = Collector(
             pool,
+            self.spaces.image_sides,
             lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
             seeds.integer(config.seed, "prefill"),
         )
         self.step = self._stored_steps
         self.console.start_progress(self.step, config.prefill)
-        while self._stored_steps < config.prefill or not self.store.count:
-            self._collect_step(collector, "prefill")
+        while self._stored_steps < max(config.prefill, config.LEAST_PREFILL):
+            self._collect_step(collector, None)
 
     def _alternate(self) -> None:
         config = self.config
         policy = self._runner(self.method.training_policy, self.training_envs, "training policy")
-        collector = Collector(self.training_envs, policy, config.seed)
+        collector = Collector(self.training_envs, self.spaces.image_sides, policy, config.seed)
         while self._stored_steps < config.steps:
             if self._evaluations.is_due(self._stored_steps):
                 self._evaluate()
@@ -167,18 +167,21 @@ class Loop:
             ):
                 self._learn()
                 self._means.add(self.method.explore(self.step))
-                self._collect_step(collector, "collecting")
+                self._collect_step(collector, policy)
                 self._save_if_due()
         if self._evaluated != [self._stored_steps, self.learner.updates]:
             self._evaluate()
 
-    def _collect_step(self, collector: Collector, activity: str) -> None:
+    def _collect_step(self, collector: Collector, policy: PolicyRunner | None) -> None:
+        """Without a `policy`, it is a step of the prefill."""
         self.check_stop()
+        stored = {}
         for result in self._act(collector):
-            self.store.add(result.episode)
+            stored[result.source] = self.store.add(result.episode)
             self._report("train", result)
+        self._replay.follow(Moves(collector.moved, stored, policy.state if policy else None))
         self.step = self._stored_steps + collector.open_transitions * self.config.action_repeat
-        self.console.progress(self.step, activity)
+        self.console.progress(self.step, "collecting" if policy else "prefill")
 
     def _act(self, collector: Collector, *counters: int) -> list[Finished]:
         # A lost episode takes the step back. Its successor must not get the same random numbers.
@@ -211,7 +214,11 @@ class Loop:
     def _evaluation_episodes(self, pool: EnvironmentPool) -> list[Finished]:
         config = self.config
         collector = Collector(
-            pool, self._evaluation_policy, config.seed, config.evaluation_episodes
+            pool,
+            self.spaces.image_sides,
+            self._evaluation_policy,
+            config.seed,
+            config.evaluation_episodes,
         )
         results: list[Finished] = []
         for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
@@ -227,27 +234,30 @@ class Loop:
         schedule.advance(self.step)
         if not schedule.owed:
             return
-        self.console.say(f"Training for {schedule.owed} steps.")
-        batches = feed.batches(self._replay, self.store, self.learner, config.seed, schedule.owed)
-        with contextlib.closing(batches):
-            while schedule.owed:
-                self.check_stop()
-                self.console.progress(self.step, f"{schedule.owed} updates to go")
-                self._update(batch := next(batches))
-                self._save_if_due()
+        self.check_stop()
+        if schedule.has_rounds:
+            self.console.say(f"Training for {schedule.owed} steps.")
+        batch = feed.run_updates(
+            self._replay, self.store, self.learner, config.seed, schedule.owed, self._update
+        )
         if self._log_lines.take(self.step):
             self._log(batch)
 
-    def _update(self, batch: Batch) -> None:
-        started = time.monotonic()
-        metrics = self.guard.update(batch, self.step, batch["reward"])
-        self.method.schedule.owed -= 1
+    def _update(self, batch: Batch) -> Mapping[str, Any]:
+        schedule, started = self.method.schedule, time.monotonic()
+        self.console.progress(self.step, f"{schedule.owed} updates to go")
+        results = self.guard.update(batch, self.step, batch["reward"])
+        schedule.owed -= 1
         if self.config.log_scalars:
-            self._means.add(metrics)
+            self._means.add({name: x for name, x in results.items() if not np.ndim(x)})
         self._updates_here += 1
         # The first includes compilation, and a refused one its diagnosis.
-        if self._updates_here == 2 and metrics and not self.on_gpu:
+        if self._updates_here == 2 and results and not self.on_gpu:
             self._warn_if_slow(time.monotonic() - started)
+        self._save_if_due()
+        if schedule.owed:
+            self.check_stop()
+        return results
 
     def _log(self, batch: Batch | None) -> None:
         config = self.config

@@ -1,12 +1,13 @@
 """What the loop needs from a world-model agent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.acting import Policy
@@ -17,9 +18,29 @@ Batch = dict[str, np.ndarray]
 Config = TypeVar("Config", bound=LoopConfig)
 
 
+class Moves(NamedTuple):
+    """One step of the training environments, by their indices.
+
+    Attributes:
+        episodes: The rows so far of each that has moved: one list for as long as an episode lasts.
+        stored: The file names of those that have ended.
+        state: The policy's, `[envs, S]`, after it has acted; None for random actions.
+    """
+
+    episodes: Mapping[int, Sequence[Episode]]
+    stored: Mapping[int, str]
+    state: Any
+
+
 class Replay(Protocol):
     def sample(self, rng: np.random.Generator) -> Batch:
-        """Sequences `[B, T, ...]`, with `is_first`, `is_last`, `is_terminal` and `valid`."""
+        """Sequences `[B, T, ...]`."""
+
+    def follow(self, moves: Moves) -> None:
+        """Sees episodes grow, before the store has them."""
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        """Gets what the update made of each batch, in their order; nothing if it was refused."""
 
 
 class Schedule(Stateful, Protocol):
@@ -27,8 +48,10 @@ class Schedule(Stateful, Protocol):
 
     Attributes:
         owed: Updates that are due. The loop counts it down.
+        has_rounds: Whether they come seldom enough to be announced.
     """
 
+    has_rounds: bool
     owed: int
 
     def advance(self, step: int) -> None:

@@ -36,5 +36,15 @@ def start(
     return pool
 
 
-def spaces_of(pool: EnvironmentPool, task: Task) -> Spaces:
-    return Spaces.of(pool.observation_spaces, pool.actions, task.observation)
+def spaces_of(
+    pool: EnvironmentPool, task: Task, config: LoopConfig, say: Callable[[str], None] | None = None
+) -> Spaces:
+    """`say` gets the notice on resized images, if there is one."""
+    given = pool.observation_spaces, pool.actions, task.observation
+    spaces = Spaces.of(*given)
+    if not spaces.images:
+        return spaces
+    sides, notice = config.image_sides({sensor.raw_sides for sensor in spaces.images.values()})
+    if say and notice:
+        say(notice)
+    return Spaces.of(*given, sides)

@@ -40,7 +40,7 @@ def evaluate(
         size = min(config.envs, options.episodes)
         pool = pools.start(task.for_evaluation(), "evaluation", size, config, console)
         stack.callback(pool.close)
-        spaces = pools.spaces_of(pool, task)
+        spaces = pools.spaces_of(pool, task, config)
         step, method = _restored(saved, config, build, spaces)
         console.say(f"Evaluating the {options.policy} policy of step {step} on {config.task}.")
         policies: dict[str, Policy] = {
@@ -50,7 +50,9 @@ def evaluate(
         }
         act = PolicyRunner(policies[options.policy], size, "evaluation policy")
         film = _Film(pool, spaces, rolling=options.video is not None)
-        collector = Collector(pool, act, config.seed, options.episodes, film.add)
+        collector = Collector(
+            pool, spaces.image_sides, act, config.seed, options.episodes, film.add
+        )
         finished: list[Finished] = []
         for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
             for result in collector.step(t):
@@ -84,7 +86,7 @@ def export(
     ]
     details = {
         "action_repeat": config.action_repeat,
-        "agent": config.AGENT,
+        "agent": config.agent,
         "step": step,
         "settings": config.stored(),
     }

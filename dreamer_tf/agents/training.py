@@ -59,12 +59,14 @@ def train(
             console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
         training_envs = pools.start(task, "training", config.envs, config, console, check_stop)
         stack.callback(training_envs.close)
-        spaces, evaluation_envs = pools.spaces_of(training_envs, task), None
+        spaces, evaluation_envs = pools.spaces_of(training_envs, task, config, console.say), None
         if size := min(config.envs, config.evaluation_episodes):
             other = task.for_evaluation()
             evaluation_envs = pools.start(other, "evaluation", size, config, console, check_stop)
             stack.callback(evaluation_envs.close)
-            spaces.require_like(pools.spaces_of(evaluation_envs, other), "in evaluation it has")
+            spaces.require_like(
+                pools.spaces_of(evaluation_envs, other, config), "in evaluation it has"
+            )
         if is_users(config.task):
             seen = ", ".join(f"{key} as {sensor}" for key, sensor in spaces.sensors.items())
             console.say(f"Observing {seen}.")
@@ -82,7 +84,9 @@ def train(
             require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, what)
         files = EpisodeFiles(folder.episodes, folder.episode_index, console.warn)
         stack.callback(files.close)
-        recorded = Spaces.of(training_envs.observation_spaces, spaces.actions).sensors
+        recorded = Spaces.of(
+            training_envs.observation_spaces, spaces.actions, None, spaces.image_sides
+        ).sensors
         files.require(
             {field(k): s.prepared_shape for k, s in recorded.items()}, spaces.actions.size
         )
@@ -96,7 +100,7 @@ def train(
                 xla=device.gpu,
                 replicas=replicas,
             )
-            recipe = {"agent": config.AGENT, "settings": config.stored(), "spaces": spaces.stored()}
+            recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spaces.stored()}
             setting = Setting(
                 folder.incidents, folder.snapshots, recipe, _diagnose_command(), console.warn
             )
@@ -117,7 +121,7 @@ def train(
                 on_gpu=device.gpu,
             )
             _resume(loop, folder)
-            folder.save_settings(config.AGENT, config.stored())
+            folder.save_settings(config.agent, config.stored())
             image = next(map(field, spaces.images), None)
             journal = Journal(folder, console, config.action_repeat, image)
             with contextlib.closing(journal):
@@ -149,8 +153,8 @@ def _replay_bytes(
 
 def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, memory: float) -> EpisodeStore:
     row = sum(s.prepared_bytes for s in spaces.sensors.values()) + 4 * (spaces.actions.size + 2)
-    fields, newest = list(map(field, spaces.sensors)), config.replay_when_full == "newest"
-    return EpisodeStore(files, fields, memory // row, config.seed, newest)
+    rows, newest = config.replay_rows(memory, row)
+    return EpisodeStore(files, list(map(field, spaces.sensors)), rows, config.seed, newest)
 
 
 def _diagnose_command() -> str:

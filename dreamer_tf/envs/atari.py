@@ -31,12 +31,22 @@ def load(game: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    settings = {"frameskip": 1, "repeat_action_probability": 0.25, "full_action_space": False}
-    return _OneLife(ale_py.AtariEnv(game, **{**settings, **options}))
+    settings = {
+        "frameskip": 1,
+        "repeat_action_probability": 0.25,
+        "full_action_space": False,
+        **options,
+    }
+    one_life = bool(settings.pop("one_life", True))
+    return _Rules(ale_py.AtariEnv(game, **settings), one_life)
 
 
-class _OneLife(gym.Wrapper[Any, Any, Any, Any]):
-    """Starts after some no-ops, ends with the first life, and joins frames, as sprites flicker."""
+class _Rules(gym.Wrapper[Any, Any, Any, Any]):
+    """Starts after some no-ops, may end with a life, and joins frames, as sprites flicker."""
+
+    def __init__(self, env: gym.Env[Any, Any], one_life: bool) -> None:
+        super().__init__(env)
+        self._one_life = one_life
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._frame, info = self.env.reset(**options)
@@ -52,4 +62,5 @@ class _OneLife(gym.Wrapper[Any, Any, Any, Any]):
         self._frame, reward, terminated, truncated, info = self.env.step(action)
         self._lives = info["lives"]
         observation = np.maximum(before, self._frame) if before.ndim > 1 else self._frame
-        return observation, float(reward), terminated or self._lives < lives, truncated, {}
+        terminated |= self._one_life and self._lives < lives
+        return observation, float(reward), terminated, truncated, {}

@@ -11,7 +11,10 @@ from PIL import Image
 
 from dreamer_tf.errors import UsageError
 
+Sides = tuple[int, int]
+
 IMAGE_SIDE = 64
+DEFAULT_SIDES = (IMAGE_SIDE, IMAGE_SIDE)
 _WEIGHT_LEVELS = 2**10
 
 
@@ -23,6 +26,7 @@ class Sensor:
         height_axis: Of an image. Its width comes next, and all other axes count as channels.
         white: The value of an image's brightest pixel.
         counts: Of categories: how many there are for each entry, and `starts` the first.
+        sides: The height and width to which an image is resized.
     """
 
     kind: Literal["image", "numbers", "categories"]
@@ -32,9 +36,10 @@ class Sensor:
     white: int = 255
     counts: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
+    sides: Sides = DEFAULT_SIDES
 
     @classmethod
-    def of(cls, key: str, space: gym.Space[Any]) -> Self:
+    def of(cls, key: str, space: gym.Space[Any], sides: Sides = DEFAULT_SIDES) -> Self:
         if not is_supported(space):
             raise UsageError(
                 f"The observation {key} is a {type(space).__name__}, but only Box, Discrete, "
@@ -48,19 +53,19 @@ class Sensor:
             return cls("categories", shape, dtype, counts=counts, starts=starts)
         if (axis := height_axis(space)) is not None:
             assert isinstance(space, gym.spaces.Box)
-            return cls("image", shape, dtype, axis, max(1, int(space.high.max())))
+            return cls("image", shape, dtype, axis, max(1, int(space.high.max())), sides=sides)
         return cls("numbers", shape, dtype)
 
     @property
     def size(self) -> int:
         """Channels of an image, and otherwise features, with one for each category."""
         if self.kind == "image":
-            return math.prod(self.shape) // math.prod(self._sides)
+            return math.prod(self.shape) // math.prod(self.raw_sides)
         return sum(self.counts) or math.prod(self.shape)
 
     @property
     def prepared_shape(self) -> tuple[int, ...]:
-        return (IMAGE_SIDE, IMAGE_SIDE, self.size) if self.kind == "image" else self.shape
+        return (*self.sides, self.size) if self.kind == "image" else self.shape
 
     @property
     def prepared_bytes(self) -> int:
@@ -71,7 +76,7 @@ class Sensor:
         return f"a {shape} image" if self.kind == "image" else f"{self.size} features"
 
     def prepared(self, raw: Any, xp: Any = np) -> Any:
-        """A batch as episodes store it: images as uint8 `[N, 64, 64, C]`, all else as float32.
+        """A batch as episodes store it: images as uint8 `[N, *sides, C]`, all else as float32.
 
         Args:
             xp: NumPy, or its TensorFlow counterpart. Both give the same bits.
@@ -80,19 +85,21 @@ class Sensor:
             return xp.asarray(raw, dtype=np.float32)
         if (self.shape, self.dtype, self.white) == (self.prepared_shape, "uint8", 255):
             return raw
-        (height, width), axis = self._sides, self.height_axis + 1
+        (height, width), axis = self.raw_sides, self.height_axis + 1
         pixels = xp.floor(xp.asarray(raw, dtype=np.float32) * (255 / self.white) + 0.5)
         others = [i for i in range(1, len(self.shape) + 1) if i not in (axis, axis + 1)]
         pixels = xp.transpose(_within_a_byte(pixels, xp), [0, *others, axis, axis + 1])
-        for before, after in ((width, height), (height, IMAGE_SIDE)):  # Each pass swaps the axes.
-            rows = xp.floor(xp.reshape(pixels, [-1, before]) @ _bilinear(before) + 0.5)
-            pixels = xp.transpose(xp.reshape(rows, [-1, after, IMAGE_SIDE]), [0, 2, 1])
-        pixels = xp.reshape(_within_a_byte(pixels, xp), [-1, self.size, IMAGE_SIDE, IMAGE_SIDE])
+        for before, after, other in ((width, self.sides[1], height), (height, *self.sides)):
+            rows = xp.floor(xp.reshape(pixels, [-1, before]) @ _bilinear(before, after) + 0.5)
+            pixels = xp.transpose(
+                xp.reshape(rows, [-1, other, after]), [0, 2, 1]
+            )  # Swaps the axes.
+        pixels = xp.reshape(_within_a_byte(pixels, xp), [-1, self.size, *self.sides])
         return xp.asarray(xp.transpose(pixels, [0, 2, 3, 1]), dtype=np.uint8)
 
     @property
-    def _sides(self) -> tuple[int, ...]:
-        return self.shape[self.height_axis : self.height_axis + 2]
+    def raw_sides(self) -> Sides:
+        return self.shape[self.height_axis], self.shape[self.height_axis + 1]
 
 
 def is_supported(space: gym.Space[Any]) -> bool:
@@ -127,13 +134,13 @@ def _within_a_byte(pixels: Any, xp: Any) -> Any:
 
 
 @functools.cache
-def _bilinear(length: int) -> np.ndarray:
-    """Pillow's filter as a matrix `[length, 64]`.
+def _bilinear(length: int, wanted: int) -> np.ndarray:
+    """Pillow's filter as a matrix `[length, wanted]`.
 
     Its entries are rounded so that products with bytes sum exactly in float32, in any order. It is
     the running sums that are rounded, which keeps each column's total at 1.
     """
     identity = Image.fromarray(np.eye(length, dtype=np.float32))
-    weights = np.asarray(identity.resize((IMAGE_SIDE, length), Image.Resampling.BILINEAR))
+    weights = np.asarray(identity.resize((wanted, length), Image.Resampling.BILINEAR))
     totals = np.round(weights.cumsum(axis=0) * _WEIGHT_LEVELS) / _WEIGHT_LEVELS
     return np.diff(totals, axis=0, prepend=0).astype(np.float32)

@@ -9,7 +9,7 @@ import pydantic
 
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.config import ObservationKind
-from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sensor, Sides
 from dreamer_tf.errors import UsageError
 
 
@@ -26,9 +26,10 @@ class Spaces:
         observations: Mapping[str, gym.Space[Any]],
         actions: Actions,
         wanted: ObservationKind | None = None,
+        sides: Sides = DEFAULT_SIDES,
     ) -> "Spaces":
         given = cls(
-            {key: Sensor.of(key, observations[key]) for key in sorted(observations)}, actions
+            {key: Sensor.of(key, observations[key], sides) for key in sorted(observations)}, actions
         )
         return cls(given.images, actions) if wanted == "image" else given
 
@@ -44,8 +45,12 @@ class Spaces:
     def images(self) -> dict[str, Sensor]:
         return {key: sensor for key, sensor in self.sensors.items() if sensor.kind == "image"}
 
+    @property
+    def image_sides(self) -> Sides:
+        return next((sensor.sides for sensor in self.images.values()), DEFAULT_SIDES)
+
     def require_like(self, other: "Spaces", theirs: str) -> None:
-        """Refuses what one set of weights cannot serve. Bounds and image sizes may differ."""
+        """Refuses what one set of weights cannot serve. Bounds and raw image sizes may differ."""
         if self._outline() != other._outline():
             raise UsageError(
                 f"The environment has {self._outline()}, but {theirs} {other._outline()}."

@@ -43,7 +43,7 @@ class PolicyRunner:
     ) -> None:
         self.name = name
         self._policy, self._mode = policy, mode
-        self._state = self._initial_state = policy.initial_state(batch_size)
+        self.state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
         self._compiled = program.Compiled(
             self._trace_action, xla=xla and mode != "strict", eager=eager
@@ -60,7 +60,7 @@ class PolicyRunner:
         """
         inputs = {
             "observation": {name: observation[name] for name in self._policy.inputs},
-            "state": self._state,
+            "state": self.state,
             "is_first": is_first,
             "key": key,
         }
@@ -69,7 +69,7 @@ class PolicyRunner:
         except tf.errors.InvalidArgumentError as error:
             raise program.refusal(self, error, inputs) from None
         program.require(self, self._sites, flags.numpy()[None], inputs)
-        self._state = state
+        self.state = state
         return actions.numpy()
 
     def _trace_action(self, *inputs: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -47,7 +47,7 @@ class Incidents:
         return folder
 
 
-def read(folder: Path, agent: str) -> dict[str, Any]:
+def read(folder: Path, *agents: str) -> dict[str, Any]:
     """What `add` was given as `replay`, by a run of `agent`."""
     path = folder / _REPLAY
     if not path.is_file():
@@ -58,7 +58,7 @@ def read(folder: Path, agent: str) -> dict[str, Any]:
         incident = trees.read(path, VERSION)
     except storage.DamagedFile as error:
         raise UsageError(f"{path} is damaged ({error}).") from None
-    if (found := incident["recipe"]["agent"]) != agent:
+    if (found := incident["recipe"]["agent"]) not in agents:
         raise UsageError(f"{folder} is an incident of {found}, which this command cannot replay.")
     return incident
 

@@ -265,7 +265,9 @@ class Guard:
     def _background(self, sizes: Mapping[str, float]) -> dict[str, Any]:
         """The rest of a report."""
         return {
-            "last_metrics": {k: float(v) for k, v in self._metrics.items() if math.isfinite(v)},
+            "last_metrics": {
+                k: float(v) for k, v in self._metrics.items() if not np.ndim(v) and math.isfinite(v)
+            },
             "recipe": self._setting.recipe,
             "sizes": sizes,
             "optimizers": self.health.optimizers,

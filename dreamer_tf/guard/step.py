@@ -52,6 +52,15 @@ class Step:
             return share
         return self._shard.total(tf.stop_gradient(share)) + (share - tf.stop_gradient(share))
 
+    def gather(self, rows: tf.Tensor) -> tf.Tensor:
+        """The whole batch's `rows`, without their gradient. The first axis is as for `Noise`."""
+        shard, rows = self._shard, tf.stop_gradient(rows)
+        if shard.is_whole:
+            return rows
+        each = rows.shape[0] // shard.rows
+        margins = [each * shard.start, each * (shard.batch_size - shard.start - shard.rows)]
+        return shard.total(tf.pad(rows, [margins, *[[0, 0]] * (rows.shape.rank - 1)]))
+
     def minimize(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Stages a step on the sum of the named scalar `terms`, and returns that sum.
 

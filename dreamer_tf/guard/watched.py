@@ -59,6 +59,10 @@ class Watched(keras.Model):
         return super().__call__(*args, **kwargs)
 
 
+def present(*modules: Watched | None) -> list[Watched]:
+    return [module for module in modules if module]
+
+
 def weights_of(modules: Sequence[Watched]) -> dict[str, keras.Variable]:
     """By `<module>/<layer>/<weight>`, the names under which they are stored."""
     return {

@@ -40,6 +40,15 @@ class Normal:
     def median(self) -> tf.Tensor:
         return self.loc
 
+    def sample(self, noise: Noise) -> tf.Tensor:
+        return self.loc + self.scale * noise.normal(tf.shape(self.loc))
+
+    def log_prob(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tfp.distributions.Normal(self.loc, self.scale).log_prob(values), -1)
+
+    def entropy(self, noise: Noise) -> tf.Tensor:
+        return tf.reduce_sum(tfp.distributions.Normal(self.loc, self.scale).entropy(), axis=-1)
+
     def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         """Reparameterised samples `[N, A]`, and their log-probabilities `[N]`."""
         draws = noise.normal(tf.shape(self.loc))
@@ -109,6 +118,9 @@ class OneHot:
         choices = one_hot_argmax(self.logits + gumbel, self._counts)
         # The brackets make the second term exactly 0, or NaN if a logit is.
         return choices + (probs - tf.stop_gradient(probs))
+
+    def log_prob(self, choices: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(choices * _by_part(tf.nn.log_softmax, self.logits, self._counts), 1)
 
     def mode(self, noise: Noise) -> tf.Tensor:
         return one_hot_argmax(self.logits, self._counts)

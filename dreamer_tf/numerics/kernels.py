@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import hardware
@@ -83,6 +84,12 @@ def matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 
 
 @_accumulated_in_float32
+def block_matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """`[N, G, I]` times `[G, I, O]`, group by group, to `[N, G, O]`."""
+    return tf.transpose(tf.matmul(tf.transpose(inputs, [1, 0, 2]), weights), [1, 0, 2])
+
+
+@_accumulated_in_float32
 def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
     """`[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
     return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
@@ -92,6 +99,37 @@ def convolve_padded(images: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Te
     """`[N, H, W, I]` and filters `[K, K, I, O]` to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`."""
     kernel = functools.partial(tf.nn.conv2d, strides=stride, padding="SAME")
     return _accumulated_in_float32(kernel)(images, filters)
+
+
+def convolve_upsampled(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
+    """Repeats each pixel 2×2, then convolves with padding and 5×5 `filters`, at stride 1.
+
+    Each block of four outputs depends on 3×3 original pixels alone. As the channels of a
+    convolution of those, they take 9/25 of the products.
+    """
+    _, height, width, inputs = images.shape
+    outputs = filters.shape[-1]
+    # [phase, original pixel, tap]: whether that tap of that output falls on that pixel.
+    falls = (np.arange(2)[:, None, None] + np.arange(5)) // 2 == np.arange(3)[:, None]
+    folding = np.einsum("aru,bsv->rsabuv", falls, falls).reshape(36, 25)
+    taps = matmul(tf.constant(folding, filters.dtype), tf.reshape(filters, [25, -1]))
+    taps = tf.transpose(tf.reshape(taps, [9, 4, inputs, outputs]), [0, 2, 1, 3])
+    blocks = convolve_padded(images, tf.reshape(taps, [3, 3, inputs, 4 * outputs]), 1)
+    rows = tf.transpose(tf.reshape(blocks, [-1, width, 2, 2 * outputs]), [0, 2, 1, 3])
+    return tf.reshape(rows, [-1, 2 * height, 2 * width, outputs])
+
+
+def max_pool(images: tf.Tensor) -> tf.Tensor:
+    """Over 2×2 pixels."""
+    wide = images if _is_native(images.dtype) else tf.cast(images, tf.float32)
+    return tf.cast(tf.nn.max_pool2d(wide, 2, 2, "VALID"), images.dtype)
+
+
+def norm_silu(inputs: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    """RMSNorm over the last axis, with ε = 1e-4 and in float32, then SiLU."""
+    wide = tf.cast(inputs, tf.float32)
+    normed = wide * tf.math.rsqrt(tf.reduce_mean(tf.square(wide), -1, keepdims=True) + 1e-4) * scale
+    return tf.cast(normed * tf.sigmoid(normed), inputs.dtype)
 
 
 @_accumulated_in_float32

@@ -1,7 +1,7 @@
 """Keras layers, with Keras' weights and initialisers, that compute through `kernels`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from dreamer_tf.numerics import kernels
 
-ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+Network = Callable[[tf.Tensor], tf.Tensor]
+
+ACTIVATIONS: dict[str, Network] = {
     "elu": kernels.elu,
     "linear": keras.activations.linear,
     "tanh": tf.tanh,
@@ -24,6 +26,31 @@ def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
     """A layer's name, and Keras' default kernel initialiser with a seed of its own."""
     initializer = keras.initializers.GlorotUniform(seed=int(rng.integers(2**31)))
     return {"name": name, "kernel_initializer": initializer}
+
+
+def chained(layers: Sequence[Network]) -> Network:
+    return lambda inputs: functools.reduce(lambda hidden, layer: layer(hidden), layers, inputs)
+
+
+def on_rows(
+    layers: Sequence[Network],
+    inputs: tf.Tensor,
+    row_shape: tuple[int, ...],
+    output_shape: tuple[int, ...],
+) -> tf.Tensor:
+    """Applies `layers` to each row of `inputs`, whatever its leading axes."""
+    outputs = chained(layers)(tf.reshape(inputs, [-1, *row_shape]))
+    return tf.reshape(outputs, [-1, *inputs.shape[1 : -len(row_shape)], *output_shape])
+
+
+def as_rows(sequences: tf.Tensor) -> tf.Tensor:
+    """`[B, T, ...]` to `[B * T, ...]`."""
+    return tf.reshape(sequences, [-1, *sequences.shape[2:]])
+
+
+def swap_batch_and_time(sequences: tf.Tensor) -> tf.Tensor:
+    """Between `[B, T, ...]` and `[T, B, ...]`."""
+    return tf.transpose(sequences, [1, 0, *range(2, sequences.shape.rank)])
 
 
 class Dense(keras.layers.Dense):

@@ -47,7 +47,7 @@ def _select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.T
 
 
 class Optimizer:
-    """Adam with loss scaling, a global-norm clip and decoupled weight decay.
+    """A `rule` with loss scaling, a global-norm clip and decoupled weight decay.
 
     It works on all its weights as one flat vector, so its cost in operations does not grow with
     their number.
@@ -68,13 +68,14 @@ class Optimizer:
         weights: Mapping[str, keras.Variable],
         learning_rate: float,
         *,
+        rule: rules.Rule = rules.adam,
         clip: float = 0.0,
         decay: float = 0.0,
         decay_pattern: str = ".*",
         bounds: tuple[float, float] | None = None,
         float16: bool = False,
     ) -> None:
-        self.name = name
+        self.name, self._rule = name, rule
         self.weights = dict(weights)
         self.loss_scale = LossScale(dynamic=float16)
         self._learning_rate, self._clip, self._bounds = learning_rate, clip, bounds
@@ -106,7 +107,7 @@ class Optimizer:
         clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
         finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
         count, old_moments = self._count.read_value(), [m.read_value() for m in self.moments]
-        step, moments = rules.adam(clipped, old_moments, count + 1, self._learning_rate)
+        step, moments = self._rule(clipped, old_moments, count + 1, self._learning_rate, variables)
         before = decayed = _flatten(variables)
         if self.decays:
             decayed = _flatten(

@@ -1,11 +1,20 @@
 """Optimiser rules, as pure functions of flat float32 vectors."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _SHRINK = 2.0**-70
+_STRETCH = 2.0**40  # Of gradients before LaProp squares them, which would flush small ones to 0.
+
+# The gradient, the moments, the update's number, the rate and the weights, to a step and moments.
+Rule = Callable[
+    [tf.Tensor, list[tf.Tensor], tf.Tensor, float, Sequence[tf.Tensor]],
+    tuple[tf.Tensor, list[tf.Tensor]],
+]
 
 
 def all_finite(values: tf.Tensor) -> tf.Tensor:
@@ -30,15 +39,58 @@ def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tenso
 
 
 def adam(
-    gradient: tf.Tensor, moments: list[tf.Tensor], count: tf.Tensor, learning_rate: float
+    gradient: tf.Tensor,
+    moments: list[tf.Tensor],
+    count: tf.Tensor,
+    learning_rate: float,
+    weights: Sequence[tf.Tensor] = (),
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Keras' Adam at update `count` (1, 2, …): what to subtract, and the new moments."""
     mean, square = moments
     mean += (gradient - mean) * (1 - _BETA_1)
     square += (tf.square(gradient) - square) * (1 - _BETA_2)
-    # 1 - β^count, without the cancellation.
-    mean_weight, square_weight = (
-        -tf.math.expm1(tf.cast(count, tf.float32) * math.log(beta)) for beta in (_BETA_1, _BETA_2)
-    )
+    mean_weight, square_weight = _total_weights(count)
     rate = learning_rate * tf.sqrt(square_weight) / mean_weight
     return rate * mean / (tf.sqrt(square) + _EPSILON), [mean, square]
+
+
+@dataclasses.dataclass(frozen=True)
+class LaProp:
+    """Adaptive clipping, then normalisation before momentum. The second moment is kept × 2⁸⁰.
+
+    Attributes:
+        clip: The largest norm of each weight's gradient, as a share of the weight's own.
+        warmup: Updates over which the rate rises from 0.
+    """
+
+    clip: float
+    warmup: int
+
+    def __call__(
+        self,
+        gradient: tf.Tensor,
+        moments: list[tf.Tensor],
+        count: tf.Tensor,
+        learning_rate: float,
+        weights: Sequence[tf.Tensor],
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        parts = tf.split(gradient, [math.prod(weight.shape) for weight in weights])
+        slopes, sizes = (
+            tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x) for x in tensors]))
+            for tensors in (parts, weights)
+        )
+        factors = _STRETCH / tf.maximum(slopes / (self.clip * tf.maximum(sizes, 1e-3)), 1)
+        pairs = zip(parts, tf.unstack(factors), strict=True)
+        stretched = tf.concat([part * factor for part, factor in pairs], axis=0)
+
+        (mean, square), (mean_weight, square_weight) = moments, _total_weights(count)
+        square += (tf.square(stretched) - square) * (1 - _BETA_2)
+        direction = stretched / (tf.sqrt(square / square_weight) + 1e-20 * _STRETCH)
+        mean += (direction - mean) * (1 - _BETA_1)
+        warmth = tf.minimum(tf.cast(count - 1, tf.float32) / self.warmup, 1) if self.warmup else 1
+        return mean * (learning_rate * warmth / mean_weight), [mean, square]
+
+
+def _total_weights(count: tf.Tensor) -> list[tf.Tensor]:
+    """1 - β^count for both moments, without the cancellation."""
+    return [-tf.math.expm1(tf.cast(count, tf.float32) * math.log(b)) for b in (_BETA_1, _BETA_2)]

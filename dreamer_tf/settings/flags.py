@@ -30,6 +30,8 @@ class CommandLine:
         self._flags = flags.FlagValues()
         own: dict[str, Any] = {"flag_values": self._flags}
         for name, field in (item for kind in settings for item in kind.model_fields.items()):
+            if name in self._flags:
+                continue
             text = field.description or ""
             if field.annotation is bool:
                 flags.DEFINE_boolean(name, field.default, text, **own)

@@ -20,19 +20,29 @@ def names(agent: str) -> list[str]:
     return sorted(path.stem for path in (_ROOT / agent).glob("*.yaml"))
 
 
+def own_files(presets: Sequence[str]) -> list[str]:
+    return [preset for preset in _listed(presets) if preset.lower().endswith((".yaml", ".yml"))]
+
+
 def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
     """Merges presets: names or paths of YAML files, separated by commas. Later ones win."""
     values: dict[str, Any] = {}
     known = names(agent)
-    for preset in filter(None, map(str.strip, ",".join(presets).split(","))):
-        if preset.lower().endswith((".yaml", ".yml")):
+    for preset in _listed(presets):
+        if own_files([preset]):
             values |= _read(Path(os.path.expanduser(preset)))
         elif preset in known:
             values |= _read(_ROOT / agent / f"{preset}.yaml")
+        elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
+            raise UsageError(f"The preset {preset} is for --agent {owners[0]}, not {agent}.")
         else:
             hint = suggestion(preset, known) or f" There are: {', '.join(known)}."
             raise UsageError(f"Unknown preset {preset}.{hint}")
     return values
+
+
+def _listed(presets: Sequence[str]) -> list[str]:
+    return list(filter(None, map(str.strip, ",".join(presets).split(","))))
 
 
 def _read(path: Path) -> dict[str, Any]:

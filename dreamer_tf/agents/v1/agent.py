@@ -16,8 +16,9 @@ from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.guard.watched import Watched, present, weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.layers import as_rows
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 
@@ -40,9 +41,9 @@ class Dreamer:
         if senses.features:
             self.state_encoder = Head("state_encoder", 2, config, rng, (config.num_units,))
             self.state_decoder = Head("state_decoder", 2, config, rng, (senses.features,))
-        predictors = _present(self.decoder, self.state_decoder, self.reward, self.pcont)
-        world_model = [*_present(self.encoder, self.state_encoder), self.rssm, *predictors]
-        self.modules = _present(senses.scaler, *world_model, self.actor, self.value)
+        predictors = present(self.decoder, self.state_decoder, self.reward, self.pcont)
+        world_model = [*present(self.encoder, self.state_encoder), self.rssm, *predictors]
+        self.modules = present(senses.scaler, *world_model, self.actor, self.value)
 
         shapes = {"image": (IMAGE_SIDE, IMAGE_SIDE, senses.channels), "state": (senses.features,)}
         embedding = self.embed({name: tf.zeros([1, *shape]) for name, shape in shapes.items()})
@@ -108,8 +109,8 @@ class Dreamer:
         config = self.config
         # With pcont, the original starts no rollout from a sequence's last row.
         length = batch["valid"].shape[1] - config.pcont
-        starts = State(*(_rows(part[:, :length]) for part in states))
-        alive = step.detach(_rows((batch["valid"] & ~batch["is_terminal"])[:, :length]))  # [N]
+        starts = State(*(as_rows(part[:, :length]) for part in states))
+        alive = step.detach(as_rows((batch["valid"] & ~batch["is_terminal"])[:, :length]))  # [N]
 
         imagined = self.imagine(starts, step.noise)
         values = self.value(tf.stack(imagined))  # [H, N]; serves both losses.
@@ -129,11 +130,11 @@ class Dreamer:
         step.minimize(self.value_optimizer, {"value_loss": value_loss})
         step.minimize(self.actor_optimizer, {"actor_loss": actor_loss})
 
-        entropy = self.actor.distribution(_rows(states.features)).entropy(step.noise)
+        entropy = self.actor.distribution(as_rows(states.features)).entropy(step.noise)
         return {
             "value_loss": value_loss,
             "actor_loss": actor_loss,
-            "action_ent": step.mean(entropy, _rows(batch["valid"])),
+            "action_ent": step.mean(entropy, as_rows(batch["valid"])),
         }
 
     def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
@@ -159,12 +160,3 @@ class Dreamer:
             decay_pattern=self.config.weight_decay_pattern,
             float16=runtime.is_float16(),
         )
-
-
-def _present(*modules: Watched | None) -> list[Watched]:
-    return [module for module in modules if module]
-
-
-def _rows(sequences: tf.Tensor) -> tf.Tensor:
-    """`[B, T, ...]` to `[B * T, ...]`."""
-    return tf.reshape(sequences, [-1, *sequences.shape[2:]])

@@ -14,8 +14,8 @@ ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
 
 
 class DreamerConfig(LoopConfig):
-    AGENT = "v1"
     WEIGHT_SETTINGS = (
+        "agent",
         "deter_size",
         "stoch_size",
         "num_units",
@@ -27,6 +27,8 @@ class DreamerConfig(LoopConfig):
         "action_init_std",
     )
 
+    agent: Literal["v1"] = "v1"
+    """v1 is Dreamer, and v3 DreamerV3."""
     eval_noise: Amount = 0.0
     """Exploration noise during evaluation."""
     clip_rewards: Literal["none", "tanh"] = "none"

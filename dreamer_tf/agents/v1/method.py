@@ -16,7 +16,7 @@ from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.agents.v1.policy import DreamerPolicy, exploration_amount
 from dreamer_tf.agents.v1.replay import SequenceReplay
 from dreamer_tf.agents.v1.schedule import Rounds
-from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.agents.video import Recorder
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import weights_of
 
@@ -35,9 +35,7 @@ class DreamerMethod:
         self.training_policy = policy(sample=True, amount=self._amount)
         self.evaluation_policy = policy(sample=False, amount=config.eval_noise or None)
         self.sampling_policy = policy(sample=True, amount=None)
-        self._open_loop = tf.function(
-            functools.partial(video.open_loop_video, self.agent), autograph=False
-        )
+        self._video = Recorder(functools.partial(video.open_loop_video, self.agent))
 
     def replay(self, store: EpisodeStore) -> SequenceReplay:
         config = self.agent.config
@@ -53,10 +51,7 @@ class DreamerMethod:
         return {"expl_amount": amount}
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        if not self.agent.decoder:
-            return {}
-        shown = {name: rows[: video.SEQUENCES] for name, rows in batch.items()}
-        return {"openl": viewable(self._open_loop(shown, key).numpy())}
+        return self._video(batch, key) if self.agent.decoder else {}
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}

@@ -6,7 +6,6 @@ distribution is float32, since values can pass float16's 65504.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -18,7 +17,7 @@ from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.guard.watched import Watched
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal
-from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, seeded
+from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, on_rows, seeded
 
 
 class Encoder(Watched):
@@ -37,7 +36,7 @@ class Encoder(Watched):
         h1, h2, h3, h4 = self.stack
         # h1's output is the largest of all, and the cheapest to compute a second time.
         front = functools.partial(kernels.in_chunks, lambda frames: h2(h1(frames)), recompute=True)
-        return _on_rows([front, self.activation, h3, h4], images, images.shape[-3:], (self.size,))
+        return on_rows([front, self.activation, h3, h4], images, images.shape[-3:], (self.size,))
 
 
 class Decoder(Watched):
@@ -59,7 +58,7 @@ class Decoder(Watched):
     def call(self, features: tf.Tensor) -> tf.Tensor:
         *front, h4, h5 = self.stack
         back = functools.partial(kernels.in_chunks, lambda hidden: h5(h4(hidden)))
-        return _on_rows([*front, back], features, (features.shape[-1],), self.shape)
+        return on_rows([*front, back], features, (features.shape[-1],), self.shape)
 
 
 class Head(Watched):
@@ -82,7 +81,7 @@ class Head(Watched):
         ] + [Dense(math.prod(shape), dtype="float32", **seeded("hout", rng))]
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        return _on_rows(self.stack, features, (features.shape[-1],), self.shape)
+        return on_rows(self.stack, features, (features.shape[-1],), self.shape)
 
 
 class Actor(Head):
@@ -103,17 +102,3 @@ class Actor(Head):
         mean, spread = tf.split(outputs, 2, axis=-1)
         # The bound on the mean limits saturation; the 1e-4 keeps log-probabilities finite.
         return TanhNormal(5 * tf.tanh(mean / 5), tf.nn.softplus(spread + self.std_offset) + 1e-4)
-
-
-def _on_rows(
-    layers: Sequence[Callable[[tf.Tensor], tf.Tensor]],
-    inputs: tf.Tensor,
-    row_shape: tuple[int, ...],
-    output_shape: tuple[int, ...],
-) -> tf.Tensor:
-    """Applies `layers` to each row of `inputs`, whatever its leading axes."""
-    leading = inputs.shape[: -len(row_shape)]
-    hidden = tf.reshape(inputs, [-1, *row_shape])
-    for layer in layers:
-        hidden = layer(hidden)
-    return tf.reshape(hidden, [-1, *leading[1:], *output_shape])

@@ -1,9 +1,12 @@
 """Dreamer's replay: a uniformly drawn episode, then a stretch of it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.agents.method import Batch
+from dreamer_tf.agents.method import Batch, Moves
 
 
 class SequenceReplay:
@@ -16,6 +19,12 @@ class SequenceReplay:
 
     def __init__(self, store: EpisodeStore, batch_size: int, length: int, balance: bool) -> None:
         self._store, self._shape, self._balance = store, (batch_size, length), balance
+
+    def follow(self, moves: Moves) -> None:
+        """Only finished episodes are replayed."""
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        """No latent is stored."""
 
     def sample(self, rng: np.random.Generator) -> Batch:
         batch_size, length = self._shape

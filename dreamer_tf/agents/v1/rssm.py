@@ -10,7 +10,7 @@ import tensorflow_probability as tfp
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.guard.watched import Watched, watch
 from dreamer_tf.numerics.kernels import elu
-from dreamer_tf.numerics.layers import GRU, Dense, seeded
+from dreamer_tf.numerics.layers import GRU, Dense, seeded, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 
 
@@ -116,8 +116,3 @@ class RSSM(Watched):
 
     def _prior_outputs(self, deter: tf.Tensor) -> tf.Tensor:
         return self.img3(self.img2(deter))
-
-
-def swap_batch_and_time(sequences: tf.Tensor) -> tf.Tensor:
-    """Between `[B, T, D]` and `[T, B, D]`."""
-    return tf.transpose(sequences, [1, 0, 2])

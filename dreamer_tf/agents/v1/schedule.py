@@ -10,6 +10,8 @@ from dreamer_tf.runs.every import Every
 class Rounds:
     """Rounds that passed after a checkpoint, but whose episodes were stored, are made up."""
 
+    has_rounds = True
+
     def __init__(self, config: DreamerConfig) -> None:
         self.owed = 0
         self._config = config

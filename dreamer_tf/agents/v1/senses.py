@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.episode_files import Episode, field
-from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.agents.episode_files import Episode
+from dreamer_tf.agents.features import Fields, flat, symlog
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import Watched
 
@@ -22,22 +22,19 @@ class Senses:
     """
 
     def __init__(self, spaces: Spaces) -> None:
-        self._images = [field(key) for key in spaces.images]
-        self._others = {field(k): s for k, s in spaces.sensors.items() if k not in spaces.images}
-        self.fields = (*self._images, *self._others)
-        self.channels = sum(sensor.size for sensor in spaces.images.values())
-        self.features = sum(sensor.size for sensor in self._others.values())
+        self._fields = fields = Fields(spaces)
+        self._others, self.fields = fields.others, fields.names
+        self.channels, self.features = fields.channels, fields.features
         self.scaler = Scaler(self.features) if self.features else None
 
     def __call__(self, observation: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Those that there are of `image`, `[..., 64, 64, channels]` in [-0.5, 0.5], and `state`,
         `[..., features]` of about unit size."""
         sensed = {}
-        if self._images:
-            pixels = tf.concat([observation[name] for name in self._images], axis=-1)
-            sensed["image"] = tf.cast(pixels, tf.float32) / 255 - 0.5
+        if self.channels:
+            sensed["image"] = self._fields.pixels(observation) - 0.5
         if self.scaler:
-            parts = [_flat(observation[name], sensor) for name, sensor in self._others.items()]
+            parts = [flat(observation[name], sensor) for name, sensor in self._others.items()]
             sensed["state"] = self.scaler(tf.concat(parts, axis=-1))
         return sensed
 
@@ -72,8 +69,7 @@ class Scaler(Watched):
         self.built = True
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
-        standard = self.features(values)
-        return tf.sign(standard) * tf.math.log1p(tf.abs(standard))
+        return symlog(self.features(values))
 
 
 class _Standardise(keras.layers.Layer):
@@ -87,16 +83,3 @@ class _Standardise(keras.layers.Layer):
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.mean.value) * self.scale.value
-
-
-def _flat(values: tf.Tensor, sensor: Sensor) -> tf.Tensor:
-    """`[..., *sensor.shape]` to `[..., sensor.size]`."""
-    leading = values.shape[1 : values.shape.rank - len(sensor.shape)]
-    values = tf.reshape(values, [-1, *leading, len(sensor.counts) or sensor.size])
-    if not sensor.counts:
-        return values
-    categories = np.concatenate(
-        [start + np.arange(n) for start, n in zip(sensor.starts, sensor.counts, strict=True)]
-    )
-    entries = np.repeat(np.arange(len(sensor.counts)), sensor.counts)
-    return tf.cast(tf.gather(values, entries, axis=-1) == categories, tf.float32)

@@ -130,8 +130,8 @@ def test_a_new_episode_forgets_even_a_nan_state():
     first = runner(observation, np.array([True, True]), KEY)
     second = runner(observation, np.array([True, False]), KEY)
     assert (second == first).all(axis=1).tolist() == [True, False]
-    np.testing.assert_array_equal(runner._state[:, -2:], second)  # The noisy action is fed back.
-    runner._state *= np.nan
+    np.testing.assert_array_equal(runner.state[:, -2:], second)  # The noisy action is fed back.
+    runner.state *= np.nan
     np.testing.assert_array_equal(runner(observation, np.array([True, True]), KEY), first)
 
 

@@ -1,0 +1,21 @@
+# Tiny networks and short episodes: checks an installation in about a minute. It learns nothing.
+steps: 400
+time_limit: 50
+eval_every: 200
+eval_episodes: 1
+log_every: 100
+envs: 4
+train_ratio: 8
+replay_capacity: 1e4
+batch_size: 8
+batch_length: 10
+horizon: 5
+deter_size: 8
+blocks: 4
+hidden_size: 3
+stoch_size: 2
+classes: 4
+num_units: 8
+mlp_layers: 1
+cnn_depth: 2
+bins: 5

@@ -1,0 +1,71 @@
+"""DreamerV3's losses and returns, as pure float32 functions."""
+
+import numpy as np
+import tensorflow as tf
+
+
+class TwoHot:
+    """A distribution over `count` bins that are even in symlog space, out to ±4.85e8."""
+
+    def __init__(self, count: int) -> None:
+        self._positive = np.expm1(np.linspace(0, 20, count // 2 + 1)[1:]).astype(np.float32)
+        self.bins = np.concatenate([-self._positive[::-1], np.zeros(1, np.float32), self._positive])
+
+    def mean(self, logits: tf.Tensor) -> tf.Tensor:
+        """In raw units. `[..., count]` to `[...]`."""
+        half = len(self._positive)
+        below, _, above = tf.split(tf.nn.softmax(logits), [half, 1, half], axis=-1)
+        # Subtracting first makes equal probabilities cancel exactly, even under XLA.
+        return tf.reduce_sum((above - tf.reverse(below, [-1])) * self._positive, axis=-1)
+
+    def loss(self, logits: tf.Tensor, *targets: tf.Tensor) -> tf.Tensor:
+        """The sum of the cross-entropies against each of `targets`, which get no gradient.
+
+        A target that is not finite gives NaN. The end bins would otherwise hide an infinity.
+        """
+        count, values = len(self.bins), tf.stop_gradient(tf.stack(targets, axis=-1))
+        flat = tf.searchsorted(self.bins[1:-1], tf.reshape(values, [-1]), side="right")
+        lower = tf.reshape(flat, tf.shape(values))
+        start, end = tf.gather(self.bins, lower), tf.gather(self.bins, lower + 1)
+        share = tf.clip_by_value((values - start) / (end - start), 0, 1)
+        share = tf.where(tf.math.is_finite(values), share, np.nan)
+        weights = tf.reshape(tf.concat([1 - share, share], axis=-1), [-1, 2 * len(targets)])
+        places = tf.reshape(tf.concat([lower, lower + 1], axis=-1), tf.shape(weights))
+        places += count * tf.range(tf.shape(places)[0])[:, None]
+        dense = tf.math.unsorted_segment_sum(weights, places, tf.size(logits))
+        return -tf.reduce_sum(tf.reshape(dense, logits.shape) * tf.nn.log_softmax(logits), axis=-1)
+
+
+def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Cross-entropy against soft targets."""
+    return targets * tf.nn.softplus(-logits) + (1 - targets) * tf.nn.softplus(logits)
+
+
+def floored_kl(first: tf.Tensor, second: tf.Tensor, floor: float) -> tf.Tensor:
+    """Between probabilities `[..., variables, classes]`. The floor is on each row's sum."""
+    kl = tf.reduce_sum(first * (tf.math.log(first) - tf.math.log(second)), axis=[-2, -1])
+    return tf.where(kl < floor, floor, kl)  # tf.maximum can hide a NaN.
+
+
+def entropy(probs: tf.Tensor) -> tf.Tensor:
+    return -tf.reduce_sum(probs * tf.math.log(probs), axis=[-2, -1])
+
+
+def lambda_returns(
+    rewards: tf.Tensor, values: tf.Tensor, discounts: tf.Tensor, mixing: tf.Tensor | float
+) -> tf.Tensor:
+    """R_t = r_t+1 + c_t+1 ((1 - λ_t+1) v_t+1 + λ_t+1 R_t+1), from R_T-1 = v_T-1.
+
+    All are `[T, N]`, and the result `[T - 1, N]`.
+    """
+    known = (rewards + discounts * (1 - mixing) * values)[1:]
+    rows = known, (discounts * mixing)[1:]
+    return tf.scan(lambda later, row: row[0] + row[1] * later, rows, values[-1], reverse=True)
+
+
+def percentiles(values: tf.Tensor, shares: tuple[float, ...]) -> tf.Tensor:
+    """Of all entries, linearly interpolated."""
+    ordered = tf.sort(tf.reshape(values, [-1]))
+    places = np.array(shares) * (ordered.shape[0] - 1)
+    low, high = (tf.gather(ordered, f(places).astype(int)) for f in (np.floor, np.ceil))
+    return low + (places % 1).astype(np.float32) * (high - low)

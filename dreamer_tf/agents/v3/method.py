@@ -1,0 +1,65 @@
+"""DreamerV3, assembled for the shared loop."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.agents import video
+from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.method import Batch
+from dreamer_tf.agents.v3 import senses
+from dreamer_tf.agents.v3.agent import DreamerV3
+from dreamer_tf.agents.v3.config import DreamerV3Config
+from dreamer_tf.agents.v3.policy import DreamerV3Policy
+from dreamer_tf.agents.v3.replay import StreamReplay
+from dreamer_tf.agents.v3.schedule import Ratio
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.numerics.noise import Noise
+
+
+class DreamerV3Method:
+    """Implements `Method`."""
+
+    def __init__(self, config: DreamerV3Config, spaces: Spaces) -> None:
+        self.agent = DreamerV3(config, spaces)
+        self.schedule = Ratio(config, lambda: self._replay.rows)
+        self.initial_metrics: Mapping[str, float] = {}
+        policy = DreamerV3Policy(self.agent)
+        self.training_policy = self.evaluation_policy = self.sampling_policy = policy
+        self._video = video.Recorder(self._open_loop)
+
+    def replay(self, store: EpisodeStore) -> StreamReplay:
+        config = self.agent.config
+        latent_size = config.deter_size + config.stoch_size
+        self._replay = StreamReplay(store, config.batch_size, config.batch_length, latent_size)
+        return self._replay
+
+    def calibrate(self, store: EpisodeStore) -> None:
+        """Symlog needs no statistics."""
+
+    def explore(self, step: int) -> Mapping[str, float]:
+        return {}
+
+    def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
+        return self._video(batch, key) if self.agent.decoder else {}
+
+    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
+        raise UsageError(f"{path} is of the original Dreamer, which is --agent v1.")
+
+    def _open_loop(self, batch: Tensors, key: tf.Tensor) -> tf.Tensor:
+        agent, rssm = self.agent, self.agent.rssm
+        assert agent.decoder
+        sensed = senses.sensed(agent.fields, batch)
+        seen, _, _ = rssm.observe(
+            rssm.unpacked(batch["context"]),
+            batch["action"][:, : video.SEEN],
+            agent.embed({name: rows[:, : video.SEEN] for name, rows in sensed.items()}),
+            batch["is_first"][:, : video.SEEN],
+            Noise(key),
+        )
+        features = video.continued(seen, rssm.imagine, batch["action"], key)
+        return video.panels(sensed["image"], tf.sigmoid(agent.decoder(features)))

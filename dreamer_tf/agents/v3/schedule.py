@@ -1,0 +1,47 @@
+"""When DreamerV3 trains: so often that `train_ratio` rows are replayed for each one collected."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dreamer_tf.agents.v3.config import DreamerV3Config
+
+
+class Ratio:
+    """It starts once there are as many windows as a batch has rows, with no catching up.
+
+    Args:
+        rows: Counts those that can be replayed, the first of each episode included.
+    """
+
+    has_rounds = False
+
+    def __init__(self, config: DreamerV3Config, rows: Callable[[], int]) -> None:
+        self.owed = 0
+        self._config, self._rows = config, rows
+        self._batch = config.batch_size * config.batch_length
+        self._counted: int | None = None
+        self._earned = 0.0  # Rows to replay, short of a batch.
+
+    def advance(self, step: int) -> None:
+        config, rows = self._config, self._rows()
+        if rows - config.envs * config.batch_length < self._batch:
+            self.owed, self._counted = 0, None
+            return
+        new = 1 if self._counted is None else max(0, rows - self._counted)
+        batches, self._earned = divmod(self._earned + new * config.train_ratio, self._batch)
+        self.owed, self._counted = self.owed + int(batches), rows
+
+    def rewind(self, step: int) -> None:
+        """`advance` sees by itself that rows are gone."""
+
+    def inherit(self, step: int) -> None:
+        """No original's checkpoint is read."""
+
+    def updates_in(self, steps: int) -> int:
+        return int(steps / self._config.action_repeat * self._config.train_ratio / self._batch)
+
+    def state(self) -> dict[str, Any]:
+        return {"owed": self.owed, "counted": self._counted, "earned": self._earned}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.owed, self._counted, self._earned = state["owed"], state["counted"], state["earned"]

@@ -1,0 +1,198 @@
+"""DreamerV3's networks and update, against the published sizes and a float64 reference."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium.spaces import Discrete
+
+from dreamer_tf import cli
+from dreamer_tf.agents.v3.agent import DreamerV3
+from dreamer_tf.agents.v3.policy import DreamerV3Policy
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import kernels
+from dreamer_tf.numerics.noise import ZeroNoise
+from tests.agents.v3.reference import Reference
+from tests.agents.v3.support import EVERYTHING, STATE, batch_for, learner_for, shaken
+from tests.faults import Injector, check_matrix, diagnosed
+from tests.own_envs import floats
+from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+DISCRETE = Spaces.of({"speed": floats(3)}, Actions.of(Discrete(5)))
+
+
+def preset(name, spaces):
+    return DreamerV3(cli.read_config(["--agent=v3", f"--configs={name}"]), spaces)
+
+
+def test_the_published_sizes_and_initial_weights():
+    assert (
+        preset("size1m", Spaces.of({"x": floats(24)}, Actions.of(floats(6)))).optimizer.size
+        == 640_867
+    )
+    agent = preset("size12m", image_spaces(6))
+    assert agent.optimizer.size == 10_494_158
+    weights = {name: weight.numpy() for name, weight in weights_of(agent.modules).items()}
+    fans = {
+        "rssm/gates": 2048,
+        "rssm/core": 8 * (256 + 768),
+        "encoder/h1": 25 * 32,
+        "actor/hout": 256e4,
+    }
+    for layer, fan_in in fans.items():
+        kernel = weights[f"{layer}/kernel"] * np.sqrt(fan_in)
+        assert (kernel.std(), np.abs(kernel).max()) == pytest.approx((1, 2 * 1.1368), rel=0.04)
+    assert not any(
+        weights[f"{head}/hout/kernel"].any() for head in ("reward", "value", "slow_value")
+    )
+    np.testing.assert_array_equal(weights["slow_value/h2/kernel"], weights["value/h2/kernel"])
+
+
+@pytest.mark.parametrize(
+    ("spaces", "options", "precision", "tolerance"),
+    [
+        (EVERYTHING, {}, "32", 1e-4),
+        (DISCRETE, {"eager": True}, "32", 1e-4),
+        slow(EVERYTHING, {"eager": True}, "32", 1e-4),
+        slow(EVERYTHING, {"xla": True}, "32", 1e-4),
+        slow(DISCRETE, {"xla": True}, "32", 1e-4),
+        slow(EVERYTHING, {}, "16", 2e-2),
+    ],
+)
+def test_an_update_matches_the_reference(spaces, options, precision, tolerance, monkeypatch):
+    monkeypatch.setattr(kernels, "on_gpu", lambda: "xla" in options)
+    settings = {"free_nats": 2.2, "actent": 0.1}
+    options = options | {"noise": ConstantNoise}
+    learner = shaken(learner_for(spaces, precision, options=options, **settings))
+    learner.agent.optimizer.loss_scale.scale.assign(8.0)
+    before, batch = learner.state()["weights"], batch_for(spaces)
+    reference = Reference(before, learner.agent.config, spaces.actions.discrete)
+    losses, bounds, latents = reference.results(batch)
+
+    results, after = learner.update(batch), learner.state()["weights"]
+    assert {name: results[name] for name in losses} == pytest.approx(losses, rel=tolerance)
+    total = sum(losses.values()) - 0.9 * losses["rep_loss"] - 0.7 * losses["repval_loss"]
+    assert results["model_loss"] == pytest.approx(total, rel=tolerance)
+    assert relative_error(results["latents"], latents) < tolerance
+    assert relative_error(after["return_range/running/bounds"], bounds) < tolerance / 50
+    slow_kernel = 0.98 * before["slow_value/h0/kernel"] + 0.02 * after["value/h0/kernel"]
+    assert relative_error(after["slow_value/h0/kernel"], slow_kernel) < 1e-6
+
+
+def test_which_modules_each_loss_trains():
+    class Spy:
+        """Stands in for the step's `minimize`."""
+
+        def __init__(self, agent):
+            self.modules, self.optimizers, self.agent = agent.modules, agent.optimizers, agent
+
+        def update(self, step, batch):
+            def minimize(optimizer, terms):
+                weights = weights_of(self.modules)
+                for term, loss in terms.items():
+                    slopes = tf.gradients(loss, [weight.value for weight in weights.values()])
+                    names = (n for n, g in zip(weights, slopes, strict=True) if g is not None)
+                    reached[term] = {"/".join(name.split("/")[:2]) for name in names}
+                raise StopIteration
+
+            step.minimize = minimize
+            self.agent.update(step, batch)
+
+    reached = {}
+    with pytest.raises(StopIteration):
+        Learner(Spy(learner_for().agent), 0).update(batch_for())
+    modules = {term: {name.split("/")[0] for name in names} for term, names in reached.items()}
+    world = {"state_encoder", "rssm"}
+    assert modules == {
+        "state_loss": {*world, "state_decoder"},
+        "reward_loss": {*world, "reward"},
+        "pcont_loss": {*world, "pcont"},
+        "dyn_loss": world,
+        "rep_loss": world,
+        "actor_loss": {"actor"},
+        "value_loss": {"value"},
+        "repval_loss": {*world, "value"},
+    }
+    assert [term for term, names in reached.items() if "rssm/prior" in names] == ["dyn_loss"]
+
+
+def test_acting_follows_the_latents_of_the_update():
+    learner, batch = (
+        shaken(learner_for(DISCRETE, options={"noise": ConstantNoise})),
+        batch_for(DISCRETE),
+    )
+    state = np.concatenate([batch["context"], batch["action"][:, 0]], axis=1)
+    action, after = DreamerV3Policy(learner.agent)(
+        {"speed": tf.constant(batch["speed"][:, 0])}, state, ZeroNoise()
+    )
+    assert relative_error(after[:, :-5], learner.update(batch)["latents"][:, 0]) < 1e-5
+    np.testing.assert_array_equal(after[:, -5:], action)
+
+
+def test_latents_are_sampled_with_their_probabilities():
+    probs = np.float32([[0.7, 0.2, 0.09, 0.01]] * 3)
+    draws = noise().uniform([20_000, 3, 4])
+    samples = learner_for().agent.rssm._sample(tf.broadcast_to(probs, draws.shape), draws)
+    np.testing.assert_allclose(np.mean(samples, axis=0), probs.ravel(), atol=0.01)
+
+
+@pytest.mark.parametrize("precision", ["32", slow("16"), slow("bf16")])
+def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision):
+    spaces = Spaces.of({"speed": floats(14)}, Actions.of(Discrete(100)))
+    learner, batch = shaken(learner_for(spaces, precision, horizon=5)), batch_for(spaces)
+    learner.agent.optimizer.loss_scale.scale.assign(8.0)
+    start, output = learner.state()["weights"], learner.agent.pcont.stack[-1]
+    for _ in range(5):
+        output.set_weights([np.zeros(weight.shape) for weight in output.weights])
+        results = learner.update(batch)
+        assert results["pcont_loss"] == pytest.approx(np.log(2))
+        assert all(np.isfinite(value).all() for value in results.values())
+    end = learner.state()["weights"]
+    assert all(np.isfinite(weight).all() for weight in end.values())
+    for name in ("return_range/running/bounds", "actor/hout/bias"):
+        assert not np.array_equal(start[name], end[name])
+
+    batch["reward"][1, 2] = np.inf
+    finding = diagnosed(learner, batch)
+    assert (finding.kind, finding.label) == ("data", "the batch's reward")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spaces", "precision", "options", "trained"),
+    [
+        (EVERYTHING, "32", {}, 9),
+        (STATE, "16", {"xla": True}, 7),
+        (STATE, "bf16", {"mode": "strict"}, 7),
+    ],
+)
+def test_fault_matrix(spaces, precision, options, trained):
+    injector = Injector(shaken(learner_for(spaces, precision, options=options)))
+    # No optimiser owns the slow critic and the return range.
+    assert check_matrix(injector, batch_for(spaces)) == (6 * trained + 3 * 2) * 2
+
+
+@pytest.mark.slow
+def test_an_overflow_moves_neither_the_return_range_nor_the_slow_critic():
+    learner = shaken(learner_for(precision="16"))
+    learner.agent.optimizer.loss_scale.scale.assign(2.0**24)
+    before = flat(learner.state()["weights"])
+    assert not np.isfinite(learner.update(batch_for())["model_grad_norm"])
+    assert flat(learner.state()["weights"]) == before
+
+
+@pytest.mark.slow
+def test_two_replicas_give_the_update_of_one():
+    results = []
+    for devices in (1, 2):
+        learner = shaken(learner_for(devices=devices, free_nats=0))
+        metrics = learner.update(batch_for(rows=3))
+        bounds = learner.agent.return_range.running.bounds.numpy() - [-0.99, 1.98]
+        results.append(metrics | {"bounds": bounds, "squares": learner.agent.optimizer.moments[1]})
+    one, two = results
+    assert all(relative_error(two[name], value) < 1e-3 for name, value in one.items())
