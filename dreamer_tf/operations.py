@@ -34,7 +34,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def training_config(chosen: Mapping[str, Any]) -> LoopConfig:
     """`chosen` beats the settings that its `logdir` holds. Writes no file."""
-    return _config(RunFolder(_logdir(chosen)).saved_settings(), chosen)
+    return resumed_config(RunFolder(_logdir(chosen)).saved_settings(), chosen)
 
 
 def train(config: LoopConfig, factory: Factory | None = None, link: Link | None = None) -> None:
@@ -92,10 +92,10 @@ def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig
     saved = Saved.find(_logdir(chosen), checkpoint, Console().warn)
     if not saved.settings:
         return saved, training_config(chosen)
-    return saved, _config(saved.settings, chosen)
+    return saved, resumed_config(saved.settings, chosen)
 
 
-def _config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopConfig:
+def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopConfig:
     before, now = versions.named_in(saved), versions.named_in({**saved, **chosen})
     if saved and before != now:
         raise UsageError(

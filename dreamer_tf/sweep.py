@@ -119,10 +119,9 @@ def _trials(
             logdir = chosen["logdir"] / name
             folders = (logdir, *sorted(logdir.parent.glob("*/")))
             begun = {path: saved for path in folders if (saved := RunFolder(path).saved_settings())}
-            values = {**next(iter(begun.values()), {}), **chosen}  # A new seed follows the others.
-            config = operations.training_config(
-                values | {"task": task, "seed": seed, "logdir": logdir}
-            )
+            values = {**chosen, "task": task, "seed": seed, "logdir": logdir}
+            # A new seed follows the others.
+            config = operations.resumed_config(next(iter(begun.values()), {}), values)
             for path, saved in begun.items():
                 _require_same_method(config, path, saved)
             # From state, since the nodes that render may not be this one.

@@ -12,19 +12,22 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from flops import gflop
 from gymnasium.spaces import Box
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents import versions
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.v3.config import DreamerV3Config
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 
-DEFAULT_UPDATE_GFLOP = 950
 ACTION_SIZE = 6  # walker_walk's.
 SPACES = Spaces.of(
     {"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(Box(-1, 1, (ACTION_SIZE,)))
@@ -52,16 +55,19 @@ def hardware_line() -> str:
     return f"{os.cpu_count()} threads of {[*names, platform.machine()][0]}: {', '.join(features)}."
 
 
-def random_batch(config: DreamerConfig) -> dict[str, np.ndarray]:
+def random_batch(config: Any) -> dict[str, np.ndarray]:
     rng, shape = np.random.default_rng(0), (config.batch_size, config.batch_length)
-    return {
+    batch: dict[str, np.ndarray] = {
         "image": rng.integers(0, 256, (*shape, 64, 64, 3), np.uint8),
         "action": rng.uniform(-1, 1, (*shape, ACTION_SIZE)).astype(np.float32),
         "reward": rng.random(shape, np.float32),
         "discount": np.ones(shape, np.float32),
-        "is_terminal": np.zeros(shape, bool),
-        "valid": np.ones(shape, bool),
     }
+    never = np.zeros(shape, bool)
+    if isinstance(config, DreamerV3Config):
+        context = np.ones((config.batch_size, config.deter_size + config.stoch_size), np.float32)
+        return batch | {"is_first": never, "is_last": never, "context": context}
+    return batch | {"is_terminal": never, "valid": ~never}
 
 
 def extra_percent(guarded: Callable[[], object], plain: Callable[[], object]) -> list[float]:
@@ -75,7 +81,7 @@ def extra_percent(guarded: Callable[[], object], plain: Callable[[], object]) ->
     return shares
 
 
-def measure(config: DreamerConfig) -> None:
+def measure(config: LoopConfig) -> None:
     device = runtime.start()
     precision = config.precision or "32"
     runtime.set_precision(precision)
@@ -83,7 +89,6 @@ def measure(config: DreamerConfig) -> None:
 
     import tensorflow as tf
 
-    from dreamer_tf.agents.v1.agent import Dreamer
     from dreamer_tf.guard.learner import Learner
     from dreamer_tf.guard.recovery import Guard, Setting
 
@@ -92,7 +97,7 @@ def measure(config: DreamerConfig) -> None:
     batch = random_batch(config)
     start = time.perf_counter()
     runtime.reserve_memory(config.update_memory(SPACES))
-    agent = Dreamer(config, SPACES)
+    agent = versions.build(config, SPACES).agent
     learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)
     first_done = time.perf_counter() - start
@@ -108,11 +113,12 @@ def measure(config: DreamerConfig) -> None:
     print(f"Medians of {ROUNDS} rounds, with the lowest and the highest:")
     print(f"Matrix product  {spread(peaks, 0)} GFLOP/s")
     print(f"Update          {spread(updates, 3)} s")
-    sizes = {"batch_size", "batch_length", "horizon", *config.WEIGHT_SETTINGS}
-    if config.model_dump(include=sizes) == DreamerConfig().model_dump(include=sizes):
-        shares = [100 * DEFAULT_UPDATE_GFLOP / t / p for t, p in zip(updates, peaks, strict=True)]
-        print(f"Share of peak   {spread(shares, 0)} %, at {DEFAULT_UPDATE_GFLOP} GFLOP an update")
-        best = 100 * DEFAULT_UPDATE_GFLOP / min(updates) / max(peaks)
+    if parts := gflop(config, learner.weights):
+        work = sum(parts.values())
+        shares = [100 * work / t / p for t, p in zip(updates, peaks, strict=True)]
+        listed = ", ".join(f"{name} {count:.0f}" for name, count in parts.items())
+        print(f"Share of peak   {spread(shares, 0)} %, at {work:.0f} GFLOP an update: {listed}")
+        best = 100 * work / min(updates) / max(peaks)
         print(f"                {best:.0f} % for the fastest update against the fastest product")
     begun = first_done - statistics.median(updates)
     print(
@@ -125,7 +131,7 @@ def measure(config: DreamerConfig) -> None:
 
     if precision != "32":
         runtime.set_precision("32")
-        wide = Learner(Dreamer(config, SPACES), config.seed, xla=device.gpu)
+        wide = Learner(versions.build(config, SPACES).agent, config.seed, xla=device.gpu)
         pairs = [
             [seconds(partial(x.update, batch)) for x in (wide, learner)] for _ in range(ROUNDS + 1)
         ]
