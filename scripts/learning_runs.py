@@ -5,6 +5,7 @@ Finished runs are not repeated, and unfinished ones resume. Other flags go to th
 
 import argparse
 import json
+import os
 import signal
 import statistics
 import subprocess
@@ -25,14 +26,24 @@ FRESH_EPISODES = 20
 class Trial(NamedTuple):
     task: str
     preset: str
-    target: int
+    target: float
     seeds: tuple[int, ...]
+    flags: str = ""
 
 
 TRIALS = {
     "walker": Trial("dmc_walker_walk", "cpu", 200, (0, 1)),
     "walker_state": Trial("dmc_walker_walk", "cpu_state", 250, (0, 1, 2)),
     "cartpole": Trial("gym_CartPole-v1", "cpu_gym", 400, (0, 1, 2)),
+    "v3_walker": Trial(
+        "dmc_walker_walk", "cpu", 80, (0,),
+        "--agent v3 --observation state --action_repeat 2 --steps 30000 --train_ratio 96",
+    ),
+    "v3_cartpole": Trial("gym_CartPole-v1", "cpu", 400, (0,), "--agent v3 --steps 20000"),
+    "v3_recall": Trial(
+        "py_recall:Recall", "cpu", 0.9, (0,),
+        "--agent v3 --steps 4000 --batch_size 8 --horizon 6 --eval_every 500 --eval_episodes 20",
+    ),
 }
 
 
@@ -52,7 +63,7 @@ def score(name: str, logdir: Path) -> tuple[float, str]:
         statistics.mean(agent.evaluate(FRESH_EPISODES, policy=policy))
         for policy in ("mode", "deterministic")
     )
-    return usual, f"over {FRESH_EPISODES} episodes (deterministic: {deterministic:.0f})"
+    return usual, f"over {FRESH_EPISODES} episodes (deterministic: {deterministic:.3g})"
 
 
 def draw(runs: dict[int, Path], title: str, path: Path) -> None:
@@ -91,14 +102,16 @@ def main() -> int:
             str(LAUNCHER),
             f"--task={trial.task}",
             f"--configs={trial.preset}",
+            *trial.flags.split(),
         ]
-        if status := subprocess.call([*command, f"--logdir={logdir}", f"--seed={seed}", *flags]):
+        command += [f"--logdir={logdir}", f"--seed={seed}", *flags]
+        if status := subprocess.call(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}):
             return status
         minutes = (time.monotonic() - start) / 60
         mean, detail = score(arguments.name, logdir)
         scores.append(mean)
         summary.append(
-            f"Seed {seed}: mean {mean:.0f} {detail}; {minutes:.1f} minutes in this call."
+            f"Seed {seed}: mean {mean:.3g} {detail}; {minutes:.1f} minutes in this call."
         )
     draw(runs, f"{trial.task}, {trial.preset}", root / "curve.png")
     print(*summary, f"Curves: {root / 'curve.png'}", sep="\n")

@@ -1,4 +1,4 @@
-"""A pixel task that needs memory: `--task py_scripts.recall:Recall`, from the checkout."""
+"""A pixel task that needs memory, for `scripts/learn v3_recall`."""
 
 from typing import Any
 
