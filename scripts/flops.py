@@ -24,7 +24,8 @@ def _of_v3(config: DreamerV3Config, weights: dict[str, Any]) -> dict[str, float]
     A trained layer costs three products, or two if its input needs no gradient.
     """
     pixels = {f"encoder/h{i}": (64 >> i) ** 2 for i in range(4)} | {
-        f"decoder/{name}": (8 << i) ** 2 * 9 / 25 for i, name in enumerate(["h0", "h1", "h2", "hout"])
+        f"decoder/{name}": (8 << i) ** 2 * 9 / 25
+        for i, name in enumerate(["h0", "h1", "h2", "hout"])
     }
 
     def forward(*prefixes: str) -> float:

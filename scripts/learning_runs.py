@@ -36,12 +36,18 @@ TRIALS = {
     "walker_state": Trial("dmc_walker_walk", "cpu_state", 250, (0, 1, 2)),
     "cartpole": Trial("gym_CartPole-v1", "cpu_gym", 400, (0, 1, 2)),
     "v3_walker": Trial(
-        "dmc_walker_walk", "cpu", 80, (0,),
+        "dmc_walker_walk",
+        "cpu",
+        80,
+        (0,),
         "--agent v3 --observation state --action_repeat 2 --steps 30000 --train_ratio 96",
     ),
     "v3_cartpole": Trial("gym_CartPole-v1", "cpu", 400, (0,), "--agent v3 --steps 20000"),
     "v3_recall": Trial(
-        "py_recall:Recall", "cpu", 0.9, (0,),
+        "py_recall:Recall",
+        "cpu",
+        0.9,
+        (0,),
         "--agent v3 --steps 4000 --batch_size 8 --horizon 6 --eval_every 500 --eval_episodes 20",
     ),
 }
@@ -105,7 +111,9 @@ def main() -> int:
             *trial.flags.split(),
         ]
         command += [f"--logdir={logdir}", f"--seed={seed}", *flags]
-        if status := subprocess.call(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}):
+        if status := subprocess.call(
+            command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        ):
             return status
         minutes = (time.monotonic() - start) / 60
         mean, detail = score(arguments.name, logdir)

@@ -39,6 +39,7 @@ def run_examples(page, folder):
     [
         ("environments", r"Mean return .* 10 episodes\. Mean is_success .*", "logdir/reach/export"),
         ("export", r"Return \d+\.0", "pole.mp4"),
+        ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/export"),
         ("api", "Exported the policy of step 400 to pendulum", "pendulum/saved_model.pb"),
     ],
 )

@@ -237,6 +237,13 @@ def test_atari_has_the_minimal_actions_moves_without_repeat_and_ends_with_a_life
         assert len({env.step(fire)[0]["image"].tobytes() for _ in range(20)}) > 10
 
 
+def test_atari_may_go_on_to_the_last_life():
+    options = {"action_repeat": 4, "time_limit": 9000, "env_kwargs": {"one_life": False}}
+    with opened("atari_breakout", **options) as env:
+        assert episode(env, np.float32([0, 1, 0, 0]))[1:] == (True, False)
+        assert env.unwrapped.ale.lives() == 0
+
+
 def test_atari_without_its_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(UsageError, match=r"\[atari\]"):
