@@ -48,7 +48,8 @@ TRIALS = {
         "cpu",
         0.9,
         (0,),
-        "--agent v3 --steps 4000 --batch_size 8 --horizon 6 --eval_every 500 --eval_episodes 20",
+        "--agent v3 --steps 8000 --batch_size 8 --horizon 6 --cnn_depth 2 --model_lr 1e-3 "
+        "--actent 0.03 --eval_every 500 --eval_episodes 20",
     ),
 }
 

@@ -9,7 +9,7 @@ SIDE = 48
 DELAY = 4
 
 
-class Recall(gym.Env[np.ndarray, int]):
+class Recall(gym.Env[np.ndarray, Any]):
     """The first frame is red or green. Four steps later, naming that colour pays 1.
 
     The frames in between show only the time, whatever the colour and the actions. So the last

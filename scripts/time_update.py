@@ -66,7 +66,7 @@ def random_batch(config: Any) -> dict[str, np.ndarray]:
     never = np.zeros(shape, bool)
     if isinstance(config, DreamerV3Config):
         context = np.ones((config.batch_size, config.deter_size + config.stoch_size), np.float32)
-        return batch | {"is_first": never, "is_last": never, "context": context}
+        return batch | {"is_first": never, "is_last": never, "replay/context": context}
     return batch | {"is_terminal": never, "valid": ~never}
 
 

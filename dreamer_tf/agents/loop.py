@@ -99,6 +99,8 @@ class Loop:
             self.method.calibrate(self.store)
         self.guard.start()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
+        if not self.method.schedule.has_rounds:  # Their steps earn updates again, too.
+            self._log_lines.rewind(self.step)
         self.console.say(f"Simulating agent for {max(0, self.config.steps - self.step)} steps.")
         for optimizer in self.method.agent.optimizers:
             self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")

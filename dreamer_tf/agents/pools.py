@@ -36,6 +36,11 @@ def start(
     return pool
 
 
+def spaces_like(trained: Spaces, pool: EnvironmentPool, task: Task) -> Spaces:
+    """With images resized as in `trained`."""
+    return Spaces.of(pool.observation_spaces, pool.actions, task.observation, trained.image_sides)
+
+
 def spaces_of(
     pool: EnvironmentPool, task: Task, config: LoopConfig, say: Callable[[str], None] | None = None
 ) -> Spaces:

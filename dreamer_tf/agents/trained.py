@@ -40,7 +40,7 @@ def evaluate(
         size = min(config.envs, options.episodes)
         pool = pools.start(task.for_evaluation(), "evaluation", size, config, console)
         stack.callback(pool.close)
-        spaces = pools.spaces_of(pool, task, config)
+        spaces = pools.spaces_like(saved.spaces or pools.spaces_of(pool, task, config), pool, task)
         step, method = _restored(saved, config, build, spaces)
         console.say(f"Evaluating the {options.policy} policy of step {step} on {config.task}.")
         policies: dict[str, Policy] = {

@@ -65,7 +65,7 @@ def train(
             evaluation_envs = pools.start(other, "evaluation", size, config, console, check_stop)
             stack.callback(evaluation_envs.close)
             spaces.require_like(
-                pools.spaces_of(evaluation_envs, other, config), "in evaluation it has"
+                pools.spaces_like(spaces, evaluation_envs, other), "in evaluation it has"
             )
         if is_users(config.task):
             seen = ", ".join(f"{key} as {sensor}" for key, sensor in spaces.sensors.items())

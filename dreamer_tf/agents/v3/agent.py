@@ -70,7 +70,7 @@ class DreamerV3:
         return tf.concat([net(sensed[name]) for name, net in encoders.items() if net], axis=-1)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Stages one update from sequences `[B, T, ...]` that follow their `context`.
+        """Stages one update from sequences `[B, T, ...]` that follow their context.
 
         Returns the metrics, and under `latents` each row's new context.
         """
@@ -99,7 +99,7 @@ class DreamerV3:
 
     def _model_losses(self, step: Step, batch: Tensors) -> tuple[State, Tensors, Tensors]:
         config, sensed = self.config, senses.sensed(self.fields, batch)
-        start = self.rssm.unpacked(batch["context"])
+        start = self.rssm.unpacked(batch["replay/context"])
         states, posterior, prior = self.rssm.observe(
             start, batch["action"], self.embed(sensed), batch["is_first"], step.noise
         )

@@ -55,7 +55,7 @@ class DreamerV3Method:
         assert agent.decoder
         sensed = senses.sensed(agent.fields, batch)
         seen, _, _ = rssm.observe(
-            rssm.unpacked(batch["context"]),
+            rssm.unpacked(batch["replay/context"]),
             batch["action"][:, : video.SEEN],
             agent.embed({name: rows[:, : video.SEEN] for name, rows in sensed.items()}),
             batch["is_first"][:, : video.SEEN],

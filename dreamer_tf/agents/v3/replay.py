@@ -32,7 +32,8 @@ class _Stream:
 
 
 class StreamReplay:
-    """Batches `[batch_size, length, ...]`, with the latent of the row before as `context`.
+    """Batches `[batch_size, length, ...]`, with the latent of the row before as `replay/context`,
+    a name that no observation's field can have.
 
     Each environment's newest rows come first, once. The rest start at a uniformly drawn row, of a
     stored or an open episode, and where a stored one ends, another is drawn to follow it. Latents
@@ -87,7 +88,7 @@ class StreamReplay:
                 context[row] = np.frombuffer(latent, np.float16)
             else:
                 is_first[row, 0] = True
-        return batch | {"is_first": is_first, "is_last": is_last, "context": context}
+        return batch | {"is_first": is_first, "is_last": is_last, "replay/context": context}
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         places = self._lent.popleft()

@@ -116,7 +116,7 @@ class Reference:
         return np.tanh(mean) + 0.5 * std, np.sum(-0.125 - size), np.sum(0.5 + size)
 
     def rollout(self, h, z):
-        """For each step but the last: the state, return, weight, value, log-probability, entropy."""
+        """For each step but the last: state, return, weight, value, log-probability, entropy."""
         states, choices = [np.r_[h, z]], []
         for _ in range(self.config.horizon):
             action, *rest = self.act(states[-1])
@@ -165,11 +165,11 @@ class Reference:
     def results(self, batch):
         """The mean of each loss, the return range's new bounds, and the latents."""
         config, terms, steps, latents = self.config, [], [], []
-        for b, context in enumerate(batch["context"].astype(float)):
+        for b, context in enumerate(batch["replay/context"].astype(float)):
             h, numbers = np.split(context, [config.deter_size])
             z, rows = np.eye(config.classes)[numbers.astype(int) - 1].ravel(), []
             for t in range(batch["reward"].shape[1]):
-                row = {k: v[b, t].astype(float) for k, v in batch.items() if k != "context"}
+                row = {k: v[b, t].astype(float) for k, v in batch.items() if k != "replay/context"}
                 h, z, losses = self.observe(row, h, z)
                 terms += losses.items()
                 steps += (rollout := self.rollout(h, z))

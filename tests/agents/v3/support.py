@@ -64,5 +64,5 @@ def batch_for(spaces=STATE, rows=2, length=4):
         "discount": ((times != 1) | (np.arange(rows)[:, None] > 0)).astype("f"),
         "is_first": times == 2,
         "is_last": times == 1,
-        "context": np.concatenate(context, axis=1).astype("f"),
+        "replay/context": np.concatenate(context, axis=1).astype("f"),
     }

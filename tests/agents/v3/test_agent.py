@@ -1,6 +1,7 @@
 """DreamerV3's networks and update, against the published sizes and a float64 reference."""
 
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -121,12 +122,25 @@ def test_which_modules_each_loss_trains():
     assert [term for term, names in reached.items() if "rssm/prior" in names] == ["dyn_loss"]
 
 
+def test_only_the_representation_loss_moves_the_posterior_towards_the_prior():
+    learner = shaken(learner_for(free_nats=0, options={"eager": True}))
+    agent, batch = learner.agent, {k: tf.constant(v) for k, v in batch_for().items()}
+    output = agent.rssm.prior[-1].kernel
+    output.assign(0 * output)  # So that no gradient passes the prior to earlier states.
+    step = types.SimpleNamespace(noise=noise(), mean=tf.reduce_mean)
+    with tf.GradientTape(persistent=True) as tape:
+        _, rows, _ = agent._model_losses(step, batch)
+    weight = agent.rssm.posterior[-1].bias.value
+    moved = [tape.gradient(rows[name], weight).numpy().any() for name in ("dyn_loss", "rep_loss")]
+    assert moved == [False, True]
+
+
 def test_acting_follows_the_latents_of_the_update():
     learner, batch = (
         shaken(learner_for(DISCRETE, options={"noise": ConstantNoise})),
         batch_for(DISCRETE),
     )
-    state = np.concatenate([batch["context"], batch["action"][:, 0]], axis=1)
+    state = np.concatenate([batch["replay/context"], batch["action"][:, 0]], axis=1)
     action, after = DreamerV3Policy(learner.agent)(
         {"speed": tf.constant(batch["speed"][:, 0])}, state, ZeroNoise()
     )

@@ -42,7 +42,7 @@ def test_the_newest_windows_come_first_and_run_across_episodes(tmp_path):
     assert batch["reward"].tolist() == [
         [1, 2, 1000, 1001], [1003, 2000, 2001, 2002], [2004, 2005, 2006, 2007]
     ]  # fmt: skip
-    assert batch["context"].tolist() == [[0, 0], [1, 2], [2, 3]]
+    assert batch["replay/context"].tolist() == [[0, 0], [1, 2], [2, 3]]
     assert np.argwhere(batch["is_first"]).tolist() == [[0, 2], [1, 1]]
     assert np.argwhere(batch["is_last"]).tolist() == [[0, 1], [1, 0]]
     assert np.argwhere(batch["discount"] == 0).tolist() == [[1, 0]]
@@ -54,11 +54,11 @@ def test_every_row_is_as_likely_to_start_a_window_in_an_open_episode_too(tmp_pat
     batch = sample(replay)
     assert replay.rows == 43
     known = ~batch["is_first"][:, 0]  # No policy has seen an episode's last row.
-    starts, counts = np.unique(batch["context"][known] @ [1000, 1], return_counts=True)
+    starts, counts = np.unique(batch["replay/context"][known] @ [1000, 1], return_counts=True)
     assert starts.tolist() == [0, 1, *range(1000, 1029), *range(2000, 2006)]
     np.testing.assert_allclose(counts, 8000 / 39, rtol=0.25)
     np.testing.assert_array_equal(
-        batch["reward"][known, 0], batch["context"][known] @ [1000, 1] + 1
+        batch["reward"][known, 0], batch["replay/context"][known] @ [1000, 1] + 1
     )
     assert (np.diff(batch["reward"]) == 1)[~batch["is_first"][:, 1:]].all()
 
@@ -69,7 +69,7 @@ def test_an_updates_latents_become_the_context_unless_it_was_refused(tmp_path):
     for seed in range(30):
         batch = sample(replay, seed)
         start = batch["reward"][0, 0] - 1
-        assert batch["context"].tolist() == [[7, start] if start > 0 else [0, 0]]
+        assert batch["replay/context"].tolist() == [[7, start] if start > 0 else [0, 0]]
 
 
 def test_latents_are_bounded_and_a_resumed_run_starts_its_windows_afresh(tmp_path):
@@ -77,7 +77,7 @@ def test_latents_are_bounded_and_a_resumed_run_starts_its_windows_afresh(tmp_pat
     assert len(replay._latents) == 20
     replay._store.files.flush()
     batch = sample(StreamReplay(open_store(tmp_path), 50, 4, 2))
-    assert (batch["is_first"][:, 0].all(), batch["context"].any()) == (True, False)
+    assert (batch["is_first"][:, 0].all(), batch["replay/context"].any()) == (True, False)
 
 
 @pytest.mark.parametrize("ratio", [0, 3, 20, 50])

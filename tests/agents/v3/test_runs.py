@@ -20,7 +20,8 @@ from tests.support import read_metrics
 
 SMALL = {
     "agent": "v3", "configs": "debug", "steps": 40, "envs": 2, "batch_size": 2, "batch_length": 4,
-    "horizon": 2, "train_ratio": 4, "eval_every": 20, "log_every": 10, "warmup": 0, "model_lr": 0.01,
+    "horizon": 2, "train_ratio": 4, "eval_every": 20, "log_every": 10,
+    "warmup": 0, "model_lr": 0.01,
 }  # fmt: skip
 
 
@@ -38,7 +39,8 @@ def train(logdir, kind, **flags):
     ],
 )
 def test_train_resume_evaluate_and_export(kind, flags, resized, tmp_path, capsys):
-    assert train(logdir := tmp_path / "run", kind, **flags) == 0
+    logdir = tmp_path / "run"
+    assert train(logdir, kind, **flags) == 0
     out = capsys.readouterr().out
     assert ("resized to 64×64" in out, "Training for" in out) == (resized, False)
     first = checkpoints.read(newest(logdir))["learner"]["updates"]
@@ -81,6 +83,24 @@ def test_presets_are_valid_and_sizes_follow_the_table(preset):
     if preset != "debug":
         assert config.deter_size == 8 * config.num_units == 128 * config.classes
         assert (config.hidden_size, config.cnn_depth) == (config.num_units, config.classes)
+    widths = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
+    if preset.startswith("size"):
+        assert config.num_units == widths[preset[4:]]
+
+
+def test_the_official_defaults_and_suites():
+    official = ["batch_size", "16", "batch_length", "64", "horizon", "15", "discount_horizon", "333", "disclam", "0.95", "actent", "3e-4", "free_nats", "1", "unimix", "0.01", "envs", "16", "train_ratio", "32", "replay_capacity", "5e6", "model_lr", "4e-5", "warmup", "1000", "agc", "0.3", "configs", "size200m"]
+    words = [word if i % 2 else f"--{word}" for i, word in enumerate(official)]
+    assert (
+        cli.read_config(["--agent=v3", *words]).stored() == cli.read_config(["--agent=v3"]).stored()
+    )
+    for suite, expected in {
+        "dmc_proprio": (1.1e6, 16, 1024, 1, 64),
+        "dmc_vision": (1.1e6, 16, 256, 1, 1024),
+        "atari100k": (4 * 1.1e5, 1, 256, 4, 1024),
+    }.items():
+        c = cli.read_config(["--agent=v3", "--configs", suite])
+        assert (c.steps, c.envs, c.train_ratio, c.action_repeat, c.num_units) == expected
 
 
 @pytest.mark.parametrize(
