@@ -89,8 +89,12 @@ def test_presets_are_valid_and_sizes_follow_the_table(preset):
 
 
 def test_the_official_defaults_and_suites():
-    official = ["batch_size", "16", "batch_length", "64", "horizon", "15", "discount_horizon", "333", "disclam", "0.95", "actent", "3e-4", "free_nats", "1", "unimix", "0.01", "envs", "16", "train_ratio", "32", "replay_capacity", "5e6", "model_lr", "4e-5", "warmup", "1000", "agc", "0.3", "configs", "size200m"]
-    words = [word if i % 2 else f"--{word}" for i, word in enumerate(official)]
+    official = """
+    batch_size 16 batch_length 64 horizon 15 discount_horizon 333 disclam 0.95 actent 3e-4
+    free_nats 1 unimix 0.01 envs 16 train_ratio 32 replay_capacity 5e6 model_lr 4e-5 warmup 1000
+    agc 0.3 configs size200m
+    """
+    words = [word if i % 2 else f"--{word}" for i, word in enumerate(official.split())]
     assert (
         cli.read_config(["--agent=v3", *words]).stored() == cli.read_config(["--agent=v3"]).stored()
     )
