@@ -183,10 +183,10 @@ class Learner:
             return list(metrics.values()), vitals, flags
 
         metrics, vitals, flags = zip(*self.replicas.run(work, parts), strict=True)
-        results = [*metrics[0], vitals[0], tf.cast(tf.stack(flags), tf.float32)]
+        results = [*metrics[0], vitals[0], tf.stack(flags)]
         edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
         self._layout = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
-        return tf.concat([tf.reshape(x, [-1]) for x in results], axis=0)
+        return tf.concat([tf.cast(tf.reshape(x, [-1]), tf.float32) for x in results], axis=0)
 
     def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:
         parts = self.replicas.split(batch)
