@@ -89,11 +89,10 @@ class Sensor:
         pixels = xp.floor(xp.asarray(raw, dtype=np.float32) * (255 / self.white) + 0.5)
         others = [i for i in range(1, len(self.shape) + 1) if i not in (axis, axis + 1)]
         pixels = xp.transpose(_within_a_byte(pixels, xp), [0, *others, axis, axis + 1])
+        # Each pass resizes the last axis, then swaps it with the other.
         for before, after, other in ((width, self.sides[1], height), (height, *self.sides)):
             rows = xp.floor(xp.reshape(pixels, [-1, before]) @ _bilinear(before, after) + 0.5)
-            pixels = xp.transpose(
-                xp.reshape(rows, [-1, other, after]), [0, 2, 1]
-            )  # Swaps the axes.
+            pixels = xp.transpose(xp.reshape(rows, [-1, other, after]), [0, 2, 1])
         pixels = xp.reshape(_within_a_byte(pixels, xp), [-1, self.size, *self.sides])
         return xp.asarray(xp.transpose(pixels, [0, 2, 3, 1]), dtype=np.uint8)
 

@@ -48,7 +48,7 @@ class Incidents:
 
 
 def read(folder: Path, *agents: str) -> dict[str, Any]:
-    """What `add` was given as `replay`, by a run of `agent`."""
+    """What `add` was given as `replay`, by a run of one of `agents`."""
     path = folder / _REPLAY
     if not path.is_file():
         inside = sorted([*folder.glob(f"*/{_REPLAY}"), *folder.glob(f"incidents/*/{_REPLAY}")])

@@ -107,16 +107,20 @@ def convolve_upsampled(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
     Each block of four outputs depends on 3×3 original pixels alone. As the channels of a
     convolution of those, they take 9/25 of the products.
     """
-    _, height, width, inputs = images.shape
-    outputs = filters.shape[-1]
+    *_, inputs, outputs = filters.shape
     # [phase, original pixel, tap]: whether that tap of that output falls on that pixel.
     falls = (np.arange(2)[:, None, None] + np.arange(5)) // 2 == np.arange(3)[:, None]
     folding = np.einsum("aru,bsv->rsabuv", falls, falls).reshape(36, 25)
     taps = matmul(tf.constant(folding, filters.dtype), tf.reshape(filters, [25, -1]))
     taps = tf.transpose(tf.reshape(taps, [9, 4, inputs, outputs]), [0, 2, 1, 3])
-    blocks = convolve_padded(images, tf.reshape(taps, [3, 3, inputs, 4 * outputs]), 1)
-    rows = tf.transpose(tf.reshape(blocks, [-1, width, 2, 2 * outputs]), [0, 2, 1, 3])
-    return tf.reshape(rows, [-1, 2 * height, 2 * width, outputs])
+    return _as_pixels(convolve_padded(images, tf.reshape(taps, [3, 3, inputs, 4 * outputs]), 1))
+
+
+def _as_pixels(blocks: tf.Tensor) -> tf.Tensor:
+    """`[N, H, W, 4 C]`, with 2×2 pixels in the channels of each, to `[N, 2 H, 2 W, C]`."""
+    _, height, width, channels = blocks.shape
+    rows = tf.transpose(tf.reshape(blocks, [-1, width, 2, channels // 2]), [0, 2, 1, 3])
+    return tf.reshape(rows, [-1, 2 * height, 2 * width, channels // 4])
 
 
 def max_pool(images: tf.Tensor) -> tf.Tensor:
@@ -161,8 +165,6 @@ def _convolve_transposed_narrow(
     taps = tf.reshape(tf.transpose(taps, [0, 2, 5, 1, 3, 4]), [half, half, inputs, 4 * outputs])
     margin = [half - 1, half - 1]
     blocks = tf.nn.conv2d(images, taps, strides=1, padding=[[0, 0], margin, margin, [0, 0]])
-    side = blocks.shape[1]
-    rows = tf.transpose(tf.reshape(blocks, [-1, side, 2, 2 * outputs]), [0, 2, 1, 3])
 
     def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.nn.conv2d(upstream, filters, 2, "VALID"), tf.raw_ops.Conv2DBackpropFilter(
@@ -173,7 +175,7 @@ def _convolve_transposed_narrow(
             padding="VALID",
         )
 
-    return tf.reshape(rows, [-1, 2 * side, 2 * side, outputs]), gradients
+    return _as_pixels(blocks), gradients
 
 
 @tf.custom_gradient

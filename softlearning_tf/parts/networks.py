@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.watched import Watched
-from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, PaddedConvolution, seeded
+from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, PaddedConvolution, chained, seeded
 
 Observations = Mapping[str, tf.Tensor]
 
@@ -35,9 +35,7 @@ class MLP(Watched):
         self(tf.zeros([1, inputs]))
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
-        for layer in self.stack:
-            hidden = layer(hidden)
-        return hidden
+        return chained(self.stack)(hidden)
 
 
 class ConvEncoder(Watched):
@@ -72,9 +70,7 @@ class ConvEncoder(Watched):
         self.stack = stack
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        hidden = as_float(images)
-        for layer in self.stack:
-            hidden = layer(hidden)
+        hidden = chained(self.stack)(as_float(images))
         return flattened(tf.cast(hidden, tf.float32))
 
 
