@@ -10,8 +10,7 @@ from dreamer_tf import seeds
 from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode, EpisodeFiles
 from dreamer_tf.errors import RunError
 
-# Rows that are sampled for each one that is loaded. Reading then costs about 1% of training.
-_DRAWS_PER_LOAD = 16
+_DRAWS_PER_LOAD = 16  # Rows that are sampled for each one that is loaded.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
