@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
-PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in ("v1", "v3")}
+PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in ("v1", "v3", "max")}
 
 setup(
     name="dreamer-tf",

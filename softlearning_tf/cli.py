@@ -6,21 +6,26 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import pydantic
 
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.guard import incidents
 from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.schema import Count, Size, UserPath
 from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.config import AGENT, View
 from softlearning_tf.algorithms.experiments import launch, plan
 from softlearning_tf.algorithms.flags import Parser, get_parser
 from softlearning_tf.algorithms.simulate import Simulation, export_checkpoint, simulate
+from softlearning_tf.exploration import command as max_command
+from softlearning_tf.exploration import config as max_config
+from softlearning_tf.exploration import operations as max_operations
 
 _USAGE = """\
-Trains SAC or SQL.
+Trains SAC or SQL, or explores with MAX.
 
 usage: softlearning COMMAND EXAMPLE [flags]
 
@@ -29,14 +34,18 @@ usage: softlearning COMMAND EXAMPLE [flags]
   run_example_dry EXAMPLE      Print the variant and the number of trials.
   run_example_cluster EXAMPLE  Train on a running Ray cluster.
   simulate_policy CHECKPOINT   Print a policy's returns, and save videos.
-  export CHECKPOINT            Write a policy as a SavedModel.
+  max with max_explore ...     Explore with MAX.
+  evaluate RUN                 Print the returns of a run's policies.
+  export RUN                   Write them as SavedModels.
   diagnose INCIDENT            Replay a recorded fault.
 
-EXAMPLE is examples.development, examples.multi_goal or a module of your own. Add --help for a
-command's flags. For instance:
+EXAMPLE is examples.development, examples.multi_goal or a module of your own. RUN is a checkpoint
+folder of SAC or SQL, or else a run folder. Add --help for a command's flags. For instance:
 
   softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
 
+# By the name in their run folders and incidents: what can `evaluate`, `export` and `diagnose` them.
+_SYSTEMS: dict[str | None, ModuleType] = {max_config.AGENT: max_operations}
 _VIDEO_SIDE = 480
 _EXAMPLE = ("example", str, "examples.development", "The module that registers the environment.")
 
@@ -119,19 +128,41 @@ def _simulate_policy(words: Sequence[str]) -> None:
     simulate(Simulation(args.checkpoint_path, *counts, args.deterministic, args.seed, view, videos))
 
 
-def _export(words: Sequence[str]) -> None:
-    text = "A new folder, or that of an earlier export. Unset: export in the checkpoint's folder."
-    parser = Parser([("export-dir", UserPath, None, text), _EXAMPLE], prog="softlearning export")
-    parser.add_argument("checkpoint_path", type=_path)
+def _evaluate(words: Sequence[str]) -> None:
+    flags = [
+        ("episodes", Size, 10, "Episodes, with no noise on the actions."),
+        ("seed", Count, 0, "Seeds the environment."),
+        _EXAMPLE,
+    ]
+    parser = Parser(flags, prog="softlearning evaluate")
+    parser.add_argument("run", type=_path)
     args = parser.parse_args(words)
+    if system := _SYSTEMS.get(RunFolder(args.run).saved()[0]):
+        system.evaluate(args.run, args.episodes, args.seed)
+        return
     examples.load(args.example)
-    export_checkpoint(args.checkpoint_path, args.export_dir or args.checkpoint_path / "export")
+    simulate(Simulation(args.run, args.episodes, deterministic=True, seed=args.seed))
+
+
+def _export(words: Sequence[str]) -> None:
+    text = "A new folder, or that of an earlier export. Unset: export in the run's folder."
+    parser = Parser([("export-dir", UserPath, None, text), _EXAMPLE], prog="softlearning export")
+    parser.add_argument("run", type=_path)
+    args = parser.parse_args(words)
+    if system := _SYSTEMS.get(RunFolder(args.run).saved()[0]):
+        system.export(args.run, args.export_dir)
+        return
+    examples.load(args.example)
+    export_checkpoint(args.run, args.export_dir or args.run / "export")
 
 
 def _diagnose(words: Sequence[str]) -> None:
     parser = Parser([], prog="softlearning diagnose", description="Replays a recorded fault.")
-    parser.add_argument("incident", type=_path, help="A folder in a trial's incidents/.")
-    incident = incidents.read(parser.parse_args(words).incident, AGENT)
+    parser.add_argument("incident", type=_path, help="A folder in a run's incidents/.")
+    incident = incidents.read(parser.parse_args(words).incident, AGENT, *filter(None, _SYSTEMS))
+    if system := _SYSTEMS.get(incident["recipe"]["agent"]):
+        print(system.diagnose(incident))
+        return
     runtime.start()
     from softlearning_tf.algorithms.agents import diagnose
 
@@ -151,6 +182,8 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "run_example_cluster": functools.partial(_run_example, "cluster"),
     **{f"launch_example_{cloud}": _launch_in_cloud for cloud in ("cluster", "gce", "ec2")},
     "simulate_policy": _simulate_policy,
+    "max": max_command.main,
+    "evaluate": _evaluate,
     "export": _export,
     "diagnose": _diagnose,
 }

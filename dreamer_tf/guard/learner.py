@@ -1,6 +1,7 @@
 """Compiles an agent's update and runs it, refusing any that is not finite."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -33,6 +34,19 @@ class Agent(Protocol):
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update on `step`, with every optimiser, and returns float32 metrics."""
+
+
+class Source(Protocol):
+    """Data that stay on the device, so that many updates can run in one call.
+
+    Attributes:
+        most_updates: In one call.
+    """
+
+    most_updates: int
+
+    def draw(self, noise: Noise) -> Tensors:
+        """One batch."""
 
 
 class _Uploaded(dict[str, np.ndarray]):
@@ -74,6 +88,7 @@ class Learner:
         self.weights = weights_of(agent.modules)
         self.vitals = np.full((2, len(agent.optimizers)), np.nan)
         self._seed, self._noise, self._mode = seed, noise, mode
+        self._one_by_one = eager or mode == "strict"  # A failed check would not say in which.
         self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
         self._sites: list[Site] = []
         self._metric_names: list[str] = []
@@ -81,6 +96,9 @@ class Learner:
         xla = xla and mode != "strict" and self.replicas.count == 1
         self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
+        self._loop_over: Callable[..., program.Compiled] = functools.cache(
+            lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
+        )
 
     def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """`batch`, ready for `update`. Another thread may call it while an update runs."""
@@ -113,12 +131,39 @@ class Learner:
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None
-        values = results.numpy()
-        *metrics, self.vitals, flags = (
-            values[start:stop].reshape(shape)[()] for start, stop, shape in self._layout
-        )
-        program.require(self, self._sites, flags == 1, inputs)
-        return dict(zip(self._metric_names, metrics, strict=True))
+        return self._read(results.numpy(), lambda: inputs)
+
+    def repeat(
+        self, source: Source, count: int, limits: np.ndarray | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Runs up to `source.most_updates` updates in one call, then yields each one's metrics.
+
+        Raises:
+            Refused: In place of the first that was. None has run after it.
+        """
+        numbers = range(self.updates, self.updates + source.most_updates)
+        keys = np.stack([seeds.key(self._seed, "update", number) for number in numbers])
+        limits = self._no_limits if limits is None else limits
+
+        def inputs(key: np.ndarray) -> dict[str, Any]:
+            batch = {name: values.numpy() for name, values in _drawn(source, key).items()}
+            return {"batch": batch, "key": key, "limits": limits}
+
+        if self._one_by_one:
+            yield from (self.update(inputs(key)["batch"], limits) for key in keys[:count])
+            return
+        [rows] = self._loop_over(source)(keys, np.array(count, np.int32), limits)
+        for key, row in zip(keys[:count], rows.numpy(), strict=False):
+            self.updates += 1
+            yield self._read(row, functools.partial(inputs, key))
+
+    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+        """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
+        self._seed, self.updates = seed, 0
+        for name, values in weights.items():
+            self.weights[name].assign(values)
+        for optimizer in self.agent.optimizers:
+            optimizer.reset()
 
     def scaling_metrics(self) -> dict[str, float]:
         """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
@@ -168,6 +213,31 @@ class Learner:
         for name, weight in self.weights.items():
             weight.assign(weights[name])
 
+    def _read(self, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        *metrics, self.vitals, flags = (
+            values[start:stop].reshape(shape)[()] for start, stop, shape in self._layout
+        )
+        if not (flags == 1).all():
+            program.require(self, self._sites, flags == 1, inputs())
+        return dict(zip(self._metric_names, metrics, strict=True))
+
+    def _trace_loop(
+        self, source: Source, keys: tf.Tensor, count: tf.Tensor, limits: tf.Tensor
+    ) -> tf.Tensor:
+        """A row of `_trace_update` for each key. Those that did not run are zeros."""
+        update = tf.function(
+            lambda key: self._trace_update([_drawn(source, key)], key, limits), autograph=False
+        ).get_concrete_function(keys[0])
+        first_flag, width, _ = self._layout[-1]
+
+        def advance(index: tf.Tensor, _: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            row = update(keys[index])
+            accepted = tf.reduce_all(row[first_flag:] == 1)
+            return index + 1, accepted, tf.tensor_scatter_nd_update(rows, [[index]], [row])
+
+        start = tf.constant(0), tf.constant(True), tf.zeros([source.most_updates, width])
+        return tf.while_loop(lambda index, ok, _: ok & (index < count), advance, start)[-1]
+
     def _trace_update(self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor) -> tf.Tensor:
         """Returns one vector, since each tensor that is read back makes the host wait for a GPU."""
 
@@ -213,3 +283,8 @@ class Learner:
         step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)
         with reporting_to(checks), tape or contextlib.nullcontext():
             return step, self.agent.update(step, dict(batch))
+
+
+def _drawn(source: Source, key: tf.Tensor | np.ndarray) -> Tensors:
+    """The batch of the update with `key`, from random numbers other than its own."""
+    return source.draw(Noise(tf.reverse(key, [0])))

@@ -31,7 +31,10 @@ class Refused(NumericalFault):
         site: The check. The cause may lie earlier.
         replicas: Those on which it failed, as far as is known.
         inputs: The program's arguments, by name.
+        remedy: Set where neither a skip nor a rollback can help. It says what would.
     """
+
+    remedy: str | None = None
 
     def __init__(
         self, program: Program, site: Site, replicas: Sequence[int], inputs: Mapping[str, Any]

@@ -17,9 +17,9 @@ from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.diagnosis import Finding, Replay, as_refused
 from dreamer_tf.guard.health import Health, Levels
 from dreamer_tf.guard.incidents import Incidents
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.learner import Learner, Source
 from dreamer_tf.guard.program import Refused
-from dreamer_tf.guard.snapshots import Snapshots
+from dreamer_tf.guard.snapshots import Snapshots, StartOnly
 
 _SKIP_WINDOW = 1000  # Updates.
 _REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
@@ -30,13 +30,14 @@ class Setting:
     """What the guard must know of the program that it serves.
 
     Attributes:
-        incidents, snapshots: Folders of the guard's own.
+        incidents, snapshots: Folders of the guard's own. Without the second, every rollback
+            returns to the start.
         recipe: JSON values from which the program's `diagnose` command builds the agent again.
         diagnose: That command.
     """
 
     incidents: Path
-    snapshots: Path
+    snapshots: Path | None
     recipe: Mapping[str, Any]
     diagnose: str
     warn: Callable[[str], None]
@@ -64,7 +65,10 @@ class Guard:
         self.learner, self._config, self._setting = learner, config, setting
         self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
         self._on = config.check_numerics != "off"
-        self._snapshots = Snapshots(setting.snapshots, max(1, config.max_rollbacks), setting.warn)
+        kept = max(1, config.max_rollbacks)
+        self._snapshots = (
+            Snapshots(setting.snapshots, kept, setting.warn) if setting.snapshots else StartOnly()
+        )
         self._incidents = Incidents(setting.incidents, config.max_incidents)
         self._ledger = _Ledger()
         self._metrics: Mapping[str, Any] = {}
@@ -74,10 +78,22 @@ class Guard:
     def faults(self) -> int:
         return self._ledger.skips + self._ledger.rollbacks
 
+    @property
+    def rollbacks(self) -> int:
+        return self._ledger.rollbacks
+
     def start(self) -> None:
         """Call it once the learner has the state that training starts or resumes from."""
         if self._on:
             self._snapshots.start(self.learner.state(), self.health.levels)
+
+    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+        """Like `Learner.restart`, with no history either. Spent rollbacks stay spent."""
+        self.learner.restart(seed, weights)
+        self.health = Health(self.health.optimizers, self._config)
+        ledger = self._ledger
+        ledger.skips_in_a_row, ledger.recent_skips, ledger.candidate_levels = 0, [], None
+        self.start()
 
     def update(
         self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
@@ -87,11 +103,27 @@ class Guard:
         Args:
             rewards: Those of the batch, on which the healthy size of a gradient depends.
         """
+        limits = self.health.limits() if self._on else None
+        return self._judge(lambda: self.learner.update(batch, limits), step, rewards)
+
+    def repeat(self, source: Source, count: int, step: int, rewards: np.ndarray) -> None:
+        """Tries `count` updates on batches from `source`, in as few calls as faults allow."""
+        while count:
+            some, limits = min(count, source.most_updates), self.health.limits()
+            results = self.learner.repeat(source, some, limits if self._on else None)
+            for _ in range(some):
+                count -= 1
+                if not self._judge(results.__next__, step, rewards):
+                    break
+
+    def _judge(
+        self, update: Callable[[], dict[str, Any]], step: int, rewards: np.ndarray
+    ) -> dict[str, Any]:
         learner, ledger = self.learner, self._ledger
         if not self._on:
-            return learner.update(batch)
+            return update()
         try:
-            self._metrics = metrics = learner.update(batch, self.health.limits())
+            self._metrics = metrics = update()
         except Refused as refused:
             self.health.record(learner.updates, learner.vitals, accepted=False)
             self.recover(refused, step)
@@ -126,7 +158,7 @@ class Guard:
             "headline": advice.headline(finding),
             "evidence": advice.evidence(finding),
             "done": done,
-            "advice": advice.suggestion(finding, float16, spell),
+            "advice": refused.remedy or advice.suggestion(finding, float16, spell),
         }
         facts = {"step": step, "update": self.learner.updates, "action": action}
         with self._if_there_is_room():
@@ -146,6 +178,7 @@ class Guard:
             "healthy_sizes": healthy_sizes,
             "step": step,
             "headline": words["headline"],
+            "remedy": refused.remedy,
         }
         lines = [opening, f"Found: {words['evidence']}", f"Done: {done}", f"Try: {words['advice']}"]
         with self._if_there_is_room():
@@ -214,6 +247,8 @@ class Guard:
 
     def _intervene(self, refused: Refused, finding: Finding) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `stop` or `abandon`, and a sentence that says so."""
+        if refused.remedy:
+            return "abandon", "Stopped, since another try would end alike."
         config, ledger, now = self._config, self._ledger, self.learner.updates
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
         # Another batch cannot mend stored numbers, nor a growth that has lasted.

@@ -21,7 +21,8 @@ def replay_incident(
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
     if finding is None:
         return f"{recorded}\n{advice.NOT_RECURRED}"
-    suggestion = advice.suggestion(finding, bool(learner.scaling_metrics()), spell)
+    float16 = bool(learner.scaling_metrics())
+    suggestion = incident.get("remedy") or advice.suggestion(finding, float16, spell)
     return (
         f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
         f"  Found: {advice.evidence(finding)}\n  Try: {suggestion}"

@@ -1,4 +1,4 @@
-"""Learner states on disk to which a run can roll back."""
+"""Learner states to which a run can roll back."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -72,3 +72,21 @@ class Snapshots:
         path = self._directory / f"{learner_state['updates']:09d}{suffix}"
         self._directory.mkdir(parents=True, exist_ok=True)
         checkpoints.write(path, {"learner": learner_state, "levels": levels})
+
+
+class StartOnly:
+    """In place of `Snapshots`, for a learner that lives briefly: its first state, in memory."""
+
+    def __init__(self) -> None:
+        self._start: dict[str, Any] | None = None
+
+    def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
+        self._start = {"learner": learner_state, "levels": dict(levels)}
+
+    def newest_healthy(self) -> dict[str, Any] | None:
+        return self._start
+
+    def _ignore(self, *_: Any) -> None:
+        """There are no later snapshots."""
+
+    propose = promote = discard_candidate = distrust = _ignore

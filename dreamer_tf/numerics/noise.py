@@ -37,12 +37,19 @@ class Noise:
         rows = self._uniform([shard.batch_size, tf.reduce_prod(shape) // shard.rows])
         return tf.reshape(rows[shard.start : shard.start + shard.rows], shape)
 
+    def integers(self, shape: Shape, count: tf.Tensor | int) -> tf.Tensor:
+        """int32 draws below `count`. They are the same on every replica."""
+        return self._bits(shape) % count
+
     def _uniform(self, shape: Shape) -> tf.Tensor:
+        levels = tf.bitwise.bitwise_and(self._bits(shape), _LEVELS - 1)
+        return (tf.cast(levels, tf.float32) + 0.5) / _LEVELS
+
+    def _bits(self, shape: Shape) -> tf.Tensor:
         self._draws += 1
         key = self._key + tf.constant([0, self._draws], tf.int64)
         # XLA and plain graphs agree on Philox's integers, but each makes other floats of them.
-        bits = tf.random.stateless_uniform(shape, key, None, None, tf.int32, alg="philox")
-        return (tf.cast(tf.bitwise.bitwise_and(bits, _LEVELS - 1), tf.float32) + 0.5) / _LEVELS
+        return tf.random.stateless_uniform(shape, key, None, None, tf.int32, alg="philox")
 
 
 class ZeroNoise(Noise):

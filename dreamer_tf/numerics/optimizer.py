@@ -7,7 +7,7 @@ nothing in float32 or bfloat16.
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ import tensorflow as tf
 from dreamer_tf.numerics import rules
 from dreamer_tf.numerics.loss_scale import LossScale
 from dreamer_tf.numerics.replicas import WHOLE, Shard
+from dreamer_tf.numerics.rules import flatten
 
 Write = tuple[keras.Variable | tf.Variable, tf.Tensor]
 
@@ -103,16 +104,14 @@ class Optimizer:
         else:
             with tape.stop_recording():
                 scaled = tape.gradient(loss, variables, scale, unconnected_gradients="zero")
-        gradient = _flatten(scaled) / scale if self.loss_scale.dynamic else _flatten(scaled)
+        gradient = flatten(scaled) / scale if self.loss_scale.dynamic else flatten(scaled)
         clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
         finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
         count, old_moments = self._count.read_value(), [m.read_value() for m in self.moments]
         step, moments = self._rule(clipped, old_moments, count + 1, self._learning_rate, variables)
-        before = decayed = _flatten(variables)
+        before = decayed = flatten(variables)
         if self.decays:
-            decayed = _flatten(
-                v * share for v, share in zip(variables, self._retained, strict=True)
-            )
+            decayed = flatten(v * share for v, share in zip(variables, self._retained, strict=True))
         after = tf.clip_by_value(decayed - step, *self._bounds) if self._bounds else decayed - step
         fits = finite if self.loss_scale.dynamic else None
         return Proposal(
@@ -143,6 +142,11 @@ class Optimizer:
         parts = zip(self.weights.items(), np.split(flat, np.cumsum(self._sizes)[:-1]), strict=True)
         return {key: part.reshape(weight.shape) for (key, weight), part in parts}
 
+    def reset(self) -> None:
+        """Forgets every step. The loss scale stays, since finding it again would cost updates."""
+        for variable in (*self.moments, self._count):
+            variable.assign(tf.zeros_like(variable))
+
     def state(self) -> dict[str, Any]:
         """Counters, and the moments by weight name, so that no file depends on the flat order."""
         state = {key: variable.numpy() for key, variable in self._scalars().items()}
@@ -154,7 +158,7 @@ class Optimizer:
         for key, variable in self._scalars().items():
             variable.assign(state[key])
         for number, moment in enumerate(self.moments, start=1):
-            moment.assign(_flatten(state[f"moment{number}/{key}"] for key in self.weights))
+            moment.assign(flatten(state[f"moment{number}/{key}"] for key in self.weights))
 
     def _scalars(self) -> dict[str, tf.Variable]:
         return {
@@ -163,7 +167,3 @@ class Optimizer:
             "clean_updates": self.loss_scale.clean_updates,
             "overflows": self.loss_scale.overflows,
         }
-
-
-def _flatten(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
-    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)

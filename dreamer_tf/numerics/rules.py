@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -15,6 +15,10 @@ Rule = Callable[
     [tf.Tensor, list[tf.Tensor], tf.Tensor, float, Sequence[tf.Tensor]],
     tuple[tf.Tensor, list[tf.Tensor]],
 ]
+
+
+def flatten(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
 
 
 def all_finite(values: tf.Tensor) -> tf.Tensor:
@@ -46,12 +50,41 @@ def adam(
     weights: Sequence[tf.Tensor] = (),
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Keras' Adam at update `count` (1, 2, …): what to subtract, and the new moments."""
-    mean, square = moments
-    mean += (gradient - mean) * (1 - _BETA_1)
-    square += (tf.square(gradient) - square) * (1 - _BETA_2)
+    mean, square = _adam_moments(gradient, *moments)
     mean_weight, square_weight = _total_weights(count)
     rate = learning_rate * tf.sqrt(square_weight) / mean_weight
     return rate * mean / (tf.sqrt(square) + _EPSILON), [mean, square]
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchAdam:
+    """PyTorch's Adam, whose ε of 1e-8 is added after the correction for bias.
+
+    Attributes:
+        limit: Of each entry of the gradient; 0 for none.
+        decay: This share of each weight is then added to its gradient.
+    """
+
+    limit: float = 0.0
+    decay: float = 0.0
+
+    def __call__(
+        self,
+        gradient: tf.Tensor,
+        moments: list[tf.Tensor],
+        count: tf.Tensor,
+        learning_rate: float,
+        weights: Sequence[tf.Tensor],
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        if self.limit:
+            gradient = tf.clip_by_value(gradient, -self.limit, self.limit)
+        if self.decay:
+            gradient += self.decay * flatten(weights)
+        mean, square = _adam_moments(gradient, *moments)
+        mean_weight, square_weight = _total_weights(count)
+        root = tf.sqrt(square_weight)
+        rate = learning_rate * root / mean_weight
+        return rate * mean / (tf.sqrt(square) + 1e-8 * root), [mean, square]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +122,13 @@ class LaProp:
         mean += (direction - mean) * (1 - _BETA_1)
         warmth = tf.minimum(tf.cast(count - 1, tf.float32) / self.warmup, 1) if self.warmup else 1
         return mean * (learning_rate * warmth / mean_weight), [mean, square]
+
+
+def _adam_moments(gradient: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> list[tf.Tensor]:
+    return [
+        mean + (gradient - mean) * (1 - _BETA_1),
+        square + (tf.square(gradient) - square) * (1 - _BETA_2),
+    ]
 
 
 def _total_weights(count: tf.Tensor) -> list[tf.Tensor]:

@@ -39,7 +39,7 @@ class Board:
         """What float32 cannot hold is shown as infinite."""
         with np.errstate(over="ignore"), self._writing():
             for name, value in metrics.items():
-                tf.summary.scalar(f"{prefix}/{name}", np.float32(value), step)
+                tf.summary.scalar(f"{prefix}/{name}" if prefix else name, np.float32(value), step)
 
     def video(self, step: int, name: str, frames: np.ndarray) -> None:
         """`frames` is uint8 `[T, H, W, 3]`."""

@@ -57,12 +57,16 @@ class RunFolder:
 
     def saved_settings(self) -> dict[str, Any]:
         """The settings of the last start; empty if there was none."""
+        return self.saved()[1]
+
+    def saved(self) -> tuple[str | None, dict[str, Any]]:
+        """The agent's name too."""
         if not self._settings.is_file():
-            return {}
+            return None, {}
         try:
             document = json.loads(read_text(self._settings))
             storage.require_version(self._settings, int(document["version"]), VERSION)
-            return dict(document["settings"])
+            return document.get("agent"), dict(document["settings"])
         except (ValueError, KeyError, TypeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(

@@ -51,15 +51,20 @@ class CommandLine:
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Returns the flags that were given, by name. The last mention wins; `configs` add up."""
+        given, stray = self.parse_with_words(arguments)
+        if stray:
+            raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name value.")
+        return given
+
+    def parse_with_words(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """Also returns the words that belong to no flag."""
         self._flags.unparse_flags()
         try:
             stray = self._flags(["", *self._joined(arguments, ())])[1:]
         except flags.Error as error:
             raise UsageError(f"{error}.") from None
-        if stray:
-            raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name value.")
         given = (self._flags[name] for name in self._flags)
-        return {flag.name: flag.value for flag in given if flag.present}
+        return {flag.name: flag.value for flag in given if flag.present}, stray
 
     def _joined(self, arguments: Sequence[str], open_files: tuple[Path, ...]) -> Iterator[str]:
         """Yields `--name=value` for each flag, with flag files expanded.

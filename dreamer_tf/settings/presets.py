@@ -34,7 +34,8 @@ def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
         elif preset in known:
             values |= _read(_ROOT / agent / f"{preset}.yaml")
         elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
-            raise UsageError(f"The preset {preset} is for --agent {owners[0]}, not {agent}.")
+            owner = "softlearning max" if owners[0] == "max" else f"--agent {owners[0]}"
+            raise UsageError(f"The preset {preset} is for {owner}, not {agent}.")
         else:
             hint = suggestion(preset, known) or f" There are: {', '.join(known)}."
             raise UsageError(f"Unknown preset {preset}.{hint}")

@@ -8,7 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.watched import Watched
-from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, PaddedConvolution, chained, seeded
+from dreamer_tf.numerics.layers import (
+    ACTIVATIONS,
+    Dense,
+    Network,
+    PaddedConvolution,
+    chained,
+    seeded,
+)
 
 Observations = Mapping[str, tf.Tensor]
 
@@ -21,13 +28,14 @@ class MLP(Watched):
         name: str,
         sizes: Sequence[int],
         rng: np.random.Generator,
-        activation: str = "relu",
+        activation: str | Network = "relu",
         output_activation: str = "linear",
     ) -> None:
         """`sizes` are those of the input, the hidden layers and the output."""
         super().__init__(name)
         inputs, *hidden, outputs = sizes
-        inner, last = ACTIVATIONS[activation], ACTIVATIONS[output_activation]
+        inner = activation if callable(activation) else ACTIVATIONS[activation]
+        last = ACTIVATIONS[output_activation]
         self.stack = [
             *(Dense(n, activation=inner, **seeded(f"h{i}", rng)) for i, n in enumerate(hidden)),
             Dense(outputs, activation=last, dtype="float32", **seeded("hout", rng)),
@@ -72,6 +80,11 @@ class ConvEncoder(Watched):
     def call(self, images: tf.Tensor) -> tf.Tensor:
         hidden = chained(self.stack)(as_float(images))
         return flattened(tf.cast(hidden, tf.float32))
+
+
+def leaky_relu(values: tf.Tensor) -> tf.Tensor:
+    """With PyTorch's slope."""
+    return tf.nn.leaky_relu(values, 0.01)
 
 
 def as_float(values: tf.Tensor) -> tf.Tensor:

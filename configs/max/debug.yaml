@@ -1,0 +1,21 @@
+# Checks an installation within a minute. It learns nothing.
+n_warm_up_steps: 20
+n_exploration_steps: 40
+eval_freq: 40
+n_eval_episodes: 1
+ensemble_size: 3
+n_hidden: 8
+n_layers: 2
+batch_size: 24
+exploring_model_epochs: 2
+evaluation_model_epochs: 3
+model_train_freq: 10
+policy_actors: 4
+policy_warm_up_episodes: 1
+policy_batch_size: 16
+policy_reactive_updates: 2
+policy_n_hidden: 8
+policy_explore_horizon: 5
+policy_explore_episodes: 3
+policy_exploit_horizon: 5
+policy_exploit_episodes: 3

@@ -1,0 +1,2 @@
+# Explores by planning for disagreement in the ensemble.
+max_exploration: true

@@ -1,0 +1,2 @@
+# The extra tanh on actions that the paper's runs had.
+squash_actions: true

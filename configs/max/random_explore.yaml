@@ -1,0 +1,2 @@
+# Explores with uniform actions.
+random_exploration: true

@@ -1,0 +1,1 @@
+"""MAX, model-based active exploration (Shyam et al., 2019). Start reading at `planner.py`."""

@@ -1,0 +1,92 @@
+"""`softlearning max`: Sacred's `with` grammar and absl flags, to a config."""
+
+import ast
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings import presets
+from dreamer_tf.settings.flags import CommandLine
+from softlearning_tf.exploration import operations
+from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig
+
+_USAGE = """\
+Explores with MAX, or resumes the run in --logdir.
+
+usage: softlearning max with NAMED_CONFIG ... key=value ... [--flag value ...]
+       softlearning max print_config with ...
+
+Begin with max_explore, random_explore or exploit. Then cpu fits two cores, debug checks an
+installation, paper restores the paper's extra tanh, and a YAML file holds keys of your own.
+Every key is also a flag. Keys and flags beat named configs, which beat a resumed run's settings.
+"""
+# What the stored transitions, and the stored weights, were made with.
+_FIXED = (
+    "env_name", "squash_actions", "buffer_file", "ensemble_size", "n_hidden", "n_layers",
+    "non_linearity", "policy_n_hidden",
+)  # fmt: skip
+
+
+def main(words: Sequence[str]) -> None:
+    only_print = "print_config" in words[:1]
+    if config := read_config(words[only_print:]):
+        print("Configuration:")
+        for key, value in sorted(config.model_dump(mode="json").items()):
+            print(f"  {key} = {value!r}")
+        if not only_print:
+            operations.train(config)
+
+
+def read_config(words: Sequence[str]) -> MaxConfig | None:
+    """Resolves the settings, or prints the help and returns None. Writes no file."""
+    line = CommandLine([MaxConfig], presets.names(AGENT))
+    flags, rest = line.parse_with_words(words or ["--help"])
+    if flags.pop("help", False):
+        print(_USAGE, line.help(), sep="\n")
+        return None
+    if rest and rest[0] != "with":
+        raise UsageError(f"Unexpected argument {rest[0]!r}. Named configs and keys follow `with`.")
+    names = [word for word in rest[1:] if "=" not in word] + flags.pop("configs", [])
+    keys = dict(_assignment(word) for word in rest[1:] if "=" in word)
+    chosen = _with_logdir(presets.load(AGENT, names)) | _with_logdir(keys) | flags
+    return _resolved(chosen)
+
+
+def _assignment(word: str) -> tuple[str, Any]:
+    """Numbers and booleans stay text, as a flag's do."""
+    key, _, text = (part.strip() for part in word.partition("="))
+    with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+        if isinstance(literal := ast.literal_eval(text), str | None):
+            return key, literal
+    return key, text
+
+
+def _with_logdir(values: dict[str, Any]) -> dict[str, Any]:
+    return {"logdir" if key == "dump_dir" else key: value for key, value in values.items()}
+
+
+def _resolved(chosen: dict[str, Any]) -> MaxConfig:
+    logdir = Path(os.path.expanduser(str(chosen["logdir"]))) if chosen.get("logdir") else None
+    saved = operations.saved_settings(logdir) if logdir else {}
+    no_mode = dict.fromkeys(MODES, False) if chosen.keys() & MODES else {}
+    config = MaxConfig.from_values(saved | no_mode | chosen)
+    if saved and logdir and any(RunFolder(logdir).checkpoints.glob("*.npz")):
+        before = MaxConfig.from_values(saved)
+        for key in ("mode", *_FIXED):
+            if getattr(before, key) != getattr(config, key):
+                raise UsageError(
+                    f"The run in {logdir} has the {key} {getattr(before, key)}, not "
+                    f"{getattr(config, key)}. Give another --logdir."
+                )
+    name = f"{time.strftime('%Y%m%d%H%M%S')}_{os.getpid()}"
+    drawn = {
+        "logdir": logdir or (config.self_dir or Path()) / "logs" / name,
+        "seed": secrets.randbelow(10**9) if config.seed is None else config.seed,
+    }
+    return config.model_copy(update=drawn)

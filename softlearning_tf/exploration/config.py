@@ -1,0 +1,224 @@
+"""MAX's settings, under the original's keys and with its defaults. Imports no TensorFlow."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, UserPath
+
+AGENT = "max"
+CHEETAH, ANT, CAR = "MagellanHalfCheetah-v2", "MagellanAnt-v2", "MagellanSparseMountainCar-v0"
+MODES = ("max_exploration", "random_exploration", "exploitation")  # By precedence.
+
+_INFINITY = re.compile(r"""(np\.|math\.)?inf(inity)?|float\(["']?inf["']?\)|none""", re.IGNORECASE)
+
+
+def _none_if_infinite(value: Any) -> Any:
+    is_infinite = _INFINITY.fullmatch(value) if isinstance(value, str) else value == math.inf
+    return None if is_infinite else value
+
+
+_OrInfinite = pydantic.BeforeValidator(_none_if_infinite)
+
+
+class MaxConfig(GuardConfig):
+    max_exploration: bool = False
+    """Explore by planning. The named config max_explore sets it."""
+    random_exploration: bool = False
+    """Explore with uniform actions: random_explore."""
+    exploitation: bool = False
+    """Only evaluate a buffer: exploit."""
+    buffer_file: Annotated[UserPath | None, pydantic.BeforeValidator(lambda v: v or None)] = None
+    """For exploit. Unset: it collects n_exploration_steps random steps."""
+    benchmark_utility: bool = False
+    """For exploit: measure the novelty of exploring episodes, and not the tasks' returns."""
+    ant_coverage: bool = False
+    """Score the ant by the cells of its maze. That is also done without it."""
+    seed: Count | None = None
+    """Decides every random number. Unset: it is drawn, and kept for resuming."""
+
+    env_name: str = CHEETAH
+    """MagellanHalfCheetah-v2, MagellanAnt-v2, MagellanSparseMountainCar-v0, or a Gymnasium id,
+    perhaps as module:id."""
+    env_noise_stdev: Amount = 0.0
+    """Of Gaussian noise on every observation."""
+    squash_actions: bool = False
+    """An extra tanh on actions, in the model and the environment, as in the paper's runs."""
+    n_warm_up_steps: Size = 256
+    """Steps of uniform actions."""
+    n_exploration_steps: Size = 20000
+    """Steps in all."""
+    eval_freq: Size = 2000
+    """Steps between evaluations."""
+    n_eval_episodes: Size = 3
+    """For each task, each with a plan of its own."""
+    data_buffer_size: Size | None = None
+    """Transitions that are kept. Unset: all."""
+    d_state: Size | None = None
+    """If given, it must be the environment's."""
+    d_action: Size | None = None
+    """Likewise."""
+
+    logdir: UserPath | None = None
+    """The run folder, also called dump_dir. Giving it again resumes the run. Unset:
+    <self_dir>/logs/<time>_<process id>."""
+    self_dir: UserPath | None = None
+    """Unset: the current folder."""
+    verbosity: Count = 0
+    """1 prints imagined episodes, 2 each epoch's loss too, and 3 each imagined step's reward."""
+    render: bool = False
+    """Show exploring on the screen."""
+    record: bool = False
+    """Save each real episode as an MP4."""
+    save_eval_agents: bool = False
+    """Save the policy of each evaluation episode as a SavedModel."""
+    checkpoint_frequency: Size = 2000
+    """Steps between checkpoints and buffer files."""
+    disable_cuda: bool = False
+    """Use the CPU."""
+    device: Annotated[str, pydantic.Field(pattern=r"^(cpu|cuda(:\d\d?)?)$")] | None = None
+    """cpu, cuda or cuda:1. Unset: the first GPU, if there is one."""
+    omp_num_threads: Size | None = None
+    """Threads for each operation on a CPU. Unset: as many as pay."""
+    precision: Precision | None = None
+    """16 is loss-scaled float16. Unset: 16 on a GPU, and otherwise 32."""
+    deterministic: bool = False
+    """Makes a GPU repeat its results, at some cost in speed."""
+
+    ensemble_size: Size = 32
+    """Members."""
+    n_hidden: Size = 512
+    """Width of their layers."""
+    n_layers: Annotated[Count, pydantic.Field(ge=2)] = 4
+    """Their hidden layers."""
+    non_linearity: Literal["swish", "leaky_relu", "tanh", "linear"] = "swish"
+    """Their activation."""
+    exploring_model_epochs: Size = 50
+    """Of each fit while exploring."""
+    evaluation_model_epochs: Size = 200
+    """Of the fit before an evaluation."""
+    batch_size: Size = 256
+    """Transitions for each member in an update."""
+    learning_rate: Amount = 1e-3
+    """Of the ensemble."""
+    normalize_data: bool = True
+    """Standardise states, actions and changes of state."""
+    weight_decay: Amount = 0.0
+    """This share of each weight is added to its gradient."""
+    training_noise_stdev: Amount = 0.0
+    """Of Gaussian noise on the ensemble's inputs and targets."""
+    grad_clip: Positive = 5.0
+    """Limit of each entry of the ensemble's gradient."""
+
+    imagination_bound: Annotated[Positive | None, _OrInfinite] = 20.0
+    """An imagined rollout ends so many standard deviations beyond the data's range. inf: never."""
+    policy_actors: Size = 128
+    """Imagined rollouts side by side."""
+    policy_warm_up_episodes: Count = 3
+    """Imagined episodes with uniform actions and no updates."""
+    policy_replay_size: Size = 10_000_000
+    """Most rows in the planner's replay."""
+    policy_batch_size: Size = 4096
+    """Rows in one of its updates."""
+    policy_reactive_updates: Count = 100
+    """Updates on the real transitions, at the start of a plan."""
+    policy_active_updates: Count = 1
+    """Updates for each step of an imagined episode."""
+    policy_n_hidden: Size = 256
+    """Width of the planner's networks."""
+    policy_lr: Amount = 1e-3
+    """Their learning rate."""
+    policy_gamma: Share = 0.99
+    """The discount."""
+    policy_tau: Share = 0.005
+    """Rate of the target value network."""
+    buffer_reuse: bool = True
+    """Start each plan from the real transitions."""
+    use_best_policy: bool = False
+    """Keep the weights of a plan's best imagined episode, and not its last."""
+    policy_explore_horizon: Size = 50
+    """Steps of an imagined episode, when exploring."""
+    policy_explore_episodes: Count = 50
+    """Imagined episodes of a plan, when exploring."""
+    policy_explore_alpha: Amount = 0.02
+    """The temperature, when exploring."""
+    policy_exploit_horizon: Size = 100
+    """Steps of an imagined episode, for a task."""
+    policy_exploit_episodes: Count = 250
+    """Imagined episodes of a plan, for a task."""
+    policy_exploit_alpha: Amount = 0.4
+    """The temperature, for a task."""
+
+    exploration_mode: Literal["active", "reactive"] = "active"
+    """reactive learns from the real transitions alone."""
+    model_train_freq: Annotated[Size | None, _OrInfinite] = 25
+    """Steps between fits. inf: at the end of each episode."""
+    utility_measure: Literal["renyi_div", "cp_stdev", "traj_stdev", "pred_err"] = "renyi_div"
+    """What exploring seeks."""
+    renyi_decay: Share = 0.1
+    """How much of the predicted variances renyi_div uses."""
+    utility_action_norm_penalty: Amount = 0.0
+    """Weight of the action's squared norm, which is subtracted from the utility."""
+    action_noise_stdev: Amount = 0.0
+    """Of Gaussian noise on exploring actions."""
+
+    @pydantic.model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if not any(getattr(self, mode) for mode in MODES):
+            raise ValueError("Say what to run: `with max_explore`, `random_explore` or `exploit`")
+        if self.exploration_mode == "reactive" and not self.buffer_reuse:
+            raise ValueError("exploration_mode=reactive has no data without buffer_reuse")
+        if self.mode != "exploitation" and (self.buffer_file or self.benchmark_utility):
+            raise ValueError("buffer_file and benchmark_utility are for `exploit` alone")
+        if self.ant_coverage and self.env_name != ANT:
+            raise ValueError(f"ant_coverage needs env_name={ANT}")
+        if self.mode != "exploitation" and self.n_warm_up_steps > self.n_exploration_steps:
+            raise ValueError(
+                f"n_exploration_steps={self.n_exploration_steps} ends the run before the first "
+                f"evaluation, at n_warm_up_steps={self.n_warm_up_steps}"
+            )
+        if self.utility_measure == "cp_stdev" and self.ensemble_size < 2:
+            raise ValueError("utility_measure=cp_stdev needs an ensemble_size of at least 2")
+        if self.utility_measure == "traj_stdev" and self.policy_actors < 2:
+            raise ValueError("utility_measure=traj_stdev needs at least 2 policy_actors")
+        if self.disable_cuda and self.device not in (None, "cpu"):
+            raise ValueError(f"disable_cuda contradicts device={self.device}")
+        return self
+
+    @property
+    def mode(self) -> str:
+        return next(mode for mode in MODES if getattr(self, mode))
+
+    @property
+    def devices(self) -> str:
+        """As `runtime.start` takes them."""
+        if self.disable_cuda or self.device == "cpu":
+            return "cpu"
+        return (self.device.partition(":")[2] or "0") if self.device else "all"
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a buffer's transitions depend on."""
+        return {"env_name": self.env_name, "squash_actions": self.squash_actions}
+
+    @property
+    def has_small_layers(self) -> bool:
+        return max(self.n_hidden, self.policy_n_hidden) <= 128
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON values, without what belongs to one machine."""
+        local = {"logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render"}
+        return self.model_dump(mode="json", exclude=local)
+
+    @classmethod
+    def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+        return super()._describe(error, values).removeprefix("--")
+
+
+def spell(setting: str) -> str:
+    """For the guard's advice."""
+    return {"model_lr": "learning_rate", "critic_lr": "policy_lr"}.get(setting, setting)

@@ -1,0 +1,181 @@
+"""The ensemble of dynamics models, the statistics that it is made with, and its update."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import Watched, watch, weights_of
+from dreamer_tf.numerics import kernels, rules, runtime
+from dreamer_tf.numerics.layers import ACTIVATIONS, Network, chained
+from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.exploration.buffer import FIELDS, Arrays, Buffer
+from softlearning_tf.exploration.config import MaxConfig
+from softlearning_tf.parts.networks import leaky_relu
+
+LOWEST_LOG_VARIANCE, HIGHEST_LOG_VARIANCE = -5.0, -1.0
+_CONSTANT = 1e-6  # A dimension that deviates less never changed.
+
+
+class Prediction(NamedTuple):
+    """Each member's Gaussian over the normalised change of state, `[E, N, d]`."""
+
+    mean: tf.Tensor
+    log_variance: tf.Tensor
+
+
+class _Scale(keras.Layer):
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.mean = self.add_weight(name="mean", shape=[size], initializer="zeros")
+        self.deviation = self.add_weight(name="deviation", shape=[size], initializer="ones")
+
+    def call(self, values: tf.Tensor) -> tf.Tensor:
+        return (values - self.mean.value) / self.deviation.value
+
+
+class Normalizer(Watched):
+    """A frozen copy of the buffer's statistics. No optimiser owns its weights."""
+
+    def __init__(self, state_size: int, action_size: int) -> None:
+        super().__init__("normalizer")
+        sizes = state_size, action_size, state_size
+        self.actions, self.deltas, self.states = (
+            _Scale(field, sizes[FIELDS.index(field)]) for field in sorted(FIELDS)
+        )
+
+    @watch
+    def apply(self, field: str, values: tf.Tensor) -> tf.Tensor:
+        return getattr(self, field)(values)
+
+    def raw_deltas(self, normalized: tf.Tensor) -> tf.Tensor:
+        return normalized * self.deltas.deviation.value + self.deltas.mean.value
+
+
+class _Members(keras.layers.EinsumDense):
+    """`[E, N, I]` to `[E, N, O]`: a dense layer for each member, as one batched product."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, **options: object) -> None:
+        shape = (members, None, outputs)
+        zeros = {"kernel_initializer": "zeros", "bias_axes": "eo"}  # See `Dynamics.new_weights`.
+        super().__init__("eni,eio->eno", shape[1:], **zeros, **options)
+        self.build((members, None, inputs))
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        product = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))
+        # The bias' gradient is a long sum, which a 16-bit accumulator would ruin.
+        total = tf.cast(product, tf.float32) + tf.cast(self.bias, tf.float32)
+        return self.activation(tf.cast(total, product.dtype))
+
+
+class Ensemble(Watched):
+    """Normalised states and actions `[E, N, d + A]` to float32 `[E, N, 2 d]`."""
+
+    def __init__(self, config: MaxConfig, state_size: int, action_size: int) -> None:
+        super().__init__("ensemble")
+        activations: Mapping[str, Network] = ACTIVATIONS | {"leaky_relu": leaky_relu}
+        members, activation = config.ensemble_size, activations[config.non_linearity]
+        sizes = [state_size + action_size, *[config.n_hidden] * config.n_layers]
+        self.stack = [
+            *(
+                _Members(members, *pair, activation=activation, name=f"h{index}")
+                for index, pair in enumerate(itertools.pairwise(sizes))
+            ),
+            _Members(members, config.n_hidden, 2 * state_size, dtype="float32", name="hout"),
+        ]
+        self.built = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return chained(self.stack)(inputs)
+
+
+class Dynamics:
+    """The ensemble between raw states and actions, as an agent that a `Learner` can fit."""
+
+    def __init__(self, config: MaxConfig, state_size: int, action_size: int) -> None:
+        self.config, self.sizes = config, (state_size, action_size)
+        self.normalizer = Normalizer(*self.sizes)
+        self.ensemble = Ensemble(config, *self.sizes)
+        self.modules = [self.normalizer, self.ensemble]
+        rule = rules.TorchAdam(config.grad_clip, config.weight_decay)
+        self.optimizer = Optimizer(
+            "model",
+            weights_of([self.ensemble]),
+            config.learning_rate,
+            rule=rule,
+            float16=runtime.is_float16(),
+        )
+        self.optimizers = [self.optimizer]
+
+    def predict(self, states: tf.Tensor, actions: tf.Tensor) -> Prediction:
+        """From raw `[N, ...]`."""
+        inputs = self._inputs(states, actions)[None]
+        return self._predict(tf.tile(inputs, [self.config.ensemble_size, 1, 1]))
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """On raw transitions `[E, B, ...]`."""
+        inputs = self._inputs(batch["states"], batch["actions"])
+        targets = self.normalizer.apply("deltas", batch["deltas"])
+        if deviation := self.config.training_noise_stdev:
+            inputs += deviation * step.noise.normal(inputs.shape)
+            targets += deviation * step.noise.normal(targets.shape)
+        mean, log_variance = self._predict(inputs)
+        errors = tf.square(mean - targets) * tf.exp(-log_variance) + log_variance
+        loss = step.mean(errors, batch["valid"][:, None])
+        return {"loss": step.minimize(self.optimizer, {"model_loss": loss})}
+
+    def new_weights(self, buffer: Buffer, rng: np.random.Generator) -> Arrays:
+        """An untrained ensemble, with the present statistics of `buffer`."""
+        weights = self._statistics(buffer)
+        for name, weight in self.optimizer.weights.items():
+            activation = "linear" if "/hout/" in name else self.config.non_linearity
+            is_bias = name.endswith("bias")
+            weights[name] = np.zeros(weight.shape) if is_bias else _kernel(weight, activation, rng)
+        return {name: values.astype(np.float32, copy=False) for name, values in weights.items()}
+
+    def _statistics(self, buffer: Buffer) -> Arrays:
+        if not self.config.normalize_data:
+            return {}
+        weights, (means, deviations) = {}, buffer.moments()
+        if self.config.squash_actions:
+            squashed = np.tanh(buffer.transitions()["actions"])
+            means["actions"], deviations["actions"] = squashed.mean(axis=0), squashed.std(axis=0)
+        for field in FIELDS:
+            # An input that never changed still may, and must not explode then. Its imagined
+            # change, though, should stay as small as it was.
+            fallback = _CONSTANT if field == "deltas" else 1
+            deviation = np.where(deviations[field] < _CONSTANT, fallback, deviations[field])
+            weights[f"normalizer/{field}/mean"] = means[field]
+            weights[f"normalizer/{field}/deviation"] = deviation
+        return weights
+
+    def _inputs(self, states: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        actions = tf.tanh(actions) if self.config.squash_actions else actions
+        apply = self.normalizer.apply
+        return tf.concat([apply("states", states), apply("actions", actions)], axis=-1)
+
+    def _predict(self, inputs: tf.Tensor) -> Prediction:
+        mean, raw = tf.split(self.ensemble(inputs), 2, axis=-1)
+        span = HIGHEST_LOG_VARIANCE - LOWEST_LOG_VARIANCE
+        return Prediction(mean, LOWEST_LOG_VARIANCE + span * tf.sigmoid(raw))
+
+
+def data_range(buffer: Buffer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lowest and the highest of each dimension of the states, and its deviation or else 1."""
+    transitions, deviation = buffer.transitions(), buffer.moments()[1]["states"]
+    states = np.concatenate([transitions["states"], transitions["states"] + transitions["deltas"]])
+    return states.min(axis=0), states.max(axis=0), np.where(deviation < _CONSTANT, 1, deviation)
+
+
+def _kernel(weight: keras.Variable, activation: str, rng: np.random.Generator) -> np.ndarray:
+    _, fan_in, fan_out = shape = tuple(weight.shape)
+    if activation == "swish":
+        return (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / (fan_in + fan_out))
+    fans = fan_in + fan_out if activation == "linear" else fan_out
+    return rng.standard_normal(shape, np.float32) * math.sqrt(2 / fans)

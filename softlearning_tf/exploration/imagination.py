@@ -1,0 +1,167 @@
+"""Episodes inside the ensemble, each in one compiled call, and kept near the data."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.checks import Site, Taps
+from dreamer_tf.guard.probe import Probe
+from dreamer_tf.guard.program import Compiled, Refused
+from dreamer_tf.guard.watched import reporting_to
+from dreamer_tf.numerics.noise import Noise
+from softlearning_tf.exploration.buffer import Buffer
+from softlearning_tf.exploration.ensemble import Dynamics, data_range
+from softlearning_tf.exploration.objectives import Move, Objective
+from softlearning_tf.exploration.replay import as_rows
+from softlearning_tf.exploration.sac import SAC
+
+_RUNAWAY = 1e6  # Deviations beyond the data. Without a bound, a state so far out is a fault.
+_SITE = Site("ensemble", "norm", "the state that the ensemble imagines")
+
+
+class Scored(NamedTuple):
+    """Transitions `[..., N]`, with `rows` for the replay. Rewards that are not `valid` are 0."""
+
+    rows: tf.Tensor
+    valid: tf.Tensor
+    rewards: tf.Tensor
+
+
+class Episode(NamedTuple):
+    """`scored` is `[horizon, actors]`, and `ended_early` the share of rollouts that were cut."""
+
+    scored: Scored
+    ended_early: float
+
+
+class Imagination:
+    """A state that leaves the bounds, or is not finite, ends its rollout and is never `valid`.
+
+    It is also the guard's `Program` for one step of the ensemble.
+    """
+
+    name = "imagination"
+
+    def __init__(self, dynamics: Dynamics, agent: SAC, xla: bool) -> None:
+        self._dynamics, self._agent, self._config = dynamics, agent, dynamics.config
+        self._bounds = np.zeros((2, dynamics.sizes[0]), np.float32)
+        self._episodes = functools.cache(
+            lambda *which: Compiled(functools.partial(self._trace_episode, *which), xla=xla)
+        )
+        self._scores = functools.cache(
+            lambda objective: Compiled(functools.partial(self._trace_score, objective), xla=xla)
+        )
+        self.probe = Probe(self._trace_taps)
+
+    def stay_near(self, buffer: Buffer) -> None:
+        low, high, deviation = data_range(buffer)
+        margin = (self._config.imagination_bound or _RUNAWAY) * deviation
+        largest = np.finfo(np.float32).max
+        self._bounds = np.clip([low - margin, high + margin], -largest, largest).astype(np.float32)
+
+    def episode(
+        self, objective: Objective, horizon: int, start: np.ndarray, uniform: bool, key: np.ndarray
+    ) -> Episode:
+        """Rollouts from the raw state `start`, with `uniform` actions or else the agent's.
+
+        Raises:
+            Refused: There is no bound, and a rollout ran away.
+        """
+        keys = key + np.arange(horizon)[:, None] * [1, 0]
+        rows, valid, rewards, strayed, states, actions = self._episodes(objective, horizon)(
+            start, np.array(uniform), keys, self._bounds
+        )
+        strayed = strayed.numpy()
+        if strayed.any() and self._only_watches:
+            t = int(strayed.any(axis=1).argmax())
+            inputs = {"states": states[t], "actions": actions[t], "key": keys[t]}
+            raise self._runaway(inputs, np.abs(rewards))
+        ended_early = strayed.any(axis=0).mean() if self._config.imagination_bound else 0.0
+        return Episode(Scored(rows, valid, rewards), float(ended_early))
+
+    def score(self, objective: Objective, *real: np.ndarray) -> Scored:
+        """`real` are raw states, actions and next states `[N, ...]`, and which are valid."""
+        return Scored(*self._scores(objective)(*real))
+
+    @property
+    def _only_watches(self) -> bool:
+        return not self._config.imagination_bound and self._config.check_numerics != "off"
+
+    def _runaway(self, inputs: dict[str, Any], rewards: np.ndarray) -> Refused:
+        refused = Refused(self, _SITE, [], inputs | {"bounds": self._bounds})
+        largest = rewards.max(initial=0, where=np.isfinite(rewards))
+        refused.remedy = (
+            f"Imagined rewards reached {largest:.3g}, far from any data. Set imagination_bound, "
+            "which ends such rollouts; its default is 20."
+        )
+        return refused
+
+    def _advance(
+        self, states: tf.Tensor, actions: tf.Tensor, key: tf.Tensor
+    ) -> tuple[Any, tf.Tensor]:
+        """The prediction, and next states that are each drawn from a member chosen anew."""
+        noise, prediction = Noise(key), self._dynamics.predict(states, actions)
+        members = noise.integers(states.shape[:1], self._config.ensemble_size)
+        places = tf.stack([members, tf.range(states.shape[0])], axis=1)
+        mean, log_variance = (tf.gather_nd(part, places) for part in prediction)
+        deltas = mean + tf.exp(0.5 * log_variance) * noise.normal(states.shape)
+        return prediction, states + self._dynamics.normalizer.raw_deltas(deltas)
+
+    def _scored(self, objective: Objective, move: Move) -> Scored:
+        rewards = tf.where(move.valid, objective.reward(move), 0.0)
+        before, after = (
+            self._dynamics.normalizer.apply("states", x) for x in (move.states, move.following)
+        )
+        rows = as_rows(before, move.actions, after, rewards, objective.ends(move))
+        return Scored(rows, move.valid, rewards)
+
+    def _trace_score(self, objective: Objective, *real: tf.Tensor) -> Scored:
+        return self._scored(objective, Move(*real, self._dynamics.predict(*real[:2])))  # type: ignore[call-arg]
+
+    def _trace_episode(
+        self,
+        objective: Objective,
+        horizon: int,
+        start: tf.Tensor,
+        uniform: tf.Tensor,
+        keys: tf.Tensor,
+        bounds: tf.Tensor,
+    ) -> tuple[tf.Tensor, ...]:
+        actors, bounded = self._config.policy_actors, bool(self._config.imagination_bound)
+
+        def advance(carry: Any, key: tf.Tensor) -> tuple[Any, Any]:
+            (states, running), noise = carry, Noise(tf.reverse(key, [0]))
+            chosen = self._agent.policy(self._dynamics.normalizer.apply("states", states))
+            actions = chosen.sample(noise)
+            actions = tf.where(uniform, 2 * noise.uniform(actions.shape) - 1, actions)
+            prediction, following = self._advance(states, actions, key)
+            near = _within(following, bounds)
+            move = Move(
+                states, actions, following, running & near if bounded else running, prediction
+            )
+            rows, valid, rewards = self._scored(objective, move)
+            sound = near & tf.math.is_finite(rewards)
+            if bounded:
+                valid, rewards = valid & sound, tf.where(sound, rewards, 0.0)
+            carry = tf.where(valid[:, None], following, states), valid & ~objective.ends(move)
+            return carry, (rows, valid, rewards, running & ~sound, states, actions)
+
+        first = tf.tile(start[None], [actors, 1]), tf.ones([actors], tf.bool)
+        blank = tf.nest.map_structure(tf.zeros_like, advance(first, keys[0])[1])
+        return tf.scan(lambda last, key: advance(last[0], key), keys, (first, blank))[1]
+
+    def _trace_taps(
+        self, states: tf.Tensor, actions: tf.Tensor, key: tf.Tensor, bounds: tf.Tensor
+    ) -> list[Taps]:
+        taps = Taps()
+        with reporting_to(taps):
+            _, following = self._advance(states, actions, key)
+        taps.require(_SITE, tf.reduce_all(_within(following, bounds)))
+        return [taps]
+
+
+def _within(states: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+    """For each row. A NaN is not."""
+    return tf.reduce_all((states >= bounds[0]) & (states <= bounds[1]), axis=1)

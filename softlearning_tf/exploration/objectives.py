@@ -1,0 +1,99 @@
+"""What a plan seeks: one of the four utilities, or the reward of a task."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from softlearning_tf.exploration.config import CAR, CHEETAH, MaxConfig
+from softlearning_tf.exploration.ensemble import HIGHEST_LOG_VARIANCE, Normalizer, Prediction
+
+_FLAG = 0.45
+
+
+class Move(NamedTuple):
+    """Raw transitions `[N, ...]`, real or imagined. Rows that are not `valid` may hold anything."""
+
+    states: tf.Tensor
+    actions: tf.Tensor
+    following: tf.Tensor
+    valid: tf.Tensor
+    prediction: Any = None  # A `Prediction`, which no task needs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Rewards `[N]`, and the rows after which an episode is over."""
+
+    name: str
+    reward: Callable[[Move], tf.Tensor]
+    ends: Callable[[Move], tf.Tensor] = lambda move: tf.zeros_like(move.valid)
+
+
+def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:
+    """The members' Jensen-Rényi divergence of order 2, `[N]`. It is at most ln E.
+
+    Args:
+        decay: At 1 the variances are as predicted, and at 0 all at their upper bound.
+    """
+    mean, highest = prediction.mean, math.exp(HIGHEST_LOG_VARIANCE)
+    variance = highest - decay * (highest - tf.exp(prediction.log_variance))
+    sums = variance[:, None] + variance  # [E, E, N, d]
+    overlaps = -0.5 * tf.reduce_sum(tf.square(mean[:, None] - mean) / sums + tf.math.log(sums), -1)
+    of_mixture = 2 * math.log(mean.shape[0]) - tf.reduce_logsumexp(overlaps, axis=[0, 1])
+    of_members = 0.5 * tf.reduce_sum(tf.math.log(2 * variance), axis=-1)
+    return of_mixture - tf.reduce_mean(of_members, axis=0)
+
+
+def novelty(config: MaxConfig) -> Objective:
+    """What the metrics report, whatever the measure in use."""
+    return Objective("novelty", lambda move: renyi_divergence(move.prediction, config.renyi_decay))
+
+
+def utility(config: MaxConfig, normalizer: Normalizer) -> Objective:
+    def cp_stdev(move: Move) -> tf.Tensor:
+        everyone = tf.ones([config.ensemble_size], tf.bool)
+        deviations = _sample_deviation(move.prediction.mean, everyone)
+        return tf.reduce_sum(deviations * normalizer.deltas.deviation.value, axis=-1)
+
+    def traj_stdev(move: Move) -> tf.Tensor:
+        deltas = normalizer.apply("deltas", move.following - move.states)
+        return tf.fill(move.valid.shape, tf.reduce_sum(_sample_deviation(deltas, move.valid)))
+
+    def pred_err(move: Move) -> tf.Tensor:
+        expected = move.states + normalizer.raw_deltas(tf.reduce_mean(move.prediction.mean, 0))
+        errors = (expected - move.following) / normalizer.states.deviation.value
+        return tf.reduce_sum(tf.square(errors), axis=-1)
+
+    measures = {"cp_stdev": cp_stdev, "traj_stdev": traj_stdev, "pred_err": pred_err}
+    measure = measures.get(config.utility_measure, novelty(config).reward)
+    penalty = config.utility_action_norm_penalty
+    return Objective("exploration", lambda move: measure(move) - penalty * _effort(move))
+
+
+def tasks(env_name: str) -> list[Objective]:
+    def at_flag(move: Move) -> tf.Tensor:
+        return move.following[:, 0] > _FLAG
+
+    return {
+        CHEETAH: [
+            Objective("running", lambda move: move.following[:, 0] - 0.1 * _effort(move)),
+            Objective("flipping", lambda move: move.following[:, 12] - 0.1 * _effort(move)),
+        ],
+        CAR: [Objective("capture_flag", lambda m: tf.where(at_flag(m), 100.0, 0.0), at_flag)],
+    }.get(env_name, [])
+
+
+def _effort(move: Move) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(move.actions), axis=-1)
+
+
+def _sample_deviation(values: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    """Over the `valid` entries of the first axis, with n - 1. That of one entry is 0."""
+    count = tf.reduce_sum(tf.cast(valid, tf.float32))
+    valid = tf.reshape(valid, [-1, *[1] * (values.shape.rank - 1)])
+    mean = tf.reduce_sum(tf.where(valid, values, 0.0), axis=0) / tf.maximum(count, 1)
+    squares = tf.reduce_sum(tf.where(valid, tf.square(values - mean), 0.0), axis=0)
+    return tf.sqrt(squares / tf.maximum(count - 1, 1))

@@ -1,0 +1,191 @@
+"""Exploring, evaluating, exporting and diagnosing. Each imports TensorFlow after its checks."""
+
+import contextlib
+import shlex
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import seeds, signals
+from dreamer_tf.deploy import folder as export_folder
+from dreamer_tf.errors import Interrupted, RunError, UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.checkpoints import Checkpoints
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from softlearning_tf.exploration.buffer import Arrays, Buffer
+from softlearning_tf.exploration.config import AGENT, MaxConfig, spell
+from softlearning_tf.exploration.environments import STATE, start_environment
+from softlearning_tf.exploration.episodes import Episode
+
+
+def saved_settings(logdir: Path) -> dict[str, Any]:
+    agent, settings = RunFolder(logdir).saved()
+    if settings and agent != AGENT:
+        raise UsageError(f"{logdir} holds a run of {agent}, not of MAX. Give another --logdir.")
+    return settings
+
+
+def train(config: MaxConfig) -> None:
+    """Runs or resumes the run in `config.logdir`, then exports its task policies."""
+    assert config.logdir
+    folder = RunFolder(config.logdir)
+    with contextlib.ExitStack() as stack:
+        console = stack.enter_context(contextlib.closing(Console()))
+        exploring, evaluating = (
+            stack.enter_context(contextlib.closing(start_environment(config, role, console.warn)))
+            for role in ("exploration", "evaluation")
+        )
+        sizes = exploring.observation_spaces[STATE].shape[0], exploring.actions.size
+        state = _newest(folder, console)
+        buffer = _buffer(config, sizes, state)
+        if threads := config.omp_num_threads or config.has_small_layers:
+            runtime.set_threads_per_operation(int(threads))
+        device = runtime.start(deterministic=config.deterministic, devices=config.devices)
+        precision = config.precision or device.default_precision
+        config = config.model_copy(update={"precision": precision})
+        runtime.set_precision(precision)
+        console.say(f"Device {device.name}, precision {runtime.PRECISION_NAMES[precision]}.")
+        if device.problem:
+            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+
+        import tensorflow as tf
+
+        from softlearning_tf.exploration.journal import Journal
+        from softlearning_tf.exploration.loop import Loop
+        from softlearning_tf.exploration.planner import Planner, Watcher
+
+        check_stop = stack.enter_context(signals.deferred())
+        stack.enter_context(folder.writing())
+        folder.save_settings(AGENT, config.stored())
+        journal = stack.enter_context(contextlib.closing(Journal(config, folder, console)))
+
+        def tick(activity: str) -> None:
+            console.progress(planner.step, activity)
+            check_stop()
+
+        watcher = Watcher(tick, lambda level, line: journal.say("plan", line, level), console.warn)
+        try:
+            xla = device.gpu or config.has_small_layers
+            planner = Planner(config, sizes, buffer.capacity, folder.incidents, watcher, xla)
+            loop = Loop(config, planner, buffer, exploring, evaluating, folder, journal, tick)
+            if state:
+                loop.restore(state)
+                journal.say("resume", f"from step {loop.progress.step}")
+            console.start_progress(loop.progress.step, config.n_exploration_steps)
+            loop.run()
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            raise RunError(
+                f"Out of memory on the {device.name}. Lower ensemble_size, n_hidden or "
+                "policy_replay_size, or add the named config cpu."
+            ) from None
+        except Interrupted as stop:
+            command = f"softlearning max --logdir {shlex.quote(str(folder.path))}"
+            raise Interrupted(stop.received, f"Resume with: {command}") from None
+        journal.say("main", f"result {loop.progress.best:.4g}, in {folder.path}")
+    if loop.progress.policies:
+        try:
+            export(folder.path, None)
+        except UsageError as error:
+            console.warn(f"The run is complete, but not exported: {error}")
+
+
+def export(logdir: Path, directory: Path | None) -> None:
+    """Writes each task's policy into a folder of that name."""
+    config, policies = _policies(logdir)
+    directory = directory or RunFolder(logdir).export
+    for task in policies:
+        export_folder.require_free(directory / task)
+    with contextlib.closing(start_environment(config, "evaluation", Console().warn)) as env:
+        runtime.start()
+        from softlearning_tf.exploration import export as writer
+
+        for task, weights in policies.items():
+            writer.export(config, task, weights, env.actions, directory / task)
+            print(f"Exported the policy for {task} to {directory / task}")
+
+
+def evaluate(logdir: Path, episodes: int, seed: int) -> None:
+    """Prints the returns of each task's policy."""
+    config, policies = _policies(logdir)
+    runtime.start()
+    import tensorflow as tf
+
+    from dreamer_tf.deploy.serving import Deterministic
+    from dreamer_tf.guard.acting import PolicyRunner
+    from softlearning_tf.exploration import objectives
+    from softlearning_tf.exploration.export import agent_from
+    from softlearning_tf.exploration.sac import Acting
+
+    def score(task: objectives.Objective, act: PolicyRunner, episode: Episode) -> float:
+        total, done, first = 0.0, False, np.ones(1, bool)
+        while not (done or episode.is_over):
+            action = act({STATE: episode.state[None]}, first, seeds.key(seed, "action"))[0]
+            if transition := episode.step(action):
+                move = objectives.Move(*(tf.constant(x[None]) for x in (*transition, first[0])))
+                total, done = total + float(task.reward(move)[0]), bool(task.ends(move)[0])
+        return total
+
+    with contextlib.closing(start_environment(config, "evaluation", Console().warn)) as env:
+        for task in objectives.tasks(config.env_name):
+            act = PolicyRunner(Deterministic(Acting(agent_from(config, policies[task.name]))), 1)
+            starts = (
+                Episode(env, seeds.integer(seed, "episode", n), False) for n in range(episodes)
+            )
+            returns = [score(task, act, episode) for episode in starts]
+            print(
+                f"{task.name}: Mean return {statistics.fmean(returns):.1f} ± "
+                f"{statistics.pstdev(returns):.1f} over {episodes} episodes."
+            )
+
+
+def diagnose(incident: Mapping[str, Any]) -> str:
+    """Replays an incident, with no simulator."""
+    recipe = incident["recipe"]
+    config = MaxConfig.from_values(recipe["settings"] | {"policy_replay_size": 1})
+    runtime.start()
+    runtime.set_precision(config.precision or "32")
+    from dreamer_tf.guard.replay_command import replay_incident
+    from softlearning_tf.exploration.planner import Planner, Watcher
+
+    planner = Planner(config, tuple(recipe["sizes"]), 1, Path(), Watcher())
+    learner = planner.guards[recipe["part"]].learner
+    programs: list[Any] = [learner, planner.policy, planner.imagination]
+    [program] = (program for program in programs if program.name == incident["program"])
+    return replay_incident(incident, learner, program, spell)
+
+
+def _newest(folder: RunFolder, console: Console) -> dict[str, Any] | None:
+    series = Checkpoints(folder.checkpoints)
+    state = series.newest(console.warn)
+    if not state and series.paths():
+        raise RunError(
+            f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to start anew."
+        )
+    return state
+
+
+def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] | None) -> Buffer:
+    held = len(state["buffer"]["states"]) if state else 0
+    if config.buffer_file and not state:
+        buffer = Buffer.load(config.buffer_file, config.origin)
+        if buffer.sizes != sizes:
+            raise UsageError(
+                f"{config.buffer_file} has other sizes than {config.env_name} has now."
+            )
+        return buffer
+    return Buffer(config.data_buffer_size or max(held, config.n_exploration_steps), *sizes)
+
+
+def _policies(logdir: Path) -> tuple[MaxConfig, dict[str, Arrays]]:
+    state = _newest(RunFolder(logdir), Console())
+    if not (state and state["progress"]["policies"]):
+        raise UsageError(
+            f"{logdir} has no task policy. Only the cheetah and the mountain car have tasks, and "
+            "their policies come with the first checkpoint after an evaluation."
+        )
+    config = MaxConfig.from_values(state["settings"] | {"record": False})
+    return config, state["progress"]["policies"]

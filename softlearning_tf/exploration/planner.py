@@ -1,0 +1,243 @@
+"""Fits a new ensemble, and trains a new agent inside it. Both reuse their variables and graphs."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf import seeds
+from dreamer_tf.deploy.serving import Deterministic
+from dreamer_tf.guard.acting import PolicyRunner
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.program import Compiled, Refused
+from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.guard.watched import weights_of
+from softlearning_tf.exploration import objectives
+from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch
+from softlearning_tf.exploration.config import AGENT, MaxConfig, spell
+from softlearning_tf.exploration.ensemble import Dynamics
+from softlearning_tf.exploration.environments import STATE
+from softlearning_tf.exploration.imagination import Imagination, Scored
+from softlearning_tf.exploration.objectives import Objective
+from softlearning_tf.exploration.replay import Replay
+from softlearning_tf.exploration.sac import SAC, Acting
+
+_CHUNK = 1024  # Real transitions that are scored together.
+_MOST_UPDATES = 100  # In one call, which no signal can interrupt.
+_NO_REWARDS = np.zeros(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    """What a planner tells its loop.
+
+    Attributes:
+        tick: Gets a few words on the work under way. It may raise, to stop that work.
+        detail: Gets a verbosity, and a line that needs it.
+    """
+
+    tick: Callable[[str], None] = lambda _: None
+    detail: Callable[[int, str], None] = lambda *_: None
+    warn: Callable[[str], None] = print
+
+
+class Plan(NamedTuple):
+    """Of the imagined episodes: each one's return, and the share of rollouts that were cut."""
+
+    returns: list[float]
+    ended_early: float
+
+
+class _Style(NamedTuple):
+    horizon: int
+    episodes: int
+    alpha: float
+    keeps_real: bool
+
+
+class Planner:
+    """Holds one ensemble and one agent, in the current Keras precision.
+
+    Args:
+        sizes: Of a state and of an action.
+        capacity: Of the buffer.
+
+    Attributes:
+        step: The run's, for the guard's reports.
+    """
+
+    def __init__(
+        self,
+        config: MaxConfig,
+        sizes: tuple[int, int],
+        capacity: int,
+        incidents: Path,
+        watcher: Watcher,
+        xla: bool = False,
+    ) -> None:
+        self._config, self._watcher, self.step = config, watcher, 0
+        self.dynamics = Dynamics(config, *sizes)
+        self.agent = SAC(config, self.dynamics.normalizer, sizes)
+        self.tasks, self.novelty = objectives.tasks(config.env_name), objectives.novelty(config)
+        utility = objectives.utility(config, self.dynamics.normalizer)
+        self.exploring = self.novelty if config.benchmark_utility else utility
+        self.imagination = Imagination(self.dynamics, self.agent, xla)
+        mode = config.check_numerics
+
+        def guard(part: str, agent: Dynamics | SAC) -> Guard:
+            recipe = {"agent": AGENT, "settings": config.stored(), "sizes": sizes, "part": part}
+            setting = Setting(incidents, None, recipe, "softlearning diagnose", watcher.warn, spell)
+            return Guard(Learner(agent, 0, mode=mode, xla=xla), config, setting)
+
+        self.guards = {"model": guard("model", self.dynamics), "agent": guard("agent", self.agent)}
+        self.policy = PolicyRunner(Deterministic(Acting(self.agent)), 1, mode=mode)
+        styles = map(self._style, [self.exploring, *self.tasks])
+        rows = capacity + config.policy_actors * max(s.horizon * s.episodes for s in styles)
+        self.replay = Replay(
+            min(rows, config.policy_replay_size), sizes, config.policy_batch_size, _MOST_UPDATES
+        )
+        self._value = Compiled(lambda x: self.agent.value(self.agent.normalizer.apply("states", x)))
+        self._weights = weights_of([*self.dynamics.modules, *self.agent.modules])
+
+    def fit(self, buffer: Buffer, epochs: int, seed: int) -> float:
+        """Makes a new ensemble. Returns the mean loss of its last epoch."""
+        config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
+        losses: list[float] = []
+
+        def work() -> Iterator[str]:
+            for number in range(1, epochs + 1):
+                rng = seeds.generator(seed, "epoch", guard.learner.updates)
+                losses.clear()
+                for batch in epoch(transitions, config.ensemble_size, config.batch_size, rng):
+                    if metrics := guard.update(batch, self.step, _NO_REWARDS):
+                        losses.append(float(metrics["loss"]))
+                    yield f"fitting, epoch {number} of {epochs}"
+                self._watcher.detail(2, f"epoch {number}: loss {_mean(losses):.3f}")
+
+        weights = self.dynamics.new_weights(buffer, seeds.generator(seed, "weights"))
+        self._train(guard, seed, weights, work)
+        return _mean(losses)
+
+    def plan(self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int) -> Plan:
+        """Makes a new agent that seeks `objective` from the real state `start`."""
+        config, guard, style = self._config, self.guards["agent"], self._style(objective)
+        returns: list[float] = []
+        cuts: list[float] = []
+        best: Arrays = {}
+
+        def work() -> Iterator[str]:
+            del returns[:], cuts[:]
+            self.replay.clear()
+            self.replay.alpha.assign(style.alpha)
+            if config.buffer_reuse:
+                largest = max(map(self._remember, self._scored(objective, buffer)))
+                yield from self._learn(config.policy_reactive_updates, largest, "real steps")
+            if not style.keeps_real:
+                self.replay.clear()
+            for number in range(style.episodes):
+                uniform = number < config.policy_warm_up_episodes
+                key = seeds.key(seed, "imagination", number, guard.learner.updates)
+                scored, cut = self._imagine(objective, style.horizon, start, uniform, key)
+                largest, rewards = self._remember(scored), np.mean(scored.rewards, axis=1)
+                returns.append(float(rewards.sum()))
+                cuts.append(cut)
+                self._report(number + 1, rewards, cut)
+                updates = 0 if uniform else config.policy_active_updates * style.horizon
+                yield from self._learn(updates, largest, f"episode {number + 1}/{style.episodes}")
+                if config.use_best_policy and returns[-1] == max(returns):
+                    best.update(self.weights("policy", "value"))
+
+        self.imagination.stay_near(buffer)
+        self._train(guard, seed, self.agent.new_weights(seeds.generator(seed, "weights")), work)
+        self.load_weights(best)
+        return Plan(returns, _mean(cuts) if cuts else 0.0)
+
+    def act(self, state: np.ndarray) -> np.ndarray | None:
+        """The agent's action, or None if the guard has refused it."""
+        try:
+            return self.policy({STATE: state[None]}, np.ones(1, bool), np.zeros(2, np.int64))[0]
+        except Refused as refused:
+            self.guards["agent"].recover(refused, self.step)
+            return None
+
+    def value(self, state: np.ndarray) -> float:
+        return self._value(state[None])[0].numpy().item()
+
+    def score(self, objective: Objective, *transition: np.ndarray) -> tuple[float, bool]:
+        """The reward of a state, an action and the next state, and whether it is the last."""
+        scored = self.imagination.score(objective, *(x[None] for x in transition), np.ones(1, bool))
+        *_, reward, ends = scored.rows.numpy()[0]
+        return float(reward), bool(ends)
+
+    def weights(self, *modules: str) -> Arrays:
+        """Of the named modules, or else of all."""
+        chosen = (n for n in self._weights if not modules or n.partition("/")[0] in modules)
+        return {name: self._weights[name].numpy() for name in chosen}
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        for name, values in weights.items():
+            self._weights[name].assign(values)
+
+    def _style(self, objective: Objective) -> _Style:
+        c = self._config
+        if objective is not self.exploring:
+            return _Style(
+                c.policy_exploit_horizon, c.policy_exploit_episodes, c.policy_exploit_alpha, True
+            )
+        episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
+        return _Style(c.policy_explore_horizon, episodes, c.policy_explore_alpha, False)
+
+    def _train(
+        self, guard: Guard, seed: int, weights: Arrays, work: Callable[[], Iterator[str]]
+    ) -> None:
+        """Does `work` on new `weights`. A rollback returns to them, so the work begins again."""
+        guard.restart(seed, weights)
+        while True:
+            rollbacks = guard.rollbacks
+            for activity in work():
+                self._watcher.tick(activity)
+                if guard.rollbacks != rollbacks:
+                    break
+            else:
+                return
+
+    def _learn(self, updates: int, largest_reward: float, activity: str) -> Iterator[str]:
+        for done in range(0, max(updates, 1), _MOST_UPDATES):
+            if not self.replay.is_empty:
+                count, rewards = min(_MOST_UPDATES, updates - done), np.array([largest_reward])
+                self.guards["agent"].repeat(self.replay, count, self.step, rewards)
+            yield f"planning, {activity}"
+
+    def _scored(self, objective: Objective, buffer: Buffer) -> Iterator[Scored]:
+        """The real transitions, in chunks of one size."""
+        states, actions, deltas = buffer.transitions().values()
+        for start in range(0, buffer.size, _CHUNK):
+            rows = np.arange(start, start + _CHUNK)
+            real = (x.take(rows, axis=0, mode="clip") for x in (states, actions, states + deltas))
+            yield self.imagination.score(objective, *real, rows < buffer.size)
+
+    def _imagine(self, *arguments: Any) -> tuple[Scored, float]:
+        try:
+            return self.imagination.episode(*arguments)
+        except Refused as refused:
+            self.guards["model"].recover(refused, self.step)  # It has a remedy, so this raises.
+            raise
+
+    def _remember(self, scored: Scored) -> float:
+        """Returns the largest reward's size."""
+        self.replay.add(scored.rows, scored.valid)
+        return float(tf.reduce_max(tf.abs(scored.rewards)))
+
+    def _report(self, number: int, rewards: np.ndarray, cut: float) -> None:
+        for t, reward in enumerate(rewards, start=1):
+            self._watcher.detail(3, f"imagined step {t}: mean reward {reward:.4g}")
+        line = f"imagined episode {number}: return {rewards.sum():.4g}, {cut:.0%} ended early"
+        self._watcher.detail(1, line)
+
+
+def _mean(values: list[float]) -> float:
+    return statistics.fmean(values) if values else np.nan

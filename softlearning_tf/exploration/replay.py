@@ -1,0 +1,64 @@
+"""The planner's replay. It stays on the device, and is allocated once."""
+
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.program import Compiled
+from dreamer_tf.numerics.noise import Noise
+
+
+def as_rows(
+    states: tf.Tensor, actions: tf.Tensor, following: tf.Tensor, rewards: tf.Tensor, ends: tf.Tensor
+) -> tf.Tensor:
+    """`[N, width]`, from normalised states."""
+    scalars = tf.stack([rewards, tf.cast(ends, tf.float32)], axis=1)
+    return tf.concat([states, actions, following, scalars], axis=1)
+
+
+class Replay:
+    """A ring from which a `Learner` draws uniformly.
+
+    Attributes:
+        alpha: The temperature, which every batch carries.
+    """
+
+    def __init__(
+        self, capacity: int, sizes: tuple[int, int], batch_size: int, most_updates: int
+    ) -> None:
+        self.most_updates, self._batch_size, self._capacity = most_updates, batch_size, capacity
+        self._columns = [*sizes, sizes[0], 1, 1]
+        self._rows = tf.Variable(tf.zeros([capacity, sum(self._columns)]), trainable=False)
+        self._added = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.alpha = tf.Variable(0.0, trainable=False)
+        self._add = Compiled(self._trace_add)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._added.numpy()
+
+    def clear(self) -> None:
+        self._added.assign(0)
+
+    def add(self, rows: tf.Tensor, valid: tf.Tensor) -> None:
+        """Of `rows` `[..., width]`, takes those that are `valid`."""
+        self._add(rows, valid)
+
+    def draw(self, noise: Noise) -> Tensors:
+        size = tf.cast(tf.minimum(self._added, self._capacity), tf.int32)
+        rows = self._rows.sparse_read(noise.integers([self._batch_size], size))
+        states, actions, following, rewards, ends = tf.split(rows, self._columns, axis=1)
+        return {
+            "states": states,
+            "actions": actions,
+            "following": following,
+            "rewards": rewards[:, 0],
+            "ends": ends[:, 0] > 0,
+            "alpha": self.alpha.read_value(),
+        }
+
+    def _trace_add(self, rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+        rows = tf.boolean_mask(rows, valid)[-self._capacity :]
+        count = tf.shape(rows, tf.int64)[0]
+        slots = (self._added + tf.range(count)) % self._capacity
+        self._rows.scatter_update(tf.IndexedSlices(rows, slots))
+        return tf.identity(self._added.assign_add(count))

@@ -1,0 +1,108 @@
+"""The throw-away agent: SAC with a state-value network and a fixed temperature."""
+
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import rules, runtime
+from dreamer_tf.numerics.distributions import TanhNormal
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.exploration.buffer import Arrays
+from softlearning_tf.exploration.config import MaxConfig
+from softlearning_tf.exploration.ensemble import Normalizer
+from softlearning_tf.exploration.environments import STATE
+from softlearning_tf.parts.networks import MLP, leaky_relu
+
+
+class SAC:
+    """Its networks read normalised states, and raw actions."""
+
+    def __init__(self, config: MaxConfig, normalizer: Normalizer, sizes: tuple[int, int]) -> None:
+        self.config, self.normalizer = config, normalizer
+        (states, actions), rng = sizes, np.random.default_rng(0)  # See `new_weights`.
+
+        def network(name: str, inputs: int, outputs: int = 1) -> MLP:
+            return MLP(name, [inputs, *[config.policy_n_hidden] * 2, outputs], rng, leaky_relu)
+
+        def optimizer(name: str, *modules: MLP) -> Optimizer:
+            options = {"rule": rules.TorchAdam(limit=5), "float16": runtime.is_float16()}
+            return Optimizer(name, weights_of(modules), config.policy_lr, **options)  # type: ignore[arg-type]
+
+        self.actor = network("policy", states, 2 * actions)
+        self.critics = [network(f"Q_{index}", states + actions) for index in range(2)]
+        self.value, self.target = network("value", states), network("value_target", states)
+        self.modules = [normalizer, self.actor, *self.critics, self.value, self.target]
+        self.optimizers = [
+            optimizer("critic", *self.critics, self.value),
+            optimizer("policy", self.actor),
+        ]
+
+    def policy(self, states: tf.Tensor) -> TanhNormal:
+        loc, raw = tf.split(self.actor(states), 2, axis=1)
+        return TanhNormal(loc, tf.exp(-20 + 11 * (tf.tanh(raw) + 1)))
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Besides transitions `[N, ...]`, the batch holds the temperature `alpha`."""
+        config, states = self.config, batch["states"]
+        future = tf.where(batch["ends"], 0.0, self.target(batch["following"])[:, 0])
+        returns = batch["rewards"] + config.policy_gamma * future
+        choices = self.policy(states)
+        actions, log_probs = choices.sample_with_log_prob(step.noise)
+        soft_value = tf.minimum(*self._values(states, actions)) - batch["alpha"] * log_probs
+
+        def error(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+            return 0.5 * step.mean(tf.square(values - tf.stop_gradient(targets)))
+
+        stored = self._values(states, batch["actions"])
+        critic_losses = {f"Q_{index}_loss": error(q, returns) for index, q in enumerate(stored)}
+        critic_losses["value_loss"] = error(self.value(states)[:, 0], soft_value)
+        # On the mean before the tanh, so that it can pull a saturated one back.
+        penalty = step.mean(tf.square(choices.loc) + tf.square(tf.math.log(choices.scale)))
+        policy_losses = {"policy_loss": 0.001 * penalty - step.mean(soft_value)}
+        for optimizer, terms in zip(self.optimizers, (critic_losses, policy_losses), strict=True):
+            step.minimize(optimizer, terms)
+        with step.staged():
+            for slow, weight in zip(self.target.weights, self.value.weights, strict=True):
+                step.assign(slow, slow.value + config.policy_tau * (weight.value - slow.value))
+        return critic_losses | policy_losses
+
+    def new_weights(self, rng: np.random.Generator) -> Arrays:
+        def new(shape: tuple[int, ...]) -> np.ndarray:
+            if len(shape) == 1:
+                return np.zeros(shape, np.float32)
+            return keras.initializers.Orthogonal(seed=int(rng.integers(2**31)))(shape).numpy()
+
+        trained = weights_of([self.actor, *self.critics, self.value])
+        weights = {name: new(tuple(weight.shape)) for name, weight in trained.items()}
+        copies = weights_of([self.target])
+        return weights | {name: weights[name.replace("value_target", "value")] for name in copies}
+
+    def _values(self, states: tf.Tensor, actions: tf.Tensor) -> list[tf.Tensor]:
+        both = tf.concat([states, actions], axis=1)
+        return [critic(both)[:, 0] for critic in self.critics]
+
+
+class Acting:
+    """The agent as the guard's `Policy`, on raw states. Without noise it gives the median."""
+
+    inputs = (STATE,)
+
+    def __init__(self, agent: SAC, squashed: bool = False) -> None:
+        """`squashed` adds the tanh that the environment's wrapper would apply."""
+        self._agent, self._squashed = agent, squashed
+
+    def initial_state(self, batch_size: int) -> tf.Tensor:
+        return tf.zeros([batch_size, 0])
+
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        states = self._agent.normalizer.apply("states", observation[STATE])
+        actions = self._agent.policy(states).sample(noise)
+        return tf.tanh(actions) if self._squashed else actions, state
