@@ -42,7 +42,7 @@ TRIALS = {
         (0,),
         "--agent v3 --observation state --action_repeat 2 --steps 30000 --train_ratio 96",
     ),
-    "v3_cartpole": Trial("gym_CartPole-v1", "cpu", 400, (0,), "--agent v3 --steps 20000"),
+    "v3_cartpole": Trial("gym_CartPole-v1", "cpu_gym", 400, (0,), "--agent v3"),
     "v3_recall": Trial(
         "py_recall:Recall",
         "cpu",

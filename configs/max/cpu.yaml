@@ -14,4 +14,7 @@ policy_batch_size: 256
 policy_n_hidden: 64
 policy_tau: 0.02
 policy_explore_episodes: 25
-policy_exploit_episodes: 80
+policy_exploit_reactive_updates: 5000
+policy_exploit_horizon: 150
+policy_exploit_episodes: 40
+policy_exploit_alpha: 0.05

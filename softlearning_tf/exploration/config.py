@@ -150,6 +150,8 @@ class MaxConfig(GuardConfig):
     """Steps of an imagined episode, for a task."""
     policy_exploit_episodes: Count = 250
     """Imagined episodes of a plan, for a task."""
+    policy_exploit_reactive_updates: Count | None = None
+    """In place of policy_reactive_updates, for a task. A rare reward needs many."""
     policy_exploit_alpha: Amount = 0.4
     """The temperature, for a task."""
 

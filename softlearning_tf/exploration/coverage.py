@@ -53,6 +53,7 @@ def draw(path: Path, env_name: str, space: gym.spaces.Box, states: np.ndarray, l
     if (np.abs(bounds) < 1e30).all():
         axes.update_datalim(bounds)
     axes.autoscale_view()
+    axes.locator_params(nbins=6)
     axes.set(xlabel=x_name, ylabel=y_name, aspect="equal" if env_name == ANT else "auto")
     axes.set_title(f"{env_name}: coverage {coverage(env_name, space, states):.3g}", size=10)
     with storage.atomic(path) as file:

@@ -56,6 +56,7 @@ class _Style(NamedTuple):
     horizon: int
     episodes: int
     alpha: float
+    reactive_updates: int
     keeps_real: bool
 
 
@@ -135,7 +136,7 @@ class Planner:
             self.replay.alpha.assign(style.alpha)
             if config.buffer_reuse:
                 largest = max(map(self._remember, self._scored(objective, buffer)))
-                yield from self._learn(config.policy_reactive_updates, largest, "real steps")
+                yield from self._learn(style.reactive_updates, largest, "real steps")
             if not style.keeps_real:
                 self.replay.clear()
             for number in range(style.episodes):
@@ -184,12 +185,14 @@ class Planner:
 
     def _style(self, objective: Objective) -> _Style:
         c = self._config
-        if objective is not self.exploring:
-            return _Style(
-                c.policy_exploit_horizon, c.policy_exploit_episodes, c.policy_exploit_alpha, True
-            )
-        episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
-        return _Style(c.policy_explore_horizon, episodes, c.policy_explore_alpha, False)
+        if objective is self.exploring:
+            episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
+            horizon, alpha = c.policy_explore_horizon, c.policy_explore_alpha
+            return _Style(horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False)
+        own = c.policy_exploit_reactive_updates
+        updates = c.policy_reactive_updates if own is None else own
+        horizon, alpha = c.policy_exploit_horizon, c.policy_exploit_alpha
+        return _Style(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)
 
     def _train(
         self, guard: Guard, seed: int, weights: Arrays, work: Callable[[], Iterator[str]]
