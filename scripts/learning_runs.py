@@ -48,8 +48,9 @@ TRIALS = {
         "cpu",
         0.9,
         (0,),
-        "--agent v3 --steps 8000 --batch_size 8 --horizon 6 --cnn_depth 2 --model_lr 1e-3 "
-        "--actent 0.03 --eval_every 500 --eval_episodes 20",
+        "--agent v3 --steps 8000 --batch_size 8 --batch_length 12 --train_ratio 24 --horizon 5 "
+        "--deter_size 128 --stoch_size 4 --cnn_depth 2 --bins 63 --rec_scale 0.03 --model_lr 1e-3 "
+        "--actent 0.01 --eval_every 1000 --eval_episodes 20",
     ),
 }
 

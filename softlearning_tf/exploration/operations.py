@@ -69,7 +69,7 @@ def train(config: MaxConfig) -> None:
 
         watcher = Watcher(tick, lambda level, line: journal.say("plan", line, level), console.warn)
         try:
-            xla = device.gpu or config.has_small_layers
+            xla = uses_xla(config, device)
             planner = Planner(config, sizes, buffer.capacity, folder.incidents, watcher, xla)
             loop = Loop(config, planner, buffer, exploring, evaluating, folder, journal, tick)
             if state:
@@ -91,6 +91,11 @@ def train(config: MaxConfig) -> None:
             export(folder.path, None)
         except UsageError as error:
             console.warn(f"The run is complete, but not exported: {error}")
+
+
+def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
+    """Small layers spend their time between operations, which XLA fuses."""
+    return device.gpu or (config.has_small_layers and config.precision == "32")
 
 
 def export(logdir: Path, directory: Path | None) -> None:

@@ -1,0 +1,95 @@
+"""Repeats a check of MAX, and fails if it misses its target.
+
+max_car explores the mountain car, max_losses fits the default ensemble, and max_cheetah repeats the
+reported failure at full size. Finished runs are not repeated. Other words go to the trainer.
+"""
+
+import argparse
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from dreamer_tf.numerics import runtime
+from softlearning_tf.exploration.buffer import Buffer
+from softlearning_tf.exploration.command import read_config
+from softlearning_tf.exploration.config import CAR
+from softlearning_tf.exploration.environments import start_environment
+from softlearning_tf.exploration.episodes import Episode
+
+REPORTED_LOSSES = {50: -1.1, 200: -3.9}  # By epochs.
+REPORTED_RUN = ["max_explore", "env_noise_stdev=0.02", "n_exploration_steps=256"]
+
+
+def run(logdir: Path, *words: str) -> dict[str, float]:
+    """The last value of each metric."""
+    command = [sys.executable, "-m", "softlearning_tf", "max", "with", *words, f"--logdir={logdir}"]
+    if status := subprocess.call(command):
+        sys.exit(status)
+    lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
+    return {key: value for line in lines for key, value in line.items()}
+
+
+def max_car(root: Path, words: list[str]) -> tuple[str, bool]:
+    car = ["cpu", f"env_name={CAR}", *words]
+    # The evaluations that count are those of `exploit`.
+    brief = ["policy_exploit_episodes=0", "policy_exploit_reactive_updates=0"]
+    ours, random = (
+        run(root / mode, mode, *car, *brief)["coverage"]
+        for mode in ("max_explore", "random_explore")
+    )
+    buffer = root / "max_explore/2000.buffer"
+    score = run(root / "exploit", "exploit", *car, f"buffer_file={buffer}")["average_return"]
+    line = f"MAX visits {ours:.0f} cells and random actions {random:.0f}; exploit scores {score:g}"
+    return line, ours >= 2 * random and score == 100
+
+
+def max_losses(root: Path, words: list[str]) -> tuple[str, bool]:
+    config = read_config(["with", *REPORTED_RUN, *words, "policy_replay_size=1"])
+    assert config
+    runtime.start()
+    from dreamer_tf import seeds
+    from softlearning_tf.exploration.planner import Planner, Watcher
+
+    seed, buffer = config.seed or 0, Buffer(config.n_warm_up_steps, 19, 6)
+    env, rng = start_environment(config, "exploration", print), seeds.generator(seed, "actions")
+    while buffer.size < buffer.capacity:
+        episode = Episode(env, int(rng.integers(2**31)), filmed=False)
+        while not episode.is_over and buffer.size < buffer.capacity:
+            if transition := episode.step(env.actions.random(1, rng)[0]):
+                buffer.add(*transition)
+    planner = Planner(config, buffer.sizes, buffer.capacity, root, Watcher())
+    losses = {epochs: planner.fit(buffer, epochs, seed) for epochs in REPORTED_LOSSES}
+    line = ", ".join(f"{loss:.2f} after {epochs} epochs" for epochs, loss in losses.items())
+    return line, all(abs(losses[n] - reported) <= 0.4 for n, reported in REPORTED_LOSSES.items())
+
+
+def max_cheetah(root: Path, words: list[str]) -> tuple[str, bool]:
+    metrics = run(root, *REPORTED_RUN, "n_eval_episodes=1", *words)
+    line = ", ".join(f"{key} {value:.3g}" for key, value in metrics.items() if "task_" in key)
+    return line, not (metrics["skips"] or metrics["rollbacks"])
+
+
+CHECKS = {check.__name__: check for check in (max_car, max_losses, max_cheetah)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
+    parser.add_argument("check", choices=CHECKS)
+    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    arguments, words = parser.parse_known_args()
+    root = arguments.logdir.expanduser() / " ".join([arguments.check, *words]).replace("/", "_")
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
+    results = {
+        seed: CHECKS[arguments.check](root / f"seed{seed}", [f"seed={seed}", *words])
+        for seed in arguments.seeds
+    }
+    for seed, (line, met) in results.items():
+        print(f"Seed {seed}: {line}.{'' if met else ' That misses the target.'}")
+    return 0 if all(met for _, met in results.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+"""Buffers, environments and coverage. No network is built here."""
+
+import contextlib
+import gzip
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import trees
+from softlearning_tf.exploration.buffer import Buffer, epoch
+from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
+from softlearning_tf.exploration.coverage import coverage
+from softlearning_tf.exploration.environments import open_environment, start_environment
+from softlearning_tf.exploration.episodes import Episode
+from tests.exploration.support import make_buffer, make_config
+from tests.support import flat
+
+ORIGIN = {"env_name": CAR, "squash_actions": False}
+
+
+@given(st.integers(1, 12), st.integers(1, 30))
+def test_the_ring_keeps_the_newest_and_the_statistics_cover_all(capacity, count):
+    rows = np.random.default_rng(count).normal(1e3, 1, (count, 5)).astype(np.float32)
+    buffer, copy = Buffer(capacity, 2, 1), Buffer(capacity, 2, 1)
+    for row in rows:
+        buffer.add(row[:2], row[2:3], row[3:])
+    assert (buffer.transitions()["deltas"] == (rows[:, 3:] - rows[:, :2])[-capacity:]).all()
+    means, deviations = buffer.moments()
+    assert np.allclose(means["states"], rows[:, :2].astype(float).mean(0))
+    assert np.allclose(deviations["actions"], rows[:, 2].astype(float).std())
+    copy.restore(buffer.state())
+    assert flat(copy.state()) == flat(buffer.state())
+
+
+def test_an_epoch_is_a_bootstrap():
+    rng = np.random.default_rng(0)
+    [batch] = epoch({"states": np.arange(256)}, 32, 256, rng)
+    assert (np.bincount(batch["states"].ravel()) == 32).all()
+    assert np.mean([len(set(rows)) / 256 for rows in batch["states"]]) == pytest.approx(0.64, 0.02)
+    assert len(list(epoch({"states": np.arange(700)}, 2, 256, rng))) == 2
+    [short] = epoch({"states": np.arange(9)}, 2, 256, rng)
+    assert (np.bincount(short["states"][:, short["valid"]].ravel()) == [2] * 9).all()
+
+
+def test_buffer_files(tmp_path):
+    buffer, path = make_buffer(), tmp_path / "30.buffer"
+    buffer.save(path, ORIGIN)
+    assert flat(Buffer.load(path, ORIGIN).state()) == flat(buffer.state())
+    assert np.load(path, allow_pickle=False)["states"].shape == (30, 2)
+    with pytest.raises(UsageError, match="collected with squash_actions=False"):
+        Buffer.load(path, ORIGIN | {"squash_actions": True})
+    trees.write(path, 1, buffer.state() | {"origin": {}, "mean": np.full(5, np.nan)})
+    with pytest.raises(UsageError, match="finite"):
+        Buffer.load(path, ORIGIN)
+    trees.write(path, 2, {})
+    with pytest.raises(UsageError, match="format version 2"):
+        Buffer.load(path, ORIGIN)
+    path.write_bytes(gzip.compress(pickle.dumps({})))
+    with pytest.raises(UsageError, match="pickles"):
+        Buffer.load(path, ORIGIN)
+
+
+def rollout(env, actions):
+    states = [env.reset(seed=0)[0]["state"]]
+    for action in actions:
+        observation, _, terminated, truncated, _ = env.step(action)
+        states.append(observation["state"])
+        if terminated or truncated:
+            break
+    return np.array(states)
+
+
+def test_the_cheetah_is_gymnasiums_with_another_observation():
+    actions = np.random.default_rng(0).uniform(-2, 2, (200, 6)).astype(np.float32)
+    states = rollout(open_environment(make_config(env_name=CHEETAH)), actions)
+    plain = gym.make("HalfCheetah-v5")
+    plain.reset(seed=0)
+    steps = [plain.step(action.clip(-1, 1)) for action in actions[:100]]
+    theirs = np.array([step[0] for step in steps])
+    assert states.shape == (101, 19)
+    assert states[0, 0] == 0
+    assert np.allclose(states[1:, 4:], theirs[:, 2:], atol=1e-4)
+    assert np.allclose(np.arctan2(states[1:, 2], states[1:, 3]), theirs[:, 1], atol=1e-4)
+    assert np.corrcoef(states[1:, 0], [step[4]["x_velocity"] for step in steps])[0, 1] > 0.95
+
+
+def test_the_ant_is_walled_in():
+    env = open_environment(make_config(env_name=ANT))
+    assert rollout(env, np.zeros((400, 8), np.float32)).shape == (301, 31)
+    model = env.unwrapped.model
+    walls = {(x, y) for x, y, _ in model.geom_pos[model.geom_size[:, 2] == 3].tolist()}
+    assert len(walls) == 18
+    assert {(0, 2), (2, 2), (-2, 0), (6, 4)} <= walls
+    states = np.zeros((6, 31))
+    states[:, 2:4] = [(0, 0), (1, 0), (2, 0.5), (0, 2), (4.9, 2), (90, -90)]
+    assert coverage(ANT, None, states) == 3
+
+
+def test_noise_does_not_move_the_car_and_the_paper_squashes():
+    actions = np.ones((600, 1), np.float32)
+    clean = rollout(open_environment(make_config()), actions)
+    noisy = rollout(open_environment(make_config(env_noise_stdev=0.02)), actions)
+    assert len(clean) == 501
+    assert (noisy - clean).std() == pytest.approx(0.02, rel=0.1)
+    squashed = rollout(open_environment(make_config("paper")), actions)
+    assert np.allclose(squashed, rollout(open_environment(make_config()), np.tanh(actions)))
+
+
+def test_coverage_counts_cells_of_each_pair():
+    space = gym.spaces.Box(np.float32([0, 0, -np.inf]), np.float32([20, 2, np.inf]))
+    states = np.array([[0.5, 0.05, 0], [0.9, 0.09, 0], [1.1, 0, 0], [20, 2, 1e30], [25, 9, 1e9]])
+    assert coverage("any", space, states) == (3 + 2) / 2
+
+
+def test_an_open_episode_resumes_only_if_it_repeats():
+    with contextlib.closing(start_environment(make_config(), "exploration", print)) as env:
+        episode = Episode(env, 3, filmed=False)
+        episode.step(np.ones(1, np.float32))
+        assert (Episode.resumed(env, episode.stored(), False).state == episode.state).all()
+        assert Episode.resumed(env, episode.stored() | {"seed": 4}, False) is None
