@@ -23,9 +23,12 @@ from softlearning_tf.algorithms.simulate import Simulation, export_checkpoint, s
 from softlearning_tf.exploration import command as max_command
 from softlearning_tf.exploration import config as max_config
 from softlearning_tf.exploration import operations as max_operations
+from softlearning_tf.mlagents import command as mlagents_command
+from softlearning_tf.mlagents import config as mlagents_config
+from softlearning_tf.mlagents import operations as mlagents_operations
 
 _USAGE = """\
-Trains SAC or SQL, or explores with MAX.
+Trains SAC or SQL, explores with MAX, or trains Unity ML-Agents behaviours.
 
 usage: softlearning COMMAND EXAMPLE [flags]
 
@@ -35,6 +38,7 @@ usage: softlearning COMMAND EXAMPLE [flags]
   run_example_cluster EXAMPLE  Train on a running Ray cluster.
   simulate_policy CHECKPOINT   Print a policy's returns, and save videos.
   max with max_explore ...     Explore with MAX.
+  mlagents CONFIG.yaml ...     Train like mlagents-learn, or record a .demo.
   evaluate RUN                 Print the returns of a run's policies.
   export RUN                   Write them as SavedModels.
   diagnose INCIDENT            Replay a recorded fault.
@@ -45,7 +49,10 @@ folder of SAC or SQL, or else a run folder. Add --help for a command's flags. Fo
   softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
 
 # By the name in their run folders and incidents: what can `evaluate`, `export` and `diagnose` them.
-_SYSTEMS: dict[str | None, ModuleType] = {max_config.AGENT: max_operations}
+_SYSTEMS: dict[str | None, ModuleType] = {
+    max_config.AGENT: max_operations,
+    mlagents_config.AGENT: mlagents_operations,
+}
 _VIDEO_SIDE = 480
 _EXAMPLE = ("example", str, "examples.development", "The module that registers the environment.")
 
@@ -183,6 +190,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     **{f"launch_example_{cloud}": _launch_in_cloud for cloud in ("cluster", "gce", "ec2")},
     "simulate_policy": _simulate_policy,
     "max": max_command.main,
+    "mlagents": mlagents_command.main,
     "evaluate": _evaluate,
     "export": _export,
     "diagnose": _diagnose,

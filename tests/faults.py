@@ -89,6 +89,7 @@ def diagnosed(learner, batch, limits=None):
 def check_matrix(injector, batch, modules=None, places=PLACES):
     """Every case is refused at once, and blamed on the right module. Returns their number."""
     learner, wrong, cases = injector.learner, {}, 0
+    traces = learner.compiled.traces
     float16 = bool(learner.scaling_metrics())
     for module, place, value in itertools.product(
         modules or injector.names, places, (np.nan, np.inf)
@@ -111,5 +112,5 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
     assert wrong == {}
     injector.clear()
     learner.update(batch)
-    assert learner.compiled.traces == 1
+    assert learner.compiled.traces <= traces + 1
     return cases

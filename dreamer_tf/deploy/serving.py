@@ -70,7 +70,7 @@ class Serving:
 
         valid = tf.reduce_all(tf.stack(checks.rows), axis=0)
         first = np.zeros(self.actions.size, np.float32)
-        first[np.cumsum((0, *self.actions.counts), dtype=int)[:-1]] = 1
+        first[np.cumsum(self._parts)[:-1]] = 1
         action = tf.where(valid[:, None], action, first)
         if self.rescaled:
             action = tf.clip_by_value(action, -1, 1)
@@ -81,13 +81,19 @@ class Serving:
             "state": tf.where(valid[:, None], following, state),
         }
 
+    @property
+    def _parts(self) -> list[int]:
+        """The sizes of an action's continuous part, which may be 0, and of its one-hot ones."""
+        return [self.actions.size - sum(self.actions.counts), *self.actions.counts]
+
     def _for_environment(self, action: tf.Tensor) -> tf.Tensor:
         """As `VectorActions` does, so in float64."""
         actions = self.actions
         centre, radius, low, high = actions.scaling()
         if actions.discrete:
-            parts = tf.split(action, list(actions.counts), axis=1)
-            values = low + tf.cast(tf.stack([tf.argmax(p, axis=1) for p in parts], 1), tf.float64)
+            plain, *parts = tf.split(action, self._parts, axis=1)
+            columns = plain, tf.stack([tf.argmax(part, axis=1) for part in parts], axis=1)
+            values = low + tf.concat([tf.cast(x, tf.float64) for x in columns], axis=1)
         else:
             values = tf.cast(action, tf.float64)
             values = values * radius + centre if self.rescaled else values

@@ -97,7 +97,7 @@ class EnvironmentPool:
             Unrecoverable: It has done so too often.
         """
         for index, action in actions.items():
-            if flaw := _flaw({"the action": action}):
+            if flaw := flaw_in({"the action": action}):
                 raise NumericalFault(f"{self._place(index)}, {flaw}.")
         outcomes: dict[int, Outcome | None] = dict.fromkeys(actions)
         for index, reply in self._ask("step", actions).items():
@@ -132,7 +132,7 @@ class EnvironmentPool:
             values = {f"the observation {key}": value for key, value in observation.items()}
             if rest:
                 values |= {"the reward": rest[0], "the discount": info.get("discount", 1)}
-            flaw = _flaw(values)
+            flaw = flaw_in(values)
         else:
             return True
         if flaw is None:
@@ -164,7 +164,7 @@ class EnvironmentPool:
         return observation
 
 
-def _flaw(values: Mapping[str, Any]) -> str | None:
+def flaw_in(values: Mapping[str, Any]) -> str | None:
     """Describes the first entry that float32, in which replay stores it, cannot hold."""
     for what, value in values.items():
         if isinstance(value, int | float) and abs(value) < 1e38:  # NumPy is slow on one number.

@@ -64,11 +64,17 @@ class Health:
                 self._too_high[name] = self._too_high[name] + 1 if too_high else 0
 
     def medians(self, updates: int) -> Levels:
-        """Over the last `updates`. An optimiser that overflowed in all of them has none."""
-        columns = zip(*(norms for _, norms, _ in list(self.history)[-updates:]), strict=True)
-        finite = ([norm for norm in column if norm is not None] for column in columns)
-        pairs = zip(self.optimizers, finite, strict=True)
-        return {name: statistics.median(norms) for name, norms in pairs if norms}
+        """Over the last `updates`.
+
+        An optimiser that overflowed in all of its own has none. One that had none keeps its level.
+        """
+        rows, levels = list(self.history)[-updates:], {}
+        for index, name in enumerate(self.optimizers):
+            if norms := [row[1][index] for row in rows if row[1][index] is not None]:
+                levels[name] = statistics.median(norms)
+            elif all(row[2][index] is None for row in rows):
+                levels[name] = self.levels.get(name, 0)
+        return levels
 
     def is_steady(self, before: Levels, after: Levels) -> bool:
         """Whether the stretch with the medians `after` shows no sign of a growth that had begun."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -33,7 +33,10 @@ class Agent(Protocol):
     def optimizers(self) -> Sequence[Optimizer]: ...
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Stages one update on `step`, with every optimiser, and returns float32 metrics."""
+        """Stages one update on `step`, and returns float32 metrics.
+
+        The batch's keys may choose among several kinds of update, each with its own optimisers.
+        """
 
 
 class Source(Protocol):
@@ -47,6 +50,14 @@ class Source(Protocol):
 
     def draw(self, noise: Noise) -> Tensors:
         """One batch."""
+
+
+class _Form(NamedTuple):
+    """How to read the one vector that a kind of update returns."""
+
+    sites: list[Site]
+    metrics: list[str]
+    layout: list[tuple[int, int, tuple[int, ...]]]
 
 
 class _Uploaded(dict[str, np.ndarray]):
@@ -67,6 +78,7 @@ class Learner:
     Attributes:
         updates: Those that were tried, refused ones included. It decides the random numbers.
         vitals: `[2, optimizers]`: the gradient norms and the loss scales of the last update tried.
+            Both are NaN for one that had no part in it.
     """
 
     name = "update"
@@ -90,9 +102,7 @@ class Learner:
         self._seed, self._noise, self._mode = seed, noise, mode
         self._one_by_one = eager or mode == "strict"  # A failed check would not say in which.
         self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
-        self._sites: list[Site] = []
-        self._metric_names: list[str] = []
-        self._layout: list[tuple[int, int, tuple[int, ...]]] = []
+        self._forms: dict[Any, _Form] = {}  # By the batch's keys, or by its `Source`.
         xla = xla and mode != "strict" and self.replicas.count == 1
         self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
@@ -127,11 +137,11 @@ class Learner:
         parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
         self.updates += 1
         try:
-            [results] = self.compiled(parts, inputs["key"], inputs["limits"])
+            [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=frozenset(batch))
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None
-        return self._read(results.numpy(), lambda: inputs)
+        return self._read(frozenset(batch), results.numpy(), lambda: inputs)
 
     def repeat(
         self, source: Source, count: int, limits: np.ndarray | None = None
@@ -155,7 +165,7 @@ class Learner:
         [rows] = self._loop_over(source)(keys, np.array(count, np.int32), limits)
         for key, row in zip(keys[:count], rows.numpy(), strict=False):
             self.updates += 1
-            yield self._read(row, functools.partial(inputs, key))
+            yield self._read(source, row, functools.partial(inputs, key))
 
     def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
         """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
@@ -179,11 +189,15 @@ class Learner:
         for name, weight in self.weights.items():
             site = Site(name.partition("/")[0], "weight", f"the weight {name}")
             yield measure(site, self.replicas.copies(weight.value))
+        trained: set[str] = set()
         for optimizer in self.agent.optimizers:
+            is_second = not trained.isdisjoint(optimizer.weights)  # Then it answers for itself.
+            trained |= optimizer.weights.keys()
             for moment in optimizer.moments:
                 copies = [optimizer.by_weight(c.numpy()) for c in self.replicas.copies(moment)]
                 for name in optimizer.weights:
-                    site = Site(name.partition("/")[0], "moment", f"an optimiser moment of {name}")
+                    culprit = optimizer.name if is_second else name.partition("/")[0]
+                    site = Site(culprit, "moment", f"an optimiser moment of {name}")
                     yield measure(site, [copy[name] for copy in copies])
 
     def state(self) -> dict[str, Any]:
@@ -213,22 +227,26 @@ class Learner:
         for name, weight in self.weights.items():
             weight.assign(weights[name])
 
-    def _read(self, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    def _read(
+        self, kind: Any, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        form = self._forms[kind]
         *metrics, self.vitals, flags = (
-            values[start:stop].reshape(shape)[()] for start, stop, shape in self._layout
+            values[start:stop].reshape(shape)[()] for start, stop, shape in form.layout
         )
         if not (flags == 1).all():
-            program.require(self, self._sites, flags == 1, inputs())
-        return dict(zip(self._metric_names, metrics, strict=True))
+            program.require(self, form.sites, flags == 1, inputs())
+        return dict(zip(form.metrics, metrics, strict=True))
 
     def _trace_loop(
         self, source: Source, keys: tf.Tensor, count: tf.Tensor, limits: tf.Tensor
     ) -> tf.Tensor:
         """A row of `_trace_update` for each key. Those that did not run are zeros."""
         update = tf.function(
-            lambda key: self._trace_update([_drawn(source, key)], key, limits), autograph=False
+            lambda key: self._trace_update([_drawn(source, key)], key, limits, source),
+            autograph=False,
         ).get_concrete_function(keys[0])
-        first_flag, width, _ = self._layout[-1]
+        first_flag, width, _ = self._forms[source].layout[-1]
 
         def advance(index: tf.Tensor, _: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, ...]:
             row = update(keys[index])
@@ -238,24 +256,27 @@ class Learner:
         start = tf.constant(0), tf.constant(True), tf.zeros([source.most_updates, width])
         return tf.while_loop(lambda index, ok, _: ok & (index < count), advance, start)[-1]
 
-    def _trace_update(self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor) -> tf.Tensor:
+    def _trace_update(
+        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor, source: Source | None = None
+    ) -> tf.Tensor:
         """Returns one vector, since each tensor that is read back makes the host wait for a GPU."""
+        form = self._forms[source or frozenset(parts[0])] = _Form([], [], [])
 
         def work(index: int, shard: Shard) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
             checks = MODES[self._mode]()
             step, metrics = self._stage(checks, parts[index], shard, key, limits)
-            proposals = [step.proposals[optimizer] for optimizer in self.agent.optimizers]
-            vitals = tf.stack([[p.norm for p in proposals], [p.scale for p in proposals]])
+            proposals = map(step.proposals.get, self.agent.optimizers)
+            vitals = tf.stack([[p.norm, p.scale] if p else [np.nan] * 2 for p in proposals], axis=1)
             flags = checks.flags()
             step.commit(flags)
             metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
-            self._sites, self._metric_names = checks.sites, list(metrics)
+            form.sites[:], form.metrics[:] = checks.sites, list(metrics)
             return list(metrics.values()), vitals, flags
 
         metrics, vitals, flags = zip(*self.replicas.run(work, parts), strict=True)
         results = [*metrics[0], vitals[0], tf.stack(flags)]
         edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
-        self._layout = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
+        form.layout[:] = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
         return tf.concat([tf.cast(tf.reshape(x, [-1]), tf.float32) for x in results], axis=0)
 
     def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:

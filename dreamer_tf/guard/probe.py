@@ -62,20 +62,19 @@ class Probe:
     """
 
     def __init__(self, trace: Callable[..., Sequence[Taps]]) -> None:
+        self._trace = trace
         self._replicas: Sequence[Taps] = []
-
-        def tapped(inputs: Mapping[str, Any]) -> list[Any]:
-            self._replicas = trace(**inputs)
-            return [
-                [[tap.values, tap.excused, tap.scale] for tap in replica.taps]
-                for replica in self._replicas
-            ]
-
-        self._compiled = tf.function(tapped, autograph=False)
+        self._programs: dict[str, tuple[Any, Sequence[Taps]]] = {}  # By their inputs' shapes.
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Reading]:
         """In the order of computation."""
-        results = zip(*self._compiled(inputs), strict=True)
+        inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
+        kind = repr(tf.nest.map_structure(lambda tensor: tensor.shape, inputs))
+        if kind not in self._programs:
+            graph = tf.function(self._tapped, autograph=False).get_concrete_function(inputs)
+            self._programs[kind] = graph, self._replicas
+        graph, self._replicas = self._programs[kind]
+        results = zip(*graph(inputs), strict=True)
         readings = []
         for tap, copies in zip(self._replicas[0].taps, results, strict=True):
             _, excused, scale = copies[0]
@@ -101,3 +100,10 @@ class Probe:
                     seen.add(tensor.op)
                     pending.append(tensor.op)
         return sorted(found)
+
+    def _tapped(self, inputs: Mapping[str, Any]) -> list[Any]:
+        self._replicas = self._trace(**inputs)
+        return [
+            [[tap.values, tap.excused, tap.scale] for tap in replica.taps]
+            for replica in self._replicas
+        ]

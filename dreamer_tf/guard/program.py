@@ -1,7 +1,7 @@
 """What updates and policies have in common: they can be refused, and then be run again."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,7 +45,7 @@ class Refused(NumericalFault):
 
 
 class Compiled:
-    """`trace` as a function of nested arrays, whose structure never changes.
+    """`trace` as a function of nested arrays, whose structure changes only with their `kind`.
 
     It calls the graph directly. `tf.function` would spend longer on choosing it than a small policy
     takes to run.
@@ -61,7 +61,7 @@ class Compiled:
     def traces(self) -> int:
         return len(self._graphs)
 
-    def __call__(self, *arguments: Any) -> Sequence[tf.Tensor]:
+    def __call__(self, *arguments: Any, kind: Hashable = None) -> Sequence[tf.Tensor]:
         """Returns the results as one flat sequence."""
         arrays = tf.nest.flatten(arguments)
         with tf.device("CPU:0"):  # Or each array would go through an operation of its own.
@@ -72,7 +72,7 @@ class Compiled:
 
         if self._eager:
             return tf.nest.flatten(trace(*tensors))
-        shapes = tuple(tuple(array.shape) for array in arrays)
+        shapes = kind, *(tuple(array.shape) for array in arrays)
         if shapes not in self._graphs:
             function = tf.function(trace, autograph=False, jit_compile=self._xla)
             graph = function.get_concrete_function(*tensors)

@@ -61,17 +61,23 @@ class Step:
         margins = [each * shard.start, each * (shard.batch_size - shard.start - shard.rows)]
         return shard.total(tf.pad(rows, [margins, *[[0, 0]] * (rows.shape.rank - 1)]))
 
-    def minimize(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    def minimize(
+        self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor], rate: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """Stages a step on the sum of the named scalar `terms`, and returns that sum.
 
         Only the optimiser's own weights are trained, whatever else the terms depend on.
+
+        Args:
+            rate: In place of the optimiser's learning rate.
         """
         checks, name = self._checks, optimizer.name
         loss = tf.add_n(
             [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
         )
         with checks.differentiating(optimizer, terms):
-            proposal = self.proposals[optimizer] = optimizer.propose(loss, self._shard, self._tape)
+            proposal = optimizer.propose(loss, self._shard, self._tape, rate)
+            self.proposals[optimizer] = proposal
             checks.weight_gradients(proposal.gradients)
             checks.require(
                 Site(name, "gradient", f"the gradient of the {name} optimiser"),

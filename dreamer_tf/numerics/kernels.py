@@ -95,9 +95,14 @@ def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
     return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
 
 
-def convolve_padded(images: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
-    """`[N, H, W, I]` and filters `[K, K, I, O]` to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`."""
-    kernel = functools.partial(tf.nn.conv2d, strides=stride, padding="SAME")
+def convolve_padded(
+    images: tf.Tensor, filters: tf.Tensor, stride: int, padding: str = "SAME"
+) -> tf.Tensor:
+    """`[N, H, W, I]` and filters `[K, K, I, O]` to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`.
+
+    With the padding `VALID`, the sides are first K - 1 shorter.
+    """
+    kernel = functools.partial(tf.nn.conv2d, strides=stride, padding=padding)
     return _accumulated_in_float32(kernel)(images, filters)
 
 

@@ -96,14 +96,16 @@ class Downsample(keras.layers.Conv2D):
 
 
 class PaddedConvolution(keras.layers.Conv2D):
-    """A convolution that divides height and width by its stride, rounding up."""
+    """A convolution that divides height and width by its stride, rounding up, unless `valid`."""
 
-    def __init__(self, filters: int, kernel_size: int, stride: int, **kwargs: Any) -> None:
-        super().__init__(filters, kernel_size, stride, "same", "channels_last", **kwargs)
+    def __init__(
+        self, filters: int, kernel_size: int, stride: int, padding: str = "same", **kwargs: Any
+    ) -> None:
+        super().__init__(filters, kernel_size, stride, padding, "channels_last", **kwargs)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         product = kernels.convolve_padded(
-            images, tf.convert_to_tensor(self.kernel), self.strides[0]
+            images, tf.convert_to_tensor(self.kernel), self.strides[0], self.padding.upper()
         )
         return kernels.add_bias(product, tf.convert_to_tensor(self.bias))
 

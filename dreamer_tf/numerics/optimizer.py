@@ -5,6 +5,7 @@ nothing in float32 or bfloat16.
 """
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -28,14 +29,14 @@ class Proposal:
 
     Attributes:
         gradients: This replica's, by weight name; unscaled, and not yet clipped.
-        norm: The global norm of their sum over the replicas.
         scale: The loss scale under which they were taken.
+        norm: The global norm of their sum over the replicas.
         gradient_finite: If false under loss scaling, the proposal is to change nothing.
     """
 
     gradients: dict[str, tf.Tensor]
-    norm: tf.Tensor
     scale: tf.Tensor
+    norm: tf.Tensor
     gradient_finite: tf.Tensor
     weights: tf.Tensor
     moments: list[tf.Tensor]
@@ -61,6 +62,8 @@ class Optimizer:
             in `<name>/<weight's name>`.
         bounds: The lowest and the highest value that a step may give a weight.
         float16: Whether the networks compute in float16, so that the loss must be scaled.
+        fused: Whether XLA compiles the step, even in a plain graph. That pays with many weights
+            and small batches, where most of the time goes on moving numbers.
     """
 
     def __init__(
@@ -75,8 +78,9 @@ class Optimizer:
         decay_pattern: str = ".*",
         bounds: tuple[float, float] | None = None,
         float16: bool = False,
+        fused: bool = False,
     ) -> None:
-        self.name, self._rule = name, rule
+        self.name, self._rule, self._fused = name, rule, fused
         self.weights = dict(weights)
         self.loss_scale = LossScale(dynamic=float16)
         self._learning_rate, self._clip, self._bounds = learning_rate, clip, bounds
@@ -89,13 +93,22 @@ class Optimizer:
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
 
+    @property
+    def has_stepped(self) -> tf.Tensor:
+        return self._count > 0
+
     def propose(
-        self, loss: tf.Tensor, shard: Shard = WHOLE, tape: tf.GradientTape | None = None
+        self,
+        loss: tf.Tensor,
+        shard: Shard = WHOLE,
+        tape: tf.GradientTape | None = None,
+        rate: tf.Tensor | None = None,
     ) -> Proposal:
         """Differentiates the float32 scalar `loss`. Changes nothing.
 
         Args:
             tape: Outside a `tf.function`, a persistent one that is recording.
+            rate: In place of the learning rate.
         """
         variables = [weight.value for weight in self.weights.values()]
         scale = self.loss_scale.factor()
@@ -104,25 +117,37 @@ class Optimizer:
         else:
             with tape.stop_recording():
                 scaled = tape.gradient(loss, variables, scale, unconnected_gradients="zero")
+        old = self._count.read_value(), [moment.read_value() for moment in self.moments]
+        rate = self._learning_rate if rate is None else rate
+        stepped = functools.partial(self._stepped, shard, rate)
+        if self._fused and shard.is_whole and tape is None:
+            stepped = tf.function(stepped, autograph=False, jit_compile=True)
+            variables = [tf.convert_to_tensor(variable) for variable in variables]
+        gradients = {key: g / scale for key, g in zip(self.weights, scaled, strict=True)}
+        return Proposal(gradients, scale, *stepped(scaled, scale, variables, *old))
+
+    def _stepped(
+        self,
+        shard: Shard,
+        rate: tf.Tensor | float,
+        scaled: list[tf.Tensor],
+        scale: tf.Tensor,
+        variables: list[tf.Tensor],
+        count: tf.Tensor,
+        old_moments: list[tf.Tensor],
+    ) -> tuple[Any, ...]:
+        """The fields of a `Proposal` from `norm` on."""
         gradient = flatten(scaled) / scale if self.loss_scale.dynamic else flatten(scaled)
         clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
         finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
-        count, old_moments = self._count.read_value(), [m.read_value() for m in self.moments]
-        step, moments = self._rule(clipped, old_moments, count + 1, self._learning_rate, variables)
+        step, moments = self._rule(clipped, old_moments, count + 1, rate, variables)
         before = decayed = flatten(variables)
         if self.decays:
             decayed = flatten(v * share for v, share in zip(variables, self._retained, strict=True))
         after = tf.clip_by_value(decayed - step, *self._bounds) if self._bounds else decayed - step
         fits = finite if self.loss_scale.dynamic else None
-        return Proposal(
-            gradients={key: g / scale for key, g in zip(self.weights, scaled, strict=True)},
-            norm=norm,
-            scale=scale,
-            gradient_finite=finite,
-            weights=_select(fits, after, before),
-            moments=[_select(fits, *pair) for pair in zip(moments, old_moments, strict=True)],
-            count=_select(fits, count + 1, count),
-        )
+        moments = [_select(fits, *pair) for pair in zip(moments, old_moments, strict=True)]
+        return norm, finite, _select(fits, after, before), moments, _select(fits, count + 1, count)
 
     def weight_writes(self, proposal: Proposal) -> list[Write]:
         """Each weight with its next value."""

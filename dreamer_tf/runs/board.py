@@ -1,10 +1,10 @@
-"""TensorBoard events: scalars, and videos as GIFs."""
+"""TensorBoard events: scalars, histograms, text, and videos as GIFs."""
 
 import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,14 @@ class Board:
         with np.errstate(over="ignore"), self._writing():
             for name, value in metrics.items():
                 tf.summary.scalar(f"{prefix}/{name}" if prefix else name, np.float32(value), step)
+
+    def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
+        with self._writing():
+            tf.summary.histogram(name, np.array(values), step)
+
+    def text(self, step: int, name: str, text: str) -> None:
+        with self._writing():
+            tf.summary.text(name, text, step)
 
     def video(self, step: int, name: str, frames: np.ndarray) -> None:
         """`frames` is uint8 `[T, H, W, 3]`."""

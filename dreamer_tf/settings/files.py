@@ -1,15 +1,75 @@
 """Reads the text files that users write."""
 
+import re
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from dreamer_tf.errors import UsageError
 
+MOST_BYTES = 2**20
+MOST_LEVELS = 20
+_MOST_VALUES = 20_000  # With aliases expanded.
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
     """The file as UTF-8, with or without a byte-order mark."""
     try:
+        if path.stat().st_size > most_bytes:
+            raise UsageError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_yaml(path: Path) -> yaml.Node | None:
+    """The file's nodes, within the limits, and with no key twice. None if it is empty."""
+    try:
+        document = yaml.compose(read_text(path), _Loader)
+        pending, count = [(document, 0)], 0
+        while pending:
+            (node, level), count = pending.pop(), count + 1
+            if level > MOST_LEVELS or count > _MOST_VALUES:
+                raise RecursionError
+            pending += [(child, level + 1) for child in _children(path, node)]
+        return document
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise UsageError(
+            f"{path} passes the limits of {MOST_LEVELS} levels and {_MOST_VALUES:,} values."
+        ) from None
+
+
+def _children(path: Path, node: yaml.Node | None) -> list[yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        return node.value if isinstance(node, yaml.SequenceNode) else []
+    names = set()
+    for key, _ in node.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{place}: expected a name and its value, as in `seed: 1`.")
+        if key.value in names:
+            raise UsageError(f"{place}: {key.value} is set twice.")
+        names.add(key.value)
+    return [value for _, value in node.value]
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-5` as a number, as YAML 1.2 does, and gives up early on too many values."""
+
+    _count = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        self._count += 1
+        if self._count > 2 * _MOST_VALUES:  # Keys count here.
+            raise RecursionError
+        return super().compose_node(parent, index)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)

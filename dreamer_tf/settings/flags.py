@@ -51,13 +51,17 @@ class CommandLine:
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Returns the flags that were given, by name. The last mention wins; `configs` add up."""
-        given, stray = self.parse_with_words(arguments)
+        given, stray = self._parse(arguments, has_words=False)
         if stray:
             raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name value.")
         return given
 
     def parse_with_words(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         """Also returns the words that belong to no flag."""
+        return self._parse(arguments, has_words=True)
+
+    def _parse(self, arguments: Sequence[str], has_words: bool) -> tuple[dict[str, Any], list[str]]:
+        self._has_words = has_words
         self._flags.unparse_flags()
         try:
             stray = self._flags(["", *self._joined(arguments, ())])[1:]
@@ -79,15 +83,17 @@ class CommandLine:
                 yield argument
                 continue
             name, equals, value = argument.lstrip("-").partition("=")
+            name = name.replace("-", "_")
             if name not in self._flags:
                 if not (name.startswith("no") and name[2:] in self._flags and not equals):
                     known = (f"--{flag}" for flag in self._flags)
                     raise UsageError(f"Unknown flag --{name}.{suggestion(f'--{name}', known)}")
-                yield argument
+                yield f"--{name}"
                 continue
             if not equals:
-                boolean = self._flags[name].boolean
-                if pending and not pending[0].startswith("-" if boolean else "--"):
+                boolean, word = self._flags[name].boolean, pending[0] if pending else "--"
+                is_apart = boolean and self._has_words and word.lower() not in _BOOLEANS
+                if not (is_apart or word.startswith("-" if boolean else "--")):
                     value = pending.pop(0)
                 elif boolean:
                     value = "true"

@@ -1,7 +1,6 @@
 """Named presets: YAML files of flag values, one folder for each agent."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings.files import read_yaml
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the presets inside the package; a checkout, beside it.
@@ -48,10 +47,7 @@ def _listed(presets: Sequence[str]) -> list[str]:
 
 def _read(path: Path) -> dict[str, Any]:
     """Reads values as text, like flags. YAML's own types would make `010` eight."""
-    try:
-        document = yaml.compose(read_text(path), _Loader)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    document = read_yaml(path)
     if document is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
@@ -59,10 +55,6 @@ def _read(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in document.value:
         place = f"{path}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode):
-            raise UsageError(f"{place}: expected a flag's name and its value, as in `seed: 1`.")
-        if key.value in values:
-            raise UsageError(f"{place}: {key.value} is set twice.")
         if isinstance(value, yaml.ScalarNode):
             values[key.value] = None if value.tag.endswith(":null") else value.value
             continue
@@ -71,12 +63,3 @@ def _read(path: Path) -> dict[str, Any]:
         except yaml.YAMLError as error:
             raise UsageError(f"{place}: {' '.join(str(error).split())}") from None
     return values
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does."""
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)

@@ -110,6 +110,7 @@ class Dynamics:
             config.learning_rate,
             rule=rule,
             float16=runtime.is_float16(),
+            fused=not config.has_small_layers,
         )
         self.optimizers = [self.optimizer]
 

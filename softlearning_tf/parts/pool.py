@@ -41,6 +41,9 @@ class ReplayPool:
             }
         )
 
+    def keep_newest(self, count: int) -> None:
+        self._first = max(self._first, self.added - count)
+
     def sample(self, draws: np.ndarray) -> Arrays:
         """A row for each large random number, with `observations/*` and `next_observations/*`."""
         slots = (self.added - self.size + draws % self.size) % self.max_size

@@ -158,9 +158,9 @@ def test_benchmark_utility_sums_novelty(tmp_path):
 
 
 REPORTED = (
-    "max_explore env_noise_stdev=0.02 n_warm_up_steps=256 n_exploration_steps=256 ensemble_size=4 "
-    "n_hidden=128 n_layers=4 batch_size=256 evaluation_model_epochs=200 policy_actors=16 "
-    "policy_n_hidden=32 policy_batch_size=128 policy_exploit_horizon=100 policy_exploit_episodes=6"
+    "max_explore env_noise_stdev=0.02 n_warm_up_steps=256 n_exploration_steps=256 ensemble_size=2 "
+    "n_hidden=512 n_layers=4 batch_size=256 evaluation_model_epochs=200 policy_actors=16 "
+    "policy_n_hidden=32 policy_batch_size=128 policy_exploit_horizon=100 policy_exploit_episodes=10"
 )
 
 
@@ -174,9 +174,7 @@ def test_the_reported_failure(tmp_path, capsys):
     [incident] = (tmp_path / "free/incidents").glob("0001-*")
     assert json.loads((incident / "report.json").read_text())["culprit"] == "ensemble"
     assert cli.main(["diagnose", str(incident)]) == 0
-    assert (
-        "Reproduced: the state that the ensemble imagines has diverged" in capsys.readouterr().out
-    )
+    assert "Reproduced: the output of ensemble has diverged" in capsys.readouterr().out
 
     assert run(tmp_path / "bounded", REPORTED) == 0
     logged = merged(tmp_path / "bounded")

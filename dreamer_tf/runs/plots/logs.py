@@ -15,6 +15,8 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.curves import Curve
 from dreamer_tf.settings.files import read_text
 
+_MOST_BYTES = 2**30
+
 FILES = ("metrics.jsonl", "progress.csv")
 
 # Dreamer's and softlearning's names for one quantity. Either finds the other.
@@ -67,13 +69,13 @@ def number(value: Any) -> float:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, _MOST_BYTES))
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
 
 def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
-    lines = read_text(path).split("\n")
+    lines = read_text(path, _MOST_BYTES).split("\n")
     damaged = []
     for position, line in enumerate(lines, start=1):
         try:
@@ -90,7 +92,7 @@ def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
-    text = read_text(path)
+    text = read_text(path, _MOST_BYTES)
     try:
         lines = [cells for cells in csv.reader(io.StringIO(text)) if cells]
     except csv.Error as error:

@@ -1,0 +1,185 @@
+"""Repeats a learning task of the ML-Agents trainer through the bridge, with the fake player.
+
+It fails if a target is missed. Finished runs are not repeated. Other flags go to the trainer.
+"""
+
+import argparse
+import dataclasses
+import json
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from softlearning_tf.mlagents.document import merged
+
+EPISODES = 64
+SMALL = {
+    "trainer_type": "sac",
+    "max_steps": 20000,
+    "summary_freq": 4000,
+    "network_settings": {"hidden_units": 64},
+    "reward_signals": {"extrinsic": {"gamma": 0.9}},
+    "hyperparameters": {
+        "learning_rate": 1e-3,
+        "steps_per_update": 2,
+        "init_entcoef": 0.1,
+        "buffer_init_steps": 500,
+    },
+}
+
+
+def write_player(folder: Path) -> Path:
+    """An executable, as a Unity build is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    command = shlex.join([sys.executable, str(Path(__file__).with_name("fake_player.py"))])
+    (path := folder / "player.x86_64").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def reported_settings(demo: Path) -> dict[str, Any]:
+    """Those of the run that sent NaN actions to its game, for 500 updates of SAC."""
+    return {
+        "trainer_type": "sac",
+        "max_steps": 50100,
+        "summary_freq": 10000,
+        "network_settings": {"hidden_units": 512, "num_layers": 3},
+        "behavioral_cloning": {"demo_path": str(demo)},
+        "hyperparameters": {
+            "learning_rate": 0.005,
+            "batch_size": 16,
+            "buffer_size": 2048,
+            "steps_per_update": 100,
+            "reward_signal_steps_per_update": 10,
+        },
+        "reward_signals": {
+            "extrinsic": {},
+            "curiosity": {},
+            "gail": {"demo_path": str(demo), "learning_rate": 0.003, "use_actions": True},
+        },
+    }
+
+
+@dataclasses.dataclass
+class Lab:
+    """The runs of one seed."""
+
+    root: Path
+    seed: int
+    flags: list[str]
+
+    def command(self, *words: Any) -> str:
+        command = [sys.executable, "-m", "softlearning_tf", *map(str, words)]
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        print(result.stdout, end="", flush=True)
+        return result.stdout if result.returncode == 0 else sys.exit(result.returncode)
+
+    def train(self, name: str, game: str, settings: dict[str, Any]) -> Path:
+        run, config = self.root / name, self.root / f"{name}.yaml"
+        if not (run / "export").exists():
+            player = write_player(self.root)
+            config.write_text(yaml.safe_dump({"behaviors": {game: settings}}))
+            words = [f"--seed={self.seed}", f"--env={player}", *self.where(name), *self.flags]
+            words += ["--resume"] * (run / "settings.json").exists()
+            self.command("mlagents", config, *words, "--env-args", "--games", game)
+        return run
+
+    def score(self, name: str, game: str, settings: dict[str, Any]) -> float:
+        """The mean of deterministic episodes of the final policy."""
+        shown = self.command("evaluate", self.train(name, game, settings), f"--episodes={EPISODES}")
+        return float(re.findall(r"Mean return (\S+)", shown)[0])
+
+    def demo(self, name: str, game: str, settings: dict[str, Any], episodes: int) -> Path:
+        self.train(name, game, settings)
+        if not (path := self.root / f"{name}.demo").exists():
+            words = [f"--demo={path}", f"--episodes={episodes}", "--deterministic"]
+            self.command("mlagents", "record", *self.where(name), *words)
+        return path
+
+    def where(self, name: str) -> list[str]:
+        return [f"--results-dir={self.root}", f"--run-id={name}", f"--base-port={free_port()}"]
+
+
+def unity_actions(lab: Lab) -> tuple[str, bool]:
+    targets = {"Follow": 16, "Grid": 9, "Rook": 16}
+    scores = {game: lab.score(game, game, SMALL) for game in targets}
+    line = ", ".join(f"{game} {score:.1f}" for game, score in scores.items())
+    return line, all(scores[game] > target for game, target in targets.items())
+
+
+def unity_imitation(lab: Lab) -> tuple[str, bool]:
+    """Neither learner gets the game's reward."""
+    demo = {"demo_path": str(lab.demo("Follow", "Follow", SMALL, 50))}
+    network = {"network_settings": {"hidden_units": 64}}
+    gail = {"gail": demo | network | {"gamma": 0.9, "use_actions": True}}
+    cloning = {
+        "max_steps": 5000,
+        "reward_signals": {"extrinsic": {"strength": 0}},
+        "behavioral_cloning": demo | {"num_epoch": 1, "samples_per_update": 256},
+        "hyperparameters": {"init_entcoef": 0.001},
+    }
+    scores = {
+        "GAIL": lab.score("gail", "Follow", SMALL | {"reward_signals": gail}),
+        "cloning": lab.score("cloning", "Follow", merged(SMALL, cloning)),
+    }
+    return ", ".join(f"{k} {score:.1f}" for k, score in scores.items()), min(scores.values()) > 16
+
+
+def unity_curiosity(lab: Lab) -> tuple[str, bool]:
+    curiosity = {"gamma": 0.9, "strength": 0.1, "network_settings": {"hidden_units": 32}}
+    base = merged(SMALL, {"hyperparameters": {"reward_signal_steps_per_update": 16}})
+    plain = lab.score("plain", "Ladder", base)
+    curious = lab.score(
+        "curious", "Ladder", merged(base, {"reward_signals": {"curiosity": curiosity}})
+    )
+    return f"with curiosity {curious:.2f}, without {plain:.2f}", curious > plain
+
+
+def unity_reported(lab: Lab) -> tuple[str, bool]:
+    """The fake player would exit on an action that is not finite, and no restart is allowed."""
+    expert = {"max_steps": 8000, "network_settings": {"vis_encode_type": "simple"}}
+    demo = lab.demo(
+        "Camera",
+        "Camera",
+        merged(SMALL, expert | {"hyperparameters": {"batch_size": 16, "steps_per_update": 4}}),
+        3,
+    )
+    lab.flags = [*lab.flags, "--max-lifetime-restarts=0"]
+    run = lab.train("reported", "Camera", reported_settings(demo))
+    last = json.loads((run / "Camera/metrics.jsonl").read_text().splitlines()[-1])
+    line = ", ".join(
+        f"{k} {v:.3g}" for k, v in last.items() if re.search("Loss|skips|rollb|Cumul", k)
+    )
+    return line, not (last["Guard/skips"] or last["Guard/rollbacks"])
+
+
+CHECKS = {x.__name__: x for x in (unity_actions, unity_imitation, unity_curiosity, unity_reported)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
+    parser.add_argument("check", choices=CHECKS)
+    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    arguments, flags = parser.parse_known_args()
+    root = arguments.logdir.expanduser().absolute() / " ".join(["unity", *flags]).replace("/", "_")
+    check = CHECKS[arguments.check]
+    results = {seed: check(Lab(root / f"seed{seed}", seed, flags)) for seed in arguments.seeds}
+    for seed, (line, met) in results.items():
+        print(f"Seed {seed}: {line}.{'' if met else ' That misses the target.'}")
+    return 0 if all(met for _, met in results.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

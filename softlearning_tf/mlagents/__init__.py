@@ -1,0 +1,1 @@
+"""The SAC trainer of Unity ML-Agents. Start reading at `agent.py`."""

@@ -1,0 +1,130 @@
+"""What a behaviour observes and does, and what passes between a game and its trainer."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pydantic
+
+from dreamer_tf.envs.actions import Actions
+
+
+@dataclasses.dataclass(frozen=True)
+class Sensor:
+    """A float32 vector, or an image `[H, W, C]`: float32 in [0, 1], or uint8."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    is_goal: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Behavior:
+    """An action is one flat float32 vector: `continuous` values, then a one-hot for each branch.
+
+    Attributes:
+        env_actions: For a Gymnasium task, its own.
+    """
+
+    sensors: tuple[Sensor, ...]
+    continuous: int
+    branches: tuple[int, ...]
+    env_actions: Actions | None = None
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Behavior":
+        return pydantic.TypeAdapter(cls).validate_python(stored)
+
+    def stored(self) -> dict[str, Any]:
+        return pydantic.TypeAdapter(Behavior).dump_python(self, mode="json")
+
+    @property
+    def action_size(self) -> int:
+        return self.continuous + sum(self.branches)
+
+    @property
+    def outline(self) -> str:
+        """All that weights and demonstrations must share with it."""
+        shapes = ", ".join(str(list(sensor.shape)) for sensor in self.sensors)
+        return (
+            f"the observations {shapes}, {self.continuous} continuous actions and the branches "
+            f"{list(self.branches)}"
+        )
+
+    def flat_action(self, values: Sequence[float], choices: Sequence[int]) -> np.ndarray:
+        parts = (np.arange(n) == choice for n, choice in zip(self.branches, choices, strict=True))
+        return np.concatenate([values, *parts]).astype(np.float32)
+
+    def choices(self, scores: np.ndarray) -> list[int]:
+        """The highest in each branch, of an action or a mask."""
+        parts = np.split(scores[len(scores) - sum(self.branches) :], np.cumsum(self.branches))
+        return [int(part.argmax()) for part in parts[: len(self.branches)]]
+
+    def idle(self, allowed: np.ndarray) -> np.ndarray:
+        """For an agent that must get some action: zeros, and each branch's first allowed one."""
+        return self.flat_action([0.0] * self.continuous, self.choices(allowed))
+
+
+class Entry(NamedTuple):
+    """One agent's report. Unless it is `done`, it awaits an action.
+
+    Attributes:
+        reward: Since its last decision.
+        interrupted: Whether a time limit ended the episode.
+        allowed: bool `[sum(branches)]`.
+    """
+
+    agent: int
+    observations: list[np.ndarray]
+    reward: float
+    done: bool
+    interrupted: bool
+    allowed: np.ndarray
+
+
+class Statistic(NamedTuple):
+    """A game's own. `kind` is `mean`, `latest`, `sum` or `histogram`."""
+
+    name: str
+    value: float
+    kind: str
+
+
+class Report(NamedTuple):
+    """One step of a game, by full behaviour name, such as `3DBall?team=0`.
+
+    Attributes:
+        is_fresh: Whether the game has started anew, so that its open episodes are lost.
+    """
+
+    entries: Mapping[str, Sequence[Entry]]
+    statistics: Sequence[Statistic] = ()
+    is_fresh: bool = False
+
+
+class Game(Protocol):
+    """`receive` comes first, and then after each `send`.
+
+    Attributes:
+        behaviors: By full name, those that have reported so far.
+    """
+
+    name: str
+    behaviors: dict[str, Behavior]
+
+    def receive(self, while_waiting: Callable[[], None]) -> Report: ...
+
+    def send(self, actions: Mapping[str, np.ndarray]) -> None:
+        """A row for each entry that awaits one, in their order."""
+
+    def close(self) -> None: ...
+
+
+def short_name(full_name: str) -> str:
+    """The YAML's key. Teams share a trainer."""
+    return full_name.partition("?")[0]

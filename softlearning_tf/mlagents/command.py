@@ -1,0 +1,191 @@
+"""`softlearning mlagents`: the flags of `mlagents-learn` and its YAML, to a `Run`."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.console import Console
+from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.schema import Settings, Size, UserPath
+from softlearning_tf.mlagents import demos, document, operations
+from softlearning_tf.mlagents.config import (
+    CheckpointSettings,
+    Document,
+    EngineSettings,
+    EnvSettings,
+)
+from softlearning_tf.mlagents.results import Results
+from softlearning_tf.mlagents.run import Options, Run
+from softlearning_tf.mlagents.unity.connection import find_executable
+
+_USAGE = """\
+Trains Unity ML-Agents behaviours with SAC, or records a demonstration from a trained one.
+
+usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task gym_ID] [flags]
+       softlearning mlagents record --run-id NAME --demo OUT.demo [--episodes 10] [flags]
+
+With neither --env nor --task it waits for the Editor. Flags beat the YAML. Without a YAML,
+--resume, --inference and record use the run's own settings.
+"""
+_BLOCKS: dict[str, type[Settings]] = {
+    "env_settings": EnvSettings,
+    "engine_settings": EngineSettings,
+    "checkpoint_settings": CheckpointSettings,
+}
+
+
+class _Others(Settings):
+    env: str | None = None
+    """A Unity player."""
+    debug: bool = False
+    """Accepted; it has no effect."""
+    load: bool = False
+    """Obsolete: --resume."""
+    train: bool = False
+    """Obsolete; it has no effect."""
+    torch: bool = False
+    """Obsolete; it has no effect."""
+    tensorflow: bool = False
+    """Obsolete; it has no effect."""
+    torch_device: str | None = None
+    """Accepted; it has no effect. See --devices."""
+
+
+class _Recording(Settings):
+    demo: UserPath | None = None
+    """For record: the file to write."""
+    episodes: Size = 10
+    """For record: how many."""
+
+
+def main(words: Sequence[str]) -> None:
+    is_recording = "record" in words[:1]
+    line = CommandLine([*_BLOCKS.values(), Options, _Others, _Recording], None)
+    flags, paths = _parsed(line, words[is_recording:] or ["--help"])
+    if flags.pop("help", False):
+        dashed = re.sub(r"--[\w\[\]]+", lambda flag: flag[0].replace("_", "-"), line.help())
+        print(_USAGE, dashed, sep="\n")
+        return
+    recording = _take(flags, _Recording)
+    if not is_recording:
+        if recording:
+            raise UsageError(f"--{min(recording)} is for `softlearning mlagents record`.")
+        operations.train(read_run(flags, paths))
+        return
+    wanted = _Recording.from_values(recording)
+    if not wanted.demo or wanted.demo.suffix != ".demo":
+        raise UsageError("record needs --demo, with a file name that ends in .demo.")
+    if wanted.demo.exists() and not flags.pop("force", False):
+        raise UsageError(f"{wanted.demo} exists. Give another name, or --force.")
+    flags.pop("force", None)
+    operations.record(read_run(flags | {"inference": True}, paths), wanted.demo, wanted.episodes)
+
+
+def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
+    """Resolves the settings, and refuses what cannot work. Writes no file."""
+    flags, warn = dict(flags), Console().warn
+    if paths[1:]:
+        raise UsageError(f"Unexpected argument {paths[1]!r}. Give one YAML file.")
+    others = _take(flags, _Others)
+    flags |= {
+        new: others.pop(old)
+        for old, new in (("env", "env_path"), ("load", "resume"))
+        if old in others
+    }
+    given = {block: _take(flags, kind) for block, kind in _BLOCKS.items()}
+    for block, kind in _BLOCKS.items():
+        kind.from_values(given[block])  # So that an error names the flag.
+    source = Path(os.path.expanduser(paths[0])) if paths else "The run's settings"
+    values = document.read(source, warn) if isinstance(source, Path) else {}
+    chosen = document.validated(document.merged(values, given), source)
+    start = _start(chosen.checkpoint_settings, given["checkpoint_settings"])
+    results = Results(start.results_dir / start.run_id)
+    saved = operations.saved_settings(results.path) if start.resume else {}
+    if not (paths or saved):
+        raise UsageError("Name a trainer configuration first, such as config.yaml.")
+    if not paths:
+        chosen = document.validated(document.merged(saved["document"], given), source)
+    settings, before = chosen.env_settings, saved.get("document", {}).get("env_settings", {})
+    seed = settings.seed if settings.seed >= 0 else before.get("seed", secrets.randbelow(10000))
+    earlier = dict(saved.get("options", {}), deterministic=False)
+    if "env_path" in given["env_settings"] or settings.env_path:
+        earlier["task"] = None
+    options = Options.from_values(earlier | flags)
+    settings = settings.model_copy(update={"seed": seed})
+    chosen = chosen.model_copy(update={"checkpoint_settings": start, "env_settings": settings})
+    for notice in _notices(chosen, others):
+        warn(notice)
+    run = Run(chosen, options, results)
+    _check(run, "env_path" in given["env_settings"])
+    return run
+
+
+def _parsed(line: CommandLine, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]args", word)), None)
+    flags, paths = line.parse_with_words(words[:cut])
+    if cut is not None or "env_args" in flags:
+        flags["env_args"] = [flags["env_args"]] if cut is None else list(words[cut + 1 :])
+    return flags, paths
+
+
+def _take(flags: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    return {name: flags.pop(name) for name in kind.model_fields if name in flags}
+
+
+def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> CheckpointSettings:
+    """Settles whether the run resumes, starts from another, or starts anew."""
+    for name in filter(None, (settings.run_id, settings.initialize_from)):
+        if Path(name).is_absolute() or not Path(name).parts or ".." in Path(name).parts:
+            raise UsageError(f"The run id {name} must name a folder within --results-dir.")
+    path, source = settings.results_dir / settings.run_id, settings.initialize_from
+    resume = settings.resume or settings.load_model or (settings.inference and not source)
+    if resume and source and "initialize_from" in given and "resume" not in given:
+        resume = False
+    exists = Results(path).holds_a_run
+    if resume and not exists:
+        raise UsageError(f"There is no run in {path.absolute()}. Check --run-id and --results-dir.")
+    if exists and not (resume or settings.force or settings.inference):
+        raise UsageError(f"{path} holds a run. Add --resume or --force, or give another --run-id.")
+    if source and not resume:
+        if not Results(settings.results_dir / source).holds_a_run:
+            raise UsageError(f"There is no run {source} in {settings.results_dir} to start from.")
+        if Path(source) == Path(settings.run_id) and not settings.inference:
+            raise UsageError("--initialize-from names the run that --force would overwrite.")
+    update = {"resume": resume, "initialize_from": None if resume else source}
+    return settings.model_copy(update=update)
+
+
+def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
+    idle = [f"--{name.replace('_', '-')}" for name in others]
+    idle += ["torch_settings"] * bool(chosen.torch_settings.device)
+    idle += ["train_model"] * chosen.checkpoint_settings.train_model
+    idle += ["threaded"] * any(config.threaded for config in chosen.behaviors.values())
+    notices = [f"{name} is accepted, and has no effect here." for name in idle]
+    signals = (s for config in chosen.behaviors.values() for s in config.reward_signals.on.values())
+    if any(getattr(signal, "encoding_size", None) for signal in signals):
+        notices.append("encoding_size is deprecated. A signal's own network_settings beat it.")
+    return notices
+
+
+def _check(run: Run, has_env_flag: bool) -> None:
+    chosen, settings = run.document, run.document.env_settings
+    if not chosen.behaviors and chosen.default_settings is None:
+        raise UsageError("The YAML needs `behaviors:`, with `trainer_type: sac` in each.")
+    if run.options.task:
+        if has_env_flag:
+            raise UsageError("Give --env or --task, not both.")
+        document.behavior_config(chosen, run.task_behavior())
+        if chosen.environment_parameters:
+            Console().warn("environment_parameters have no effect on a Gymnasium task.")
+    elif settings.env_path:
+        find_executable(settings.env_path)
+    elif settings.num_envs > 1:
+        raise UsageError("--num-envs above 1 needs --env, since there is only one Editor.")
+    for name, config in chosen.behaviors.items():
+        if not run.is_inference and (not run.options.task or name == run.task_behavior()):
+            for block in filter(None, (config.reward_signals.gail, config.behavioral_cloning)):
+                demos.files_in(block.demo_path)

@@ -1,0 +1,103 @@
+"""From a trainer's YAML file to a `Document`. An error names the key's path."""
+
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.settings.files import read_yaml
+from dreamer_tf.settings.schema import reason_of
+from softlearning_tf.mlagents.config import BehaviorConfig, Document
+
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
+    """The file's values, with `default_settings` merged under each behaviour."""
+    values = _as_text(read_yaml(path))
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} should hold a block `behaviors:`, with one for each behaviour.")
+    for key in ("curriculum", "parameter_randomization"):
+        if key in values:
+            raise UsageError(
+                f"{path}: {key} is an old top-level key. Curricula are not supported, and samplers "
+                "belong under environment_parameters."
+            )
+    if any(isinstance(block, dict) and "trainer" in block for block in values.values()):
+        raise UsageError(f"{path} has the flat format of ML-Agents 0.16. It needs `behaviors:`.")
+    behaviors, defaults = values.get("behaviors") or {}, values.get("default_settings")
+    if not (isinstance(behaviors, dict) and isinstance(defaults, dict | None)):
+        return values  # Validation says what is wrong.
+    for block in (defaults, *behaviors.values()):
+        if isinstance(block, dict) and block.pop("framework", None):
+            notice("The key framework is obsolete, and has no effect.")
+    if defaults is not None:
+        # Its trainer_type counts only for a behaviour that does not state its own.
+        _validated(BehaviorConfig, {"trainer_type": "sac"} | defaults, path, "default_settings")
+        defaults = {"reward_signals": {"extrinsic": {}}} | defaults
+        behaviors = {name: merged(defaults, block) for name, block in behaviors.items()}
+    return values | {"behaviors": behaviors}
+
+
+def validated(values: Mapping[str, Any], source: Path | str) -> Document:
+    return _validated(Document, values, source)
+
+
+def behavior_config(document: Document, name: str) -> BehaviorConfig:
+    if name in document.behaviors:
+        return document.behaviors[name]
+    if document.default_settings is None:
+        hint = suggestion(name, document.behaviors).replace("Did you mean", "Is it")
+        raise UsageError(f"The game has the behaviour {name}, which the YAML does not list.{hint}")
+    return _validated(BehaviorConfig, document.default_settings, name, "default_settings")
+
+
+def merged(base: Any, over: Any) -> Any:
+    """Block by block. A block that is left empty changes nothing."""
+    if not isinstance(base, Mapping) or not isinstance(over, Mapping | None):
+        return over
+    return {**base, **{key: merged(base.get(key), value) for key, value in (over or {}).items()}}
+
+
+def _as_text(node: yaml.Node | None) -> Any:
+    """Scalars stay text, as flags do. YAML's own types would make the run id `010` eight."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_text(child) for child in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return None if node is None or node.tag.endswith(":null") else node.value
+    own = {key.value: _as_text(value) for key, value in node.value}
+    shared = own.pop("<<", [])
+    for block in shared if isinstance(shared, list) else [shared]:
+        own = (block if isinstance(block, dict) else {"<<": block}) | own
+    return own
+
+
+def _validated(kind: type[_Model], values: Any, source: Path | str, *above: str) -> _Model:
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as invalid:
+        # A misspelt key is also a missing one, and the first is the news.
+        error = min(invalid.errors(), key=lambda error: error["type"] == "missing")
+    place = ".".join(map(str, (*above, *error["loc"])))
+    if error["type"] == "extra_forbidden":
+        hint = suggestion(str(error["loc"][-1]), _keys_at(kind, error["loc"][:-1]))
+        raise UsageError(f"{source}: unknown key {place}.{hint}")
+    if error["type"] == "missing":
+        raise UsageError(f"{source}: {place} is required.")
+    if error["type"] in ("model_type", "dict_type"):
+        raise UsageError(f"{source}: {place} should be an indented block of keys.")
+    given = f" cannot be {error['input']!r}" if isinstance(error["input"], str) else ""
+    raise UsageError(f"{source}: {place}{given}: {reason_of(error)}.")
+
+
+def _keys_at(kind: Any, path: Sequence[Any]) -> list[str]:
+    if typing.get_origin(kind) is dict:
+        return _keys_at(typing.get_args(kind)[1], path[1:])
+    if options := typing.get_args(kind):  # Something or None.
+        return _keys_at(options[0], path)
+    fields = kind.model_fields
+    return _keys_at(fields[path[0]].annotation, path[1:]) if path else list(fields)

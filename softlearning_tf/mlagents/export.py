@@ -1,0 +1,124 @@
+"""A policy outside its run: as a SavedModel, or as the ONNX file that Unity loads."""
+
+import dataclasses
+import importlib.util
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.deploy import saved_model
+from dreamer_tf.deploy.serving import Input, Serving
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.numerics import kernels, runtime
+from dreamer_tf.runs import storage
+from softlearning_tf.mlagents.behavior import Behavior
+from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
+from softlearning_tf.mlagents.networks import Inputs
+from softlearning_tf.mlagents.policy import MASKS, Policy
+
+NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install 'dreamer-tf[onnx]'."
+_OPSET, _MODEL_VERSION = 9, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hybrid(Actions):
+    """The game's action is the continuous values, then each branch's index."""
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] - len(self.counts) + sum(self.counts)
+
+
+def policy_from(state: Mapping[str, Any]) -> Policy:
+    """In float32, from a checkpoint."""
+    settings = BehaviorConfig.model_validate(state["config"]).network_settings
+    with runtime.precision_restored():
+        runtime.set_precision("32")
+        policy = Policy(settings, Behavior.from_stored(state["behavior"]), np.random.default_rng(0))
+    for name, weight in weights_of(policy.modules).items():
+        weight.assign(state["learner"]["weights"][name])
+    return policy
+
+
+def write_saved_model(state: Mapping[str, Any], directory: Path) -> None:
+    policy = policy_from(state)
+    behavior = policy.behavior
+    shapes = [(sensor.shape, sensor.dtype) for sensor in behavior.sensors]
+    shapes.append(((sum(behavior.branches),), "float32"))
+    inputs = [
+        Input(k, k, *shape, lambda x: x) for k, shape in zip(policy.inputs, shapes, strict=False)
+    ]
+    details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
+    saved_model.write(Serving(policy, inputs, _actions_of(behavior)), directory, details)
+
+
+def has_onnx() -> bool:
+    return importlib.util.find_spec("tf2onnx") is not None
+
+
+def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
+    import onnx
+    import tf2onnx
+
+    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
+    policy = policy_from(state)
+    behavior = policy.behavior
+    shapes = {
+        f"obs_{index}": np.roll(sensor.shape, 1).tolist()  # Unity's images are [C, H, W].
+        for index, sensor in enumerate(behavior.sensors)
+    }
+    if behavior.branches:
+        shapes[MASKS] = [sum(behavior.branches)]
+    specs = [tf.TensorSpec([None, *shape], tf.float32, name) for name, shape in shapes.items()]
+    function = tf.function(lambda *inputs: _unity_outputs(policy, inputs), autograph=False)
+    with kernels.portable():
+        model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
+    constants: dict[str, Any] = {"version_number": [_MODEL_VERSION], "memory_size": [0]}
+    if behavior.continuous:
+        constants["continuous_action_output_shape"] = [behavior.continuous]
+    if behavior.branches:
+        constants["discrete_action_output_shape"] = [behavior.branches]
+    for name, values in constants.items():  # Unity reads these without running the model.
+        tensor = onnx.numpy_helper.from_array(np.array(values, np.float32), name)
+        model.graph.node.append(onnx.helper.make_node("Constant", [], [name], value=tensor))
+        model.graph.output.append(
+            onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
+        )
+    for path in paths:
+        with storage.atomic(path) as file:
+            file.write(model.SerializeToString())
+
+
+def _unity_outputs(policy: Policy, inputs: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
+    """With TensorFlow's own random numbers, for which ONNX has operators."""
+    count, outputs = len(policy.behavior.sensors), {}
+    raw = Inputs.of(
+        [tf.transpose(x, [0, 2, 3, 1]) if x.shape.rank == 4 else x for x in inputs[:count]]
+    )
+    choices = policy.choices(policy.normalized(raw), *inputs[count:])
+    if gaussian := choices.continuous:
+        draws = tf.random.normal(tf.shape(gaussian.loc))
+        outputs["continuous_actions"] = tf.tanh(gaussian.loc + gaussian.scale * draws)
+        outputs["deterministic_continuous_actions"] = tf.tanh(gaussian.loc)
+    if logs := choices.log_probs:
+        samples = [tf.random.categorical(branch, 1) for branch in logs]
+        outputs["discrete_actions"] = tf.concat(samples, axis=1)
+        likeliest = [tf.argmax(branch, axis=1) for branch in logs]
+        outputs["deterministic_discrete_actions"] = tf.stack(likeliest, axis=1)
+    return outputs
+
+
+def _actions_of(behavior: Behavior) -> Actions:
+    count, branches = behavior.continuous, behavior.branches
+    if behavior.env_actions:
+        return behavior.env_actions
+    if not branches:
+        return Actions((count,), "float32", (-1,) * count, (1,) * count)
+    size = count + len(branches)  # `low` is what is added to each column.
+    dtype = "float32" if count else "int32"
+    return _Hybrid((size,), dtype, (0,) * size, (None,) * size, branches)

@@ -1,0 +1,132 @@
+"""The run folder, in the original's layout. Imports no TensorFlow."""
+
+import json
+import re
+import shutil
+import time
+import urllib.parse
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dreamer_tf.errors import RunError, UsageError
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs.folder import RunFolder
+
+_UNSAFE = re.compile(
+    r'[\x00-\x1f/\\:*?"<>|%]|^\.|^(?=(?:run_logs|export|settings\.json|configuration\.yaml)$).'
+)
+_STATUS_VERSION = "0.3.0"  # The original's.
+
+
+def file_name(behavior: str) -> str:
+    """A game chooses the name, so what could make it a path is written as in a URL."""
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", behavior) or "%"
+
+
+class BehaviorFiles:
+    def __init__(self, run: Path, behavior: str) -> None:
+        self.stem = file_name(behavior)
+        self.path = run / self.stem
+        self.checkpoint = self.path / "checkpoint.npz"
+        self.replay = self.path / "last_replay_buffer.npz"
+        self.onnx = run / f"{self.stem}.onnx"
+        self.incidents, self.snapshots = self.path / "incidents", self.path / "healthy"
+
+    def at(self, step: int, suffix: str = ".npz") -> Path:
+        return self.path / f"{self.stem}-{step}{suffix}"
+
+    def steps(self) -> list[int]:
+        """Of the numbered checkpoints, oldest first."""
+        pattern = re.compile(rf"{re.escape(self.stem)}-(\d+)\.npz")
+        matches = (pattern.fullmatch(path.name) for path in self.path.glob("*.npz"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def newest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """The newest sound checkpoint, or None if there is none at all."""
+        paths = [self.checkpoint, *map(self.at, reversed(self.steps()))]
+        for path in (found := [path for path in paths if path.exists()]):
+            try:
+                return checkpoints.read(path)
+            except storage.DamagedFile as error:
+                warn(f"The checkpoint {path} is damaged ({error}).")
+        if found:
+            raise RunError(f"Every checkpoint in {self.path} is damaged.")
+        if any(self.path.glob("*.pt")):
+            raise UsageError(f"{self.path} holds the original's checkpoints, which are not read.")
+        return None
+
+    def clear(self) -> None:
+        """Removes what a run writes, and nothing else."""
+        numbered = (self.at(step, suffix) for step in self.steps() for suffix in (".npz", ".onnx"))
+        logs = (*self.path.glob("events.out.tfevents.*"), self.path / "metrics.jsonl")
+        for path in (*numbered, *logs, self.checkpoint, self.replay, self.onnx):
+            path.unlink(missing_ok=True)
+        for folder in (self.incidents, self.snapshots):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class Results(RunFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.logs = path / "run_logs"
+        self._status = self.logs / "training_status.json"
+
+    @property
+    def holds_a_run(self) -> bool:
+        """A start that failed before any game answered leaves none."""
+        return any(path.name not in ("run_logs", ".lock") for path in self.path.glob("*"))
+
+    def behaviors(self) -> list[str]:
+        folders = {path.parent.name for path in self.path.glob("*/*.npz")}
+        return sorted("" if name == "%" else urllib.parse.unquote(name) for name in folders)
+
+    def files(self, behavior: str) -> BehaviorFiles:
+        return BehaviorFiles(self.path, behavior)
+
+    def clear(self) -> None:
+        for folder in {path.parent for path in self.path.glob("*/events.out.tfevents.*")}:
+            self.files(urllib.parse.unquote(folder.name)).clear()
+        self._status.unlink(missing_ok=True)
+
+    def save_configuration(self, document: Mapping[str, Any]) -> None:
+        with storage.atomic(self.path / "configuration.yaml") as file:
+            file.write(yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
+
+    def record_checkpoint(
+        self, behavior: str, step: int, reward: float | None, final: bool
+    ) -> None:
+        """Lists the new one in `training_status.json`, with the others that are still there."""
+        files = self.files(behavior)
+        try:
+            status = json.loads(self._status.read_bytes())
+        except (OSError, ValueError):  # It is only a report.
+            status = {}
+        model, weights = files.at(step, ".onnx"), files.at(step)
+        entry = {
+            "steps": step,
+            "file_path": str(model if model.exists() else weights),
+            "reward": reward,
+            "creation_time": time.time(),
+            "auxillary_file_paths": [str(weights)],
+        }
+        own, kept = status.setdefault(behavior, {}), set(files.steps()) - {step}
+        own["checkpoints"] = [*(x for x in own.get("checkpoints", []) if x["steps"] in kept), entry]
+        if final:
+            top = {"file_path": str(files.onnx)} if model.exists() else {}
+            own["final_checkpoint"] = entry | top
+        versions = {"stats_format_version": _STATUS_VERSION, "mlagents_version": "1.1.0"}
+        self._write(self._status, status | {"metadata": versions})
+
+    def save_timers(self, seconds: Mapping[str, tuple[float, int]], total: float) -> None:
+        """`seconds` holds each activity's time and count."""
+        children = {k: {"total": t, "count": n, "self": t} for k, (t, n) in seconds.items()}
+        rest = total - sum(t for t, _ in seconds.values())
+        root = {"name": "root", "total": total, "count": 1, "self": rest, "children": children}
+        self._write(self.logs / "timers.json", root)
+
+    def _write(self, path: Path, document: Mapping[str, Any]) -> None:
+        with storage.atomic(path) as file:
+            file.write(json.dumps(document, indent=4).encode() + b"\n")

@@ -1,0 +1,138 @@
+"""The loop that steps the games and lets each behaviour's trainer learn."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dreamer_tf.errors import RunError, UsageError
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs.console import Console
+from softlearning_tf.mlagents import document, export
+from softlearning_tf.mlagents.behavior import Behavior, Game
+from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
+from softlearning_tf.mlagents.experience import Collector
+from softlearning_tf.mlagents.results import Results
+from softlearning_tf.mlagents.run import Run
+from softlearning_tf.mlagents.trainer import Trainer
+
+
+def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool) -> bool:
+    """Small dense layers spend their time between operations, which XLA fuses."""
+    has_images = any(sensor.is_image for sensor in behavior.sensors)
+    is_small = config.network_settings.hidden_units <= 128 and not has_images
+    return on_gpu or (is_small and run.options.precision == "32")
+
+
+class Session:
+    def __init__(self, run: Run, console: Console, on_gpu: bool) -> None:
+        self._run, self._console, self._on_gpu = run, console, on_gpu
+        self.trainers: dict[str, Trainer] = {}
+        self._seconds: dict[str, tuple[float, int]] = {}
+
+    def train(self, games: Sequence[Game], check_stop: Callable[[], None]) -> None:
+        """Until every behaviour is past its `max_steps`. Whatever stops it leaves checkpoints."""
+        run, start = self._run, time.monotonic()
+        faults = None if run.options.check_numerics == "off" else run.options.max_env_faults
+        collector = Collector(games, self._open_trainer, self._console.warn, faults)
+        trainers, is_complete = self.trainers.values(), False
+        try:
+            while run.is_inference or not trainers or any(t.is_training for t in trainers):
+                check_stop()
+                with self._timed("env_step"):
+                    statistics = collector.step(check_stop)
+                with self._timed("trainer_advance"):
+                    for trainer in trainers:
+                        for statistic in statistics:
+                            trainer.summaries.note(statistic)
+                        trainer.advance(check_stop)
+                self._console.progress(self._steps()[0], "")
+            is_complete = True
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            raise RunError(
+                "Out of memory. Lower batch_size, buffer_size or hidden_units."
+            ) from None
+        finally:
+            self._console.close()
+            with (
+                contextlib.ExitStack() as stack
+            ):  # One that cannot be saved must not cost the rest.
+                for trainer in trainers:
+                    stack.callback(trainer.close)
+                    if not run.is_inference:
+                        stack.callback(trainer.save, final=True, with_replay=not is_complete)
+            if trainers and not run.is_inference:
+                run.results.save_timers(self._seconds, time.monotonic() - start)
+
+    def _open_trainer(self, name: str, behavior: Behavior) -> Trainer:
+        run, config = self._run, document.behavior_config(self._run.document, name)
+        start = run.document.checkpoint_settings
+        if run.is_inference:  # It needs no demonstrations.
+            plain = BehaviorConfig(trainer_type="sac").reward_signals
+            config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
+        xla = uses_xla(run, config, behavior, self._on_gpu)
+        trainer = Trainer(run, name, config, behavior, xla, self._console)
+        if start.resume and (state := run.results.files(name).newest(self._console.warn)):
+            trainer.restore(require_fit(state, behavior, run.results.path))
+            self._console.say(f"[INFO] {name}. Resuming from step {trainer.counters.step}.")
+        elif source := self._first_weights(name, config):
+            trainer.initialize(require_fit(source[1], behavior, source[0]), source[0])
+            self._console.say(f"[INFO] {name}. Starting with the weights of {source[0]}.")
+        elif run.is_inference:
+            raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
+        elif start.resume:
+            self._console.warn(f"The run has no checkpoint of {name}, so that starts anew.")
+        if not (self.trainers or run.is_inference):
+            self._begin_writing()
+        trainer.start()
+        self.trainers[name] = trainer
+        self._console.start_progress(*self._steps())
+        return trainer
+
+    def _first_weights(self, name: str, config: BehaviorConfig) -> tuple[Any, Any] | None:
+        """Where they come from, and the checkpoint."""
+        start = self._run.document.checkpoint_settings
+        files = Results(start.results_dir / (start.initialize_from or "")).files(name)
+        if path := config.init_path:
+            path = files.path / path if start.initialize_from and not path.exists() else path
+            try:
+                if "behavior" in (state := checkpoints.read(path)):
+                    return path, state
+            except (storage.DamagedFile, FileNotFoundError):
+                pass
+            raise UsageError(f"The init_path {path} is no sound .npz checkpoint of this trainer.")
+        if not start.initialize_from:
+            return None
+        if found := files.newest(self._console.warn):
+            return files.path, found
+        raise UsageError(f"The run {start.initialize_from} has no checkpoint of {name}.")
+
+    def _begin_writing(self) -> None:
+        """Only now, so that a start that fails overwrites nothing."""
+        run = self._run
+        if not run.document.checkpoint_settings.resume:
+            run.results.clear()
+        run.results.save_settings(AGENT, run.stored())
+        run.results.save_configuration(run.document.model_dump(mode="json"))
+        if not (export.has_onnx() or run.options.task):
+            self._console.warn(f"{export.NEEDS_EXTRA} `softlearning export` can write it later.")
+
+    def _steps(self) -> tuple[int, int]:
+        """So far and in all, over the behaviours."""
+        pairs = [(t.counters.step, t.config.max_steps) for t in self.trainers.values()]
+        return sum(min(pair) for pair in pairs), sum(total for _, total in pairs)
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        total, count = self._seconds.get(name, (0, 0))
+        self._seconds[name] = total + time.monotonic() - start, count + 1
+
+
+def require_fit(state: Mapping[str, Any], behavior: Behavior, source: Any) -> Mapping[str, Any]:
+    if (theirs := Behavior.from_stored(state["behavior"]).outline) != behavior.outline:
+        raise UsageError(f"The game has {behavior.outline}, but {source} was trained on {theirs}.")
+    return state

@@ -1,0 +1,256 @@
+"""Reward signals that are learnt: curiosity, GAIL and random network distillation."""
+
+from typing import NamedTuple, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import Watched, watch, weights_of
+from dreamer_tf.numerics import rules, runtime
+from dreamer_tf.numerics.distributions import OneHot
+from dreamer_tf.numerics.layers import chained
+from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.mlagents import config
+from softlearning_tf.mlagents.behavior import Behavior
+from softlearning_tf.mlagents.networks import Body, Builder, Inputs, Statistics
+
+GRADIENT_CLIP = 100.0  # Of each optimiser's norm. Healthy ones stay below, so it cuts only spikes.
+_EPSILON = 1e-7
+_LATENT, _CAPACITY, _BETA_RATE = 128, 0.5, 0.0005  # VAIL's.
+
+
+class Rows(NamedTuple):
+    """Raw transitions. A demonstration has no `following`."""
+
+    inputs: Inputs
+    actions: tf.Tensor
+    dones: tf.Tensor
+    following: Inputs | None = None
+
+
+class RewardModule(Protocol):
+    modules: list[Watched]
+    optimizer: Optimizer
+
+    def reward(self, rows: Rows) -> tf.Tensor:
+        """`[N]`, after its strength."""
+
+    def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
+        """Returns metrics under their TensorBoard tags."""
+
+
+def new_optimizer(name: str, modules: list[Watched], rate: float) -> Optimizer:
+    fixed = ("/statistics/", "/beta/")
+    weights = {k: w for k, w in weights_of(modules).items() if not any(x in k for x in fixed)}
+    rule, float16 = rules.TorchAdam(), runtime.is_float16()
+    return Optimizer(name, weights, rate, rule=rule, clip=GRADIENT_CLIP, float16=float16)
+
+
+def _absorb(step: Step, body: Body, inputs: Inputs) -> None:
+    if body.statistics:
+        weights = body.statistics.weights
+        merged = Statistics.merged([w.value for w in weights], inputs.vector, tf.reduce_sum)
+        for weight, values in zip(weights, merged, strict=True):
+            step.assign(weight, values)
+
+
+class _Dynamics(Watched):
+    """Curiosity's features, and its inverse and forward models."""
+
+    def __init__(self, settings: config.Network, behavior: Behavior, rng: np.random.Generator):
+        super().__init__("curiosity")
+        build = Builder(rng)
+        self.body = Body(build, settings, behavior, settings.normalize)
+        self._inverse, self._forward = (
+            chained([build.hidden(f"{name}_hidden", 256), build.head(name, size)])
+            for name, size in (
+                ("inverse", behavior.action_size),
+                ("forward", settings.hidden_units),
+            )
+        )
+        self.stack, blank = build.layers, Inputs.blank(behavior)
+        self.guesses(blank, blank, tf.zeros([1, behavior.action_size]))
+
+    @watch
+    def guesses(self, inputs: Inputs, following: Inputs, actions: tf.Tensor) -> list[tf.Tensor]:
+        """The inverse model's outputs, and the forward model's errors."""
+        now, then = (tf.cast(self.body(x), tf.float32) for x in (inputs, following))
+        inverse = self._inverse(tf.concat([now, then], axis=1))
+        return [inverse, self._forward(tf.concat([now, actions], axis=1)) - then]
+
+
+class Curiosity:
+    """Pathak et al., 2017."""
+
+    def __init__(self, settings: config.Learnt, behavior: Behavior, rng: np.random.Generator):
+        self._strength, self._behavior = settings.strength, behavior
+        self._dynamics = _Dynamics(settings.network_settings, behavior, rng)
+        self.modules: list[Watched] = [self._dynamics]
+        self.optimizer = new_optimizer("curiosity", self.modules, settings.learning_rate)
+
+    def reward(self, rows: Rows) -> tf.Tensor:
+        capped = tf.minimum(self._strength * self._surprise(rows)[1], 1)
+        return tf.where(self.optimizer.has_stepped, capped, 0.0)
+
+    def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
+        (guessed, surprise), count = self._surprise(rows), self._behavior.continuous
+        errors = tf.reduce_sum(tf.square(guessed - rows.actions)[:, :count], axis=1)
+        if branches := self._behavior.branches:
+            errors -= OneHot(guessed[:, count:], branches).log_prob(rows.actions[:, count:])
+        forward, inverse = step.mean(surprise), step.mean(errors)
+        terms = {"curiosity_forward_loss": 2 * forward, "curiosity_inverse_loss": 8 * inverse}
+        step.minimize(self.optimizer, terms)
+        _absorb(step, self._dynamics.body, rows.inputs)
+        return {"Losses/Curiosity Forward Loss": forward, "Losses/Curiosity Inverse Loss": inverse}
+
+    def _surprise(self, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+        assert rows.following
+        guessed, errors = self._dynamics.guesses(rows.inputs, rows.following, rows.actions)
+        return guessed, 0.5 * tf.reduce_sum(tf.square(errors), axis=1)
+
+
+class _Stored(keras.Layer):
+    def __init__(self, name: str, shape: list[int]) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.stored = self.add_weight(name="value", shape=shape, initializer="zeros")
+
+
+class _Discriminator(Watched):
+    """VAIL's σ is learnt as its logarithm, which keeps it positive."""
+
+    def __init__(self, settings: config.GAIL, behavior: Behavior, rng: np.random.Generator):
+        super().__init__("gail")
+        build, network = Builder(rng), settings.network_settings
+        body = self.body = Body(build, network, behavior, network.normalize)
+        bottleneck = build.head("latent", _LATENT, 0.1, glorot=False) if settings.use_vail else None
+        if bottleneck:
+            self.log_sigma = build.add(_Stored("log_sigma", [_LATENT]))
+            self.beta = build.add(_Stored("beta", []))
+        head = build.head("estimate", 1, 0.2)
+
+        def judge(inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
+            latent = hidden = body(inputs, action)
+            if bottleneck:
+                latent = bottleneck(hidden)
+                hidden = latent + tf.exp(self.log_sigma.stored.value) * draws
+            return [head(hidden)[:, 0], latent]
+
+        self.stack, self._judge = build.layers, judge
+        width = (behavior.action_size + 1) * settings.use_actions
+        self.judge(Inputs.blank(behavior), tf.zeros([1, width]), tf.zeros([]))
+
+    @watch
+    def judge(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
+        """The logit of being the expert's, and the latent's mean."""
+        return self._judge(inputs, action, draws)
+
+    @watch
+    def squared_slope(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        """Of the estimate, summed over every input of a row."""
+        sources = [x for x in tf.nest.flatten([inputs, action]) if x.shape[1]]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            estimate = tf.sigmoid(self._judge(inputs, action, draws)[0])
+        slopes = tape.gradient(estimate, sources)
+        return tf.add_n([tf.reduce_sum(tf.square(x), range(1, x.shape.rank)) for x in slopes])
+
+
+class GAIL:
+    """Ho and Ermon, 2016; with `use_vail`, Peng et al., 2018."""
+
+    def __init__(self, settings: config.GAIL, behavior: Behavior, rng: np.random.Generator):
+        self._settings, self._network = settings, _Discriminator(settings, behavior, rng)
+        self.modules: list[Watched] = [self._network]
+        self.optimizer = new_optimizer("gail", self.modules, settings.learning_rate)
+
+    def reward(self, rows: Rows) -> tf.Tensor:
+        logits, _ = self._network.judge(*self._seen(rows), tf.zeros([]))
+        # Without the subtraction of an estimate from 1, which XLA might fold so that it gives 0.
+        doubt = tf.sigmoid(-logits) + _EPSILON * tf.sigmoid(logits)
+        return -self._settings.strength * tf.math.log(doubt)
+
+    def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
+        assert expert
+        network, noise, count = self._network, step.noise, rows.actions.shape[0]
+
+        def draws() -> tf.Tensor:
+            return noise.normal([count, _LATENT]) if self._settings.use_vail else tf.zeros([])
+
+        (ours, our_latent), (theirs, their_latent) = (
+            network.judge(*self._seen(x), draws()) for x in (rows, expert)
+        )
+        hits = tf.math.log(tf.sigmoid(theirs) + _EPSILON) + tf.math.log(
+            tf.sigmoid(-ours) + _EPSILON
+        )
+        inputs, action = tf.nest.map_structure(
+            lambda a, b: b + noise.uniform(a.shape) * (a - b), self._seen(rows), self._seen(expert)
+        )
+        slope = tf.sqrt(network.squared_slope(inputs, action, draws()) + _EPSILON)
+        terms = {
+            "gail_loss": -step.mean(hits),
+            "gail_penalty": 10 * step.mean(tf.square(slope - 1)),
+        }
+        metrics = {
+            "Losses/GAIL Loss": terms["gail_loss"],
+            "Policy/GAIL Grad Mag Loss": terms["gail_penalty"],
+            "Policy/GAIL Policy Estimate": step.mean(tf.sigmoid(ours)),
+            "Policy/GAIL Expert Estimate": step.mean(tf.sigmoid(theirs)),
+        }
+        if self._settings.use_vail:
+            beta, log_variance = network.beta.stored, 2 * network.log_sigma.stored.value
+            means = 0.5 * (tf.square(our_latent) + tf.square(their_latent))
+            kl = step.mean(tf.reduce_sum(tf.exp(log_variance) + means - 1 - log_variance, axis=1))
+            terms["gail_kl_loss"] = beta.value * (kl - _CAPACITY)
+            next_beta = tf.maximum(beta.value + _BETA_RATE * (kl - _CAPACITY), 0)
+            step.assign(beta, next_beta)
+            metrics |= {"Losses/GAIL KL Loss": kl, "Policy/GAIL Beta": next_beta}
+        step.minimize(self.optimizer, terms)
+        _absorb(step, network.body, expert.inputs)
+        return metrics
+
+    def _seen(self, rows: Rows) -> tuple[Inputs, tf.Tensor]:
+        action = tf.concat([rows.actions, tf.cast(rows.dones, tf.float32)[:, None]], axis=1)
+        return rows.inputs, action if self._settings.use_actions else action[:, :0]
+
+
+class _Features(Watched):
+    def __init__(
+        self, name: str, settings: config.Network, behavior: Behavior, rng: np.random.Generator
+    ) -> None:
+        super().__init__(name)
+        build = Builder(rng)
+        self.body = Body(build, settings, behavior, settings.normalize)
+        self.stack = build.layers
+        self.of(Inputs.blank(behavior))
+
+    @watch
+    def of(self, inputs: Inputs) -> tf.Tensor:
+        return tf.cast(self.body(inputs), tf.float32)
+
+
+class RND:
+    """Burda et al., 2018."""
+
+    def __init__(self, settings: config.RND, behavior: Behavior, rng: np.random.Generator):
+        self._strength = settings.strength
+        self._learnt, self._frozen = (
+            _Features(name, settings.network_settings, behavior, rng)
+            for name in ("rnd", "rnd_target")
+        )
+        self.modules: list[Watched] = [self._learnt, self._frozen]
+        self.optimizer = new_optimizer("rnd", [self._learnt], settings.learning_rate)
+
+    def reward(self, rows: Rows) -> tf.Tensor:
+        return self._strength * self._errors(rows.inputs)
+
+    def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
+        loss = step.minimize(self.optimizer, {"rnd_loss": step.mean(self._errors(rows.inputs))})
+        for network in (self._learnt, self._frozen):
+            _absorb(step, network.body, rows.inputs)
+        return {"Losses/RND Loss": loss}
+
+    def _errors(self, inputs: Inputs) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(self._learnt.of(inputs) - self._frozen.of(inputs)), axis=1)

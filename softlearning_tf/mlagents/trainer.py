@@ -1,0 +1,288 @@
+"""Trains one behaviour: takes its experience, runs the updates that are due, and saves."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import yaml
+
+from dreamer_tf import hardware, seeds
+from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs.board import Board
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.metrics import MetricsFile
+from softlearning_tf.mlagents import demos, export
+from softlearning_tf.mlagents.acting import Acting, masks_of, stacked
+from softlearning_tf.mlagents.agent import CLONING_RATE, DEMO, RATE, Agent
+from softlearning_tf.mlagents.behavior import Behavior, Entry
+from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
+from softlearning_tf.mlagents.experience import Trajectory
+from softlearning_tf.mlagents.run import Run
+from softlearning_tf.mlagents.summaries import Summaries
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
+
+_LAST_RATE = 1e-10
+_NO_REWARDS = np.zeros(1)
+
+
+@dataclasses.dataclass
+class Counters:
+    """`step` counts the decisions that have reached the trainer. Two counts start at 1."""
+
+    step: int = 0
+    decisions: int = 0
+    sac_updates: int = 1
+    signal_updates: int = 1
+    summarized_at: int = 0
+    saved_at: int = 0
+
+
+class Trainer:
+    """It writes nothing until `start`. With --inference it never does."""
+
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        config: BehaviorConfig,
+        behavior: Behavior,
+        xla: bool,
+        console: Console,
+    ) -> None:
+        self.name, self.config, self.behavior, self._run = name, config, behavior, run
+        self.time_horizon: float = config.time_horizon
+        self._console, self._files = console, run.results.files(name)
+        self._seed = seeds.integer(run.seed, f"behaviour {name}")
+        gail, cloning = config.reward_signals.gail, config.behavioral_cloning
+        sources = [x and (x.demo_path, x.demo_pairing) for x in (gail, cloning)]
+        loaded = {source: demos.load(*source, behavior) for source in {*sources} if source}
+        self._gail_demos, self._cloning_demos = (loaded[x] if x else {} for x in sources)
+
+        self.agent, mode = Agent(config, behavior, self._seed), run.options.check_numerics
+        self.learner = Learner(self.agent, self._seed, mode=mode, xla=xla)
+        deterministic = config.network_settings.deterministic or run.options.deterministic
+        self._act = Acting(self.agent.policy, deterministic, mode)
+        recipe = {
+            "agent": AGENT,
+            "precision": run.options.precision,
+            "deterministic": deterministic,
+        }
+        where = self._files.incidents, None if run.is_inference else self._files.snapshots
+        setting = Setting(
+            *where, recipe | self._identity(), "softlearning diagnose", self._warn, spell
+        )
+        self.guard = Guard(self.learner, run.options, setting)
+        self.pool, self.counters = ReplayPool(config.hyperparameters.buffer_size), Counters()
+        signals = list(config.reward_signals.on)
+        self.summaries = Summaries(name, self.agent.appraise, signals, console.say)
+        self._logs: tuple[Board, MetricsFile] | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return not self._run.is_inference and self.counters.step < self.config.max_steps
+
+    def start(self) -> None:
+        """Call it once any stored state is loaded."""
+        if not self._run.is_inference:
+            self._files.path.mkdir(exist_ok=True)
+            storage.remove_unfinished(self._files.path)
+            self._logs = Board(self._files.path), MetricsFile(self._files.path / "metrics.jsonl")
+            text = yaml.safe_dump(self._identity()["config"], sort_keys=False)
+            self._logs[0].text(0, "Hyperparameters", f"```\n{text}```")
+            self._warn_of_memory()
+        self.guard.start()
+
+    def act(self, entries: Sequence[Entry]) -> np.ndarray | None:
+        self.counters.decisions += 1
+        try:
+            return self._act(entries, seeds.key(self._seed, "action", self.counters.decisions))
+        except Refused as refused:
+            self.guard.recover(refused, self.counters.step)
+            return None
+
+    def take(self, trajectory: Trajectory) -> None:
+        entries, observations = trajectory.entries, stacked(trajectory.entries)
+        transitions = masks_of(entries[:-1]) | {
+            "actions": np.array(trajectory.actions),
+            "rewards": np.array([entry.reward for entry in entries[1:]], np.float32),
+            "dones": np.array([entry.done and not entry.interrupted for entry in entries[1:]]),
+        }
+        if self.is_training:
+            overflows = self.pool.size + len(trajectory.actions) > self.pool.max_size
+            self.pool.add_episode(observations, transitions)
+            if overflows:
+                batch_size = self.config.hyperparameters.batch_size
+                self.pool.keep_newest(max(batch_size, int(0.8 * self.pool.max_size)))
+            if normalizer := self.agent.policy.normalizer:
+                normalizer.absorb(np.hstack([x[:-1] for x in observations.values() if x.ndim == 2]))
+        self.counters.step += len(trajectory.actions)
+        for key, values in observations.items():
+            transitions |= {OBSERVATIONS + key: values[:-1], NEXT_OBSERVATIONS + key: values[1:]}
+        self.summaries.add(trajectory, transitions)
+
+    def forget(self, episode: int) -> None:
+        self.summaries.forget(episode)
+
+    def advance(self, check_stop: Callable[[], None]) -> None:
+        """Does all that has fallen due. Updates that a finished behaviour misses are not owed."""
+        config, counters, settings = self.config, self.counters, self.config.hyperparameters
+        steps, learns = counters.step - settings.buffer_init_steps, self.is_training
+        if not learns or self.pool.size >= settings.batch_size:
+            while steps / counters.sac_updates > settings.steps_per_update:
+                if learns:
+                    check_stop()
+                    self._update_sac()
+                counters.sac_updates += 1
+            every = settings.reward_signal_steps_per_update or settings.steps_per_update
+            while steps / counters.signal_updates > every:
+                if learns and self.agent.reward_modules:
+                    check_stop()
+                    self._update_signals()
+                counters.signal_updates += 1
+        if (due := counters.step - counters.step % config.summary_freq) > counters.summarized_at:
+            counters.summarized_at = due
+            lessons = self._run.document.environment_parameters or ()
+            more = {f"Environment/Lesson Number/{name}": 0 for name in lessons}
+            more |= {f"Guard/{key}": count for key, count in self.guard.counts().items()}
+            training = not self._run.is_inference and due <= config.max_steps
+            self.summaries.write(due, training, more, self._logs)
+        interval = config.steps_between_checkpoints
+        if learns and counters.step // interval > counters.saved_at // interval:
+            self.save(final=False)
+
+    def state(self) -> dict[str, Any]:
+        return self._identity() | {
+            "counters": dataclasses.asdict(self.counters),
+            "learner": self.learner.state(),
+            "guard": self.guard.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if not self._run.is_inference:
+            shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
+            checkpoints.require_same_weights(state["learner"]["weights"], shapes, self._files.path)
+        if self._run.is_inference:
+            self.initialize(state, self._files.path)
+        else:
+            # Cloning may have been switched on or off, which changes no weight.
+            fresh = self.learner.state()["optimizers"]
+            self.learner.restore(
+                state["learner"] | {"optimizers": fresh | state["learner"]["optimizers"]}
+            )
+            if fresh.keys() == state["learner"]["optimizers"].keys():
+                self.guard.restore(state["guard"])
+            self._load_replay(state["counters"]["step"])
+        self.counters = Counters(**state["counters"])
+
+    def initialize(self, state: Mapping[str, Any], source: Any) -> None:
+        """Takes the policy's weights, which must fit, and those of other modules that do."""
+        stored, mine = state["learner"]["weights"], self.learner.state()["weights"]
+
+        def shapes(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
+            return {k: v for k, v in weights.items() if k.partition("/")[0] in modules}
+
+        needed = {k: v.shape for k, v in shapes(mine, "policy", "normalizer").items()}
+        checkpoints.require_same_weights(shapes(stored, "policy", "normalizer"), needed, source)
+        for module in self.agent.modules:
+            theirs, ours = (
+                {k: v.shape for k, v in shapes(x, module.name).items()} for x in (stored, mine)
+            )
+            if theirs == ours:
+                mine |= shapes(stored, module.name)
+            elif not self._run.is_inference:
+                self._warn(f"{source} has no {module.name} that fits, so that starts anew.")
+        self.learner.load_weights(mine)
+
+    def save(self, final: bool, with_replay: bool = False) -> None:
+        files, step = self._files, self.counters.step
+        self.counters.saved_at = step
+        state = self.state()
+        if with_replay or self.config.hyperparameters.save_replay_buffer:
+            checkpoints.write(files.replay, {"step": step, "pool": self.pool.since(0)})
+        for path in (files.at(step), files.checkpoint):
+            checkpoints.write(path, state)
+        for stale in files.steps()[: -self.config.keep_checkpoints or 0]:
+            for suffix in (".npz", ".onnx"):
+                files.at(stale, suffix).unlink(missing_ok=True)
+        if export.has_onnx():
+            export.write_onnx(state, files.at(step, ".onnx"), *([files.onnx] if final else []))
+            self._console.say(f"[INFO] Exported {files.onnx if final else files.at(step, '.onnx')}")
+        self._run.results.record_checkpoint(self.name, step, self.summaries.reward, final)
+
+    def close(self) -> None:
+        if self._logs:
+            self._logs[0].close()
+
+    def _update_sac(self) -> None:
+        config, settings = self.config, self.config.hyperparameters
+        end = config.max_steps if settings.learning_rate_schedule == "linear" else 0
+        self._update(self._sample() | {RATE: self._decayed(settings.learning_rate, end)})
+        cloning, count = config.behavioral_cloning, len(self._cloning_demos.get("dones", ()))
+        if not cloning or 0 < cloning.steps <= self.counters.step:
+            return
+        rate = self._decayed(cloning.strength * settings.learning_rate, cloning.steps)
+        size = min(cloning.batch_size or settings.batch_size, count)
+        batches = min(count // size, cloning.samples_per_update // size or count)
+        for _ in range(cloning.num_epoch or 3):
+            order = seeds.generator(self._seed, "cloning", self.learner.updates).permutation(count)
+            for rows in order[: batches * size].reshape(batches, size):
+                self._update(_demonstrated(self._cloning_demos, rows) | {CLONING_RATE: rate})
+
+    def _update_signals(self) -> None:
+        batch = self._sample()
+        if self._gail_demos:
+            rows = self._draws("expert") % len(self._gail_demos["dones"])
+            batch |= _demonstrated(self._gail_demos, rows)
+        self._update(batch)
+
+    def _update(self, batch: Arrays) -> None:
+        extrinsic = self.config.reward_signals.extrinsic
+        rewards = batch.get("rewards", _NO_REWARDS) * (extrinsic.strength if extrinsic else 0)
+        metrics = self.guard.update(batch, self.counters.step, rewards)
+        self.summaries.means.add({k if "/" in k else f"Guard/{k}": v for k, v in metrics.items()})
+
+    def _sample(self) -> Arrays:
+        return self.pool.sample(self._draws("replay"))
+
+    def _draws(self, purpose: str) -> np.ndarray:
+        size = self.config.hyperparameters.batch_size
+        return seeds.draws(size, self._seed, purpose, self.learner.updates)
+
+    def _decayed(self, rate: float, end: int) -> np.ndarray:
+        """Falling in a line until step `end`, unless that is 0."""
+        share = min(self.counters.step / end, 1) if end else 0
+        return np.array(rate + share * (min(rate, _LAST_RATE) - rate), np.float32)
+
+    def _load_replay(self, step: int) -> None:
+        path = self._files.replay
+        if not path.exists():
+            self._console.say(f"[INFO] {self.name} has no saved replay buffer, so it fills anew.")
+            return
+        try:
+            stored = checkpoints.read(path)
+        except storage.DamagedFile as error:
+            raise UsageError(f"{path} is damaged ({error}). Remove it to go on without.") from None
+        self.pool.extend(stored["pool"])
+        if stored["step"] != step:
+            self._warn(f"The replay buffer is that of step {stored['step']}, not {step}.")
+
+    def _identity(self) -> dict[str, Any]:
+        return {"config": self.config.model_dump(mode="json"), "behavior": self.behavior.stored()}
+
+    def _warn_of_memory(self) -> None:
+        row = sum(np.prod(s.shape) * np.dtype(s.dtype).itemsize for s in self.behavior.sensors)
+        needed = float(row) * self.pool.max_size * (1 + 1 / self.time_horizon)
+        if needed > 0.8 * hardware.memory_bytes():
+            self._warn(f"When full, the replay takes {needed / 1e9:.0f} GB. Lower buffer_size.")
+
+    def _warn(self, line: str) -> None:
+        self._console.warn(f"{self.name}: {line}")
+
+
+def _demonstrated(demonstrations: Arrays, rows: np.ndarray) -> Arrays:
+    return {DEMO + key: values[rows] for key, values in demonstrations.items() if key != "rewards"}

@@ -1,0 +1,102 @@
+"""Between messages and behaviours, entries and actions. What cannot be used is `Malformed`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.unity import images
+from softlearning_tf.mlagents.unity.messages import Malformed
+
+MOST_ENTRIES = 2**24  # Of one agent's observations together.
+MOST_ACTIONS = 2**16
+_GOAL = 1
+
+
+def behavior_of(brain: Any, info: Any) -> Behavior:
+    """Observations are described only by an agent's report."""
+    continuous, branches = brain.actions.continuous, tuple(brain.actions.branches)
+    if not (continuous or branches):
+        old = tuple(brain.old_sizes)
+        continuous, branches = (sum(old[:1]), ()) if brain.old_is_continuous else (0, old)
+    sizes = [continuous + 1, *branches]
+    if min(sizes) < 1 or not 1 < sum(sizes) <= MOST_ACTIONS + 1:
+        raise Malformed(
+            f"it has {continuous} continuous actions and the branches {list(branches[:20])}, but "
+            f"there must be from 1 to {MOST_ACTIONS:,} in all"
+        )
+    sensors = tuple(map(_sensor_of, info.observations))
+    entries = sum(math.prod(sensor.shape) for sensor in sensors)
+    if not 0 < entries <= MOST_ENTRIES:
+        raise Malformed(f"an agent observes {entries:,} numbers, not from 1 to {MOST_ENTRIES:,}")
+    return Behavior(sensors, continuous, branches)
+
+
+def entry_of(info: Any, behavior: Behavior) -> Entry:
+    if len(info.observations) != len(behavior.sensors):
+        raise Malformed("the number of observations changes")
+    observations = list(map(_values_of, info.observations, behavior.sensors))
+    allowed = np.ones(sum(behavior.branches), bool)
+    if info.forbidden and behavior.branches:
+        if len(info.forbidden) != len(allowed):
+            raise Malformed(f"a mask has {len(info.forbidden)} entries, for {len(allowed)} actions")
+        allowed = ~np.array(info.forbidden, bool)
+    reward = info.reward + info.group_reward
+    return Entry(info.id, observations, reward, info.done, info.interrupted, allowed)
+
+
+def action_of(message: Any, behavior: Behavior) -> np.ndarray | None:
+    """None if it is empty."""
+    values, choices = list(message.continuous), list(message.discrete)
+    if not (values or choices):
+        old = list(message.old_actions)
+        if not old:
+            return None
+        values, choices = old[: behavior.continuous], old[behavior.continuous :]
+    if (len(values), len(choices)) != (behavior.continuous, len(behavior.branches)):
+        raise Malformed("an action has the wrong size")
+    if any(choice not in range(n) for choice, n in zip(choices, behavior.branches, strict=True)):
+        raise Malformed(f"the action {choices} is not among the branches {list(behavior.branches)}")
+    return behavior.flat_action(values, choices)
+
+
+def write_action(action: np.ndarray, behavior: Behavior, message: Any) -> None:
+    values, choices = action[: behavior.continuous].tolist(), behavior.choices(action)
+    message.continuous.extend(values)
+    message.discrete.extend(choices)
+    message.old_actions.extend([*values, *choices])
+
+
+def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
+    info.id, info.reward = entry.agent, entry.reward
+    info.done, info.interrupted = entry.done, entry.interrupted
+    info.forbidden.extend((~entry.allowed).tolist())
+    for values, sensor in zip(entry.observations, behavior.sensors, strict=True):
+        observation = info.observations.add(type=_GOAL * sensor.is_goal)
+        if sensor.is_image:
+            images.encode(values, observation)
+        else:
+            observation.shape.append(len(values))
+            observation.floats.data.extend(values.tolist())
+
+
+def _sensor_of(observation: Any) -> Sensor:
+    shape, is_goal = tuple(observation.shape), observation.type == _GOAL
+    if len(shape) == 2:
+        raise Malformed(f"an observation {list(shape)} needs attention, which is not supported")
+    if len(shape) == 3 and min(shape) > 0:
+        dtype = "uint8" if observation.compression else "float32"
+        return Sensor(images.shape_of(observation), dtype, is_goal)
+    if len(shape) != 1 or shape[0] < 0:
+        raise Malformed(f"an observation has the shape {list(shape[:9])}")
+    return Sensor(shape, "float32", is_goal)
+
+
+def _values_of(observation: Any, sensor: Sensor) -> np.ndarray:
+    if sensor.dtype == "uint8":
+        return images.decode(observation, sensor.shape)
+    values = np.array(observation.floats.data, np.float32)
+    if values.size != math.prod(sensor.shape):
+        raise Malformed(f"an observation {list(sensor.shape)} has {values.size} numbers")
+    return values.reshape(sensor.shape)  # Images come as [H, W, C], whichever order is declared.

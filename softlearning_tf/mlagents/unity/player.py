@@ -1,0 +1,136 @@
+"""A Unity player or the Editor as a `Game`: the handshake, steps and bounded restarts."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.errors import SimulatorError, UsageError
+from softlearning_tf.mlagents.behavior import Behavior, Report
+from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.unity import codec, side_channels
+from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
+from softlearning_tf.mlagents.unity.messages import Capabilities, Envelope, Malformed
+
+EDITOR_PORT = 5004
+_COMMUNICATION_VERSION, _PACKAGE_VERSION = "1.5.0", "1.1.0"
+_STEP, _RESET = 0, 1
+
+
+class Player:
+    """Player number `index`. It is launched at once, and greeted at the first `receive`."""
+
+    def __init__(
+        self, document: Document, index: int, logs: Path | None, warn: Callable[[str], None]
+    ) -> None:
+        self._settings = settings = document.env_settings
+        self.name = f"player {index}" if settings.env_path else "the Editor"
+        self.behaviors: dict[str, Behavior] = {}
+        self._index, self._warn = index, warn
+        self._port = settings.base_port + index if settings.env_path else EDITOR_PORT
+        self._log = logs and logs.absolute() / f"Player-{index}.log"
+        self._command = self._command_line(document)
+        parameters = document.environment_parameters or {}
+        self._opening = side_channels.opening(document.engine_settings, parameters, settings.seed)
+        self._brains: dict[str, Any] = {}
+        self._unknown_channels: set[uuid.UUID] = set()
+        self._restarts: list[float] = []
+        self._has_reported = self._is_greeted = False
+        self._connection = Connection(self._port, self._command, settings.timeout_wait)
+
+    def receive(self, while_waiting: Callable[[], None]) -> Report:
+        while True:
+            try:
+                if is_fresh := not self._is_greeted:
+                    self._greet(while_waiting)
+                report = self._read(self._connection.receive(while_waiting))
+                self._has_reported = True
+                return report._replace(is_fresh=is_fresh)
+            except Malformed as error:
+                raise UsageError(f"Cannot use {self.name}: {error}.") from None
+            except Lost as loss:
+                self._restart(loss)
+
+    def send(self, actions: Mapping[str, np.ndarray]) -> None:
+        envelope = Envelope(input={"step": {"command": _STEP}})
+        for name, rows in actions.items():
+            messages = envelope.input.step.actions.add(key=name).value.items
+            for row in rows:
+                codec.write_action(row, self.behaviors[name], messages.add())
+        self._connection.answer(envelope)
+
+    def close(self) -> None:
+        self._connection.close(patient=self._is_greeted)
+
+    def _command_line(self, document: Document) -> list[str] | None:
+        engine, own = document.engine_settings, self._settings.env_args or []
+        if not self._settings.env_path:
+            return None
+        command = [str(find_executable(self._settings.env_path))]
+        if engine.no_graphics or (engine.no_graphics_monitor and self._index):
+            command += ["-nographics", "-batchmode"]
+        command += ["--mlagents-port", str(self._port)]
+        if "-logfile" in map(str.lower, own):
+            self._log = None
+        return [*command, *(["-logFile", str(self._log)] if self._log else []), *own]
+
+    def _greet(self, while_waiting: Callable[[], None]) -> None:
+        hello = self._connection.receive(while_waiting).init
+        init = {
+            "seed": self._settings.seed + self._index,
+            "communication_version": _COMMUNICATION_VERSION,
+            "package_version": _PACKAGE_VERSION,
+            "capabilities": dict.fromkeys(Capabilities.DESCRIPTOR.fields_by_name, True),
+            "num_areas": self._settings.num_areas,
+        }
+        if hello.communication_version.split(".")[0] != _COMMUNICATION_VERSION.split(".")[0]:
+            raise Malformed(
+                f"it speaks version {hello.communication_version!r} of the protocol, and this "
+                f"trainer {_COMMUNICATION_VERSION}"
+            )
+        self._brains |= {brain.name: brain for brain in hello.brains}
+        self._connection.answer(Envelope(input={"init": init}))
+        self._connection.receive(while_waiting)
+        reset = {"command": _RESET, "side_channel": self._opening}
+        self._connection.answer(Envelope(input={"step": reset}))
+        self._is_greeted = True
+
+    def _read(self, output: Any) -> Report:
+        self._brains |= {brain.name: brain for brain in output.init.brains}
+        entries = {}
+        for name, infos in ((item.key, item.value.items) for item in output.step.infos):
+            if infos and name not in self.behaviors:
+                if name not in self._brains:
+                    raise Malformed(f"it has not described the behaviour {name}")
+                self.behaviors[name] = codec.behavior_of(self._brains[name], infos[0])
+            if infos:
+                entries[name] = [codec.entry_of(info, self.behaviors[name]) for info in infos]
+        statistics, unknown = side_channels.read(output.step.side_channel)
+        for channel in sorted(unknown - self._unknown_channels):
+            self._warn(f"Messages on the unknown side channel {channel} are skipped.")
+        self._unknown_channels |= unknown
+        return Report(entries, statistics)
+
+    def _restart(self, loss: Lost) -> None:
+        settings, now = self._settings, time.monotonic()
+        self._connection.close(patient=False)
+        self._is_greeted = False
+        news = f"{self.name[0].upper()}{self.name[1:]} {loss}."
+        log = f" Its log is {self._log}." if self._command and self._log else ""
+        if not self._has_reported:
+            hint = " On a server, try --no-graphics." if self._command else " Press Play in time."
+            raise SimulatorError(f"{news}{hint}{log}")
+        recent = sum(now - then < settings.restarts_rate_limit_period_s for then in self._restarts)
+        counts = {"max_lifetime_restarts": len(self._restarts), "restarts_rate_limit_n": recent}
+        for key, count in counts.items():
+            limit = getattr(settings, key)
+            if count >= (math.inf if limit < 0 else limit):
+                flag = f"--{key.replace('_', '-')} {limit}"
+                raise SimulatorError(f"{news} Its restarts are spent ({flag}).{log}")
+        self._restarts.append(now)
+        self._warn(f"{news} Its open episodes are dropped, and it may start again.")
+        self._connection = Connection(self._port, self._command, settings.timeout_wait)
