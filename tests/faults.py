@@ -52,14 +52,15 @@ class Injector:
         """Returns False if the module has no such place, as a target network has no moments."""
         learner = self.learner
         names = [name for name in learner.weights if name.startswith(f"{module}/")]
-        owner = next((o for o in learner.agent.optimizers if names[0] in o.weights), None)
+        owned = ((o, name) for o in learner.agent.optimizers for name in names if name in o.weights)
+        owner, trained = next(owned, (None, None))
         if owner is None and (place == "backward" or "moment" in place):
             return False
         if "weight" in place:
             variable, entry = learner.weights[names[0 if "first" in place else -1]].value, 0
         elif "moment" in place:
             variable = owner.moments["second" in place]
-            entry = owner.by_weight(np.arange(owner.size))[names[0]].flat[0]
+            entry = owner.by_weight(np.arange(owner.size))[trained].flat[0]
         else:
             variable, entry = self._amounts, 2 * self.names.index(module) + (place == "backward")
         values = np.array(variable.numpy())

@@ -235,7 +235,7 @@ class SamplerParameters(Block):
     mean: _Number = 1
     st_dev: Amount = 1
     intervals: Annotated[list[tuple[_Number, _Number]], pydantic.Field(min_length=1)] = (
-        pydantic.Field([(0, 1)])
+        pydantic.Field(default=[(0, 1)])
     )
 
 
@@ -276,7 +276,7 @@ class Sampler(Settings):
 class Document(Block):
     """A whole file. `default_settings` is already merged under each of `behaviors`."""
 
-    behaviors: dict[str, BehaviorConfig] = pydantic.Field({})
+    behaviors: dict[str, BehaviorConfig] = pydantic.Field(default={})
     default_settings: dict[str, Any] | None = None
     env_settings: EnvSettings = EnvSettings()
     engine_settings: EngineSettings = EngineSettings()

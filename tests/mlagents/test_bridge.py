@@ -1,0 +1,180 @@
+"""The fake player, in its own process, with a scripted controller in place of a trainer."""
+
+import contextlib
+import json
+import socket
+
+import numpy as np
+import pytest
+from learning_mlagents import free_port, write_player
+
+from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
+from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.experience import Collector
+from softlearning_tf.mlagents.unity import connection
+from softlearning_tf.mlagents.unity.player import Player
+
+
+class Scripted:
+    """Takes random actions among those that are allowed."""
+
+    time_horizon = 5
+
+    def __init__(self, name, behavior):
+        self.behavior, self.rng = behavior, np.random.default_rng(0)
+        self.taken, self.forgotten = [], []
+        self.take, self.forget = self.taken.append, self.forgotten.append
+
+    def act(self, entries):
+        behavior, rng = self.behavior, self.rng
+        assert all(np.isfinite(x).all() for entry in entries for x in entry.observations)
+        scores = (entry.allowed + rng.random(entry.allowed.shape) for entry in entries)
+        values = rng.uniform(-1, 1, (len(entries), behavior.continuous))
+        return np.array(list(map(behavior.flat_action, values, map(behavior.choices, scores))))
+
+
+def start(folder, arguments, index=0, warn=pytest.fail, engine=None, **settings):
+    own = {"env_path": write_player(folder).with_suffix(""), "env_args": arguments.split()}
+    own |= {"base_port": free_port() - index, "seed": 5}
+    document = Document(env_settings=own | settings, engine_settings=engine)
+    return contextlib.closing(Player(document, index, folder, warn))
+
+
+def play(players, steps, warn=pytest.fail):
+    collector = Collector(players, Scripted, warn, 2)
+    statistics = [collector.step(lambda: None) for _ in range(steps)]
+    return collector.controllers, statistics
+
+
+def assert_follows(trajectory):
+    """By the game's own rules, each report is what the stored action led to."""
+    entries = trajectory.entries
+    for before, action, after in zip(entries[:-1], trajectory.actions, entries[1:], strict=True):
+        moved = (before.observations[0] + 0.25 * action).clip(-1, 1)
+        assert np.allclose(after.observations[0], moved, atol=1e-6)
+        assert after.reward == pytest.approx(
+            max(0, 1 - np.linalg.norm(after.observations[1])), abs=1e-5
+        )
+
+
+def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
+    games, engine = "--games Follow Grid Camera --agents 3 --stagger", {"no_graphics_monitor": True}
+    with (
+        start(tmp_path, games, 0, engine=engine) as first,
+        start(tmp_path, games, 1, engine=engine) as second,
+    ):
+        controllers, statistics = play([first, second], 64)
+    assert statistics[9] == [("Game/Tick", 9, "latest")]
+    follow, grid, camera = (controllers[name].taken for name in ("Follow", "Grid", "Camera"))
+    assert {len(part.actions) for part in follow} == {5}
+    for trajectory in follow:
+        assert_follows(trajectory)
+    ends = [part for part in follow if part.entries[-1].done]
+    assert [(part.length, part.entries[-1].interrupted) for part in ends] == [(20, True)] * 2 * (
+        3 + 1 + 1
+    )
+    rewards = (
+        e.reward for part in follow if part.episode == ends[0].episode for e in part.entries[1:]
+    )
+    assert ends[0].score == pytest.approx(sum(rewards))
+    for entry in (entry for part in grid for entry in part.entries):
+        assert entry.allowed[[0, 3]].tolist() == (entry.observations[0] > -1).tolist()
+    before, after = (entry.observations[0] for entry in camera[0].entries[:2])
+    assert after.shape == (50, 50, 12)
+    assert (after[..., :9] == before[..., 3:]).all()
+    assert after[..., 9].sum() == 36 * 255
+    logs = [json.loads((tmp_path / f"Player-{index}.log").read_text()) for index in (0, 1)]
+    assert [(log["seed"], "-nographics" in log["arguments"]) for log in logs] == [
+        (5, False),
+        (6, True),
+    ]
+    assert all(log["side_channel"].startswith("2c3451e9") for log in logs)
+
+
+def test_a_nan_costs_one_episode_of_one_agent(tmp_path):
+    warnings = []
+    with start(tmp_path, "--agents 2 --nan-at 7 8") as player:
+        [controller] = play([player], 41, warnings.append)[0].values()
+    [warning] = warnings
+    assert "agent 0 of Follow?team=0" in warning
+    assert "observation 1 is not finite" in warning
+    assert sum(len(part.actions) for part in controller.taken) == 80 - 15
+    for trajectory in controller.taken:
+        assert_follows(trajectory)
+    endless = pytest.raises(Unrecoverable, match="3 episodes in a row")
+    with start(tmp_path, "--agents 1 --nan-at 1 21 41") as player, endless:
+        play([player], 50, warnings.append)
+
+
+def test_a_player_that_dies_costs_only_its_open_episodes(tmp_path):
+    warnings = []
+    dying = start(tmp_path, "--agents 1 --fail-at 13", 1, warnings.append)
+    with start(tmp_path, "--agents 1") as healthy, dying as mortal:
+        collector = Collector([healthy, mortal], Scripted, pytest.fail, 2)
+        for _ in range(26):
+            collector.step(lambda: None)
+        with pytest.raises(SimulatorError, match=r"status 3.*--restarts-rate-limit-n 1"):
+            collector.step(lambda: None)
+    assert warnings == [
+        "Player 1 exited with status 3. Its open episodes are dropped, and it may start again."
+    ]
+    [controller] = collector.controllers.values()
+    assert controller.forgotten == [1]
+    assert [part.length for part in controller.taken if part.entries[-1].done] == [20]
+    for trajectory in controller.taken:
+        assert_follows(trajectory)
+
+
+def test_a_player_that_hangs_is_killed(tmp_path):
+    with start(tmp_path, "--fail-at 2 --hang 600", max_lifetime_restarts=0) as player:
+        play([player], 1)
+        player._connection._timeout = 1
+        with pytest.raises(SimulatorError, match=r"within 1 s.*--max-lifetime-restarts 0"):
+            play([player], 5)
+        assert player._connection._process.returncode == -9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ("--fail-at 0", SimulatorError, "status 3. On a server, try --no-graphics. Its log is"),
+        ("--version 2.0.0", UsageError, "speaks version '2.0.0'"),
+        ("--games Camera --agents 30", UsageError, "the limit is 9,999"),
+    ],
+)
+def test_bad_starts(arguments, error, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "MOST_BYTES", 9999)
+    with start(tmp_path, arguments) as player, pytest.raises(error, match=message):
+        play([player], 1)
+
+
+def test_it_listens_on_loopback_alone_and_names_a_port_in_use(monkeypatch):
+    import grpc
+
+    addresses, add = [], grpc._server._Server.add_insecure_port
+    monkeypatch.setattr(
+        grpc._server._Server, "add_insecure_port", lambda s, a: addresses.append(a) or add(s, a)
+    )
+    connection.Connection(port := free_port(), None, 1).close()
+    assert addresses == [f"127.0.0.1:{port}"]
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(UsageError, match="--base-port"):
+        connection.Connection(port, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "found"),
+    [
+        ("Game", "Game.x86_64"),
+        ("Game", "Game.exe"),
+        ("Game", "Game/Title.exe"),
+        ("Game.app", "Game.app/Contents/MacOS/Title"),
+        ("Game", "Game.app/Contents/MacOS/Title"),
+    ],
+)
+def test_players_are_found(given, found, tmp_path):
+    (path := tmp_path / found).parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    with pytest.raises(UsageError, match="chmod"):
+        connection.find_executable(tmp_path / given)
+    path.chmod(0o755)
+    assert connection.find_executable(tmp_path / given) == path

@@ -1,0 +1,151 @@
+"""The YAML and the flags. No network is built here."""
+
+import time
+
+import pytest
+import yaml
+
+from softlearning_tf.mlagents import document, operations
+from softlearning_tf.mlagents.results import Results, file_name
+from tests.mlagents.support import SAMPLES, command, needs_samples, write_config
+
+SAC = "behaviors:\n  A:\n    trainer_type: sac\n"
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    """Returns the `Run` that a YAML text and flags would train."""
+    runs = []
+    monkeypatch.setattr(operations, "train", runs.append)
+
+    def resolved(text, *flags):
+        (tmp_path / "a b.yaml").write_bytes(text.encode())
+        assert command(tmp_path, *flags, tmp_path / "a b.yaml") == 0
+        return runs.pop()
+
+    return resolved
+
+
+def test_defaults_are_merged_and_old_keys_are_read(resolve, capsys):
+    text = """\ufeffdefault_settings:
+  max_steps: 5.0e5  # A comment.
+  threaded: True
+  hyperparameters: &shared {learning_rate: 1e-5, tau: 0.1}
+behaviors:
+  No:
+    trainer_type: sac
+    framework: pytorch
+    network_settings:
+    hyperparameters: {<<: *shared, tau: .2}
+    reward_signals:
+      curiosity: {encoding_size: 64}
+      rnd:
+checkpoint_settings: {run_id: 010}
+engine_settings: {width: 10, height: 20}
+torch_settings: {device: cuda}
+""".replace("\n", "\r\n")
+    run = resolve(text, "--width", "30", "--seed", "-1", "--train", "--no-graphics")
+    config, engine = run.document.behaviors["No"], run.document.engine_settings
+    assert (config.max_steps, config.hyperparameters.tau) == (500_000, 0.2)
+    assert config.hyperparameters.learning_rate == 1e-5
+    assert list(config.reward_signals.on) == ["extrinsic", "curiosity", "rnd"]
+    assert config.reward_signals.curiosity.network_settings.hidden_units == 64
+    assert config.reward_signals.rnd.learning_rate == 1e-4
+    assert (engine.width, engine.height, engine.no_graphics) == (30, 20, True)
+    assert (run.results.path.name, 0 <= run.seed < 10000) == ("010", True)
+    notices = capsys.readouterr().err
+    assert all(
+        x in notices for x in ("framework", "threaded", "torch_settings", "--train", "encoding")
+    )
+    again = resolve(yaml.safe_dump(run.document.model_dump(mode="json")))
+    assert again.document.model_dump() == run.document.model_dump()
+
+
+def test_extrinsic_can_be_left_out_and_defaults_serve_the_unlisted(resolve):
+    run = resolve(f"{SAC}    reward_signals: {{rnd: {{}}}}")
+    assert list(run.document.behaviors["A"].reward_signals.on) == ["rnd"]
+    run = resolve("default_settings: {trainer_type: sac, max_steps: 7}")
+    assert document.behavior_config(run.document, "Any").max_steps == 7
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (
+            "behaviors: {A: {hyperparameters: {beta: 1}}}",
+            "",
+            "PPO, the default trainer_type, is not",
+        ),
+        ("behaviors: {A: {trainer_type: poca}}", "", "POCA is not supported"),
+        (SAC + "    self_play: {}", "", "self-play is not supported"),
+        (SAC + "    network_settings: {memory: {memory_size: 8}}", "", "memory (an LSTM) is not"),
+        (SAC + "environment_parameters: {a: {curriculum: []}}", "", "curricula are not supported"),
+        (SAC + "curriculum: {}", "", "Curricula are not supported"),
+        ("default: {trainer: sac}", "", "flat format"),
+        (
+            SAC + "    reward_signals: {rnd: {network_settings: {hiden_units: 1}}}",
+            "",
+            "A.reward_signals.rnd.network_settings.hiden_units. Did you mean hidden_units?",
+        ),
+        (SAC + "    behavioral_cloning: {demo_pth: a}", "", "Did you mean demo_path?"),
+        (SAC + "default_settings: {max_step: 1}", "", "default_settings.max_step. Did you mean"),
+        (SAC + "    reward_signals: {gail: }", "", "gail.demo_path is required"),
+        (SAC + "    reward_signals: {gail: {demo_path: absent.demo}}", "", "There is no demo_path"),
+        (SAC + "    hyperparameters: {tau: '0,5'}", "", "hyperparameters.tau cannot be '0,5'"),
+        (SAC + "    hyperparameters: {learning_rate: .nan}", "", "learning_rate cannot be"),
+        (SAC + "    hyperparameters: 3", "", "should be an indented block"),
+        (SAC + "    trainer_type: sac", "", "line 4: trainer_type is set twice"),
+        ("", "", "should hold a block"),
+        pytest.param("#" * 2**21, "", "larger than the limit", id="large"),
+        pytest.param("[" * 10**4, "", "passes the limits", id="deep"),
+        pytest.param(BOMB, "", "passes the limits", id="aliases"),
+        (SAC, "--num-envs 2", "needs --env"),
+        (SAC, "--num-envs 0", "cannot be '0'"),
+        (SAC, "--run-di a", "Did you mean --run_id"),
+        (SAC, "--run-id ../a", "must name a folder within"),
+        (SAC, "--resume", "There is no run in"),
+        (SAC, "--initialize-from b", "There is no run b"),
+        (SAC, "--env absent", "There is no player"),
+        (SAC, "--task CartPole-v1", "should be gym_<id>"),
+        (SAC + "  B: {trainer_type: sac}", "--task gym_CartPole-v1", "one of A, B with --behavior"),
+    ],
+)
+def test_refusals_are_one_quick_line(text, flags, message, tmp_path, capsys):
+    (tmp_path / "a.yaml").write_text(text)
+    start = time.process_time()
+    assert command(tmp_path, tmp_path / "a.yaml", *flags.split()) == 2
+    assert time.process_time() - start < 10
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "ppo").exists()
+
+
+def test_resuming_beats_initializing_unless_only_that_is_a_flag(resolve, tmp_path):
+    for name in ("ppo", "other"):
+        (tmp_path / name / "A").mkdir(parents=True)
+    assert command(tmp_path, write_config(tmp_path)) == 2
+    both = SAC + "checkpoint_settings: {resume: true, initialize_from: other}"
+    start = resolve(both).document.checkpoint_settings
+    assert (start.resume, start.initialize_from) == (True, None)
+    start = resolve(both, "--initialize-from=other", "--force").document.checkpoint_settings
+    assert (start.resume, start.initialize_from) == (False, "other")
+
+
+@pytest.mark.parametrize("name", ["../up", "/root", "a\\b", "..", "run_logs", "50%", "é x", ""])
+def test_a_behaviours_name_stays_within_the_run(name, tmp_path):
+    files = Results(tmp_path).files(name)
+    assert files.path.resolve().parent == files.onnx.resolve().parent == tmp_path
+    assert files.path != Results(tmp_path).logs
+    files.path.mkdir()
+    files.checkpoint.touch()
+    assert Results(tmp_path).behaviors() == [name]
+    assert file_name("3DBall") == "3DBall"
+
+
+@needs_samples
+def test_unitys_imitation_sample_is_ppo(tmp_path, capsys):
+    assert command(tmp_path, SAMPLES / "imitation_PushBlock.yaml") == 2
+    assert "PPO is not supported" in capsys.readouterr().err

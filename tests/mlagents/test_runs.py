@@ -1,0 +1,251 @@
+"""Whole runs of `softlearning mlagents`."""
+
+import json
+import re
+import signal
+
+import numpy as np
+import pytest
+import yaml
+from learning_mlagents import SMALL, reported_settings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.console import Console
+from softlearning_tf import cli
+from softlearning_tf.mlagents import demos, document, export, operations, session
+from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.command import read_run
+from softlearning_tf.mlagents.experience import Trajectory
+from softlearning_tf.mlagents.trainer import Trainer
+from tests.mlagents.support import (
+    SAMPLES,
+    command,
+    needs_samples,
+    observations_for,
+    write_config,
+    write_demo,
+)
+from tests.support import flat, read_metrics
+
+pytestmark = pytest.mark.slow
+
+FOLLOW = Behavior((Sensor((2,)), Sensor((2,))), 2, ())
+
+
+@pytest.fixture(autouse=True)
+def _without_xla(monkeypatch):
+    """Compiling would take longer than these runs."""
+    monkeypatch.setattr(session, "uses_xla", lambda *_: False)
+
+
+@pytest.fixture
+def _without_onnx(monkeypatch):
+    monkeypatch.setattr(export, "has_onnx", lambda: False)
+
+
+def newest(run, name="Follow"):
+    return checkpoints.read(run / name / "checkpoint.npz")
+
+
+def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
+    settings = document.merged(SMALL, {"max_steps": 6000, "summary_freq": 2000, "time_horizon": 64})
+    settings |= {"checkpoint_interval": 2500, "keep_checkpoints": 2}
+    settings["hyperparameters"] |= {"batch_size": 64, "buffer_size": 50000}
+    config = write_config(tmp_path, settings=settings, environment_parameters={"mass": 2})
+    assert command(tmp_path, config, "--run-id=a", "--seed=0", player=[]) == 0
+    line = r"\[INFO\] Follow\. Step: 6000\. Time Elapsed: [\d.]+ s\. "
+    line += r"Mean Reward: (\d+\.\d{3})\. Std of Reward: \d\.\d{3}\. Training\."
+    assert float(re.search(line, capsys.readouterr().out)[1]) > 14  # Random actions score 4.
+    run = tmp_path / "a"
+    status = json.loads((run / "run_logs/training_status.json").read_text())["Follow"]
+    steps = [entry["steps"] for entry in status["checkpoints"]]
+    assert steps == [5120, 6080]
+    assert status["final_checkpoint"]["file_path"] == str(run / "Follow.onnx")
+    kept = {f"Follow-{step}.{suffix}" for step in steps for suffix in ("npz", "onnx")}
+    assert {path.name for path in run.glob("Follow/Follow-*")} == kept
+    for name in ("Follow.onnx", "run_logs/timers.json", "run_logs/Player-0.log", "export/Follow"):
+        assert (run / name).exists()
+    assert yaml.safe_load((run / "configuration.yaml").read_text())["env_settings"]["seed"] == 0
+    last = read_metrics(run / "Follow")[-1]
+    assert last["Environment/Episode Length"] == 19
+    assert last["Policy/Extrinsic Reward"] == pytest.approx(last["Environment/Cumulative Reward"])
+    tags = {*EventAccumulator(str(run / "Follow")).Reload().Tags()["tensors"]}
+    assert tags >= {*last, "Hyperparameters", "Environment/Cumulative Reward_hist"} - {"step"}
+    assert tags >= {
+        "Game/Tick",
+        "Environment/Lesson Number/mass",
+        "Policy/Continuous Entropy Coeff",
+    }
+    assert "Policy/Discrete Entropy Coeff" not in tags
+
+    demo = tmp_path / "expert.demo"
+    assert (
+        command(
+            tmp_path, "record", "--run-id=a", f"--demo={demo}", "--episodes=20", "--deterministic"
+        )
+        == 0
+    )
+    assert len(demos.read(demo).records) == 20 * 21
+    cloning = {"max_steps": 1500, "reward_signals": {"extrinsic": {"strength": 0}}}
+    cloning |= {"behavioral_cloning": {"demo_path": str(demo), "num_epoch": 1}}
+    cloning |= {"hyperparameters": {"init_entcoef": 0.001, "steps_per_update": 5}}
+    config = write_config(tmp_path, settings=document.merged(settings, cloning))
+    assert command(tmp_path, config, "--run-id=b", "--seed=0", player=[]) == 0
+    assert operations.evaluate(tmp_path / "b", 16, 0)["Follow"] > 14
+
+
+@pytest.mark.usefixtures("_without_onnx")
+def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypatch, capsys):
+    settings = {"network_settings": {"normalize": True}, "reward_signals": {"rnd": {}}}
+    config, run, states = write_config(tmp_path, ["Pole"], settings), tmp_path / "a", []
+    task = [config, "--task=gym_CartPole-v1", "--num-envs=2"]
+    start = Trainer.start
+
+    def progress(_, step, activity):
+        if step > 70 and len(states) != 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Console, "progress", progress)
+    monkeypatch.setattr(
+        Trainer, "start", lambda t: states.append((t.state(), t.pool.size)) or start(t)
+    )
+    assert command(tmp_path, *task, "--run-id=a") == 143
+    stopped = newest(run, "Pole")
+    assert (
+        stopped["learner"]["optimizers"]["rnd"]["count"] == (stopped["counters"]["step"] - 1) // 10
+    )
+    assert command(tmp_path, "--run-id=a", "--resume") == 0
+    assert flat(states[1][0]) == flat(stopped)
+    assert 51 <= states[1][1] <= 64
+    trained, files = newest(run, "Pole"), {p: p.stat().st_mtime_ns for p in run.rglob("*")}
+    assert trained["counters"]["step"] >= 100
+
+    assert command(tmp_path, "--run-id=a", "--inference") == 143
+    write_config(tmp_path, ["Pole"], {"max_steps": 1, "network_settings": {"hidden_units": 9}})
+    assert command(tmp_path, *task, "--run-id=a", "--resume") == 2
+    assert command(tmp_path, config, "--run-id=a", "--force", player=["--fail-at", "0"]) == 1
+    assert {
+        p: p.stat().st_mtime_ns for p in files if p.is_file() and p.name != ".lock"
+    }.items() <= files.items()
+
+    write_config(tmp_path, ["Pole"], {"max_steps": 1, "network_settings": {"normalize": True}})
+    assert command(tmp_path, *task, "--run-id=b", "--initialize-from=a") == 0
+    first = states[-1][0]
+    assert first["counters"]["step"] == 0
+    assert (
+        first["learner"]["weights"]["policy/h0/kernel"]
+        == trained["learner"]["weights"]["policy/h0/kernel"]
+    ).all()
+    assert command(tmp_path, *task, "--run-id=a", "--force") == 0
+    assert len(list(run.glob("Pole/Pole-*"))) == len(list(run.glob("Pole/events.*"))) == 1
+    capsys.readouterr()
+    assert cli.main(["export", str(run)]) == 0
+    assert "dreamer-tf[onnx]" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("_without_onnx")
+def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch, capsys):
+    """Beside another behaviour, for 5 updates. `scripts/learn unity_reported` does 500."""
+    write_demo(
+        demo := tmp_path / "a.demo",
+        Behavior((Sensor((50, 50, 12), "uint8"), Sensor((9,))), 2, ()),
+        [(16, True)],
+    )
+    settings = reported_settings(demo) | {"max_steps": 600, "summary_freq": 600}
+    small = yaml.safe_load(write_config(tmp_path).read_text())["behaviors"]["Follow"]
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump({"behaviors": {"Camera": settings, "Grid": small}})
+    )
+    update = Trainer._update_signals
+
+    def spoiling(trainer):
+        if trainer.counters.signal_updates == 20:
+            trainer.learner.weights["gail/estimate/bias"].assign([np.nan])
+        update(trainer)
+
+    monkeypatch.setattr(Trainer, "_update_signals", spoiling)
+    flags = ["--seed=0", "--max-lifetime-restarts=0"]
+    assert (
+        command(tmp_path, tmp_path / "config.yaml", *flags, player=["--games", "Camera", "Grid"])
+        == 0
+    )
+    shown = capsys.readouterr()
+    assert "Camera: Fault" in shown.err
+    assert "gail broke first" in shown.err
+    assert re.search(r"Grid\. Step: .* Not Training\.", shown.out)
+    [line] = read_metrics(tmp_path / "ppo/Camera")
+    assert (line["Guard/skips"], line["Guard/rollbacks"]) == (0, 1)
+    assert {"Losses/Pretraining Loss", "Policy/Gail Reward", "Policy/Curiosity Value"} < {*line}
+    assert cli.main(["diagnose", str(next(tmp_path.glob("ppo/Camera/incidents/0001-*")))]) == 0
+    assert "Reproduced: the weight gail/estimate/bias" in capsys.readouterr().out
+
+
+def trainer_for(config, name, behavior):
+    run = read_run({"results_dir": config.parent, "seed": 0, "precision": "32"}, [str(config)])
+    run.results.path.mkdir()
+    return Trainer(run, name, run.document.behaviors[name], behavior, False, Console())
+
+
+def feed(trainer, steps):
+    behavior, rng = trainer.behavior, np.random.default_rng(0)
+    allowed = np.ones(sum(behavior.branches), bool)
+    entries = [
+        Entry(0, observations_for(behavior, rng), 1, False, False, allowed)
+        for _ in range(steps + 1)
+    ]
+    trainer.take(Trajectory(0, entries, [behavior.idle(allowed)] * steps))
+    trainer.advance(lambda: None)
+
+
+def test_the_schedule(tmp_path, monkeypatch):
+    write_demo(demo := tmp_path / "a.demo", FOLLOW, [(30, False)])
+    rates = {"learning_rate": 0.01, "learning_rate_schedule": "linear", "buffer_init_steps": 20}
+    settings = {
+        "summary_freq": 1000,
+        "hyperparameters": rates | {"steps_per_update": 0.5, "reward_signal_steps_per_update": 4},
+        "reward_signals": {"rnd": {}},
+        "behavioral_cloning": {
+            "demo_path": str(demo),
+            "steps": 60,
+            "strength": 0.5,
+            "samples_per_update": 17,
+        },
+    }
+    trainer, batches = trainer_for(write_config(tmp_path, settings=settings), "Follow", FOLLOW), []
+    monkeypatch.setattr(trainer, "_update", batches.append)
+
+    def updates_after(steps):
+        batches.clear()
+        feed(trainer, steps)
+        sac, cloning = (
+            [float(b[key]) for b in batches if key in b] for key in ("rate", "cloning_rate")
+        )
+        return sac, cloning, len(batches) - len(sac) - len(cloning)
+
+    assert updates_after(20) == ([], [], 0)
+    assert updates_after(10) == (
+        pytest.approx([0.007] * 19),
+        pytest.approx([0.0025] * 19 * 3 * 2),
+        2,
+    )
+    assert updates_after(40) == (pytest.approx([0.003] * 80), [], 10)
+    assert trainer.pool.size == int(0.8 * 64)
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "behavior"),
+    [
+        ("3DBall", Behavior((Sensor((8,)),), 2, ())),
+        ("GridWorld", Behavior((Sensor((64, 84, 3), "uint8"),), 0, (5,))),
+        ("Pyramids", Behavior((*[Sensor((56,))] * 3, Sensor((4,))), 0, (5,))),
+    ],
+)
+def test_unitys_configurations_train(name, behavior, tmp_path):
+    text = (SAMPLES / f"sac_{name}.yaml").read_text()
+    (config := tmp_path / "a.yaml").write_text(re.sub(r"Project/.*/Demos", str(SAMPLES), text))
+    trainer = trainer_for(config, name, behavior)
+    feed(trainer, max(64, trainer.config.hyperparameters.buffer_init_steps) + 31)
+    assert all(state["count"] >= 3 for state in trainer.learner.state()["optimizers"].values())
+    assert trainer.guard.faults == 0
