@@ -122,7 +122,8 @@ def unity_imitation(lab: Lab) -> tuple[str, bool]:
     """Neither learner gets the game's reward."""
     demo = {"demo_path": str(lab.demo("Follow", "Follow", SMALL, 50))}
     network = {"network_settings": {"hidden_units": 64}}
-    gail = {"gail": demo | network | {"gamma": 0.9, "use_actions": True}}
+    gail = {"gail": demo | network | {"gamma": 0.9, "learning_rate": 0.01}}
+    longer = {"max_steps": 32000, "hyperparameters": {"learning_rate_schedule": "linear"}}
     cloning = {
         "max_steps": 5000,
         "reward_signals": {"extrinsic": {"strength": 0}},
@@ -130,15 +131,17 @@ def unity_imitation(lab: Lab) -> tuple[str, bool]:
         "hyperparameters": {"init_entcoef": 0.001},
     }
     scores = {
-        "GAIL": lab.score("gail", "Follow", SMALL | {"reward_signals": gail}),
+        "GAIL": lab.score("gail", "Follow", merged(SMALL, longer) | {"reward_signals": gail}),
         "cloning": lab.score("cloning", "Follow", merged(SMALL, cloning)),
     }
     return ", ".join(f"{k} {score:.1f}" for k, score in scores.items()), min(scores.values()) > 16
 
 
 def unity_curiosity(lab: Lab) -> tuple[str, bool]:
-    curiosity = {"gamma": 0.9, "strength": 0.1, "network_settings": {"hidden_units": 32}}
-    base = merged(SMALL, {"hyperparameters": {"reward_signal_steps_per_update": 16}})
+    network = {"hidden_units": 64, "num_layers": 1}
+    curiosity = {"gamma": 0.95, "learning_rate": 0.003, "network_settings": network}
+    both = {"reward_signal_steps_per_update": 16, "tau": 0.05, "init_entcoef": 0.01}
+    base = merged(SMALL, {"max_steps": 28000, "hyperparameters": both})
     plain = lab.score("plain", "Ladder", base)
     curious = lab.score(
         "curious", "Ladder", merged(base, {"reward_signals": {"curiosity": curiosity}})
@@ -148,7 +151,7 @@ def unity_curiosity(lab: Lab) -> tuple[str, bool]:
 
 def unity_reported(lab: Lab) -> tuple[str, bool]:
     """The fake player would exit on an action that is not finite, and no restart is allowed."""
-    expert = {"max_steps": 8000, "network_settings": {"vis_encode_type": "simple"}}
+    expert = {"max_steps": 8000}
     demo = lab.demo(
         "Camera",
         "Camera",
