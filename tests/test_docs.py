@@ -14,11 +14,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run_examples(page, folder):
-    """A Python block that starts with a file name is saved. Every other block is run."""
+    """A block that starts with a file name is saved. Every other block is run."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shown = ""
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.S):
-        if name := re.match(r"# (\w+\.py)", code):
+        if name := re.match(r"# (\w+\.(py|yaml))", code):
             (folder / name[1]).write_text(code)
             continue
         result = subprocess.run(
@@ -40,6 +40,8 @@ def run_examples(page, folder):
         ("environments", r"Mean return .* 10 episodes\. Mean is_success .*", "logdir/reach/export"),
         ("export", r"Return \d+\.0", "pole.mp4"),
         ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/export"),
+        ("max", "flipping: Mean return .* 2 episodes.", "logs/check/export/running"),
+        ("mlagents", "Pole: Mean return .* 10 episodes.", "pole.demo"),
         ("api", "Exported the policy of step 400 to pendulum", "pendulum/saved_model.pb"),
     ],
 )
