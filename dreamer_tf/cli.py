@@ -31,7 +31,7 @@ Flags beat presets, presets beat a resumed run's saved settings, and those beat 
 _EVALUATE_USAGE = """\
 Prints a trained agent's returns. It changes nothing in the run folder.
 
-usage: dreamer evaluate --logdir DIR [--flag value ...]
+usage: dreamer evaluate [--logdir] DIR [--flag value ...]
 
 The trainer's flags, such as --seed, --envs and --eval_env_kwargs, beat the saved settings. A
 folder of the original program needs the flags of its run.
@@ -39,7 +39,7 @@ folder of the original program needs the flags of its run.
 _EXPORT_USAGE = """\
 Writes a trained agent's policy as a SavedModel.
 
-usage: dreamer export --logdir DIR [--flag value ...]
+usage: dreamer export [--logdir] DIR [--flag value ...]
 
 A folder of the original program also needs the flags of its run.
 """
@@ -86,6 +86,8 @@ def _read_options(
     kind: type[_Options], usage: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], _Options] | None:
     """The trainer's flags that were given and the command's own, or None after the help."""
+    if arguments and not arguments[0].startswith("-"):
+        arguments = ["--logdir", *arguments]
     given = CommandLine([*versions.CONFIGS.values(), kind], ()).parse(arguments)
     if given.pop("help", False):
         print(usage, CommandLine([kind], None).help(), sep="\n")

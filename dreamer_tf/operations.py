@@ -28,13 +28,13 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     names = [names] if isinstance(names, str) else names
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = presets.load(versions.DEFAULT, presets.own_files(names)) | values
-    agent = versions.named_in(RunFolder(_logdir(own)).saved_settings() | own if names else {})
+    agent = versions.named_in(_saved(own) | own if names else {})
     return presets.load(agent, names) | values
 
 
 def training_config(chosen: Mapping[str, Any]) -> LoopConfig:
     """`chosen` beats the settings that its `logdir` holds. Writes no file."""
-    return resumed_config(RunFolder(_logdir(chosen)).saved_settings(), chosen)
+    return resumed_config(_saved(chosen), chosen)
 
 
 def train(config: LoopConfig, factory: Factory | None = None, link: Link | None = None) -> None:
@@ -89,6 +89,7 @@ def export(
 
 def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:
     """A checkpoint brings its own settings. The original's has none, so those of the folder do."""
+    _saved(chosen)
     saved = Saved.find(_logdir(chosen), checkpoint, Console().warn)
     if not saved.settings:
         return saved, training_config(chosen)
@@ -108,6 +109,11 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
 def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:
     """Those that trained it may be of another machine."""
     return config.devices if "devices" in chosen else "all"
+
+
+def _saved(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses a folder of softlearning's."""
+    return RunFolder(_logdir(chosen)).saved_settings(*versions.CONFIGS)
 
 
 def _logdir(chosen: Mapping[str, Any]) -> Path:

@@ -39,7 +39,7 @@ def max_car(root: Path, words: list[str]) -> tuple[str, bool]:
         run(root / mode, mode, *car, *brief)["coverage"]
         for mode in ("max_explore", "random_explore")
     )
-    buffer = root / "max_explore/2000.buffer"
+    buffer = max(root.glob("max_explore/*.buffer"), key=lambda path: int(path.stem))
     score = run(root / "exploit", "exploit", *car, f"buffer_file={buffer}")["average_return"]
     line = f"MAX visits {ours:.0f} cells and random actions {random:.0f}; exploit scores {score:g}"
     return line, ours >= 2 * random and score == 100
@@ -49,6 +49,7 @@ def max_losses(root: Path, words: list[str]) -> tuple[str, bool]:
     config = read_config(["with", *REPORTED_RUN, *words, "policy_replay_size=1"])
     assert config
     runtime.start()
+    runtime.set_precision(config.precision or "32")
     from dreamer_tf import seeds
     from softlearning_tf.exploration.planner import Planner, Watcher
 

@@ -8,7 +8,6 @@ import dataclasses
 import json
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,9 @@ from typing import Any
 
 import yaml
 
+from dreamer_tf.runs import checkpoints
 from softlearning_tf.mlagents.document import merged
+from softlearning_tf.mlagents.unity.connection import free_port
 
 EPISODES = 64
 SMALL = {
@@ -41,11 +42,6 @@ def write_player(folder: Path) -> Path:
     (path := folder / "player.x86_64").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     path.chmod(0o755)
     return path
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def reported_settings(demo: Path) -> dict[str, Any]:
@@ -98,7 +94,7 @@ class Lab:
     def score(self, name: str, game: str, settings: dict[str, Any]) -> float:
         """The mean of deterministic episodes of the final policy."""
         shown = self.command("evaluate", self.train(name, game, settings), f"--episodes={EPISODES}")
-        return float(re.findall(r"Mean return (\S+)", shown)[0])
+        return float(re.findall(r"Mean return ([-\d.]+)", shown)[0])
 
     def demo(self, name: str, game: str, settings: dict[str, Any], episodes: int) -> Path:
         self.train(name, game, settings)
@@ -164,7 +160,11 @@ def unity_reported(lab: Lab) -> tuple[str, bool]:
     line = ", ".join(
         f"{k} {v:.3g}" for k, v in last.items() if re.search("Loss|skips|rollb|Cumul", k)
     )
-    return line, not (last["Guard/skips"] or last["Guard/rollbacks"])
+    optimizers = checkpoints.read(run / "Camera/checkpoint.npz")["learner"]["optimizers"]
+    updates = int(optimizers["critic"]["count"])
+    return f"{updates} updates; {line}", updates >= 500 and not (
+        last["Guard/skips"] or last["Guard/rollbacks"]
+    )
 
 
 CHECKS = {x.__name__: x for x in (unity_actions, unity_imitation, unity_curiosity, unity_reported)}

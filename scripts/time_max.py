@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from time_update import MATRIX_SIDE, ROUNDS, hardware_line, seconds, spread
+from time_update import ROUNDS, beside_peak, hardware_line, spread
 
 from dreamer_tf.numerics import runtime
 from softlearning_tf.exploration.buffer import Buffer
@@ -19,8 +19,7 @@ def main() -> None:
     config = read_config(["with", "max_explore", "policy_replay_size=1", *sys.argv[1:]])
     assert config
     runtime.start()
-    import tensorflow as tf
-
+    runtime.set_precision(config.precision or "32")
     from softlearning_tf.exploration.planner import Planner, Watcher
 
     rng, buffer = np.random.default_rng(0), Buffer(config.batch_size, *SIZES)
@@ -32,13 +31,8 @@ def main() -> None:
     first, *rest = (math.prod(w.shape) for name, w in weights.items() if name.endswith("kernel"))
     work = 2 * config.batch_size * (2 * first + 3 * sum(rest)) / 1e9  # Inputs need no gradient.
 
-    matrix = tf.random.stateless_normal([MATRIX_SIDE, MATRIX_SIDE], [0, 0])
-    product = tf.function(lambda x: tf.reduce_sum(x @ x))
-    peaks, updates = [], []
-    for _ in range(ROUNDS):
-        fastest = min(seconds(lambda: product(matrix).numpy()) for _ in range(3))
-        peaks.append(2 * math.pow(MATRIX_SIDE, 3) / fastest / 1e9)
-        updates.append(seconds(lambda: planner.fit(buffer, UPDATES, 0)) / UPDATES)
+    peaks, fits = beside_peak(lambda: planner.fit(buffer, UPDATES, 0))
+    updates = [fit / UPDATES for fit in fits]
     shares = [100 * work / t / peak for t, peak in zip(updates, peaks, strict=True)]
     print(hardware_line())
     print(f"Medians of {ROUNDS} fits of {UPDATES} updates, new weights and the guard included:")

@@ -55,6 +55,20 @@ def hardware_line() -> str:
     return f"{os.cpu_count()} threads of {[*names, platform.machine()][0]}: {', '.join(features)}."
 
 
+def beside_peak(work: Callable[[], object]) -> tuple[list[float], list[float]]:
+    """In turns: the GFLOP/s of a large matrix product, and the seconds of `work`."""
+    import tensorflow as tf
+
+    matrix = tf.random.stateless_normal([MATRIX_SIDE, MATRIX_SIDE], [0, 0])
+    product = tf.function(lambda x: tf.reduce_sum(x @ x))
+    peaks, times = [], []
+    for _ in range(ROUNDS):
+        fastest = min(seconds(lambda: product(matrix).numpy()) for _ in range(3))
+        peaks.append(2 * math.pow(MATRIX_SIDE, 3) / fastest / 1e9)
+        times.append(seconds(work))
+    return peaks, times
+
+
 def random_batch(config: Any) -> dict[str, np.ndarray]:
     rng, shape = np.random.default_rng(0), (config.batch_size, config.batch_length)
     batch: dict[str, np.ndarray] = {
@@ -102,14 +116,7 @@ def measure(config: LoopConfig) -> None:
     learner.update(batch)
     first_done = time.perf_counter() - start
 
-    matrix = tf.random.stateless_normal([MATRIX_SIDE, MATRIX_SIDE], [0, 0])
-    product = tf.function(lambda x: tf.reduce_sum(x @ x))
-    peaks, updates = [], []
-    for _ in range(ROUNDS):
-        fastest = min(seconds(lambda: product(matrix).numpy()) for _ in range(3))
-        peaks.append(2 * math.pow(MATRIX_SIDE, 3) / fastest / 1e9)
-        updates.append(seconds(lambda: learner.update(batch)))
-
+    peaks, updates = beside_peak(lambda: learner.update(batch))
     print(f"Medians of {ROUNDS} rounds, with the lowest and the highest:")
     print(f"Matrix product  {spread(peaks, 0)} GFLOP/s")
     print(f"Update          {spread(updates, 3)} s")

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pydantic
 
@@ -17,7 +18,7 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.schema import Count, Size, UserPath
 from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.config import AGENT, View
-from softlearning_tf.algorithms.experiments import launch, plan
+from softlearning_tf.algorithms.experiments import folders, launch, plan
 from softlearning_tf.algorithms.flags import Parser, get_parser
 from softlearning_tf.algorithms.simulate import Simulation, export_checkpoint, simulate
 from softlearning_tf.exploration import command as max_command
@@ -43,8 +44,8 @@ usage: softlearning COMMAND EXAMPLE [flags]
   export RUN                   Write them as SavedModels.
   diagnose INCIDENT            Replay a recorded fault.
 
-EXAMPLE is examples.development, examples.multi_goal or a module of your own. RUN is a checkpoint
-folder of SAC or SQL, or else a run folder. Add --help for a command's flags. For instance:
+EXAMPLE is examples.development, examples.multi_goal or a module of your own. RUN is the folder of
+a run, a trial or a checkpoint. Add --help for a command's flags. For instance:
 
   softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
 
@@ -139,28 +140,42 @@ def _evaluate(words: Sequence[str]) -> None:
     flags = [
         ("episodes", Size, 10, "Episodes, with no noise on the actions."),
         ("seed", Count, 0, "Seeds the environment."),
-        _EXAMPLE,
     ]
-    parser = Parser(flags, prog="softlearning evaluate")
-    parser.add_argument("run", type=_path)
-    args = parser.parse_args(words)
-    if system := _SYSTEMS.get(RunFolder(args.run).saved()[0]):
+    args, system = _open_run("evaluate", flags, words)
+    if system:
         system.evaluate(args.run, args.episodes, args.seed)
-        return
-    examples.load(args.example)
-    simulate(Simulation(args.run, args.episodes, deterministic=True, seed=args.seed))
+    else:
+        simulate(Simulation(args.run, args.episodes, deterministic=True, seed=args.seed))
 
 
 def _export(words: Sequence[str]) -> None:
-    text = "A new folder, or that of an earlier export. Unset: export in the run's folder."
-    parser = Parser([("export-dir", UserPath, None, text), _EXAMPLE], prog="softlearning export")
-    parser.add_argument("run", type=_path)
-    args = parser.parse_args(words)
-    if system := _SYSTEMS.get(RunFolder(args.run).saved()[0]):
+    text = "A new folder, or that of an earlier export. Unset: export in RUN."
+    args, system = _open_run("export", [("export-dir", UserPath, None, text)], words)
+    if system:
         system.export(args.run, args.export_dir)
-        return
+    else:
+        export_checkpoint(args.run, args.export_dir or args.given / "export")
+
+
+def _open_run(
+    command: str, flags: Sequence[Any], words: Sequence[str]
+) -> tuple[Namespace, ModuleType | None]:
+    """For SAC and SQL there is no system, and `run` is a checkpoint: of a trial, its newest."""
+    logdir = ("logdir", UserPath, None, "Another way to give RUN.")
+    parser = Parser([*flags, logdir, _EXAMPLE], prog=f"softlearning {command}")
+    parser.add_argument("run", metavar="RUN", nargs="?", type=_path)
+    args = parser.parse_args(words)
+    if bool(args.run) == bool(args.logdir):
+        raise UsageError(f"Name one run folder, as in `softlearning {command} results/ppo`.")
+    args.run = args.given = args.run or args.logdir
+    agent, _ = RunFolder(args.run).saved()
+    if agent in _SYSTEMS:
+        return args, _SYSTEMS[agent]
+    if agent:
+        raise UsageError(f"{args.run} holds a run of {agent}. Use `dreamer {command}`.")
     examples.load(args.example)
-    export_checkpoint(args.run, args.export_dir or args.run / "export")
+    args.run = [args.run, *folders.checkpoints_in(args.run)][-1]
+    return args, None
 
 
 def _diagnose(words: Sequence[str]) -> None:

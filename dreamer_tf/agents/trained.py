@@ -26,6 +26,7 @@ from dreamer_tf.guard.acting import Policy, PolicyRunner
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.metrics import describe_returns
 from dreamer_tf.runs.video import write_video
 
 
@@ -114,10 +115,7 @@ def _summary(finished: Sequence[Finished]) -> str:
         f" Mean {key} {statistics.fmean(r.info[key] for r in finished if key in r.info):.3g}."
         for key in keys
     )
-    return (
-        f"Mean return {statistics.fmean(scores):.1f}, deviation {statistics.pstdev(scores):.1f}, "
-        f"from {min(scores):.1f} to {max(scores):.1f} in {len(scores)} episodes.{''.join(means)}"
-    )
+    return describe_returns(scores) + "".join(means)
 
 
 class _Film:

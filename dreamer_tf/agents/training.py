@@ -1,6 +1,7 @@
 """Sets a run up, or resumes it, and hands it to the loop."""
 
 import contextlib
+import dataclasses
 import shlex
 import sys
 
@@ -41,22 +42,16 @@ def train(
     link: Link | None = None,
 ) -> None:
     """Trains the agent that `build` makes on `task`, in `config.logdir`, perhaps for a sweep."""
-    precision = config.precision or device.default_precision
-    config = config.model_copy(update={"precision": precision})
-    runtime.set_precision(precision)
-
     with contextlib.ExitStack() as stack:
         link = link or Link(lambda _: None, stack.enter_context(signals.deferred()))
         check_stop = link.check_stop
         console = stack.enter_context(contextlib.closing(Console()))
         replicas = _replicas(config, device)
         copies = f" × {replicas.count} replicas" if replicas.count > 1 else ""
-        console.say(
-            f"Device {device.name}{copies}, precision {runtime.PRECISION_NAMES[precision]}, "
-            f"renderer {task.renderer or 'none'}."
-        )
-        if device.problem:
-            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+        named = dataclasses.replace(device, name=device.name + copies)
+        renderer = f"renderer {task.renderer or 'none'}"
+        precision = console.settle_precision(named, config.precision, renderer)
+        config = config.model_copy(update={"precision": precision})
         training_envs = pools.start(task, "training", config.envs, config, console, check_stop)
         stack.callback(training_envs.close)
         spaces, evaluation_envs = pools.spaces_of(training_envs, task, config, console.say), None
@@ -185,7 +180,7 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
     """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
     config, console = loop.config, loop.console
     fitting = config, loop.spaces, loop.method
-    if state := loop.checkpoints.newest(console.warn):
+    if state := loop.checkpoints.to_resume(console.warn):
         what = f"weights in {config.logdir}"
         require_same(config, state["settings"], config.EPISODE_SETTINGS, what)
         Saved(config.logdir, state).weights(*fitting)
@@ -198,11 +193,6 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
                     f"--{name} has changed, so returns may not compare with that of {best}. "
                     "Move it away to choose the best anew."
                 )
-    elif loop.checkpoints.paths():
-        raise RunError(
-            f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to go on "
-            "without them."
-        )
     elif folder.original_weights.exists():
         loop.step, weights = loop.method.original_weights(folder.original_weights)
         loop.method.schedule.inherit(loop.step)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from dreamer_tf.settings.files import parse_json
 from dreamer_tf.settings.schema import Settings, Size
 
 ObservationKind = Literal["image", "state", "both"]
@@ -13,7 +14,7 @@ ObservationKind = Literal["image", "state", "both"]
 
 def _json_object(value: Any) -> Any:
     try:
-        options = json.loads(value) if isinstance(value, str) else value
+        options = parse_json(value) if isinstance(value, str) else value
         json.dumps(options, allow_nan=False)  # Settings are stored as strict JSON.
     except (ValueError, TypeError, RecursionError):
         options = None
@@ -27,7 +28,7 @@ def _names(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
-        return json.loads(value)
+        return parse_json(value)
     return [name.strip() for name in value.split(",") if name.strip()]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dreamer_tf.errors import NumericalFault, UsageError
+from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, trees
 
 VERSION = 1
@@ -73,6 +73,15 @@ class Checkpoints:
                 warn(f"The checkpoint {path} is damaged ({error}).")
                 self._damaged.append(path)
         return None
+
+    def to_resume(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """Like `newest`, but None only if there is no checkpoint at all."""
+        if (state := self.newest(warn)) or not self.paths():
+            return state
+        raise RunError(
+            f"Every checkpoint in {self._directory} is damaged. Move them away to go on without "
+            "them."
+        )
 
 
 def write(path: Path, state: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import filelock
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings.files import parse_json, read_text
 
 VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
 
@@ -55,16 +55,19 @@ class RunFolder:
                 storage.remove_unfinished(directory)
             yield
 
-    def saved_settings(self) -> dict[str, Any]:
-        """The settings of the last start; empty if there was none."""
-        return self.saved()[1]
+    def saved_settings(self, *agents: str) -> dict[str, Any]:
+        """The settings of the last start, which must be of one of `agents`; or else empty."""
+        agent, settings = self.saved()
+        if agents and agent not in (None, *agents):
+            raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
+        return settings
 
     def saved(self) -> tuple[str | None, dict[str, Any]]:
         """The agent's name too."""
         if not self._settings.is_file():
             return None, {}
         try:
-            document = json.loads(read_text(self._settings))
+            document = parse_json(read_text(self._settings))
             storage.require_version(self._settings, int(document["version"]), VERSION)
             return document.get("agent"), dict(document["settings"])
         except (ValueError, KeyError, TypeError) as error:

@@ -1,5 +1,6 @@
 """Reads the text files that users write."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,23 @@ def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_json(text: str) -> Any:
+    """Raises a `ValueError` that names the cause, for too many levels as well."""
+    try:
+        level = [document := json.loads(text)]
+        for _ in range(MOST_LEVELS + 1):
+            nested = (
+                node.values() if isinstance(node, dict) else node
+                for node in level
+                if isinstance(node, dict | list)
+            )
+            if not (level := [child for children in nested for child in children]):
+                return document
+    except RecursionError:
+        pass
+    raise ValueError(f"it passes the limit of {MOST_LEVELS} levels")
 
 
 def read_yaml(path: Path) -> yaml.Node | None:

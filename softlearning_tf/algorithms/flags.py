@@ -21,6 +21,7 @@ from softlearning_tf.algorithms.config import NOT_PORTED, not_ported
 
 _Resources = pydantic.Json[dict[str, Amount]]
 _MAX_FILE_DEPTH = 10
+_MOST_BRACKETS = 150  # So that no parser runs out of stack.
 
 
 class _Typed(flags.ArgumentParser):
@@ -124,13 +125,15 @@ def _setting(text: str) -> tuple[tuple[str, ...], Any]:
 
 
 def _value(text: str) -> Any:
+    if sum(map(text.count, "[{(")) > _MOST_BRACKETS:
+        raise UsageError(f"A value may hold at most {_MOST_BRACKETS} brackets.")
     try:
         return json.loads(text)
     except ValueError:
         pass
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         pass
     if text[0] + text[-1] in ("[]", "()") or (text[0] + text[-1] != "{}" and "," in text):
         inside = text[1:-1] if text[0] in "[(" else text

@@ -137,9 +137,7 @@ class ExperimentRunner:
         if variant.has_small_layers:  # Threads then do better with an operation each.
             runtime.set_threads_per_operation(1)
         device = runtime.start(deterministic=run.deterministic)
-        console.say(f"Device {device.name}, precision {runtime.PRECISION_NAMES[run.precision]}.")
-        if device.problem:
-            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+        console.settle_precision(device, run.precision)
 
         from dreamer_tf.guard.recovery import Guard, Setting
         from softlearning_tf.algorithms.actor_critic import Spaces

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.metrics import describe_returns
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms import sampler
 from softlearning_tf.algorithms.config import Variant, View
@@ -50,7 +50,7 @@ def simulate(simulation: Simulation, say: Callable[[str], None] = print) -> list
                 name = f"episode_{number}.mp4"
                 write_video(simulation.videos / name, frames, env.metadata.get("render_fps"))
     returns = [sum(path.rewards) for path in paths]
-    say(f"Mean return {statistics.mean(returns):.1f}, deviation {statistics.pstdev(returns):.1f}.")
+    say(describe_returns(returns))
     return paths
 
 

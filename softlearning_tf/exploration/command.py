@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ Every key is also a flag. Keys and flags beat named configs, which beat a resume
 # What the stored transitions, and the stored weights, were made with.
 _FIXED = (
     "env_name", "squash_actions", "buffer_file", "ensemble_size", "n_hidden", "n_layers",
-    "non_linearity", "policy_n_hidden",
+    "non_linearity", "policy_n_hidden", "benchmark_utility",
 )  # fmt: skip
 
 
@@ -46,6 +47,7 @@ def main(words: Sequence[str]) -> None:
 def read_config(words: Sequence[str]) -> MaxConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file."""
     line = CommandLine([MaxConfig], presets.names(AGENT))
+    words = [re.sub("^--dump[-_]dir", "--logdir", word) for word in words]
     flags, rest = line.parse_with_words(words or ["--help"])
     if flags.pop("help", False):
         print(_USAGE, line.help(), sep="\n")
@@ -73,7 +75,7 @@ def _with_logdir(values: dict[str, Any]) -> dict[str, Any]:
 
 def _resolved(chosen: dict[str, Any]) -> MaxConfig:
     logdir = Path(os.path.expanduser(str(chosen["logdir"]))) if chosen.get("logdir") else None
-    saved = operations.saved_settings(logdir) if logdir else {}
+    saved = RunFolder(logdir).saved_settings(AGENT) if logdir else {}
     no_mode = dict.fromkeys(MODES, False) if chosen.keys() & MODES else {}
     config = MaxConfig.from_values(saved | no_mode | chosen)
     if saved and logdir and any(RunFolder(logdir).checkpoints.glob("*.npz")):

@@ -13,6 +13,7 @@ from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share
 AGENT = "max"
 CHEETAH, ANT, CAR = "MagellanHalfCheetah-v2", "MagellanAnt-v2", "MagellanSparseMountainCar-v0"
 MODES = ("max_exploration", "random_exploration", "exploitation")  # By precedence.
+LOCAL_KEYS = ("logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render")
 
 _INFINITY = re.compile(r"""(np\.|math\.)?inf(inity)?|float\(["']?inf["']?\)|none""", re.IGNORECASE)
 
@@ -213,8 +214,7 @@ class MaxConfig(GuardConfig):
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, without what belongs to one machine."""
-        local = {"logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render"}
-        return self.model_dump(mode="json", exclude=local)
+        return self.model_dump(mode="json", exclude=set(LOCAL_KEYS))
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

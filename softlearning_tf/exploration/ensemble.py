@@ -141,10 +141,11 @@ class Dynamics:
         return {name: values.astype(np.float32, copy=False) for name, values in weights.items()}
 
     def _statistics(self, buffer: Buffer) -> Arrays:
-        if not self.config.normalize_data:
-            return {}
         weights, (means, deviations) = {}, buffer.moments()
-        if self.config.squash_actions:
+        if not self.config.normalize_data:
+            deviations = {field: np.ones_like(mean) for field, mean in means.items()}
+            means = {field: np.zeros_like(mean) for field, mean in means.items()}
+        elif self.config.squash_actions:
             squashed = np.tanh(buffer.transitions()["actions"])
             means["actions"], deviations["actions"] = squashed.mean(axis=0), squashed.std(axis=0)
         for field in FIELDS:

@@ -1,14 +1,14 @@
 """The outer loop of all three modes: act, then do what has fallen due."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.errors import RunError
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration import coverage
@@ -55,7 +55,7 @@ class Loop:
     episode: Episode | None = None
 
     def run(self) -> None:
-        """To the end. Whatever stops it earlier leaves a checkpoint."""
+        """To the end. An error or a stop signal leaves a checkpoint."""
         progress, config = self.progress, self.config
         try:
             self._pay()
@@ -66,7 +66,7 @@ class Loop:
             if config.mode == "exploitation" and progress.evaluated_at != progress.step:
                 progress.owed += ["evaluate", "save"]
                 self._pay()
-        except RunError:
+        except Exception:
             self._checkpoint()
             raise
 
@@ -77,6 +77,7 @@ class Loop:
             "buffer": self.buffer.state(),
             "weights": self.planner.weights() if self._explores else {},
             "guards": {name: guard.state() for name, guard in self.planner.guards.items()},
+            "env_faults": self._fault_counts()["env_faults"],
             "loss_scales": {name: x.numpy() for name, x in self._loss_scales().items()},
             "episode": self.episode.stored() if self.episode else None,
         }
@@ -84,6 +85,7 @@ class Loop:
     def restore(self, state: Mapping[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
         self.planner.step = self.progress.step
+        self.exploring_env.faults = state["env_faults"]
         self.buffer.restore(state["buffer"])
         self.planner.load_weights(state["weights"])
         for name, guard in self.planner.guards.items():
@@ -114,7 +116,8 @@ class Loop:
         episode, metrics = self.episode, dict[str, float]()
         rng = np.random.default_rng(self._seed("action", progress.step, progress.episodes))
         action: np.ndarray | None = self.exploring_env.actions.random(1, rng)[0]
-        if self._explores and progress.step >= config.n_warm_up_steps:
+        has_model = self._explores and progress.evaluated_at is not None
+        if has_model and progress.step >= config.n_warm_up_steps:
             action = self._choose(episode.state)
             if action is not None:
                 metrics["action_norm"] = float(np.square(action).sum())
@@ -136,14 +139,16 @@ class Loop:
         progress, planner = self.progress, self.planner
         if not progress.has_agent:
             seed = self._seed("plan", progress.plans)
-            plan = planner.plan(planner.exploring, self.buffer, state, seed)
+            with self._all_or_nothing():
+                plan = planner.plan(planner.exploring, self.buffer, state, seed)
             self.journal.exploring_plan(progress.step, progress.plans, plan)
             progress.plans, progress.has_agent = progress.plans + 1, True
         return planner.act(state)
 
     def _due(self, episode_ended: bool) -> list[str]:
         config, t = self.config, self.progress.step
-        is_first, is_last = t == config.n_warm_up_steps, t == config.n_exploration_steps
+        is_first = t == config.n_warm_up_steps or self.progress.evaluated_at is None
+        is_last = t == config.n_exploration_steps
         if config.mode == "exploitation" or t < config.n_warm_up_steps:
             return []
         refits = t % config.model_train_freq == 0 if config.model_train_freq else episode_ended
@@ -157,9 +162,21 @@ class Loop:
     def _pay(self) -> None:
         owed = self.progress.owed
         while owed:
-            {"fit": self._fit, "evaluate": self._evaluate, "save": self._save}[owed[0]]()
+            with self._all_or_nothing():
+                {"fit": self._fit, "evaluate": self._evaluate, "save": self._save}[owed[0]]()
             if owed.pop(0) == "save":
                 self._checkpoint()
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Work that is cut off is done again on resuming, so it must find the same loss scales."""
+        before = [(variable, variable.numpy()) for variable in self._loss_scales().values()]
+        try:
+            yield
+        except Exception:
+            for variable, value in before:
+                variable.assign(value)
+            raise
 
     def _fit(self) -> None:
         step, self.progress.has_agent = self.progress.step, False

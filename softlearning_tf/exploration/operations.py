@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,11 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.metrics import describe_returns
 from softlearning_tf.exploration.buffer import Arrays, Buffer
-from softlearning_tf.exploration.config import AGENT, MaxConfig, spell
+from softlearning_tf.exploration.config import AGENT, LOCAL_KEYS, MaxConfig, spell
 from softlearning_tf.exploration.environments import STATE, start_environment
 from softlearning_tf.exploration.episodes import Episode
-
-
-def saved_settings(logdir: Path) -> dict[str, Any]:
-    agent, settings = RunFolder(logdir).saved()
-    if settings and agent != AGENT:
-        raise UsageError(f"{logdir} holds a run of {agent}, not of MAX. Give another --logdir.")
-    return settings
 
 
 def train(config: MaxConfig) -> None:
@@ -40,17 +33,18 @@ def train(config: MaxConfig) -> None:
             for role in ("exploration", "evaluation")
         )
         sizes = exploring.observation_spaces[STATE].shape[0], exploring.actions.size
-        state = _newest(folder, console)
+        state = Checkpoints(folder.checkpoints).to_resume(console.warn)
         buffer = _buffer(config, sizes, state)
         if threads := config.omp_num_threads or config.has_small_layers:
             runtime.set_threads_per_operation(int(threads))
         device = runtime.start(deterministic=config.deterministic, devices=config.devices)
-        precision = config.precision or device.default_precision
+        precision = console.settle_precision(device, config.precision)
         config = config.model_copy(update={"precision": precision})
-        runtime.set_precision(precision)
-        console.say(f"Device {device.name}, precision {runtime.PRECISION_NAMES[precision]}.")
-        if device.problem:
-            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
+        is_scored = (
+            config.mode == "exploitation" and state and state["progress"]["best"] is not None
+        )
+        if state and is_scored and state["settings"] != config.stored():
+            raise UsageError(f"{folder.path} holds a finished exploit. Give another --logdir.")
 
         import tensorflow as tf
 
@@ -79,13 +73,15 @@ def train(config: MaxConfig) -> None:
             loop.run()
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise RunError(
-                f"Out of memory on the {device.name}. Lower ensemble_size, n_hidden or "
-                "policy_replay_size, or add the named config cpu."
+                f"Out of memory on the {device.name}. Lower policy_replay_size or the batch sizes, "
+                "or start anew with a smaller ensemble_size or n_hidden."
             ) from None
         except Interrupted as stop:
-            command = f"softlearning max --logdir {shlex.quote(str(folder.path))}"
+            local = config.model_dump(include=set(LOCAL_KEYS), exclude_defaults=True)
+            command = shlex.join(["softlearning", "max", *(f"--{k}={v}" for k, v in local.items())])
             raise Interrupted(stop.received, f"Resume with: {command}") from None
-        journal.say("main", f"result {loop.progress.best:.4g}, in {folder.path}")
+        result = "none" if loop.progress.best is None else f"{loop.progress.best:.4g}"
+        journal.say("main", f"result {result}, in {folder.path}")
     if loop.progress.policies:
         try:
             export(folder.path, None)
@@ -141,10 +137,7 @@ def evaluate(logdir: Path, episodes: int, seed: int) -> None:
                 Episode(env, seeds.integer(seed, "episode", n), False) for n in range(episodes)
             )
             returns = [score(task, act, episode) for episode in starts]
-            print(
-                f"{task.name}: Mean return {statistics.fmean(returns):.1f} ± "
-                f"{statistics.pstdev(returns):.1f} over {episodes} episodes."
-            )
+            print(f"{task.name}: {describe_returns(returns)}")
 
 
 def diagnose(incident: Mapping[str, Any]) -> str:
@@ -163,16 +156,6 @@ def diagnose(incident: Mapping[str, Any]) -> str:
     return replay_incident(incident, learner, program, spell)
 
 
-def _newest(folder: RunFolder, console: Console) -> dict[str, Any] | None:
-    series = Checkpoints(folder.checkpoints)
-    state = series.newest(console.warn)
-    if not state and series.paths():
-        raise RunError(
-            f"Every checkpoint in {folder.checkpoints} is damaged. Move them away to start anew."
-        )
-    return state
-
-
 def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] | None) -> Buffer:
     held = len(state["buffer"]["states"]) if state else 0
     if config.buffer_file and not state:
@@ -186,7 +169,7 @@ def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] 
 
 
 def _policies(logdir: Path) -> tuple[MaxConfig, dict[str, Arrays]]:
-    state = _newest(RunFolder(logdir), Console())
+    state = Checkpoints(RunFolder(logdir).checkpoints).to_resume(Console().warn)
     if not (state and state["progress"]["policies"]):
         raise UsageError(
             f"{logdir} has no task policy. Only the cheetah and the mountain car have tasks, and "

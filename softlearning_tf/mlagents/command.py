@@ -13,6 +13,7 @@ from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
 from softlearning_tf.mlagents import demos, document, operations
 from softlearning_tf.mlagents.config import (
+    AGENT,
     CheckpointSettings,
     Document,
     EngineSettings,
@@ -104,18 +105,21 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     chosen = document.validated(document.merged(values, given), source)
     start = _start(chosen.checkpoint_settings, given["checkpoint_settings"])
     results = Results(start.results_dir / start.run_id)
-    saved = operations.saved_settings(results.path) if start.resume else {}
+    saved = results.saved_settings(AGENT) if start.resume else {}
     if not (paths or saved):
         raise UsageError("Name a trainer configuration first, such as config.yaml.")
     if not paths:
         chosen = document.validated(document.merged(saved["document"], given), source)
+    if not chosen.behaviors and chosen.default_settings is None:
+        raise UsageError("The YAML needs `behaviors:`, with `trainer_type: sac` in each.")
     settings, before = chosen.env_settings, saved.get("document", {}).get("env_settings", {})
     seed = settings.seed if settings.seed >= 0 else before.get("seed", secrets.randbelow(10000))
     earlier = dict(saved.get("options", {}), deterministic=False)
     if "env_path" in given["env_settings"] or settings.env_path:
-        earlier["task"] = None
+        earlier |= {"task": None, "behavior": None}
     options = Options.from_values(earlier | flags)
-    settings = settings.model_copy(update={"seed": seed})
+    player = None if options.task else settings.env_path and settings.env_path.absolute()
+    settings = settings.model_copy(update={"seed": seed, "env_path": player})
     chosen = chosen.model_copy(update={"checkpoint_settings": start, "env_settings": settings})
     for notice in _notices(chosen, others):
         warn(notice)
@@ -161,11 +165,13 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
 
 def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
     idle = [f"--{name.replace('_', '-')}" for name in others]
+    idle += ["debug"] * chosen.debug
     idle += ["torch_settings"] * bool(chosen.torch_settings.device)
     idle += ["train_model"] * chosen.checkpoint_settings.train_model
-    idle += ["threaded"] * any(config.threaded for config in chosen.behaviors.values())
+    configs = chosen.behaviors.values() or [document.behavior_config(chosen, "any behaviour")]
+    idle += ["threaded"] * any(config.threaded for config in configs)
     notices = [f"{name} is accepted, and has no effect here." for name in idle]
-    signals = (s for config in chosen.behaviors.values() for s in config.reward_signals.on.values())
+    signals = (s for config in configs for s in config.reward_signals.on.values())
     if any(getattr(signal, "encoding_size", None) for signal in signals):
         notices.append("encoding_size is deprecated. A signal's own network_settings beat it.")
     return notices
@@ -173,14 +179,14 @@ def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
 
 def _check(run: Run, has_env_flag: bool) -> None:
     chosen, settings = run.document, run.document.env_settings
-    if not chosen.behaviors and chosen.default_settings is None:
-        raise UsageError("The YAML needs `behaviors:`, with `trainer_type: sac` in each.")
     if run.options.task:
         if has_env_flag:
             raise UsageError("Give --env or --task, not both.")
         document.behavior_config(chosen, run.task_behavior())
         if chosen.environment_parameters:
             Console().warn("environment_parameters have no effect on a Gymnasium task.")
+    elif run.options.behavior and not run.is_inference:
+        raise UsageError("--behavior is for --task or record. A game trains all of its own.")
     elif settings.env_path:
         find_executable(settings.env_path)
     elif settings.num_envs > 1:

@@ -37,9 +37,9 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
             notice("The key framework is obsolete, and has no effect.")
     if defaults is not None:
         # Its trainer_type counts only for a behaviour that does not state its own.
-        _validated(BehaviorConfig, {"trainer_type": "sac"} | defaults, path, "default_settings")
+        _validated(BehaviorConfig, defaults | {"trainer_type": "sac"}, path, "default_settings")
         defaults = {"reward_signals": {"extrinsic": {}}} | defaults
-        behaviors = {name: merged(defaults, block) for name, block in behaviors.items()}
+        behaviors = {name: _over(defaults, block) for name, block in behaviors.items()}
     return values | {"behaviors": behaviors}
 
 
@@ -61,6 +61,12 @@ def merged(base: Any, over: Any) -> Any:
     if not isinstance(base, Mapping) or not isinstance(over, Mapping | None):
         return over
     return {**base, **{key: merged(base.get(key), value) for key, value in (over or {}).items()}}
+
+
+def _over(defaults: dict[str, Any], block: Any) -> Any:
+    """`behavioral_cloning: null` turns it off for one behaviour."""
+    opts_out = isinstance(block, dict) and block.get("behavioral_cloning", ...) is None
+    return merged(defaults | {"behavioral_cloning": None} if opts_out else defaults, block)
 
 
 def _as_text(node: yaml.Node | None) -> Any:

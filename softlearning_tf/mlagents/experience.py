@@ -99,6 +99,10 @@ class Collector:
             game.send({name: np.array(actions) for name, actions in rows.items()})
         return statistics
 
+    def open_episodes(self, name: str) -> list[int]:
+        parts = (part for key, part in self._open.items() if short_name(key[1]) == name)
+        return [part.episode for part in parts if not part.ignored]
+
     def _controller(self, key: _Key) -> Controller:
         return self.controllers[short_name(key[1])]
 
@@ -109,11 +113,8 @@ class Collector:
         name, behavior = short_name(full_name), self._games[index].behaviors[full_name]
         if name not in self.controllers:
             self.controllers[name] = self._open_controller(name, behavior)
-        elif (
-            behavior.sensors + behavior.branches
-            != (known := self.controllers[name].behavior).sensors + known.branches
-            or behavior.continuous != known.continuous
-        ):
+        known = self.controllers[name].behavior
+        if (behavior.outline, behavior.sensors) != (known.outline, known.sensors):
             raise UsageError(f"{full_name} has {behavior.outline}; other agents {known.outline}.")
 
     def _note(self, key: _Key, entry: Entry) -> str | None:
@@ -155,7 +156,7 @@ class Collector:
                 f"{blame} Stopped, since it has spoilt {self._faults[index]} episodes in a row "
                 "(--max-env-faults). Mend the game, then resume."
             )
-        self._warn(f"{blame} The rest of the episode is dropped.")
+        self._warn(f"{blame} What is left of the episode is dropped.")
 
     def _decide(self, name: str, agents: Sequence[tuple[_Key, Entry]]) -> list[np.ndarray]:
         """An agent whose episode is spoilt still needs an action, and gets an idle one."""

@@ -78,6 +78,9 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
     function = tf.function(lambda *inputs: _unity_outputs(policy, inputs), autograph=False)
     with kernels.portable():
         model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
+    for node in model.graph.node:  # tf2onnx seeds them all with 0, so all would draw alike.
+        for seed in [attribute for attribute in node.attribute if attribute.name == "seed"]:
+            node.attribute.remove(seed)
     constants: dict[str, Any] = {"version_number": [_MODEL_VERSION], "memory_size": [0]}
     if behavior.continuous:
         constants["continuous_action_output_shape"] = [behavior.continuous]

@@ -13,18 +13,13 @@ from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
+from dreamer_tf.runs.metrics import describe_returns
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
 from softlearning_tf.mlagents.results import Results, file_name
 from softlearning_tf.mlagents.run import Options, Run
-
-
-def saved_settings(path: Path) -> dict[str, Any]:
-    agent, settings = Results(path).saved()
-    if settings and agent != AGENT:
-        raise UsageError(f"{path} holds a run of {agent}, not of ML-Agents. Give another --run-id.")
-    return settings
+from softlearning_tf.mlagents.unity.connection import free_port
 
 
 def train(run: Run) -> None:
@@ -32,17 +27,12 @@ def train(run: Run) -> None:
     if all(config.network_settings.hidden_units <= 256 for config in configs):
         runtime.set_threads_per_operation(1)  # Threads then do better with an operation each.
     device = runtime.start(devices=run.options.devices)
-    precision = run.options.precision or device.default_precision
+    precision = Console().settle_precision(device, run.options.precision, f"seed {run.seed}")
     run = dataclasses.replace(run, options=run.options.model_copy(update={"precision": precision}))
-    runtime.set_precision(precision)
     from softlearning_tf.mlagents.session import Session
 
     with contextlib.ExitStack() as stack:
         console = stack.enter_context(contextlib.closing(Console()))
-        name = runtime.PRECISION_NAMES[precision]
-        console.say(f"[INFO] Device {device.name}, precision {name}, seed {run.seed}.")
-        if device.problem:
-            console.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
         check_stop = stack.enter_context(signals.deferred())
         if not run.is_inference:
             stack.enter_context(locked(results.path, "--results-dir"))
@@ -85,8 +75,9 @@ def record(run: Run, path: Path, episodes: int) -> None:
 
 def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
     """Prints and returns each behaviour's mean return, in the game that it was trained on."""
-    saved = saved_settings(path)
-    values = document.merged(saved["document"], {"env_settings": {"seed": seed}})
+    saved = Results(path).saved_settings(AGENT)
+    beside = {"seed": seed % 2**30, "num_envs": 1, "base_port": free_port()}  # A run may be live.
+    values = document.merged(saved["document"], {"env_settings": beside})
     options = Options.from_values(saved["options"] | {"deterministic": True})
     run = Run(document.validated(values, path), options, Results(path))
     names = list(_checkpoints(run.results))
@@ -96,8 +87,8 @@ def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
     means = {}
     for name, playback in play(run, episodes, names).items():
         returns = [episode.score for episode in playback.episodes]
-        means[name], deviation = statistics.fmean(returns), statistics.pstdev(returns)
-        print(f"{name}: Mean return {means[name]:.3f} ± {deviation:.3f} over {episodes} episodes.")
+        means[name] = statistics.fmean(returns)
+        print(f"{name}: {describe_returns(returns)}")
     return means
 
 

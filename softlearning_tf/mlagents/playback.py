@@ -1,7 +1,7 @@
 """Plays a run's stored policies for some episodes, and changes nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from softlearning_tf.mlagents.export import policy_from
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.session import require_fit
 
+_MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some agents never end.
+
 
 class Playback:
-    """A `Controller` that keeps whole episodes."""
+    """A `Controller` that keeps the first episodes to begin. The first to end are the shortest."""
 
     time_horizon = math.inf
 
@@ -26,21 +28,29 @@ class Playback:
         if not (state := files.newest(Console().warn)):
             raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
         policy = policy_from(require_fit(state, behavior, files.path))
-        self.behavior, self._act = behavior, Acting(policy, run.options.deterministic)
+        deterministic = (
+            run.options.deterministic or state["config"]["network_settings"]["deterministic"]
+        )
+        self.behavior, self._act = behavior, Acting(policy, deterministic)
         self._seed, self._decisions, self._wanted = run.seed, 0, wanted
         self.episodes: list[Trajectory] = []
+        self._ended = 0
 
-    @property
-    def is_done(self) -> bool:
-        return len(self.episodes) >= self._wanted
+    def is_done(self, open_episodes: Iterable[int]) -> bool:
+        if len(self.episodes) < self._wanted:
+            return False
+        awaits = self.episodes and min(open_episodes, default=math.inf) < self.episodes[-1].episode
+        return not awaits or self._ended > _MOST_PASSED + self._wanted
 
     def act(self, entries: Sequence[Entry]) -> np.ndarray:
         self._decisions += 1
         return self._act(entries, seeds.key(self._seed, "playback", self._decisions))
 
     def take(self, trajectory: Trajectory) -> None:
-        if not self.is_done:
-            self.episodes.append(trajectory)
+        self._ended += 1
+        self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)[
+            : self._wanted
+        ]
 
     def forget(self, episode: int) -> None:
         """Nothing of an open episode is kept here."""
@@ -55,6 +65,9 @@ def play(run: Run, episodes: int, names: Sequence[str]) -> dict[str, Playback]:
 
     with run.games(console, None, start=2**32) as games:
         collector = Collector(games, open_playback, console.warn, run.options.max_env_faults)
-        while not (played.keys() & names and all(x.is_done for x in played.values())):
+        while not (
+            played.keys() & names
+            and all(x.is_done(collector.open_episodes(name)) for name, x in played.items())
+        ):
             collector.step(lambda: None)
     return {name: playback for name, playback in played.items() if name in names}

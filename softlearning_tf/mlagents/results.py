@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from dreamer_tf.deploy.folder import DESCRIPTION
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
@@ -58,6 +59,12 @@ class BehaviorFiles:
             raise UsageError(f"{self.path} holds the original's checkpoints, which are not read.")
         return None
 
+    def prune(self, kept: int, newest: int) -> None:
+        """Leaves so many numbered checkpoints up to the step `newest`, or all if `kept` is 0."""
+        for stale in [step for step in self.steps() if step <= newest][: -kept or 0]:
+            for suffix in (".npz", ".onnx"):
+                self.at(stale, suffix).unlink(missing_ok=True)
+
     def clear(self) -> None:
         """Removes what a run writes, and nothing else."""
         numbered = (self.at(step, suffix) for step in self.steps() for suffix in (".npz", ".onnx"))
@@ -79,16 +86,20 @@ class Results(RunFolder):
         """A start that failed before any game answered leaves none."""
         return any(path.name not in ("run_logs", ".lock") for path in self.path.glob("*"))
 
-    def behaviors(self) -> list[str]:
-        folders = {path.parent.name for path in self.path.glob("*/*.npz")}
+    def behaviors(self, *patterns: str) -> list[str]:
+        """Those with a checkpoint, or else with such files."""
+        found = (path for pattern in patterns or ["*/*.npz"] for path in self.path.glob(pattern))
+        folders = {path.parent.name for path in found}
         return sorted("" if name == "%" else urllib.parse.unquote(name) for name in folders)
 
     def files(self, behavior: str) -> BehaviorFiles:
         return BehaviorFiles(self.path, behavior)
 
     def clear(self) -> None:
-        for folder in {path.parent for path in self.path.glob("*/events.out.tfevents.*")}:
-            self.files(urllib.parse.unquote(folder.name)).clear()
+        for name in self.behaviors("*/*.npz", "*/events.out.tfevents.*"):
+            self.files(name).clear()
+            if ((exported := self.export / file_name(name)) / DESCRIPTION).exists():
+                shutil.rmtree(exported)
         self._status.unlink(missing_ok=True)
 
     def save_configuration(self, document: Mapping[str, Any]) -> None:

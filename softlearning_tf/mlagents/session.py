@@ -56,15 +56,23 @@ class Session:
             ) from None
         finally:
             self._console.close()
-            with (
-                contextlib.ExitStack() as stack
-            ):  # One that cannot be saved must not cost the rest.
-                for trainer in trainers:
-                    stack.callback(trainer.close)
-                    if not run.is_inference:
-                        stack.callback(trainer.save, final=True, with_replay=not is_complete)
-            if trainers and not run.is_inference:
+            failures = [self._finish(trainer, with_replay=not is_complete) for trainer in trainers]
+            for failure in filter(None, failures):
+                if is_complete:
+                    raise failure
+                self._console.warn(f"No last checkpoint: {failure}")  # The cause is the news.
+            if trainers and not (run.is_inference or any(failures)):
                 run.results.save_timers(self._seconds, time.monotonic() - start)
+
+    def _finish(self, trainer: Trainer, with_replay: bool) -> Exception | None:
+        """One that cannot be saved must not cost the others their checkpoints."""
+        trainer.close()
+        try:
+            if not self._run.is_inference:
+                trainer.save(final=True, with_replay=with_replay)
+        except (RunError, OSError) as error:
+            return error
+        return None
 
     def _open_trainer(self, name: str, behavior: Behavior) -> Trainer:
         run, config = self._run, document.behavior_config(self._run.document, name)

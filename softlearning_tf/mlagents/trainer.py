@@ -1,6 +1,7 @@
 """Trains one behaviour: takes its experience, runs the updates that are due, and saves."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from softlearning_tf.mlagents import demos, export
 from softlearning_tf.mlagents.acting import Acting, masks_of, stacked
 from softlearning_tf.mlagents.agent import CLONING_RATE, DEMO, RATE, Agent
 from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
+from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, Hyperparameters, spell
 from softlearning_tf.mlagents.experience import Trajectory
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.summaries import Summaries
@@ -43,7 +44,7 @@ class Counters:
 
 
 class Trainer:
-    """It writes nothing until `start`. With --inference it never does."""
+    """It writes nothing until `start`. With --inference it records only incidents."""
 
     def __init__(
         self,
@@ -131,15 +132,15 @@ class Trainer:
     def advance(self, check_stop: Callable[[], None]) -> None:
         """Does all that has fallen due. Updates that a finished behaviour misses are not owed."""
         config, counters, settings = self.config, self.counters, self.config.hyperparameters
-        steps, learns = counters.step - settings.buffer_init_steps, self.is_training
+        first, sac_period, signal_period = _schedule(settings)
+        steps, learns = counters.step - first, self.is_training
         if not learns or self.pool.size >= settings.batch_size:
-            while steps / counters.sac_updates > settings.steps_per_update:
+            while steps / counters.sac_updates > sac_period:
                 if learns:
                     check_stop()
                     self._update_sac()
                 counters.sac_updates += 1
-            every = settings.reward_signal_steps_per_update or settings.steps_per_update
-            while steps / counters.signal_updates > every:
+            while steps / counters.signal_updates > signal_period:
                 if learns and self.agent.reward_modules:
                     check_stop()
                     self._update_signals()
@@ -163,12 +164,11 @@ class Trainer:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if not self._run.is_inference:
-            shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
-            checkpoints.require_same_weights(state["learner"]["weights"], shapes, self._files.path)
         if self._run.is_inference:
             self.initialize(state, self._files.path)
         else:
+            shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
+            checkpoints.require_same_weights(state["learner"]["weights"], shapes, self._files.path)
             # Cloning may have been switched on or off, which changes no weight.
             fresh = self.learner.state()["optimizers"]
             self.learner.restore(
@@ -177,23 +177,29 @@ class Trainer:
             if fresh.keys() == state["learner"]["optimizers"].keys():
                 self.guard.restore(state["guard"])
             self._load_replay(state["counters"]["step"])
-        self.counters = Counters(**state["counters"])
+        self.counters = counters = Counters(**state["counters"])
+        before = BehaviorConfig.model_validate(state["config"]).hyperparameters
+        if _schedule(before) != (schedule := _schedule(self.config.hyperparameters)):
+            # The new one counts from here. It neither owes updates, nor is it ahead.
+            first, *periods = schedule
+            counts = (max(1, math.ceil((counters.step - first) / period)) for period in periods)
+            counters.sac_updates, counters.signal_updates = counts
 
     def initialize(self, state: Mapping[str, Any], source: Any) -> None:
         """Takes the policy's weights, which must fit, and those of other modules that do."""
         stored, mine = state["learner"]["weights"], self.learner.state()["weights"]
 
-        def shapes(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
+        def of_modules(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
             return {k: v for k, v in weights.items() if k.partition("/")[0] in modules}
 
-        needed = {k: v.shape for k, v in shapes(mine, "policy", "normalizer").items()}
-        checkpoints.require_same_weights(shapes(stored, "policy", "normalizer"), needed, source)
+        needed = {k: v.shape for k, v in of_modules(mine, "policy", "normalizer").items()}
+        checkpoints.require_same_weights(of_modules(stored, "policy", "normalizer"), needed, source)
         for module in self.agent.modules:
             theirs, ours = (
-                {k: v.shape for k, v in shapes(x, module.name).items()} for x in (stored, mine)
+                {k: v.shape for k, v in of_modules(x, module.name).items()} for x in (stored, mine)
             )
             if theirs == ours:
-                mine |= shapes(stored, module.name)
+                mine |= of_modules(stored, module.name)
             elif not self._run.is_inference:
                 self._warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
@@ -202,13 +208,14 @@ class Trainer:
         files, step = self._files, self.counters.step
         self.counters.saved_at = step
         state = self.state()
-        if with_replay or self.config.hyperparameters.save_replay_buffer:
-            checkpoints.write(files.replay, {"step": step, "pool": self.pool.since(0)})
         for path in (files.at(step), files.checkpoint):
             checkpoints.write(path, state)
-        for stale in files.steps()[: -self.config.keep_checkpoints or 0]:
-            for suffix in (".npz", ".onnx"):
-                files.at(stale, suffix).unlink(missing_ok=True)
+        files.prune(self.config.keep_checkpoints, step)
+        if with_replay or self.config.hyperparameters.save_replay_buffer:
+            try:
+                checkpoints.write(files.replay, {"step": step, "pool": self.pool.since(0)})
+            except (OSError, MemoryError) as error:
+                self._warn(f"The weights are saved, but not the replay buffer ({error!r}).")
         if export.has_onnx():
             export.write_onnx(state, files.at(step, ".onnx"), *([files.onnx] if final else []))
             self._console.say(f"[INFO] Exported {files.onnx if final else files.at(step, '.onnx')}")
@@ -282,6 +289,12 @@ class Trainer:
 
     def _warn(self, line: str) -> None:
         self._console.warn(f"{self.name}: {line}")
+
+
+def _schedule(settings: Hyperparameters) -> tuple[int, float, float]:
+    """The step at which updates begin, and the steps for each of SAC and of the reward modules."""
+    period = settings.steps_per_update
+    return settings.buffer_init_steps, period, settings.reward_signal_steps_per_update or period
 
 
 def _demonstrated(demonstrations: Arrays, rows: np.ndarray) -> Arrays:

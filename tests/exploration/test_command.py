@@ -83,19 +83,20 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
     words += (
         " normalize_data=False buffer_reuse=False use_best_policy=True utility_measure=pred_err"
     )
+    words += " precision=16 exploring_model_epochs=6 training_noise_stdev=0.1"
     assert run(tmp_path / "whole", words) == 0
-    stops = {(30, "planning, episode 2/3")}
+    stops = {(20, "fitting, epoch 5 of 6"), (30, "planning, episode 2/3")}
 
     def progress(_, step, activity):
         if (step, activity) in stops:
-            stops.clear()
+            stops.remove((step, activity))
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(Console, "progress", progress)
     assert run(tmp_path / "parts", words) == 128 + signal.SIGTERM
     assert run(tmp_path / "parts", "exploit") == 2
-    assert "Resume with: softlearning max --logdir" in capsys.readouterr().err
-    assert cli.main(["max", "--logdir", str(tmp_path / "parts")]) == 0
+    assert "Resume with: softlearning max --logdir=" in capsys.readouterr().err
+    assert [cli.main(["max", "--dump_dir", str(tmp_path / "parts")]) for _ in range(2)] == [143, 0]
     whole, parts = (
         Checkpoints(tmp_path / x / "checkpoints").newest(print) for x in ("whole", "parts")
     )
@@ -116,9 +117,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
 def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkeypatch, capsys):
     agents, build = [], SAC.__init__
     monkeypatch.setattr(SAC, "__init__", lambda self, *a: agents.append(self) or build(self, *a))
-    car = (
-        f"paper env_name={CAR} exploration_mode=reactive utility_measure=traj_stdev --precision=16"
-    )
+    car = f"paper env_name={CAR} exploration_mode=reactive utility_measure=traj_stdev"
     assert run(tmp_path / "explore", f"max_explore {car}") == 0
     buffer = tmp_path / "explore/40.buffer"
     assert (
@@ -129,13 +128,14 @@ def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkey
     assert (tmp_path / "evaluation_0_capture_flag_1.mp4").stat().st_size > 1000
     assert (tmp_path / "visited.png").exists()
     state = tf.constant([[-0.4, 0.01], [np.nan, 0]])
-    trained = next(agent for agent in reversed(agents) if agent.actor.compute_dtype == "float16")
+    trained = next(agent for agent in agents if agent.config.exploitation)
     expected = tf.tanh(trained.policy(trained.normalizer.apply("states", state)).median())
     for folder in ("export/capture_flag", "evaluation_0_capture_flag_1_agent"):
         model = tf.saved_model.load(str(tmp_path / folder))
         answer = model.serving_default(state)
         assert answer["valid"].numpy().tolist() == [True, False]
         assert float(answer["env_action"][0, 0]) == pytest.approx(float(expected[0, 0]), abs=2e-3)
+    assert run(tmp_path, "exploit n_eval_episodes=2") == 2
     assert cli.main(["evaluate", str(tmp_path), "--episodes=1"]) == 0
     assert "capture_flag: Mean return 0.0" in capsys.readouterr().out
 
@@ -147,6 +147,14 @@ def test_the_ant_is_scored_by_coverage(tmp_path):
         (40, 1),
     ]
     assert cli.main(["export", str(tmp_path)]) == 2
+
+
+def test_an_error_leaves_a_checkpoint_and_a_shorter_warm_up_is_evaluated(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Console, "progress", lambda _, step, __: bytearray(2**60 * (step == 15)))
+        assert run(tmp_path, "random_explore env_name=Pendulum-v1") == 1
+    assert run(tmp_path, "n_warm_up_steps=10 n_exploration_steps=30") == 0
+    assert [line["step"] for line in read_metrics(tmp_path)] == [16]
 
 
 @pytest.mark.slow
@@ -181,3 +189,4 @@ def test_the_reported_failure(tmp_path, capsys):
     assert np.isfinite([logged["task_running_return"], logged["task_flipping_return"]]).all()
     assert (logged["skips"], logged["rollbacks"]) == (0, 0)
     assert logged["task_running_ended_early"] > 0
+    assert logged["task_running_return"] != 0

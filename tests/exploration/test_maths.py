@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import rules
 from softlearning_tf.exploration import objectives
+from softlearning_tf.exploration.config import CHEETAH
 from softlearning_tf.exploration.ensemble import Dynamics, Normalizer, Prediction
 from softlearning_tf.exploration.objectives import Move, renyi_divergence
 from softlearning_tf.exploration.sac import SAC
@@ -47,6 +48,12 @@ def test_renyi_bounds(seed, members, log_spread, decay):
 def test_renyi_is_not_clipped_at_zero():
     unequal = prediction(np.zeros((2, 1, 19)), np.exp([[[-5] * 19], [[-1] * 19]]))
     assert renyi_divergence(unequal, 1)[0] < -1
+
+
+def test_the_cheetahs_tasks():
+    move = Move(None, tf.fill([1, 6], 0.5), 7 + tf.range(19.0)[None], tf.ones([1], bool))
+    rewards = {task.name: float(task.reward(move)[0]) for task in objectives.tasks(CHEETAH)}
+    assert rewards == pytest.approx({"running": 7 - 0.15, "flipping": 19 - 0.15})
 
 
 def fresh_dynamics(**keys):

@@ -10,13 +10,17 @@ import tensorflow as tf
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard import incidents
 from dreamer_tf.guard.program import Compiled, Refused
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration import operations
 from softlearning_tf.exploration.buffer import epoch
+from softlearning_tf.exploration.journal import Journal
+from softlearning_tf.exploration.planner import Plan
 from softlearning_tf.exploration.replay import Replay
-from tests.exploration.support import make_buffer, make_planner
+from tests.exploration.support import make_buffer, make_config, make_planner
 from tests.exploration.test_maths import sac_batch
 from tests.faults import Injector, check_matrix
-from tests.support import flat, noise
+from tests.support import flat, noise, read_metrics
 
 START, KEY = np.full(2, -1, np.float32), np.zeros(2, np.int64)
 
@@ -58,6 +62,32 @@ def test_the_flag_pays_once_and_is_terminal(planner):
     assert scored.rewards.numpy()[:, 0].tolist() == [0] * 5 + [100] + [0] * 14
     assert scored.rows.numpy()[:, 0, -1][scored.valid.numpy()[:, 0]].tolist() == [0] * 5 + [1]
     assert cut == 0
+
+
+def test_the_best_episodes_policy_is_kept(planner, monkeypatch):
+    monkeypatch.setattr(
+        planner, "_config", planner._config.model_copy(update={"use_best_policy": True})
+    )
+    imagine, policies, bonuses = planner._imagine, [], iter([0, 1e3, 0])
+
+    def rigged(*arguments):
+        policies.append(flat(planner.weights("policy")))
+        scored, cut = imagine(*arguments)
+        return scored._replace(rewards=scored.rewards + next(bonuses)), cut
+
+    monkeypatch.setattr(planner, "_imagine", rigged)
+    planner.fit(make_buffer(), 1, 0)
+    planner.plan(planner.exploring, make_buffer(), START, 0)
+    assert policies[1] != policies[2] == flat(planner.weights("policy"))
+
+
+def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
+    journal = Journal(make_config(), RunFolder(tmp_path), Console())
+    for step, share in enumerate([0.2, 0.8, 0.9]):
+        journal.exploring_plan(step, step, Plan([1.0], share))
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "At step 1, 80% of the imagined rollouts" in warning
+    assert [line["explore_ended_early"] for line in read_metrics(tmp_path)] == [0.2, 0.8, 0.9]
 
 
 def test_replay_draws_only_what_was_added_and_is_still_there():

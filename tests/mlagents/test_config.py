@@ -66,6 +66,11 @@ def test_extrinsic_can_be_left_out_and_defaults_serve_the_unlisted(resolve):
     assert list(run.document.behaviors["A"].reward_signals.on) == ["rnd"]
     run = resolve("default_settings: {trainer_type: sac, max_steps: 7}")
     assert document.behavior_config(run.document, "Any").max_steps == 7
+    cloning = "default_settings: {trainer_type: ppo, behavioral_cloning: {demo_path: a}}"
+    run = resolve(f"{SAC}    behavioral_cloning: null\n{cloning}")
+    assert run.document.behaviors["A"].behavioral_cloning is None
+    run = resolve(SAC + "env_settings: {env_path: game}", "--task=gym_CartPole-v1")
+    assert run.stored()["document"]["env_settings"]["env_path"] is None
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))

@@ -182,8 +182,10 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
 
 
 def trainer_for(config, name, behavior):
-    run = read_run({"results_dir": config.parent, "seed": 0, "precision": "32"}, [str(config)])
-    run.results.path.mkdir()
+    run = read_run(
+        {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}, [str(config)]
+    )
+    run.results.logs.mkdir(parents=True, exist_ok=True)
     return Trainer(run, name, run.document.behaviors[name], behavior, False, Console())
 
 
@@ -231,6 +233,32 @@ def test_the_schedule(tmp_path, monkeypatch):
     )
     assert updates_after(40) == (pytest.approx([0.003] * 80), [], 10)
     assert trainer.pool.size == int(0.8 * 64)
+
+
+@pytest.mark.usefixtures("_without_onnx")
+def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkeypatch):
+    config = write_config(tmp_path, settings={"max_steps": 999, "summary_freq": 999})
+    unbroken, resumed = (trainer_for(config, "Follow", FOLLOW) for _ in range(2))
+    unbroken.start()
+    feed(unbroken, 70)
+    unbroken.save(final=True, with_replay=True)
+    resumed.restore(state := newest(tmp_path / "ppo"))
+    for trainer in (unbroken, resumed):
+        feed(trainer, 30)
+    assert flat(resumed.state()) == flat(unbroken.state()) != flat(state)
+
+    for period, expected in [(1, 10), (35, 1)]:
+        write_config(tmp_path, settings={"hyperparameters": {"steps_per_update": period}})
+        trainer, batches = trainer_for(config, "Follow", FOLLOW), []
+        monkeypatch.setattr(trainer, "_update", batches.append)
+        trainer.restore(state)
+        feed(trainer, 10)
+        assert len(batches) == expected
+
+    (tmp_path / "ppo/Follow/last_replay_buffer.npz").unlink()
+    (tmp_path / "ppo/Follow/last_replay_buffer.npz").mkdir()
+    resumed.save(final=True, with_replay=True)
+    assert newest(tmp_path / "ppo")["counters"]["step"] == 100
 
 
 @needs_samples

@@ -99,15 +99,44 @@ def test_each_loss_matches_float64(continuous, branches, mode):
         )
         return before, after
 
+    def check_slope(optimizer, name, weights, loss):
+        """After one step, Adam's first moment is a tenth of the gradient."""
+        nudge = 1e-4 * np.random.default_rng(0).normal(size=weights[name].shape)
+        up, down = (
+            loss(Reference(weights | {name: weights[name] + x}, behavior, signals))
+            for x in (nudge, -nudge)
+        )
+        moment = learner.state()["optimizers"][optimizer][f"moment1/{name}"]
+        assert 10 * (moment * nudge).sum() == pytest.approx((up - down) / 2, rel=5e-3)
+
+    def curiosity_loss(reference):
+        forward, inverse = reference.curiosity()
+        return 10 * (0.2 * forward + 0.8 * inverse).mean()
+
+    def gail_loss(reference):
+        parts, beta = reference.signal_losses(), reference.w.get("gail/beta/value", 0)
+        kl = parts.get("Losses/GAIL KL Loss", 0)
+        return parts["Losses/GAIL Loss"] + parts["Policy/GAIL Grad Mag Loss"] + beta * (kl - 0.5)
+
     trained = "policy Q1 Q2 value value_target temperature"
     losses, slopes = reference().sac_losses(SIGNALS, is_curious=False)
     before, after = check(sac, losses, trained)
+    for optimizer, module in (("policy", "policy"), ("critic", "Q1"), ("critic", "value")):
+        tag = f"Losses/{module.capitalize()} Loss"
+        check_slope(
+            optimizer,
+            f"{module}/h0/bias",
+            before,
+            lambda r, tag=tag: r.sac_losses(SIGNALS, False)[0][tag],
+        )
     moment = learner.state()["optimizers"]["temperature"]["moment1/temperature/alpha/log"]
     assert relative_error(moment, 0.1 * np.array(slopes)) < 2e-4
     moved = 0.995 * before["value_target/h0/kernel"] + 0.005 * after["value/h0/kernel"]
     assert relative_error(after["value_target/h0/kernel"], moved) < 1e-6
 
     before, after = check(signals, reference().signal_losses(), "curiosity gail rnd rnd_target")
+    check_slope("curiosity", "curiosity/h0/bias", before, curiosity_loss)
+    check_slope("gail", "gail/h0/bias", before, gail_loss)
     count, expert = before["gail/statistics/count"], reference().inputs("demo/")[:, :5]
     mean = (count * before["gail/statistics/mean"] + expert.sum(0)) / (count + 6)
     assert relative_error(after["gail/statistics/mean"], mean) < 1e-5
@@ -241,6 +270,8 @@ def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
     drawn = np.array([behavior.flat_action([], row) for row in out["discrete_actions"]])
     assert (drawn <= masks).all()
     assert np.abs(drawn.mean(0) - np.exp(np.hstack(choices.log_probs)).mean(0)).max() < 0.07
+    nodes = model.graph.node  # With one seed for all, the branches would draw the same numbers.
+    assert not any(attribute.name == "seed" for node in nodes for attribute in node.attribute)
     assert len(names) == (8 if continuous else 5)
     if continuous:
         assert out["continuous_action_output_shape"].tolist() == [2]

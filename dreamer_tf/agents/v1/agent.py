@@ -6,8 +6,9 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from dreamer_tf import seeds
+from dreamer_tf.agents.returns import lambda_returns
 from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v1.losses import gaussian_loss, lambda_returns, survival_weights
+from dreamer_tf.agents.v1.losses import gaussian_loss, survival_weights
 from dreamer_tf.agents.v1.networks import Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.v1.rssm import RSSM, State
 from dreamer_tf.agents.v1.senses import Senses

@@ -1,4 +1,4 @@
-"""Dreamer's losses and returns, as pure float32 functions."""
+"""Dreamer's losses, as pure float32 functions."""
 
 import math
 
@@ -15,29 +15,6 @@ def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     event_size = math.prod(mean.shape[2:])
     errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
     return half_sum_of_squares(errors) + 0.5 * event_size * math.log(2 * math.pi)
-
-
-def lambda_returns(
-    rewards: tf.Tensor, values: tf.Tensor, discounts: tf.Tensor, mixing: float
-) -> tf.Tensor:
-    """R_t = r_t + c_t ((1 - λ) v_t+1 + λ R_t+1), from R_H-1 = v_H-1.
-
-    Args:
-        rewards: `[H - 1, N]`.
-        values: `[H, N]`.
-        discounts: `[H - 1, N]`.
-        mixing: λ.
-
-    Returns:
-        `[H - 1, N]`.
-    """
-    one_step = rewards + discounts * (1 - mixing) * values[1:]
-    returns = [values[-1]]
-    for known, carried in zip(
-        tf.unstack(one_step)[::-1], tf.unstack(mixing * discounts)[::-1], strict=True
-    ):
-        returns.append(known + carried * returns[-1])
-    return tf.stack(returns[:0:-1])
 
 
 def survival_weights(discounts: tf.Tensor) -> tf.Tensor:

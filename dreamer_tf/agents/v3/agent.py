@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.features import Fields
+from dreamer_tf.agents.returns import lambda_returns
 from dreamer_tf.agents.v3 import losses, senses
 from dreamer_tf.agents.v3.config import DreamerV3Config
 from dreamer_tf.agents.v3.networks import MLP, Actor, Decoder, Encoder, ReturnRange
@@ -131,7 +132,7 @@ class DreamerV3:
         logits = self.value(features)
         values = still(two_hot.mean(logits))
         slow_values = still(two_hot.mean(self.slow_value(features[:-1])))  # [H, N]
-        returns = losses.lambda_returns(rewards, values, continues, config.disclam)
+        returns = lambda_returns(rewards[1:], values, continues[1:], config.disclam)
         weights = tf.math.cumprod(continues[:-1], axis=0)
 
         all_returns = step.gather(tf.transpose(returns))
@@ -162,8 +163,8 @@ class DreamerV3:
             tf.transpose(batch[name]) for name in ("reward", "discount", "is_last")
         )
         goes_on = tf.cast(~is_last, tf.float32)
-        returns = losses.lambda_returns(
-            rewards, imagined, config.discount * discounts, config.disclam * goes_on
+        returns = lambda_returns(
+            rewards[1:], imagined, config.discount * discounts[1:], config.disclam * goes_on[1:]
         )
         logits = self.value(swap_batch_and_time(states.features)[:-1])
         return goes_on[:-1] * self.two_hot.loss(logits, returns, slow_values[:-1])

@@ -1,4 +1,4 @@
-"""DreamerV3's losses and returns, as pure float32 functions."""
+"""DreamerV3's losses, as pure float32 functions."""
 
 import numpy as np
 import tensorflow as tf
@@ -49,18 +49,6 @@ def floored_kl(first: tf.Tensor, second: tf.Tensor, floor: float) -> tf.Tensor:
 
 def entropy(probs: tf.Tensor) -> tf.Tensor:
     return -tf.reduce_sum(probs * tf.math.log(probs), axis=[-2, -1])
-
-
-def lambda_returns(
-    rewards: tf.Tensor, values: tf.Tensor, discounts: tf.Tensor, mixing: tf.Tensor | float
-) -> tf.Tensor:
-    """R_t = r_t+1 + c_t+1 ((1 - λ_t+1) v_t+1 + λ_t+1 R_t+1), from R_T-1 = v_T-1.
-
-    All are `[T, N]`, and the result `[T - 1, N]`.
-    """
-    known = (rewards + discounts * (1 - mixing) * values)[1:]
-    rows = known, (discounts * mixing)[1:]
-    return tf.scan(lambda later, row: row[0] + row[1] * later, rows, values[-1], reverse=True)
 
 
 def percentiles(values: tf.Tensor, shares: tuple[float, ...]) -> tf.Tensor:

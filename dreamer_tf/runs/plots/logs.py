@@ -13,7 +13,7 @@ import numpy as np
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.curves import Curve
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings.files import parse_json, read_text
 
 _MOST_BYTES = 2**30
 
@@ -69,7 +69,7 @@ def number(value: Any) -> float:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path, _MOST_BYTES))
+        return parse_json(read_text(path, _MOST_BYTES))
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
@@ -80,7 +80,7 @@ def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
     for position, line in enumerate(lines, start=1):
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             row = None
         if isinstance(row, dict):
             yield row

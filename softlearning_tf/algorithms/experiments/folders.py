@@ -8,7 +8,7 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings.files import parse_json, read_text
 
 VERSION = 1  # Of experiment.json and trial.json, and with them of the layout and the results.
 PARAMS = "params.json"
@@ -20,7 +20,7 @@ _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(read_text(path))
+        document = parse_json(read_text(path))
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from dreamer_tf.runs import storage
 
 DROPPED = "result.dropped.json"  # Rows that came after the checkpoint from which a trial resumed.
+_FORMULA = tuple("=+-@\t\r")
 _INFOS = "/environment_infos/"
 
 
@@ -51,7 +52,7 @@ class Results:
             self._write_table()
         else:
             with self._csv.open("a", encoding="utf-8", newline="") as file:
-                csv.DictWriter(file, self._columns).writerow(columns)
+                csv.writer(file).writerow(_as_cells(map(columns.get, self._columns)))
         numbers = {key: value for key, value in columns.items() if isinstance(value, int | float)}
         self._board.scalars(row["training_iteration"], "ray/tune", numbers)
 
@@ -63,11 +64,15 @@ class Results:
         self._columns = sorted(keys, key=lambda key: ("/" in key) + (_INFOS in key))
         text = io.StringIO()
         if self._rows:
-            table = csv.DictWriter(text, self._columns)
-            table.writeheader()
-            table.writerows(self._rows)
+            lines = (map(row.get, self._columns) for row in self._rows)
+            csv.writer(text).writerows(map(_as_cells, [self._columns, *lines]))
         with storage.atomic(self._csv) as file:
             file.write(text.getvalue().encode())
+
+
+def _as_cells(values: Iterable[Any]) -> list[Any]:
+    """A spreadsheet would run text that begins like a formula."""
+    return [f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA) else v for v in values]
 
 
 def _as_json(value: Any) -> Any:

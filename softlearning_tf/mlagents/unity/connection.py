@@ -44,6 +44,11 @@ def find_executable(path: Path) -> Path:
     return candidates[0].absolute()
 
 
+def free_port() -> int:
+    with socket.create_server((_LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])
+
+
 class Connection:
     """Listens, then runs `command`. Without one, the Editor is expected to call."""
 
@@ -66,7 +71,7 @@ class Connection:
         except (OSError, OverflowError, RuntimeError) as error:
             raise UsageError(
                 f"Cannot listen on port {port} ({str(error).partition(' (')[0]}). If another "
-                "trainer has it, give another --base-port."
+                f"trainer has it, {'give another --base-port' if command else 'stop that first'}."
             ) from None
         self._server.start()
         if command:

@@ -4,6 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dreamer_tf.agents.returns import lambda_returns
 from dreamer_tf.agents.v1 import losses
 
 
@@ -20,9 +21,7 @@ def test_lambda_returns_are_the_weighted_mean_of_n_step_returns(horizon, mixing,
         + mixing ** (horizon - 2 - t) * n_step(t, horizon - 1 - t)
         for t in range(horizon - 1)
     ]
-    actual = losses.lambda_returns(
-        *map(tf.constant, (rewards[:-1], values, discounts[:-1])), mixing
-    )
+    actual = lambda_returns(*map(tf.constant, (rewards[:-1], values, discounts[:-1])), mixing)
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 

@@ -80,7 +80,7 @@ def test_a_seed_repeats_through_a_fault_that_can_be_replayed(tmp_path, monkeypat
 @pytest.mark.parametrize("preset", presets.names("v3"))
 def test_presets_are_valid_and_sizes_follow_the_table(preset):
     config = cli.read_config(["--agent", "v3", "--configs", preset])
-    if preset != "debug":
+    if preset not in ("debug", "cpu_gym"):
         assert config.deter_size == 8 * config.num_units == 128 * config.classes
         assert (config.hidden_size, config.cnn_depth) == (config.num_units, config.classes)
     widths = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
