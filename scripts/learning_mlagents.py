@@ -123,8 +123,8 @@ def unity_imitation(lab: Lab) -> tuple[str, bool]:
     cloning = {
         "max_steps": 5000,
         "reward_signals": {"extrinsic": {"strength": 0}},
-        "behavioral_cloning": demo | {"num_epoch": 1, "samples_per_update": 256},
-        "hyperparameters": {"init_entcoef": 0.001},
+        "behavioral_cloning": demo,
+        "hyperparameters": {"init_entcoef": 0.001, "steps_per_update": 20},
     }
     scores = {
         "GAIL": lab.score("gail", "Follow", merged(SMALL, longer) | {"reward_signals": gail}),
@@ -134,10 +134,22 @@ def unity_imitation(lab: Lab) -> tuple[str, bool]:
 
 
 def unity_curiosity(lab: Lab) -> tuple[str, bool]:
+    """Many steps for each update, so that the frontier is tried before its novelty fades."""
     network = {"hidden_units": 64, "num_layers": 1}
-    curiosity = {"gamma": 0.95, "learning_rate": 0.003, "network_settings": network}
-    both = {"reward_signal_steps_per_update": 16, "tau": 0.05, "init_entcoef": 0.01}
-    base = merged(SMALL, {"max_steps": 28000, "hyperparameters": both})
+    curiosity = {
+        "gamma": 0.9,
+        "strength": 1.5,
+        "learning_rate": 1.5e-3,
+        "network_settings": network,
+    }
+    ratios = {"steps_per_update": 16, "reward_signal_steps_per_update": 128}
+    both = {
+        "max_steps": 200000,
+        "summary_freq": 20000,
+        "hyperparameters": ratios | {"tau": 0.05, "init_entcoef": 0.02, "buffer_size": 200000},
+        "reward_signals": {"extrinsic": {"strength": 30, "gamma": 0.95}},
+    }
+    base = merged(SMALL, both)
     plain = lab.score("plain", "Ladder", base)
     curious = lab.score(
         "curious", "Ladder", merged(base, {"reward_signals": {"curiosity": curiosity}})

@@ -110,8 +110,9 @@ class Planner:
         losses: list[float] = []
 
         def work() -> Iterator[str]:
-            for number in range(1, epochs + 1):
-                rng = seeds.generator(seed, "epoch", guard.learner.updates)
+            number, metrics = 0, dict[str, Any]()
+            while number < epochs or not metrics:  # A model that ends on a fault is not finished.
+                number, rng = number + 1, seeds.generator(seed, "epoch", guard.learner.updates)
                 losses.clear()
                 for batch in epoch(transitions, config.ensemble_size, config.batch_size, rng):
                     if metrics := guard.update(batch, self.step, _NO_REWARDS):

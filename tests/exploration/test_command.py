@@ -140,6 +140,14 @@ def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkey
     assert "capture_flag: Mean return 0.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_without_xla")
+def test_a_fit_that_ends_on_a_fault_is_never_planned_in(tmp_path, capsys):
+    assert run(tmp_path, "max_explore env_name=Pendulum-v1 learning_rate=1e30 max_rollbacks=0") == 3
+    assert "Lower learning_rate" in capsys.readouterr().err.split("Fault at")[-1]
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
 def test_the_ant_is_scored_by_coverage(tmp_path):
     assert run(tmp_path, f"random_explore env_name={ANT}") == 0
     assert [(line["step"], line["coverage"]) for line in read_metrics(tmp_path)] == [
