@@ -48,9 +48,11 @@ class ExperimentRunner:
         logdir: The trial's folder.
     """
 
-    def __init__(self, config: Mapping[str, Any], surroundings: Surroundings | None = None) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], _surroundings: Surroundings | None = None
+    ) -> None:
         self.config = config
-        self._surroundings = surroundings or Surroundings()
+        self._surroundings = _surroundings or Surroundings()
         self.logdir = self._surroundings.logdir
         self._started = False
         with contextlib.ExitStack() as self._open:

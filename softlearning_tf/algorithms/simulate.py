@@ -24,7 +24,7 @@ from softlearning_tf.algorithms.simulators import check_name
 class Simulation:
     checkpoint: Path
     rollouts: int = 10
-    max_path_length: int = 1000
+    max_path_length: int | None = None  # Unset: that of the run.
     deterministic: bool = False
     seed: int = 0
     view: View | None = None
@@ -35,7 +35,8 @@ def simulate(simulation: Simulation, say: Callable[[str], None] = print) -> list
     variant = Variant.from_values(folders.variant_of(simulation.checkpoint))
     config = variant.environment_params.evaluation or variant.environment_params.training
     check_name(config, say)
-    length, warn = simulation.max_path_length, Console().warn
+    length = simulation.max_path_length or variant.sampler_params.config.max_path_length
+    warn = Console().warn
     env = start_environment(config, "evaluation", length, variant.run_params, warn, simulation.view)
     paths = []
     with contextlib.closing(env):

@@ -21,7 +21,7 @@ from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
 from softlearning_tf.mlagents.networks import Inputs
 from softlearning_tf.mlagents.policy import MASKS, Policy
 
-NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install 'dreamer-tf[onnx]'."
+NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install '.[onnx]' in the checkout."
 _OPSET, _MODEL_VERSION = 9, 3
 
 

@@ -141,7 +141,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
     assert len(list(run.glob("Pole/Pole-*"))) == len(list(run.glob("Pole/events.*"))) == 1
     capsys.readouterr()
     assert cli.main(["export", str(run)]) == 0
-    assert "dreamer-tf[onnx]" in capsys.readouterr().err
+    assert ".[onnx]" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("_without_onnx")

@@ -62,7 +62,7 @@ def _grouped(arguments: Sequence[str], open_files: tuple[Path, ...]) -> dict[str
     for word in arguments:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            mentions.append((name, [value] if equals else []))
+            mentions.append((name.replace("-", "_"), [value] if equals else []))
         elif mentions:
             mentions[-1][1].append(word)
         else:
