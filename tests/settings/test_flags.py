@@ -99,7 +99,7 @@ def test_any_text_is_accepted_or_refused_by_name(name, text):
         ("--logdir --seed 1", "--logdir needs a value"),
         ("--logdir=", "--logdir"),
         ("--log_dir x", "Did you mean --logdir?"),
-        ("--batch-size 4", "Did you mean --batch_size?"),
+        ("--batch-sise 4", "Did you mean --batch_size?"),
         ("--configs debgu", "Did you mean debug?"),
         ("--configs missing.yaml", "missing.yaml"),
         ("--flagfile missing", "missing"),
@@ -137,6 +137,10 @@ def test_flag_files_as_people_write_them(content):
     Path("flags").write_bytes(content)
     config = parse("--steps 1 --flagfile flags")
     assert (config.steps, config.pcont, config.logdir) == (1000, True, Path("my run"))
+
+
+def test_hyphens_may_join_a_flags_words():
+    assert parse("--batch-size 4 --nolog-images").batch_size == 4
 
 
 def test_presets_as_people_write_them():
