@@ -17,7 +17,7 @@ from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.networks import Body, Builder, Inputs, Statistics
 
-GRADIENT_CLIP = 100.0  # Of each optimiser's norm. Healthy ones stay below, so it cuts only spikes.
+GRADIENT_CLIP = 100.0  # Of each optimiser's norm. It keeps a spike out of Adam's moments.
 _EPSILON = 1e-7
 _LATENT, _CAPACITY, _BETA_RATE = 128, 0.5, 0.0005  # VAIL's.
 

@@ -151,10 +151,9 @@ def test_bad_starts(arguments, error, message, tmp_path, monkeypatch):
 def test_it_listens_on_loopback_alone_and_names_a_port_in_use(monkeypatch):
     import grpc
 
-    addresses, add = [], grpc._server._Server.add_insecure_port
-    monkeypatch.setattr(
-        grpc._server._Server, "add_insecure_port", lambda s, a: addresses.append(a) or add(s, a)
-    )
+    kind = type(grpc.server(None))
+    addresses, add = [], kind.add_insecure_port
+    monkeypatch.setattr(kind, "add_insecure_port", lambda s, a: addresses.append(a) or add(s, a))
     connection.Connection(port := free_port(), None, 1).close()
     assert addresses == [f"127.0.0.1:{port}"]
     with socket.create_server(("127.0.0.1", port)), pytest.raises(UsageError, match="--base-port"):

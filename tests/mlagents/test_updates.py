@@ -100,14 +100,17 @@ def test_each_loss_matches_float64(continuous, branches, mode):
         return before, after
 
     def check_slope(optimizer, name, weights, loss):
-        """After one step, Adam's first moment is a tenth of the gradient."""
+        """After one step, Adam's first moment is a tenth of the clipped gradient."""
         nudge = 1e-4 * np.random.default_rng(0).normal(size=weights[name].shape)
         up, down = (
             loss(Reference(weights | {name: weights[name] + x}, behavior, signals))
             for x in (nudge, -nudge)
         )
         moment = learner.state()["optimizers"][optimizer][f"moment1/{name}"]
-        assert 10 * (moment * nudge).sum() == pytest.approx((up - down) / 2, rel=5e-3)
+        norm = learner.vitals[0, [o.name for o in learner.agent.optimizers].index(optimizer)]
+        assert 10 * max(1, norm / 100) * (moment * nudge).sum() == pytest.approx(
+            (up - down) / 2, rel=5e-3
+        )
 
     def curiosity_loss(reference):
         forward, inverse = reference.curiosity()
@@ -152,7 +155,12 @@ def test_a_fault_names_its_module():
     assert (
         check_matrix(injector, sac, ["value_target", "curiosity", "gail", "rnd"], ["forward"]) == 8
     )
-    for module in ("curiosity", "gail", "rnd"):
+    assert (
+        check_matrix(injector, signals, ["gail"], ["forward", "last weight", "first moment"]) == 6
+    )
+    injector.inject("gail", "backward", np.nan)  # Its penalty makes a slope part of the output.
+    assert diagnosed(learner, signals).culprit == "gail"
+    for module in ("curiosity", "rnd"):
         assert (
             check_matrix(injector, signals, [module], ["forward", "backward", "last weight"]) == 6
         )
