@@ -156,7 +156,7 @@ def test_it_listens_on_loopback_alone_and_names_a_port_in_use(monkeypatch):
     monkeypatch.setattr(kind, "add_insecure_port", lambda s, a: addresses.append(a) or add(s, a))
     connection.Connection(port := free_port(), None, 1).close()
     assert addresses == [f"127.0.0.1:{port}"]
-    with socket.create_server(("127.0.0.1", port)), pytest.raises(UsageError, match="--base-port"):
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(UsageError, match="in use"):
         connection.Connection(port, None, 1)
 
 
