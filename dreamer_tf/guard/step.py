@@ -72,9 +72,10 @@ class Step:
             rate: In place of the optimiser's learning rate.
         """
         checks, name = self._checks, optimizer.name
-        loss = tf.add_n(
-            [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
-        )
+        parts = [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
+        loss = tf.reduce_sum(
+            tf.stack(parts)
+        )  # The order of `add_n` depends on the threads' timing.
         with checks.differentiating(optimizer, terms):
             proposal = optimizer.propose(loss, self._shard, self._tape, rate)
             self.proposals[optimizer] = proposal

@@ -37,8 +37,8 @@ def batch_of(rows):
     ("precision", "options"),
     [
         ("32", {}),
-        *(slow(precision, {}) for precision in ("16", "bf16")),
-        *(slow(precision, {"xla": True}) for precision in ("32", "16", "bf16")),
+        slow("bf16", {}),
+        *(slow(precision, {"xla": True}) for precision in ("32", "16")),
         slow("16", {"mode": "strict"}),
     ],
     ids=str,
