@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import io
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -57,6 +58,8 @@ def as_run_error() -> Iterator[None]:
 
 def exit_status(command: Callable[[], None]) -> int:
     """Runs `command`. A failure that needs no traceback is printed, and decides the status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text must print in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with as_run_error():
             command()

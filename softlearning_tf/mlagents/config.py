@@ -151,7 +151,8 @@ class BehaviorConfig(Block):
         """First, or another trainer's keys would be reported as typos."""
         kind = (values or {}).get("trainer_type") if isinstance(values, Mapping | None) else "sac"
         if kind != "sac":
-            which = str(kind).upper() if kind else "PPO, the default trainer_type,"
+            names = {"ppo": "PPO", "poca": "POCA", "None": "PPO, the default trainer_type,"}
+            which = names.get(str(kind), f"the spelling {kind!r}")
             raise ValueError(f"{which} is not supported; only `trainer_type: sac` is")
         return values
 

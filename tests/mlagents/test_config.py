@@ -85,6 +85,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
             "PPO, the default trainer_type, is not",
         ),
         ("behaviors: {A: {trainer_type: poca}}", "", "POCA is not supported"),
+        ("behaviors: {A: {trainer_type: SAC}}", "", "the spelling 'SAC' is not"),
         (SAC + "    self_play: {}", "", "self-play is not supported"),
         (SAC + "    network_settings: {memory: {memory_size: 8}}", "", "memory (an LSTM) is not"),
         (SAC + "environment_parameters: {a: {curriculum: []}}", "", "curricula are not supported"),

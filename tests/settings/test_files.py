@@ -1,6 +1,7 @@
 """Limits on what users write, and their text in CSV files."""
 
 import csv
+import io
 
 import pytest
 
@@ -43,6 +44,13 @@ def test_too_much_is_refused(program, words, name, text, message, tmp_path, monk
     assert program.main(words) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_accents_print_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert softlearning.main(["max", "print_config", "with", "exploit", "dump_dir=é"]) == 0
+    screen.seek(0)
+    assert "logdir = '\\xe9'" in screen.read()
 
 
 def test_text_stays_text_in_a_table(tmp_path):
