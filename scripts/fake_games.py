@@ -33,7 +33,7 @@ class Game:
 
 
 class Follow(Game):
-    """Continuous: go to a point, and stay. Random actions score about 4, and the best about 18."""
+    """Continuous: go to a point, and stay. Random actions score 3.6."""
 
     continuous = 2
 
@@ -53,7 +53,7 @@ class Rook(Game):
 class Grid(Game):
     """Masked: each branch steps along one axis of a 5×5 board, and may not leave it.
 
-    Each step that ends on the goal pays 1. Random actions score about 0.5, and the best about 10.7.
+    Each step that ends on the goal pays 1. Random actions score 0.5.
     """
 
     branches, limit = (3, 3), 12

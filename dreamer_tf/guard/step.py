@@ -73,9 +73,7 @@ class Step:
         """
         checks, name = self._checks, optimizer.name
         parts = [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
-        loss = tf.reduce_sum(
-            tf.stack(parts)
-        )  # The order of `add_n` depends on the threads' timing.
+        loss = tf.reduce_sum(tf.stack(parts))  # `add_n` sums in an order that depends on timing.
         with checks.differentiating(optimizer, terms):
             proposal = optimizer.propose(loss, self._shard, self._tape, rate)
             self.proposals[optimizer] = proposal
