@@ -4,12 +4,10 @@ max_car explores the mountain car, max_losses fits the default ensemble, and max
 reported failure at full size. Finished runs are not repeated. Other words go to the trainer.
 """
 
-import argparse
-import json
-import signal
-import subprocess
 import sys
 from pathlib import Path
+
+import learning
 
 from dreamer_tf.numerics import runtime
 from softlearning_tf.exploration.buffer import Buffer
@@ -24,14 +22,12 @@ REPORTED_RUN = ["max_explore", "env_noise_stdev=0.02", "n_exploration_steps=256"
 
 def run(logdir: Path, *words: str) -> dict[str, float]:
     """The last value of each metric."""
-    command = [sys.executable, "-m", "softlearning_tf", "max", "with", *words, f"--logdir={logdir}"]
-    if status := subprocess.call(command):
-        sys.exit(status)
-    lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
+    learning.softlearning("max", "with", *words, f"--logdir={logdir}")
+    lines = learning.json_lines(logdir / "metrics.jsonl")
     return {key: value for line in lines for key, value in line.items()}
 
 
-def max_car(root: Path, words: list[str]) -> tuple[str, bool]:
+def max_car(root: Path, words: list[str]) -> learning.Verdict:
     car = ["cpu", f"env_name={CAR}", *words]
     # The evaluations that count are those of `exploit`.
     brief = ["policy_exploit_episodes=0", "policy_exploit_reactive_updates=0"]
@@ -45,7 +41,7 @@ def max_car(root: Path, words: list[str]) -> tuple[str, bool]:
     return line, ours >= 2 * random and score == 100
 
 
-def max_losses(root: Path, words: list[str]) -> tuple[str, bool]:
+def max_losses(root: Path, words: list[str]) -> learning.Verdict:
     config = read_config(["with", *REPORTED_RUN, *words, "policy_replay_size=1"])
     assert config
     runtime.start()
@@ -66,7 +62,7 @@ def max_losses(root: Path, words: list[str]) -> tuple[str, bool]:
     return line, all(abs(losses[n] - reported) <= 0.4 for n, reported in REPORTED_LOSSES.items())
 
 
-def max_cheetah(root: Path, words: list[str]) -> tuple[str, bool]:
+def max_cheetah(root: Path, words: list[str]) -> learning.Verdict:
     metrics = run(root, *REPORTED_RUN, "n_eval_episodes=1", *words)
     line = ", ".join(f"{key} {value:.3g}" for key, value in metrics.items() if "task_" in key)
     return line, not (metrics["skips"] or metrics["rollbacks"])
@@ -76,20 +72,9 @@ CHECKS = {check.__name__: check for check in (max_car, max_losses, max_cheetah)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
-    parser.add_argument("check", choices=CHECKS)
-    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    arguments, words = parser.parse_known_args()
-    root = arguments.logdir.expanduser() / " ".join([arguments.check, *words]).replace("/", "_")
-    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
-    results = {
-        seed: CHECKS[arguments.check](root / f"seed{seed}", [f"seed={seed}", *words])
-        for seed in arguments.seeds
-    }
-    for seed, (line, met) in results.items():
-        print(f"Seed {seed}: {line}.{'' if met else ' That misses the target.'}")
-    return 0 if all(met for _, met in results.values()) else 1
+    arguments, words = learning.parse(__doc__, CHECKS)
+    runs, check = learning.seed_folders(arguments, arguments.name, *words), CHECKS[arguments.name]
+    return learning.judge(runs, lambda seed, root: check(root, [f"seed={seed}", *words]))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@
 It fails if a target is missed. Finished runs are not repeated. Other flags go to the trainer.
 """
 
-import argparse
 import dataclasses
-import json
 import re
 import shlex
 import subprocess
@@ -13,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import learning
 import yaml
 
 from dreamer_tf.runs import checkpoints
@@ -107,14 +106,14 @@ class Lab:
         return [f"--results-dir={self.root}", f"--run-id={name}", f"--base-port={free_port()}"]
 
 
-def unity_actions(lab: Lab) -> tuple[str, bool]:
+def unity_actions(lab: Lab) -> learning.Verdict:
     targets = {"Follow": 16, "Grid": 9, "Rook": 16}
     scores = {game: lab.score(game, game, SMALL) for game in targets}
     line = ", ".join(f"{game} {score:.1f}" for game, score in scores.items())
     return line, all(scores[game] > target for game, target in targets.items())
 
 
-def unity_imitation(lab: Lab) -> tuple[str, bool]:
+def unity_imitation(lab: Lab) -> learning.Verdict:
     """Neither learner gets the game's reward."""
     demo = {"demo_path": str(lab.demo("Follow", "Follow", SMALL, 50))}
     network = {"network_settings": {"hidden_units": 64}}
@@ -133,7 +132,7 @@ def unity_imitation(lab: Lab) -> tuple[str, bool]:
     return ", ".join(f"{k} {score:.1f}" for k, score in scores.items()), min(scores.values()) > 16
 
 
-def unity_curiosity(lab: Lab) -> tuple[str, bool]:
+def unity_curiosity(lab: Lab) -> learning.Verdict:
     """Many steps for each update, so that the frontier is tried before its novelty fades."""
     network = {"hidden_units": 64, "num_layers": 1}
     curiosity = {
@@ -157,7 +156,7 @@ def unity_curiosity(lab: Lab) -> tuple[str, bool]:
     return f"with curiosity {curious:.2f}, without {plain:.2f}", curious > plain
 
 
-def unity_reported(lab: Lab) -> tuple[str, bool]:
+def unity_reported(lab: Lab) -> learning.Verdict:
     """The fake player would exit on an action that is not finite, and no restart is allowed."""
     expert = {"max_steps": 8000}
     demo = lab.demo(
@@ -168,7 +167,7 @@ def unity_reported(lab: Lab) -> tuple[str, bool]:
     )
     lab.flags = [*lab.flags, "--max-lifetime-restarts=0"]
     run = lab.train("reported", "Camera", reported_settings(demo))
-    last = json.loads((run / "Camera/metrics.jsonl").read_text().splitlines()[-1])
+    last = learning.json_lines(run / "Camera/metrics.jsonl")[-1]
     line = ", ".join(
         f"{k} {v:.3g}" for k, v in last.items() if re.search("Loss|skips|rollb|Cumul", k)
     )
@@ -183,17 +182,9 @@ CHECKS = {x.__name__: x for x in (unity_actions, unity_imitation, unity_curiosit
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
-    parser.add_argument("check", choices=CHECKS)
-    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    arguments, flags = parser.parse_known_args()
-    root = arguments.logdir.expanduser().absolute() / " ".join(["unity", *flags]).replace("/", "_")
-    check = CHECKS[arguments.check]
-    results = {seed: check(Lab(root / f"seed{seed}", seed, flags)) for seed in arguments.seeds}
-    for seed, (line, met) in results.items():
-        print(f"Seed {seed}: {line}.{'' if met else ' That misses the target.'}")
-    return 0 if all(met for _, met in results.values()) else 1
+    arguments, flags = learning.parse(__doc__, CHECKS)
+    runs, check = learning.seed_folders(arguments, "unity", *flags), CHECKS[arguments.name]
+    return learning.judge(runs, lambda seed, root: check(Lab(root, seed, flags)))
 
 
 if __name__ == "__main__":

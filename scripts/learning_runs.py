@@ -3,10 +3,7 @@
 Finished runs are not repeated, and unfinished ones resume. Other flags go to the trainer.
 """
 
-import argparse
-import json
 import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -14,6 +11,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import learning
 from matplotlib.figure import Figure
 
 from dreamer_tf import Agent
@@ -56,7 +54,7 @@ TRIALS = {
 
 
 def returns(logdir: Path, kind: str) -> list[tuple[int, float]]:
-    lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
+    lines = learning.json_lines(logdir / "metrics.jsonl")
     return [(line["step"], line[f"{kind}/return"]) for line in lines if f"{kind}/return" in line]
 
 
@@ -90,18 +88,13 @@ def draw(runs: dict[int, Path], title: str, path: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
-    parser.add_argument("name", nargs="?", choices=TRIALS, default="walker")
-    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
-    parser.add_argument("--seeds", type=int, nargs="+")
     words = sys.argv[1:]
     if not words or words[0].startswith("-"):  # Or a flag's value would be taken for the name.
         words.insert(0, "walker")
-    arguments, flags = parser.parse_known_args(words)
-    trial, root = TRIALS[arguments.name], arguments.logdir.expanduser() / arguments.name
+    arguments, flags = learning.parse(__doc__, TRIALS, words)
+    trial, root = TRIALS[arguments.name], arguments.logdir / arguments.name
     runs = {seed: root / f"seed{seed}" for seed in arguments.seeds or trial.seeds}
 
-    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
     summary, scores = [], []
     for seed, logdir in runs.items():
         start = time.monotonic()

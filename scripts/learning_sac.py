@@ -3,14 +3,13 @@
 Finished runs are not repeated, and unfinished ones resume. Other flags go to the trainer.
 """
 
-import argparse
 import collections
 import json
-import signal
 import statistics
 import sys
 from pathlib import Path
 
+import learning
 import numpy as np
 from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
@@ -81,14 +80,8 @@ TASKS = {task.__name__: task for task in (pendulum, multi_goal, half_cheetah)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/learn", description=__doc__, allow_abbrev=False)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--logdir", type=Path, default=Path("logdir/learn"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    arguments, flags = parser.parse_known_args()
-    root = arguments.logdir.expanduser() / " ".join([arguments.task, *flags]).replace("/", "_")
-    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer gets it too, and must save first.
-    met = TASKS[arguments.task]({seed: root / f"seed{seed}" for seed in arguments.seeds}, flags)
+    arguments, flags = learning.parse(__doc__, TASKS)
+    met = TASKS[arguments.name](learning.seed_folders(arguments, arguments.name, *flags), flags)
     return 0 if met else 1
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import learning
+
 PEERS_PYTHON = Path(sys.prefix, "sac/bin/python")  # `prepare_peers` installs it.
 HALF_CHEETAH = ["examples.development", "--algorithm=SAC", "--domain=HalfCheetah", "--task=v5"]
 
@@ -18,16 +20,14 @@ def train(root: Path, arguments: list[str], settings: Mapping[str, Any]) -> Path
     Args:
         settings: Those of `algorithm_params.config`.
     """
-    command = [sys.executable, "-m", "softlearning_tf", "run_example_local", *arguments]
-    command += [f"--local-dir={root}", "--exp-name=run", "--restore=auto"]
-    command += [f"--set=algorithm_params.config.{key}={value}" for key, value in settings.items()]
-    if status := subprocess.call(command):
-        sys.exit(status)
+    words = [*arguments, f"--local-dir={root}", "--exp-name=run", "--restore=auto"]
+    words += [f"--set=algorithm_params.config.{key}={value}" for key, value in settings.items()]
+    learning.softlearning("run_example_local", *words)
     return next(root.rglob("result.json")).parent
 
 
 def rows_of(trial: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (trial / "result.json").read_text().splitlines()]
+    return learning.json_lines(trial / "result.json")
 
 
 @contextlib.contextmanager

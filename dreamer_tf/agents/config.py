@@ -11,6 +11,7 @@ from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.runs.folder import CIRCUMSTANCES
 from dreamer_tf.settings.schema import Count, Positive, Precision, Settings, Size, UserPath
 
 
@@ -21,12 +22,12 @@ class LoopConfig(TaskConfig, GuardConfig):
     # A run folder's episodes and weights only make sense under the values that made them.
     EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
-    # Where a run takes place, how long it goes on and what it records.
+    # A sweep may be resumed with other values of these.
     INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
-        "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
-        "gpu_growth", "precision", "devices", "parallel", "env_timeout", "replay_memory",
+        *CIRCUMSTANCES,
+        "precision",
         *GuardConfig.model_fields,
-    )  # fmt: skip
+    )
 
     agent: str
     logdir: UserPath = Path()

@@ -8,12 +8,11 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.faults import FaultStreaks, flaw_in
 from dreamer_tf.envs.workers import Diverged, Opener, Worker, start_worker
-from dreamer_tf.errors import NumericalFault, Unrecoverable
+from dreamer_tf.errors import NumericalFault
 
 Observation = dict[str, np.ndarray]
-
-_FLOAT32_MAX = np.finfo(np.float32).max
 
 
 class Outcome(NamedTuple):
@@ -58,9 +57,9 @@ class EnvironmentPool:
         self._check_stop = check_stop
         self.role, self.size = role, size
         self.faults = 0
-        self._warn, self._max_faults, self._checked = warn, max_faults, checked
+        self._warn, self._checked = warn, checked
         self._warned_of_blank_frame = False
-        self._faults_in_a_row = [0] * size
+        self._streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
         self._workers: list[Worker] = []
         with contextlib.ExitStack() as stack:
@@ -112,7 +111,7 @@ class EnvironmentPool:
                     self._copied(index, observation), reward, discount, is_last, terminated, info
                 )
                 if is_last:
-                    self._faults_in_a_row[index] = 0
+                    self._streaks.end(index)
         return outcomes
 
     def render(self, index: int) -> np.ndarray:
@@ -138,14 +137,8 @@ class EnvironmentPool:
         if flaw is None:
             return True
         self.faults += 1
-        self._faults_in_a_row[index] += 1
         blame = f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."
-        if self._faults_in_a_row[index] > self._max_faults:
-            raise Unrecoverable(
-                f"{blame} Stopped, since it has spoilt {self._faults_in_a_row[index]} episodes in "
-                "a row (max_env_faults). Mend the environment, then resume."
-            )
-        self._warn(f"{blame} The episode is dropped.")
+        self._streaks.add(index, blame, "The episode is dropped.")
         return False
 
     def _place(self, index: int) -> str:
@@ -162,15 +155,3 @@ class EnvironmentPool:
             )
             self._warned_of_blank_frame = True
         return observation
-
-
-def flaw_in(values: Mapping[str, Any]) -> str | None:
-    """Describes the first entry that float32, in which replay stores it, cannot hold."""
-    for what, value in values.items():
-        if isinstance(value, int | float) and abs(value) < 1e38:  # NumPy is slow on one number.
-            continue
-        entries = np.ravel(value)
-        if entries.dtype.kind == "f" and not (good := np.abs(entries) <= _FLOAT32_MAX).all():
-            entry = int(np.argmin(good))
-            return f"{what} is not finite: entry {entry} is {entries[entry]}"
-    return None

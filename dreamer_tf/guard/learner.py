@@ -135,13 +135,14 @@ class Learner:
             "limits": self._no_limits if limits is None else limits,
         }
         parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
+        kind = frozenset(batch)
         self.updates += 1
         try:
-            [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=frozenset(batch))
+            [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=kind)
         except tf.errors.InvalidArgumentError as error:
             self.vitals = np.full_like(self.vitals, np.nan)
             raise program.refusal(self, error, inputs) from None
-        return self._read(frozenset(batch), results.numpy(), lambda: inputs)
+        return self._read(kind, results.numpy(), lambda: inputs)
 
     def repeat(
         self, source: Source, count: int, limits: np.ndarray | None = None
@@ -170,8 +171,7 @@ class Learner:
     def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
         """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
         self._seed, self.updates = seed, 0
-        for name, values in weights.items():
-            self.weights[name].assign(values)
+        self.load_some_weights(weights)
         for optimizer in self.agent.optimizers:
             optimizer.reset()
 
@@ -224,8 +224,11 @@ class Learner:
         self.restore({**state, "updates": self.updates, "optimizers": optimizers})
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        for name, weight in self.weights.items():
-            weight.assign(weights[name])
+        self.load_some_weights({name: weights[name] for name in self.weights})
+
+    def load_some_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for name, values in weights.items():
+            self.weights[name].assign(values)
 
     def _read(
         self, kind: Any, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]

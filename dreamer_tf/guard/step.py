@@ -1,6 +1,6 @@
 """What an agent's update is written against. It stages every change, and commits all or none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import keras
 import tensorflow as tf
@@ -102,10 +102,18 @@ class Step:
             return tf.stop_gradient(values)
 
     def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
-        """Stages a change that no optimiser makes, such as that of a target network."""
+        """Stages a change that no optimiser makes, such as that of a running mean."""
         site = Site(variable.path.partition("/")[0], "step", f"the new value of {variable.path}")
         self._checks.require(site, _sum_is_finite(value))
         self._assignments.append((variable, value))
+
+    def follow(
+        self, pairs: Iterable[tuple[keras.Variable, keras.Variable]], rate: tf.Tensor | float
+    ) -> None:
+        """Stages θ̄ ← τθ + (1 - τ)θ̄ for each (θ̄, θ), with θ as staged. Exact for τ of 0 and 1."""
+        with self.staged():
+            for target, source in pairs:
+                self.assign(target, rate * source.value + (1 - rate) * target.value)
 
     def staged(self) -> keras.StatelessScope:
         """A block in which networks read what has been staged so far, not their present weights."""

@@ -23,6 +23,14 @@ class LossScale:
         self.clean_updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.overflows = tf.Variable(0, dtype=tf.int64, trainable=False)
 
+    def variables(self) -> dict[str, tf.Variable]:
+        """By the names under which they are stored."""
+        return {
+            "scale": self.scale,
+            "clean_updates": self.clean_updates,
+            "overflows": self.overflows,
+        }
+
     def factor(self) -> tf.Tensor:
         return self.scale.read_value() if self.dynamic else tf.constant(1.0)
 

@@ -186,9 +186,5 @@ class Optimizer:
             moment.assign(flatten(state[f"moment{number}/{key}"] for key in self.weights))
 
     def _scalars(self) -> dict[str, tf.Variable]:
-        return {
-            "count": self._count,
-            "loss_scale": self.loss_scale.scale,
-            "clean_updates": self.loss_scale.clean_updates,
-            "overflows": self.loss_scale.overflows,
-        }
+        scaling = self.loss_scale.variables()
+        return {"count": self._count, "loss_scale": scaling.pop("scale"), **scaling}

@@ -13,6 +13,11 @@ from dreamer_tf.runs import storage
 from dreamer_tf.settings.files import parse_json, read_text
 
 VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
+# Settings that say where a run takes place, how long it goes on and what it records.
+CIRCUMSTANCES = (
+    "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
+    "gpu_growth", "devices", "parallel", "env_timeout", "replay_memory",
+)  # fmt: skip
 
 
 @contextlib.contextmanager

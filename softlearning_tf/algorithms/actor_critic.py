@@ -129,7 +129,7 @@ class ActorCritic:
         critics = [module for critic in self.critics for module in critic.modules]
         targets = [module for target in self.targets for module in target.modules]
         self.modules = [*self.policy.modules, *critics, *targets]
-        self._pairs = list(
+        self.target_pairs = list(
             zip(weights_of(targets).values(), weights_of(critics).values(), strict=True)
         )
         self.reset_targets()
@@ -161,14 +161,8 @@ class ActorCritic:
         }
 
     def reset_targets(self) -> None:
-        for target, source in self._pairs:
+        for target, source in self.target_pairs:
             target.assign(source)
-
-    def move_targets(self, step: Step, tau: tf.Tensor) -> None:
-        """Stages θ̄ ← τθ + (1 - τ)θ̄, with the critics' new weights. Exact for τ of 0 and 1."""
-        with step.staged():
-            for target, source in self._pairs:
-                step.assign(target, tau * source.value + (1 - tau) * target.value)
 
 
 class Acting:

@@ -3,10 +3,8 @@
 import argparse
 import ast
 import json
-import os
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 import pydantic
@@ -15,12 +13,11 @@ from absl.flags import argparse_flags
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import Mode
-from dreamer_tf.settings.flags import flag_file_arguments
+from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.schema import Amount, Count, Precision, Size, reason_of
 from softlearning_tf.algorithms.config import NOT_PORTED, not_ported
 
 _Resources = pydantic.Json[dict[str, Amount]]
-_MAX_FILE_DEPTH = 10
 _MOST_BRACKETS = 150  # So that no parser runs out of stack.
 
 
@@ -73,7 +70,7 @@ class Parser(argparse_flags.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._values.unparse_flags()
-        words = list(_expanded(sys.argv[1:] if args is None else args, 0))
+        words = list(flag_files.expanded(sys.argv[1:] if args is None else args))
         namespace, rest = super().parse_known_args(words, namespace)
         for flag in (self._values[name] for name in self._values):
             name = flag.name.replace("-", "_")
@@ -99,19 +96,6 @@ class Parser(argparse_flags.ArgumentParser):
         spellings = (name, name.replace("_", "-"), "--" + name[2:].replace("-", "_"))
         found = (super(Parser, self)._get_option_tuples(s + equals + value) for s in spellings)
         return next(filter(None, found), [])
-
-
-def _expanded(words: Sequence[str], depth: int) -> Iterator[str]:
-    pending = list(words)
-    while pending:
-        name, equals, value = (word := pending.pop(0)).partition("=")
-        if name != "--flagfile" or not (equals or pending):
-            yield word
-            continue
-        path = Path(os.path.expanduser(value if equals else pending.pop(0)))
-        if depth >= _MAX_FILE_DEPTH:
-            raise UsageError(f"The flag file {path} includes itself.")
-        yield from _expanded(flag_file_arguments(path), depth + 1)
 
 
 def _setting(text: str) -> tuple[tuple[str, ...], Any]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dreamer_tf import hardware
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
@@ -89,7 +88,7 @@ class ExperimentRunner:
         shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
         if legacy.is_legacy(folder):
             weights = legacy.read_weights(folder, shapes)
-            learner.load_weights(learner.state()["weights"] | weights)
+            learner.load_some_weights(weights)
             trainer.agent.networks.reset_targets()
             modules = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
             trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
@@ -174,11 +173,7 @@ class ExperimentRunner:
         row = sum(
             math.prod(part.shape) * part.dtype.itemsize for part in env.observation_spaces.values()
         )
-        if (needed := row * self._trainer.pool.max_size) > 0.8 * hardware.memory_bytes():
-            warn(
-                f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
-                "Lower replay_pool_params.config.max_size."
-            )
+        self._trainer.pool.warn_of_memory(row, "replay_pool_params.config.max_size", warn)
 
 
 def _outline(env: EnvironmentPool) -> tuple[dict[str, Any], int]:

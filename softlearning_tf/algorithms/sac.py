@@ -34,7 +34,7 @@ class SAC:
         with step.staged():
             metrics["policy_loss-mean"] = self._learn_actor(step, observations, alpha)
         metrics |= self._learn_temperature(step, observations, alpha)
-        self.networks.move_targets(step, batch["tau"])
+        step.follow(self.networks.target_pairs, batch["tau"])
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:

@@ -44,7 +44,7 @@ class SQL:
         with step.staged():
             metrics["policy_loss-mean"] = self._learn_policy(step, part_of(batch, OBSERVATIONS))
         if self.config.train_Q:
-            self.networks.move_targets(step, batch["tau"])
+            step.follow(self.networks.target_pairs, batch["tau"])
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors) -> Tensors:

@@ -220,9 +220,9 @@ class Loop:
         """All else of an optimiser ends with its fit or plan."""
         optimizers = [*self.planner.dynamics.optimizers, *self.planner.agent.optimizers]
         return {
-            f"{optimizer.name}/{name}": getattr(optimizer.loss_scale, name)
+            f"{optimizer.name}/{name}": variable
             for optimizer in optimizers
-            for name in ("scale", "clean_updates", "overflows")
+            for name, variable in optimizer.loss_scale.variables().items()
         }
 
     def _seed(self, purpose: str, *counters: int) -> int:

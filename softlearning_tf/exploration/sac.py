@@ -67,9 +67,7 @@ class SAC:
         policy_losses = {"policy_loss": 0.001 * penalty - step.mean(soft_value)}
         for optimizer, terms in zip(self.optimizers, (critic_losses, policy_losses), strict=True):
             step.minimize(optimizer, terms)
-        with step.staged():
-            for slow, weight in zip(self.target.weights, self.value.weights, strict=True):
-                step.assign(slow, slow.value + config.policy_tau * (weight.value - slow.value))
+        step.follow(zip(self.target.weights, self.value.weights, strict=True), config.policy_tau)
         return critic_losses | policy_losses
 
     def new_weights(self, rng: np.random.Generator) -> Arrays:

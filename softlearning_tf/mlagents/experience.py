@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.pool import flaw_in
-from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
+from dreamer_tf.envs.faults import FaultStreaks, flaw_in
+from dreamer_tf.errors import NumericalFault, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
@@ -66,11 +66,11 @@ class Collector:
         max_faults: int | None,
     ) -> None:
         self._games, self._open_controller = games, open_controller
-        self._warn, self._max_faults = warn, max_faults
+        self._checks_reports = max_faults is not None
         self.controllers: dict[str, Controller] = {}
         self._open: dict[_Key, Trajectory] = {}
         self._serials = itertools.count()
-        self._faults = [0] * len(games)
+        self._streaks = FaultStreaks(len(games), max_faults or 0, warn)
         self._checked: set[tuple[int, str]] = set()
 
     def step(self, while_waiting: Callable[[], None]) -> list[Statistic]:
@@ -131,14 +131,15 @@ class Collector:
         if not entry.done:
             self._open[key] = part
         named = {f"observation {i}": values for i, values in enumerate(entry.observations)}
-        if self._max_faults is not None and (flaw := flaw_in(named | {"the reward": entry.reward})):
+        if self._checks_reports and (flaw := flaw_in(named | {"the reward": entry.reward})):
             self._spoil(key, part)
             return f"agent {entry.agent} of {key[1]}, at step {part.length} of an episode: {flaw}"
         if part.actions:
             part.score, part.length = part.score + entry.reward, part.length + 1
             if entry.done or len(part.actions) >= controller.time_horizon:
                 controller.take(dataclasses.replace(part))
-                part.entries, part.actions, self._faults[key[0]] = [entry], [], 0
+                part.entries, part.actions = [entry], []
+                self._streaks.end(key[0])
         return None
 
     def _spoil(self, key: _Key, part: Trajectory) -> None:
@@ -146,17 +147,11 @@ class Collector:
         self._controller(key).forget(part.episode)
 
     def _count_faults(self, index: int, flaws: Sequence[str]) -> None:
-        if not flaws or self._max_faults is None:
+        if not flaws:
             return
-        self._faults[index] += 1
         others = f" (and {len(flaws) - 1} more)" if flaws[1:] else ""
         blame = f"In {self._games[index].name}, {flaws[0]}{others}. The fault is the game's."
-        if self._faults[index] > self._max_faults:
-            raise Unrecoverable(
-                f"{blame} Stopped, since it has spoilt {self._faults[index]} episodes in a row "
-                "(--max-env-faults). Mend the game, then resume."
-            )
-        self._warn(f"{blame} What is left of the episode is dropped.")
+        self._streaks.add(index, blame, "What is left of the episode is dropped.")
 
     def _decide(self, name: str, agents: Sequence[tuple[_Key, Entry]]) -> list[np.ndarray]:
         """An agent whose episode is spoilt still needs an action, and gets an idle one."""

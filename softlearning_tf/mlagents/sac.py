@@ -114,9 +114,7 @@ class SAC:
         )
         for optimizer, terms in zip(self.optimizers, losses, strict=True):
             step.minimize(optimizer, terms, rate)
-        with step.staged():
-            for slow, weight in self._pairs:
-                step.assign(slow, slow.value + self._tau * (weight.value - slow.value))
+        step.follow(self._pairs, self._tau)
 
         metrics = {
             "Losses/Policy Loss": policy_loss,

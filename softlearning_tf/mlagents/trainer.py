@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from dreamer_tf import hardware, seeds
+from dreamer_tf import seeds
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Refused
@@ -283,9 +283,9 @@ class Trainer:
 
     def _warn_of_memory(self) -> None:
         row = sum(np.prod(s.shape) * np.dtype(s.dtype).itemsize for s in self.behavior.sensors)
-        needed = float(row) * self.pool.max_size * (1 + 1 / self.time_horizon)
-        if needed > 0.8 * hardware.memory_bytes():
-            self._warn(f"When full, the replay takes {needed / 1e9:.0f} GB. Lower buffer_size.")
+        self.pool.warn_of_memory(
+            float(row) * (1 + 1 / self.time_horizon), "buffer_size", self._warn
+        )
 
     def _warn(self, line: str) -> None:
         self._console.warn(f"{self.name}: {line}")

@@ -1,9 +1,11 @@
 """A ring of transitions, in which each observation is stored once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from dreamer_tf import hardware
 
 Arrays = dict[str, np.ndarray]
 
@@ -27,6 +29,14 @@ class ReplayPool:
     @property
     def size(self) -> int:
         return min(self.added - self._first, self.max_size)
+
+    def warn_of_memory(self, row_bytes: float, setting: str, warn: Callable[[str], None]) -> None:
+        """Memory is only taken as rows are written, so a pool that is too large fails late."""
+        if (needed := row_bytes * self.max_size) > 0.8 * hardware.memory_bytes():
+            warn(
+                f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
+                f"Lower {setting}."
+            )
 
     def add_episode(self, observations: Arrays, transitions: Arrays) -> None:
         """`observations` are `[T + 1, ...]`, and `transitions`, such as the actions, `[T, ...]`."""

@@ -91,9 +91,7 @@ class DreamerV3:
         old_bounds = self.return_range.running.bounds
         step.assign(old_bounds, tf.where(stepped, bounds, old_bounds.value))
         rate = _SLOW_RATE * tf.cast(stepped, tf.float32)
-        with step.staged():
-            for slow, weight in zip(self.slow_value.weights, self.value.weights, strict=True):
-                step.assign(slow, slow.value + rate * (weight.value - slow.value))
+        step.follow(zip(self.slow_value.weights, self.value.weights, strict=True), rate)
 
         latents = step.gather(self.rssm.packed(states))
         return model_metrics | terms | {"model_loss": loss} | metrics | {"latents": latents}

@@ -1,15 +1,13 @@
 """Reads `plot`'s command line, whose lists are separated by spaces, through absl."""
 
-import os
 import shlex
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
-from absl import flags
+from absl.flags import FlagValues
 
-from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.plots.config import LISTS, PlotConfig
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings import flag_files, flags
 
 _USAGE = """\
 Draws the runs in metrics.jsonl and progress.csv files: a panel for each task, with the mean and
@@ -22,86 +20,43 @@ usage: dreamer plot --indir DIR [DIR ...] [--bins 3e4] [--scores PATH] [--flag v
 
 def read_config(arguments: Sequence[str]) -> PlotConfig | None:
     """Returns the settings, or prints the help and returns None."""
-    known = _define()
+    known = flags.define([PlotConfig], LISTS)
     if {"-h", "--help"} & set(arguments):
-        print(_USAGE, known.get_help(include_special_flags=False).split("\n", 2)[-1], sep="\n")
+        print(_USAGE, flags.help_of(known), sep="\n")
         return None
-    try:
-        known(["", *_for_absl(_grouped(arguments, ()), known)])
-    except flags.Error as error:
-        raise UsageError(f"{error}.") from None
-    return PlotConfig.from_values(
-        {name: known[name].value for name in known if known[name].present}
-    )
+    groups = _grouped(flag_files.expanded(arguments, _shell_words))
+    given, _ = flags.read(known, _for_absl(groups, known))
+    return PlotConfig.from_values(given)
 
 
-def _define() -> flags.FlagValues:
-    """Values stay text, for `PlotConfig` to convert and check."""
-    known = flags.FlagValues()
-    for name, field in PlotConfig.model_fields.items():
-        text = " ".join((field.description or "").split())
-        if field.annotation is bool:
-            flags.DEFINE_boolean(name, field.default, text, flag_values=known)
-        elif name in LISTS:
-            text += f" (default: {' '.join(map(str, field.default))})" if field.default else ""
-            flags.DEFINE_multi_string(name, None, text, flag_values=known)
-            known[name].help = text  # Without absl's advice to repeat the flag for each value.
-        else:
-            default = None if field.default is None else str(field.default)
-            flags.DEFINE_string(name, default, text, flag_values=known)
-    flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", flag_values=known)
-    return known
+def _shell_words(text: str) -> list[str]:
+    return shlex.split(text.replace("\\\n", " "), comments=True)
 
 
-def _grouped(arguments: Sequence[str], open_files: tuple[Path, ...]) -> dict[str, list[str]]:
-    """The words after each flag, with flag files expanded. The last mention wins.
+def _grouped(arguments: Iterable[str]) -> dict[str, list[str]]:
+    """The words after each flag. The last mention wins.
 
     Only two dashes start a flag. argparse would take the `-1e3` of `--ylim -1e3 0` for one.
     """
-    mentions: list[tuple[str, list[str]]] = []
+    groups: dict[str, list[str]] = {}
     for word in arguments:
-        if word.startswith("--"):
+        if word in ("--nosubdir", "--notable"):
+            words = groups[word[4:]] = ["False"]
+        elif word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            mentions.append((name.replace("-", "_"), [value] if equals else []))
-        elif mentions:
-            mentions[-1][1].append(word)
+            words = groups[name.replace("-", "_")] = [value] if equals else []
+        elif groups:
+            words.append(word)
         else:
             raise UsageError(f"Unexpected argument {word!r}. Folders go after --indir.")
-    groups: dict[str, list[str]] = {}
-    for name, words in mentions:
-        if name == "flagfile" and len(words) == 1:
-            path = Path(os.path.realpath(os.path.expanduser(words[0])))
-            if path in open_files:
-                raise UsageError(f"The flag file {words[0]} includes itself.")
-            groups |= _grouped(_words_in(path), (*open_files, path))
-        elif name in ("nosubdir", "notable") and not words:
-            groups[name[2:]] = ["False"]
-        else:
-            groups[name] = words
     return groups
 
 
-def _words_in(path: Path) -> list[str]:
-    try:
-        return shlex.split(read_text(path).replace("\\\n", " "), comments=True)
-    except ValueError as error:
-        raise UsageError(f"Cannot read the flag file {path}: {error}.") from None
-
-
-def _for_absl(groups: dict[str, list[str]], known: flags.FlagValues) -> Iterator[str]:
+def _for_absl(groups: dict[str, list[str]], known: FlagValues) -> Iterator[str]:
     """Yields `--name=value` for each word."""
     for name, words in groups.items():
-        if name not in known:
-            names = (f"--{flag}" for flag in known)
-            raise UsageError(f"Unknown flag --{name}.{suggestion(f'--{name}', names)}")
+        if not (flags.named(known, name).boolean or words):
+            raise UsageError(f"--{name} needs a value.")
         if len(words) > 1 and name not in LISTS:
             raise UsageError(f"--{name} takes one value, but got {shlex.join(words)}.")
-        if not (words or known[name].boolean):
-            raise UsageError(f"--{name} needs a value.")
-        if known[name].boolean and words:
-            try:
-                known[name].parser.parse(words[0])
-            except ValueError:
-                problem = f"--{name} cannot be {words[0]!r}: it should be True or False."
-                raise UsageError(problem) from None
-        yield from (f"--{name}={word}" for word in words or ["True"])
+        yield from (flags.assignment(known, name, word) for word in words or ["True"])

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.folder import CIRCUMSTANCES, RunFolder
 from dreamer_tf.runs.plots.logs import FILES, read_json
 
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
-# Settings that say where a run took place, how long it went on and what it recorded.
+# Settings that make no other method: Dreamer's, then their like in a softlearning variant.
 _INCIDENTAL = re.compile(
-    r"seed|steps|eval_every|log_\w+|gpu_growth|devices|parallel|env_timeout|replay_memory"
+    rf"seed|{'|'.join(CIRCUMSTANCES)}"
     r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"
     r"|run_params\.(seed|host_name|checkpoint_\w+|run_eagerly)|.*\.(video_save|plot)_frequency"
 )
