@@ -86,13 +86,17 @@ def _read_options(
     kind: type[_Options], usage: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], _Options] | None:
     """The trainer's flags that were given and the command's own, or None after the help."""
-    if arguments and not arguments[0].startswith("-"):
-        arguments = ["--logdir", *arguments]
-    given = CommandLine([*versions.CONFIGS.values(), kind], ()).parse(arguments)
+    given, words = CommandLine([*versions.CONFIGS.values(), kind], ()).parse_with_words(arguments)
+    if words and "logdir" not in given:
+        given["logdir"] = words.pop(0)
+    if words:
+        raise UsageError(f"Unexpected argument {words[0]!r}. Name one run folder.")
     if given.pop("help", False):
         print(usage, CommandLine([kind], None).help(), sep="\n")
         return None
     own = {name: given.pop(name) for name in kind.model_fields if name in given}
+    if kind is EvaluationConfig and given.get("deterministic"):  # As in the other systems.
+        own.setdefault("policy", "deterministic")
     return operations.with_presets(given), kind.from_values(own)
 
 

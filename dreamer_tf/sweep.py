@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ import pydantic
 from dreamer_tf import operations
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.deploy.folder import DESCRIPTION
+from dreamer_tf.deploy.folder import description_in
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune, sweeps
@@ -88,11 +87,8 @@ class _Trial:
     @property
     def is_finished(self) -> bool:
         """A run exports as its last act."""
-        try:
-            description = RunFolder(self.config.logdir).export / DESCRIPTION
-            return json.loads(description.read_bytes())["step"] >= self.config.steps
-        except (OSError, ValueError):
-            return False
+        description = description_in(RunFolder(self.config.logdir).export)
+        return bool(description.get("step", -1) >= self.config.steps)
 
     def __call__(self, link: sweeps.Link) -> None:
         if link.cpus:

@@ -9,6 +9,7 @@ import io
 import json
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -28,6 +29,16 @@ from softlearning_tf.mlagents.config import Document
 from tests.support import ROOT
 
 STORED = ROOT / "tests/data/release"
+EXPERIMENT = "sac/gym/Pendulum/v0/2026-12-26T11-39-38-stored"
+TRIAL = f"{EXPERIMENT}/trial_0_seed=0_2026-12-26_11-39-38"
+GO_ON = (
+    "run_example_local examples.development --algorithm SAC --seed 0 --local-dir sac "
+    "--exp-name stored --restore auto --trial-name-template trial --total-steps 30 "
+    "--set policy_params.config.hidden_layer_sizes=[4] "
+    "--set Q_params.config.hidden_layer_sizes=[4] "
+    "--set algorithm_params.config.num_warmup_samples=10 "
+    "--set sampler_params.config.max_path_length=10"
+)
 HELPS = {
     dreamer: ["", "--agent=v3", "evaluate", "export", "sweep", "plot"],
     softlearning: ["run_example_local", "simulate_policy", "max", "mlagents", "evaluate", "export"],
@@ -121,17 +132,16 @@ def test_a_stored_run_resumes_and_scores_as_it_did(
 
 
 @pytest.mark.slow
-def test_a_stored_trial_goes_on_and_scores_as_it_did(tmp_path, capsys):
-    shutil.copytree(STORED / "sac", tmp_path / "sac")
-    [trial] = tmp_path.glob("sac/gym/*/*/*/trial*")
-    assert softlearning.main(["evaluate", "--logdir", str(trial), "--episodes=1"]) == 0
+def test_a_stored_trial_goes_on_and_scores_as_it_did(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(STORED / "sac", "sac")
+    assert softlearning.main(["evaluate", "--logdir", TRIAL, "--episodes=1"]) == 0
     assert "Mean return -57.1," in capsys.readouterr().out
-    variant = json.loads((trial / "params.json").read_text())
-    with contextlib.chdir(tmp_path):
-        runner = softlearning_tf.ExperimentRunner(variant)
-        runner.load_checkpoint(trial / "checkpoint_1")
-        runner.cleanup()
-    assert (runner._trainer.pool.size, runner._trainer.counters.steps) == (30, 20)
+    assert softlearning.main(GO_ON.split()) == 0
+    old, new = ((root / TRIAL / "result.json").read_text() for root in (STORED, tmp_path))
+    assert new.startswith(old)
+    last = json.loads(new.removeprefix(old))
+    assert (last["total_timestep"], last["sampler"]["pool-size"]) == (30, 40)
 
 
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
@@ -152,6 +162,11 @@ def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
         (softlearning, "export v3", "Use `dreamer export`"),
         (softlearning, "max with exploit --logdir v1", "holds a run of v1"),
         (softlearning, "evaluate", "Name one run folder"),
+        (softlearning, "mlagents --results-dir . --run-id v1 --force", "holds a run of v1"),
+        (softlearning, f"mlagents --results-dir . --run-id {TRIAL} --force", "of SAC or SQL"),
+        (dreamer, f"--logdir {TRIAL}", "holds a run of SAC or SQL"),
+        (dreamer, f"evaluate --episodes 1 {TRIAL}", "holds a run of SAC or SQL"),
+        (softlearning, f"evaluate {EXPERIMENT}", "checkpoint_1?"),
     ],
 )
 def test_a_command_refuses_another_systems_run(
@@ -160,6 +175,55 @@ def test_a_command_refuses_another_systems_run(
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "runs"))
     assert program.main(words.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "program", "words", "message"),
+    [
+        ("v1/settings.json", {"version": 2}, dreamer, "export v1", "version 2"),
+        ("v1/export/policy.json", {"version": 2}, dreamer, "export v1", "version 2"),
+        (
+            f"{TRIAL}/checkpoint_1/trial.json",
+            {"version": 2},
+            softlearning,
+            f"export {TRIAL}",
+            "version 2",
+        ),
+        (f"{EXPERIMENT}/experiment.json", {"version": 2}, dreamer, "plot --indir sac", "version 2"),
+        (f"{EXPERIMENT}/experiment.json", {"version": 2}, softlearning, GO_ON, "version 2"),
+        (f"{EXPERIMENT}/experiment.json", {"version": "1"}, softlearning, GO_ON, "whole number"),
+        (f"{EXPERIMENT}/experiment.json", {"entropy": ...}, softlearning, GO_ON, "lacks 'entropy'"),
+        ("mlagents/settings.json", {"settings": {}}, softlearning, "evaluate mlagents", "it lacks"),
+    ],
+    ids=range(8),
+)
+def test_a_newer_or_broken_record_is_refused(
+    file, change, program, words, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(runs := shutil.copytree(STORED, tmp_path / "runs"))
+    record = json.loads((runs / file).read_text()) | change
+    (runs / file).write_text(json.dumps({k: v for k, v in record.items() if v is not ...}))
+    assert program.main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_spellings_that_no_help_lists_stay(capsys):
+    assert softlearning.main(["max", "print_config", "with", "exploit", "--dump_dir=x"]) == 0
+    assert "logdir = 'x'" in capsys.readouterr().out
+    assert softlearning.main(["mlagents", "record"]) == 0
+    assert softlearning.main(["simulate_policy", "-n1", "-l1", "-r{}", "absent"]) == 2
+    assert "absent is not a checkpoint" in capsys.readouterr().err
+    for name in ("development.main", "development.variants", "multi_goal.main"):
+        assert callable(sys.modules[f"examples.{name}"].get_variant_spec)
+    assert sys.modules["examples.utils"].get_parser is softlearning_tf.get_parser
+
+
+def test_deterministic_evaluation_means_the_same_in_dreamer(monkeypatch):
+    seen = []
+    monkeypatch.setattr(dreamer.operations, "evaluate", lambda _, options: seen.append(options))
+    for extra in ([], ["--policy=sample"]):
+        assert dreamer.main(["evaluate", "--deterministic", "run", *extra]) == 0
+    assert [options.policy for options in seen] == ["deterministic", "sample"]
 
 
 if __name__ == "__main__":

@@ -10,16 +10,18 @@ from dreamer_tf.settings.files import parse_json
 from dreamer_tf.settings.schema import Settings, Size
 
 ObservationKind = Literal["image", "state", "both"]
+_MOST_LEVELS = 10  # So that the files which hold them stay within their own limit.
 
 
 def _json_object(value: Any) -> Any:
+    advice = """it should be a JSON object, in shell quotes, as in '{"g": 9.8}'"""
     try:
         options = parse_json(value) if isinstance(value, str) else value
-        json.dumps(options, allow_nan=False)  # Settings are stored as strict JSON.
-    except (ValueError, TypeError, RecursionError):
-        options = None
+        parse_json(json.dumps(options, allow_nan=False), _MOST_LEVELS)  # As it will be stored.
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{advice} ({error})") from None
     if not isinstance(options, dict):
-        raise ValueError("""it should be a JSON object, in shell quotes, as in '{"g": 9.8}'""")
+        raise ValueError(advice)
     return options
 
 

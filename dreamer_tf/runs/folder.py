@@ -13,6 +13,7 @@ from dreamer_tf.runs import storage
 from dreamer_tf.settings.files import parse_json, read_text
 
 VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
+EXPERIMENT_VERSION = 1  # Of SAC's and SQL's experiment.json and trial.json, layout and results.
 # Settings that say where a run takes place, how long it goes on and what it records.
 CIRCUMSTANCES = (
     "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
@@ -63,6 +64,8 @@ class RunFolder:
     def saved_settings(self, *agents: str) -> dict[str, Any]:
         """The settings of the last start, which must be of one of `agents`; or else empty."""
         agent, settings = self.saved()
+        if not agent and any(self.path.glob("checkpoint_*/trial.json")):
+            agent = "SAC or SQL"
         if agents and agent not in (None, *agents):
             raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
         return settings

@@ -45,7 +45,9 @@ def remove_unfinished(directory: Path) -> None:
         path.unlink()
 
 
-def require_version(path: Path, found: int, supported: int) -> None:
+def require_version(path: Path, found: Any, supported: int) -> None:
+    if not isinstance(found, int):
+        raise UsageError(f"{path} has the format version {found!r}, which is no whole number.")
     if found > supported:
         raise UsageError(
             f"{path} has format version {found}, but this dreamer-tf reads up to version "

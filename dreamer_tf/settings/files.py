@@ -1,6 +1,9 @@
 """Reads the text files that users write."""
 
+import collections
+import contextlib
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -26,11 +29,11 @@ def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, most_levels: int = MOST_LEVELS) -> Any:
     """Raises a `ValueError` that names the cause, for too many levels as well."""
     try:
-        level = [document := json.loads(text)]
-        for _ in range(MOST_LEVELS + 1):
+        level = [document := json.loads(text, object_pairs_hook=_json_object)]
+        for _ in range(most_levels + 1):
             nested = (
                 node.values() if isinstance(node, dict) else node
                 for node in level
@@ -40,11 +43,23 @@ def parse_json(text: str) -> Any:
                 return document
     except RecursionError:
         pass
-    raise ValueError(f"it passes the limit of {MOST_LEVELS} levels")
+    raise ValueError(f"it passes the limit of {most_levels} levels")
 
 
-def read_yaml(path: Path) -> yaml.Node | None:
-    """The file's nodes, within the limits, and with no key twice. None if it is empty."""
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        [(name, _)] = collections.Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{name} is set twice")
+    return values
+
+
+def read_yaml(path: Path, text_levels: float = math.inf) -> Any:
+    """The file's values, within the limits, and with no key twice. None if it is empty.
+
+    Args:
+        text_levels: Scalars down to this level stay text, like flags, for settings to convert.
+            YAML's own types would make the name `010` eight.
+    """
     try:
         document = yaml.compose(read_text(path), _Loader)
         pending, count = [(document, 0)], 0
@@ -53,16 +68,44 @@ def read_yaml(path: Path) -> yaml.Node | None:
             if level > MOST_LEVELS or count > _MOST_VALUES:
                 raise RecursionError
             pending += [(child, level + 1) for child in _children(path, node)]
-        return document
+        return _values(document, text_levels)
     except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UsageError(f"{path} is not valid YAML: {problem}") from None
     except RecursionError:
         raise UsageError(
             f"{path} passes the limits of {MOST_LEVELS} levels and {_MOST_VALUES:,} values."
         ) from None
 
 
+def _values(node: yaml.Node | None, text_levels: float) -> Any:
+    if node is None or node.tag.endswith(":null"):
+        return None
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if text_levels >= 0 else _typed(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_values(child, text_levels - 1) for child in node.value]
+    own = {k.value: _values(v, text_levels - (k.value != "<<")) for k, v in node.value}
+    shared = own.pop("<<", [])
+    for block in shared if isinstance(shared, list) else [shared]:
+        own = (block if isinstance(block, dict) else {"<<": block}) | own
+    return own
+
+
+def _typed(node: yaml.ScalarNode) -> Any:
+    """Numbers are decimal, and dates and times stay text."""
+    if node.tag.endswith(":bool"):
+        return _Loader.bool_values.get(node.value.lower(), node.value)
+    if node.tag.endswith((":int", ":float")):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(node.value.lower().replace(".inf", "inf").replace(".nan", "nan"))
+    return node.value
+
+
 def _children(path: Path, node: yaml.Node | None) -> list[yaml.Node]:
+    if node and node.tag not in _Loader.yaml_constructors:
+        raise UsageError(f"{path}, line {node.start_mark.line + 1}: unknown tag {node.tag}.")
     if not isinstance(node, yaml.MappingNode):
         return node.value if isinstance(node, yaml.SequenceNode) else []
     names = set()
@@ -77,7 +120,7 @@ def _children(path: Path, node: yaml.Node | None) -> list[yaml.Node]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does, and gives up early on too many values."""
+    """Reads `1e-5` and `08` as numbers, as YAML 1.2 does, and gives up early on too many values."""
 
     _count = 0
 
@@ -89,5 +132,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d++\.?\d*+|\.\d+)([eE][-+]?\d+)?$"),
+    "-+.0123456789",
 )

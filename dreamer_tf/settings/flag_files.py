@@ -1,40 +1,46 @@
-"""Replaces each `--flagfile` on a command line with the words in that file."""
+"""Replaces each `--flagfile` on a command line with the words in that file.
+
+Words are split as a shell would. The exception is absl's own format: where `--name=value` has a
+line to itself, the value needs no quotes.
+"""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.files import read_text
 
 _MOST_LEVELS = 10
-_FLAG = re.compile(r"--?flagfile(=(.*))?", re.DOTALL)
-_NEXT_FLAG = re.compile(r"\s+(?=--[A-Za-z])")
-_NAME_AND_VALUE = re.compile(r"(--?[A-Za-z][\w-]*)(?:\s*=\s*|\s+)(.*)")
-_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*|^//.*""")
+_FLAGFILE = re.compile(r"--?flagfile(=(.*))?", re.DOTALL)
+_FLAG = r"--?[A-Za-z][\w-]*+"
+# shlex cannot say where a word lies, and takes the `#` of `run#2` for a comment.
+_PIECE = re.compile(
+    r"""
+      ^[ \t]*+//.* | \#.*
+    | (?P<word>(?:
+          '[{\[][^']*+'  # Only JSON may span lines, so that an apostrophe swallows none.
+        | '[^'\n]*+'
+        | "(?:\\.|[^"\\\n])*+"
+        | \\(?![ \t]*+$).
+        | [^\s'"\\]
+      )++)
+    | (?P<unclosed>['"])
+    | (?P<end>\n)
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_BARE_VALUE = re.compile(
+    rf"""({_FLAG})(?:\s*+=\s*+|\s++(?=[{{]))((?:[^'"\\{{\[]|\\[^ '"])*+(?:[{{\[].*)?)"""
+)
 
 
-def one_value_each(text: str) -> list[str]:
-    """Reads absl's format, and also flags as they are pasted from a shell command."""
-    arguments = []
-    for line in text.splitlines():
-        line = _COMMENT.sub(lambda match: match[1] or "", line.strip()).removesuffix("\\").strip()
-        for piece in filter(None, _NEXT_FLAG.split(line)):
-            match = _NAME_AND_VALUE.fullmatch(piece)
-            arguments.append(f"{match[1]}={_unquoted(match[2])}" if match else _unquoted(piece))
-    return arguments
-
-
-def expanded(
-    arguments: Sequence[str],
-    split: Callable[[str], list[str]] = one_value_each,
-    open_files: tuple[Path, ...] = (),
-) -> Iterator[str]:
-    """`split` cuts a file's text into words, or raises a ValueError."""
+def expanded(arguments: Sequence[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
     words = iter(arguments)
     for word in words:
-        if not (flag := _FLAG.fullmatch(word)):
+        if not (flag := _FLAGFILE.fullmatch(word)):
             yield word
             continue
         name = flag[2] if flag[1] else next(words, "")
@@ -45,12 +51,28 @@ def expanded(
             raise UsageError(f"The flag file {name} includes itself.")
         if len(open_files) == _MOST_LEVELS:
             raise UsageError(f"Flag files nest at most {_MOST_LEVELS} deep, and {name} is deeper.")
-        try:
-            inner = split(read_text(path))
-        except ValueError as error:
-            raise UsageError(f"Cannot read the flag file {path}: {error}.") from None
-        yield from expanded(inner, split, (*open_files, path))
+        yield from expanded(list(_words_in(path)), (*open_files, path))
 
 
-def _unquoted(value: str) -> str:
-    return re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
+def _words_in(path: Path) -> Iterator[str]:
+    text = read_text(path) + "\n"
+    line: list[re.Match[str]] = []
+    for piece in _PIECE.finditer(text):
+        if piece["unclosed"]:
+            number = text.count("\n", 0, piece.start()) + 1
+            raise UsageError(f"{path}, line {number}: the quotation mark is not closed.")
+        if piece["word"]:
+            line.append(piece)
+        elif piece["end"] and line:
+            yield from _read_line(text[line[0].start() : line[-1].end()], [w[0] for w in line])
+            line = []
+
+
+def _read_line(text: str, words: list[str]) -> Iterator[str]:
+    has_one_flag = not any(word.startswith("--") for word in words[1:])
+    if has_one_flag and (bare := _BARE_VALUE.fullmatch(text)):
+        yield f"{bare[1]}={bare[2]}"
+        return
+    for before, word in zip(["", *words], words, strict=False):
+        if word != "=" or not re.fullmatch(_FLAG, before):
+            yield shlex.split(word)[0] if set(word) & set("'\"\\") else word

@@ -14,7 +14,10 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.schema import Settings
 
-_BOOLEANS = ("true", "t", "1", "false", "f", "0")  # Those that absl reads.
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "false"),
+}
 
 
 class CommandLine:
@@ -115,9 +118,11 @@ def named(known: flags.FlagValues, name: str) -> flags.Flag:
 
 def assignment(known: flags.FlagValues, name: str, value: str) -> str:
     """`--name=value`, in which absl will find no fault."""
-    if named(known, name).boolean and value.lower() not in _BOOLEANS:
+    if not named(known, name).boolean:
+        return f"--{name}={value}"
+    if value.lower() not in _BOOLEANS:
         raise UsageError(f"--{name} cannot be {value!r}: it should be True or False.")
-    return f"--{name}={value}"
+    return f"--{name}={_BOOLEANS[value.lower()]}"
 
 
 def read(known: flags.FlagValues, words: Iterable[str]) -> tuple[dict[str, Any], list[str]]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
 
+_SUFFIXES = (".yaml", ".yml")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the presets inside the package; a checkout, beside it.
 _ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -19,8 +18,12 @@ def names(agent: str) -> list[str]:
     return sorted(path.stem for path in (_ROOT / agent).glob("*.yaml"))
 
 
+def is_file(word: str) -> bool:
+    return word.lower().endswith(_SUFFIXES) and os.path.isfile(os.path.expanduser(word))
+
+
 def own_files(presets: Sequence[str]) -> list[str]:
-    return [preset for preset in _listed(presets) if preset.lower().endswith((".yaml", ".yml"))]
+    return [preset for preset in _listed(presets) if preset.lower().endswith(_SUFFIXES)]
 
 
 def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
@@ -42,24 +45,14 @@ def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
 
 
 def _listed(presets: Sequence[str]) -> list[str]:
-    return list(filter(None, map(str.strip, ",".join(presets).split(","))))
+    """A file's own name may hold commas."""
+    parts = ([text] if is_file(text) else text.split(",") for text in presets)
+    return [name.strip() for names in parts for name in names if name.strip()]
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Reads values as text, like flags. YAML's own types would make `010` eight."""
-    document = read_yaml(path)
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
+    """Deeper values, such as those of `env_kwargs`, have no flag's type to explain them."""
+    values = read_yaml(path, text_levels=1)
+    if not isinstance(values, dict | None):
         raise UsageError(f"{path} should hold lines such as `batch_size: 16`.")
-    values: dict[str, Any] = {}
-    for key, value in document.value:
-        place = f"{path}, line {key.start_mark.line + 1}"
-        if isinstance(value, yaml.ScalarNode):
-            values[key.value] = None if value.tag.endswith(":null") else value.value
-            continue
-        try:  # Such as env_kwargs, whose entries no flag's type explains.
-            values[key.value] = yaml.constructor.SafeConstructor().construct_document(value)
-        except yaml.YAMLError as error:
-            raise UsageError(f"{place}: {' '.join(str(error).split())}") from None
-    return values
+    return values or {}

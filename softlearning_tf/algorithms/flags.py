@@ -61,6 +61,7 @@ class Parser(argparse_flags.ArgumentParser):
             )
         super().__init__(inherited_absl_flags=self._values, **options)
         booleans = {f"--{names}" for names, kind, _, _ in table if kind is bool}
+        self._negations = {f"--no{flag[2:]}": f"{flag}=false" for flag in booleans}
         for action in self._actions:
             if booleans & set(action.option_strings):
                 action.nargs, action.const = "?", "true"
@@ -71,7 +72,10 @@ class Parser(argparse_flags.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._values.unparse_flags()
         words = list(flag_files.expanded(sys.argv[1:] if args is None else args))
+        words = [self._negations.get(word.replace("_", "-"), word) for word in words]
         namespace, rest = super().parse_known_args(words, namespace)
+        if namespace.flagfile:
+            raise UsageError("Write --flagfile in full.")
         for flag in (self._values[name] for name in self._values):
             name = flag.name.replace("-", "_")
             if flag.present or not hasattr(namespace, name):  # `set_defaults` has put it there.

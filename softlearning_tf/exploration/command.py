@@ -12,7 +12,7 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings import presets
+from dreamer_tf.settings import flag_files, presets
 from dreamer_tf.settings.flags import CommandLine
 from softlearning_tf.exploration import operations
 from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig
@@ -47,15 +47,17 @@ def main(words: Sequence[str]) -> None:
 def read_config(words: Sequence[str]) -> MaxConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file."""
     line = CommandLine([MaxConfig], presets.names(AGENT))
-    words = [re.sub("^--dump[-_]dir", "--logdir", word) for word in words]
+    words = [re.sub("^--dump[-_]dir", "--logdir", word) for word in flag_files.expanded(words)]
     flags, rest = line.parse_with_words(words or ["--help"])
     if flags.pop("help", False):
         print(_USAGE, line.help(), sep="\n")
         return None
     if rest and rest[0] != "with":
         raise UsageError(f"Unexpected argument {rest[0]!r}. Named configs and keys follow `with`.")
-    names = [word for word in rest[1:] if "=" not in word] + flags.pop("configs", [])
-    keys = dict(_assignment(word) for word in rest[1:] if "=" in word)
+    settings = [word for word in rest[1:] if "=" in word and not presets.is_file(word)]
+    names = [word for word in rest[1:] if "=" not in word or presets.is_file(word)]
+    names += flags.pop("configs", [])
+    keys = dict(map(_assignment, settings))
     chosen = _with_logdir(presets.load(AGENT, names)) | _with_logdir(keys) | flags
     return _resolved(chosen)
 
@@ -63,7 +65,7 @@ def read_config(words: Sequence[str]) -> MaxConfig | None:
 def _assignment(word: str) -> tuple[str, Any]:
     """Numbers and booleans stay text, as a flag's do."""
     key, _, text = (part.strip() for part in word.partition("="))
-    with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if isinstance(literal := ast.literal_eval(text), str | None):
             return key, literal
     return key, text

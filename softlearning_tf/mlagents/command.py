@@ -9,6 +9,8 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
 from softlearning_tf.mlagents import demos, document, operations
@@ -105,7 +107,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     chosen = document.validated(document.merged(values, given), source)
     start = _start(chosen.checkpoint_settings, given["checkpoint_settings"])
     results = Results(start.results_dir / start.run_id)
-    saved = results.saved_settings(AGENT) if start.resume else {}
+    saved = results.stored() if start.resume else {}
     if not (paths or saved):
         raise UsageError("Name a trainer configuration first, such as config.yaml.")
     if not paths:
@@ -129,6 +131,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
 
 
 def _parsed(line: CommandLine, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    words = list(flag_files.expanded(words))
     cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]args", word)), None)
     flags, paths = line.parse_with_words(words[:cut])
     if cut is not None or "env_args" in flags:
@@ -149,6 +152,7 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
     resume = settings.resume or settings.load_model or (settings.inference and not source)
     if resume and source and "initialize_from" in given and "resume" not in given:
         resume = False
+    RunFolder(path).saved_settings(AGENT)  # Not even --force takes another system's folder.
     exists = Results(path).holds_a_run
     if resume and not exists:
         raise UsageError(f"There is no run in {path.absolute()}. Check --run-id and --results-dir.")

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
-import yaml
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
@@ -18,7 +17,7 @@ _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
     """The file's values, with `default_settings` merged under each behaviour."""
-    values = _as_text(read_yaml(path))
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise UsageError(f"{path} should hold a block `behaviors:`, with one for each behaviour.")
     for key in ("curriculum", "parameter_randomization"):
@@ -67,19 +66,6 @@ def _over(defaults: dict[str, Any], block: Any) -> Any:
     """`behavioral_cloning: null` turns it off for one behaviour."""
     opts_out = isinstance(block, dict) and block.get("behavioral_cloning", ...) is None
     return merged(defaults | {"behavioral_cloning": None} if opts_out else defaults, block)
-
-
-def _as_text(node: yaml.Node | None) -> Any:
-    """Scalars stay text, as flags do. YAML's own types would make the run id `010` eight."""
-    if isinstance(node, yaml.SequenceNode):
-        return [_as_text(child) for child in node.value]
-    if not isinstance(node, yaml.MappingNode):
-        return None if node is None or node.tag.endswith(":null") else node.value
-    own = {key.value: _as_text(value) for key, value in node.value}
-    shared = own.pop("<<", [])
-    for block in shared if isinstance(shared, list) else [shared]:
-        own = (block if isinstance(block, dict) else {"<<": block}) | own
-    return own
 
 
 def _validated(kind: type[_Model], values: Any, source: Path | str, *above: str) -> _Model:

@@ -16,7 +16,7 @@ from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.metrics import describe_returns
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.behavior import Behavior
-from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
+from softlearning_tf.mlagents.config import BehaviorConfig, spell
 from softlearning_tf.mlagents.results import Results, file_name
 from softlearning_tf.mlagents.run import Options, Run
 from softlearning_tf.mlagents.unity.connection import free_port
@@ -75,7 +75,7 @@ def record(run: Run, path: Path, episodes: int) -> None:
 
 def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
     """Prints and returns each behaviour's mean return, in the game that it was trained on."""
-    saved = Results(path).saved_settings(AGENT)
+    saved = Results(path).stored()
     beside = {"seed": seed % 2**30, "num_envs": 1, "base_port": free_port()}  # A run may be live.
     values = document.merged(saved["document"], {"env_settings": beside})
     options = Options.from_values(saved["options"] | {"deterministic": True})

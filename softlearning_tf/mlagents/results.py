@@ -15,6 +15,7 @@ from dreamer_tf.deploy.folder import DESCRIPTION
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
+from softlearning_tf.mlagents.config import AGENT
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f/\\:*?"<>|%]|^\.|^(?=(?:run_logs|export|settings\.json|configuration\.yaml)$).'
@@ -85,6 +86,14 @@ class Results(RunFolder):
     def holds_a_run(self) -> bool:
         """A start that failed before any game answered leaves none."""
         return any(path.name not in ("run_logs", ".lock") for path in self.path.glob("*"))
+
+    def stored(self) -> dict[str, Any]:
+        """The `document` and `options` of the last start, or else empty."""
+        saved = self.saved_settings(AGENT)
+        for key in ("document", "options"):
+            if self._settings.is_file() and not isinstance(saved.get(key), dict):
+                raise UsageError(f"Cannot read {self._settings}: it lacks {key!r}.")
+        return saved
 
     def behaviors(self, *patterns: str) -> list[str]:
         """Those with a checkpoint, or else with such files."""

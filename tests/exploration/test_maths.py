@@ -144,6 +144,16 @@ def test_a_constant_dimension_stays_finite_and_constant():
     assert np.abs(changes - buffer.transitions()["deltas"]).max() < 1e-4
 
 
+def test_a_large_weight_decay_pulls_each_weight_towards_zero():
+    _, learner, data = fresh_dynamics(weight_decay=1e9, learning_rate=1e-3)
+    name = next(key for key in learner.weights if "kernel" in key)
+    before = learner.weights[name].numpy()
+    batch = {key: rows.reshape(3, 10, -1) for key, rows in data.items()}
+    learner.update(batch | {"valid": np.ones(10, bool)})
+    expected = before - 1e-3 * np.sign(before)  # Adam's first step has the size of its rate.
+    np.testing.assert_allclose(learner.weights[name].numpy(), expected, atol=1e-6)
+
+
 def test_torch_adam_clips_then_decays():
     rng = np.random.default_rng(0)
     weights, mean, square = rng.normal(size=6), 0, 0

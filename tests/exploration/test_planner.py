@@ -90,6 +90,14 @@ def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
     assert [line["explore_ended_early"] for line in read_metrics(tmp_path)] == [0.2, 0.8, 0.9]
 
 
+def test_verbosity_shows_details_up_to_its_level(tmp_path, capsys):
+    journal = Journal(make_config(verbosity=2), RunFolder(tmp_path), Console())
+    for level in range(4):
+        journal.say("plan", str(level), level)
+    shown = [line.split(" | ")[1::2] for line in capsys.readouterr().out.splitlines()]
+    assert shown == [["INFO", "0"], ["DEBUG", "1"], ["DEBUG", "2"]]
+
+
 def test_replay_draws_only_what_was_added_and_is_still_there():
     replay = Replay(5, (1, 1), 200, 1)
     for values, expected in [([1, 2, np.nan], {1, 2}), (range(3, 11), {6, 7, 8, 9, 10})]:

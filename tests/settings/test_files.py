@@ -1,4 +1,4 @@
-"""Limits on what users write, and their text in CSV files."""
+"""Limits on what users write, the values in it, and their text in CSV files."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ from dreamer_tf.settings.files import parse_json
 from softlearning_tf import cli as softlearning
 from softlearning_tf.algorithms.experiments.results import Results
 
+DRY = ["run_example_dry", "examples.development", "--algorithm=SAC"]
 DEEP = "[" * 5000 + "]" * 5000
 
 
@@ -35,15 +36,37 @@ def test_json_may_have_twenty_levels():
             "",
             "150 brackets",
         ),
+        (dreamer, ['--env_kwargs={"a":' + "[" * 11 + "]" * 11 + "}"], "f", "", "10 levels"),
+        (softlearning, [*DRY, f"--set=git_sha={'[' * 30}{']' * 30}"], "f", "", "20 levels"),
+        (dreamer, ['--env_kwargs={"a": 1, "a": 2}'], "f", "", "a is set twice"),
+        (dreamer, ["--configs=f.yaml"], "f.yaml", "seed: !!python/name:os.sep", "unknown tag"),
+        (dreamer, ["--configs=f.yaml"], "f.yaml", "seed: 'open", "scalar at line 1"),
+        (softlearning, ["max", "with", "exploit", "seed={[1]}"], "f", "", "seed cannot be"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
-def test_too_much_is_refused(program, words, name, text, message, tmp_path, monkeypatch, capsys):
+def test_what_cannot_be_read_is_named(
+    program, words, name, text, message, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text(text)
     assert program.main(words) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_nested_yaml_values_are_what_they_look_like(tmp_path):
+    (file := tmp_path / "a, b.yaml").write_text(
+        "<<: {seed: 010}\nenv_kwargs: {a: 010, b: 08, c: 1:30, d: 2026-13-45, e: no, f: 1e-5,"
+        " g: '1', h: !!int x, i: !!bool x, j: ~}"
+    )
+    config = dreamer.read_config([f"--configs={file}", f"--logdir={tmp_path}"])
+    expected = [10, 8, "1:30", "2026-13-45", False, 1e-5, "1", "x", "x", None]
+    assert (config.seed, list(config.env_kwargs.values())) == (10, expected)
+
+
+def test_a_name_that_is_not_utf8_becomes_a_folder(tmp_path):
+    assert softlearning.main([*DRY, "--exp-name=caf\udce9", f"--local-dir={tmp_path}"]) == 0
 
 
 def test_accents_print_in_an_ascii_locale(monkeypatch):

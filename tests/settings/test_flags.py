@@ -130,7 +130,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(line, message, capsys, tmp_p
         b"--steps=1e3\n--pcont\n--logdir=my run\n",
         b"\xef\xbb\xbf# a\r\n// b\r\n\r\n  --steps = 1e3 \r\n--pcont True\r\n--logdir 'my run'",
         b'--steps 1e3 --pcont \\\n\t--logdir "my run"  # pasted from a shell\n',
-        b"--steps\n1e3\n--pcont\nTrue\n--logdir\nmy run\n",
+        b"--steps\n1e3\n--pcont\nyes\n--logdir\n'my run'\n",
     ],
 )
 def test_flag_files_as_people_write_them(content):

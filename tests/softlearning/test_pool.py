@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf import seeds
+from dreamer_tf import hardware, seeds
 from softlearning_tf.algorithms.saving import POOL, PoolArchive
 from softlearning_tf.parts.pool import ReplayPool
 from tests.support import flat
@@ -18,6 +18,16 @@ def add(pool, length):
 
 def drawn(pool):
     return pool.sample(seeds.draws(600, 0, "test"))
+
+
+def test_a_pool_that_would_outgrow_memory_warns(monkeypatch):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 10e9)
+    pool, warnings = ReplayPool(1000), []
+    for row_bytes in (7e6, 9e6):
+        pool.warn_of_memory(row_bytes, "buffer_size", warnings.append)
+    [warning] = warnings
+    assert "9 GB" in warning
+    assert "Lower buffer_size" in warning
 
 
 @given(LENGTHS, st.integers(1, 20))

@@ -24,13 +24,9 @@ def read_config(arguments: Sequence[str]) -> PlotConfig | None:
     if {"-h", "--help"} & set(arguments):
         print(_USAGE, flags.help_of(known), sep="\n")
         return None
-    groups = _grouped(flag_files.expanded(arguments, _shell_words))
+    groups = _grouped(flag_files.expanded(arguments))
     given, _ = flags.read(known, _for_absl(groups, known))
     return PlotConfig.from_values(given)
-
-
-def _shell_words(text: str) -> list[str]:
-    return shlex.split(text.replace("\\\n", " "), comments=True)
 
 
 def _grouped(arguments: Iterable[str]) -> dict[str, list[str]]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs.folder import CIRCUMSTANCES, RunFolder
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.folder import CIRCUMSTANCES, EXPERIMENT_VERSION, RunFolder
 from dreamer_tf.runs.plots.logs import FILES, read_json
 
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
@@ -97,6 +98,8 @@ def _from_settings(log: Path) -> Run | None:
 
 
 def _from_params(log: Path) -> Run | None:
+    if (record := log.parent.parent / "experiment.json").is_file():
+        storage.require_version(record, read_json(record).get("version", 0), EXPERIMENT_VERSION)
     path = log.with_name("params.json")
     settings = dict(_leaves(read_json(path))) if path.is_file() else {}
     universe, domain, task = (

@@ -8,9 +8,10 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
+from dreamer_tf.runs.folder import EXPERIMENT_VERSION
 from dreamer_tf.settings.files import parse_json, read_text
 
-VERSION = 1  # Of experiment.json and trial.json, and with them of the layout and the results.
+VERSION = EXPERIMENT_VERSION
 PARAMS = "params.json"
 RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
 FINISHED = ".finished"  # In a trial's folder.
@@ -28,9 +29,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path, *keys: str) -> dict[str, Any]:
+    """The file must hold `keys`."""
     document = read_json(path)
     storage.require_version(path, document.get("version", 0), VERSION)
+    if missing := [key for key in keys if key not in document]:
+        raise UsageError(f"Cannot read {path}: it lacks {missing[0]!r}.")
     return document
 
 
@@ -41,6 +45,8 @@ def read_record(checkpoint: Path) -> tuple[int, float]:
     except UsageError as error:
         raise storage.DamagedFile(str(error)) from None
     storage.require_version(checkpoint / RECORD, record.get("version", 0), VERSION)
+    if not {"iteration", "seconds"} <= record.keys():
+        raise storage.DamagedFile(f"{RECORD} lacks its iteration or seconds")
     return record["iteration"], record["seconds"]
 
 
@@ -65,8 +71,11 @@ def is_checkpoint(folder: Path) -> bool:
 def variant_of(checkpoint: Path) -> dict[str, Any]:
     """Ours hold a copy of `params.json`; the original's have it in their parent."""
     if not is_checkpoint(checkpoint):
-        inside = checkpoints_in(checkpoint)
+        trials = [checkpoint, *sorted(path.parent for path in checkpoint.glob(f"*/{PARAMS}"))]
+        inside = next(filter(None, map(checkpoints_in, trials)), None)
         hint = f" Did you mean {inside[-1]}?" if inside else ""
         raise UsageError(f"{checkpoint} is not a checkpoint folder.{hint}")
+    if (checkpoint / RECORD).is_file():
+        read_versioned(checkpoint / RECORD)
     own = checkpoint / PARAMS
     return read_json(own if own.is_file() else checkpoint.resolve().parent / PARAMS)

@@ -17,6 +17,7 @@ from typing import Any
 
 from dreamer_tf import seeds
 from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.files import parse_json
 from softlearning_tf.algorithms.config import RunParams, Variant
 from softlearning_tf.algorithms.experiments import folders, search
 from softlearning_tf.algorithms.experiments.trial import Trial
@@ -24,6 +25,7 @@ from softlearning_tf.algorithms.runner import ExperimentRunner
 from softlearning_tf.algorithms.simulators import check_name
 
 RECORD = "experiment.json"
+_RECORDED = ("restore", "seed", "id", "entropy", "date")
 _ALGORITHM = ("algorithm_params", "config")
 _TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
 _RUN_FLAGS = (
@@ -76,6 +78,7 @@ def make_plan(
 
     trials: list[Trial] = []
     for variant, chosen in _variants(base, args, record, typed):
+        _require_readable(variant)
         if typed:
             _validate(variant, say)
         identifier = f"{record['id'][:5]}_{len(trials):05d}"
@@ -164,6 +167,13 @@ def _epochs_for_total(spec: Any) -> int:
     )
 
 
+def _require_readable(variant: Mapping[str, Any]) -> None:
+    try:
+        parse_json(json.dumps(variant, default=repr))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"The variant cannot be stored: {error}.") from None
+
+
 def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
     environments = Variant.from_values(variant).environment_params
     for config in filter(None, (environments.training, environments.evaluation)):
@@ -184,7 +194,7 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             )
         pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
         if found := sorted(root.glob(pattern)):
-            return found[-1].parent, folders.read_versioned(found[-1])
+            return found[-1].parent, folders.read_versioned(found[-1], *_RECORDED)
     elif args.restore:
         restore = os.path.abspath(os.path.expanduser(args.restore))
         stored = folders.variant_of(Path(restore)).get("run_params", {}).get("seed")
@@ -219,5 +229,5 @@ def _tags(chosen: Mapping[search.Key, Any], seed: Any) -> str:
 
 def _folder_name(text: str) -> str:
     """One level of a path, which no user's text can leave."""
-    name = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", text)
-    return name.encode()[:_NAME_BYTES].decode(errors="ignore")
+    name = text.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", name)

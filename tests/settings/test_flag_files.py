@@ -1,0 +1,117 @@
+"""Flag files mean the same to all three grammars: Dreamer's, `plot`'s and softlearning's."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf import cli
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.plots import flags as plot_flags
+from dreamer_tf.settings import flag_files
+from softlearning_tf.algorithms.flags import get_parser
+from softlearning_tf.exploration import command as max_command
+
+READERS = {
+    "seed": cli.read_config,
+    "cols": lambda words: plot_flags.read_config(["--indir", ".", *words]),
+    "num_samples": lambda words: get_parser().parse_args(["--algorithm=SAC", *words]),
+}
+each_grammar = pytest.mark.parametrize("flag", READERS)
+
+
+@pytest.fixture(autouse=True)
+def _at_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def value(flag, *words):
+    return getattr(READERS[flag](list(words)), flag)
+
+
+@each_grammar
+@pytest.mark.parametrize(
+    "text",
+    ["--{}=7", "\ufeff# mine\r\n\r\n  --{}\t7  # seven\r\n", "--{} \\\r\n  '7'", "--{} = 7 \n"],
+)
+def test_a_file_stands_where_it_is_named(flag, text):
+    Path("mes clés").write_bytes(text.format(flag).encode())
+    assert value(flag, f"--{flag}=3", "--flagfile", "~/mes clés") == 7
+    assert value(flag, "--flagfile=mes clés", f"--{flag}=3") == 3
+
+
+@each_grammar
+def test_files_nest_ten_deep(flag):
+    Path("0").write_text(f"--{flag}=7")
+    for level in range(1, 11):
+        Path(str(level)).write_text(f"--flagfile={level - 1}")
+    assert value(flag, "--flagfile=9") == 7
+    with pytest.raises(UsageError, match="at most 10 deep"):
+        value(flag, "--flagfile=10")
+
+
+@each_grammar
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("=a", "includes itself"), ("=absent", "absent"), ("", "needs a value"), ("=", "needs a")],
+)
+def test_bad_files_are_named(flag, word, message):
+    Path("a").write_text("--flagfile b")
+    Path("b").write_text("--flagfile a")
+    with pytest.raises(UsageError, match=message):
+        value(flag, f"--flagfile{word}")
+
+
+def words_of(text):
+    Path("f").write_text(text)
+    return list(flag_files.expanded(["--flagfile=f"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--set a.d='[1, 2]'",
+        "--set=a.d='[1, 2]'",
+        '--logdir=~/"my run"',
+        r"--logdir=my\ run",
+        '--exp-name "a --b" --seed=1',
+        r'--env_kwargs "{\"g\": 1}"',
+        "--env_kwargs '{\n  \"g\": 1\n}'",
+        "with max_explore debug",
+        "--logdir run#2",
+        "--logdir=''",
+    ],
+)
+def test_quoting_is_the_shells(text):
+    assert words_of(text) == shlex.split(text)
+
+
+@given(st.lists(st.text("ab '\"#\\$[{é", max_size=6), max_size=4))
+def test_any_words_survive_the_shells_quoting(words):
+    assert words_of(shlex.join(words)) == words
+
+
+@pytest.mark.parametrize("line", ["--logdir=my run", '--env_kwargs={"g": [1, 2]}', r"--logdir=a\b"])
+def test_a_value_with_a_line_to_itself_needs_no_quotes(line):
+    assert words_of(f"# --seed 1 \\\n{line}  # It's mine.\n") == [line]
+
+
+def test_an_open_quote_is_named_and_long_gaps_are_quick():
+    with pytest.raises(UsageError, match="line 2: the quotation mark is not closed"):
+        words_of(f"--seed{' ' * 10**6}1\n--logdir=Bob's\n--task=Ann's")
+
+
+def test_a_file_may_hold_all_of_a_max_command():
+    Path("lr=1, b.yaml").write_text("seed: 5")
+    Path("f").write_text("with max_explore debug 'lr=1, b.yaml'\n--dump_dir out")
+    config = max_command.read_config(["--flagfile=f"])
+    assert (config.mode, config.seed, config.logdir) == ("max_exploration", 5, Path("out"))
+
+
+def test_softlearning_negates_flags_and_does_not_lose_an_abbreviated_file():
+    assert get_parser().parse_args(["--nocheckpoint_at_end"]).checkpoint_at_end is False
+    with pytest.raises(UsageError, match="in full"):
+        get_parser().parse_args(["--flagf", "f"])
