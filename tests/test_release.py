@@ -144,6 +144,30 @@ def test_a_stored_trial_goes_on_and_scores_as_it_did(tmp_path, monkeypatch, caps
     assert (last["total_timestep"], last["sampler"]["pool-size"]) == (30, 40)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pixels_v1", "pixels_v3", "sql"])
+def test_a_stored_checkpoint_acts_as_it_did(name, tmp_path):
+    program, words = dreamer, [f"--checkpoint={STORED}/single/{name}.npz"]
+    if name == "sql":
+        program, words = softlearning, [f"{STORED}/single/sql"]
+    assert program.main(["export", *words, f"--export_dir={tmp_path}"]) == 0
+    model = tf.saved_model.load(str(tmp_path))
+    inputs = {
+        key: np.full([1, *form["shape"]], 200 if form["dtype"] == "uint8" else 2, form["dtype"])
+        for key, form in json.loads((tmp_path / "policy.json").read_text())["inputs"].items()
+    }
+    state = {} if name == "sql" else {"state": model.initial_state(1)}
+    outputs = model.serving_default(**inputs, **state)
+    for key, expected in json.loads((STORED / "single/outputs.json").read_text())[name].items():
+        np.testing.assert_allclose(outputs[key][0], expected, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_stored_incident_of_dreamer_replays(capsys):
+    assert dreamer.main(["diagnose", str(STORED / "single/incident_v1")]) == 0
+    assert "Reproduced: the output of state_encoder" in capsys.readouterr().out
+
+
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
     assert softlearning.main(["diagnose", str(STORED / "incident")]) == 0
     assert "Reproduced: the output of ensemble is not finite" in capsys.readouterr().out
