@@ -86,17 +86,20 @@ def _read_options(
     kind: type[_Options], usage: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], _Options] | None:
     """The trainer's flags that were given and the command's own, or None after the help."""
-    given, words = CommandLine([*versions.CONFIGS.values(), kind], ()).parse_with_words(arguments)
-    if words and "logdir" not in given:
-        given["logdir"] = words.pop(0)
-    if words:
-        raise UsageError(f"Unexpected argument {words[0]!r}. Name one run folder.")
+    line = CommandLine([*versions.CONFIGS.values(), kind], ())
+    if arguments and not arguments[0].startswith("-"):
+        given = line.parse(arguments[1:]) | {"logdir": arguments[0]}
+    else:
+        given, words = line.parse_with_words(arguments)
+        # In a sweep, the `1` of `--seeds 0 1` must not become its folder.
+        if len(words) == 1 and "logdir" not in given and kind is not sweep.SweepConfig:
+            given["logdir"] = words[0]
+        else:
+            given = line.parse(arguments)
     if given.pop("help", False):
         print(usage, CommandLine([kind], None).help(), sep="\n")
         return None
     own = {name: given.pop(name) for name in kind.model_fields if name in given}
-    if kind is EvaluationConfig and given.get("deterministic"):  # As in the other systems.
-        own.setdefault("policy", "deterministic")
     return operations.with_presets(given), kind.from_values(own)
 
 

@@ -188,6 +188,7 @@ def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
         (softlearning, "evaluate", "Name one run folder"),
         (softlearning, "mlagents --results-dir . --run-id v1 --force", "holds a run of v1"),
         (softlearning, f"mlagents --results-dir . --run-id {TRIAL} --force", "of SAC or SQL"),
+        (dreamer, f"--logdir {EXPERIMENT}", "holds a run of SAC or SQL"),
         (dreamer, f"--logdir {TRIAL}", "holds a run of SAC or SQL"),
         (dreamer, f"evaluate --episodes 1 {TRIAL}", "holds a run of SAC or SQL"),
         (softlearning, f"evaluate {EXPERIMENT}", "checkpoint_1?"),
@@ -205,6 +206,7 @@ def test_a_command_refuses_another_systems_run(
     ("file", "change", "program", "words", "message"),
     [
         ("v1/settings.json", {"version": 2}, dreamer, "export v1", "version 2"),
+        ("v1/settings.json", {"version": 1.9}, dreamer, "export v1", "whole number"),
         ("v1/export/policy.json", {"version": 2}, dreamer, "export v1", "version 2"),
         (
             f"{TRIAL}/checkpoint_1/trial.json",
@@ -219,7 +221,7 @@ def test_a_command_refuses_another_systems_run(
         (f"{EXPERIMENT}/experiment.json", {"entropy": ...}, softlearning, GO_ON, "lacks 'entropy'"),
         ("mlagents/settings.json", {"settings": {}}, softlearning, "evaluate mlagents", "it lacks"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_newer_or_broken_record_is_refused(
     file, change, program, words, message, tmp_path, monkeypatch, capsys
@@ -242,12 +244,14 @@ def test_spellings_that_no_help_lists_stay(capsys):
     assert sys.modules["examples.utils"].get_parser is softlearning_tf.get_parser
 
 
-def test_deterministic_evaluation_means_the_same_in_dreamer(monkeypatch):
+def test_only_evaluate_and_export_take_a_folder_after_their_flags(monkeypatch, capsys):
     seen = []
-    monkeypatch.setattr(dreamer.operations, "evaluate", lambda _, options: seen.append(options))
-    for extra in ([], ["--policy=sample"]):
-        assert dreamer.main(["evaluate", "--deterministic", "run", *extra]) == 0
-    assert [options.policy for options in seen] == ["deterministic", "sample"]
+    monkeypatch.setattr(dreamer.operations, "evaluate", lambda chosen, _: seen.append(chosen))
+    for words in ("--episodes 1 run", "run --logdir other"):
+        assert dreamer.main(["evaluate", *words.split()]) == 0
+    assert seen == [{"logdir": "run"}] * 2
+    assert dreamer.main(["sweep", "--seeds", "0", "1"]) == 2
+    assert "Unexpected argument '1'" in capsys.readouterr().err
 
 
 if __name__ == "__main__":

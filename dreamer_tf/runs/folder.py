@@ -64,7 +64,8 @@ class RunFolder:
     def saved_settings(self, *agents: str) -> dict[str, Any]:
         """The settings of the last start, which must be of one of `agents`; or else empty."""
         agent, settings = self.saved()
-        if not agent and any(self.path.glob("checkpoint_*/trial.json")):
+        levels = ("", "checkpoint_*/", "*/checkpoint_*/")  # A checkpoint, a trial, an experiment.
+        if agents and not agent and any(any(self.path.glob(f"{x}trial.json")) for x in levels):
             agent = "SAC or SQL"
         if agents and agent not in (None, *agents):
             raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
@@ -76,7 +77,7 @@ class RunFolder:
             return None, {}
         try:
             document = parse_json(read_text(self._settings))
-            storage.require_version(self._settings, int(document["version"]), VERSION)
+            storage.require_version(self._settings, document["version"], VERSION)
             return document.get("agent"), dict(document["settings"])
         except (ValueError, KeyError, TypeError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error

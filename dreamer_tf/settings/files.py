@@ -93,11 +93,11 @@ def _values(node: yaml.Node | None, text_levels: float) -> Any:
 
 
 def _typed(node: yaml.ScalarNode) -> Any:
-    """Numbers are decimal, and dates and times stay text."""
+    """A leading zero makes no number octal, and dates and times stay text."""
     if node.tag.endswith(":bool"):
         return _Loader.bool_values.get(node.value.lower(), node.value)
     if node.tag.endswith((":int", ":float")):
-        for kind in (int, float):
+        for kind in (int, float, lambda text: int(text, 0)):
             with contextlib.suppress(ValueError):
                 return kind(node.value.lower().replace(".inf", "inf").replace(".nan", "nan"))
     return node.value

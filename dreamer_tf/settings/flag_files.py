@@ -6,7 +6,6 @@ line to itself, the value needs no quotes.
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,24 +15,19 @@ from dreamer_tf.settings.files import read_text
 _MOST_LEVELS = 10
 _FLAGFILE = re.compile(r"--?flagfile(=(.*))?", re.DOTALL)
 _FLAG = r"--?[A-Za-z][\w-]*+"
-# shlex cannot say where a word lies, and takes the `#` of `run#2` for a comment.
+# shlex cannot say where a word lies, and would misread `run#2` and `l'été`.
+_APOSTROPHE = r"(?<=\w)'(?=\w)"
+_QUOTED = re.compile(
+    rf"""{_APOSTROPHE}|'(?P<single>[^']*+)'|"(?P<double>(?:\\.|[^"\\])*+)"|"""
+    r"""\\(?![ \t]*+\n)(?P<one>.)"""
+)
 _PIECE = re.compile(
-    r"""
-      ^[ \t]*+//.* | \#.*
-    | (?P<word>(?:
-          '[{\[][^']*+'  # Only JSON may span lines, so that an apostrophe swallows none.
-        | '[^'\n]*+'
-        | "(?:\\.|[^"\\\n])*+"
-        | \\(?![ \t]*+$).
-        | [^\s'"\\]
-      )++)
-    | (?P<unclosed>['"])
-    | (?P<end>\n)
-    """,
-    re.MULTILINE | re.VERBOSE,
+    rf"""^[ \t]*+//.*|#.*|(?P<word>(?:{_QUOTED.pattern}|[^\s'"\\])+)|(?P<open>['"])|(?P<end>\n)""",
+    re.MULTILINE,
 )
 _BARE_VALUE = re.compile(
-    rf"""({_FLAG})(?:\s*+=\s*+|\s++(?=[{{]))((?:[^'"\\{{\[]|\\[^ '"])*+(?:[{{\[].*)?)"""
+    rf"""({_FLAG})(?:\s*+=\s*+|\s++(?=[{{]))"""
+    rf"""((?:[^'"\\{{\[]|{_APOSTROPHE}|\\[^ '"])*+(?:[{{\[].*)?)"""
 )
 
 
@@ -58,7 +52,7 @@ def _words_in(path: Path) -> Iterator[str]:
     text = read_text(path) + "\n"
     line: list[re.Match[str]] = []
     for piece in _PIECE.finditer(text):
-        if piece["unclosed"]:
+        if piece["open"]:
             number = text.count("\n", 0, piece.start()) + 1
             raise UsageError(f"{path}, line {number}: the quotation mark is not closed.")
         if piece["word"]:
@@ -73,6 +67,17 @@ def _read_line(text: str, words: list[str]) -> Iterator[str]:
     if has_one_flag and (bare := _BARE_VALUE.fullmatch(text)):
         yield f"{bare[1]}={bare[2]}"
         return
-    for before, word in zip(["", *words], words, strict=False):
-        if word != "=" or not re.fullmatch(_FLAG, before):
-            yield shlex.split(word)[0] if set(word) & set("'\"\\") else word
+    joined: list[str] = []
+    for word in words:  # Spaces beside a flag's `=` mean nothing.
+        flag = re.fullmatch(f"{_FLAG}(=?)", joined[-1]) if joined else None
+        if flag and word.startswith("=") != bool(flag[1]) and not word.startswith("--"):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    yield from (_QUOTED.sub(_unquoted, word) for word in joined)
+
+
+def _unquoted(part: re.Match[str]) -> str:
+    if part.lastgroup == "double":
+        return re.sub(r'\\(["\\$`])', r"\1", part["double"])
+    return part[part.lastgroup or 0]

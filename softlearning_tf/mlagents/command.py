@@ -10,7 +10,6 @@ from typing import Any
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
 from softlearning_tf.mlagents import demos, document, operations
@@ -131,7 +130,6 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
 
 
 def _parsed(line: CommandLine, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    words = list(flag_files.expanded(words))
     cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]args", word)), None)
     flags, paths = line.parse_with_words(words[:cut])
     if cut is not None or "env_args" in flags:

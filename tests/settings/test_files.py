@@ -58,10 +58,10 @@ def test_what_cannot_be_read_is_named(
 def test_nested_yaml_values_are_what_they_look_like(tmp_path):
     (file := tmp_path / "a, b.yaml").write_text(
         "<<: {seed: 010}\nenv_kwargs: {a: 010, b: 08, c: 1:30, d: 2026-13-45, e: no, f: 1e-5,"
-        " g: '1', h: !!int x, i: !!bool x, j: ~}"
+        " g: '1', h: !!int x, i: !!bool x, j: ~, k: 0xFF}"
     )
     config = dreamer.read_config([f"--configs={file}", f"--logdir={tmp_path}"])
-    expected = [10, 8, "1:30", "2026-13-45", False, 1e-5, "1", "x", "x", None]
+    expected = [10, 8, "1:30", "2026-13-45", False, 1e-5, "1", "x", "x", None, 255]
     assert (config.seed, list(config.env_kwargs.values())) == (10, expected)
 
 

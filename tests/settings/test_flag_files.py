@@ -13,6 +13,7 @@ from dreamer_tf.runs.plots import flags as plot_flags
 from dreamer_tf.settings import flag_files
 from softlearning_tf.algorithms.flags import get_parser
 from softlearning_tf.exploration import command as max_command
+from softlearning_tf.mlagents import command as mlagents_command
 
 READERS = {
     "seed": cli.read_config,
@@ -81,6 +82,7 @@ def words_of(text):
         r'--env_kwargs "{\"g\": 1}"',
         "--env_kwargs '{\n  \"g\": 1\n}'",
         "with max_explore debug",
+        "--set 'a=[1,\n2]'",
         "--logdir run#2",
         "--logdir=''",
     ],
@@ -94,14 +96,32 @@ def test_any_words_survive_the_shells_quoting(words):
     assert words_of(shlex.join(words)) == words
 
 
-@pytest.mark.parametrize("line", ["--logdir=my run", '--env_kwargs={"g": [1, 2]}', r"--logdir=a\b"])
+@pytest.mark.parametrize(
+    "line",
+    ["--logdir=my run", '--env_kwargs={"g": [1, 2]}', r"--logdir=a\b", "--logdir=l'été d'avant"],
+)
 def test_a_value_with_a_line_to_itself_needs_no_quotes(line):
     assert words_of(f"# --seed 1 \\\n{line}  # It's mine.\n") == [line]
 
 
+def test_spaces_beside_an_equals_sign_mean_nothing():
+    assert words_of("--a =1 --b= 2 --c = 3 --d= --e") == ["--a=1", "--b=2", "--c=3", "--d=", "--e"]
+
+
+def test_a_players_arguments_end_with_the_file_and_are_not_expanded(monkeypatch):
+    runs = []
+    monkeypatch.setattr(mlagents_command.operations, "train", runs.append)
+    Path("c.yaml").write_text("default_settings: {trainer_type: sac}")
+    Path("f").write_text("--env-args level1")
+    mlagents_command.main(["c.yaml", "--flagfile=f", "--seed=3"])
+    mlagents_command.main(["c.yaml", "--seed=3", "--env-args", "--flagfile=f"])
+    found = [(run.seed, list(run.document.env_settings.env_args)) for run in runs]
+    assert found == [(3, ["level1"]), (3, ["--flagfile=f"])]
+
+
 def test_an_open_quote_is_named_and_long_gaps_are_quick():
     with pytest.raises(UsageError, match="line 2: the quotation mark is not closed"):
-        words_of(f"--seed{' ' * 10**6}1\n--logdir=Bob's\n--task=Ann's")
+        words_of(f"--seed{' ' * 10**6}1\n--logdir='my run\n--seed=1")
 
 
 def test_a_file_may_hold_all_of_a_max_command():

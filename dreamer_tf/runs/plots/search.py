@@ -98,8 +98,10 @@ def _from_settings(log: Path) -> Run | None:
 
 
 def _from_params(log: Path) -> Run | None:
-    if (record := log.parent.parent / "experiment.json").is_file():
-        storage.require_version(record, read_json(record).get("version", 0), EXPERIMENT_VERSION)
+    experiment = log.parent.parent / "experiment.json"
+    record = read_json(experiment) if experiment.is_file() else None
+    if isinstance(record, dict) and "entropy" in record:  # Other programs use this name too.
+        storage.require_version(experiment, record.get("version", 0), EXPERIMENT_VERSION)
     path = log.with_name("params.json")
     settings = dict(_leaves(read_json(path))) if path.is_file() else {}
     universe, domain, task = (
