@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import secrets
 import subprocess
@@ -12,6 +13,7 @@ from dreamer_tf.numerics import runtime
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
 runtime.start(devices="cpu:0,cpu:1,cpu:2,cpu:3")
+gc.set_threshold(50_000)  # Tracing makes many objects that stay, and tests trace all the time.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import importlib.util
 import logging
 import math
@@ -52,7 +53,7 @@ def configure_environment() -> None:
 def import_tensorflow() -> None:
     """Without the lines that it prints. No device is opened."""
     configure_environment()
-    with _quiet_stderr():
+    with _quiet_stderr(), _importing("tensorflow"):
         import tensorflow  # noqa: F401
 
 
@@ -60,7 +61,7 @@ def start(gpu_growth: bool = True, deterministic: bool = False, devices: str = "
     """Imports TensorFlow and returns the device. Call it before any module that imports it."""
     configure_environment()
     kind, indices = parse_devices(devices)
-    with _quiet_stderr():
+    with _quiet_stderr(), _importing("tensorflow_probability"):
         import keras
         import tensorflow as tf
         import tensorflow_probability  # noqa: F401  (Its import prints warnings too.)
@@ -157,6 +158,20 @@ def why_no_gpu(built_with_cuda: bool) -> str:
     if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cudnn")):
         return "the CUDA libraries are missing; run pip install '.[gpu]' in the checkout"
     return "TensorFlow could not load the CUDA libraries; TF_CPP_MIN_LOG_LEVEL=0 shows its log"
+
+
+@contextlib.contextmanager
+def _importing(module: str) -> Iterator[None]:
+    """Spares the garbage collector the half a million objects that a first import leaves."""
+    if module in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

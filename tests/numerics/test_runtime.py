@@ -1,7 +1,9 @@
 import ctypes
+import gc
 import importlib.util
 import re
 import types
+import weakref
 
 import pytest
 
@@ -37,3 +39,16 @@ def test_only_a_card_that_is_there_is_a_problem(monkeypatch, card):
     monkeypatch.setattr(hardware, "has_nvidia_card", lambda: card)
     device = runtime.start()
     assert (device.gpu, device.default_precision, bool(device.problem)) == (False, "32", card)
+
+
+def test_garbage_is_collected_after_any_number_of_starts():
+    def cycle():
+        pass
+
+    cycle.itself = cycle
+    alive = weakref.ref(cycle)
+    runtime.start()
+    runtime.import_tensorflow()
+    del cycle
+    gc.collect()
+    assert (alive(), gc.isenabled()) == (None, True)
