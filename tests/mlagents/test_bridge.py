@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 
 import numpy as np
@@ -123,6 +124,11 @@ def test_a_player_that_dies_costs_only_its_open_episodes(tmp_path):
     assert [part.length for part in controller.taken if part.entries[-1].done] == [20]
     for trajectory in controller.taken:
         assert_follows(trajectory)
+
+
+def test_a_second_launch_leaves_alone_the_script_that_the_first_is_reading(tmp_path):
+    with write_player(tmp_path).open() as first:
+        assert not os.path.samestat(os.fstat(first.fileno()), write_player(tmp_path).stat())
 
 
 def test_a_player_that_hangs_is_killed(tmp_path):
