@@ -16,6 +16,14 @@ is_supported() {
 
 find_python() {
   local candidate
+  # pyenv builds Python without profile-guided optimisation, so its graphs take longer to trace.
+  while read -r candidate; do
+    [[ $candidate != "${PYENV_ROOT:-$HOME/.pyenv}"/* ]] || continue
+    if is_supported "$candidate" && "$candidate" -c 'import ensurepip' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done < <(type -ap python3.11 python3.12 python3)
   for candidate in python3.11 python3.12 python3 \
     "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[12]*/bin/python; do
     if is_supported "$candidate"; then

@@ -26,6 +26,8 @@ def machine(tmp_path):
     for tool in ["bash", "sh", "cat", "cksum", "cp", "dirname", "mkdir", "readlink", "rm"]:
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
 
+    path = f"{tmp_path}/.pyenv/shims:{tmp_path}/bin"
+
     def run(**commands):
         defaults = {"uname": "echo Linux", "id": "echo 1000", "ldconfig": "echo libOSMesa.so.8"}
         files = {f"bin/{name}": body for name, body in (defaults | commands).items()}
@@ -37,7 +39,7 @@ def machine(tmp_path):
         (tmp_path / "log").write_text("")
         result = subprocess.run(
             [tmp_path / "a clone/scripts/run", "--seed", "1"],
-            env={"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path)},
+            env={"PATH": path, "HOME": str(tmp_path)},
             capture_output=True,
             text=True,
         )
@@ -61,6 +63,20 @@ def test_missing_libraries_are_installed_by_root_and_named_to_others(machine):
     assert "sudo sh -c 'apt-get update && apt-get install -y libegl1" in result.stderr
     result, log = machine(ldconfig="", id="echo 0")
     assert (result.returncode, "apt-get install -y libegl1" in log) == (0, True)
+
+
+@pytest.mark.parametrize(("has_venv", "chosen"), [(True, "bin/python3"), (False, "pyenv")])
+def test_pyenvs_python_yields_to_one_that_can_make_an_environment(
+    machine, tmp_path, has_venv, chosen
+):
+    python = PYTHON.format(unsupported=0)
+    (shim := tmp_path / ".pyenv/shims/python3.11").parent.mkdir(parents=True)
+    shim.write_text(f'#!/bin/sh\necho "pyenv $*" >>"$HOME/log"\n{python}')
+    shim.chmod(0o755)
+    lacking = "" if has_venv else '[ "$2" != "import ensurepip" ] || exit 1'
+    result, log = machine(python3=lacking + python)
+    assert result.returncode == 0, result.stderr
+    assert log.splitlines()[-1].startswith(f"{chosen} ")
 
 
 def test_an_unsupported_python_fetches_a_supported_one(machine):
