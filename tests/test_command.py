@@ -25,6 +25,7 @@ from tests.softlearning.support import LOCAL
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, as_arguments, read_metrics
 
 SHORT = ["--configs", "debug", "--time_limit", "20", "--prefill", "40", "--train_every", "20"]
+FROM_STATE = [*SHORT, "--observation", "state", "--parallel", "process"]
 
 
 def command(logdir, *flags):
@@ -98,11 +99,13 @@ def test_output_has_the_form_of_the_originals(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path):
+def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path, capsys):
     logdir = shutil.copytree(LEGACY / "pcont", tmp_path / "run")
     before = {path: path.read_bytes() for path in logdir.rglob("*") if path.is_file()}
 
-    result = run(logdir, *as_arguments(LEGACY_FLAGS["pcont"] | {"steps": 200}))
+    result = run(
+        logdir, *as_arguments(LEGACY_FLAGS["pcont"] | {"steps": 200}), "--parallel=process"
+    )
     assert (result.returncode, result.stderr) == (0, "")
     new = read_metrics(logdir)[6:]
     assert new[0]["image_loss"] < 11_450  # Untrained weights give over 11,700.
@@ -113,12 +116,13 @@ def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
     (logdir / "variables.pkl").write_bytes(b"not read again")
-    assert "Load checkpoint after 40 updates." in run(logdir).stdout
+    assert cli.main(["--logdir", str(logdir)]) == 0
+    assert "Load checkpoint after 40 updates." in capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_signals_to_the_whole_group_save_and_stop(tmp_path):
-    flags = [*SHORT, "--pretrain", "1e6", "--parallel", "process"]
+    flags = [*FROM_STATE, "--pretrain", "1e6"]
     for count, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGUSR1), start=1):
         with running_until("Training for", tmp_path, *flags) as process:
             time.sleep(0.5)  # The first update is still being compiled.
@@ -132,17 +136,7 @@ def test_signals_to_the_whole_group_save_and_stop(tmp_path):
 
 @pytest.mark.slow
 def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
-    flags = [
-        *SHORT,
-        "--eval_every",
-        "1e6",
-        "--steps",
-        "1e6",
-        "--parallel",
-        "process",
-        "--envs",
-        "2",
-    ]
+    flags = [*FROM_STATE, "--eval_every", "1e6", "--steps", "1e6", "--envs", "2"]
     with running_until("Start collection.", tmp_path, *flags) as process:
         assert sum(1 for _ in zip(range(6), process.stdout, strict=False)) == 6
         process.send_signal(signal.SIGSTOP)
@@ -159,13 +153,11 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
         ):
             assert cli.main([*reader, str(tmp_path)]) == 0
         process.kill()
-        process.communicate(
-            timeout=60
-        )  # Returns only once the workers, which share the pipes, end.
+        process.communicate(timeout=60)  # It waits for the workers too, which share the pipes.
 
     (tmp_path / "episodes/x.npz.unfinished").touch()
     stored = len(list(tmp_path.glob("episodes/*.npz")))
-    assert run(tmp_path, "--steps", str(20 * (stored + 2))).returncode == 0
+    assert cli.main(["--logdir", str(tmp_path), "--steps", str(20 * (stored + 2))]) == 0
     assert len(list((tmp_path / "episodes").iterdir())) == stored + 2
     assert updates(tmp_path) == 5 + 5 * stored
     counts = [line["episodes"] for line in read_metrics(tmp_path) if "train/return" in line]

@@ -46,7 +46,7 @@ def run(reference, tmp_path):
 def test_train_resume_evaluate_and_export(kind, flags, tmp_path, capsys):
     logdir = train(tmp_path / "run", kind, **flags)
     first = checkpoints.read(newest(logdir))
-    assert dreamer(logdir=logdir, steps=80) == 0
+    assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
     assert checkpoints.read(newest(logdir))["learner"]["updates"] > first["learner"]["updates"]
     assert "Load checkpoint" in capsys.readouterr().out
 

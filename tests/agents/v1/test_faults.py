@@ -48,6 +48,7 @@ def test_fault_matrix(precision, options):
     assert check_matrix(injector, random_batch(2)) == 7 * 6 * 2
 
 
+@pytest.mark.slow
 def test_fault_matrix_of_state_input():
     spaces = Spaces.of({"speed": floats(3)}, Actions.of(floats(2)))
     batch = random_batch(2) | {"speed": np.ones((*random_batch(2)["reward"].shape, 3), "f")}

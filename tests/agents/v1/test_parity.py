@@ -98,7 +98,7 @@ def test_float32_reproduces_every_value_of_the_original(run, xla, monkeypatch):
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
 
-@pytest.mark.parametrize("run", [pytest.param("plain", marks=pytest.mark.slow), "pcont"])
+@pytest.mark.parametrize("run", ["plain", pytest.param("pcont", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("precision", "epsilon"), [("16", 2.0**-10), ("bf16", 2.0**-7)])
 def test_16_bit_formats_agree_to_their_precision(run, precision, epsilon):
     errors = errors_of_update(run, precision)

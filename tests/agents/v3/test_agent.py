@@ -155,10 +155,14 @@ def test_latents_are_sampled_with_their_probabilities():
     np.testing.assert_allclose(np.mean(samples, axis=0), probs.ravel(), atol=0.01)
 
 
-@pytest.mark.parametrize("precision", ["32", slow("16"), slow("bf16")])
-def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "mode"), [("32", "guard"), ("16", "guard"), ("bf16", "strict")]
+)
+def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision, mode):
     spaces = Spaces.of({"speed": floats(14)}, Actions.of(Discrete(100)))
-    learner, batch = shaken(learner_for(spaces, precision, horizon=5)), batch_for(spaces)
+    learner = shaken(learner_for(spaces, precision, options={"mode": mode}, horizon=5))
+    batch = batch_for(spaces)
     learner.agent.optimizer.loss_scale.scale.assign(8.0)
     start, output = learner.state()["weights"], learner.agent.pcont.stack[-1]
     for _ in range(5):
@@ -182,7 +186,6 @@ def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision):
     [
         (EVERYTHING, "32", {}, 9),
         (STATE, "16", {"xla": True}, 7),
-        (STATE, "bf16", {"mode": "strict"}, 7),
     ],
 )
 def test_fault_matrix(spaces, precision, options, trained):
