@@ -133,6 +133,6 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d++\.?\d*+|\.\d+)([eE][-+]?\d+)?$"),
+    re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"),
     "-+.0123456789",
 )

@@ -14,20 +14,22 @@ from dreamer_tf.settings.files import read_text
 
 _MOST_LEVELS = 10
 _FLAGFILE = re.compile(r"--?flagfile(=(.*))?", re.DOTALL)
-_FLAG = r"--?[A-Za-z][\w-]*+"
+# No possessive quantifiers: Python 3.11.2, which Debian 12 has, matches them wrongly.
+# Each pattern can divide a text in one way only, which keeps a failed match linear.
+_FLAG = r"--?[A-Za-z][\w-]*"
 # shlex cannot say where a word lies, and would misread `run#2` and `l'été`.
 _APOSTROPHE = r"(?<=\w)'(?=\w)"
 _QUOTED = re.compile(
-    rf"""{_APOSTROPHE}|'(?P<single>[^']*+)'|"(?P<double>(?:\\.|[^"\\])*+)"|"""
-    r"""\\(?![ \t]*+\n)(?P<one>.)"""
+    rf"""{_APOSTROPHE}|'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|"""
+    r"""\\(?![ \t]*\n)(?P<one>.)"""
 )
 _PIECE = re.compile(
-    rf"""^[ \t]*+//.*|#.*|(?P<word>(?:{_QUOTED.pattern}|[^\s'"\\])+)|(?P<open>['"])|(?P<end>\n)""",
+    rf"""^[ \t]*//.*|#.*|(?P<word>(?:{_QUOTED.pattern}|[^\s'"\\])+)|(?P<open>['"])|(?P<end>\n)""",
     re.MULTILINE,
 )
 _BARE_VALUE = re.compile(
-    rf"""({_FLAG})(?:\s*+=\s*+|\s++(?=[{{]))"""
-    rf"""((?:[^'"\\{{\[]|{_APOSTROPHE}|\\[^ '"])*+(?:[{{\[].*)?)"""
+    rf"""({_FLAG})(?:\s*=\s*(?!\s)|\s+(?=[{{]))"""
+    rf"""((?:[^'"\\{{\[]|{_APOSTROPHE}|\\[^ '"])*(?:[{{\[].*)?)"""
 )
 
 

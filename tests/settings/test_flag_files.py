@@ -124,6 +124,12 @@ def test_an_open_quote_is_named_and_long_gaps_are_quick():
         words_of(f"--seed{' ' * 10**6}1\n--logdir='my run\n--seed=1")
 
 
+@pytest.mark.parametrize("filler", [" ", "a", r"\a", "a'a"])
+def test_a_long_line_that_ends_in_quotes_is_read_at_once(filler):
+    words = words_of(f"--logdir={filler * 200_000} 'my run'")
+    assert words[-1].endswith("my run")
+
+
 def test_a_file_may_hold_all_of_a_max_command():
     Path("lr=1, b.yaml").write_text("seed: 5")
     Path("f").write_text("with max_explore debug 'lr=1, b.yaml'\n--dump_dir out")
