@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from dreamer_tf import operations
+from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
 from dreamer_tf.agents.saved import Saved
+from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
@@ -42,24 +44,40 @@ class Agent:
         if "logdir" not in chosen:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
             chosen["logdir"] = self._scratch.name
-        chosen["logdir"] = operations.training_config(chosen).logdir.absolute()
-        if make_env and "task" not in chosen | RunFolder(self.logdir).saved_settings():
-            name = getattr(make_env, "__name__", "make_env")
-            chosen["task"] = f"py_{getattr(make_env, '__module__', '__main__')}:{name}"
+        saved = operations.saved_settings(chosen)
+        chosen["logdir"] = operations.resumed_config(saved, chosen).logdir.absolute()
+        if make_env and "task" not in chosen | saved:
+            chosen["task"] = task_name_of(make_env)
 
     @classmethod
     @as_run_error()
-    def load(cls, path: _PathLike, make_env: Callable[..., Any] | None = None) -> Self:
-        """Opens a run folder, or starts a new run with the settings and weights of a checkpoint."""
+    def load(
+        cls,
+        path: _PathLike,
+        make_env: Callable[..., Any] | None = None,
+        *,
+        allow_code: bool = False,
+    ) -> Self:
+        """Opens a run folder, or starts a new run with the settings and weights of a checkpoint.
+
+        Args:
+            allow_code: Whether the module and the arguments that it names may run, even if you have
+                never named them yourself.
+        """
         source = Path(path).expanduser()
         saved = Saved.find(source, str(source.absolute()), Console().warn)
         if not saved.settings:
             raise UsageError(f"{path} has no settings. Give them, and its logdir, to Agent(...).")
         if source.is_dir():
-            return cls({"logdir": source}, make_env)
-        agent = cls({**saved.settings, "devices": "all"}, make_env)
-        agent._chosen["init_from"] = copy = agent.logdir / "loaded.npz"
+            return cls({"logdir": source, "allow_code": allow_code}, make_env)
+        # Its settings go into the folder. Among the chosen ones, they would count as the user's.
+        scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
+        folder, copy = RunFolder(Path(scratch.name)), Path(scratch.name, "loaded.npz")
+        folder.save_settings(versions.named_in(saved.settings), saved.settings)
         checkpoints.write(copy, saved.state)
+        chosen = {"logdir": folder.path, "init_from": copy, "devices": "all"}
+        agent = cls(chosen | {"allow_code": allow_code}, make_env)
+        agent._scratch = scratch
         return agent
 
     @property
@@ -70,7 +88,7 @@ class Agent:
     def train(self, steps: float | None = None) -> None:
         """Goes on until the run holds `steps` environment steps; by default, those of `config`."""
         chosen = self._chosen if steps is None else self._chosen | {"steps": steps}
-        config = operations.training_config(chosen)
+        config = operations.training_config(chosen, self._make_env)
         self._chosen = chosen
         with runtime.precision_restored():
             operations.train(config, self._make_env)

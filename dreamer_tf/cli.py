@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from dreamer_tf import operations, sweep
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import EvaluationConfig, ExportConfig, LoopConfig
+from dreamer_tf.consent import Consent
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
@@ -73,11 +74,12 @@ def _run(words: Sequence[str]) -> None:
 
 
 def read_config(arguments: Sequence[str]) -> LoopConfig | None:
-    """Resolves the settings, or prints the help and returns None. Writes no file."""
-    given = CommandLine([*versions.CONFIGS.values()], ()).parse(arguments)
+    """Resolves the settings, or prints the help and returns None. Writes no file of the run."""
+    given = CommandLine([*versions.CONFIGS.values(), Consent], ()).parse(arguments)
     if given.pop("help", False):
         agent = versions.named_in(given)
-        print(_USAGE, CommandLine([versions.CONFIGS[agent]], presets.names(agent)).help(), sep="\n")
+        line = CommandLine([versions.CONFIGS[agent], Consent], presets.names(agent))
+        print(_USAGE, line.help(), sep="\n")
         return None
     return operations.training_config(operations.with_presets(given))
 
@@ -86,7 +88,7 @@ def _read_options(
     kind: type[_Options], usage: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], _Options] | None:
     """The trainer's flags that were given and the command's own, or None after the help."""
-    line = CommandLine([*versions.CONFIGS.values(), kind], ())
+    line = CommandLine([*versions.CONFIGS.values(), kind, Consent], ())
     if arguments and not arguments[0].startswith("-"):
         given = line.parse(arguments[1:]) | {"logdir": arguments[0]}
     else:
@@ -97,7 +99,7 @@ def _read_options(
         else:
             given = line.parse(arguments)
     if given.pop("help", False):
-        print(usage, CommandLine([kind], None).help(), sep="\n")
+        print(usage, CommandLine([kind, Consent], None).help(), sep="\n")
         return None
     own = {name: given.pop(name) for name in kind.model_fields if name in given}
     return operations.with_presets(given), kind.from_values(own)

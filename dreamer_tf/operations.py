@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dreamer_tf import consent
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import EvaluationConfig, LoopConfig
 from dreamer_tf.agents.saved import Saved, require_same
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.envs.tasks import Factory, find_task
+from dreamer_tf.envs.tasks import Factory, find_task, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
@@ -28,13 +29,15 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     names = [names] if isinstance(names, str) else names
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = presets.load(versions.DEFAULT, presets.own_files(names)) | values
-    agent = versions.named_in(_saved(own) | own if names else {})
+    agent = versions.named_in(saved_settings(own) | own if names else {})
     return presets.load(agent, names) | values
 
 
-def training_config(chosen: Mapping[str, Any]) -> LoopConfig:
-    """`chosen` beats the settings that its `logdir` holds. Writes no file."""
-    return resumed_config(_saved(chosen), chosen)
+def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
+    """`chosen` beats the settings that its `logdir` holds. Refuses code that only those name."""
+    config = resumed_config(saved := saved_settings(chosen), chosen)
+    require_consent(config, chosen, saved, config.logdir, factory)
+    return config
 
 
 def train(config: LoopConfig, factory: Factory | None = None, link: Link | None = None) -> None:
@@ -55,6 +58,7 @@ def evaluate(
     chosen: Mapping[str, Any], options: EvaluationConfig, factory: Factory | None = None
 ) -> list[float]:
     saved, config = _open(chosen, options.checkpoint)
+    require_consent(config, chosen, _settings_of(saved, chosen), saved.path, factory)
     task = find_task(config, config.seed, factory, filmed=options.video is not None)
     runtime.start(config.gpu_growth, config.deterministic, _devices(chosen, config))
 
@@ -77,6 +81,7 @@ def export(
     if not (spaces := saved.spaces):
         from dreamer_tf.agents import pools
 
+        require_consent(config, chosen, _settings_of(saved, chosen), saved.path, factory)
         task = find_task(config, config.seed, factory)
         with contextlib.closing(pools.start(task, "training", 1, config, Console())) as pool:
             spaces = pools.spaces_of(pool, task, config)
@@ -88,12 +93,37 @@ def export(
 
 
 def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:
-    """A checkpoint brings its own settings. The original's has none, so those of the folder do."""
-    _saved(chosen)
+    saved_settings(chosen)  # Another system's folder is named as that.
     saved = Saved.find(_logdir(chosen), checkpoint, Console().warn)
-    if not saved.settings:
-        return saved, training_config(chosen)
-    return saved, resumed_config(saved.settings, chosen)
+    return saved, resumed_config(_settings_of(saved, chosen), chosen)
+
+
+def _settings_of(saved: Saved, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A checkpoint brings its own settings. The original's has none, so those of the folder do."""
+    return saved.settings or saved_settings(chosen)
+
+
+def require_consent(
+    config: LoopConfig,
+    chosen: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    source: Path,
+    factory: Factory | None = None,
+) -> None:
+    """Refuses a task or arguments that come from `saved` alone, unless they are on record."""
+    named = {*chosen, "task"} if factory or "task" not in saved else {*chosen}
+    code, stored = _code_of(config.stored(), factory), _code_of(saved)
+    consent.require(code, source, consent.Consent.taken_from(dict(chosen)), named, stored)
+
+
+def _code_of(settings: Mapping[str, Any], factory: Factory | None = None) -> consent.Code:
+    """A `factory` runs in place of the task, so it is what goes on record."""
+    task = task_name_of(factory) if factory else str(settings.get("task"))
+    parts = {"task": task} | {key: settings.get(key) for key in ("env_kwargs", "eval_env_kwargs")}
+    kind, _, name = task.partition("_")
+    if kind == "gym":
+        return consent.Code.of_gym_id(name, parts)
+    return consent.Code(parts, name.rpartition(":")[0], is_built_in=kind != "py")
 
 
 def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopConfig:
@@ -103,7 +133,8 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
             f"--agent {now} contradicts the run, which was made with --agent {before}. "
             "Give that value, or use another run."
         )
-    return versions.config_from({**saved, **chosen})
+    settings = {name: value for name, value in chosen.items() if name != "allow_code"}
+    return versions.config_from({**saved, **settings})
 
 
 def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:
@@ -111,8 +142,8 @@ def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:
     return config.devices if "devices" in chosen else "all"
 
 
-def _saved(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuses a folder of softlearning's."""
+def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the run in the chosen `logdir`. Refuses a folder of softlearning's."""
     return RunFolder(_logdir(chosen)).saved_settings(*versions.CONFIGS)
 
 

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import pydantic
 
 from dreamer_tf import operations
-from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.deploy.folder import description_in
 from dreamer_tf.envs.tasks import find_task
@@ -62,7 +61,7 @@ def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:
         raise UsageError("--cpus, --gpus and --temp_dir are for a local Ray, not for --cluster.")
     if options.cluster and not ray_tune.is_installed():
         raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
-    shared, console = versions.config_from(chosen), Console()
+    shared, console = operations.resumed_config({}, chosen), Console()
     root = shared.logdir.absolute()
     trials = _trials({**chosen, "logdir": root}, shared, options)
     jobs = {name: trial for name, trial in trials.items() if not trial.is_finished}
@@ -116,8 +115,9 @@ def _trials(
             folders = (logdir, *sorted(logdir.parent.glob("*/")))
             begun = {path: saved for path in folders if (saved := RunFolder(path).saved_settings())}
             values = {**chosen, "task": task, "seed": seed, "logdir": logdir}
-            # A new seed follows the others.
-            config = operations.resumed_config(next(iter(begun.values()), {}), values)
+            source, followed = next(iter(begun.items()), (logdir, {}))  # A new seed follows others.
+            config = operations.resumed_config(followed, values)
+            operations.require_consent(config, values, followed, source)
             for path, saved in begun.items():
                 _require_same_method(config, path, saved)
             # From state, since the nodes that render may not be this one.

@@ -11,6 +11,7 @@ from typing import Any
 
 import pydantic
 
+from dreamer_tf.consent import Consent
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.guard import incidents
 from dreamer_tf.numerics import runtime
@@ -55,7 +56,10 @@ _SYSTEMS: dict[str | None, ModuleType] = {
     mlagents_config.AGENT: mlagents_operations,
 }
 _VIDEO_SIDE = 480
-_EXAMPLE = ("example", str, "examples.development", "The module that registers the environment.")
+_CODE_FLAGS = (
+    ("example", str, None, "The module that registers the environment."),
+    ("allow-code", bool, False, Consent.model_fields["allow_code"].description or ""),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -116,7 +120,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
             ("video-save-path", str, None, "A folder for one video of each rollout."),
             ("deterministic", bool, False, "Take the policy's median action, and not a sample."),
             ("seed", Count, 0, "Seeds the environment and the actions."),
-            _EXAMPLE,
+            *_CODE_FLAGS,
         ],
         prog="softlearning simulate_policy",
     )
@@ -131,9 +135,11 @@ def _simulate_policy(words: Sequence[str]) -> None:
     size = {"width": _VIDEO_SIDE, "height": _VIDEO_SIDE}
     shown = videos or (view.mode == "human" and has_display)
     view = View(**size | view.model_dump(exclude_unset=True)) if shown else None
+    if args.example:
+        examples.load(args.example)
     counts = args.num_rollouts, args.max_path_length
-    examples.load(args.example)
-    simulate(Simulation(args.checkpoint_path, *counts, args.deterministic, args.seed, view, videos))
+    options = {name: getattr(args, name) for name in ("deterministic", "seed", "allow_code")}
+    simulate(Simulation(args.checkpoint_path, *counts, view=view, videos=videos, **options))
 
 
 def _evaluate(words: Sequence[str]) -> None:
@@ -143,18 +149,19 @@ def _evaluate(words: Sequence[str]) -> None:
     ]
     args, system = _open_run("evaluate", flags, words)
     if system:
-        system.evaluate(args.run, args.episodes, args.seed)
+        system.evaluate(args.run, args.episodes, args.seed, args.allow_code)
     else:
-        simulate(Simulation(args.run, args.episodes, deterministic=True, seed=args.seed))
+        options = {"deterministic": True, "seed": args.seed, "allow_code": args.allow_code}
+        simulate(Simulation(args.run, args.episodes, **options))
 
 
 def _export(words: Sequence[str]) -> None:
     text = "A new folder, or that of an earlier export. Unset: export in RUN."
     args, system = _open_run("export", [("export-dir", UserPath, None, text)], words)
     if system:
-        system.export(args.run, args.export_dir)
+        system.export(args.run, args.export_dir, args.allow_code)
     else:
-        export_checkpoint(args.run, args.export_dir or args.given / "export")
+        export_checkpoint(args.run, args.export_dir or args.given / "export", args.allow_code)
 
 
 def _open_run(
@@ -162,7 +169,7 @@ def _open_run(
 ) -> tuple[Namespace, ModuleType | None]:
     """For SAC and SQL there is no system, and `run` is a checkpoint: of a trial, its newest."""
     logdir = ("logdir", UserPath, None, "Another way to give RUN.")
-    parser = Parser([*flags, logdir, _EXAMPLE], prog=f"softlearning {command}")
+    parser = Parser([*flags, logdir, *_CODE_FLAGS], prog=f"softlearning {command}")
     parser.add_argument("run", metavar="RUN", nargs="?", type=_path)
     args = parser.parse_args(words)
     if bool(args.run) == bool(args.logdir):
@@ -173,7 +180,8 @@ def _open_run(
         return args, _SYSTEMS[agent]
     if agent:
         raise UsageError(f"{args.run} holds a run of {agent}. Use `dreamer {command}`.")
-    examples.load(args.example)
+    if args.example:
+        examples.load(args.example)
     args.run = [args.run, *folders.checkpoints_in(args.run)][-1]
     return args, None
 

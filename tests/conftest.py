@@ -12,6 +12,8 @@ import pytest
 from dreamer_tf.numerics import runtime
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
+STATE_FOLDER = tempfile.TemporaryDirectory()  # In place of the user's record of allowed code.
+os.environ["XDG_STATE_HOME"] = STATE_FOLDER.name
 runtime.start(devices="cpu:0,cpu:1,cpu:2,cpu:3")
 gc.set_threshold(50_000)  # Tracing makes many objects that stay, and tests trace all the time.
 

@@ -239,6 +239,7 @@ def test_spellings_that_no_help_lists_stay(capsys):
     assert softlearning.main(["mlagents", "record"]) == 0
     assert softlearning.main(["simulate_policy", "-n1", "-l1", "-r{}", "absent"]) == 2
     assert "absent is not a checkpoint" in capsys.readouterr().err
+    assert softlearning.main(["run_example_dry", "examples.development", "--algorithm=SAC"]) == 0
     for name in ("development.main", "development.variants", "multi_goal.main"):
         assert callable(sys.modules[f"examples.{name}"].get_variant_spec)
     assert sys.modules["examples.utils"].get_parser is softlearning_tf.get_parser

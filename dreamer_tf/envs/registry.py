@@ -15,15 +15,18 @@ from dreamer_tf.envs.rendering import require_camera
 from dreamer_tf.errors import UsageError, suggestion
 
 
+def module_name(typed: str) -> str:
+    """The dotted name of a module that may have been typed as a relative path."""
+    return typed.removesuffix(".py").strip("./").replace("/", ".") or "_"
+
+
 def import_module(name: str) -> types.ModuleType:
     """From the current folder too."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     importlib.invalidate_caches()
     try:
-        return importlib.import_module(
-            name.removesuffix(".py").strip("./").replace("/", ".") or "_"
-        )
+        return importlib.import_module(module_name(name))
     except ModuleNotFoundError as error:
         raise UsageError(f"Cannot import {name} from {os.getcwd()}: {error}.") from None
 
@@ -49,6 +52,15 @@ def installed_id(asked: str) -> str:
     if versions and int(old) < max(versions):
         return versions[max(versions)]
     raise UsageError(f"Unknown environment {asked}.{suggestion(asked, usable)}")
+
+
+def is_built_in(asked: str) -> bool:
+    """False if a module other than Gymnasium has registered that id, or what stands in for it."""
+    try:
+        entry_point = gym.registry[installed_id(asked)].entry_point
+    except UsageError:
+        return True  # Opening it runs nothing, and says that it is unknown.
+    return isinstance(entry_point, str) and entry_point.startswith("gymnasium.envs.")
 
 
 def is_mujoco(name: str) -> bool:

@@ -85,7 +85,7 @@ def _try(backend: str) -> str | None:
     """Returns what went wrong, if anything did."""
     try:
         result = subprocess.run(
-            [sys.executable, "-c", _PROBE],
+            [sys.executable, "-P", "-c", _PROBE],  # -P imports nothing from the current folder.
             env=os.environ | {"MUJOCO_GL": backend},
             capture_output=True,
             text=True,

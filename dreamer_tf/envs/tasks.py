@@ -71,6 +71,11 @@ class Task:
         return env
 
 
+def task_name_of(factory: Factory) -> str:
+    name = getattr(factory, "__name__", "make_env")
+    return f"py_{getattr(factory, '__module__', '__main__')}:{name}"
+
+
 def find_task(
     config: TaskConfig, seed: int, factory: Factory | None = None, *, filmed: bool = False
 ) -> Task:

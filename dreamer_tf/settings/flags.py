@@ -14,7 +14,7 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.schema import Settings
 
-_BOOLEANS = {
+BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "false"),
 }
@@ -72,7 +72,7 @@ class CommandLine:
                 continue
             if not equals:
                 boolean, word = named(self._flags, name).boolean, pending[0] if pending else "--"
-                is_apart = boolean and has_words and word.lower() not in _BOOLEANS
+                is_apart = boolean and has_words and word.lower() not in BOOLEANS
                 if not (is_apart or word.startswith("-" if boolean else "--")):
                     value = pending.pop(0)
                 elif boolean:
@@ -120,9 +120,9 @@ def assignment(known: flags.FlagValues, name: str, value: str) -> str:
     """`--name=value`, in which absl will find no fault."""
     if not named(known, name).boolean:
         return f"--{name}={value}"
-    if value.lower() not in _BOOLEANS:
+    if value.lower() not in BOOLEANS:
         raise UsageError(f"--{name} cannot be {value!r}: it should be True or False.")
-    return f"--{name}={_BOOLEANS[value.lower()]}"
+    return f"--{name}={BOOLEANS[value.lower()]}"
 
 
 def read(known: flags.FlagValues, words: Iterable[str]) -> tuple[dict[str, Any], list[str]]:

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
@@ -17,6 +16,8 @@ from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.config import NetworkConfig, PolicyConfig, Variant
+from softlearning_tf.algorithms.environments import as_observed
+from softlearning_tf.algorithms.interface import Interface
 from softlearning_tf.parts.networks import MLP, ConvEncoder, Observations, as_float, flattened
 from softlearning_tf.parts.pool import OBSERVATIONS
 
@@ -30,10 +31,11 @@ class Spaces:
     action_size: int
 
     @classmethod
-    def of(cls, env: EnvironmentPool) -> "Spaces":
-        spaces = env.observation_spaces.items()
+    def of(cls, interface: Interface) -> "Spaces":
+        raw = sorted(interface.observations.items())
+        spaces = [(key, as_observed(box.space())) for key, box in raw]
         shapes, dtypes = {k: v.shape for k, v in spaces}, {k: v.dtype.name for k, v in spaces}
-        return cls(shapes, dtypes, env.actions.size)
+        return cls(shapes, dtypes, interface.actions.size)
 
 
 def part_of(batch: Tensors, prefix: str) -> Observations:

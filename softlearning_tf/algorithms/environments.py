@@ -107,10 +107,7 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         self.metadata = {**env.metadata, RAW_SPACES: self._spaces}
         self._dropped = [key for key in given if key not in self._spaces]
         self.observation_space = gym.spaces.Dict(
-            {
-                key: part if is_image(part) else gym.spaces.Box(-np.inf, np.inf, (part.low.size,))
-                for key, part in self._spaces.items()
-            }
+            {key: as_observed(part) for key, part in self._spaces.items()}
         )
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -162,6 +159,11 @@ def adjusted(
     if limit := options.observation_clip:
         vectors = clip(vectors, -limit, limit)
     return vectors
+
+
+def as_observed(raw: gym.spaces.Box) -> gym.spaces.Box:
+    """The space in which the networks get an observation."""
+    return raw if is_image(raw) else gym.spaces.Box(-np.inf, np.inf, (raw.low.size,))
 
 
 def is_image(space: gym.spaces.Box) -> bool:

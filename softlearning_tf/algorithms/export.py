@@ -11,24 +11,23 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
-from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms import environments, legacy, saving
 from softlearning_tf.algorithms.actor_critic import Acting, GaussianPolicy, Spaces
 from softlearning_tf.algorithms.config import AGENT, EnvironmentOptions, Variant
+from softlearning_tf.algorithms.interface import Interface
 
 
 def policy_from(
-    source: Path | Mapping[str, np.ndarray], variant: Variant, env: EnvironmentPool
+    source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
 ) -> GaussianPolicy:
     """In float32. `source` is a checkpoint folder, ours or the original's, or else weights."""
     with runtime.precision_restored():
         runtime.set_precision("32")
         rng = seeds.generator(0, "")
-        policy = GaussianPolicy(variant.policy_params.config, Spaces.of(env), rng)
+        policy = GaussianPolicy(variant.policy_params.config, Spaces.of(interface), rng)
     weights = weights_of(policy.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     stored = _read(source, shapes) if isinstance(source, Path) else source
@@ -37,16 +36,16 @@ def policy_from(
     return policy
 
 
-def export(policy: GaussianPolicy, variant: Variant, env: EnvironmentPool, directory: Path) -> None:
-    """`env` is the training environment."""
-    options, raw = variant.environment_params.training.kwargs, env.metadata[environments.RAW_SPACES]
+def export(policy: GaussianPolicy, variant: Variant, interface: Interface, directory: Path) -> None:
+    """`interface` is that of the training environment."""
+    options = variant.environment_params.training.kwargs
     inputs = [
-        Input(key, key, s.shape, s.dtype.name, functools.partial(_prepared, s, options))
-        for key, s in raw.items()
+        Input(key, key, box.shape, box.dtype, functools.partial(_prepared, box.space(), options))
+        for key, box in interface.observations.items()
         if key in policy.features.keys
     ]
     rescaled = options.rescale_action_range is not None
-    serving = Serving(Acting(policy, deterministic=False), inputs, env.actions, rescaled)
+    serving = Serving(Acting(policy, deterministic=False), inputs, interface.actions, rescaled)
     details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
     saved_model.write(serving, directory, details)
 
@@ -62,10 +61,7 @@ def _read(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Mapping[str, np.n
     if legacy.is_legacy(folder):
         stored = legacy.read_weights(folder, shapes)
     else:
-        try:
-            stored = checkpoints.read(folder / saving.STATE)["learner"]["weights"]
-        except storage.DamagedFile as error:
-            raise UsageError(f"The checkpoint {folder} is damaged ({error}).") from None
+        stored = saving.read_state(folder)["learner"]["weights"]
     stored = {name: array for name, array in stored.items() if name.startswith("policy")}
     checkpoints.require_same_weights(stored, shapes, folder)
     return stored

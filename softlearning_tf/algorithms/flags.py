@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from absl.flags import argparse_flags
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.settings import flag_files
+from dreamer_tf.settings.flags import BOOLEANS
 from dreamer_tf.settings.schema import Amount, Count, Precision, Size, reason_of
 from softlearning_tf.algorithms.config import NOT_PORTED, not_ported
 
@@ -60,7 +62,7 @@ class Parser(argparse_flags.ArgumentParser):
                 module_name=sys.argv[0],
             )
         super().__init__(inherited_absl_flags=self._values, **options)
-        booleans = {f"--{names}" for names, kind, _, _ in table if kind is bool}
+        self._booleans = booleans = {f"--{names}" for names, kind, _, _ in table if kind is bool}
         self._negations = {f"--no{flag[2:]}": f"{flag}=false" for flag in booleans}
         for action in self._actions:
             if booleans & set(action.option_strings):
@@ -73,6 +75,14 @@ class Parser(argparse_flags.ArgumentParser):
         self._values.unparse_flags()
         words = list(flag_files.expanded(sys.argv[1:] if args is None else args))
         words = [self._negations.get(word.replace("_", "-"), word) for word in words]
+        for index, (word, following) in enumerate(itertools.pairwise(words)):
+            is_apart = not following.startswith("-") and following.lower() not in BOOLEANS
+            if (
+                is_apart
+                and self._get_positional_actions()
+                and word.replace("_", "-") in self._booleans
+            ):
+                words[index] += "=true"  # What follows is a folder, and not the flag's value.
         namespace, rest = super().parse_known_args(words, namespace)
         if namespace.flagfile:
             raise UsageError("Write --flagfile in full.")

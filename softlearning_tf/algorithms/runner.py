@@ -15,6 +15,7 @@ from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms import saving
 from softlearning_tf.algorithms.config import SACConfig, Variant, spell
 from softlearning_tf.algorithms.environments import start_environment
+from softlearning_tf.algorithms.interface import Interface
 from softlearning_tf.algorithms.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ class ExperimentRunner:
         folder, trainer = Path(directory), self._trainer
         with_pool = self._variant.run_params.checkpoint_replay_pool or self._surroundings.stopping
         pool = self._archive.save(folder) if with_pool else None
-        checkpoints.write(folder / saving.STATE, trainer.state() | {"pool": pool})
+        spaces = self._interface.stored()
+        checkpoints.write(folder / saving.STATE, trainer.state() | {"pool": pool, "spaces": spaces})
 
     def load_checkpoint(self, directory: str | Path) -> None:
         from softlearning_tf.algorithms import legacy
@@ -112,8 +114,9 @@ class ExperimentRunner:
         """Writes the present policy as a SavedModel."""
         from softlearning_tf.algorithms.export import export, policy_from
 
-        env, weights = self._trainer.training.env, self._trainer.agent.learner.state()["weights"]
-        export(policy_from(weights, self._variant, env), self._variant, env, Path(directory))
+        weights = self._trainer.agent.learner.state()["weights"]
+        policy = policy_from(weights, self._variant, self._interface)
+        export(policy, self._variant, self._interface, Path(directory))
 
     def cleanup(self) -> None:
         self._open.close()
@@ -145,7 +148,8 @@ class ExperimentRunner:
         from softlearning_tf.algorithms.agents import Agent
         from softlearning_tf.algorithms.trainer import Trainer
 
-        agent = Agent(variant, Spaces.of(training), xla=device.gpu)
+        self._interface = Interface.of(training, variant)
+        agent = Agent(variant, Spaces.of(self._interface), xla=device.gpu)
         folders = self.logdir / "incidents", self.logdir / "healthy"
         setting = Setting(*folders, agent.recipe, "softlearning diagnose", console.warn, spell)
         return Trainer(

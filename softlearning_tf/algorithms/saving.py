@@ -1,11 +1,21 @@
 """What a checkpoint folder holds: `state.npz`, and perhaps the pool's newest rows."""
 
 from pathlib import Path
+from typing import Any
 
-from dreamer_tf.runs import checkpoints
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, storage
 from softlearning_tf.parts.pool import ReplayPool
 
 STATE, POOL = "state.npz", "replay_pool.npz"
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """Of a checkpoint that the user has named, for which no other can stand in."""
+    try:
+        return checkpoints.read(folder / STATE)
+    except storage.DamagedFile as error:
+        raise UsageError(f"The checkpoint {folder} is damaged ({error}).") from None
 
 
 class PoolArchive:

@@ -6,18 +6,19 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from dreamer_tf import seeds
+from dreamer_tf import consent, seeds
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import describe_returns
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.algorithms import sampler
-from softlearning_tf.algorithms.config import Variant, View
+from softlearning_tf.algorithms import examples, sampler, saving
+from softlearning_tf.algorithms.config import EnvironmentConfig, Variant, View
 from softlearning_tf.algorithms.environments import start_environment
 from softlearning_tf.algorithms.experiments import folders
-from softlearning_tf.algorithms.simulators import check_name
+from softlearning_tf.algorithms.interface import Interface
+from softlearning_tf.algorithms.simulators import check_name, code_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +30,13 @@ class Simulation:
     seed: int = 0
     view: View | None = None
     videos: Path | None = None
+    allow_code: bool = False
 
 
 def simulate(simulation: Simulation, say: Callable[[str], None] = print) -> list[sampler.Path]:
     variant = Variant.from_values(folders.variant_of(simulation.checkpoint))
     config = variant.environment_params.evaluation or variant.environment_params.training
-    check_name(config, say)
+    _admit(config, simulation.checkpoint, simulation.allow_code, say)
     length = simulation.max_path_length or variant.sampler_params.config.max_path_length
     warn = Console().warn
     env = start_environment(config, "evaluation", length, variant.run_params, warn, simulation.view)
@@ -63,18 +65,36 @@ def load_policy(
     from softlearning_tf.algorithms.actor_critic import Acting
     from softlearning_tf.algorithms.export import policy_from
 
-    return PolicyRunner(Acting(policy_from(folder, variant, env), deterministic), 1)
+    policy = policy_from(folder, variant, Interface.of(env, variant))
+    return PolicyRunner(Acting(policy, deterministic), 1)
 
 
-def export_checkpoint(checkpoint: Path, directory: Path) -> None:
+def export_checkpoint(checkpoint: Path, directory: Path, allow_code: bool) -> None:
+    """Opens an environment only if the checkpoint does not describe it."""
     variant = Variant.from_values(folders.variant_of(checkpoint))
     export_folder.require_free(directory)
-    config = variant.environment_params.training
-    check_name(config, print)
-    env = start_environment(config, "training", 1, variant.run_params, Console().warn)
-    with contextlib.closing(env):
-        runtime.start()
-        from softlearning_tf.algorithms.export import export, policy_from
+    state = saving.read_state(checkpoint) if (checkpoint / folders.RECORD).is_file() else {}
+    if "spaces" in state:
+        interface = Interface.from_stored(state["spaces"])
+    else:
+        _admit(config := variant.environment_params.training, checkpoint, allow_code, print)
+        env = start_environment(config, "training", 1, variant.run_params, Console().warn)
+        with contextlib.closing(env):
+            interface = Interface.of(env, variant)
+    runtime.start()
+    from softlearning_tf.algorithms.export import export, policy_from
 
-        export(policy_from(checkpoint, variant, env), variant, env, directory)
+    export(policy_from(checkpoint, variant, interface), variant, interface, directory)
     print(f"Exported the policy to {directory}")
+
+
+def _admit(
+    config: EnvironmentConfig, checkpoint: Path, allow_code: bool, say: Callable[[str], None]
+) -> None:
+    """Refuses an environment that is unknown, or code that only the checkpoint names."""
+    code = code_of(config)
+    # Without a module, only one that the user has imported can have registered it.
+    consent.require(code, checkpoint, allow_code, named=() if code.module else ["environment"])
+    if code.module:
+        examples.load("examples.development")  # An example's module imports the built-in ones.
+    check_name(config, say)

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from dreamer_tf.consent import Code
 from dreamer_tf.envs import registry, rendering
 from dreamer_tf.errors import UsageError, suggestion
 from softlearning_tf.algorithms.config import NOT_PORTED, EnvironmentConfig, View, not_ported
@@ -42,6 +43,19 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
     asked, installed = _gym_id(config)
     if asked != installed:
         say(f"{asked} is not in this Gymnasium, so {installed} takes its place.")
+
+
+def code_of(config: EnvironmentConfig) -> Code:
+    """What opening it runs. Our own options, such as the keys to observe, never reach that."""
+    settings = {
+        "environment": f"{config.domain}-{config.task}",
+        "kwargs": config.kwargs.model_extra,
+    }
+    if config.universe == "dm_control" or config.domain == "MultiGoal":
+        return Code(settings, is_built_in=True)
+    module, _, domain = config.domain.rpartition(":")
+    ids = f"{domain}-{config.task}".replace("-Parameterizable-", "-"), domain + config.task
+    return Code(settings, module, not module and all(map(registry.is_built_in, ids)))
 
 
 def _gym_id(config: EnvironmentConfig) -> tuple[str, str]:

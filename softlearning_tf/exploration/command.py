@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dreamer_tf import consent
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import flag_files, presets
 from dreamer_tf.settings.flags import CommandLine
 from softlearning_tf.exploration import operations
 from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig
+from softlearning_tf.exploration.environments import code_of
 
 _USAGE = """\
 Explores with MAX, or resumes the run in --logdir.
@@ -36,7 +38,7 @@ _FIXED = (
 
 def main(words: Sequence[str]) -> None:
     only_print = "print_config" in words[:1]
-    if config := read_config(words[only_print:]):
+    if config := read_config(words[only_print:], will_run=not only_print):
         print("Configuration:")
         for key, value in sorted(config.model_dump(mode="json").items()):
             print(f"  {key} = {value!r}")
@@ -44,9 +46,9 @@ def main(words: Sequence[str]) -> None:
             operations.train(config)
 
 
-def read_config(words: Sequence[str]) -> MaxConfig | None:
-    """Resolves the settings, or prints the help and returns None. Writes no file."""
-    line = CommandLine([MaxConfig], presets.names(AGENT))
+def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None:
+    """Resolves the settings, or prints the help and returns None. Writes no file of the run."""
+    line = CommandLine([MaxConfig, consent.Consent], presets.names(AGENT))
     words = [re.sub("^--dump[-_]dir", "--logdir", word) for word in flag_files.expanded(words)]
     flags, rest = line.parse_with_words(words or ["--help"])
     if flags.pop("help", False):
@@ -59,7 +61,11 @@ def read_config(words: Sequence[str]) -> MaxConfig | None:
     names += flags.pop("configs", [])
     keys = dict(map(_assignment, settings))
     chosen = _with_logdir(presets.load(AGENT, names)) | _with_logdir(keys) | flags
-    return _resolved(chosen)
+    allowed = consent.Consent.taken_from(chosen)
+    config = _resolved(chosen)
+    if will_run:
+        consent.require(code_of(config.env_name), config.logdir or Path(), allowed, named=chosen)
+    return config
 
 
 def _assignment(word: str) -> tuple[str, Any]:

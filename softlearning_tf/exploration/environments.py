@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.consent import Code
 from dreamer_tf.envs import registry, rendering
 from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -58,6 +59,10 @@ def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None])
             pool.close()
             raise UsageError(f"{config.env_name} has {key}={size}, not {getattr(config, key)}.")
     return pool
+
+
+def code_of(env_name: str) -> Code:
+    return Code.of_gym_id(env_name, {"env_name": env_name})
 
 
 def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:

@@ -73,6 +73,7 @@ class Loop:
     def state(self) -> dict[str, Any]:
         return {
             "settings": self.config.stored(),
+            "actions": dataclasses.asdict(self.exploring_env.actions),
             "progress": dataclasses.asdict(self.progress),
             "buffer": self.buffer.state(),
             "weights": self.planner.weights() if self._explores else {},

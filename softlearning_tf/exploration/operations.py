@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 
-from dreamer_tf import seeds, signals
+from dreamer_tf import consent, seeds, signals
 from dreamer_tf.deploy import folder as export_folder
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.errors import Interrupted, RunError, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.metrics import describe_returns
-from softlearning_tf.exploration.buffer import Arrays, Buffer
+from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import AGENT, LOCAL_KEYS, MaxConfig, spell
-from softlearning_tf.exploration.environments import STATE, start_environment
+from softlearning_tf.exploration.environments import STATE, code_of, start_environment
 from softlearning_tf.exploration.episodes import Episode
 
 
@@ -94,24 +96,32 @@ def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
     return device.gpu or (config.has_small_layers and config.precision == "32")
 
 
-def export(logdir: Path, directory: Path | None) -> None:
+def export(logdir: Path, directory: Path | None, allow_code: bool = False) -> None:
     """Writes each task's policy into a folder of that name."""
-    config, policies = _policies(logdir)
+    config, state = _with_policies(logdir)
+    policies = state["progress"]["policies"]
     directory = directory or RunFolder(logdir).export
     for task in policies:
         export_folder.require_free(directory / task)
-    with contextlib.closing(start_environment(config, "evaluation", Console().warn)) as env:
-        runtime.start()
-        from softlearning_tf.exploration import export as writer
+    if "actions" in state:
+        actions = pydantic.TypeAdapter(Actions).validate_python(state["actions"])
+    else:
+        consent.require(code_of(config.env_name), logdir, allow_code)
+        with contextlib.closing(start_environment(config, "evaluation", Console().warn)) as env:
+            actions = env.actions
+    runtime.start()
+    from softlearning_tf.exploration import export as writer
 
-        for task, weights in policies.items():
-            writer.export(config, task, weights, env.actions, directory / task)
-            print(f"Exported the policy for {task} to {directory / task}")
+    for task, weights in policies.items():
+        writer.export(config, task, weights, actions, directory / task)
+        print(f"Exported the policy for {task} to {directory / task}")
 
 
-def evaluate(logdir: Path, episodes: int, seed: int) -> None:
+def evaluate(logdir: Path, episodes: int, seed: int, allow_code: bool = False) -> None:
     """Prints the returns of each task's policy."""
-    config, policies = _policies(logdir)
+    config, state = _with_policies(logdir)
+    policies = state["progress"]["policies"]
+    consent.require(code_of(config.env_name), logdir, allow_code)
     runtime.start()
     import tensorflow as tf
 
@@ -168,12 +178,12 @@ def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] 
     return Buffer(config.data_buffer_size or max(held, config.n_exploration_steps), *sizes)
 
 
-def _policies(logdir: Path) -> tuple[MaxConfig, dict[str, Arrays]]:
+def _with_policies(logdir: Path) -> tuple[MaxConfig, dict[str, Any]]:
+    """The settings and the state of the newest checkpoint, which must hold task policies."""
     state = Checkpoints(RunFolder(logdir).checkpoints).to_resume(Console().warn)
     if not (state and state["progress"]["policies"]):
         raise UsageError(
             f"{logdir} has no task policy. Only the cheetah and the mountain car have tasks, and "
             "their policies come with the first checkpoint after an evaluation."
         )
-    config = MaxConfig.from_values(state["settings"] | {"record": False})
-    return config, state["progress"]["policies"]
+    return MaxConfig.from_values(state["settings"] | {"record": False}), state

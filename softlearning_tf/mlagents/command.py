@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dreamer_tf import consent
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -21,7 +22,7 @@ from softlearning_tf.mlagents.config import (
     EnvSettings,
 )
 from softlearning_tf.mlagents.results import Results
-from softlearning_tf.mlagents.run import Options, Run
+from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import find_executable
 
 _USAGE = """\
@@ -66,7 +67,7 @@ class _Recording(Settings):
 
 def main(words: Sequence[str]) -> None:
     is_recording = "record" in words[:1]
-    line = CommandLine([*_BLOCKS.values(), Options, _Others, _Recording], None)
+    line = CommandLine([*_BLOCKS.values(), Options, consent.Consent, _Others, _Recording], None)
     flags, paths = _parsed(line, words[is_recording:] or ["--help"])
     if flags.pop("help", False):
         dashed = re.sub(r"--[\w\[\]]+", lambda flag: flag[0].replace("_", "-"), line.help())
@@ -88,11 +89,11 @@ def main(words: Sequence[str]) -> None:
 
 
 def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
-    """Resolves the settings, and refuses what cannot work. Writes no file."""
+    """Resolves the settings, and refuses what cannot work. Writes no file of the run."""
     flags, warn = dict(flags), Console().warn
     if paths[1:]:
         raise UsageError(f"Unexpected argument {paths[1]!r}. Give one YAML file.")
-    others = _take(flags, _Others)
+    others, allowed = _take(flags, _Others), consent.Consent.taken_from(flags)
     flags |= {
         new: others.pop(old)
         for old, new in (("env", "env_path"), ("load", "resume"))
@@ -125,6 +126,9 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     for notice in _notices(chosen, others):
         warn(notice)
     run = Run(chosen, options, results)
+    named = {*flags, *(EnvSettings.model_fields if paths else given["env_settings"])}
+    stored = code_of(saved) if saved else None
+    consent.require(code_of(run.stored()), results.path, allowed, named, stored)
     _check(run, "env_path" in given["env_settings"])
     return run
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf import signals
+from dreamer_tf import consent, signals
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
@@ -18,7 +18,7 @@ from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig, spell
 from softlearning_tf.mlagents.results import Results, file_name
-from softlearning_tf.mlagents.run import Options, Run
+from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import free_port
 
 
@@ -73,7 +73,7 @@ def record(run: Run, path: Path, episodes: int) -> None:
     print(f"Recorded {episodes} episodes with the mean return {mean:.3f} to {path}")
 
 
-def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
+def evaluate(path: Path, episodes: int, seed: int, allow_code: bool = False) -> dict[str, float]:
     """Prints and returns each behaviour's mean return, in the game that it was trained on."""
     saved = Results(path).stored()
     beside = {"seed": seed % 2**30, "num_envs": 1, "base_port": free_port()}  # A run may be live.
@@ -81,6 +81,7 @@ def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
     options = Options.from_values(saved["options"] | {"deterministic": True})
     run = Run(document.validated(values, path), options, Results(path))
     names = list(_checkpoints(run.results))
+    consent.require(code_of(run.stored()), path, allow_code)
     runtime.start()
     from softlearning_tf.mlagents.playback import play
 
@@ -92,8 +93,10 @@ def evaluate(path: Path, episodes: int, seed: int) -> dict[str, float]:
     return means
 
 
-def export(path: Path, directory: Path | None, with_onnx: bool = True) -> None:
-    """Writes each behaviour's SavedModel into a folder of its name, and its ONNX file."""
+def export(
+    path: Path, directory: Path | None, allow_code: bool = False, with_onnx: bool = True
+) -> None:
+    """Writes each behaviour's SavedModel and ONNX file. It opens no game, so needs no consent."""
     results = Results(path)
     states, folder = _checkpoints(results), directory or results.export
     for name in states:

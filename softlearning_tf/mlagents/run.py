@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf import seeds
+from dreamer_tf.consent import Code
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.console import Console
@@ -31,6 +33,15 @@ class Options(GuardConfig):
     """16 is loss-scaled float16. Unset: 16 on a GPU, and otherwise 32."""
     devices: str = "all"
     """cpu, or the number of a GPU. Unset: the first GPU, if there is one."""
+
+
+def code_of(stored: Mapping[str, Any]) -> Code:
+    """What the game of a run's `stored` settings would run: a Gymnasium task, or else a player."""
+    if task := stored["options"].get("task"):
+        return Code.of_gym_id(str(task).removeprefix("gym_"), {"task": task})
+    settings = stored["document"].get("env_settings") or {}
+    player = settings.get("env_path") and os.path.abspath(os.path.expanduser(settings["env_path"]))
+    return Code({"env_path": player, "env_args": settings.get("env_args")}, is_built_in=not player)
 
 
 @dataclasses.dataclass(frozen=True)

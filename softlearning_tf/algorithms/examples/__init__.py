@@ -6,6 +6,7 @@ import os
 import sys
 import types
 
+from dreamer_tf.envs.registry import module_name
 from dreamer_tf.errors import UsageError, suggestion
 
 _HERE = "softlearning_tf.algorithms"
@@ -34,9 +35,8 @@ def load(name: str) -> types.ModuleType:
         setattr(importlib.import_module(parent), child, module)
     if name in _ALIASES and os.path.isdir(own := name.replace(".", "/")):
         print(f"{name} is the built-in example. To run your own {own}, rename it.")
-    dotted = name.removesuffix(".py").strip("./").replace("/", ".")
     try:
-        module = importlib.import_module(dotted or "_")
+        module = importlib.import_module(module_name(name))
     except ModuleNotFoundError as error:
         hint = suggestion(name, ("examples.development", "examples.multi_goal"))
         raise UsageError(f"Cannot import the example {name}: {error}.{hint}") from None

@@ -1,4 +1,4 @@
-"""Turns an example and its flags into trials. Writes nothing."""
+"""Turns an example and its flags into trials. Writes nothing of an experiment."""
 
 import argparse
 import dataclasses
@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf import seeds
+from dreamer_tf import consent, seeds
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.files import parse_json
 from softlearning_tf.algorithms.config import RunParams, Variant
 from softlearning_tf.algorithms.experiments import folders, search
 from softlearning_tf.algorithms.experiments.trial import Trial
 from softlearning_tf.algorithms.runner import ExperimentRunner
-from softlearning_tf.algorithms.simulators import check_name
+from softlearning_tf.algorithms.simulators import check_name, code_of
 
 RECORD = "experiment.json"
 _RECORDED = ("restore", "seed", "id", "entropy", "date")
@@ -178,6 +178,7 @@ def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
     environments = Variant.from_values(variant).environment_params
     for config in filter(None, (environments.training, environments.evaluation)):
         check_name(config, say)
+        consent.remember(code_of(config))  # A variant comes from the user, and never from a run.
 
 
 def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:

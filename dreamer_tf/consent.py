@@ -1,0 +1,145 @@
+"""Keeps a stored run from starting code that this user has never named.
+
+A run folder or checkpoint can name a module to import or a player to start, with arguments. What a
+user names is recorded in their state folder, where no run that they are sent can write.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.machinery
+import json
+import os
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.envs import registry
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import storage
+from dreamer_tf.settings.schema import Settings
+
+VERSION = 1  # Of a record.
+
+
+class Consent(Settings):
+    """The flag that gives consent. It is no part of any run's settings, which could then set it."""
+
+    allow_code: bool = False
+    """Run the module or player that a stored run names, and remember that you trust it."""
+
+    @classmethod
+    def taken_from(cls, values: dict[str, Any]) -> bool:
+        """Removes the flag from `values`, and returns it."""
+        return cls.from_values({"allow_code": values.pop("allow_code", False)}).allow_code
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What opening an environment would run.
+
+    Attributes:
+        settings: The code's name and arguments, each under the name of its setting.
+        module: The module that would be imported, if any.
+        is_built_in: Whether it is a task of our own dependencies, which needs no consent.
+    """
+
+    settings: Mapping[str, Any]
+    module: str = ""
+    is_built_in: bool = False
+
+    @classmethod
+    def of_gym_id(cls, name: str, settings: Mapping[str, Any]) -> "Code":
+        """`name` is an id of Gymnasium's registry, perhaps after `module:`."""
+        module, _, identifier = name.rpartition(":")
+        return cls(settings, module, not module and registry.is_built_in(identifier))
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that are not empty."""
+        return {name: value for name, value in self.settings.items() if value}
+
+    def file(self) -> str | None:
+        """Where the module's top-level package lies, unless pip installed it. Imports nothing.
+
+        The name that a user gave to a module of their own may also be that of a stranger's file in
+        the current folder.
+        """
+        top = registry.module_name(self.module).partition(".")[0]
+        spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
+        place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+        if not place or {"site-packages", "dist-packages"} & set(Path(place).parts):
+            return None
+        return os.path.realpath(place)
+
+
+def require(
+    code: Code,
+    source: Path,
+    allowed: bool,
+    named: Collection[str] = (),
+    stored: Code | None = None,
+) -> None:
+    """Raises a `UsageError` unless this user has named `code`, now or earlier.
+
+    Args:
+        source: The run that the other settings come from.
+        allowed: Whether `--allow_code` was given.
+        named: The settings that the user gives now.
+        stored: The code as `source` has it. If that is on record, the user may change parts of it.
+    """
+    unnamed = {name: value for name, value in code.given.items() if name not in named}
+    sources = [
+        known for known in (code, stored) if known and unnamed.items() <= known.given.items()
+    ]
+    if allowed or not unnamed or any(map(_is_recorded, sources)):
+        remember(code)
+    elif not code.is_built_in:
+        shown = ", ".join(f"{name}={_text(value)}" for name, value in code.given.items())
+        place = f", from {_text(file)}" if (file := code.file()) else ""
+        raise UsageError(
+            f"{source} would run code that you have not named: {shown}{place}. If you trust it, "
+            "add --allow_code."
+        )
+
+
+def remember(code: Code) -> None:
+    """Records code that the user has named. With a read-only home, they must name it each time."""
+    if code.is_built_in and len(code.given) <= 1:
+        return
+    # The record without a file lets a module that cannot be found be reported as that.
+    for file in {None, code.file()}:
+        with contextlib.suppress(OSError):
+            if not _has_record(path := _record_of(code, file)):
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with storage.atomic(path) as record:
+                    facts = {"version": VERSION, "settings": code.given, "file": file}
+                    record.write(_text(facts).encode() + b"\n")
+
+
+def _is_recorded(code: Code) -> bool:
+    return _has_record(_record_of(code, code.file()))
+
+
+def _has_record(path: Path) -> bool:
+    try:
+        version = json.loads(path.read_bytes())["version"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    storage.require_version(path, version, VERSION)
+    return True
+
+
+def _record_of(code: Code, file: str | None) -> Path:
+    """One file for each record, so that jobs which start together need no lock."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):  # A relative one could lie within a run.
+        state = os.path.expanduser("~/.local/state")
+    digest = hashlib.sha256(_text([code.given, file]).encode()).hexdigest()
+    return Path(state, "dreamer-tf", "allowed", f"{digest}.json")
+
+
+def _text(value: Any) -> str:
+    """JSON, in which no control character can hide a part of the code from the terminal."""
+    return json.dumps(value, sort_keys=True, default=repr)
