@@ -48,10 +48,8 @@ def train(config: LoopConfig, factory: Factory | None = None, link: Link | None 
     from dreamer_tf.agents import training
 
     training.train(config, task, versions.build, device, link)
-    try:
-        export({"logdir": config.logdir, "devices": config.devices}, "latest", None, factory)
-    except UsageError as error:
-        Console().warn(f"The run is complete, but not exported: {error}")
+    with export_folder.at_the_end_of_a_run():
+        export({"logdir": config.logdir, "devices": config.devices}, "latest", None, automatic=True)
 
 
 def evaluate(
@@ -72,12 +70,14 @@ def export(
     checkpoint: str,
     directory: Path | None,
     factory: Factory | None = None,
+    automatic: bool = False,
 ) -> None:
     """Opens an environment only if the checkpoint does not describe it."""
     saved, config = _open(chosen, checkpoint)
     require_same(config, saved.settings, config.EPISODE_SETTINGS, f"weights in {saved.path}")
+    is_chosen = checkpoint != "latest" or directory is not None
     directory = directory or RunFolder(config.logdir).export
-    export_folder.require_free(directory)
+    export_folder.prepare(directory, has_learnt=saved.has_learnt, automatic=automatic)
     if not (spaces := saved.spaces):
         from dreamer_tf.agents import pools
 
@@ -89,7 +89,7 @@ def export(
 
     from dreamer_tf.agents import trained
 
-    trained.export(saved, config, versions.build, spaces, directory)
+    trained.export(saved, config, versions.build, spaces, directory, is_chosen)
 
 
 def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:

@@ -12,10 +12,12 @@ import pydantic
 
 from dreamer_tf import operations
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.deploy.folder import description_in
+from dreamer_tf.agents.saved import Saved
+from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune, sweeps
+from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder, locked
 from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Size
@@ -85,9 +87,15 @@ class _Trial:
 
     @property
     def is_finished(self) -> bool:
-        """A run exports as its last act."""
-        description = description_in(RunFolder(self.config.logdir).export)
-        return bool(description.get("step", -1) >= self.config.steps)
+        """A run exports as its last act, unless it has learnt nothing or the user has exported."""
+        folder, steps = RunFolder(self.config.logdir), self.config.steps
+        is_chosen = export_folder.is_chosen(folder.export)
+        if not is_chosen and export_folder.description_in(folder.export).get("step", -1) >= steps:
+            return True
+        state = Checkpoints(folder.checkpoints).newest(lambda _: None)
+        if not (state and state["evaluated"] and state["evaluated"][0] >= steps):
+            return False
+        return is_chosen or not Saved(folder.checkpoints, state).has_learnt
 
     def __call__(self, link: sweeps.Link) -> None:
         if link.cpus:

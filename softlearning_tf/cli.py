@@ -161,7 +161,8 @@ def _export(words: Sequence[str]) -> None:
     if system:
         system.export(args.run, args.export_dir, args.allow_code)
     else:
-        export_checkpoint(args.run, args.export_dir or args.given / "export", args.allow_code)
+        directory = args.export_dir or args.given / "export"
+        export_checkpoint(args.run, directory, bool(args.export_dir), args.allow_code)
 
 
 def _open_run(

@@ -42,6 +42,7 @@ class Loop:
     Attributes:
         step: The live step.
         is_new: Whether the weights are new, and not from a checkpoint of any run.
+        has_loaded_weights: Whether the run began with the weights of another.
         check_stop: Raises `Interrupted` if a signal has asked the run to stop.
         report: Takes a line for each evaluation, to show a sweep's progress.
     """
@@ -60,7 +61,7 @@ class Loop:
     on_gpu: bool
 
     def __post_init__(self) -> None:
-        self.step, self.is_new = 0, True
+        self.step, self.is_new, self.has_loaded_weights = 0, True, False
         self._replay = self.method.replay(self.store)
         self.learner = self.guard.learner
         self._earlier_env_faults = 0
@@ -300,4 +301,5 @@ class Loop:
             "step": self.step,
             "evaluated": self._evaluated,
             "env_faults": self._env_faults,
+            "loaded": self.has_loaded_weights,
         }

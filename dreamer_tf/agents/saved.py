@@ -65,6 +65,15 @@ class Saved:
     def spaces(self) -> Spaces | None:
         return Spaces.from_stored(self.state["spaces"]) if "spaces" in self.state else None
 
+    @property
+    def has_loaded_weights(self) -> bool:
+        """Whether its run began with weights that another had learnt."""
+        return bool(self.state.get("loaded", self.settings.get("init_from")))
+
+    @property
+    def has_learnt(self) -> bool:
+        return not self.state or self.state["learner"]["updates"] > 0 or self.has_loaded_weights
+
     def require_made_for(self, spaces: Spaces) -> None:
         if self.spaces:
             spaces.require_like(self.spaces, f"the weights in {self.path} are for")

@@ -19,7 +19,7 @@ from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Deterministic, Input, Serving
 from dreamer_tf.envs.pool import EnvironmentPool, Observation
-from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.sensors import Sensor, viewable
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.guard.acting import Policy, PolicyRunner
@@ -72,7 +72,12 @@ def evaluate(
 
 
 def export(
-    saved: Saved, config: Config, build: Build[Config], spaces: Spaces, directory: Path
+    saved: Saved,
+    config: Config,
+    build: Build[Config],
+    spaces: Spaces,
+    directory: Path,
+    chosen: bool,
 ) -> None:
     step, method = _restored(saved, config, build, spaces)
     inputs = [
@@ -82,6 +87,7 @@ def export(
             sensor.shape,
             sensor.dtype,
             functools.partial(sensor.prepared, xp=tf.experimental.numpy),
+            functools.partial(_are_categories, sensor) if sensor.counts else None,
         )
         for key, sensor in spaces.sensors.items()
     ]
@@ -89,10 +95,18 @@ def export(
         "action_repeat": config.action_repeat,
         "agent": config.agent,
         "step": step,
+        "chosen": chosen,
         "settings": config.stored(),
     }
     saved_model.write(Serving(method.sampling_policy, inputs, spaces.actions), directory, details)
     print(f"Exported the policy of step {step} to {directory}", flush=True)
+
+
+def _are_categories(sensor: Sensor, raw: tf.Tensor) -> tf.Tensor:
+    """By row, whether every entry is one of its categories. Another would be read as none."""
+    values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(sensor.counts)])
+    within = (values >= sensor.starts) & (values < np.add(sensor.starts, sensor.counts))
+    return tf.reduce_all(within, axis=1)
 
 
 def _restored(

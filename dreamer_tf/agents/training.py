@@ -25,13 +25,19 @@ from dreamer_tf.guard.recovery import Guard, Setting
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.numerics.replicas import Replicas
+from dreamer_tf.runs import storage
 from dreamer_tf.runs.checkpoints import Checkpoints
+from dreamer_tf.runs.checkpoints import read as read_checkpoint
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.sweeps import Link
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
-_SCORE_SETTINGS = ("time_limit", "env_kwargs", "eval_env_kwargs")
+# Returns compare only under the same values of these.
+_SCORE_SETTINGS = (
+    "task", "action_repeat", "camera", "time_limit", "keep_shorter_limit", "env_kwargs",
+    "eval_env_kwargs",
+)  # fmt: skip
 
 
 def train(
@@ -116,6 +122,7 @@ def train(
                 on_gpu=device.gpu,
             )
             _resume(loop, folder)
+            _retire_best_of_other_options(loop.checkpoints, config, console)
             folder.save_settings(config.agent, config.stored())
             image = next(map(field, spaces.images), None)
             journal = Journal(folder, console, config.action_repeat, image)
@@ -176,6 +183,23 @@ def _check_memory(config: LoopConfig, spaces: Spaces, share: float, console: Con
         console.warn(f"This run may be killed, since an update needs {advice}")
 
 
+def _retire_best_of_other_options(
+    series: Checkpoints, config: LoopConfig, console: Console
+) -> None:
+    """Sets the best checkpoint aside if it earned its return on another form of the task."""
+    try:
+        best = read_checkpoint(series.best)
+    except (storage.DamagedFile, FileNotFoundError):
+        return
+    before, now = best["settings"], config.stored()
+    if changed := [f"--{name}" for name in _SCORE_SETTINGS if before.get(name) != now.get(name)]:
+        kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
+        console.warn(
+            f"With another {' and '.join(changed)}, returns do not compare, so the best checkpoint "
+            f"is chosen anew. The earlier one is now {kept}."
+        )
+
+
 def _resume(loop: Loop, folder: RunFolder) -> None:
     """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
     config, console = loop.config, loop.console
@@ -183,24 +207,20 @@ def _resume(loop: Loop, folder: RunFolder) -> None:
     if state := loop.checkpoints.to_resume(console.warn):
         what = f"weights in {config.logdir}"
         require_same(config, state["settings"], config.EPISODE_SETTINGS, what)
-        Saved(config.logdir, state).weights(*fitting)
+        (saved := Saved(config.logdir, state)).weights(*fitting)
+        loop.has_loaded_weights = saved.has_loaded_weights
         loop.restore(state)
         console.say(f"Load checkpoint after {loop.learner.updates} updates.")
-        before, now, best = state["settings"], config.stored(), loop.checkpoints.best
-        for name in _SCORE_SETTINGS if best.exists() else ():
-            if before.get(name, now[name]) != now[name]:
-                console.warn(
-                    f"--{name} has changed, so returns may not compare with that of {best}. "
-                    "Move it away to choose the best anew."
-                )
     elif folder.original_weights.exists():
         loop.step, weights = loop.method.original_weights(folder.original_weights)
         loop.method.schedule.inherit(loop.step)
         loop.learner.load_weights(weights)
+        loop.has_loaded_weights = True
         console.say("Load checkpoint of the original program.")
     elif config.init_from:
         source = Saved.find(folder.path, str(config.init_from.absolute()), console.warn)
         loop.learner.load_weights(source.weights(*fitting)[1])
+        loop.has_loaded_weights = source.has_learnt
         console.say(f"Start with the weights of {config.init_from}.")
     else:
         return

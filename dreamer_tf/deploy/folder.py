@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,30 +11,82 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
+from dreamer_tf.runs.console import Console
 
 DESCRIPTION = "policy.json"
 VERSION = 1  # Of the description, and with it of the signatures.
-_CONTENT = {DESCRIPTION, "saved_model.pb", "fingerprint.pb", "variables", "assets"}
+_FILES = re.compile(
+    r"policy\.json|saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
+)
+_FOLDERS = ("assets", "variables")
 
 
 def description_in(directory: Path) -> dict[str, Any]:
-    """Empty if there is none that can be read."""
+    """Empty if there is none of ours that can be read."""
     try:
         description = dict(json.loads((directory / DESCRIPTION).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
     storage.require_version(directory / DESCRIPTION, description.get("version", 0), VERSION)
-    return description
+    return description if {"version", "inputs", "action_space"} <= description.keys() else {}
+
+
+def is_chosen(directory: Path) -> bool:
+    """Whether it holds an export for which the user named the checkpoint or the folder."""
+    description = description_in(directory)
+    # Where that is not recorded, an export from before its run's end cannot have been automatic.
+    is_early = description.get("step", 0) < description.get("settings", {}).get("steps", 0)
+    return bool(description.get("chosen", is_early))
+
+
+def prepare(directory: Path, *, has_learnt: bool, automatic: bool) -> None:
+    """Refuses an export that would lose something, and warns of one that has learnt nothing.
+
+    Args:
+        has_learnt: Whether the weights have been updated, or came from another run.
+        automatic: Whether a finished run makes it unasked. It must then have learnt, and it leaves
+            an export that the user chose.
+    """
+    require_free(directory)
+    if automatic and is_chosen(directory):
+        raise UsageError(f"{directory} holds an export that you chose. `export` would replace it.")
+    if automatic and not has_learnt:
+        raise UsageError(f"it made no update, so the policy for {directory} has learnt nothing.")
+    if not has_learnt:
+        Console().warn("The run has made no update, so this policy has learnt nothing.")
+
+
+@contextlib.contextmanager
+def at_the_end_of_a_run() -> Iterator[None]:
+    """Turns the refusal of an automatic export into a warning, since the run has succeeded."""
+    try:
+        yield
+    except UsageError as error:
+        Console().warn(f"The run is complete, but not exported: {error}")
 
 
 def require_free(directory: Path) -> None:
-    description_in(directory)  # A newer format is not replaced.
-    if directory.exists():
-        names = set(os.listdir(directory)) if directory.is_dir() else {""}
-        if names and not (DESCRIPTION in names and names <= _CONTENT):
-            raise UsageError(f"{directory} holds other things than an export. Name another folder.")
-        if directory.samefile("."):
-            raise UsageError("An export replaces its folder, so it cannot be the current one.")
+    """Refuses a folder in which anything, at any depth, is not part of an export."""
+    is_export = bool(description_in(directory))  # A newer format is not replaced.
+    if not directory.exists():
+        return
+    ours = set(_parts_in(directory)) if is_export else set()
+    others = (path for path in directory.rglob("*") if path not in ours)
+    if other := next(others, None) if directory.is_dir() else directory:
+        raise UsageError(
+            f"{directory} holds other things than an export, such as {other}. Move them away, or "
+            "name another folder."
+        )
+    if directory.samefile("."):
+        raise UsageError("An export replaces its folder, so it cannot be the current one.")
+
+
+def remove(directory: Path) -> None:
+    """Deletes the export in `directory`, and leaves whatever else is there."""
+    if description_in(directory):
+        for path in (*sorted(_parts_in(directory), reverse=True), directory):
+            with contextlib.suppress(OSError):  # A folder that is not empty stays.
+                path.rmdir() if path.is_dir() else path.unlink()
 
 
 @contextlib.contextmanager
@@ -44,10 +96,24 @@ def replacing(directory: Path) -> Iterator[Path]:
     directory = directory.resolve()
     directory.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{directory.name}-", dir=directory.parent))
+    new, old = scratch / "new", scratch / "old"
     try:
-        yield scratch / "new"
+        yield new
+        require_free(directory)  # Writing takes seconds.
         if directory.exists():
-            directory.rename(scratch / "old")
-        (scratch / "new").rename(directory)
+            directory.rename(old)
+        new.rename(directory)
     finally:
+        if old.exists() and not directory.exists():
+            old.rename(directory)
         shutil.rmtree(scratch)
+
+
+def _parts_in(directory: Path) -> Iterator[Path]:
+    """The files and folders whose names and kinds are those that an export has."""
+    for path in directory.rglob("*"):
+        name = path.relative_to(directory).as_posix()
+        if (
+            name in _FOLDERS if path.is_dir() else _FILES.fullmatch(name)
+        ) and not path.is_symlink():
+            yield path

@@ -21,6 +21,7 @@ class Input:
     Attributes:
         field: The policy's name for it.
         prepare: Makes a raw batch into what the policy reads.
+        is_possible: Says for each row of a raw batch whether the environment could have given it.
     """
 
     key: str
@@ -28,6 +29,7 @@ class Input:
     shape: tuple[int, ...]
     dtype: str
     prepare: Callable[[tf.Tensor], tf.Tensor]
+    is_possible: Callable[[tf.Tensor], tf.Tensor] | None = None
 
 
 class Deterministic:
@@ -63,7 +65,9 @@ class Serving:
         checks = _RowFlags()
         narrowed = [tf.cast(x, tf.float32) for x in raw if x.dtype.is_floating]
         checks.note([*narrowed, state])  # Before clipping or resizing can hide anything.
-        observation = {i.field: i.prepare(x) for i, x in zip(self.inputs, raw, strict=True)}
+        pairs = list(zip(self.inputs, raw, strict=True))
+        checks.rows += [i.is_possible(x) for i, x in pairs if i.is_possible]
+        observation = {i.field: i.prepare(x) for i, x in pairs}
         with reporting_to(checks):
             action, following = self.policy(observation, state, noise)
         checks.note([action, following])

@@ -46,8 +46,7 @@ class Checkpoints:
         path = self._directory / f"{serial:06d}-step{step}.npz"
         write(path, state)
         while self._damaged:  # They must not count among those that are kept.
-            damaged = self._damaged.pop()
-            damaged.replace(damaged.with_suffix(".damaged"))
+            storage.set_aside(self._damaged.pop())
         for stale in self.paths()[:-KEPT]:
             stale.unlink()
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import itertools
 import json
 import os
 import zipfile
@@ -43,6 +44,13 @@ def remove_unfinished(directory: Path) -> None:
     """Clears what a killed writer has left."""
     for path in directory.glob(f"*{_UNFINISHED}"):
         path.unlink()
+
+
+def set_aside(path: Path, stem: str = "", suffix: str = ".damaged") -> Path:
+    """Renames a file or folder, with a number if that name is taken, and returns its new path."""
+    numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{stem or path.stem}{number}{suffix}") for number in numbers)
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def require_version(path: Path, found: Any, supported: int) -> None:

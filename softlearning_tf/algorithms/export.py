@@ -36,7 +36,9 @@ def policy_from(
     return policy
 
 
-def export(policy: GaussianPolicy, variant: Variant, interface: Interface, directory: Path) -> None:
+def export(
+    policy: GaussianPolicy, variant: Variant, interface: Interface, directory: Path, chosen: bool
+) -> None:
     """`interface` is that of the training environment."""
     options = variant.environment_params.training.kwargs
     inputs = [
@@ -47,7 +49,7 @@ def export(policy: GaussianPolicy, variant: Variant, interface: Interface, direc
     rescaled = options.rescale_action_range is not None
     serving = Serving(Acting(policy, deterministic=False), inputs, interface.actions, rescaled)
     details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
-    saved_model.write(serving, directory, details)
+    saved_model.write(serving, directory, details | {"chosen": chosen})
 
 
 def _prepared(space: gym.spaces.Box, options: EnvironmentOptions, raw: tf.Tensor) -> tf.Tensor:

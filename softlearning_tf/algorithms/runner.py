@@ -54,7 +54,7 @@ class ExperimentRunner:
         self.config = config
         self._surroundings = _surroundings or Surroundings()
         self.logdir = self._surroundings.logdir
-        self._started = False
+        self._started = self._has_loaded_weights = False
         with contextlib.ExitStack() as self._open:
             self.setup(config)
             self._open = self._open.pop_all()
@@ -64,6 +64,11 @@ class ExperimentRunner:
         self._trainer = self._build(self._variant)
         self._archive = saving.PoolArchive(self._trainer.pool)
         self._warn_of_settings(self._variant)
+
+    @property
+    def has_learnt(self) -> bool:
+        """Whether the weights have been updated, or came from a checkpoint of the original."""
+        return self._has_loaded_weights or self._trainer.agent.learner.updates > 0
 
     def step(self) -> dict[str, Any]:
         """Returns the epoch's results. `done` is true in the last."""
@@ -79,8 +84,8 @@ class ExperimentRunner:
         folder, trainer = Path(directory), self._trainer
         with_pool = self._variant.run_params.checkpoint_replay_pool or self._surroundings.stopping
         pool = self._archive.save(folder) if with_pool else None
-        spaces = self._interface.stored()
-        checkpoints.write(folder / saving.STATE, trainer.state() | {"pool": pool, "spaces": spaces})
+        own = {"pool": pool, "spaces": self._interface.stored(), "loaded": self._has_loaded_weights}
+        checkpoints.write(folder / saving.STATE, trainer.state() | own)
 
     def load_checkpoint(self, directory: str | Path) -> None:
         from softlearning_tf.algorithms import legacy
@@ -92,6 +97,7 @@ class ExperimentRunner:
             weights = legacy.read_weights(folder, shapes)
             learner.load_some_weights(weights)
             trainer.agent.networks.reset_targets()
+            self._has_loaded_weights = True
             modules = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
             trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
             return
@@ -102,12 +108,13 @@ class ExperimentRunner:
         if state["pool"] is None:
             state["sampler"] = {}
             trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")
-        elif missing := self._archive.load(folder, state["pool"]):
-            trainer.console.warn(
-                f"{missing[-1]} is missing, so the pool keeps only its {trainer.pool.size} newest "
-                "rows."
-            )
+        else:
+            for problem in self._archive.load(folder, state["pool"]):
+                trainer.console.warn(
+                    f"{problem}. The pool keeps its other {trainer.pool.size} rows."
+                )
         trainer.restore(state)
+        self._has_loaded_weights = state.get("loaded", False)
         self._surroundings.finished = trainer.is_done
 
     def export(self, directory: str | Path) -> None:
@@ -116,7 +123,7 @@ class ExperimentRunner:
 
         weights = self._trainer.agent.learner.state()["weights"]
         policy = policy_from(weights, self._variant, self._interface)
-        export(policy, self._variant, self._interface, Path(directory))
+        export(policy, self._variant, self._interface, Path(directory), chosen=False)
 
     def cleanup(self) -> None:
         self._open.close()

@@ -1,5 +1,6 @@
 """What a checkpoint folder holds: `state.npz`, and perhaps the pool's newest rows."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ def read_state(folder: Path) -> dict[str, Any]:
         return checkpoints.read(folder / STATE)
     except storage.DamagedFile as error:
         raise UsageError(f"The checkpoint {folder} is damaged ({error}).") from None
+
+
+def has_learnt(state: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's weights have been updated, or are the original's, with no `state`."""
+    return bool(not state or state["learner"]["updates"] or state.get("loaded"))
 
 
 class PoolArchive:
@@ -37,12 +43,18 @@ class PoolArchive:
         self._parts = [*needed, (folder, pool.added)]
         return [path.name for path, _ in needed]
 
-    def load(self, folder: Path, earlier: list[str]) -> list[Path]:
-        """Returns the earlier files that are missing. Only the rows after the last are loaded."""
-        parts = [folder.parent / Path(name).name for name in earlier]
-        missing = [part for part in parts if not (part / POOL).is_file()]
-        self._parts = []
-        for part in (*parts[parts.index(missing[-1]) + 1 if missing else 0 :], folder):
-            self._pool.extend(checkpoints.read(part / POOL))
-            self._parts.append((part, self._pool.added))
-        return [part / POOL for part in missing]
+    def load(self, folder: Path, earlier: list[str]) -> list[str]:
+        """Loads the rows of every sound file. Returns a clause for each that is not."""
+        self._parts, problems = [], []
+        for part in (*(folder.parent / Path(name).name for name in earlier), folder):
+            try:
+                rows = checkpoints.read(part / POOL)
+            except FileNotFoundError:
+                problems.append(f"{part / POOL} is missing")
+            except storage.DamagedFile as error:
+                problems.append(f"{part / POOL} is damaged ({error})")
+            else:
+                # Rows after a gap move up, or they would replace those before it.
+                self._pool.extend(rows | {"start": self._pool.added} if self._parts else rows)
+                self._parts.append((part, self._pool.added))
+        return problems

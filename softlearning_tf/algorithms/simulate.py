@@ -69,11 +69,11 @@ def load_policy(
     return PolicyRunner(Acting(policy, deterministic), 1)
 
 
-def export_checkpoint(checkpoint: Path, directory: Path, allow_code: bool) -> None:
+def export_checkpoint(checkpoint: Path, directory: Path, chosen: bool, allow_code: bool) -> None:
     """Opens an environment only if the checkpoint does not describe it."""
     variant = Variant.from_values(folders.variant_of(checkpoint))
-    export_folder.require_free(directory)
     state = saving.read_state(checkpoint) if (checkpoint / folders.RECORD).is_file() else {}
+    export_folder.prepare(directory, has_learnt=saving.has_learnt(state), automatic=False)
     if "spaces" in state:
         interface = Interface.from_stored(state["spaces"])
     else:
@@ -84,7 +84,7 @@ def export_checkpoint(checkpoint: Path, directory: Path, allow_code: bool) -> No
     runtime.start()
     from softlearning_tf.algorithms.export import export, policy_from
 
-    export(policy_from(checkpoint, variant, interface), variant, interface, directory)
+    export(policy_from(checkpoint, variant, interface), variant, interface, directory, chosen)
     print(f"Exported the policy to {directory}")
 
 

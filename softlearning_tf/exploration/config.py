@@ -209,6 +209,18 @@ class MaxConfig(GuardConfig):
         return {"env_name": self.env_name, "squash_actions": self.squash_actions}
 
     @property
+    def task_reactive_updates(self) -> int:
+        own = self.policy_exploit_reactive_updates
+        return self.policy_reactive_updates if own is None else own
+
+    @property
+    def trains_tasks(self) -> bool:
+        """Whether a plan for a task makes any update."""
+        imagines = self.policy_exploit_episodes > self.policy_warm_up_episodes
+        reacts = self.buffer_reuse and self.task_reactive_updates > 0
+        return reacts or (imagines and self.policy_active_updates > 0)
+
+    @property
     def has_small_layers(self) -> bool:
         return max(self.n_hidden, self.policy_n_hidden) <= 128
 

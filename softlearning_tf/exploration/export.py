@@ -30,9 +30,14 @@ def agent_from(config: MaxConfig, weights: Mapping[str, np.ndarray]) -> SAC:
 
 
 def export(
-    config: MaxConfig, task: str, weights: Mapping[str, np.ndarray], actions: Actions, path: Path
+    config: MaxConfig,
+    task: str,
+    weights: Mapping[str, np.ndarray],
+    actions: Actions,
+    path: Path,
+    chosen: bool = False,
 ) -> None:
     policy = Acting(agent_from(config, weights), config.squash_actions)
     state = Input(STATE, STATE, weights["normalizer/states/mean"].shape, "float32", lambda x: x)
     details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
-    saved_model.write(Serving(policy, [state], actions), path, details)
+    saved_model.write(Serving(policy, [state], actions), path, details | {"chosen": chosen})

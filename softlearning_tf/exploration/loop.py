@@ -49,6 +49,7 @@ class Loop:
     exploring_env: EnvironmentPool
     evaluation_env: EnvironmentPool
     folder: RunFolder
+    checkpoints: Checkpoints
     journal: Journal
     tick: Callable[[str], None]
     progress: Progress = dataclasses.field(default_factory=Progress)
@@ -210,7 +211,7 @@ class Loop:
         coverage.draw(*where, states["states"], self.buffer.added)
 
     def _checkpoint(self) -> None:
-        Checkpoints(self.folder.checkpoints).save(self.progress.step, self.state())
+        self.checkpoints.save(self.progress.step, self.state())
 
     def _fault_counts(self) -> dict[str, int]:
         model, agent = (guard.counts() for guard in self.planner.guards.values())

@@ -35,7 +35,8 @@ def train(config: MaxConfig) -> None:
             for role in ("exploration", "evaluation")
         )
         sizes = exploring.observation_spaces[STATE].shape[0], exploring.actions.size
-        state = Checkpoints(folder.checkpoints).to_resume(console.warn)
+        checkpoints = Checkpoints(folder.checkpoints)
+        state = checkpoints.to_resume(console.warn)
         buffer = _buffer(config, sizes, state)
         if threads := config.omp_num_threads or config.has_small_layers:
             runtime.set_threads_per_operation(int(threads))
@@ -67,7 +68,9 @@ def train(config: MaxConfig) -> None:
         try:
             xla = uses_xla(config, device)
             planner = Planner(config, sizes, buffer.capacity, folder.incidents, watcher, xla)
-            loop = Loop(config, planner, buffer, exploring, evaluating, folder, journal, tick)
+            loop = Loop(
+                config, planner, buffer, exploring, evaluating, folder, checkpoints, journal, tick
+            )
             if state:
                 loop.restore(state)
                 journal.say("resume", f"from step {loop.progress.step}")
@@ -85,10 +88,8 @@ def train(config: MaxConfig) -> None:
         result = "none" if loop.progress.best is None else f"{loop.progress.best:.4g}"
         journal.say("main", f"result {result}, in {folder.path}")
     if loop.progress.policies:
-        try:
-            export(folder.path, None)
-        except UsageError as error:
-            console.warn(f"The run is complete, but not exported: {error}")
+        with export_folder.at_the_end_of_a_run():
+            export(folder.path, None, automatic=True)
 
 
 def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
@@ -96,13 +97,15 @@ def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
     return device.gpu or (config.has_small_layers and config.precision == "32")
 
 
-def export(logdir: Path, directory: Path | None, allow_code: bool = False) -> None:
+def export(
+    logdir: Path, directory: Path | None, allow_code: bool = False, automatic: bool = False
+) -> None:
     """Writes each task's policy into a folder of that name."""
     config, state = _with_policies(logdir)
     policies = state["progress"]["policies"]
-    directory = directory or RunFolder(logdir).export
+    chosen, directory = directory is not None, directory or RunFolder(logdir).export
     for task in policies:
-        export_folder.require_free(directory / task)
+        export_folder.prepare(directory / task, has_learnt=config.trains_tasks, automatic=automatic)
     if "actions" in state:
         actions = pydantic.TypeAdapter(Actions).validate_python(state["actions"])
     else:
@@ -113,7 +116,7 @@ def export(logdir: Path, directory: Path | None, allow_code: bool = False) -> No
     from softlearning_tf.exploration import export as writer
 
     for task, weights in policies.items():
-        writer.export(config, task, weights, actions, directory / task)
+        writer.export(config, task, weights, actions, directory / task, chosen)
         print(f"Exported the policy for {task} to {directory / task}")
 
 

@@ -190,9 +190,8 @@ class Planner:
             episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
             horizon, alpha = c.policy_explore_horizon, c.policy_explore_alpha
             return _Style(horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False)
-        own = c.policy_exploit_reactive_updates
-        updates = c.policy_reactive_updates if own is None else own
         horizon, alpha = c.policy_exploit_horizon, c.policy_exploit_alpha
+        updates = c.task_reactive_updates
         return _Style(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)
 
     def _train(

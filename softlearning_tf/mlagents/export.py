@@ -1,6 +1,7 @@
 """A policy outside its run: as a SavedModel, or as the ONNX file that Unity loads."""
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 from collections.abc import Mapping
@@ -45,16 +46,24 @@ def policy_from(state: Mapping[str, Any]) -> Policy:
     return policy
 
 
-def write_saved_model(state: Mapping[str, Any], directory: Path) -> None:
+def write_saved_model(state: Mapping[str, Any], directory: Path, chosen: bool = False) -> None:
     policy = policy_from(state)
     behavior = policy.behavior
     shapes = [(sensor.shape, sensor.dtype) for sensor in behavior.sensors]
-    shapes.append(((sum(behavior.branches),), "float32"))
     inputs = [
         Input(k, k, *shape, lambda x: x) for k, shape in zip(policy.inputs, shapes, strict=False)
     ]
-    details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
+    if branches := behavior.branches:
+        allows = functools.partial(_allows_an_action, branches)
+        inputs.append(Input(MASKS, MASKS, (sum(branches),), "float32", lambda x: x, allows))
+    details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"], "chosen": chosen}
     saved_model.write(Serving(policy, inputs, _actions_of(behavior)), directory, details)
+
+
+def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:
+    """By row, whether every branch has one. A mask that forbids all would act like none."""
+    parts = tf.split(masks > 0, branches, axis=1)
+    return tf.reduce_all(tf.stack([tf.reduce_any(part, axis=1) for part in parts]), axis=0)
 
 
 def has_onnx() -> bool:

@@ -17,7 +17,7 @@ from dreamer_tf.runs.metrics import describe_returns
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig, spell
-from softlearning_tf.mlagents.results import Results, file_name
+from softlearning_tf.mlagents.results import Results, file_name, has_learnt
 from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import free_port
 
@@ -47,10 +47,11 @@ def train(run: Run) -> None:
         except Interrupted as stop:
             advice = "Nothing was changed." if run.is_inference else "Add --resume to go on."
             raise Interrupted(stop.received, advice) from None
-    try:
-        export(results.path, None, with_onnx=False)
-    except UsageError as error:
-        console.warn(f"The run is complete, but not exported: {error}")
+    for name, state in _checkpoints(results).items():  # The trainer has written the ONNX files.
+        with export_folder.at_the_end_of_a_run():
+            directory = results.export / file_name(name)
+            export_folder.prepare(directory, has_learnt=has_learnt(state), automatic=True)
+            _write_saved_model(name, state, directory, chosen=False)
 
 
 def record(run: Run, path: Path, episodes: int) -> None:
@@ -93,26 +94,32 @@ def evaluate(path: Path, episodes: int, seed: int, allow_code: bool = False) -> 
     return means
 
 
-def export(
-    path: Path, directory: Path | None, allow_code: bool = False, with_onnx: bool = True
-) -> None:
+def export(path: Path, directory: Path | None, allow_code: bool = False) -> None:
     """Writes each behaviour's SavedModel and ONNX file. It opens no game, so needs no consent."""
     results = Results(path)
     states, folder = _checkpoints(results), directory or results.export
-    for name in states:
-        export_folder.require_free(folder / file_name(name))
+    for name, state in states.items():
+        export_folder.prepare(
+            folder / file_name(name), has_learnt=has_learnt(state), automatic=False
+        )
     runtime.start()
     from softlearning_tf.mlagents import export as writer
 
     for name, state in states.items():
-        writer.write_saved_model(state, folder / file_name(name))
-        print(f"Exported the policy of {name} to {folder / file_name(name)}")
-        if with_onnx and writer.has_onnx():
+        _write_saved_model(name, state, folder / file_name(name), chosen=directory is not None)
+        if writer.has_onnx():
             model = (directory or path) / results.files(name).onnx.name
             writer.write_onnx(state, model)
             print(f"Exported {model}")
-    if with_onnx and not writer.has_onnx():
+    if not writer.has_onnx():
         Console().warn(writer.NEEDS_EXTRA)
+
+
+def _write_saved_model(name: str, state: Mapping[str, Any], directory: Path, chosen: bool) -> None:
+    from softlearning_tf.mlagents.export import write_saved_model
+
+    write_saved_model(state, directory, chosen)
+    print(f"Exported the policy of {name} to {directory}")
 
 
 def diagnose(incident: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from dreamer_tf.deploy.folder import DESCRIPTION
+from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
@@ -28,6 +28,11 @@ def file_name(behavior: str) -> str:
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", behavior) or "%"
 
 
+def has_learnt(state: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's weights have been updated, or came from another run."""
+    return bool(state["learner"]["updates"] or state.get("loaded"))
+
+
 class BehaviorFiles:
     def __init__(self, run: Path, behavior: str) -> None:
         self.stem = file_name(behavior)
@@ -36,6 +41,7 @@ class BehaviorFiles:
         self.replay = self.path / "last_replay_buffer.npz"
         self.onnx = run / f"{self.stem}.onnx"
         self.incidents, self.snapshots = self.path / "incidents", self.path / "healthy"
+        self._damaged: list[Path] = []
 
     def at(self, step: int, suffix: str = ".npz") -> Path:
         return self.path / f"{self.stem}-{step}{suffix}"
@@ -54,11 +60,17 @@ class BehaviorFiles:
                 return checkpoints.read(path)
             except storage.DamagedFile as error:
                 warn(f"The checkpoint {path} is damaged ({error}).")
+                self._damaged.append(path)
         if found:
             raise RunError(f"Every checkpoint in {self.path} is damaged.")
         if any(self.path.glob("*.pt")):
             raise UsageError(f"{self.path} holds the original's checkpoints, which are not read.")
         return None
+
+    def set_damaged_aside(self) -> None:
+        """Renames those that `newest` has passed over, so that they do not count as kept ones."""
+        while self._damaged:
+            storage.set_aside(self._damaged.pop())
 
     def prune(self, kept: int, newest: int) -> None:
         """Leaves so many numbered checkpoints up to the step `newest`, or all if `kept` is 0."""
@@ -107,8 +119,7 @@ class Results(RunFolder):
     def clear(self) -> None:
         for name in self.behaviors("*/*.npz", "*/events.out.tfevents.*"):
             self.files(name).clear()
-            if ((exported := self.export / file_name(name)) / DESCRIPTION).exists():
-                shutil.rmtree(exported)
+            export_folder.remove(self.export / file_name(name))
         self._status.unlink(missing_ok=True)
 
     def save_configuration(self, document: Mapping[str, Any]) -> None:

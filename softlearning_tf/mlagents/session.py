@@ -82,7 +82,7 @@ class Session:
             config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
         xla = uses_xla(run, config, behavior, self._on_gpu)
         trainer = Trainer(run, name, config, behavior, xla, self._console)
-        if start.resume and (state := run.results.files(name).newest(self._console.warn)):
+        if start.resume and (state := trainer.files.newest(self._console.warn)):
             trainer.restore(require_fit(state, behavior, run.results.path))
             self._console.say(f"[INFO] {name}. Resuming from step {trainer.counters.step}.")
         elif source := self._first_weights(name, config):

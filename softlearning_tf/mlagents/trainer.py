@@ -23,6 +23,7 @@ from softlearning_tf.mlagents.agent import CLONING_RATE, DEMO, RATE, Agent
 from softlearning_tf.mlagents.behavior import Behavior, Entry
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, Hyperparameters, spell
 from softlearning_tf.mlagents.experience import Trajectory
+from softlearning_tf.mlagents.results import has_learnt
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.summaries import Summaries
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
@@ -57,7 +58,7 @@ class Trainer:
     ) -> None:
         self.name, self.config, self.behavior, self._run = name, config, behavior, run
         self.time_horizon: float = config.time_horizon
-        self._console, self._files = console, run.results.files(name)
+        self._console, self.files = console, run.results.files(name)
         self._seed = seeds.integer(run.seed, f"behaviour {name}")
         gail, cloning = config.reward_signals.gail, config.behavioral_cloning
         sources = [x and (x.demo_path, x.demo_pairing) for x in (gail, cloning)]
@@ -73,7 +74,7 @@ class Trainer:
             "precision": run.options.precision,
             "deterministic": deterministic,
         }
-        where = self._files.incidents, None if run.is_inference else self._files.snapshots
+        where = self.files.incidents, None if run.is_inference else self.files.snapshots
         setting = Setting(
             *where, recipe | self._identity(), "softlearning diagnose", self._warn, spell
         )
@@ -82,6 +83,7 @@ class Trainer:
         signals = list(config.reward_signals.on)
         self.summaries = Summaries(name, self.agent.appraise, signals, console.say)
         self._logs: tuple[Board, MetricsFile] | None = None
+        self._has_loaded_weights = False
 
     @property
     def is_training(self) -> bool:
@@ -90,9 +92,10 @@ class Trainer:
     def start(self) -> None:
         """Call it once any stored state is loaded."""
         if not self._run.is_inference:
-            self._files.path.mkdir(exist_ok=True)
-            storage.remove_unfinished(self._files.path)
-            self._logs = Board(self._files.path), MetricsFile(self._files.path / "metrics.jsonl")
+            self.files.path.mkdir(exist_ok=True)
+            storage.remove_unfinished(self.files.path)
+            self.files.set_damaged_aside()
+            self._logs = Board(self.files.path), MetricsFile(self.files.path / "metrics.jsonl")
             text = yaml.safe_dump(self._identity()["config"], sort_keys=False)
             self._logs[0].text(0, "Hyperparameters", f"```\n{text}```")
             self._warn_of_memory()
@@ -161,14 +164,15 @@ class Trainer:
             "counters": dataclasses.asdict(self.counters),
             "learner": self.learner.state(),
             "guard": self.guard.state(),
+            "loaded": self._has_loaded_weights,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         if self._run.is_inference:
-            self.initialize(state, self._files.path)
+            self.initialize(state, self.files.path)
         else:
             shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
-            checkpoints.require_same_weights(state["learner"]["weights"], shapes, self._files.path)
+            checkpoints.require_same_weights(state["learner"]["weights"], shapes, self.files.path)
             # Cloning may have been switched on or off, which changes no weight.
             fresh = self.learner.state()["optimizers"]
             self.learner.restore(
@@ -177,6 +181,7 @@ class Trainer:
             if fresh.keys() == state["learner"]["optimizers"].keys():
                 self.guard.restore(state["guard"])
             self._load_replay(state["counters"]["step"])
+            self._has_loaded_weights = state.get("loaded", False)
         self.counters = counters = Counters(**state["counters"])
         before = BehaviorConfig.model_validate(state["config"]).hyperparameters
         if _schedule(before) != (schedule := _schedule(self.config.hyperparameters)):
@@ -203,9 +208,10 @@ class Trainer:
             elif not self._run.is_inference:
                 self._warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
+        self._has_loaded_weights = has_learnt(state)
 
     def save(self, final: bool, with_replay: bool = False) -> None:
-        files, step = self._files, self.counters.step
+        files, step = self.files, self.counters.step
         self.counters.saved_at = step
         state = self.state()
         for path in (files.at(step), files.checkpoint):
@@ -216,7 +222,7 @@ class Trainer:
                 checkpoints.write(files.replay, {"step": step, "pool": self.pool.since(0)})
             except (OSError, MemoryError) as error:
                 self._warn(f"The weights are saved, but not the replay buffer ({error!r}).")
-        if export.has_onnx():
+        if export.has_onnx() and has_learnt(state):
             export.write_onnx(state, files.at(step, ".onnx"), *([files.onnx] if final else []))
             self._console.say(f"[INFO] Exported {files.onnx if final else files.at(step, '.onnx')}")
         self._run.results.record_checkpoint(self.name, step, self.summaries.reward, final)
@@ -266,7 +272,7 @@ class Trainer:
         return np.array(rate + share * (min(rate, _LAST_RATE) - rate), np.float32)
 
     def _load_replay(self, step: int) -> None:
-        path = self._files.replay
+        path = self.files.replay
         if not path.exists():
             self._console.say(f"[INFO] {self.name} has no saved replay buffer, so it fills anew.")
             return

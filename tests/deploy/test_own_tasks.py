@@ -7,7 +7,9 @@ import shutil
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+import tensorflow as tf
 
+from dreamer_tf.agents.collector import Finished
 from dreamer_tf.runs import checkpoints
 from tests.deploy.support import SMALL, dreamer, driven, files_of, logged_actions, train
 from tests.own_envs import KINDS
@@ -99,7 +101,9 @@ def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsy
 def test_a_video_lasts_to_the_end_of_the_first_environments_episode(tmp_path, capsys):
     flags = SMALL | {"pretrain": 0, "train_steps": 0, "steps": 20}
     assert dreamer(logdir=tmp_path, task="py_tests.own_envs:Uneven", **flags) == 0
-    assert "Observing image as a 8×8 image." in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "Observing image as a 8×8 image." in out
+    assert ("it made no update" in err, (tmp_path / "export").exists()) == (True, False)
     video = tmp_path / "new/a.mp4"
     assert dreamer("evaluate", logdir=tmp_path, envs=2, episodes=2, video=video) == 0
     lengths = [int(n) for n in re.findall(r"after (\d+) actions", capsys.readouterr().out)]
@@ -108,15 +112,31 @@ def test_a_video_lasts_to_the_end_of_the_first_environments_episode(tmp_path, ca
     assert np.mean(frames) > 250  # Its pixels are 2, which is their upper bound.
 
 
-def test_the_best_checkpoint_outlives_worse_ones(run, capsys):
+def exported_step(run):
+    return json.loads((run / "export/policy.json").read_text())["step"]
+
+
+def test_the_best_checkpoint_outlives_worse_ones_and_so_does_its_export(run, monkeypatch, capsys):
     best = (run / "checkpoints/best.npz").read_bytes()
     step = checkpoints.read(run / "checkpoints/best.npz")["step"]
-    assert dreamer(logdir=run, steps=130, train_steps=0, eval_env_kwargs={"bonus": -100}) == 0
-    assert (run / "checkpoints/best.npz").read_bytes() == best
-    assert "--eval_env_kwargs has changed" in capsys.readouterr().err
-    for choice, expected in (("best", step), ("latest", 132), (run / "checkpoints/best.npz", step)):
+    assert dreamer("export", logdir=run, checkpoint="best") == 0
+    monkeypatch.setattr(Finished, "score", -1e3)
+    assert dreamer(logdir=run, steps=130, train_steps=0) == 0
+    assert ((run / "checkpoints/best.npz").read_bytes(), exported_step(run)) == (best, step)
+    assert "holds an export that you chose" in capsys.readouterr().err
+    for choice, expected in ((run / "checkpoints/best.npz", step), ("latest", 132)):
         assert dreamer("export", logdir=run, checkpoint=choice) == 0
-        assert json.loads((run / "export/policy.json").read_text())["step"] == expected
+        assert exported_step(run) == expected
+    assert dreamer(logdir=run, steps=135) == 0
+    assert exported_step(run) == 135
+
+
+def test_the_best_checkpoint_is_chosen_anew_under_other_options(run, capsys):
+    best = (run / "checkpoints/best.npz").read_bytes()
+    assert dreamer(logdir=run, steps=50, train_steps=0, eval_env_kwargs={"bonus": -100}) == 0
+    assert "With another --eval_env_kwargs" in capsys.readouterr().err
+    assert checkpoints.read(run / "checkpoints/best.npz")["score"] < -200
+    assert [path.read_bytes() for path in run.glob("checkpoints/best-*")] == [best]
 
 
 def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference, tmp_path):
@@ -125,6 +145,8 @@ def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference
     np.testing.assert_equal(weights(newest(logdir)), weights(newest(reference)))
     assert checkpoints.read(newest(logdir))["learner"]["updates"] == 0
     assert not any("test/return" in line for line in read_metrics(logdir))
+    assert dreamer(logdir=logdir, steps=45) == 0
+    assert exported_step(logdir) == 45  # The weights have learnt, if not here.
 
 
 @pytest.mark.parametrize(
@@ -158,3 +180,10 @@ def test_init_from_another_kind_of_task_is_refused(reference, tmp_path, capsys):
     task = "gym_tests.own_envs:Wide-v0"
     assert dreamer(logdir=tmp_path, task=task, init_from=reference, **SMALL) == 2
     assert "discrete [100], but the weights in" in capsys.readouterr().err
+
+
+def test_an_export_calls_a_category_that_does_not_exist_invalid(reference):
+    model = tf.saved_model.load(str(reference / "export"))
+    states = np.array([1, 2, 6, 7, -1, 2**40 + 2])  # The space has 2 to 6.
+    valid = model.serving_default(states, model.initial_state(len(states)))["valid"]
+    assert valid.numpy().tolist() == [False, True, True, False, False, False]

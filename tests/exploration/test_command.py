@@ -198,3 +198,28 @@ def test_the_reported_failure(tmp_path, capsys):
     assert (logged["skips"], logged["rollbacks"]) == (0, 0)
     assert logged["task_running_ended_early"] > 0
     assert logged["task_running_return"] != 0
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_the_sound_ones_stay(tmp_path):
+    words = "random_explore env_name=Pendulum-v1 checkpoint_frequency=10"
+    assert run(tmp_path, words) == 0
+    series = Checkpoints(tmp_path / "checkpoints")
+    *sound, newest = series.paths()
+    newest.write_bytes(b"")
+    assert run(tmp_path, words) == 0
+    assert series.paths()[:-1] == sound
+    assert newest.with_suffix(".damaged").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_without_xla")
+def test_a_policy_with_no_update_is_exported_only_on_request_and_with_no_simulator(
+    tmp_path, monkeypatch, capsys
+):
+    words = f"exploit env_name={CAR} policy_reactive_updates=0 policy_exploit_episodes=1"
+    assert run(tmp_path, words) == 0
+    assert "it made no update" in capsys.readouterr().err
+    assert not (tmp_path / "export").exists()
+    monkeypatch.delattr(operations, "start_environment")
+    assert cli.main(["export", str(tmp_path)]) == 0
+    assert (tmp_path / "export/capture_flag/saved_model.pb").exists()

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import signal
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import yaml
 from learning_mlagents import SMALL, reported_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -17,6 +19,7 @@ from softlearning_tf.mlagents import demos, document, export, operations, sessio
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
 from softlearning_tf.mlagents.command import read_run
 from softlearning_tf.mlagents.experience import Trajectory
+from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.trainer import Trainer
 from tests.mlagents.support import (
     SAMPLES,
@@ -27,6 +30,7 @@ from tests.mlagents.support import (
     write_demo,
 )
 from tests.support import flat, read_metrics
+from tests.test_release import STORED
 
 pytestmark = pytest.mark.slow
 
@@ -277,3 +281,46 @@ def test_unitys_configurations_train(name, behavior, tmp_path):
     feed(trainer, max(64, trainer.config.hyperparameters.buffer_init_steps) + 31)
     assert all(state["count"] >= 3 for state in trainer.learner.state()["optimizers"].values())
     assert trainer.guard.faults == 0
+
+
+@pytest.mark.usefixtures("_without_onnx")
+def test_a_damaged_checkpoint_never_takes_the_place_of_a_sound_one(tmp_path):
+    config = write_config(tmp_path, ["Pole"], {"keep_checkpoints": 2, "checkpoint_interval": 50})
+    flags = [config, "--task=gym_CartPole-v1", "--seed=0"]
+    assert command(tmp_path, *flags) == 0
+    files = Results(tmp_path / "ppo").files("Pole")
+    sound, last = files.steps()
+    for path in (files.at(last), files.checkpoint):
+        path.write_bytes(b"")
+    write_config(tmp_path, ["Pole"], {"keep_checkpoints": 2, "max_steps": last + 10})
+    assert command(tmp_path, *flags, "--resume") == 0
+    assert files.steps()[0] == sound
+    assert files.at(last, ".damaged").exists()
+
+
+def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(tmp_path, capsys):
+    config = write_config(tmp_path, ["Pole"], {"max_steps": 1})
+    flags = [config, "--task=gym_CartPole-v1"]
+    shutil.copytree(STORED / "mlagents", run := tmp_path / "old")
+    assert command(tmp_path, *flags) == 0
+    assert "it made no update" in capsys.readouterr().err
+    assert not [*tmp_path.glob("ppo/export"), *tmp_path.glob("ppo/**/*.onnx")]
+
+    network = {"hidden_units": 4, "num_layers": 2, "normalize": True}
+    write_config(tmp_path, ["Pole"], {"max_steps": 1, "network_settings": network})
+    assert command(tmp_path, *flags, "--force", f"--initialize-from={run.name}") == 0
+    assert (tmp_path / "ppo/Pole.onnx").exists()
+    (mine := tmp_path / "ppo/export/Pole/assets/mine.txt").touch()
+    assert command(tmp_path, *flags, "--force") == 0
+    assert [path for path in tmp_path.glob("ppo/export/**/*") if path.is_file()] == [mine]
+
+
+def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
+    behavior = Behavior((Sensor((1,)),), 1, (3, 2))
+    trainer = trainer_for(write_config(tmp_path), "Follow", behavior)
+    export.write_saved_model(trainer.state(), tmp_path / "export")
+    model = tf.saved_model.load(str(tmp_path / "export"))
+    masks = np.float32([[0, 0, 1, 0, 1], [0, 0, 0, 1, 1], [1, 1, 1, 0, 0], [0] * 5])
+    answer = model.serving_default(np.ones((4, 1), "f"), masks)
+    assert answer["valid"].numpy().tolist() == [True, False, False, False]
+    assert answer["env_action"][0, 1:].numpy().tolist() == [2, 1]

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,16 +57,29 @@ def test_each_checkpoint_restores_its_own_pool_and_no_later_row(tmp_path_factory
         assert flat(drawn(restored)) == expected
 
 
-def test_a_missing_part_of_the_pool_is_named_and_the_newer_rows_are_kept(tmp_path):
+@pytest.mark.parametrize("lost", range(3))
+@pytest.mark.parametrize("how", ["missing", "damaged"])
+def test_a_lost_part_of_the_pool_is_named_and_costs_only_its_own_rows(lost, how, tmp_path):
     archive = PoolArchive(pool := ReplayPool(100))
-    for name in ("a", "b"):
-        add(pool, 3)
+    for name in "0123":
         (tmp_path / name).mkdir()
+    for name in "012":
+        add(pool, 3)
         earlier = archive.save(tmp_path / name)
-    (tmp_path / "a" / POOL).unlink()
-    missing = PoolArchive(restored := ReplayPool(100)).load(tmp_path / "b", earlier)
-    assert missing == [tmp_path / "a" / POOL]
-    assert set(drawn(restored)["rewards"]) == {3, 4, 5}
+    file = tmp_path / str(lost) / POOL
+    file.unlink() if how == "missing" else file.write_bytes(file.read_bytes()[:100])
+    archive = PoolArchive(restored := ReplayPool(100))
+    [problem] = archive.load(tmp_path / "2", earlier)
+    assert problem.startswith(f"{file} is {how}")
+    batch = drawn(restored)
+    assert set(batch["rewards"]) == {row for row in range(9) if row // 3 != lost}
+    following = np.where(batch["rewards"] % 3 == 2, -batch["rewards"] - 1, batch["rewards"] + 1)
+    assert (batch["next_observations/x"][:, 0] == following).all()
+
+    add(restored, 3)  # The next checkpoint is whole again.
+    earlier = archive.save(tmp_path / "3")
+    assert PoolArchive(again := ReplayPool(100)).load(tmp_path / "3", earlier) == []
+    assert flat(drawn(again)) == flat(drawn(restored))
 
 
 def test_an_image_is_stored_once_as_uint8():

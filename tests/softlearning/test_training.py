@@ -113,6 +113,23 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsy
     assert "checkpoint_3 is damaged" in capsys.readouterr().err
     assert (learnt(trial), state(trial)) == (learnt(whole), state(whole))
     assert json.loads((trial / "result.dropped.json").read_text())["epoch"] == 2
+    assert (trial / "checkpoint_3.damaged" / file).read_bytes() == b""
+
+
+def test_a_damaged_pool_file_costs_no_checkpoint_and_a_chosen_export_stays(whole, tmp_path, capsys):
+    shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
+    [trial] = trials_in(tmp_path)
+    assert cli.main(["export", str(trial / "checkpoint_1"), f"--export-dir={trial}/export"]) == 0
+    (pool := trial / "checkpoint_2/replay_pool.npz").write_bytes(pool.read_bytes()[:-40])
+    before = {path: path.read_bytes() for path in trial.glob("[ce]*/*.*")}
+    train(tmp_path, *AUTO, "--total-steps=80")
+    out, err = capsys.readouterr()
+    assert f"Restored {trial / 'checkpoint_3'}" in out
+    assert f"{pool} is damaged" in err
+    assert "holds an export that you chose" in err
+    assert {path: path.read_bytes() for path in before} == before
+    assert learnt(trial)[:3] == learnt(whole)
+    assert [row["sampler/pool-size"] for row in table(trial)] == ["28", "49", "60", "70"]
 
 
 def test_changed_settings_are_named_on_resuming(whole, tmp_path, capsys):
@@ -158,9 +175,14 @@ def test_a_newer_checkpoint_and_other_sizes_are_refused_by_name(whole, tmp_path,
     assert "version 2" in capsys.readouterr().err
 
 
-def test_an_epoch_with_no_update_and_no_episode_has_a_row(tmp_path):
-    [row] = table(train(tmp_path, "--total-steps=3", f"--set={CONFIG}.num_warmup_samples=0"))
+def test_an_epoch_with_no_update_and_no_episode_has_a_row_and_no_export(tmp_path, capsys):
+    trial = train(tmp_path, "--total-steps=3", f"--set={CONFIG}.num_warmup_samples=0")
+    [row] = table(trial)
     assert (row["update/Q_loss-mean"], row["training/episode-reward-mean"]) == ("", "")
+    assert "not exported: it made no update" in capsys.readouterr().err
+    assert not (trial / "export").exists()
+    assert cli.main(["export", str(trial)]) == 0
+    assert "has learnt nothing" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,15 @@ from dreamer_tf.runs import storage
 
 DROPPED = "result.dropped.json"  # Rows that came after the checkpoint from which a trial resumed.
 _FORMULA = tuple("=+-@\t\r")
+_ITERATION = "training_iteration"
 _INFOS = "/environment_infos/"
 
 
 class Results:
-    """Keeps the first `rows` rows that are there, and adds to them. New columns may come late."""
+    """Keeps the first `rows` rows that either file has, and adds to them.
+
+    New columns may come late.
+    """
 
     def __init__(self, folder: Path, variant: Mapping[str, Any], rows: int) -> None:
         from dreamer_tf.runs.board import Board  # It imports TensorFlow.
@@ -28,16 +32,7 @@ class Results:
             folder / "progress.csv",
             variant,
         )
-        # What follows the last line end was cut short by a crash.
-        lines = self._json.read_bytes().split(b"\n")[:-1] if self._json.exists() else []
-        records = ((line, json.loads(line)) for line in lines)
-        kept = [(line, row) for line, row in records if row["training_iteration"] <= rows]
-        if len(kept) < len(lines):
-            with (folder / DROPPED).open("ab") as file:
-                file.writelines(line + b"\n" for line in lines[len(kept) :])
-        with storage.atomic(self._json) as file:
-            file.writelines(line + b"\n" for line, _ in kept)
-        self._rows = [flat({k: v for k, v in row.items() if k != "config"}) for _, row in kept]
+        self._rows = self._recovered(folder / DROPPED, rows)
         self._columns: list[str] = []
         self._write_table()
         self._board = Board(folder)
@@ -47,17 +42,41 @@ class Results:
         with self._json.open("a", encoding="utf-8") as file:
             file.write(json.dumps({**row, "config": self._variant}, default=repr) + "\n")
         columns = flat(row)
-        self._rows.append(columns)
-        if columns.keys() - self._columns:
+        self._rows.append(cells := _as_cells(columns))
+        if cells.keys() - self._columns:
             self._write_table()
         else:
             with self._csv.open("a", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerow(_as_cells(map(columns.get, self._columns)))
+                csv.writer(file).writerow(map(cells.get, self._columns))
         numbers = {key: value for key, value in columns.items() if isinstance(value, int | float)}
-        self._board.scalars(row["training_iteration"], "ray/tune", numbers)
+        self._board.scalars(row[_ITERATION], "ray/tune", numbers)
 
     def close(self) -> None:
         self._board.close()
+
+    def _recovered(self, dropped: Path, count: int) -> list[dict[str, Any]]:
+        """The cells of the rows that stay. All others, unreadable ones too, go to `dropped`."""
+        lines = self._json.read_bytes().splitlines() if self._json.exists() else []
+        records = [(line, *_from_line(line)) for line in lines if line.strip()]
+        kept = [line for line, number, _ in records if number <= count]
+        known = {number for _, number, _ in records if number < math.inf}
+        for cells in self._table():
+            if (number := _number_of(cells)) not in known:
+                records.append((json.dumps(cells).encode(), number, cells))
+        if gone := [line + b"\n" for line, number, _ in records if number > count]:
+            with dropped.open("ab") as file:
+                file.writelines(gone)
+        with storage.atomic(self._json) as file:
+            file.writelines(line + b"\n" for line in kept)
+        return [
+            cells for _, number, cells in sorted(records, key=lambda r: r[1]) if number <= count
+        ]
+
+    def _table(self) -> list[dict[str, Any]]:
+        if not self._csv.exists():
+            return []
+        with self._csv.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            return list(csv.DictReader(file))
 
     def _write_table(self) -> None:
         keys = dict.fromkeys(key for row in self._rows for key in row)
@@ -65,14 +84,33 @@ class Results:
         text = io.StringIO()
         if self._rows:
             lines = (map(row.get, self._columns) for row in self._rows)
-            csv.writer(text).writerows(map(_as_cells, [self._columns, *lines]))
+            csv.writer(text).writerows([self._columns, *lines])
         with storage.atomic(self._csv) as file:
             file.write(text.getvalue().encode())
 
 
-def _as_cells(values: Iterable[Any]) -> list[Any]:
-    """A spreadsheet would run text that begins like a formula."""
-    return [f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA) else v for v in values]
+def _from_line(line: bytes) -> tuple[float, dict[str, Any]]:
+    """The iteration and the cells of a line of `result.json`; infinity if it is damaged."""
+    try:
+        row = json.loads(line)
+        return int(row[_ITERATION]), _as_cells(flat({k: row[k] for k in row if k != "config"}))
+    except (ValueError, LookupError, TypeError):
+        return math.inf, {}
+
+
+def _number_of(cells: Mapping[Any, Any]) -> float:
+    """The iteration of a row of `progress.csv`; infinity if it has too few cells or too many."""
+    is_whole = None not in (*cells, *cells.values())
+    return int(text) if is_whole and (text := cells.get(_ITERATION, "")).isdecimal() else math.inf
+
+
+def _as_cells(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """A spreadsheet would run a name or a text that begins like a formula."""
+
+    def quoted(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value
+
+    return {quoted(name): quoted(value) for name, value in columns.items()}
 
 
 def _as_json(value: Any) -> Any:

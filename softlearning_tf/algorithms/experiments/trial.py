@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import storage
@@ -114,11 +115,11 @@ class _Attempt:
                 if done:
                     self._console.say(f"Saved {checkpoint}")
         if isinstance(runner, ExperimentRunner):
-            try:
-                runner.export(directory := self._trial.folder / "export")
+            with export_folder.at_the_end_of_a_run():
+                directory = self._trial.folder / "export"
+                export_folder.prepare(directory, has_learnt=runner.has_learnt, automatic=True)
+                runner.export(directory)
                 self._console.say(f"Exported the policy to {directory}")
-            except UsageError as error:
-                self._console.warn(f"The trial is complete, but not exported: {error}")
         self._finish()
 
     def _finish(self) -> None:
@@ -150,7 +151,7 @@ class _Attempt:
             self._console.say(f"Restored {checkpoint}")
             for damaged in candidates[: candidates.index(checkpoint)]:
                 assert damaged
-                (damaged / folders.RECORD).replace(damaged / f"{folders.RECORD}.damaged")
+                storage.set_aside(damaged)  # Whole, since its number will be saved again.
             if (checkpoint / folders.PARAMS).is_file():
                 self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
             break
