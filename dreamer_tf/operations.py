@@ -13,6 +13,7 @@ from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import EvaluationConfig, LoopConfig
 from dreamer_tf.agents.saved import Saved, require_same
 from dreamer_tf.deploy import folder as export_folder
+from dreamer_tf.envs.config import overlaid
 from dreamer_tf.envs.tasks import Factory, find_task, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
@@ -30,7 +31,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = presets.load(versions.DEFAULT, presets.own_files(names)) | values
     agent = versions.named_in(saved_settings(own) | own if names else {})
-    return presets.load(agent, names) | values
+    return overlaid(presets.load(agent, names, overlaid), values)
 
 
 def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
@@ -134,7 +135,8 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
             "Give that value, or use another run."
         )
     settings = {name: value for name, value in chosen.items() if name != "allow_code"}
-    return versions.config_from({**saved, **settings})
+    # A run has no say in where anything is written.
+    return versions.config_from({**versions.with_switches(saved), "logdir": ".", **settings})
 
 
 def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import pydantic
 
 from dreamer_tf import operations
+from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import folder as export_folder
@@ -136,7 +137,7 @@ def _trials(
 
 def _require_same_method(config: LoopConfig, path: Path, saved: Mapping[str, Any]) -> None:
     """A lone run may change its settings on the way. In a table, that would mix two methods."""
-    given = config.stored()
+    saved, given = map(versions.with_switches, (saved, config.stored()))
     for key in saved.keys() & given.keys() - {"seed", *config.INCIDENTAL_SETTINGS}:
         if saved[key] != given[key]:
             raise UsageError(

@@ -69,10 +69,15 @@ def at(message: bytes, *path: int, absent: Any = b"") -> Any:
     return message
 
 
-def observation(array: np.ndarray) -> bytes:
+def observation(array: np.ndarray, uncompressed: str | None) -> bytes:
     if array.ndim == 1:
         return field(1, [len(array)]) + field(4, field(1, array))
     (height, width, channels), files = array.shape, b""
+    if uncompressed:
+        floats = np.einsum(f"hwc->{uncompressed}", array / 255).ravel()
+        return (
+            field(1, [channels, height, width]) + field(4, field(1, floats)) + field(6, [1, 2, 2])
+        )
     for first in range(0, channels, 3):
         Image.fromarray(array[..., first : first + 3]).save(file := io.BytesIO(), "PNG")
         files += file.getvalue()
@@ -94,7 +99,8 @@ def require(condition: Any, complaint: str) -> None:
 class Agent:
     """It decides on every `period`th tick, and keeps its id from one episode to the next."""
 
-    def __init__(self, number: int, game: Game, period: int) -> None:
+    def __init__(self, number: int, game: Game, period: int, uncompressed: str | None) -> None:
+        self.uncompressed = uncompressed
         self.number, self.game, self.period = number, game, period
         self.reward, self.ending = 0.0, b""
 
@@ -104,7 +110,8 @@ class Agent:
             arrays[-1] = arrays[-1] * np.nan
         parts = [field(7, self.reward / 2), field(15, self.reward / 2), field(10, self.number)]
         parts += [field(8, done), field(9, done and not game.is_won), field(11, game.forbidden())]
-        return field(1, b"".join(parts) + b"".join(field(13, observation(x)) for x in arrays))
+        parts += [field(13, observation(x, self.uncompressed)) for x in arrays]
+        return field(1, b"".join(parts))
 
     def act(self, action: bytes) -> None:
         game, choices = self.game, list(varints(io.BytesIO(at(action, 7))))
@@ -130,7 +137,7 @@ def play(options: argparse.Namespace, exchange: Any) -> None:
             sys.exit(0)
         return at(answer, 3)
 
-    init = at(call(field(2, field(2, options.version))), 2)
+    init = at(call(field(2, field(2, options.version) + field(7, options.package))), 2)
     require(at(init, 2) == b"1.5.0" and at(init, 4, 4), "the handshake")
     reset, seed = at(call(b""), 1), at(init, 1, absent=0)
     require(at(reset, 4) == 1, "no reset")
@@ -144,7 +151,10 @@ def play(options: argparse.Namespace, exchange: Any) -> None:
         if tick < len(options.games):  # Behaviours appear one after the other.
             name, kind = f"{options.games[tick]}?team=0", GAMES[options.games[tick]]
             periods = [1 + n % 3 * options.stagger for n in range(options.agents)]
-            teams[name] = [Agent(-n, kind(rng), period) for n, period in enumerate(periods)]
+            teams[name] = [
+                Agent(-n, kind(rng), period, options.uncompressed)
+                for n, period in enumerate(periods)
+            ]
             brains = field(2, brain(name, teams[name][0].game))
         if tick == options.fail_at:
             time.sleep(options.hang)
@@ -181,6 +191,8 @@ def main() -> None:
     parser.add_argument("--fail-at", type=int, help="The tick at which to exit.")
     parser.add_argument("--hang", type=float, default=0, help="Seconds to hang before that.")
     parser.add_argument("--version", default="1.5.0")
+    parser.add_argument("--package", default="3.0.0", help="The version of Unity's package.")
+    parser.add_argument("--uncompressed", choices=["hwc", "chw"], help="The order of an image.")
     options = parser.parse_args()
     address, direct = f"127.0.0.1:{options.mlagents_port}", [("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(address, direct) as channel:

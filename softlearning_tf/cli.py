@@ -114,7 +114,12 @@ def _launch_in_cloud(words: Sequence[str]) -> None:
 def _simulate_policy(words: Sequence[str]) -> None:
     parser = Parser(
         [
-            ("max-path-length l", Size, 1000, "Steps after which a rollout is cut off."),
+            (
+                "max-path-length l",
+                Size,
+                None,
+                "Steps in a rollout. Unset: its own limit, at most 1000.",
+            ),
             ("num-rollouts n", Size, 10, "Rollouts."),
             ("render-kwargs r", pydantic.Json[View], "{}", "JSON: mode, width, height, camera_id."),
             ("video-save-path", str, None, "A folder for one video of each rollout."),

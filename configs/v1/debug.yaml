@@ -1,6 +1,7 @@
 # Tiny networks and short episodes: checks an installation in about a minute. It learns nothing.
 steps: 400
 time_limit: 100
+keep_shorter_limit: true
 prefill: 200
 eval_every: 200
 log_every: 100

@@ -1,6 +1,7 @@
 # Tiny networks and short episodes: checks an installation in about a minute. It learns nothing.
 steps: 400
 time_limit: 50
+keep_shorter_limit: true
 eval_every: 200
 eval_episodes: 1
 log_every: 100

@@ -22,6 +22,8 @@ class LoopConfig(TaskConfig, GuardConfig):
     # A run folder's episodes and weights only make sense under the values that made them.
     EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    # Stored only while on. A run that does not list one has it off, whatever the default is.
+    SWITCHES: ClassVar[tuple[str, ...]] = ("keep_shorter_limit",)
     # A sweep may be resumed with other values of these.
     INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
         *CIRCUMSTANCES,
@@ -85,7 +87,8 @@ class LoopConfig(TaskConfig, GuardConfig):
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, without `logdir`, so that a run folder can be moved."""
-        return self.model_dump(mode="json", exclude={"logdir"})
+        off = (name for name in self.SWITCHES if not getattr(self, name))
+        return self.model_dump(mode="json", exclude={"logdir", *off})
 
     def for_discrete_actions(self) -> Self:
         """These settings, fitted to an environment that takes one-hot actions."""

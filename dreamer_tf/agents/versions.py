@@ -25,6 +25,11 @@ def named_in(values: Mapping[str, Any]) -> str:
     return agent
 
 
+def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored settings, with the switches that they leave out because they are off."""
+    return dict.fromkeys(CONFIGS[named_in(saved)].SWITCHES if saved else (), False) | dict(saved)
+
+
 def config_from(values: Mapping[str, Any]) -> LoopConfig:
     kind = CONFIGS[agent := named_in(values)]
     for other, settings in CONFIGS.items():

@@ -1,5 +1,6 @@
 """The settings that choose an environment, and what is seen of it."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -37,6 +38,19 @@ def _names(value: Any) -> Any:
 _Options = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
 
 
+def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's values under those of a later preset, or of the flags.
+
+    The environment's options merge key by key. A time limit is meant as it is given, whatever the
+    one before it was.
+    """
+    values = {**base, **({"keep_shorter_limit": False} if "time_limit" in over else {}), **over}
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        with contextlib.suppress(KeyError, ValueError):  # Validation names a bad value.
+            values[name] = _json_object(base[name]) | _json_object(over[name])
+    return values
+
+
 def is_users(task: str) -> bool:
     """Whether the original lacks this kind of task, so that its defaults do not bind."""
     return task.startswith(("gym_", "py_"))
@@ -46,7 +60,7 @@ class TaskConfig(Settings):
     task: str = "dmc_walker_walk"
     """dmc_<domain>_<task>, atari_<game>, gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
     env_kwargs: _Options = pydantic.Field(default_factory=dict)
-    """The environment's keyword arguments, as JSON."""
+    """The environment's keyword arguments, as JSON. They merge into a preset's, key by key."""
     eval_env_kwargs: _Options = pydantic.Field(default_factory=dict)
     """Those that differ in evaluation."""
     observation: ObservationKind | None = None
@@ -59,16 +73,24 @@ class TaskConfig(Settings):
     """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
     time_limit: Size | None = 1000
     """Steps after which an episode is cut off. For gym_ and py_ tasks the default is their own."""
+    keep_shorter_limit: bool = False
+    """Let time_limit shorten the environment's own limit, but not lengthen it. Built-in presets set
+    this, and giving time_limit clears it."""
 
     @classmethod
-    def users_defaults(cls) -> dict[str, Any]:
-        """Those that differ for `gym_` and `py_` tasks."""
-        return {"action_repeat": 1, "time_limit": None}
+    def defaults_for(cls, task: str) -> dict[str, Any]:
+        """The defaults that differ for this kind of task."""
+        return {"action_repeat": 1, "time_limit": None} if is_users(task) else {}
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_defaults_of_the_task(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**cls.users_defaults(), **values} if is_users(str(values.get("task"))) else values
+        return {**cls.defaults_for(str(values.get("task"))), **values}
+
+    @property
+    def environment_options(self) -> dict[str, Any]:
+        """The keywords with which the environment is opened."""
+        return self.env_kwargs
 
     @property
     def wanted_observation(self) -> ObservationKind | None:

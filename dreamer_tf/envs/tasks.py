@@ -33,6 +33,7 @@ class Task:
     Attributes:
         simulator: Opens the bare environment, given `options` as keywords.
         time_limit: None for the environment's own.
+        keep_shorter_limit: Whether the environment's own holds if it is the shorter.
         evaluation_options: The `options` that differ in evaluation.
         renderer: The OpenGL backend, if one is loaded.
         filmed: Whether it must be able to render, unless it observes an image.
@@ -48,6 +49,7 @@ class Task:
     renderer: str | None = None
     filmed: bool = False
     name: str = "The environment"
+    keep_shorter_limit: bool = False
 
     def for_evaluation(self) -> "Task":
         return dataclasses.replace(self, options={**self.options, **self.evaluation_options})
@@ -58,7 +60,10 @@ class Task:
             bare = self.simulator(**self.options)
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
-            limit = self.time_limit or foreign.own_time_limit(bare)
+            own = foreign.own_time_limit(bare)
+            limit = self.time_limit or own
+            if limit and own and self.keep_shorter_limit:
+                limit = min(limit, own)
             env: Env = ActionRepeat(PlainSteps(bare), self.action_repeat)
             env = FlatObservations(env, self.observation, self.keys)
             assert isinstance(env.observation_space, gym.spaces.Dict)
@@ -118,7 +123,9 @@ def find_task(
         identifier = _registered(name)
         if identifier != name.rpartition(":")[2]:
             print(f"{name} is not in this Gymnasium, so {identifier} takes its place.")
-        fixed: dict[str, Any] = {"max_episode_steps": config.time_limit}
+        fixed: dict[str, Any] = (
+            {} if config.keep_shorter_limit else {"max_episode_steps": config.time_limit}
+        )
         if registry.is_mujoco(identifier):
             renderer = rendering.choose_backend() if renders else None
             fixed |= {"height": side, "width": side, **registry.camera_option(camera)}
@@ -140,11 +147,12 @@ def find_task(
         config.time_limit,
         wanted,
         keys,
-        config.env_kwargs,
+        config.environment_options,
         config.eval_env_kwargs,
         renderer,
         filmed,
         config.task,
+        config.keep_shorter_limit,
     )
 
 

@@ -1,12 +1,15 @@
 """Named presets: YAML files of flag values, one folder for each agent."""
 
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
+
+Merge = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
 
 _SUFFIXES = (".yaml", ".yml")
 _PACKAGE = Path(__file__).parent.parent
@@ -26,15 +29,15 @@ def own_files(presets: Sequence[str]) -> list[str]:
     return [preset for preset in _listed(presets) if preset.lower().endswith(_SUFFIXES)]
 
 
-def load(agent: str, presets: Sequence[str]) -> dict[str, Any]:
+def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dict[str, Any]:
     """Merges presets: names or paths of YAML files, separated by commas. Later ones win."""
     values: dict[str, Any] = {}
     known = names(agent)
     for preset in _listed(presets):
         if own_files([preset]):
-            values |= _read(Path(os.path.expanduser(preset)))
+            values = merge(values, _read(Path(os.path.expanduser(preset))))
         elif preset in known:
-            values |= _read(_ROOT / agent / f"{preset}.yaml")
+            values = merge(values, _read(_ROOT / agent / f"{preset}.yaml"))
         elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
             owner = "softlearning max" if owners[0] == "max" else f"--agent {owners[0]}"
             raise UsageError(f"The preset {preset} is for {owner}, not {agent}.")

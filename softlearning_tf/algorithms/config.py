@@ -19,6 +19,7 @@ from dreamer_tf.settings.schema import (
 )
 
 AGENT = "softlearning"
+LONGEST_PATH = 1000  # The original's length of an episode, wherever it names no other.
 
 Activation = Literal["relu", "elu", "tanh", "swish", "leaky_relu", "linear"]
 Keys = list[str] | None
@@ -190,7 +191,7 @@ class PoolConfig(Settings):
 
 
 class SamplerConfig(Settings):
-    max_path_length: Size = 1000
+    max_path_length: Size | None = None  # Unset: the environment's limit, at most LONGEST_PATH.
     store_last_n_paths: Count = 10  # Without effect: every episode of an epoch is reported.
 
 

@@ -12,7 +12,13 @@ from PIL import Image
 from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError, suggestion
-from softlearning_tf.algorithms.config import EnvironmentConfig, EnvironmentOptions, RunParams, View
+from softlearning_tf.algorithms.config import (
+    LONGEST_PATH,
+    EnvironmentConfig,
+    EnvironmentOptions,
+    RunParams,
+    View,
+)
 from softlearning_tf.algorithms.simulators import Env, open_simulator
 
 PIXELS = "pixels"
@@ -22,7 +28,7 @@ RAW_SPACES = "raw_observation_spaces"  # In `metadata`.
 def start_environment(
     config: EnvironmentConfig,
     role: str,
-    max_path_length: int,
+    max_path_length: int | None,
     run: RunParams,
     warn: Callable[[str], None],
     view: View | None = None,
@@ -41,8 +47,12 @@ def start_environment(
 
 
 def open_environment(
-    config: EnvironmentConfig, max_path_length: int, seed: int = 0, view: View | None = None
+    config: EnvironmentConfig, max_path_length: int | None, seed: int = 0, view: View | None = None
 ) -> Env:
+    """The environment keeps its own limit unless a length, or `unwrap_time_limit`, is given."""
+    if not (max_path_length or "unwrap_time_limit" in config.kwargs.model_fields_set):
+        kept = config.kwargs.model_copy(update={"unwrap_time_limit": False})
+        config = config.model_copy(update={"kwargs": kept})
     pixels = config.kwargs.pixel_wrapper_kwargs
     drawn = pixels.render_kwargs.model_copy(update={"mode": None}) if pixels else view
     _seed_globals(seed)
@@ -50,7 +60,7 @@ def open_environment(
     if drawn and env.render_mode is None:
         raise UsageError(f"{config.domain} cannot render, which pixels and videos need.")
     env = _Observations(env, config, view)
-    return gym.wrappers.TimeLimit(_with_unit_actions(env, config), max_path_length)
+    return gym.wrappers.TimeLimit(_with_unit_actions(env, config), max_path_length or LONGEST_PATH)
 
 
 def _seed_globals(seed: int) -> None:

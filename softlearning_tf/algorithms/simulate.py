@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from dreamer_tf import consent, seeds
 from dreamer_tf.deploy import folder as export_folder
@@ -25,7 +26,7 @@ from softlearning_tf.algorithms.simulators import check_name, code_of
 class Simulation:
     checkpoint: Path
     rollouts: int = 10
-    max_path_length: int | None = None  # Unset: that of the run.
+    max_path_length: int | Literal["as trained"] | None = "as trained"  # None: the environment's.
     deterministic: bool = False
     seed: int = 0
     view: View | None = None
@@ -37,7 +38,9 @@ def simulate(simulation: Simulation, say: Callable[[str], None] = print) -> list
     variant = Variant.from_values(folders.variant_of(simulation.checkpoint))
     config = variant.environment_params.evaluation or variant.environment_params.training
     _admit(config, simulation.checkpoint, simulation.allow_code, say)
-    length = simulation.max_path_length or variant.sampler_params.config.max_path_length
+    length = simulation.max_path_length
+    if length == "as trained":
+        length = variant.sampler_params.config.max_path_length
     warn = Console().warn
     env = start_environment(config, "evaluation", length, variant.run_params, warn, simulation.view)
     paths = []

@@ -76,7 +76,7 @@ def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
     env = gym.wrappers.TransformAction(
         VectorActions(env), lambda action: squash(action.clip(-1, 1)), env.action_space
     )
-    return _NoisyStates(env, config.env_noise_stdev)
+    return _NoisyStates(env, config.env_noise_stdev, exact_end=config.env_name == CAR)
 
 
 def _open_simulator(name: str, render_mode: str | None) -> Env:
@@ -152,14 +152,18 @@ class _Body(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
-    """The noise goes into a copy, so it never moves the simulator. Rewards are not passed on."""
+    """The noise goes into a copy, so it never moves the simulator. Rewards are not passed on.
 
-    def __init__(self, env: Env, deviation: float) -> None:
+    Args:
+        exact_end: Whether the state at a real end has no noise, which could hide that it pays.
+    """
+
+    def __init__(self, env: Env, deviation: float, exact_end: bool) -> None:
         super().__init__(env)
         space: Any = env.observation_space
         low, high = (np.ravel(bound).astype(np.float32) for bound in (space.low, space.high))
         self.observation_space = gym.spaces.Dict({STATE: gym.spaces.Box(low, high)})
-        self._deviation = deviation
+        self._deviation, self._exact_end = deviation, exact_end
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._rng = seeds.generator(options["seed"], "observation noise")
@@ -167,6 +171,8 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, _ = self.env.step(action)
+        if terminated and self._exact_end:
+            return {STATE: np.ravel(observation).astype(np.float32)}, 0.0, True, truncated, {}
         return self._noisy(observation), 0.0, terminated, truncated, {}
 
     def _noisy(self, observation: Any) -> dict[str, np.ndarray]:

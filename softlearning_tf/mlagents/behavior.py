@@ -74,9 +74,10 @@ class Entry(NamedTuple):
     """One agent's report. Unless it is `done`, it awaits an action.
 
     Attributes:
-        reward: Since its last decision.
+        reward: All that it learns from, since its last decision.
         interrupted: Whether a time limit ended the episode.
         allowed: bool `[sum(branches)]`.
+        group_reward: The part of `reward` that was paid to its group.
     """
 
     agent: int
@@ -85,6 +86,11 @@ class Entry(NamedTuple):
     done: bool
     interrupted: bool
     allowed: np.ndarray
+    group_reward: float = 0.0
+
+    @property
+    def own_reward(self) -> float:
+        return self.reward - self.group_reward
 
 
 class Statistic(NamedTuple):

@@ -10,6 +10,7 @@ from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Share,
 AGENT = "mlagents"
 
 Pairing = Literal["realigned", "aligned", "original"]
+ImageOrder = Literal["channels_last", "channels_first"]
 _Int32 = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
 _Natural = Annotated[Count, pydantic.Field(lt=2**31)]
 _Number = Annotated[float, pydantic.Field(ge=-3e38, le=3e38, allow_inf_nan=False)]
@@ -90,6 +91,7 @@ class RND(Learnt):
 class Demonstrated(Block):
     demo_path: UserPath
     demo_pairing: Pairing = "realigned"
+    demo_image_order: ImageOrder = "channels_last"
 
 
 class GAIL(Learnt, Demonstrated):

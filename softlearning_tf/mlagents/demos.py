@@ -15,7 +15,7 @@ from dreamer_tf import hardware
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.mlagents.config import Pairing
+from softlearning_tf.mlagents.config import ImageOrder, Pairing
 from softlearning_tf.mlagents.unity import codec
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 
@@ -57,20 +57,23 @@ def files_in(path: Path) -> list[Path]:
     raise UsageError(f"The demo_path {path} is neither a .demo file nor a folder with one.")
 
 
-def read(path: Path) -> Demo:
+def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
+    """`order` is that of uncompressed images, which no file states."""
     if path.stat().st_size > hardware.memory_bytes() / 4:
         raise UsageError(f"{path} is larger than a quarter of this machine's memory.")
     try:
-        return _parsed(path, io.BytesIO(path.read_bytes()))
+        return _parsed(path, io.BytesIO(path.read_bytes()), order)
     except Malformed as error:
         raise UsageError(f"Cannot use the demonstration {path}: {error}.") from None
 
 
-def load(path: Path, pairing: Pairing, behavior: Behavior) -> dict[str, np.ndarray]:
+def load(
+    path: Path, pairing: Pairing, behavior: Behavior, order: ImageOrder = "channels_last"
+) -> dict[str, np.ndarray]:
     """Of a file or folder: `observations/<index>`, `actions`, `rewards`, `dones`."""
     rows = []
     for file in files_in(path):
-        demo = read(file)
+        demo = read(file, order)
         if demo.behavior.outline != behavior.outline:
             raise UsageError(
                 f"{file} has {demo.behavior.outline}; the game has {behavior.outline}."
@@ -110,7 +113,7 @@ def write(path: Path, brain_name: str, behavior: Behavior, records: Sequence[Rec
         file.write(stream.getvalue())
 
 
-def _parsed(path: Path, stream: io.BytesIO) -> Demo:
+def _parsed(path: Path, stream: io.BytesIO, order: ImageOrder) -> Demo:
     meta = _frame(Meta, stream, "its summary")
     storage.require_version(path, meta.api_version, VERSION)
     stream.seek(_BRAIN_OFFSET)
@@ -121,9 +124,10 @@ def _parsed(path: Path, stream: io.BytesIO) -> Demo:
     for number in range(1, meta.steps + 1):  # Other bytes may follow.
         pair = _frame(Pair, stream, f"record {number} of {meta.steps}")
         if not records:
-            behavior = codec.behavior_of(brain, pair.info)
+            behavior = codec.behavior_of(brain, pair.info, order)
             _require_room(behavior, meta.steps)
-        entry, action = codec.entry_of(pair.info, behavior), codec.action_of(pair.action, behavior)
+        entry = codec.entry_of(pair.info, behavior, order)
+        action = codec.action_of(pair.action, behavior)
         numbers = (*entry.observations, np.float32(entry.reward), 0 if action is None else action)
         if not all(np.isfinite(values).all() for values in numbers):
             raise Malformed(f"record {number} holds a number that is not finite")

@@ -21,6 +21,7 @@ class Trajectory:
     Attributes:
         episode: A number that its other parts share.
         score, length: The return and the steps of the episode so far.
+        own_score: That return without the group's rewards.
     """
 
     episode: int
@@ -29,6 +30,7 @@ class Trajectory:
     score: float = 0.0
     length: int = 0
     ignored: int = 0  # Reports since a fault spoilt the episode.
+    own_score: float = 0.0
 
 
 class Controller(Protocol):
@@ -136,6 +138,7 @@ class Collector:
             return f"agent {entry.agent} of {key[1]}, at step {part.length} of an episode: {flaw}"
         if part.actions:
             part.score, part.length = part.score + entry.reward, part.length + 1
+            part.own_score += entry.own_reward
             if entry.done or len(part.actions) >= controller.time_horizon:
                 controller.take(dataclasses.replace(part))
                 part.entries, part.actions = [entry], []

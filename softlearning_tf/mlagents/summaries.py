@@ -56,7 +56,7 @@ class Summaries:
 
     def add(self, trajectory: Trajectory, rows: Mapping[str, np.ndarray]) -> None:
         if trajectory.entries[-1].done:
-            self.note(Statistic(_REWARD, trajectory.score, "histogram"))
+            self.note(Statistic(_REWARD, trajectory.own_score, "histogram"))
             self.means.add({"Environment/Episode Length": trajectory.length - 1})
         self._waiting.append((trajectory, rows))
         if sum(len(waiting.actions) for waiting, _ in self._waiting) >= _CHUNK:

@@ -1,6 +1,7 @@
 """Trains one behaviour: takes its experience, runs the updates that are due, and saves."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -61,9 +62,11 @@ class Trainer:
         self._console, self.files = console, run.results.files(name)
         self._seed = seeds.integer(run.seed, f"behaviour {name}")
         gail, cloning = config.reward_signals.gail, config.behavioral_cloning
-        sources = [x and (x.demo_path, x.demo_pairing) for x in (gail, cloning)]
-        loaded = {source: demos.load(*source, behavior) for source in {*sources} if source}
-        self._gail_demos, self._cloning_demos = (loaded[x] if x else {} for x in sources)
+        load = functools.cache(demos.load)  # Both may name the same files.
+        self._gail_demos, self._cloning_demos = (
+            load(x.demo_path, x.demo_pairing, behavior, x.demo_image_order) if x else {}
+            for x in (gail, cloning)
+        )
 
         self.agent, mode = Agent(config, behavior, self._seed), run.options.check_numerics
         self.learner = Learner(self.agent, self._seed, mode=mode, xla=xla)

@@ -8,12 +8,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from dreamer_tf import cli
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings import presets
 from tests.support import ROOT
 
 OWN = "gym_tests.own_envs:"
@@ -248,3 +251,55 @@ def test_atari_without_its_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(UsageError, match=r"\[atari\]"):
         opened("atari_pong")
+
+
+def commanded(words):
+    config = cli.read_config(words.split())
+    return config, contextlib.closing(find_task(config, 0).open())
+
+
+gym.register("Short-v0", "gymnasium.envs.classic_control:PendulumEnv", max_episode_steps=40)
+
+
+@pytest.mark.parametrize("agent", ["v1", "v3"])
+def test_no_preset_lengthens_an_environments_own_limit(agent, tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("time_limit: 45")
+    cases = {
+        **{f"--configs {name}": 40 for name in presets.names(agent) if name != "atari100k"},
+        "--configs debug --time_limit 60": 60,
+        f"--configs debug,{mine}": 45,
+        "--configs debug --task gym_Pendulum-v1": {"v1": 100, "v3": 50}[agent],
+    }
+    for words, length in cases.items():
+        with commanded(f"--agent {agent} --task gym_Short-v0 --observation state {words}")[
+            1
+        ] as env:
+            assert episode(env, np.zeros(1))[0] * env.get_wrapper_attr("_count") == length, words
+
+
+@pytest.mark.parametrize(
+    ("words", "actions", "image", "sticky", "lives"),
+    [
+        ("", 18, (96, 96, 1), 0.25, 0),
+        ('--configs atari100k --env_kwargs {"difficulty":0}', 4, (64, 64, 3), 0, 0),
+        ("--logdir stored", 4, (64, 64, 3), 0.25, 4),
+    ],
+)
+def test_v3_plays_atari_by_the_official_protocols(
+    words, actions, image, sticky, lives, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stored").mkdir()
+    old = {"agent": "v3", "task": "atari_breakout", "action_repeat": 4, "time_limit": 108000}
+    RunFolder(tmp_path / "stored").save_settings("v3", old)
+    config, opening = commanded(f"--agent v3 --task atari_breakout {words}")
+    assert (config.action_repeat, config.time_limit) == (4, 108_000)
+    with opening as env:
+        sides, _ = config.image_sides({(210, 160)})
+        spaces = Spaces.of(env.observation_space, Actions.of(env.action_space), "image", sides)
+        assert (spaces.actions.counts, spaces.images["image"].prepared_shape) == ((actions,), image)
+        assert env.unwrapped.ale.getFloat("repeat_action_probability") == sticky
+        assert episode(env, np.eye(actions)[1])[1:] == (True, False)
+        assert env.unwrapped.ale.lives() == lives
+    RunFolder(tmp_path / "stored").save_settings("v3", config.stored())
+    assert cli.read_config(["--logdir", "stored"]).stored() == config.stored()

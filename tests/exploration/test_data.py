@@ -111,6 +111,16 @@ def test_noise_does_not_move_the_car_and_the_paper_squashes():
     assert np.allclose(squashed, rollout(open_environment(make_config()), np.tanh(actions)))
 
 
+def test_noise_never_hides_that_the_car_has_reached_the_flag():
+    env = open_environment(make_config(env_noise_stdev=1))
+    for seed in range(20):
+        env.reset(seed=seed)
+        env.unwrapped.state = np.array([0.44, 0.05])
+        observation, _, terminated, *_ = env.step(np.ones(1, np.float32))
+        assert terminated
+        assert observation["state"][0] > 0.45
+
+
 def test_coverage_counts_cells_of_each_pair():
     space = gym.spaces.Box(np.float32([0, 0, -np.inf]), np.float32([20, 2, np.inf]))
     states = np.array([[0.5, 0.05, 0], [0.9, 0.09, 0], [1.1, 0, 0], [20, 2, 1e30], [25, 9, 1e9]])

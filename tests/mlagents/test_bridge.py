@@ -183,3 +183,14 @@ def test_players_are_found(given, found, tmp_path):
         connection.find_executable(tmp_path / given)
     path.chmod(0o755)
     assert connection.find_executable(tmp_path / given) == path
+
+
+@pytest.mark.parametrize(("package", "order"), [("4.0.0", "hwc"), ("4.0.1", "chw")])
+def test_an_uncompressed_image_is_the_one_that_a_png_shows(package, order, tmp_path):
+    def first_image(arguments):
+        with start(tmp_path, f"--games Camera --agents 1 {arguments}") as player:
+            return player.receive(lambda: None).entries["Camera?team=0"][0].observations[0]
+
+    expected = first_image("") / 255
+    assert expected.any()
+    assert np.array_equal(first_image(f"--package {package} --uncompressed {order}"), expected)

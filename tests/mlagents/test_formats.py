@@ -16,7 +16,7 @@ from dreamer_tf.errors import UsageError
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.behavior import Behavior, Sensor
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.unity import codec, side_channels
+from softlearning_tf.mlagents.unity import codec, images, side_channels
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 from tests.mlagents.support import HYBRID, SAMPLES, needs_samples, write_demo
 
@@ -120,8 +120,8 @@ def png(pixels):
 
 def decoded(**observation):
     info = Pair(info={"observations": [observation]}).info
-    behavior = codec.behavior_of(Brain(old_sizes=[2], old_is_continuous=1), info)
-    return codec.entry_of(info, behavior).observations[0]
+    behavior = codec.behavior_of(Brain(old_sizes=[2], old_is_continuous=1), info, "channels_last")
+    return codec.entry_of(info, behavior, "channels_last").observations[0]
 
 
 PIXELS = 3 * np.arange(2 * 4 * 6).reshape(2, 4, 6)
@@ -213,3 +213,10 @@ def test_any_bytes_on_a_side_channel_are_read_or_refused(size, length, rest):
     with contextlib.suppress(Malformed):
         statistics, _ = side_channels.read(STATISTICS + struct.pack("<ii", size, length) + rest)
         assert len(statistics[0].name) <= length
+
+
+def test_the_order_of_an_image_follows_the_package_version():
+    for version in ("", "unknown", "1.9.1-preview", "3.0.0-exp.1", "4.0.0-pre.2", "4.0.0"):
+        assert images.order_of(version) == "channels_last"
+    for version in ("4.0.1", "4.0.10", "4.1.0-exp.1", "10.0.0"):
+        assert images.order_of(version) == "channels_first"

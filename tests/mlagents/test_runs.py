@@ -60,7 +60,8 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     assert command(tmp_path, config, "--run-id=a", "--seed=0", player=[]) == 0
     line = r"\[INFO\] Follow\. Step: 6000\. Time Elapsed: [\d.]+ s\. "
     line += r"Mean Reward: (\d+\.\d{3})\. Std of Reward: \d\.\d{3}\. Training\."
-    assert float(re.search(line, capsys.readouterr().out)[1]) > 14  # Random actions score 4.
+    # Random actions score 4. The player pays half to the group, which this line leaves out.
+    assert 14 / 2 < float(re.search(line, capsys.readouterr().out)[1]) <= 20 / 2
     run = tmp_path / "a"
     status = json.loads((run / "run_logs/training_status.json").read_text())["Follow"]
     steps = [entry["steps"] for entry in status["checkpoints"]]
@@ -73,7 +74,8 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     assert yaml.safe_load((run / "configuration.yaml").read_text())["env_settings"]["seed"] == 0
     last = read_metrics(run / "Follow")[-1]
     assert last["Environment/Episode Length"] == 19
-    assert last["Policy/Extrinsic Reward"] == pytest.approx(last["Environment/Cumulative Reward"])
+    own = last["Environment/Cumulative Reward"]
+    assert last["Policy/Extrinsic Reward"] == pytest.approx(2 * own)
     tags = {*EventAccumulator(str(run / "Follow")).Reload().Tags()["tensors"]}
     assert tags >= {*last, "Hyperparameters", "Environment/Cumulative Reward_hist"} - {"step"}
     assert tags >= {
@@ -324,3 +326,18 @@ def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
     answer = model.serving_default(np.ones((4, 1), "f"), masks)
     assert answer["valid"].numpy().tolist() == [True, False, False, False]
     assert answer["env_action"][0, 1:].numpy().tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("order", [None, "channels_first"])
+def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
+    behavior = Behavior((Sensor((5, 6, 3)),), 1, ())
+    [(first, _), *_] = write_demo(demo := tmp_path / "a.demo", behavior)
+    floats = first.observations[0].ravel()  # As they stand in the file.
+    expected = floats.reshape(3, 5, 6).transpose(1, 2, 0) if order else floats.reshape(5, 6, 3)
+    settings = {
+        "network_settings": {"vis_encode_type": "fully_connected"},
+        "behavioral_cloning": {"demo_path": str(demo)}
+        | ({"demo_image_order": order} if order else {}),
+    }
+    trainer = trainer_for(write_config(tmp_path, settings=settings), "Follow", behavior)
+    assert np.array_equal(trainer._cloning_demos["observations/0"][0], expected)

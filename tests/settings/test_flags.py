@@ -192,3 +192,13 @@ def test_discrete_actions_choose_their_own_defaults():
     assert (config.action_dist, config.expl) == ("onehot", "epsilon_greedy")
     with pytest.raises(UsageError, match="discrete actions"):
         parse("--action_dist tanh_normal").for_discrete_actions()
+
+
+def test_the_environments_options_merge_key_by_key(tmp_path):
+    (tmp_path / "a.yaml").write_text("env_kwargs: {a: 1, b: 1, c: 1}\neval_env_kwargs: {a: 0}")
+    (tmp_path / "b.yaml").write_text("env_kwargs: {b: 2}")
+    config = parse('--configs a.yaml,b.yaml --env_kwargs {"c":3} --eval_env_kwargs {"b":0}')
+    assert config.env_kwargs == {"a": 1, "b": 2, "c": 3}
+    assert config.eval_env_kwargs == {"a": 0, "b": 0}
+    with pytest.raises(UsageError, match="--env_kwargs cannot be"):
+        parse("--configs a.yaml --env_kwargs [1]")

@@ -3,11 +3,16 @@ import numpy as np
 import pytest
 
 from dreamer_tf.errors import UsageError
-from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams
+from softlearning_tf import cli
+from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams, Variant
 from softlearning_tf.algorithms.environments import start_environment
 from softlearning_tf.algorithms.multi_goal import MultiGoal
 from softlearning_tf.algorithms.sampler import Sampler
 from softlearning_tf.algorithms.simulators import check_name
+from tests.softlearning.support import LEGACY
+from tests.softlearning.test_command import planned
+
+OPTIONS = "environment_params.training.kwargs"
 
 
 class Counter(gym.Env):
@@ -149,3 +154,28 @@ def test_multi_goal_pays_for_force_and_distance_and_ends_near_a_goal():
     env.reset(seed=0)
     steps = [env.step(np.array([0, -2.0]))[1:3] for _ in range(5)]
     assert steps == [(-46, False), (-39, False), (-34, False), (-31, False), (-20, True)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [
+        ("--domain=Counter --task=v3", 3),
+        ("--set=environment_params.training.domain=Counter --task=v3", 3),
+        ("--domain=Counter --task=v3 --set=sampler_params.config.max_path_length=5", 5),
+        (f"--domain=Counter --task=v3 --set={OPTIONS}.max_episode_steps=2000", 1000),
+        (f"--domain=Counter --task=v3 --set={OPTIONS}.unwrap_time_limit=true", 1000),
+        ("--domain=Pendulum", 200),
+    ],
+)
+def test_only_the_user_lengthens_an_environments_own_limit(flags, length):
+    variant = Variant.from_values(planned(*flags.split())[0].variant)
+    for config in dict(variant.environment_params).values():
+        limit = variant.sampler_params.config.max_path_length
+        source = Sampler(start_environment(config, "training", limit, RunParams(), pytest.fail))
+        assert len(episode(source)[1]["rewards"]) == length
+
+
+def test_simulate_policy_keeps_the_environments_limit_unless_told(capsys):
+    for words, length in (([], 200), (["-l300"], 300)):
+        assert cli.main(["simulate_policy", str(LEGACY / "checkpoint_4"), "-n1", *words]) == 0
+        assert f"in {length} steps" in capsys.readouterr().out

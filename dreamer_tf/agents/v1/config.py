@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size
@@ -99,8 +100,8 @@ class DreamerConfig(LoopConfig):
     """Floor on the noise."""
 
     @classmethod
-    def users_defaults(cls) -> dict[str, Any]:
-        return super().users_defaults() | {"pcont": True}
+    def defaults_for(cls, task: str) -> dict[str, Any]:
+        return super().defaults_for(task) | ({"pcont": True} if is_users(task) else {})
 
     @pydantic.field_validator("weight_decay_pattern")
     @classmethod

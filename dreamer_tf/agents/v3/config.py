@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Set
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -13,6 +13,7 @@ from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size
 
 IMAGE_BLOCKS = 8  # Of the decoder's first map, whatever `blocks` is.
 IMAGE_STRIDE = 16  # Four halvings.
+_ATARI_SIDES = (96, 96)
 
 
 class DreamerV3Config(LoopConfig):
@@ -21,11 +22,18 @@ class DreamerV3Config(LoopConfig):
         "mlp_layers", "cnn_depth", "bins",
     )  # fmt: skip
     LEAST_PREFILL = 0
+    SWITCHES = (*LoopConfig.SWITCHES, "full_atari")
 
     agent: Literal["v3"] = "v3"
     """v1 is Dreamer, and v3 DreamerV3."""
     action_repeat: Size = 1
-    """Steps for which each action is held."""
+    """Steps for which each action is held. For atari_ tasks the default is 4."""
+    time_limit: Size | None = 1000
+    """Steps after which an episode is cut off. For atari_ tasks the default is 108000, and for gym_
+    and py_ tasks their own."""
+    full_atari: bool = False
+    """All 18 actions, lives ignored, and grey 96×96 frames: the default for atari_ tasks. Without
+    it, the game's minimal actions, one life, and 64×64 colour."""
     envs: Size = 16
     """Environments that collect side by side; up to as many again evaluate."""
     prefill: Count = 0
@@ -94,11 +102,27 @@ class DreamerV3Config(LoopConfig):
             raise ValueError("--bins must be odd, so that one is at 0")
         return self
 
+    @classmethod
+    def defaults_for(cls, task: str) -> dict[str, Any]:
+        protocol = {"action_repeat": 4, "time_limit": 108_000, "full_atari": True}
+        return protocol if task.startswith("atari_") else super().defaults_for(task)
+
+    @property
+    def _plays_full_atari(self) -> bool:
+        return self.full_atari and self.task.startswith("atari_")
+
+    @property
+    def environment_options(self) -> dict[str, Any]:
+        full = {"full_action_space": True, "one_life": False, "obs_type": "grayscale"}
+        return full | self.env_kwargs if self._plays_full_atari else self.env_kwargs
+
     @property
     def discount(self) -> float:
         return 1 - 1 / self.discount_horizon
 
     def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
+        if self._plays_full_atari:
+            return _ATARI_SIDES, None
         allowed = range(48, 257, IMAGE_STRIDE)
         if len(given) == 1 and all(side in allowed for side in min(given)):
             return min(given), None

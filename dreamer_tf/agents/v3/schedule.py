@@ -9,6 +9,8 @@ from dreamer_tf.agents.v3.config import DreamerV3Config
 class Ratio:
     """It starts once there are as many windows as a batch has rows, with no catching up.
 
+    Steps beyond the run's `steps`, which only finish its last episodes, earn nothing.
+
     Args:
         rows: Counts those that can be replayed, the first of each episode included.
     """
@@ -21,10 +23,15 @@ class Ratio:
         self._batch = config.batch_size * config.batch_length
         self._counted: int | None = None
         self._earned = 0.0  # Rows to replay, short of a batch.
+        self._may_be_behind = False
 
     def advance(self, step: int) -> None:
-        config, rows = self._config, self._rows()
-        if rows - config.envs * config.batch_length < self._batch:
+        config = self._config
+        rows = self._rows() - max(0, step - config.steps) // config.action_repeat
+        first = self._batch + config.envs * config.batch_length
+        if self._may_be_behind:  # Episodes that were stored after the checkpoint earn theirs.
+            self._counted, self._may_be_behind = first - 1, False
+        if rows < first:
             self.owed, self._counted = 0, None
             return
         new = 1 if self._counted is None else max(0, rows - self._counted)
@@ -45,3 +52,4 @@ class Ratio:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.owed, self._counted, self._earned = state["owed"], state["counted"], state["earned"]
+        self._may_be_behind = self._counted is None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
+from softlearning_tf.algorithms.config import LONGEST_PATH
 from softlearning_tf.algorithms.experiments.search import count_of, sample_from
 from softlearning_tf.algorithms.flags import get_parser
 from softlearning_tf.algorithms.runner import ExperimentRunner
@@ -32,7 +33,7 @@ _LONG_SUITE_TASKS = {
     ("quadruped", "walk"),
 }
 _PIXEL_TASKS = {("ball_in_cup", "catch"), ("cheetah", "run"), ("finger", "spin")}
-_PATH_LENGTHS = {"Pendulum": 200, "Point2DEnv": 50}
+_PATH_LENGTHS = dict.fromkeys(_GYM_STEPS, LONGEST_PATH) | {"Pendulum": 200, "Point2DEnv": 50}
 _SQL_REWARD_SCALES = {
     "Swimmer": 30,
     "Hopper": 30,
@@ -61,7 +62,6 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
     """The variant for `--universe`, `--domain`, `--task` and `--algorithm`."""
     if args.algorithm is None:
         raise UsageError("--algorithm is required: SAC or SQL.")
-    length = _PATH_LENGTHS.get(args.domain, 1000)
     network = {"hidden_layer_sizes": [256, 256], "observation_keys": None}
     environment = {key: getattr(args, key) for key in ("universe", "domain", "task")}
     return {
@@ -91,7 +91,10 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
             "class_name": "SimpleReplayPool",
             "config": {"max_size": sample_from(_pool_size)},
         },
-        "sampler_params": {"class_name": "SimpleSampler", "config": {"max_path_length": length}},
+        "sampler_params": {
+            "class_name": "SimpleSampler",
+            "config": {"max_path_length": sample_from(_listed_length)},
+        },
         "run_params": {
             "seed": sample_from(lambda _: np.random.randint(10_000)),
             "host_name": socket.gethostname(),
@@ -166,8 +169,15 @@ def _pool_size(spec: Any) -> int:
     )
 
 
+def _listed_length(spec: Any) -> int | None:
+    """None for a domain that the original's table does not name, which keeps its own limit."""
+    training = spec.environment_params.training
+    is_suite = training.get("universe") == "dm_control"
+    return LONGEST_PATH if is_suite else _PATH_LENGTHS.get(str(training.domain))
+
+
 def _path_length(spec: Any) -> int:
-    return count_of(spec.sampler_params.config.max_path_length)
+    return count_of(spec.sampler_params.config.max_path_length or LONGEST_PATH)
 
 
 def _count(spec: Any, name: str) -> int:

@@ -84,7 +84,9 @@ def make_plan(
         identifier = f"{record['id'][:5]}_{len(trials):05d}"
         name = _trial_name(args.trial_name_template, identifier, variant)
         tags = _tags(chosen, variant["run_params"].get("seed"))
-        place = folder / f"{_folder_name(f'{name}_{len(trials)}_{tags}')}_{record['date']}"
+        place = folder / "_".join(
+            map(_folder_name, (f"{name}_{len(trials)}_{tags}", record["date"]))
+        )
         parts = variant, trainable, example_name, restore, upload
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]

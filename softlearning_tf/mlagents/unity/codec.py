@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.unity import images
 from softlearning_tf.mlagents.unity.messages import Malformed
 
@@ -14,7 +15,7 @@ MOST_ACTIONS = 2**16
 _GOAL = 1
 
 
-def behavior_of(brain: Any, info: Any) -> Behavior:
+def behavior_of(brain: Any, info: Any, order: ImageOrder) -> Behavior:
     """Observations are described only by an agent's report."""
     continuous, branches = brain.actions.continuous, tuple(brain.actions.branches)
     if not (continuous or branches):
@@ -26,24 +27,27 @@ def behavior_of(brain: Any, info: Any) -> Behavior:
             f"it has {continuous} continuous actions and the branches {list(branches[:20])}, but "
             f"there must be from 1 to {MOST_ACTIONS:,} in all"
         )
-    sensors = tuple(map(_sensor_of, info.observations))
+    sensors = tuple(_sensor_of(observation, order) for observation in info.observations)
     entries = sum(math.prod(sensor.shape) for sensor in sensors)
     if not 0 < entries <= MOST_ENTRIES:
         raise Malformed(f"an agent observes {entries:,} numbers, not from 1 to {MOST_ENTRIES:,}")
     return Behavior(sensors, continuous, branches)
 
 
-def entry_of(info: Any, behavior: Behavior) -> Entry:
+def entry_of(info: Any, behavior: Behavior, order: ImageOrder) -> Entry:
     if len(info.observations) != len(behavior.sensors):
         raise Malformed("the number of observations changes")
-    observations = list(map(_values_of, info.observations, behavior.sensors))
+    pairs = zip(info.observations, behavior.sensors, strict=True)
+    observations = [_values_of(observation, sensor, order) for observation, sensor in pairs]
     allowed = np.ones(sum(behavior.branches), bool)
     if info.forbidden and behavior.branches:
         if len(info.forbidden) != len(allowed):
             raise Malformed(f"a mask has {len(info.forbidden)} entries, for {len(allowed)} actions")
         allowed = ~np.array(info.forbidden, bool)
     reward = info.reward + info.group_reward
-    return Entry(info.id, observations, reward, info.done, info.interrupted, allowed)
+    return Entry(
+        info.id, observations, reward, info.done, info.interrupted, allowed, info.group_reward
+    )
 
 
 def action_of(message: Any, behavior: Behavior) -> np.ndarray | None:
@@ -69,7 +73,7 @@ def write_action(action: np.ndarray, behavior: Behavior, message: Any) -> None:
 
 
 def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
-    info.id, info.reward = entry.agent, entry.reward
+    info.id, info.reward, info.group_reward = entry.agent, entry.own_reward, entry.group_reward
     info.done, info.interrupted = entry.done, entry.interrupted
     info.forbidden.extend((~entry.allowed).tolist())
     for values, sensor in zip(entry.observations, behavior.sensors, strict=True):
@@ -81,22 +85,22 @@ def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
             observation.floats.data.extend(values.tolist())
 
 
-def _sensor_of(observation: Any) -> Sensor:
+def _sensor_of(observation: Any, order: ImageOrder) -> Sensor:
     shape, is_goal = tuple(observation.shape), observation.type == _GOAL
     if len(shape) == 2:
         raise Malformed(f"an observation {list(shape)} needs attention, which is not supported")
     if len(shape) == 3 and min(shape) > 0:
         dtype = "uint8" if observation.compression else "float32"
-        return Sensor(images.shape_of(observation), dtype, is_goal)
+        return Sensor(images.shape_of(observation, order), dtype, is_goal)
     if len(shape) != 1 or shape[0] < 0:
         raise Malformed(f"an observation has the shape {list(shape[:9])}")
     return Sensor(shape, "float32", is_goal)
 
 
-def _values_of(observation: Any, sensor: Sensor) -> np.ndarray:
+def _values_of(observation: Any, sensor: Sensor, order: ImageOrder) -> np.ndarray:
     if sensor.dtype == "uint8":
         return images.decode(observation, sensor.shape)
     values = np.array(observation.floats.data, np.float32)
     if values.size != math.prod(sensor.shape):
         raise Malformed(f"an observation {list(sensor.shape)} has {values.size} numbers")
-    return values.reshape(sensor.shape)  # Images come as [H, W, C], whichever order is declared.
+    return images.uncompressed(values, sensor.shape, order) if sensor.is_image else values

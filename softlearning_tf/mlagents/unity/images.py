@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.unity.messages import Malformed
 
 _BETWEEN_PNGS = re.compile(rb"(?<=IEND\xaeB`\x82)(?=\x89PNG)")
@@ -14,11 +15,26 @@ _CHANNELS_FIRST, _CHANNELS_LAST = [1, 2, 2], [2, 2, 1]  # As dimension propertie
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError)
 
 
-def shape_of(observation: Any) -> tuple[int, int, int]:
+def order_of(package_version: str) -> ImageOrder:
+    """How a player fills an uncompressed image. Until 4.0.1 it was not the order it declared."""
+    release = tuple(map(int, re.findall(r"\d{1,9}", package_version.partition("-")[0])))
+    return "channels_first" if release >= (4, 0, 1) else "channels_last"
+
+
+def uncompressed(values: np.ndarray, shape: tuple[int, ...], order: ImageOrder) -> np.ndarray:
+    """Flat `values` as the image `shape`, which is `[H, W, C]`."""
+    if order == "channels_last":
+        return values.reshape(shape)
+    return np.ascontiguousarray(np.moveaxis(values.reshape(shape[-1], *shape[:-1]), 0, -1))
+
+
+def shape_of(observation: Any, order: ImageOrder) -> tuple[int, int, int]:
     """`[H, W, C]`. Releases before 1.0 declare that order, and later ones `[C, H, W]`."""
     first, middle, last = observation.shape
     properties = list(observation.dimension_properties)
-    if properties in (_CHANNELS_FIRST, _CHANNELS_LAST):
+    if order == "channels_first" and properties != _CHANNELS_LAST:
+        channels_first = True
+    elif properties in (_CHANNELS_FIRST, _CHANNELS_LAST):
         channels_first = properties == _CHANNELS_FIRST
     elif observation.compression:
         channels_first = _opened(observation.png).size != (middle, first)

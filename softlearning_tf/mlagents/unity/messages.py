@@ -27,7 +27,7 @@ _MESSAGES = {
     "ActionsEntry": "1 key string, 2 value Actions",
     "Capabilities": "1 base bool, 2 stacked_pngs bool, 3 channel_mapping bool, 4 hybrid bool, "
     "5 analytics bool, 6 variable_length bool, 7 groups bool",
-    "InitOutput": "2 communication_version string, 5 brains Brain*",
+    "InitOutput": "2 communication_version string, 5 brains Brain*, 7 package_version string",
     "InitInput": "1 seed int32, 2 communication_version string, 3 package_version string, "
     "4 capabilities Capabilities, 5 num_areas int32",
     "StepOutput": "2 infos InfosEntry*, 3 side_channel bytes",

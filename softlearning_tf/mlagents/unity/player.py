@@ -12,7 +12,7 @@ import numpy as np
 from dreamer_tf.errors import SimulatorError, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Report
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.unity import codec, side_channels
+from softlearning_tf.mlagents.unity import codec, images, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
 from softlearning_tf.mlagents.unity.messages import Capabilities, Envelope, Malformed
 
@@ -93,6 +93,7 @@ class Player:
                 f"trainer {_COMMUNICATION_VERSION}"
             )
         self._brains |= {brain.name: brain for brain in hello.brains}
+        self._order = images.order_of(hello.package_version)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
         reset = {"command": _RESET, "side_channel": self._opening}
@@ -106,9 +107,11 @@ class Player:
             if infos and name not in self.behaviors:
                 if name not in self._brains:
                     raise Malformed(f"it has not described the behaviour {name}")
-                self.behaviors[name] = codec.behavior_of(self._brains[name], infos[0])
+                self.behaviors[name] = codec.behavior_of(self._brains[name], infos[0], self._order)
             if infos:
-                entries[name] = [codec.entry_of(info, self.behaviors[name]) for info in infos]
+                entries[name] = [
+                    codec.entry_of(info, self.behaviors[name], self._order) for info in infos
+                ]
         statistics, unknown = side_channels.read(output.step.side_channel)
         for channel in sorted(unknown - self._unknown_channels):
             self._warn(f"Messages on the unknown side channel {channel} are skipped.")

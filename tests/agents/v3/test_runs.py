@@ -151,3 +151,23 @@ def test_an_image_is_resized_to_unequal_sides():
     prepared = Sensor.of("eye", pixels(30, 70), (48, 96)).prepared(raw[None])[0, ..., 0]
     expected = Image.fromarray(raw).resize((96, 48), Image.Resampling.BILINEAR)
     np.testing.assert_allclose(prepared.astype(int), np.asarray(expected), atol=1)
+
+
+def updates_of(logdir):
+    return checkpoints.read(newest(logdir))["learner"]["updates"]
+
+
+@pytest.mark.slow
+def test_updates_are_made_up_after_an_early_kill_and_end_with_the_budget(tmp_path):
+    flags = {"envs": 1, "eval_every": 1000, "eval_episodes": 0, "steps": 36}
+    assert train(tmp_path, "Wide", **flags) == 0
+    rows, first, ratio = 36 + 3, 2 * 4 + 4, 4 / (2 * 4)
+    assert updates_of(tmp_path) == (rows - first + 1) * ratio
+
+    newest(tmp_path).unlink()  # As if it had been killed, with only the checkpoint of step 0.
+    assert updates_of(tmp_path) == 0
+    assert train(tmp_path, "Wide", **flags) == 0
+    assert updates_of(tmp_path) == (rows - first + 1) * ratio
+
+    assert train(tmp_path, "Wide", **flags | {"steps": 39}) == 0  # The episode runs on to 48.
+    assert updates_of(tmp_path) == (rows + 4 - first + 1) * ratio
