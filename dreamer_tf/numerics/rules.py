@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -94,10 +94,13 @@ class LaProp:
     Attributes:
         clip: The largest norm of each weight's gradient, as a share of the weight's own.
         warmup: Updates over which the rate rises from 0.
+        heads: For each weight that fuses several heads, by its position among the weights: their
+            widths along its last axis. Each head is clipped as a weight of its own.
     """
 
     clip: float
     warmup: int
+    heads: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self,
@@ -107,21 +110,40 @@ class LaProp:
         learning_rate: float,
         weights: Sequence[tf.Tensor],
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        parts = tf.split(gradient, [math.prod(weight.shape) for weight in weights])
-        slopes, sizes = (
-            tf.sqrt(2 * tf.stack([tf.nn.l2_loss(x) for x in tensors]))
-            for tensors in (parts, weights)
-        )
-        factors = _STRETCH / tf.maximum(slopes / (self.clip * tf.maximum(sizes, 1e-3)), 1)
-        pairs = zip(parts, tf.unstack(factors), strict=True)
-        stretched = tf.concat([part * factor for part, factor in pairs], axis=0)
-
+        stretched = self._clipped_and_stretched(gradient, weights)
         (mean, square), (mean_weight, square_weight) = moments, _total_weights(count)
         square += (tf.square(stretched) - square) * (1 - _BETA_2)
         direction = stretched / (tf.sqrt(square / square_weight) + 1e-20 * _STRETCH)
         mean += (direction - mean) * (1 - _BETA_1)
         warmth = tf.minimum(tf.cast(count - 1, tf.float32) / self.warmup, 1) if self.warmup else 1
         return mean * (learning_rate * warmth / mean_weight), [mean, square]
+
+    def _clipped_and_stretched(
+        self, gradient: tf.Tensor, weights: Sequence[tf.Tensor]
+    ) -> tf.Tensor:
+        parts = tf.split(gradient, [math.prod(weight.shape) for weight in weights])
+        gradients = [self._by_head(index, part) for index, part in enumerate(parts)]
+        values = [self._by_head(index, weight) for index, weight in enumerate(weights)]
+        slopes, sizes = (
+            tf.sqrt(2 * tf.stack([tf.nn.l2_loss(head) for heads in tensors for head in heads]))
+            for tensors in (gradients, values)
+        )
+        excess = tf.maximum(slopes / (self.clip * tf.maximum(sizes, 1e-3)), 1)
+        factors = iter(tf.unstack(_STRETCH / excess))
+        scaled = [[head * next(factors) for head in heads] for heads in gradients]
+        return tf.concat([_joined(heads) for heads in scaled], axis=0)
+
+    def _by_head(self, index: int, values: tf.Tensor) -> list[tf.Tensor]:
+        """The columns of each head in weight `index` or its gradient, or else just `values`."""
+        widths = list(self.heads.get(index, ()))
+        if len(widths) < 2:
+            return [values]
+        return tf.split(tf.reshape(values, [-1, sum(widths)]), widths, axis=1)
+
+
+def _joined(heads: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The flat vector that `LaProp._by_head` cut into `heads`."""
+    return heads[0] if len(heads) == 1 else tf.reshape(tf.concat(heads, axis=1), [-1])
 
 
 def _adam_moments(gradient: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> list[tf.Tensor]:

@@ -1,6 +1,6 @@
 """DreamerV3's update: one loss and one optimiser for the world model, the actor and the critic."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -60,11 +60,24 @@ class DreamerV3:
             module(tf.zeros([1, config.deter_size + config.stoch_size * config.classes]))
         self.slow_value.set_weights(self.value.get_weights())
 
-        rule = rules.LaProp(config.agc, config.warmup)
+        weights = weights_of(trained)
+        rule = rules.LaProp(config.agc, config.warmup, self._fused_heads(weights))
         self.optimizer = Optimizer(
-            "model", weights_of(trained), config.model_lr, rule=rule, float16=runtime.is_float16()
+            "model", weights, config.model_lr, rule=rule, float16=runtime.is_float16()
         )
         self.optimizers = [self.optimizer]
+
+    def _fused_heads(self, names: Iterable[str]) -> dict[int, Sequence[int]]:
+        """The widths of the heads in each fused weight, by its position in `names`.
+
+        The official code has a layer for each head, and so clips each one's gradient by itself.
+        """
+        widths: dict[str, Sequence[int]] = {
+            "actor/hout": self.actor.heads,
+            "state_decoder/hout": [sensor.size for sensor in self.fields.others.values()],
+        }
+        layers = (name.rpartition("/")[0] for name in names)
+        return {index: widths[layer] for index, layer in enumerate(layers) if layer in widths}
 
     def embed(self, sensed: Mapping[str, tf.Tensor]) -> tf.Tensor:
         encoders = {"state": self.state_encoder, "image": self.encoder}

@@ -97,10 +97,17 @@ class MLP(Watched):
 
 
 class Actor(MLP):
+    """Features to a distribution over actions.
+
+    Attributes:
+        heads: The widths of the last layer's parts: the logits, or the mean and the deviation.
+    """
+
     def __init__(self, config: DreamerV3Config, actions: Actions, rng: np.random.Generator) -> None:
-        size = actions.size * (1 if actions.discrete else 2)
-        super().__init__("actor", config.mlp_layers, config.num_units, rng, size, outscale=0.01)
-        self.counts = actions.counts
+        heads = (actions.size,) * (1 if actions.discrete else 2)
+        depth, width = config.mlp_layers, config.num_units
+        super().__init__("actor", depth, width, rng, sum(heads), outscale=0.01)
+        self.counts, self.heads = actions.counts, heads
 
     def distribution(self, features: tf.Tensor) -> Normal | OneHot:
         """For features `[N, F]`. Samples are not squashed."""
