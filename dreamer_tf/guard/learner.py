@@ -305,7 +305,11 @@ class Learner:
         by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
         tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
         step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)
-        with reporting_to(checks), tape or contextlib.nullcontext():
+        with (
+            step.holding_writes(self.weights),
+            reporting_to(checks),
+            tape or contextlib.nullcontext(),
+        ):
             return step, self.agent.update(step, dict(batch))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -102,7 +103,8 @@ class Probe:
         return sorted(found)
 
     def _tapped(self, inputs: Mapping[str, Any]) -> list[Any]:
-        self._replicas = self._trace(**inputs)
+        with keras.StatelessScope():  # It drops what a policy's layers write in their forward pass.
+            self._replicas = self._trace(**inputs)
         return [
             [[tap.values, tap.excused, tap.scale] for tap in replica.taps]
             for replica in self._replicas

@@ -1,11 +1,13 @@
 """What an agent's update is written against. It stages every change, and commits all or none."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
 
 from dreamer_tf.guard.checks import Checks, Site
+from dreamer_tf.guard.held import HeldWrites
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write
@@ -36,6 +38,7 @@ class Step:
         self.proposals: dict[Optimizer, Proposal] = {}
         self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
+        self._held = HeldWrites(w for optimizer in limits for w in optimizer.weights.values())
 
     def mean(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
         """The mean over the whole batch of `values` where `mask` is true; 0 if it never is.
@@ -103,8 +106,7 @@ class Step:
 
     def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
         """Stages a change that no optimiser makes, such as that of a running mean."""
-        site = Site(variable.path.partition("/")[0], "step", f"the new value of {variable.path}")
-        self._checks.require(site, _sum_is_finite(value))
+        self._require_finite(variable.path, value)
         self._assignments.append((variable, value))
 
     def follow(
@@ -120,7 +122,26 @@ class Step:
         writes = list(self._assignments)
         for optimizer, proposal in self.proposals.items():
             writes += optimizer.weight_writes(proposal)
-        return keras.StatelessScope(writes)
+        return self._held.scope(writes)
+
+    @contextlib.contextmanager
+    def holding_writes(self, weights: Mapping[str, keras.Variable]) -> Iterator[None]:
+        """The block of the whole update. What layers write in it is staged at its end.
+
+        Args:
+            weights: By the names that a fault should give.
+        """
+        with self._held.scope():
+            yield
+        names, shard = {id(weight): name for name, weight in weights.items()}, self._shard
+        writes = []
+        for variable, value in self._held.writes():
+            if value.dtype.is_floating:
+                self._require_finite(names.get(id(variable), variable.path), value)
+                if not shard.is_whole:  # Each replica saw other rows, yet their copies must agree.
+                    value = shard.total(value * (shard.rows / shard.batch_size))
+            writes.append((variable, value))
+        self._assignments[:0] = writes  # First, so that an explicit `assign` has the last word.
 
     def commit(self, flags: tf.Tensor) -> None:
         """Writes all that was staged if `flags` hold on every replica, and otherwise nothing."""
@@ -140,6 +161,10 @@ class Step:
         whole = tf.inside_function() and not kernels.on_gpu()
         with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR" if whole else ""):
             tf.cond(accepted, write, lambda: None)
+
+    def _require_finite(self, name: str, value: tf.Tensor) -> None:
+        site = Site(name.partition("/")[0], "step", f"the new value of {name}")
+        self._checks.require(site, _sum_is_finite(value))
 
 
 def _sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:

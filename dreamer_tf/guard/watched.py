@@ -3,9 +3,11 @@
 Checking only losses is not enough: a tanh, ReLU or argmax downstream can hide an infinity.
 """
 
+import collections
 import contextlib
 import contextvars
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -13,6 +15,7 @@ import keras
 
 from dreamer_tf.guard.checks import Checks, Site
 
+_SEED_STATE = "seed_generator_state"  # Keras' name for that of every generator.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _active: contextvars.ContextVar[Checks | None] = contextvars.ContextVar("checks", default=None)
 
@@ -64,10 +67,55 @@ def present(*modules: Watched | None) -> list[Watched]:
 
 
 def weights_of(modules: Sequence[Watched]) -> dict[str, keras.Variable]:
-    """By `<module>/<layer>/<weight>`, the names under which they are stored."""
-    return {
-        f"{module.name}/{layer.name}/{weight.name}": weight
-        for module in modules
-        for layer in module.layers
-        for weight in layer.trainable_weights
-    }
+    """Every weight and seed generator's state, trainable or not, by the name it is stored under.
+
+    A name is `<module>/<layer>/…/<weight>`. Those that Keras made up, such as `dense_7`, count
+    through the whole process, so they are numbered afresh within their parent. A weight that
+    several modules share is listed under each.
+
+    Raises:
+        ValueError: Two weights have one name, or a frozen layer holds a trainable weight.
+    """
+    weights: dict[str, keras.Variable] = {}
+    for module in modules:
+        seen = set()
+        for name, weight in _named_weights(module, module.name):
+            if id(weight) not in seen and weights.setdefault(name, weight) is not weight:
+                raise ValueError(
+                    f"Two weights are named {name}, so only one could be stored. Give each "
+                    "module, and each layer and weight within its parent, a name of its own."
+                )
+            seen.add(id(weight))
+    return weights
+
+
+def _named_weights(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.Variable]]:
+    """The layer's own variables, then those of each layer within it."""
+    if not layer.trainable and any(weight.trainable for weight in layer.weights):
+        raise ValueError(
+            f"{path} is frozen, but holds weights that an optimiser would train. Make it without "
+            "`trainable`, then set `trainable = False`, which also freezes the layers within."
+        )
+    # Only a model lists its layers in public.
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    inner = {id(variable) for child in children for variable in child.variables}
+    own = [variable for variable in layer.variables if id(variable) not in inner]
+    for name, variable in zip(_stable_names(own), own, strict=True):
+        yield f"{path}/{name}", variable
+    for name, child in zip(_stable_names(children), children, strict=True):
+        yield from _named_weights(child, f"{path}/{name}")
+
+
+def _stable_names(siblings: Sequence[keras.Layer | keras.Variable]) -> Iterator[str]:
+    """Their names, with those that Keras made up counted from the first: `dense`, `dense_1`, …"""
+    counts: collections.Counter[str] = collections.Counter()
+    for sibling in siblings:
+        stem = re.sub(r"_\d+$", "", sibling.name)
+        # Keras names a thing after its class, and `Bidirectional` puts a direction before that.
+        kind = type(sibling).__name__.replace("_", "").lower()
+        made_up = stem.replace("_", "") in (kind, f"forward{kind}", f"backward{kind}")
+        if made_up or stem == _SEED_STATE:
+            yield f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+        else:
+            yield sibling.name

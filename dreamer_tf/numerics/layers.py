@@ -124,6 +124,11 @@ class Upsample(keras.layers.Conv2DTranspose):
 class GRU(keras.layers.GRUCell):
     """Keras' GRU (`reset_after`): inputs `[N, I]` and a state `[N, units]` to the next state."""
 
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The weights alone. There is no dropout, so the inherited seed generator is no state."""
+        return self.weights
+
     def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
         input_bias, state_bias = tf.unstack(tf.convert_to_tensor(self.bias))
         from_inputs = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))

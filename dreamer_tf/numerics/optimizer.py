@@ -48,6 +48,15 @@ def _select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.T
     return new if condition is None else tf.where(condition, new, old)
 
 
+def _trainable(weights: Mapping[str, keras.Variable]) -> dict[str, keras.Variable]:
+    """The trainable `weights`. One that has several names keeps the first."""
+    names: dict[int, str] = {}
+    for name, weight in weights.items():
+        if weight.trainable:
+            names.setdefault(id(weight), name)
+    return {name: weights[name] for name in names.values()}
+
+
 class Optimizer:
     """A `rule` with loss scaling, a global-norm clip and decoupled weight decay.
 
@@ -56,7 +65,7 @@ class Optimizer:
 
     Args:
         name: Such as `model`.
-        weights: By name, such as `encoder/h1/kernel`.
+        weights: By name, such as `encoder/h1/kernel`. It takes the trainable ones, each once.
         clip: The largest global norm; 0 turns clipping off.
         decay: Before each step, weights are multiplied by 1 - `decay`, if `decay_pattern` is found
             in `<name>/<weight's name>`.
@@ -81,14 +90,14 @@ class Optimizer:
         fused: bool = False,
     ) -> None:
         self.name, self._rule, self._fused = name, rule, fused
-        self.weights = dict(weights)
+        self.weights = _trainable(weights)
         self.loss_scale = LossScale(dynamic=float16)
         self._learning_rate, self._clip, self._bounds = learning_rate, clip, bounds
         self._retained = [
-            1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in weights
+            1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in self.weights
         ]
         self.decays = any(share != 1 for share in self._retained)
-        self._sizes = [math.prod(weight.shape) for weight in weights.values()]
+        self._sizes = [math.prod(weight.shape) for weight in self.weights.values()]
         self.size = sum(self._sizes)
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
