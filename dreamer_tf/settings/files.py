@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import io
 import json
 import math
 import re
@@ -18,15 +20,32 @@ _MOST_VALUES = 20_000  # With aliases expanded.
 
 
 def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
-    """The file as UTF-8, with or without a byte-order mark."""
+    """The text of a file, pipe or device, as UTF-8 with or without a byte-order mark."""
     try:
-        if path.stat().st_size > most_bytes:
-            raise UsageError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB.")
-        return path.read_text(encoding="utf-8-sig")
+        if path.is_fifo():
+            return _text_of_pipe(path, path.stat().st_ino, most_bytes)
+        return _text(path, most_bytes)
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@functools.cache
+def _text_of_pipe(path: Path, inode: int, most_bytes: float) -> str:
+    """A pipe gives its text once, and some commands parse their arguments twice."""
+    return _text(path, most_bytes)
+
+
+def _text(path: Path, most_bytes: float) -> str:
+    content = io.BytesIO()
+    with path.open("rb") as file:  # Pipes and devices state no size, so count what comes.
+        while block := file.read(MOST_BYTES):
+            if content.tell() + len(block) > most_bytes:
+                raise UsageError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB.")
+            content.write(block)
+    content.seek(0)
+    return io.TextIOWrapper(content, encoding="utf-8-sig").read()
 
 
 def parse_json(text: str, most_levels: int = MOST_LEVELS) -> Any:
@@ -62,12 +81,17 @@ def read_yaml(path: Path, text_levels: float = math.inf) -> Any:
     """
     try:
         document = yaml.compose(read_text(path), _Loader)
-        pending, count = [(document, 0)], 0
+        pending, count, characters = [(document, 0)], 0, 0
         while pending:
             (node, level), count = pending.pop(), count + 1
             if level > MOST_LEVELS or count > _MOST_VALUES:
                 raise RecursionError
             pending += [(child, level + 1) for child in _children(path, node)]
+            if (characters := characters + _own_characters(node)) > MOST_BYTES:
+                raise UsageError(
+                    f"{path} passes the limit of {MOST_BYTES / 2**20:g} MiB once its aliases are "
+                    "expanded."
+                )
         return _values(document, text_levels)
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
@@ -117,6 +141,13 @@ def _children(path: Path, node: yaml.Node | None) -> list[yaml.Node]:
             raise UsageError(f"{place}: {key.value} is set twice.")
         names.add(key.value)
     return [value for _, value in node.value]
+
+
+def _own_characters(node: yaml.Node | None) -> int:
+    """The length of a scalar, or of a mapping's keys."""
+    if isinstance(node, yaml.MappingNode):
+        return sum(len(key.value) for key, _ in node.value)
+    return len(node.value) if isinstance(node, yaml.ScalarNode) else 0
 
 
 class _Loader(yaml.SafeLoader):

@@ -4,15 +4,17 @@ Words are split as a shell would. The exception is absl's own format: where `--n
 line to itself, the value needs no quotes.
 """
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.settings.files import read_text
+from dreamer_tf.settings.files import MOST_BYTES, read_text
 
 _MOST_LEVELS = 10
+_MOST_READS = 1000
 _FLAGFILE = re.compile(r"--?flagfile(=(.*))?", re.DOTALL)
 # No possessive quantifiers: Python 3.11.2, which Debian 12 has, matches them wrongly.
 # Each pattern can divide a text in one way only, which keeps a failed match linear.
@@ -33,7 +35,38 @@ _BARE_VALUE = re.compile(
 )
 
 
+@dataclasses.dataclass
+class _Reader:
+    """Reads the flag files of one command line, within limits on all of them together.
+
+    A limit on depth is not enough: files that each include the next several times multiply.
+    """
+
+    reads: int = 0
+    size: int = 0
+
+    def read(self, path: Path) -> str:
+        self.reads += 1
+        if self.reads > _MOST_READS:
+            raise UsageError(
+                f"With {path}, flag files are included more than {_MOST_READS:,} times."
+            )
+        text = read_text(path)
+        self.size += len(text.encode())
+        if self.size > MOST_BYTES:
+            raise UsageError(
+                f"With {path}, the flag files pass the limit of {MOST_BYTES / 2**20:g} MiB in all."
+            )
+        return text
+
+
 def expanded(arguments: Sequence[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
+    return _expanded(arguments, open_files, _Reader())
+
+
+def _expanded(
+    arguments: Sequence[str], open_files: tuple[Path, ...], reader: _Reader
+) -> Iterator[str]:
     words = iter(arguments)
     for word in words:
         if not (flag := _FLAGFILE.fullmatch(word)):
@@ -42,16 +75,17 @@ def expanded(arguments: Sequence[str], open_files: tuple[Path, ...] = ()) -> Ite
         name = flag[2] if flag[1] else next(words, "")
         if not name or name.startswith("--"):
             raise UsageError("--flagfile needs a value.")
-        path = Path(os.path.realpath(os.path.expanduser(name)))
-        if path in open_files:
+        path = Path(os.path.expanduser(name))
+        identity = Path(os.path.realpath(path))  # That of a pipe cannot be opened.
+        if identity in open_files:
             raise UsageError(f"The flag file {name} includes itself.")
         if len(open_files) == _MOST_LEVELS:
             raise UsageError(f"Flag files nest at most {_MOST_LEVELS} deep, and {name} is deeper.")
-        yield from expanded(list(_words_in(path)), (*open_files, path))
+        included = list(_words_in(path, reader.read(path) + "\n"))
+        yield from _expanded(included, (*open_files, identity), reader)
 
 
-def _words_in(path: Path) -> Iterator[str]:
-    text = read_text(path) + "\n"
+def _words_in(path: Path, text: str) -> Iterator[str]:
     line: list[re.Match[str]] = []
     for piece in _PIECE.finditer(text):
         if piece["open"]:

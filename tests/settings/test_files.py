@@ -6,7 +6,8 @@ import io
 import pytest
 
 from dreamer_tf import cli as dreamer
-from dreamer_tf.settings.files import parse_json
+from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.files import parse_json, read_text, read_yaml
 from softlearning_tf import cli as softlearning
 from softlearning_tf.algorithms.experiments.results import Results
 
@@ -85,3 +86,48 @@ def test_text_stays_text_in_a_table(tmp_path):
         header, *rows = csv.reader(file)
     assert header == ["training_iteration", "'=key", "name"]
     assert rows == [[iteration, "-1", '\'@a,"b"\n'] for iteration in "12"]
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (dreamer, ["--flagfile=/dev/zero"]),
+        (dreamer, ["--configs=endless.yaml"]),
+        (dreamer, ["evaluate", "--flagfile=/dev/zero"]),
+        (dreamer, ["plot", "--flagfile=/dev/zero"]),
+        (dreamer, ["plot", "--scores=/dev/zero"]),
+        (dreamer, ["plot", "--indir=metrics.jsonl"]),
+        (dreamer, ["plot", "--indir=progress.csv"]),
+        (softlearning, [*DRY, "--flagfile=/dev/zero"]),
+        (softlearning, ["max", "--flagfile=/dev/zero"]),
+        (softlearning, ["max", "with", "endless.yaml"]),
+        (softlearning, ["mlagents", "endless.yaml"]),
+    ],
+    ids=lambda words: " ".join(words) if isinstance(words, list) else "",
+)
+def test_an_endless_file_is_refused(program, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("dreamer_tf.runs.plots.logs._MOST_BYTES", 2**20)
+    for name in ("endless.yaml", "metrics.jsonl", "progress.csv"):
+        (tmp_path / name).symlink_to("/dev/zero")
+    assert program.main(words) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "larger than the limit of 1 MiB" in line
+
+
+def test_a_file_may_be_as_large_as_the_limit(tmp_path):
+    (file := tmp_path / "f").write_bytes(b"a\r\nb\rc")
+    assert read_text(file, 6) == "a\nb\nc"
+    with pytest.raises(UsageError, match="larger than the limit"):
+        read_text(file, 5)
+
+
+@pytest.mark.parametrize("use", ["*long", "{*long : 1}"])
+def test_aliases_cannot_multiply_a_long_text(use, tmp_path):
+    def with_copies(count):
+        (file := tmp_path / "f.yaml").write_text(f"[&long {'a' * 10**4}{f', {use}' * count}]")
+        return read_yaml(file)
+
+    assert len(with_copies(100)) == 101
+    with pytest.raises(UsageError, match="1 MiB once its aliases are expanded"):
+        with_copies(110)

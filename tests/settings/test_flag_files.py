@@ -1,5 +1,7 @@
 """Flag files mean the same to all three grammars: Dreamer's, `plot`'s and softlearning's."""
 
+import contextlib
+import os
 import shlex
 from pathlib import Path
 
@@ -141,3 +143,47 @@ def test_softlearning_negates_flags_and_does_not_lose_an_abbreviated_file():
     assert get_parser().parse_args(["--nocheckpoint_at_end"]).checkpoint_at_end is False
     with pytest.raises(UsageError, match="in full"):
         get_parser().parse_args(["--flagf", "f"])
+
+
+@each_grammar
+@pytest.mark.parametrize(
+    ("copies", "last", "message"),
+    [(9, "", "more than 1,000 times"), (2, "#" * 10**4, "1 MiB in all")],
+    ids=["often", "much"],
+)
+def test_files_that_multiply_each_other_are_refused(flag, copies, last, message):
+    for level in range(8):
+        Path(f"f{level}").write_text(f"--flagfile=f{level + 1}\n" * copies)
+    Path("f8").write_text(last)
+    with pytest.raises(UsageError, match=message):
+        value(flag, "--flagfile=f0")
+
+
+def test_the_limit_holds_for_a_whole_command_line_and_no_longer():
+    Path("f").write_text("--seed=1 #" + "é" * 300_000)
+    for _ in range(2):
+        assert value("seed", "--flagfile=f") == 1
+    with pytest.raises(UsageError, match="1 MiB in all"):
+        value("seed", "--flagfile=f", "--flagfile=f")
+
+
+@contextlib.contextmanager
+def piped(text):
+    """Yields the name of a pipe, as the shell's `<(...)` does."""
+    outlet, inlet = os.pipe()
+    with open(outlet, "rb"):
+        with open(inlet, "w") as file:
+            file.write(text)
+        yield f"/dev/fd/{outlet}"
+
+
+@each_grammar
+def test_a_pipe_serves_as_a_file(flag):
+    with piped(f"--{flag}=7") as name:
+        assert value(flag, f"--flagfile={name}") == 7
+
+
+def test_a_pipe_keeps_its_flags_for_a_command_that_parses_twice():
+    with piped("--seeds 7") as name:
+        _, options = cli._read_options(cli.sweep.SweepConfig, "", [f"--flagfile={name}"])
+    assert list(options.seeds) == [7]
