@@ -25,6 +25,7 @@ TRANSITION_KEYS = ("action", "reward", "discount")
 
 _RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
 _MOST_UNWRITTEN = 8
+_UNINDEXED_SHARE = 1 / 64  # Of the episodes. Resuming opens those that the index lacks.
 
 Episode = dict[str, np.ndarray]
 
@@ -64,6 +65,7 @@ class EpisodeFiles:
         known = self._indexed()
         found = (known.get(item) or self._entry(item[0]) for item in sorted(self._sizes.items()))
         self.entries = sorted(filter(None, found))
+        self._indexed_count = sum((e.name, self._sizes[e.name]) in known for e in self.entries)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]], action_size: int) -> None:
         """Refuses a folder whose newest episode shows other things than the task at hand."""
@@ -100,13 +102,17 @@ class EpisodeFiles:
         return found[1] if found else None
 
     def flush(self) -> None:
-        """Returns once every episode, and their index, is on disk."""
+        """Waits until every episode is on disk, and rewrites the index if it lacks enough of them.
+
+        Rewriting takes time in proportion to all episodes, so the more there are, the rarer it is.
+        """
         self._wait(0)
-        if self.entries:
+        if len(self.entries) - self._indexed_count > _UNINDEXED_SHARE * len(self.entries):
             rows = [(*entry, self._sizes[entry.name]) for entry in self.entries]
             columns = map(np.array, zip(*rows, strict=True))
             arrays = dict(zip((*Entry._fields, "size"), columns, strict=True))
             storage.write_arrays(self._index, {"version": VERSION}, arrays, compress=True)
+            self._indexed_count = len(self.entries)
 
     def close(self) -> None:
         """Lets the writes end, whatever comes of them."""

@@ -1,12 +1,16 @@
 import errno
 import re
 import shutil
+import statistics
 import threading
+import time
 import weakref
 
 import numpy as np
 import pytest
 
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry
+from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import storage
 from tests.support import LEGACY, make_episode, open_files, open_store
@@ -189,3 +193,118 @@ def test_a_window_follows_the_newest_and_deletes_nothing(tmp_path, capacity, exp
         drawn = {tag for batch in rounds(store, 9) for tag in batch}
     store.files.flush()
     assert (drawn, len(list(tmp_path.iterdir()))) == (expected, 9)
+
+
+class Listed:
+    """Episode files that need no disk, named by their place."""
+
+    def __init__(self, lengths):
+        self.entries = [Entry(i + 1, str(i), int(rows)) for i, rows in enumerate(lengths)]
+        self.reads, self.held = 0, weakref.WeakValueDictionary()
+
+    def add(self, episode):
+        count = len(self.entries)
+        self.entries.append(Entry(count + 1, str(count), len(episode["reward"])))
+        return self.entries[-1]
+
+    def read(self, entry, keys):
+        self.reads += 1
+        self.held[self.reads] = reward = np.zeros(entry.rows)
+        return {"reward": reward}
+
+
+def of_length(rows):
+    return dict.fromkeys(TRANSITION_KEYS, np.zeros(rows))
+
+
+def drawn(store, count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [int(store.draw(rng)[0]) for _ in range(count)]
+
+
+@pytest.mark.parametrize("newest", [False, True])
+def test_a_new_episode_costs_no_more_among_a_hundred_times_as_many(newest):
+    def usual_cost(count):
+        store = EpisodeStore(Listed([10] * count), [], 5 * count, 0, newest)
+        rng, episode, times = np.random.default_rng(0), of_length(10), []
+        for _ in range(51):
+            start = time.perf_counter()
+            store.add(episode)
+            store.sample(rng)
+            store.rotate(100)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    assert usual_cost(100_000) < 10 * usual_cost(1000)
+
+
+def test_the_ring_is_sorted_ever_more_rarely(monkeypatch):
+    sorts, argsort = [], np.argsort
+    monkeypatch.setattr(np, "argsort", lambda keys: sorts.append(len(keys)) or argsort(keys))
+    store = EpisodeStore(Listed([10] * 4096), [], 1000, 0)
+    for _ in range(4096):
+        store.add(of_length(10))
+        drawn(store, 1)
+    assert 0 < len(sorts) < 150
+
+
+@pytest.mark.parametrize("newest", [False, True])
+@pytest.mark.parametrize("capacity", [1, 300, 9000])
+def test_a_growing_store_keeps_its_cap_and_draws_as_a_resumed_one(newest, capacity):
+    lengths = np.random.default_rng(0).integers(2, 10 + np.arange(700) // 5)  # They get longer.
+    files = Listed(lengths[:200])
+    store = EpisodeStore(files, [], capacity, 0, newest)
+    for count in range(201, 701):
+        store.add(of_length(lengths[count - 1]))
+        resumed = EpisodeStore(Listed(lengths[:count]), [], capacity, 1, newest)
+        resumed.restore(store.state())
+        assert drawn(store, 20, count) == drawn(resumed, 20, count)
+        held = [len(reward) for reward in files.held.values()]
+        assert sum(held) <= capacity or len(held) == 1
+        store.rotate(100)
+
+
+@pytest.mark.parametrize("newest", [False, True])
+def test_episodes_that_leave_make_room_so_that_none_is_read_twice(newest):
+    files = Listed([10] * 2000)
+    store = EpisodeStore(files, [], 200, 0, newest)
+    previous = set()
+    for count in range(300):
+        reads, present = files.reads, set(drawn(store, 300, count))
+        assert (len(present), files.reads - reads) == (20, len(present - previous))
+        store.add(of_length(10))
+        previous = present
+
+
+def test_the_latest_episodes_are_drawn_as_often_as_the_rest_however_long():
+    store = EpisodeStore(Listed([10] * 1024), [], 45, 0)
+    drawn(store, 1)
+    for _ in range(5):
+        store.add(of_length(20))
+    arcs = []
+    for start in range(store.count):
+        store.restore({"turn": (start + 0.5) / store.count})
+        arcs.append(set(drawn(store, 60)))
+        assert sum(map(len, store.files.held.values())) <= 45  # Though some arcs have 50 rows.
+    assert set(map(len, arcs)) == {4}
+    assert np.bincount([place for arc in arcs for place in arc]).tolist() == [4] * 1029
+
+
+def test_below_the_cap_a_draw_is_one_random_integer():
+    store = EpisodeStore(Listed([10] * 300), [], 3010, 0)
+    store.add(of_length(10))
+    assert drawn(store, 50) == np.random.default_rng(0).integers(301, size=50).tolist()
+
+
+def test_a_long_index_is_not_rewritten_for_every_new_episode(tmp_path):
+    files = open_files(tmp_path)
+    for _ in range(130):
+        files.add(make_episode(2))
+    files.flush()
+    files, listed = open_files(tmp_path), []
+    for _ in range(4):
+        files.add(make_episode(2))
+        files.flush()
+        listed.append(len(np.load(tmp_path.with_suffix(".index"))["name"]))
+        assert open_files(tmp_path).entries == files.entries
+    assert listed == [130, 130, 133, 133]
