@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import hypothesis
@@ -25,6 +27,7 @@ from tests.support import LEGACY, ROOT
 
 SCORES = ROOT.parent / "shared" / "legacy/scores"
 SOFTLEARNING = ROOT / "tests/data/softlearning"
+RELEASE = ROOT / "tests/data/release"
 CSV_HEADER = "total_timestep,evaluation/episode-reward-mean\n"
 
 
@@ -58,11 +61,11 @@ def dreamer(folder, points, **settings):
         RunFolder(Path(folder)).save_settings("v1", settings)
 
 
-def trial(folder, points, seed=0, tau=0.005, environment=("gym", "Hopper", "v5")):
+def trial(folder, points, seed=0, tau=0.005, environment=("gym", "Hopper", "v5"), **config):
     write(f"{folder}/progress.csv", CSV_HEADER + "".join(f"{x},{y}\n" for x, y in points))
     training = dict(zip(("universe", "domain", "task"), environment, strict=True))
     params = {
-        "algorithm_params": {"class_name": "SAC", "config": {"tau": tau}},
+        "algorithm_params": {"class_name": "SAC", "config": {"tau": tau, **config}},
         "environment_params": {"training": training},
         "run_params": {"seed": seed, "host_name": f"host{seed}"},
     }
@@ -164,10 +167,147 @@ def test_other_lines_that_run_ahead_are_no_sign_of_resuming(plot):
 def test_a_half_written_line_is_ignored_wherever_it_ends(name, start, last, capsys):
     for length in range(len(last) + 1):
         write(f"run/{name}", start + last[:length])
-        main(["--indir", "run", "--table", "--window", "0", "99"])
+        with RunFolder(Path("run")).writing():
+            main(["--indir", "run", "--table", "--window", "0", "99"])
         printed = capsys.readouterr()
         assert float(rows(printed.out)[0][4]) == (40 if length == len(last) else 5)
         assert not printed.err
+
+
+def finished(path, text):
+    write(path, text)
+    os.utime(path, (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metrics.jsonl", '{"step": 1, "test/return": 5}\n{"step": 20, "test/return": 75}'),
+        ("progress.csv", CSV_HEADER + "1,5\n20,75"),
+        ("progress.csv", "test/return , step\n5, 1\n75, 20"),
+    ],
+)
+def test_a_finished_file_needs_no_final_line_end(plot, name, text, capsys):
+    with RunFolder(Path("run")).writing():
+        finished(f"run/{name}", text)
+
+    assert lines(plot("--indir run"))["run"]["run"] == [(1, 5), (20, 75)]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rest", "expected"), [("", [(1, 5), (20, 7)]), ("5", [(1, 5)])])
+def test_a_new_file_with_no_lock_is_finished_if_it_stays_as_it_is(
+    plot, monkeypatch, rest, expected
+):
+    def go_on_writing(seconds):
+        with open("run/progress.csv", "a") as file:
+            file.write(rest)
+
+    monkeypatch.setattr(time, "sleep", go_on_writing)
+    write("run/progress.csv", CSV_HEADER + "1,5\n20,7")
+
+    assert lines(plot("--indir run"))["run"]["run"] == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["step,test/return,loss\n10,1,0\n20,2,0\n30,7", "test/return,step\n1,10\n2,20\n75,3"],
+    ids=["cells are missing", "the step falls back"],
+)
+def test_a_row_that_a_crash_has_cut_is_not_misread(plot, text):
+    finished("run/progress.csv", text)
+
+    assert lines(plot("--indir run"))["run"]["run"] == [(10, 1), (20, 2)]
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected", "warning"),
+    [
+        ("2,3,5\n3,4\n", [(1, 2), (3, 4)], "line 3 of"),
+        ('2,"3,5"\n3,nan\n4,\n', [(1, 2)], "2 rows of"),
+        ("3,0\n2,0\n1,4\n", [(1, 4)], "falls back"),
+    ],
+    ids=["too many cells", "no numbers", "descending"],
+)
+def test_rows_that_are_lost_are_named(plot, capsys, rest, expected, warning):
+    write("run/progress.csv", CSV_HEADER + "1,2\n" + rest)
+
+    assert lines(plot("--indir run"))["run"]["run"] == expected
+    [line] = capsys.readouterr().err.splitlines()
+    assert warning in line
+
+
+@pytest.mark.parametrize(("end", "flags", "count"), [(50, "", 1), (95, "", 0), (50, "none", 0)])
+def test_a_mean_that_loses_a_seed_on_its_way_is_named(plot, capsys, end, flags, count):
+    dreamer("runs/walk/mine/0", [(0, 0), (100, 1)])
+    dreamer("runs/walk/mine/1", [(0, 0), (end, 1)])
+
+    plot("--indir runs --aggregate", flags or "std")
+
+    assert capsys.readouterr().err.count("Beyond step 50, the mean of mine on walk") == count
+
+
+def test_a_baseline_with_two_scores_is_named(plot, capsys):
+    write("scores/a.json", '{"walk": {"best": 1, "same": 3}}')
+    write("scores/b.json", '{"walk": {"best": 2, "same": 3}}')
+
+    assert lines(plot("--scores scores"))["walk"]["best"] == [(0, 2), (1, 2)]
+    [line] = capsys.readouterr().err.splitlines()
+    assert "b.json replaces the score 1 of best on walk" in line
+
+
+@pytest.mark.parametrize(
+    ("run", "column", "expected"),
+    [
+        ("sac", "test/return", {"Pendulum-v0": {"SAC": [30]}}),  # 10 to warm up, then 20.
+        ("max", "average_return", {"MagellanSparseMountainCar-v0": {"max": [20, 40]}}),
+        ("mlagents", "Policy/Entropy", {"gym_CartPole-v1": {"mlagents": [50]}}),
+        ("mlagents/Pole", "Policy/Entropy", {"gym_CartPole-v1": {"mlagents": [50]}}),
+    ],
+)
+def test_every_system_has_its_task_and_counts_the_warm_up(plot, run, column, expected):
+    drawn = lines(plot("--indir", RELEASE / run, "--yaxis", column))
+
+    steps = {t: {m: [x for x, _ in xy] for m, xy in panel.items()} for t, panel in drawn.items()}
+    assert steps == expected
+
+
+def test_a_table_without_the_samplers_column_gets_the_warm_up_of_its_settings(plot):
+    trial("run", [(100, 5)], num_warmup_samples=30)
+
+    assert lines(plot("--indir run"))["Hopper-v5"]["SAC"] == [(130, 5)]
+
+
+def test_steps_without_the_warm_up_are_named_beside_dreamers(plot, capsys):
+    dreamer("run", [(1, 2)])
+
+    alone = plot("--xaxis total_timestep --indir", SOFTLEARNING)
+    assert lines(alone)["Pendulum-v0"]["SAC"][0] == (1000, -1321.002)
+    assert not capsys.readouterr().err
+    plot("--xaxis total_timestep --indir run", SOFTLEARNING)
+    assert "total_timestep leaves out the warm-up" in capsys.readouterr().err
+
+
+def test_behaviours_are_not_averaged_as_if_they_were_seeds(plot):
+    for seed in (0, 1):
+        dreamer(f"runs/soccer/mine/{seed}/Goalie", [(1, seed)])
+        dreamer(f"runs/soccer/mine/{seed}/Striker", [(1, 10 + seed)])
+        RunFolder(Path(f"runs/soccer/mine/{seed}")).save_settings("mlagents", {"options": {}})
+
+    assert lines(plot("--indir runs")) == {
+        "Goalie": {"mine": [(1, 0.5)]},
+        "Striker": {"mine": [(1, 10.5)]},
+    }
+    assert lines(plot("--indir runs/soccer/mine/0"))["Striker"] == {"0": [(1, 10)]}
+
+
+def test_runs_of_max_share_a_panel_only_with_those_of_their_environment(plot):
+    for name, environment, score in [("a", "Ant", 1), ("b", "Ant", 3), ("c", "Car", 9)]:
+        dreamer(f"runs/x/{name}", [(1, score)])
+        settings = {"env_name": environment, "seed": score, "n_exploration_steps": score}
+        RunFolder(Path(f"runs/x/{name}")).save_settings("max", settings)
+
+    assert lines(plot("--indir runs")) == {"Ant": {"max": [(1, 2)]}, "Car": {"max": [(1, 9)]}}
 
 
 def test_damaged_lines_and_empty_runs_are_left_out_with_a_warning(plot, capsys):
@@ -216,7 +356,7 @@ def test_the_manuals_examples(capsys):
 
 def test_the_originals_files(plot):
     assert lines(plot("--indir", LEGACY / "plain", SOFTLEARNING)) == {
-        "Pendulum-v0": {"SAC": [(1000, -1321.002), (2000, -1122.955), (3000, -124.77106)]},
+        "Pendulum-v0": {"SAC": [(3000, -1321.002), (4000, -1122.955), (5000, -124.77106)]},
         "plain": {"plain": [(120, 2.6270809173583984)]},
     }
     assert list(lines(plot("--indir", LEGACY))["dreamer"]) == ["pcont", "plain"]
@@ -378,6 +518,7 @@ def test_help_lists_every_flag(capsys):
         ("--indir bad", "holds no metrics.jsonl or progress.csv"),
         ("--indir new", "No run has logged anything yet"),
         ("--indir nan", "No run has a row with numbers for both step and test/return"),
+        ("--indir excel", "column names, separated by commas"),
         ("--yaxis test/retrun", "column test/retrun. Did you mean test/return?"),
         ("--xaxis qqq", "There are: step, test/return"),
         ("--bin 3", "Unknown flag --bin. Did you mean --bins?"),
@@ -406,6 +547,7 @@ def test_bad_input_is_named_in_one_line(flags, message):
     dreamer("run", [(1, 2)])
     dreamer("new", [])
     dreamer("nan", [(1, math.nan)])
+    write("excel/progress.csv", "step;test/return\n1;2,5\n")
     write("bad/cut.json", "{")
     write("bad/flat.json", '{"walk": 3}')
     write("bad/uneven.json", '[{"task": "a", "method": "b", "xs": [1], "ys": []}]')

@@ -26,6 +26,8 @@ def main(arguments: Sequence[str]) -> None:
     if config.outdir or not config.table:
         from dreamer_tf.runs.plots import figure  # Matplotlib takes a second to import.
 
+        if config.aggregate == "std":
+            _warn_of_short_seeds(panels, config.xaxis)
         png, pdf = figure.save(figure.draw(panels, config), _output_folder(config))
         print(f"Wrote {png} and {pdf}.")
 
@@ -37,6 +39,18 @@ def _warn_of_unknown_names(panels: Mapping[str, Panel], config: PlotConfig) -> N
         for name, _ in getattr(config, flag):
             if name not in known:
                 Console().warn(f"--{flag}: nothing here is called {name}.{suggestion(name, known)}")
+
+
+def _warn_of_short_seeds(panels: Mapping[str, Panel], xaxis: str) -> None:
+    """Warns of each mean that loses a seed before its last tenth, since the curve hides that."""
+    for task, panel in panels.items():
+        for method, runs in panel.runs.items():
+            ends = [run.xs.max() for run in runs]
+            if min(ends) < max(ends) - abs(max(ends)) / 10:
+                Console().warn(
+                    f"Beyond {xaxis} {min(ends):.12g}, the mean of {method} on {task} is over "
+                    f"fewer than its {len(runs)} seeds. --aggregate none shows each."
+                )
 
 
 def _output_folder(config: PlotConfig) -> Path:

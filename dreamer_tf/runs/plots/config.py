@@ -59,7 +59,7 @@ class PlotConfig(Settings):
     subdir: bool = True
     """Write into a folder within --outdir, named like the first --indir."""
     xaxis: str = "step"
-    """The column along x. In progress.csv, step means total_timestep."""
+    """The column along x. step counts environment steps, with the prefill or warm-up."""
     yaxis: str = "test/return"
     """The column along y. In progress.csv, test/return means evaluation/episode-reward-mean."""
     tasks: Patterns = ()

@@ -6,7 +6,7 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import Patterns, PlotConfig
 from dreamer_tf.runs.plots.curves import Panel
-from dreamer_tf.runs.plots.logs import Log
+from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, Log
 from dreamer_tf.runs.plots.scores import read_scores
 from dreamer_tf.runs.plots.search import Run, find_runs
 
@@ -60,12 +60,13 @@ def _selected(flag: str, patterns: Patterns, names: Iterable[str]) -> list[str]:
 def _read(runs: Sequence[Run], xaxis: str, yaxis: str) -> dict[str, Panel]:
     panels: dict[str, Panel] = {}
     columns: set[str] = set()
-    empty = []
+    empty, x_columns = [], set()
     for run in runs:
-        log = Log(run.log)
+        log = Log(run.log, run.warm_up)
         columns |= log.columns | {a for a in (xaxis, yaxis) if log.column(a) in log.columns}
         if curve := log.curve(xaxis, yaxis):
             panels.setdefault(run.task, Panel()).runs.setdefault(run.method, []).append(curve)
+            x_columns.add(log.column(xaxis))
         else:
             empty.append(run.log)
     if not columns:
@@ -78,4 +79,9 @@ def _read(runs: Sequence[Run], xaxis: str, yaxis: str) -> dict[str, Panel]:
         raise UsageError(f"No run has a row with numbers for both {xaxis} and {yaxis}.")
     for path in empty:
         Console().warn(f"Left out {path}: no row has numbers for both {xaxis} and {yaxis}.")
+    if xaxis == AFTER_WARM_UP and len(x_columns) > 1:
+        Console().warn(
+            f"{xaxis} leaves out the warm-up, but the runs that lack it are drawn by steps that "
+            "include it. Compare them with --xaxis step."
+        )
     return panels

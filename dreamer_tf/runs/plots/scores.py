@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.curves import Curve, Panel
 from dreamer_tf.runs.plots.logs import number, read_json
 
@@ -26,7 +27,10 @@ def read_scores(paths: Sequence[Path]) -> dict[str, Panel]:
     for file in files.values():
         document = read_json(file)
         try:
-            (_add_runs if isinstance(document, list) else _add_scores)(document, panels)
+            if isinstance(document, list):
+                _add_runs(document, panels)
+            else:
+                _add_scores(document, panels, file)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise UsageError(
                 f"{file} is not a score file. It should hold {{task: {{method: score}}}}, or a "
@@ -35,10 +39,12 @@ def read_scores(paths: Sequence[Path]) -> dict[str, Panel]:
     return dict(panels)
 
 
-def _add_scores(document: Any, panels: dict[str, Panel]) -> None:
+def _add_scores(document: Any, panels: dict[str, Panel], file: Path) -> None:
     for task, scores in document.items():
         for method, score in scores.items():
             if score is not None and math.isfinite(score):
+                if (earlier := panels[task].baseline_scores.get(method, score)) != score:
+                    Console().warn(f"{file} replaces the score {earlier:g} of {method} on {task}.")
                 panels[task].baseline_scores[method] = float(score)
 
 

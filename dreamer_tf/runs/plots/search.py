@@ -11,12 +11,14 @@ from typing import Any
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.folder import CIRCUMSTANCES, EXPERIMENT_VERSION, RunFolder
-from dreamer_tf.runs.plots.logs import FILES, read_json
+from dreamer_tf.runs.plots.logs import FILES, number, read_json
 
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
-# Settings that make no other method: Dreamer's, then their like in a softlearning variant.
+# Settings that make no other method: Dreamer's, then their like in MAX and in a variant of SAC.
 _INCIDENTAL = re.compile(
     rf"seed|{'|'.join(CIRCUMSTANCES)}"
+    r"|n_exploration_steps|eval_freq|n_eval_episodes|verbosity|record|save_eval_agents"
+    r"|checkpoint_frequency"
     r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"
     r"|run_params\.(seed|host_name|checkpoint_\w+|run_eagerly)|.*\.(video_save|plot)_frequency"
 )
@@ -29,6 +31,11 @@ class Run:
     method: str
     # Those that may set this run apart from others of its task and method.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def warm_up(self) -> float:
+        """The steps that SAC or SQL was set to take before training, or else 0."""
+        return number(self.settings.get("algorithm_params.config.num_warmup_samples", 0))
 
 
 def find_runs(indirs: Sequence[Path]) -> list[Run]:
@@ -77,9 +84,12 @@ def _logs_below(top: Path) -> Iterator[Path]:
 def _named(log: Path, top: Path) -> Run:
     folder = log.parent
     depth = len(folder.relative_to(top).parts)
+    if run := _from_behavior(log):
+        folder, depth = folder.parent, depth - 1
+    else:
+        run = _from_params(log) if log.suffix == ".csv" else _from_settings(log)
     is_seed = _SEED_FOLDER.fullmatch(folder.name)
     in_tree = Run(log, folder.parent.parent.name, folder.parent.name)
-    run = _from_params(log) if log.suffix == ".csv" else _from_settings(log)
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
     if run.task == in_tree.task:
@@ -90,11 +100,23 @@ def _named(log: Path, top: Path) -> Run:
 
 
 def _from_settings(log: Path) -> Run | None:
-    settings = RunFolder(log.parent).saved_settings()
-    if "task" not in settings:
+    agent, settings = RunFolder(log.parent).saved()
+    task, method = ("env_name", "max") if agent == "max" else ("task", f"dreamer_{agent or 'v1'}")
+    if task not in settings:
         return None
-    agent = read_json(log.with_name("settings.json")).get("agent", "v1")
-    return Run(log, str(settings["task"]), f"dreamer_{agent}", dict(_leaves(settings)))
+    return Run(log, str(settings[task]), method, dict(_leaves(settings)))
+
+
+def _from_behavior(log: Path) -> Run | None:
+    """The run of an ML-Agents behaviour, whose log lies one level below the run's settings."""
+    folder = log.parent.parent
+    try:
+        agent, settings = RunFolder(folder).saved()
+    except UsageError:  # The folder above a run may hold any other program's settings.json.
+        return None
+    if agent != "mlagents":
+        return None
+    return Run(log, dict(_leaves(settings)).get("options.task", log.parent.name), folder.name)
 
 
 def _from_params(log: Path) -> Run | None:
