@@ -25,7 +25,7 @@ class Incidents:
 
     def log(self, entry: Mapping[str, Any]) -> None:
         """Adds a line to `log.jsonl`, which lists every intervention."""
-        self._directory.mkdir(exist_ok=True)
+        self._directory.mkdir(parents=True, exist_ok=True)
         with (self._directory / "log.jsonl").open("a") as file:
             file.write(json.dumps({"version": VERSION, **entry}) + "\n")
 

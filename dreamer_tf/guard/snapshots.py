@@ -27,7 +27,7 @@ class Snapshots:
         for path in (*self._paths(_HEALTHY), *self._paths(_CANDIDATE)):
             update = int(path.stem)
             if not now and update and path.suffix == _HEALTHY:
-                kept = path.replace(path.with_suffix(".orphan"))
+                kept = storage.set_aside(path, suffix=".orphan")
                 self._warn(f"Training starts anew. Weights of the earlier run are kept in {kept}.")
             elif update > now or not now:  # An earlier start may have had other weights.
                 path.unlink()
@@ -61,7 +61,7 @@ class Snapshots:
                 return checkpoints.read(path)
             except storage.DamagedFile as error:
                 self._warn(f"The snapshot {path} is damaged ({error}).")
-                path.replace(path.with_suffix(".damaged"))
+                storage.set_aside(path)
         return None
 
     def _paths(self, suffix: str) -> list[Path]:
