@@ -3,13 +3,12 @@
 Each line of input is a number of steps to train, and gets the seconds taken as its answer. The line
 `score` gets the mean returns of the policy and of random actions, `memory` the peak in bytes, and
 `update` the seconds for one update alone.
-It runs in the peers' own environment, so it imports nothing of this project.
+It runs in the peers' own environment, so it imports nothing of this project's packages.
 """
 
 import argparse
 import importlib
 import json
-import resource
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+from peak_memory import peak_bytes
 
 TASK = "HalfCheetah-v5"
 EPISODES = 20
@@ -64,7 +64,7 @@ def main() -> None:
         if line.strip() == "score":
             answer: Any = [score(act, env, arguments.seed) for act in policies]
         elif line.strip() == "memory":
-            answer = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            answer = peak_bytes()
         elif line.strip() == "update":
             start = time.perf_counter()
             for _ in range(UPDATES):

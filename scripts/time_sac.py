@@ -7,12 +7,12 @@ Other flags go to our trainer.
 
 import argparse
 import contextlib
-import resource
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from peak_memory import peak_bytes
 from sac_runs import HALF_CHEETAH, peer
 from time_update import hardware_line, spread
 
@@ -65,7 +65,7 @@ def main() -> None:
                 updates[library].append(ask("update"))
             time.sleep(PAUSE)
         peaks = {library: ask("memory") for library, ask in peers.items()}
-    peaks["softlearning"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peaks["softlearning"] = peak_bytes()
     print(hardware_line(), f"Medians of {arguments.rounds} rounds, with their range:")
     titles = (
         "",

@@ -4,7 +4,6 @@ import math
 import os
 import platform
 import re
-import resource
 import statistics
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 from flops import gflop
 from gymnasium.spaces import Box
+from peak_memory import peak_bytes
 
 from dreamer_tf import cli, hardware
 from dreamer_tf.agents import versions
@@ -131,10 +131,7 @@ def measure(config: LoopConfig) -> None:
     print(
         f"First update    done {first_done:.1f} s after building began, so begun by {begun:.1f} s"
     )
-    unit = 1 if sys.platform == "darwin" else 1024
-    print(
-        f"Peak memory     {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f} GB"
-    )
+    print(f"Peak memory     {peak_bytes() / 1e9:.2f} GB")
 
     if precision != "32":
         runtime.set_precision("32")

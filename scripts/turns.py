@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from peak_memory import peak_bytes
+
 
 def main() -> None:
     program, length, *arguments = sys.argv[1:]
@@ -36,7 +38,7 @@ def main() -> None:
         result = update(*args, **kwargs)
         times.append(time.perf_counter() - start)
         if len(times) == wanted:
-            peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak = peak_bytes()
             now = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
             print(
                 json.dumps({"updates": times, "peak": peak, "now": now}), file=answers, flush=True
