@@ -100,7 +100,7 @@ def require(
         place = f", from {_text(file)}" if (file := code.file()) else ""
         raise UsageError(
             f"{source} would run code that you have not named: {shown}{place}. If you trust it, "
-            "add --allow_code."
+            "add --allow_code, or in Python allow_code=True."
         )
 
 

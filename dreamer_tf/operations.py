@@ -13,7 +13,7 @@ from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import EvaluationConfig, LoopConfig
 from dreamer_tf.agents.saved import Saved, require_same
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.envs.config import overlaid
+from dreamer_tf.envs.config import is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, find_task, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
@@ -136,7 +136,17 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
         )
     settings = {name: value for name, value in chosen.items() if name != "allow_code"}
     # A run has no say in where anything is written.
-    return versions.config_from({**versions.with_switches(saved), "logdir": ".", **settings})
+    stored = {**versions.with_switches(saved), "logdir": "."}
+    config = versions.config_from(stored | settings)
+    if saved.get("task") != config.task:
+        return config
+    kept: dict[str, Any] = {}
+    if config.keep_shorter_limit and config.time_limit == saved.get("time_limit"):
+        kept["keep_shorter_limit"] = stored["keep_shorter_limit"]  # The limit stays as it began.
+    if not is_users(config.task):  # Its options may be a preset's, such as Atari's rules.
+        merged = overlaid(saved, settings)
+        kept |= {name: merged[name] for name in ("env_kwargs", "eval_env_kwargs") if name in merged}
+    return versions.config_from(stored | settings | kept)
 
 
 def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:

@@ -65,7 +65,7 @@ class Loop:
         self._replay = self.method.replay(self.store)
         self.learner = self.guard.learner
         self._earlier_env_faults = 0
-        self._evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
+        self.evaluated: list[int] | None = None  # Stored steps and updates at the last evaluation.
         self._evaluations = Every(self.config.eval_every)
         self._log_lines = Every(self.config.log_every)
         self._means = Means()
@@ -85,7 +85,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.step, self._evaluated = state["step"], state["evaluated"]
+        self.step, self.evaluated = state["step"], state["evaluated"]
         self._earlier_env_faults = state.get("env_faults", 0)
         for name, part in self._parts.items():
             if name in state:
@@ -172,7 +172,7 @@ class Loop:
                 self._means.add(self.method.explore(self.step))
                 self._collect_step(collector, policy)
                 self._save_if_due()
-        if self._evaluated != [self._stored_steps, self.learner.updates]:
+        if self.evaluated != [self._stored_steps, self.learner.updates]:
             self._evaluate()
 
     def _collect_step(self, collector: Collector, policy: PolicyRunner | None) -> None:
@@ -205,7 +205,7 @@ class Loop:
         for result in results:
             self._report("test", result)
         self._evaluations.take(self._stored_steps)
-        self._evaluated = [self._stored_steps, self.learner.updates]
+        self.evaluated = [self._stored_steps, self.learner.updates]
         line = f"Step {self._stored_steps} of {self.config.steps}"
         if results:
             score = statistics.fmean(result.score for result in results)
@@ -299,7 +299,7 @@ class Loop:
             "settings": self.config.stored(),
             "spaces": self.spaces.stored(),
             "step": self.step,
-            "evaluated": self._evaluated,
+            "evaluated": self.evaluated,
             "env_faults": self._env_faults,
             "loaded": self.has_loaded_weights,
         }

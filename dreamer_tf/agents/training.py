@@ -122,7 +122,8 @@ def train(
                 on_gpu=device.gpu,
             )
             _resume(loop, folder)
-            _retire_best_of_other_options(loop.checkpoints, config, console)
+            if _retire_best(loop.checkpoints, config, console):
+                loop.evaluated = None  # So that even a finished run chooses another.
             folder.save_settings(config.agent, config.stored())
             image = next(map(field, spaces.images), None)
             journal = Journal(folder, console, config.action_repeat, image)
@@ -183,14 +184,16 @@ def _check_memory(config: LoopConfig, spaces: Spaces, share: float, console: Con
         console.warn(f"This run may be killed, since an update needs {advice}")
 
 
-def _retire_best_of_other_options(
-    series: Checkpoints, config: LoopConfig, console: Console
-) -> None:
-    """Sets the best checkpoint aside if it earned its return on another form of the task."""
+def _retire_best(series: Checkpoints, config: LoopConfig, console: Console) -> bool:
+    """Sets the best checkpoint aside if it is damaged, or is from another form of the task."""
     try:
         best = read_checkpoint(series.best)
-    except (storage.DamagedFile, FileNotFoundError):
-        return
+    except FileNotFoundError:
+        return False
+    except storage.DamagedFile as error:
+        kept = storage.set_aside(series.best)
+        console.warn(f"The best checkpoint is damaged ({error}), and is now {kept}.")
+        return True
     before, now = best["settings"], config.stored()
     if changed := [f"--{name}" for name in _SCORE_SETTINGS if before.get(name) != now.get(name)]:
         kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
@@ -198,6 +201,7 @@ def _retire_best_of_other_options(
             f"With another {' and '.join(changed)}, returns do not compare, so the best checkpoint "
             f"is chosen anew. The earlier one is now {kept}."
         )
+    return bool(changed)
 
 
 def _resume(loop: Loop, folder: RunFolder) -> None:

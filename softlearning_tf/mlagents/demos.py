@@ -59,6 +59,8 @@ def files_in(path: Path) -> list[Path]:
 
 def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
     """`order` is that of uncompressed images, which no file states."""
+    if not path.is_file():  # A device has no size, and may have no end.
+        raise UsageError(f"The demonstration {path} is not a file.")
     if path.stat().st_size > hardware.memory_bytes() / 4:
         raise UsageError(f"{path} is larger than a quarter of this machine's memory.")
     try:

@@ -187,3 +187,11 @@ def test_an_export_calls_a_category_that_does_not_exist_invalid(reference):
     states = np.array([1, 2, 6, 7, -1, 2**40 + 2])  # The space has 2 to 6.
     valid = model.serving_default(states, model.initial_state(len(states)))["valid"]
     assert valid.numpy().tolist() == [False, True, True, False, False, False]
+
+
+def test_a_damaged_best_checkpoint_is_kept_and_a_finished_run_chooses_another(run, capsys):
+    (run / "checkpoints/best.npz").write_bytes(b"cut")
+    assert dreamer(logdir=run) == 0
+    assert "The best checkpoint is damaged" in capsys.readouterr().err
+    assert (run / "checkpoints/best.damaged").read_bytes() == b"cut"
+    assert checkpoints.read(run / "checkpoints/best.npz")["step"] == 42

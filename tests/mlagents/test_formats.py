@@ -220,3 +220,9 @@ def test_the_order_of_an_image_follows_the_package_version():
         assert images.order_of(version) == "channels_last"
     for version in ("4.0.1", "4.0.10", "4.1.0-exp.1", "10.0.0"):
         assert images.order_of(version) == "channels_first"
+
+
+def test_a_demo_with_no_end_is_refused(tmp_path):
+    (path := tmp_path / "a.demo").symlink_to("/dev/zero")
+    with pytest.raises(UsageError, match="not a file"):
+        demos.read(path)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from dreamer_tf import cli
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder
+from tests.support import ROOT
 
 # The original's flags and defaults, apart from `precision`, which depends on the device.
 ORIGINAL = """
@@ -202,3 +204,15 @@ def test_the_environments_options_merge_key_by_key(tmp_path):
     assert config.eval_env_kwargs == {"a": 0, "b": 0}
     with pytest.raises(UsageError, match="--env_kwargs cannot be"):
         parse("--configs a.yaml --env_kwargs [1]")
+
+
+def test_a_stored_runs_own_command_changes_none_of_its_settings():
+    stored = RunFolder(logdir := ROOT / "tests/data/release/v1").saved_settings()
+    again = parse(f"--logdir {logdir} --task gym_CartPole-v1 --configs debug").stored()
+    assert (again.keys(), again["time_limit"]) == (stored.keys(), stored["time_limit"])
+
+
+def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):
+    RunFolder(tmp_path).save_settings("v3", parse("--agent v3 --configs atari100k").stored())
+    options = parse('--env_kwargs {"difficulty":1}').environment_options
+    assert options == {"repeat_action_probability": 0, "one_life": False, "difficulty": 1}
