@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from dreamer_tf import operations
-from dreamer_tf.agents import versions
-from dreamer_tf.agents.config import EvaluationConfig, ExportConfig
+from dreamer_tf.agents import command, system, versions
 from dreamer_tf.agents.saved import Saved
+from dreamer_tf.engine import evaluation
+from dreamer_tf.engine.export import export
+from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
 from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
 from dreamer_tf.numerics import runtime
@@ -40,12 +41,12 @@ class Agent:
         if not (make_env is None or callable(make_env)):
             raise UsageError("make_env should be a function that returns a new environment.")
         self._make_env = make_env
-        self._chosen = chosen = operations.with_presets(config or {})
+        self._chosen = chosen = command.with_presets(config or {})
         if "logdir" not in chosen:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
             chosen["logdir"] = self._scratch.name
-        saved = operations.saved_settings(chosen)
-        chosen["logdir"] = operations.resumed_config(saved, chosen).logdir.absolute()
+        saved = command.saved_settings(chosen)
+        chosen["logdir"] = command.resumed_config(saved, chosen).logdir.absolute()
         if make_env and "task" not in chosen | saved:
             chosen["task"] = task_name_of(make_env)
 
@@ -88,10 +89,10 @@ class Agent:
     def train(self, steps: float | None = None) -> None:
         """Goes on until the run holds `steps` environment steps; by default, those of `config`."""
         chosen = self._chosen if steps is None else self._chosen | {"steps": steps}
-        config = operations.training_config(chosen, self._make_env)
+        config = command.training_config(chosen, self._make_env)
         self._chosen = chosen
         with runtime.precision_restored():
-            operations.train(config, self._make_env)
+            system.train(config, self._make_env, owns_process=False)
 
     @as_run_error()
     def evaluate(
@@ -104,9 +105,10 @@ class Agent:
     ) -> list[float]:
         """Returns each episode's return. `policy` is `mode`, `sample` or `deterministic`."""
         values = {"episodes": episodes, "policy": policy, "video": video}
-        options = EvaluationConfig.from_values(values | {"checkpoint": self._source(checkpoint)})
+        options = EvaluationOptions.from_values(values | {"checkpoint": self._source(checkpoint)})
         with runtime.precision_restored():
-            return operations.evaluate(self._chosen, options, self._make_env)
+            results = system.evaluate(self._chosen, options, self._make_env)
+        return evaluation.report(results, options.video, Console().say)[""]
 
     @as_run_error()
     def save(self, path: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
@@ -121,9 +123,9 @@ class Agent:
     @as_run_error()
     def export(self, directory: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
         """Writes the policy as a SavedModel."""
-        target = ExportConfig.from_values({"export_dir": directory}).export_dir
-        with runtime.precision_restored():
-            operations.export(self._chosen, self._source(checkpoint), target, self._make_env)
+        target = ExportOptions.from_values({"export_dir": directory}).export_dir
+        policies = system.policies(self._chosen, self._source(checkpoint), self._make_env)
+        export(policies, target or RunFolder(self.logdir).export, chosen=True)
 
     def _source(self, checkpoint: _PathLike) -> str:
         """Until it has trained, an agent is what it started from."""

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from dreamer_tf import operations
-from dreamer_tf.agents import versions
+from dreamer_tf.agents import command, system, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import folder as export_folder
@@ -64,7 +63,7 @@ def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:
         raise UsageError("--cpus, --gpus and --temp_dir are for a local Ray, not for --cluster.")
     if options.cluster and not ray_tune.is_installed():
         raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
-    shared, console = operations.resumed_config({}, chosen), Console()
+    shared, console = command.resumed_config({}, chosen), Console()
     root = shared.logdir.absolute()
     trials = _trials({**chosen, "logdir": root}, shared, options)
     jobs = {name: trial for name, trial in trials.items() if not trial.is_finished}
@@ -106,7 +105,7 @@ class _Trial:
             (self.config.logdir / "console.txt").open("a", encoding="utf-8") as file,
             contextlib.redirect_stdout(file),
         ):
-            operations.train(self.config, link=link)
+            system.train(self.config, link=link)
 
 
 def _trials(
@@ -125,8 +124,8 @@ def _trials(
             begun = {path: saved for path in folders if (saved := RunFolder(path).saved_settings())}
             values = {**chosen, "task": task, "seed": seed, "logdir": logdir}
             source, followed = next(iter(begun.items()), (logdir, {}))  # A new seed follows others.
-            config = operations.resumed_config(followed, values)
-            operations.require_consent(config, values, followed, source)
+            config = command.resumed_config(followed, values)
+            command.require_consent(config, values, followed, source)
             for path, saved in begun.items():
                 _require_same_method(config, path, saved)
             # From state, since the nodes that render may not be this one.

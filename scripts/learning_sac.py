@@ -13,10 +13,10 @@ import learning
 import numpy as np
 from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
-from softlearning_tf.algorithms.experiments.folders import checkpoints_in
+from softlearning_tf.algorithms.experiments.folders import TrialCheckpoints
 from softlearning_tf.algorithms.multi_goal import GOALS
-from softlearning_tf.algorithms.sampler import Path as Episode
-from softlearning_tf.algorithms.simulate import Simulation, simulate
+from softlearning_tf.algorithms.sampler import Episode
+from softlearning_tf.algorithms.system import Simulation, simulate
 
 EPISODES = 20
 CHEETAH_STEPS, CHEETAH_WARMUP = 40_000, 10_000
@@ -25,12 +25,12 @@ CHEETAH_STEPS, CHEETAH_WARMUP = 40_000, 10_000
 def rollouts(trial: Path, count: int, length: int, deterministic: bool) -> list[Episode]:
     """Of the final policy."""
     print(f"The guard's counts: {rows_of(trial)[-1]['guard']}")
-    simulation = Simulation(checkpoints_in(trial)[-1], count, length, deterministic)
-    return simulate(simulation, say=lambda _: None)
+    simulation = Simulation(TrialCheckpoints(trial).paths()[-1], count, length, deterministic)
+    return [rollout.episodes[0] for rollout in simulate(simulation)]
 
 
 def score(trial: Path, length: int) -> float:
-    return statistics.mean(sum(path.rewards) for path in rollouts(trial, EPISODES, length, True))
+    return statistics.mean(path.score for path in rollouts(trial, EPISODES, length, True))
 
 
 def pendulum(runs: dict[int, Path], flags: list[str]) -> bool:
@@ -47,7 +47,7 @@ def multi_goal(runs: dict[int, Path], flags: list[str]) -> bool:
     counts = {}
     for seed, root in runs.items():
         paths = rollouts(train(root, [*task, f"--seed={seed}"], {}), 100, 30, False)
-        ends = [path.observations[-1]["observations"] for path in paths if path.terminated]
+        ends = [p.steps[-1].observation["observations"] for p in paths if p.steps[-1].is_terminal]
         goals = collections.Counter(np.linalg.norm(GOALS - end, axis=1).argmin() for end in ends)
         counts[seed] = [goals[np.intp(goal)] for goal in range(len(GOALS))]
     for seed, reached in counts.items():

@@ -20,18 +20,19 @@ def main() -> None:
     assert config
     runtime.start()
     runtime.set_precision(config.precision or "32")
+    from dreamer_tf.engine.driver import finished
     from softlearning_tf.exploration.planner import Planner, Watcher
 
     rng, buffer = np.random.default_rng(0), Buffer(config.batch_size, *SIZES)
     for _ in range(buffer.capacity):
         buffer.add(*(rng.normal(size=size) for size in (*SIZES, SIZES[0])))
     planner = Planner(config, SIZES, buffer.capacity, Path(), Watcher())
-    planner.fit(buffer, 1, 0)
+    finished(planner.fit(buffer, 1, 0))
     weights = planner.dynamics.optimizer.weights
     first, *rest = (math.prod(w.shape) for name, w in weights.items() if name.endswith("kernel"))
     work = 2 * config.batch_size * (2 * first + 3 * sum(rest)) / 1e9  # Inputs need no gradient.
 
-    peaks, fits = beside_peak(lambda: planner.fit(buffer, UPDATES, 0))
+    peaks, fits = beside_peak(lambda: finished(planner.fit(buffer, UPDATES, 0)))
     updates = [fit / UPDATES for fit in fits]
     shares = [100 * work / t / peak for t, peak in zip(updates, peaks, strict=True)]
     print(hardware_line())

@@ -69,6 +69,7 @@ def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
     runtime.start()
     from dreamer_tf.agents import feed
     from dreamer_tf.agents.v1.method import DreamerMethod
+    from dreamer_tf.engine.driver import finished
     from dreamer_tf.guard.learner import Learner
 
     method = DreamerMethod(config, SPACES)
@@ -76,7 +77,8 @@ def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
 
     def one_round(store: EpisodeStore) -> float:
         replay = method.replay(store)
-        return seconds(lambda: feed.run_updates(replay, store, learner, 0, UPDATES, learner.update))
+        updates = feed.run_updates(replay, store, learner, 0, UPDATES, learner.update)
+        return seconds(lambda: finished(updates))
 
     rounds = [[one_round(store) for store in stores] for _ in range(ROUNDS + 1)][1:]
     ratios = [capped / free for capped, free in rounds]

@@ -18,6 +18,7 @@ import tensorflow as tf
 import dreamer_tf
 import softlearning_tf
 from dreamer_tf import cli as dreamer
+from dreamer_tf.agents import system
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
@@ -40,7 +41,16 @@ GO_ON = (
     "--set sampler_params.config.max_path_length=10"
 )
 HELPS = {
-    dreamer: ["", "--agent=v3", "evaluate", "export", "sweep", "plot"],
+    dreamer: [
+        "",
+        "--agent=v3",
+        "--agent=sac",
+        "--agent=sql",
+        "evaluate",
+        "export",
+        "sweep",
+        "plot",
+    ],
     softlearning: ["run_example_local", "simulate_policy", "max", "mlagents", "evaluate", "export"],
 }
 
@@ -83,7 +93,7 @@ def surface():
         "softlearning commands": softlearning._COMMANDS,
         "variant keys": keys_of(Variant),
         "mlagents keys": keys_of(Document),
-        **{f"{agent} presets": presets.names(agent) for agent in ("v1", "v3", "max")},
+        **{f"{agent} presets": presets.names(agent) for agent in ("v1", "v3", "sac", "sql", "max")},
     }
     for program, commands in HELPS.items():
         title = program.__name__.partition("_")[0]
@@ -116,8 +126,8 @@ def test_a_stored_run_resumes_and_scores_as_it_did(
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(STORED / name, name)
-    policy = ["--policy=deterministic"] * (program is dreamer)
-    assert program.main(["evaluate", name, "--episodes=3", *policy]) == 0
+    other = softlearning if program is dreamer else dreamer  # Either takes any system's folder.
+    assert other.main(["evaluate", name, "--episodes=3", "--policy=deterministic"]) == 0
     assert f"Mean return {score}," in capsys.readouterr().out
     assert program.main(resume.split()) == 0
     shown = capsys.readouterr()
@@ -181,16 +191,15 @@ def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("program", "words", "message"),
     [
-        (dreamer, "evaluate max", "holds a run of max"),
+        (dreamer, "evaluate max --envs 2", "--envs is only for runs that `dreamer` has trained"),
+        (dreamer, "export mlagents --checkpoint best", "no best checkpoint"),
         (dreamer, "--logdir mlagents", "holds a run of mlagents"),
-        (softlearning, "export v3", "Use `dreamer export`"),
         (softlearning, "max with exploit --logdir v1", "holds a run of v1"),
-        (softlearning, "evaluate", "Name one run folder"),
+        (softlearning, "evaluate", "no sound checkpoint"),
         (softlearning, "mlagents --results-dir . --run-id v1 --force", "holds a run of v1"),
         (softlearning, f"mlagents --results-dir . --run-id {TRIAL} --force", "of SAC or SQL"),
         (dreamer, f"--logdir {EXPERIMENT}", "holds a run of SAC or SQL"),
         (dreamer, f"--logdir {TRIAL}", "holds a run of SAC or SQL"),
-        (dreamer, f"evaluate --episodes 1 {TRIAL}", "holds a run of SAC or SQL"),
         (softlearning, f"evaluate {EXPERIMENT}", "checkpoint_1?"),
     ],
 )
@@ -247,8 +256,8 @@ def test_spellings_that_no_help_lists_stay(capsys):
 
 def test_only_evaluate_and_export_take_a_folder_after_their_flags(monkeypatch, capsys):
     seen = []
-    monkeypatch.setattr(dreamer.operations, "evaluate", lambda chosen, _: seen.append(chosen))
-    for words in ("--episodes 1 run", "run --logdir other"):
+    monkeypatch.setattr(system, "evaluate", lambda flags, _: seen.append(flags) or [])
+    for words in ("--epi 1 run", "run --logdir other"):
         assert dreamer.main(["evaluate", *words.split()]) == 0
     assert seen == [{"logdir": "run"}] * 2
     assert dreamer.main(["sweep", "--seeds", "0", "1"]) == 2

@@ -6,13 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.runs.folder import CIRCUMSTANCES
-from dreamer_tf.settings.schema import Count, Positive, Precision, Settings, Size, UserPath
+from dreamer_tf.settings.schema import Count, Positive, Precision, Size, UserPath
 
 
 class LoopConfig(TaskConfig, GuardConfig):
@@ -102,6 +103,10 @@ class LoopConfig(TaskConfig, GuardConfig):
         """How many rows replay holds in so many bytes, and whether they are the newest."""
         return memory // row_bytes, self.replay_when_full == "newest"
 
+    def workload(self, spaces: Spaces) -> Workload:
+        """The size of an update, by which the threads are chosen."""
+        raise NotImplementedError
+
     def least_memory(self, spaces: Spaces) -> int:
         """A lower bound on the bytes that one update needs."""
         return 0
@@ -109,30 +114,3 @@ class LoopConfig(TaskConfig, GuardConfig):
     def update_memory(self, spaces: Spaces) -> int:
         """Gradients and scratch space about double that."""
         return 2 * self.least_memory(spaces)
-
-
-class _Choice(Settings):
-    checkpoint: str = "latest"
-    """latest, best (the one with the highest evaluation), or a path."""
-
-
-class EvaluationConfig(_Choice):
-    episodes: Size = 10
-    """Episodes to run."""
-    policy: Literal["mode", "sample", "deterministic"] = "mode"
-    """mode acts as the evaluations of a run do, deterministic as an export does, and sample as an
-    export's sample does."""
-    video: UserPath | None = None
-    """An .mp4 file for the first episode."""
-
-    @pydantic.field_validator("video")
-    @classmethod
-    def _is_mp4(cls, path: Path | None) -> Path | None:
-        if path and path.suffix.lower() != ".mp4":
-            raise ValueError("it should name an .mp4 file")
-        return path
-
-
-class ExportConfig(_Choice):
-    export_dir: UserPath | None = None
-    """A new folder, or that of an earlier export. Unset: export in the run folder."""

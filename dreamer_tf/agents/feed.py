@@ -7,6 +7,7 @@ from typing import Any
 from dreamer_tf import seeds
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Replay
+from dreamer_tf.engine.driver import Work
 from dreamer_tf.guard.learner import Learner
 
 
@@ -17,7 +18,7 @@ def run_updates(
     seed: int,
     count: int,
     update: Callable[[Batch], Mapping[str, Any]],
-) -> Batch:
+) -> Work[Batch]:
     """Calls `update` for the learner's next `count` batches, and returns the last.
 
     Replay gets each update's results once the next batch is drawn, however the threads are timed.
@@ -35,4 +36,6 @@ def run_updates(
             results = update(batch)
             batch = coming.result() if coming else batch
             replay.refresh(results)
+            if coming:
+                yield f"{first + count - following} updates to go"
     return batch

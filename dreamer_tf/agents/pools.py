@@ -16,6 +16,7 @@ def start(
     config: LoopConfig,
     console: Console,
     check_stop: Callable[[], None] = lambda: None,
+    say: Callable[[str], None] | None = None,
 ) -> EnvironmentPool:
     pool = EnvironmentPool(
         task.open,
@@ -29,7 +30,7 @@ def start(
         checked=config.check_numerics != "off",
     )
     if pool.metadata["time_limit"] is None:
-        console.say(
+        (say or console.say)(
             f"The {role} environment declares no time limit, so its episodes end after "
             f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."
         )

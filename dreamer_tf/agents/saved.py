@@ -11,7 +11,7 @@ import numpy as np
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -45,16 +45,13 @@ class Saved:
 
     @classmethod
     def _read(cls, path: Path) -> "Saved":
-        if not path.is_file():
-            raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
-        if path.suffix == ".pkl":
+        if path.suffix == ".pkl" and path.is_file():
             return cls(path, {})
-        try:
-            state = checkpoints.read(path)
-        except storage.DamagedFile as error:
-            raise UsageError(f"{path} is damaged, or no checkpoint ({error}).") from None
-        if "settings" not in state:
-            raise UsageError(f"{path} is no checkpoint of a world-model agent: it has no settings.")
+        state = checkpoints.named(path)
+        if not {"settings", "step"} <= state.keys():
+            raise UsageError(
+                f"{path} is no checkpoint of a world-model agent: it lacks settings or a step."
+            )
         return cls(path, state)
 
     @property

@@ -11,7 +11,6 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.console import Console
 
 DESCRIPTION = "policy.json"
 VERSION = 1  # Of the description, and with it of the signatures.
@@ -37,32 +36,6 @@ def is_chosen(directory: Path) -> bool:
     # Where that is not recorded, an export from before its run's end cannot have been automatic.
     is_early = description.get("step", 0) < description.get("settings", {}).get("steps", 0)
     return bool(description.get("chosen", is_early))
-
-
-def prepare(directory: Path, *, has_learnt: bool, automatic: bool) -> None:
-    """Refuses an export that would lose something, and warns of one that has learnt nothing.
-
-    Args:
-        has_learnt: Whether the weights have been updated, or came from another run.
-        automatic: Whether a finished run makes it unasked. It must then have learnt, and it leaves
-            an export that the user chose.
-    """
-    require_free(directory)
-    if automatic and is_chosen(directory):
-        raise UsageError(f"{directory} holds an export that you chose. `export` would replace it.")
-    if automatic and not has_learnt:
-        raise UsageError(f"it made no update, so the policy for {directory} has learnt nothing.")
-    if not has_learnt:
-        Console().warn("The run has made no update, so this policy has learnt nothing.")
-
-
-@contextlib.contextmanager
-def at_the_end_of_a_run() -> Iterator[None]:
-    """Turns the refusal of an automatic export into a warning, since the run has succeeded."""
-    try:
-        yield
-    except UsageError as error:
-        Console().warn(f"The run is complete, but not exported: {error}")
 
 
 def require_free(directory: Path) -> None:

@@ -47,20 +47,17 @@ class Incidents:
         return folder
 
 
-def read(folder: Path, *agents: str) -> dict[str, Any]:
-    """What `add` was given as `replay`, by a run of one of `agents`."""
+def read(folder: Path) -> dict[str, Any]:
+    """What `add` was given as `replay`."""
     path = folder / _REPLAY
     if not path.is_file():
         inside = sorted([*folder.glob(f"*/{_REPLAY}"), *folder.glob(f"incidents/*/{_REPLAY}")])
         hint = f" Did you mean {inside[0].parent}?" if inside else ""
         raise UsageError(f"{folder} is not an incident folder: it has no {_REPLAY}.{hint}")
     try:
-        incident = trees.read(path, VERSION)
+        return trees.read(path, VERSION)
     except storage.DamagedFile as error:
         raise UsageError(f"{path} is damaged ({error}).") from None
-    if (found := incident["recipe"]["agent"]) not in agents:
-        raise UsageError(f"{folder} is an incident of {found}, which this command cannot replay.")
-    return incident
 
 
 def _plot(path: Path, title: str, optimizers: Sequence[str], history: Sequence[Any]) -> None:

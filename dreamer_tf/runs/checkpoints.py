@@ -1,6 +1,7 @@
 """Numbered checkpoints: a tree of arrays and plain values in one `.npz` file."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dreamer_tf.errors import NumericalFault, RunError, UsageError
+from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.runs import storage, trees
 
 VERSION = 1
@@ -24,29 +25,80 @@ class Stateful(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
-class Checkpoints:
-    """The newest few checkpoints of a run, and the `best` one."""
+class Series:
+    """A run's checkpoints, in any layout. A damaged one gives way to the one before."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self.best = directory / "best.npz"
-        self._best_score: float | None = None
+        self.directory = directory
         self._damaged: list[Path] = []
 
     def paths(self) -> list[Path]:
+        """Oldest first."""
+        raise NotImplementedError
+
+    def newest(
+        self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
+    ) -> Any | None:
+        """What `load`, or else `read`, makes of the newest sound one. Changes no file."""
+        self._damaged = []
+        for path in reversed(self.paths()):
+            try:
+                return (load or read)(path)
+            except (storage.DamagedFile, FileNotFoundError) as error:
+                warn(f"The checkpoint {path} is damaged ({error}).")
+                self._damaged.append(path)
+        return None
+
+    def to_resume(
+        self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
+    ) -> Any | None:
+        """Like `newest`, but None only if there is no checkpoint at all."""
+        if (state := self.newest(warn, load)) or not self.paths():
+            return state
+        raise UsageError(
+            f"Every checkpoint in {self.directory} is damaged. Move them away to go on "
+            "without them."
+        )
+
+    def chosen(
+        self, choice: str, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
+    ) -> Any:
+        """What `load` makes of `latest` or of a path, as `--checkpoint` gives them."""
+        if choice == "latest" and (state := self.to_resume(warn, load)):
+            return state
+        if choice in ("latest", "best"):
+            kind = "sound" if choice == "latest" else choice
+            raise UsageError(f"There is no {kind} checkpoint in {self.directory.absolute()}.")
+        return named(Path(os.path.expanduser(choice)), load)
+
+    def set_damaged_aside(self) -> None:
+        """Renames those that `newest` has passed over, so that they do not count as kept ones."""
+        while self._damaged:
+            if (path := self._damaged.pop()).exists():
+                storage.set_aside(path)
+
+
+class Checkpoints(Series):
+    """The newest few checkpoints of a run folder, and the `best` one."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self.best = directory / "best.npz"
+        self._best_score: float | None = None
+
+    def paths(self) -> list[Path]:
         """Oldest first. They go by serial number, since a resumed run's step can fall back."""
-        found = (path for path in self._directory.glob("*") if _NAME.fullmatch(path.name))
+        found = (path for path in self.directory.glob("*") if _NAME.fullmatch(path.name))
         return sorted(found, key=_serial)
 
     def save(self, step: int, state: Mapping[str, Any]) -> None:
         """Raises a `NumericalFault`, and writes nothing, if an array is not finite."""
-        self._directory.mkdir(parents=True, exist_ok=True)
+        self.directory.mkdir(parents=True, exist_ok=True)
         older = self.paths()
         serial = _serial(older[-1]) + 1 if older else 1
-        path = self._directory / f"{serial:06d}-step{step}.npz"
+        path = self.directory / f"{serial:06d}-step{step}.npz"
         write(path, state)
-        while self._damaged:  # They must not count among those that are kept.
-            storage.set_aside(self._damaged.pop())
+        self.set_damaged_aside()
         for stale in self.paths()[:-KEPT]:
             stale.unlink()
 
@@ -58,29 +110,9 @@ class Checkpoints:
             except (storage.DamagedFile, FileNotFoundError):
                 self._best_score = -math.inf
         if math.isfinite(score) and score >= self._best_score:
-            self._directory.mkdir(parents=True, exist_ok=True)
+            self.directory.mkdir(parents=True, exist_ok=True)
             write(self.best, {**state(), "score": score})
             self._best_score = score
-
-    def newest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """The state in the newest sound checkpoint. Changes no file."""
-        self._damaged = []
-        for path in reversed(self.paths()):
-            try:
-                return read(path)
-            except storage.DamagedFile as error:
-                warn(f"The checkpoint {path} is damaged ({error}).")
-                self._damaged.append(path)
-        return None
-
-    def to_resume(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """Like `newest`, but None only if there is no checkpoint at all."""
-        if (state := self.newest(warn)) or not self.paths():
-            return state
-        raise RunError(
-            f"Every checkpoint in {self._directory} is damaged. Move them away to go on without "
-            "them."
-        )
 
 
 def write(path: Path, state: Mapping[str, Any]) -> None:
@@ -96,6 +128,16 @@ def read(path: Path) -> dict[str, Any]:
     if name := trees.first_non_finite(state):
         raise storage.DamagedFile(f"{name} is not finite")
     return state
+
+
+def named(path: Path, load: Callable[[Path], Any] | None = None) -> Any:
+    """What `load`, or else `read`, makes of a checkpoint for which no other can stand in."""
+    if not path.exists():
+        raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
+    try:
+        return (load or read)(path)
+    except (storage.DamagedFile, OSError) as error:
+        raise UsageError(f"{path} is damaged, or no checkpoint ({error}).") from None
 
 
 def require_same_weights(

@@ -6,8 +6,6 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from dreamer_tf.numerics import runtime
-
 _BAR = "{l_bar}{bar}| {n}/{total} [{rate_noinv_fmt}, {remaining} left{postfix}]"
 
 
@@ -20,16 +18,6 @@ class Console:
 
     def warn(self, line: str) -> None:
         self._write(f"Warning: {line}", sys.stderr)
-
-    def settle_precision(self, device: runtime.Device, chosen: str | None, *more: str) -> str:
-        """Sets and returns the `chosen` precision or else the device's, and says where a run is."""
-        precision = chosen or device.default_precision
-        runtime.set_precision(precision)
-        facts = f"Device {device.name}", f"precision {runtime.PRECISION_NAMES[precision]}", *more
-        self.say(f"{', '.join(facts)}.")
-        if device.problem:
-            self.warn(f"This machine has an NVIDIA GPU, but {device.problem}.")
-        return precision
 
     def start_progress(self, step: int, total: int) -> None:
         """Starts a new bar. Its speed is the mean since then, since steps come in bursts."""

@@ -38,6 +38,12 @@ def locked(path: Path, flag: str) -> Iterator[None]:
         lock.release()
 
 
+def holds_a_trial(path: Path) -> bool:
+    """Whether it is a checkpoint, a trial or an experiment in the layout of Ray Tune."""
+    levels, names = ("", "checkpoint_*/", "*/checkpoint_*/"), ("trial.json", "policy.index")
+    return any(any(path.glob(level + name)) for level in levels for name in names)
+
+
 class RunFolder:
     """Paths within a run folder. Reading needs no lock."""
 
@@ -64,8 +70,7 @@ class RunFolder:
     def saved_settings(self, *agents: str) -> dict[str, Any]:
         """The settings of the last start, which must be of one of `agents`; or else empty."""
         agent, settings = self.saved()
-        levels = ("", "checkpoint_*/", "*/checkpoint_*/")  # A checkpoint, a trial, an experiment.
-        if agents and not agent and any(any(self.path.glob(f"{x}trial.json")) for x in levels):
+        if agents and not agent and holds_a_trial(self.path):
             agent = "SAC or SQL"
         if agents and agent not in (None, *agents):
             raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")

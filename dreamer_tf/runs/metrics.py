@@ -2,20 +2,9 @@
 
 import json
 import math
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-
-def describe_returns(returns: Sequence[float]) -> str:
-    """The last line of every `evaluate`. One decimal would hide the returns of some games."""
-    digits = 3 if 0 < max(map(abs, returns)) < 1 else 1
-    mean, deviation, low, high = (
-        f"{f(returns):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
-    )
-    count = len(returns)
-    return f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count} episodes."
 
 
 class Means:

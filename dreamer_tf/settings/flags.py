@@ -21,10 +21,19 @@ BOOLEANS = {
 
 
 class CommandLine:
-    """One command's flags: a flag for each setting, `--configs`, `--flagfile` and `--help`."""
+    """One command's flags: a flag for each setting, `--configs`, `--flagfile` and `--help`.
 
-    def __init__(self, settings: Sequence[type[Settings]], presets: Sequence[str] | None) -> None:
-        self._flags = define(settings)
+    Args:
+        abbreviated: The flags for which a unique prefix will do.
+    """
+
+    def __init__(
+        self,
+        settings: Sequence[type[Settings]],
+        presets: Sequence[str] | None,
+        abbreviated: Collection[str] = (),
+    ) -> None:
+        self._flags, self._abbreviated = define(settings), abbreviated
         own: dict[str, Any] = {"flag_values": self._flags}
         if presets is not None:
             text = f"Presets to apply in order ({', '.join(presets)}), or YAML files. Flags win"
@@ -45,6 +54,15 @@ class CommandLine:
         """Also returns the words that belong to no flag."""
         return self._parse(arguments, has_words=True)
 
+    def parse_with_folder(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """Takes one word that belongs to no flag as `logdir`."""
+        if arguments and not arguments[0].startswith("-"):
+            return self.parse(arguments[1:]) | {"logdir": arguments[0]}
+        given, words = self.parse_with_words(arguments)
+        if len(words) == 1 and "logdir" not in given:
+            return given | {"logdir": words[0]}
+        return self.parse(arguments)
+
     def _parse(self, arguments: Sequence[str], has_words: bool) -> tuple[dict[str, Any], list[str]]:
         words = list(flag_files.expanded(arguments))
         return read(self._flags, self._joined(words, has_words))
@@ -62,6 +80,8 @@ class CommandLine:
                 continue
             name, equals, value = argument.lstrip("-").partition("=")
             name = name.replace("-", "_")
+            longer = [known for known in self._abbreviated if known.startswith(name)]
+            name = longer[0] if len(longer) == 1 and name not in self._flags else name
             if (
                 name not in self._flags
                 and name[:2] == "no"

@@ -1,16 +1,12 @@
 """Builds the agent that a variant describes, ready to train and to act."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.program import Program
-from dreamer_tf.guard.replay_command import replay_incident
 from dreamer_tf.numerics import runtime
 from softlearning_tf.algorithms.actor_critic import Acting, ActorCritic, Spaces
-from softlearning_tf.algorithms.config import AGENT, SACConfig, Variant, spell
+from softlearning_tf.algorithms.config import AGENT, SACConfig, Variant
 from softlearning_tf.algorithms.sac import SAC
 from softlearning_tf.algorithms.sql import SQL
 
@@ -34,7 +30,7 @@ class Agent:
         mode, eager = run.check_numerics, bool(run.run_eagerly)
         self.learner = Learner(self.algorithm, run.seed, mode=mode, xla=xla, eager=eager)
         # On one row, a small policy spends its time between operations, which XLA fuses.
-        fused = variant.has_small_layers and run.precision == "32"
+        fused = variant.workload.is_small and run.precision == "32"
         self.sampling, self.deterministic = (
             PolicyRunner(Acting(self.networks.policy, fixed), 1, name, mode, eager, fused)
             for name, fixed in (("training policy", False), ("evaluation policy", True))
@@ -45,12 +41,3 @@ class Agent:
             "variant": variant.model_dump(mode="json", exclude=without_options),
             "spaces": dataclasses.asdict(spaces),
         }
-
-
-def diagnose(incident: Mapping[str, Any]) -> str:
-    """Replays an incident, with no simulator."""
-    recipe = incident["recipe"]
-    agent = Agent(Variant.from_values(recipe["variant"]), Spaces(**recipe["spaces"]))
-    programs: list[Program] = [agent.learner, agent.sampling, agent.deterministic]
-    [program] = (program for program in programs if program.name == incident["program"])
-    return replay_incident(incident, agent.learner, program, spell)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 import pydantic
 
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.settings.schema import (
@@ -235,8 +236,7 @@ class Variant(Settings):
         return {"feedforward": 1, "double": 2}.get(kind) or self.Q_params.config.N or 2
 
     @property
-    def has_small_layers(self) -> bool:
-        """Whether no product is larger than those of SAC's default networks."""
+    def workload(self) -> Workload:
         networks, algorithm = (
             (self.policy_params.config, self.Q_params.config),
             self.algorithm_params,
@@ -245,7 +245,7 @@ class Variant(Settings):
             (size for network in networks for size in network.hidden_layer_sizes), default=1
         )
         rows = algorithm.config.batch_size * getattr(algorithm.config, "kernel_n_particles", 1)
-        return rows * width**2 <= 256**3 and not any(net.preprocessors for net in networks)
+        return Workload(rows, width, any(net.preprocessors for net in networks))
 
     @pydantic.model_validator(mode="after")
     def _parts_fit_together(self) -> Self:

@@ -3,20 +3,21 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms import environments, legacy, saving
+from softlearning_tf.algorithms import environments, legacy
 from softlearning_tf.algorithms.actor_critic import Acting, GaussianPolicy, Spaces
 from softlearning_tf.algorithms.config import AGENT, EnvironmentOptions, Variant
+from softlearning_tf.algorithms.experiments import folders
 from softlearning_tf.algorithms.interface import Interface
 
 
@@ -36,10 +37,11 @@ def policy_from(
     return policy
 
 
-def export(
-    policy: GaussianPolicy, variant: Variant, interface: Interface, directory: Path, chosen: bool
-) -> None:
+def serving(
+    source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
+) -> tuple[Serving, dict[str, Any]]:
     """`interface` is that of the training environment."""
+    policy = policy_from(source, variant, interface)
     options = variant.environment_params.training.kwargs
     inputs = [
         Input(key, key, box.shape, box.dtype, functools.partial(_prepared, box.space(), options))
@@ -47,9 +49,9 @@ def export(
         if key in policy.features.keys
     ]
     rescaled = options.rescale_action_range is not None
-    serving = Serving(Acting(policy, deterministic=False), inputs, interface.actions, rescaled)
+    served = Serving(Acting(policy, deterministic=False), inputs, interface.actions, rescaled)
     details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
-    saved_model.write(serving, directory, details | {"chosen": chosen})
+    return served, details
 
 
 def _prepared(space: gym.spaces.Box, options: EnvironmentOptions, raw: tf.Tensor) -> tf.Tensor:
@@ -63,7 +65,7 @@ def _read(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Mapping[str, np.n
     if legacy.is_legacy(folder):
         stored = legacy.read_weights(folder, shapes)
     else:
-        stored = saving.read_state(folder)["learner"]["weights"]
+        stored = checkpoints.named(folder / folders.STATE)["learner"]["weights"]
     stored = {name: array for name, array in stored.items() if name.startswith("policy")}
     checkpoints.require_same_weights(stored, shapes, folder)
     return stored

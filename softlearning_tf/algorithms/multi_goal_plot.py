@@ -6,8 +6,10 @@ import numpy as np
 import tensorflow as tf
 from matplotlib.figure import Figure
 
+from dreamer_tf.engine.driver import finished
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms.multi_goal import EDGE, GOALS
+from softlearning_tf.algorithms.sampler import arrays_of
 from softlearning_tf.algorithms.trainer import Trainer
 
 _STATES = ((-2.5, 0.0), (0.0, 0.0), (2.5, 2.5), (-2.5, -2.5))
@@ -22,13 +24,15 @@ def save_plot(path: pathlib.Path, trainer: Trainer) -> None:
     xs, grid = _grid(EDGE, 100)
     distances = np.square(grid[:, None] - GOALS).sum(axis=2).min(axis=1)
     plane.contour(xs, xs, distances.reshape(100, 100), 20, colors="0.8", linewidths=0.6)
-    sampled = [trainer.rollout(trainer.agent.sampling, "plot", n)[0] for n in range(_SAMPLED_PATHS)]
+    sampled = [
+        finished(trainer.rollout(trainer.agent.sampling, "plot", n)) for n in range(_SAMPLED_PATHS)
+    ]
     for label, color, paths in (
         ("sampled", "C0", sampled),
         ("evaluation", "C1", trainer.evaluation_paths),
     ):
         for number, episode in enumerate(paths):
-            positions = episode.arrays()[0]["observations"]
+            positions = arrays_of(episode)[0]["observations"]
             plane.plot(*positions.T, color=color, lw=1, alpha=0.7, label=None if number else label)
     plane.plot(*GOALS.T, "o", color="C3", label="goals")
     plane.set(title=f"Paths after {trainer.counters.steps} steps", aspect="equal")

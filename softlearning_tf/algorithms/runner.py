@@ -2,21 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dreamer_tf.engine import export
+from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
+from dreamer_tf.engine.export import Exportable
+from dreamer_tf.engine.start import Wishes, start
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError
-from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
-from softlearning_tf.algorithms import saving
 from softlearning_tf.algorithms.config import SACConfig, Variant, spell
 from softlearning_tf.algorithms.environments import start_environment
+from softlearning_tf.algorithms.experiments import folders
 from softlearning_tf.algorithms.interface import Interface
-from softlearning_tf.algorithms.sampler import Sampler
+from softlearning_tf.parts import archive
 
 if TYPE_CHECKING:
     from softlearning_tf.algorithms.trainer import Trainer
@@ -27,14 +31,16 @@ class Surroundings:
     """What a trial and its runner tell each other.
 
     Attributes:
-        stopping: Set by the trial when it is cut off.
+        save_extra: Has the trial write an extra checkpoint.
+        saves_extra: Set by the trial while it does so.
         finished: Set by the runner when a checkpoint leaves it nothing to do.
     """
 
     logdir: Path = Path()
     console: Console = dataclasses.field(default_factory=Console)
     check_stop: Callable[[], None] = lambda: None
-    stopping: bool = False
+    save_extra: Callable[[Exception | None], None] = lambda _: None
+    saves_extra: bool = False
     finished: bool = False
 
 
@@ -54,7 +60,8 @@ class ExperimentRunner:
         self.config = config
         self._surroundings = _surroundings or Surroundings()
         self.logdir = self._surroundings.logdir
-        self._started = self._has_loaded_weights = False
+        self._has_loaded_weights = False
+        self._driver: Driver | None = None
         with contextlib.ExitStack() as self._open:
             self.setup(config)
             self._open = self._open.pop_all()
@@ -62,30 +69,46 @@ class ExperimentRunner:
     def setup(self, config: Mapping[str, Any]) -> None:
         self._variant = Variant.from_values(config)
         self._trainer = self._build(self._variant)
-        self._archive = saving.PoolArchive(self._trainer.pool)
+        self._archive = archive.PoolArchive(self._trainer.pool)
         self._warn_of_settings(self._variant)
 
     @property
-    def has_learnt(self) -> bool:
-        """Whether the weights have been updated, or came from a checkpoint of the original."""
-        return self._has_loaded_weights or self._trainer.agent.learner.updates > 0
+    def exportable(self) -> Exportable:
+        """The present policy."""
+        from softlearning_tf.algorithms.export import serving
+
+        learner = self._trainer.agent.learner
+        build = functools.partial(
+            serving, learner.state()["weights"], self._variant, self._interface
+        )
+        return Exportable("the policy", self._has_loaded_weights or learner.updates > 0, build)
 
     def step(self) -> dict[str, Any]:
         """Returns the epoch's results. `done` is true in the last."""
-        trainer = self._trainer
-        if not self._started:
+        trainer, around = self._trainer, self._surroundings
+        if not self._driver:
             trainer.guard.start()
-            trainer.console.start_progress(trainer.counters.steps, trainer.config.steps)
-            self._started = True
-        return trainer.run_epoch()
+            around.console.start_progress(trainer.step, trainer.config.steps)
+            self._driver = Driver(trainer, around.console, around.check_stop)
+        with naming_lack_of_memory("Lower the batch_size, the networks' sizes or the pool's."):
+            while not trainer.rows:
+                self._driver.advance()
+        return trainer.rows.pop()
 
     def save_checkpoint(self, directory: str | Path) -> None:
-        """With the pool if `checkpoint_replay_pool` is set, or if the run was cut off."""
-        folder, trainer = Path(directory), self._trainer
-        with_pool = self._variant.run_params.checkpoint_replay_pool or self._surroundings.stopping
-        pool = self._archive.save(folder) if with_pool else None
-        own = {"pool": pool, "spaces": self._interface.stored(), "loaded": self._has_loaded_weights}
-        checkpoints.write(folder / saving.STATE, trainer.state() | own)
+        """With the pool if `checkpoint_replay_pool` is set, or extra checkpoints keep it."""
+        folder, is_extra = Path(directory), self._surroundings.saves_extra
+        own: dict[str, Any] = {
+            "pool": None,
+            "spaces": self._interface.stored(),
+            "loaded": self._has_loaded_weights,
+        }
+        if self._variant.run_params.checkpoint_replay_pool and not is_extra:
+            *earlier, _ = self._archive.save(folder.parent, folder / folders.POOL)
+            own["pool"] = [Path(name).parent.name for name in earlier]
+        elif is_extra or self._archive.has_chunks:
+            own["replay"] = self._archive.save(folder.parent)
+        checkpoints.write(folder / folders.STATE, self._trainer.state() | own)
 
     def load_checkpoint(self, directory: str | Path) -> None:
         from softlearning_tf.algorithms import legacy
@@ -101,29 +124,25 @@ class ExperimentRunner:
             modules = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
             trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
             return
-        state = checkpoints.read(folder / saving.STATE)
+        state = checkpoints.read(folder / folders.STATE)
         checkpoints.require_same_weights(state["learner"]["weights"], shapes, folder)
         if list(state["learner"]["optimizers"]) != [o.name for o in learner.agent.optimizers]:
             raise UsageError(f"target_entropy must be null in both runs or in neither: {folder}.")
-        if state["pool"] is None:
+        files = state.get("replay")
+        if state["pool"] is not None:
+            files = [f"{name}/{folders.POOL}" for name in (*state["pool"], folder.name)]
+        if files is None:
             state["sampler"] = {}
             trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")
-        else:
-            for problem in self._archive.load(folder, state["pool"]):
-                trainer.console.warn(
-                    f"{problem}. The pool keeps its other {trainer.pool.size} rows."
-                )
+        for problem in self._archive.load(folder.parent, files or []):
+            trainer.console.warn(problem)
         trainer.restore(state)
         self._has_loaded_weights = state.get("loaded", False)
         self._surroundings.finished = trainer.is_done
 
     def export(self, directory: str | Path) -> None:
         """Writes the present policy as a SavedModel."""
-        from softlearning_tf.algorithms.export import export, policy_from
-
-        weights = self._trainer.agent.learner.state()["weights"]
-        policy = policy_from(weights, self._variant, self._interface)
-        export(policy, self._variant, self._interface, Path(directory), chosen=False)
+        export.write(self.exportable, Path(directory))
 
     def cleanup(self) -> None:
         self._open.close()
@@ -145,10 +164,8 @@ class ExperimentRunner:
             if _outline(evaluation) != _outline(training):
                 raise UsageError("The training and evaluation environments differ in their spaces.")
 
-        if variant.has_small_layers:  # Threads then do better with an operation each.
-            runtime.set_threads_per_operation(1)
-        device = runtime.start(deterministic=run.deterministic)
-        console.settle_precision(device, run.precision)
+        wishes = Wishes(precision=run.precision, deterministic=run.deterministic)
+        device, _ = start(wishes, variant.workload, console)
 
         from dreamer_tf.guard.recovery import Guard, Setting
         from softlearning_tf.algorithms.actor_critic import Spaces
@@ -157,21 +174,21 @@ class ExperimentRunner:
 
         self._interface = Interface.of(training, variant)
         agent = Agent(variant, Spaces.of(self._interface), xla=device.gpu)
-        folders = self.logdir / "incidents", self.logdir / "healthy"
-        setting = Setting(*folders, agent.recipe, "softlearning diagnose", console.warn, spell)
+        own = self.logdir / "incidents", self.logdir / "healthy"
+        setting = Setting(*own, agent.recipe, "softlearning diagnose", console.warn, spell)
         return Trainer(
             variant,
             agent,
             Guard(agent.learner, run, setting),
-            Sampler(training),
-            Sampler(evaluation) if evaluation else None,
+            training,
+            evaluation,
             self.logdir / "videos",
             console,
-            self._surroundings.check_stop,
+            self._surroundings.save_extra,
         )
 
     def _warn_of_settings(self, variant: Variant) -> None:
-        config, env = variant.algorithm_params.config, self._trainer.training.env
+        config, env = variant.algorithm_params.config, self._trainer.training
         warn, most = self._surroundings.console.warn, env.actions.size * math.log(2)
         target = config.target_entropy if isinstance(config, SACConfig) else None
         if isinstance(target, float) and target >= most and variant.policy_params.config.squash:

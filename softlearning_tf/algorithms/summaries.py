@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from softlearning_tf.algorithms.sampler import Path
+from softlearning_tf.algorithms.sampler import Episode
 
 Summary = dict[str, float]
 
@@ -18,11 +18,12 @@ def statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float 
     }
 
 
-def of_path(path: Path) -> Summary:
+def of_path(episode: Episode) -> Summary:
     """All that is kept of an episode. An `info` vector's components are pooled."""
-    summary = {"reward": float(np.sum(path.rewards)), "length": len(path.rewards)}
-    for key in dict.fromkeys(key for info in path.infos for key in info):
-        steps = [info[key] for info in path.infos if key in info]
+    rewards, infos = zip(*((step.reward, step.info) for step in episode.steps[1:]), strict=True)
+    summary = {"reward": float(np.sum(rewards)), "length": len(rewards)}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        steps = [info[key] for info in infos if key in info]
         values = np.concatenate(steps)
         with np.errstate(all="ignore"):  # Nothing is learnt from `info`, so it may hold anything.
             found = {

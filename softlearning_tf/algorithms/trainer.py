@@ -1,8 +1,8 @@
-"""The loop of SAC and SQL: a warm-up, then epochs of steps and updates, each with an evaluation."""
+"""The schedule of SAC and SQL: a warm-up, then epochs that each end with an evaluation."""
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 import pathlib
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,18 +12,21 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.collector import Act
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.runs.checkpoints import Stateful
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.algorithms import summaries
+from softlearning_tf.algorithms import sampler, summaries
 from softlearning_tf.algorithms.actor_critic import part_of
 from softlearning_tf.algorithms.agents import Agent
 from softlearning_tf.algorithms.config import Variant
 from softlearning_tf.algorithms.sac import SAC
-from softlearning_tf.algorithms.sampler import Act, Path, Sampler
 from softlearning_tf.parts.pool import OBSERVATIONS, ReplayPool
 
 # The original's columns. There are no hooks here, so theirs stay 0.
@@ -58,35 +61,53 @@ class Counters:
     episodes: int = 0
     best_return: float | None = None
     last_return: float | None = None
-    env_faults: int = 0
     paths: list[summaries.Summary] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Trainer:
-    """It can stop, and be restored, between any two steps.
+    """The driver's `Trainer`. It can stop, and be restored, between any two steps.
 
     Attributes:
-        check_stop: Raises `Interrupted` if a signal has asked the run to stop.
+        save: Writes an extra checkpoint.
+        rows: The results of an epoch that has ended, until they are taken.
         evaluation_paths: Those of the last epoch.
     """
 
     variant: Variant
     agent: Agent
     guard: Guard
-    training: Sampler
-    evaluation: Sampler | None
+    training: EnvironmentPool
+    evaluation: EnvironmentPool | None
     videos: pathlib.Path
     console: Console
-    check_stop: Callable[[], None]
+    save: Callable[[Exception | None], None]
 
     def __post_init__(self) -> None:
         self.config, self._seed = self.variant.algorithm_params.config, self.variant.run_params.seed
         self.pool = ReplayPool(self.variant.replay_pool_params.config.max_size)
         self.counters = Counters()
-        self.evaluation_paths: list[Path] = []
+        self.rows: list[dict[str, Any]] = []
+        self.evaluation_paths: list[sampler.Episode] = []
         self._means = Means()
         self._times = dict.fromkeys(_TIMES, 0.0)
+        self._earlier_env_faults, self._step_counts = 0, False
+        self._collector = sampler.collector_of(
+            self.training,
+            self._act,
+            lambda: seeds.key(self._seed, "sample", self.counters.samples),
+            self._recover,
+        )
+        self._parts: dict[str, Stateful] = {
+            "learner": self.agent.learner,
+            "guard": self.guard,
+            "means": self._means,
+            "sampler": self._collector,
+        }
+
+    @property
+    def step(self) -> int:
+        return self.counters.steps
 
     @property
     def is_done(self) -> bool:
@@ -95,105 +116,77 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         """All but the pool."""
-        return {
-            "counters": dataclasses.asdict(self.counters),
-            **{name: part.state() for name, part in self._parts().items()},
-        }
+        counters = dataclasses.asdict(self.counters) | {"env_faults": self._env_faults}
+        return {"counters": counters, **{name: part.state() for name, part in self._parts.items()}}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.counters = Counters(**state["counters"])
-        for name, part in self._parts().items():
+        counters = dict(state["counters"])
+        self._earlier_env_faults, self.counters = counters.pop("env_faults"), Counters(**counters)
+        for name, part in self._parts.items():
             part.restore(state[name])
 
-    def run_epoch(self) -> dict[str, Any]:
-        """Returns the epoch's row of results."""
+    def collect(self) -> None:
+        counters = self.counters
+        counters.samples += 1
+        self._step_counts = not self._is_warming_up
+        with self._timed("sample" if self._step_counts else None):
+            self._collector.step()
+            for episode in self._collector.ended:
+                self.pool.add_episode(*sampler.arrays_of(episode))
+        for episode in self._collector.ended:
+            counters.episodes += 1
+            with self._timed("training_paths"):
+                summary = summaries.of_path(episode)
+            if self._step_counts:
+                counters.paths.append(summary)
+            if (score := summary.get("reward")) is not None:
+                best = score if counters.best_return is None else counters.best_return
+                counters.last_return, counters.best_return = score, max(best, score)
+
+    def due(self) -> Work[None]:
+        """The updates of the last step, and at the end of an epoch its evaluation and its row."""
         config, counters = self.config, self.counters
-        self._warm_up()
-        end = min(counters.steps_before_epoch + config.epoch_length, config.steps)
-        while counters.steps < end:
-            self.check_stop()
-            with self._timed("sample"):
-                path = self._sample(self.agent.sampling)
-            if path:
-                with self._timed("training_paths"):
-                    counters.paths.append(summaries.of_path(path))
+        if self._step_counts:
+            self._step_counts = False
             if self.pool.size >= max(1, config.min_pool_size):
                 with self._timed("train"):
                     self._learn()
             counters.steps += 1
-            self.console.progress(counters.steps, f"epoch {counters.epoch}")
-        with self._timed("evaluation_paths"):
-            self._evaluate()
-        row = self._row()
-        counters.epoch, counters.steps_before_epoch = counters.epoch + 1, counters.steps
-        counters.paths, self._times = [], dict.fromkeys(_TIMES, 0.0)
-        return row
+        end = min(counters.steps_before_epoch + config.epoch_length, config.steps)
+        if counters.steps >= end and not self._is_warming_up:
+            with self._timed("evaluation_paths"):
+                yield from self._evaluate()
+            self.rows.append(self._row())
+            counters.epoch, counters.steps_before_epoch = counters.epoch + 1, counters.steps
+            counters.paths, self._times = [], dict.fromkeys(_TIMES, 0.0)
 
     def rollout(
-        self, act: Act, purpose: str, number: int, filmed: bool = False
-    ) -> tuple[Path, list[np.ndarray]]:
-        """One episode in the evaluation environment, with its frames if it is `filmed`.
-
-        Only an evaluation can be stopped. Anything after it would lose the epoch's row.
-        """
-
-        def keys() -> Iterator[np.ndarray]:
-            for t in itertools.count():
-                if purpose == "evaluation":
-                    self.check_stop()
-                yield seeds.key(self._seed, purpose, self.counters.epoch, number, t)
-
+        self, act: Act, purpose: str, number: int, frames: list[np.ndarray] | None = None
+    ) -> Work[sampler.Episode]:
+        """One episode in the evaluation environment."""
         assert self.evaluation
-        stream = keys()
-        while True:
-            with self._guarded(self.evaluation):
-                return self.evaluation.rollout(act, stream, filmed)
+        key_at = functools.partial(seeds.key, self._seed, purpose, self.counters.epoch, number)
+        return sampler.rollout(self.evaluation, act, key_at, self._recover, frames)
 
-    def _parts(self) -> dict[str, Any]:
-        learner = self.agent.learner
-        return {
-            "learner": learner,
-            "guard": self.guard,
-            "means": self._means,
-            "sampler": self.training,
-        }
+    @property
+    def _is_warming_up(self) -> bool:
+        """Actions are uniform until the pool is full enough. A restored run may need them again."""
+        return self.pool.size < min(self.config.num_warmup_samples, self.pool.max_size)
 
-    def _warm_up(self) -> None:
-        """Uniform actions, until the pool is full enough. A restored run may need them again."""
-        actions, wanted = self.training.env.actions, self.config.num_warmup_samples
-        while self.pool.size < min(wanted, self.pool.max_size):
-            self.check_stop()
-            self._sample(lambda _, __, key: actions.random(1, np.random.default_rng(key)))
-            self.console.progress(self.counters.steps, f"warm-up {self.pool.size}/{wanted}")
+    @property
+    def _env_faults(self) -> int:
+        pools = filter(None, (self.training, self.evaluation))
+        return self._earlier_env_faults + sum(pool.faults for pool in pools)
 
-    def _sample(self, act: Act) -> Path | None:
-        counters = self.counters
-        counters.samples += 1
-        path = None
-        with self._guarded(self.training):
-            path = self.training.step(act, seeds.key(self._seed, "sample", counters.samples))
-        if path:
-            self.pool.add_episode(*path.arrays())
-            counters.episodes += 1
-            if np.isfinite(score := float(np.sum(path.rewards))):
-                best = counters.best_return
-                counters.last_return, counters.best_return = (
-                    score,
-                    score if best is None else max(best, score),
-                )
-        return path
+    def _act(
+        self, seen: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray
+    ) -> np.ndarray:
+        if self._step_counts:
+            return self.agent.sampling(seen, is_first, key)
+        return self.training.actions.random(1, np.random.default_rng(key))
 
-    @contextlib.contextmanager
-    def _guarded(self, sampler: Sampler) -> Iterator[None]:
-        """A refused action ends the block, and costs its episode."""
-        faults = sampler.env.faults
-        try:
-            yield
-        except Refused as refused:
-            sampler.path = None
-            self.guard.recover(refused, self.counters.steps)
-        finally:
-            self.counters.env_faults += sampler.env.faults - faults
+    def _recover(self, refused: Refused) -> None:
+        self.guard.recover(refused, self.counters.steps)
 
     def _learn(self) -> None:
         config, step = self.config, self.counters.steps
@@ -205,19 +198,17 @@ class Trainer:
             batch = self.pool.sample(draws) | {"tau": tau}
             self._means.add(self.guard.update(batch, step, config.reward_scale * batch["rewards"]))
 
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> Work[None]:
         epoch, every = self.counters.epoch, self.config.video_save_frequency
         filmed = every > 0 and (epoch == 0 or (epoch + 1) % every == 0)
-        self.console.progress(self.counters.steps, "evaluating")
         self.evaluation_paths = []
         for number in range(self.config.eval_n_episodes):
-            path, frames = self.rollout(self.agent.deterministic, "evaluation", number, filmed)
+            frames: list[np.ndarray] | None = [] if filmed else None
+            path = yield from self.rollout(self.agent.deterministic, "evaluation", number, frames)
             self.evaluation_paths.append(path)
             if frames and self.evaluation:
                 name = f"evaluation_path_{epoch}_{number}.mp4"
-                write_video(
-                    self.videos / name, frames, self.evaluation.env.metadata.get("render_fps")
-                )
+                write_video(self.videos / name, frames, self.evaluation.metadata.get("render_fps"))
 
     def _row(self) -> dict[str, Any]:
         counters, algorithm = self.counters, self.agent.algorithm
@@ -250,7 +241,7 @@ class Trainer:
             },
             "guard": {
                 **self.guard.counts(),
-                "env_faults": counters.env_faults,
+                "env_faults": self._env_faults,
                 **self.agent.learner.scaling_metrics(),
             },
         }
@@ -267,7 +258,8 @@ class Trainer:
         return summaries.of_policy(*(t.numpy() for t in (choices.loc, choices.scale, *drawn)))
 
     @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
+    def _timed(self, name: str | None) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._times[name] += time.perf_counter() - start
+        if name:
+            self._times[name] += time.perf_counter() - start

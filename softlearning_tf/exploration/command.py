@@ -15,7 +15,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import flag_files, presets
 from dreamer_tf.settings.flags import CommandLine
-from softlearning_tf.exploration import operations
+from softlearning_tf.exploration import system
 from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig
 from softlearning_tf.exploration.environments import code_of
 
@@ -43,7 +43,7 @@ def main(words: Sequence[str]) -> None:
         for key, value in sorted(config.model_dump(mode="json").items()):
             print(f"  {key} = {value!r}")
         if not only_print:
-            operations.train(config)
+            system.train(config)
 
 
 def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, UserPath
 
@@ -219,6 +220,12 @@ class MaxConfig(GuardConfig):
         imagines = self.policy_exploit_episodes > self.policy_warm_up_episodes
         reacts = self.buffer_reuse and self.task_reactive_updates > 0
         return reacts or (imagines and self.policy_active_updates > 0)
+
+    @property
+    def workload(self) -> Workload:
+        """That of the larger of the two updates."""
+        model = Workload(self.ensemble_size * self.batch_size, self.n_hidden)
+        return Workload(self.policy_batch_size, self.policy_n_hidden) if model.is_small else model
 
     @property
     def has_small_layers(self) -> bool:

@@ -1,14 +1,15 @@
-"""Real episodes. An open one is stored as its seed and its actions."""
+"""MAX's real episodes, whose rewards are those of a task and never the environment's."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.runs.video import write_video
+from dreamer_tf.engine.collector import PoolCollector, Trajectory
+from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 from softlearning_tf.exploration.environments import STATE
+
+_NO_KEY = np.zeros(2, np.int64)
 
 
 class Transition(NamedTuple):
@@ -17,48 +18,47 @@ class Transition(NamedTuple):
     following: np.ndarray
 
 
-class Episode:
-    """One episode of `env`, from its reset on.
+def collector_of(
+    env: EnvironmentPool,
+    act: Callable[[np.ndarray], np.ndarray | None],
+    seed: Callable[[], int],
+    frames: list[np.ndarray] | None = None,
+    score: Callable[..., tuple[float, bool]] | None = None,
+) -> PoolCollector:
+    """Collects from one environment.
 
-    Attributes:
-        state: The present one.
+    Args:
+        act: From a state to an action, or to None, which ends the episode.
+        seed: That of the episode which begins now.
+        frames: Gets those of the newest episode.
+        score: From a state, an action and the next state, to the reward and whether it is the last.
     """
 
-    def __init__(self, env: EnvironmentPool, seed: int, filmed: bool) -> None:
-        self._env, self._seed, self._filmed = env, seed, filmed
-        self.state = env.reset({0: seed})[0][STATE]
-        self.is_over = False
-        self.actions: list[np.ndarray] = []
-        self._frames = [env.render(0)] if filmed else []
+    def convert(_: int, outcome: Outcome, action: np.ndarray | None) -> Outcome:
+        if frames is not None:
+            frames[0 if action is None else len(frames) :] = [env.render(0)]
+        if action is None or not score:
+            return outcome
+        reward, ends = score(state_of(collector), action, outcome.observation[STATE])
+        return outcome._replace(reward=reward, is_last=outcome.is_last or ends)
 
-    def step(self, action: np.ndarray | None) -> Transition | None:
-        """Without an action, or if the simulator breaks, the episode is over and gives nothing."""
-        outcome = None if action is None else self._env.step({0: action})[0]
-        if action is None or outcome is None:
-            self.is_over = True
-            return None
-        transition = Transition(self.state, action, outcome.observation[STATE])
-        self.state, self.is_over = transition.following, outcome.is_last
-        self.actions.append(action)
-        if self._filmed:
-            self._frames.append(self._env.render(0))
-        return transition
+    collector = PoolCollector(
+        env,
+        lambda seen, *_: None if (action := act(seen[STATE][0])) is None else action[None],
+        lambda _: seed(),
+        lambda: _NO_KEY,
+        convert,
+    )
+    return collector
 
-    def save_video(self, path: Path) -> None:
-        if self._filmed:
-            write_video(path, self._frames, self._env.metadata.get("render_fps"))
 
-    def stored(self) -> dict[str, Any]:
-        return {"seed": self._seed, "actions": np.array(self.actions), "state": self.state}
+def state_of(collector: PoolCollector) -> np.ndarray:
+    """The present one. It begins an episode if none is under way."""
+    collector.receive()
+    assert collector.first
+    return collector.first.steps[-1].observation[STATE]
 
-    @classmethod
-    def resumed(
-        cls, env: EnvironmentPool, stored: Mapping[str, Any], filmed: bool
-    ) -> "Episode | None":
-        """None if the same actions lead elsewhere, as in an environment that ignores its seed."""
-        episode = cls(env, stored["seed"], filmed)
-        for action in stored["actions"]:
-            episode.step(action)
-            if episode.is_over:
-                return None
-        return episode if np.array_equal(episode.state, stored["state"]) else None
+
+def last_transition(episode: Trajectory[Outcome]) -> Transition:
+    before, after = (step.observation[STATE] for step in episode.steps[-2:])
+    return Transition(before, episode.actions[-1], after)

@@ -1,11 +1,10 @@
 """A task's policy as a SavedModel."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.watched import weights_of
@@ -29,15 +28,10 @@ def agent_from(config: MaxConfig, weights: Mapping[str, np.ndarray]) -> SAC:
     return agent
 
 
-def export(
-    config: MaxConfig,
-    task: str,
-    weights: Mapping[str, np.ndarray],
-    actions: Actions,
-    path: Path,
-    chosen: bool = False,
-) -> None:
+def serving(
+    config: MaxConfig, task: str, weights: Mapping[str, np.ndarray], actions: Actions
+) -> tuple[Serving, dict[str, Any]]:
     policy = Acting(agent_from(config, weights), config.squash_actions)
     state = Input(STATE, STATE, weights["normalizer/states/mean"].shape, "float32", lambda x: x)
     details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
-    saved_model.write(Serving(policy, [state], actions), path, details | {"chosen": chosen})
+    return Serving(policy, [state], actions), details

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from softlearning_tf.exploration.config import CAR, CHEETAH, MaxConfig
@@ -30,6 +31,11 @@ class Objective:
     name: str
     reward: Callable[[Move], tf.Tensor]
     ends: Callable[[Move], tf.Tensor] = lambda move: tf.zeros_like(move.valid)
+
+    def score(self, *transition: np.ndarray) -> tuple[float, bool]:
+        """A task's reward for one state, action and next state, and whether it is the last."""
+        move = Move(*(tf.constant(part[None]) for part in (*transition, np.array(True))))
+        return float(self.reward(move)[0]), bool(self.ends(move)[0])
 
 
 def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:

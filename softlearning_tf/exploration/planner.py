@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.deploy.serving import Deterministic
+from dreamer_tf.engine.driver import Work
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Compiled, Refused
@@ -33,14 +34,12 @@ _NO_REWARDS = np.zeros(1)
 
 @dataclasses.dataclass(frozen=True)
 class Watcher:
-    """What a planner tells its loop.
+    """Where a planner's messages go.
 
     Attributes:
-        tick: Gets a few words on the work under way. It may raise, to stop that work.
         detail: Gets a verbosity, and a line that needs it.
     """
 
-    tick: Callable[[str], None] = lambda _: None
     detail: Callable[[int, str], None] = lambda *_: None
     warn: Callable[[str], None] = print
 
@@ -104,7 +103,7 @@ class Planner:
         self._value = Compiled(lambda x: self.agent.value(self.agent.normalizer.apply("states", x)))
         self._weights = weights_of([*self.dynamics.modules, *self.agent.modules])
 
-    def fit(self, buffer: Buffer, epochs: int, seed: int) -> float:
+    def fit(self, buffer: Buffer, epochs: int, seed: int) -> Work[float]:
         """Makes a new ensemble. Returns the mean loss of its last epoch."""
         config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
         losses: list[float] = []
@@ -121,10 +120,12 @@ class Planner:
                 self._watcher.detail(2, f"epoch {number}: loss {_mean(losses):.3f}")
 
         weights = self.dynamics.new_weights(buffer, seeds.generator(seed, "weights"))
-        self._train(guard, seed, weights, work)
+        yield from self._train(guard, seed, weights, work)
         return _mean(losses)
 
-    def plan(self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int) -> Plan:
+    def plan(
+        self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int
+    ) -> Work[Plan]:
         """Makes a new agent that seeks `objective` from the real state `start`."""
         config, guard, style = self._config, self.guards["agent"], self._style(objective)
         returns: list[float] = []
@@ -154,7 +155,8 @@ class Planner:
                     best.update(self.weights("policy", "value"))
 
         self.imagination.stay_near(buffer)
-        self._train(guard, seed, self.agent.new_weights(seeds.generator(seed, "weights")), work)
+        weights = self.agent.new_weights(seeds.generator(seed, "weights"))
+        yield from self._train(guard, seed, weights, work)
         self.load_weights(best)
         return Plan(returns, _mean(cuts) if cuts else 0.0)
 
@@ -196,13 +198,13 @@ class Planner:
 
     def _train(
         self, guard: Guard, seed: int, weights: Arrays, work: Callable[[], Iterator[str]]
-    ) -> None:
+    ) -> Work[None]:
         """Does `work` on new `weights`. A rollback returns to them, so the work begins again."""
         guard.restart(seed, weights)
         while True:
             rollbacks = guard.rollbacks
             for activity in work():
-                self._watcher.tick(activity)
+                yield activity
                 if guard.rollbacks != rollbacks:
                     break
             else:

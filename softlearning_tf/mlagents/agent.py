@@ -9,20 +9,20 @@ from dreamer_tf import seeds
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.numerics.distributions import OneHot
-from softlearning_tf.mlagents import signals
+from softlearning_tf.mlagents import reward_modules
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.policy import MASKS, Policy
+from softlearning_tf.mlagents.reward_modules import RewardModule, Rows
 from softlearning_tf.mlagents.sac import SAC
-from softlearning_tf.mlagents.signals import RewardModule, Rows
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 RATE, CLONING_RATE = "rate", "cloning_rate"  # A batch with neither trains the reward modules.
 DEMO = "demo/"  # Before the keys of demonstrated rows.
 _MODULES: dict[str, Any] = {
-    "curiosity": signals.Curiosity,
-    "gail": signals.GAIL,
-    "rnd": signals.RND,
+    "curiosity": reward_modules.Curiosity,
+    "gail": reward_modules.GAIL,
+    "rnd": reward_modules.RND,
 }
 
 
@@ -44,7 +44,7 @@ class Agent:
             self.modules += module.modules
             self.optimizers.append(module.optimizer)
         if config.behavioral_cloning:
-            self._cloning = signals.new_optimizer("cloning", [self.policy.actor], 0)
+            self._cloning = reward_modules.new_optimizer("cloning", [self.policy.actor], 0)
             self.optimizers.append(self._cloning)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:

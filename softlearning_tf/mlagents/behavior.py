@@ -1,6 +1,7 @@
 """What a behaviour observes and does, and what passes between a game and its trainer."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -78,6 +79,7 @@ class Entry(NamedTuple):
         interrupted: Whether a time limit ended the episode.
         allowed: bool `[sum(branches)]`.
         group_reward: The part of `reward` that was paid to its group.
+        info: That of a Gymnasium task.
     """
 
     agent: int
@@ -87,6 +89,11 @@ class Entry(NamedTuple):
     interrupted: bool
     allowed: np.ndarray
     group_reward: float = 0.0
+    info: Mapping[str, Any] = types.MappingProxyType({})
+
+    @property
+    def is_last(self) -> bool:
+        return self.done
 
     @property
     def own_reward(self) -> float:
@@ -118,10 +125,12 @@ class Game(Protocol):
 
     Attributes:
         behaviors: By full name, those that have reported so far.
+        faults: How often it has lost its open episodes.
     """
 
     name: str
     behaviors: dict[str, Behavior]
+    faults: int
 
     def receive(self, while_waiting: Callable[[], None]) -> Report: ...
 

@@ -13,7 +13,7 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
-from softlearning_tf.mlagents import demos, document, operations
+from softlearning_tf.mlagents import demos, document, system
 from softlearning_tf.mlagents.config import (
     AGENT,
     CheckpointSettings,
@@ -77,7 +77,7 @@ def main(words: Sequence[str]) -> None:
     if not is_recording:
         if recording:
             raise UsageError(f"--{min(recording)} is for `softlearning mlagents record`.")
-        operations.train(read_run(flags, paths))
+        system.train(read_run(flags, paths))
         return
     wanted = _Recording.from_values(recording)
     if not wanted.demo or wanted.demo.suffix != ".demo":
@@ -85,7 +85,7 @@ def main(words: Sequence[str]) -> None:
     if wanted.demo.exists() and not flags.pop("force", False):
         raise UsageError(f"{wanted.demo} exists. Give another name, or --force.")
     flags.pop("force", None)
-    operations.record(read_run(flags | {"inference": True}, paths), wanted.demo, wanted.episodes)
+    system.record(read_run(flags | {"inference": True}, paths), wanted.demo, wanted.episodes)
 
 
 def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.watched import weights_of
@@ -46,7 +45,7 @@ def policy_from(state: Mapping[str, Any]) -> Policy:
     return policy
 
 
-def write_saved_model(state: Mapping[str, Any], directory: Path, chosen: bool = False) -> None:
+def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
     policy = policy_from(state)
     behavior = policy.behavior
     shapes = [(sensor.shape, sensor.dtype) for sensor in behavior.sensors]
@@ -56,8 +55,8 @@ def write_saved_model(state: Mapping[str, Any], directory: Path, chosen: bool = 
     if branches := behavior.branches:
         allows = functools.partial(_allows_an_action, branches)
         inputs.append(Input(MASKS, MASKS, (sum(branches),), "float32", lambda x: x, allows))
-    details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"], "chosen": chosen}
-    saved_model.write(Serving(policy, inputs, _actions_of(behavior)), directory, details)
+    details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
+    return Serving(policy, inputs, _actions_of(behavior)), details
 
 
 def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:

@@ -40,6 +40,7 @@ class GymGame:
         self._behavior = Behavior(sensors, 0 if own.discrete else own.size, own.counts, own)
         self.behaviors = {behavior_name: self._behavior}
         self._entries = [self._reset()]
+        self.faults = 0
 
     def receive(self, while_waiting: Callable[[], None]) -> Report:
         return Report({self._behavior_name: self._entries})

@@ -1,16 +1,18 @@
 """Plays a run's stored policies for some episodes, and changes nothing."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.collector import Actor, Collector, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from softlearning_tf.mlagents.acting import Acting
+from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.mlagents.experience import Collector, Trajectory
 from softlearning_tf.mlagents.export import policy_from
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.session import require_fit
@@ -19,21 +21,16 @@ _MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some ag
 
 
 class Playback:
-    """A `Controller` that keeps the first episodes to begin. The first to end are the shortest."""
+    """Acts for a behaviour, and keeps the first episodes to begin: the first to end are short."""
 
-    time_horizon = math.inf
-
-    def __init__(self, run: Run, name: str, behavior: Behavior, wanted: int) -> None:
-        files = run.results.files(name)
-        if not (state := files.newest(Console().warn)):
-            raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
-        policy = policy_from(require_fit(state, behavior, files.path))
+    def __init__(self, run: Run, state: Mapping[str, Any], behavior: Behavior, wanted: int) -> None:
+        policy = policy_from(require_fit(state, behavior, run.results.path))
         deterministic = (
             run.options.deterministic or state["config"]["network_settings"]["deterministic"]
         )
         self.behavior, self._act = behavior, Acting(policy, deterministic)
         self._seed, self._decisions, self._wanted = run.seed, 0, wanted
-        self.episodes: list[Trajectory] = []
+        self.episodes: list[Trajectory[Entry]] = []
         self._ended = 0
 
     def is_done(self, open_episodes: Iterable[int]) -> bool:
@@ -42,32 +39,48 @@ class Playback:
         awaits = self.episodes and min(open_episodes, default=math.inf) < self.episodes[-1].episode
         return not awaits or self._ended > _MOST_PASSED + self._wanted
 
-    def act(self, entries: Sequence[Entry]) -> np.ndarray:
+    def act(self, trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
         self._decisions += 1
+        entries = [trajectory.steps[-1] for trajectory in trajectories]
         return self._act(entries, seeds.key(self._seed, "playback", self._decisions))
 
-    def take(self, trajectory: Trajectory) -> None:
+    def take(self, trajectory: Trajectory[Entry]) -> None:
         self._ended += 1
         self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)[
             : self._wanted
         ]
 
-    def forget(self, episode: int) -> None:
-        """Nothing of an open episode is kept here."""
 
+def play(
+    run: Run, states: Mapping[str, Mapping[str, Any]], episodes: int, names: Sequence[str]
+) -> dict[str, Playback]:
+    """Until each of `names` that the game has shown has finished so many `episodes`.
 
-def play(run: Run, episodes: int, names: Sequence[str]) -> dict[str, Playback]:
-    """Until each of `names` that the game has shown has finished so many `episodes`."""
+    Args:
+        states: A checkpoint for each behaviour of the game.
+    """
     console, played = Console(), dict[str, Playback]()
 
-    def open_playback(name: str, behavior: Behavior) -> Playback:
-        return played.setdefault(name, Playback(run, name, behavior, episodes * (name in names)))
+    def actor_for(name: str) -> Actor[Entry]:
+        if name not in states:
+            raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
+        playback = Playback(run, states[name], arena.behaviors[name], episodes * (name in names))
+        played[name] = playback
+
+        def take(trajectory: Trajectory[Entry]) -> None:
+            playback.take(trajectory)
+            arena.note_sound(trajectory.seat)
+
+        return Actor(playback.act, take)
+
+    def is_done(name: str) -> bool:
+        return played[name].is_done(
+            t.episode for s, t in collector.open.items() if s.behavior == name
+        )
 
     with run.games(console, None, start=2**32) as games:
-        collector = Collector(games, open_playback, console.warn, run.options.max_env_faults)
-        while not (
-            played.keys() & names
-            and all(x.is_done(collector.open_episodes(name)) for name, x in played.items())
-        ):
-            collector.step(lambda: None)
+        arena = GameArena(games, console.warn, run.options.max_env_faults)
+        collector = Collector(arena, actor_for)
+        while not (played.keys() & names and all(map(is_done, played))):
+            collector.step()
     return {name: playback for name, playback in played.items() if name in names}

@@ -5,17 +5,18 @@ import re
 import shutil
 import time
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.errors import RunError, UsageError
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.mlagents.config import AGENT
+from softlearning_tf.parts import archive
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f/\\:*?"<>|%]|^\.|^(?=(?:run_logs|export|settings\.json|configuration\.yaml)$).'
@@ -33,15 +34,17 @@ def has_learnt(state: Mapping[str, Any]) -> bool:
     return bool(state["learner"]["updates"] or state.get("loaded"))
 
 
-class BehaviorFiles:
+class BehaviorFiles(checkpoints.Series):
+    """A behaviour's folder, with `checkpoint.npz` and the numbered checkpoints before it."""
+
     def __init__(self, run: Path, behavior: str) -> None:
         self.stem = file_name(behavior)
         self.path = run / self.stem
+        super().__init__(self.path)
         self.checkpoint = self.path / "checkpoint.npz"
         self.replay = self.path / "last_replay_buffer.npz"
         self.onnx = run / f"{self.stem}.onnx"
         self.incidents, self.snapshots = self.path / "incidents", self.path / "healthy"
-        self._damaged: list[Path] = []
 
     def at(self, step: int, suffix: str = ".npz") -> Path:
         return self.path / f"{self.stem}-{step}{suffix}"
@@ -52,25 +55,11 @@ class BehaviorFiles:
         matches = (pattern.fullmatch(path.name) for path in self.path.glob("*.npz"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def newest(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """The newest sound checkpoint, or None if there is none at all."""
-        paths = [self.checkpoint, *map(self.at, reversed(self.steps()))]
-        for path in (found := [path for path in paths if path.exists()]):
-            try:
-                return checkpoints.read(path)
-            except storage.DamagedFile as error:
-                warn(f"The checkpoint {path} is damaged ({error}).")
-                self._damaged.append(path)
-        if found:
-            raise RunError(f"Every checkpoint in {self.path} is damaged.")
-        if any(self.path.glob("*.pt")):
+    def paths(self) -> list[Path]:
+        found = [path for path in (*map(self.at, self.steps()), self.checkpoint) if path.exists()]
+        if not found and any(self.path.glob("*.pt")):
             raise UsageError(f"{self.path} holds the original's checkpoints, which are not read.")
-        return None
-
-    def set_damaged_aside(self) -> None:
-        """Renames those that `newest` has passed over, so that they do not count as kept ones."""
-        while self._damaged:
-            storage.set_aside(self._damaged.pop())
+        return found
 
     def prune(self, kept: int, newest: int) -> None:
         """Leaves so many numbered checkpoints up to the step `newest`, or all if `kept` is 0."""
@@ -86,6 +75,7 @@ class BehaviorFiles:
             path.unlink(missing_ok=True)
         for folder in (self.incidents, self.snapshots):
             shutil.rmtree(folder, ignore_errors=True)
+        archive.remove_chunks(self.path)
 
 
 class Results(RunFolder):

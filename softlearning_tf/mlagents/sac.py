@@ -11,7 +11,7 @@ from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.networks import Body, Builder, Inputs
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.signals import Rows, new_optimizer
+from softlearning_tf.mlagents.reward_modules import Rows, new_optimizer
 from softlearning_tf.parts.temperature import Temperature
 
 _ENDLESS = ("curiosity", "rnd")  # Their returns run on across the end of an episode.

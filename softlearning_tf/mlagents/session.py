@@ -1,19 +1,19 @@
-"""The loop that steps the games and lets each behaviour's trainer learn."""
+"""A run's behaviours together: each gets a trainer when it first reports."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
+from dreamer_tf.engine.collector import Actor, Collector
+from dreamer_tf.engine.driver import Work
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
 from softlearning_tf.mlagents import document, export
-from softlearning_tf.mlagents.behavior import Behavior, Game
+from softlearning_tf.mlagents.arena import GameArena
+from softlearning_tf.mlagents.behavior import Behavior, Entry
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
-from softlearning_tf.mlagents.experience import Collector
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.trainer import Trainer
@@ -27,54 +27,67 @@ def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool)
 
 
 class Session:
-    def __init__(self, run: Run, console: Console, on_gpu: bool) -> None:
-        self._run, self._console, self._on_gpu = run, console, on_gpu
+    """The driver's `Trainer`. It is done once every behaviour is past its `max_steps`."""
+
+    def __init__(self, run: Run, arena: GameArena, console: Console, on_gpu: bool) -> None:
+        self._run, self._arena, self._console, self._on_gpu = run, arena, console, on_gpu
         self.trainers: dict[str, Trainer] = {}
+        self._collector = Collector(arena, self._actor_for)
         self._seconds: dict[str, tuple[float, int]] = {}
+        self._start = time.monotonic()
 
-    def train(self, games: Sequence[Game], check_stop: Callable[[], None]) -> None:
-        """Until every behaviour is past its `max_steps`. Whatever stops it leaves checkpoints."""
-        run, start = self._run, time.monotonic()
-        faults = None if run.options.check_numerics == "off" else run.options.max_env_faults
-        collector = Collector(games, self._open_trainer, self._console.warn, faults)
-        trainers, is_complete = self.trainers.values(), False
-        try:
-            while run.is_inference or not trainers or any(t.is_training for t in trainers):
-                check_stop()
-                with self._timed("env_step"):
-                    statistics = collector.step(check_stop)
-                with self._timed("trainer_advance"):
-                    for trainer in trainers:
-                        for statistic in statistics:
-                            trainer.summaries.note(statistic)
-                        trainer.advance(check_stop)
-                self._console.progress(self._steps()[0], "")
-            is_complete = True
-        except (tf.errors.ResourceExhaustedError, MemoryError):
-            raise RunError(
-                "Out of memory. Lower batch_size, buffer_size or hidden_units."
-            ) from None
-        finally:
-            self._console.close()
-            failures = [self._finish(trainer, with_replay=not is_complete) for trainer in trainers]
-            for failure in filter(None, failures):
-                if is_complete:
-                    raise failure
-                self._console.warn(f"No last checkpoint: {failure}")  # The cause is the news.
-            if trainers and not (run.is_inference or any(failures)):
-                run.results.save_timers(self._seconds, time.monotonic() - start)
+    @property
+    def step(self) -> int:
+        return self._steps()[0]
 
-    def _finish(self, trainer: Trainer, with_replay: bool) -> Exception | None:
-        """One that cannot be saved must not cost the others their checkpoints."""
-        trainer.close()
-        try:
-            if not self._run.is_inference:
-                trainer.save(final=True, with_replay=with_replay)
-        except (RunError, OSError) as error:
-            return error
-        return None
+    @property
+    def is_done(self) -> bool:
+        is_training = any(trainer.is_training for trainer in self.trainers.values())
+        return bool(self.trainers) and not (self._run.is_inference or is_training)
 
-    def _open_trainer(self, name: str, behavior: Behavior) -> Trainer:
+    def collect(self) -> None:
+        with self._timed("env_step"):
+            self._collector.step()
+        for trainer in self._counted():
+            for statistic in self._arena.statistics:
+                trainer.summaries.note(statistic)
+
+    def due(self) -> Work[None]:
+        with self._timed("trainer_advance"):
+            for trainer in self.trainers.values():
+                yield from trainer.due()
+
+    def save(self, cause: Exception | None) -> None:
+        if cause:
+            self.finish(is_complete=False)
+        elif not self._run.is_inference:
+            for trainer in self._counted():
+                trainer.save_extra()
+
+    def finish(self, is_complete: bool) -> None:
+        """Saves each behaviour, even if another cannot be saved."""
+        self._console.close()
+        failures = []
+        for trainer in self._counted():
+            trainer.close()
+            try:
+                if not self._run.is_inference:
+                    trainer.save(final=True, with_replay=not is_complete)
+            except (RunError, OSError) as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        if self.trainers and not self._run.is_inference:
+            self._run.results.save_timers(self._seconds, time.monotonic() - self._start)
+
+    def _counted(self) -> Collection[Trainer]:
+        """The trainers, with the games' faults brought up to date."""
+        for trainer in self.trainers.values():
+            trainer.env_faults = trainer.earlier_env_faults + self._arena.faults
+        return self.trainers.values()
+
+    def _actor_for(self, name: str) -> Actor[Entry]:
+        behavior = self._arena.behaviors[name]
         run, config = self._run, document.behavior_config(self._run.document, name)
         start = run.document.checkpoint_settings
         if run.is_inference:  # It needs no demonstrations.
@@ -82,7 +95,7 @@ class Session:
             config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
         xla = uses_xla(run, config, behavior, self._on_gpu)
         trainer = Trainer(run, name, config, behavior, xla, self._console)
-        if start.resume and (state := trainer.files.newest(self._console.warn)):
+        if start.resume and (state := trainer.files.to_resume(self._console.warn)):
             trainer.restore(require_fit(state, behavior, run.results.path))
             self._console.say(f"[INFO] {name}. Resuming from step {trainer.counters.step}.")
         elif source := self._first_weights(name, config):
@@ -97,7 +110,7 @@ class Session:
         trainer.start()
         self.trainers[name] = trainer
         self._console.start_progress(*self._steps())
-        return trainer
+        return trainer.actor(self._arena.note_sound)
 
     def _first_weights(self, name: str, config: BehaviorConfig) -> tuple[Any, Any] | None:
         """Where they come from, and the checkpoint."""
@@ -113,7 +126,7 @@ class Session:
             raise UsageError(f"The init_path {path} is no sound .npz checkpoint of this trainer.")
         if not start.initialize_from:
             return None
-        if found := files.newest(self._console.warn):
+        if found := files.to_resume(self._console.warn):
             return files.path, found
         raise UsageError(f"The run {start.initialize_from} has no checkpoint of {name}.")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.guard.program import Compiled
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.metrics import Means, MetricsFile
-from softlearning_tf.mlagents.behavior import Statistic
-from softlearning_tf.mlagents.experience import Trajectory
+from softlearning_tf.mlagents.behavior import Entry, Statistic
 
 _REWARD = "Environment/Cumulative Reward"
 _CHUNK = 128  # Rows that are appraised together.
@@ -43,8 +43,9 @@ class Summaries:
         self.means, self.last_reward = Means(), math.nan
         self._exact: dict[str, float] = {}
         self._histograms = collections.defaultdict[str, list[float]](list)
-        self._waiting: list[tuple[Trajectory, Mapping[str, np.ndarray]]] = []
+        self._waiting: list[tuple[Trajectory[Entry], Mapping[str, np.ndarray]]] = []
         self._sums: dict[int, np.ndarray] = {}  # Each signal's rewards in an open episode.
+        self._own_returns: dict[int, float] = {}  # An open episode's, without the group's rewards.
         self._start = time.monotonic()
 
     @property
@@ -54,16 +55,21 @@ class Summaries:
         mean = statistics.fmean(recent) if recent else self.last_reward
         return mean if math.isfinite(mean) else None
 
-    def add(self, trajectory: Trajectory, rows: Mapping[str, np.ndarray]) -> None:
-        if trajectory.entries[-1].done:
-            self.note(Statistic(_REWARD, trajectory.own_score, "histogram"))
+    def add(self, trajectory: Trajectory[Entry], rows: Mapping[str, np.ndarray]) -> None:
+        own = self._own_returns.pop(trajectory.episode, 0.0)
+        own = sum((entry.own_reward for entry in trajectory.steps[1:]), own)
+        if trajectory.steps[-1].done:
+            self.note(Statistic(_REWARD, own, "histogram"))
             self.means.add({"Environment/Episode Length": trajectory.length - 1})
+        else:
+            self._own_returns[trajectory.episode] = own
         self._waiting.append((trajectory, rows))
         if sum(len(waiting.actions) for waiting, _ in self._waiting) >= _CHUNK:
             self._appraise_waiting()
 
     def forget(self, episode: int) -> None:
         self._sums.pop(episode, None)
+        self._own_returns.pop(episode, None)
         self._waiting = [pair for pair in self._waiting if pair[0].episode != episode]
 
     def note(self, statistic: Statistic) -> None:
@@ -118,7 +124,7 @@ class Summaries:
         for trajectory, (start, end) in zip(trajectories, itertools.pairwise(edges), strict=True):
             sums = self._sums.pop(trajectory.episode, 0) + rewards[start:end].sum(axis=0)
             metrics = self._tagged("Value", values[start:end].mean(axis=0))
-            if trajectory.entries[-1].done:
+            if trajectory.steps[-1].done:
                 metrics |= self._tagged("Reward", sums)
             else:
                 self._sums[trajectory.episode] = sums

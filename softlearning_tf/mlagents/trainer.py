@@ -1,15 +1,19 @@
 """Trains one behaviour: takes its experience, runs the updates that are due, and saves."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import yaml
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.collector import Actor, Trajectory
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.envs.arena import Seat
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Refused
@@ -23,10 +27,10 @@ from softlearning_tf.mlagents.acting import Acting, masks_of, stacked
 from softlearning_tf.mlagents.agent import CLONING_RATE, DEMO, RATE, Agent
 from softlearning_tf.mlagents.behavior import Behavior, Entry
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, Hyperparameters, spell
-from softlearning_tf.mlagents.experience import Trajectory
 from softlearning_tf.mlagents.results import has_learnt
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.summaries import Summaries
+from softlearning_tf.parts import archive
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
 
 _LAST_RATE = 1e-10
@@ -58,7 +62,6 @@ class Trainer:
         console: Console,
     ) -> None:
         self.name, self.config, self.behavior, self._run = name, config, behavior, run
-        self.time_horizon: float = config.time_horizon
         self._console, self.files = console, run.results.files(name)
         self._seed = seeds.integer(run.seed, f"behaviour {name}")
         gail, cloning = config.reward_signals.gail, config.behavioral_cloning
@@ -87,6 +90,8 @@ class Trainer:
         self.summaries = Summaries(name, self.agent.appraise, signals, console.say)
         self._logs: tuple[Board, MetricsFile] | None = None
         self._has_loaded_weights = False
+        self._archive = archive.PoolArchive(self.pool)
+        self.earlier_env_faults = self.env_faults = 0
 
     @property
     def is_training(self) -> bool:
@@ -104,16 +109,25 @@ class Trainer:
             self._warn_of_memory()
         self.guard.start()
 
-    def act(self, entries: Sequence[Entry]) -> np.ndarray | None:
-        self.counters.decisions += 1
-        try:
-            return self._act(entries, seeds.key(self._seed, "action", self.counters.decisions))
-        except Refused as refused:
-            self.guard.recover(refused, self.counters.step)
-            return None
+    def actor(self, on_experience: Callable[[Seat], None]) -> Actor[Entry]:
+        """How the collector reaches it. `on_experience` hears of each trajectory that it takes."""
 
-    def take(self, trajectory: Trajectory) -> None:
-        entries, observations = trajectory.entries, stacked(trajectory.entries)
+        def act(trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
+            self.counters.decisions += 1
+            key = seeds.key(self._seed, "action", self.counters.decisions)
+            return self._act([trajectory.steps[-1] for trajectory in trajectories], key)
+
+        def take(trajectory: Trajectory[Entry]) -> None:
+            self.take(trajectory)
+            on_experience(trajectory.seat)
+
+        def recover(refused: Refused) -> None:
+            self.guard.recover(refused, self.counters.step)
+
+        return Actor(act, take, recover, self.summaries.forget, self.config.time_horizon)
+
+    def take(self, trajectory: Trajectory[Entry]) -> None:
+        entries, observations = trajectory.steps, stacked(trajectory.steps)
         transitions = masks_of(entries[:-1]) | {
             "actions": np.array(trajectory.actions),
             "rewards": np.array([entry.reward for entry in entries[1:]], np.float32),
@@ -132,10 +146,7 @@ class Trainer:
             transitions |= {OBSERVATIONS + key: values[:-1], NEXT_OBSERVATIONS + key: values[1:]}
         self.summaries.add(trajectory, transitions)
 
-    def forget(self, episode: int) -> None:
-        self.summaries.forget(episode)
-
-    def advance(self, check_stop: Callable[[], None]) -> None:
+    def due(self) -> Work[None]:
         """Does all that has fallen due. Updates that a finished behaviour misses are not owed."""
         config, counters, settings = self.config, self.counters, self.config.hyperparameters
         first, sac_period, signal_period = _schedule(settings)
@@ -143,19 +154,20 @@ class Trainer:
         if not learns or self.pool.size >= settings.batch_size:
             while steps / counters.sac_updates > sac_period:
                 if learns:
-                    check_stop()
+                    yield "updating"
                     self._update_sac()
                 counters.sac_updates += 1
             while steps / counters.signal_updates > signal_period:
                 if learns and self.agent.reward_modules:
-                    check_stop()
+                    yield "updating"
                     self._update_signals()
                 counters.signal_updates += 1
         if (due := counters.step - counters.step % config.summary_freq) > counters.summarized_at:
             counters.summarized_at = due
             lessons = self._run.document.environment_parameters or ()
             more = {f"Environment/Lesson Number/{name}": 0 for name in lessons}
-            more |= {f"Guard/{key}": count for key, count in self.guard.counts().items()}
+            counts = self.guard.counts() | {"env_faults": self.env_faults}
+            more |= {f"Guard/{key}": count for key, count in counts.items()}
             training = not self._run.is_inference and due <= config.max_steps
             self.summaries.write(due, training, more, self._logs)
         interval = config.steps_between_checkpoints
@@ -168,6 +180,7 @@ class Trainer:
             "learner": self.learner.state(),
             "guard": self.guard.state(),
             "loaded": self._has_loaded_weights,
+            "env_faults": self.env_faults,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -183,7 +196,8 @@ class Trainer:
             )
             if fresh.keys() == state["learner"]["optimizers"].keys():
                 self.guard.restore(state["guard"])
-            self._load_replay(state["counters"]["step"])
+            self._load_replay(state)
+            self.earlier_env_faults = self.env_faults = state.get("env_faults", 0)
             self._has_loaded_weights = state.get("loaded", False)
         self.counters = counters = Counters(**state["counters"])
         before = BehaviorConfig.model_validate(state["config"]).hyperparameters
@@ -213,18 +227,24 @@ class Trainer:
         self.learner.load_weights(mine)
         self._has_loaded_weights = has_learnt(state)
 
+    def save_extra(self) -> None:
+        """Writes `checkpoint.npz` alone, with the replay."""
+        checkpoints.write(self.files.checkpoint, self.state() | self._saved_replay())
+
     def save(self, final: bool, with_replay: bool = False) -> None:
+        """Writes a numbered checkpoint too. A `final` one with no replay ends a complete run."""
         files, step = self.files, self.counters.step
         self.counters.saved_at = step
-        state = self.state()
+        keeps_replay = with_replay or (self._archive.has_chunks and not final)
+        state = self.state() | (self._saved_replay() if keeps_replay else {})
         for path in (files.at(step), files.checkpoint):
             checkpoints.write(path, state)
         files.prune(self.config.keep_checkpoints, step)
-        if with_replay or self.config.hyperparameters.save_replay_buffer:
-            try:
+        if self.config.hyperparameters.save_replay_buffer and not with_replay:
+            with self._sparing_the_weights():
                 checkpoints.write(files.replay, {"step": step, "pool": self.pool.since(0)})
-            except (OSError, MemoryError) as error:
-                self._warn(f"The weights are saved, but not the replay buffer ({error!r}).")
+        if final and not with_replay:
+            archive.remove_chunks(files.path)
         if export.has_onnx() and has_learnt(state):
             export.write_onnx(state, files.at(step, ".onnx"), *([files.onnx] if final else []))
             self._console.say(f"[INFO] Exported {files.onnx if final else files.at(step, '.onnx')}")
@@ -274,8 +294,27 @@ class Trainer:
         share = min(self.counters.step / end, 1) if end else 0
         return np.array(rate + share * (min(rate, _LAST_RATE) - rate), np.float32)
 
-    def _load_replay(self, step: int) -> None:
-        path = self.files.replay
+    @contextlib.contextmanager
+    def _sparing_the_weights(self) -> Iterator[None]:
+        """A replay buffer that cannot be saved must not cost the checkpoint."""
+        try:
+            yield
+        except (OSError, MemoryError) as error:
+            self._warn(f"The weights are saved, but not the replay buffer ({error!r}).")
+
+    def _saved_replay(self) -> dict[str, Any]:
+        """Writes the new rows, and returns what a checkpoint must know of them."""
+        with self._sparing_the_weights():
+            return {"replay": self._archive.save(self.files.path), "replay_size": self.pool.size}
+        return {}
+
+    def _load_replay(self, state: Mapping[str, Any]) -> None:
+        path, step = self.files.replay, state["counters"]["step"]
+        if "replay" in state:
+            for problem in self._archive.load(self.files.path, state["replay"]):
+                self._warn(problem)
+            self.pool.keep_newest(state["replay_size"])
+            return
         if not path.exists():
             self._console.say(f"[INFO] {self.name} has no saved replay buffer, so it fills anew.")
             return
@@ -293,7 +332,7 @@ class Trainer:
     def _warn_of_memory(self) -> None:
         row = sum(np.prod(s.shape) * np.dtype(s.dtype).itemsize for s in self.behavior.sensors)
         self.pool.warn_of_memory(
-            float(row) * (1 + 1 / self.time_horizon), "buffer_size", self._warn
+            float(row) * (1 + 1 / self.config.time_horizon), "buffer_size", self._warn
         )
 
     def _warn(self, line: str) -> None:

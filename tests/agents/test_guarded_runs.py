@@ -10,7 +10,6 @@ from dreamer_tf import cli
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
 from dreamer_tf.guard.health import Health
-from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from tests.agents.test_training import before_update, learner_state, run, saved
 from tests.support import flat, read_metrics
@@ -126,15 +125,15 @@ def test_two_replicas_in_float16_train_and_roll_back_and_resume_on_one(
         learner.replicas.copies(learner.weights["value/h1/bias"].value)[1].assign([np.nan] * 4)
 
     before_update(monkeypatch, 5, spoil_replica_1)
-    run(tmp_path, device=runtime.start(devices="cpu:0,cpu:1"), precision=16, log_images=True)
+    run(tmp_path, devices="cpu:0,cpu:1", precision=16, log_images=True)
     out, err = capsys.readouterr()
     assert out.startswith("Device CPU × 2 replicas, precision float16")
     assert "the weight value/h1/bias is not finite on replica 1" in err
-    run(tmp_path, steps=40)
+    run(tmp_path, steps=40, devices="cpu")
     assert last_counts(tmp_path) == {"rollbacks": 1}
 
 
 def test_more_devices_than_rows_are_refused(tmp_path):
     devices = "cpu:0,cpu:1,cpu:2"
     with pytest.raises(UsageError, match="3 --devices cannot share --batch_size 2"):
-        run(tmp_path, device=runtime.start(devices=devices), devices=devices)
+        run(tmp_path, devices=devices)

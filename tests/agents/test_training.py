@@ -10,9 +10,8 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents import episodes, loop, training
-from dreamer_tf.agents.training import train
-from dreamer_tf.agents.v1.method import DreamerMethod
+from dreamer_tf.agents import assembly, episodes
+from dreamer_tf.engine import driver
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.learner import Learner
@@ -22,7 +21,6 @@ from dreamer_tf.runs import checkpoints
 from tests.support import as_arguments, flat, image_spaces, read_metrics
 from tests.toy import Lamp
 
-CPU = Device(gpu=False, name="CPU")
 TINY = {
     "task": "lamp", "action_repeat": 1, "time_limit": 5, "prefill": 10, "steps": 30,
     "eval_every": 10, "train_every": 5, "log_every": 10, "pretrain": 3, "train_steps": 2,
@@ -31,10 +29,10 @@ TINY = {
 }  # fmt: skip
 
 
-def run(logdir, flags=TINY, lamp=None, device=CPU, **more):
+def run(logdir, flags=TINY, lamp=None, **more):
     config = cli.read_config(as_arguments({"logdir": logdir} | flags | more))
     task = Task(functools.partial(Lamp, **lamp or {}), config.action_repeat, config.time_limit)
-    train(config, task, DreamerMethod, device)
+    assembly.train(config, task, None, owns_process=False)
 
 
 def saved(logdir):
@@ -178,7 +176,7 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
     def power_cut(learner):
         raise SystemExit
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(driver, "SAVE_SECONDS", 0)
     before_update(monkeypatch, 15, power_cut)
     with pytest.raises(SystemExit):
         run(finished, steps=1e12, eval_every=1000)
@@ -193,7 +191,7 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
 def test_replay_takes_half_of_what_the_run_leaves(limit, share, gpu, expected, monkeypatch):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 1e9 * limit)
     config, device = cli.read_config(["--precision=32"]), runtime.Device(gpu, "")
-    cap = training._replay_bytes(config, image_spaces(), share, device)
+    cap = assembly._replay_bytes(config, image_spaces(), share, device)
     assert cap / 1e9 == pytest.approx(expected, abs=0.03)
 
 
@@ -204,7 +202,7 @@ def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsy
     assert not (tmp_path / "huge").exists()
 
     before_update(monkeypatch, 1, lambda _: tf.ones([2**30, 2**28]))
-    with pytest.raises(RunError, match=r"Out of memory .* --batch_size from 2"):
+    with pytest.raises(RunError, match=r"Out of memory.* --batch_size from 2"):
         run(tmp_path)
     assert "may be killed" in capsys.readouterr().err
 
@@ -245,7 +243,8 @@ def test_several_discrete_environments_with_short_terminating_episodes(tmp_path)
 def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_path, capfd):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "on_gpu", lambda: True)
-        run(tmp_path, device=Device(gpu=True, name="GPU"), steps=15, log_images=True)
+        patch.setattr(runtime, "start", lambda *_: Device(gpu=True, name="GPU"))
+        run(tmp_path, steps=15, log_images=True)
     out, err = capfd.readouterr()
     assert (out.startswith("Device GPU, precision float16"), err) == (True, "")
     assert "model_loss_scale" in read_metrics(tmp_path)[2]

@@ -12,7 +12,7 @@ import tensorflow as tf
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.exploration import operations
+from softlearning_tf.exploration import system
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import ANT, CAR
 from softlearning_tf.exploration.sac import SAC
@@ -30,7 +30,7 @@ def merged(logdir):
 @pytest.fixture
 def _without_xla(monkeypatch):
     """Compiling would take longer than these runs."""
-    monkeypatch.setattr(operations, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
 
 
 def test_the_grammar(tmp_path):
@@ -220,6 +220,6 @@ def test_a_policy_with_no_update_is_exported_only_on_request_and_with_no_simulat
     assert run(tmp_path, words) == 0
     assert "it made no update" in capsys.readouterr().err
     assert not (tmp_path / "export").exists()
-    monkeypatch.delattr(operations, "start_environment")
+    monkeypatch.delattr(system, "start_environment")
     assert cli.main(["export", str(tmp_path)]) == 0
     assert (tmp_path / "export/capture_flag/saved_model.pb").exists()

@@ -6,15 +6,17 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
+from softlearning_tf.exploration.journal import Journal
 
+from dreamer_tf.engine.diagnosis import diagnose
+from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard import incidents
 from dreamer_tf.guard.program import Compiled, Refused
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from softlearning_tf.exploration import operations
+from softlearning_tf.exploration import system
 from softlearning_tf.exploration.buffer import epoch
-from softlearning_tf.exploration.journal import Journal
 from softlearning_tf.exploration.planner import Plan
 from softlearning_tf.exploration.replay import Replay
 from tests.exploration.support import make_buffer, make_config, make_planner
@@ -32,7 +34,7 @@ def planner(tmp_path_factory):
 
 def drifting(planner, buffer, drift):
     """Makes every member add `drift` to the position, exactly."""
-    planner.fit(buffer, 1, 0)
+    finished(planner.fit(buffer, 1, 0))
     planner.imagination.stay_near(buffer)
     planner.load_weights(
         {"normalizer/deltas/mean": [drift, 0], "normalizer/deltas/deviation": [1e-12, 1e-12]}
@@ -76,8 +78,8 @@ def test_the_best_episodes_policy_is_kept(planner, monkeypatch):
         return scored._replace(rewards=scored.rewards + next(bonuses)), cut
 
     monkeypatch.setattr(planner, "_imagine", rigged)
-    planner.fit(make_buffer(), 1, 0)
-    planner.plan(planner.exploring, make_buffer(), START, 0)
+    finished(planner.fit(make_buffer(), 1, 0))
+    finished(planner.plan(planner.exploring, make_buffer(), START, 0))
     assert policies[1] != policies[2] == flat(planner.weights("policy"))
 
 
@@ -109,8 +111,8 @@ def test_replay_draws_only_what_was_added_and_is_still_there():
 def test_new_models_and_agents_reuse_all_and_remember_nothing(planner):
     def run(count, seed):
         buffer = make_buffer(count)
-        planner.fit(buffer, 2, seed)
-        planner.plan(planner.exploring, buffer, START, seed)
+        finished(planner.fit(buffer, 2, seed))
+        finished(planner.plan(planner.exploring, buffer, START, seed))
         return flat(planner.weights())
 
     def census():
@@ -169,10 +171,10 @@ def test_a_rollback_begins_the_fit_again_and_endless_faults_stop_it(tmp_path):
             learner.weights["ensemble/h0/bias"].assign(np.full((3, 1, 8), np.nan))
 
     object.__setattr__(planner._watcher, "tick", tick)
-    assert np.isfinite(planner.fit(make_buffer(), 4, 0))
+    assert np.isfinite(finished(planner.fit(make_buffer(), 4, 0)))
     assert [activity.split()[2] for activity in ticks] == [*"1231234"]
     assert "Rolled back" in warnings[0]
     with pytest.raises(Unrecoverable, match="ensemble/h0/bias"):
-        planner.fit(make_buffer(), 4, 0)
-    incident = incidents.read(tmp_path / "0001-step0", "max")
-    assert "Reproduced: the weight ensemble/h0/bias" in operations.diagnose(incident)
+        finished(planner.fit(make_buffer(), 4, 0))
+    incident = incidents.read(tmp_path / "0001-step0")
+    assert "Reproduced: the weight ensemble/h0/bias" in diagnose(incident, system.rebuild(incident))

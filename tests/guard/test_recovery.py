@@ -9,15 +9,16 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from dreamer_tf.engine.diagnosis import Rebuilt, diagnose
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
 from dreamer_tf.guard import incidents
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.recovery import Guard, Setting
-from dreamer_tf.guard.replay_command import replay_incident
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import loss_scale, rules, runtime
 from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.verbs import VERBS
 from tests.faults import Injector
 from tests.guard.test_learner import Line
 from tests.support import flat
@@ -100,7 +101,7 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
 
     moved = shutil.move(folder, tmp_path / "elsewhere")
     learner = Learner(Regression(), seed=1)
-    told = replay_incident(incidents.read(moved, "toy"), learner, learner)
+    told = diagnose(incidents.read(moved), Rebuilt(learner, []))
     assert "Reproduced: the loss term fit is not finite." in told
 
 
@@ -130,8 +131,8 @@ def test_a_fault_that_does_not_recur_is_reported_as_such(tmp_path, monkeypatch):
     run.train()
     assert "the output of head is not finite" in run.warnings[0]
     assert "The fault did not recur on replay." in run.warnings[0]
-    incident = incidents.read(next((tmp_path / "incidents").glob("0*")), "toy")
-    told = replay_incident(incident, run.learner, run.learner)
+    incident = incidents.read(next((tmp_path / "incidents").glob("0*")))
+    told = diagnose(incident, Rebuilt(run.learner, []))
     assert told.endswith("The fault did not recur on replay.")
 
 
@@ -325,12 +326,12 @@ def test_a_folder_that_cannot_be_replayed_is_refused_by_name(tmp_path, monkeypat
     Run(tmp_path, max_incidents=1).train(x=np.nan)
     folder = tmp_path / "incidents/0001-step0"
     with pytest.raises(UsageError, match=f"Did you mean {folder}"):
-        incidents.read(tmp_path, "toy")
-    with pytest.raises(UsageError, match="an incident of toy"):
-        incidents.read(folder, "v1")
+        incidents.read(tmp_path)
+    with pytest.raises(UsageError, match="knows no agent toy"):
+        VERBS["diagnose"]([str(folder)])
     monkeypatch.setattr(incidents, "VERSION", 0)
     with pytest.raises(UsageError, match="format version 1"):
-        incidents.read(folder, "toy")
+        incidents.read(folder)
     (folder / "replay.npz").write_bytes(b"cut short")
     with pytest.raises(UsageError, match="is damaged"):
-        incidents.read(folder, "toy")
+        incidents.read(folder)

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from learning_mlagents import free_port, write_player
 
+from dreamer_tf.engine.collector import Actor, Collector
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
+from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.experience import Collector
 from softlearning_tf.mlagents.unity import connection
 from softlearning_tf.mlagents.unity.player import Player
 
@@ -19,15 +20,14 @@ from softlearning_tf.mlagents.unity.player import Player
 class Scripted:
     """Takes random actions among those that are allowed."""
 
-    time_horizon = 5
-
-    def __init__(self, name, behavior):
+    def __init__(self, behavior):
         self.behavior, self.rng = behavior, np.random.default_rng(0)
         self.taken, self.forgotten = [], []
-        self.take, self.forget = self.taken.append, self.forgotten.append
+        self.actor = Actor(self.act, self.taken.append, forget=self.forgotten.append, horizon=5)
 
-    def act(self, entries):
+    def act(self, trajectories):
         behavior, rng = self.behavior, self.rng
+        entries = [trajectory.steps[-1] for trajectory in trajectories]
         assert all(np.isfinite(x).all() for entry in entries for x in entry.observations)
         scores = (entry.allowed + rng.random(entry.allowed.shape) for entry in entries)
         values = rng.uniform(-1, 1, (len(entries), behavior.continuous))
@@ -41,15 +41,23 @@ def start(folder, arguments, index=0, warn=pytest.fail, engine=None, **settings)
     return contextlib.closing(Player(document, index, folder, warn))
 
 
+def collecting(players, warn=pytest.fail):
+    arena, controllers = GameArena(players, warn, 2), {}
+
+    def actor_for(name):
+        return controllers.setdefault(name, Scripted(arena.behaviors[name])).actor
+
+    return Collector(arena, actor_for), arena, controllers
+
+
 def play(players, steps, warn=pytest.fail):
-    collector = Collector(players, Scripted, warn, 2)
-    statistics = [collector.step(lambda: None) for _ in range(steps)]
-    return collector.controllers, statistics
+    collector, arena, controllers = collecting(players, warn)
+    return controllers, [collector.step() or arena.statistics for _ in range(steps)]
 
 
 def assert_follows(trajectory):
     """By the game's own rules, each report is what the stored action led to."""
-    entries = trajectory.entries
+    entries = trajectory.steps
     for before, action, after in zip(entries[:-1], trajectory.actions, entries[1:], strict=True):
         moved = (before.observations[0] + 0.25 * action).clip(-1, 1)
         assert np.allclose(after.observations[0], moved, atol=1e-6)
@@ -70,17 +78,17 @@ def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
     assert {len(part.actions) for part in follow} == {5}
     for trajectory in follow:
         assert_follows(trajectory)
-    ends = [part for part in follow if part.entries[-1].done]
-    assert [(part.length, part.entries[-1].interrupted) for part in ends] == [(20, True)] * 2 * (
+    ends = [part for part in follow if part.steps[-1].done]
+    assert [(part.length, part.steps[-1].interrupted) for part in ends] == [(20, True)] * 2 * (
         3 + 1 + 1
     )
     rewards = (
-        e.reward for part in follow if part.episode == ends[0].episode for e in part.entries[1:]
+        e.reward for part in follow if part.episode == ends[0].episode for e in part.steps[1:]
     )
     assert ends[0].score == pytest.approx(sum(rewards))
-    for entry in (entry for part in grid for entry in part.entries):
+    for entry in (entry for part in grid for entry in part.steps):
         assert entry.allowed[[0, 3]].tolist() == (entry.observations[0] > -1).tolist()
-    before, after = (entry.observations[0] for entry in camera[0].entries[:2])
+    before, after = (entry.observations[0] for entry in camera[0].steps[:2])
     assert after.shape == (50, 50, 12)
     assert (after[..., :9] == before[..., 3:]).all()
     assert after[..., 9].sum() == 36 * 255
@@ -111,17 +119,17 @@ def test_a_player_that_dies_costs_only_its_open_episodes(tmp_path):
     warnings = []
     dying = start(tmp_path, "--agents 1 --fail-at 13", 1, warnings.append)
     with start(tmp_path, "--agents 1") as healthy, dying as mortal:
-        collector = Collector([healthy, mortal], Scripted, pytest.fail, 2)
+        collector, arena, controllers = collecting([healthy, mortal])
         for _ in range(26):
-            collector.step(lambda: None)
+            collector.step()
         with pytest.raises(SimulatorError, match=r"status 3.*--restarts-rate-limit-n 1"):
-            collector.step(lambda: None)
+            collector.step()
     assert warnings == [
         "Player 1 exited with status 3. Its open episodes are dropped, and it may start again."
     ]
-    [controller] = collector.controllers.values()
-    assert controller.forgotten == [1]
-    assert [part.length for part in controller.taken if part.entries[-1].done] == [20]
+    [controller] = controllers.values()
+    assert (controller.forgotten, arena.faults) == ([1], 2)
+    assert [part.length for part in controller.taken if part.steps[-1].done] == [20]
     for trajectory in controller.taken:
         assert_follows(trajectory)
 

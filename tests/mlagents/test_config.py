@@ -5,7 +5,7 @@ import time
 import pytest
 import yaml
 
-from softlearning_tf.mlagents import document, operations
+from softlearning_tf.mlagents import document, system
 from softlearning_tf.mlagents.results import Results, file_name
 from tests.mlagents.support import SAMPLES, command, needs_samples, write_config
 
@@ -16,7 +16,7 @@ SAC = "behaviors:\n  A:\n    trainer_type: sac\n"
 def resolve(tmp_path, monkeypatch):
     """Returns the `Run` that a YAML text and flags would train."""
     runs = []
-    monkeypatch.setattr(operations, "train", runs.append)
+    monkeypatch.setattr(system, "train", runs.append)
 
     def resolved(text, *flags):
         (tmp_path / "a b.yaml").write_bytes(text.encode())

@@ -12,13 +12,16 @@ import yaml
 from learning_mlagents import SMALL, reported_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dreamer_tf.deploy import saved_model
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.engine.driver import finished
+from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.mlagents import demos, document, export, operations, session
+from softlearning_tf.mlagents import demos, document, export, session, system
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
 from softlearning_tf.mlagents.command import read_run
-from softlearning_tf.mlagents.experience import Trajectory
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.trainer import Trainer
 from tests.mlagents.support import (
@@ -98,7 +101,8 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     cloning |= {"hyperparameters": {"init_entcoef": 0.001, "steps_per_update": 5}}
     config = write_config(tmp_path, settings=document.merged(settings, cloning))
     assert command(tmp_path, config, "--run-id=b", "--seed=0", player=[]) == 0
-    assert operations.evaluate(tmp_path / "b", 16, 0)["Follow"] > 14
+    [scored] = system.evaluate({"logdir": tmp_path / "b"}, EvaluationOptions(episodes=16))
+    assert np.mean([episode.score for episode in scored.episodes]) > 14
 
 
 @pytest.mark.usefixtures("_without_onnx")
@@ -122,7 +126,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
         stopped["learner"]["optimizers"]["rnd"]["count"] == (stopped["counters"]["step"] - 1) // 10
     )
     assert command(tmp_path, "--run-id=a", "--resume") == 0
-    assert flat(states[1][0]) == flat(stopped)
+    assert flat(states[1][0]) == flat({k: v for k, v in stopped.items() if "replay" not in k})
     assert 51 <= states[1][1] <= 64
     trained, files = newest(run, "Pole"), {p: p.stat().st_mtime_ns for p in run.rglob("*")}
     assert trained["counters"]["step"] >= 100
@@ -202,8 +206,8 @@ def feed(trainer, steps):
         Entry(0, observations_for(behavior, rng), 1, False, False, allowed)
         for _ in range(steps + 1)
     ]
-    trainer.take(Trajectory(0, entries, [behavior.idle(allowed)] * steps))
-    trainer.advance(lambda: None)
+    trainer.take(Trajectory(None, 0, entries, [behavior.idle(allowed)] * steps))
+    finished(trainer.due())
 
 
 def test_the_schedule(tmp_path, monkeypatch):
@@ -261,8 +265,8 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
         feed(trainer, 10)
         assert len(batches) == expected
 
-    (tmp_path / "ppo/Follow/last_replay_buffer.npz").unlink()
-    (tmp_path / "ppo/Follow/last_replay_buffer.npz").mkdir()
+    shutil.rmtree(tmp_path / "ppo/Follow/replay")
+    (tmp_path / "ppo/Follow/replay").touch()
     resumed.save(final=True, with_replay=True)
     assert newest(tmp_path / "ppo")["counters"]["step"] == 100
 
@@ -320,7 +324,7 @@ def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(
 def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
     behavior = Behavior((Sensor((1,)),), 1, (3, 2))
     trainer = trainer_for(write_config(tmp_path), "Follow", behavior)
-    export.write_saved_model(trainer.state(), tmp_path / "export")
+    saved_model.write(export.serving(trainer.state())[0], tmp_path / "export", {})
     model = tf.saved_model.load(str(tmp_path / "export"))
     masks = np.float32([[0, 0, 1, 0, 1], [0, 0, 0, 1, 1], [1, 1, 1, 0, 0], [0] * 5])
     answer = model.serving_default(np.ones((4, 1), "f"), masks)

@@ -112,7 +112,7 @@ def test_spaces_beside_an_equals_sign_mean_nothing():
 
 def test_a_players_arguments_end_with_the_file_and_are_not_expanded(monkeypatch):
     runs = []
-    monkeypatch.setattr(mlagents_command.operations, "train", runs.append)
+    monkeypatch.setattr(mlagents_command.system, "train", runs.append)
     Path("c.yaml").write_text("default_settings: {trainer_type: sac}")
     Path("f").write_text("--env-args level1")
     mlagents_command.main(["c.yaml", "--flagfile=f", "--seed=3"])

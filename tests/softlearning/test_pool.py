@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import hardware, seeds
-from softlearning_tf.algorithms.saving import POOL, PoolArchive
+from dreamer_tf.runs import checkpoints
+from softlearning_tf.algorithms.experiments.folders import POOL
+from softlearning_tf.parts.archive import PoolArchive
 from softlearning_tf.parts.pool import ReplayPool
 from tests.support import flat
 
@@ -51,9 +53,9 @@ def test_each_checkpoint_restores_its_own_pool_and_no_later_row(tmp_path_factory
     for number, length in enumerate(lengths, start=7):  # As text, 10 comes before 9.
         add(pool, length)
         (folder := root / f"checkpoint_{number}").mkdir()
-        saved.append((folder, archive.save(folder), flat(drawn(pool))))
-    for folder, earlier, expected in saved:
-        PoolArchive(restored := ReplayPool(size)).load(folder, earlier)
+        saved.append((folder, archive.save(root, folder / POOL), flat(drawn(pool))))
+    for _, earlier, expected in saved:
+        PoolArchive(restored := ReplayPool(size)).load(root, earlier)
         assert flat(drawn(restored)) == expected
 
 
@@ -65,11 +67,11 @@ def test_a_lost_part_of_the_pool_is_named_and_costs_only_its_own_rows(lost, how,
         (tmp_path / name).mkdir()
     for name in "012":
         add(pool, 3)
-        earlier = archive.save(tmp_path / name)
+        earlier = archive.save(tmp_path, tmp_path / name / POOL)
     file = tmp_path / str(lost) / POOL
     file.unlink() if how == "missing" else file.write_bytes(file.read_bytes()[:100])
     archive = PoolArchive(restored := ReplayPool(100))
-    [problem] = archive.load(tmp_path / "2", earlier)
+    [problem] = archive.load(tmp_path, earlier)
     assert problem.startswith(f"{file} is {how}")
     batch = drawn(restored)
     assert set(batch["rewards"]) == {row for row in range(9) if row // 3 != lost}
@@ -77,8 +79,8 @@ def test_a_lost_part_of_the_pool_is_named_and_costs_only_its_own_rows(lost, how,
     assert (batch["next_observations/x"][:, 0] == following).all()
 
     add(restored, 3)  # The next checkpoint is whole again.
-    earlier = archive.save(tmp_path / "3")
-    assert PoolArchive(again := ReplayPool(100)).load(tmp_path / "3", earlier) == []
+    earlier = archive.save(tmp_path, tmp_path / "3" / POOL)
+    assert PoolArchive(again := ReplayPool(100)).load(tmp_path, earlier) == []
     assert flat(drawn(again)) == flat(drawn(restored))
 
 
@@ -87,3 +89,22 @@ def test_an_image_is_stored_once_as_uint8():
     pool.add_episode({"pixels": np.ones((11, 8, 8, 3), np.uint8)}, {"rewards": np.zeros(10)})
     images = [v for k, v in flat(pool.since(0)).items() if "pixels" in k]
     assert sum(map(len, images)) == 11 * 8 * 8 * 3
+
+
+@given(LENGTHS, st.integers(1, 20), st.sets(st.integers(0, 9)))
+def test_extra_saves_write_only_new_rows_and_leave_no_stale_chunk(
+    tmp_path_factory, lengths, size, lasting
+):
+    root, pool = tmp_path_factory.mktemp("trial"), ReplayPool(size)
+    archive, before = PoolArchive(pool), []
+    for number, length in enumerate(lengths):
+        add(pool, length)
+        names = archive.save(root, root / str(number) / POOL if number in lasting else None)
+        if number in lasting:
+            assert all(name.endswith(POOL) for name in names)
+        else:
+            assert len(checkpoints.read(root / names[-1])["is_last"]) == min(length, size)
+        assert PoolArchive(restored := ReplayPool(size)).load(root, names) == []
+        assert flat(drawn(restored)) == flat(drawn(pool))
+        assert {str(path.relative_to(root)) for path in root.glob("replay/*")} <= {*names, *before}
+        before = names

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dreamer_tf.engine.driver import finished
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from softlearning_tf.algorithms import multi_goal_plot
@@ -149,7 +150,7 @@ def test_a_finished_run_without_checkpoints_is_left_alone(tmp_path, capsys):
 def test_a_signal_during_a_plot_loses_no_row(tmp_path, monkeypatch):
     def save_plot(path, trainer):
         os.kill(os.getpid(), signal.SIGTERM)
-        trainer.rollout(trainer.agent.sampling, "plot", 0)
+        finished(trainer.rollout(trainer.agent.sampling, "plot", 0))
 
     monkeypatch.setattr(multi_goal_plot, "save_plot", save_plot)
     command = ["run_example_local", "examples.multi_goal", "--set=run_params.plot_frequency=1"]

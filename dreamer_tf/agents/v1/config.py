@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
@@ -128,6 +129,12 @@ class DreamerConfig(LoopConfig):
                 "and --expl additive_gaussian."
             )
         return config
+
+    def workload(self, spaces: Spaces) -> Workload:
+        rows = (
+            self.batch_size * self.batch_length * self.horizon
+        )  # The heads see all imagined rows.
+        return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
 
     def least_memory(self, spaces: Spaces) -> int:
         """Counts only activations that the backward pass of the larger stage must keep."""

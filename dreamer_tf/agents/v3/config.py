@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size
@@ -135,6 +136,12 @@ class DreamerV3Config(LoopConfig):
         latent = 2 * (self.deter_size + self.stoch_size) + 250  # With Python's share.
         rows, newest = super().replay_rows(memory, row_bytes + latent)
         return (self.replay_capacity, True) if self.replay_capacity <= rows else (rows, newest)
+
+    def workload(self, spaces: Spaces) -> Workload:
+        rows = (
+            self.batch_size * self.batch_length * self.horizon
+        )  # The heads see all imagined rows.
+        return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
 
     def least_memory(self, spaces: Spaces) -> int:
         """Counts the recurrent weights with their gradients and moments, and large activations."""

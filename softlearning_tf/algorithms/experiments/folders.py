@@ -2,17 +2,19 @@
 
 import json
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
+from dreamer_tf.runs.checkpoints import Series
 from dreamer_tf.runs.folder import EXPERIMENT_VERSION
 from dreamer_tf.settings.files import parse_json, read_text
 
 VERSION = EXPERIMENT_VERSION
-PARAMS = "params.json"
+PARAMS, STATE, POOL = "params.json", "state.npz", "replay_pool.npz"
 RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
 FINISHED = ".finished"  # In a trial's folder.
 
@@ -56,11 +58,27 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
         file.write(json.dumps(document, indent=2, sort_keys=True, default=repr).encode() + b"\n")
 
 
-def checkpoints_in(trial: Path) -> list[Path]:
-    """The finished ones, oldest first."""
-    matches = ((_CHECKPOINT.fullmatch(p.parent.name), p.parent) for p in trial.glob(f"*/{RECORD}"))
-    found = sorted((int(m[1]), int(m[2] or 0), path) for m, path in matches if m)
-    return [path for *_, path in found]
+class TrialCheckpoints(Series):
+    """A trial's finished checkpoint folders: scheduled ones, and extra ones within an epoch."""
+
+    def paths(self) -> list[Path]:
+        records = self.directory.glob(f"*/{RECORD}")
+        matches = ((_CHECKPOINT.fullmatch(p.parent.name), p.parent) for p in records)
+        found = sorted((int(m[1]), int(m[2] or 0), path) for m, path in matches if m)
+        return [path for *_, path in found]
+
+    def next_folder(self, iteration: int, extra: bool) -> Path:
+        folder = self.directory / f"checkpoint_{iteration}"
+        names = (_CHECKPOINT.fullmatch(p.name) for p in self.directory.glob(f"{folder.name}_stop*"))
+        number = 1 + max((int(name[2]) for name in names if name), default=0)
+        return folder.with_name(f"{folder.name}_stop{number}") if extra else folder
+
+    def prune_extra(self, kept: int) -> None:
+        """Leaves so many extra ones, and any that holds rows which later checkpoints may need."""
+        extra = [path for path in self.paths() if "_stop" in path.name]
+        for stale in extra[: max(0, len(extra) - kept)]:
+            if not (stale / POOL).exists():
+                shutil.rmtree(stale)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -72,7 +90,7 @@ def variant_of(checkpoint: Path) -> dict[str, Any]:
     """Ours hold a copy of `params.json`; the original's have it in their parent."""
     if not is_checkpoint(checkpoint):
         trials = [checkpoint, *sorted(path.parent for path in checkpoint.glob(f"*/{PARAMS}"))]
-        inside = next(filter(None, map(checkpoints_in, trials)), None)
+        inside = next(filter(None, (TrialCheckpoints(trial).paths() for trial in trials)), None)
         hint = f" Did you mean {inside[-1]}?" if inside else ""
         raise UsageError(f"{checkpoint} is not a checkpoint folder.{hint}")
     if (checkpoint / RECORD).is_file():

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import datetime
-import itertools
 import json
 import os
 import shlex
@@ -13,10 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.errors import Interrupted, RunError, SimulatorError, Unrecoverable, UsageError
+from dreamer_tf.engine.driver import saving_on_failure
+from dreamer_tf.engine.export import export_finished_run
+from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.numerics import runtime
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.sweeps import Link
@@ -24,7 +24,9 @@ from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.experiments import folders, upload
 from softlearning_tf.algorithms.experiments.results import Results, flat
 from softlearning_tf.algorithms.runner import ExperimentRunner, Surroundings
+from softlearning_tf.parts import archive
 
+_EXTRA_KEPT = 2
 _FREE_TO_CHANGE = ("restore", "host_name", "n_epochs", "total_steps", "checkpoint_frequency")
 
 
@@ -67,7 +69,11 @@ class _Attempt:
     def __init__(self, trial: Trial, link: Link, stack: contextlib.ExitStack) -> None:
         self._trial, self._link, self._stack = trial, link, stack
         self._console = stack.enter_context(contextlib.closing(Console()))
-        self._surroundings = Surroundings(trial.folder, self._console, link.check_stop)
+        self._surroundings = Surroundings(
+            trial.folder, self._console, link.check_stop, self._save_extra
+        )
+        self._checkpoints = folders.TrialCheckpoints(trial.folder)
+        self._last_extra: Path | None = None
         self._settings = trial.variant["run_params"]
         self._iteration, self._seconds = 0, 0.0
         self._iterations_here, self._seconds_here = 0, 0.0
@@ -76,7 +82,7 @@ class _Attempt:
         trial = self._trial
         is_class = isinstance(trial.trainable, type)
         can_go_on = is_class and issubclass(trial.trainable, ExperimentRunner)
-        can_go_on = can_go_on and bool(folders.checkpoints_in(trial.folder))
+        can_go_on = can_go_on and bool(self._checkpoints.paths())
         if (trial.folder / folders.FINISHED).exists() and not can_go_on:
             self._console.say("It had already finished.")
             return
@@ -85,77 +91,76 @@ class _Attempt:
             trial.trainable(trial.variant, self._reporter)
             self._finish()
             return
-        runner = self._restored_runner()
+        self._restore()
         if self._surroundings.finished:
             self._console.say("It had already finished. Raise --total-steps to go on.")
             return
         self._open_results()
         try:
-            self._train(runner)
+            with saving_on_failure(self._save_extra, self._console):
+                self._train()
         except Interrupted as stop:
-            advice = f"To go on, add --restore {shlex.quote(str(self._save(runner, stop=True)))}"
+            if not self._last_extra:
+                raise
+            advice = f"To go on, add --restore {shlex.quote(str(self._last_extra))}"
             raise Interrupted(stop.received, advice) from None
-        except (Unrecoverable, SimulatorError, BrokenPipeError) as error:
-            checkpoint = self._save(runner, stop=True)
-            if isinstance(error, RunError):
-                raise type(error)(f"{error}\n  Saved: {checkpoint}") from None
-            raise
+        except (Unrecoverable, SimulatorError) as error:
+            saved = f"\n  Saved: {self._last_extra}" if self._last_extra else ""
+            raise type(error)(f"{error}{saved}") from None
+        if isinstance(self._runner, ExperimentRunner):
+            export_finished_run([self._runner.exportable], trial.folder / "export")
+        self._finish()
+        self._checkpoints.prune_extra(0)
+        archive.remove_chunks(trial.folder)
 
-    def _train(self, runner: Any) -> None:
+    def _train(self) -> None:
+        """Takes the trainable's epochs, as Ray Tune would."""
         every, done = self._settings.get("checkpoint_frequency"), False
         while not done:
             self._link.check_stop()
-            row = runner.step()
+            row = self._runner.step()
             self._record(row)
             done = bool(row.get("done"))
             if (every and self._iteration % every == 0) or (
                 done and self._settings.get("checkpoint_at_end")
             ):
-                checkpoint = self._save(runner)
+                checkpoint = self._save(extra=False)
                 if done:
                     self._console.say(f"Saved {checkpoint}")
-        if isinstance(runner, ExperimentRunner):
-            with export_folder.at_the_end_of_a_run():
-                directory = self._trial.folder / "export"
-                export_folder.prepare(directory, has_learnt=runner.has_learnt, automatic=True)
-                runner.export(directory)
-                self._console.say(f"Exported the policy to {directory}")
-        self._finish()
 
     def _finish(self) -> None:
         (self._trial.folder / folders.FINISHED).touch()
         self._upload()
 
-    def _restored_runner(self) -> Any:
+    def _restore(self) -> None:
         trial = self._trial
-        candidates: list[Path | None] = [*reversed(folders.checkpoints_in(trial.folder))]
-        candidates = candidates or [trial.restore]
-        for checkpoint in candidates:
-            if issubclass(trial.trainable, ExperimentRunner):
-                runner = trial.trainable(trial.variant, self._surroundings)
-            else:
-                runner = trial.trainable(config=trial.variant)
-            self._stack.callback(runner.cleanup)
-            if checkpoint is None:
-                return runner
-            try:
-                if (checkpoint / folders.RECORD).is_file():
-                    self._iteration, self._seconds = folders.read_record(checkpoint)
-                runner.load_checkpoint(str(checkpoint))
-            except (storage.DamagedFile, FileNotFoundError) as error:
-                problem = f"The checkpoint {checkpoint} is damaged ({error})."
-                if checkpoint == candidates[-1]:
-                    raise UsageError(problem) from None
-                self._console.warn(problem)
-                continue
-            self._console.say(f"Restored {checkpoint}")
-            for damaged in candidates[: candidates.index(checkpoint)]:
-                assert damaged
-                storage.set_aside(damaged)  # Whole, since its number will be saved again.
-            if (checkpoint / folders.PARAMS).is_file():
-                self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
-            break
-        return runner
+        if checkpoint := self._checkpoints.to_resume(self._console.warn, self._load):
+            self._checkpoints.set_damaged_aside()
+        elif trial.restore:
+            checkpoint = checkpoints.named(trial.restore, self._load)
+        else:
+            self._build()
+            return
+        self._console.say(f"Restored {checkpoint}")
+        if (checkpoint / folders.PARAMS).is_file():
+            self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
+
+    def _build(self) -> None:
+        trial = self._trial
+        self._runner: Any
+        if issubclass(trial.trainable, ExperimentRunner):
+            self._runner = trial.trainable(trial.variant, self._surroundings)
+        else:
+            self._runner = trial.trainable(config=trial.variant)
+        self._stack.callback(self._runner.cleanup)
+
+    def _load(self, checkpoint: Path) -> Path:
+        """Into a new trainable, since a damaged checkpoint may have been loaded in part."""
+        self._build()
+        if (checkpoint / folders.RECORD).is_file():
+            self._iteration, self._seconds = folders.read_record(checkpoint)
+        self._runner.load_checkpoint(str(checkpoint))
+        return checkpoint
 
     def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
         old, new = flat(before), flat(json.loads(json.dumps(self._trial.variant, default=repr)))
@@ -205,16 +210,17 @@ class _Attempt:
         self._results.add({**row, **tune_columns})
         self._link.report(_line(self._iteration, row))
 
-    def _save(self, runner: Any, stop: bool = False) -> Path:
-        """A stop saves the pool too, and has a name of its own, since it falls within an epoch."""
-        trial = self._trial
-        folder = trial.folder / f"checkpoint_{self._iteration}"
-        if stop:
-            names = (folder.with_name(f"{folder.name}_stop{n}") for n in itertools.count(1))
-            folder = next(name for name in names if not name.exists())
+    def _save_extra(self, cause: Exception | None) -> None:
+        """It has the replay too, and a name of its own, since it falls within an epoch."""
+        self._last_extra = None
+        self._last_extra = self._save(extra=True)
+        self._checkpoints.prune_extra(_EXTRA_KEPT)
+
+    def _save(self, extra: bool) -> Path:
+        trial, folder = self._trial, self._checkpoints.next_folder(self._iteration, extra)
         folder.mkdir(exist_ok=True)
-        self._surroundings.stopping = stop
-        if isinstance(runner.save_checkpoint(str(folder)), Mapping):
+        self._surroundings.saves_extra = extra
+        if isinstance(self._runner.save_checkpoint(str(folder)), Mapping):
             raise UsageError("save_checkpoint should write into its folder, not return the state.")
         folders.write_json(folder / folders.PARAMS, trial.variant)
         record = {

@@ -39,6 +39,7 @@ class Player:
         self._brains: dict[str, Any] = {}
         self._unknown_channels: set[uuid.UUID] = set()
         self._restarts: list[float] = []
+        self.faults = 0
         self._has_reported = self._is_greeted = False
         self._connection = Connection(self._port, self._command, settings.timeout_wait)
 
@@ -121,7 +122,7 @@ class Player:
     def _restart(self, loss: Lost) -> None:
         settings, now = self._settings, time.monotonic()
         self._connection.close(patient=False)
-        self._is_greeted = False
+        self._is_greeted, self.faults = False, self.faults + 1
         news = f"{self.name[0].upper()}{self.name[1:]} {loss}."
         log = f" Its log is {self._log}." if self._command and self._log else ""
         if not self._has_reported:

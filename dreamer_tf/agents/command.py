@@ -1,25 +1,16 @@
-"""Training, evaluating and exporting, for the command and the API alike.
+"""From flags, presets and a run's saved settings to a validated config. Imports no TensorFlow."""
 
-Each settles what can be refused at once, and imports TensorFlow only after that.
-"""
-
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent
 from dreamer_tf.agents import versions
-from dreamer_tf.agents.config import EvaluationConfig, LoopConfig
-from dreamer_tf.agents.saved import Saved, require_same
-from dreamer_tf.deploy import folder as export_folder
+from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.envs.config import is_users, overlaid
-from dreamer_tf.envs.tasks import Factory, find_task, task_name_of
+from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
-from dreamer_tf.numerics import runtime
-from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.runs.sweeps import Link
 from dreamer_tf.settings import presets
 
 
@@ -39,69 +30,6 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     return config
-
-
-def train(config: LoopConfig, factory: Factory | None = None, link: Link | None = None) -> None:
-    """Trains up to `config.steps`, then exports into the run folder."""
-    task = find_task(config, config.seed, factory)
-    device = runtime.start(config.gpu_growth, config.deterministic, config.devices)
-
-    from dreamer_tf.agents import training
-
-    training.train(config, task, versions.build, device, link)
-    with export_folder.at_the_end_of_a_run():
-        export({"logdir": config.logdir, "devices": config.devices}, "latest", None, automatic=True)
-
-
-def evaluate(
-    chosen: Mapping[str, Any], options: EvaluationConfig, factory: Factory | None = None
-) -> list[float]:
-    saved, config = _open(chosen, options.checkpoint)
-    require_consent(config, chosen, _settings_of(saved, chosen), saved.path, factory)
-    task = find_task(config, config.seed, factory, filmed=options.video is not None)
-    runtime.start(config.gpu_growth, config.deterministic, _devices(chosen, config))
-
-    from dreamer_tf.agents import trained
-
-    return trained.evaluate(saved, config, versions.build, task, options)
-
-
-def export(
-    chosen: Mapping[str, Any],
-    checkpoint: str,
-    directory: Path | None,
-    factory: Factory | None = None,
-    automatic: bool = False,
-) -> None:
-    """Opens an environment only if the checkpoint does not describe it."""
-    saved, config = _open(chosen, checkpoint)
-    require_same(config, saved.settings, config.EPISODE_SETTINGS, f"weights in {saved.path}")
-    is_chosen = checkpoint != "latest" or directory is not None
-    directory = directory or RunFolder(config.logdir).export
-    export_folder.prepare(directory, has_learnt=saved.has_learnt, automatic=automatic)
-    if not (spaces := saved.spaces):
-        from dreamer_tf.agents import pools
-
-        require_consent(config, chosen, _settings_of(saved, chosen), saved.path, factory)
-        task = find_task(config, config.seed, factory)
-        with contextlib.closing(pools.start(task, "training", 1, config, Console())) as pool:
-            spaces = pools.spaces_of(pool, task, config)
-    runtime.start(config.gpu_growth, config.deterministic, _devices(chosen, config))
-
-    from dreamer_tf.agents import trained
-
-    trained.export(saved, config, versions.build, spaces, directory, is_chosen)
-
-
-def _open(chosen: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:
-    saved_settings(chosen)  # Another system's folder is named as that.
-    saved = Saved.find(_logdir(chosen), checkpoint, Console().warn)
-    return saved, resumed_config(_settings_of(saved, chosen), chosen)
-
-
-def _settings_of(saved: Saved, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A checkpoint brings its own settings. The original's has none, so those of the folder do."""
-    return saved.settings or saved_settings(chosen)
 
 
 def require_consent(
@@ -149,15 +77,10 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
     return versions.config_from(stored | settings | kept)
 
 
-def _devices(chosen: Mapping[str, Any], config: LoopConfig) -> str:
-    """Those that trained it may be of another machine."""
-    return config.devices if "devices" in chosen else "all"
-
-
 def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the run in the chosen `logdir`. Refuses a folder of softlearning's."""
-    return RunFolder(_logdir(chosen)).saved_settings(*versions.CONFIGS)
+    return RunFolder(logdir_in(chosen)).saved_settings(*versions.CONFIGS)
 
 
-def _logdir(chosen: Mapping[str, Any]) -> Path:
+def logdir_in(chosen: Mapping[str, Any]) -> Path:
     return versions.config_from({"logdir": chosen.get("logdir", ".")}).logdir

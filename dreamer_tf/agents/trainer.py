@@ -1,7 +1,7 @@
-"""The loop: prefill, then rounds of evaluation and collection, with updates as they fall due."""
+"""The schedule: a prefill, then evaluation and collection, with updates as they fall due."""
 
 import dataclasses
-import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,30 +11,32 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.agents import feed
-from dreamer_tf.agents.collector import Collector, Finished
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.agents.journal import Journal
 from dreamer_tf.agents.method import Batch, Method, Moves
+from dreamer_tf.agents.report import Report
+from dreamer_tf.agents.rows import collector_of_rows, episode_of, return_of
+from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.evaluation import last_scalars, play
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
-from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable
+from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.acting import Policy, PolicyRunner
-from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.every import Every
 from dreamer_tf.runs.metrics import Means
 
-CHECKPOINT_SECONDS = 600
 _SECONDS_PER_WEEK = 7 * 24 * 3600
 
 
 @dataclasses.dataclass
-class Loop:
-    """One process's share of a run.
+class EpisodeTrainer:
+    """Trains a `Method` from stored episodes. It is the driver's `Trainer`.
 
     There are two counts of steps. Stored steps are those of finished episodes: they decide when to
     evaluate and stop. The live step includes open episodes, and drives updates and exploration.
@@ -43,8 +45,7 @@ class Loop:
         step: The live step.
         is_new: Whether the weights are new, and not from a checkpoint of any run.
         has_loaded_weights: Whether the run began with the weights of another.
-        check_stop: Raises `Interrupted` if a signal has asked the run to stop.
-        report: Takes a line for each evaluation, to show a sweep's progress.
+        tell: Takes a line for each evaluation, to show a sweep's progress.
     """
 
     config: LoopConfig
@@ -56,8 +57,7 @@ class Loop:
     evaluation_envs: EnvironmentPool | None
     checkpoints: Checkpoints
     console: Console
-    check_stop: Callable[[], None]
-    report: Callable[[str], None]
+    tell: Callable[[str], None]
     on_gpu: bool
 
     def __post_init__(self) -> None:
@@ -82,7 +82,8 @@ class Loop:
             self.method.evaluation_policy, self.evaluation_envs, "evaluation policy"
         )
         self._updates_here = 0
-        self._saved_at = time.monotonic()
+        self._policy: PolicyRunner | None = None  # None during the prefill.
+        self._is_announced = False
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
@@ -91,30 +92,62 @@ class Loop:
             if name in state:
                 part.restore(state[name])
 
-    def run(self, journal: Journal) -> None:
-        """Trains until `steps`, and ends with an evaluation and a checkpoint."""
-        self._journal = journal
+    def begin(self, report: Report) -> None:
+        """Call it once any stored state is loaded."""
+        self._report, pool, config = report, self.training_envs, self.config
         self._allow_for_missing_episodes()
-        self._prefill()
-        if self.is_new:
-            self.method.calibrate(self.store)
-        self.guard.start()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
-        if not self.method.schedule.has_rounds:  # Their steps earn updates again, too.
-            self._log_lines.rewind(self.step)
-        self.console.say(f"Simulating agent for {max(0, self.config.steps - self.step)} steps.")
-        for optimizer in self.method.agent.optimizers:
-            self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")
-        self.console.start_progress(self.step, self.config.steps)
-        try:
-            self._alternate()
-        except Unrecoverable:
-            self._log(batch=None)
-            self._save()
-            raise
-        except (Interrupted, SimulatorError, BrokenPipeError):
-            self._save()
-            raise
+        self.console.say(f"Prefill dataset with {max(0, config.prefill - self.step)} steps.")
+        self.console.start_progress(self.step, config.prefill)
+        self._collector = self._collector_of(
+            pool,
+            lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
+            seeds.integer(config.seed, "prefill"),
+        )
+
+    @property
+    def is_done(self) -> bool:
+        return self._policy is not None and self._stored_steps >= self.config.steps
+
+    def collect(self) -> None:
+        collector, policy = self._collector, self._policy
+        if policy:
+            self._means.add(self.method.explore(self.step))
+        collector.step()
+        stored = {}
+        for trajectory in collector.ended:
+            stored[trajectory.seat.simulator] = self.store.add(episode := episode_of(trajectory))
+            self._log_episode("train", trajectory, episode)
+        moved = {trajectory.seat.simulator: trajectory.steps for trajectory in collector.moved}
+        self._replay.follow(Moves(moved, stored, policy.state if policy else None))
+        opened = sum(trajectory.length for trajectory in collector.open.values())
+        self.step = self._stored_steps + opened * self.config.action_repeat
+
+    def due(self) -> Work[None]:
+        """A run ends with an evaluation and a checkpoint."""
+        if not self._policy:
+            if self._stored_steps < max(self.config.prefill, self.config.LEAST_PREFILL):
+                return
+            self._end_prefill()
+        if self.is_done:
+            if self.evaluated != [self._stored_steps, self.learner.updates]:
+                yield from self._evaluate()
+            return
+        if self._evaluations.is_due(self._stored_steps):
+            yield from self._evaluate()
+            self._is_announced = False
+        if not self._is_announced:
+            self.console.say("Start collection.")
+            self._is_announced = True
+        yield from self._learn()
+
+    def save(self, cause: Exception | None = None) -> None:
+        """During the prefill the episodes are all that there is to save."""
+        self.store.files.flush()
+        if self._policy:
+            if isinstance(cause, Unrecoverable):
+                self._log(batch=None)
+            self.checkpoints.save(self.step, self._state())
 
     @property
     def _stored_steps(self) -> int:
@@ -141,106 +174,71 @@ class Loop:
             for counter in (self.method.schedule, self._evaluations, self._log_lines):
                 counter.rewind(max(stored, config.prefill))
 
-    def _prefill(self) -> None:
-        pool, config = self.training_envs, self.config
-        self.console.say(
-            f"Prefill dataset with {max(0, config.prefill - self._stored_steps)} steps."
-        )
-        collector = Collector(
+    def _end_prefill(self) -> None:
+        config, pool = self.config, self.training_envs
+        if self.is_new:
+            self.method.calibrate(self.store)
+        self.guard.start()
+        self.step = self._stored_steps
+        if not self.method.schedule.has_rounds:  # The steps of lost episodes earn updates again.
+            self._log_lines.rewind(self.step)
+        self.console.say(f"Simulating agent for {max(0, config.steps - self.step)} steps.")
+        for optimizer in self.method.agent.optimizers:
+            self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")
+        self.console.start_progress(self.step, config.steps)
+        self._policy = self._runner(self.method.training_policy, pool, "training policy")
+        self._collector = self._collector_of(pool, self._policy, config.seed)
+
+    def _collector_of(
+        self, pool: EnvironmentPool, act: Act, seed: int, episodes: float = math.inf
+    ) -> PoolCollector:
+        def counters() -> tuple[int, ...]:
+            # A lost episode takes the step back. Its successor must get other random numbers.
+            step = self.step + ((self._env_faults + self.guard.faults) << 64)
+            return (step,) if pool is self.training_envs else (step, collector.count)
+
+        collector = collector_of_rows(
             pool,
             self.spaces.image_sides,
-            lambda _, is_first, key: pool.actions.random(len(is_first), np.random.default_rng(key)),
-            seeds.integer(config.seed, "prefill"),
+            act,
+            seed,
+            counters,
+            lambda refused: self.guard.recover(refused, self.step),
+            episodes,
         )
-        self.step = self._stored_steps
-        self.console.start_progress(self.step, config.prefill)
-        while self._stored_steps < max(config.prefill, config.LEAST_PREFILL):
-            self._collect_step(collector, None)
+        return collector
 
-    def _alternate(self) -> None:
-        config = self.config
-        policy = self._runner(self.method.training_policy, self.training_envs, "training policy")
-        collector = Collector(self.training_envs, self.spaces.image_sides, policy, config.seed)
-        while self._stored_steps < config.steps:
-            if self._evaluations.is_due(self._stored_steps):
-                self._evaluate()
-            self.console.say("Start collection.")
-            while self._stored_steps < config.steps and not self._evaluations.is_due(
-                self._stored_steps
-            ):
-                self._learn()
-                self._means.add(self.method.explore(self.step))
-                self._collect_step(collector, policy)
-                self._save_if_due()
-        if self.evaluated != [self._stored_steps, self.learner.updates]:
-            self._evaluate()
-
-    def _collect_step(self, collector: Collector, policy: PolicyRunner | None) -> None:
-        """Without a `policy`, it is a step of the prefill."""
-        self.check_stop()
-        stored = {}
-        for result in self._act(collector):
-            stored[result.source] = self.store.add(result.episode)
-            self._report("train", result)
-        self._replay.follow(Moves(collector.moved, stored, policy.state if policy else None))
-        self.step = self._stored_steps + collector.open_transitions * self.config.action_repeat
-        self.console.progress(self.step, "collecting" if policy else "prefill")
-
-    def _act(self, collector: Collector, *counters: int) -> list[Finished]:
-        # A lost episode takes the step back. Its successor must not get the same random numbers.
-        setbacks = self._env_faults + self.guard.faults
-        try:
-            return collector.step(self.step + (setbacks << 64), *counters)
-        except Refused as refused:
-            self.guard.recover(refused, self.step)
-            collector.abandon()
-            return []
-
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> Work[None]:
         """Runs the evaluation episodes, if any are wanted, then saves."""
-        if self.evaluation_envs:
+        config, pool, scores = self.config, self.evaluation_envs, []
+        if pool:
             self.console.say("Start evaluation.")
-        self._learn()
-        results = self._evaluation_episodes(self.evaluation_envs) if self.evaluation_envs else []
-        for result in results:
-            self._report("test", result)
+        yield from self._learn()
+        if pool:
+            count = config.evaluation_episodes
+            collector = self._collector_of(pool, self._evaluation_policy, config.seed, count)
+            for trajectory in (yield from play(collector, count)):
+                self._log_episode("test", trajectory, episode := episode_of(trajectory))
+                scores.append(return_of(episode))
         self._evaluations.take(self._stored_steps)
         self.evaluated = [self._stored_steps, self.learner.updates]
-        line = f"Step {self._stored_steps} of {self.config.steps}"
-        if results:
-            score = statistics.fmean(result.score for result in results)
-            self.checkpoints.keep_if_best(score, self._state)
+        line = f"Step {self._stored_steps} of {config.steps}"
+        if scores:
+            self.checkpoints.keep_if_best(score := statistics.fmean(scores), self._state)
             line += f": return {score:.1f}"
-        self._save()
-        self.report(line)
+        self.save()
+        self.tell(line)
 
-    def _evaluation_episodes(self, pool: EnvironmentPool) -> list[Finished]:
-        config = self.config
-        collector = Collector(
-            pool,
-            self.spaces.image_sides,
-            self._evaluation_policy,
-            config.seed,
-            config.evaluation_episodes,
-        )
-        results: list[Finished] = []
-        for t in itertools.takewhile(lambda _: not collector.is_done, itertools.count()):
-            self.check_stop()
-            results += self._act(collector, t)
-            self.console.progress(self.step, "evaluating")
-            self._save_if_due()
-        return results
-
-    def _learn(self) -> None:
+    def _learn(self) -> Work[None]:
         """Runs the updates that are due."""
         schedule, config = self.method.schedule, self.config
         schedule.advance(self.step)
         if not schedule.owed:
             return
-        self.check_stop()
+        yield f"{schedule.owed} updates to go"
         if schedule.has_rounds:
             self.console.say(f"Training for {schedule.owed} steps.")
-        batch = feed.run_updates(
+        batch = yield from feed.run_updates(
             self._replay, self.store, self.learner, config.seed, schedule.owed, self._update
         )
         if self._log_lines.take(self.step):
@@ -248,7 +246,6 @@ class Loop:
 
     def _update(self, batch: Batch) -> Mapping[str, Any]:
         schedule, started = self.method.schedule, time.monotonic()
-        self.console.progress(self.step, f"{schedule.owed} updates to go")
         results = self.guard.update(batch, self.step, batch["reward"])
         schedule.owed -= 1
         if self.config.log_scalars:
@@ -257,9 +254,6 @@ class Loop:
         # The first includes compilation, and a refused one its diagnosis.
         if self._updates_here == 2 and results and not self.on_gpu:
             self._warn_if_slow(time.monotonic() - started)
-        self._save_if_due()
-        if schedule.owed:
-            self.check_stop()
         return results
 
     def _log(self, batch: Batch | None) -> None:
@@ -270,10 +264,11 @@ class Loop:
             counts = self.guard.counts() | {"env_faults": self._env_faults}
         key = seeds.key(config.seed, "video", self.learner.updates)
         videos = self.method.videos(batch, key) if batch and config.log_images else {}
-        self._journal.training(self.step, metrics, counts, videos)
+        self._report.training(self.step, metrics, counts, videos)
 
-    def _report(self, kind: str, result: Finished) -> None:
-        self._journal.episode(kind, result, self._stored_steps, self.store.count)
+    def _log_episode(self, kind: str, trajectory: Trajectory[Any], episode: Episode) -> None:
+        info = last_scalars(row.info for row in trajectory.steps)
+        self._report.episode(kind, episode, info, self._stored_steps, self.store.count)
 
     def _warn_if_slow(self, update_seconds: float) -> None:
         schedule = self.method.schedule
@@ -284,15 +279,6 @@ class Loop:
                 f"At {update_seconds:.1f} s an update, this run will take about {weeks:.1f} weeks "
                 "on this processor. Use a GPU, or --configs cpu with a new --logdir."
             )
-
-    def _save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
-            self._save()
-
-    def _save(self) -> None:
-        self.store.files.flush()
-        self.checkpoints.save(self.step, self._state())
-        self._saved_at = time.monotonic()
 
     def _state(self) -> dict[str, Any]:
         return {name: part.state() for name, part in self._parts.items()} | {

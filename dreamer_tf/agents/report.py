@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dreamer_tf.agents.collector import Finished
+from dreamer_tf.agents.episode_files import Episode
+from dreamer_tf.agents.rows import return_of
 from dreamer_tf.envs.sensors import viewable
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
@@ -13,7 +14,7 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.metrics import MetricsFile
 
 
-class Journal:
+class Report:
     """Lines, keys and tags are the original's.
 
     Args:
@@ -29,12 +30,13 @@ class Journal:
         self._board = Board(folder.path)
         self._last_line: tuple[int, float] | None = None
 
-    def episode(self, kind: str, result: Finished, step: int, episodes: int) -> None:
+    def episode(
+        self, kind: str, episode: Episode, info: Mapping[str, float], step: int, episodes: int
+    ) -> None:
         """`kind` is `train` or `test`, and `episodes` counts the training episodes."""
-        episode, score = result.episode, result.score
-        length = len(episode["reward"]) - 1
+        score, length = return_of(episode), len(episode["reward"]) - 1
         metrics = {f"{kind}/return": score, f"{kind}/length": length, "episodes": episodes}
-        for key, value in result.info.items():
+        for key, value in info.items():
             metrics[f"{kind}/info/{key}" if key in ("return", "length") else f"{kind}/{key}"] = (
                 value
             )

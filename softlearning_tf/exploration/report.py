@@ -14,7 +14,7 @@ from softlearning_tf.exploration.planner import Plan
 _LARGE_SHARE = 0.5
 
 
-class Journal:
+class Report:
     def __init__(self, config: MaxConfig, folder: RunFolder, console: Console) -> None:
         self._config, self._console = config, console
         self._file, self._board = MetricsFile(folder.metrics), Board(folder.path)

@@ -1,0 +1,71 @@
+"""Collects episodes as the rows that are stored: an observation, and what led to it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import seeds
+from dreamer_tf.agents.episode_files import Episode, field
+from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.evaluation import last_scalars
+from dreamer_tf.envs.pool import EnvironmentPool, Observation, Outcome
+from dreamer_tf.envs.sensors import Sensor, Sides
+from dreamer_tf.guard.program import Refused
+
+
+class Row(dict[str, np.ndarray]):
+    """A row of an episode, by field. It is also the collector's step."""
+
+    def __init__(self, observation: Observation, action: np.ndarray, outcome: Outcome) -> None:
+        transition = {"action": action, "reward": outcome.reward, "discount": outcome.discount}
+        super().__init__(
+            observation, **{k: np.asarray(v, np.float32) for k, v in transition.items()}
+        )
+        self.observation, self.reward, self.is_last = observation, outcome.reward, outcome.is_last
+        self.info = last_scalars([outcome.info])
+
+
+def collector_of_rows(
+    pool: EnvironmentPool,
+    image_sides: Sides,
+    act: Act,
+    seed: int,
+    counters: Callable[[], tuple[int, ...]],
+    recover: Callable[[Refused], None] | None = None,
+    episodes: float = math.inf,
+    watch: Callable[[int, Outcome], None] = lambda index, outcome: None,
+) -> PoolCollector:
+    """A collector whose steps are `Row`s.
+
+    Args:
+        counters: Decide a step's random numbers, so they must differ from step to step.
+        watch: Gets the index and the raw outcome of an environment after each of its moves.
+    """
+    sensors = {key: Sensor.of(key, s, image_sides) for key, s in pool.observation_spaces.items()}
+
+    def row(index: int, outcome: Outcome, action: np.ndarray | None) -> Row:
+        watch(index, outcome)
+        raw = outcome.observation
+        seen = {field(key): sensor.prepared(raw[key][None])[0] for key, sensor in sensors.items()}
+        return Row(seen, np.zeros(pool.actions.size) if action is None else action, outcome)
+
+    return PoolCollector(
+        pool,
+        act,
+        lambda index: seeds.integer(seed, f"{pool.role} episode", index, *counters()),
+        lambda: seeds.key(seed, f"{pool.role} action", *counters()),
+        row,
+        recover,
+        episodes,
+    )
+
+
+def episode_of(trajectory: Trajectory[Any]) -> Episode:
+    return {key: np.stack([row[key] for row in trajectory.steps]) for key in trajectory.steps[0]}
+
+
+def return_of(episode: Episode) -> float:
+    """Of the rewards as they are stored."""
+    return float(episode["reward"].sum(dtype=np.float64))

@@ -1,0 +1,1 @@
+"""What every system runs on: start-up, the driver, the collector, evaluation, export, diagnosis."""

@@ -1,0 +1,42 @@
+"""Replays a recorded fault of any system, on one device and with no simulator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from dreamer_tf.guard.learner import Learner
+    from dreamer_tf.guard.program import Program
+
+
+class Rebuilt(NamedTuple):
+    """An incident's agent, built anew.
+
+    Attributes:
+        programs: The others beside the learner in which the fault may lie, such as policies.
+        spell: How the system's users write a setting. Unset: as a flag.
+    """
+
+    learner: "Learner"
+    programs: Sequence["Program"]
+    spell: Callable[[str], str] | None = None
+
+
+def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
+    """Replays what `incidents.read` returned, and says what it finds."""
+    from dreamer_tf.guard import advice
+    from dreamer_tf.guard.diagnosis import Replay
+
+    learner = rebuilt.learner
+    programs: list[Program] = [learner, *rebuilt.programs]
+    [program] = (program for program in programs if program.name == incident["program"])
+    learner.restore(incident["learner"])
+    finding = Replay(learner, program, incident["inputs"]).finding(incident["healthy_sizes"])
+    recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
+    if finding is None:
+        return f"{recorded}\n{advice.NOT_RECURRED}"
+    float16, spell = bool(learner.scaling_metrics()), rebuilt.spell or advice.as_flag
+    suggestion = incident.get("remedy") or advice.suggestion(finding, float16, spell)
+    return (
+        f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
+        f"  Found: {advice.evidence(finding)}\n  Try: {suggestion}"
+    )

@@ -1,0 +1,114 @@
+"""The one loop, and the one rule for stopping: a run saves by the clock, and whatever ends it."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Protocol, TypeVar
+
+from dreamer_tf.errors import Interrupted, RunError
+from dreamer_tf.runs.console import Console
+
+SAVE_SECONDS = 600
+
+_Result = TypeVar("_Result")
+# Work that yields a few words on itself at each safe point, where it may be saved or stopped.
+Work = Generator[str, None, _Result]
+
+
+class Trainer(Protocol):
+    """A system's replay and schedule."""
+
+    @property
+    def step(self) -> int:
+        """The run's progress, in the system's own steps."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether nothing more is to be collected."""
+
+    def collect(self) -> None:
+        """Takes one step of its collector."""
+
+    def due(self) -> Work[None]:
+        """Does the updates, evaluations, reports and scheduled checkpoints that have fallen due."""
+
+    def save(self, cause: Exception | None) -> None:
+        """Writes an extra checkpoint with the replay: by the clock, or for `cause`."""
+
+
+class Driver:
+    """Alternates a trainer's collecting with its other work.
+
+    Args:
+        check_stop: Raises `Interrupted` if the run has been asked to stop.
+    """
+
+    def __init__(self, trainer: Trainer, console: Console, check_stop: Callable[[], None]) -> None:
+        self._trainer, self._console, self._check_stop = trainer, console, check_stop
+        self._saved_at = time.monotonic()
+        self._has_begun = False
+
+    def run(self) -> None:
+        """Advances to the end. A failure or a signal leaves a checkpoint."""
+        with saving_on_failure(self._trainer.save, self._console):
+            self.advance()
+            while not self._trainer.is_done:
+                self.advance()
+
+    def advance(self) -> None:
+        """Takes one collector step, then does what is due. The first call does only the latter."""
+        if self._has_begun:
+            self._pause("collecting")
+            self._trainer.collect()
+        self._has_begun = True
+        with contextlib.closing(self._trainer.due()) as work:
+            for activity in work:
+                self._pause(activity)
+
+    def _pause(self, activity: str) -> None:
+        self._console.progress(self._trainer.step, activity)
+        self._check_stop()
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self._trainer.save(None)
+            self._saved_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def saving_on_failure(save: Callable[[Exception], None], console: Console) -> Iterator[None]:
+    """Calls `save` if the block fails or hangs. If that fails too, the cause still shows."""
+
+    def try_to_save(cause: Exception) -> None:
+        try:
+            save(cause)
+        except Exception as failure:
+            console.warn(f"No last checkpoint was saved: {failure}")
+            if isinstance(cause, Interrupted):
+                raise Interrupted(cause.received, "Resuming starts from the one before.") from None
+
+    try:
+        yield  # LAST
+    except Exception as cause:
+        try_to_save(cause)
+        raise
+
+
+@contextlib.contextmanager
+def naming_lack_of_memory(advice: str) -> Iterator[None]:
+    """Turns running out of memory, on the host or a device, into one line with `advice`."""
+    try:
+        yield
+    except Exception as error:
+        tf = sys.modules.get("tensorflow")
+        if isinstance(error, (MemoryError, tf.errors.ResourceExhaustedError if tf else ())):
+            raise RunError(f"Out of memory. {advice}") from None
+        raise
+
+
+def finished(work: Work[_Result]) -> _Result:
+    """Does all of `work` with no driver, and returns its result."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return end.value

@@ -1,0 +1,87 @@
+"""Plays evaluation episodes, in a run or after it, and reports their scores."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.runs.video import write_video
+
+if TYPE_CHECKING:
+    from dreamer_tf.engine.collector import PoolCollector, Trajectory
+
+_NOT_FOR_LOGS = ("discount", "TimeLimit.truncated")
+_LARGEST = 3e38  # TensorBoard takes float32.
+
+
+class Scored(NamedTuple):
+    """A stored policy's episodes.
+
+    Attributes:
+        name: Of its behaviour or task, in a run that may have several.
+        frames: Of the first episode, if it was filmed, with so many for each second as `rate`.
+    """
+
+    name: str
+    episodes: Sequence["Trajectory[Any]"]
+    frames: Sequence[np.ndarray] = ()
+    rate: float | None = None
+
+
+def play(collector: "PoolCollector", episodes: int) -> Work[list["Trajectory[Any]"]]:
+    """Steps a collector that was made for so many `episodes`, and returns them as they ended."""
+    ended: list[Trajectory[Any]] = []
+    while len(ended) < episodes:
+        yield "evaluating"
+        collector.step()
+        ended += collector.ended
+    return ended
+
+
+def report(
+    results: Sequence[Scored], video: Path | None, say: Callable[[str], None]
+) -> dict[str, list[float]]:
+    """Prints each policy's episodes and their summary, and returns the returns by name."""
+    for name, episodes, frames, rate in results:
+        label = f"{name}: " if name else ""
+        for number, episode in enumerate(episodes, start=1):
+            outcome = f"return {episode.score:.1f} after {episode.length} actions"
+            say(f"{label}Episode {number}: {outcome}.")
+        infos = [last_scalars(step.info for step in episode.steps) for episode in episodes]
+        means = (
+            f" Mean {key} {statistics.fmean(info[key] for info in infos if key in info):.3g}."
+            for key in dict.fromkeys(key for info in infos for key in info)
+        )
+        say(label + describe_returns([episode.score for episode in episodes]) + "".join(means))
+        if video:
+            path = (
+                video.with_stem(f"{video.stem}_{name.replace('/', '_')}") if results[1:] else video
+            )
+            write_video(path, list(frames), rate)
+            say(f"Saved {path}")
+    return {result.name: [episode.score for episode in result.episodes] for result in results}
+
+
+def describe_returns(returns: Sequence[float]) -> str:
+    """One decimal would hide the returns of some games."""
+    digits = 3 if 0 < max(map(abs, returns)) < 1 else 1
+    mean, deviation, low, high = (
+        f"{f(returns):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
+    )
+    count = len(returns)
+    return f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count} episodes."
+
+
+def last_scalars(infos: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """The last finite value of each scalar in an episode's `infos`."""
+    numbers = int | float | np.bool_ | np.integer | np.floating
+    items = ((key, value) for info in infos for key, value in info.items())
+    values = ((k, v.item() if isinstance(v, np.ndarray) and v.size == 1 else v) for k, v in items)
+    return {
+        str(key): float(value)
+        for key, value in values
+        if isinstance(value, numbers) and key not in _NOT_FOR_LOGS and abs(float(value)) < _LARGEST
+    }

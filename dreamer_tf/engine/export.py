@@ -1,0 +1,72 @@
+"""Exports a run's policies, when the user asks or the run ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dreamer_tf.deploy import folder
+from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.console import Console
+
+if TYPE_CHECKING:
+    from dreamer_tf.deploy.serving import Serving
+
+
+class Exportable(NamedTuple):
+    """A stored policy.
+
+    Attributes:
+        title: Such as `the policy of step 400`.
+        has_learnt: Whether its weights have been updated, or came from another run.
+        build: Returns what the export computes, and JSON values for its description.
+        subfolder: Its place within the export's folder, in a run that may have several policies.
+        beside: Writes further files of the system's own, given that folder.
+    """
+
+    title: str
+    has_learnt: bool
+    build: Callable[[], tuple["Serving", Mapping[str, Any]]]
+    subfolder: str = ""
+    beside: Callable[[Path], None] | None = None
+
+
+def export(policies: Sequence[Exportable], directory: Path, chosen: bool) -> None:
+    """Writes them all, or none if a folder is not free.
+
+    Args:
+        chosen: Whether the user named the checkpoint or the folder. No run then replaces it.
+    """
+    for policy in policies:
+        folder.require_free(directory / policy.subfolder)
+    for policy in policies:
+        if not policy.has_learnt:
+            Console().warn(f"The run has made no update, so {policy.title} has learnt nothing.")
+        write(policy, directory / policy.subfolder, chosen)
+        print(f"Exported {policy.title} to {directory / policy.subfolder}", flush=True)
+        if policy.beside:
+            policy.beside(directory)
+
+
+def export_finished_run(policies: Sequence[Exportable], directory: Path) -> None:
+    """Exports what has learnt and replaces nothing of the user's. A refusal is only a warning."""
+    for policy in policies:
+        try:
+            if folder.is_chosen(place := directory / policy.subfolder):
+                raise UsageError(f"{place} holds an export that you chose. `export` replaces it.")
+            if not policy.has_learnt:
+                raise UsageError(f"it made no update, so {policy.title} has learnt nothing.")
+            export([policy], directory, chosen=False)
+        except UsageError as error:
+            Console().warn(f"The run is complete, but not exported: {error}")
+
+
+def write(policy: Exportable, directory: Path, chosen: bool = False) -> None:
+    """Builds it in float32, whatever it was trained in."""
+    runtime.start()
+    from dreamer_tf.deploy import saved_model
+
+    with runtime.precision_restored():
+        runtime.set_precision("32")
+        serving, details = policy.build()
+        saved_model.write(serving, directory, {**details, "chosen": chosen})

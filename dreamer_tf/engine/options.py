@@ -1,0 +1,56 @@
+"""The flags of `evaluate` and `export`, which are the same for every system."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+
+from dreamer_tf.consent import Consent
+from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.schema import Count, Settings, Size, UserPath
+
+
+class CheckpointChoice(Settings):
+    checkpoint: str = "latest"
+    """latest, best (the one with the highest evaluation), or a path."""
+    example: str | None = None
+    """A module of your own that registers the run's environment."""
+
+
+class EvaluationOptions(CheckpointChoice):
+    episodes: Size = 10
+    """Episodes to run."""
+    policy: Literal["mode", "sample", "deterministic"] = "mode"
+    """mode acts as the evaluations of a run do, deterministic as an export does, and sample as an
+    export's sample does."""
+    video: UserPath | None = None
+    """An .mp4 file for the first episode."""
+
+    @pydantic.field_validator("video")
+    @classmethod
+    def _is_mp4(cls, path: Path | None) -> Path | None:
+        if path and path.suffix.lower() != ".mp4":
+            raise ValueError("it should name an .mp4 file")
+        return path
+
+
+class ExportOptions(CheckpointChoice):
+    export_dir: UserPath | None = None
+    """A new folder, or that of an earlier export. Unset: export in the run folder."""
+
+
+class StoredRun(Consent):
+    """The flags that find and open a run, and that every system takes."""
+
+    logdir: UserPath = Path()
+    """The run's folder. It may also stand by itself, with no flag."""
+    seed: Count = 0
+    """Seeds the environment and the actions. Unset: the run's if dreamer trained it, or else 0."""
+
+    @classmethod
+    def alone(cls, flags: Mapping[str, Any]) -> Self:
+        """For a system that takes no further flags."""
+        if others := sorted(flags.keys() - cls.model_fields):
+            raise UsageError(f"--{others[0]} is only for runs that `dreamer` has trained.")
+        return cls.from_values(flags)

@@ -1,0 +1,50 @@
+"""The table of systems, by the agent's name in their run folders and incidents."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from dreamer_tf.agents import versions
+from dreamer_tf.engine.diagnosis import Rebuilt
+from dreamer_tf.engine.evaluation import Scored
+from dreamer_tf.engine.export import Exportable
+from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder, holds_a_trial
+
+EXAMPLES = "softlearning_tf.algorithms.examples"  # Loads the module that `--example` names.
+_MODULES = {
+    **dict.fromkeys(versions.CONFIGS, "dreamer_tf.agents.system"),
+    "softlearning": "softlearning_tf.algorithms.system",
+    "max": "softlearning_tf.exploration.system",
+    "mlagents": "softlearning_tf.mlagents.system",
+}
+
+
+class System(Protocol):
+    """A module that opens its stored runs. `flags` hold the folder, and what else was given."""
+
+    def evaluate(
+        self, flags: Mapping[str, Any], options: EvaluationOptions
+    ) -> Sequence[Scored]: ...
+
+    def policies(self, flags: Mapping[str, Any], checkpoint: str) -> Sequence[Exportable]: ...
+
+    def rebuild(self, incident: Mapping[str, Any]) -> Rebuilt: ...
+
+
+def named(agent: str) -> System:
+    """Imports it, which imports no TensorFlow."""
+    if agent not in _MODULES:
+        raise UsageError(f"This version knows no agent {agent}. Upgrade dreamer-tf to open it.")
+    module: Any = importlib.import_module(_MODULES[agent])
+    return module
+
+
+def of_run(*folders: Path) -> System:
+    """That of the first of `folders` to hold a run. The original Dreamer's have no settings."""
+    for folder in folders:
+        if agent := RunFolder(folder).saved()[0] or (holds_a_trial(folder) and "softlearning"):
+            return named(agent)
+    return named(versions.DEFAULT)

@@ -1,0 +1,104 @@
+"""`evaluate`, `export` and `diagnose`, which take any system's folder under either command."""
+
+import importlib.metadata
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dreamer_tf import systems
+from dreamer_tf.agents import command, versions
+from dreamer_tf.engine import diagnosis, evaluation, export
+from dreamer_tf.engine.options import CheckpointChoice, EvaluationOptions, ExportOptions, StoredRun
+from dreamer_tf.errors import UsageError
+from dreamer_tf.guard import incidents
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings import flag_files
+from dreamer_tf.settings.flags import CommandLine
+
+_Options = TypeVar("_Options", bound=CheckpointChoice)
+
+_EVALUATE_USAGE = """\
+Prints a trained agent's returns. It changes nothing in the run folder.
+
+usage: evaluate [--logdir] RUN [--flag value ...]
+
+For a run that dreamer trained, the trainer's flags, such as --envs and --eval_env_kwargs, beat the
+saved settings. A folder of the original Dreamer needs the flags of its run.
+"""
+_EXPORT_USAGE = """\
+Writes a trained agent's policy as a SavedModel.
+
+usage: export [--logdir] RUN [--flag value ...]
+
+A folder of the original Dreamer also needs the flags of its run.
+"""
+_DIAGNOSE_USAGE = """\
+Replays a recorded fault, and names the module that broke first. It needs only that folder.
+
+usage: diagnose RUN/incidents/NAME"""
+
+
+def _evaluate(words: Sequence[str]) -> None:
+    if found := _read(EvaluationOptions, _EVALUATE_USAGE, words):
+        system, flags, options = found
+        evaluation.report(system.evaluate(flags, options), options.video, Console().say)
+
+
+def _export(words: Sequence[str]) -> None:
+    if found := _read(ExportOptions, _EXPORT_USAGE, words):
+        system, flags, options = found
+        directory = options.export_dir or RunFolder(_logdir(flags)).export
+        is_chosen = options.checkpoint != "latest" or options.export_dir is not None
+        export.export(system.policies(flags, options.checkpoint), directory, is_chosen)
+
+
+def _diagnose(words: Sequence[str]) -> None:
+    words = list(flag_files.expanded(words))
+    if {"-h", "--help"} & set(words):
+        print(_DIAGNOSE_USAGE)
+        return
+    if len(words) != 1:
+        raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
+    incident = incidents.read(Path(os.path.expanduser(words[0])))
+    system = systems.named(incident["recipe"]["agent"])
+    runtime.start()
+    print(diagnosis.diagnose(incident, system.rebuild(incident)))
+
+
+def _version(_: Sequence[str]) -> None:
+    print(f"dreamer-tf {importlib.metadata.version('dreamer-tf')}")
+
+
+def _read(
+    kind: type[_Options], usage: str, words: Sequence[str]
+) -> tuple[systems.System, dict[str, Any], _Options] | None:
+    """The run's system, the other flags, and the verb's own; or None after the help."""
+    abbreviated = [*kind.model_fields, *StoredRun.model_fields]
+    line = CommandLine([kind, StoredRun, *versions.CONFIGS.values()], (), abbreviated)
+    flags = line.parse_with_folder(words)
+    if flags.pop("help", False):
+        print(usage, CommandLine([StoredRun, kind], None).help(), sep="\n")
+        return None
+    options = kind.from_values(
+        {name: flags.pop(name) for name in kind.model_fields if name in flags}
+    )
+    flags = command.with_presets(flags)
+    system = systems.of_run(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))
+    if options.example:
+        importlib.import_module(systems.EXAMPLES).load(options.example)
+    return system, flags, options
+
+
+def _logdir(flags: Mapping[str, Any]) -> Path:
+    return StoredRun.from_values({"logdir": flags.get("logdir", ".")}).logdir
+
+
+VERBS: dict[str, Callable[[Sequence[str]], None]] = {
+    "evaluate": _evaluate,
+    "export": _export,
+    "diagnose": _diagnose,
+    "--version": _version,
+}

@@ -1,0 +1,137 @@
+"""Games as an arena. A game cannot be reset, so a spoilt episode is played out idly."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.faults import FaultStreaks, flaw_in
+from dreamer_tf.errors import NumericalFault, UsageError
+from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name
+
+_MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
+
+_Reports = list[tuple[Seat, Entry | None]]
+
+
+class GameArena:
+    """A seat's behaviour is the short name, and its agent the full name with the agent's id.
+
+    Args:
+        max_faults: Steps in a row on which a game may spoil episodes; one more stops the run.
+            None leaves its numbers unchecked.
+        while_waiting: Called while a game keeps us waiting, which it may end by raising.
+
+    Attributes:
+        behaviors: By short name, those that have reported so far.
+        statistics: The games' own, of the last `receive`.
+    """
+
+    def __init__(
+        self,
+        games: Sequence[Game],
+        warn: Callable[[str], None],
+        max_faults: int | None,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._games, self._while_waiting = games, while_waiting
+        self._checks_reports = max_faults is not None
+        self._streaks = FaultStreaks(len(games), max_faults or 0, warn)
+        self.behaviors: dict[str, Behavior] = {}
+        self.statistics: list[Statistic] = []
+        self._spoilt = 0
+        self._introduced: set[tuple[int, str]] = set()
+        self._lengths: dict[Seat, int] = {}  # The decisions of each sound episode.
+        self._ignored: dict[Seat, int] = {}  # And those of each spoilt one, since its fault.
+        self._waiting: list[tuple[Seat, Entry]] = []
+        self._received: _Reports | None = None
+
+    @property
+    def faults(self) -> int:
+        """Episodes that a game has spoilt, and times that one has crashed."""
+        return self._spoilt + sum(game.faults for game in self._games)
+
+    def look_ahead(self) -> None:
+        """Waits for the games' first reports, so that `behaviors` is known, and keeps them."""
+        self._received = self.receive()
+
+    def receive(self) -> _Reports:
+        if self._received is not None:
+            reports, self._received = self._received, None
+            return reports
+        self.statistics = []
+        return [report for index in range(len(self._games)) for report in self._read(index)]
+
+    def send(self, actions: Mapping[Seat, np.ndarray]) -> _Reports:
+        """An agent that has no action here gets an idle one."""
+        answers: list[dict[str, list[np.ndarray]]] = [{} for _ in self._games]
+        for seat, entry in self._waiting:
+            if (action := actions.get(seat)) is None:
+                action = self.behaviors[seat.behavior].idle(entry.allowed)
+            answers[seat.simulator].setdefault(seat.agent[0], []).append(action)
+        self._waiting = []
+        stacked = [{name: np.array(rows) for name, rows in answer.items()} for answer in answers]
+        for answer in stacked:
+            if flaw := flaw_in({f"For {name}, an action": rows for name, rows in answer.items()}):
+                raise NumericalFault(f"{flaw}.")
+        for game, answer in zip(self._games, stacked, strict=True):
+            game.send(answer)
+        return []
+
+    def abandon(self, seats: Collection[Seat]) -> None:
+        for seat in seats:
+            self._lengths.pop(seat, None)
+            self._ignored[seat] = 1
+
+    def note_sound(self, seat: Seat) -> None:
+        """Ends its game's streak of faults, since that has given experience again."""
+        self._streaks.end(seat.simulator)
+
+    def _read(self, index: int) -> _Reports:
+        report, flaws = self._games[index].receive(self._while_waiting), []
+        self.statistics += [x for x in report.statistics if index == 0 or x.kind != "latest"]
+        reports: _Reports = []
+        if report.is_fresh:
+            reports += [(seat, None) for seat in self._lengths if seat.simulator == index]
+            self._lengths = {s: n for s, n in self._lengths.items() if s.simulator != index}
+            self._ignored = {s: n for s, n in self._ignored.items() if s.simulator != index}
+        for name, entries in report.entries.items():
+            self._introduce(index, name)
+            # An id may end one episode and begin the next in the same step.
+            for entry in sorted(entries, key=lambda entry: not entry.done):
+                seat = Seat(index, short_name(name), (name, entry.agent))
+                length, ignored = self._lengths.pop(seat, 0), self._ignored.pop(seat, 0)
+                counts, count = self._lengths, length + 1
+                if 0 < ignored < _MOST_IGNORED:
+                    counts, count = self._ignored, ignored + 1
+                elif flaw := self._flaw_in(entry):
+                    flaws.append(
+                        f"agent {entry.agent} of {name}, at step {length} of an episode: {flaw}"
+                    )
+                    reports.append((seat, None))
+                    counts, count = self._ignored, 1
+                else:
+                    reports.append((seat, entry))
+                if not entry.done:
+                    counts[seat] = count
+                    self._waiting.append((seat, entry))
+        if flaws:
+            self._spoilt += len(flaws)
+            others = f" (and {len(flaws) - 1} more)" if flaws[1:] else ""
+            blame = f"In {self._games[index].name}, {flaws[0]}{others}. The fault is the game's."
+            self._streaks.add(index, blame, "What is left of the episode is dropped.")
+        return reports
+
+    def _flaw_in(self, entry: Entry) -> str | None:
+        named = {f"observation {i}": values for i, values in enumerate(entry.observations)}
+        return flaw_in(named | {"the reward": entry.reward}) if self._checks_reports else None
+
+    def _introduce(self, index: int, full_name: str) -> None:
+        if (index, full_name) not in self._introduced:
+            self._introduced.add((index, full_name))
+            behavior = self._games[index].behaviors[full_name]
+            known = self.behaviors.setdefault(short_name(full_name), behavior)
+            if (behavior.outline, behavior.sensors) != (known.outline, known.sensors):
+                raise UsageError(
+                    f"{full_name} has {behavior.outline}; other agents {known.outline}."
+                )

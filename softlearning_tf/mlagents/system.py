@@ -1,0 +1,208 @@
+"""Training and opening the runs of ML-Agents. Each imports TensorFlow only after its checks."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dreamer_tf import consent, signals
+from dreamer_tf.engine.diagnosis import Rebuilt
+from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
+from dreamer_tf.engine.evaluation import Scored
+from dreamer_tf.engine.export import Exportable, export_finished_run
+from dreamer_tf.engine.options import EvaluationOptions, StoredRun
+from dreamer_tf.engine.start import Wishes, Workload, start
+from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.errors import Interrupted, UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import locked
+from softlearning_tf.mlagents import demos, document
+from softlearning_tf.mlagents.arena import GameArena
+from softlearning_tf.mlagents.behavior import Behavior
+from softlearning_tf.mlagents.config import BehaviorConfig, spell
+from softlearning_tf.mlagents.results import Results, file_name, has_learnt
+from softlearning_tf.mlagents.run import Options, Run, code_of
+from softlearning_tf.mlagents.unity.connection import free_port
+
+if TYPE_CHECKING:
+    from dreamer_tf.deploy.serving import Serving
+
+
+def train(run: Run) -> None:
+    """The games start first, since what they show decides the threads."""
+    results, options = run.results, run.options
+    with contextlib.ExitStack() as stack:
+        console = stack.enter_context(contextlib.closing(Console()))
+        check_stop = stack.enter_context(signals.deferred())
+        if not run.is_inference:
+            stack.enter_context(locked(results.path, "--results-dir"))
+            results.logs.mkdir(exist_ok=True)
+        stack.enter_context(naming_lack_of_memory("Lower batch_size, buffer_size or hidden_units."))
+        try:
+            logs = None if run.is_inference else results.logs
+            games = stack.enter_context(run.games(console, logs, _start_of(run)))
+            faults = None if options.check_numerics == "off" else options.max_env_faults
+            arena = GameArena(games, console.warn, faults, check_stop)
+            arena.look_ahead()
+            wishes = Wishes(options.devices, options.precision)
+            device, precision = start(wishes, workload_of(run, arena), console, f"seed {run.seed}")
+            run = dataclasses.replace(
+                run, options=options.model_copy(update={"precision": precision})
+            )
+            from softlearning_tf.mlagents.session import Session
+
+            session = Session(run, arena, console, device.gpu)
+            Driver(session, console, check_stop).run()
+        except Interrupted as stop:
+            advice = "Nothing was changed." if run.is_inference else "Add --resume to go on."
+            raise Interrupted(stop.received, advice) from None
+        session.finish(is_complete=True)
+    export_finished_run(
+        _exportable(results, _checkpoints(results), with_onnx=False), results.export
+    )
+
+
+def workload_of(run: Run, arena: GameArena) -> Workload:
+    """The largest among the behaviours that have reported. While none has, any may have images."""
+    configs = [document.behavior_config(run.document, name) for name in arena.behaviors]
+    return Workload(
+        max((config.hyperparameters.batch_size for config in configs), default=0),
+        max((config.network_settings.hidden_units for config in configs), default=0),
+        not configs or any(s.is_image for each in arena.behaviors.values() for s in each.sensors),
+    )
+
+
+def _start_of(run: Run) -> int:
+    """Tells a resumed run's episodes from those that it has had, and from one that it died in."""
+    results = run.results
+    names = results.behaviors() if run.document.checkpoint_settings.resume else []
+    states = filter(None, (results.files(name).newest(lambda _: None) for name in names))
+    starts = (s["counters"]["step"] + (s.get("env_faults", 0) << 64) for s in states)
+    return max(starts, default=0)
+
+
+def record(run: Run, path: Path, episodes: int) -> None:
+    known, name = run.results.behaviors(), run.options.behavior
+    if name not in known and (name or len(known) != 1):
+        raise UsageError(f"Choose one of {', '.join(known) or 'no behaviours'} with --behavior.")
+    name = name or known[0]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    runtime.start(devices=run.options.devices)
+    from softlearning_tf.mlagents.playback import play
+
+    playback = play(run, _checkpoints(run.results), episodes, [name])[name]
+    records = [
+        record
+        for episode in playback.episodes
+        for record in zip(episode.steps, [None, *episode.actions], strict=True)
+    ]
+    demos.write(path, f"{name}?team=0", playback.behavior, records)
+    mean = statistics.fmean(episode.score for episode in playback.episodes)
+    print(f"Recorded {episodes} episodes with the mean return {mean:.3f} to {path}")
+
+
+def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
+    """Plays each behaviour, in the game that it was trained on."""
+    stored = StoredRun.alone(flags)
+    results = Results(stored.logdir)
+    saved, states = results.stored(), _checkpoints(results, options.checkpoint)
+    # The run may be live, and have its ports.
+    beside = {"seed": stored.seed % 2**30, "num_envs": 1, "base_port": free_port()}
+    values = document.merged(saved["document"], {"env_settings": beside})
+    own = Options.from_values(saved["options"] | {"deterministic": options.policy != "sample"})
+    run = Run(document.validated(values, results.path), own, results)
+    consent.require(code_of(run.stored()), results.path, stored.allow_code)
+    sensors = {
+        name: Behavior.from_stored(state["behavior"]).sensors for name, state in states.items()
+    }
+    images = {name: [s.is_image for s in each] for name, each in sensors.items()}
+    if options.video and not all(map(any, images.values())):
+        raise UsageError("--video shows a behaviour's first image, and not every one here has any.")
+    runtime.start()
+    from softlearning_tf.mlagents.playback import play
+
+    scored = []
+    for name, playback in play(run, states, options.episodes, list(states)).items():
+        filmed = playback.episodes[0].steps if options.video else []
+        seen = (entry.observations[images[name].index(True)] for entry in filmed)
+        frames = [
+            viewable(x if x.dtype == np.uint8 else (255 * x.clip(0, 1)).astype(np.uint8))
+            for x in seen
+        ]
+        scored.append(Scored(name, playback.episodes, frames))
+    return scored
+
+
+def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
+    """Each behaviour's, with the ONNX file for Unity."""
+    results = Results(StoredRun.alone(flags).logdir)
+    return _exportable(results, _checkpoints(results, checkpoint), with_onnx=True)
+
+
+def _exportable(
+    results: Results, states: Mapping[str, Mapping[str, Any]], with_onnx: bool
+) -> list[Exportable]:
+    def build(name: str) -> tuple["Serving", dict[str, Any]]:
+        from softlearning_tf.mlagents.export import serving
+
+        return serving(states[name])
+
+    def write_onnx(name: str, folder: Path) -> None:
+        from softlearning_tf.mlagents import export
+
+        if not export.has_onnx():
+            return Console().warn(export.NEEDS_EXTRA)
+        model = results.files(name).onnx
+        model = model if folder == results.export else folder / model.name
+        export.write_onnx(states[name], model)
+        print(f"Exported {model}")
+
+    return [
+        Exportable(
+            f"the policy of {name}",
+            has_learnt(state),
+            functools.partial(build, name),
+            file_name(name),
+            functools.partial(write_onnx, name) if with_onnx else None,
+        )
+        for name, state in states.items()
+    ]
+
+
+def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
+    recipe = incident["recipe"]
+    runtime.set_precision(recipe["precision"])
+    from dreamer_tf.guard.learner import Learner
+    from softlearning_tf.mlagents.acting import Acting
+    from softlearning_tf.mlagents.agent import Agent
+
+    config = BehaviorConfig.model_validate(recipe["config"])
+    agent = Agent(config, Behavior.from_stored(recipe["behavior"]), 0)
+    learner = Learner(agent, 0)
+    if incident["program"] == learner.name:
+        return Rebuilt(learner, [], spell)
+    size = len(incident["inputs"]["is_first"])
+    runner = Acting(agent.policy, recipe["deterministic"]).runner_for(size)
+    return Rebuilt(learner, [runner], spell)
+
+
+def _checkpoints(results: Results, choice: str = "latest") -> dict[str, dict[str, Any]]:
+    """By behaviour. A path stands in for the newest of the behaviour whose folder it is in."""
+    names, path = results.behaviors(), Path(os.path.expanduser(choice))
+    if not names:
+        raise UsageError(f"There is no checkpoint in {results.path}.")
+    if choice in ("latest", "best"):
+        return {name: results.files(name).chosen(choice, Console().warn) for name in names}
+    state = checkpoints.named(path)
+    owners = [name for name in names if len(names) == 1 or file_name(name) == path.parent.name]
+    if not owners or "behavior" not in state:
+        raise UsageError(f"{path} is no checkpoint of {' or '.join(names)}.")
+    return _checkpoints(results) | {owners[0]: state}
