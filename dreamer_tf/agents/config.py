@@ -1,4 +1,4 @@
-"""Settings of the loop that all world-model agents share."""
+"""Settings of the loop that all agents of `--agent` share."""
 
 from collections.abc import Set
 from pathlib import Path
@@ -92,8 +92,20 @@ class LoopConfig(TaskConfig, GuardConfig):
         return self.model_dump(mode="json", exclude={"logdir", *off})
 
     def for_discrete_actions(self) -> Self:
-        """These settings, fitted to an environment that takes one-hot actions."""
+        """These settings, fitted to an environment that takes one-hot actions.
+
+        Raises:
+            UsageError: The agent has no discrete actions.
+        """
         return self
+
+    def spell(self, setting: str) -> str:
+        """The flag for a setting in the guard's advice, such as `<optimiser>_lr`."""
+        return f"--{setting}"
+
+    def has_small_layers(self, spaces: Spaces) -> bool:
+        """Whether a CPU does better with one thread for each operation."""
+        return False
 
     def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
         """The size at which images of these sizes are seen, and a notice if that may surprise."""

@@ -1,4 +1,4 @@
-"""What the loop needs from a world-model agent."""
+"""What the loop needs from an agent."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Moves(NamedTuple):
 
 class Replay(Protocol):
     def sample(self, rng: np.random.Generator) -> Batch:
-        """Sequences `[B, T, ...]`."""
+        """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
 
     def follow(self, moves: Moves) -> None:
         """Sees episodes grow, before the store has them."""
