@@ -64,6 +64,7 @@ class SAC:
             _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
         # The factor is α and not its logarithm, as in the original.
         loss = -alpha * tf.stop_gradient(step.mean(log_probs) + self.target_entropy)
-        step.minimize(self.optimizers[-1], {"alpha_loss": loss})
+        # Every replica has this same loss, and their gradients are summed: so take the mean.
+        step.minimize(self.optimizers[-1], {"alpha_loss": step.mean(loss)})
         with step.staged():
             return {"alpha": self.temperature.value(), "alpha_loss-mean": loss}

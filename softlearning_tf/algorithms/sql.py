@@ -12,6 +12,7 @@ from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LEAST_BANDWIDTH = 1e-3
+_LEVELS = 2**23  # Of a particle's entries: as fine a grid as float32 holds exactly.
 
 
 def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf.Tensor:
@@ -50,7 +51,9 @@ class SQL:
     def _learn_critics(self, step: Step, batch: Tensors) -> Tensors:
         config, networks, size = self.config, self.networks, self._action_size
         rows, count = batch["rewards"].shape[0], config.value_n_particles
-        particles = tf.tile(2 * step.noise.uniform([count, size]) - 1, [rows, 1])
+        # All rows share the particles, on every replica. `uniform` would split them among those.
+        levels = tf.cast(step.noise.integers([count, size], _LEVELS), tf.float32)
+        particles = tf.tile(2 * (levels + 0.5) / _LEVELS - 1, [rows, 1])
         following = part_of(batch, NEXT_OBSERVATIONS)
         values = lowest([Q(following, particles, count) for Q in networks.targets])
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
@@ -78,6 +81,7 @@ class SQL:
         step.minimize(optimizer, {"policy_loss": -tf.reduce_sum(direction * moved)})
         # The original logs the weights times their gradient.
         gradients = step.proposals[optimizer].gradients
-        return tf.add_n(
+        share = tf.add_n(  # That of this replica's rows.
             [tf.reduce_sum(w.value * gradients[k]) for k, w in optimizer.weights.items()]
         )
+        return step.mean(share) * tf.distribute.get_strategy().num_replicas_in_sync
