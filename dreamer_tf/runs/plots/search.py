@@ -92,6 +92,8 @@ def _named(log: Path, top: Path) -> Run:
     in_tree = Run(log, folder.parent.parent.name, folder.parent.name)
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
+    if in_tree.method == "dreamer" and not run.method.startswith("dreamer"):
+        return run  # A sweep's default folder, which says nothing about another agent.
     if run.task == in_tree.task:
         return in_tree
     if depth == 3 and is_seed:  # A tree whose author has a name of their own for the task.
@@ -101,7 +103,9 @@ def _named(log: Path, top: Path) -> Run:
 
 def _from_settings(log: Path) -> Run | None:
     agent, settings = RunFolder(log.parent).saved()
-    task, method = ("env_name", "max") if agent == "max" else ("task", f"dreamer_{agent or 'v1'}")
+    task, method = "env_name" if agent == "max" else "task", agent or "v1"
+    if re.fullmatch(r"v\d+", method):
+        method = f"dreamer_{method}"
     if task not in settings:
         return None
     return Run(log, str(settings[task]), method, dict(_leaves(settings)))
