@@ -4,7 +4,8 @@ from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
-PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in ("v1", "v3", "max")}
+AGENTS = ("v1", "v3", "sac", "sql", "max")
+PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in AGENTS}
 
 setup(
     name="dreamer-tf",

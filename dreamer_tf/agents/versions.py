@@ -1,27 +1,58 @@
 """The agents that `--agent` chooses among. TensorFlow is imported only to build one."""
 
-import importlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v3.config import DreamerV3Config
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 
 if TYPE_CHECKING:
     from dreamer_tf.agents.method import Method
 
+
+class _Entry(NamedTuple):
+    """An agent's `LoopConfig` and its `Method`, each as `module:object`."""
+
+    config: str
+    method: str
+
+
+_V1, _V3 = "dreamer_tf.agents.v1", "dreamer_tf.agents.v3"
+_PLAIN = "softlearning_tf.algorithms.plain"
+_AGENTS = {
+    "v1": _Entry(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
+    "v3": _Entry(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
+    "sac": _Entry(f"{_PLAIN}.config:PlainSACConfig", f"{_PLAIN}.method:PlainMethod"),
+    "sql": _Entry(f"{_PLAIN}.config:PlainSQLConfig", f"{_PLAIN}.method:PlainMethod"),
+}
+
+
+class _Configs(Mapping[str, type[LoopConfig]]):
+    """Each agent's settings. They are imported when asked for, so they may import this package."""
+
+    def __getitem__(self, agent: str) -> type[LoopConfig]:
+        return pkgutil.resolve_name(_AGENTS[agent].config)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_AGENTS)
+
+    def __len__(self) -> int:
+        return len(_AGENTS)
+
+
 DEFAULT = "v1"
-CONFIGS: dict[str, type[LoopConfig]] = {"v1": DreamerConfig, "v3": DreamerV3Config}
-_METHODS = {"v1": "DreamerMethod", "v3": "DreamerV3Method"}
+CONFIGS = _Configs()
 
 
 def named_in(values: Mapping[str, Any]) -> str:
     agent = values.get("agent", DEFAULT)
-    if not isinstance(agent, str) or agent not in CONFIGS:
-        raise UsageError(f"--agent cannot be {agent!r}: it should be {' or '.join(CONFIGS)}.")
+    if not isinstance(agent, str) or agent not in _AGENTS:
+        *others, last = _AGENTS
+        raise UsageError(
+            f"--agent cannot be {agent!r}: it should be {', '.join(others)} or {last}."
+        )
     return agent
 
 
@@ -32,9 +63,9 @@ def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def config_from(values: Mapping[str, Any]) -> LoopConfig:
     kind = CONFIGS[agent := named_in(values)]
-    for other, settings in CONFIGS.items():
-        for name in values:
-            if name in settings.model_fields and name not in kind.model_fields:
+    for name in (name for name in values if name not in kind.model_fields):
+        for other, settings in CONFIGS.items():
+            if name in settings.model_fields:
                 raise UsageError(
                     f"--{name} is a flag of --agent {other}, which {agent} does not use."
                 )
@@ -42,5 +73,4 @@ def config_from(values: Mapping[str, Any]) -> LoopConfig:
 
 
 def build(config: LoopConfig, spaces: Spaces) -> "Method":
-    module = importlib.import_module(f"dreamer_tf.agents.{config.agent}.method")
-    return getattr(module, _METHODS[config.agent])(config, spaces)
+    return pkgutil.resolve_name(_AGENTS[config.agent].method)(config, spaces)

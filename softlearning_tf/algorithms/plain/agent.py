@@ -1,0 +1,73 @@
+"""softlearning's networks and losses, on observations and batches as the shared loop has them."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from dreamer_tf.agents.features import Fields, flat
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.numerics.noise import Noise
+from softlearning_tf.algorithms import actor_critic
+from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.algorithms.plain.config import PlainConfig
+from softlearning_tf.algorithms.sac import SAC
+from softlearning_tf.algorithms.sql import SQL
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+
+
+class PlainAgent:
+    """SAC or SQL, trained on the batches of `TransitionReplay`."""
+
+    def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
+        self.fields, self._tau = Fields(spaces), config.tau
+        variant, size = config.variant(spaces), spaces.actions.size
+        self.networks = actor_critic.ActorCritic(variant, self._input_spaces(spaces))
+        settings = variant.algorithm_params.config
+        self._algorithm = (
+            SAC(settings, self.networks, size)
+            if isinstance(settings, SACConfig)
+            else SQL(settings, self.networks, size)
+        )
+        self.modules, self.optimizers = self._algorithm.modules, self._algorithm.optimizers
+
+    def inputs(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
+        """What the networks read: uint8 images, and vectors in which categories are one-hot."""
+        images = {name: observation[name] for name in self.fields.images}
+        others = self.fields.others.items()
+        return images | {name: flat(observation[name], sensor) for name, sensor in others}
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        transitions = {
+            "actions": batch["action"],
+            "rewards": batch["reward"],
+            "terminals": batch["is_terminal"],
+            "tau": tf.constant(self._tau),
+        }
+        for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
+            inputs = self.inputs(actor_critic.part_of(batch, prefix))
+            transitions |= {prefix + name: values for name, values in inputs.items()}
+        metrics = self._algorithm.update(step, transitions)
+        return {name.removesuffix("-mean"): value for name, value in metrics.items()}
+
+    def _input_spaces(self, spaces: Spaces) -> actor_critic.Spaces:
+        """The shapes and dtypes that `inputs` returns."""
+        images = zip(self.fields.images, spaces.images.values(), strict=True)
+        shapes = {name: sensor.prepared_shape for name, sensor in images}
+        shapes |= {name: (sensor.size,) for name, sensor in self.fields.others.items()}
+        dtypes = {name: "float32" if name in self.fields.others else "uint8" for name in shapes}
+        return actor_critic.Spaces(shapes, dtypes, spaces.actions.size)
+
+
+class PlainPolicy(actor_critic.Acting):
+    """The agent's Gaussian policy, on observations as episodes store them."""
+
+    def __init__(self, agent: PlainAgent, deterministic: bool) -> None:
+        super().__init__(agent.networks.policy, deterministic)
+        self._agent = agent
+
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return super().__call__(self._agent.inputs(observation), state, noise)

@@ -1,0 +1,152 @@
+"""The flags of `dreamer --agent sac` and `--agent sql`. The defaults are softlearning's."""
+
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.episode_files import field
+from dreamer_tf.envs.config import ObservationKind
+from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size
+from softlearning_tf.algorithms.config import PoolConfig, SACConfig, SQLConfig, Variant
+
+_SAC, _SQL = SACConfig(), SQLConfig()
+_CONVOLUTIONS = 3
+
+
+class PlainConfig(LoopConfig):
+    """The flags that SAC and SQL share."""
+
+    WEIGHT_SETTINGS = ("agent", "num_units", "mlp_layers", "cnn_depth")
+    # The flags that a variant's `algorithm_params` take under the same name.
+    ALGORITHM_SETTINGS: ClassVar[tuple[str, ...]] = ("batch_size", "discount", "policy_lr", "Q_lr")
+
+    observation: ObservationKind | None = None
+    """What to learn from. Unset: state, or else all that observation_keys names."""
+    action_repeat: Size = 1
+    """Steps for which each action is held."""
+    steps: Count = 1_000_000
+    """Environment steps to collect, action repeat included."""
+    log_images: bool = False
+    """Has no effect, since this agent predicts no images."""
+    precision: Precision | None = "32"
+    """Loss-scaled float16, bfloat16 or float32."""
+    prefill: Count = 10_000
+    """Steps of random actions before training starts; at least one episode."""
+    batch_size: Size = 256
+    """Transitions in a batch."""
+    updates_per_action: Annotated[Amount, pydantic.Field(le=1e6)] = 1.0
+    """Updates for each action that an environment takes after the prefill; may be a fraction."""
+    replay_capacity: Size = PoolConfig().max_size
+    """Only so many of the newest transitions are replayed, if replay_memory holds them."""
+    replay_when_full: Literal["newest"] = "newest"
+    """A full replay drops its oldest transitions. Their files stay."""
+
+    num_units: Size = 256
+    """Width of the hidden layers of the policy and of the two Q-functions."""
+    mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 2
+    """Hidden layers of the policy and of each Q-function."""
+    cnn_depth: Size = 64
+    """Filters in each of the three convolutions that encode an image."""
+
+    discount: Share = _SAC.discount
+    """Discount of future rewards, for each action."""
+    tau: Share = _SAC.tau
+    """Share by which each update moves the target Q-functions towards the trained ones."""
+    reward_scale: Positive = _SAC.reward_scale
+    """Factor on the rewards that are learnt from. Reported returns are not scaled."""
+    policy_lr: Amount = _SAC.policy_lr
+    """Learning rate of the policy."""
+    Q_lr: Amount = _SAC.Q_lr
+    """Learning rate of the Q-functions."""
+
+    @property
+    def wanted_observation(self) -> ObservationKind | None:
+        return self.observation or (None if self.observation_keys else "state")
+
+    def variant(self, spaces: Spaces) -> Variant:
+        """These flags as the variant from which softlearning builds its networks and losses.
+
+        Its `reward_scale` stays 1, since replay scales the rewards.
+        """
+        convnet = {
+            "class_name": "convnet_preprocessor",
+            "config": {
+                "conv_filters": [self.cnn_depth] * _CONVOLUTIONS,
+                "normalization_type": "layer",
+            },
+        }
+        network = {
+            "hidden_layer_sizes": [self.num_units] * self.mlp_layers,
+            "preprocessors": dict.fromkeys(map(field, spaces.images), convnet),
+        }
+        return Variant.from_values(
+            {
+                "environment_params": {"training": {"domain": self.task}},
+                "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": network},
+                "Q_params": {"class_name": "double_feedforward_Q_function", "config": network},
+                "algorithm_params": {"class_name": self.agent.upper(), "config": self._algorithm()},
+                "replay_pool_params": {"class_name": "SimpleReplayPool"},
+                "sampler_params": {"class_name": "SimpleSampler"},
+                "run_params": {"seed": self.seed},
+            }
+        )
+
+    def for_discrete_actions(self) -> Self:
+        raise UsageError(
+            f"--agent {self.agent} needs continuous actions, but those of {self.task} are "
+            "discrete. Use --agent v1 or v3."
+        )
+
+    def spell(self, setting: str) -> str:
+        """The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
+        return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
+
+    def has_small_layers(self, spaces: Spaces) -> bool:
+        return self.variant(spaces).has_small_layers
+
+    def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
+        return min(memory // row_bytes, self.replay_capacity), True
+
+    def least_memory(self, spaces: Spaces) -> int:
+        """Counts the hidden weights with their gradients and moments, and large activations."""
+        weights = 3 * (self.mlp_layers - 1) * self.num_units**2
+        first_maps = len(spaces.images) * self.cnn_depth * math.prod(spaces.image_sides) // 4
+        activations = 2 * self.batch_size * (self.mlp_layers * self.num_units + first_maps)
+        return 16 * weights + activations * (4 if self.precision == "32" else 2)
+
+    def _algorithm(self) -> dict[str, Any]:
+        """The settings that have a value. An unset one keeps the variant's default."""
+        return self.model_dump(include=set(self.ALGORITHM_SETTINGS), exclude_none=True)
+
+
+class PlainSACConfig(PlainConfig):
+    ALGORITHM_SETTINGS = (*PlainConfig.ALGORITHM_SETTINGS, "alpha_lr", "target_entropy", "actor_Q")
+
+    agent: Literal["sac"] = "sac"
+    """sac is Soft Actor-Critic."""
+    alpha_lr: Amount = _SAC.alpha_lr
+    """Learning rate of the temperature, which starts at 1."""
+    target_entropy: Annotated[float, pydantic.Field(ge=-1e6, le=1e6)] | None = None
+    """Entropy of the policy that the temperature aims for. Unset: minus the action's size."""
+    actor_Q: Literal["mean", "min"] = _SAC.actor_Q
+    """The policy maximises the mean of the Q-functions, as softlearning does, or their minimum."""
+
+
+class PlainSQLConfig(PlainConfig):
+    ALGORITHM_SETTINGS = (
+        *PlainConfig.ALGORITHM_SETTINGS,
+        "value_n_particles",
+        "kernel_n_particles",
+    )
+
+    agent: Literal["sql"] = "sql"
+    """sql is Soft Q-Learning. Its temperature is 1, so reward_scale sets how much it explores."""
+    value_n_particles: Size = _SQL.value_n_particles
+    """Uniform actions from which the soft value of the next observation is estimated."""
+    kernel_n_particles: Annotated[Count, pydantic.Field(ge=3)] = _SQL.kernel_n_particles
+    """Actions that the policy samples for each observation in its Stein update."""

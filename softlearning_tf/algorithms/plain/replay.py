@@ -1,0 +1,57 @@
+"""The newest transitions of a run's episodes, in softlearning's replay pool."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode
+from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.method import Batch, Moves
+from softlearning_tf.parts.pool import ReplayPool
+
+
+class TransitionReplay:
+    """Batches `[batch_size, ...]` of uniformly drawn transitions, from finished episodes.
+
+    They hold `observations/<field>`, `next_observations/<field>`, `action`, `reward` and
+    `is_terminal`, which a time limit leaves false.
+
+    Args:
+        store: Its capacity goes to the pool, so that no episode is in memory twice.
+        reward_scale: Applied here, since the guard judges gradients by the rewards of the batch.
+    """
+
+    def __init__(self, store: EpisodeStore, batch_size: int, reward_scale: float) -> None:
+        self._keys, self._batch_size, self._reward_scale = store.keys, batch_size, reward_scale
+        self.pool = ReplayPool(max(1, int(store.capacity)))
+        store.capacity = 0
+
+        entries, rows = store.files.entries, 0
+        first = len(entries)
+        while first and rows < self.pool.max_size:
+            first -= 1
+            rows += entries[first].rows - 1
+        for entry in entries[first:]:
+            if entry.rows > 1 and (episode := store.files.read(entry, self._keys)):
+                self._add(episode)
+
+    def follow(self, moves: Moves) -> None:
+        for index in moves.stored:
+            rows = moves.episodes[index]
+            self._add({key: np.stack([row[key] for row in rows]) for key in self._keys})
+
+    def sample(self, rng: np.random.Generator) -> Batch:
+        batch = self.pool.sample(rng.integers(2**62, size=self._batch_size))
+        batch["reward"] *= self._reward_scale
+        return batch
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        """Does nothing, since an update changes no transition."""
+
+    def _add(self, episode: Episode) -> None:
+        """Row t + 1 of an episode holds the action that was taken on the observation of row t."""
+        observations = {key: rows for key, rows in episode.items() if key not in TRANSITION_KEYS}
+        action, reward, discount = (episode[key][1:] for key in ("action", "reward", "discount"))
+        transitions = {"action": action, "reward": reward, "is_terminal": discount == 0}
+        self.pool.add_episode(observations, transitions)
