@@ -13,7 +13,8 @@ from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.verbs import VERBS
 
 _USAGE = """\
-Trains Dreamer, or resumes the run in --logdir. For DreamerV3, give --agent v3, with --help too.
+Trains Dreamer, or resumes the run in --logdir. For DreamerV3, SAC or SQL, give --agent v3, sac or
+sql, with --help too.
 
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10
@@ -21,6 +22,7 @@ usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value
        dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2
        dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME
+       dreamer --version
 
 Flags beat presets, presets beat a resumed run's saved settings, and those beat the defaults.
 """

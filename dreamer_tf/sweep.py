@@ -35,8 +35,9 @@ class SweepConfig(Settings):
     """Separated by commas. Unset: that of task."""
     seeds: Annotated[tuple[Count, ...], *_LIST] | None = None
     """Separated by commas. Unset: that of seed."""
-    method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] = "dreamer"
-    """The folder between task and seed. Give other settings another."""
+    method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] | None = None
+    """The folder between task and seed. Give other settings another. Unset: dreamer for v1 and v3,
+    and otherwise the agent."""
     cluster: bool = False
     """Join the Ray cluster at RAY_ADDRESS, or the one on this node."""
     cpus: Size | None = None
@@ -115,10 +116,11 @@ def _trials(
     for one in ("task", "seed"):
         if one in chosen and getattr(options, f"{one}s"):
             raise UsageError(f"Give --{one} or --{one}s, not both.")
-    trials = {}
+    is_dreamer = re.fullmatch(r"v\d+", shared.agent)
+    trials, method = {}, options.method or ("dreamer" if is_dreamer else shared.agent)
     for seed in options.seeds or [shared.seed]:
         for task in options.tasks or [shared.task]:
-            name = "/".join([re.sub(r"[^\w.-]", "_", task), options.method, str(seed)])
+            name = "/".join([re.sub(r"[^\w.-]", "_", task), method, str(seed)])
             logdir = chosen["logdir"] / name
             folders = (logdir, *sorted(logdir.parent.glob("*/")))
             begun = {path: saved for path in folders if (saved := RunFolder(path).saved_settings())}

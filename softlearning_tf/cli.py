@@ -38,6 +38,7 @@ usage: softlearning COMMAND EXAMPLE [flags]
   evaluate RUN                 Print the returns of a run's policies.
   export RUN                   Write them as SavedModels.
   diagnose INCIDENT            Replay a recorded fault.
+  --version                    Print the version.
 
 EXAMPLE is examples.development, examples.multi_goal or a module of your own. RUN is the folder of
 a run, a trial or a checkpoint. Add --help for a command's flags. For instance:

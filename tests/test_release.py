@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -240,6 +241,30 @@ def test_a_newer_or_broken_record_is_refused(
     (runs / file).write_text(json.dumps({k: v for k, v in record.items() if v is not ...}))
     assert program.main(words.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_both_commands_give_the_version(capsys):
+    assert [program.main(["--version"]) for program in (dreamer, softlearning)] == [0, 0]
+    [version] = re.findall(r'version="(.*)"', (ROOT / "setup.py").read_text())
+    assert capsys.readouterr().out == 2 * f"dreamer-tf {version}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "checkpoint"),
+    [(TRIAL, f"{TRIAL}/checkpoint_1"), ("max", "max/checkpoints/000001-step40.npz")],
+)
+def test_every_system_takes_a_checkpoint_a_policy_and_a_video(
+    run, checkpoint, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(STORED)
+    means = []
+    for policy in ("mode", "sample"):
+        video = tmp_path / f"{policy}.mp4"
+        flags = [f"--checkpoint={checkpoint}", f"--policy={policy}", f"--video={video}"]
+        assert dreamer.main(["evaluate", run, "--episodes=1", *flags]) == 0
+        means.append(np.mean(imageio.mimread(video, memtest=False), axis=0))
+    assert not np.array_equal(*means)  # The noise moves the body elsewhere.
 
 
 def test_spellings_that_no_help_lists_stay(capsys):

@@ -90,7 +90,12 @@ def train(config: LoopConfig, task: Task, link: Link | None, owns_process: bool)
         )
         recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spaces.stored()}
         setting = Setting(
-            folder.incidents, folder.snapshots, recipe, _diagnose_command(), console.warn
+            folder.incidents,
+            folder.snapshots,
+            recipe,
+            _diagnose_command(),
+            console.warn,
+            config.spell,
         )
         trainer = EpisodeTrainer(
             config=config,

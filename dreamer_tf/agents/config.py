@@ -103,10 +103,6 @@ class LoopConfig(TaskConfig, GuardConfig):
         """The flag for a setting in the guard's advice, such as `<optimiser>_lr`."""
         return f"--{setting}"
 
-    def has_small_layers(self, spaces: Spaces) -> bool:
-        """Whether a CPU does better with one thread for each operation."""
-        return False
-
     def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
         """The size at which images of these sizes are seen, and a notice if that may surprise."""
         return DEFAULT_SIDES, None

@@ -82,7 +82,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
         PolicyRunner(method.training_policy, config.envs, "training policy"),
         PolicyRunner(method.evaluation_policy, evaluating, "evaluation policy"),
     ]
-    return Rebuilt(Learner(method.agent, config.seed), runners)
+    return Rebuilt(Learner(method.agent, config.seed), runners, config.spell)
 
 
 def _serving(saved: Saved, config: LoopConfig, spaces: Spaces) -> tuple["Serving", dict[str, Any]]:

@@ -92,8 +92,6 @@ def _named(log: Path, top: Path) -> Run:
     in_tree = Run(log, folder.parent.parent.name, folder.parent.name)
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
-    if in_tree.method == "dreamer" and not run.method.startswith("dreamer"):
-        return run  # A sweep's default folder, which says nothing about another agent.
     if run.task == in_tree.task:
         return in_tree
     if depth == 3 and is_seed:  # A tree whose author has a name of their own for the task.

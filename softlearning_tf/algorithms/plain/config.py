@@ -8,6 +8,7 @@ import pydantic
 
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episode_files import field
+from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import ObservationKind
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
@@ -106,8 +107,8 @@ class PlainConfig(LoopConfig):
         """The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
         return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
 
-    def has_small_layers(self, spaces: Spaces) -> bool:
-        return self.variant(spaces).has_small_layers
+    def workload(self, spaces: Spaces) -> Workload:
+        return self.variant(spaces).workload
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
         return min(memory // row_bytes, self.replay_capacity), True
