@@ -124,7 +124,7 @@ def train(config: LoopConfig, task: Task, link: Link | None, owns_process: bool)
 def _environments(
     config: LoopConfig, task: Task, link: Link, console: Console, stack: contextlib.ExitStack
 ) -> tuple[EnvironmentPool, EnvironmentPool | None, Spaces, list[str]]:
-    """Those for training and for evaluation, which `stack` closes; their spaces; and what to say."""
+    """Those for training and evaluation, which `stack` closes; their spaces; and notices."""
     notices: list[str] = []
     training = pools.start(
         task, "training", config.envs, config, console, link.check_stop, notices.append

@@ -73,7 +73,7 @@ class ExperimentRunner:
         self._warn_of_settings(self._variant)
 
     @property
-    def exportable(self) -> Exportable:
+    def _exportable(self) -> Exportable:
         """The present policy."""
         from softlearning_tf.algorithms.export import serving
 
@@ -142,7 +142,7 @@ class ExperimentRunner:
 
     def export(self, directory: str | Path) -> None:
         """Writes the present policy as a SavedModel."""
-        export.write(self.exportable, Path(directory))
+        export.write(self._exportable, Path(directory))
 
     def cleanup(self) -> None:
         self._open.close()

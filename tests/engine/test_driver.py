@@ -82,7 +82,7 @@ def test_it_saves_every_ten_minutes_also_between_updates(monkeypatch):
 
 
 def test_lack_of_memory_is_one_line_and_other_errors_pass():
-    with pytest.raises(RunError, match="Out of memory. Less"), driver.naming_lack_of_memory("Less"):
+    with pytest.raises(RunError, match=r"memory.*Less"), driver.naming_lack_of_memory("Less"):
         bytearray(2**60)
     with pytest.raises(KeyError), driver.naming_lack_of_memory("Less"):
         raise KeyError

@@ -1,4 +1,4 @@
-"""With default settings, a killed run of softlearning's loses only what came after the last save."""
+"""By default, a killed run of softlearning loses only what came after the last save."""
 
 import pytest
 

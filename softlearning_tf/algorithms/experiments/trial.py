@@ -108,7 +108,7 @@ class _Attempt:
             saved = f"\n  Saved: {self._last_extra}" if self._last_extra else ""
             raise type(error)(f"{error}{saved}") from None
         if isinstance(self._runner, ExperimentRunner):
-            export_finished_run([self._runner.exportable], trial.folder / "export")
+            export_finished_run([self._runner._exportable], trial.folder / "export")
         self._finish()
         self._checkpoints.prune_extra(0)
         archive.remove_chunks(trial.folder)
