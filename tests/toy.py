@@ -1,5 +1,6 @@
 """Small environments. Worker processes import this file, so it must not import TensorFlow."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -56,6 +57,10 @@ class Lamp(gym.Env):
                 os.kill(os.getpid(), signal.SIGKILL)
             case "hang":
                 time.sleep(30)
+            case "native":  # Locks a held mutex, which no signal interrupts.
+                print("stuck", flush=True)
+                library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+                library.pthread_mutex_lock(mutex), library.pthread_mutex_lock(mutex)
             case "observation":
                 self.observation["sensor"][1] = np.nan
             case "reward":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.errors import Unrecoverable
+from dreamer_tf.errors import SimulatorError, Unrecoverable
 
 _FLOAT32_MAX = np.finfo(np.float32).max
 
@@ -32,13 +32,17 @@ class FaultStreaks:
     def __init__(self, size: int, limit: int, warn: Callable[[str], None]) -> None:
         self._counts, self._limit, self._warn = [0] * size, limit, warn
 
-    def add(self, index: int, blame: str, consequence: str) -> None:
+    def add(self, index: int, blame: str, consequence: str, crash: str | None = None) -> None:
+        """`crash` is the traceback, which may be empty, if the simulator itself has failed."""
         self._counts[index] += 1
         if self._counts[index] > self._limit:
-            raise Unrecoverable(
+            message = (
                 f"{blame} Stopped, since it has spoilt {self._counts[index]} episodes in a row "
                 "(max_env_faults). Mend it, then resume."
             )
+            if crash is None:
+                raise Unrecoverable(message)
+            raise SimulatorError(f"{message}\n{crash}".rstrip())
         self._warn(f"{blame} {consequence}")
 
     def end(self, index: int) -> None:

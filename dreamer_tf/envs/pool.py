@@ -1,7 +1,7 @@
 """Several environments side by side, with a check on all that crosses to or from them."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults import FaultStreaks, flaw_in
-from dreamer_tf.envs.workers import Diverged, Opener, Worker, start_worker
+from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
 from dreamer_tf.errors import NumericalFault
 
 Observation = dict[str, np.ndarray]
@@ -32,13 +32,16 @@ class EnvironmentPool:
     Args:
         role: Such as `training`; part of each environment's name in messages.
         parallel: `none`, `thread` or `process`.
-        timeout: Seconds to wait for a thread or process.
-        check_stop: Called each second of such a wait, which it may end by raising.
+        timeout: Seconds to wait for any one answer, before a `SimulatorError`; 0 for no limit.
+        check_stop: Called during a wait of more than a second, perhaps from another thread, and
+            may end it by raising a `RunError`. A deferred stop signal ends such a wait anyway.
         max_faults: Episodes in a row that an environment may spoil; one more stops the run.
         checked: Whether observations and rewards must be finite. Actions always must.
+        first_number: That of the first environment in messages, if other pools share the role.
 
     Attributes:
-        faults: Episodes lost so far, to non-finite numbers or to physics that broke down.
+        faults: Episodes lost so far, to non-finite numbers, broken physics or a crash.
+        reset_infos: The `info` of each environment's last reset.
     """
 
     def __init__(
@@ -53,25 +56,24 @@ class EnvironmentPool:
         check_stop: Callable[[], None] = lambda: None,
         max_faults: int = 10,
         checked: bool = True,
+        first_number: int = 0,
     ) -> None:
-        self._check_stop = check_stop
+        self._opener, self._parallel = opener, parallel
+        self._patience = Patience(timeout, check_stop)
         self.role, self.size = role, size
         self.faults = 0
+        self.reset_infos: dict[int, Mapping[str, Any]] = {}
         self._warn, self._checked = warn, checked
         self._warned_of_blank_frame = False
         self._streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
-        self._workers: list[Worker] = []
+        self._names = [f"{role} environment {first_number + index}" for index in range(size)]
+        self._workers: dict[int, Worker] = {}  # One that has crashed is absent until its reset.
         with contextlib.ExitStack() as stack:
-            for index in range(size):
-                worker = start_worker(opener, f"{role} environment {index}", parallel, timeout)
-                stack.callback(worker.close)
-                self._workers.append(worker)
-                worker.send("open")
-            (observations, space, self.metadata), *_ = [
-                worker.receive(self._check_stop) for worker in self._workers
-            ]
-            self.close = stack.pop_all().close
+            stack.callback(self.close)
+            replies = [self._required(*item) for item in self._open(range(size)).items()]
+            stack.pop_all()
+        observations, space, self.metadata = replies[0]
         self.observation_spaces = dict(observations.items())
         self.actions = Actions.of(space)
 
@@ -79,10 +81,16 @@ class EnvironmentPool:
         """Starts an episode in each environment that has a seed, trying others if that fails."""
         observations: dict[int, Observation] = {}
         while episode_seeds:
-            for index, reply in self._ask("reset", episode_seeds).items():
+            for index in episode_seeds:
                 self._steps[index] = 0
+            for index, reply in self._open(episode_seeds.keys() - self._workers.keys()).items():
+                if isinstance(reply, Crashed):
+                    self._note_crash(index, reply)
+            ready = {index: seed for index, seed in episode_seeds.items() if index in self._workers}
+            for index, reply in self._ask("reset", ready).items():
                 if self._is_sound(index, reply):
                     observations[index] = self._copied(index, reply[0])
+                    self.reset_infos[index] = reply[1] or {}
             failed = episode_seeds.keys() - observations.keys()
             episode_seeds = {i: seeds.integer(episode_seeds[i], "again") for i in sorted(failed)}
         return observations
@@ -90,10 +98,11 @@ class EnvironmentPool:
     def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome | None]:
         """Advances each environment that has an action. If one is not finite, none advances.
 
-        An environment that spoils its episode gives None, and must be reset.
+        An environment that spoils its episode, or crashes, gives None and must be reset.
 
         Raises:
-            Unrecoverable: It has done so too often.
+            Unrecoverable: It has spoilt too many episodes in a row.
+            SimulatorError: The last of those was a crash, or it gives no answer.
         """
         for index, action in actions.items():
             if flaw := flaw_in({"the action": action}):
@@ -115,15 +124,49 @@ class EnvironmentPool:
         return outcomes
 
     def render(self, index: int) -> np.ndarray:
-        return self._ask("render", {index: None})[index]
+        return self._required(index, self._ask("render", {index: None})[index])
+
+    def close(self) -> None:
+        """Closes every environment. One that fails to is a warning, which hides no other error."""
+        with contextlib.ExitStack() as stack:
+            for index in list(self._workers):
+                stack.callback(self._close, index, self._warn)
+
+    def _close(self, index: int, warn: Callable[[str], None]) -> None:
+        try:
+            self._workers.pop(index).close()
+        except Exception as error:
+            warn(f"The {self._names[index]} did not close: {error}")
+
+    def _open(self, indices: Collection[int]) -> dict[int, Any]:
+        for index in indices:
+            name = self._names[index]
+            self._workers[index] = start_worker(self._opener, name, self._parallel, self._patience)
+        return self._ask("open", dict.fromkeys(indices))
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         for index, argument in arguments.items():
             self._workers[index].send(request, argument)
-        return {index: self._workers[index].receive(self._check_stop) for index in arguments}
+        return {index: self._workers[index].receive() for index in arguments}
+
+    def _required(self, index: int, reply: Any) -> Any:
+        if isinstance(reply, Crashed):
+            raise reply.error(self._names[index])
+        return reply
+
+    def _note_crash(self, index: int, crash: Crashed) -> None:
+        self.faults += 1
+        self._close(index, warn=lambda _: None)
+        blame = f"{self._place(index)}, the simulator {crash.event}."
+        self._streaks.add(
+            index, blame, "The episode is dropped, and it is opened again.", crash.traceback
+        )
 
     def _is_sound(self, index: int, reply: Any) -> bool:
         """Judges the reply to a reset or a step, and reports what is wrong with it."""
+        if isinstance(reply, Crashed):
+            self._note_crash(index, reply)
+            return False
         if isinstance(reply, Diverged):
             flaw: str | None = f"the physics broke down ({reply.reason})"
         elif self._checked:
@@ -142,7 +185,7 @@ class EnvironmentPool:
         return False
 
     def _place(self, index: int) -> str:
-        return f"In the {self._workers[index].name}, at step {self._steps[index]} of an episode"
+        return f"In the {self._names[index]}, at step {self._steps[index]} of an episode"
 
     def _copied(self, index: int, observation: Observation) -> Observation:
         """An environment may write its next observation into the same arrays."""
@@ -150,7 +193,7 @@ class EnvironmentPool:
         image = observation.get("image", np.zeros(0))
         if image.ndim > 1 and not (self._warned_of_blank_frame or image.min() < image.max()):
             self._warn(
-                f"The {self._workers[index].name} gave a blank frame. If the renderer is at fault, "
+                f"The {self._names[index]} gave a blank frame. If the renderer is at fault, "
                 "nothing can be learnt; try another MUJOCO_GL, such as osmesa."
             )
             self._warned_of_blank_frame = True

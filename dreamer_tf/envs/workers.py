@@ -6,11 +6,12 @@ and cannot say which worker is stuck.
 
 import contextlib
 import faulthandler
+import functools
+import itertools
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -19,12 +20,13 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 
 from dreamer_tf import signals
-from dreamer_tf.errors import SimulatorError, UsageError
+from dreamer_tf.envs import watchdog
+from dreamer_tf.errors import RunError, SimulatorError, UsageError
 
 Opener = Callable[[], gym.Env[Any, Any]]
-Reply = tuple[Any, str | UsageError | None]  # A result, or a traceback, or a refusal.
 
 _CLOSING_SECONDS = 5
+_STUCK_CLOSING_SECONDS = 1  # For a simulator that has hung, and will likely hang again.
 
 
 class Diverged(NamedTuple):
@@ -33,23 +35,55 @@ class Diverged(NamedTuple):
     reason: str
 
 
+class Crashed(NamedTuple):
+    """The answer of a simulator that raised an exception, or whose process died.
+
+    Attributes:
+        event: What follows the simulator's name in a sentence, such as `raised KeyError: 1`.
+    """
+
+    event: str
+    traceback: str = ""
+
+    def error(self, name: str) -> SimulatorError:
+        what = f"crashed:\n{self.traceback}" if self.traceback else f"{self.event}."
+        return SimulatorError(f"The {name} {what}")
+
+
 class Worker(Protocol):
     """Each `send` is followed by one `receive`. The first request is `open`."""
 
-    name: str
-
     def send(self, request: str, *arguments: Any) -> None: ...
 
-    def receive(self, while_waiting: Callable[[], None]) -> Any:
-        """Raises a `SimulatorError` if the environment crashed or does not answer."""
+    def receive(self) -> Any:
+        """Raises a `SimulatorError` after the time-out, or `Interrupted` for a signal before it."""
 
     def close(self) -> None: ...
 
 
-def start_worker(opener: Opener, name: str, parallel: str, timeout: float) -> Worker:
+class Patience(NamedTuple):
+    """When to stop waiting for a simulator.
+
+    Attributes:
+        timeout: In seconds; 0 for none.
+        check_stop: May end the wait by raising a `RunError`.
+    """
+
+    timeout: float
+    check_stop: Callable[[], None]
+
+    def judge(self, name: str, seconds: float) -> None:
+        """Raises if the simulator `name`, silent for `seconds`, is not to be waited for."""
+        self.check_stop()
+        signals.check_pending()
+        if 0 < self.timeout <= seconds:
+            raise SimulatorError(f"The {name} gave no answer in {self.timeout:g} s (env_timeout).")
+
+
+def start_worker(opener: Opener, name: str, parallel: str, patience: Patience) -> Worker:
     if parallel == "none":
-        return _Inline(opener, name)
-    return _Remote(opener, name, timeout, in_process=parallel == "process")
+        return _Inline(opener, name, patience)
+    return _Remote(opener, name, patience, in_process=parallel == "process")
 
 
 class _Host:
@@ -59,59 +93,72 @@ class _Host:
         self._opener = opener
         self._env: gym.Env[Any, Any] | None = None
 
-    def answer(self, request: str, *arguments: Any) -> Reply:
+    def answer(self, request: str, *arguments: Any) -> Any:
+        """Returns the result, a `Diverged`, a `Crashed`, or a `RunError` to raise as it is."""
         try:
             if request == "open":
                 self._env = self._opener()
                 env = self._env
-                return (env.observation_space, env.action_space, env.metadata), None
+                return env.observation_space, env.action_space, env.metadata
             assert self._env is not None
             if request == "reset":
-                return self._env.reset(seed=arguments[0]), None
+                return self._env.reset(seed=arguments[0])
             if request == "render":
-                return self._env.render(), None
-            return self._env.step(*arguments), None
-        except UsageError as error:
-            return None, error
+                return self._env.render()
+            return self._env.step(*arguments)
         except Exception as error:
+            if isinstance(error, UsageError) or type(error) is RunError:
+                return error
             # By name, since importing dm_control would choose a renderer.
             if self._env and any(kind.__name__ == "PhysicsError" for kind in type(error).__mro__):
-                return Diverged(str(error)), None
-            return None, traceback.format_exc()
+                return Diverged(str(error))
+            summary = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
+            return Crashed(f"raised {summary:.200}", traceback.format_exc().rstrip())
 
     def close(self) -> None:
         if self._env is not None:
             self._env.close()
 
 
-def _unpack(name: str, reply: Reply) -> Any:
-    result, failure = reply
-    if isinstance(failure, UsageError):
-        raise failure
-    if failure:
-        raise SimulatorError(f"The {name} crashed:\n{failure.rstrip()}")
-    return result
+def _unpack(reply: Any) -> Any:
+    if isinstance(reply, RunError):
+        raise reply
+    return reply
 
 
 class _Inline:
-    def __init__(self, opener: Opener, name: str) -> None:
-        self.name = name
+    def __init__(self, opener: Opener, name: str, patience: Patience) -> None:
         self._host = _Host(opener)
+        self._judge = functools.partial(patience.judge, name)
+        self._hang: RunError | None = None
+        watchdog.start()
 
     def send(self, request: str, *arguments: Any) -> None:
-        self._reply = self._host.answer(request, *arguments)
+        try:
+            self._reply = watchdog.watched(self._judge, self._host.answer, request, *arguments)
+        except RunError as error:
+            self._hang = error
+            raise
 
-    def receive(self, while_waiting: Callable[[], None]) -> Any:
-        return _unpack(self.name, self._reply)
+    def receive(self) -> Any:
+        return _unpack(self._reply)
 
     def close(self) -> None:
-        self._host.close()
+        if self._hang is None:
+            watchdog.watched(self._judge, self._host.close)
+            return
+        with contextlib.suppress(Exception):  # The hang has been reported.
+            watchdog.watched(self._judge_after_hang, self._host.close)
+
+    def _judge_after_hang(self, seconds: float) -> None:
+        if self._hang and seconds > _STUCK_CLOSING_SECONDS:
+            raise self._hang
 
 
 class _Remote:
-    def __init__(self, opener: Opener, name: str, timeout: float, in_process: bool) -> None:
-        self.name = name
-        self._timeout = timeout
+    def __init__(self, opener: Opener, name: str, patience: Patience, in_process: bool) -> None:
+        self._name = name
+        self._patience, self._is_asked = patience, False
         context = multiprocessing.get_context("spawn")  # A fork would inherit CUDA and GL state.
         self._connection, theirs = context.Pipe()
         self._runner: threading.Thread | multiprocessing.process.BaseProcess
@@ -129,27 +176,27 @@ class _Remote:
             self._runner.start()
 
     def send(self, request: str, *arguments: Any) -> None:
+        self._is_asked = True
         with contextlib.suppress(ConnectionError):  # `receive` reports a worker that has died.
             self._connection.send((request, *arguments))
 
-    def receive(self, while_waiting: Callable[[], None]) -> Any:
-        deadline = time.monotonic() + self._timeout
+    def receive(self) -> Any:
+        tick = min(1, self._patience.timeout or 1)
         try:
-            while not self._connection.poll(min(1, self._timeout)):
-                while_waiting()
-                if time.monotonic() >= deadline:
-                    raise SimulatorError(
-                        f"The {self.name} gave no answer in {self._timeout:g} s (--env_timeout)."
-                    )
-            return _unpack(self.name, self._connection.recv())
+            for ticks in itertools.count(1):  # Not the clock, since a suspended job has not hung.
+                if self._connection.poll(tick):
+                    break
+                self._patience.judge(self._name, ticks * tick)
+            self._is_asked = False
+            return _unpack(self._connection.recv())
         except (EOFError, ConnectionError):
             self._runner.join(_CLOSING_SECONDS)
-            status = getattr(self._runner, "exitcode", "unknown")
-            raise SimulatorError(f"The {self.name} died, with exit status {status}.") from None
+            return Crashed(f"died, with exit status {getattr(self._runner, 'exitcode', 'unknown')}")
 
     def close(self) -> None:
+        is_stuck = self._is_asked and not self._connection.poll()
         self._connection.close()
-        self._runner.join(_CLOSING_SECONDS)
+        self._runner.join(_STUCK_CLOSING_SECONDS if is_stuck else _CLOSING_SECONDS)
         if not isinstance(self._runner, threading.Thread):
             self._runner.kill()
             self._runner.join()
@@ -157,10 +204,15 @@ class _Remote:
 
 def _serve(opener: Opener, connection: Connection) -> None:
     """Answers requests until the other end is closed."""
-    ended = contextlib.suppress(EOFError, ConnectionError)
-    with connection, contextlib.closing(_Host(opener)) as host, ended:
-        while True:
-            connection.send(host.answer(*connection.recv()))
+    host = _Host(opener)
+    with connection:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    connection.send(host.answer(*connection.recv()))
+        finally:
+            with contextlib.suppress(Exception):  # A simulator that has crashed may not close.
+                host.close()
 
 
 def _serve_in_process(opener: Opener, connection: Connection) -> None:

@@ -1,6 +1,8 @@
 """The guard's settings, which every agent shares. Imports no TensorFlow."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+import pydantic
 
 from dreamer_tf.settings.schema import Count, Positive, Settings, Share, Size
 
@@ -18,7 +20,9 @@ class GuardConfig(Settings):
     max_rollbacks: Count = 3
     """Rollbacks before the run stops. 20 clean snapshot intervals restore them."""
     max_env_faults: Count = 10
-    """Episodes in a row that an environment may spoil; one more stops the run."""
+    """Episodes in a row that an environment may spoil or crash in; one more stops the run."""
+    env_timeout: Annotated[Positive, pydantic.Field(le=1e6)] = 300.0
+    """Seconds that an environment may take to open, reset or step, before the run stops."""
     max_incidents: Count = 10
     """Incident folders to keep: the first, and the newest."""
     snapshot_every: Size = 500

@@ -39,7 +39,7 @@ def start_environment(
         role,
         size=1,
         parallel="none",
-        timeout=0,
+        timeout=run.env_timeout,
         warn=warn,
         max_faults=run.max_env_faults,
         checked=run.check_numerics != "off",

@@ -13,7 +13,9 @@ from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share
 AGENT = "max"
 CHEETAH, ANT, CAR = "MagellanHalfCheetah-v2", "MagellanAnt-v2", "MagellanSparseMountainCar-v0"
 MODES = ("max_exploration", "random_exploration", "exploitation")  # By precedence.
-LOCAL_KEYS = ("logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render")
+LOCAL_KEYS = (
+    "logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render", "env_timeout",
+)  # fmt: skip
 
 _INFINITY = re.compile(r"""(np\.|math\.)?inf(inity)?|float\(["']?inf["']?\)|none""", re.IGNORECASE)
 

@@ -48,7 +48,7 @@ def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None])
         role,
         size=1,
         parallel="none",
-        timeout=0,
+        timeout=config.env_timeout,
         warn=warn,
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",

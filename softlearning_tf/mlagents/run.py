@@ -74,7 +74,9 @@ class Run:
             for index in range(settings.num_envs):
                 if task:
                     seed = seeds.integer(self.seed, "start", start)
-                    games.append(GymGame(task, self.task_behavior(), index, seed))
+                    games.append(
+                        GymGame(task, self.task_behavior(), index, seed, self.options, console.warn)
+                    )
                 else:
                     games.append(Player(self.document, index, logs, console.warn))
                 stack.callback(games[-1].close)

@@ -2,15 +2,18 @@ import contextlib
 import functools
 import os
 import signal
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
 
 from dreamer_tf import signals
-from dreamer_tf.envs import workers
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError, Unrecoverable
+from tests.support import ROOT
 from tests.toy import Lamp
 
 PUSH = np.ones(1, np.float32)
@@ -93,27 +96,78 @@ def test_repeated_faults_of_the_simulator_stop_the_run():
             pool.step({0: PUSH})
 
 
-@pytest.mark.parametrize("parallel", ["none", "thread", "process"])
-def test_a_crash_surfaces_with_its_traceback(parallel):
-    expected = pytest.raises(
-        SimulatorError, match=r"(?s)environment 1 crashed.*toy\.py.*lamp broke"
-    )
-    with started(parallel, fault="raise", fault_at=1) as pool, expected:
+@pytest.mark.parametrize(
+    ("parallel", "fault", "event"),
+    [
+        ("none", "raise", "raised ZeroDivisionError: the lamp broke"),
+        ("thread", "raise", "raised ZeroDivisionError: the lamp broke"),
+        ("process", "die", "died, with exit status -9"),
+    ],
+)
+def test_a_crash_costs_one_episode_and_the_simulator_opens_again(parallel, fault, event):
+    warnings = []
+    with started(parallel, fault=fault, fault_at=2, warn=warnings.append) as pool:
         pool.step({1: PUSH})
+        outcomes = pool.step({0: PUSH, 1: PUSH})
+        assert (outcomes[0].reward, outcomes[1], pool.faults) == (1, None, 1)
+        pool.reset({1: 0})
+        assert pool.step({1: PUSH})[1].reward == 1
+        assert pool.step({1: PUSH})[1] is None  # Only a new lamp has its second step now.
+    assert f"environment 1, at step 2 of an episode, the simulator {event}." in warnings[0]
 
 
-def test_a_killed_worker_is_named():
-    expected = pytest.raises(SimulatorError, match="environment 0 died, with exit status -9")
-    with started("process", size=1, fault="die", fault_at=1) as pool, expected:
+@pytest.mark.parametrize("failing", ["__init__", "reset"])
+def test_a_simulator_that_stays_broken_stops_the_run_with_its_traceback(failing, monkeypatch):
+    with started(size=1, fault="raise", fault_at=1, warn=len) as pool:
         pool.step({0: PUSH})
+        monkeypatch.setattr(Lamp, failing, lambda *_, **__: {}["plug"])
+        with pytest.raises(SimulatorError, match=r"(?s)11 episodes in a row.*test_pool\.py.*plug"):
+            pool.reset({0: 0})
 
 
-@pytest.mark.parametrize(("parallel", "timeout"), [("thread", 1), ("process", 6)])
-def test_a_stuck_worker_times_out_by_name(parallel, timeout, monkeypatch):
-    monkeypatch.setattr(workers, "_CLOSING_SECONDS", 0.1)
-    expected = pytest.raises(SimulatorError, match="toy environment 0 gave no answer")
+@pytest.mark.parametrize(("parallel", "timeout"), [("none", 1), ("thread", 1), ("process", 6)])
+def test_a_stuck_simulator_times_out_by_name_and_is_not_waited_for_again(
+    parallel, timeout, monkeypatch
+):
+    monkeypatch.setattr(Lamp, "close", lambda _: time.sleep(30))
+    expected, start = pytest.raises(SimulatorError, match="environment 0 gave no"), time.monotonic()
     with started(parallel, size=1, timeout=timeout, fault="hang", fault_at=1) as pool, expected:
         pool.step({0: PUSH})
+    assert time.monotonic() - start < 25
+
+
+STUCK = """
+import sys
+from dreamer_tf import signals
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.tasks import Task
+from tests.toy import Lamp
+
+task = Task(lambda: Lamp(fault="native", fault_at=1), 1, 4)
+pool = EnvironmentPool(task.open, "toy", 1, parallel="none", timeout=int(sys.argv[1]), warn=print)
+with signals.deferred(), signals.last_resort(lambda: print("outer")):
+    with signals.last_resort(lambda: print("saved")):
+        pool.reset({0: 0})
+        pool.step({0: pool.actions.scaling()[0]})
+"""
+
+
+@pytest.mark.parametrize(
+    ("timeout", "status", "line"), [(2, 1, "environment 0 gave no answer"), (600, 143, "SIGTERM")]
+)
+def test_a_hang_in_native_code_saves_and_ends_the_process(timeout, status, line):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with subprocess.Popen([sys.executable, "-c", STUCK, str(timeout)], **pipes) as process:
+        try:
+            assert process.stdout.readline() == "stuck\n"
+            if status == 143:
+                time.sleep(0.3)  # Until it has left Python.
+                process.terminate()
+            out, err = process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert (process.returncode, out, err.count("\n")) == (status, "saved\n", 1)
+    assert line in err
 
 
 def test_workers_see_no_gpu_outlast_stop_signals_and_end_with_the_pool(monkeypatch):
@@ -137,16 +191,13 @@ def test_blank_frames_get_one_warning():
     assert "blank frame" in warnings[0]
 
 
-def test_a_signal_ends_the_wait_for_a_stuck_worker(monkeypatch):
-    monkeypatch.setattr(workers, "_CLOSING_SECONDS", 0.1)
-    opener = Task(functools.partial(Lamp, fault="hang", fault_at=1), 1, 4).open
-    with signals.deferred() as check:
-        options = {"parallel": "thread", "timeout": 60, "warn": pytest.fail, "check_stop": check}
-        with contextlib.closing(EnvironmentPool(opener, "toy", 1, **options)) as pool:
-            pool.reset({0: 0})
-            signal.raise_signal(signal.SIGTERM)
-            with pytest.raises(Interrupted, match="SIGTERM"):
-                pool.step({0: PUSH})
+@pytest.mark.parametrize("parallel", ["none", "thread"])
+def test_a_signal_ends_a_stuck_step_but_no_sound_one(parallel):
+    with signals.deferred(), started(parallel, size=1, fault="hang", fault_at=2) as pool:
+        signal.raise_signal(signal.SIGTERM)
+        assert pool.step({0: PUSH})[0].reward == 1
+        with pytest.raises(Interrupted, match="SIGTERM"):
+            pool.step({0: PUSH})
 
 
 def test_only_a_late_second_ctrl_c_is_not_held_back(monkeypatch):
