@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -64,8 +64,6 @@ class LoopConfig(TaskConfig, GuardConfig):
     """Environments that collect side by side; up to as many again evaluate."""
     parallel: Literal["none", "thread", "process"] = "none"
     """Where environments run: in the trainer's thread, or each in a thread or process."""
-    env_timeout: Annotated[Positive, pydantic.Field(le=1e6)] = 300.0
-    """Seconds to wait for an environment's thread or process."""
     prefill: Count = 5000
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 50
