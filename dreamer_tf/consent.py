@@ -7,10 +7,8 @@ user names is recorded in their state folder, where no run that they are sent ca
 import contextlib
 import dataclasses
 import hashlib
-import importlib.machinery
 import json
 import os
-import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,6 +53,16 @@ class Code:
         module, _, identifier = name.rpartition(":")
         return cls(settings, module, not module and registry.is_built_in(identifier))
 
+    @classmethod
+    def of_task(cls, task: str, settings: Mapping[str, Any]) -> "Code":
+        """`task` is a name such as `dmc_walker_walk` or `py_module:function`."""
+        kind, _, name = task.partition("_")
+        if kind == "gym":
+            return cls.of_gym_id(name, settings)
+        if kind == "py":
+            return cls(settings, name.rpartition(":")[0])
+        return cls(settings, is_built_in=True)
+
     @property
     def given(self) -> dict[str, Any]:
         """The settings that are not empty."""
@@ -66,9 +74,7 @@ class Code:
         The name that a user gave to a module of their own may also be that of a stranger's file in
         the current folder.
         """
-        top = registry.module_name(self.module).partition(".")[0]
-        spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
-        place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+        place = registry.find_module(self.module)
         if not place or {"site-packages", "dist-packages"} & set(Path(place).parts):
             return None
         return os.path.realpath(place)

@@ -9,6 +9,8 @@ import numpy as np
 
 from dreamer_tf.errors import UsageError
 
+UNBOUNDED = 1e38  # Some write the largest float32 where they mean no bound.
+
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
@@ -41,7 +43,7 @@ class Actions:
                 "MultiDiscrete are supported."
             )
         low, high = (
-            tuple(bound if math.isfinite(bound) else None for bound in np.ravel(bounds).tolist())
+            tuple(bound if abs(bound) < UNBOUNDED else None for bound in np.ravel(bounds).tolist())
             for bounds in (low, high)
         )
         shape, dtype = tuple(space.shape or ()), np.dtype(space.dtype).name

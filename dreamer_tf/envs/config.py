@@ -35,7 +35,8 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",") if name.strip()]
 
 
-_Options = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
+Keywords = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
+Keys = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 
 
 def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,13 +60,13 @@ def is_users(task: str) -> bool:
 class TaskConfig(Settings):
     task: str = "dmc_walker_walk"
     """dmc_<domain>_<task>, atari_<game>, gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
-    env_kwargs: _Options = pydantic.Field(default_factory=dict)
+    env_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """The environment's keyword arguments, as JSON. They merge into a preset's, key by key."""
-    eval_env_kwargs: _Options = pydantic.Field(default_factory=dict)
+    eval_env_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """Those that differ in evaluation."""
     observation: ObservationKind | None = None
     """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
-    observation_keys: Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)] | None = None
+    observation_keys: Keys | None = None
     """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
     camera: Annotated[str, pydantic.Field(coerce_numbers_to_str=True)] | None = None
     """The number or name of a MuJoCo camera. Unset: the task's own."""

@@ -6,6 +6,7 @@ from typing import Any
 from dm_control import suite
 
 from dreamer_tf.envs.foreign import DeepMindEnv
+from dreamer_tf.envs.rendering import View
 
 
 def tasks() -> dict[str, tuple[str, str]]:
@@ -14,15 +15,14 @@ def tasks() -> dict[str, tuple[str, str]]:
     return named | {name.replace("ball_in_cup", "cup"): pair for name, pair in named.items()}
 
 
-def load(
-    domain: str, task: str, seed: int, options: Mapping[str, Any], view: Mapping[str, Any]
-) -> DeepMindEnv:
+def load(domain: str, task: str, seed: int, options: Mapping[str, Any], view: View) -> DeepMindEnv:
     """One task, observed through its state.
 
     Args:
         seed: Fixes what the suite draws once, such as the `lqr` systems. `reset` seeds episodes.
         options: The task's keyword arguments.
-        view: Replaces `height`, `width` (64) and `camera_id` (0; quadruped: 2).
+        view: Without a camera, it is number 0, or 2 for the quadruped.
     """
     env = suite.load(domain, task, task_kwargs={"random": seed, **options})
-    return DeepMindEnv(env, {"camera_id": 2 if domain == "quadruped" else 0, **view})
+    is_followed = view.camera is None and domain == "quadruped"
+    return DeepMindEnv(env, view._replace(camera=2) if is_followed else view)

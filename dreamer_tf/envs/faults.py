@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.errors import SimulatorError, Unrecoverable
 
 _FLOAT32_MAX = np.finfo(np.float32).max
+_STILL_FRAMES = 200  # So many equal frames from the start are taken for a broken renderer.
 
 
 def flaw_in(values: Mapping[str, Any]) -> str | None:
@@ -47,3 +50,32 @@ class FaultStreaks:
 
     def end(self, index: int) -> None:
         self._counts[index] = 0
+
+
+class FrameWatch:
+    """Warns once of each image that never changes, and of an `image` of a single value."""
+
+    def __init__(self, spaces: Mapping[str, gym.Space[Any]], warn: Callable[[str], None]) -> None:
+        images = [key for key, space in spaces.items() if height_axis(space) is not None]
+        self._still: dict[str, np.ndarray | None] = dict.fromkeys(images)  # Their first frames.
+        self._may_be_blank, self._frames, self._warn = "image" in images, 0, warn
+
+    def look(self, name: str, observation: Mapping[str, np.ndarray]) -> None:
+        self._frames += 1
+        if self._may_be_blank and observation["image"].min() == observation["image"].max():
+            self._may_be_blank = False
+            self._report("image", f"The {name} gave a blank frame.")
+        for key, first in list(self._still.items()):
+            if first is None:
+                self._still[key] = observation[key].copy()
+            elif not np.array_equal(first, observation[key]):
+                del self._still[key]
+            elif self._frames >= _STILL_FRAMES:
+                self._report(key, f"The {name} gave the same {key} in {self._frames} frames.")
+
+    def _report(self, key: str, finding: str) -> None:
+        self._still.pop(key, None)
+        self._warn(
+            f"{finding} If the renderer is at fault, nothing can be learnt from it; try another "
+            "MUJOCO_GL, such as osmesa, or another SDL_VIDEODRIVER."
+        )

@@ -9,8 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from dreamer_tf.envs.rendering import require_camera
-from dreamer_tf.envs.sensors import IMAGE_SIDE
+from dreamer_tf.envs.rendering import View, require_camera
 from dreamer_tf.errors import UsageError
 
 _UNBOUNDED = 1e10  # MuJoCo's stand-in for "no limit".
@@ -18,29 +17,33 @@ _UNBOUNDED = 1e10  # MuJoCo's stand-in for "no limit".
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
-def adapted(env: Any, origin: str, camera: int | str | None = None) -> gym.Env[Any, Any]:
-    """Whatever the factory `origin` has returned."""
-    if hasattr(env, "observation_spec"):
-        return DeepMindEnv(env, {"camera_id": camera or 0})
-    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
-        raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
-    if hasattr(env, "num_envs"):
-        raise UsageError(f"{origin} returned a vector environment. Return one, and give --envs.")
-    if camera is not None:
-        raise UsageError(f"--camera does not reach {origin}. Choose the camera there.")
-    return AnyGym(env)
+class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
+    """Takes each form that spaces, `reset`, `step` and `render` have had, from any class.
 
+    Args:
+        origin: Names what has returned `env`.
+    """
 
-class AnyGym(gym.Env[Any, Any]):
-    """Takes each form that `reset`, `step` and `render` have had."""
-
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, origin: str) -> None:
+        if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
+            raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
+        if hasattr(env, "num_envs") and not isinstance(env, gym.Env):
+            raise UsageError(
+                f"{origin} returned a vector environment. Return one, and give --envs."
+            )
+        super().__init__(env if isinstance(env, gym.Env) else gym.Env())
         self._env = env
         self.observation_space = _space(env.observation_space)
         self.action_space = _space(env.action_space)
-        self.metadata = dict(getattr(env, "metadata", {}))
+        self.metadata = dict(getattr(env, "metadata", None) or {})
         self._max_episode_steps = own_time_limit(env)
-        self._takes_seed = bool({"seed", "kwargs"} & set(inspect.signature(env.reset).parameters))
+        parameters = inspect.signature(env.reset).parameters.values()
+        self._takes_seed = any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters)
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """Without this wrapper, which `gym.make` would miss among the registered ones."""
+        return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         takes_seed = self._takes_seed
@@ -48,6 +51,8 @@ class AnyGym(gym.Env[Any, Any]):
             old_seed(seed)
             # The old wrappers pass any keyword on to a `reset` that takes none.
             takes_seed &= isinstance(self._env, gym.Env)
+        elif not takes_seed:
+            gym.Env.reset(self.unwrapped, seed=seed)  # Seeds its `np_random`.
         result = self._env.reset(seed=seed) if takes_seed else self._env.reset()
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         if is_pair and isinstance(self.observation_space, gym.spaces.Tuple):
@@ -65,8 +70,8 @@ class AnyGym(gym.Env[Any, Any]):
         if not hasattr(env, "render"):
             return None
         if "mode" in inspect.signature(env.render).parameters:
-            return env.render(mode="rgb_array")
-        if getattr(env, "render_mode", None) is None:
+            return env.render(mode=self.render_mode or "rgb_array")
+        if self.render_mode and getattr(env, "render_mode", None) is None:
             getattr(env, "unwrapped", env).render_mode = self.render_mode
         return env.render()
 
@@ -75,17 +80,17 @@ class AnyGym(gym.Env[Any, Any]):
 
 
 class DeepMindEnv(gym.Env[Any, Any]):
-    """Floats are observed as float32. `render` draws a frame if the environment has `physics`.
-
-    Args:
-        view: `camera_id`, and perhaps another `height` and `width` than 64.
-    """
+    """Floats are observed as float32. `render` draws a frame if the environment has `physics`."""
 
     render_mode = "rgb_array"
 
-    def __init__(self, env: Any, view: Mapping[str, Any]) -> None:
+    def __init__(self, env: Any, view: View) -> None:
         self._env = env
-        self._view = {"height": IMAGE_SIDE, "width": IMAGE_SIDE, **view}
+        self._view: dict[str, Any] = {
+            "height": view.height,
+            "width": view.width,
+            "camera_id": view.camera or 0,
+        }
         self.metadata = {"render_modes": ["rgb_array"]}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = round(1 / env.control_timestep())
@@ -128,22 +133,23 @@ def own_time_limit(env: Any) -> int | None:
 
 
 def _space(space: Any) -> gym.Space[Any]:
-    """The old Gym's spaces have the names and attributes of Gymnasium's."""
+    """Gymnasium's space with the attributes that `space` has, whatever its class."""
     if isinstance(space, gym.Space):
         return space
-    match type(space).__name__:
-        case "Box":
-            return gym.spaces.Box(space.low, space.high, dtype=space.dtype)
-        case "Discrete":
-            return gym.spaces.Discrete(space.n, start=getattr(space, "start", 0))
-        case "MultiDiscrete":
-            return gym.spaces.MultiDiscrete(space.nvec)
-        case "MultiBinary":
-            return gym.spaces.MultiBinary(space.n)
-        case "Dict":
-            return gym.spaces.Dict({key: _space(part) for key, part in space.spaces.items()})
-        case "Tuple":
-            return gym.spaces.Tuple(map(_space, space.spaces))
+    if isinstance(parts := getattr(space, "spaces", space), Mapping):
+        return gym.spaces.Dict({key: _space(part) for key, part in parts.items()})
+    if hasattr(space, "spaces"):
+        return gym.spaces.Tuple(map(_space, parts))
+    if hasattr(space, "nvec"):
+        return gym.spaces.MultiDiscrete(space.nvec)
+    shape = getattr(space, "shape", None)
+    if hasattr(space, "low") and hasattr(space, "high"):
+        dtype = getattr(space, "dtype", np.float32)
+        return gym.spaces.Box(space.low, space.high, shape, dtype)
+    if hasattr(space, "n") and shape:
+        return gym.spaces.MultiBinary(space.n)
+    if hasattr(space, "n"):
+        return gym.spaces.Discrete(space.n, start=getattr(space, "start", 0))
     raise UsageError(f"The space {type(space).__name__} is not supported.")
 
 

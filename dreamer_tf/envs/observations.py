@@ -7,71 +7,104 @@ import gymnasium as gym
 import numpy as np
 
 from dreamer_tf.envs.config import ObservationKind
-from dreamer_tf.envs.sensors import height_axis, is_supported
+from dreamer_tf.envs.sensors import Sensor, height_axis, is_supported
 from dreamer_tf.errors import UsageError, suggestion
 
 RENDERED = "image"
+PATHS = "observation_paths"  # In `metadata`: for each key but a rendered one, its nested keys.
+_OVERSHOOT = 0.01  # Of white. Filters and rounding take float images a little out of range.
 
 _Path = tuple[str | int, ...]
 
 
 class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
-    """Nested keys are joined by `/`. A bare array is called `image` or `state`.
+    """Nested keys are joined by `/`. A bare array is called `bare_key`, `image` or `state`.
 
     If an image is asked for and there is none, a rendered frame is added. Outside `ActionRepeat`,
     only the frames that are used are rendered. With `image` the state stays, for the record.
+    Every observation's shape, and an image's type and range, must be those of its space.
     """
 
     def __init__(
-        self, env: gym.Env[Any, Any], wanted: ObservationKind | None, keys: Sequence[str] | None
+        self,
+        env: gym.Env[Any, Any],
+        wanted: ObservationKind | None,
+        keys: Sequence[str] | None,
+        bare_key: str | None = None,
     ) -> None:
         super().__init__(env)
         self._paths: dict[str, _Path] = {}
         spaces = {}
-        for path, space in _leaves(env.observation_space, ()):
-            key = "/".join(map(str, path)) if path else RENDERED if _is_image(space) else "state"
+        for path, space in leaves(env.observation_space):
+            bare = bare_key or (RENDERED if is_image(space) else "state")
+            key = "/".join(map(str, path)) if path else bare
             if key in spaces:
                 raise UsageError(f"Two observations have the key {key}. Rename one.")
             self._paths[key], spaces[key] = path, space
         for key in keys or ():
             if key not in (*spaces, RENDERED):
                 hint = suggestion(key, spaces) or f" There are: {', '.join(spaces)}."
-                raise UsageError(f"--observation_keys names {key}, which is not given.{hint}")
+                raise UsageError(f"The environment has no observation {key}.{hint}")
         asked_by_key = RENDERED in (keys or ()) and RENDERED not in spaces
         spaces = {key: space for key, space in spaces.items() if not keys or key in keys}
 
-        has_image = any(map(_is_image, spaces.values()))
+        has_image = any(map(is_image, spaces.values()))
         self._rendered = None
         if wanted != "state" and (asked_by_key or (wanted and not has_image)):
             self._rendered = RENDERED if RENDERED not in spaces else f"{RENDERED}/rendered"
             spaces[self._rendered] = gym.spaces.Box(0, 255, first_frame(env).shape, np.uint8)
         if wanted == "state":
-            spaces = {key: space for key, space in spaces.items() if not _is_image(space)}
+            spaces = {key: space for key, space in spaces.items() if not is_image(space)}
         elif wanted == "image":
             spaces = {key: space for key, space in spaces.items() if is_supported(space)}
-        if not spaces or (wanted == "both" and all(map(_is_image, spaces.values()))):
+        if not spaces or (wanted == "both" and all(map(is_image, spaces.values()))):
             raise UsageError(f"--observation {wanted or 'state'} needs a state, but there is none.")
         self._spaces = spaces
+        self._whites = {key: Sensor.of(key, s).white for key, s in spaces.items() if is_image(s)}
+        self._unchecked = {key for key, space in spaces.items() if not is_supported(space)}
         self.observation_space = gym.spaces.Dict(list(spaces.items()))
+        self.metadata = {**env.metadata, PATHS: self._paths}
 
     def observation(self, observation: Any) -> dict[str, np.ndarray]:
-        return {
-            key: self.env.render() if key == self._rendered else self._entry(observation, key)  # type: ignore[misc]
-            for key in self._spaces
-        }
+        return {key: self._entry(observation, key) for key in self._spaces}
 
-    def _entry(self, observation: Any, key: str) -> np.ndarray:
+    def _entry(self, observation: Any, key: str) -> Any:
+        value: Any = self.env.render() if key == self._rendered else observation
         shape = self._spaces[key].shape or ()
         try:
-            for step in self._paths[key]:
-                observation = observation[step]
-            values = np.asarray(observation)
-            if values.dtype.kind in "biuf" and values.squeeze().shape == _squeezed(shape):
-                return values.reshape(shape)
-            found = f"has the shape {values.shape} and the type {values.dtype}"
-        except (LookupError, TypeError, ValueError):
-            found = "is missing"
-        raise UsageError(f"The observation {key} {found}, but its space has the shape {shape}.")
+            for step in self._paths.get(key, ()):
+                value = value[step]
+        except (LookupError, TypeError):
+            raise self._mismatch(key, "is missing") from None
+        if key in self._unchecked:  # Whoever would learn from it refuses it by name.
+            return value
+        try:
+            values = np.asarray(value)
+        except ValueError:
+            raise self._mismatch(key, "has parts of unequal shapes") from None
+        fits = values.shape == shape or values.squeeze().shape == _squeezed(shape)
+        if not fits or values.dtype.kind not in "biuf":
+            raise self._mismatch(key, f"has the shape {values.shape} and the type {values.dtype}")
+        values = values.reshape(shape)
+        return self._image(values, key) if key in self._whites else values
+
+    def _image(self, values: np.ndarray, key: str) -> np.ndarray:
+        dtype, white = np.dtype(self._spaces[key].dtype), self._whites[key]
+        if values.dtype == np.uint8 and white == 255:
+            return values
+        low, high = values.min(), values.max()
+        slack = _OVERSHOOT * white if dtype.kind == "f" else 0
+        is_outside = np.isfinite([low, high]).all() and (low < -slack or high > white + slack)
+        if is_outside or (dtype.kind != "f" and values.dtype.kind == "f"):
+            raise self._mismatch(key, f"is {values.dtype} from {low:.4g} to {high:.4g}")
+        return values.astype(dtype) if dtype.kind != "f" else values
+
+    def _mismatch(self, key: str, finding: str) -> UsageError:
+        space = self._spaces[key]
+        kind = f" and is {space.dtype} from 0 to {self._whites[key]}" if key in self._whites else ""
+        return UsageError(
+            f"The observation {key} {finding}, but its space has the shape {space.shape}{kind}."
+        )
 
 
 def first_frame(env: gym.Env[Any, Any]) -> np.ndarray:
@@ -88,24 +121,25 @@ def first_frame(env: gym.Env[Any, Any]) -> np.ndarray:
         raise UsageError(f"The environment cannot render: {error}") from None
     if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.ndim not in (2, 3):
         raise UsageError(
-            "The environment gives no image, and its render() returns no array of bytes. It needs "
-            "the render mode rgb_array for --observation image and for videos."
+            "The environment cannot render: its render() returns no array of bytes. It needs "
+            "the render mode rgb_array to be learnt from as an image, and for videos."
         )
     return frame
 
 
-def _leaves(space: gym.Space[Any], path: _Path) -> Iterator[tuple[_Path, gym.Space[Any]]]:
+def leaves(space: gym.Space[Any], path: _Path = ()) -> Iterator[tuple[_Path, gym.Space[Any]]]:
+    """The spaces within any Dict and Tuple, each with the keys that lead to it."""
     if isinstance(space, gym.spaces.Dict):
         for key, part in space.spaces.items():
-            yield from _leaves(part, (*path, key))
+            yield from leaves(part, (*path, key))
     elif isinstance(space, gym.spaces.Tuple):
         for index, part in enumerate(space.spaces):
-            yield from _leaves(part, (*path, index))
+            yield from leaves(part, (*path, index))
     else:
         yield path, space
 
 
-def _is_image(space: gym.Space[Any]) -> bool:
+def is_image(space: gym.Space[Any]) -> bool:
     return height_axis(space) is not None
 
 

@@ -1,6 +1,7 @@
 """Several environments side by side, with a check on all that crosses to or from them."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.faults import FaultStreaks, flaw_in
+from dreamer_tf.envs.faults import FaultStreaks, FrameWatch, flaw_in
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
 from dreamer_tf.errors import NumericalFault
 
@@ -59,12 +60,12 @@ class EnvironmentPool:
         first_number: int = 0,
     ) -> None:
         self._opener, self._parallel = opener, parallel
+        self._copies = itertools.count()
         self._patience = Patience(timeout, check_stop)
         self.role, self.size = role, size
         self.faults = 0
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
         self._warn, self._checked = warn, checked
-        self._warned_of_blank_frame = False
         self._streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
         self._names = [f"{role} environment {first_number + index}" for index in range(size)]
@@ -75,6 +76,7 @@ class EnvironmentPool:
             stack.pop_all()
         observations, space, self.metadata = replies[0]
         self.observation_spaces = dict(observations.items())
+        self._frames = FrameWatch(self.observation_spaces, warn)
         self.actions = Actions.of(space)
 
     def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
@@ -142,7 +144,7 @@ class EnvironmentPool:
         for index in indices:
             name = self._names[index]
             self._workers[index] = start_worker(self._opener, name, self._parallel, self._patience)
-        return self._ask("open", dict.fromkeys(indices))
+        return self._ask("open", {index: next(self._copies) for index in sorted(indices)})
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         for index, argument in arguments.items():
@@ -190,11 +192,5 @@ class EnvironmentPool:
     def _copied(self, index: int, observation: Observation) -> Observation:
         """An environment may write its next observation into the same arrays."""
         observation = {key: np.array(value) for key, value in observation.items()}
-        image = observation.get("image", np.zeros(0))
-        if image.ndim > 1 and not (self._warned_of_blank_frame or image.min() < image.max()):
-            self._warn(
-                f"The {self._names[index]} gave a blank frame. If the renderer is at fault, "
-                "nothing can be learnt; try another MUJOCO_GL, such as osmesa."
-            )
-            self._warned_of_blank_frame = True
+        self._frames.look(self._names[index], observation)
         return observation

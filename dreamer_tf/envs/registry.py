@@ -1,7 +1,10 @@
 """Finds users' modules, and the environments that Gymnasium has registered."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib
+import importlib.machinery
 import os
 import sys
 import types
@@ -11,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
-from dreamer_tf.envs.rendering import require_camera
+from dreamer_tf.envs import foreign, rendering
 from dreamer_tf.errors import UsageError, suggestion
 
 
@@ -20,8 +23,18 @@ def module_name(typed: str) -> str:
     return typed.removesuffix(".py").strip("./").replace("/", ".") or "_"
 
 
+def find_module(name: str) -> str | None:
+    """Where the top-level package of that module lies, if anywhere. Imports nothing."""
+    top = module_name(name).partition(".")[0]
+    spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
+    return (
+        (spec.origin or next(iter(spec.submodule_search_locations or ()), None)) if spec else None
+    )
+
+
 def import_module(name: str) -> types.ModuleType:
-    """From the current folder too."""
+    """Imports a user's module, from the current folder too."""
+    rendering.offer_backend()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     importlib.invalidate_caches()
@@ -54,36 +67,59 @@ def installed_id(asked: str) -> str:
     raise UsageError(f"Unknown environment {asked}.{suggestion(asked, usable)}")
 
 
+def registered_id(name: str) -> str:
+    """The installed id for `id`, or for `module:id` once that module has been imported."""
+    module, _, identifier = name.rpartition(":")
+    if module:
+        import_module(module)
+    return installed_id(identifier)
+
+
 def is_built_in(asked: str) -> bool:
     """False if a module other than Gymnasium has registered that id, or what stands in for it."""
     try:
-        entry_point = gym.registry[installed_id(asked)].entry_point
+        source = gym.registry[installed_id(asked)].entry_point
     except UsageError:
         return True  # Opening it runs nothing, and says that it is unknown.
-    return isinstance(entry_point, str) and entry_point.startswith("gymnasium.envs.")
+    return isinstance(source, str) and source.startswith("gymnasium.envs.")
 
 
-def is_mujoco(name: str) -> bool:
-    return "mujoco" in str(registration.spec(name).entry_point)
+def entry_point(identifier: str, renders: bool) -> Any:
+    """What makes that environment. Gymnasium's own draw only if asked, and else load no OpenGL."""
+    source = gym.spec(identifier).entry_point
+    draws = renders or not is_built_in(identifier)
+    if draws:
+        rendering.offer_backend()
+    with (
+        plain_refusals(identifier),
+        contextlib.nullcontext() if draws else rendering.switched_off(),
+    ):
+        return registration.load_env_creator(source) if isinstance(source, str) else source
 
 
-def camera_option(camera: int | str | None) -> dict[str, int | str]:
-    """For Gymnasium's MuJoCo environments."""
-    if camera is None:
-        return {}
-    return {"camera_name" if isinstance(camera, str) else "camera_id": camera}
-
-
-def make(name: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
-    if is_mujoco(name):
-        import mujoco
-
+def make(identifier: str, options: Mapping[str, Any], render_mode: str | None) -> gym.Env[Any, Any]:
+    """`gym.make` for any form of the Gym interface, with `render_mode` if the class takes it."""
+    creator = entry_point(identifier, renders=render_mode == "rgb_array")
+    if mujoco := sys.modules.get("mujoco"):
         mujoco.set_mju_user_warning(_warn_for_mujoco)
+    adapted: Any = functools.partial(_adapted, creator, identifier)
+    if isinstance(metadata := getattr(creator, "metadata", None), dict):
+        adapted.metadata = metadata
+        if "rgb_array" not in metadata.get("render_modes", ()) and render_mode == "rgb_array":
+            render_mode = None
     # The checker would only repeat, as warnings, what the guard reports.
-    env: Any = gym.make(name, **{"disable_env_checker": True, **options})
-    if is_mujoco(name) and (camera := options.get("camera_name", options.get("camera_id"))):
-        require_camera(camera, env.unwrapped.model)
-    return env
+    spec = dataclasses.replace(gym.spec(identifier), entry_point=adapted, disable_env_checker=True)
+    if render_mode:
+        try:
+            return gym.make(spec, **{"render_mode": render_mode, **options})
+        except TypeError as error:
+            if "argument 'render_mode'" not in str(error):
+                raise
+    return gym.make(spec, **options)
+
+
+def _adapted(creator: Any, identifier: str, /, **options: Any) -> gym.Env[Any, Any]:
+    return foreign.AnyGym(creator(**options), identifier)
 
 
 @contextlib.contextmanager

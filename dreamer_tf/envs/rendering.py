@@ -1,12 +1,15 @@
 """Finds an OpenGL backend with which MuJoCo can render, without a display if need be."""
 
+import contextlib
 import functools
 import importlib
 import os
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.errors import RunError, UsageError
 
 # dm_control binds its backend on import, and a broken one can crash or hang. So each is tried in
@@ -18,11 +21,33 @@ physics.render(8, 8)
 physics.free()
 """
 _PROBE_SECONDS = 120
+_BINDERS = ("mujoco", "dm_control")  # These read MUJOCO_GL once, as they are imported.
+_OFF = "off"
+_GYMNASIUM_SIDE = 480  # Of a MuJoCo frame, unless an environment asks for another.
+
+_failure: RunError | None = None  # Why `offer_backend` had none to offer.
+
+
+class View(NamedTuple):
+    """What is to be drawn. The size and the camera reach only MuJoCo.
+
+    Attributes:
+        mode: `rgb_array`, `human`, or None if we ask for no frames.
+        needs_camera: Whether `camera` is an error for an environment that it cannot reach.
+    """
+
+    mode: str | None = None
+    height: int = IMAGE_SIDE
+    width: int = IMAGE_SIDE
+    camera: int | str | None = None
+    needs_camera: bool = True
 
 
 @functools.cache
 def choose_backend() -> str:
     """Sets `MUJOCO_GL`, for this process and its workers, and returns it. A user's value wins."""
+    if _failure:
+        raise _failure
     chosen = os.environ.get("MUJOCO_GL")
     backends = [chosen] if chosen else ["glfw"] if sys.platform == "darwin" else ["egl", "osmesa"]
     problems = []
@@ -39,32 +64,80 @@ def choose_backend() -> str:
     )
 
 
-def load_dm_control(renders: bool) -> str | None:
-    """Imports dm_control with a backend, whose name it returns, or else with no OpenGL at all."""
-    backend = choose_backend() if renders else None
-    if "dm_control._render" not in sys.modules:
-        import_with(backend, "dm_control.mujoco")
-    elif renders and backend != (bound := sys.modules["dm_control._render"]).BACKEND:
-        importlib.reload(bound)  # An earlier task of this process had no need to render.
-    return backend
+def backend_in_use() -> str | None:
+    """`MUJOCO_GL`, if MuJoCo has been imported and may render."""
+    backend = os.environ.get("MUJOCO_GL")
+    return backend if "mujoco" in sys.modules and backend != _OFF else None
+
+
+def missing_backend() -> str:
+    """A line to add to a crash of a user's code, if that had to do without a backend."""
+    return f"\nIf it tried to draw with MuJoCo: {_failure}" if _failure else ""
+
+
+def load_dm_control(renders: bool) -> None:
+    """Imports dm_control with a backend, or else with no OpenGL at all."""
+    if renders:
+        choose_backend()
+        _rebind()
+    with contextlib.nullcontext() if renders else switched_off():
+        importlib.import_module("dm_control.mujoco")
 
 
 def offer_backend() -> None:
-    """To a user's code, which may render with dm_control. That is not imported for it."""
-    choose_backend()
-    if "dm_control._render" in sys.modules:
-        load_dm_control(renders=True)
+    """Readies the process for a user's code, which may draw at any time, asked to or not.
+
+    Trying backends takes a second or two, so it waits until MuJoCo is imported, if it ever is.
+    """
+    if sys.modules.keys() & _BINDERS:
+        _settle_backend()
+        with contextlib.suppress(Exception):  # The code may never draw.
+            _rebind()
+    elif _ImportWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportWatcher)
 
 
-def import_with(backend: str | None, module: str) -> None:
-    """MuJoCo and dm_control load the library that `MUJOCO_GL` names as they are imported."""
+def hide_windows() -> None:
+    """Or pygame, with which many environments draw, complains on a server."""
+    # The dummy driver needs no display either, but some take it as a wish not to draw.
+    os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    """MuJoCo and dm_control load no OpenGL if they are first imported in this block."""
     chosen = os.environ.get("MUJOCO_GL")
-    os.environ["MUJOCO_GL"] = backend or "off"
+    os.environ["MUJOCO_GL"] = _OFF
     try:
-        importlib.import_module(module)
+        yield
     finally:
         del os.environ["MUJOCO_GL"]
         os.environ.update({"MUJOCO_GL": chosen} if chosen else {})
+
+
+def aimed(env: Any, view: View, resize: bool = False) -> Any:
+    """Returns `env`, with the camera of `view` if it draws with Gymnasium's MuJoCo renderer.
+
+    Args:
+        resize: Whether that draws at the size of `view`, unless it has one of its own.
+    """
+    renderer = getattr(env.unwrapped, "mujoco_renderer", None)
+    if renderer is None:
+        if view.camera is not None and view.needs_camera:
+            raise UsageError("--camera is for MuJoCo renderers, and this environment shows none.")
+        return env
+    if view.camera is not None:
+        require_camera(camera := view.camera, renderer.model)
+        renderer.camera_id = renderer.model.camera(camera).id if isinstance(camera, str) else camera
+    if view.mode == "rgb_array":
+        choose_backend()
+        if resize and not renderer.viewer and renderer.height == renderer.width == _GYMNASIUM_SIDE:
+            renderer.height, renderer.width = view.height, view.width
+            buffer = renderer.model.vis.global_
+            buffer.offheight = max(buffer.offheight, view.height)
+            buffer.offwidth = max(buffer.offwidth, view.width)
+    return env
 
 
 def require_camera(camera: int | str, model: Any) -> None:
@@ -75,10 +148,35 @@ def require_camera(camera: int | str, model: Any) -> None:
         raise UsageError(f"There is no camera {camera}, only -1 (free){known}.")
 
 
-def hide_windows() -> None:
-    """Or pygame, with which many environments draw, complains on a server."""
-    for driver in ("AUDIO", "VIDEO"):
-        os.environ.setdefault(f"SDL_{driver}DRIVER", "dummy")
+class _ImportWatcher:
+    """An import finder that finds nothing, but settles the backend before MuJoCo reads it."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name in _BINDERS:
+            _settle_backend()
+
+
+def _settle_backend() -> None:
+    """With no backend, drawing raises an exception. MuJoCo's default would abort the process."""
+    global _failure
+    try:
+        if not os.environ.get("MUJOCO_GL"):
+            os.environ["MUJOCO_GL"] = choose_backend()
+    except RunError as error:
+        _failure, os.environ["MUJOCO_GL"] = error, _OFF
+
+
+def _rebind() -> None:
+    """Makes modules that were imported under another `MUJOCO_GL` take the present one."""
+    if (backend := os.environ["MUJOCO_GL"]) == _OFF:
+        return
+    if (bound := sys.modules.get("dm_control._render")) and backend != bound.BACKEND:
+        importlib.reload(bound)
+    names = ("mujoco.rendering.classic.gl_context", "mujoco.gl_context")  # It has moved.
+    bound = next(filter(None, map(sys.modules.get, names)), None)
+    if bound and backend != getattr(bound, "_MUJOCO_GL", backend):
+        vars(sys.modules["mujoco"])["GLContext"] = importlib.reload(bound).GLContext
 
 
 def _try(backend: str) -> str | None:

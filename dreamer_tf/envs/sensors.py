@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -75,6 +76,21 @@ class Sensor:
         shape = "×".join(map(str, self.shape))
         return f"a {shape} image" if self.kind == "image" else f"{self.size} features"
 
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        """One observation as a flat vector, in which categories are one-hot."""
+        if self.kind != "categories":
+            return np.ravel(raw)
+        entries = zip(np.ravel(raw), self.starts, self.counts, strict=True)
+        parts = [np.arange(start, start + count) == value for value, start, count in entries]
+        return np.concatenate(parts, dtype=np.float32)
+
+    def channels_last(self, raw: Any, xp: Any = np) -> Any:
+        """A batch of images, flat or not, as `[N, H, W, C]` with their own sides and values."""
+        axis = self.height_axis + 1
+        others = [i for i in range(1, len(self.shape) + 1) if i not in (axis, axis + 1)]
+        images = xp.transpose(xp.reshape(raw, [-1, *self.shape]), [0, axis, axis + 1, *others])
+        return xp.reshape(images, [-1, *self.raw_sides, self.size])
+
     def prepared(self, raw: Any, xp: Any = np) -> Any:
         """A batch as episodes store it: images as uint8 `[N, *sides, C]`, all else as float32.
 
@@ -99,6 +115,11 @@ class Sensor:
     @property
     def raw_sides(self) -> Sides:
         return self.shape[self.height_axis], self.shape[self.height_axis + 1]
+
+
+def reading(sensors: Mapping[str, Sensor]) -> str:
+    """The line with which a run says how it reads each key."""
+    return f"Observing {', '.join(f'{key} as {sensor}' for key, sensor in sensors.items())}."
 
 
 def is_supported(space: gym.Space[Any]) -> bool:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 
 from dreamer_tf import signals
-from dreamer_tf.envs import watchdog
+from dreamer_tf.envs import global_seeds, rendering, watchdog
 from dreamer_tf.errors import RunError, SimulatorError, UsageError
 
 Opener = Callable[[], gym.Env[Any, Any]]
@@ -51,7 +51,7 @@ class Crashed(NamedTuple):
 
 
 class Worker(Protocol):
-    """Each `send` is followed by one `receive`. The first request is `open`."""
+    """Each `send` is followed by one `receive`. The first is `open`, with a copy's number."""
 
     def send(self, request: str, *arguments: Any) -> None: ...
 
@@ -97,7 +97,11 @@ class _Host:
         """Returns the result, a `Diverged`, a `Crashed`, or a `RunError` to raise as it is."""
         try:
             if request == "open":
-                self._env = self._opener()
+                global_seeds.COPY.set(arguments[0])
+                try:
+                    self._env = self._opener()
+                finally:
+                    global_seeds.COPY.set(0)
                 env = self._env
                 return env.observation_space, env.action_space, env.metadata
             assert self._env is not None
@@ -113,7 +117,8 @@ class _Host:
             if self._env and any(kind.__name__ == "PhysicsError" for kind in type(error).__mro__):
                 return Diverged(str(error))
             summary = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")
-            return Crashed(f"raised {summary:.200}", traceback.format_exc().rstrip())
+            details = traceback.format_exc().rstrip() + rendering.missing_backend()
+            return Crashed(f"raised {summary:.200}", details)
 
     def close(self) -> None:
         if self._env is not None:

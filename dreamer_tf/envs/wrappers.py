@@ -5,11 +5,20 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from dreamer_tf.envs.global_seeds import seed_globals
 from dreamer_tf.errors import UsageError
 
 
 class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
-    """The reward becomes a float, and `info` a dictionary whose `discount`, if any, is one too."""
+    """The reward becomes a float, and `info` a dictionary whose `discount`, if any, is one too.
+
+    The seed of an episode also seeds the global random generators.
+    """
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            seed_globals(seed)
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -42,6 +51,8 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _number(value: Any, what: str) -> float:
+    if isinstance(value, float):
+        return float(value)
     try:
         return float(np.asarray(value).item())
     except (TypeError, ValueError):

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
+from dreamer_tf.envs.sensors import Sensor
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
@@ -15,27 +17,35 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.config import NetworkConfig, PolicyConfig, Variant
+from softlearning_tf.algorithms.config import ConvnetConfig, NetworkConfig, PolicyConfig, Variant
 from softlearning_tf.algorithms.environments import as_observed
 from softlearning_tf.algorithms.interface import Interface
 from softlearning_tf.parts.networks import MLP, ConvEncoder, Observations, as_float, flattened
 from softlearning_tf.parts.pool import OBSERVATIONS
 
+_IMAGE_CONVNET = ConvnetConfig(normalization_type="layer")  # That of the original's pixel tasks.
+
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
-    """The shape and dtype of each observation, and the size of an action."""
+    """The shape and dtype of each observation, and the size of an action.
+
+    Attributes:
+        images: The fields of each image's `Sensor`, as plain values that an incident can store.
+    """
 
     shapes: Mapping[str, Sequence[int]]
     dtypes: Mapping[str, str]
     action_size: int
+    images: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, interface: Interface) -> "Spaces":
         raw = sorted(interface.observations.items())
         spaces = [(key, as_observed(box.space())) for key, box in raw]
         shapes, dtypes = {k: v.shape for k, v in spaces}, {k: v.dtype.name for k, v in spaces}
-        return cls(shapes, dtypes, interface.actions.size)
+        images = {key: dataclasses.asdict(image) for key, image in interface.images.items()}
+        return cls(shapes, dtypes, interface.actions.size, images)
 
 
 def part_of(batch: Tensors, prefix: str) -> Observations:
@@ -43,20 +53,26 @@ def part_of(batch: Tensors, prefix: str) -> Observations:
 
 
 class Features:
-    """Joins observations into `[N, size]`, in the order of their keys. Images may be encoded."""
+    """Joins observations into `[N, size]`, in the order of their keys.
+
+    An image gets a convnet, unless `preprocessors` gives it another or none.
+    """
 
     def __init__(
         self, owner: str, config: NetworkConfig, spaces: Spaces, rng: np.random.Generator
     ) -> None:
         self.keys = tuple(sorted(config.observation_keys or spaces.shapes))
-        convnets = {key: part.config for key, part in (config.preprocessors or {}).items() if part}
+        named = config.preprocessors or {}
+        convnets = {key: _IMAGE_CONVNET for key in spaces.images if key not in named}
+        convnets |= {key: part.config for key, part in named.items() if part}
+        self._images = {k: Sensor(**image) for k, image in spaces.images.items() if k in convnets}
         for key in (*self.keys, *convnets):
             if key not in spaces.shapes:
                 raise UsageError(
                     f"{owner} asks for the observation {key}, but there are only "
                     f"{', '.join(spaces.shapes)}.{suggestion(key, spaces.shapes)}"
                 )
-            if key in convnets and len(spaces.shapes[key]) != 3:
+            if key in convnets and key not in self._images and len(spaces.shapes[key]) != 3:
                 raise UsageError(f"The convnet of {owner} needs an image, which {key} is not.")
         self.encoders: dict[str, ConvEncoder] = {}
         for key in (key for key in self.keys if key in convnets):
@@ -72,8 +88,18 @@ class Features:
         self.size = self(blank).shape[1]
 
     def __call__(self, observations: Observations) -> tf.Tensor:
-        parts = (self.encoders.get(key, as_float)(observations[key]) for key in self.keys)
+        parts = (
+            self.encoders.get(key, as_float)(self._input(observations, key)) for key in self.keys
+        )
         return tf.concat([flattened(part) for part in parts], axis=1)
+
+    def _input(self, observations: Observations, key: str) -> tf.Tensor:
+        """An image becomes `[N, H, W, C]`: uint8, or else floats in [-1, 1]."""
+        values, image = observations[key], self._images.get(key)
+        if image is None or (values.dtype == tf.uint8 and image.height_axis == 0):
+            return values
+        values = image.channels_last(values, tf)
+        return values if values.dtype == tf.uint8 else 2 * (values / image.white - 0.5)
 
 
 class _Network:

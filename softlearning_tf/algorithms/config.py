@@ -117,7 +117,7 @@ class EnvironmentOptions(Settings):
 
 
 class EnvironmentConfig(Settings):
-    universe: Literal["gym", "dm_control"] = "gym"
+    universe: Literal["gym", "dm_control", "py"] = "gym"
     domain: str
     task: str = ""
     kwargs: EnvironmentOptions = EnvironmentOptions()
@@ -206,6 +206,7 @@ class RunParams(GuardConfig):
     checkpoint_frequency: Count = 0
     checkpoint_replay_pool: bool = False
     run_eagerly: bool | None = None
+    find_images: bool = True  # Whether an image that `preprocessors` does not name gets a convnet.
 
 
 class Variant(Settings):

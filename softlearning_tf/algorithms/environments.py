@@ -1,16 +1,19 @@
-"""Gives every environment dictionary observations, and actions in [-1, 1]."""
+"""The original's environment options, on top of the shared opener."""
 
-import functools
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs import rendering
+from dreamer_tf.envs.actions import Actions, VectorActions
+from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import Sensor, reading
+from dreamer_tf.envs.simulators import Env
+from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError, suggestion
 from softlearning_tf.algorithms.config import (
     LONGEST_PATH,
@@ -19,10 +22,11 @@ from softlearning_tf.algorithms.config import (
     RunParams,
     View,
 )
-from softlearning_tf.algorithms.simulators import Env, open_simulator
+from softlearning_tf.algorithms.simulators import simulator_of
 
 PIXELS = "pixels"
 RAW_SPACES = "raw_observation_spaces"  # In `metadata`.
+_BARE_KEY = "observations"
 
 
 def start_environment(
@@ -33,9 +37,12 @@ def start_environment(
     warn: Callable[[str], None],
     view: View | None = None,
 ) -> EnvironmentPool:
-    """One environment behind the guard's checks. With a `view`, it can render."""
-    return EnvironmentPool(
-        functools.partial(open_environment, config, max_path_length, run.seed, view),
+    """One environment behind the guard's checks. With a `view`, it can render.
+
+    For the role `training`, it prints how each key of a user's task is read.
+    """
+    pool = EnvironmentPool(
+        _task(config, max_path_length, run.seed, view).open,
         role,
         size=1,
         parallel="none",
@@ -44,29 +51,51 @@ def start_environment(
         max_faults=run.max_env_faults,
         checked=run.check_numerics != "off",
     )
+    if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
+        raw = pool.metadata[RAW_SPACES]
+        numbers = {key: Sensor("numbers", box.shape, box.dtype.name) for key, box in raw.items()}
+        print(reading(numbers | (images_among(raw, config.kwargs) if run.find_images else {})))
+    return pool
 
 
-def open_environment(
-    config: EnvironmentConfig, max_path_length: int | None, seed: int = 0, view: View | None = None
-) -> Env:
+def images_among(
+    raw: Mapping[str, gym.spaces.Box], options: EnvironmentOptions
+) -> dict[str, Sensor]:
+    """The layout of each image. Rescaled or clipped, one that travels as floats is no image."""
+    is_adjusted = options.rescale_observation_range or options.observation_clip
+    sensors = {k: Sensor.of(k, box) for k, box in raw.items() if is_image(box) or not is_adjusted}
+    return {key: sensor for key, sensor in sensors.items() if sensor.kind == "image"}
+
+
+def _task(config: EnvironmentConfig, length: int | None, seed: int, view: View | None) -> Task:
     """The environment keeps its own limit unless a length, or `unwrap_time_limit`, is given."""
-    if not (max_path_length or "unwrap_time_limit" in config.kwargs.model_fields_set):
-        kept = config.kwargs.model_copy(update={"unwrap_time_limit": False})
-        config = config.model_copy(update={"kwargs": kept})
-    pixels = config.kwargs.pixel_wrapper_kwargs
-    drawn = pixels.render_kwargs.model_copy(update={"mode": None}) if pixels else view
-    _seed_globals(seed)
-    env = open_simulator(config, drawn, seed)
-    if drawn and env.render_mode is None:
-        raise UsageError(f"{config.domain} cannot render, which pixels and videos need.")
-    env = _Observations(env, config, view)
-    return gym.wrappers.TimeLimit(_with_unit_actions(env, config), max_path_length or LONGEST_PATH)
+    options = config.kwargs
+    is_asked = bool(length) or "unwrap_time_limit" in options.model_fields_set
+    pixels, shown = options.pixel_wrapper_kwargs, rendering.View()
+    if drawn := pixels.render_kwargs.model_copy(update={"mode": None}) if pixels else view:
+        camera = drawn.camera_id or (0 if config.universe == "dm_control" else drawn.camera_id)
+        shown = rendering.View(drawn.mode or "rgb_array", drawn.height, drawn.width, camera, False)
+    keys = None
+    if options.observation_keys and config.universe != "dm_control":  # Its others go into `info`.
+        keys = [*options.observation_keys, *(options.goal_keys or ())]
+        keys = [key for key in keys if not (pixels and key == PIXELS)]
 
+    def finish(env: Env) -> Env:
+        if shown.mode == "rgb_array":
+            first_frame(env)
+        env = _with_unit_actions(_Observations(env, config, view), config)
+        return gym.wrappers.TimeLimit(env, length or LONGEST_PATH)
 
-def _seed_globals(seed: int) -> None:
-    """Environments written for the old gym draw from these."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    return Task(
+        simulator_of(config, shown, seed, unwrap=is_asked and options.unwrap_time_limit),
+        observation=None,
+        keys=keys,
+        options=options.model_extra or {},
+        name=config.domain,
+        seed=seed,
+        bare_key=_BARE_KEY,
+        finish=finish,
+    )
 
 
 def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
@@ -77,7 +106,7 @@ def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
         return gym.wrappers.TransformAction(
             env, lambda action: np.clip(action.reshape(space.shape), space.low, space.high), space
         )
-    if not space.is_bounded():
+    if None in (*(actions := Actions.of(space)).low, *actions.high):
         raise UsageError(
             f"{config.domain} has infinite action bounds, to which [-1, 1] cannot be mapped. Bound "
             "them, or set its kwargs.rescale_action_range to null to send actions as they are."
@@ -92,23 +121,22 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._options, self._view = config.kwargs, view
         self._suite = config.universe == "dm_control"
-        space = env.observation_space
-        self._is_dict = isinstance(space, gym.spaces.Dict)
-        given = (
-            dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {"observations": space}
-        )
+        assert isinstance(env.observation_space, gym.spaces.Dict)
+        given = dict(env.observation_space.spaces)
         if pixels := self._options.pixel_wrapper_kwargs:
             shape = (pixels.render_kwargs.height, pixels.render_kwargs.width, 3)
             given = {} if pixels.pixels_only else given
             given[PIXELS] = gym.spaces.Box(0, 255, shape, np.uint8)
         self._spaces: dict[str, gym.spaces.Box] = {}
+        self._sensors: dict[str, Sensor] = {}
         for key in (*(self._options.observation_keys or given), *(self._options.goal_keys or ())):
             if key not in given:
                 raise UsageError(
                     f"{config.domain} has no observation {key}.{suggestion(key, given)}"
                 )
-            if not isinstance(part := given[key], gym.spaces.Box):
-                raise UsageError(f"The observation {key} is a {part}, but only Box is supported.")
+            part, self._sensors[key] = given[key], Sensor.of(key, given[key])
+            if not isinstance(part, gym.spaces.Box):  # The networks get it one-hot.
+                part = gym.spaces.Box(0, 1, (self._sensors[key].size,))
             if self._options.rescale_observation_range and not part.is_bounded():
                 raise UsageError(
                     f"rescale_observation_range needs finite bounds, which {key} lacks."
@@ -121,7 +149,6 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         )
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        _seed_globals(options["seed"])
         observation, info = self.env.reset(**options)
         return self._converted(observation), info
 
@@ -136,23 +163,22 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         return self._frame(self._view)
 
     def _frame(self, view: View) -> np.ndarray:
-        frame = Image.fromarray(np.asarray(self.env.render()))
+        frame = Image.fromarray(np.asarray(self.env.render())).convert("RGB")
         return np.asarray(frame.resize((view.width, view.height)))
 
-    def _converted(self, observation: Any) -> dict[str, np.ndarray]:
-        values = observation if self._is_dict else {"observations": observation}
+    def _converted(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if (pixels := self._options.pixel_wrapper_kwargs) and PIXELS in self._spaces:
             values = {**values, PIXELS: self._frame(pixels.render_kwargs)}
         return {
             key: np.asarray(values[key], np.uint8)
             if is_image(space)
-            else self._vector(values[key], space)
+            else self._vector(self._sensors[key].features(values[key]), space)
             for key, space in self._spaces.items()
         }
 
     def _vector(self, value: Any, space: gym.spaces.Box) -> np.ndarray:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            vector = np.asarray(value, np.float32).ravel()
+            vector = np.asarray(value, np.float32)
         changed = adjusted(vector, space, self._options, np.clip)
         if changed is vector:
             return vector

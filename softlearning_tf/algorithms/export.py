@@ -1,5 +1,6 @@
 """A Gaussian policy outside its run: rebuilt from weights, or written as a SavedModel."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
+from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
@@ -24,10 +26,22 @@ def policy_from(
     source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
 ) -> GaussianPolicy:
     """In float32. `source` is a checkpoint folder, ours or the original's, or else weights."""
+    spaces = Spaces.of(interface)
+    try:
+        return _loaded(source, variant, spaces)
+    except UsageError:
+        if not spaces.images:
+            raise
+    # A checkpoint from before images were found has flattened them.
+    return _loaded(source, variant, dataclasses.replace(spaces, images={}))
+
+
+def _loaded(
+    source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: Spaces
+) -> GaussianPolicy:
     with runtime.precision_restored():
         runtime.set_precision("32")
-        rng = seeds.generator(0, "")
-        policy = GaussianPolicy(variant.policy_params.config, Spaces.of(interface), rng)
+        policy = GaussianPolicy(variant.policy_params.config, spaces, seeds.generator(0, ""))
     weights = weights_of(policy.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     stored = _read(source, shapes) if isinstance(source, Path) else source

@@ -12,6 +12,7 @@ import pydantic
 from absl import flags
 from absl.flags import argparse_flags
 
+from dreamer_tf.envs.config import Keywords
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.settings import flag_files
@@ -152,7 +153,14 @@ def _grid(text: str) -> tuple[tuple[str, ...], list[Any]]:
 _EXAMPLE_FLAGS: list[tuple[str, Any, Any, str]] = [
     ("universe", Literal["gym", "dm_control"], "gym", "gym or dm_control."),
     ("domain", str, "Pendulum", "Such as HalfCheetah, my_module:MyEnv or walker."),
-    ("task", str, "v0", "Such as v3 or walk."),
+    (
+        "task",
+        str,
+        "v0",
+        "Such as v3 or walk, or a whole name, which replaces universe and domain: "
+        "dmc_<domain>_<task>, gym_<id>, gym_<module>:<id> or py_<module>:<function>.",
+    ),
+    ("env_kwargs", Keywords, None, "The environment's keyword arguments, as JSON."),
     ("algorithm", Literal["SAC", "SQL"], None, "SAC or SQL."),
     ("policy", Literal["gaussian"], "gaussian", "The only choice."),
     ("exp-name", str, None, "Ends the name of the experiment's folder."),

@@ -10,17 +10,24 @@ import pydantic
 
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import Sensor
 from softlearning_tf.algorithms.config import Variant
-from softlearning_tf.algorithms.environments import RAW_SPACES
+from softlearning_tf.algorithms.environments import RAW_SPACES, images_among
 
 
 @dataclasses.dataclass(frozen=True)
 class RawBox:
-    """One raw observation. Its flat bounds are kept only if observations are rescaled by them."""
+    """One raw observation.
+
+    Attributes:
+        bounds: Flat, and kept only if observations are rescaled by them.
+        image: Its layout, if it is an image.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None
+    image: Sensor | None = None
 
     def space(self) -> gym.spaces.Box:
         """With the bounds 0 and 1 if it has none."""
@@ -39,13 +46,22 @@ class Interface:
 
     @classmethod
     def of(cls, env: EnvironmentPool, variant: Variant) -> "Interface":
-        def described(box: gym.spaces.Box) -> RawBox:
+        images = images_among(env.metadata[RAW_SPACES], variant.environment_params.training.kwargs)
+        images = images if variant.run_params.find_images else {}
+
+        def described(key: str, box: gym.spaces.Box) -> RawBox:
             bounds = None
             if variant.environment_params.training.kwargs.rescale_observation_range:
                 bounds = tuple(box.low.ravel().tolist()), tuple(box.high.ravel().tolist())
-            return RawBox(tuple(map(int, box.shape)), box.dtype.name, bounds)
+            return RawBox(tuple(map(int, box.shape)), box.dtype.name, bounds, images.get(key))
 
-        return cls({k: described(box) for k, box in env.metadata[RAW_SPACES].items()}, env.actions)
+        return cls(
+            {k: described(k, box) for k, box in env.metadata[RAW_SPACES].items()}, env.actions
+        )
+
+    @property
+    def images(self) -> dict[str, Sensor]:
+        return {key: box.image for key, box in self.observations.items() if box.image}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Interface":

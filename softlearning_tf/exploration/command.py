@@ -32,7 +32,7 @@ Every key is also a flag. Keys and flags beat named configs, which beat a resume
 # What the stored transitions, and the stored weights, were made with.
 _FIXED = (
     "env_name", "squash_actions", "buffer_file", "ensemble_size", "n_hidden", "n_layers",
-    "non_linearity", "policy_n_hidden", "benchmark_utility",
+    "non_linearity", "policy_n_hidden", "benchmark_utility", "observation_keys",
 )  # fmt: skip
 
 
@@ -64,15 +64,18 @@ def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None
     allowed = consent.Consent.taken_from(chosen)
     config = _resolved(chosen)
     if will_run:
-        consent.require(code_of(config.env_name), config.logdir or Path(), allowed, named=chosen)
+        saved = RunFolder(config.logdir).saved_settings(AGENT) if config.logdir else {}
+        stored = code_of(str(saved.get("env_name")), saved.get("env_kwargs")) if saved else None
+        code = code_of(config.env_name, config.env_kwargs)
+        consent.require(code, config.logdir or Path(), allowed, chosen, stored)
     return config
 
 
 def _assignment(word: str) -> tuple[str, Any]:
-    """Numbers and booleans stay text, as a flag's do."""
+    """Numbers and booleans stay text, as a flag's do. A dictionary may be written as in Python."""
     key, _, text = (part.strip() for part in word.partition("="))
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        if isinstance(literal := ast.literal_eval(text), str | None):
+        if isinstance(literal := ast.literal_eval(text), str | dict | None):
             return key, literal
     return key, text
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from dreamer_tf.envs.config import Keys, Keywords
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, UserPath
 
@@ -45,8 +46,12 @@ class MaxConfig(GuardConfig):
     """Decides every random number. Unset: it is drawn, and kept for resuming."""
 
     env_name: str = CHEETAH
-    """MagellanHalfCheetah-v2, MagellanAnt-v2, MagellanSparseMountainCar-v0, or a Gymnasium id,
-    perhaps as module:id."""
+    """MagellanHalfCheetah-v2, MagellanAnt-v2, MagellanSparseMountainCar-v0, a Gymnasium id,
+    perhaps as module:id, or a task such as dmc_cartpole_swingup or py_<module>:<function>."""
+    env_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    """The environment's keyword arguments, as JSON."""
+    observation_keys: Keys | None = None
+    """Those that make up the state, separated by commas. Unset: all but images."""
     env_noise_stdev: Amount = 0.0
     """Of Gaussian noise on every observation."""
     squash_actions: bool = False
@@ -227,8 +232,9 @@ class MaxConfig(GuardConfig):
         return max(self.n_hidden, self.policy_n_hidden) <= 128
 
     def stored(self) -> dict[str, Any]:
-        """As JSON values, without what belongs to one machine."""
-        return self.model_dump(mode="json", exclude=set(LOCAL_KEYS))
+        """As JSON values, without what belongs to one machine, and without unused options."""
+        unused = {key for key in ("env_kwargs", "observation_keys") if not getattr(self, key)}
+        return self.model_dump(mode="json", exclude={*LOCAL_KEYS, *unused})
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The original's three environments, built from Gymnasium's, and any other with Box spaces."""
+"""The original's three environments, built from Gymnasium's, and any other shared task."""
 
 import functools
 import importlib.resources
@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,15 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
-from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs import foreign, registry, rendering
 from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import Sensor, reading
+from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
+from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.errors import UsageError, suggestion
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH, MaxConfig
-
-Env = gym.Env[Any, Any]
 
 STATE = "state"  # The one key of an observation.
 OPEN_CELLS = ((0, 0), (2, 0), (4, 0), (4, 2), (4, 4), (2, 4), (0, 4))  # Centres, 2 apart.
@@ -32,11 +34,12 @@ _BASES = {  # Each with its time limit.
     ANT: ("Ant-v5", 300),
     CAR: ("MountainCarContinuous-v0", 500),
 }
-_LONGEST = 1000  # Steps, for an environment without a time limit.
+_FILM_SIDE = 480
+_READING = "reading"  # In `metadata`.
 
 
 def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None]) -> EnvironmentPool:
-    """One environment behind the guard's checks."""
+    """One environment behind the guard's checks. For `exploration`, it prints how keys are read."""
     shown = config.render and role == "exploration"
     mode = "human" if shown else "rgb_array" if config.record else None
     if shown and config.record:
@@ -58,54 +61,68 @@ def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None])
         if getattr(config, key) not in (None, size):
             pool.close()
             raise UsageError(f"{config.env_name} has {key}={size}, not {getattr(config, key)}.")
+    if role == "exploration" and config.env_name not in _BASES:
+        print(pool.metadata[_READING])
     return pool
 
 
-def code_of(env_name: str) -> Code:
-    return Code.of_gym_id(env_name, {"env_name": env_name})
+def code_of(env_name: str, env_kwargs: Mapping[str, Any] | None = None) -> Code:
+    return Code.of_task(_task_name(env_name), {"env_name": env_name, "env_kwargs": env_kwargs})
 
 
 def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
     """It takes actions in [-1, 1], and gives flat float32 states."""
-    with registry.plain_refusals(config.env_name):
-        env = _open_simulator(config.env_name, render_mode)
-    for kind, space in (("observations", env.observation_space), ("actions", env.action_space)):
-        if not isinstance(space, gym.spaces.Box):
-            raise UsageError(f"MAX needs a Box of {kind}, but {config.env_name} has {space}.")
-    squash = np.tanh if config.squash_actions else np.asarray
-    env = gym.wrappers.TransformAction(
-        VectorActions(env), lambda action: squash(action.clip(-1, 1)), env.action_space
+    name, squash = config.env_name, np.tanh if config.squash_actions else np.asarray
+
+    def finish(env: Env) -> Env:
+        if not isinstance(space := env.action_space, gym.spaces.Box):
+            raise UsageError(f"MAX needs a Box of actions, but {name} has {space}.")
+        if render_mode == "rgb_array":
+            first_frame(env)
+        if not foreign.own_time_limit(env):
+            env = gym.wrappers.TimeLimit(env, DEFAULT_TIME_LIMIT)
+        env = gym.wrappers.TransformAction(
+            VectorActions(env), lambda a: squash(a.clip(-1, 1)), space
+        )
+        return _NoisyStates(env, config.env_noise_stdev, exact_end=name == CAR)
+
+    task = Task(
+        _simulator(name, config.seed or 0, rendering.View(render_mode, _FILM_SIDE, _FILM_SIDE)),
+        observation=None,
+        keys=config.observation_keys,
+        options=config.env_kwargs,
+        name=name,
+        seed=config.seed or 0,
+        finish=finish,
     )
-    return _NoisyStates(env, config.env_noise_stdev, exact_end=config.env_name == CAR)
+    return task.open()
 
 
-def _open_simulator(name: str, render_mode: str | None) -> Env:
-    base, limit = _BASES.get(name) or _registered(name)
-    options: dict[str, Any] = {"max_episode_steps": limit}
-    if render_mode:
-        options["render_mode"] = render_mode
-    if render_mode == "rgb_array":
-        rendering.hide_windows()
-        if registry.is_mujoco(base):
-            rendering.choose_backend()
-    if name == CHEETAH:
-        return _Body(registry.make(base, options), _cheetah_state)
-    if name != ANT:
-        return registry.make(base, options)
+def _task_name(env_name: str) -> str:
+    """A Gymnasium id needs no prefix, even if its module's name begins like one."""
+    module = env_name.rpartition(":")[0]
+    is_id = env_name in gym.registry or (module and registry.find_module(module))
+    return env_name if env_name.startswith(PREFIXES) and not is_id else f"gym_{env_name}"
+
+
+def _simulator(name: str, seed: int, view: rendering.View) -> Simulator:
+    if name in _BASES:
+        base, limit = _BASES[name]
+        simulator = find_simulator(f"gym_{base}", seed, view, limit)
+        if name == CHEETAH:
+            return lambda **options: _Body(simulator(**options), _cheetah_state)
+        return functools.partial(_open_maze, simulator) if name == ANT else simulator
+    if not (name.startswith(PREFIXES) or ":" in name or name in (usable := registry.usable_ids())):
+        raise UsageError(f"Unknown environment {name}.{suggestion(name, [*_BASES, *usable])}")
+    return find_simulator(_task_name(name), seed, view)
+
+
+def _open_maze(ant: Simulator, /, **options: Any) -> Env:
     with tempfile.TemporaryDirectory() as folder:
         maze = Path(folder, "maze.xml")
         maze.write_text(_maze_xml())
-        options |= {"xml_file": str(maze), "terminate_when_unhealthy": False}
-        return _Body(registry.make(base, options), _ant_state)
-
-
-def _registered(name: str) -> tuple[str, int]:
-    module, _, name = name.rpartition(":")
-    if module:
-        registry.import_module(module)
-    if name not in (usable := registry.usable_ids()):
-        raise UsageError(f"Unknown environment {name}.{suggestion(name, [*_BASES, *usable])}")
-    return name, gym.spec(name).max_episode_steps or _LONGEST
+        own = {"xml_file": str(maze), "terminate_when_unhealthy": False}
+        return _Body(ant(**own | options), _ant_state)
 
 
 def _maze_xml() -> str:
@@ -152,7 +169,9 @@ class _Body(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
-    """The noise goes into a copy, so it never moves the simulator. Rewards are not passed on.
+    """Joins the observations into one state, with images only if there is nothing else.
+
+    The noise goes into a copy, so it never moves the simulator. Rewards are not passed on.
 
     Args:
         exact_end: Whether the state at a real end has no noise, which could hide that it pays.
@@ -160,8 +179,16 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env, deviation: float, exact_end: bool) -> None:
         super().__init__(env)
-        space: Any = env.observation_space
-        low, high = (np.ravel(bound).astype(np.float32) for bound in (space.low, space.high))
+        spaces: Any = env.observation_space
+        given = {key: Sensor.of(key, spaces[key]) for key in sorted(spaces)}
+        self._sensors = {
+            key: sensor for key, sensor in given.items() if sensor.kind != "image"
+        } or {key: Sensor("numbers", sensor.shape, sensor.dtype) for key, sensor in given.items()}
+        left_out = ", ".join(key for key in given if key not in self._sensors)
+        notice = f" MAX has no convnet, so it leaves out {left_out}." if left_out else ""
+        self.metadata = {**env.metadata, _READING: reading(self._sensors) + notice}
+        space: Any = gym.spaces.flatten_space(gym.spaces.Tuple(spaces[k] for k in self._sensors))
+        low, high = (bound.astype(np.float32) for bound in (space.low, space.high))
         self.observation_space = gym.spaces.Dict({STATE: gym.spaces.Box(low, high)})
         self._deviation, self._exact_end = deviation, exact_end
 
@@ -172,10 +199,13 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, _ = self.env.step(action)
         if terminated and self._exact_end:
-            return {STATE: np.ravel(observation).astype(np.float32)}, 0.0, True, truncated, {}
+            return {STATE: self._joined(observation).astype(np.float32)}, 0.0, True, truncated, {}
         return self._noisy(observation), 0.0, terminated, truncated, {}
+
+    def _joined(self, observation: Any) -> np.ndarray:
+        return np.concatenate([s.features(observation[key]) for key, s in self._sensors.items()])
 
     def _noisy(self, observation: Any) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            state = self._rng.normal(np.ravel(observation), self._deviation)
+            state = self._rng.normal(self._joined(observation), self._deviation)
             return {STATE: state.astype(np.float32)}

@@ -28,7 +28,7 @@ from softlearning_tf.mlagents.unity.connection import find_executable
 _USAGE = """\
 Trains Unity ML-Agents behaviours with SAC, or records a demonstration from a trained one.
 
-usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task gym_ID] [flags]
+usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task TASK] [flags]
        softlearning mlagents record --run-id NAME --demo OUT.demo [--episodes 10] [flags]
 
 With neither --env nor --task it waits for the Editor. Flags beat the YAML. Without a YAML,
@@ -39,6 +39,7 @@ _BLOCKS: dict[str, type[Settings]] = {
     "engine_settings": EngineSettings,
     "checkpoint_settings": CheckpointSettings,
 }
+_TASK_OPTIONS = ("task", "behavior", "env_kwargs", "observation", "observation_keys")
 
 
 class _Others(Settings):
@@ -118,7 +119,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     seed = settings.seed if settings.seed >= 0 else before.get("seed", secrets.randbelow(10000))
     earlier = dict(saved.get("options", {}), deterministic=False)
     if "env_path" in given["env_settings"] or settings.env_path:
-        earlier |= {"task": None, "behavior": None}
+        earlier = {key: value for key, value in earlier.items() if key not in _TASK_OPTIONS}
     options = Options.from_values(earlier | flags)
     player = None if options.task else settings.env_path and settings.env_path.absolute()
     settings = settings.model_copy(update={"seed": seed, "env_path": player})
@@ -191,6 +192,8 @@ def _check(run: Run, has_env_flag: bool) -> None:
         document.behavior_config(chosen, run.task_behavior())
         if chosen.environment_parameters:
             Console().warn("environment_parameters have no effect on a Gymnasium task.")
+    elif run.options.env_kwargs or run.options.observation or run.options.observation_keys:
+        raise UsageError("--env-kwargs, --observation and --observation-keys are for --task.")
     elif run.options.behavior and not run.is_inference:
         raise UsageError("--behavior is for --task or record. A game trains all of its own.")
     elif settings.env_path:

@@ -1,49 +1,48 @@
-"""A Gymnasium environment as a `Game` with one agent."""
+"""A task of the shared opener, such as a Gymnasium environment, as a `Game` with one agent."""
 
-import functools
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import registry
+from dreamer_tf.envs import sensors
 from dreamer_tf.envs.actions import VectorActions
-from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.observations import PATHS
+from dreamer_tf.envs.pool import EnvironmentPool, Observation
+from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Report, Sensor
 
 
-def environment_id(task: str) -> str:
-    """`task` is `gym_<id>`, or `gym_<module>:<id>`."""
-    if not task.startswith("gym_"):
-        raise UsageError(
-            f"--task cannot be {task!r}: it should be gym_<id>, as in gym_CartPole-v1."
-        )
-    module, _, name = task.removeprefix("gym_").rpartition(":")
-    if module:
-        registry.import_module(module)
-    return registry.installed_id(name)
-
-
 class GymGame:
-    """uint8 images stay images, and all else is flattened. `info["action_mask"]` is heeded."""
+    """Each image is a sensor, as is all else below one outermost key. `action_mask` is heeded.
+
+    Args:
+        find_images: Whether images of any layout and type are images, and not only uint8
+            `[H, W, C]` under an outermost key.
+
+    Attributes:
+        reading: A sentence that says how each key is read.
+    """
 
     def __init__(
         self,
-        task: str,
+        task: Task,
         behavior_name: str,
         index: int,
         seed: int,
         limits: GuardConfig,
         warn: Callable[[str], None],
+        find_images: bool = True,
     ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
         self._pool = EnvironmentPool(
-            functools.partial(_open, task),
+            dataclasses.replace(task, seed=self._seed, finish=VectorActions).open,
             "task's",
             size=1,
             parallel="none",
@@ -53,11 +52,15 @@ class GymGame:
             checked=False,  # The collector checks the numbers of every kind of game.
             first_number=index,
         )
-        own = self._pool.actions
-        sensors = tuple(map(_sensor_of, self._pool.observation_spaces.values()))
-        self._behavior = Behavior(sensors, 0 if own.discrete else own.size, own.counts, own)
-        self.behaviors = {behavior_name: self._behavior}
-        self._entries, self._is_fresh = [self._reset()], False
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            self._groups = _groups(self._pool, find_images, only_images=task.observation == "image")
+            self.reading = sensors.reading({k: s for part in self._groups for k, s in part.items()})
+            own, seen = self._pool.actions, tuple(map(_sensor_of, self._groups))
+            self._behavior = Behavior(seen, 0 if own.discrete else own.size, own.counts, own)
+            self.behaviors = {behavior_name: self._behavior}
+            self._entries, self._is_fresh = [self._reset()], False
+            stack.pop_all()
 
     @property
     def faults(self) -> int:
@@ -87,7 +90,7 @@ class GymGame:
 
     def _entry(
         self,
-        observation: Any,
+        observation: Observation,
         info: Mapping[str, Any],
         reward: float = 0,
         done: bool = False,
@@ -95,10 +98,7 @@ class GymGame:
     ) -> Entry:
         behavior = self._behavior
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            observations = [
-                np.array(values, sensor.dtype)
-                for values, sensor in zip(observation.values(), behavior.sensors, strict=True)
-            ]
+            observations = [_values_of(group, observation) for group in self._groups]
         allowed = np.ones(sum(behavior.branches), bool)
         if behavior.branches and "action_mask" in info:
             allowed = np.hstack(info["action_mask"]).astype(bool)
@@ -109,29 +109,41 @@ class GymGame:
         return Entry(0, observations, float(reward), bool(done), bool(interrupted), allowed)
 
 
-def _open(task: str) -> gym.Env[Any, Any]:
-    with registry.plain_refusals(task):
-        env = VectorActions(registry.make(environment_id(task), {}))
-    whole = env.observation_space
-
-    def parts(value: Any) -> list[Any]:
-        if isinstance(whole, gym.spaces.Dict):
-            return [value[key] for key in sorted(whole.spaces)]
-        return list(value) if isinstance(whole, gym.spaces.Tuple) else [value]
-
-    def converted(observation: Any) -> dict[str, Any]:
-        return {
-            key: values if _sensor_of(space).is_image else gym.spaces.flatten(space, values)
-            for (key, space), values in zip(spaces, parts(observation), strict=True)
-        }
-
-    spaces = [(str(number), space) for number, space in enumerate(parts(whole))]
-    return gym.wrappers.TransformObservation(env, converted, gym.spaces.Dict(spaces))
+_Group = dict[str, sensors.Sensor]  # One image, or the arrays that are joined into one vector.
 
 
-def _sensor_of(space: gym.Space[Any]) -> Sensor:
-    if isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3:
-        return Sensor(space.shape, "uint8")
-    if not space.is_np_flattenable:
-        raise UsageError(f"The observation {space} has no fixed size, which is not supported.")
-    return Sensor((int(gym.spaces.flatdim(space)),))
+def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
+    """In the order of their outermost keys, and then a rendered frame."""
+    paths, groups = pool.metadata[PATHS], dict[Any, _Group]()
+    for key in sorted(
+        pool.observation_spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])
+    ):
+        sensor, path = sensors.Sensor.of(key, pool.observation_spaces[key]), paths.get(key, ())
+        if only_images and sensor.kind != "image":
+            continue
+        if sensor.kind != "categories" and not (find_images and sensor.kind == "image"):
+            # Small grids count too, for which there is the match3 encoder.
+            is_image = sensor.dtype == "uint8" and len(sensor.shape) == 3 and len(path) < 2
+            sensor = sensors.Sensor("image" if is_image else "numbers", sensor.shape, sensor.dtype)
+        groups.setdefault(key if sensor.kind == "image" else path[:1], {})[key] = sensor
+    return list(groups.values())
+
+
+def _sensor_of(group: _Group) -> Sensor:
+    first = next(iter(group.values()))
+    if first.kind == "image":
+        return Sensor((*first.raw_sides, first.size), "uint8")
+    return Sensor((sum(sensor.size for sensor in group.values()),))
+
+
+def _values_of(group: _Group, observation: Observation) -> np.ndarray:
+    key, first = next(iter(group.items()))
+    if first.kind != "image":
+        parts = [sensor.features(observation[key]) for key, sensor in group.items()]
+        return np.concatenate(parts, dtype=np.float32)
+    image = first.channels_last(observation[key][None])[0]
+    if first.dtype != "uint8":
+        if not np.isfinite(image).all():
+            return image  # For the collector to name.
+        image = np.clip(np.round(image * (255 / first.white)), 0, 255)
+    return image.astype(np.uint8)

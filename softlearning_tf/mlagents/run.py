@@ -7,15 +7,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
+from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs.config import Keys, Keywords, ObservationKind, TaskConfig
+from dreamer_tf.envs.simulators import find_simulator
+from dreamer_tf.envs.tasks import Task, find_task
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Precision
 from softlearning_tf.mlagents.behavior import Game
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.gym_game import GymGame, environment_id
+from softlearning_tf.mlagents.gym_game import GymGame
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.unity.player import EDITOR_PORT, Player
 
@@ -24,7 +30,16 @@ class Options(GuardConfig):
     """The flags that the YAML has no key for."""
 
     task: str | None = None
-    """gym_<id>: train on a Gymnasium environment, with no Unity."""
+    """Train with no Unity, on gym_<id>, gym_<module>:<id>, py_<module>:<function>,
+    dmc_<domain>_<task> or atari_<game>."""
+    env_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    """The keyword arguments of --task, as JSON."""
+    observation: ObservationKind | None = None
+    """What to learn from in --task. Unset: all that is given, which for dmc_ is the state."""
+    observation_keys: Keys | None = None
+    """Learn from these keys of --task alone, separated by commas."""
+    find_images: bool = True
+    """Give every image of --task to the visual encoder, and not only uint8 [H, W, C]."""
     behavior: str | None = None
     """Which of the YAML's behaviours --task is, if there are several."""
     deterministic: bool = False
@@ -36,9 +51,11 @@ class Options(GuardConfig):
 
 
 def code_of(stored: Mapping[str, Any]) -> Code:
-    """What the game of a run's `stored` settings would run: a Gymnasium task, or else a player."""
+    """What the game of a run's `stored` settings would run: a task, or else a player."""
     if task := stored["options"].get("task"):
-        return Code.of_gym_id(str(task).removeprefix("gym_"), {"task": task})
+        return Code.of_task(
+            str(task), {"task": task, "env_kwargs": stored["options"].get("env_kwargs")}
+        )
     settings = stored["document"].get("env_settings") or {}
     player = settings.get("env_path") and os.path.abspath(os.path.expanduser(settings["env_path"]))
     return Code({"env_path": player, "env_args": settings.get("env_args")}, is_built_in=not player)
@@ -68,26 +85,46 @@ class Run:
     @contextlib.contextmanager
     def games(self, console: Console, logs: Path | None, start: int = 0) -> Iterator[list[Game]]:
         """`start` tells a resumed run's Gymnasium episodes from those that it has had."""
-        settings, task = self.document.env_settings, self.options.task
+        settings, options = self.document.env_settings, self.options
+        task = self._task(options.task) if options.task else None
         with contextlib.ExitStack() as stack:
             games: list[Game] = []
             for index in range(settings.num_envs):
                 if task:
                     seed = seeds.integer(self.seed, "start", start)
-                    games.append(
-                        GymGame(task, self.task_behavior(), index, seed, self.options, console.warn)
-                    )
+                    name, find_images = self.task_behavior(), options.find_images
+                    game = GymGame(task, name, index, seed, options, console.warn, find_images)
+                    games.append(game)
                 else:
                     games.append(Player(self.document, index, logs, console.warn))
                 stack.callback(games[-1].close)
+            if task:
+                console.say(f"[INFO] {game.reading}")
             if not (task or settings.env_path):
                 console.say(f"[INFO] Listening on port {EDITOR_PORT}. Press Play in the Editor.")
             yield games
 
+    def _task(self, name: str) -> Task:
+        options = self.options
+        is_open = options.observation_keys or not name.startswith("dmc_")
+        config = TaskConfig(
+            task=name,
+            env_kwargs=options.env_kwargs,
+            observation=options.observation or (None if is_open else "state"),
+            observation_keys=options.observation_keys,
+            action_repeat=1,
+            time_limit=None,
+        )
+        return find_task(config, self.seed)
+
     def task_behavior(self) -> str:
         """The behaviour that --task is."""
         name, listed = self.options.behavior, list(self.document.behaviors)
-        own = environment_id(self.options.task or "")
+        task = self.options.task or ""
+        find_simulator(task, self.seed, rendering.View())  # Refuses one that is unknown.
+        own = task.rpartition(":")[2]
+        if task.startswith("gym_"):
+            own = registry.registered_id(task.removeprefix("gym_"))
         if name and name not in listed and self.document.default_settings is None:
             raise UsageError(f"The YAML has no behaviour {name}.{suggestion(name, listed)}")
         if not name and listed[1:]:

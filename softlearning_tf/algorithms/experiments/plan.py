@@ -17,12 +17,14 @@ from typing import Any
 
 from dreamer_tf import consent, seeds
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.settings.files import parse_json
+from softlearning_tf.algorithms import saving
 from softlearning_tf.algorithms.config import RunParams, Variant
 from softlearning_tf.algorithms.experiments import folders, search
 from softlearning_tf.algorithms.experiments.trial import Trial
 from softlearning_tf.algorithms.runner import ExperimentRunner
-from softlearning_tf.algorithms.simulators import check_name, code_of
+from softlearning_tf.algorithms.simulators import check_name, code_of, original_names
 
 RECORD = "experiment.json"
 _RECORDED = ("restore", "seed", "id", "entropy", "date")
@@ -38,6 +40,7 @@ _RUN_FLAGS = (
 )
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _NAME_BYTES = 130
+_SMALLEST_IMAGE = 8 * 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +69,7 @@ def make_plan(
     args: argparse.Namespace,
     say: Callable[[str], None],
 ) -> Plan:
+    args.universe, args.domain, args.task = original_names(args.universe, args.domain, args.task)
     trainable = example.get_trainable_class(args)
     typed = isinstance(trainable, type) and issubclass(trainable, ExperimentRunner)
     base = example.get_variant_spec(args)
@@ -87,6 +91,9 @@ def make_plan(
         place = folder / "_".join(
             map(_folder_name, (f"{name}_{len(trials)}_{tags}", record["date"]))
         )
+        latest = [restore, *folders.checkpoints_in(place)][-1]
+        if typed and latest and _may_flatten_images(latest):
+            variant["run_params"].setdefault("find_images", False)
         parts = variant, trainable, example_name, restore, upload
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
@@ -151,6 +158,10 @@ def _with_flags(
     for key, value in values.items():
         if value is not None:
             spec = search.assigned(spec, key, value)
+    environments = spec.get("environment_params") or {}
+    for name, value in (args.env_kwargs or {}).items():
+        for role in ("training", "evaluation") if environments.get("evaluation") else ["training"]:
+            spec = search.assigned(spec, ("environment_params", role, "kwargs", name), value)
     for key, value in (*args.set, *grids):
         # The two open levels of a variant ignore what they do not know.
         is_open = key[0] not in Variant.model_fields or (
@@ -181,6 +192,22 @@ def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
     for config in filter(None, (environments.training, environments.evaluation)):
         check_name(config, say)
         consent.remember(code_of(config))  # A variant comes from the user, and never from a run.
+
+
+def _may_flatten_images(checkpoint: Path) -> bool:
+    """Whether its networks were built without `find_images`, where that may have mattered."""
+    try:
+        state = checkpoints.read(checkpoint / saving.STATE)
+        run = folders.variant_of(checkpoint).get("run_params", {})
+    except (OSError, storage.DamagedFile, UsageError):  # Resuming names what is wrong.
+        return False
+    if "find_images" in run:
+        return not run["find_images"]
+    if "spaces" not in state:
+        first_layer = state["learner"]["weights"].get("policy/h0/kernel", ())
+        return len(first_layer) >= _SMALLEST_IMAGE
+    boxes = state["spaces"]["observations"].values()
+    return any(len(box["shape"]) > 1 and "image" not in box for box in boxes)
 
 
 def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:

@@ -1,0 +1,107 @@
+"""From a task's name to a way of opening its bare simulator, in this process or another."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from dreamer_tf.envs import atari, foreign, registry, rendering
+from dreamer_tf.envs.observations import is_image, leaves
+from dreamer_tf.envs.rendering import View
+from dreamer_tf.errors import UsageError, suggestion
+
+Env = gym.Env[Any, Any]
+Factory = Callable[..., Any]
+Simulator = Callable[..., Env]  # Takes the environment's options as keywords.
+
+PREFIXES = ("dmc_", "atari_", "gym_", "py_")
+_KINDS = "dmc_<domain>_<task>, atari_<game>, gym_<id> or py_<module>:<function>"
+
+
+def find_simulator(
+    task: str, seed: int, view: View, limit: int | None = None, factory: Factory | None = None
+) -> Simulator:
+    """Raises a `UsageError` with the nearest match if there is no such task.
+
+    Args:
+        seed: Fixes what the Control Suite draws once.
+        limit: Replaces the time limit with which a Gymnasium id is registered; -1 removes it.
+        factory: Takes the place of what `task` names.
+    """
+    kind, _, name = task.partition("_")
+    if view.mode == "rgb_array":
+        rendering.hide_windows()
+    if factory:
+        return functools.partial(_open_from_factory, CloudpickleWrapper(factory), task, view)
+    if kind == "py":
+        _function(name)
+        return functools.partial(_open_from_factory, name, task, view)
+    if kind == "dmc":
+        return functools.partial(_open_suite, suite_names(task, view), seed % 2**32, view)
+    if kind == "gym":
+        registry.entry_point(registry.registered_id(name), renders=view.mode == "rgb_array")
+        return functools.partial(_open_registered, name, view, limit)
+    if kind == "atari":
+        atari.check_name(name)
+        return functools.partial(_open_atari, name, view)
+    hint = f" Did you mean gym_{task}?" if task in registry.usable_ids() else ""
+    raise UsageError(f"Unknown task {task}.{hint} Tasks are named {_KINDS}.")
+
+
+def suite_names(task: str, view: View) -> tuple[str, str]:
+    """The Control Suite's domain and task for a name such as `dmc_cup_catch`."""
+    rendering.load_dm_control(renders=bool(view.mode))
+    from dreamer_tf.envs import control_suite
+
+    if task not in (known := control_suite.tasks()):
+        raise UsageError(f"Unknown task {task}.{suggestion(task, known)}")
+    return known[task]
+
+
+def _open_suite(names: tuple[str, str], seed: int, view: View, /, **options: Any) -> Env:
+    rendering.load_dm_control(renders=bool(view.mode))
+    from dreamer_tf.envs import control_suite
+
+    return control_suite.load(*names, seed, options, view)
+
+
+def _open_atari(game: str, view: View, /, **options: Any) -> Env:
+    return rendering.aimed(atari.load(game, options), view)
+
+
+def _open_registered(name: str, view: View, limit: int | None, /, **options: Any) -> Env:
+    identifier = registry.registered_id(name)
+    env = registry.make(identifier, {"max_episode_steps": limit, **options}, view.mode)
+    has_size = bool({"width", "height"} & options.keys())
+    gives_image = any(is_image(space) for _, space in leaves(env.observation_space))
+    return rendering.aimed(env, view, resize=not (has_size or gives_image))
+
+
+def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) -> Env:
+    rendering.offer_backend()
+    factory = _function(source) if isinstance(source, str) else source.fn
+    if view.mode and "render_mode" in inspect.signature(factory).parameters:
+        options.setdefault("render_mode", view.mode)
+    env = factory(**options)
+    if hasattr(env, "observation_spec"):
+        return foreign.DeepMindEnv(env, view)
+    return rendering.aimed(foreign.AnyGym(env, task), view)
+
+
+def _function(name: str) -> Factory:
+    module_name, _, attribute = name.rpartition(":")
+    if not module_name:
+        raise UsageError(f"Write py_{name} as py_<module>:<function>.")
+    if module_name == "__main__" or not attribute.isidentifier():
+        raise UsageError(
+            f"py_{name} was a function of the program that trained on it. Give that function to "
+            "dreamer_tf.Agent as make_env, or name one in a module with --task."
+        )
+    module = registry.import_module(module_name)
+    if not callable(factory := getattr(module, attribute, None)):
+        hint = suggestion(attribute, vars(module))
+        raise UsageError(f"{module_name} has no function {attribute}.{hint}")
+    return factory
