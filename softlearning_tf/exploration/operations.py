@@ -109,7 +109,7 @@ def export(
     if "actions" in state:
         actions = pydantic.TypeAdapter(Actions).validate_python(state["actions"])
     else:
-        consent.require(code_of(config.env_name), logdir, allow_code)
+        consent.require(code_of(config.env_name, config.env_kwargs), logdir, allow_code)
         with contextlib.closing(start_environment(config, "evaluation", Console().warn)) as env:
             actions = env.actions
     runtime.start()
@@ -124,7 +124,7 @@ def evaluate(logdir: Path, episodes: int, seed: int, allow_code: bool = False) -
     """Prints the returns of each task's policy."""
     config, state = _with_policies(logdir)
     policies = state["progress"]["policies"]
-    consent.require(code_of(config.env_name), logdir, allow_code)
+    consent.require(code_of(config.env_name, config.env_kwargs), logdir, allow_code)
     runtime.start()
     import tensorflow as tf
 

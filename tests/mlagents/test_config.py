@@ -115,7 +115,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         (SAC, "--resume", "There is no run in"),
         (SAC, "--initialize-from b", "There is no run b"),
         (SAC, "--env absent", "There is no player"),
-        (SAC, "--task CartPole-v1", "should be gym_<id>"),
+        (SAC, "--task CartPole-v1", "Did you mean gym_CartPole-v1?"),
         (SAC + "  B: {trainer_type: sac}", "--task gym_CartPole-v1", "one of A, B with --behavior"),
     ],
 )
