@@ -252,7 +252,11 @@ def test_both_commands_give_the_version(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "checkpoint"),
-    [(TRIAL, f"{TRIAL}/checkpoint_1"), ("max", "max/checkpoints/000001-step40.npz")],
+    [
+        (TRIAL, f"{TRIAL}/checkpoint_1"),
+        ("max", "max/checkpoints/000001-step40.npz"),
+        ("mlagents", "mlagents/Pole/Pole-67.npz"),
+    ],
 )
 def test_every_system_takes_a_checkpoint_a_policy_and_a_video(
     run, checkpoint, tmp_path, monkeypatch, capsys

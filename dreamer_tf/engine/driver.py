@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Protocol, TypeVar
 
-from dreamer_tf.errors import Interrupted, RunError
+from dreamer_tf import signals
+from dreamer_tf.errors import Interrupted, RunError, SimulatorError
 from dreamer_tf.runs.console import Console
 
 SAVE_SECONDS = 600
@@ -87,7 +88,8 @@ def saving_on_failure(save: Callable[[Exception], None], console: Console) -> It
                 raise Interrupted(cause.received, "Resuming starts from the one before.") from None
 
     try:
-        yield  # LAST
+        with signals.last_resort(lambda: try_to_save(SimulatorError("A simulator hangs."))):
+            yield
     except Exception as cause:
         try_to_save(cause)
         raise

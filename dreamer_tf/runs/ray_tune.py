@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from dreamer_tf import signals
 from dreamer_tf.errors import Interrupted, RunError, UsageError
@@ -58,8 +57,10 @@ def started(totals: Totals) -> Iterator[None]:
         # Without this file in its home, Ray asks three clouds' metadata services where it runs,
         # even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        changes = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
-        with mock.patch.dict(os.environ, changes), signals.hidden_from_children():
+        with (
+            _variables(HOME=home, PYTHONUSERBASE=site.getuserbase()),
+            signals.hidden_from_children(),
+        ):
             ray.init(
                 address="local",
                 num_cpus=totals.cpus,
@@ -281,6 +282,18 @@ def _require_room(
             if warn is None:
                 raise UsageError(f"{problem} Lower {flag.format(kind.lower())}.")
             warn(f"{problem} The trials wait for more nodes.")
+
+
+@contextlib.contextmanager
+def _variables(**changes: str) -> Iterator[None]:
+    """Sets environment variables for the block, and then puts all of them back."""
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _import_ray() -> Any:

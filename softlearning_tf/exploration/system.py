@@ -183,7 +183,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
 
 
 def _open(config: MaxConfig, run: StoredRun) -> EnvironmentPool:
-    consent.require(code_of(config.env_name), run.logdir, run.allow_code)
+    consent.require(code_of(config.env_name, config.env_kwargs), run.logdir, run.allow_code)
     return start_environment(config, "evaluation", Console().warn)
 
 

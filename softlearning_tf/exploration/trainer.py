@@ -59,6 +59,7 @@ class Trainer:
             [] if self.config.record and self._explores else None
         )
         self._collector = collector_of(self.exploring_env, self._act, self._next_seed, self._frames)
+        self._earlier_env_faults = 0
         self._action_metrics: dict[str, float] = {}
         self._before_duty: dict[
             str, Any
@@ -127,7 +128,7 @@ class Trainer:
     def restore(self, state: Mapping[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
         self.planner.step = self.progress.step
-        self.exploring_env.faults = state["env_faults"]
+        self._earlier_env_faults = state["env_faults"]
         self.buffer.restore(state["buffer"])
         self.planner.load_weights(state["weights"])
         for name, guard in self.planner.guards.items():
@@ -231,7 +232,9 @@ class Trainer:
 
     def _fault_counts(self) -> dict[str, int]:
         model, agent = (guard.counts() for guard in self.planner.guards.values())
-        env_faults = self.exploring_env.faults + self.evaluation_env.faults
+        env_faults = (
+            self._earlier_env_faults + self.exploring_env.faults + self.evaluation_env.faults
+        )
         return {key: model[key] + agent[key] for key in model} | {"env_faults": env_faults}
 
     def _loss_scales(self) -> dict[str, Any]:

@@ -10,6 +10,8 @@ import pydantic
 
 from dreamer_tf.envs.actions import Actions
 
+FRAME = "rendered frame"
+
 
 @dataclasses.dataclass(frozen=True)
 class Sensor:
@@ -79,7 +81,7 @@ class Entry(NamedTuple):
         interrupted: Whether a time limit ended the episode.
         allowed: bool `[sum(branches)]`.
         group_reward: The part of `reward` that was paid to its group.
-        info: That of a Gymnasium task.
+        info: The scalars in a task's own, and while it is filmed, its `FRAME`.
     """
 
     agent: int
@@ -125,12 +127,14 @@ class Game(Protocol):
 
     Attributes:
         behaviors: By full name, those that have reported so far.
-        faults: How often it has lost its open episodes.
     """
 
     name: str
     behaviors: dict[str, Behavior]
-    faults: int
+
+    @property
+    def faults(self) -> int:
+        """How often it has lost its open episodes."""
 
     def receive(self, while_waiting: Callable[[], None]) -> Report: ...
 

@@ -1,82 +1,106 @@
-"""A Gymnasium environment as a `Game` with one agent."""
+"""A task of the shared opener, such as a Gymnasium environment, as a `Game` with one agent."""
 
-import functools
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import registry
-from dreamer_tf.envs.actions import Actions, VectorActions
-from dreamer_tf.envs.workers import start_worker
+from dreamer_tf.engine.evaluation import last_scalars
+from dreamer_tf.envs import sensors
+from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs.observations import PATHS
+from dreamer_tf.envs.pool import EnvironmentPool, Observation
+from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Report, Sensor
-
-
-def environment_id(task: str) -> str:
-    """`task` is `gym_<id>`, or `gym_<module>:<id>`."""
-    if not task.startswith("gym_"):
-        raise UsageError(
-            f"--task cannot be {task!r}: it should be gym_<id>, as in gym_CartPole-v1."
-        )
-    module, _, name = task.removeprefix("gym_").rpartition(":")
-    if module:
-        registry.import_module(module)
-    return registry.installed_id(name)
+from dreamer_tf.guard.config import GuardConfig
+from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, Report, Sensor
 
 
 class GymGame:
-    """uint8 images stay images, and all else is flattened. `info["action_mask"]` is heeded."""
+    """Each image is a sensor, as is all else below one outermost key. `action_mask` is heeded.
 
-    def __init__(self, task: str, behavior_name: str, index: int, seed: int) -> None:
+    Args:
+        find_images: Whether images of any layout and type are images, and not only uint8
+            `[H, W, C]` under an outermost key.
+
+    Attributes:
+        reading: A sentence that says how each key is read.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        behavior_name: str,
+        index: int,
+        seed: int,
+        limits: GuardConfig,
+        warn: Callable[[str], None],
+        find_images: bool = True,
+    ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
-        self._worker = start_worker(functools.partial(_open, task), self.name, "none", 0)
-        self._space, actions, _ = self._ask("open")
-        own = Actions.of(actions)
-        sensors = tuple(map(_sensor_of, self._parts(self._space)))
-        self._behavior = Behavior(sensors, 0 if own.discrete else own.size, own.counts, own)
-        self.behaviors = {behavior_name: self._behavior}
-        self._entries = [self._reset()]
-        self.faults = 0
+        self._is_filmed = task.filmed
+        self._pool = EnvironmentPool(
+            dataclasses.replace(task, seed=self._seed, finish=VectorActions).open,
+            "task's",
+            size=1,
+            parallel="none",
+            timeout=limits.env_timeout,
+            warn=warn,
+            max_faults=limits.max_env_faults,
+            checked=False,  # The collector checks the numbers of every kind of game.
+            first_number=index,
+        )
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            self._groups = _groups(self._pool, find_images, only_images=task.observation == "image")
+            self.reading = sensors.reading({k: s for part in self._groups for k, s in part.items()})
+            own, seen = self._pool.actions, tuple(map(_sensor_of, self._groups))
+            self._behavior = Behavior(seen, 0 if own.discrete else own.size, own.counts, own)
+            self.behaviors = {behavior_name: self._behavior}
+            self._entries, self._is_fresh = [self._reset()], False
+            stack.pop_all()
+
+    @property
+    def faults(self) -> int:
+        """Episodes lost to a crash, or to physics that broke down."""
+        return self._pool.faults
 
     def receive(self, while_waiting: Callable[[], None]) -> Report:
-        return Report({self._behavior_name: self._entries})
+        return Report({self._behavior_name: self._entries}, is_fresh=self._is_fresh)
 
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
         [action] = actions[self._behavior_name]
-        observation, reward, terminated, truncated, info = self._ask("step", action)
-        done = terminated or truncated
-        self._entries = [self._entry(observation, info, reward, done, done and not terminated)]
-        if done:
+        outcome = self._pool.step({0: action})[0]
+        self._entries, self._is_fresh = [], outcome is None
+        if outcome:
+            observation, reward, _, done, is_terminal, info = outcome
+            self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
+        if not outcome or outcome.is_last:
             self._entries.append(self._reset())
 
     def close(self) -> None:
-        self._worker.close()
+        self._pool.close()
 
     def _reset(self) -> Entry:
         self._episodes += 1
-        return self._entry(*self._ask("reset", seeds.integer(self._seed, "reset", self._episodes)))
+        observation = self._pool.reset({0: seeds.integer(self._seed, "reset", self._episodes)})[0]
+        return self._entry(observation, self._pool.reset_infos[0])
 
     def _entry(
         self,
-        observation: Any,
+        observation: Observation,
         info: Mapping[str, Any],
         reward: float = 0,
         done: bool = False,
         interrupted: bool = False,
     ) -> Entry:
         behavior = self._behavior
-        parts = self._parts(self._space), self._parts(observation), behavior.sensors
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            observations = [
-                np.array(
-                    values if sensor.is_image else gym.spaces.flatten(space, values), sensor.dtype
-                )
-                for space, values, sensor in zip(*parts, strict=True)
-            ]
+            observations = [_values_of(group, observation) for group in self._groups]
         allowed = np.ones(sum(behavior.branches), bool)
         if behavior.branches and "action_mask" in info:
             allowed = np.hstack(info["action_mask"]).astype(bool)
@@ -84,26 +108,53 @@ class GymGame:
                 raise UsageError(
                     f"info['action_mask'] should have {sum(behavior.branches)} entries."
                 )
-        return Entry(0, observations, float(reward), bool(done), bool(interrupted), allowed)
-
-    def _parts(self, whole: Any) -> list[Any]:
-        if isinstance(self._space, gym.spaces.Dict):
-            return [whole[key] for key in sorted(self._space.spaces)]
-        return list(whole) if isinstance(self._space, gym.spaces.Tuple) else [whole]
-
-    def _ask(self, *request: Any) -> Any:
-        self._worker.send(*request)
-        return self._worker.receive(lambda: None)
-
-
-def _open(task: str) -> gym.Env[Any, Any]:
-    with registry.plain_refusals(task):
-        return VectorActions(registry.make(environment_id(task), {}))
+        kept: dict[str, Any] = last_scalars([info])
+        if (
+            self._is_filmed
+            and self._episodes == 1
+            and not any(s.is_image for s in behavior.sensors)
+        ):
+            kept[FRAME] = self._pool.render(0)
+        return Entry(
+            0, observations, float(reward), bool(done), bool(interrupted), allowed, info=kept
+        )
 
 
-def _sensor_of(space: gym.Space[Any]) -> Sensor:
-    if isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3:
-        return Sensor(space.shape, "uint8")
-    if not space.is_np_flattenable:
-        raise UsageError(f"The observation {space} has no fixed size, which is not supported.")
-    return Sensor((int(gym.spaces.flatdim(space)),))
+_Group = dict[str, sensors.Sensor]  # One image, or the arrays that are joined into one vector.
+
+
+def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
+    """In the order of their outermost keys, and then a rendered frame."""
+    paths, groups = pool.metadata[PATHS], dict[Any, _Group]()
+    for key in sorted(
+        pool.observation_spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])
+    ):
+        sensor, path = sensors.Sensor.of(key, pool.observation_spaces[key]), paths.get(key, ())
+        if only_images and sensor.kind != "image":
+            continue
+        if sensor.kind != "categories" and not (find_images and sensor.kind == "image"):
+            # Small grids count too, for which there is the match3 encoder.
+            is_image = sensor.dtype == "uint8" and len(sensor.shape) == 3 and len(path) < 2
+            sensor = sensors.Sensor("image" if is_image else "numbers", sensor.shape, sensor.dtype)
+        groups.setdefault(key if sensor.kind == "image" else path[:1], {})[key] = sensor
+    return list(groups.values())
+
+
+def _sensor_of(group: _Group) -> Sensor:
+    first = next(iter(group.values()))
+    if first.kind == "image":
+        return Sensor((*first.raw_sides, first.size), "uint8")
+    return Sensor((sum(sensor.size for sensor in group.values()),))
+
+
+def _values_of(group: _Group, observation: Observation) -> np.ndarray:
+    key, first = next(iter(group.items()))
+    if first.kind != "image":
+        parts = [sensor.features(observation[key]) for key, sensor in group.items()]
+        return np.concatenate(parts, dtype=np.float32)
+    image = first.channels_last(observation[key][None])[0]
+    if first.dtype != "uint8":
+        if not np.isfinite(image).all():
+            return image  # For the collector to name.
+        image = np.clip(np.round(image * (255 / first.white)), 0, 255)
+    return image.astype(np.uint8)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.arena import GameArena
-from softlearning_tf.mlagents.behavior import Behavior
+from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry
 from softlearning_tf.mlagents.config import BehaviorConfig, spell
 from softlearning_tf.mlagents.results import Results, file_name, has_learnt
 from softlearning_tf.mlagents.run import Options, Run, code_of
@@ -118,27 +118,31 @@ def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Score
     beside = {"seed": stored.seed % 2**30, "num_envs": 1, "base_port": free_port()}
     values = document.merged(saved["document"], {"env_settings": beside})
     own = Options.from_values(saved["options"] | {"deterministic": options.policy != "sample"})
-    run = Run(document.validated(values, results.path), own, results)
+    run = Run(document.validated(values, results.path), own, results, filmed=bool(options.video))
     consent.require(code_of(run.stored()), results.path, stored.allow_code)
-    sensors = {
-        name: Behavior.from_stored(state["behavior"]).sensors for name, state in states.items()
-    }
-    images = {name: [s.is_image for s in each] for name, each in sensors.items()}
-    if options.video and not all(map(any, images.values())):
-        raise UsageError("--video shows a behaviour's first image, and not every one here has any.")
+    behaviors = [Behavior.from_stored(state["behavior"]) for state in states.values()]
+    if run.filmed and not (own.task or all(any(s.is_image for s in b.sensors) for b in behaviors)):
+        raise UsageError(
+            "--video shows what a player's agents see, and not all of them see an image."
+        )
     runtime.start()
     from softlearning_tf.mlagents.playback import play
 
-    scored = []
-    for name, playback in play(run, states, options.episodes, list(states)).items():
-        filmed = playback.episodes[0].steps if options.video else []
-        seen = (entry.observations[images[name].index(True)] for entry in filmed)
-        frames = [
-            viewable(x if x.dtype == np.uint8 else (255 * x.clip(0, 1)).astype(np.uint8))
-            for x in seen
-        ]
-        scored.append(Scored(name, playback.episodes, frames))
-    return scored
+    return [
+        Scored(name, played.episodes, _frames_of(played.episodes[0].steps) if run.filmed else ())
+        for name, played in play(run, states, options.episodes, list(states)).items()
+    ]
+
+
+def _frames_of(entries: Sequence[Entry]) -> list[np.ndarray]:
+    """The first image that an agent observed, or else the task's rendering."""
+    frames = []
+    for entry in entries:
+        image = next((x for x in entry.observations if x.ndim == 3), entry.info.get(FRAME))
+        assert image is not None
+        as_bytes = image if image.dtype == np.uint8 else (255 * image.clip(0, 1)).astype(np.uint8)
+        frames.append(viewable(np.atleast_3d(as_bytes)))
+    return frames
 
 
 def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:

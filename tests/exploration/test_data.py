@@ -16,7 +16,7 @@ from softlearning_tf.exploration.buffer import Buffer, epoch
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
 from softlearning_tf.exploration.coverage import coverage
 from softlearning_tf.exploration.environments import open_environment, start_environment
-from softlearning_tf.exploration.episodes import Episode
+from softlearning_tf.exploration.episodes import collector_of, state_of
 from tests.exploration.support import make_buffer, make_config
 from tests.support import flat
 
@@ -127,9 +127,13 @@ def test_coverage_counts_cells_of_each_pair():
     assert coverage("any", space, states) == (3 + 2) / 2
 
 
-def test_an_open_episode_resumes_only_if_it_repeats():
+def test_an_open_episode_is_repeated_from_its_seed_and_actions():
     with contextlib.closing(start_environment(make_config(), "exploration", print)) as env:
-        episode = Episode(env, 3, filmed=False)
-        episode.step(np.ones(1, np.float32))
-        assert (Episode.resumed(env, episode.stored(), False).state == episode.state).all()
-        assert Episode.resumed(env, episode.stored() | {"seed": 4}, False) is None
+        first, again, other = (
+            collector_of(env, lambda _: np.ones(1, "f"), lambda: 3) for _ in range(3)
+        )
+        first.step()
+        again.restore(first.state())
+        other.restore(first.state() | {"seed": 4})
+        assert (state_of(again) == state_of(first)).all()
+        assert (state_of(other) != state_of(first)).any()

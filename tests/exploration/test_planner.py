@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from softlearning_tf.exploration.journal import Journal
 
 from dreamer_tf.engine.diagnosis import diagnose
 from dreamer_tf.engine.driver import finished
@@ -19,6 +18,7 @@ from softlearning_tf.exploration import system
 from softlearning_tf.exploration.buffer import epoch
 from softlearning_tf.exploration.planner import Plan
 from softlearning_tf.exploration.replay import Replay
+from softlearning_tf.exploration.report import Report
 from tests.exploration.support import make_buffer, make_config, make_planner
 from tests.exploration.test_maths import sac_batch
 from tests.faults import Injector, check_matrix
@@ -84,18 +84,18 @@ def test_the_best_episodes_policy_is_kept(planner, monkeypatch):
 
 
 def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
-    journal = Journal(make_config(), RunFolder(tmp_path), Console())
+    report = Report(make_config(), RunFolder(tmp_path), Console())
     for step, share in enumerate([0.2, 0.8, 0.9]):
-        journal.exploring_plan(step, step, Plan([1.0], share))
+        report.exploring_plan(step, step, Plan([1.0], share))
     [warning] = capsys.readouterr().err.splitlines()
     assert "At step 1, 80% of the imagined rollouts" in warning
     assert [line["explore_ended_early"] for line in read_metrics(tmp_path)] == [0.2, 0.8, 0.9]
 
 
 def test_verbosity_shows_details_up_to_its_level(tmp_path, capsys):
-    journal = Journal(make_config(verbosity=2), RunFolder(tmp_path), Console())
+    report = Report(make_config(verbosity=2), RunFolder(tmp_path), Console())
     for level in range(4):
-        journal.say("plan", str(level), level)
+        report.say("plan", str(level), level)
     shown = [line.split(" | ")[1::2] for line in capsys.readouterr().out.splitlines()]
     assert shown == [["INFO", "0"], ["DEBUG", "1"], ["DEBUG", "2"]]
 

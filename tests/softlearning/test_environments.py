@@ -2,12 +2,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import UsageError
 from softlearning_tf import cli
 from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams, Variant
 from softlearning_tf.algorithms.environments import start_environment
 from softlearning_tf.algorithms.multi_goal import MultiGoal
-from softlearning_tf.algorithms.sampler import Sampler
+from softlearning_tf.algorithms.sampler import arrays_of, collector_of, rollout
 from softlearning_tf.algorithms.simulators import check_name
 from tests.softlearning.support import LEGACY
 from tests.softlearning.test_command import planned
@@ -36,19 +37,18 @@ class Counter(gym.Env):
 gym.register("Counter-v3", Counter, max_episode_steps=3)
 
 
-def sampler(domain="Counter", task="v3", universe="gym", length=5, warn=pytest.fail, **kwargs):
+def opened(domain="Counter", task="v3", universe="gym", length=5, warn=pytest.fail, **kwargs):
     config = EnvironmentConfig(universe=universe, domain=domain, task=task, kwargs=kwargs)
-    return Sampler(start_environment(config, "training", length, RunParams(), warn))
+    return start_environment(config, "training", length, RunParams(), warn)
 
 
-def episode(sampler, action=0.0):
-    actions = np.full((1, sampler.env.actions.size), action, np.float32)
-    keys = iter(np.ones((2000, 2), int))
-    return sampler.rollout(lambda *_: actions, keys, filmed=False)[0].arrays()
+def episode(env, action=0.0):
+    actions = np.full((1, env.actions.size), action, np.float32)
+    return arrays_of(finished(rollout(env, lambda *_: actions, lambda _: np.ones(2, int))))
 
 
 def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
-    assert episode(sampler())[0]["t"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
+    assert episode(opened())[0]["t"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -61,41 +61,41 @@ def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
     ],
 )
 def test_only_a_real_end_is_terminal(options, terminals):
-    assert episode(sampler(**options))[1]["terminals"].tolist() == terminals
+    assert episode(opened(**options))[1]["terminals"].tolist() == terminals
 
 
 @pytest.mark.parametrize(("unwrap", "length"), [(True, 1010), (False, 1000)])
 def test_the_control_suites_time_limit_bootstraps(unwrap, length):
-    source = sampler("pendulum", "swingup", "dm_control", 1010, unwrap_time_limit=unwrap)
+    source = opened("pendulum", "swingup", "dm_control", 1010, unwrap_time_limit=unwrap)
     assert episode(source)[1]["terminals"].tolist() == [False] * length
 
 
 @pytest.mark.parametrize(("action", "sent"), [(-1, 0), (0.5, 7.5), (3, 10)])
 def test_actions_are_mapped_to_the_bounds_and_stored_as_chosen(action, sent):
-    _, transitions = episode(sampler(), action)
+    _, transitions = episode(opened(), action)
     assert (transitions["rewards"][0], transitions["actions"][0, 0]) == (sent, action)
 
 
 def test_infinite_action_bounds_are_named_and_can_be_passed_through():
     with pytest.raises(UsageError, match=r"infinite action bounds.*rescale_action_range to null"):
-        sampler(high=np.inf)
-    assert episode(sampler(high=np.inf, rescale_action_range=None), 0.5)[1]["rewards"][0] == 0.5
+        opened(high=np.inf)
+    assert episode(opened(high=np.inf, rescale_action_range=None), 0.5)[1]["rewards"][0] == 0.5
 
 
 def test_an_environment_that_draws_from_numpys_global_generator_is_seeded(monkeypatch):
     monkeypatch.setattr(Counter, "step", lambda self, _: (self._seen, np.random.rand(), 0, 0, {}))
-    first, second = (episode(sampler())[1]["rewards"].tolist() for _ in range(2))
+    first, second = (episode(opened())[1]["rewards"].tolist() for _ in range(2))
     assert first == second
     assert len(set(first)) == 5
 
 
 def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
-    assert episode(sampler(gain=1e6, observation_clip=4))[0]["t"][:3, 0].tolist() == [0, 4, 4]
-    rescaled = episode(sampler(gain=5, rescale_observation_range=(-1, 1)))[0]["t"]
+    assert episode(opened(gain=1e6, observation_clip=4))[0]["t"][:3, 0].tolist() == [0, 4, 4]
+    rescaled = episode(opened(gain=5, rescale_observation_range=(-1, 1)))[0]["t"]
     assert rescaled[:4, 0].tolist() == [-1, 0, 1, 1]
     warnings = []
-    source = sampler(gain=np.inf, observation_clip=4, warn=warnings.append)
-    source.step(lambda *_: np.zeros((1, 1)), np.ones(2, int))
+    source = opened(gain=np.inf, observation_clip=4, warn=warnings.append)
+    collector_of(source, lambda *_: np.zeros((1, 1)), lambda: np.ones(2, int)).step()
     assert "the observation t is not finite: entry 0 is inf" in warnings[0]
 
 
@@ -109,7 +109,7 @@ def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
 )
 def test_pixels_have_the_size_that_was_asked_for(names, only, keys):
     pixels = {"pixels_only": only, "render_kwargs": {"width": 24, "height": 16}}
-    observations, _ = episode(sampler(*names, pixel_wrapper_kwargs=pixels))
+    observations, _ = episode(opened(*names, pixel_wrapper_kwargs=pixels))
     assert sorted(observations) == keys
     assert (observations["pixels"].shape, observations["pixels"].dtype) == ((6, 16, 24, 3), "uint8")
     assert np.ptp(observations["pixels"]) > 0
@@ -140,12 +140,12 @@ def test_only_a_retired_version_is_replaced_and_with_a_notice(domain, task, inst
 )
 def test_what_cannot_work_is_named(options, message):
     with pytest.raises(UsageError, match=message):
-        sampler(**options)
+        opened(**options)
 
 
 def test_a_mujoco_task_leaves_nothing_in_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert episode(sampler("HalfCheetah"))[0]["observations"].shape == (6, 17)
+    assert episode(opened("HalfCheetah"))[0]["observations"].shape == (6, 17)
     assert not list(tmp_path.iterdir())
 
 
@@ -171,7 +171,7 @@ def test_only_the_user_lengthens_an_environments_own_limit(flags, length):
     variant = Variant.from_values(planned(*flags.split())[0].variant)
     for config in dict(variant.environment_params).values():
         limit = variant.sampler_params.config.max_path_length
-        source = Sampler(start_environment(config, "training", limit, RunParams(), pytest.fail))
+        source = start_environment(config, "training", limit, RunParams(), pytest.fail)
         assert len(episode(source)[1]["rewards"]) == length
 
 
