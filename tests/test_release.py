@@ -133,6 +133,11 @@ def test_a_stored_run_resumes_and_scores_as_it_did(
     assert program.main(resume.split()) == 0
     shown = capsys.readouterr()
     assert (sign in shown.out, "fills anew" in shown.out, shown.err) == (True, False, "")
+    if name == "max":  # Most policies score 0. These are the actions of that release's export.
+        states = np.float32([[-0.5, 0], [-0.45, 0.002], [-0.55, -0.002]])
+        model = tf.saved_model.load("max/export/capture_flag")
+        actions = model.serving_default(states)["action"]
+        np.testing.assert_allclose(actions[:, 0], [0.0398066, 0.1283472, -0.1139899], atol=1e-5)
     if name == "v1":
         old, new = (tf.saved_model.load(str(root / "v1/export")) for root in (STORED, tmp_path))
         states = [

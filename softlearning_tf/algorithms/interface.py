@@ -63,6 +63,12 @@ class Interface:
     def images(self) -> dict[str, Sensor]:
         return {key: box.image for key, box in self.observations.items() if box.image}
 
+    @property
+    def outline(self) -> str:
+        """All that a checkpoint must share with the environment in which it resumes."""
+        shapes = (f"{key} {list(box.shape)}" for key, box in sorted(self.observations.items()))
+        return f"the observations {', '.join(shapes)} and the actions [{self.actions.size}]"
+
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Interface":
         return pydantic.TypeAdapter(cls).validate_python(stored)

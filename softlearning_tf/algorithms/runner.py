@@ -125,6 +125,10 @@ class ExperimentRunner:
             trainer.console.say(f"Took the original's weights of {modules}. All else starts anew.")
             return
         state = checkpoints.read(folder / folders.STATE)
+        if "spaces" in state:
+            ours, theirs = self._interface.outline, Interface.from_stored(state["spaces"]).outline
+            if ours != theirs:
+                raise UsageError(f"The task has {ours}, but {folder} was trained on {theirs}.")
         checkpoints.require_same_weights(state["learner"]["weights"], shapes, folder)
         if list(state["learner"]["optimizers"]) != [o.name for o in learner.agent.optimizers]:
             raise UsageError(f"target_entropy must be null in both runs or in neither: {folder}.")

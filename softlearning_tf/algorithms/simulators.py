@@ -58,17 +58,18 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
 
 def code_of(config: EnvironmentConfig) -> Code:
     """What opening it runs. Our own options, such as the keys to observe, never reach that."""
-    name = _task(config) if config.universe == "py" else f"{config.domain}-{config.task}"
+    name = task_name(config) if config.universe == "py" else f"{config.domain}-{config.task}"
     settings = {"environment": name, "kwargs": config.kwargs.model_extra}
     if config.domain == "MultiGoal":
         return Code(settings, is_built_in=True)
-    code = Code.of_task(_task(config), settings)
+    code = Code.of_task(task_name(config), settings)
     if config.universe == "gym" and code.is_built_in:
         return Code(settings, is_built_in=registry.is_built_in(config.domain + config.task))
     return code
 
 
-def _task(config: EnvironmentConfig) -> str:
+def task_name(config: EnvironmentConfig) -> str:
+    """The environment as `--task` names it, such as `dmc_walker_walk`."""
     if config.universe == "dm_control":
         return f"dmc_{config.domain}_{config.task}"
     if config.universe == "py":
@@ -80,8 +81,8 @@ def _task(config: EnvironmentConfig) -> str:
 def _installed_task(config: EnvironmentConfig, say: Callable[[str], None] = lambda _: None) -> str:
     """The original also registers ids with and without a hyphen between domain and task."""
     if config.universe != "gym":
-        return _task(config)
-    module, _, identifier = _task(config).removeprefix("gym_").rpartition(":")
+        return task_name(config)
+    module, _, identifier = task_name(config).removeprefix("gym_").rpartition(":")
     if module:
         registry.import_module(module)
     domain, usable = config.domain.rpartition(":")[2], registry.usable_ids()

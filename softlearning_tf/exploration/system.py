@@ -189,6 +189,14 @@ def _open(config: MaxConfig, run: StoredRun) -> EnvironmentPool:
 
 def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] | None) -> Buffer:
     held = len(state["buffer"]["states"]) if state else 0
+    if (
+        state
+        and (old := tuple(state["buffer"][k].shape[1] for k in ("states", "actions"))) != sizes
+    ):
+        raise UsageError(
+            f"The task has {sizes[0]} state entries and {sizes[1]} actions, but {config.logdir} "
+            f"was trained on {old[0]} and {old[1]}."
+        )
     if config.buffer_file and not state:
         buffer = Buffer.load(config.buffer_file, config.origin)
         if buffer.sizes != sizes:

@@ -121,6 +121,12 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     if "env_path" in given["env_settings"] or settings.env_path:
         earlier = {key: value for key, value in earlier.items() if key not in _TASK_OPTIONS}
     options = Options.from_values(earlier | flags)
+    trained_on = saved.get("options", {}).get("task")
+    if trained_on and options.task not in (None, trained_on) and not start.inference:
+        raise UsageError(
+            f"{results.path} was trained on {trained_on}, so it cannot resume on {options.task}. "
+            "To start from its weights, give another --run-id and --initialize-from."
+        )
     player = None if options.task else settings.env_path and settings.env_path.absolute()
     settings = settings.model_copy(update={"seed": seed, "env_path": player})
     chosen = chosen.model_copy(update={"checkpoint_settings": start, "env_settings": settings})

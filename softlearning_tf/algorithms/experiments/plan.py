@@ -23,7 +23,7 @@ from softlearning_tf.algorithms.config import RunParams, Variant
 from softlearning_tf.algorithms.experiments import folders, search
 from softlearning_tf.algorithms.experiments.trial import Trial
 from softlearning_tf.algorithms.runner import ExperimentRunner
-from softlearning_tf.algorithms.simulators import check_name, code_of, original_names
+from softlearning_tf.algorithms.simulators import check_name, code_of, original_names, task_name
 
 RECORD = "experiment.json"
 _RECORDED = ("restore", "seed", "id", "entropy", "date")
@@ -91,8 +91,10 @@ def make_plan(
             map(_folder_name, (f"{name}_{len(trials)}_{tags}", record["date"]))
         )
         latest = [restore, *folders.TrialCheckpoints(place).paths()][-1]
-        if typed and latest and _may_flatten_images(latest):
-            variant["run_params"].setdefault("find_images", False)
+        if typed and latest:
+            _require_same_task(variant, latest)
+            if _may_flatten_images(latest):
+                variant["run_params"].setdefault("find_images", False)
         parts = variant, trainable, example_name, restore, upload
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
@@ -191,6 +193,22 @@ def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
     for config in filter(None, (environments.training, environments.evaluation)):
         check_name(config, say)
         consent.remember(code_of(config))  # A variant comes from the user, and never from a run.
+
+
+def _require_same_task(variant: Mapping[str, Any], checkpoint: Path) -> None:
+    """The original's checkpoints give only weights, so they may start any task."""
+    if not (checkpoint / folders.RECORD).is_file():
+        return
+    try:
+        before = Variant.from_values(folders.variant_of(checkpoint))
+    except (OSError, UsageError):  # Resuming names what is wrong.
+        return
+    old, new = (
+        task_name(each.environment_params.training)
+        for each in (before, Variant.from_values(variant))
+    )
+    if old != new:
+        raise UsageError(f"{checkpoint} was trained on {old}, so it cannot resume on {new}.")
 
 
 def _may_flatten_images(checkpoint: Path) -> bool:

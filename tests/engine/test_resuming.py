@@ -1,0 +1,89 @@
+"""What a resumed run may change, in the systems that keep their originals' commands."""
+
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from dreamer_tf.runs.console import Console
+from softlearning_tf import cli
+from softlearning_tf.exploration import system
+from softlearning_tf.mlagents import export, session
+from tests.mlagents.support import write_config
+from tests.softlearning.support import LOCAL, trials_in
+
+pytestmark = pytest.mark.slow
+
+
+class Wide(gym.Env):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, width=2, reward=1, repeats=True):
+        self.observation_space = gym.spaces.Box(0, 1, (width,))
+        self._reward, self._repeats = reward, repeats
+
+    def reset(self, *, seed=None, options=None):
+        self._rng = np.random.default_rng(seed if self._repeats else None)
+        return self._rng.random(self.observation_space.shape), {}
+
+    def step(self, action):
+        return self._rng.random(self.observation_space.shape), self._reward, False, False, {}
+
+
+for _name in ("Wide", "Twin"):
+    gym.register(f"Resumed{_name}-v0", Wide, max_episode_steps=7)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs a system until step 10, or resumes it, which then stops at once."""
+    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(session, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(export, "has_onnx", lambda: False)
+    monkeypatch.setattr(
+        Console, "progress", lambda _, step, __: step >= 10 and signal.raise_signal(signal.SIGTERM)
+    )
+    run = tmp_path / "run"
+
+    def start(name, task="Wide", options="{}"):
+        task, options = f"gym_Resumed{task}-v0", f"--env_kwargs={options}"
+        if name == "max":
+            words = [
+                "max",
+                "with",
+                "random_explore",
+                "debug",
+                f"env_name={task}",
+                f"dump_dir={run}",
+            ]
+        elif name == "sac":
+            saved = [path for trial in trials_in(run) for path in trial.glob("checkpoint_*")]
+            words = [*LOCAL, f"--task={task}", f"--local-dir={run}"]
+            words += [f"--restore={min(saved)}"] if saved else []
+        else:
+            words = ["mlagents", write_config(tmp_path), f"--task={task}", f"--results-dir={run}"]
+            words += ["--resume"] * run.exists()
+        return cli.main([*map(str, words), options])
+
+    return start
+
+
+@pytest.mark.parametrize("name", ["sac", "max", "mlagents"])
+def test_options_may_change_but_not_the_task_or_its_spaces(name, start, capsys):
+    assert start(name) == 128 + signal.SIGTERM
+    capsys.readouterr()
+    assert start(name, "Twin") == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "ResumedWide-v0" in line
+    assert "ResumedTwin-v0" in line
+    assert start(name, options='{"width": 3}') == 2
+    assert "was trained on" in capsys.readouterr().err
+    assert start(name, options='{"reward": 2}') == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("repeats", ["true", "false"])
+def test_max_goes_on_with_its_open_episode_only_if_that_repeats(repeats, start, capsys):
+    for _ in range(2):
+        assert start("max", options=f'{{"repeats": {repeats}}}') == 128 + signal.SIGTERM
+    assert ("does not repeat" in capsys.readouterr().out) == (repeats == "false")
