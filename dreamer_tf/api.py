@@ -22,7 +22,7 @@ _PathLike = str | os.PathLike[str]
 
 
 class Agent:
-    """A world-model agent and its run folder. Each method does what the command of its name does.
+    """An agent and its run folder. Each method does what the command of its name does.
 
     Args:
         config: Flags by name, such as `{"configs": "debug", "steps": 1000}`. Without `logdir`, the

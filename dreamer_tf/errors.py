@@ -48,7 +48,7 @@ class Interrupted(RunError):
 
 @contextlib.contextmanager
 def as_run_error() -> Iterator[None]:
-    """For what the operating system refuses."""
+    """Turns what the operating system refuses into a `RunError`."""
     try:
         yield
     except OSError as error:

@@ -20,7 +20,7 @@ def memory_bytes(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Those of this process's group and of the groups above it, in cgroups of either version."""
+    """The memory limits of this process's cgroup and of those above it, in either version."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else []:
         _, controller, name = line.split(":", 2)

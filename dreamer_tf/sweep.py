@@ -53,7 +53,7 @@ class SweepConfig(Settings):
     fail_fast: bool = False
     """No retries; the first failure saves and ends all trials."""
     temp_dir: str | None = None
-    """For a local Ray's sockets and logs."""
+    """The folder for a local Ray's sockets and logs."""
 
 
 def run(chosen: Mapping[str, Any], options: SweepConfig) -> None:

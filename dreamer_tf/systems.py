@@ -43,7 +43,7 @@ def named(agent: str) -> System:
 
 
 def of_run(*folders: Path) -> System:
-    """That of the first of `folders` to hold a run. The original Dreamer's have no settings."""
+    """The system of the first of `folders` with a run. The original Dreamer's has no settings."""
     for folder in folders:
         if agent := RunFolder(folder).saved()[0] or (holds_a_trial(folder) and "softlearning"):
             return named(agent)

@@ -1,1 +1,1 @@
-"""One training loop and one episode format for world-model agents."""
+"""The schedule, replay and episode format that all agents of `--agent` share."""

@@ -124,7 +124,7 @@ def train(config: LoopConfig, task: Task, link: Link | None, owns_process: bool)
 def _environments(
     config: LoopConfig, task: Task, link: Link, console: Console, stack: contextlib.ExitStack
 ) -> tuple[EnvironmentPool, EnvironmentPool | None, Spaces, list[str]]:
-    """Those for training and evaluation, which `stack` closes; their spaces; and notices."""
+    """Opens the training and evaluation pools in `stack`, and returns their spaces and notices."""
     notices: list[str] = []
     training = pools.start(
         task, "training", config.envs, config, console, link.check_stop, notices.append
@@ -154,7 +154,7 @@ def _episode_files(folder: RunFolder, config: LoopConfig, console: Console) -> E
 def _replay_bytes(
     config: LoopConfig, spaces: Spaces, share: float, device: runtime.Device
 ) -> float:
-    """By default, half of what the rest of the run leaves of its `share` of the machine."""
+    """The replay's memory: by default, half of what the run leaves of its `share`."""
     if config.replay_memory:
         return 1e9 * config.replay_memory
     available = share * hardware.memory_bytes()
@@ -169,7 +169,7 @@ def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, memory: floa
 
 
 def _diagnose_command() -> str:
-    """As the user would type it."""
+    """The command that replays an incident, as the user would type it."""
     launcher = sys.argv[0]
     return (
         f"python {shlex.quote(launcher)} diagnose"

@@ -78,7 +78,7 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
 
 
 def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the run in the chosen `logdir`. Refuses a folder of softlearning's."""
+    """The settings of the run in the chosen `logdir`. Refuses another system's folder."""
     return RunFolder(logdir_in(chosen)).saved_settings(*versions.CONFIGS)
 
 

@@ -1,4 +1,4 @@
-"""Settings of the loop that all agents of `--agent` share."""
+"""The settings that all agents of `--agent` share."""
 
 from collections.abc import Set
 from pathlib import Path
@@ -56,8 +56,8 @@ class LoopConfig(TaskConfig, GuardConfig):
     precision: Precision | None = None
     """Loss-scaled float16, bfloat16 or float32. Unset: 16 on a GPU, 32 on a CPU."""
     devices: str = "all"
-    """Those that share each batch: all (every GPU, or else the CPU), cpu, or a list such as 0,1 for
-    GPUs or cpu:0,cpu:1 for logical CPUs."""
+    """The devices that share each batch: all (every GPU, or else the CPU), cpu, or a list such as
+    0,1 for GPUs or cpu:0,cpu:1 for logical CPUs."""
     deterministic: bool = False
     """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
 
@@ -85,7 +85,7 @@ class LoopConfig(TaskConfig, GuardConfig):
         return self.envs if self.eval_episodes is None else self.eval_episodes
 
     def stored(self) -> dict[str, Any]:
-        """As JSON values, without `logdir`, so that a run folder can be moved."""
+        """The settings as JSON values, without `logdir`, so that a run folder can be moved."""
         off = (name for name in self.SWITCHES if not getattr(self, name))
         return self.model_dump(mode="json", exclude={"logdir", *off})
 

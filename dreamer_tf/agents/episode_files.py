@@ -95,7 +95,7 @@ class EpisodeFiles:
         return entry
 
     def read(self, entry: Entry, keys: Sequence[str]) -> Episode | None:
-        """With floats as float32; or else a warning."""
+        """Reads an episode, with floats as float32. A damaged one gives a warning and None."""
         if writing := self._unwritten.get(entry.name):
             writing.result()
         found = self._read(entry.name, keys)
@@ -115,7 +115,7 @@ class EpisodeFiles:
             self._indexed_count = len(self.entries)
 
     def close(self) -> None:
-        """Lets the writes end, whatever comes of them."""
+        """Waits for pending episode writes, ignoring their errors."""
         self._writer.shutdown()
 
     def _wait(self, most_unwritten: int) -> None:
@@ -131,7 +131,7 @@ class EpisodeFiles:
         self._sizes[entry.name] = path.stat().st_size
 
     def _indexed(self) -> dict[tuple[str, int], Entry]:
-        """By name and size."""
+        """The index's entries, by file name and size."""
         try:
             _, arrays = storage.read_arrays(self._index, VERSION, (*Entry._fields, "size"))
         except (storage.DamagedFile, FileNotFoundError):

@@ -1,4 +1,4 @@
-"""What the loop needs from an agent."""
+"""What the trainer of `--agent` needs from an agent."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -47,7 +47,7 @@ class Schedule(Stateful, Protocol):
     """Decides how many updates the collected steps have earned.
 
     Attributes:
-        owed: Updates that are due. The loop counts it down.
+        owed: Updates that are due. The trainer counts it down.
         has_rounds: Whether they come seldom enough to be announced.
     """
 
@@ -58,7 +58,7 @@ class Schedule(Stateful, Protocol):
         """Adds what has fallen due up to `step`."""
 
     def rewind(self, step: int) -> None:
-        """Lets the steps after `step` earn updates again."""
+        """Moves the schedule back, so that the steps after `step` earn updates again."""
 
     def inherit(self, step: int) -> None:
         """Continues from the original program's checkpoint of `step`."""

@@ -78,7 +78,7 @@ def serving(saved: Saved, config: LoopConfig, spaces: Spaces) -> tuple[Serving, 
 
 
 def _are_categories(sensor: Sensor, raw: tf.Tensor) -> tf.Tensor:
-    """By row, whether every entry is one of its categories. Another would be read as none."""
+    """Whether each row's entries are all valid categories. Another would be read as none."""
     values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(sensor.counts)])
     within = (values >= sensor.starts) & (values < np.add(sensor.starts, sensor.counts))
     return tf.reduce_all(within, axis=1)

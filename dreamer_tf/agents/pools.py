@@ -38,7 +38,7 @@ def start(
 
 
 def spaces_like(trained: Spaces, pool: EnvironmentPool, task: Task) -> Spaces:
-    """With images resized as in `trained`."""
+    """The pool's spaces, with images resized as in `trained`."""
     return Spaces.of(pool.observation_spaces, pool.actions, task.observation, trained.image_sides)
 
 

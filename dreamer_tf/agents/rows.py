@@ -67,5 +67,5 @@ def episode_of(trajectory: Trajectory[Any]) -> Episode:
 
 
 def return_of(episode: Episode) -> float:
-    """Of the rewards as they are stored."""
+    """The sum of an episode's rewards, as they are stored."""
     return float(episode["reward"].sum(dtype=np.float64))

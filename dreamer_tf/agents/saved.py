@@ -50,7 +50,7 @@ class Saved:
         state = checkpoints.named(path)
         if not {"settings", "step"} <= state.keys():
             raise UsageError(
-                f"{path} is no checkpoint of a world-model agent: it lacks settings or a step."
+                f"{path} is no checkpoint that dreamer has written: it lacks settings or a step."
             )
         return cls(path, state)
 

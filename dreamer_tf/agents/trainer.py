@@ -162,7 +162,7 @@ class EpisodeTrainer:
         return PolicyRunner(policy, pool.size if pool else 0, name, self.config.check_numerics)
 
     def _allow_for_missing_episodes(self) -> None:
-        """Without this, nothing would fall due until the checkpoint's step is reached again."""
+        """Rewinds the schedule if episodes were removed, or nothing would fall due for as long."""
         config, stored = self.config, self._stored_steps
         limit = self.training_envs.metadata["time_limit"] or DEFAULT_TIME_LIMIT
         in_open_episodes = config.envs * (limit + config.action_repeat)

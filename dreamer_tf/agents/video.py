@@ -40,6 +40,6 @@ def continued(
 
 
 def panels(truth: tf.Tensor, model: tf.Tensor) -> tf.Tensor:
-    """From `[B, T, H, W, C]` in [0, 1], uint8 `[T, 3 H, B W, C]`: both, then their difference."""
+    """Truth, model and difference as uint8 `[T, 3 H, B W, C]`, from `[B, T, H, W, C]` in [0, 1]."""
     rows = tf.concat([truth, model, (model - truth + 1) / 2], axis=2)
     return tf.saturate_cast(tf.round(255 * tf.concat(tf.unstack(rows), axis=2)), tf.uint8)

@@ -91,7 +91,7 @@ class Serving:
         return [self.actions.size - sum(self.actions.counts), *self.actions.counts]
 
     def _for_environment(self, action: tf.Tensor) -> tf.Tensor:
-        """As `VectorActions` does, so in float64."""
+        """Maps an action to the environment's bounds, in float64 as `VectorActions` does."""
         actions = self.actions
         centre, radius, low, high = actions.scaling()
         if actions.discrete:

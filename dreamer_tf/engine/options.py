@@ -50,7 +50,7 @@ class StoredRun(Consent):
 
     @classmethod
     def alone(cls, flags: Mapping[str, Any]) -> Self:
-        """For a system that takes no further flags."""
+        """Reads the flags of a system that takes no others."""
         if others := sorted(flags.keys() - cls.model_fields):
             raise UsageError(f"--{others[0]} is only for runs that `dreamer` has trained.")
         return cls.from_values(flags)

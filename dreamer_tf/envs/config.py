@@ -63,7 +63,7 @@ class TaskConfig(Settings):
     env_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """The environment's keyword arguments, as JSON. They merge into a preset's, key by key."""
     eval_env_kwargs: Keywords = pydantic.Field(default_factory=dict)
-    """Those that differ in evaluation."""
+    """The keyword arguments that differ in evaluation."""
     observation: ObservationKind | None = None
     """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
     observation_keys: Keys | None = None
@@ -95,6 +95,6 @@ class TaskConfig(Settings):
 
     @property
     def wanted_observation(self) -> ObservationKind | None:
-        """None leaves it to the environment and `observation_keys`."""
+        """The kind to observe. None leaves it to the environment and `observation_keys`."""
         free = self.observation_keys or is_users(self.task)
         return self.observation or (None if free else "image")

@@ -26,7 +26,7 @@ def flaw_in(values: Mapping[str, Any]) -> str | None:
 
 
 class FaultStreaks:
-    """For each of `size` environments, the episodes in a row that it has spoilt.
+    """Counts the episodes in a row that each of `size` environments has spoilt.
 
     Args:
         limit: One more stops the run.

@@ -42,7 +42,7 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
-        """Without this wrapper, which `gym.make` would miss among the registered ones."""
+        """The spec without this wrapper, which `gym.make` would miss among the registered ones."""
         return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -125,7 +125,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
 
 
 def own_time_limit(env: Any) -> int | None:
-    """As far as the `TimeLimit` of either Gym declares one."""
+    """The environment's time limit, if the `TimeLimit` of either Gym declares one."""
     if 0 < (limit := getattr(env, "__dict__", {}).get("_max_episode_steps") or 0) < math.inf:
         return int(limit)
     is_wrapper = any(kind.__name__ == "Wrapper" for kind in type(env).__mro__)

@@ -54,7 +54,7 @@ def usable_ids() -> list[str]:
 
 
 def installed_id(asked: str) -> str:
-    """That id, or the newest version if it is retired or has none."""
+    """The id that was asked for, or the newest version if it is retired or has none."""
     usable = usable_ids()
     if asked in usable:
         return asked
@@ -76,7 +76,7 @@ def registered_id(name: str) -> str:
 
 
 def is_built_in(asked: str) -> bool:
-    """False if a module other than Gymnasium has registered that id, or what stands in for it."""
+    """Whether Gymnasium itself, and no other module, has registered that id or its stand-in."""
     try:
         source = gym.registry[installed_id(asked)].entry_point
     except UsageError:

@@ -98,7 +98,7 @@ def offer_backend() -> None:
 
 
 def hide_windows() -> None:
-    """Or pygame, with which many environments draw, complains on a server."""
+    """Keeps pygame off the screen. Many environments draw with it, and it complains on a server."""
     # The dummy driver needs no display either, but some take it as a wish not to draw.
     os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -158,7 +158,7 @@ class _ImportWatcher:
 
 
 def _settle_backend() -> None:
-    """With no backend, drawing raises an exception. MuJoCo's default would abort the process."""
+    """Chooses MuJoCo's backend. With none, drawing raises, where MuJoCo's default would abort."""
     global _failure
     try:
         if not os.environ.get("MUJOCO_GL"):

@@ -130,7 +130,7 @@ def is_supported(space: gym.Space[Any]) -> bool:
 
 
 def height_axis(space: gym.Space[Any]) -> int | None:
-    """None unless it is an image: bytes, or floats from 0 to 1 or 255, with two long axes."""
+    """The height's axis of an image (bytes, or floats to 1 or 255, with two long axes), or None."""
     if not isinstance(space, gym.spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
     if space.dtype == np.uint8:

@@ -38,7 +38,7 @@ class Spaces:
         return pydantic.TypeAdapter(cls).validate_python(stored)
 
     def stored(self) -> dict[str, Any]:
-        """As JSON values."""
+        """The spaces as JSON values."""
         return pydantic.TypeAdapter(Spaces).dump_python(self, mode="json")
 
     @property

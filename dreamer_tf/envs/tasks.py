@@ -60,7 +60,7 @@ class Task:
         )
 
     def open(self) -> Env:
-        """Its `metadata` has `time_limit`, which is None if the default had to stand in."""
+        """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
         global_seeds.seed_for_opening(self.seed)
         with registry.plain_refusals(self.name):
             bare = self.simulator(**self.options)

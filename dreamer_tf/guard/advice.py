@@ -16,7 +16,7 @@ def as_flag(setting: str) -> str:
 
 
 def headline(finding: Finding) -> str:
-    """Such as `the output of decoder is not finite`."""
+    """A fault in one clause, such as `the output of decoder is not finite`."""
     problem = {
         "divergence": "has diverged",
         "overflow": "is not finite even at the smallest loss scale",

@@ -180,7 +180,7 @@ class Strict(Taps):
             return tf.identity(super().flags())
 
     def _add_hints(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> None:
-        """Only a diagnosis reads them."""
+        """Adds the checks that only a diagnosis reads."""
 
 
 def _is_float(value: Any) -> bool:

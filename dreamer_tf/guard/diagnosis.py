@@ -73,7 +73,7 @@ class Replay:
         return self._first is not None and self._readings[self._first].site.tensor == "norm"
 
     def finding(self, healthy_sizes: Mapping[str, float]) -> Finding | None:
-        """None if nothing failed. Only a divergence needs the `sizes` of a healthy replay."""
+        """The first fault, or None. Only a divergence needs the `sizes` of a healthy replay."""
         if self._first is None:
             return None
         failure = self._readings[self._first]

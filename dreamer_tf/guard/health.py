@@ -64,7 +64,7 @@ class Health:
                 self._too_high[name] = self._too_high[name] + 1 if too_high else 0
 
     def medians(self, updates: int) -> Levels:
-        """Over the last `updates`.
+        """The median levels over the last `updates`.
 
         An optimiser that overflowed in all of its own has none. One that had none keeps its level.
         """
@@ -86,7 +86,7 @@ class Health:
         return True
 
     def start_from(self, levels: Levels) -> None:
-        """After a rollback."""
+        """Begins the history anew from a snapshot's levels, after a rollback."""
         self.levels = dict(levels)
         self._too_high = dict.fromkeys(self.optimizers, 0)
 

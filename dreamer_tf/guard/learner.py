@@ -216,7 +216,7 @@ class Learner:
             optimizer.restore(state["optimizers"][optimizer.name])
 
     def roll_back(self, state: Mapping[str, Any]) -> None:
-        """Like `restore`, but the counts go on, so that what follows has new random numbers."""
+        """Restores a state but not its counts, so that what follows has new random numbers."""
         optimizers = {
             o.name: state["optimizers"][o.name] | {"overflows": o.loss_scale.overflows.numpy()}
             for o in self.agent.optimizers

@@ -68,7 +68,7 @@ class Probe:
         self._programs: dict[str, tuple[Any, Sequence[Taps]]] = {}  # By their inputs' shapes.
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Reading]:
-        """In the order of computation."""
+        """Every site's reading, in the order of computation."""
         inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
         kind = repr(tf.nest.map_structure(lambda tensor: tensor.shape, inputs))
         if kind not in self._programs:

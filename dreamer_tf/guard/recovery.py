@@ -88,7 +88,7 @@ class Guard:
             self._snapshots.start(self.learner.state(), self.health.levels)
 
     def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
-        """Like `Learner.restart`, with no history either. Spent rollbacks stay spent."""
+        """Restarts the learner, and forgets its history. Spent rollbacks stay spent."""
         self.learner.restart(seed, weights)
         self.health = Health(self.health.optimizers, self._config)
         ledger = self._ledger

@@ -75,7 +75,7 @@ class Snapshots:
 
 
 class StartOnly:
-    """In place of `Snapshots`, for a learner that lives briefly: its first state, in memory."""
+    """The snapshots of a learner that lives briefly: only its first state, in memory."""
 
     def __init__(self) -> None:
         self._start: dict[str, Any] | None = None

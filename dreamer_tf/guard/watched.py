@@ -107,7 +107,7 @@ def _named_weights(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.V
 
 
 def _stable_names(siblings: Sequence[keras.Layer | keras.Variable]) -> Iterator[str]:
-    """Their names, with those that Keras made up counted from the first: `dense`, `dense_1`, …"""
+    """The layers' names, with those that Keras made up counted afresh: `dense`, `dense_1`, …"""
     counts: collections.Counter[str] = collections.Counter()
     for sibling in siblings:
         stem = re.sub(r"_\d+$", "", sibling.name)

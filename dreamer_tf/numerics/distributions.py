@@ -68,7 +68,7 @@ class TanhNormal:
         return self._squash.forward(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
 
     def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
-        """Also their log-probabilities `[N]`, from before the tanh, so that gradients live on."""
+        """Samples and their log-probabilities `[N]`, from before the tanh, so gradients live on."""
         raw, log_prob = Normal(self.loc, self.scale).sample_with_log_prob(noise)
         stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
         return self._squash.forward(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
@@ -133,7 +133,7 @@ class OneHot:
 
 
 def one_hot_argmax(scores: tf.Tensor, counts: Sequence[int] = ()) -> tf.Tensor:
-    """For each part of `scores` (`[N, A]`)."""
+    """The one-hot argmax of each part of `scores` (`[N, A]`)."""
     return _by_part(lambda part: tf.one_hot(tf.argmax(part, axis=1), part.shape[1]), scores, counts)
 
 

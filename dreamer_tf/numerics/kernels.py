@@ -129,7 +129,7 @@ def _as_pixels(blocks: tf.Tensor) -> tf.Tensor:
 
 
 def max_pool(images: tf.Tensor) -> tf.Tensor:
-    """Over 2×2 pixels."""
+    """Max-pools over 2×2 pixels."""
     wide = images if _is_native(images.dtype) else tf.cast(images, tf.float32)
     return tf.cast(tf.nn.max_pool2d(wide, 2, 2, "VALID"), images.dtype)
 
@@ -185,7 +185,7 @@ def _convolve_transposed_narrow(
 
 @tf.custom_gradient
 def half_sum_of_squares(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    """Over the last axis. Squaring and summing would make three more arrays of this size."""
+    """Half the sum of squares over the last axis, without three more arrays of this size."""
     sums = tf.einsum("...i,...i->...", values, values)
     return 0.5 * sums, lambda upstream: upstream[..., None] * values
 

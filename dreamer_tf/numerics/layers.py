@@ -49,7 +49,7 @@ def as_rows(sequences: tf.Tensor) -> tf.Tensor:
 
 
 def swap_batch_and_time(sequences: tf.Tensor) -> tf.Tensor:
-    """Between `[B, T, ...]` and `[T, B, ...]`."""
+    """Transposes between `[B, T, ...]` and `[T, B, ...]`."""
     return tf.transpose(sequences, [1, 0, *range(2, len(sequences.shape))])
 
 

@@ -24,7 +24,7 @@ class LossScale:
         self.overflows = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def variables(self) -> dict[str, tf.Variable]:
-        """By the names under which they are stored."""
+        """The scale's variables, by the names under which they are stored."""
         return {
             "scale": self.scale,
             "clean_updates": self.clean_updates,

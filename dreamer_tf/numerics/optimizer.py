@@ -164,7 +164,7 @@ class Optimizer:
         return [(weight, tf.reshape(part, weight.shape)) for weight, part in pairs]
 
     def state_writes(self, proposal: Proposal) -> list[Write]:
-        """Likewise for the optimiser's own variables."""
+        """Each of the optimiser's own variables with its next value."""
         return [
             *zip(self.moments, proposal.moments, strict=True),
             (self._count, proposal.count),

@@ -35,7 +35,7 @@ WHOLE = Shard(0, 1, 1)
 
 
 class Replicas:
-    """With fewer than two `devices`, work runs on TensorFlow's default device.
+    """The devices that share a batch. With fewer than two, work runs on TensorFlow's default.
 
     Raises:
         RunError: A tensor changes on its way from one device to another.

@@ -51,7 +51,7 @@ def configure_environment() -> None:
 
 
 def import_tensorflow() -> None:
-    """Without the lines that it prints. No device is opened."""
+    """Imports TensorFlow without the lines that it prints. No device is opened."""
     configure_environment()
     with _quiet_stderr(), _importing("tensorflow"):
         import tensorflow  # noqa: F401
@@ -113,7 +113,7 @@ def reserve_memory(size: float) -> None:
 
 
 def set_threads_per_operation(count: int) -> None:
-    """Before `start`. It yields to the user's TF_NUM_INTRAOP_THREADS, and to an earlier start."""
+    """Sets intra-op threads, unless TF_NUM_INTRAOP_THREADS or an earlier `start` has."""
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(count))
 
 

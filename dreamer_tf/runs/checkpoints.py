@@ -52,7 +52,7 @@ class Series:
     def to_resume(
         self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
     ) -> Any | None:
-        """Like `newest`, but None only if there is no checkpoint at all."""
+        """The newest sound checkpoint, or None if there is none. Refuses if all are damaged."""
         if (state := self.newest(warn, load)) or not self.paths():
             return state
         raise UsageError(
@@ -103,7 +103,7 @@ class Checkpoints(Series):
             stale.unlink()
 
     def keep_if_best(self, score: float, state: Callable[[], Mapping[str, Any]]) -> None:
-        """Of equal scores the later wins, since it has trained for longer."""
+        """Saves the state if its score is the best. Of equal scores the later wins."""
         if self._best_score is None:
             try:
                 self._best_score = read(self.best)["score"]

@@ -237,7 +237,7 @@ class _Worker:
 
 
 def _last_failure(trial: Any) -> RunError:
-    """From the file in which Tune has just put it. Its own getter reads a copy that lags."""
+    """A trial's last error, from Tune's file. Tune's own getter reads a copy that lags."""
     from ray import cloudpickle
 
     if trial.pickled_error_file:

@@ -44,7 +44,7 @@ NOT_RETRIED = (NumericalFault, UsageError, Interrupted)
 
 
 def run_in_turn(jobs: Mapping[str, Job], rules: Rules) -> None:
-    """In this process. Raises the failure of a lone job, or a summary of those of several."""
+    """Runs the jobs in this process. Raises a lone job's failure, or a summary of several."""
     console, failures = Console(), {}
     report = functools.partial(console.say, stream=sys.stdout)  # A job may redirect its own output.
     with signals.deferred() as check_stop:
@@ -79,12 +79,12 @@ def as_run_error(error: BaseException) -> RunError:
 
 
 def gist(error: RunError) -> str:
-    """Its last line that is not indented, which in a traceback names the exception."""
+    """An error's last line that is not indented, which in a traceback names the exception."""
     return next((line for line in reversed(str(error).splitlines()) if line[:1].strip()), "")
 
 
 def raise_summary(failures: Mapping[str, RunError], total: int) -> None:
-    """With the exit status of the first failure."""
+    """Raises a summary of the failures, with the exit status of the first."""
     if failures:
         summary = RunError(f"{len(failures)} of {total} trials failed: {', '.join(failures)}.")
         summary.exit_code = next(iter(failures.values())).exit_code

@@ -51,7 +51,7 @@ class CommandLine:
         return given
 
     def parse_with_words(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-        """Also returns the words that belong to no flag."""
+        """Parses the flags, and also returns the words that belong to none."""
         return self._parse(arguments, has_words=True)
 
     def parse_with_folder(self, arguments: Sequence[str]) -> dict[str, Any]:

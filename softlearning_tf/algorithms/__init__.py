@@ -1,1 +1,1 @@
-"""SAC and SQL, with their environments, loop and commands."""
+"""SAC and SQL, with their environments, schedule and commands."""

@@ -126,7 +126,7 @@ class GaussianPolicy(_Network):
         self._family = TanhNormal if config.squash else Normal
 
     def __call__(self, observations: Observations, repeat: int = 1) -> TanhNormal | Normal:
-        """With `repeat` rows for each observation, next to each other."""
+        """The action distribution, with `repeat` neighbouring rows for each observation."""
         loc, spread = tf.split(_repeated(self.head(self.features(observations)), repeat), 2, axis=1)
         return self._family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
 

@@ -153,7 +153,7 @@ class AlgorithmConfig(Settings):
 
     @property
     def steps(self) -> int:
-        """Of the whole run, without the warm-up."""
+        """The steps of the whole run, without the warm-up."""
         whole_epochs = self.n_epochs * self.epoch_length
         return min(whole_epochs, self.total_steps or whole_epochs)
 

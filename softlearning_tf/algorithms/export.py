@@ -26,7 +26,7 @@ from softlearning_tf.algorithms.interface import Interface
 def policy_from(
     source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
 ) -> GaussianPolicy:
-    """In float32. `source` is a checkpoint folder, ours or the original's, or else weights."""
+    """The policy in float32, from weights or a checkpoint folder, ours or the original's."""
     spaces = Spaces.of(interface)
     try:
         return _loaded(source, variant, spaces)

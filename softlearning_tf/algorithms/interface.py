@@ -30,7 +30,7 @@ class RawBox:
     image: Sensor | None = None
 
     def space(self) -> gym.spaces.Box:
-        """With the bounds 0 and 1 if it has none."""
+        """The Gymnasium space, with the bounds 0 and 1 if none were kept."""
         size = int(np.prod(self.shape))
         low, high = np.reshape(self.bounds or ([0] * size, [1] * size), (2, *self.shape))
         dtype = np.dtype(self.dtype)
@@ -74,5 +74,5 @@ class Interface:
         return pydantic.TypeAdapter(cls).validate_python(stored)
 
     def stored(self) -> dict[str, Any]:
-        """As JSON values."""
+        """The spaces as JSON values."""
         return pydantic.TypeAdapter(Interface).dump_python(self, mode="json")

@@ -19,7 +19,7 @@ def is_legacy(folder: Path) -> bool:
 
 
 def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """Those of the modules that both `shapes` and `folder` have."""
+    """Reads the weights of the modules that both `shapes` and `folder` have."""
     weights: dict[str, np.ndarray] = {}
     for module in dict.fromkeys(name.partition("/")[0] for name in shapes):
         prefix = folder / module.replace("_", "-")

@@ -96,7 +96,7 @@ class ExperimentRunner:
         return trainer.rows.pop()
 
     def save_checkpoint(self, directory: str | Path) -> None:
-        """With the pool if `checkpoint_replay_pool` is set, or extra checkpoints keep it."""
+        """Saves the state, with the pool if that was asked for or extra checkpoints keep it."""
         folder, is_extra = Path(directory), self._surroundings.saves_extra
         own: dict[str, Any] = {
             "pool": None,

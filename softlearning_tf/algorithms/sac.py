@@ -12,7 +12,7 @@ from softlearning_tf.parts.temperature import Temperature
 
 
 class SAC:
-    """With no `target_entropy`, the temperature stays at 1."""
+    """Soft Actor-Critic. With no `target_entropy`, the temperature stays at 1."""
 
     def __init__(self, config: SACConfig, networks: ActorCritic, action_size: int) -> None:
         self.config, self.networks = config, networks

@@ -49,7 +49,7 @@ def rollout(
 
 
 def arrays_of(episode: Episode) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """As `ReplayPool.add_episode` takes them."""
+    """An episode's observations and transitions, as `ReplayPool.add_episode` takes them."""
     rows, following = [step.observation for step in episode.steps], episode.steps[1:]
     return {key: np.stack([row[key] for row in rows]) for key in rows[0]}, {
         "actions": np.array(episode.actions, np.float32),

@@ -33,7 +33,7 @@ def original_names(universe: str, domain: str, task: str) -> tuple[str, str, str
 def simulator_of(
     config: EnvironmentConfig, view: rendering.View, seed: int, unwrap: bool
 ) -> Simulator:
-    """With `unwrap`, a registered or Control Suite task loses its own time limit."""
+    """The task's opener. With `unwrap`, a registered or Control Suite task has no time limit."""
     factory: Callable[..., Any] | None = MultiGoal if config.domain == "MultiGoal" else None
     if (own := config.kwargs.env) is not None:
         factory = lambda **_: copy.deepcopy(own)  # noqa: E731  Each pool needs its own.

@@ -11,7 +11,7 @@ Summary = dict[str, float]
 
 
 def statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float | None]:
-    """Such as `<name>-mean`. None where there are no values."""
+    """Statistics under names such as `<name>-mean`; None where there are no values."""
     return {
         f"{name}-{kind}": float(getattr(np, kind)(values)) if np.size(values) else None
         for kind in kinds
@@ -38,7 +38,7 @@ def of_path(episode: Episode) -> Summary:
 
 
 def of_paths(paths: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    """From the summaries of an epoch's episodes."""
+    """An epoch's statistics, from the summaries of its episodes."""
     result: dict[str, Any] = {}
     infos: dict[str, Any] = {}
     for key in dict.fromkeys(("reward", "length", *(key for path in paths for key in path))):

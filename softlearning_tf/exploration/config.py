@@ -38,7 +38,7 @@ class MaxConfig(GuardConfig):
     exploitation: bool = False
     """Only evaluate a buffer: exploit."""
     buffer_file: Annotated[UserPath | None, pydantic.BeforeValidator(lambda v: v or None)] = None
-    """For exploit. Unset: it collects n_exploration_steps random steps."""
+    """The buffer that exploit evaluates. Unset: it collects n_exploration_steps random steps."""
     benchmark_utility: bool = False
     """For exploit: measure the novelty of exploring episodes, and not the tasks' returns."""
     ant_coverage: bool = False
@@ -52,9 +52,9 @@ class MaxConfig(GuardConfig):
     env_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """The environment's keyword arguments, as JSON."""
     observation_keys: Keys | None = None
-    """Those that make up the state, separated by commas. Unset: all but images."""
+    """The observation keys that make up the state, separated by commas. Unset: all but images."""
     env_noise_stdev: Amount = 0.0
-    """Of Gaussian noise on every observation."""
+    """Standard deviation of Gaussian noise on every observation."""
     squash_actions: bool = False
     """An extra tanh on actions, in the model and the environment, as in the paper's runs."""
     n_warm_up_steps: Size = 256
@@ -64,13 +64,13 @@ class MaxConfig(GuardConfig):
     eval_freq: Size = 2000
     """Steps between evaluations."""
     n_eval_episodes: Size = 3
-    """For each task, each with a plan of its own."""
+    """Evaluation episodes for each task, each with a plan of its own."""
     data_buffer_size: Size | None = None
     """Transitions that are kept. Unset: all."""
     d_state: Size | None = None
-    """If given, it must be the environment's."""
+    """The size of a state. If given, it must be the environment's."""
     d_action: Size | None = None
-    """Likewise."""
+    """The size of an action. If given, it must be the environment's."""
 
     logdir: UserPath | None = None
     """The run folder, also called dump_dir. Giving it again resumes the run. Unset:
@@ -99,27 +99,27 @@ class MaxConfig(GuardConfig):
     """Makes a GPU repeat its results, at some cost in speed."""
 
     ensemble_size: Size = 32
-    """Members."""
+    """Dynamics models in the ensemble."""
     n_hidden: Size = 512
-    """Width of their layers."""
+    """Width of the dynamics models' layers."""
     n_layers: Annotated[Count, pydantic.Field(ge=2)] = 4
-    """Their hidden layers."""
+    """Hidden layers of each dynamics model."""
     non_linearity: Literal["swish", "leaky_relu", "tanh", "linear"] = "swish"
-    """Their activation."""
+    """Activation of the dynamics models."""
     exploring_model_epochs: Size = 50
-    """Of each fit while exploring."""
+    """Epochs of each fit while exploring."""
     evaluation_model_epochs: Size = 200
-    """Of the fit before an evaluation."""
+    """Epochs of the fit before an evaluation."""
     batch_size: Size = 256
     """Transitions for each member in an update."""
     learning_rate: Amount = 1e-3
-    """Of the ensemble."""
+    """Learning rate of the ensemble."""
     normalize_data: bool = True
     """Standardise states, actions and changes of state."""
     weight_decay: Amount = 0.0
     """This share of each weight is added to its gradient."""
     training_noise_stdev: Amount = 0.0
-    """Of Gaussian noise on the ensemble's inputs and targets."""
+    """Standard deviation of Gaussian noise on the ensemble's inputs and targets."""
     grad_clip: Positive = 5.0
     """Limit of each entry of the ensemble's gradient."""
 
@@ -140,7 +140,7 @@ class MaxConfig(GuardConfig):
     policy_n_hidden: Size = 256
     """Width of the planner's networks."""
     policy_lr: Amount = 1e-3
-    """Their learning rate."""
+    """Learning rate of the policy and its critics."""
     policy_gamma: Share = 0.99
     """The discount."""
     policy_tau: Share = 0.005
@@ -160,7 +160,8 @@ class MaxConfig(GuardConfig):
     policy_exploit_episodes: Count = 250
     """Imagined episodes of a plan, for a task."""
     policy_exploit_reactive_updates: Count | None = None
-    """In place of policy_reactive_updates, for a task. A rare reward needs many."""
+    """Updates on real data for a task's policy. Unset: policy_reactive_updates. A rare reward needs
+    many."""
     policy_exploit_alpha: Amount = 0.4
     """The temperature, for a task."""
 
@@ -175,7 +176,7 @@ class MaxConfig(GuardConfig):
     utility_action_norm_penalty: Amount = 0.0
     """Weight of the action's squared norm, which is subtracted from the utility."""
     action_noise_stdev: Amount = 0.0
-    """Of Gaussian noise on exploring actions."""
+    """Standard deviation of Gaussian noise on exploring actions."""
 
     @pydantic.model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -206,7 +207,7 @@ class MaxConfig(GuardConfig):
 
     @property
     def devices(self) -> str:
-        """As `runtime.start` takes them."""
+        """The devices, as `runtime.start` takes them."""
         if self.disable_cuda or self.device == "cpu":
             return "cpu"
         return (self.device.partition(":")[2] or "0") if self.device else "all"
@@ -230,7 +231,7 @@ class MaxConfig(GuardConfig):
 
     @property
     def workload(self) -> Workload:
-        """That of the larger of the two updates."""
+        """The size of the larger of the two updates."""
         model = Workload(self.ensemble_size * self.batch_size, self.n_hidden)
         return Workload(self.policy_batch_size, self.policy_n_hidden) if model.is_small else model
 
@@ -239,7 +240,7 @@ class MaxConfig(GuardConfig):
         return max(self.n_hidden, self.policy_n_hidden) <= 128
 
     def stored(self) -> dict[str, Any]:
-        """As JSON values, without what belongs to one machine, and without unused options."""
+        """The settings as JSON values, without one machine's own and without unused options."""
         unused = {key for key in ("env_kwargs", "observation_keys") if not getattr(self, key)}
         return self.model_dump(mode="json", exclude={*LOCAL_KEYS, *unused})
 
@@ -249,5 +250,5 @@ class MaxConfig(GuardConfig):
 
 
 def spell(setting: str) -> str:
-    """For the guard's advice."""
+    """A setting as the guard's advice should spell it."""
     return {"model_lr": "learning_rate", "critic_lr": "policy_lr"}.get(setting, setting)

@@ -115,12 +115,12 @@ class Dynamics:
         self.optimizers = [self.optimizer]
 
     def predict(self, states: tf.Tensor, actions: tf.Tensor) -> Prediction:
-        """From raw `[N, ...]`."""
+        """Every member's prediction, from raw states and actions `[N, ...]`."""
         inputs = self._inputs(states, actions)[None]
         return self._predict(tf.tile(inputs, [self.config.ensemble_size, 1, 1]))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """On raw transitions `[E, B, ...]`."""
+        """Trains each member on its own raw transitions, `[E, B, ...]`."""
         inputs = self._inputs(batch["states"], batch["actions"])
         targets = self.normalizer.apply("deltas", batch["deltas"])
         if deviation := self.config.training_noise_stdev:

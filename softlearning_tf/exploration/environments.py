@@ -71,7 +71,7 @@ def code_of(env_name: str, env_kwargs: Mapping[str, Any] | None = None) -> Code:
 
 
 def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
-    """It takes actions in [-1, 1], and gives flat float32 states."""
+    """Opens an environment that takes actions in [-1, 1] and gives flat float32 states."""
     name, squash = config.env_name, np.tanh if config.squash_actions else np.asarray
 
     def finish(env: Env) -> Env:

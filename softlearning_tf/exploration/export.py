@@ -18,7 +18,7 @@ POLICY_MODULES = ("normalizer", "policy")
 
 
 def agent_from(config: MaxConfig, weights: Mapping[str, np.ndarray]) -> SAC:
-    """In float32, from the weights of `POLICY_MODULES`."""
+    """The agent in float32, from the weights of `POLICY_MODULES`."""
     states, actions = (len(weights[f"normalizer/{part}/mean"]) for part in ("states", "actions"))
     with runtime.precision_restored():
         runtime.set_precision("32")

@@ -163,5 +163,5 @@ class Imagination:
 
 
 def _within(states: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
-    """For each row. A NaN is not."""
+    """Whether each row is within the bounds. A NaN is not."""
     return tf.reduce_all((states >= bounds[0]) & (states <= bounds[1]), axis=1)

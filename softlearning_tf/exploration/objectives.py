@@ -97,7 +97,7 @@ def _effort(move: Move) -> tf.Tensor:
 
 
 def _sample_deviation(values: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-    """Over the `valid` entries of the first axis, with n - 1. That of one entry is 0."""
+    """The sample deviation over the `valid` entries of the first axis. That of one entry is 0."""
     count = tf.reduce_sum(tf.cast(valid, tf.float32))
     valid = tf.reshape(valid, [-1, *[1] * (values.shape.rank - 1)])
     mean = tf.reduce_sum(tf.where(valid, values, 0.0), axis=0) / tf.maximum(count, 1)

@@ -45,7 +45,7 @@ class Watcher:
 
 
 class Plan(NamedTuple):
-    """Of the imagined episodes: each one's return, and the share of rollouts that were cut."""
+    """A plan's imagined episodes: each one's return, and the share of rollouts that were cut."""
 
     returns: list[float]
     ended_early: float
@@ -178,7 +178,7 @@ class Planner:
         return float(reward), bool(ends)
 
     def weights(self, *modules: str) -> Arrays:
-        """Of the named modules, or else of all."""
+        """The weights of the named modules, or else of all."""
         chosen = (n for n in self._weights if not modules or n.partition("/")[0] in modules)
         return {name: self._weights[name].numpy() for name in chosen}
 

@@ -40,7 +40,7 @@ class Replay:
         self._added.assign(0)
 
     def add(self, rows: tf.Tensor, valid: tf.Tensor) -> None:
-        """Of `rows` `[..., width]`, takes those that are `valid`."""
+        """Adds those of `rows` `[..., width]` that are `valid`."""
         self._add(rows, valid)
 
     def draw(self, noise: Noise) -> Tensors:

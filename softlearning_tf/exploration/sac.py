@@ -21,7 +21,7 @@ from softlearning_tf.parts.networks import MLP, leaky_relu
 
 
 class SAC:
-    """Its networks read normalised states, and raw actions."""
+    """The planner's Soft Actor-Critic. Its networks read normalised states, and raw actions."""
 
     def __init__(self, config: MaxConfig, normalizer: Normalizer, sizes: tuple[int, int]) -> None:
         self.config, self.normalizer = config, normalizer

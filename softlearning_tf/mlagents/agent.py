@@ -61,7 +61,7 @@ class Agent:
         return metrics
 
     def appraise(self, batch: Tensors) -> list[tf.Tensor]:
-        """For the summaries: rewards and values `[N, signals]`, and the entropy `[N]`."""
+        """Rewards and values `[N, signals]`, and the entropy `[N]`, for the summaries."""
         rows = self._rows(batch)
         inputs = self.policy.normalized(rows.inputs)
         entropy = self.policy.choices(inputs, batch.get(MASKS)).entropy()

@@ -69,7 +69,7 @@ class Behavior:
         return [int(part.argmax()) for part in parts[: len(self.branches)]]
 
     def idle(self, allowed: np.ndarray) -> np.ndarray:
-        """For an agent that must get some action: zeros, and each branch's first allowed one."""
+        """A stand-in action: zeros, and each branch's first allowed choice."""
         return self.flat_action([0.0] * self.continuous, self.choices(allowed))
 
 

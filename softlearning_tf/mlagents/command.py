@@ -61,9 +61,9 @@ class _Others(Settings):
 
 class _Recording(Settings):
     demo: UserPath | None = None
-    """For record: the file to write."""
+    """The .demo file that record writes."""
     episodes: Size = 10
-    """For record: how many."""
+    """The episodes that record plays."""
 
 
 def main(words: Sequence[str]) -> None:

@@ -171,7 +171,7 @@ class EnvSettings(Block):
     env_args: list[str] | None = None
     """The rest of the line goes to the player."""
     base_port: Annotated[Size, pydantic.Field(lt=2**16)] = 5005
-    """Of the first player. The Editor's is 5004."""
+    """The port of the first player. The Editor's is 5004."""
     num_envs: Annotated[Size, pydantic.Field(le=1024)] = 1
     """Players side by side."""
     num_areas: Annotated[_Natural, pydantic.Field(ge=1)] = 1
@@ -181,18 +181,18 @@ class EnvSettings(Block):
     timeout_wait: Positive = 60
     """Seconds to wait for a player."""
     max_lifetime_restarts: _Int32 = 10
-    """Of each player. -1: no limit."""
+    """Restarts allowed for each player. -1: no limit."""
     restarts_rate_limit_n: _Int32 = 1
-    """Of each player in one period. -1: no limit."""
+    """Restarts allowed for each player in one period. -1: no limit."""
     restarts_rate_limit_period_s: Amount = 60
-    """That period."""
+    """The period of the restart limit, in seconds."""
 
 
 class EngineSettings(Block):
     width: _Natural = 84
-    """Of the player's window."""
+    """Width of the player's window."""
     height: _Natural = 84
-    """Likewise."""
+    """Height of the player's window."""
     quality_level: _Natural = 5
     """Unity's."""
     time_scale: Positive = 20
@@ -290,7 +290,7 @@ class Document(Block):
 
 
 def spell(setting: str) -> str:
-    """For the guard's advice."""
+    """A setting as the guard's advice should spell it."""
     owner, _, rest = setting.rpartition("_")
     if rest != "lr":
         return f"--{setting.replace('_', '-')}"

@@ -72,7 +72,7 @@ def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
 def load(
     path: Path, pairing: Pairing, behavior: Behavior, order: ImageOrder = "channels_last"
 ) -> dict[str, np.ndarray]:
-    """Of a file or folder: `observations/<index>`, `actions`, `rewards`, `dones`."""
+    """Loads a file or folder as `observations/<index>`, `actions`, `rewards` and `dones`."""
     rows = []
     for file in files_in(path):
         demo = read(file, order)

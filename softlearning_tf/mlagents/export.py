@@ -35,7 +35,7 @@ class _Hybrid(Actions):
 
 
 def policy_from(state: Mapping[str, Any]) -> Policy:
-    """In float32, from a checkpoint."""
+    """A checkpoint's policy, in float32."""
     settings = BehaviorConfig.model_validate(state["config"]).network_settings
     with runtime.precision_restored():
         runtime.set_precision("32")
@@ -60,7 +60,7 @@ def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
 
 
 def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:
-    """By row, whether every branch has one. A mask that forbids all would act like none."""
+    """Whether each row allows an action in every branch. A mask that forbids all acts like none."""
     parts = tf.split(masks > 0, branches, axis=1)
     return tf.reduce_all(tf.stack([tf.reduce_any(part, axis=1) for part in parts]), axis=0)
 
@@ -106,7 +106,7 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
 
 
 def _unity_outputs(policy: Policy, inputs: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
-    """With TensorFlow's own random numbers, for which ONNX has operators."""
+    """The outputs that Unity reads, with TensorFlow's own noise, for which ONNX has operators."""
     count, outputs = len(policy.behavior.sensors), {}
     raw = Inputs.of(
         [tf.transpose(x, [0, 2, 3, 1]) if x.shape.rank == 4 else x for x in inputs[:count]]

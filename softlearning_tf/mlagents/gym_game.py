@@ -124,7 +124,7 @@ _Group = dict[str, sensors.Sensor]  # One image, or the arrays that are joined i
 
 
 def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
-    """In the order of their outermost keys, and then a rendered frame."""
+    """The keys of each sensor, in the order of their outermost keys, and then a rendered frame."""
     paths, groups = pool.metadata[PATHS], dict[Any, _Group]()
     for key in sorted(
         pool.observation_spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])

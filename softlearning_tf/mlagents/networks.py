@@ -27,7 +27,7 @@ _RESNET_FILTERS = (16, 32, 32)
 
 
 class Inputs(NamedTuple):
-    """In float32: all vectors joined, `[N, V]`, and the images `[N, H, W, C]` in [0, 1]."""
+    """A network's float32 inputs: vectors joined, `[N, V]`, and images `[N, H, W, C]` in [0, 1]."""
 
     vector: tf.Tensor
     images: list[tf.Tensor]
@@ -79,7 +79,7 @@ class Normalizer(Watched):
         return self.statistics(vector)
 
     def absorb(self, rows: np.ndarray) -> None:
-        """In float64, whose squares cannot overflow."""
+        """Adds rows to the running moments, in float64, whose squares cannot overflow."""
         weights = self.statistics.weights
         merged = Statistics.merged([w.numpy().astype(float) for w in weights], rows, np.sum)
         for weight, values in zip(weights, merged, strict=True):
@@ -99,7 +99,7 @@ class Builder:
         return self.add(Dense(units, activation, name=name, kernel_initializer=self._normal(gain)))
 
     def head(self, name: str, units: int, gain: float = 1, glorot: bool = True) -> Network:
-        """In float32, since values can pass float16's 65504."""
+        """An output layer in float32, since values can pass float16's 65504."""
         uniform = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform", self._seed())
         initializer = uniform if glorot else self._normal(gain)
         return self.add(Dense(units, dtype="float32", name=name, kernel_initializer=initializer))

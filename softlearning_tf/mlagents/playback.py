@@ -54,7 +54,7 @@ class Playback:
 def play(
     run: Run, states: Mapping[str, Mapping[str, Any]], episodes: int, names: Sequence[str]
 ) -> dict[str, Playback]:
-    """Until each of `names` that the game has shown has finished so many `episodes`.
+    """Plays until each of `names` that the game has shown has finished so many `episodes`.
 
     Args:
         states: A checkpoint for each behaviour of the game.

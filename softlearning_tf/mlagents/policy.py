@@ -78,7 +78,7 @@ class _Actor(Watched):
 
 
 class Policy:
-    """It is also the guard's `Policy`, whose observations are named by their index."""
+    """The actor. It is also the guard's `Policy`, whose observations are named by their index."""
 
     def __init__(self, settings: config.Network, behavior: Behavior, rng: np.random.Generator):
         self.behavior, size = behavior, Inputs.blank(behavior).vector.shape[1]
@@ -95,7 +95,7 @@ class Policy:
         return raw._replace(vector=self.normalizer(raw.vector)) if self.normalizer else raw
 
     def choices(self, inputs: Inputs, masks: tf.Tensor | None = None) -> Choices:
-        """From normalised inputs."""
+        """The action distributions, from normalised inputs."""
         return Choices(self.actor.outputs_for(inputs), self.behavior.branches, masks)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:

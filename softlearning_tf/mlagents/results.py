@@ -50,7 +50,7 @@ class BehaviorFiles(checkpoints.Series):
         return self.path / f"{self.stem}-{step}{suffix}"
 
     def steps(self) -> list[int]:
-        """Of the numbered checkpoints, oldest first."""
+        """The steps of the numbered checkpoints, oldest first."""
         pattern = re.compile(rf"{re.escape(self.stem)}-(\d+)\.npz")
         matches = (pattern.fullmatch(path.name) for path in self.path.glob("*.npz"))
         return sorted(int(match[1]) for match in matches if match)
@@ -100,7 +100,7 @@ class Results(RunFolder):
         return saved
 
     def behaviors(self, *patterns: str) -> list[str]:
-        """Those with a checkpoint, or else with such files."""
+        """The behaviours that have a checkpoint, or else such files."""
         found = (path for pattern in patterns or ["*/*.npz"] for path in self.path.glob(pattern))
         folders = {path.parent.name for path in found}
         return sorted("" if name == "%" else urllib.parse.unquote(name) for name in folders)

@@ -149,7 +149,7 @@ class _Discriminator(Watched):
 
     @watch
     def squared_slope(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-        """Of the estimate, summed over every input of a row."""
+        """The estimate's squared gradient, summed over every input of a row."""
         sources = [x for x in tf.nest.flatten([inputs, action]) if x.shape[1]]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)

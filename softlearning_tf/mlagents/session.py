@@ -131,7 +131,7 @@ class Session:
         raise UsageError(f"The run {start.initialize_from} has no checkpoint of {name}.")
 
     def _begin_writing(self) -> None:
-        """Only now, so that a start that fails overwrites nothing."""
+        """Writes the run's first files. It comes late, so a start that fails overwrites nothing."""
         run = self._run
         if not run.document.checkpoint_settings.resume:
             run.results.clear()
@@ -141,7 +141,7 @@ class Session:
             self._console.warn(f"{export.NEEDS_EXTRA} `softlearning export` can write it later.")
 
     def _steps(self) -> tuple[int, int]:
-        """So far and in all, over the behaviours."""
+        """The steps so far and in all, summed over the behaviours."""
         pairs = [(t.counters.step, t.config.max_steps) for t in self.trainers.values()]
         return sum(min(pair) for pair in pairs), sum(total for _, total in pairs)
 

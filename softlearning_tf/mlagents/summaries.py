@@ -50,7 +50,7 @@ class Summaries:
 
     @property
     def reward(self) -> float | None:
-        """For the list of checkpoints."""
+        """The recent mean reward, for the list of checkpoints."""
         recent = self._histograms.get(_REWARD)
         mean = statistics.fmean(recent) if recent else self.last_reward
         return mean if math.isfinite(mean) else None

@@ -199,7 +199,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
 
 
 def _checkpoints(results: Results, choice: str = "latest") -> dict[str, dict[str, Any]]:
-    """By behaviour. A path stands in for the newest of the behaviour whose folder it is in."""
+    """Each behaviour's checkpoint. A path replaces that of the one whose folder it is in."""
     names, path = results.behaviors(), Path(os.path.expanduser(choice))
     if not names:
         raise UsageError(f"There is no checkpoint in {results.path}.")

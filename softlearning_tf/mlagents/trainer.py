@@ -50,7 +50,7 @@ class Counters:
 
 
 class Trainer:
-    """It writes nothing until `start`. With --inference it records only incidents."""
+    """Trains one behaviour. It writes nothing until `start`; with --inference, only incidents."""
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ class ConvEncoder(Watched):
 
 
 def leaky_relu(values: tf.Tensor) -> tf.Tensor:
-    """With PyTorch's slope."""
+    """The leaky ReLU with PyTorch's slope."""
     return tf.nn.leaky_relu(values, 0.01)
 
 

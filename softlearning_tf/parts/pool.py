@@ -80,7 +80,7 @@ class ReplayPool:
         }
 
     def extend(self, rows: Mapping[str, Any]) -> None:
-        """If `rows` do not follow the present ones, they replace them."""
+        """Appends `rows`. If they do not follow the present ones, they replace them."""
         if rows["start"] != self.added:
             self._first = rows["start"]
         is_last = rows["is_last"]

@@ -38,6 +38,6 @@ class Temperature(Watched):
         return self.alpha(tf.ones([]))
 
     def new_optimizer(self, name: str, learning_rate: float, rule: Rule = adam) -> Optimizer:
-        """It keeps α within its bounds. No float16 lies on its gradient's way."""
+        """An optimiser that keeps α within its bounds. No float16 lies on its gradient's way."""
         bounds = (math.log(LOWEST), math.log(HIGHEST))
         return Optimizer(name, weights_of([self]), learning_rate, rule=rule, bounds=bounds)

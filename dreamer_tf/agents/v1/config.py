@@ -120,7 +120,7 @@ class DreamerConfig(LoopConfig):
         return self
 
     def for_discrete_actions(self) -> Self:
-        """With a one-hot actor and epsilon-greedy exploration, unless they were set."""
+        """The settings with a one-hot actor and ε-greedy exploration, unless they were set."""
         fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}
         config = self.from_values(fitting | self.model_dump(exclude_unset=True))
         if config.action_dist != "onehot" or config.expl == "additive_gaussian":

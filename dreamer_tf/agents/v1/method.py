@@ -1,4 +1,4 @@
-"""Dreamer, assembled for the shared loop."""
+"""Dreamer, assembled for the shared trainer."""
 
 import functools
 from collections.abc import Mapping

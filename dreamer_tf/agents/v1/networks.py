@@ -95,7 +95,7 @@ class Actor(Head):
         self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
 
     def distribution(self, features: tf.Tensor) -> TanhNormal | OneHot:
-        """For features `[N, F]`."""
+        """The action distribution for features `[N, F]`."""
         outputs = self(features)
         if self.one_hot:
             return OneHot(outputs, self.counts)

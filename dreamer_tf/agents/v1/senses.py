@@ -28,8 +28,8 @@ class Senses:
         self.scaler = Scaler(self.features) if self.features else None
 
     def __call__(self, observation: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Those that there are of `image`, `[..., 64, 64, channels]` in [-0.5, 0.5], and `state`,
-        `[..., features]` of about unit size."""
+        """The networks' inputs, where observed: `image`, `[..., 64, 64, channels]` in [-0.5, 0.5],
+        and `state`, `[..., features]` of about unit size."""
         sensed = {}
         if self.channels:
             sensed["image"] = self._fields.pixels(observation) - 0.5
@@ -73,7 +73,7 @@ class Scaler(Watched):
 
 
 class _Standardise(keras.layers.Layer):
-    """Its weights are saved with the others, but no optimiser owns them."""
+    """Standardises features. Its weights are saved with the others, but no optimiser owns them."""
 
     def __init__(self, size: int) -> None:
         super().__init__(name="features", dtype="float32")

@@ -65,7 +65,7 @@ class DreamerV3Config(LoopConfig):
     cnn_depth: Annotated[Size, pydantic.Field(multiple_of=2)] = 64
     """The convolutions have 2, 3, 4 and 4 times so many filters."""
     bins: Annotated[Count, pydantic.Field(ge=3)] = 255
-    """Of the reward head and the critic; an odd number."""
+    """Two-hot bins of the reward head and the critic; an odd number."""
     unimix: Annotated[Positive, pydantic.Field(lt=1)] = 0.01
     """Uniform share in the distribution of the stochastic state."""
 

@@ -12,7 +12,7 @@ class TwoHot:
         self.bins = np.concatenate([-self._positive[::-1], np.zeros(1, np.float32), self._positive])
 
     def mean(self, logits: tf.Tensor) -> tf.Tensor:
-        """In raw units. `[..., count]` to `[...]`."""
+        """The expected value in raw units, `[..., count]` to `[...]`."""
         half = len(self._positive)
         below, _, above = tf.split(tf.nn.softmax(logits), [half, 1, half], axis=-1)
         # Subtracting first makes equal probabilities cancel exactly, even under XLA.
@@ -42,7 +42,7 @@ def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
 
 
 def floored_kl(first: tf.Tensor, second: tf.Tensor, floor: float) -> tf.Tensor:
-    """Between probabilities `[..., variables, classes]`. The floor is on each row's sum."""
+    """The KL divergence of probabilities `[..., variables, classes]`, floored on each row's sum."""
     kl = tf.reduce_sum(first * (tf.math.log(first) - tf.math.log(second)), axis=[-2, -1])
     return tf.where(kl < floor, floor, kl)  # tf.maximum can hide a NaN.
 
@@ -52,7 +52,7 @@ def entropy(probs: tf.Tensor) -> tf.Tensor:
 
 
 def percentiles(values: tf.Tensor, shares: tuple[float, ...]) -> tf.Tensor:
-    """Of all entries, linearly interpolated."""
+    """Percentiles of all entries, linearly interpolated."""
     ordered = tf.sort(tf.reshape(values, [-1]))
     places = np.array(shares) * (ordered.shape[0] - 1)
     low, high = (tf.gather(ordered, f(places).astype(int)) for f in (np.floor, np.ceil))

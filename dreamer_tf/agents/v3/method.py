@@ -1,4 +1,4 @@
-"""DreamerV3, assembled for the shared loop."""
+"""DreamerV3, assembled for the shared trainer."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -110,7 +110,7 @@ class Actor(MLP):
         self.counts, self.heads = actions.counts, heads
 
     def distribution(self, features: tf.Tensor) -> Normal | OneHot:
-        """For features `[N, F]`. Samples are not squashed."""
+        """The action distribution for features `[N, F]`. Samples are not squashed."""
         outputs = self(features)
         if self.counts:
             return OneHot(outputs, self.counts)
@@ -130,7 +130,7 @@ class ReturnRange(Watched):
 
 
 class _Running(keras.layers.Layer):
-    """Its weight is saved with the others, but no optimiser owns it."""
+    """A running statistic. It is saved with the other weights, but no optimiser owns it."""
 
     def __init__(self) -> None:
         super().__init__(name="running", dtype="float32")

@@ -13,7 +13,7 @@ from dreamer_tf.numerics.noise import Noise
 
 
 class State(NamedTuple):
-    """In float32. `stoch` is `[..., stoch_size * classes]`: one-hot parts, or zeros at a start."""
+    """The float32 latent. `stoch` is `[..., stoch_size * classes]`: one-hots, or 0 at a start."""
 
     deter: tf.Tensor
     stoch: tf.Tensor
@@ -57,7 +57,7 @@ class RSSM(Watched):
         return tf.concat([state.deter, tf.cast(tf.argmax(parts, axis=-1) + 1, tf.float32)], axis=-1)
 
     def unpacked(self, packed: tf.Tensor) -> State:
-        """For `[N, deter_size + stoch_size]`. Zeros give the state of a start."""
+        """The state from `[N, deter_size + stoch_size]`. Zeros give that of a start."""
         deter, numbers = tf.split(packed, [self.deter_size, self.latent[0]], axis=1)
         return State(deter, self._flat(tf.one_hot(tf.cast(numbers, tf.int32) - 1, self.latent[1])))
 

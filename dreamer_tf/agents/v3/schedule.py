@@ -7,7 +7,8 @@ from dreamer_tf.agents.v3.config import DreamerV3Config
 
 
 class Ratio:
-    """It starts once there are as many windows as a batch has rows, with no catching up.
+    """The train ratio. Updates start once there is a window for each batch row, with no catching
+    up.
 
     Steps beyond the run's `steps`, which only finish its last episodes, earn nothing.
 

@@ -10,7 +10,7 @@ from dreamer_tf.numerics.kernels import half_sum_of_squares
 
 
 def sensed(fields: Fields, observation: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Those that there are of `image` in [0, 1], and `state`: symlogs and one-hot categories."""
+    """The networks' inputs, where observed: `image` in [0, 1], `state` as symlogs and one-hots."""
     result = {"image": fields.pixels(observation)} if fields.images else {}
     if fields.others:
         parts = ((flat(observation[name], s), s) for name, s in fields.others.items())

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _warn_of_unknown_names(panels: Mapping[str, Panel], config: PlotConfig) -> None:
-    """No error, so that one list of labels and colours can serve several selections."""
+    """Only warns, so that one list of labels and colours can serve several selections."""
     methods = methods_of(panels.values())
     for flag, known in (("labels", [*methods, *panels]), ("colors", methods)):
         for name, _ in getattr(config, flag):

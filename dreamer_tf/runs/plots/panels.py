@@ -43,7 +43,7 @@ def gather(config: PlotConfig) -> dict[str, Panel]:
 
 
 def methods_of(panels: Iterable[Panel]) -> list[str]:
-    """Those of runs first, so that adding baselines leaves their colours alone."""
+    """The methods' names, runs' first, so that adding baselines leaves their colours alone."""
     kinds = zip(*((p.runs, p.baseline_runs, p.baseline_scores) for p in panels), strict=True)
     return list(dict.fromkeys(name for kind in kinds for name in sorted(set().union(*kind))))
 

@@ -170,7 +170,7 @@ def _pool_size(spec: Any) -> int:
 
 
 def _listed_length(spec: Any) -> int | None:
-    """None for a domain that the original's table does not name, which keeps its own limit."""
+    """The episode length in the original's table. A domain that it lacks keeps its own limit."""
     training = spec.environment_params.training
     is_suite = training.get("universe") == "dm_control"
     return LONGEST_PATH if is_suite else _PATH_LENGTHS.get(str(training.domain))

@@ -53,7 +53,7 @@ def read_record(checkpoint: Path) -> tuple[int, float]:
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    """In the form of the original's `params.json`. What is no JSON value is shown as text."""
+    """Writes JSON in the form of the original's `params.json`. Any other value is shown as text."""
     with storage.atomic(path) as file:
         file.write(json.dumps(document, indent=2, sort_keys=True, default=repr).encode() + b"\n")
 
@@ -82,12 +82,12 @@ class TrialCheckpoints(Series):
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Ours, or the original's."""
+    """Whether the folder is a checkpoint, ours or the original's."""
     return (folder / RECORD).is_file() or (folder / "policy.index").is_file()
 
 
 def variant_of(checkpoint: Path) -> dict[str, Any]:
-    """Ours hold a copy of `params.json`; the original's have it in their parent."""
+    """A checkpoint's variant. Ours hold `params.json`; the original's have it in their parent."""
     if not is_checkpoint(checkpoint):
         trials = [checkpoint, *sorted(path.parent for path in checkpoint.glob(f"*/{PARAMS}"))]
         inside = next(filter(None, (TrialCheckpoints(trial).paths() for trial in trials)), None)

@@ -14,7 +14,7 @@ from softlearning_tf.algorithms.experiments.plan import RECORD, Plan
 
 
 def describe(plan: Plan, args: argparse.Namespace) -> str:
-    """For a dry run."""
+    """The plan as a dry run prints it."""
     settings = {
         "folder": str(plan.folder),
         "num_samples": args.num_samples,

@@ -60,7 +60,7 @@ class Trial:
 
 
 def _blank_trial(example: str) -> Trial:
-    """In a Ray worker, the example must be loaded before anything of it is unpickled."""
+    """An empty trial to unpickle into. A Ray worker must load the example first."""
     examples.load(example)
     return object.__new__(Trial)
 
@@ -211,7 +211,7 @@ class _Attempt:
         self._link.report(_line(self._iteration, row))
 
     def _save_extra(self, cause: Exception | None) -> None:
-        """It has the replay too, and a name of its own, since it falls within an epoch."""
+        """Saves within an epoch, with the replay and under a name of its own."""
         self._last_extra = None
         self._last_extra = self._save(extra=True)
         self._checkpoints.prune_extra(_EXTRA_KEPT)

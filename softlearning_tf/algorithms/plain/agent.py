@@ -1,4 +1,4 @@
-"""softlearning's networks and losses, on observations and batches as the shared loop has them."""
+"""softlearning's networks and losses, on observations and batches as the shared trainer has them."""
 
 from collections.abc import Mapping
 

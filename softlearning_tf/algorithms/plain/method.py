@@ -1,4 +1,4 @@
-"""SAC or SQL, assembled for the shared loop."""
+"""SAC or SQL, assembled for the shared trainer."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -51,7 +51,7 @@ def entry_of(info: Any, behavior: Behavior, order: ImageOrder) -> Entry:
 
 
 def action_of(message: Any, behavior: Behavior) -> np.ndarray | None:
-    """None if it is empty."""
+    """The message's action, or None if it is empty."""
     values, choices = list(message.continuous), list(message.discrete)
     if not (values or choices):
         old = list(message.old_actions)

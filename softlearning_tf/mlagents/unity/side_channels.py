@@ -33,7 +33,7 @@ def opening(engine: EngineSettings, parameters: Mapping[str, Sampler], seed: int
 
 
 def read(data: bytes) -> tuple[list[Statistic], set[uuid.UUID]]:
-    """Also returns the channels that are unknown."""
+    """Reads the statistics, and also returns the channels that are unknown."""
     stream, statistics, unknown = io.BytesIO(data), [], set()
     while stream.tell() < len(data):
         channel = uuid.UUID(bytes_le=_take(stream, 16))
