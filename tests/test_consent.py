@@ -77,10 +77,21 @@ def sac_run():
         edit("run/checkpoint_1/params.json", f"environment_params {role}", changes)
 
 
-def max_run():
+def sac_factory_run():
+    sac_run()
+    for role in ("training", "evaluation"):
+        changes = {"universe": "py", "domain": "stranger", "task": "make"}
+        edit("run/checkpoint_1/params.json", f"environment_params {role}", changes)
+
+
+def max_run(settings=None):
     shutil.copytree(STORED / "max", "run")
     for file in ("settings.json", "checkpoints/000001-step40.npz"):
-        edit(f"run/{file}", "settings", {"env_name": "stranger:Mine-v0"})
+        edit(f"run/{file}", "settings", settings or {"env_name": "stranger:Mine-v0"})
+
+
+def max_factory_run():
+    max_run({"env_name": TASK["task"], "env_kwargs": TASK["env_kwargs"]})
 
 
 def unity_run(task=None):
@@ -92,6 +103,11 @@ def unity_run(task=None):
 
 def gym_run():
     unity_run("gym_stranger:Mine-v0")
+
+
+def gym_factory_run():
+    shutil.copytree(STORED / "mlagents", "run")
+    edit("run/settings.json", "settings options", TASK)
 
 
 def runs_it(words):
@@ -130,6 +146,12 @@ MLAGENTS = "softlearning mlagents --results-dir . --run-id run"
             "softlearning mlagents record --results-dir . --run-id run --demo a.demo",
             "game",
         ),
+        (sac_factory_run, "softlearning evaluate run", '"py_stranger:make", kwargs={"size": 1}'),
+        (max_factory_run, "softlearning evaluate run", '{"size": 1}'),
+        (max_factory_run, "softlearning export run", '{"size": 1}'),
+        (max_factory_run, "softlearning max --logdir run --env_name py_stranger:make", "size"),
+        (gym_factory_run, "softlearning evaluate run", '{"size": 1}'),
+        (gym_factory_run, f"{MLAGENTS} --resume --task py_stranger:make", '{"size": 1}'),
         (gym_run, "softlearning evaluate run", "gym_stranger:Mine-v0"),
         (gym_run, f"{MLAGENTS} --resume run/configuration.yaml", "gym_stranger:Mine-v0"),
     ],
