@@ -84,8 +84,7 @@ class Saved:
         if not self.state:
             return method.original_weights(self.path)
         self.require_made_for(spaces)
-        made_with = {"agent": "v1", **self.settings}
-        require_same(config, made_with, config.WEIGHT_SETTINGS, f"weights in {self.path}")
+        require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
         weights = self.state["learner"]["weights"]
         shapes = {name: tuple(w.shape) for name, w in weights_of(method.agent.modules).items()}
         checkpoints.require_same_weights(weights, shapes, self.path)

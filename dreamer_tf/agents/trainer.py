@@ -87,10 +87,9 @@ class EpisodeTrainer:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
-        self._earlier_env_faults = state.get("env_faults", 0)
+        self._earlier_env_faults = state["env_faults"]
         for name, part in self._parts.items():
-            if name in state:
-                part.restore(state[name])
+            part.restore(state[name])
 
     def begin(self, report: Report) -> None:
         """Call it once any stored state is loaded."""

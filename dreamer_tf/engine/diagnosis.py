@@ -35,7 +35,7 @@ def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
     if finding is None:
         return f"{recorded}\n{advice.NOT_RECURRED}"
     float16, spell = bool(learner.scaling_metrics()), rebuilt.spell or advice.as_flag
-    suggestion = incident.get("remedy") or advice.suggestion(finding, float16, spell)
+    suggestion = incident["remedy"] or advice.suggestion(finding, float16, spell)
     return (
         f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
         f"  Found: {advice.evidence(finding)}\n  Try: {suggestion}"

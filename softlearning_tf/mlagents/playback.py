@@ -13,9 +13,9 @@ from dreamer_tf.runs.console import Console
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import Behavior, Entry
+from softlearning_tf.mlagents.coordinator import require_fit
 from softlearning_tf.mlagents.export import policy_from
 from softlearning_tf.mlagents.run import Run
-from softlearning_tf.mlagents.session import require_fit
 
 _MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some agents never end.
 

@@ -57,14 +57,14 @@ def train(run: Run) -> None:
             run = dataclasses.replace(
                 run, options=options.model_copy(update={"precision": precision})
             )
-            from softlearning_tf.mlagents.session import Session
+            from softlearning_tf.mlagents.coordinator import Coordinator
 
-            session = Session(run, arena, console, device.gpu)
-            Driver(session, console, check_stop).run()
+            coordinator = Coordinator(run, arena, console, device.gpu)
+            Driver(coordinator, console, check_stop).run()
         except Interrupted as stop:
             advice = "Nothing was changed." if run.is_inference else "Add --resume to go on."
             raise Interrupted(stop.received, advice) from None
-        session.finish(is_complete=True)
+        coordinator.finish(is_complete=True)
     export_finished_run(
         _exportable(results, _checkpoints(results), with_onnx=False), results.export
     )

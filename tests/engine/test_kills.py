@@ -6,7 +6,7 @@ from dreamer_tf.engine import driver
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.mlagents import export, session
+from softlearning_tf.mlagents import coordinator, export
 from softlearning_tf.mlagents.trainer import Trainer
 from tests.mlagents.support import command, write_config
 from tests.softlearning.support import LOCAL, learnt, train, trials_in
@@ -47,7 +47,7 @@ def test_sac_goes_on_bit_for_bit_from_one_of_a_few_extra_checkpoints(tmp_path, k
 
 
 def test_mlagents_resumes_with_its_replay(tmp_path, kill_at, monkeypatch):
-    monkeypatch.setattr(session, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     flags = [write_config(tmp_path, ["Pole"]), "--task=gym_CartPole-v1", "--seed=0"]
     kill_at(50)

@@ -9,7 +9,7 @@ import pytest
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.exploration import system
-from softlearning_tf.mlagents import export, session
+from softlearning_tf.mlagents import coordinator, export
 from tests.mlagents.support import write_config
 from tests.softlearning.support import LOCAL, trials_in
 
@@ -39,7 +39,7 @@ for _name in ("Wide", "Twin"):
 def start(tmp_path, monkeypatch):
     """Runs a system until step 10, or resumes it, which then stops at once."""
     monkeypatch.setattr(system, "uses_xla", lambda *_: False)
-    monkeypatch.setattr(session, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     monkeypatch.setattr(
         Console, "progress", lambda _, step, __: step >= 10 and signal.raise_signal(signal.SIGTERM)

@@ -19,7 +19,7 @@ from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.mlagents import demos, document, export, session, system
+from softlearning_tf.mlagents import coordinator, demos, document, export, system
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
 from softlearning_tf.mlagents.command import read_run
 from softlearning_tf.mlagents.results import Results
@@ -43,7 +43,7 @@ FOLLOW = Behavior((Sensor((2,)), Sensor((2,))), 2, ())
 @pytest.fixture(autouse=True)
 def _without_xla(monkeypatch):
     """Compiling would take longer than these runs."""
-    monkeypatch.setattr(session, "uses_xla", lambda *_: False)
+    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
 
 
 @pytest.fixture

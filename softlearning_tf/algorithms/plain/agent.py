@@ -1,4 +1,4 @@
-"""softlearning's networks and losses, on observations and batches as the shared trainer has them."""
+"""softlearning's networks and losses, on the shared trainer's observations and batches."""
 
 from collections.abc import Mapping
 

@@ -26,7 +26,7 @@ def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool)
     return on_gpu or (is_small and run.options.precision == "32")
 
 
-class Session:
+class Coordinator:
     """The driver's `Trainer`. It is done once every behaviour is past its `max_steps`."""
 
     def __init__(self, run: Run, arena: GameArena, console: Console, on_gpu: bool) -> None:
