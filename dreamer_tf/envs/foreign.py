@@ -25,7 +25,9 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
     """
 
     def __init__(self, env: Any, origin: str) -> None:
-        if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
+        if not all(
+            hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")
+        ):
             raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
         if hasattr(env, "num_envs") and not isinstance(env, gym.Env):
             raise UsageError(
@@ -37,7 +39,7 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
         self.action_space = _space(env.action_space)
         self.metadata = dict(getattr(env, "metadata", None) or {})
         self._max_episode_steps = own_time_limit(env)
-        parameters = inspect.signature(env.reset).parameters.values()
+        parameters = parameters_of(env.reset).values()
         self._takes_seed = any(p.name == "seed" or p.kind == p.VAR_KEYWORD for p in parameters)
 
     @property
@@ -69,7 +71,7 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
         env = self._env
         if not hasattr(env, "render"):
             return None
-        if "mode" in inspect.signature(env.render).parameters:
+        if "mode" in parameters_of(env.render):
             return env.render(mode=self.render_mode or "rgb_array")
         if self.render_mode and getattr(env, "render_mode", None) is None:
             getattr(env, "unwrapped", env).render_mode = self.render_mode
@@ -122,6 +124,14 @@ class DeepMindEnv(gym.Env[Any, Any]):
         if hasattr(self._env, "physics"):
             self._env.physics.free()  # OSMesa throws at exit unless its context has been freed.
         getattr(self._env, "close", lambda: None)()
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Empty for native code that declares no signature."""
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
 
 
 def own_time_limit(env: Any) -> int | None:

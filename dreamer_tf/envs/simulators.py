@@ -1,7 +1,6 @@
 """From a task's name to a way of opening its bare simulator, in this process or another."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -83,10 +82,11 @@ def _open_registered(name: str, view: View, limit: int | None, /, **options: Any
 def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) -> Env:
     rendering.offer_backend()
     factory = _function(source) if isinstance(source, str) else source.fn
-    if view.mode and "render_mode" in inspect.signature(factory).parameters:
+    if view.mode and "render_mode" in foreign.parameters_of(factory):
         options.setdefault("render_mode", view.mode)
     env = factory(**options)
-    if hasattr(env, "observation_spec"):
+    # An adapter to Gymnasium may pass on the attributes of the `dm_env` within it.
+    if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
         return foreign.DeepMindEnv(env, view)
     return rendering.aimed(foreign.AnyGym(env, task), view)
 

@@ -62,6 +62,8 @@ class NoGym:
     observation_space = types.SimpleNamespace(low=-1, high=1, shape=(2,), dtype=np.float32)
     action_space = types.SimpleNamespace(low=-1, high=1, shape=(1,), dtype=np.float32)
 
+    observation_spec = None  # As adapters that pass on attributes have.
+
     def __init__(self, gain):
         self.inner = OldMethods(gain)
         self.reset, self.step = self.inner.reset, self.inner.step
