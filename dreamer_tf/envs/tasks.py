@@ -113,6 +113,7 @@ def find_task(
         name = config.task.removeprefix("gym_")
         if (identifier := registry.registered_id(name)) != name.rpartition(":")[2]:
             print(f"{name} is not in this Gymnasium, so {identifier} takes its place.")
+    may_draw = renders or ":" in config.task  # A user's module may do so unasked.
     return Task(
         simulator,
         config.action_repeat,
@@ -121,7 +122,7 @@ def find_task(
         keys,
         config.environment_options,
         config.eval_env_kwargs,
-        rendering.backend_in_use() if renders else None,
+        rendering.backend_in_use() if may_draw else None,
         filmed,
         config.task,
         config.keep_shorter_limit,
