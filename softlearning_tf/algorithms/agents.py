@@ -30,7 +30,7 @@ class Agent:
         mode, eager = run.check_numerics, bool(run.run_eagerly)
         self.learner = Learner(self.algorithm, run.seed, mode=mode, xla=xla, eager=eager)
         # On one row, a small policy spends its time between operations, which XLA fuses.
-        fused = variant.workload.is_small and run.precision == "32"
+        fused = variant.workload(bool(spaces.images)).is_small and run.precision == "32"
         self.sampling, self.deterministic = (
             PolicyRunner(Acting(self.networks.policy, fixed), 1, name, mode, eager, fused)
             for name, fixed in (("training policy", False), ("evaluation policy", True))

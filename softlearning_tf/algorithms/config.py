@@ -236,17 +236,14 @@ class Variant(Settings):
         kind = self.Q_params.class_name.partition("_")[0]
         return {"feedforward": 1, "double": 2}.get(kind) or self.Q_params.config.N or 2
 
-    @property
-    def workload(self) -> Workload:
-        networks, algorithm = (
-            (self.policy_params.config, self.Q_params.config),
-            self.algorithm_params,
-        )
+    def workload(self, has_images: bool) -> Workload:
+        networks = self.policy_params.config, self.Q_params.config
+        algorithm = self.algorithm_params
         width = max(
             (size for network in networks for size in network.hidden_layer_sizes), default=1
         )
         rows = algorithm.config.batch_size * getattr(algorithm.config, "kernel_n_particles", 1)
-        return Workload(rows, width, any(net.preprocessors for net in networks))
+        return Workload(rows, width, has_images or any(net.preprocessors for net in networks))
 
     @pydantic.model_validator(mode="after")
     def _parts_fit_together(self) -> Self:

@@ -168,15 +168,15 @@ class ExperimentRunner:
             if _outline(evaluation) != _outline(training):
                 raise UsageError("The training and evaluation environments differ in their spaces.")
 
+        self._interface = Interface.of(training, variant)
         wishes = Wishes(precision=run.precision, deterministic=run.deterministic)
-        device, _ = start(wishes, variant.workload, console)
+        device, _ = start(wishes, variant.workload(bool(self._interface.images)), console)
 
         from dreamer_tf.guard.recovery import Guard, Setting
         from softlearning_tf.algorithms.actor_critic import Spaces
         from softlearning_tf.algorithms.agents import Agent
         from softlearning_tf.algorithms.trainer import Trainer
 
-        self._interface = Interface.of(training, variant)
         agent = Agent(variant, Spaces.of(self._interface), xla=device.gpu)
         own = self.logdir / "incidents", self.logdir / "healthy"
         setting = Setting(*own, agent.recipe, "softlearning diagnose", console.warn, spell)

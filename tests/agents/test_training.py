@@ -167,7 +167,7 @@ def test_a_flag_that_contradicts_the_folder_is_named(finished, flag):
 @pytest.mark.slow
 def test_a_crash_of_the_simulator_saves_first(finished):
     with pytest.raises(SimulatorError, match="the lamp broke"):
-        run(finished, steps=50, lamp={"fault": "raise", "fault_at": 8})
+        run(finished, steps=50, max_env_faults=0, lamp={"fault": "raise", "fault_at": 8})
     assert learner_state(finished)["updates"] == 13
 
 

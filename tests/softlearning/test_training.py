@@ -101,7 +101,7 @@ def test_a_signal_saves_and_the_same_command_goes_on_in_place(
 @pytest.mark.slow
 def test_a_crash_is_retried_at_the_cost_of_its_episode(tmp_path, script, capsys):
     script(lambda count: 1 / (count - 80))
-    trial = train(tmp_path, "--domain=Scripted", *SAVING)
+    trial = train(tmp_path, "--domain=Scripted", "--set=run_params.max_env_faults=0", *SAVING)
     assert "Retry 1 of 3" in capsys.readouterr().err
     assert [row["total_timestep"] for row in table(trial)] == ["20", "40", "60"]
 

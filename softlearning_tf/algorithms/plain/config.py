@@ -108,7 +108,7 @@ class PlainConfig(LoopConfig):
         return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
 
     def workload(self, spaces: Spaces) -> Workload:
-        return self.variant(spaces).workload
+        return self.variant(spaces).workload(bool(spaces.images))
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
         return min(memory // row_bytes, self.replay_capacity), True
