@@ -129,6 +129,6 @@ class Agent:
 
     def _source(self, checkpoint: _PathLike) -> str:
         """Until it has trained, an agent is what it started from."""
-        untrained = not RunFolder(self.logdir).checkpoints.exists()
+        untrained = not checkpoints.Checkpoints(RunFolder(self.logdir).checkpoints).paths()
         start = self._chosen.get("init_from") if untrained and checkpoint == "latest" else None
         return os.fspath(start or checkpoint)

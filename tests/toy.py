@@ -51,6 +51,8 @@ class Lamp(gym.Env):
         match self.fault if self.fault_at in (self.total_steps, "always") else None:
             case "raise":
                 raise ZeroDivisionError("the lamp broke")
+            case "exit":
+                raise SystemExit
             case "physics":
                 raise PhysicsError("mjWARN_BADQACC")
             case "die":

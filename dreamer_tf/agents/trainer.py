@@ -1,5 +1,6 @@
 """The schedule: a prefill, then evaluation and collection, with updates as they fall due."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -26,6 +27,7 @@ from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.acting import Policy, PolicyRunner
 from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.every import Every
@@ -94,6 +96,9 @@ class EpisodeTrainer:
     def begin(self, report: Report) -> None:
         """Call it once any stored state is loaded."""
         self._report, pool, config = report, self.training_envs, self.config
+        with contextlib.suppress(FileNotFoundError, storage.DamagedFile):
+            faults = checkpoints.read(self.checkpoints.prefill)["env_faults"]
+            self._earlier_env_faults = max(self._earlier_env_faults, faults)
         self._allow_for_missing_episodes()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
         self.console.say(f"Prefill dataset with {max(0, config.prefill - self.step)} steps.")
@@ -141,12 +146,16 @@ class EpisodeTrainer:
         yield from self._learn()
 
     def save(self, cause: Exception | None = None) -> None:
-        """During the prefill the episodes are all that there is to save."""
+        """Saves; in the prefill only the episodes, and the count of faults that seeds them."""
         self.store.files.flush()
         if self._policy:
             if isinstance(cause, Unrecoverable):
                 self._log(batch=None)
             self.checkpoints.save(self.step, self._state())
+            self.checkpoints.prefill.unlink(missing_ok=True)
+        elif self._env_faults:
+            self.checkpoints.directory.mkdir(exist_ok=True)
+            checkpoints.write(self.checkpoints.prefill, {"env_faults": self._env_faults})
 
     @property
     def _stored_steps(self) -> int:

@@ -71,8 +71,8 @@ def describe_returns(returns: Sequence[float]) -> str:
     mean, deviation, low, high = (
         f"{f(returns):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
     )
-    count = len(returns)
-    return f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count} episodes."
+    count = f"{len(returns)} episode{'s' * (len(returns) > 1)}"
+    return f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count}."
 
 
 def last_scalars(infos: Iterable[Mapping[str, Any]]) -> dict[str, float]:

@@ -110,7 +110,7 @@ class _Host:
             if request == "render":
                 return self._env.render()
             return self._env.step(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # Or `sys.exit()` would pass for success.
             if isinstance(error, UsageError) or type(error) is RunError:
                 return error
             # By name, since importing dm_control would choose a renderer.
@@ -122,7 +122,8 @@ class _Host:
 
     def close(self) -> None:
         if self._env is not None:
-            self._env.close()
+            with contextlib.suppress(SystemExit):
+                self._env.close()
 
 
 def _unpack(reply: Any) -> Any:

@@ -83,7 +83,7 @@ class Checkpoints(Series):
 
     def __init__(self, directory: Path) -> None:
         super().__init__(directory)
-        self.best = directory / "best.npz"
+        self.best, self.prefill = directory / "best.npz", directory / "prefill.npz"
         self._best_score: float | None = None
 
     def paths(self) -> list[Path]:

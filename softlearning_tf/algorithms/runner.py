@@ -135,6 +135,8 @@ class ExperimentRunner:
         files = state.get("replay")
         if state["pool"] is not None:
             files = [f"{name}/{folders.POOL}" for name in (*state["pool"], folder.name)]
+        elif files and not any((folder.parent / name).exists() for name in files):
+            files = None  # A finished trial has removed its chunks.
         if files is None:
             state["sampler"] = {}
             trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")

@@ -165,7 +165,9 @@ class Trainer:
     ) -> Work[sampler.Episode]:
         """One episode in the evaluation environment."""
         assert self.evaluation
-        key_at = functools.partial(seeds.key, self._seed, purpose, self.counters.epoch, number)
+        # With the faults, or a resumed run would repeat an episode that had hung.
+        epoch = self.counters.epoch + (self._env_faults << 64)
+        key_at = functools.partial(seeds.key, self._seed, purpose, epoch, number)
         return sampler.rollout(self.evaluation, act, key_at, self._recover, frames)
 
     @property

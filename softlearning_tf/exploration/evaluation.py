@@ -34,7 +34,11 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """One evaluation. It leaves the planner with other weights, and the buffer as it was."""
+    """One evaluation. It leaves the planner with other weights, and the buffer as it was.
+
+    Attributes:
+        env_faults: The run's count. It moves the episodes' seeds, so one that hung is not repeated.
+    """
 
     config: MaxConfig
     planner: Planner
@@ -43,6 +47,7 @@ class Evaluation:
     report: Report
     logdir: Path
     step: int
+    env_faults: int = 0
 
     def run(self) -> Work[Result]:
         scores = []
@@ -77,7 +82,9 @@ class Evaluation:
         config, planner, seed = self.config, self.planner, self._seed(task.name, number)
         frames: list[np.ndarray] | None = [] if config.record else None
         score = functools.partial(planner.score, task)
-        collector = collector_of(self.env, planner.act, lambda: seed, frames, score)
+        collector = collector_of(
+            self.env, planner.act, lambda: seed + self.env_faults, frames, score
+        )
         plan = yield from planner.plan(task, self.buffer, state_of(collector), seed)
         self.report.explain(self.step, task.name, plan)
         total, novelties = 0.0, []
@@ -102,7 +109,8 @@ class Evaluation:
     def _utility(self, number: int) -> Work[float]:
         """The summed novelty of one exploring episode, from which nothing is learnt."""
         config, planner, total = self.config, self.planner, 0.0
-        collector = collector_of(self.env, planner.act, lambda: self._seed("utility", number))
+        start = self._seed("utility", number) + self.env_faults
+        collector = collector_of(self.env, planner.act, lambda: start)
         collector.receive()
         while collector.first:
             t = collector.count

@@ -214,7 +214,8 @@ class Trainer:
         step = 0 if config.mode == "exploitation" else progress.step
         self._before_duty["weights"] = exploring = planner.weights() if self._explores else {}
         where = self.evaluation_env, self.report, self.folder.path, step
-        result = yield from Evaluation(config, planner, self.buffer, *where).run()
+        faults = self._fault_counts()["env_faults"]
+        result = yield from Evaluation(config, planner, self.buffer, *where, faults).run()
         planner.load_weights(exploring)
         progress.best = result.score if progress.best is None else max(progress.best, result.score)
         progress.policies, progress.evaluated_at = result.policies, progress.step

@@ -86,7 +86,7 @@ class GymGame:
         self._pool.close()
 
     def _reset(self) -> Entry:
-        self._episodes += 1
+        self._episodes, self._is_sound = self._episodes + 1, True
         observation = self._pool.reset({0: seeds.integer(self._seed, "reset", self._episodes)})[0]
         return self._entry(observation, self._pool.reset_infos[0])
 
@@ -109,12 +109,10 @@ class GymGame:
                     f"info['action_mask'] should have {sum(behavior.branches)} entries."
                 )
         kept: dict[str, Any] = last_scalars([info])
-        if (
-            self._is_filmed
-            and self._episodes == 1
-            and not any(s.is_image for s in behavior.sensors)
-        ):
+        if self._is_filmed and not any(s.is_image for s in behavior.sensors):
             kept[FRAME] = self._pool.render(0)
+            self._is_sound &= bool(np.isfinite(np.hstack([*observations, reward])).all())
+            self._is_filmed = not (done and self._is_sound)  # Until one episode is not dropped.
         return Entry(
             0, observations, float(reward), bool(done), bool(interrupted), allowed, info=kept
         )

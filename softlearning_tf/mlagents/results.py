@@ -42,6 +42,7 @@ class BehaviorFiles(checkpoints.Series):
         self.path = run / self.stem
         super().__init__(self.path)
         self.checkpoint = self.path / "checkpoint.npz"
+        self.previous = self.path / "checkpoint.previous.npz"
         self.replay = self.path / "last_replay_buffer.npz"
         self.onnx = run / f"{self.stem}.onnx"
         self.incidents, self.snapshots = self.path / "incidents", self.path / "healthy"
@@ -56,7 +57,8 @@ class BehaviorFiles(checkpoints.Series):
         return sorted(int(match[1]) for match in matches if match)
 
     def paths(self) -> list[Path]:
-        found = [path for path in (*map(self.at, self.steps()), self.checkpoint) if path.exists()]
+        known = *map(self.at, self.steps()), self.previous, self.checkpoint
+        found = [path for path in known if path.exists()]
         if not found and any(self.path.glob("*.pt")):
             raise UsageError(f"{self.path} holds the original's checkpoints, which are not read.")
         return found
@@ -71,7 +73,7 @@ class BehaviorFiles(checkpoints.Series):
         """Removes what a run writes, and nothing else."""
         numbered = (self.at(step, suffix) for step in self.steps() for suffix in (".npz", ".onnx"))
         logs = (*self.path.glob("events.out.tfevents.*"), self.path / "metrics.jsonl")
-        for path in (*numbered, *logs, self.checkpoint, self.replay, self.onnx):
+        for path in (*numbered, *logs, self.previous, self.checkpoint, self.replay, self.onnx):
             path.unlink(missing_ok=True)
         for folder in (self.incidents, self.snapshots):
             shutil.rmtree(folder, ignore_errors=True)

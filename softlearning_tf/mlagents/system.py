@@ -205,6 +205,8 @@ def _checkpoints(results: Results, choice: str = "latest") -> dict[str, dict[str
         raise UsageError(f"There is no checkpoint in {results.path}.")
     if choice in ("latest", "best"):
         return {name: results.files(name).chosen(choice, Console().warn) for name in names}
+    if path.is_dir():
+        return _checkpoints(Results(path))
     state = checkpoints.named(path)
     owners = [name for name in names if len(names) == 1 or file_name(name) == path.parent.name]
     if not owners or "behavior" not in state:

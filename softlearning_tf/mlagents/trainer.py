@@ -228,7 +228,10 @@ class Trainer:
         self._has_loaded_weights = has_learnt(state)
 
     def save_extra(self) -> None:
-        """Writes `checkpoint.npz` alone, with the replay."""
+        """Writes `checkpoint.npz` with the replay, and keeps the one before in case of damage."""
+        if self.files.checkpoint.exists():
+            with storage.atomic(self.files.previous) as file:
+                file.write(self.files.checkpoint.read_bytes())
         checkpoints.write(self.files.checkpoint, self.state() | self._saved_replay())
 
     def save(self, final: bool, with_replay: bool = False) -> None:
@@ -239,6 +242,7 @@ class Trainer:
         state = self.state() | (self._saved_replay() if keeps_replay else {})
         for path in (files.at(step), files.checkpoint):
             checkpoints.write(path, state)
+        files.previous.unlink(missing_ok=True)
         files.prune(self.config.keep_checkpoints, step)
         if self.config.hyperparameters.save_replay_buffer and not with_replay:
             with self._sparing_the_weights():

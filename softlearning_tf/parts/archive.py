@@ -37,13 +37,16 @@ class PoolArchive:
         pool, parts = self._pool, self._parts
         if not all(p.parent.parent == root and p != lasting and p.exists() for p, _ in parts):
             parts = []
-        for chunk in {*root.glob(f"{_CHUNKS}/*.npz")} - {path for path, _ in parts}:
+        chunks = {*root.glob(f"{_CHUNKS}/[0-9]*_*-*.npz")}
+        # Row numbers alone can recur, since a damaged file takes them back.
+        serial = 1 + max((int(chunk.name.partition("_")[0]) for chunk in chunks), default=0)
+        for chunk in chunks - {path for path, _ in parts}:
             chunk.unlink()  # Not even the last checkpoint needs it.
         parts = [part for part in parts if not lasting or part.path.parent.name != _CHUNKS]
         start = parts[-1].end if parts else 0
         parts = [part for part in parts if part.end > pool.added - pool.size]
         if lasting or start < pool.added:
-            path = lasting or root / _CHUNKS / f"{start}-{pool.added}.npz"
+            path = lasting or root / _CHUNKS / f"{serial}_{start}-{pool.added}.npz"
             path.parent.mkdir(exist_ok=True)
             checkpoints.write(path, pool.since(start))
             parts.append(_Part(path, pool.added))

@@ -46,7 +46,18 @@ def test_sac_goes_on_bit_for_bit_from_one_of_a_few_extra_checkpoints(tmp_path, k
     assert not [*trial.glob("checkpoint_*_stop*"), *trial.glob("replay")]
 
 
-def test_mlagents_resumes_with_its_replay(tmp_path, kill_at, monkeypatch):
+def test_a_finished_trial_without_its_chunks_says_that_it_has_no_pool(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(driver, "SAVE_SECONDS", 0)
+    trial = train(tmp_path, "--total-steps=20", "--checkpoint-frequency=1")
+    train(tmp_path, "--total-steps=21", f"--restore={trial / 'checkpoint_1'}")
+    out, err = capsys.readouterr()
+    assert ("has no replay pool" in out, "missing" in err) == (True, False)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatch):
     monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     flags = [write_config(tmp_path, ["Pole"]), "--task=gym_CartPole-v1", "--seed=0"]
@@ -57,6 +68,9 @@ def test_mlagents_resumes_with_its_replay(tmp_path, kill_at, monkeypatch):
     step = checkpoints.read(folder / "checkpoint.npz")["counters"]["step"]
     assert 50 - 7 <= step < 50  # Experience comes in parts of seven steps.
     assert not list(folder.glob("Pole-*"))
+    before = checkpoints.read(folder / "checkpoint.previous.npz")["counters"]["step"]
+    if damaged:
+        (folder / "checkpoint.npz").write_bytes(b"")
     monkeypatch.setattr(Trainer, "start", lambda self: sizes.append(self.pool.size) or start(self))
     assert command(tmp_path, *flags, "--resume") == 0
-    assert (sizes, (folder / "replay").exists()) == ([step], False)
+    assert (sizes, (folder / "replay").exists()) == ([before if damaged else step], False)

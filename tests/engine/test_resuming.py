@@ -1,11 +1,13 @@
 """What a resumed run may change, in the systems that keep their originals' commands."""
 
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
+from dreamer_tf import cli as dreamer
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.exploration import system
@@ -31,6 +33,24 @@ class Wide(gym.Env):
         return self._rng.random(self.observation_space.shape), self._reward, False, False, {}
 
 
+class Cursed(Wide):
+    """The first episode of its copy number `cursed` hangs, and so does any with that seed."""
+
+    made, cursed, seed = 0, 0, None
+
+    def __init__(self):
+        super().__init__()
+        self._is_cursed, Cursed.made = Cursed.made == Cursed.cursed, Cursed.made + 1
+
+    def reset(self, *, seed=None, options=None):
+        if self._is_cursed and Cursed.seed is None:
+            Cursed.seed = seed
+        if seed is not None and seed == Cursed.seed:
+            time.sleep(30)
+        return super().reset(seed=seed)
+
+
+gym.register("ResumedCursed-v0", Cursed, max_episode_steps=7)
 for _name in ("Wide", "Twin"):
     gym.register(f"Resumed{_name}-v0", Wide, max_episode_steps=7)
 
@@ -87,3 +107,35 @@ def test_max_goes_on_with_its_open_episode_only_if_that_repeats(repeats, start, 
     for _ in range(2):
         assert start("max", options=f'{{"repeats": {repeats}}}') == 128 + signal.SIGTERM
     assert ("does not repeat" in capsys.readouterr().out) == (repeats == "false")
+
+
+@pytest.mark.parametrize("cursed", [0, 1], ids=["training", "evaluation"])
+@pytest.mark.parametrize("name", ["dreamer", "sac", "max"])
+def test_a_resumed_run_does_not_repeat_the_episode_that_hung(
+    name, cursed, tmp_path, monkeypatch, capsys
+):
+    program, words = {
+        "dreamer": (dreamer, "--agent=sac --configs=debug --steps=30 --prefill=14 --env_timeout=1"),
+        "sac": (cli, "--exp-name=a --restore=auto --max-failures=0 --set=run_params.env_timeout=1"),
+        "max": (cli, "max with exploit debug benchmark_utility=True env_timeout=1"),
+    }[name]
+    task = "env_name=" if name == "max" else "--task="
+    folder = "--local-dir" if name == "sac" else "--logdir"
+    words = [*LOCAL * (name == "sac"), *words.split(), f"{task}gym_ResumedCursed-v0"]
+    words.append(f"{folder}={tmp_path}")
+    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
+    Cursed.made, Cursed.cursed, Cursed.seed = 0, cursed, None
+    assert program.main(words) == 1
+    assert "gave no answer" in capsys.readouterr().err
+    assert program.main(words) == 0
+
+
+def test_mlagents_films_the_first_episode_that_is_not_lost(start, tmp_path, monkeypatch):
+    assert start("mlagents") == 128 + signal.SIGTERM
+    step, rewards = Wide.step, iter([np.nan])
+    monkeypatch.setattr(Wide, "step", lambda *a: (step(*a)[0], next(rewards, 1), False, False, {}))
+    monkeypatch.setattr(Wide, "metadata", {"render_modes": ["rgb_array"]})
+    monkeypatch.setattr(Wide, "render", lambda _: np.zeros((16, 16, 3), np.uint8))
+    words = [f"{tmp_path}/run/ppo", "--episodes=1", f"--video={tmp_path}/a.mp4"]
+    assert cli.main(["evaluate", *words]) == 0
+    assert (tmp_path / "a.mp4").stat().st_size

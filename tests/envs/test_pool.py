@@ -101,6 +101,7 @@ def test_repeated_faults_of_the_simulator_stop_the_run():
     [
         ("none", "raise", "raised ZeroDivisionError: the lamp broke"),
         ("thread", "raise", "raised ZeroDivisionError: the lamp broke"),
+        ("none", "exit", "raised SystemExit"),
         ("process", "die", "died, with exit status -9"),
     ],
 )

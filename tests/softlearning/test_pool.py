@@ -108,3 +108,17 @@ def test_extra_saves_write_only_new_rows_and_leave_no_stale_chunk(
         assert flat(drawn(restored)) == flat(drawn(pool))
         assert {str(path.relative_to(root)) for path in root.glob("replay/*")} <= {*names, *before}
         before = names
+
+
+def test_a_chunk_after_a_damaged_one_overwrites_none(tmp_path):
+    def add_and_save(value):
+        pool.add_episode({"x": np.zeros((3, 1))}, {"rewards": np.full(2, value)})
+        return archive.save(tmp_path)
+
+    archive = PoolArchive(pool := ReplayPool(100))
+    *_, names = map(add_and_save, (1, 2, 3))
+    (tmp_path / names[1]).write_bytes(b"")
+    archive = PoolArchive(pool := ReplayPool(100))
+    assert len(archive.load(tmp_path, names)) == 1
+    assert PoolArchive(again := ReplayPool(100)).load(tmp_path, add_and_save(4)) == []
+    assert again.since(0)["columns"]["rewards"][::2].tolist() == [1, 3, 4]

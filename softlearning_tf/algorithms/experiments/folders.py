@@ -74,10 +74,12 @@ class TrialCheckpoints(Series):
         return folder.with_name(f"{folder.name}_stop{number}") if extra else folder
 
     def prune_extra(self, kept: int) -> None:
-        """Leaves so many extra ones, and any that holds rows which later checkpoints may need."""
+        """Leaves so many extra ones, and any with an export or rows that later ones may need."""
         extra = [path for path in self.paths() if "_stop" in path.name]
-        for stale in extra[: max(0, len(extra) - kept)]:
-            if not (stale / POOL).exists():
+        folders = self.directory.glob("checkpoint_*_stop*")
+        unfinished = [p for p in folders if _CHECKPOINT.fullmatch(p.name) and p not in extra]
+        for stale in (*unfinished, *extra[: max(0, len(extra) - kept)]):
+            if not any((stale / name).exists() for name in (POOL, "export")):
                 shutil.rmtree(stale)
 
 
