@@ -152,6 +152,7 @@ def test_a_finished_softlearning_trial_has_an_export_that_acts_as_it_does(tmp_pa
         "--domain=tests.own_envs:Arm",
         "--task=v0",
         "--precision=16",
+        "--set=policy_params.config.hidden_layer_sizes=[64]",
         f"{options}.observation_clip=0.5",
         f"{options}.log={tmp_path / 'log'}",
     )

@@ -165,16 +165,17 @@ def test_a_rollback_begins_the_fit_again_and_endless_faults_stop_it(tmp_path):
     planner = make_planner(tmp_path, warn=warnings.append)
     learner = planner.guards["model"].learner
 
-    def tick(activity):
-        ticks.append(activity)
-        if len(ticks) == 2 or len(ticks) > 9:
-            learner.weights["ensemble/h0/bias"].assign(np.full((3, 1, 8), np.nan))
+    def fit():
+        for activity in planner.fit(make_buffer(), 4, 0):
+            ticks.append(activity)
+            if len(ticks) == 2 or len(ticks) > 9:
+                learner.weights["ensemble/h0/bias"].assign(np.full((3, 1, 8), np.nan))
 
-    object.__setattr__(planner._watcher, "tick", tick)
-    assert np.isfinite(finished(planner.fit(make_buffer(), 4, 0)))
+    fit()
+    assert np.isfinite(learner.weights["ensemble/h0/bias"]).all()
     assert [activity.split()[2] for activity in ticks] == [*"1231234"]
     assert "Rolled back" in warnings[0]
     with pytest.raises(Unrecoverable, match="ensemble/h0/bias"):
-        finished(planner.fit(make_buffer(), 4, 0))
+        fit()
     incident = incidents.read(tmp_path / "0001-step0")
     assert "Reproduced: the weight ensemble/h0/bias" in diagnose(incident, system.rebuild(incident))

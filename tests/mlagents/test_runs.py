@@ -113,7 +113,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
     start = Trainer.start
 
     def progress(_, step, activity):
-        if step > 70 and len(states) != 2:
+        if step > 70 and len(states) != 2 and activity == "collecting":
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(Console, "progress", progress)

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 
+from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import runtime
@@ -287,7 +288,7 @@ def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
         spread = choices.continuous.sample(noise()).numpy().std(0)
         assert out["continuous_actions"].std(0) == pytest.approx(spread, rel=0.2)
 
-    export.write_saved_model(state, tmp_path / "saved")
+    write(Exportable("it", True, lambda: export.serving(state)), tmp_path / "saved")
     loaded = tf.saved_model.load(str(tmp_path / "saved"))
     answer = loaded.serving_default(*seen, masks)["env_action"]
     assert np.abs(answer - np.hstack([median, likeliest])).max() < 1e-4

@@ -183,7 +183,10 @@ def test_a_pipe_serves_as_a_file(flag):
         assert value(flag, f"--flagfile={name}") == 7
 
 
-def test_a_pipe_keeps_its_flags_for_a_command_that_parses_twice():
-    with piped("--seeds 7") as name:
-        _, options = cli._read_options(cli.sweep.SweepConfig, "", [f"--flagfile={name}"])
-    assert list(options.seeds) == [7]
+def test_a_pipe_gives_a_sweep_its_own_flags_and_the_trainers(monkeypatch):
+    calls = []
+    monkeypatch.setattr(cli.sweep, "run", lambda *given: calls.append(given))
+    with piped("--seeds 7 --batch_size 3") as name:
+        assert cli.main(["sweep", f"--flagfile={name}"]) == 0
+    [(flags, options)] = calls
+    assert (list(options.seeds), int(flags["batch_size"])) == ([7], 3)

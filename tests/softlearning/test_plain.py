@@ -198,7 +198,7 @@ def test_flags_reach_the_variant_and_the_defaults_are_those_of_softlearning():
     default = settings(task="dmc_cheetah_run")
     assert (default.wanted_observation, default.action_repeat) == ("state", 1)
     assert default.variant(state).algorithm_params.config.target_entropy == "auto"
-    assert (default.has_small_layers(state), default.has_small_layers(image)) == (True, False)
+    assert (default.workload(state).is_small, default.workload(image).is_small) == (True, False)
     assert settings(observation_keys="image").wanted_observation is None
     for agent, own in {
         "sac": {"alpha_lr": 0.3, "target_entropy": 0.0, "actor_Q": "min"},
