@@ -19,6 +19,7 @@ sql, with --help too.
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10
        dreamer export --logdir DIR --export_dir OUT
+       dreamer status DIR
        dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2
        dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME

@@ -1,4 +1,4 @@
-"""`evaluate`, `export` and `diagnose`, which take any system's folder under either command."""
+"""`evaluate`, `export`, `status` and `diagnose`. Both commands have them, for any system."""
 
 import importlib.metadata
 import os
@@ -9,10 +9,17 @@ from typing import Any, TypeVar
 from dreamer_tf import systems
 from dreamer_tf.agents import command, versions
 from dreamer_tf.engine import diagnosis, evaluation, export
-from dreamer_tf.engine.options import CheckpointChoice, EvaluationOptions, ExportOptions, StoredRun
+from dreamer_tf.engine.options import (
+    CheckpointChoice,
+    EvaluationOptions,
+    ExportOptions,
+    StatusOptions,
+    StoredRun,
+)
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard import incidents
 from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import summary
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import flag_files
@@ -35,6 +42,13 @@ usage: export [--logdir] RUN [--flag value ...]
 
 A folder of the original Dreamer also needs the flags of its run.
 """
+_STATUS_USAGE = """\
+Says how far a run is, how it scores, what the guard has done, and why it may not be learning.
+
+usage: status [--logdir] RUN [--json]
+
+The run may be live. A folder of several runs gives each in turn.
+"""
 _DIAGNOSE_USAGE = """\
 Replays a recorded fault, and names the module that broke first. It needs only that folder.
 
@@ -53,6 +67,17 @@ def _export(words: Sequence[str]) -> None:
         directory = options.export_dir or RunFolder(_logdir(flags)).export
         is_chosen = options.checkpoint != "latest" or options.export_dir is not None
         export.export(system.policies(flags, options.checkpoint), directory, is_chosen)
+
+
+def _status(words: Sequence[str]) -> None:
+    line = CommandLine([StatusOptions], None)
+    flags = line.parse_with_folder(words)
+    if flags.pop("help", False):
+        print(_STATUS_USAGE, line.help(), sep="\n")
+        return
+    options = StatusOptions.from_values(flags)
+    runs = [summary.summary(folder) for folder in summary.runs_below(options.logdir)]
+    print(summary.as_json(runs) if options.json else "\n\n".join(map(summary.in_words, runs)))
 
 
 def _diagnose(words: Sequence[str]) -> None:
@@ -99,6 +124,7 @@ def _logdir(flags: Mapping[str, Any]) -> Path:
 VERBS: dict[str, Callable[[Sequence[str]], None]] = {
     "evaluate": _evaluate,
     "export": _export,
+    "status": _status,
     "diagnose": _diagnose,
     "--version": _version,
 }

@@ -1,7 +1,8 @@
 """Repeats a check of MAX, and fails if it misses its target.
 
-max_car explores the mountain car, max_losses fits the default ensemble, and max_cheetah repeats the
-reported failure at full size. Finished runs are not repeated. Other words go to the trainer.
+max_car explores the mountain car, max_losses fits the default ensemble, max_cheetah repeats the
+reported failure at full size, and max_few plans from few samples. Finished runs are not repeated.
+Other words go to the trainer.
 """
 
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import learning
 
 from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.summary import summary
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import CAR
@@ -71,7 +73,17 @@ def max_cheetah(root: Path, words: list[str]) -> learning.Verdict:
     return line, not (metrics["skips"] or metrics["rollbacks"])
 
 
-CHECKS = {check.__name__: check for check in (max_car, max_losses, max_cheetah)}
+def max_few(root: Path, words: list[str]) -> learning.Verdict:
+    faults = {}
+    for count in (128, 256):
+        steps = f"n_warm_up_steps={count}", f"n_exploration_steps={count + 2}"
+        run(root / str(count), "cpu", *REPORTED_RUN[:2], *steps, "n_eval_episodes=1", *words)
+        faults[count] = len(summary(root / str(count))["incidents"])
+    line = ", ".join(f"{n} incidents after {count} steps" for count, n in faults.items())
+    return line, not any(faults.values())
+
+
+CHECKS = {check.__name__: check for check in (max_car, max_losses, max_cheetah, max_few)}
 
 
 def main() -> int:

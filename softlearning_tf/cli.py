@@ -37,6 +37,7 @@ usage: softlearning COMMAND EXAMPLE [flags]
   mlagents CONFIG.yaml ...     Train like mlagents-learn, or record a .demo.
   evaluate RUN                 Print the returns of a run's policies.
   export RUN                   Write them as SavedModels.
+  status RUN                   Say how far a run is, and why it may not be learning.
   diagnose INCIDENT            Replay a recorded fault.
   --version                    Print the version.
 

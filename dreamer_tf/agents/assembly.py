@@ -118,7 +118,7 @@ def train(config: LoopConfig, task: Task, link: Link | None, owns_process: bool)
             folder, console, config.action_repeat, next(map(field, spaces.images), None)
         )
         trainer.begin(stack.enter_context(contextlib.closing(report)))
-        Driver(trainer, console, link.check_stop).run()
+        Driver(trainer, console, link.check_stop, folder.path).run()
 
 
 def _environments(

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode, EpisodeFiles
+from dreamer_tf.agents.aside import RowsAside
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode, EpisodeFiles
 from dreamer_tf.agents.windows import NewestWindow, RotatingWindow
 from dreamer_tf.errors import RunError
 
@@ -27,6 +28,7 @@ class EpisodeStore:
         count: Episodes so far.
         transitions: Actions in them.
         keys: The fields that `sample` returns.
+        aside: The rows that it leaves out.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class EpisodeStore:
         self._longest = max((entry.rows for entry in self._usable), default=0)
         self._loaded: dict[int, Episode] = {}  # By place in `_usable`.
         self._loaded_rows = 0
+        self.aside = RowsAside()
         self._turn = seeds.generator(seed, "rotation").uniform()
         self._window: NewestWindow | RotatingWindow | None = None
 
@@ -66,6 +69,10 @@ class EpisodeStore:
             self._unload(self._window.add(entry.rows))
         return entry.name
 
+    def loaded(self) -> list[tuple[Entry, Episode]]:
+        """The episodes in memory, which include those that were just drawn."""
+        return [(self._usable[place], episode) for place, episode in self._loaded.copy().items()]
+
     def sample(self, rng: np.random.Generator) -> Episode:
         """Uniformly from those that may be in memory now."""
         return self.draw(rng)[1]
@@ -80,7 +87,7 @@ class EpisodeStore:
             episode = self._loaded.get(place) or self.files.read(self._usable[place], self.keys)
             if episode:
                 self._keep(place, episode)
-                return self._usable[place].name, episode
+                return self.aside.sound_stretch(self._usable[place].name, episode, rng)
             self._rows, self._window = self._rows - self._usable.pop(place).rows, None
             self._loaded = {i - (i > place): kept for i, kept in self._loaded.items()}
         raise RunError(

@@ -12,6 +12,7 @@ from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.learner import Agent
+from dreamer_tf.numerics.outliers import Poison
 from dreamer_tf.runs.checkpoints import Stateful
 
 Batch = dict[str, np.ndarray]
@@ -23,16 +24,18 @@ class Moves(NamedTuple):
 
     Attributes:
         episodes: The rows so far of each that has moved: one list for as long as an episode lasts.
-        stored: The file names of those that have ended.
+        stored: The file name and the rows of each that has ended, or was cut without moving.
         state: The policy's, `[envs, S]`, after it has acted; None for random actions.
     """
 
     episodes: Mapping[int, Sequence[Episode]]
-    stored: Mapping[int, str]
+    stored: Mapping[int, tuple[str, Sequence[Episode]]]
     state: Any
 
 
-class Replay(Protocol):
+class Replay(Stateful, Protocol):
+    """Its state is what it has set aside."""
+
     def sample(self, rng: np.random.Generator) -> Batch:
         """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
 
@@ -41,6 +44,9 @@ class Replay(Protocol):
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Gets what the update made of each batch, in their order; nothing if it was refused."""
+
+    def set_aside(self, poison: Poison) -> list[str]:
+        """Keeps every row with that reading out of later batches, and returns their names."""
 
 
 class Schedule(Stateful, Protocol):

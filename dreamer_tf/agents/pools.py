@@ -28,6 +28,7 @@ def start(
         check_stop=check_stop,
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",
+        outlier_factor=config.outlier_factor,
     )
     if pool.metadata["time_limit"] is None:
         (say or console.say)(

@@ -17,6 +17,7 @@ from dreamer_tf.envs.tasks import Factory, find_task
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.status import ending_with_remedies
 from dreamer_tf.runs.sweeps import Link
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ def train(
     Args:
         owns_process: Whether it may choose the threads, which holds for the whole process.
     """
-    assembly.train(config, find_task(config, config.seed, factory), link, owns_process)
-    export_finished_run(
-        policies({"logdir": config.logdir}, "latest"), RunFolder(config.logdir).export
-    )
+    with ending_with_remedies(config.logdir):
+        assembly.train(config, find_task(config, config.seed, factory), link, owns_process)
+        export_finished_run(
+            policies({"logdir": config.logdir}, "latest"), RunFolder(config.logdir).export
+        )
 
 
 def evaluate(

@@ -21,6 +21,7 @@ from dreamer_tf.agents.rows import collector_of_rows, episode_of, return_of
 from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.evaluation import last_scalars, play
+from dreamer_tf.engine.tracker import Overview
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
@@ -79,6 +80,8 @@ class EpisodeTrainer:
             "log_lines": self._log_lines,
             "means": self._means,
             "store": self.store,
+            "replay": self._replay,
+            "screen": self.training_envs.screen,
         }
         self._evaluation_policy = self._runner(
             self.method.evaluation_policy, self.evaluation_envs, "evaluation policy"
@@ -90,8 +93,7 @@ class EpisodeTrainer:
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
         self._earlier_env_faults = state["env_faults"]
-        for name, part in self._parts.items():
-            part.restore(state[name])
+        checkpoints.restore_parts(self._parts, state)
 
     def begin(self, report: Report) -> None:
         """Call it once any stored state is loaded."""
@@ -120,7 +122,8 @@ class EpisodeTrainer:
         collector.step()
         stored = {}
         for trajectory in collector.ended:
-            stored[trajectory.seat.simulator] = self.store.add(episode := episode_of(trajectory))
+            name = self.store.add(episode := episode_of(trajectory))
+            stored[trajectory.seat.simulator] = name, trajectory.steps
             self._log_episode("train", trajectory, episode)
         moved = {trajectory.seat.simulator: trajectory.steps for trajectory in collector.moved}
         self._replay.follow(Moves(moved, stored, policy.state if policy else None))
@@ -156,6 +159,12 @@ class EpisodeTrainer:
         elif self._env_faults:
             self.checkpoints.directory.mkdir(exist_ok=True)
             checkpoints.write(self.checkpoints.prefill, {"env_faults": self._env_faults})
+
+    def overview(self, is_final: bool) -> Overview:
+        pools = self.training_envs, self.evaluation_envs
+        return Overview.of_pools(
+            self.config.steps, {"": self.guard}, pools, self._env_faults, is_final
+        )
 
     @property
     def _stored_steps(self) -> int:
@@ -254,7 +263,7 @@ class EpisodeTrainer:
 
     def _update(self, batch: Batch) -> Mapping[str, Any]:
         schedule, started = self.method.schedule, time.monotonic()
-        results = self.guard.update(batch, self.step, batch["reward"])
+        results = self.guard.update(batch, self.step, batch["reward"], self._replay.set_aside)
         schedule.owed -= 1
         if self.config.log_scalars:
             self._means.add({name: x for name, x in results.items() if not np.ndim(x)})

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.guard.program import Compiled
 from dreamer_tf.numerics.layers import swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 
@@ -18,11 +19,11 @@ class Recorder:
     """Compiles `draw`, which makes `panels` from a batch and a key."""
 
     def __init__(self, draw: Callable[..., tf.Tensor]) -> None:
-        self._draw = tf.function(draw, autograph=False)
+        self._draw = Compiled(draw)
 
     def __call__(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, np.ndarray]:
         shown = {name: rows[:_SEQUENCES] for name, rows in batch.items()}
-        return {"openl": viewable(self._draw(shown, key).numpy())}
+        return {"openl": viewable(self._draw(shown, key)[0].numpy())}
 
 
 def continued(

@@ -9,6 +9,7 @@ from typing import Any, Generic
 import numpy as np
 
 from dreamer_tf.envs.arena import AnyStep, Arena, PoolArena, Seat
+from dreamer_tf.envs.faults import Cut
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 from dreamer_tf.guard.program import Refused
 
@@ -23,6 +24,7 @@ class Trajectory(Generic[AnyStep]):
     Attributes:
         episode: Its number in the order in which episodes began. Its other parts share it.
         score, length: The return and the actions of the whole episode so far.
+        is_cut: Whether a flawed reading followed its last step, and so ended the episode.
     """
 
     seat: Seat
@@ -31,6 +33,7 @@ class Trajectory(Generic[AnyStep]):
     actions: list[np.ndarray] = dataclasses.field(default_factory=list)
     score: float = 0.0
     length: int = 0
+    is_cut: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +111,9 @@ class Collector(Generic[AnyStep]):
             actor.recover(refused)
         return {}
 
-    def _send(self, actions: Mapping[Seat, np.ndarray]) -> Sequence[tuple[Seat, AnyStep | None]]:
+    def _send(
+        self, actions: Mapping[Seat, np.ndarray]
+    ) -> Sequence[tuple[Seat, AnyStep | Cut | None]]:
         for seat, action in actions.items():
             self.open[seat].actions.append(action)
         try:
@@ -117,16 +122,21 @@ class Collector(Generic[AnyStep]):
             self.abandon(list(actions))  # Or a resumed run would repeat what led to the failure.
             raise
 
-    def _note(self, reports: Sequence[tuple[Seat, AnyStep | None]]) -> None:
+    def _note(self, reports: Sequence[tuple[Seat, AnyStep | Cut | None]]) -> None:
         for seat, step in reports:
             if not (actor := self.actors.get(seat.behavior)):
                 actor = self.actors[seat.behavior] = self._actor_for(seat.behavior)
             part = self.open.pop(seat, None)
-            if part and (step is None or len(part.actions) < len(part.steps)):
+            if step is None or isinstance(step, Cut):
+                if part and step and len(part.steps) > 1:
+                    part.actions, part.is_cut = part.actions[: len(part.steps) - 1], True
+                    actor.take(part)
+                elif part:
+                    actor.forget(part.episode)
+                continue
+            if part and len(part.actions) < len(part.steps):
                 actor.forget(part.episode)
                 part = None
-            if step is None:
-                continue
             part = part or Trajectory(seat, next(self._serials), [])
             part.steps.append(step)
             if not step.is_last:
@@ -150,7 +160,7 @@ class PoolCollector(Collector[Any]):
         convert, episodes: As for `PoolArena`. A step must have an `observation`.
 
     Attributes:
-        ended: The episodes that the last `step` ended.
+        ended: The episodes that the last `step` ended or cut.
     """
 
     def __init__(

@@ -25,17 +25,19 @@ def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
     """Replays what `incidents.read` returned, and says what it finds."""
     from dreamer_tf.guard import advice
     from dreamer_tf.guard.diagnosis import Replay
+    from dreamer_tf.guard.remedies import Remedies
 
     learner = rebuilt.learner
     programs: list[Program] = [learner, *rebuilt.programs]
     [program] = (program for program in programs if program.name == incident["program"])
     learner.restore(incident["learner"])
+    Remedies(learner, advice.as_flag).restore(incident.get("remedies", []))
     finding = Replay(learner, program, incident["inputs"]).finding(incident["healthy_sizes"])
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
     if finding is None:
         return f"{recorded}\n{advice.NOT_RECURRED}"
     float16, spell = bool(learner.scaling_metrics()), rebuilt.spell or advice.as_flag
-    suggestion = incident["remedy"] or advice.suggestion(finding, float16, spell)
+    suggestion = incident["remedy"] or advice.suggestion(finding, float16, spell).words
     return (
         f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
         f"  Found: {advice.evidence(finding)}\n  Try: {suggestion}"

@@ -4,9 +4,11 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from dreamer_tf import signals
+from dreamer_tf.engine.tracker import Overview, Tracker
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError
 from dreamer_tf.runs.console import Console
 
@@ -37,16 +39,23 @@ class Trainer(Protocol):
     def save(self, cause: Exception | None) -> None:
         """Writes an extra checkpoint with the replay: by the clock, or for `cause`."""
 
+    def overview(self, is_final: bool) -> Overview | None:
+        """What `status.json` should say, or None while nothing may be written."""
+
 
 class Driver:
     """Alternates a trainer's collecting with its other work.
 
     Args:
         check_stop: Raises `Interrupted` if the run has been asked to stop.
+        folder: The run's, for its `status.json`.
     """
 
-    def __init__(self, trainer: Trainer, console: Console, check_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, console: Console, check_stop: Callable[[], None], folder: Path
+    ) -> None:
         self._trainer, self._console, self._check_stop = trainer, console, check_stop
+        self._tracker = Tracker(folder, trainer.overview, console)
         self._saved_at = time.monotonic()
         self._has_begun = False
 
@@ -59,16 +68,24 @@ class Driver:
 
     def advance(self) -> None:
         """Takes one collector step, then does what is due. The first call does only the latter."""
-        if self._has_begun:
-            self._pause("collecting")
-            self._trainer.collect()
-        self._has_begun = True
-        with contextlib.closing(self._trainer.due()) as work:
-            for activity in work:
-                self._pause(activity)
+        trainer = self._trainer
+        try:
+            if self._has_begun:
+                self._pause("collecting")
+                trainer.collect()
+            self._has_begun = True
+            with contextlib.closing(trainer.due()) as work:
+                for activity in work:
+                    self._pause(activity)
+        except Exception as cause:
+            self._tracker.end(trainer.step, cause)
+            raise
+        if trainer.is_done:
+            self._tracker.end(trainer.step, None)
 
     def _pause(self, activity: str) -> None:
         self._console.progress(self._trainer.step, activity)
+        self._tracker.tick(self._trainer.step)
         self._check_stop()
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self._trainer.save(None)

@@ -1,5 +1,6 @@
 """The flags of `evaluate` and `export`, which are the same for every system."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -38,6 +39,15 @@ class EvaluationOptions(CheckpointChoice):
 class ExportOptions(CheckpointChoice):
     export_dir: UserPath | None = None
     """A new folder, or that of an earlier export. Unset: export in the run folder."""
+
+
+with warnings.catch_warnings(action="ignore"):  # pydantic has a deprecated method named `json`.
+
+    class StatusOptions(Settings):
+        logdir: UserPath = Path()
+        """The run's folder. It may also stand by itself, with no flag."""
+        json: bool = False  # type: ignore[assignment]
+        """Print the same as one JSON object."""
 
 
 class StoredRun(Consent):

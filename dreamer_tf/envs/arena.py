@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from dreamer_tf.envs.faults import Cut
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 
 
@@ -36,10 +37,12 @@ _Reported = TypeVar("_Reported", bound=Step, covariant=True)
 class Arena(Protocol[_Reported]):
     """`receive` and `send` take turns. In a report, None means that the seat's episode is lost."""
 
-    def receive(self) -> Sequence[tuple[Seat, _Reported | None]]:
+    def receive(self) -> Sequence[tuple[Seat, _Reported | Cut | None]]:
         """The steps that have come since `send`, the first ones of new episodes among them."""
 
-    def send(self, actions: Mapping[Seat, np.ndarray]) -> Sequence[tuple[Seat, _Reported | None]]:
+    def send(
+        self, actions: Mapping[Seat, np.ndarray]
+    ) -> Sequence[tuple[Seat, _Reported | Cut | None]]:
         """Returns the steps that follow, if they are known at once."""
 
     def abandon(self, seats: Collection[Seat]) -> None:
@@ -82,14 +85,18 @@ class PoolArena(Generic[AnyStep]):
             for index, seen in observations.items()
         ]
 
-    def send(self, actions: Mapping[Seat, np.ndarray]) -> list[tuple[Seat, AnyStep | None]]:
+    def send(self, actions: Mapping[Seat, np.ndarray]) -> list[tuple[Seat, AnyStep | Cut | None]]:
         by_index = {seat.simulator: actions[seat] for seat in sorted(actions)}
-        reports = []
+        reports: list[tuple[Seat, AnyStep | Cut | None]] = []
         for index, outcome in self._pool.step(by_index).items():
-            step = None if outcome is None else self._convert(index, outcome, by_index[index])
-            if step is None or step.is_last:
+            if not isinstance(outcome, Outcome):
                 del self.seeds[index]
-                self._wanted -= step is not None
+                reports.append((Seat(index), outcome))
+                continue
+            step = self._convert(index, outcome, by_index[index])
+            if step.is_last:
+                del self.seeds[index]
+                self._wanted -= 1
             reports.append((Seat(index), step))
         return reports
 

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.errors import SimulatorError, Unrecoverable
 
 _FLOAT32_MAX = np.finfo(np.float32).max
-_STILL_FRAMES = 200  # So many equal frames from the start are taken for a broken renderer.
+USEFUL_STEPS = 10  # An episode that is cut after so many ends a streak of faults.
+_ALL_TOLD, _THEN_EVERY = 20, 100  # Faults that get a warning.
+
+
+class Cut:
+    """In place of a step: the episode ends with the step before, as if by a time limit."""
 
 
 def flaw_in(values: Mapping[str, Any]) -> str | None:
@@ -30,14 +33,19 @@ class FaultStreaks:
 
     Args:
         limit: One more stops the run.
+
+    Attributes:
+        latest: What was said of the newest fault.
     """
 
     def __init__(self, size: int, limit: int, warn: Callable[[str], None]) -> None:
         self._counts, self._limit, self._warn = [0] * size, limit, warn
+        self._total, self.latest = 0, ""
 
     def add(self, index: int, blame: str, consequence: str, crash: str | None = None) -> None:
         """`crash` is the traceback, which may be empty, if the simulator itself has failed."""
         self._counts[index] += 1
+        self.latest = blame
         if self._counts[index] > self._limit:
             message = (
                 f"{blame} Stopped, since it has spoilt {self._counts[index]} episodes in a row "
@@ -46,36 +54,16 @@ class FaultStreaks:
             if crash is None:
                 raise Unrecoverable(message)
             raise SimulatorError(f"{message}\n{crash}".rstrip())
-        self._warn(f"{blame} {consequence}")
+        self.tell(blame, consequence)
+
+    def tell(self, blame: str, consequence: str) -> None:
+        """Warns of a fault. A flaky sensor must not drown the log, so later ones are sampled."""
+        self._total, self.latest = self._total + 1, blame
+        if self._total < _ALL_TOLD:
+            self._warn(f"{blame} {consequence}")
+        elif self._total == _ALL_TOLD or self._total % _THEN_EVERY == 0:
+            more = f"That makes {self._total}; from now on, every {_THEN_EVERY}th is printed."
+            self._warn(f"{blame} {consequence} {more}")
 
     def end(self, index: int) -> None:
         self._counts[index] = 0
-
-
-class FrameWatch:
-    """Warns once of each image that never changes, and of an `image` of a single value."""
-
-    def __init__(self, spaces: Mapping[str, gym.Space[Any]], warn: Callable[[str], None]) -> None:
-        images = [key for key, space in spaces.items() if height_axis(space) is not None]
-        self._still: dict[str, np.ndarray | None] = dict.fromkeys(images)  # Their first frames.
-        self._may_be_blank, self._frames, self._warn = "image" in images, 0, warn
-
-    def look(self, name: str, observation: Mapping[str, np.ndarray]) -> None:
-        self._frames += 1
-        if self._may_be_blank and observation["image"].min() == observation["image"].max():
-            self._may_be_blank = False
-            self._report("image", f"The {name} gave a blank frame.")
-        for key, first in list(self._still.items()):
-            if first is None:
-                self._still[key] = observation[key].copy()
-            elif not np.array_equal(first, observation[key]):
-                del self._still[key]
-            elif self._frames >= _STILL_FRAMES:
-                self._report(key, f"The {name} gave the same {key} in {self._frames} frames.")
-
-    def _report(self, key: str, finding: str) -> None:
-        self._still.pop(key, None)
-        self._warn(
-            f"{finding} If the renderer is at fault, nothing can be learnt from it; try another "
-            "MUJOCO_GL, such as osmesa, or another SDL_VIDEODRIVER."
-        )

@@ -9,11 +9,16 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.faults import FaultStreaks, FrameWatch, flaw_in
+from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
+from dreamer_tf.envs.monotony import Monotony
+from dreamer_tf.envs.screen import REWARD, Screen
+from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
 from dreamer_tf.errors import NumericalFault
 
 Observation = dict[str, np.ndarray]
+
+_DISCOUNT = "the discount"
 
 
 class Outcome(NamedTuple):
@@ -31,17 +36,21 @@ class EnvironmentPool:
     """`size` copies of an environment, addressed by index.
 
     Args:
-        role: Such as `training`; part of each environment's name in messages.
+        role: Such as `training`; part of each environment's name in messages. In `evaluation`, no
+            episode is cut, since that would falsify its score.
         parallel: `none`, `thread` or `process`.
         timeout: Seconds to wait for any one answer, before a `SimulatorError`; 0 for no limit.
         check_stop: Called during a wait of more than a second, perhaps from another thread, and
             may end it by raising a `RunError`. A deferred stop signal ends such a wait anyway.
         max_faults: Episodes in a row that an environment may spoil; one more stops the run.
-        checked: Whether observations and rewards must be finite. Actions always must.
+        checked: Whether observations and rewards go through the screen. Actions must be finite.
+        outlier_factor: The screen's.
+        has_rewards: Whether anything reads the rewards. If not, they may be anything.
         first_number: That of the first environment in messages, if other pools share the role.
 
     Attributes:
         reset_infos: The `info` of each environment's last reset.
+        screen, monotony, streaks: What is known of the readings, and of their faults.
     """
 
     def __init__(
@@ -56,6 +65,8 @@ class EnvironmentPool:
         check_stop: Callable[[], None] = lambda: None,
         max_faults: int = 10,
         checked: bool = True,
+        outlier_factor: float = 0,
+        has_rewards: bool = True,
         first_number: int = 0,
     ) -> None:
         self._opener, self._parallel = opener, parallel
@@ -64,8 +75,9 @@ class EnvironmentPool:
         self.role, self.size = role, size
         self._lost, self._is_waiting = 0, False
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
-        self._warn, self._checked = warn, checked
-        self._streaks = FaultStreaks(size, max_faults, warn)
+        self._warn, self._checked, self._has_rewards = warn, checked, has_rewards
+        self.screen = Screen(outlier_factor, mends=role == "evaluation")
+        self.streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
         self._names = [f"{role} environment {first_number + index}" for index in range(size)]
         self._workers: dict[int, Worker] = {}  # One that has crashed is absent until its reset.
@@ -75,12 +87,14 @@ class EnvironmentPool:
             stack.pop_all()
         observations, space, self.metadata = replies[0]
         self.observation_spaces = dict(observations.items())
-        self._frames = FrameWatch(self.observation_spaces, warn)
+        self._labels = {key: f"the observation {key}" for key in self.observation_spaces}
+        images = (key for key, part in observations.items() if height_axis(part) is not None)
+        self.monotony = Monotony([self._labels[key] for key in images])
         self.actions = Actions.of(space)
 
     @property
     def faults(self) -> int:
-        """Episodes lost so far: to non-finite numbers, broken physics, a crash, or a hang."""
+        """Those so far: flawed readings, broken physics, crashes, and a hang."""
         return self._lost + self._is_waiting
 
     def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
@@ -89,22 +103,25 @@ class EnvironmentPool:
         while episode_seeds:
             for index in episode_seeds:
                 self._steps[index] = 0
+                self.screen.forget(index)
             for index, reply in self._open(episode_seeds.keys() - self._workers.keys()).items():
                 if isinstance(reply, Crashed):
                     self._note_crash(index, reply)
             ready = {index: seed for index, seed in episode_seeds.items() if index in self._workers}
             for index, reply in self._ask("reset", ready).items():
-                if self._is_sound(index, reply):
-                    observations[index] = self._copied(index, reply[0])
-                    self.reset_infos[index] = reply[1] or {}
+                if self._has_answered(index, reply):
+                    first = Outcome(_copied(reply[0]), 0.0, 1.0, False, False, reply[1] or {})
+                    if isinstance(self._screened(index, first), Outcome):
+                        observations[index], self.reset_infos[index] = first.observation, first.info
             failed = episode_seeds.keys() - observations.keys()
             episode_seeds = {i: seeds.integer(episode_seeds[i], "again") for i in sorted(failed)}
         return observations
 
-    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome | None]:
+    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome | Cut | None]:
         """Advances each environment that has an action. If one is not finite, none advances.
 
-        An environment that spoils its episode, or crashes, gives None and must be reset.
+        An environment must be reset after a `Cut`, and after None, which means that its whole
+        episode is lost.
 
         Raises:
             Unrecoverable: It has spoilt too many episodes in a row.
@@ -113,20 +130,19 @@ class EnvironmentPool:
         for index, action in actions.items():
             if flaw := flaw_in({"the action": action}):
                 raise NumericalFault(f"{self._place(index)}, {flaw}.")
-        outcomes: dict[int, Outcome | None] = dict.fromkeys(actions)
+        outcomes: dict[int, Outcome | Cut | None] = dict.fromkeys(actions)
         for index, reply in self._ask("step", actions).items():
             self._steps[index] += 1
-            if self._is_sound(index, reply):
+            if self._has_answered(index, reply):
                 observation, reward, terminated, truncated, info = reply
                 discount, is_last = (
                     float(info.get("discount", not terminated)),
                     terminated or truncated,
                 )
-                outcomes[index] = Outcome(
-                    self._copied(index, observation), reward, discount, is_last, terminated, info
-                )
-                if is_last:
-                    self._streaks.end(index)
+                outcome = Outcome(_copied(observation), reward, discount, is_last, terminated, info)
+                outcomes[index] = screened = self._screened(index, outcome)
+                if is_last and isinstance(screened, Outcome):
+                    self.streaks.end(index)
         return outcomes
 
     def render(self, index: int) -> np.ndarray:
@@ -167,37 +183,51 @@ class EnvironmentPool:
         self._lost += 1
         self._close(index, warn=lambda _: None)
         blame = f"{self._place(index)}, the simulator {crash.event}."
-        self._streaks.add(
+        self.streaks.add(
             index, blame, "The episode is dropped, and it is opened again.", crash.traceback
         )
 
-    def _is_sound(self, index: int, reply: Any) -> bool:
-        """Judges the reply to a reset or a step, and reports what is wrong with it."""
+    def _has_answered(self, index: int, reply: Any) -> bool:
+        """Whether a reset or a step gave readings. If not, it reports why."""
         if isinstance(reply, Crashed):
             self._note_crash(index, reply)
-            return False
-        if isinstance(reply, Diverged):
-            flaw: str | None = f"the physics broke down ({reply.reason})"
-        elif self._checked:
-            observation, *rest, info = reply
-            values = {f"the observation {key}": value for key, value in observation.items()}
-            if rest:
-                values |= {"the reward": rest[0], "the discount": info.get("discount", 1)}
-            flaw = flaw_in(values)
-        else:
-            return True
-        if flaw is None:
-            return True
+        elif isinstance(reply, Diverged):
+            self._lost += 1
+            blame = self._blame(index, f"the physics broke down ({reply.reason})")
+            self.streaks.add(index, blame, "The episode is dropped.")
+        return not isinstance(reply, Crashed | Diverged)
+
+    def _screened(self, index: int, outcome: Outcome) -> Outcome | Cut | None:
+        if not self._checked:
+            return outcome
+        readings: dict[str, Any] = {self._labels[k]: v for k, v in outcome.observation.items()}
+        if self._steps[index] and self._has_rewards:
+            readings[REWARD] = outcome.reward
+        self.monotony.look(readings, outcome.is_terminal)
+        if self._steps[index]:
+            readings[_DISCOUNT] = outcome.discount
+        if not (fault := self.screen.look(index, readings, outcome.is_last)):
+            return outcome
         self._lost += 1
-        blame = f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."
-        self._streaks.add(index, blame, "The episode is dropped.")
-        return False
+        if fault.outcome == "mended":
+            self.streaks.tell(self._blame(index, fault.flaw), fault.consequence)
+            return outcome._replace(
+                observation={key: fault.readings[label] for key, label in self._labels.items()},
+                reward=fault.readings.get(REWARD, outcome.reward),
+                discount=fault.readings[_DISCOUNT],
+            )
+        if fault.sound_steps >= USEFUL_STEPS:
+            self.streaks.end(index)
+        self.streaks.add(index, self._blame(index, fault.flaw), fault.consequence)
+        return Cut() if fault.outcome == "cut" else None
+
+    def _blame(self, index: int, flaw: str) -> str:
+        return f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."
 
     def _place(self, index: int) -> str:
         return f"In the {self._names[index]}, at step {self._steps[index]} of an episode"
 
-    def _copied(self, index: int, observation: Observation) -> Observation:
-        """An environment may write its next observation into the same arrays."""
-        observation = {key: np.array(value) for key, value in observation.items()}
-        self._frames.look(self._names[index], observation)
-        return observation
+
+def _copied(observation: Observation) -> Observation:
+    """An environment may write its next observation into the same arrays."""
+    return {key: np.array(value) for key, value in observation.items()}

@@ -1,14 +1,25 @@
 """Puts a finding into words: what happened, and what to try."""
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from dreamer_tf.guard.diagnosis import HUGE, Finding
+from dreamer_tf.guard.learner import BATCH
 
 # From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
 Speller = Callable[[str], str]
+Cure = Literal["precision", "rate"]
 
 NOT_RECURRED = "The fault did not recur on replay."
+BAD_DATA = "The replay data are bad, not the agent. Check the code that wrote them."
 _FLOAT16_MAX = 65504
+
+
+class Suggestion(NamedTuple):
+    """What to try, and the part of that which the guard can do by itself."""
+
+    words: str
+    cure: Cure | None = None
 
 
 def as_flag(setting: str) -> str:
@@ -52,55 +63,65 @@ def evidence(finding: Finding) -> str:
     return " ".join(sentences)
 
 
-def suggestion(finding: Finding, float16: bool, spell: Speller) -> str:
+def suggestion(finding: Finding, float16: bool, spell: Speller) -> Suggestion:
     lower_rate = f"Lower {spell(f'{finding.optimizer}_lr')}" if finding.optimizer else None
     lower_rate = lower_rate or "Lower the learning rates"
     wider = f"{spell('precision')} bf16 or 32"
     went_in = max(finding.went_in.values(), default=0)
     if finding.recurred is None:
-        return "Replay it on a machine with more memory."
+        return Suggestion("Replay it on a machine with more memory.")
     if not finding.recurred or (finding.kind == "state" and finding.replicas):
         device = "the device of that replica" if finding.replicas else "the hardware"
-        return (
+        return Suggestion(
             f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
             f"{spell('check_numerics')} strict runs without XLA, and checks every module."
         )
+    scale_down = Suggestion("Scale the environment's observations and rewards down.")
     match finding.kind:
         case "data":
-            return "The replay data are bad, not the agent. Check the code that wrote them."
+            return Suggestion(BAD_DATA)
         case "state":
-            return (
+            return Suggestion(
                 "No checked update writes such a value. Look for other code that changes the "
                 "weights, or for faulty memory."
             )
         case "overflow":
-            return (
-                f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}."
+            return Suggestion(
+                f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}.",
+                "precision",
             )
         case "divergence" if finding.tensor == "data":
-            return "Scale the environment's observations and rewards down."
+            return scale_down
         case "divergence":
-            return f"{lower_rate}. If the rewards are very large, scale them down."
-        case "step":
-            return f"The gradient was finite, but the step that it led to is not. {lower_rate}."
-        case _ if float16 and went_in > _FLOAT16_MAX:
-            return f"float16 ends at {_FLOAT16_MAX}. Scale what goes in down, or use {wider}."
-        case _ if went_in > HUGE:
-            return (
-                f"What went in was already huge. {lower_rate}, or scale the environment's "
-                "observations and rewards down."
+            return Suggestion(
+                f"{lower_rate}. If the rewards are very large, scale them down.", "rate"
             )
+        case "step":
+            return Suggestion(
+                f"The gradient was finite, but the step that it led to is not. {lower_rate}.",
+                "rate",
+            )
+        case _ if float16 and went_in > _FLOAT16_MAX:
+            return Suggestion(
+                f"float16 ends at {_FLOAT16_MAX}. Scale what goes in down, or use {wider}.",
+                "precision",
+            )
+        case _ if went_in > HUGE and (finding.first_huge or "").startswith(BATCH):
+            return scale_down
+        case _ if went_in > HUGE:
+            return Suggestion(f"What went in was already huge. {lower_rate}.", "rate")
         case "backward":
-            return (
+            return Suggestion(
                 f"{finding.culprit} has finite values but no finite slope there. Look in it for a "
                 "root, logarithm or division at 0."
             )
         case _ if finding.tensor == "input":
-            return f"Check the arithmetic that makes {finding.label} from what went in."
+            return Suggestion(f"Check the arithmetic that makes {finding.label} from what went in.")
         case _ if float16:
-            return (
-                f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}."
+            return Suggestion(
+                f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}.",
+                "precision",
             )
-    return (
+    return Suggestion(
         f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {finding.culprit}."
     )

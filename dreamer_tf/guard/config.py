@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from dreamer_tf.settings.schema import Count, Positive, Settings, Share, Size
+from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Share, Size
 
 Mode = Literal["guard", "strict", "off"]
 
@@ -19,6 +19,10 @@ class GuardConfig(Settings):
     """Share of the last 1000 updates that may be skipped; one more causes a rollback."""
     max_rollbacks: Count = 3
     """Rollbacks before the run stops. 20 clean snapshot intervals restore them."""
+    remedies: bool = True
+    """Answer a fault that returns after a rollback with float32 or a lower learning rate."""
+    outlier_factor: Annotated[Amount, pydantic.Field(le=1e15)] = 1e4
+    """A reading this many times beyond all before it is wild, and not learnt from. 0: none is."""
     max_env_faults: Count = 10
     """Episodes in a row that an environment may spoil or crash in; one more stops the run."""
     env_timeout: Annotated[Positive, pydantic.Field(le=1e6)] = 300.0

@@ -130,11 +130,8 @@ class Replay:
 
     def _optimizer_of(self, index: int) -> str | None:
         """The culprit's own optimiser, or else the next one to take gradients."""
-        culprit = self._readings[index].site.culprit
-        for optimizer in self._learner.agent.optimizers:
-            if culprit in (optimizer.name, *(name.partition("/")[0] for name in optimizer.weights)):
-                return optimizer.name
-        return next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
+        own = self._learner.optimizer_of(self._readings[index].site.culprit)
+        return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
 
 
 def as_refused(refused: Refused, replicas: int) -> Finding:

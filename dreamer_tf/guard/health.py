@@ -23,6 +23,7 @@ class Health:
 
     Attributes:
         history: Recent rows `[update, norms, loss scales]`, with None for what was not finite.
+        largest_reward: In the batches that were learnt from.
         levels: The median norms at the last healthy snapshot, or else the first ones seen.
     """
 
@@ -33,12 +34,12 @@ class Health:
         )
         self.levels: Levels = {}
         self._first: Levels = {}
-        self._largest_reward = 0.0
+        self.largest_reward = 0.0
         self._too_high = dict.fromkeys(optimizers, 0)  # Updates in a row.
 
     def note_rewards(self, rewards: np.ndarray) -> None:
         """Large rewards rightly make large gradients, and may appear at any time."""
-        self._largest_reward = max(self._largest_reward, float(np.abs(rewards).max()))
+        self.largest_reward = max(self.largest_reward, float(np.abs(rewards).max()))
 
     def limits(self) -> np.ndarray:
         """float32, for each optimiser."""
@@ -95,19 +96,19 @@ class Health:
             "history": list(self.history),
             "levels": dict(self.levels),
             "first": dict(self._first),
-            "largest_reward": self._largest_reward,
+            "largest_reward": self.largest_reward,
             "too_high": dict(self._too_high),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.history.clear()
         self.history.extend(state["history"])
-        self.levels, self._largest_reward = dict(state["levels"]), state["largest_reward"]
+        self.levels, self.largest_reward = dict(state["levels"]), state["largest_reward"]
         self._first = dict(state["first"])
         self._too_high = {name: state["too_high"][name] for name in self.optimizers}
 
     def _usual(self, level: float) -> float:
-        return max(1.0, level, self._largest_reward**2)
+        return max(1.0, level, self.largest_reward**2)
 
     def _threshold(self, name: str) -> float:
         return self._config.divergence_factor * self._usual(self.levels.get(name, 0))

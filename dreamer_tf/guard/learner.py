@@ -14,6 +14,7 @@ from dreamer_tf.guard import program
 from dreamer_tf.guard.checks import MODES, Checks, Site, Taps
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.probe import Probe, Reading, measure
+from dreamer_tf.guard.signs import Examination
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import Watched, reporting_to, weights_of
 from dreamer_tf.numerics.noise import Noise
@@ -21,6 +22,7 @@ from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.numerics.replicas import Replicas, Shard
 
 Tensors = dict[str, tf.Tensor]
+BATCH = "the batch's "  # Before a key, in the label of its site.
 
 
 class Agent(Protocol):
@@ -106,6 +108,8 @@ class Learner:
         xla = xla and mode != "strict" and self.replicas.count == 1
         self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
+        self._examination = program.Compiled(self._trace_examination)
+        self._measured: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
         self._loop_over: Callable[..., program.Compiled] = functools.cache(
             lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
         )
@@ -167,6 +171,19 @@ class Learner:
         for key, row in zip(keys[:count], rows.numpy(), strict=False):
             self.updates += 1
             yield self._read(source, row, functools.partial(inputs, key))
+
+    def examine(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """What an `Examination` measures on the first replica's rows. It changes nothing."""
+        key, kind = seeds.key(self._seed, "examination", self.updates), frozenset(batch)
+        values = self._examination(dict(batch), key, kind=kind)
+        return dict(zip(self._measured[kind], map(float, values), strict=True))
+
+    def optimizer_of(self, module: str) -> str | None:
+        """The name of the first optimiser that trains the module, or is itself so called."""
+        for optimizer in self.agent.optimizers:
+            if module in (optimizer.name, *(name.partition("/")[0] for name in optimizer.weights)):
+                return optimizer.name
+        return None
 
     def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
         """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
@@ -292,6 +309,19 @@ class Learner:
 
         return self.replicas.run(work, parts)
 
+    def _trace_examination(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
+        parts = self.replicas.split(batch)
+
+        def work(index: int, shard: Shard) -> Tensors:
+            examination = Examination()
+            with examination.watching_layers():
+                self._stage(examination, parts[index], shard, key, tf.constant(self._no_limits))
+            return examination.measures
+
+        measures = self.replicas.run(work, parts)[0]
+        self._measured[frozenset(batch)] = list(measures)
+        return list(measures.values())
+
     def _stage(
         self,
         checks: Checks,
@@ -301,7 +331,7 @@ class Learner:
         limits: tf.Tensor,
     ) -> tuple[Step, Tensors]:
         for name, values in batch.items():
-            checks.require_finite(Site("batch", "data", f"the batch's {name}"), values)
+            checks.require_finite(Site("batch", "data", BATCH + name), values)
         by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
         tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
         step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)

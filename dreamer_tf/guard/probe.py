@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.checks import Site, Taps
+from dreamer_tf.guard.graphs import Graphs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Probe:
     def __init__(self, trace: Callable[..., Sequence[Taps]]) -> None:
         self._trace = trace
         self._replicas: Sequence[Taps] = []
-        self._programs: dict[str, tuple[Any, Sequence[Taps]]] = {}  # By their inputs' shapes.
+        self._programs = Graphs()  # Each with its taps, by their inputs' shapes.
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Reading]:
         """Every site's reading, in the order of computation."""

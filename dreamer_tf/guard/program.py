@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault
 from dreamer_tf.guard.checks import Site
+from dreamer_tf.guard.graphs import Graphs
 from dreamer_tf.guard.probe import Probe
 
 
@@ -55,7 +56,7 @@ class Compiled:
         self, trace: Callable[..., Any], *, xla: bool = False, eager: bool = False
     ) -> None:
         self._trace, self._xla, self._eager = trace, xla, eager
-        self._graphs: dict[Any, Any] = {}
+        self._graphs = Graphs()
 
     @property
     def traces(self) -> int:

@@ -1,10 +1,10 @@
-"""Trains through a learner, and answers its faults: skip, then roll back, then stop."""
+"""Trains through a learner, and answers its faults: set aside or skip, roll back, remedy, stop."""
 
 import contextlib
 import dataclasses
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault, Unrecoverable
-from dreamer_tf.guard import advice
+from dreamer_tf.guard import advice, remedies
+from dreamer_tf.guard.checkup import Checkup
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.diagnosis import Finding, Replay, as_refused
 from dreamer_tf.guard.health import Health, Levels
@@ -20,9 +21,15 @@ from dreamer_tf.guard.incidents import Incidents
 from dreamer_tf.guard.learner import Learner, Source
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.snapshots import Snapshots, StartOnly
+from dreamer_tf.numerics.outliers import Poison, poison_in
 
 _SKIP_WINDOW = 1000  # Updates.
 _REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
+_SUSPECT = 1000  # Times the usual size of an entry in the batch. A replay then decides.
+_MOST_NAMED = 3  # Rows in a message.
+
+# Keeps every row with that reading out of later batches, and returns their names.
+SetAside = Callable[[Poison], Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +66,11 @@ class _Ledger:
 
 
 class Guard:
-    """A healthy run only ever gets snapshots from it."""
+    """A healthy run only ever gets snapshots and checkups from it.
+
+    Attributes:
+        set_aside: The names of the rows that are no longer replayed.
+    """
 
     def __init__(self, learner: Learner, config: GuardConfig, setting: Setting) -> None:
         self.learner, self._config, self._setting = learner, config, setting
@@ -70,6 +81,9 @@ class Guard:
             Snapshots(setting.snapshots, kept, setting.warn) if setting.snapshots else StartOnly()
         )
         self._incidents = Incidents(setting.incidents, config.max_incidents)
+        self.remedies = remedies.Remedies(learner, setting.spell)
+        self.checkup = Checkup(learner, setting.spell)
+        self.set_aside: list[str] = []
         self._ledger = _Ledger()
         self._metrics: Mapping[str, Any] = {}
         self._last_headline = ""
@@ -96,15 +110,26 @@ class Guard:
         self.start()
 
     def update(
-        self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
+        self,
+        batch: Mapping[str, np.ndarray],
+        step: int,
+        rewards: np.ndarray,
+        set_aside: SetAside | None = None,
     ) -> dict[str, Any]:
         """Trains on one batch. Returns its metrics, or none if it was refused.
 
         Args:
-            rewards: Those of the batch, on which the healthy size of a gradient depends.
+            rewards: Those of the batch, on which the healthy size of a gradient depends. Their
+                shape is that of its rows.
+            set_aside: That of the replay from which the batch came.
         """
         limits = self.health.limits() if self._on else None
-        return self._judge(lambda: self.learner.update(batch, limits), step, rewards)
+        metrics = self._judge(lambda: self.learner.update(batch, limits), step, rewards, set_aside)
+        if (
+            metrics and self._on and self._setting.snapshots
+        ):  # Not for a learner that lives briefly.
+            self.checkup.after_update(batch, self.health.largest_reward)
+        return metrics
 
     def repeat(self, source: Source, count: int, step: int, rewards: np.ndarray) -> None:
         """Tries `count` updates on batches from `source`, in as few calls as faults allow."""
@@ -117,7 +142,11 @@ class Guard:
                     break
 
     def _judge(
-        self, update: Callable[[], dict[str, Any]], step: int, rewards: np.ndarray
+        self,
+        update: Callable[[], dict[str, Any]],
+        step: int,
+        rewards: np.ndarray,
+        set_aside: SetAside | None = None,
     ) -> dict[str, Any]:
         learner, ledger = self.learner, self._ledger
         if not self._on:
@@ -126,7 +155,8 @@ class Guard:
             self._metrics = metrics = update()
         except Refused as refused:
             self.health.record(learner.updates, learner.vitals, accepted=False)
-            self.recover(refused, step)
+            rows = self._blame(refused, rewards.shape, set_aside) if set_aside else []
+            self.recover(refused, step, rows)
             return {}
         self.health.note_rewards(rewards)
         self.health.record(learner.updates, learner.vitals, accepted=True)
@@ -136,8 +166,11 @@ class Guard:
             self._take_snapshot()
         return metrics
 
-    def recover(self, refused: Refused, step: int) -> None:
+    def recover(self, refused: Refused, step: int, rows: Sequence[str] = ()) -> None:
         """Diagnoses a refused update or action, reports it, and skips it or rolls back.
+
+        Args:
+            rows: The names of those that were to blame, and have been set aside.
 
         Raises:
             Unrecoverable: The limits are spent. The learner has its last healthy state.
@@ -149,18 +182,25 @@ class Guard:
                 f"Stopped at step {step}. {refused} Without {spell('check_numerics')} off, the "
                 "run would name the cause and recover."
             )
-        state = self.learner.state()
+        state, in_force = self.learner.state(), remedies.as_stored(self.remedies.in_force)
         finding, sizes, healthy_sizes = self._diagnose(refused, state)
-        action, done = self._intervene(refused, finding)
+        suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), spell)
+        if rows:
+            action, done, fixed_advice = "set aside", self._note_rows(rows), advice.BAD_DATA
+        else:
+            remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
+            action, done = self._intervene(refused, finding, remedy)
+            fixed_advice = refused.remedy or ""
 
-        float16 = bool(self.learner.scaling_metrics())
         words = {
             "headline": advice.headline(finding),
             "evidence": advice.evidence(finding),
             "done": done,
-            "advice": refused.remedy or advice.suggestion(finding, float16, spell),
+            "advice": fixed_advice or suggestion.words,
         }
         facts = {"step": step, "update": self.learner.updates, "action": action}
+        facts |= {"rows": list(rows)} if rows else {}
+        facts |= {"remedy": self.remedies.history[-1].change} if action == "remedy" else {}
         with self._if_there_is_room():
             self._incidents.log(facts | {"kind": finding.kind, "culprit": finding.culprit})
         opening = f"Fault at step {step}, update {self.learner.updates}: {words['headline']}."
@@ -178,7 +218,8 @@ class Guard:
             "healthy_sizes": healthy_sizes,
             "step": step,
             "headline": words["headline"],
-            "remedy": refused.remedy,
+            "remedy": fixed_advice,
+            "remedies": in_force,
         }
         lines = [opening, f"Found: {words['evidence']}", f"Done: {done}", f"Try: {words['advice']}"]
         with self._if_there_is_room():
@@ -193,19 +234,31 @@ class Guard:
 
     def counts(self) -> dict[str, int]:
         """Interventions so far."""
-        scaling = self.learner.scaling_metrics()
+        scales = (optimizer.loss_scale for optimizer in self.learner.agent.optimizers)
         return {
-            "overflows": sum(int(n) for key, n in scaling.items() if key.endswith("_overflows")),
+            "overflows": sum(int(scale.overflows.numpy()) for scale in scales),
             "skips": self._ledger.skips,
             "rollbacks": self._ledger.rollbacks,
+            "remedies": len(self.remedies.history),
+            "set_aside": len(self.set_aside),
         }
 
     def state(self) -> dict[str, Any]:
-        return {"ledger": dataclasses.asdict(self._ledger), "health": self.health.state()}
+        return {
+            "ledger": dataclasses.asdict(self._ledger),
+            "health": self.health.state(),
+            "remedies": remedies.as_stored(self.remedies.history),
+            "set_aside": list(self.set_aside),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._ledger = _Ledger(**state["ledger"])
         self.health.restore(state["health"])
+        self.set_aside = list(state.get("set_aside", []))
+        self.remedies.restore(state.get("remedies", []), self._config.remedies)
+        for remedy in self.remedies.history:
+            fate = "still holds" if remedy in self.remedies.in_force else "no longer holds"
+            self._setting.warn(f"An earlier remedy {fate}: {remedy}.")
 
     @contextlib.contextmanager
     def _if_there_is_room(self) -> Iterator[None]:
@@ -245,8 +298,24 @@ class Guard:
         finding = replay.finding(healthy_sizes) or unconfirmed
         return finding, replay.sizes, healthy_sizes
 
-    def _intervene(self, refused: Refused, finding: Finding) -> tuple[str, str]:
-        """Returns `skip`, `rollback`, `stop` or `abandon`, and a sentence that says so."""
+    def _blame(self, refused: Refused, leading: tuple[int, ...], set_aside: SetAside) -> list[str]:
+        """Sets rows aside if the update passes without their wild readings. Returns their names."""
+        poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT)
+        with contextlib.suppress(tf.errors.ResourceExhaustedError, MemoryError):
+            inputs = {**refused.inputs, "batch": cleaned}
+            if poisons and not Replay(self.learner, self.learner, inputs).finding({}):
+                return list(dict.fromkeys(row for poison in poisons for row in set_aside(poison)))
+        return []
+
+    def _note_rows(self, rows: Sequence[str]) -> str:
+        self.set_aside = list(dict.fromkeys([*self.set_aside, *rows]))
+        more = f", and {len(rows) - _MOST_NAMED} more" if rows[_MOST_NAMED:] else ""
+        return f"Set aside {'; '.join(rows[:_MOST_NAMED])}{more}. Nothing was deleted."
+
+    def _intervene(
+        self, refused: Refused, finding: Finding, remedy: remedies.Remedy | None
+    ) -> tuple[str, str]:
+        """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
         if refused.remedy:
             return "abandon", "Stopped, since another try would end alike."
         config, ledger, now = self._config, self._ledger, self.learner.updates
@@ -268,8 +337,13 @@ class Guard:
             what = "Skipped the batch" if refused.program is self.learner else "Sent no action"
             return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
 
+        return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
+
+    def _roll_back(self, remedy: remedies.Remedy | None) -> tuple[str, str]:
+        """With a remedy it spends none of the rollbacks, since remedies have their own limit."""
+        config, ledger = self._config, self._ledger
         self._end_clean_stretch()
-        may_roll_back = ledger.rollbacks_spent < config.max_rollbacks
+        may_roll_back = remedy or ledger.rollbacks_spent < config.max_rollbacks
         if may_roll_back:
             self._snapshots.distrust(ledger.rolled_back_to)
         healthy = self._snapshots.newest_healthy()
@@ -286,8 +360,15 @@ class Guard:
                 f"weights of update {target}."
             )
         ledger.rollbacks += 1
-        ledger.rollbacks_spent += 1
         ledger.rolled_back_to = target
+        if remedy:
+            self.remedies.apply(remedy)
+            return "remedy", (
+                f"Rolled back to the weights of update {target}. The fault had returned, so the "
+                f"run goes on with a remedy: {remedy.change}. To keep the settings as given, set "
+                f"{self._setting.spell('remedies')} to False."
+            )
+        ledger.rollbacks_spent += 1
         return "rollback", (
             f"Rolled back to the weights of update {target}, with new random numbers "
             f"(rollback {ledger.rollbacks_spent} of {config.max_rollbacks})."

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dreamer_tf.guard.checks import Checks, Site
 from dreamer_tf.guard.held import HeldWrites
+from dreamer_tf.guard.signs import Signs
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write
@@ -24,6 +25,7 @@ class Step:
     Attributes:
         noise: The update's only source of random numbers.
         proposals: By optimiser.
+        signs: Takes what a checkup should look at.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Step:
         tape: tf.GradientTape | None = None,
     ) -> None:
         self.noise = noise
+        self.signs = checks if isinstance(checks, Signs) else Signs()
         self.proposals: dict[Optimizer, Proposal] = {}
         self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []

@@ -66,6 +66,14 @@ def present(*modules: Watched | None) -> list[Watched]:
     return [module for module in modules if module]
 
 
+def widen(modules: Sequence[Watched]) -> None:
+    """Makes every float16 layer compute in float32, in graphs that are traced from now on."""
+    for module in modules:
+        for layer in module._flatten_layers():
+            if layer.compute_dtype == "float16":
+                layer.dtype_policy = "float32"
+
+
 def weights_of(modules: Sequence[Watched]) -> dict[str, keras.Variable]:
     """Every weight and seed generator's state, trainable or not, by the name it is stored under.
 

@@ -111,10 +111,13 @@ class OneHot:
     def __init__(self, logits: tf.Tensor, counts: Sequence[int] = ()) -> None:
         self.logits, self._counts = logits, counts
 
+    def probs(self) -> tf.Tensor:
+        return _by_part(tf.nn.softmax, self.logits, self._counts)
+
     def sample(self, noise: Noise) -> tf.Tensor:
         """One-hot actions `[N, A]` with the gradient of the probabilities."""
         gumbel = -tf.math.log(-tf.math.log(noise.uniform(tf.shape(self.logits))))
-        probs = _by_part(tf.nn.softmax, self.logits, self._counts)
+        probs = self.probs()
         choices = one_hot_argmax(self.logits + gumbel, self._counts)
         # The brackets make the second term exactly 0, or NaN if a logit is.
         return choices + (probs - tf.stop_gradient(probs))

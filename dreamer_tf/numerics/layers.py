@@ -1,7 +1,9 @@
 """Keras layers, with Keras' weights and initialisers, that compute through `kernels`."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -20,6 +22,21 @@ ACTIVATIONS: dict[str, Network] = {
     "swish": tf.nn.silu,
     "leaky_relu": functools.partial(tf.nn.leaky_relu, alpha=0.2),
 }
+
+
+_note: contextvars.ContextVar[Callable[[tf.Tensor], None] | None] = contextvars.ContextVar(
+    "note", default=None
+)
+
+
+@contextlib.contextmanager
+def noting_inputs(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
+    """Within this block and thread, `note` gets the inputs of every `Dense` layer."""
+    token = _note.set(note)
+    try:
+        yield
+    finally:
+        _note.reset(token)
 
 
 def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
@@ -57,6 +74,8 @@ class Dense(keras.layers.Dense):
     """Maps `[N, I]` to `[N, units]`. Two axes let TensorFlow fuse product, bias and activation."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if note := _note.get():
+            note(inputs)
         return self._finish(kernels.matmul(inputs, tf.convert_to_tensor(self.kernel)))
 
     def split_input(self, tails: tf.Tensor) -> tuple[kernels.Kernel, tf.Tensor]:

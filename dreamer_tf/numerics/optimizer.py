@@ -73,6 +73,9 @@ class Optimizer:
         float16: Whether the networks compute in float16, so that the loss must be scaled.
         fused: Whether XLA compiles the step, even in a plain graph. That pays with many weights
             and small batches, where most of the time goes on moving numbers.
+
+    Attributes:
+        rate_share: Multiplies the learning rate, in graphs that are traced from now on.
     """
 
     def __init__(
@@ -92,7 +95,8 @@ class Optimizer:
         self.name, self._rule, self._fused = name, rule, fused
         self.weights = _trainable(weights)
         self.loss_scale = LossScale(dynamic=float16)
-        self._learning_rate, self._clip, self._bounds = learning_rate, clip, bounds
+        self.learning_rate, self.rate_share = learning_rate, 1.0
+        self._clip, self._bounds = clip, bounds
         self._retained = [
             1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in self.weights
         ]
@@ -127,7 +131,7 @@ class Optimizer:
             with tape.stop_recording():
                 scaled = tape.gradient(loss, variables, scale, unconnected_gradients="zero")
         old = self._count.read_value(), [moment.read_value() for moment in self.moments]
-        rate = self._learning_rate if rate is None else rate
+        rate = self.rate_share * (self.learning_rate if rate is None else rate)
         stepped = functools.partial(self._stepped, shard, rate)
         if self._fused and shard.is_whole and tape is None:
             stepped = tf.function(stepped, autograph=False, jit_compile=True)

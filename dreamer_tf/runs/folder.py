@@ -1,6 +1,7 @@
 """The run folder: its layout, its one writer and its saved settings."""
 
 import contextlib
+import fcntl
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,7 +28,7 @@ def locked(path: Path, flag: str) -> Iterator[None]:
     lock = filelock.FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=0.2)  # A reader's `is_locked` holds it for a moment.
     except filelock.Timeout:
         raise UsageError(f"Another trainer is running in {path}.") from None
     except OSError as error:
@@ -36,6 +37,16 @@ def locked(path: Path, flag: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a trainer is running in the folder."""
+    with contextlib.suppress(OSError), (path / ".lock").open("rb") as lock:
+        try:  # filelock would write to the folder, which may be read-only.
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def holds_a_trial(path: Path) -> bool:

@@ -89,7 +89,7 @@ class ExperimentRunner:
         if not self._driver:
             trainer.guard.start()
             around.console.start_progress(trainer.step, trainer.config.steps)
-            self._driver = Driver(trainer, around.console, around.check_stop)
+            self._driver = Driver(trainer, around.console, around.check_stop, self.logdir)
         with naming_lack_of_memory("Lower the batch_size, the networks' sizes or the pool's."):
             while not trainer.rows:
                 self._driver.advance()

@@ -8,7 +8,7 @@ from softlearning_tf.algorithms.actor_critic import ActorCritic, lowest, part_of
 from softlearning_tf.algorithms.config import SACConfig
 from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.parts.temperature import Temperature
+from softlearning_tf.parts.temperature import BOUNDS, Temperature
 
 
 class SAC:
@@ -44,11 +44,16 @@ class SAC:
         future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
         future = tf.where(batch["terminals"], 0.0, future)
         target = config.reward_scale * batch["rewards"] + config.discount * future
+        bonus = tf.abs(tf.reduce_mean(alpha * log_probs))
+        step.signs.values(
+            future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount
+        )
         return networks.fit_critics(step, batch, target, step.mean)
 
     def _learn_actor(self, step: Step, observations: Observations, alpha: tf.Tensor) -> tf.Tensor:
         networks = self.networks
-        actions, log_probs = networks.policy(observations).sample_with_log_prob(step.noise)
+        step.signs.policy(choices := networks.policy(observations))
+        actions, log_probs = choices.sample_with_log_prob(step.noise)
         values = [Q(observations, actions) for Q in networks.critics]
         # The paper takes the minimum; the original's code, the mean.
         value = lowest(values) if self.config.actor_Q == "min" else tf.add_n(values) / len(values)
@@ -62,6 +67,7 @@ class SAC:
             return {"alpha": alpha, "alpha_loss-mean": tf.zeros([])}
         with step.staged():
             _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
+        step.signs.temperature(alpha, BOUNDS)
         # The factor is α and not its logarithm, as in the original.
         loss = -alpha * tf.stop_gradient(step.mean(log_probs) + self.target_entropy)
         # Every replica has this same loss, and their gradients are summed: so take the mean.

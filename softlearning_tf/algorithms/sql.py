@@ -60,12 +60,17 @@ class SQL:
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
         future = tf.where(batch["terminals"], 0.0, future - math.log(count) + size * math.log(2))
         target = config.reward_scale * batch["rewards"] + config.discount * future
+        bonus = size * math.log(2)
+        step.signs.values(
+            future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount
+        )
         return networks.fit_critics(step, batch, target, tf.reduce_sum)
 
     def _learn_policy(self, step: Step, observations: Observations) -> tf.Tensor:
         networks, count = self.networks, self.config.kernel_n_particles
         sizes = [count - self.config.moved_particles, self.config.moved_particles]
-        actions, _ = networks.policy(observations, count).sample_with_log_prob(step.noise)
+        step.signs.policy(choices := networks.policy(observations, count))
+        actions, _ = choices.sample_with_log_prob(step.noise)
         fixed, moved = tf.split(tf.reshape(actions, [-1, count, self._action_size]), sizes, axis=1)
 
         points = tf.stop_gradient(tf.reshape(fixed, [-1, self._action_size]))

@@ -14,11 +14,12 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Act
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.tracker import Overview
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.numerics.noise import Noise
-from dreamer_tf.runs.checkpoints import Stateful
+from dreamer_tf.runs.checkpoints import Stateful, restore_parts
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means
 from dreamer_tf.runs.video import write_video
@@ -102,6 +103,8 @@ class Trainer:
             "learner": self.agent.learner,
             "guard": self.guard,
             "means": self._means,
+            "screen": self.training.screen,
+            "pool_aside": self.pool.aside,
             "sampler": self._collector,
         }
 
@@ -122,8 +125,7 @@ class Trainer:
     def restore(self, state: Mapping[str, Any]) -> None:
         counters = dict(state["counters"])
         self._earlier_env_faults, self.counters = counters.pop("env_faults"), Counters(**counters)
-        for name, part in self._parts.items():
-            part.restore(state[name])
+        restore_parts(self._parts, state)
 
     def collect(self) -> None:
         counters = self.counters
@@ -159,6 +161,12 @@ class Trainer:
             self.rows.append(self._row())
             counters.epoch, counters.steps_before_epoch = counters.epoch + 1, counters.steps
             counters.paths, self._times = [], dict.fromkeys(_TIMES, 0.0)
+
+    def overview(self, is_final: bool) -> Overview:
+        pools = self.training, self.evaluation
+        return Overview.of_pools(
+            self.config.steps, {"": self.guard}, pools, self._env_faults, is_final
+        )
 
     def rollout(
         self, act: Act, purpose: str, number: int, frames: list[np.ndarray] | None = None
@@ -198,7 +206,8 @@ class Trainer:
         for _ in range(config.n_train_repeat):
             draws = seeds.draws(config.batch_size, self._seed, "replay", self.agent.learner.updates)
             batch = self.pool.sample(draws) | {"tau": tau}
-            self._means.add(self.guard.update(batch, step, config.reward_scale * batch["rewards"]))
+            rewards = config.reward_scale * batch["rewards"]
+            self._means.add(self.guard.update(batch, step, rewards, self.pool.aside.add))
 
     def _evaluate(self) -> Work[None]:
         epoch, every = self.counters.epoch, self.config.video_save_frequency

@@ -55,6 +55,8 @@ def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None])
         warn=warn,
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",
+        outlier_factor=config.outlier_factor,
+        has_rewards=False,
     )
     sizes = {"d_state": pool.observation_spaces[STATE].shape[0], "d_action": pool.actions.size}
     for key, size in sizes.items():

@@ -29,6 +29,7 @@ from softlearning_tf.exploration.sac import SAC, Acting
 
 _CHUNK = 1024  # Real transitions that are scored together.
 _MOST_UPDATES = 100  # In one call, which no signal can interrupt.
+_FREE_UPDATES = 100  # On real steps: the original's number, too few for errors to compound.
 _NO_REWARDS = np.zeros(1)
 
 
@@ -138,7 +139,9 @@ class Planner:
             self.replay.alpha.assign(style.alpha)
             if config.buffer_reuse:
                 largest = max(map(self._remember, self._scored(objective, buffer)))
-                yield from self._learn(style.reactive_updates, largest, "real steps")
+                free = min(style.reactive_updates, _FREE_UPDATES)
+                yield from self._learn(free, largest, "real steps")
+                yield from self._learn(style.reactive_updates - free, largest, "real steps", True)
             if not style.keeps_real:
                 self.replay.clear()
             for number in range(style.episodes):
@@ -210,7 +213,10 @@ class Planner:
             else:
                 return
 
-    def _learn(self, updates: int, largest_reward: float, activity: str) -> Iterator[str]:
+    def _learn(
+        self, updates: int, largest_reward: float, activity: str, in_sample: bool = False
+    ) -> Iterator[str]:
+        self.replay.in_sample.assign(in_sample)
         for done in range(0, max(updates, 1), _MOST_UPDATES):
             if not self.replay.is_empty:
                 count, rewards = min(_MOST_UPDATES, updates - done), np.array([largest_reward])

@@ -20,6 +20,7 @@ class Replay:
 
     Attributes:
         alpha: The temperature, which every batch carries.
+        in_sample: Whether values may rest only on the stored actions. Every batch carries it too.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Replay:
         self._rows = tf.Variable(tf.zeros([capacity, sum(self._columns)]), trainable=False)
         self._added = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.alpha = tf.Variable(0.0, trainable=False)
+        self.in_sample = tf.Variable(False, trainable=False)
         self._add = Compiled(self._trace_add)
 
     @property
@@ -54,6 +56,7 @@ class Replay:
             "rewards": rewards[:, 0],
             "ends": ends[:, 0] > 0,
             "alpha": self.alpha.read_value(),
+            "in_sample": self.in_sample.read_value(),
         }
 
     def _trace_add(self, rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:

@@ -48,7 +48,12 @@ class SAC:
         return TanhNormal(loc, tf.exp(-20 + 11 * (tf.tanh(raw) + 1)))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Besides transitions `[N, ...]`, the batch holds the temperature `alpha`."""
+        """Besides transitions `[N, ...]`, the batch holds the temperature `alpha`.
+
+        With `in_sample`, a state is worth no more than its stored action. A real state has only
+        that one, so nothing corrects the critics elsewhere, and the policy would climb their errors
+        for as long as it is trained on those states alone.
+        """
         config, states = self.config, batch["states"]
         future = tf.where(batch["ends"], 0.0, self.target(batch["following"])[:, 0])
         returns = batch["rewards"] + config.policy_gamma * future
@@ -61,7 +66,9 @@ class SAC:
 
         stored = self._values(states, batch["actions"])
         critic_losses = {f"Q_{index}_loss": error(q, returns) for index, q in enumerate(stored)}
-        critic_losses["value_loss"] = error(self.value(states)[:, 0], soft_value)
+        capped = tf.minimum(soft_value, tf.minimum(*stored))
+        worth = tf.where(batch.get("in_sample", False), capped, soft_value)
+        critic_losses["value_loss"] = error(self.value(states)[:, 0], worth)
         # On the mean before the tanh, so that it can pull a saturated one back.
         penalty = step.mean(tf.square(choices.loc) + tf.square(tf.math.log(choices.scale)))
         policy_losses = {"policy_loss": 0.001 * penalty - step.mean(soft_value)}

@@ -25,6 +25,7 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.status import ending_with_remedies
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import AGENT, LOCAL_KEYS, MaxConfig, spell
 from softlearning_tf.exploration.environments import STATE, code_of, start_environment
@@ -42,7 +43,11 @@ _TOO_LARGE = (
 def train(config: MaxConfig) -> None:
     """Runs or resumes the run in `config.logdir`, then exports its task policies."""
     assert config.logdir
-    folder = RunFolder(config.logdir)
+    with ending_with_remedies(config.logdir):
+        _train(config, RunFolder(config.logdir))
+
+
+def _train(config: MaxConfig, folder: RunFolder) -> None:
     with contextlib.ExitStack() as stack:
         console = stack.enter_context(contextlib.closing(Console()))
         exploring, evaluating = (
@@ -84,7 +89,7 @@ def train(config: MaxConfig) -> None:
             report.say("resume", f"from step {trainer.step}")
         console.start_progress(trainer.step, config.n_exploration_steps)
         try:
-            Driver(trainer, console, check_stop).run()
+            Driver(trainer, console, check_stop, folder.path).run()
         except Interrupted as stop:
             local = config.model_dump(include=set(LOCAL_KEYS), exclude_defaults=True)
             command = shlex.join(["softlearning", "max", *(f"--{k}={v}" for k, v in local.items())])

@@ -8,8 +8,9 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.tracker import Overview
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.runs.checkpoints import Checkpoints
+from dreamer_tf.runs.checkpoints import Checkpoints, restore_parts
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration import coverage
@@ -111,6 +112,14 @@ class Trainer:
     def save(self, cause: Exception | None = None) -> None:
         self.checkpoints.save(self.progress.step, self.state())
 
+    def overview(self, is_final: bool) -> Overview:
+        total = 0 if self.config.buffer_file else self.config.n_exploration_steps
+        pools, faults = (
+            (self.exploring_env, self.evaluation_env),
+            self._fault_counts()["env_faults"],
+        )
+        return Overview.of_pools(total, self.planner.guards, pools, faults, is_final)
+
     def state(self) -> dict[str, Any]:
         episode = self._collector.state()
         return {
@@ -121,6 +130,7 @@ class Trainer:
             "weights": self.planner.weights() if self._explores else {},
             "guards": {name: guard.state() for name, guard in self.planner.guards.items()},
             "env_faults": self._fault_counts()["env_faults"],
+            "screen": self.exploring_env.screen.state(),
             "loss_scales": {name: x.numpy() for name, x in self._loss_scales().items()},
             "episode": episode | {"state": state_of(self._collector)} if episode else None,
         } | self._before_duty
@@ -130,6 +140,7 @@ class Trainer:
         self.planner.step = self.progress.step
         self._earlier_env_faults = state["env_faults"]
         self.buffer.restore(state["buffer"])
+        restore_parts({"screen": self.exploring_env.screen}, state)
         self.planner.load_weights(state["weights"])
         for name, guard in self.planner.guards.items():
             guard.restore(state["guards"][name])

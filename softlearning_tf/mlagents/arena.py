@@ -1,17 +1,21 @@
 """Games as an arena. A game cannot be reset, so a spoilt episode is played out idly."""
 
+import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dreamer_tf.envs.arena import Seat
-from dreamer_tf.envs.faults import FaultStreaks, flaw_in
+from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
+from dreamer_tf.envs.monotony import Monotony
+from dreamer_tf.envs.screen import REWARD, Fault, Screen
 from dreamer_tf.errors import NumericalFault, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
 
-_Reports = list[tuple[Seat, Entry | None]]
+_Reports = list[tuple[Seat, Entry | Cut | None]]
 
 
 class GameArena:
@@ -21,9 +25,12 @@ class GameArena:
         max_faults: Steps in a row on which a game may spoil episodes; one more stops the run.
             None leaves its numbers unchecked.
         while_waiting: Called while a game keeps us waiting, which it may end by raising.
+        outlier_factor: That of the screens.
+        is_scored: Whether episodes are played for their score, so that none may be cut.
 
     Attributes:
         behaviors: By short name, those that have reported so far.
+        screens, monotonies: What is known of each one's readings.
         statistics: The games' own, of the last `receive`.
     """
 
@@ -33,10 +40,16 @@ class GameArena:
         warn: Callable[[str], None],
         max_faults: int | None,
         while_waiting: Callable[[], None] = lambda: None,
+        outlier_factor: float = 0,
+        is_scored: bool = False,
     ) -> None:
         self._games, self._while_waiting = games, while_waiting
         self._checks_reports = max_faults is not None
-        self._streaks = FaultStreaks(len(games), max_faults or 0, warn)
+        self.streaks = FaultStreaks(len(games), max_faults or 0, warn)
+        self.screens = collections.defaultdict[str, Screen](
+            lambda: Screen(outlier_factor, is_scored)
+        )
+        self.monotonies: dict[str, Monotony] = {}
         self.behaviors: dict[str, Behavior] = {}
         self.statistics: list[Statistic] = []
         self._spoilt = 0
@@ -82,17 +95,21 @@ class GameArena:
         for seat in seats:
             self._lengths.pop(seat, None)
             self._ignored[seat] = 1
+            self.screens[seat.behavior].forget(seat)
 
     def note_sound(self, seat: Seat) -> None:
         """Ends its game's streak of faults, since that has given experience again."""
-        self._streaks.end(seat.simulator)
+        self.streaks.end(seat.simulator)
 
     def _read(self, index: int) -> _Reports:
-        report, flaws = self._games[index].receive(self._while_waiting), []
+        report = self._games[index].receive(self._while_waiting)
+        flaws: list[tuple[str, Fault]] = []
         self.statistics += [x for x in report.statistics if index == 0 or x.kind != "latest"]
         reports: _Reports = []
         if report.is_fresh:
             reports += [(seat, None) for seat in self._lengths if seat.simulator == index]
+            for seat, _ in reports:
+                self.screens[seat.behavior].forget(seat)
             self._lengths = {s: n for s, n in self._lengths.items() if s.simulator != index}
             self._ignored = {s: n for s, n in self._ignored.items() if s.simulator != index}
         for name, entries in report.entries.items():
@@ -100,38 +117,68 @@ class GameArena:
             # An id may end one episode and begin the next in the same step.
             for entry in sorted(entries, key=lambda entry: not entry.done):
                 seat = Seat(index, short_name(name), (name, entry.agent))
-                length, ignored = self._lengths.pop(seat, 0), self._ignored.pop(seat, 0)
+                length, ignored = self._lengths.get(seat, 0), self._ignored.pop(seat, 0)
                 counts, count = self._lengths, length + 1
                 if 0 < ignored < _MOST_IGNORED:
                     counts, count = self._ignored, ignored + 1
-                elif flaw := self._flaw_in(entry):
-                    flaws.append(
-                        f"agent {entry.agent} of {name}, at step {length} of an episode: {flaw}"
-                    )
-                    reports.append((seat, None))
-                    counts, count = self._ignored, 1
+                elif fault := self._fault_in(seat, entry):
+                    flaws.append((f"agent {entry.agent} of {name}, at step {length}", fault))
+                    reports.append((seat, _in_place_of(entry, fault)))
+                    if fault.outcome != "mended":
+                        counts, count = self._ignored, 1
                 else:
                     reports.append((seat, entry))
+                self._lengths.pop(seat, None)
                 if not entry.done:
                     counts[seat] = count
                     self._waiting.append((seat, entry))
         if flaws:
-            self._spoilt += len(flaws)
-            others = f" (and {len(flaws) - 1} more)" if flaws[1:] else ""
-            blame = f"In {self._games[index].name}, {flaws[0]}{others}. The fault is the game's."
-            self._streaks.add(index, blame, "What is left of the episode is dropped.")
+            self._tell(index, flaws)
         return reports
 
-    def _flaw_in(self, entry: Entry) -> str | None:
-        named = {f"observation {i}": values for i, values in enumerate(entry.observations)}
-        return flaw_in(named | {"the reward": entry.reward}) if self._checks_reports else None
+    def _fault_in(self, seat: Seat, entry: Entry) -> Fault | None:
+        if not self._checks_reports:
+            return None
+        readings: dict[str, Any] = {_label(i): x for i, x in enumerate(entry.observations)}
+        if seat in self._lengths or entry.reward:  # An episode's first report has no reward.
+            readings[REWARD] = entry.reward
+        self.monotonies[seat.behavior].look(readings, entry.done and not entry.interrupted)
+        return self.screens[seat.behavior].look(seat, readings, entry.done)
+
+    def _tell(self, index: int, flaws: Sequence[tuple[str, Fault]]) -> None:
+        self._spoilt += len(flaws)
+        (place, fault), others = flaws[0], f" (and {len(flaws) - 1} more)" if flaws[1:] else ""
+        blame = (
+            f"In {self._games[index].name}, {place} of an episode: {fault.flaw}{others}. The fault "
+            "is the game's."
+        )
+        if fault.outcome == "mended":
+            return self.streaks.tell(blame, fault.consequence)
+        if any(fault.sound_steps >= USEFUL_STEPS for _, fault in flaws):
+            self.streaks.end(index)
+        self.streaks.add(index, blame, fault.consequence)
 
     def _introduce(self, index: int, full_name: str) -> None:
         if (index, full_name) not in self._introduced:
             self._introduced.add((index, full_name))
             behavior = self._games[index].behaviors[full_name]
             known = self.behaviors.setdefault(short_name(full_name), behavior)
+            images = [_label(i) for i, sensor in enumerate(behavior.sensors) if sensor.is_image]
+            self.monotonies.setdefault(short_name(full_name), Monotony(images))
             if (behavior.outline, behavior.sensors) != (known.outline, known.sensors):
                 raise UsageError(
                     f"{full_name} has {behavior.outline}; other agents {known.outline}."
                 )
+
+
+def _label(sensor: int) -> str:
+    return f"observation {sensor}"
+
+
+def _in_place_of(entry: Entry, fault: Fault) -> Entry | Cut | None:
+    if fault.outcome != "mended":
+        return Cut() if fault.outcome == "cut" else None
+    observations = [fault.readings[_label(index)] for index in range(len(entry.observations))]
+    if (reward := fault.readings.get(REWARD, 0.0)) != entry.reward:
+        entry = entry._replace(reward=reward, group_reward=0.0)
+    return entry._replace(observations=observations)

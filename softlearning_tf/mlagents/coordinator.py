@@ -7,9 +7,11 @@ from typing import Any
 
 from dreamer_tf.engine.collector import Actor, Collector
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.tracker import Overview
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
+from dreamer_tf.symptoms import Symptoms
 from softlearning_tf.mlagents import document, export
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import Behavior, Entry
@@ -64,6 +66,21 @@ class Coordinator:
             for trainer in self._counted():
                 trainer.save_extra()
 
+    def overview(self, is_final: bool) -> Overview | None:
+        if self._run.is_inference or not self.trainers:
+            return None
+        symptoms: Symptoms = {}
+        for name, trainer in self.trainers.items():
+            for key, symptom in self._arena.monotonies[name].symptoms(is_final).items():
+                if key != "constant_reward" or list(trainer.config.reward_signals.on) == [
+                    "extrinsic"
+                ]:
+                    named = symptom and symptom._replace(evidence=f"{name}: {symptom.evidence}")
+                    symptoms[key] = symptoms.get(key) or named
+        guards = {name: trainer.guard for name, trainer in self.trainers.items()}
+        faults = max(trainer.env_faults for trainer in self._counted())
+        return Overview(self._steps()[1], guards, symptoms, faults, self._arena.streaks.latest)
+
     def finish(self, is_complete: bool) -> None:
         """Saves each behaviour, even if another cannot be saved."""
         self._console.close()
@@ -94,7 +111,9 @@ class Coordinator:
             plain = BehaviorConfig(trainer_type="sac").reward_signals
             config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
         xla = uses_xla(run, config, behavior, self._on_gpu)
-        trainer = Trainer(run, name, config, behavior, xla, self._console)
+        trainer = Trainer(
+            run, name, config, behavior, xla, self._console, self._arena.screens[name]
+        )
         if start.resume and (state := trainer.files.to_resume(self._console.warn)):
             trainer.restore(require_fit(state, behavior, run.results.path))
             self._console.say(f"[INFO] {name}. Resuming from step {trainer.counters.step}.")

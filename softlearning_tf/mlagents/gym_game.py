@@ -12,7 +12,7 @@ from dreamer_tf.engine.evaluation import last_scalars
 from dreamer_tf.envs import sensors
 from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.observations import PATHS
-from dreamer_tf.envs.pool import EnvironmentPool, Observation
+from dreamer_tf.envs.pool import EnvironmentPool, Observation, Outcome
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
@@ -76,10 +76,10 @@ class GymGame:
         [action] = actions[self._behavior_name]
         outcome = self._pool.step({0: action})[0]
         self._entries, self._is_fresh = [], outcome is None
-        if outcome:
+        if isinstance(outcome, Outcome):
             observation, reward, _, done, is_terminal, info = outcome
             self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
-        if not outcome or outcome.is_last:
+        if not isinstance(outcome, Outcome) or outcome.is_last:
             self._entries.append(self._reset())
 
     def close(self) -> None:

@@ -79,7 +79,8 @@ def play(
         )
 
     with run.games(console, None, start=2**32) as games:
-        arena = GameArena(games, console.warn, run.options.max_env_faults)
+        limit, factor = run.options.max_env_faults, run.options.outlier_factor
+        arena = GameArena(games, console.warn, limit, outlier_factor=factor, is_scored=True)
         collector = Collector(arena, actor_for)
         while not (played.keys() & names and all(map(is_done, played))):
             collector.step()

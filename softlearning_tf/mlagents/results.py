@@ -13,7 +13,7 @@ import yaml
 
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs import checkpoints, status, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.mlagents.config import AGENT
 from softlearning_tf.parts import archive
@@ -115,6 +115,7 @@ class Results(RunFolder):
             self.files(name).clear()
             export_folder.remove(self.export / file_name(name))
         self._status.unlink(missing_ok=True)
+        (self.path / status.NAME).unlink(missing_ok=True)
 
     def save_configuration(self, document: Mapping[str, Any]) -> None:
         with storage.atomic(self.path / "configuration.yaml") as file:

@@ -12,7 +12,7 @@ from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.networks import Body, Builder, Inputs
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.reward_modules import Rows, new_optimizer
-from softlearning_tf.parts.temperature import Temperature
+from softlearning_tf.parts.temperature import BOUNDS, Temperature
 
 _ENDLESS = ("curiosity", "rnd")  # Their returns run on across the end of an episode.
 
@@ -97,7 +97,13 @@ class SAC:
 
         probs = tf.exp(tf.concat(choices.log_probs, axis=1)) if branches else None
         expected = tf.minimum(*(self._weighted(Q.of(inputs, drawn), probs) for Q in self.critics))
-        soft_value = expected + tf.reduce_sum(shares * alphas * entropy, axis=1, keepdims=True)
+        bonus = tf.reduce_sum(shares * alphas * entropy, axis=1, keepdims=True)
+        soft_value = expected + bonus
+        step.signs.policy(choices.continuous, choices.discrete)
+        step.signs.values(
+            expected, tf.abs(rewards) + tf.abs(tf.reduce_mean(bonus)), max(self._gammas)
+        )
+        step.signs.temperature(alphas, BOUNDS)
 
         def error(values: tf.Tensor, goal: tf.Tensor) -> tf.Tensor:
             return 0.5 * step.mean(tf.square(values - tf.stop_gradient(goal)))
@@ -121,7 +127,7 @@ class SAC:
             "Losses/Value Loss": value_loss,
             "Losses/Q1 Loss": q1,
             "Losses/Q2 Loss": q2,
-            "Policy/Learning Rate": rate,
+            "Policy/Learning Rate": self.optimizers[1].rate_share * rate,
         }
         if count:
             metrics["Policy/Continuous Entropy Coeff"] = alphas[0]

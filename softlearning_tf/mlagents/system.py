@@ -24,6 +24,7 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
+from dreamer_tf.runs.status import ending_with_remedies
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry
@@ -37,6 +38,11 @@ if TYPE_CHECKING:
 
 
 def train(run: Run) -> None:
+    with ending_with_remedies(run.results.path):
+        _train(run)
+
+
+def _train(run: Run) -> None:
     """The games start first, since what they show decides the threads."""
     results, options = run.results, run.options
     with contextlib.ExitStack() as stack:
@@ -50,7 +56,7 @@ def train(run: Run) -> None:
             logs = None if run.is_inference else results.logs
             games = stack.enter_context(run.games(console, logs, _start_of(run)))
             faults = None if options.check_numerics == "off" else options.max_env_faults
-            arena = GameArena(games, console.warn, faults, check_stop)
+            arena = GameArena(games, console.warn, faults, check_stop, options.outlier_factor)
             arena.look_ahead()
             wishes = Wishes(options.devices, options.precision)
             device, precision = start(wishes, workload_of(run, arena), console, f"seed {run.seed}")
@@ -60,7 +66,7 @@ def train(run: Run) -> None:
             from softlearning_tf.mlagents.coordinator import Coordinator
 
             coordinator = Coordinator(run, arena, console, device.gpu)
-            Driver(coordinator, console, check_stop).run()
+            Driver(coordinator, console, check_stop, results.path).run()
         except Interrupted as stop:
             advice = "Nothing was changed." if run.is_inference else "Add --resume to go on."
             raise Interrupted(stop.received, advice) from None

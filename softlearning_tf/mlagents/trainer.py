@@ -14,6 +14,7 @@ from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Actor, Trajectory
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.screen import Screen
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Refused
@@ -60,6 +61,7 @@ class Trainer:
         behavior: Behavior,
         xla: bool,
         console: Console,
+        screen: Screen,
     ) -> None:
         self.name, self.config, self.behavior, self._run = name, config, behavior, run
         self._console, self.files = console, run.results.files(name)
@@ -92,6 +94,10 @@ class Trainer:
         self._has_loaded_weights = False
         self._archive = archive.PoolArchive(self.pool)
         self.earlier_env_faults = self.env_faults = 0
+        self._parts: dict[str, checkpoints.Stateful] = {
+            "screen": screen,
+            "pool_aside": self.pool.aside,
+        }
 
     @property
     def is_training(self) -> bool:
@@ -110,7 +116,7 @@ class Trainer:
         self.guard.start()
 
     def actor(self, on_experience: Callable[[Seat], None]) -> Actor[Entry]:
-        """How the collector reaches it. `on_experience` hears of each trajectory that it takes."""
+        """How the collector reaches it. `on_experience` hears of each sound trajectory."""
 
         def act(trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
             self.counters.decisions += 1
@@ -119,7 +125,8 @@ class Trainer:
 
         def take(trajectory: Trajectory[Entry]) -> None:
             self.take(trajectory)
-            on_experience(trajectory.seat)
+            if not trajectory.is_cut:
+                on_experience(trajectory.seat)
 
         def recover(refused: Refused) -> None:
             self.guard.recover(refused, self.counters.step)
@@ -181,6 +188,7 @@ class Trainer:
             "guard": self.guard.state(),
             "loaded": self._has_loaded_weights,
             "env_faults": self.env_faults,
+            **{name: part.state() for name, part in self._parts.items()},
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -194,9 +202,12 @@ class Trainer:
             self.learner.restore(
                 state["learner"] | {"optimizers": fresh | state["learner"]["optimizers"]}
             )
-            if fresh.keys() == state["learner"]["optimizers"].keys():
-                self.guard.restore(state["guard"])
+            is_same = fresh.keys() == state["learner"]["optimizers"].keys()
+            self.guard.restore(
+                state["guard"] | ({} if is_same else {"health": self.guard.health.state()})
+            )
             self._load_replay(state)
+            checkpoints.restore_parts(self._parts, state)
             self.earlier_env_faults = self.env_faults = state.get("env_faults", 0)
             self._has_loaded_weights = state.get("loaded", False)
         self.counters = counters = Counters(**state["counters"])
@@ -283,7 +294,7 @@ class Trainer:
     def _update(self, batch: Arrays) -> None:
         extrinsic = self.config.reward_signals.extrinsic
         rewards = batch.get("rewards", _NO_REWARDS) * (extrinsic.strength if extrinsic else 0)
-        metrics = self.guard.update(batch, self.counters.step, rewards)
+        metrics = self.guard.update(batch, self.counters.step, rewards, self.pool.aside.add)
         self.summaries.means.add({k if "/" in k else f"Guard/{k}": v for k, v in metrics.items()})
 
     def _sample(self) -> Arrays:

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import hardware
+from dreamer_tf.numerics.outliers import Poison
 
 Arrays = dict[str, np.ndarray]
 
 OBSERVATIONS, NEXT_OBSERVATIONS = "observations/", "next_observations/"
+
+
+_SEARCHED = 1024  # Rows at a time.
 
 
 class ReplayPool:
@@ -17,6 +21,7 @@ class ReplayPool:
 
     Attributes:
         added: Rows so far, overwritten ones included. Row r lies at r modulo `max_size`.
+        aside: The rows that are not sampled.
     """
 
     def __init__(self, max_size: int) -> None:
@@ -25,6 +30,7 @@ class ReplayPool:
         self._columns: Arrays = {}
         self._finals: dict[int, Arrays] = {}  # By slot, what followed the last row of an episode.
         self._is_last = np.zeros(max_size, bool)
+        self.aside = RowsAside(self)
 
     @property
     def size(self) -> int:
@@ -56,7 +62,11 @@ class ReplayPool:
 
     def sample(self, draws: np.ndarray) -> Arrays:
         """A row for each large random number, with `observations/*` and `next_observations/*`."""
-        slots = (self.added - self.size + draws % self.size) % self.max_size
+        return self.take(self.aside.drawn(draws))
+
+    def take(self, numbers: np.ndarray) -> Arrays:
+        """The rows with these numbers."""
+        slots = numbers % self.max_size
         batch = {key: column.take(slots, 0) for key, column in self._columns.items()}
         following, ends = (slots + 1) % self.max_size, np.flatnonzero(self._is_last[slots])
         for key, column in self._columns.items():
@@ -65,6 +75,12 @@ class ReplayPool:
                 for row in ends:
                     rows[row] = self._finals[slots[row]][key]
         return batch
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        """A row's episode, counted from the oldest that is still here, and its step in that."""
+        first = self.added - self.size
+        ends = first + np.flatnonzero(self._is_last[np.arange(first, number) % self.max_size])
+        return len(ends) + 1, number - (int(ends[-1]) if len(ends) else first - 1)
 
     def since(self, start: int) -> dict[str, Any]:
         """The rows from number `start` on that are still there, as `extend` takes them."""
@@ -96,3 +112,54 @@ class ReplayPool:
         self._is_last[slots] = is_last[dropped:]
         for number, slot in enumerate(slots[is_last[dropped:]], start=is_last[:dropped].sum()):
             self._finals[slot] = {key: ends[number].copy() for key, ends in rows["finals"].items()}
+
+
+class RowsAside:
+    """The rows of a pool that are kept, and saved, but not sampled.
+
+    A checkpoint holds the readings for which they were set aside, and not their numbers, which
+    change when a file of the pool is lost.
+    """
+
+    def __init__(self, pool: ReplayPool) -> None:
+        self._pool = pool
+        self._poisons: list[Poison] = []
+        self._numbers = np.zeros(0, int)  # Ascending.
+
+    def add(self, poison: Poison) -> list[str]:
+        """Sets aside the transitions from and to that reading, and returns their names."""
+        pool, found = self._pool, []
+        key = poison.key.replace(NEXT_OBSERVATIONS, OBSERVATIONS, 1)
+        for start in range(pool.added - pool.size, pool.added, _SEARCHED):
+            rows = pool.take(np.arange(start, min(start + _SEARCHED, pool.added)))
+            for column in rows.keys() & {key, f"next_{key}"}:
+                found += (start + poison.rows_in(rows[column])).tolist()
+        numbers = np.union1d(self._numbers, found).astype(int)
+        if not found or np.sum(numbers >= pool.added - pool.size) == pool.size:
+            return []
+        self._numbers = numbers
+        if poison not in self._poisons:
+            self._poisons.append(poison)
+        places = ((number, *pool.place_of(number)) for number in sorted(set(found)))
+        return [
+            f"row {number} of the pool (episode {episode}, step {step}), for entry {poison.entry} "
+            f"of {key}"
+            for number, episode, step in places
+        ]
+
+    def drawn(self, draws: np.ndarray) -> np.ndarray:
+        """For each large random number, that of a row which is not set aside."""
+        first, size = self._pool.added - self._pool.size, self._pool.size
+        if not self._numbers.size:
+            return first + draws % size
+        aside = self._numbers[self._numbers >= first] - first
+        ranks = (draws % (size - len(aside))).astype(int)
+        return first + ranks + np.searchsorted(aside - np.arange(len(aside)), ranks, "right")
+
+    def state(self) -> dict[str, Any]:
+        return {"poisons": list(self._poisons)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Call it once the pool has its rows."""
+        for poison in state["poisons"]:
+            self.add(Poison(*poison))

@@ -10,7 +10,7 @@ from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.numerics.rules import Rule, adam
 
 # Under an entropy target that cannot be met, the logarithm would drift until exp gave 0 or inf.
-LOWEST, HIGHEST = 1e-8, 1e3
+BOUNDS = LOWEST, HIGHEST = 1e-8, 1e3
 
 
 class _Scale(keras.Layer):

@@ -95,6 +95,7 @@ class Dreamer:
             surprise = -continues.log_prob(config.discount * batch["discount"])
             losses["pcont_loss"] = config.pcont_scale * step.mean(surprise, valid)
         kl = step.mean(posterior.distribution.kl_divergence(prior.distribution), valid)
+        step.signs.posterior(kl)
         div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
         loss = step.minimize(self.model_optimizer, losses | {"div": config.kl_scale * div})
 
@@ -131,7 +132,10 @@ class Dreamer:
         step.minimize(self.value_optimizer, {"value_loss": value_loss})
         step.minimize(self.actor_optimizer, {"actor_loss": actor_loss})
 
-        entropy = self.actor.distribution(as_rows(states.features)).entropy(step.noise)
+        choices = self.actor.distribution(as_rows(states.features))
+        entropy = choices.entropy(step.noise)
+        step.signs.policy(choices)
+        step.signs.values(values, batch["reward"], config.discount)
         return {
             "value_loss": value_loss,
             "actor_loss": actor_loss,

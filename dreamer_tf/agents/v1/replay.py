@@ -7,6 +7,7 @@ import numpy as np
 
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
+from dreamer_tf.numerics.outliers import Poison
 
 
 class SequenceReplay:
@@ -25,6 +26,15 @@ class SequenceReplay:
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """No latent is stored."""
+
+    def set_aside(self, poison: Poison) -> list[str]:
+        return self._store.aside.add(poison, self._store.loaded())
+
+    def state(self) -> dict[str, Any]:
+        return self._store.aside.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._store.aside.restore(state)
 
     def sample(self, rng: np.random.Generator) -> Batch:
         batch_size, length = self._shape

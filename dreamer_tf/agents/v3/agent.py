@@ -128,6 +128,7 @@ class DreamerV3:
             "dyn_loss": losses.floored_kl(tf.stop_gradient(posterior), prior, config.free_nats),
             "rep_loss": losses.floored_kl(posterior, tf.stop_gradient(prior), config.free_nats),
         }
+        step.signs.posterior(tf.reduce_mean(losses.floored_kl(posterior, prior, 0.0)))
         entropies = {"prior_ent": losses.entropy(prior), "post_ent": losses.entropy(posterior)}
         return states, rows, {name: step.mean(values) for name, values in entropies.items()}
 
@@ -153,6 +154,8 @@ class DreamerV3:
         log_probs = tf.reshape(choices.log_prob(as_rows(actions)), returns.shape)
         entropy = tf.reshape(choices.entropy(step.noise), returns.shape)
         gains = log_probs * (returns - values[:-1]) / scale + config.actent * entropy
+        step.signs.policy(choices)
+        step.signs.values(values, batch["reward"], config.discount)
 
         by_time = [
             tf.transpose(tf.reshape(x[0], batch["reward"].shape)) for x in (returns, slow_values)

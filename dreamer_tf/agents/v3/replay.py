@@ -11,6 +11,7 @@ import numpy as np
 from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
+from dreamer_tf.numerics.outliers import Poison
 
 _MOST_QUEUED = 1024  # Windows; more pile up only if less is replayed than collected.
 
@@ -66,11 +67,20 @@ class StreamReplay:
                 if len(stream.unqueued) == self._size:
                     self._queue.append(stream.unqueued)
                     stream.unqueued = []
-            if index in moves.stored:
-                self._keys[moves.stored[index]], stream.rows = stream.key, ()
+        for index, (name, _) in moves.stored.items():
+            self._keys[name], self._streams[index].rows = self._streams[index].key, ()
         if moves.state is not None:  # It follows the row on which each has just acted.
             places = [(self._streams[i].key, len(rows) - 2) for i, rows in moves.episodes.items()]
             self._keep(places, np.asarray(moves.state)[list(moves.episodes), : self._latent_size])
+
+    def set_aside(self, poison: Poison) -> list[str]:
+        return self._store.aside.add(poison, self._store.loaded())
+
+    def state(self) -> dict[str, Any]:
+        return self._store.aside.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._store.aside.restore(state)
 
     def sample(self, rng: np.random.Generator) -> Batch:
         windows = [

@@ -16,11 +16,16 @@ class Curve(NamedTuple):
 
 @dataclasses.dataclass
 class Panel:
-    """All that is known of one task, by the name of the method."""
+    """All that is known of one task, by the name of the method.
+
+    Attributes:
+        remedied: The folders of those runs whose settings the guard has changed.
+    """
 
     runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
     baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
     baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    remedied: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 def binned(runs: Sequence[Curve], width: float) -> list[Curve]:

@@ -1,8 +1,6 @@
 """Reads a curve from `metrics.jsonl` or `progress.csv`, even while a trainer writes to it."""
 
-import contextlib
 import csv
-import fcntl
 import io
 import json
 import math
@@ -15,6 +13,7 @@ import numpy as np
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import is_locked
 from dreamer_tf.runs.plots.curves import Curve
 from dreamer_tf.settings.files import parse_json, read_text
 
@@ -31,6 +30,7 @@ _SYNONYMS = (
     _STEPS,
     ("test/return", "evaluation/episode-reward-mean"),
     ("train/return", "training/episode-reward-mean"),
+    ("remedies", "guard/remedies", "Guard/remedies"),
 )
 
 
@@ -43,11 +43,11 @@ class Log:
 
     def __init__(self, path: Path, warm_up: float = 0) -> None:
         self._path = path
-        self._rows = list(_csv_rows(path) if path.suffix == ".csv" else _json_rows(path))
-        self.columns = {name for row in self._rows for name in row}
+        self.rows = list(_csv_rows(path) if path.suffix == ".csv" else _json_rows(path))
+        self.columns = {name for row in self.rows for name in row}
         if warm_up and self.column("step") == AFTER_WARM_UP:
             self.columns.add("step")
-            for row in self._rows:
+            for row in self.rows:
                 if not math.isnan(steps := number(row.get(AFTER_WARM_UP))):
                     row["step"] = steps + warm_up
 
@@ -66,7 +66,7 @@ class Log:
         columns = [self.column(name) for name in ("step", xaxis, yaxis)]
         points: list[tuple[float, float, float]] = []
         unusable, replaced = [], 0
-        for row in self._rows:
+        for row in self.rows:
             cells = [row.get(name) for name in columns]
             step, x, y = map(number, cells)
             if math.isnan(x) or math.isnan(y):
@@ -151,11 +151,8 @@ def _looks_cut(rows: Sequence[dict[str, Any]], header: Sequence[str]) -> bool:
 
 def _is_being_written(path: Path, text: str) -> bool:
     """Whether one of our trainers holds the folder, or the file soon ceases to hold `text`."""
-    with contextlib.suppress(OSError), path.with_name(".lock").open("rb") as lock:
-        try:  # filelock would write to the folder, which may be read-only.
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+    if is_locked(path.parent):
+        return True
     age = max(0, time.time() - path.stat().st_mtime)
     time.sleep(max(0, _SETTLING_SECONDS - age))
     return read_text(path, _MOST_BYTES) != text

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.runs import status
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import Patterns, PlotConfig
 from dreamer_tf.runs.plots.curves import Panel
-from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, Log
+from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, Log, number
 from dreamer_tf.runs.plots.scores import read_scores
 from dreamer_tf.runs.plots.search import Run, find_runs
 
@@ -57,6 +58,12 @@ def _selected(flag: str, patterns: Patterns, names: Iterable[str]) -> list[str]:
     return chosen
 
 
+def _had_remedies(run: Run, log: Log) -> bool:
+    """A log may lack its run's last counts, and a copied log its run's status."""
+    stored, column = status.read(run.folder), log.column("remedies")
+    return bool(stored and stored.remedies) or any(number(r.get(column)) > 0 for r in log.rows)
+
+
 def _read(runs: Sequence[Run], xaxis: str, yaxis: str) -> dict[str, Panel]:
     panels: dict[str, Panel] = {}
     columns: set[str] = set()
@@ -67,6 +74,8 @@ def _read(runs: Sequence[Run], xaxis: str, yaxis: str) -> dict[str, Panel]:
         if curve := log.curve(xaxis, yaxis):
             panels.setdefault(run.task, Panel()).runs.setdefault(run.method, []).append(curve)
             x_columns.add(log.column(xaxis))
+            if _had_remedies(run, log):
+                panels[run.task].remedied.setdefault(run.method, []).append(str(run.folder))
         else:
             empty.append(run.log)
     if not columns:

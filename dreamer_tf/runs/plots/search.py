@@ -17,6 +17,7 @@ _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
 # Settings that make no other method: Dreamer's, then their like in MAX and in a variant of SAC.
 _INCIDENTAL = re.compile(
     rf"seed|{'|'.join(CIRCUMSTANCES)}"
+    r"|(run_params\.)?(remedies|outlier_factor)"  # Older runs lack them. Remedies are marked.
     r"|n_exploration_steps|eval_freq|n_eval_episodes|verbosity|record|save_eval_agents"
     r"|checkpoint_frequency"
     r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"
@@ -31,6 +32,11 @@ class Run:
     method: str
     # Those that may set this run apart from others of its task and method.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_behavior: bool = False  # Then its log lies one level below the run's folder.
+
+    @property
+    def folder(self) -> Path:
+        return self.log.parents[self.is_behavior]
 
     @property
     def warm_up(self) -> float:
@@ -89,7 +95,9 @@ def _named(log: Path, top: Path) -> Run:
     else:
         run = _from_params(log) if log.suffix == ".csv" else _from_settings(log)
     is_seed = _SEED_FOLDER.fullmatch(folder.name)
-    in_tree = Run(log, folder.parent.parent.name, folder.parent.name)
+    in_tree = Run(
+        log, folder.parent.parent.name, folder.parent.name, is_behavior=folder != log.parent
+    )
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
     if run.task == in_tree.task:
@@ -118,7 +126,12 @@ def _from_behavior(log: Path) -> Run | None:
         return None
     if agent != "mlagents":
         return None
-    return Run(log, dict(_leaves(settings)).get("options.task", log.parent.name), folder.name)
+    return Run(
+        log,
+        dict(_leaves(settings)).get("options.task", log.parent.name),
+        folder.name,
+        is_behavior=True,
+    )
 
 
 def _from_params(log: Path) -> Run | None:

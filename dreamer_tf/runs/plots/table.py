@@ -14,13 +14,19 @@ def table(panels: Mapping[str, Panel], config: PlotConfig) -> str:
     rows: list[tuple[str, ...]] = [_HEADER]
     for task, panel in panels.items():
         for method, *cells in _rows(panel, config.window):
-            names = (labels.get(name, name).replace("|", r"\|") for name in (task, method))
+            names = [labels.get(name, name).replace("|", r"\|") for name in (task, method)]
+            names[1] += " †" if method in panel.remedied else ""
             rows.append((*names, *cells))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     justify = [str.ljust] * 2 + [str.rjust] * 5
     lines = (zip(justify, row, widths, strict=True) for row in rows)
-    return "\n".join(f"| {' | '.join(pad(cell, n) for pad, cell, n in line)} |" for line in lines)
+    text = "\n".join(f"| {' | '.join(pad(cell, n) for pad, cell, n in line)} |" for line in lines)
+    if changed := [run for p in panels.values() for runs in p.remedied.values() for run in runs]:
+        text += (
+            f"\n\n† Remedies changed the settings of {', '.join(changed)}. See `dreamer status`."
+        )
+    return text
 
 
 def _rows(panel: Panel, window: tuple[float, float] | None) -> Iterator[tuple[str, ...]]:

@@ -19,6 +19,7 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
+from dreamer_tf.runs.status import ending_with_remedies
 from dreamer_tf.runs.sweeps import Link
 from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.experiments import folders, upload
@@ -52,7 +53,11 @@ class Trial:
     upload: str | None = None
 
     def __call__(self, link: Link) -> None:
-        with locked(self.folder, "--local-dir"), contextlib.ExitStack() as stack:
+        with (
+            ending_with_remedies(self.folder),
+            locked(self.folder, "--local-dir"),
+            contextlib.ExitStack() as stack,
+        ):
             _Attempt(self, link, stack).run()
 
     def __reduce__(self) -> tuple[Any, ...]:

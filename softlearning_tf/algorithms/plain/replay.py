@@ -8,6 +8,7 @@ import numpy as np
 from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
+from dreamer_tf.numerics.outliers import Poison
 from softlearning_tf.parts.pool import ReplayPool
 
 
@@ -37,14 +38,24 @@ class TransitionReplay:
                 self._add(episode)
 
     def follow(self, moves: Moves) -> None:
-        for index in moves.stored:
-            rows = moves.episodes[index]
+        for _, rows in moves.stored.values():
             self._add({key: np.stack([row[key] for row in rows]) for key in self._keys})
 
     def sample(self, rng: np.random.Generator) -> Batch:
         batch = self.pool.sample(rng.integers(2**62, size=self._batch_size))
         batch["reward"] *= self._reward_scale
         return batch
+
+    def set_aside(self, poison: Poison) -> list[str]:
+        if poison.key == "reward":  # With room for the rounding of the product.
+            poison = poison._replace(size=poison.size / abs(self._reward_scale) * (1 - 1e-6))
+        return self.pool.aside.add(poison)
+
+    def state(self) -> dict[str, Any]:
+        return self.pool.aside.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.pool.aside.restore(state)
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Does nothing, since an update changes no transition."""

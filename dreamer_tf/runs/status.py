@@ -1,0 +1,86 @@
+"""`status.json`: where a run stands, as its trainer last wrote it."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from dreamer_tf.errors import RunError, UsageError
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.console import Console
+from dreamer_tf.settings.files import parse_json, read_text
+
+VERSION = 1
+NAME = "status.json"
+
+
+class Finding(pydantic.BaseModel):
+    """A symptom, with the step at which it was first printed."""
+
+    evidence: str
+    advice: str
+    step: int
+    is_present: bool = True
+
+
+class Status(pydantic.BaseModel):
+    """`outcome` stays `running` if the trainer is killed.
+
+    Attributes:
+        cause: Why it has stopped.
+        written: In seconds since 1970.
+        counts: The guard's, and `env_faults`.
+    """
+
+    outcome: Literal["running", "finished", "stopped"] = "running"
+    cause: str | None = None
+    step: int = 0
+    total: int = 0
+    steps_per_second: float | None = None
+    written: float = 0
+    counts: dict[str, int] = {}
+    last_env_fault: str | None = None
+    remedies: list[str] = []
+    set_aside: list[str] = []
+    findings: dict[str, Finding] = {}
+
+
+def read(folder: Path) -> Status | None:
+    """None if there is no file. A damaged one counts as none, since the trainer writes it anew."""
+    path = folder / NAME
+    if not path.is_file():
+        return None
+    try:
+        document = parse_json(read_text(path))
+        storage.require_version(path, document["version"], VERSION)
+        return Status.model_validate(document)
+    except (ValueError, KeyError, TypeError):
+        Console().warn(f"{path} is damaged, and is left out.")
+        return None
+
+
+def write(folder: Path, status: Status) -> None:
+    with storage.atomic(folder / NAME) as file:
+        document = {"version": VERSION, **status.model_dump()}
+        file.write(json.dumps(document, indent=1).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def ending_with_remedies(folder: Path) -> Iterator[None]:
+    """Makes a run's remedies its last line, whether the block succeeds or fails."""
+
+    def line() -> str:
+        remedies = status.remedies if (status := read(folder)) else []
+        return f"Remedies have changed this run: {'; '.join(remedies)}." if remedies else ""
+
+    try:
+        yield
+    except RunError as error:
+        if not isinstance(error, UsageError) and (words := line()):
+            error.args = (f"{error}\n  {words}",)
+        raise
+    if words := line():
+        Console().say(words)

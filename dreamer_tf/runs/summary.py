@@ -1,0 +1,158 @@
+"""What `status` says of a run, from its folder alone. It changes nothing there."""
+
+import collections
+import datetime
+import json
+import os
+import textwrap
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import status
+from dreamer_tf.runs.folder import is_locked
+from dreamer_tf.runs.plots.logs import FILES, Log
+
+_MARKS = (status.NAME, "settings.json", "params.json", *FILES)  # Any of them makes a run's folder.
+_SCORES = ("test/return", "train/return", "Environment/Cumulative Reward", "average_return")
+_OTHER_SCORES = ("coverage", "average_utility")
+_RECENT = 5  # Scores in the recent mean, and incidents and rows that are listed.
+_QUIET_SECONDS = 120
+
+
+def runs_below(top: Path) -> list[Path]:
+    """`top` if it is a run's folder, or else those within it."""
+    if not top.is_dir():
+        raise UsageError(f"There is no folder {top}.")
+    found = []
+    for folder, children, files in os.walk(top):
+        if set(_MARKS) & set(files):
+            found.append(Path(folder))
+            children.clear()
+        # Ray keeps its own copies of an experiment's rows.
+        children[:] = sorted(
+            c for c in children if (c, True) != ("tune", "experiment.json" in files)
+        )
+    if not found:
+        raise UsageError(f"{top} holds no run.")
+    return found
+
+
+def summary(folder: Path) -> dict[str, Any]:
+    """JSON values. What a folder with no `status.json` cannot tell is None."""
+    stored, is_live = status.read(folder), is_locked(folder)
+    known = stored or status.Status()
+    scores = dict(_scores(folder))
+    state: str = known.outcome if stored else "not running"
+    if state == "running" and not is_live:
+        state = "killed"
+    elif is_live and state != "finished":
+        state = "running"
+    speed = known.steps_per_second if state == "running" else None
+    findings = [
+        {"name": name, **finding.model_dump(exclude={"is_present"})}
+        for name, finding in known.findings.items()
+    ]
+    present = {name for name, finding in known.findings.items() if finding.is_present}
+    return {
+        "run": str(folder),
+        "state": state,
+        "cause": known.cause if state == "stopped" else None,
+        "step": stored.step if stored else max((s["step"] for s in scores.values()), default=None),
+        "total_steps": stored and stored.total,
+        "seconds_left": max(0, known.total - known.step) / speed if speed else None,
+        "seconds_since_update": stored and max(0, time.time() - stored.written),
+        "scores": scores,
+        "counts": known.counts,
+        "last_env_fault": known.last_env_fault,
+        "incidents": list(_incidents(folder)),
+        "set_aside": known.set_aside,
+        "remedies": known.remedies,
+        "findings": [finding for finding in findings if finding["name"] in present],
+        "past_findings": [finding for finding in findings if finding["name"] not in present],
+    }
+
+
+def in_words(run: Mapping[str, Any]) -> str:
+    lines = [f"{run['run']}: {_progress(run)}"]
+    if run["cause"]:
+        lines.append(f"Cause: {run['cause']}")
+    for name, score in run["scores"].items():
+        lines.append(
+            f"{name}: {score['last']:.4g} at step {score['step']}; recent mean "
+            f"{score['recent_mean']:.4g}, best {score['best']:.4g}, first {score['first']:.4g}."
+        )
+    if not run["scores"]:
+        lines.append("No score has been logged yet.")
+    if faults := run["counts"].get("env_faults"):
+        lines.append(f"Faults of the environment: {faults}. The latest: {run['last_env_fault']}")
+    actions = collections.Counter(incident.get("action") for incident in run["incidents"])
+    totals = ", ".join(f"{count} {action}" for action, count in actions.items())
+    lines.append(f"Incidents: {totals or 'none'}.")
+    lines += [
+        "  Step {}: {} in {}; {}.".format(*map(each.get, ("step", "kind", "culprit", "action")))
+        for each in run["incidents"][-_RECENT:]
+    ]
+    if rows := run["set_aside"]:
+        lines += [f"Rows set aside: {len(rows)}.", *(f"  {row}" for row in rows[-_RECENT:])]
+    lines.append(f"Remedies: {'; '.join(run['remedies']) or 'none'}.")
+    was_examined = run["total_steps"] is not None
+    lines.append(
+        f"Findings: {len(run['findings']) or ('none' if was_examined else 'not recorded')}."
+    )
+    for finding in run["findings"]:
+        words = f"{finding['name']}, since step {finding['step']}. {finding['evidence']}"
+        lines.append(textwrap.indent(f"{words}\n  Try: {finding['advice']}", "  "))
+    if past := run["past_findings"]:
+        lines.append(f"No longer found: {', '.join(finding['name'] for finding in past)}.")
+    return "\n".join(lines)
+
+
+def _progress(run: Mapping[str, Any]) -> str:
+    words = run["state"].replace("killed", "killed or crashed")
+    if run["step"] is not None:
+        words += f" at step {run['step']}"
+    if total := run["total_steps"]:
+        words += f" of {total} ({min(run['step'] / total, 1):.0%})"
+    if run["seconds_left"] is not None:
+        words += f", about {datetime.timedelta(seconds=round(run['seconds_left']))} left"
+    if run["state"] == "running" and (quiet := run["seconds_since_update"] or 0) > _QUIET_SECONDS:
+        words += f". It has not reported for {datetime.timedelta(seconds=round(quiet))}"
+    return f"{words}."
+
+
+def _owners(folder: Path) -> Iterator[tuple[str, Path]]:
+    """The run's folder and those in it, which may each be of one learner, with a label."""
+    yield "", folder
+    yield from ((f"{child.name}: ", child) for child in sorted(folder.iterdir()) if child.is_dir())
+
+
+def _scores(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for label, owner in _owners(folder):
+        for log in [Log(owner / name) for name in FILES if (owner / name).is_file()][:1]:
+            step = "total_timestep" if "total_timestep" in log.columns else "step"
+            for name in (*_SCORES, *_OTHER_SCORES):
+                if curve := log.curve(step, name):
+                    values = {
+                        "step": int(curve.xs[-1]),
+                        "last": float(curve.ys[-1]),
+                        "recent_mean": float(curve.ys[-_RECENT:].mean()),
+                        "best": float(curve.ys.max()),
+                        "first": float(curve.ys[0]),
+                    }
+                    yield label + log.column(name), values
+
+
+def _incidents(folder: Path) -> Iterator[dict[str, Any]]:
+    for _, owner in _owners(folder):
+        if (path := owner / "incidents/log.jsonl").is_file():
+            for row in Log(path).rows:
+                yield {key: value for key, value in row.items() if key != "version"}
+
+
+def as_json(runs: list[dict[str, Any]]) -> str:
+    """One run by itself; several under `runs`, with all their `findings` beside."""
+    findings = [{"run": run["run"], **finding} for run in runs for finding in run["findings"]]
+    return json.dumps({"runs": runs, "findings": findings} if runs[1:] else runs[0], indent=1)

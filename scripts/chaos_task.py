@@ -1,0 +1,102 @@
+"""Two small tasks for `scripts/learn chaos`, and the faults that it strikes them with.
+
+`CHAOS=kind:step:value` chooses the fault. Steps are counted over all of a process's environments.
+The peers' environment imports this file too.
+"""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+Step = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
+
+_KIND, _AT, _VALUE = os.environ.get("CHAOS", "none:0:0").split(":")
+_KILLED = Path("killed")  # In the run's working folder, so that the next start is spared.
+
+
+class Aim(gym.Env[np.ndarray, np.ndarray]):
+    """Pays minus the squared distance of the action from the first entry of the observation."""
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+        self.action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
+        super().reset(seed=seed)
+        return self._next(), {}
+
+    def step(self, action: np.ndarray) -> Step:
+        reward = -(float(action[0] - self._target) ** 2)
+        return self._next(), reward, False, False, {}
+
+    def _next(self) -> np.ndarray:
+        observation = self.np_random.uniform(-0.8, 0.8, 2).astype(np.float32)
+        self._target = observation[0]
+        return observation
+
+
+class Roam(gym.Env[np.ndarray, np.ndarray]):
+    """A point that moves slowly in a square, so that random actions stay near its start."""
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(-1, 1, (2,))
+        self.action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
+        super().reset(seed=seed)
+        self._place = np.zeros(2, np.float32)
+        return self._place.copy(), {}
+
+    def step(self, action: np.ndarray) -> Step:
+        self._place = np.clip(self._place + 0.03 * action, -1, 1).astype(np.float32)
+        return self._place.copy(), 0.0, False, False, {}
+
+
+class Chaos(gym.Wrapper[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
+    steps = 0  # Of all instances, so that one that is opened again does not repeat the fault.
+
+    def step(self, action: np.ndarray) -> Step:
+        observation, reward, *rest = super().step(action)
+        Chaos.steps += 1
+        if _KIND == "nans" and np.random.default_rng([int(_AT), Chaos.steps]).uniform() < 1 / 200:
+            observation[1] = np.nan
+        elif Chaos.steps == int(_AT):
+            match _KIND:
+                case "observation":
+                    observation[0] = float(_VALUE)
+                case "reward":
+                    reward = float(_VALUE)
+                case "raise":
+                    raise RuntimeError("the sensor is unplugged")
+                case "kill" if not _KILLED.exists():
+                    _KILLED.touch()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "overflow":
+                    _narrow_float16()
+        return observation, reward, *rest  # type: ignore[return-value]
+
+
+def _narrow_float16() -> None:
+    """Passes each matrix product through a value 2^20 times as large, which float32 does exactly."""
+    import tensorflow as tf
+
+    from dreamer_tf.guard import graphs
+    from dreamer_tf.numerics import kernels
+
+    matmul = kernels.matmul
+
+    def enlarged(*arguments: Any) -> Any:
+        product = matmul(*arguments)
+        large = tf.cast(tf.cast(product, tf.float32) * 2.0**20, product.dtype)
+        return tf.cast(tf.cast(large, tf.float32) / 2.0**20, product.dtype)
+
+    kernels.matmul = enlarged  # type: ignore[assignment]
+    graphs.forget_all()
+
+
+gym.register("Aim-v0", lambda: Chaos(Aim()), max_episode_steps=50)
+gym.register("Roam-v0", lambda: Chaos(Roam()), max_episode_steps=50)
