@@ -40,7 +40,7 @@ class Aim(gym.Env[np.ndarray, np.ndarray]):
 
 
 class Roam(gym.Env[np.ndarray, np.ndarray]):
-    """A point that moves slowly in a square, so that random actions stay near its start."""
+    """A point in a room of 36 of MAX's cells. It moves so slowly that random actions see few."""
 
     def __init__(self) -> None:
         self.observation_space = gym.spaces.Box(-1, 1, (2,))
@@ -52,7 +52,7 @@ class Roam(gym.Env[np.ndarray, np.ndarray]):
         return self._place.copy(), {}
 
     def step(self, action: np.ndarray) -> Step:
-        self._place = np.clip(self._place + 0.03 * action, -1, 1).astype(np.float32)
+        self._place = np.clip(self._place + 0.03 * action, -0.29, 0.29).astype(np.float32)
         return self._place.copy(), 0.0, False, False, {}
 
 
@@ -81,7 +81,7 @@ class Chaos(gym.Wrapper[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
 
 
 def _narrow_float16() -> None:
-    """Passes each matrix product through a value 2^20 times as large, which float32 does exactly."""
+    """Passes each matrix product through a value 2^20 times as large. In float32 that is exact."""
     import tensorflow as tf
 
     from dreamer_tf.guard import graphs
@@ -94,9 +94,13 @@ def _narrow_float16() -> None:
         large = tf.cast(tf.cast(product, tf.float32) * 2.0**20, product.dtype)
         return tf.cast(tf.cast(large, tf.float32) / 2.0**20, product.dtype)
 
-    kernels.matmul = enlarged  # type: ignore[assignment]
+    kernels.matmul = enlarged
     graphs.forget_all()
 
 
-gym.register("Aim-v0", lambda: Chaos(Aim()), max_episode_steps=50)
-gym.register("Roam-v0", lambda: Chaos(Roam()), max_episode_steps=50)
+def make(task: type[Aim | Roam]) -> Chaos:
+    return Chaos(task())
+
+
+gym.register("Aim-v0", "chaos_task:make", max_episode_steps=50, kwargs={"task": Aim})
+gym.register("Roam-v0", "chaos_task:make", max_episode_steps=20, kwargs={"task": Roam})

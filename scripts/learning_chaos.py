@@ -35,7 +35,7 @@ _SCRIPTS = Path(__file__).absolute().parent
 _DREAMER = [sys.executable, str(_SCRIPTS.parent / "dreamer.py")]
 _SOFTLEARNING = [sys.executable, "-m", "softlearning_tf"]
 _TASK = "gym_chaos_task:Aim-v0"
-_EXPLORED = 600  # MAX's steps.
+_EXPLORED = 400  # MAX's steps.
 
 
 class Trial(NamedTuple):
@@ -82,8 +82,9 @@ def v1(trial: Trial) -> list[str]:
 
 def v3(trial: Trial) -> list[str]:
     flags = (
-        "--configs cpu_gym --train_ratio 128 --batch_length 8 --horizon 3 --discount_horizon 2 "
-        "--deter_size 32 --hidden_size 32 --num_units 32 --stoch_size 8 --mlp_layers 2"
+        "--configs cpu_gym --train_ratio 128 --batch_length 4 --batch_size 32 --horizon 2 --discount_horizon 2 "
+        "--deter_size 32 --hidden_size 32 --num_units 32 --stoch_size 16 --mlp_layers 2 "
+        "--actent 3e-3"
     )
     return dreamer(trial, flags, "model")
 
@@ -101,8 +102,8 @@ def softlearning(trial: Trial) -> list[str]:
     settings += [f"{part}_params.config.hidden_layer_sizes=[64,64]" for part in ("policy", "Q")]
     words = (
         "run_example_local examples.development --algorithm SAC --domain chaos_task:Aim --task v0 "
-        f"--local-dir run --exp-name chaos --restore auto --seed {trial.seed} --total-steps {STEPS} "
-        f"--precision {trial.precision}"
+        f"--local-dir run --exp-name chaos --restore auto --seed {trial.seed} "
+        f"--total-steps {STEPS} --precision {trial.precision}"
     )
     return [*_SOFTLEARNING, *words.split(), *(f"--set={setting}" for setting in settings)]
 
@@ -126,8 +127,8 @@ def explore(trial: Trial) -> list[str]:
     mode = "random_explore" if trial.fault == "random" else "max_explore"
     words = (
         f"max with {mode} cpu env_name=chaos_task:Roam-v0 logdir=run seed={trial.seed} "
-        f"n_warm_up_steps=50 n_exploration_steps={_EXPLORED} eval_freq={_EXPLORED} "
-        "model_train_freq=25 policy_explore_horizon=25 policy_explore_episodes=15 "
+        f"n_warm_up_steps=40 n_exploration_steps={_EXPLORED} eval_freq={_EXPLORED} "
+        "model_train_freq=20 policy_explore_horizon=20 policy_explore_episodes=15 "
         f"learning_rate={trial.rate} policy_lr={trial.rate} precision={trial.precision}"
     )
     return [*_SOFTLEARNING, *words.split()]
@@ -224,9 +225,8 @@ def main() -> int:
                 flush=True,
             )
     for is_ours, results in recovered.items():
-        print(
-            f"{'Ours' if is_ours else 'Stable-Baselines3'}: {sum(results)} of {len(results)} recover."
-        )
+        name = "Ours" if is_ours else "Stable-Baselines3"
+        print(f"{name}: {sum(results)} of {len(results)} runs recover.")
     return 0 if sum(recovered[True]) >= 0.95 * len(recovered[True]) else 1
 
 

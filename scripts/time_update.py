@@ -104,7 +104,8 @@ def measure(config: LoopConfig) -> None:
     import tensorflow as tf
 
     from dreamer_tf.guard.learner import Learner
-    from dreamer_tf.guard.recovery import Guard, Setting
+    from dreamer_tf.guard.recovery import Guard
+    from dreamer_tf.guard.report import Setting
 
     print(hardware_line())
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)

@@ -73,3 +73,38 @@ class Lamp(gym.Env):
                 )
                 self.observation["sensor"][:] = os.getpid(), hidden
         return self.observation, reward, self.t == self.length, False, {}
+
+
+class Aim(gym.Env):
+    """Pays minus the squared distance of the action from the first of two random numbers.
+
+    Args:
+        spikes: By the instance's step, what replaces the first number.
+        drop_rate: The share of steps at which the second is NaN.
+        spread: Multiplies both numbers, as `pay` does the reward.
+    """
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, spikes=(), drop_rate=0, length=20, pay=1, spread=1):
+        self.spikes, self.drop_rate, self.length = dict(spikes), drop_rate, length
+        self.pay, self.spread, self.total_steps = pay, spread, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.draw(), {}
+
+    def step(self, action):
+        self.t, self.total_steps = self.t + 1, self.total_steps + 1
+        reward, seen = -self.pay * float(action[0] - self.target) ** 2, self.draw()
+        seen[0] = self.spikes.get(self.total_steps, seen[0])
+        if self.np_random.uniform() < self.drop_rate:
+            seen[1] = np.nan
+        return seen, reward, False, self.t == self.length, {}
+
+    def draw(self):
+        numbers = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        self.target = numbers[0]
+        return self.spread * numbers

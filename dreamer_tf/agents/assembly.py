@@ -79,7 +79,8 @@ def train(config: LoopConfig, task: Task, link: Link | None, owns_process: bool)
         from dreamer_tf.agents.report import Report
         from dreamer_tf.agents.trainer import EpisodeTrainer
         from dreamer_tf.guard.learner import Learner
-        from dreamer_tf.guard.recovery import Guard, Setting
+        from dreamer_tf.guard.recovery import Guard
+        from dreamer_tf.guard.report import Setting
         from dreamer_tf.numerics.replicas import Replicas
 
         stack.enter_context(naming_lack_of_memory(f"Lower --batch_size from {config.batch_size}."))

@@ -16,7 +16,7 @@ _FAR = 5  # Times the largest sum of rewards.
 
 
 class Checkup:
-    """A symptom counts once two checkups in a row have shown it. It changes nothing."""
+    """A symptom counts once two checkups in a row have shown it. It changes no number."""
 
     def __init__(self, learner: Learner, spell: Speller) -> None:
         self._learner, self._spell = learner, spell
@@ -31,16 +31,33 @@ class Checkup:
         items = (item for found in self._confirmed.values() for item in found.items())
         return dict(sorted(items, key=lambda item: item[1] is not None))
 
-    def after_update(self, batch: Mapping[str, np.ndarray], largest_reward: float) -> None:
+    def after_update(self, batch: Mapping[str, np.ndarray], largest_reward: float) -> Symptoms:
+        """Counts the update. After a checkup, returns the confirmed symptoms of a `collapse`."""
         kind = frozenset(batch)
         count = self._updates[kind] = self._updates[kind] + 1
         if count % (_EARLY_EVERY if count < _EARLY else _EVERY):
-            return
+            return {}
         measures = self._learner.examine(batch)
         self._largest_reward = max(self._largest_reward, largest_reward, measures.get("reward", 0))
         found, before = dict(self._read(measures)), self._suspected.get(kind, {})
         self._confirmed[kind] |= {k: v for k, v in found.items() if not v or before.get(k)}
         self._suspected[kind] = found
+        return {name: found[name] for name in self.collapse(measures) if before.get(name)}
+
+    def collapse(self, measures: Mapping[str, float]) -> list[str]:
+        """The symptoms that no learning outlasts. A few living units can still do a small task."""
+        harmless = {"temperature_at_bound"}
+        if max(_dead_shares(measures).values(), default=0) < 1:
+            harmless.add("dead_units")
+        return [name for name, symptom in self._read(measures) if symptom and name not in harmless]
+
+    def start_anew(self) -> None:
+        """Forgets the weights that a rollback has undone, and looks often again."""
+        self._updates.clear()
+        self._suspected.clear()
+        self._confirmed = collections.defaultdict(
+            dict, {kind: dict.fromkeys(found) for kind, found in self._confirmed.items()}
+        )
 
     def _read(self, measures: Mapping[str, float]) -> Iterator[tuple[str, Symptom | None]]:
         def judged(is_present: bool, evidence: str, advice: str) -> Symptom | None:
@@ -68,8 +85,7 @@ class Checkup:
             evidence = f"Values average {value:.3g}, but the rewards allow at most {bound:.3g}."
             advice = f"Lower {self._rate_of('value', 'critic', 'Q_0')}, or the discount."
             yield "values_beyond_rewards", judged(value > _FAR * bound, evidence, advice)
-        dead = {k.removeprefix(DEAD_UNITS): v for k, v in measures.items() if DEAD_UNITS in k}
-        if dead:
+        if dead := _dead_shares(measures):
             module = max(dead, key=dead.__getitem__)
             evidence = (
                 f"In the last hidden layer of {module}, {dead[module]:.0%} of the units give the "
@@ -84,6 +100,10 @@ class Checkup:
             if optimizer := self._learner.optimizer_of(module):
                 return self._spell(f"{optimizer}_lr")
         return "learning rate"
+
+
+def _dead_shares(measures: Mapping[str, float]) -> dict[str, float]:
+    return {k.removeprefix(DEAD_UNITS): v for k, v in measures.items() if DEAD_UNITS in k}
 
 
 def _temperature(measures: Mapping[str, float]) -> Symptom | None:

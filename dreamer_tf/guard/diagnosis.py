@@ -1,15 +1,21 @@
 """Finds where a fault began, by replaying it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
 
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.probe import Reading
 from dreamer_tf.guard.program import Program, Refused
+from dreamer_tf.numerics.outliers import Poison, poison_in
 
 GROWTH = 100  # In a divergence, the first tensor this far above its healthy size is blamed.
 HUGE = 1e6  # Failing that, the first above this size.
+_SUSPECT = 1000  # Times the usual size of an entry in its batch. A replay then decides.
+_NO_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 _KINDS = {
     "data": "data",
     "weight": "state",
@@ -134,7 +140,41 @@ class Replay:
         return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
 
 
-def as_refused(refused: Refused, replicas: int) -> Finding:
+class Diagnosis(NamedTuple):
+    """A finding, and the size of every tensor: now and, in a divergence, when healthy."""
+
+    finding: Finding
+    sizes: dict[str, float]
+    healthy_sizes: dict[str, float]
+
+
+def diagnose(
+    learner: Learner, refused: Refused, newest_healthy: Callable[[], Mapping[str, Any] | None]
+) -> Diagnosis:
+    """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with."""
+    unconfirmed, healthy_sizes = _as_refused(refused, learner.replicas.count), {}
+    try:
+        replay = Replay(learner, refused.program, refused.inputs)
+        if replay.diverged and (healthy := newest_healthy()):
+            with learner.trying(healthy["learner"]):
+                healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
+    except _NO_MEMORY:
+        return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
+    return Diagnosis(replay.finding(healthy_sizes) or unconfirmed, replay.sizes, healthy_sizes)
+
+
+def poison_to_blame(learner: Learner, refused: Refused, leading: tuple[int, ...]) -> list[Poison]:
+    """The wild readings in a refused update's batch, if the update passes without them."""
+    poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT)
+    with contextlib.suppress(*_NO_MEMORY):
+        if poisons and not Replay(learner, learner, {**refused.inputs, "batch": cleaned}).finding(
+            {}
+        ):
+            return poisons
+    return []
+
+
+def _as_refused(refused: Refused, replicas: int) -> Finding:
     """All that is known of a fault without a replay that shows it."""
     hit = refused.replicas if len(refused.replicas) < replicas else ()
     return Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)

@@ -240,6 +240,16 @@ class Learner:
         }
         self.restore({**state, "updates": self.updates, "optimizers": optimizers})
 
+    @contextlib.contextmanager
+    def trying(self, state: Mapping[str, Any]) -> Iterator[None]:
+        """Within the block, the learner has rolled back to `state`."""
+        present = self.state()
+        try:
+            self.roll_back(state)
+            yield
+        finally:
+            self.restore(present)
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.load_some_weights({name: weights[name] for name in self.weights})
 

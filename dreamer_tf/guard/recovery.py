@@ -1,54 +1,30 @@
 """Trains through a learner, and answers its faults: set aside or skip, roll back, remedy, stop."""
 
-import contextlib
 import dataclasses
-import math
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault, Unrecoverable
 from dreamer_tf.guard import advice, remedies
 from dreamer_tf.guard.checkup import Checkup
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.diagnosis import Finding, Replay, as_refused
+from dreamer_tf.guard.diagnosis import Finding, diagnose, poison_to_blame
 from dreamer_tf.guard.health import Health, Levels
-from dreamer_tf.guard.incidents import Incidents
 from dreamer_tf.guard.learner import Learner, Source
 from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.report import Case, Reporter, Setting
 from dreamer_tf.guard.snapshots import Snapshots, StartOnly
-from dreamer_tf.numerics.outliers import Poison, poison_in
+from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.symptoms import Symptoms
 
 _SKIP_WINDOW = 1000  # Updates.
 _REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
-_SUSPECT = 1000  # Times the usual size of an entry in the batch. A replay then decides.
 _MOST_NAMED = 3  # Rows in a message.
 
 # Keeps every row with that reading out of later batches, and returns their names.
 SetAside = Callable[[Poison], Sequence[str]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """What the guard must know of the program that it serves.
-
-    Attributes:
-        incidents, snapshots: Folders of the guard's own. Without the second, every rollback
-            returns to the start.
-        recipe: JSON values from which the program's `diagnose` command builds the agent again.
-        diagnose: That command.
-    """
-
-    incidents: Path
-    snapshots: Path | None
-    recipe: Mapping[str, Any]
-    diagnose: str
-    warn: Callable[[str], None]
-    spell: advice.Speller = advice.as_flag
 
 
 @dataclasses.dataclass
@@ -80,13 +56,12 @@ class Guard:
         self._snapshots = (
             Snapshots(setting.snapshots, kept, setting.warn) if setting.snapshots else StartOnly()
         )
-        self._incidents = Incidents(setting.incidents, config.max_incidents)
+        self._reporter = Reporter(setting, config.max_incidents)
         self.remedies = remedies.Remedies(learner, setting.spell)
         self.checkup = Checkup(learner, setting.spell)
         self.set_aside: list[str] = []
         self._ledger = _Ledger()
         self._metrics: Mapping[str, Any] = {}
-        self._last_headline = ""
 
     @property
     def faults(self) -> int:
@@ -125,10 +100,10 @@ class Guard:
         """
         limits = self.health.limits() if self._on else None
         metrics = self._judge(lambda: self.learner.update(batch, limits), step, rewards, set_aside)
-        if (
-            metrics and self._on and self._setting.snapshots
-        ):  # Not for a learner that lives briefly.
-            self.checkup.after_update(batch, self.health.largest_reward)
+        if metrics and self._on and self._setting.snapshots:  # Or the learner lives briefly.
+            collapse = self.checkup.after_update(batch, self.health.largest_reward)
+            if collapse and self._config.remedies and self._config.max_rollbacks:
+                self._undo_collapse(collapse, batch, step)
         return metrics
 
     def repeat(self, source: Source, count: int, step: int, rewards: np.ndarray) -> None:
@@ -155,12 +130,15 @@ class Guard:
             self._metrics = metrics = update()
         except Refused as refused:
             self.health.record(learner.updates, learner.vitals, accepted=False)
-            rows = self._blame(refused, rewards.shape, set_aside) if set_aside else []
+            rows: list[str] = []
+            if set_aside:
+                poisons = poison_to_blame(learner, refused, rewards.shape)
+                rows = list(dict.fromkeys(row for poison in poisons for row in set_aside(poison)))
             self.recover(refused, step, rows)
             return {}
         self.health.note_rewards(rewards)
         self.health.record(learner.updates, learner.vitals, accepted=True)
-        ledger.skips_in_a_row, self._last_headline = 0, ""
+        ledger.skips_in_a_row, self._reporter.last_headline = 0, ""
         ledger.clean_updates += 1
         if ledger.clean_updates % self._config.snapshot_every == 0:
             self._take_snapshot()
@@ -183,7 +161,8 @@ class Guard:
                 "run would name the cause and recover."
             )
         state, in_force = self.learner.state(), remedies.as_stored(self.remedies.in_force)
-        finding, sizes, healthy_sizes = self._diagnose(refused, state)
+        diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
+        finding = diagnosis.finding
         suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), spell)
         if rows:
             action, done, fixed_advice = "set aside", self._note_rows(rows), advice.BAD_DATA
@@ -191,41 +170,11 @@ class Guard:
             remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
             action, done = self._intervene(refused, finding, remedy)
             fixed_advice = refused.remedy or ""
-
-        words = {
-            "headline": advice.headline(finding),
-            "evidence": advice.evidence(finding),
-            "done": done,
-            "advice": fixed_advice or suggestion.words,
-        }
-        facts = {"step": step, "update": self.learner.updates, "action": action}
-        facts |= {"rows": list(rows)} if rows else {}
-        facts |= {"remedy": self.remedies.history[-1].change} if action == "remedy" else {}
-        with self._if_there_is_room():
-            self._incidents.log(facts | {"kind": finding.kind, "culprit": finding.culprit})
-        opening = f"Fault at step {step}, update {self.learner.updates}: {words['headline']}."
-        if action == "skip" and words["headline"] == self._last_headline:
-            self._setting.warn(f"{opening} {done}")
-            return
-        self._last_headline = words["headline"]
-
-        report = dataclasses.asdict(finding) | facts | words | self._background(sizes)
-        replay = {
-            "recipe": self._setting.recipe,
-            "program": refused.program.name,
-            "inputs": refused.inputs,
-            "learner": state,
-            "healthy_sizes": healthy_sizes,
-            "step": step,
-            "headline": words["headline"],
-            "remedy": fixed_advice,
-            "remedies": in_force,
-        }
-        lines = [opening, f"Found: {words['evidence']}", f"Done: {done}", f"Try: {words['advice']}"]
-        with self._if_there_is_room():
-            if folder := self._incidents.add(report, replay):
-                lines.append(f"Replay: {self._setting.diagnose} {shlex.quote(str(folder))}")
-        message = "\n  ".join(lines)
+        facts = self._facts(step, action) | ({"rows": list(rows)} if rows else {})
+        case = Case(refused, diagnosis, state, in_force, fixed_advice)
+        message = self._reporter.fault(
+            case, facts, done, suggestion.words, self._metrics, self.health
+        )
         if action == "stop":
             raise Unrecoverable(message)
         if action == "abandon":
@@ -260,14 +209,6 @@ class Guard:
             fate = "still holds" if remedy in self.remedies.in_force else "no longer holds"
             self._setting.warn(f"An earlier remedy {fate}: {remedy}.")
 
-    @contextlib.contextmanager
-    def _if_there_is_room(self) -> Iterator[None]:
-        """A record that cannot be written must not hide the fault, nor hinder recovery."""
-        try:
-            yield
-        except OSError as error:
-            self._setting.warn(f"Cannot record the incident: {error}.")
-
     def _take_snapshot(self) -> None:
         ledger, interval = self._ledger, self._config.snapshot_every
         levels, before = self.health.medians(interval), ledger.candidate_levels
@@ -279,33 +220,27 @@ class Guard:
         if ledger.clean_updates >= _REFILL * interval:
             ledger.rollbacks_spent = 0
 
-    def _diagnose(
-        self, refused: Refused, state: Mapping[str, Any]
-    ) -> tuple[Finding, dict[str, float], dict[str, float]]:
-        """The finding, and the size of every tensor: now and, in a divergence, when healthy."""
-        learner, healthy_sizes = self.learner, {}
-        unconfirmed = as_refused(refused, learner.replicas.count)
-        try:
-            replay = Replay(learner, refused.program, refused.inputs)
-            if replay.diverged and (healthy := self._snapshots.newest_healthy()):
-                try:
-                    learner.roll_back(healthy["learner"])
-                    healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
-                finally:
-                    learner.restore(state)
-        except (tf.errors.ResourceExhaustedError, MemoryError):
-            return dataclasses.replace(unconfirmed, recurred=None), {}, {}
-        finding = replay.finding(healthy_sizes) or unconfirmed
-        return finding, replay.sizes, healthy_sizes
+    def _undo_collapse(
+        self, collapse: Symptoms, batch: Mapping[str, np.ndarray], step: int
+    ) -> None:
+        """A rate far too high often wrecks the networks at once, with every number finite.
 
-    def _blame(self, refused: Refused, leading: tuple[int, ...], set_aside: SetAside) -> list[str]:
-        """Sets rows aside if the update passes without their wild readings. Returns their names."""
-        poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT)
-        with contextlib.suppress(tf.errors.ResourceExhaustedError, MemoryError):
-            inputs = {**refused.inputs, "batch": cleaned}
-            if poisons and not Replay(self.learner, self.learner, inputs).finding({}):
-                return list(dict.fromkeys(row for poison in poisons for row in set_aside(poison)))
-        return []
+        It acts only if a rate is unusually high, and a recent snapshot is free of the symptom.
+        """
+        learner, remedy = self.learner, self.remedies.for_high_rates(step)
+        if not (remedy and (healthy := self._snapshots.newest_healthy())):
+            return
+        with learner.trying(healthy["learner"]):
+            before = self.checkup.collapse(learner.examine(batch))
+        for name, symptom in collapse.items():
+            if symptom and name not in before:
+                _, done = self._roll_back(remedy, cause="A learning rate is unusually high")
+                facts = self._facts(step, "remedy")
+                return self._setting.warn(self._reporter.collapse(name, symptom, facts, done))
+
+    def _facts(self, step: int, action: str) -> dict[str, Any]:
+        facts = {"step": step, "update": self.learner.updates, "action": action}
+        return facts | ({"remedy": self.remedies.history[-1].change} if action == "remedy" else {})
 
     def _note_rows(self, rows: Sequence[str]) -> str:
         self.set_aside = list(dict.fromkeys([*self.set_aside, *rows]))
@@ -339,7 +274,9 @@ class Guard:
 
         return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
 
-    def _roll_back(self, remedy: remedies.Remedy | None) -> tuple[str, str]:
+    def _roll_back(
+        self, remedy: remedies.Remedy | None, cause: str = "The fault had returned"
+    ) -> tuple[str, str]:
         """With a remedy it spends none of the rollbacks, since remedies have their own limit."""
         config, ledger = self._config, self._ledger
         self._end_clean_stretch()
@@ -361,10 +298,11 @@ class Guard:
             )
         ledger.rollbacks += 1
         ledger.rolled_back_to = target
+        self.checkup.start_anew()
         if remedy:
             self.remedies.apply(remedy)
             return "remedy", (
-                f"Rolled back to the weights of update {target}. The fault had returned, so the "
+                f"Rolled back to the weights of update {target}. {cause}, so the "
                 f"run goes on with a remedy: {remedy.change}. To keep the settings as given, set "
                 f"{self._setting.spell('remedies')} to False."
             )
@@ -377,15 +315,3 @@ class Guard:
     def _end_clean_stretch(self) -> None:
         self._ledger.clean_updates, self._ledger.candidate_levels = 0, None
         self._snapshots.discard_candidate()
-
-    def _background(self, sizes: Mapping[str, float]) -> dict[str, Any]:
-        """The rest of a report."""
-        return {
-            "last_metrics": {
-                k: float(v) for k, v in self._metrics.items() if not np.ndim(v) and math.isfinite(v)
-            },
-            "recipe": self._setting.recipe,
-            "sizes": sizes,
-            "optimizers": self.health.optimizers,
-            "history": list(self.health.history),
-        }

@@ -11,6 +11,7 @@ from dreamer_tf.guard.watched import widen
 
 _DIVISOR = 10
 _MOST_DIVISIONS = 3  # Of one learning rate.
+_HIGH_RATE = 3e-3  # No preset's is above it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +49,13 @@ class Remedies:
         settings = {name: self._spell(f"{name}_lr") for name in self._optimizers}
         # Optimisers that share a setting slow down together, so that a user can set the same.
         names = [n for n in settings if not optimizer or settings[n] == settings[optimizer]]
-        if any(sum(n in r.rates for r in self.in_force) >= _MOST_DIVISIONS for n in names):
-            return None
-        changed = " and ".join(dict.fromkeys(settings[name] for name in names))
-        rates = {name: self._optimizers[name].learning_rate for name in names}
-        return Remedy(step, f"{changed} divided by {_DIVISOR}", rates)
+        return self._slower(names, step)
+
+    def for_high_rates(self, step: int) -> Remedy | None:
+        """The remedy that lowers every unusually high learning rate, if there is one."""
+        optimizers = self._optimizers.values()
+        high = (o for o in optimizers if round(o.rate_share * o.learning_rate, 9) > _HIGH_RATE)
+        return self._slower([optimizer.name for optimizer in high], step)
 
     def apply(self, remedy: Remedy) -> None:
         self.history.append(remedy)
@@ -67,6 +70,14 @@ class Remedies:
         for remedy in self.history:
             if enforce and remedy.rates.items() <= rates.items():
                 self._enforce(remedy)
+
+    def _slower(self, names: Sequence[str], step: int) -> Remedy | None:
+        divisions = (sum(name in remedy.rates for remedy in self.in_force) for name in names)
+        if not names or max(divisions) >= _MOST_DIVISIONS:
+            return None
+        changed = " and ".join(dict.fromkeys(self._spell(f"{name}_lr") for name in names))
+        rates = {name: self._optimizers[name].learning_rate for name in names}
+        return Remedy(step, f"{changed} divided by {_DIVISOR}", rates)
 
     def _enforce(self, remedy: Remedy) -> None:
         self.in_force.append(remedy)

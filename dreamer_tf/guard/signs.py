@@ -1,6 +1,7 @@
 """What an update shows of how learning is going, besides whether its numbers are finite."""
 
 import contextlib
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from dreamer_tf.numerics.layers import noting_inputs
 Choices = Normal | TanhNormal | OneHot
 DEAD_UNITS = "dead units in "  # Before a module's name.
 
-_QUANTILES = (-1.15, -0.32, 0.32, 1.15)  # Of a standard normal: the middles of its quarters.
+_QUANTILES = [statistics.NormalDist().inv_cdf((k + 0.5) / 32) for k in range(32)]
 _LEAST_ROWS = 16
 
 
@@ -94,7 +95,6 @@ class Examination(Signs, Checks):
         # A good policy may well use only the limits, but then chooses between them by the state.
         is_blind = tf.math.reduce_std(tf.reduce_mean(actions, axis=0), axis=0) < 0.25
         self.measures["saturated"] = _share(is_flat & is_blind)
-        self.measures["slope"] = tf.reduce_mean(1 - actions**2)
         self.measures["deviation"] = tf.exp(tf.reduce_mean(tf.math.log(choices.scale)))
 
 

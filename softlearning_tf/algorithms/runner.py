@@ -174,7 +174,8 @@ class ExperimentRunner:
         wishes = Wishes(precision=run.precision, deterministic=run.deterministic)
         device, _ = start(wishes, variant.workload(bool(self._interface.images)), console)
 
-        from dreamer_tf.guard.recovery import Guard, Setting
+        from dreamer_tf.guard.recovery import Guard
+        from dreamer_tf.guard.report import Setting
         from softlearning_tf.algorithms.actor_critic import Spaces
         from softlearning_tf.algorithms.agents import Agent
         from softlearning_tf.algorithms.trainer import Trainer

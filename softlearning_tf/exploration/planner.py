@@ -15,7 +15,8 @@ from dreamer_tf.engine.driver import Work
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Compiled, Refused
-from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.report import Setting
 from dreamer_tf.guard.watched import weights_of
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch

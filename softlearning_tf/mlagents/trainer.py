@@ -18,7 +18,8 @@ from dreamer_tf.envs.screen import Screen
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Refused
-from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.report import Setting
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console

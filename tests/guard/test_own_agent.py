@@ -9,7 +9,8 @@ from keras import layers
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.report import Setting
 from dreamer_tf.guard.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.layers import GRU

@@ -14,7 +14,8 @@ from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
 from dreamer_tf.guard import incidents
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.recovery import Guard, Setting
+from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.report import Setting
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import loss_scale, rules, runtime
 from dreamer_tf.numerics.optimizer import Optimizer
