@@ -33,6 +33,9 @@ class Counting:
     def save(self, cause):
         self.note("save" if cause is None else f"save_{type(cause).__name__}")
 
+    def overview(self, is_final):
+        return None
+
     def note(self, moment):
         self.log.append(moment)
         self.events.get(moment, lambda: None)()
@@ -40,7 +43,7 @@ class Counting:
 
 def drive(trainer):
     with signals.deferred() as check_stop:
-        driver.Driver(trainer, Console(), check_stop).run()
+        driver.Driver(trainer, Console(), check_stop, None).run()
 
 
 @pytest.mark.parametrize("number", signals.STOP_SIGNALS)

@@ -184,12 +184,12 @@ def test_workers_see_no_gpu_outlast_stop_signals_and_end_with_the_pool(monkeypat
         os.kill(int(pid), signal.SIGCONT)
 
 
-def test_blank_frames_get_one_warning():
-    warnings = []
-    with started(fault="blank", warn=warnings.append) as pool:
-        pool.step({0: PUSH})
-    assert len(warnings) == 1
-    assert "blank frame" in warnings[0]
+def test_blank_frames_are_a_finding():
+    with started(fault="blank", limit=1000) as pool:
+        for _ in range(200):
+            pool.step({0: PUSH})
+    finding = pool.monotony.symptoms(is_final=False)["constant_observation"]
+    assert finding.evidence == "At each of 202 steps, the observation image was blank."
 
 
 @pytest.mark.parametrize("parallel", ["none", "thread"])

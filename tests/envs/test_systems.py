@@ -161,13 +161,11 @@ def test_a_stored_trial_that_flattened_its_camera_goes_on_and_is_scored(tmp_path
 @pytest.mark.parametrize("task", [f"{GYM}Fussy-v0", f"{PY}Fussy"])
 def test_frames_are_real_and_named_if_they_never_change(task, monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
-    warnings = []
-    with pool_of("dreamer", task, {}, warnings.append, observation="image") as pool:
+    with pool_of("dreamer", task, {}, observation="image") as pool:
         frames = [pool.reset({0: seed})[0]["image"] for seed in range(250)]
     np.testing.assert_array_equal(frames[0], PICTURE)
-    assert [warning.partition(". ")[0] for warning in warnings] == [
-        "The training environment 0 gave the same image in 200 frames"
-    ]
+    finding = pool.monotony.symptoms(is_final=False)["constant_observation"]
+    assert finding.evidence == "At each of 250 steps, the observation image was the same frame."
 
 
 def test_a_game_whose_simulator_crashed_starts_afresh():

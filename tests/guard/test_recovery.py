@@ -24,6 +24,8 @@ from tests.faults import Injector
 from tests.guard.test_learner import Line
 from tests.support import flat
 
+UNCHANGED = {"remedies": 0, "set_aside": 0}
+
 
 class Regression:
     def __init__(self, float16=False):
@@ -49,7 +51,9 @@ def compiled_once(precision, mode):
 
 class Run:
     def __init__(self, folder, precision="32", **settings):
-        config = GuardConfig(**{"snapshot_every": 20, "max_incidents": 0} | settings)
+        config = GuardConfig(
+            **{"snapshot_every": 20, "max_incidents": 0, "remedies": False} | settings
+        )
         self.injector = compiled_once(precision, config.check_numerics)
         self.injector.clear()
         self.learner, self.folder, self.warnings = self.injector.learner, folder, []
@@ -91,8 +95,7 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
         "  Found: fit broke first. Its one entry is infinite. What went in reaches 9.95e+29 "
         "(the output of head). Huge values began in the batch's x.\n"
         "  Done: Skipped the batch (1 of 3 in a row).\n"
-        "  Try: What went in was already huge. Lower --model_lr, or scale the environment's "
-        "observations and rewards down.\n"
+        "  Try: Scale the environment's observations and rewards down.\n"
         f"  Replay: toy diagnose {folder}"
     ]
     report = json.loads((folder / "report.json").read_text())
@@ -149,7 +152,7 @@ def test_skips_then_rollbacks_each_one_further_then_a_stop(tmp_path):
         run.train(3, x=np.nan)
     assert run.weights == weights[40]
     assert run.actions == ["skip", "skip", "rollback"] * 2 + ["skip", "skip", "stop"]
-    assert run.guard.counts() == {"overflows": 0, "skips": 6, "rollbacks": 2}
+    assert run.guard.counts() == UNCHANGED | {"overflows": 0, "skips": 6, "rollbacks": 2}
 
 
 def test_a_rollback_brings_new_random_numbers(tmp_path):
@@ -285,7 +288,7 @@ def test_overflow_that_never_ends_stops_at_the_floor_and_stops_the_run(tmp_path)
     with pytest.raises(Unrecoverable, match=r"(?s)smallest loss scale.*--precision bf16 or 32"):
         run.train(100)
     assert min(row[2][0] for row in run.guard.health.history) == 2**-10
-    assert run.guard.counts() == {"overflows": 2 * 25, "skips": 6, "rollbacks": 1}
+    assert run.guard.counts() == UNCHANGED | {"overflows": 2 * 25, "skips": 6, "rollbacks": 1}
 
 
 def test_without_the_floor_endless_overflow_goes_unnoticed(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def test_transitions_pair_each_action_with_its_observations_and_only_a_real_end_
     replay = TransitionReplay(store, 200, reward_scale=2.0)
     rows = [{key: column[t] for key, column in episodes[1].items()} for t in range(3)]
     replay.follow(Moves({5: rows[:2]}, {}, None))
-    replay.follow(Moves({5: rows}, {5: store.add(episodes[1])}, None))
+    replay.follow(Moves({5: rows}, {5: (store.add(episodes[1]), rows)}, None))
 
     batch = replay.sample(np.random.default_rng(0))
 
