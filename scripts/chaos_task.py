@@ -40,11 +40,11 @@ class Aim(gym.Env[np.ndarray, np.ndarray]):
 
 
 class Roam(gym.Env[np.ndarray, np.ndarray]):
-    """A point in a room of 36 of MAX's cells. It moves so slowly that random actions see few."""
+    """A point in a corridor of 14 of MAX's cells. It is so slow that random actions see few."""
 
     def __init__(self) -> None:
         self.observation_space = gym.spaces.Box(-1, 1, (2,))
-        self.action_space = gym.spaces.Box(-1, 1, (2,))
+        self.action_space = gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         super().reset(seed=seed)
@@ -52,7 +52,7 @@ class Roam(gym.Env[np.ndarray, np.ndarray]):
         return self._place.copy(), {}
 
     def step(self, action: np.ndarray) -> Step:
-        self._place = np.clip(self._place + 0.03 * action, -0.29, 0.29).astype(np.float32)
+        self._place[0] = np.clip(self._place[0] + 0.05 * action[0], -0.69, 0.69)
         return self._place.copy(), 0.0, False, False, {}
 
 

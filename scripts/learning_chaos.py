@@ -28,7 +28,7 @@ FAULTS = (
     "rate", "overflow",
 )  # fmt: skip
 PEER = "sb3"
-RATE, STEPS = 1e-3, 2000
+STEPS = 2000
 RANDOM_RETURN = -50 * (1 / 3 + 0.8**2 / 3)  # The variances of the action and of the target.
 
 _SCRIPTS = Path(__file__).absolute().parent
@@ -46,7 +46,8 @@ class Trial(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return RATE * (100 if self.fault == "rate" else 1)
+        usual = 3e-3 if self.agent in ("v3", "max") else 1e-3
+        return usual * (100 if self.fault == "rate" else 1)
 
     @property
     def precision(self) -> str:
@@ -82,7 +83,8 @@ def v1(trial: Trial) -> list[str]:
 
 def v3(trial: Trial) -> list[str]:
     flags = (
-        "--configs cpu_gym --train_ratio 128 --batch_length 4 --batch_size 32 --horizon 2 --discount_horizon 2 "
+        "--configs cpu_gym --train_ratio 128 --batch_length 4 --batch_size 32 --horizon 2 "
+        "--discount_horizon 2 "
         "--deter_size 32 --hidden_size 32 --num_units 32 --stoch_size 16 --mlp_layers 2 "
         "--actent 3e-3"
     )
@@ -128,7 +130,8 @@ def explore(trial: Trial) -> list[str]:
     words = (
         f"max with {mode} cpu env_name=chaos_task:Roam-v0 logdir=run seed={trial.seed} "
         f"n_warm_up_steps=40 n_exploration_steps={_EXPLORED} eval_freq={_EXPLORED} "
-        "model_train_freq=20 policy_explore_horizon=20 policy_explore_episodes=15 "
+        "exploring_model_epochs=60 model_train_freq=20 policy_explore_horizon=20 "
+        "policy_explore_episodes=15 "
         f"learning_rate={trial.rate} policy_lr={trial.rate} precision={trial.precision}"
     )
     return [*_SOFTLEARNING, *words.split()]

@@ -51,6 +51,7 @@ HELPS = {
         "export",
         "sweep",
         "plot",
+        "status",
     ],
     softlearning: ["run_example_local", "simulate_policy", "max", "mlagents", "evaluate", "export"],
 }

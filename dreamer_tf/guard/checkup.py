@@ -47,7 +47,7 @@ class Checkup:
     def collapse(self, measures: Mapping[str, float]) -> list[str]:
         """The symptoms that no learning outlasts. A few living units can still do a small task."""
         harmless = {"temperature_at_bound"}
-        if max(_dead_shares(measures).values(), default=0) < 1:
+        if max(self._dead_shares(measures).values(), default=0) < 1:
             harmless.add("dead_units")
         return [name for name, symptom in self._read(measures) if symptom and name not in harmless]
 
@@ -71,9 +71,10 @@ class Checkup:
             evidence = f"The policy makes the same choice in {same:.1%} of all pairs of states."
             yield "collapsed_entropy", Symptom(evidence, slower_actor)
         elif same or "deviation" in measures:
-            deviation = measures.get("deviation", 1)
-            evidence = f"The policy's standard deviation is {deviation:.2g}, so it cannot explore."
-            yield "collapsed_entropy", judged(deviation < 1e-3, evidence, slower_actor)
+            # Without an entropy bonus, a policy that has solved its task ends as narrow.
+            deviation, is_blind = measures.get("deviation", 1), measures.get("spread", 1) < 0.05
+            evidence = f"The policy takes one action in all states, give or take {deviation:.2g}."
+            yield "collapsed_entropy", judged(deviation < 1e-3 and is_blind, evidence, slower_actor)
         if (divergence := measures.get("divergence")) is not None:
             evidence = f"The posterior is {divergence:.2g} nats from the prior, so it sees nothing."
             advice = f"Raise {self._spell('free_nats')}, or give the KL terms less weight."
@@ -85,7 +86,7 @@ class Checkup:
             evidence = f"Values average {value:.3g}, but the rewards allow at most {bound:.3g}."
             advice = f"Lower {self._rate_of('value', 'critic', 'Q_0')}, or the discount."
             yield "values_beyond_rewards", judged(value > _FAR * bound, evidence, advice)
-        if dead := _dead_shares(measures):
+        if dead := self._dead_shares(measures):
             module = max(dead, key=dead.__getitem__)
             evidence = (
                 f"In the last hidden layer of {module}, {dead[module]:.0%} of the units give the "
@@ -101,9 +102,10 @@ class Checkup:
                 return self._spell(f"{optimizer}_lr")
         return "learning rate"
 
-
-def _dead_shares(measures: Mapping[str, float]) -> dict[str, float]:
-    return {k.removeprefix(DEAD_UNITS): v for k, v in measures.items() if DEAD_UNITS in k}
+    def _dead_shares(self, measures: Mapping[str, float]) -> dict[str, float]:
+        """By module, if it is trained."""
+        shares = {k.removeprefix(DEAD_UNITS): v for k, v in measures.items() if DEAD_UNITS in k}
+        return {module: v for module, v in shares.items() if self._learner.optimizer_of(module)}
 
 
 def _temperature(measures: Mapping[str, float]) -> Symptom | None:

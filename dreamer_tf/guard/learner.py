@@ -175,7 +175,7 @@ class Learner:
     def examine(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
         """What an `Examination` measures on the first replica's rows. It changes nothing."""
         key, kind = seeds.key(self._seed, "examination", self.updates), frozenset(batch)
-        values = self._examination(dict(batch), key, kind=kind)
+        values = self._examination(dict(batch), key, kind=kind) or ()
         return dict(zip(self._measured[kind], map(float, values), strict=True))
 
     def optimizer_of(self, module: str) -> str | None:

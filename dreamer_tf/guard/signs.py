@@ -93,8 +93,9 @@ class Examination(Signs, Checks):
             actions = tf.clip_by_value(choices.loc, -1, 1)[None]
         is_flat = tf.reduce_mean(1 - actions**2, axis=[0, 1]) < 0.02  # The slope of the tanh.
         # A good policy may well use only the limits, but then chooses between them by the state.
-        is_blind = tf.math.reduce_std(tf.reduce_mean(actions, axis=0), axis=0) < 0.25
-        self.measures["saturated"] = _share(is_flat & is_blind)
+        spread = tf.math.reduce_std(tf.reduce_mean(actions, axis=0), axis=0)
+        self.measures["saturated"] = _share(is_flat & (spread < 0.25))
+        self.measures["spread"] = tf.reduce_max(spread)
         self.measures["deviation"] = tf.exp(tf.reduce_mean(tf.math.log(choices.scale)))
 
 

@@ -91,7 +91,7 @@ def test_the_limits_survive_a_checkpoint(tmp_path):
 
 @contextlib.contextmanager
 def collecting(role, warnings, opener=None, episodes=np.inf, **options):
-    opener = opener or Task(functools.partial(Aim, **options), 1, 1000).open
+    opener = opener or Task(functools.partial(Aim, **options), 1, 1000, observation="state").open
     pool = EnvironmentPool(
         opener, role, 1, parallel="none", timeout=60, warn=warnings.append, outlier_factor=1e4
     )

@@ -176,8 +176,8 @@ def sac_batch(seed=0):
     return batch | {"ends": np.arange(6) % 3 == 0, "alpha": np.array(0.4, np.float32)}
 
 
-@pytest.mark.parametrize("xla", [False, True])
-def test_the_agents_losses_and_target(xla):
+@pytest.mark.parametrize(("xla", "in_sample"), [(False, False), (True, False), (False, True)])
+def test_the_agents_losses_and_target(xla, in_sample):
     agent = SAC(make_config(), Normalizer(2, 1), (2, 1))
     learner = Learner(agent, 0, xla=xla, noise=ConstantNoise)
     learner.restart(0, agent.new_weights(np.random.default_rng(0)))
@@ -187,7 +187,7 @@ def test_the_agents_losses_and_target(xla):
     assert (first["value/h0/kernel"] == first["value_target/h0/kernel"]).all()
     rng = np.random.default_rng(1)
     learner.load_weights({k: v + rng.normal(0, 0.3, v.shape) for k, v in first.items()})
-    weights, batch = learner.state()["weights"], sac_batch()
+    weights, batch = learner.state()["weights"], sac_batch() | {"in_sample": np.array(in_sample)}
 
     def net(name, *inputs):
         return mlp(weights, name, np.hstack(inputs), leaky)
@@ -202,11 +202,12 @@ def test_the_agents_losses_and_target(xla):
     target = (
         batch["rewards"] + 0.99 * ~batch["ends"] * net("value_target", batch["following"])[:, 0]
     )
-    expected = {
-        f"{Q}_loss": ((net(Q, states, batch["actions"])[:, 0] - target) ** 2).mean() / 2
-        for Q in ("Q_0", "Q_1")
-    }
-    expected["value_loss"] = ((net("value", states)[:, 0] - soft) ** 2).mean() / 2
+    stored = {Q: net(Q, states, batch["actions"])[:, 0] for Q in ("Q_0", "Q_1")}
+    expected = {f"{Q}_loss": ((value - target) ** 2).mean() / 2 for Q, value in stored.items()}
+    capped = np.min([soft, *stored.values()], axis=0)
+    assert 0 < (capped < soft).sum() < len(soft)
+    worth = capped if in_sample else soft
+    expected["value_loss"] = ((net("value", states)[:, 0] - worth) ** 2).mean() / 2
     expected["policy_loss"] = (0.001 * (mean**2 + log_scale**2) - soft).mean()
     metrics = learner.update(batch)
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)

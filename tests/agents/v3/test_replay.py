@@ -23,7 +23,7 @@ def collected(directory, lengths, steps, batch_size=1, **options):
             rows = [{key: array[0] for key, array in episode.items()}]
             for t in range(1, length):
                 rows.append({key: array[t] for key, array in episode.items()})
-                stored = {0: store.add(episode)} if t == length - 1 else {}
+                stored = {0: (store.add(episode), rows)} if t == length - 1 else {}
                 yield Moves({0: rows}, stored, np.float32([[tag, t - 1, 99]]))
 
     for move in itertools.islice(moves(), steps):
