@@ -23,6 +23,8 @@ from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.v3.config import DreamerV3Config
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.monotony import Monotony
+from dreamer_tf.envs.screen import REWARD, Screen
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
@@ -34,7 +36,9 @@ SPACES = Spaces.of(
 )
 MATRIX_SIDE = 3072
 ROUNDS = 7
-PAIRS, PAIR_SECONDS = 20, 60  # The guard's cost takes at least so many pairs, and so long.
+STEPS = 5  # Dreamer's actions for each update.
+PAIRS = 20  # The guard's cost takes at least so many pairs.
+ERROR, PAIR_SECONDS = 0.3, 600  # It ends at that standard error in percent, or else after so long.
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -84,11 +88,27 @@ def random_batch(config: Any) -> dict[str, np.ndarray]:
     return batch | {"is_terminal": never, "valid": ~never}
 
 
+def standard_error(values: list[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
+
+
+def screen_seconds() -> float:
+    """For one step with an image and a walker's state."""
+    rng, screen, monotony = np.random.default_rng(0), Screen(1e4), Monotony(["image"])
+    image = np.zeros((64, 64, 3), np.uint8)
+    steps = [
+        {"image": image, "state": rng.standard_normal(24, np.float32), REWARD: rng.random()}
+        for _ in range(5000)
+    ]
+    looks = seconds(lambda: [(screen.look(0, step), monotony.look(step)) for step in steps])
+    return looks / len(steps)
+
+
 def extra_percent(guarded: Callable[[], object], plain: Callable[[], object]) -> list[float]:
     """How much longer `guarded` takes, in pairs whose order alternates."""
     shares: list[float] = []
     end = time.monotonic() + PAIR_SECONDS
-    while len(shares) < PAIRS or time.monotonic() < end:
+    while len(shares) < PAIRS or (standard_error(shares) > ERROR and time.monotonic() < end):
         order = (guarded, plain) if len(shares) % 2 else (plain, guarded)
         times = {work: seconds(work) for work in order}
         shares.append(100 * (times[guarded] / times[plain] - 1))
@@ -103,6 +123,7 @@ def measure(config: LoopConfig) -> None:
 
     import tensorflow as tf
 
+    from dreamer_tf.guard import checkup
     from dreamer_tf.guard.learner import Learner
     from dreamer_tf.guard.recovery import Guard
     from dreamer_tf.guard.report import Setting
@@ -145,22 +166,25 @@ def measure(config: LoopConfig) -> None:
     unguarded = Learner(agent, config.seed, mode="off", xla=device.gpu)
     unguarded.update(batch)
     with tempfile.TemporaryDirectory() as folder:
-        guard = Guard(learner, config, Setting(Path(folder), Path(folder), {}, "", print))
+        guard = Guard(learner, config, Setting(Path(folder), None, {}, "", print))
         guard.start()
         costs = extra_percent(
             lambda: guard.update(batch, 0, batch["reward"]), lambda: unguarded.update(batch)
         )
         snapshot = seconds(lambda: checkpoints.write(Path(folder, "timed"), learner.state()))
-    low, median, high = statistics.quantiles(costs)
-    error = statistics.stdev(costs) / math.sqrt(len(costs))
+    learner.examine(batch)
+    for_each_update = {
+        "snapshots": snapshot / config.snapshot_every,
+        "checkups": seconds(lambda: learner.examine(batch)) / checkup.EVERY,
+        f"screening {STEPS} steps": STEPS * screen_seconds(),
+    }
+    more = {name: 100 * t / statistics.median(updates) for name, t in for_each_update.items()}
     print(
-        f"Guard's cost    {median:.1f} % against off: the median of {len(costs)} pairs, with "
-        f"quartiles {low:.1f} and {high:.1f}; mean {statistics.mean(costs):.1f} ± {error:.1f}"
+        f"Guard's cost    {statistics.mean(costs):.2f} ± {standard_error(costs):.2f} % against off "
+        f"over {len(costs)} pairs, with the median {statistics.median(costs):.2f}"
     )
-    share = 100 * snapshot / config.snapshot_every / statistics.median(updates)
-    print(
-        f"                {share:.2f} % more for a snapshot every {config.snapshot_every} updates"
-    )
+    for name, share in more.items():
+        print(f"                {share:.2f} % more for {name}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.signs import DEAD_UNITS
 from dreamer_tf.symptoms import Symptom, Symptoms
 
-_EARLY, _EARLY_EVERY, _EVERY = 1000, 100, 500  # Updates.
+EVERY, _EARLY, _EARLY_EVERY = 500, 1000, 100  # Updates.
 _MOSTLY = 0.9  # Healthy ReLU layers on a small task often have two thirds of their units dead.
 _FAR = 5  # Times the largest sum of rewards.
 
@@ -35,7 +35,7 @@ class Checkup:
         """Counts the update. After a checkup, returns the confirmed symptoms of a `collapse`."""
         kind = frozenset(batch)
         count = self._updates[kind] = self._updates[kind] + 1
-        if count % (_EARLY_EVERY if count < _EARLY else _EVERY):
+        if count % (_EARLY_EVERY if count < _EARLY else EVERY):
             return {}
         measures = self._learner.examine(batch)
         self._largest_reward = max(self._largest_reward, largest_reward, measures.get("reward", 0))
