@@ -100,8 +100,11 @@ def screen_seconds() -> float:
         {"image": image, "state": rng.standard_normal(24, np.float32), REWARD: rng.random()}
         for _ in range(5000)
     ]
-    looks = seconds(lambda: [(screen.look(0, step), monotony.look(step)) for step in steps])
-    return looks / len(steps)
+    start = time.perf_counter()
+    for step in steps:
+        screen.look(0, step)
+        monotony.look(step)
+    return (time.perf_counter() - start) / len(steps)
 
 
 def extra_percent(guarded: Callable[[], object], plain: Callable[[], object]) -> list[float]:
