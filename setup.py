@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
-AGENTS = ("v1", "v3", "sac", "sql", "max")
+AGENTS = ("v1", "v3", "sac", "sql", "xqc", "max")
 PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in AGENTS}
 
 setup(

@@ -13,8 +13,8 @@ from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.verbs import VERBS
 
 _USAGE = """\
-Trains Dreamer, or resumes the run in --logdir. For DreamerV3, SAC or SQL, give --agent v3, sac or
-sql, with --help too.
+Trains Dreamer, or resumes the run in --logdir. For another agent, give --agent v3, sac, sql or xqc,
+with --help too.
 
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10

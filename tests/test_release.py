@@ -47,6 +47,7 @@ HELPS = {
         "--agent=v3",
         "--agent=sac",
         "--agent=sql",
+        "--agent=xqc",
         "evaluate",
         "export",
         "sweep",

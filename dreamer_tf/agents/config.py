@@ -109,6 +109,10 @@ class LoopConfig(TaskConfig, GuardConfig):
         """How many rows replay holds in so many bytes, and whether they are the newest."""
         return memory // row_bytes, self.replay_when_full == "newest"
 
+    def marks_of(self, update: int) -> tuple[str, ...]:
+        """Keys for the batch of that update, by which the agent chooses a kind of update."""
+        return ()
+
     def workload(self, spaces: Spaces) -> Workload:
         """The size of an update, by which the threads are chosen."""
         raise NotImplementedError

@@ -1,8 +1,10 @@
 """Draws the next batch, and sends it to the devices, while the present one is learnt from."""
 
 import concurrent.futures
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.episodes import EpisodeStore
@@ -18,6 +20,7 @@ def run_updates(
     seed: int,
     count: int,
     update: Callable[[Batch], Mapping[str, Any]],
+    marks_of: Callable[[int], Iterable[str]] = lambda _: (),
 ) -> Work[Batch]:
     """Calls `update` for the learner's next `count` batches, and returns the last.
 
@@ -25,7 +28,9 @@ def run_updates(
     """
 
     def draw(number: int) -> Batch:
-        return learner.upload(replay.sample(seeds.generator(seed, "replay", number)))
+        batch = replay.sample(seeds.generator(seed, "replay", number))
+        marks = {mark: np.ones(len(batch["reward"]), bool) for mark in marks_of(number)}
+        return learner.upload(batch | marks)
 
     first = learner.updates
     batch = draw(first)

@@ -256,7 +256,13 @@ class EpisodeTrainer:
         if schedule.has_rounds:
             self.console.say(f"Training for {schedule.owed} steps.")
         batch = yield from feed.run_updates(
-            self._replay, self.store, self.learner, config.seed, schedule.owed, self._update
+            self._replay,
+            self.store,
+            self.learner,
+            config.seed,
+            schedule.owed,
+            self._update,
+            config.marks_of,
         )
         if self._log_lines.take(self.step):
             self._log(batch)

@@ -26,6 +26,7 @@ _AGENTS = {
     "v3": _Entry(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
     "sac": _Entry(f"{_PLAIN}.config:PlainSACConfig", f"{_PLAIN}.method:PlainMethod"),
     "sql": _Entry(f"{_PLAIN}.config:PlainSQLConfig", f"{_PLAIN}.method:PlainMethod"),
+    "xqc": _Entry(f"{_PLAIN}.config:PlainXQCConfig", f"{_PLAIN}.method:PlainMethod"),
 }
 
 

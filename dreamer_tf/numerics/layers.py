@@ -100,7 +100,9 @@ class Dense(keras.layers.Dense):
         return rest, tf.reshape(kernels.matmul(tails, tail_kernel), [length, -1, self.units])
 
     def _finish(self, product: tf.Tensor) -> tf.Tensor:
-        return self.activation(kernels.add_bias(product, tf.cast(self.bias, product.dtype)))
+        if self.use_bias:
+            product = kernels.add_bias(product, tf.cast(self.bias, product.dtype))
+        return self.activation(product)
 
 
 class Downsample(keras.layers.Conv2D):

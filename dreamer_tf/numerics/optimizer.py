@@ -48,6 +48,13 @@ def _select(condition: tf.Tensor | None, new: tf.Tensor, old: tf.Tensor) -> tf.T
     return new if condition is None else tf.where(condition, new, old)
 
 
+def _with_unit_columns(name: str, values: tf.Tensor) -> tf.Tensor:
+    """Rescales each output's share of a kernel to length 1. Other weights stay as they are."""
+    if not name.endswith("/kernel"):
+        return values
+    return tf.math.l2_normalize(values, axis=list(range(values.shape.rank - 1)))
+
+
 def _trainable(weights: Mapping[str, keras.Variable]) -> dict[str, keras.Variable]:
     """The trainable `weights`. One that has several names keeps the first."""
     names: dict[int, str] = {}
@@ -70,6 +77,7 @@ class Optimizer:
         decay: Before each step, weights are multiplied by 1 - `decay`, if `decay_pattern` is found
             in `<name>/<weight's name>`.
         bounds: The lowest and the highest value that a step may give a weight.
+        unit_kernels: Whether each unit's incoming weights have length 1, from now on.
         float16: Whether the networks compute in float16, so that the loss must be scaled.
         fused: Whether XLA compiles the step, even in a plain graph. That pays with many weights
             and small batches, where most of the time goes on moving numbers.
@@ -89,6 +97,7 @@ class Optimizer:
         decay: float = 0.0,
         decay_pattern: str = ".*",
         bounds: tuple[float, float] | None = None,
+        unit_kernels: bool = False,
         float16: bool = False,
         fused: bool = False,
     ) -> None:
@@ -105,6 +114,14 @@ class Optimizer:
         self.size = sum(self._sizes)
         self.moments = [tf.Variable(tf.zeros([self.size]), trainable=False) for _ in range(2)]
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._unit_kernels = unit_kernels
+        for key, weight in self.weights.items() if unit_kernels else ():
+            weight.assign(_with_unit_columns(key, weight.value))
+
+    @property
+    def count(self) -> tf.Tensor:
+        """The steps that it has taken."""
+        return self._count.read_value()
 
     @property
     def has_stepped(self) -> tf.Tensor:
@@ -158,6 +175,9 @@ class Optimizer:
         if self.decays:
             decayed = flatten(v * share for v, share in zip(variables, self._retained, strict=True))
         after = tf.clip_by_value(decayed - step, *self._bounds) if self._bounds else decayed - step
+        if self._unit_kernels:
+            parts = zip(self.weights.items(), tf.split(after, self._sizes), strict=True)
+            after = flatten(_with_unit_columns(k, tf.reshape(v, w.shape)) for (k, w), v in parts)
         fits = finite if self.loss_scale.dynamic else None
         moments = [_select(fits, *pair) for pair in zip(moments, old_moments, strict=True)]
         return norm, finite, _select(fits, after, before), moments, _select(fits, count + 1, count)

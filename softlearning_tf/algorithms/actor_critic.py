@@ -1,8 +1,8 @@
-"""The networks that SAC and SQL share: a Gaussian policy, critics, and their slow copies."""
+"""The networks that the SAC family shares: a Gaussian policy, critics, and their slow copies."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,11 +17,18 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.config import ConvnetConfig, NetworkConfig, PolicyConfig, Variant
+from softlearning_tf.algorithms.config import AlgorithmConfig, ConvnetConfig, NetworkConfig, Variant
 from softlearning_tf.algorithms.environments import as_observed
 from softlearning_tf.algorithms.interface import Interface
-from softlearning_tf.parts.networks import MLP, ConvEncoder, Observations, as_float, flattened
-from softlearning_tf.parts.pool import OBSERVATIONS
+from softlearning_tf.parts.networks import (
+    MLP,
+    ConvEncoder,
+    Observations,
+    as_float,
+    flattened,
+    shifted,
+)
+from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 _IMAGE_CONVNET = ConvnetConfig(normalization_type="layer")  # That of the original's pixel tasks.
 
@@ -52,10 +59,18 @@ def part_of(batch: Tensors, prefix: str) -> Observations:
     return {k.removeprefix(prefix): v for k, v in batch.items() if k.startswith(prefix)}
 
 
+def discounts_in(batch: Tensors, config: AlgorithmConfig) -> tf.Tensor:
+    """`[N]`: the factor on the value of what follows, unless a row is terminal."""
+    return batch.get(DISCOUNTS, tf.fill(tf.shape(batch["rewards"]), config.discount))
+
+
 class Features:
     """Joins observations into `[N, size]`, in the order of their keys.
 
     An image gets a convnet, unless `preprocessors` gives it another or none.
+
+    Attributes:
+        image_layouts: The shape and the axis of the height of each image that is convolved.
     """
 
     def __init__(
@@ -84,6 +99,9 @@ class Features:
                 net.downsampling_type == "pool",
                 rng,
             )
+        self.image_layouts = {key: (spaces.shapes[key], 0) for key in self.encoders} | {
+            key: (image.shape, image.height_axis) for key, image in self._images.items()
+        }
         blank = {key: tf.zeros([1, *spaces.shapes[key]], spaces.dtypes[key]) for key in self.keys}
         self.size = self(blank).shape[1]
 
@@ -100,6 +118,24 @@ class Features:
             return values
         values = image.channels_last(values, tf)
         return values if values.dtype == tf.uint8 else 2 * (values / image.white - 0.5)
+
+
+class Actor(Protocol):
+    features: Features
+    modules: list[Watched]
+
+    def __call__(self, observations: Observations, /) -> TanhNormal | Normal: ...
+
+
+class QFunction(Protocol):
+    features: Features
+    modules: list[Watched]
+
+    def __call__(self, observations: Observations, actions: tf.Tensor, /) -> tf.Tensor: ...
+
+
+_Actor = TypeVar("_Actor", bound=Actor)
+_Critic = TypeVar("_Critic", bound=QFunction)
 
 
 class _Network:
@@ -121,7 +157,8 @@ class _Network:
 
 
 class GaussianPolicy(_Network):
-    def __init__(self, config: PolicyConfig, spaces: Spaces, rng: np.random.Generator) -> None:
+    def __init__(self, variant: Variant, spaces: Spaces, rng: np.random.Generator) -> None:
+        config = variant.policy_params.config
         super().__init__("policy", config, spaces, rng, 0, 2 * spaces.action_size)
         self._family = TanhNormal if config.squash else Normal
 
@@ -145,31 +182,49 @@ class Critic(_Network):
         return tf.squeeze(self.head(tf.concat([features, actions], axis=1)), axis=1)
 
 
-class ActorCritic:
+class ActorCritic(Generic[_Actor, _Critic]):
     """Made in the current Keras precision. The targets start as copies of the critics."""
 
-    def __init__(self, variant: Variant, spaces: Spaces) -> None:
+    def __init__(
+        self,
+        variant: Variant,
+        spaces: Spaces,
+        actor: Callable[[Variant, Spaces, np.random.Generator], _Actor],
+        critic: Callable[[str, NetworkConfig, Spaces, np.random.Generator], _Critic],
+        unit_kernels: bool = False,
+    ) -> None:
         rng = seeds.generator(variant.run_params.seed, "weights")
         names, config = [f"Q_{i}" for i in range(variant.critics)], variant.Q_params.config
-        self.policy = GaussianPolicy(variant.policy_params.config, spaces, rng)
-        self.critics = [Critic(name, config, spaces, rng) for name in names]
-        self.targets = [Critic(f"{name}_target", config, spaces, rng) for name in names]
-        critics = [module for critic in self.critics for module in critic.modules]
+        self.policy = actor(variant, spaces, rng)
+        self.critics = [critic(name, config, spaces, rng) for name in names]
+        self.targets = [critic(f"{name}_target", config, spaces, rng) for name in names]
+        critics = [module for Q in self.critics for module in Q.modules]
         targets = [module for target in self.targets for module in target.modules]
         self.modules = [*self.policy.modules, *critics, *targets]
-        self.target_pairs = list(
-            zip(weights_of(targets).values(), weights_of(critics).values(), strict=True)
+        trained = (weight for weight in weights_of(critics).values() if weight.trainable)
+        self.target_pairs = list(zip(weights_of(targets).values(), trained, strict=True))
+
+        self._config = rates = variant.algorithm_params.config
+        options: dict[str, Any] = {"float16": runtime.is_float16(), "unit_kernels": unit_kernels}
+        self.critic_optimizers = [
+            Optimizer(name, weights_of(Q.modules), rates.Q_lr, **options)
+            for name, Q in zip(names, self.critics, strict=True)
+        ]
+        self.policy_optimizer = Optimizer(
+            "policy", weights_of(self.policy.modules), rates.policy_lr, **options
         )
         self.reset_targets()
 
-        rates, float16 = variant.algorithm_params.config, runtime.is_float16()
-        self.critic_optimizers = [
-            Optimizer(name, weights_of(critic.modules), rates.Q_lr, float16=float16)
-            for name, critic in zip(names, self.critics, strict=True)
-        ]
-        self.policy_optimizer = Optimizer(
-            "policy", weights_of(self.policy.modules), rates.policy_lr, float16=float16
-        )
+    def augmented(self, batch: Tensors, noise: Noise) -> Tensors:
+        """The batch, with every image that a network convolves shifted at random."""
+        batch, most = dict(batch), self._config.image_shift
+        layouts = self.policy.features.image_layouts | self.critics[0].features.image_layouts
+        for key, (shape, height_axis) in layouts.items() if most else ():
+            for name in (OBSERVATIONS + key, NEXT_OBSERVATIONS + key):
+                images = tf.reshape(batch[name], [-1, *shape])
+                moved = shifted(images, height_axis + 1, most, noise)
+                batch[name] = tf.reshape(moved, batch[name].shape)
+        return batch
 
     def fit_critics(
         self,
@@ -194,9 +249,9 @@ class ActorCritic:
 
 
 class Acting:
-    """A `GaussianPolicy` as the guard's `Policy`. It needs no state."""
+    """An `Actor` as the guard's `Policy`. It needs no state."""
 
-    def __init__(self, policy: GaussianPolicy, deterministic: bool) -> None:
+    def __init__(self, policy: Actor, deterministic: bool) -> None:
         self.inputs = policy.features.keys
         self._policy, self._deterministic = policy, deterministic
 

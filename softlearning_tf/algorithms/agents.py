@@ -2,13 +2,31 @@
 
 import dataclasses
 
+from dreamer_tf import seeds
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import runtime
-from softlearning_tf.algorithms.actor_critic import Acting, ActorCritic, Spaces
-from softlearning_tf.algorithms.config import AGENT, SACConfig, Variant
+from softlearning_tf.algorithms.actor_critic import Acting, Actor, GaussianPolicy, Spaces
+from softlearning_tf.algorithms.config import AGENT, SACConfig, Variant, XQCConfig
 from softlearning_tf.algorithms.sac import SAC
 from softlearning_tf.algorithms.sql import SQL
+from softlearning_tf.algorithms.xqc import XQC, NormedPolicy
+
+
+def algorithm_of(variant: Variant, spaces: Spaces) -> SAC | SQL | XQC:
+    """With new networks, in the current precision."""
+    config = variant.algorithm_params.config
+    if isinstance(config, XQCConfig):
+        return XQC(config, variant, spaces)
+    if isinstance(config, SACConfig):
+        return SAC(config, variant, spaces)
+    return SQL(config, variant, spaces)
+
+
+def policy_of(variant: Variant, spaces: Spaces) -> Actor:
+    """The policy of that algorithm alone, for stored weights."""
+    kind = NormedPolicy if variant.algorithm_params.class_name == "XQC" else GaussianPolicy
+    return kind(variant, spaces, seeds.generator(0, ""))
 
 
 class Agent:
@@ -19,14 +37,10 @@ class Agent:
     """
 
     def __init__(self, variant: Variant, spaces: Spaces, xla: bool = False) -> None:
-        run, config = variant.run_params, variant.algorithm_params.config
+        run = variant.run_params
         runtime.set_precision(run.precision)
-        self.networks = ActorCritic(variant, spaces)
-        self.algorithm: SAC | SQL
-        if isinstance(config, SACConfig):
-            self.algorithm = SAC(config, self.networks, spaces.action_size)
-        else:
-            self.algorithm = SQL(config, self.networks, spaces.action_size)
+        self.algorithm = algorithm_of(variant, spaces)
+        self.networks = self.algorithm.networks
         mode, eager = run.check_numerics, bool(run.run_eagerly)
         self.learner = Learner(self.algorithm, run.seed, mode=mode, xla=xla, eager=eager)
         # On one row, a small policy spends its time between operations, which XLA fuses.

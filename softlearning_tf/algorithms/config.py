@@ -22,8 +22,12 @@ from dreamer_tf.settings.schema import (
 AGENT = "softlearning"
 LONGEST_PATH = 1000  # The original's length of an episode, wherever it names no other.
 
+VALUE_BOUND = 5  # XQC's values lie within ± this.
+TRAINS_ACTOR = "trains_actor"  # A key of the batches from which XQC's actor learns too.
+
 Activation = Literal["relu", "elu", "tanh", "swish", "leaky_relu", "linear"]
 Keys = list[str] | None
+Lookahead = Annotated[Size, pydantic.Field(le=100)]
 _Name = TypeVar("_Name")
 _Config = TypeVar("_Config")
 
@@ -147,6 +151,8 @@ class AlgorithmConfig(Settings):
     reward_scale: Amount = 1.0
     policy_lr: Amount = 3e-4
     Q_lr: Amount = 3e-4
+    n_step: Lookahead = 1
+    image_shift: Count = 0
     # The original accepts these, and they change nothing.
     max_train_repeat_per_timestep: Count = 5
     save_full_state: bool = False
@@ -157,13 +163,34 @@ class AlgorithmConfig(Settings):
         whole_epochs = self.n_epochs * self.epoch_length
         return min(whole_epochs, self.total_steps or whole_epochs)
 
+    def marks_of(self, update: int) -> tuple[str, ...]:
+        """Keys for the batch of that update, which choose its kind."""
+        return ()
 
-class SACConfig(AlgorithmConfig):
+
+class TemperedConfig(AlgorithmConfig):
     alpha_lr: Amount = 3e-4
     target_entropy: (
         Annotated[float, pydantic.Field(allow_inf_nan=False)] | Literal["auto"] | None
     ) = "auto"
+
+
+class SACConfig(TemperedConfig):
     actor_Q: Literal["mean", "min"] = "mean"
+
+
+class XQCConfig(TemperedConfig):
+    image_shift: Count = 4
+    initial_alpha: Annotated[float, pydantic.Field(ge=1e-8, le=1e3)] = 0.01
+    policy_delay: Lookahead = 3
+    lr_decay_updates: Count = 1_000_000
+
+    def marks_of(self, update: int) -> tuple[str, ...]:
+        return actor_marks(update, self.policy_delay)
+
+
+def actor_marks(update: int, delay: int) -> tuple[str, ...]:
+    return () if update % delay else (TRAINS_ACTOR,)
 
 
 class SQLConfig(AlgorithmConfig):
@@ -224,7 +251,9 @@ class Variant(Settings):
         QConfig,
     ]
     algorithm_params: Annotated[
-        Part[Literal["SAC"], SACConfig] | Part[Literal["SQL"], SQLConfig],
+        Part[Literal["SAC"], SACConfig]
+        | Part[Literal["SQL"], SQLConfig]
+        | Part[Literal["XQC"], XQCConfig],
         pydantic.Field(discriminator="class_name"),
     ]
     replay_pool_params: Part[Literal["SimpleReplayPool"], PoolConfig]
@@ -243,13 +272,17 @@ class Variant(Settings):
             (size for network in networks for size in network.hidden_layer_sizes), default=1
         )
         rows = algorithm.config.batch_size * getattr(algorithm.config, "kernel_n_particles", 1)
+        rows *= 2 if algorithm.class_name == "XQC" else 1
         return Workload(rows, width, has_images or any(net.preprocessors for net in networks))
 
     @pydantic.model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         algorithm = self.algorithm_params.config
-        if self.algorithm_params.class_name == "SQL" and not self.policy_params.config.squash:
-            raise ValueError("SQL needs policy_params.config.squash")
+        name, networks = self.algorithm_params.class_name, (self.policy_params, self.Q_params)
+        if name != "SAC" and not self.policy_params.config.squash:
+            raise ValueError(f"{name} needs policy_params.config.squash")
+        if name == "XQC" and any(net.config.output_activation != "linear" for net in networks):
+            raise ValueError("XQC needs a linear output_activation")
         if self.Q_params.config.N not in (None, self.critics):
             raise ValueError("Q_params.config.N needs the class ensemble_feedforward_Q_function")
         if algorithm.min_pool_size > self.replay_pool_params.config.max_size:
@@ -263,10 +296,12 @@ class Variant(Settings):
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
         # pydantic also lists the branch of a union that it took.
-        parts = [str(p) for p in error["loc"] if p not in ("SAC", "SQL", "float")]
+        parts = [str(p) for p in error["loc"] if p not in ("SAC", "SQL", "XQC", "float")]
         key, given = ".".join(parts), error["input"]
         if error["type"] == "union_tag_invalid":
-            return f"{key}.class_name cannot be {given['class_name']!r}: it should be SAC or SQL."
+            return (
+                f"{key}.class_name cannot be {given['class_name']!r}: it should be SAC, SQL or XQC."
+            )
         if error["type"] == "extra_forbidden":
             known = {name for model in _models(Settings) for name in model.model_fields}
             return f"Unknown key {key}.{suggestion(parts[-1], known - {parts[-1]})}"

@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf import seeds
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms import environments, legacy
-from softlearning_tf.algorithms.actor_critic import Acting, GaussianPolicy, Spaces
+from softlearning_tf.algorithms.actor_critic import Acting, Actor, Spaces
+from softlearning_tf.algorithms.agents import policy_of
 from softlearning_tf.algorithms.config import AGENT, EnvironmentOptions, Variant
 from softlearning_tf.algorithms.experiments import folders
 from softlearning_tf.algorithms.interface import Interface
@@ -25,7 +25,7 @@ from softlearning_tf.algorithms.interface import Interface
 
 def policy_from(
     source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
-) -> GaussianPolicy:
+) -> Actor:
     """The policy in float32, from weights or a checkpoint folder, ours or the original's."""
     spaces = Spaces.of(interface)
     try:
@@ -37,12 +37,10 @@ def policy_from(
     return _loaded(source, variant, dataclasses.replace(spaces, images={}))
 
 
-def _loaded(
-    source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: Spaces
-) -> GaussianPolicy:
+def _loaded(source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: Spaces) -> Actor:
     with runtime.precision_restored():
         runtime.set_precision("32")
-        policy = GaussianPolicy(variant.policy_params.config, spaces, seeds.generator(0, ""))
+        policy = policy_of(variant, spaces)
     weights = weights_of(policy.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     stored = _read(source, shapes) if isinstance(source, Path) else source

@@ -161,7 +161,7 @@ _EXAMPLE_FLAGS: list[tuple[str, Any, Any, str]] = [
         "dmc_<domain>_<task>, gym_<id>, gym_<module>:<id> or py_<module>:<function>.",
     ),
     ("env_kwargs", Keywords, None, "The environment's keyword arguments, as JSON."),
-    ("algorithm", Literal["SAC", "SQL"], None, "SAC or SQL."),
+    ("algorithm", Literal["SAC", "SQL", "XQC"], None, "SAC, SQL or XQC."),
     ("policy", Literal["gaussian"], "gaussian", "The only choice."),
     ("exp-name", str, None, "Ends the name of the experiment's folder."),
     ("mode", str, "local", "Set by the command."),

@@ -40,9 +40,9 @@ def save_plot(path: pathlib.Path, trainer: Trainer) -> None:
 
     xs, grid = _grid(1, 50)
     for name, state in zip("abcd", _STATES, strict=True):
-        observation = {"observations": tf.constant([state])}
-        values = networks.critics[0](observation, tf.constant(grid), len(grid)).numpy()
-        actions, _ = networks.policy(observation, 100).sample_with_log_prob(
+        seen = tf.constant([state] * len(grid))
+        values = networks.critics[0]({"observations": seen}, tf.constant(grid)).numpy()
+        actions, _ = networks.policy({"observations": seen[:100]}).sample_with_log_prob(
             Noise(tf.zeros(2, tf.int64))
         )
         panels[name].contour(xs, xs, values.reshape(50, 50), 20, linewidths=0.8)

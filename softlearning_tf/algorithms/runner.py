@@ -16,7 +16,7 @@ from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
-from softlearning_tf.algorithms.config import SACConfig, Variant, spell
+from softlearning_tf.algorithms.config import TemperedConfig, Variant, spell
 from softlearning_tf.algorithms.environments import start_environment
 from softlearning_tf.algorithms.experiments import folders
 from softlearning_tf.algorithms.interface import Interface
@@ -197,7 +197,7 @@ class ExperimentRunner:
     def _warn_of_settings(self, variant: Variant) -> None:
         config, env = variant.algorithm_params.config, self._trainer.training
         warn, most = self._surroundings.console.warn, env.actions.size * math.log(2)
-        target = config.target_entropy if isinstance(config, SACConfig) else None
+        target = config.target_entropy if isinstance(config, TemperedConfig) else None
         if isinstance(target, float) and target >= most and variant.policy_params.config.squash:
             warn(
                 f"No policy reaches the target_entropy {target:g}: the most is {most:.3g}. The "

@@ -4,8 +4,16 @@ import tensorflow as tf
 
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
-from softlearning_tf.algorithms.actor_critic import ActorCritic, lowest, part_of
-from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.algorithms.actor_critic import (
+    ActorCritic,
+    Critic,
+    GaussianPolicy,
+    Spaces,
+    discounts_in,
+    lowest,
+    part_of,
+)
+from softlearning_tf.algorithms.config import SACConfig, Variant
 from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.parts.temperature import BOUNDS, Temperature
@@ -14,11 +22,12 @@ from softlearning_tf.parts.temperature import BOUNDS, Temperature
 class SAC:
     """Soft Actor-Critic. With no `target_entropy`, the temperature stays at 1."""
 
-    def __init__(self, config: SACConfig, networks: ActorCritic, action_size: int) -> None:
-        self.config, self.networks = config, networks
+    def __init__(self, config: SACConfig, variant: Variant, spaces: Spaces) -> None:
+        self.config = config
+        self.networks = networks = ActorCritic(variant, spaces, GaussianPolicy, Critic)
         self.temperature = Temperature()
         target = config.target_entropy
-        self.target_entropy = -action_size if target == "auto" else target
+        self.target_entropy = -spaces.action_size if target == "auto" else target
         self.modules = [*networks.modules, self.temperature]
         self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
         if self.target_entropy is not None:
@@ -29,6 +38,7 @@ class SAC:
 
         Besides transitions `[N, ...]`, the batch holds `tau`, which is 0 while the targets rest.
         """
+        batch = self.networks.augmented(batch, step.noise)
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():
@@ -43,7 +53,7 @@ class SAC:
         actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
         future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
         future = tf.where(batch["terminals"], 0.0, future)
-        target = config.reward_scale * batch["rewards"] + config.discount * future
+        target = config.reward_scale * batch["rewards"] + discounts_in(batch, config) * future
         bonus = tf.abs(tf.reduce_mean(alpha * log_probs))
         step.signs.values(
             future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount

@@ -6,8 +6,16 @@ import tensorflow as tf
 
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
-from softlearning_tf.algorithms.actor_critic import ActorCritic, lowest, part_of
-from softlearning_tf.algorithms.config import SQLConfig
+from softlearning_tf.algorithms.actor_critic import (
+    ActorCritic,
+    Critic,
+    GaussianPolicy,
+    Spaces,
+    discounts_in,
+    lowest,
+    part_of,
+)
+from softlearning_tf.algorithms.config import SQLConfig, Variant
 from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
@@ -34,13 +42,15 @@ def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf
 class SQL:
     """The temperature is 1, so `reward_scale` plays its part. Losses are sums over the batch."""
 
-    def __init__(self, config: SQLConfig, networks: ActorCritic, action_size: int) -> None:
-        self.config, self.networks, self._action_size = config, networks, action_size
+    def __init__(self, config: SQLConfig, variant: Variant, spaces: Spaces) -> None:
+        self.config, self._action_size = config, spaces.action_size
+        self.networks = networks = ActorCritic(variant, spaces, GaussianPolicy, Critic)
         self.modules = networks.modules
         self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Takes the batches of `SAC.update`."""
+        batch = self.networks.augmented(batch, step.noise)
         metrics = self._learn_critics(step, batch)
         with step.staged():
             metrics["policy_loss-mean"] = self._learn_policy(step, part_of(batch, OBSERVATIONS))
@@ -59,7 +69,7 @@ class SQL:
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
         future = tf.where(batch["terminals"], 0.0, future - math.log(count) + size * math.log(2))
-        target = config.reward_scale * batch["rewards"] + config.discount * future
+        target = config.reward_scale * batch["rewards"] + discounts_in(batch, config) * future
         bonus = size * math.log(2)
         step.signs.values(
             future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount

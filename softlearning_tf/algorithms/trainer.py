@@ -1,4 +1,4 @@
-"""The schedule of SAC and SQL: a warm-up, then epochs that each end with an evaluation."""
+"""The schedule of the SAC family: a warm-up, then epochs that each end with an evaluation."""
 
 import contextlib
 import dataclasses
@@ -26,9 +26,10 @@ from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms import sampler, summaries
 from softlearning_tf.algorithms.actor_critic import part_of
 from softlearning_tf.algorithms.agents import Agent
-from softlearning_tf.algorithms.config import Variant
-from softlearning_tf.algorithms.sac import SAC
-from softlearning_tf.parts.pool import OBSERVATIONS, ReplayPool
+from softlearning_tf.algorithms.config import VALUE_BOUND, Variant, XQCConfig
+from softlearning_tf.algorithms.sql import SQL
+from softlearning_tf.parts.pool import OBSERVATIONS, NStep, ReplayPool
+from softlearning_tf.parts.return_scale import ReturnScale
 
 # The original's columns. There are no hooks here, so theirs stay 0.
 _TIMES = (
@@ -107,6 +108,10 @@ class Trainer:
             "pool_aside": self.pool.aside,
             "sampler": self._collector,
         }
+        self._return_scale = None
+        if isinstance(self.config, XQCConfig):
+            self._return_scale = ReturnScale(self.config.discount, VALUE_BOUND)
+            self._parts["return_scale"] = self._return_scale
 
     @property
     def step(self) -> int:
@@ -134,7 +139,10 @@ class Trainer:
         with self._timed("sample" if self._step_counts else None):
             self._collector.step()
             for episode in self._collector.ended:
-                self.pool.add_episode(*sampler.arrays_of(episode))
+                observations, transitions = sampler.arrays_of(episode)
+                self.pool.add_episode(observations, transitions)
+                if self._return_scale:
+                    self._return_scale.add_episode(transitions["rewards"])
         for episode in self._collector.ended:
             counters.episodes += 1
             with self._timed("training_paths"):
@@ -203,9 +211,14 @@ class Trainer:
         if step % config.train_every_n_steps:
             return
         tau = np.array(0 if step % config.target_update_interval else config.tau, np.float32)
+        n_step = NStep(config.n_step, config.discount, "rewards", "terminals")
         for _ in range(config.n_train_repeat):
-            draws = seeds.draws(config.batch_size, self._seed, "replay", self.agent.learner.updates)
-            batch = self.pool.sample(draws) | {"tau": tau}
+            number = self.agent.learner.updates
+            draws = seeds.draws(config.batch_size, self._seed, "replay", number)
+            batch = self.pool.sample(draws, n_step) | {"tau": tau}
+            batch |= dict.fromkeys(config.marks_of(number), np.array(True))
+            if self._return_scale:
+                batch["rewards"] /= self._return_scale.divisor
             rewards = config.reward_scale * batch["rewards"]
             self._means.add(self.guard.update(batch, step, rewards, self.pool.aside.add))
 
@@ -225,7 +238,7 @@ class Trainer:
         counters, algorithm = self.counters, self.agent.algorithm
         names = ["Q_value-mean", "Q_loss-mean", "policy_loss-mean"]
         row: dict[str, Any] = {}
-        if isinstance(algorithm, SAC):
+        if not isinstance(algorithm, SQL):
             names += ["alpha", "alpha_loss-mean"]
             row["alpha"] = float(algorithm.temperature.value())
         with self._timed("training_metrics"):

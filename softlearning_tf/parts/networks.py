@@ -16,6 +16,7 @@ from dreamer_tf.numerics.layers import (
     chained,
     seeded,
 )
+from dreamer_tf.numerics.noise import Noise
 
 Observations = Mapping[str, tf.Tensor]
 
@@ -85,6 +86,16 @@ class ConvEncoder(Watched):
 def leaky_relu(values: tf.Tensor) -> tf.Tensor:
     """The leaky ReLU with PyTorch's slope."""
     return tf.nn.leaky_relu(values, 0.01)
+
+
+def shifted(images: tf.Tensor, height_axis: int, most: int, noise: Noise) -> tf.Tensor:
+    """Moves each image by up to `most` pixels along each side, as DrQ does. Its edge fills in."""
+    for axis in (height_axis, height_axis + 1):
+        side, draws = images.shape[axis], noise.uniform([images.shape[0], 1])
+        shifts = tf.cast(draws * (2 * most + 1), tf.int32) - most
+        places = tf.clip_by_value(tf.range(side) + shifts, 0, side - 1)
+        images = tf.gather(images, places, axis=axis, batch_dims=1)
+    return images
 
 
 def as_float(values: tf.Tensor) -> tf.Tensor:

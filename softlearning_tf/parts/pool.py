@@ -1,7 +1,7 @@
 """A ring of transitions, in which each observation is stored once."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,18 @@ from dreamer_tf.numerics.outliers import Poison
 Arrays = dict[str, np.ndarray]
 
 OBSERVATIONS, NEXT_OBSERVATIONS = "observations/", "next_observations/"
-
+DISCOUNTS = "discounts"
 
 _SEARCHED = 1024  # Rows at a time.
+
+
+class NStep(NamedTuple):
+    """Returns over up to `steps` rows. The last two are the names of a pool's columns."""
+
+    steps: int
+    discount: float
+    reward: str
+    terminal: str
 
 
 class ReplayPool:
@@ -60,9 +69,25 @@ class ReplayPool:
     def keep_newest(self, count: int) -> None:
         self._first = max(self._first, self.added - count)
 
-    def sample(self, draws: np.ndarray) -> Arrays:
-        """A row for each large random number, with `observations/*` and `next_observations/*`."""
-        return self.take(self.aside.drawn(draws))
+    def sample(self, draws: np.ndarray, n_step: NStep | None = None) -> Arrays:
+        """A row for each large random number, with `observations/*` and `next_observations/*`.
+
+        With `n_step`, each stands for so many rows, but ends with its episode or before a row that
+        is set aside. `DISCOUNTS` then holds the factor on the value of what follows.
+        """
+        batch = self.take(last := self.aside.drawn(draws))
+        if not n_step or n_step.steps == 1:
+            return batch
+        discounts = np.full(len(last), n_step.discount, np.float32)
+        for _ in range(n_step.steps - 1):
+            goes_on = ~self._is_last[last % self.max_size] & ~self.aside.has(last + 1)
+            last = last + goes_on
+            rewards = self._columns[n_step.reward][last % self.max_size]
+            batch[n_step.reward] += np.where(goes_on, discounts * rewards, 0)
+            discounts[goes_on] *= n_step.discount
+        ends = self.take(last)
+        later = (key for key in ends if key == n_step.terminal or key.startswith(NEXT_OBSERVATIONS))
+        return batch | {key: ends[key] for key in later} | {DISCOUNTS: discounts}
 
     def take(self, numbers: np.ndarray) -> Arrays:
         """The rows with these numbers."""
@@ -146,6 +171,9 @@ class RowsAside:
             f"of {key}"
             for number, episode, step in places
         ]
+
+    def has(self, numbers: np.ndarray) -> np.ndarray:
+        return np.isin(numbers, self._numbers)
 
     def drawn(self, draws: np.ndarray) -> np.ndarray:
         """For each large random number, that of a row which is not set aside."""

@@ -1,4 +1,4 @@
-"""SAC and SQL in float64, formula by formula, with an Adam for each network. No product code."""
+"""The SAC family in float64, formula by formula, with an Adam for each network. No product code."""
 
 import math
 
@@ -34,6 +34,7 @@ class Reference:
     def descend(self, module, rate, loss):
         """Returns the loss, and the gradients by name."""
         own = {k: w for k, w in self.weights.items() if k.startswith(f"{module}/")}
+        own = {k: w for k, w in own.items() if not k.endswith(("mean", "variance"))}
         with tf.GradientTape() as tape:
             value = loss()
         gradients = tape.gradient(value, own)
@@ -124,3 +125,79 @@ def states(batch):
         np.hstack([batch[f"{prefix}/angle"], batch[f"{prefix}/speed"]]).astype(np.float64)
         for prefix in ("observations", "next_observations")
     ]
+
+
+class XQCReference(Reference):
+    """XQC, with its target built atom by atom."""
+
+    ATOMS = np.linspace(-5, 5, 101)
+
+    def network(self, name, x, by_batch, momentum=None):
+        for i, layer in enumerate(("h0", "h1", "hout")):
+            norm = {
+                k.rpartition("/")[2]: w for k, w in self.weights.items() if f"{name}/norm{i}" in k
+            }
+            mean, variance = tf.nn.moments(x, [0]) if by_batch else (norm["mean"], norm["variance"])
+            for key, value in (("mean", mean), ("variance", variance)) if momentum else ():
+                norm[key].assign(momentum * norm[key] + (1 - momentum) * value)
+            x = (x - mean) / tf.sqrt(variance + 1e-3) * norm["scale"] + norm["shift"]
+            x = (tf.maximum(x, 0) if i else x) @ self.weights[f"{name}/{layer}/kernel"]
+        return x + self.weights[f"{name}/hout/bias"]
+
+    def act(self, s, by_batch=False):
+        momentum = by_batch and 0.99**self.config.policy_delay
+        mean, log_sigma = tf.split(self.network("policy", s, by_batch, momentum), 2, axis=-1)
+        sigma = tf.exp(tf.clip_by_value(log_sigma, -10, 2))
+        u = mean + sigma * self.draw("normal", mean.shape)
+        density = tf.exp(-0.5 * ((u - mean) / sigma) ** 2) / (sigma * math.sqrt(2 * math.pi))
+        return tf.tanh(u), tf.reduce_sum(tf.math.log(density * tf.cosh(u) ** 2), axis=-1)
+
+    def descend(self, module, rate, loss):
+        done = min(self.steps / self.config.lr_decay_updates, 1)
+        value, _ = super().descend(module, rate * (1 - 0.9 * done), loss)
+        for name, weight in self.weights.items():
+            if name.startswith(f"{module}/") and name.endswith("kernel"):
+                weight.assign(weight / np.linalg.norm(weight, axis=0))
+        return value
+
+    def xqc(self, batch):
+        c, (s, s2), z = self.config, states(batch), self.ATOMS
+        self.steps = self.moments["Q_0/hout/bias"][2]
+        log_alpha, rows = self.weights["temperature/alpha/log"], len(s)
+        alpha = math.exp(log_alpha.numpy())
+        a2, log_pi = self.act(s2)
+        joint = np.vstack([np.hstack([s, batch["actions"]]), np.hstack([s2, a2])])
+        futures = [tf.nn.softmax(self.network(f"Q_{i}_target", joint, True))[rows:] for i in (0, 1)]
+        target, clipped = np.zeros((rows, 101)), 0
+        for n in range(rows):
+            masses = min((future[n].numpy() for future in futures), key=lambda p: p @ z)
+            discount = batch["discounts"][n] * (not batch["terminals"][n])
+            places = c.reward_scale * batch["rewards"][n] + discount * (
+                z - alpha * log_pi[n].numpy()
+            )
+            clipped += np.mean(np.abs(places) > 5) / rows
+            for mass, place in zip(masses, places.clip(-5, 5), strict=True):
+                target[n] += mass * np.maximum(0, 1 - np.abs(place - z) / 0.1)
+
+        def critic_loss(name):
+            logits = self.network(name, joint, True, 0.99)[:rows]
+            return -tf.reduce_sum(target * tf.nn.log_softmax(logits)) / rows
+
+        losses = [self.descend(Q, c.Q_lr, lambda Q=Q: critic_loss(Q)) for Q in ("Q_0", "Q_1")]
+        metrics = {"Q_loss-mean": np.mean(losses), "clipped_atoms": clipped}
+
+        def actor_loss():
+            a, log_pi = self.act(s, by_batch=True)
+            metrics["entropy"] = -np.mean(log_pi)
+            logits = [self.network(Q, tf.concat([s, a], 1), False) for Q in ("Q_0", "Q_1")]
+            values = tf.reduce_sum(tf.nn.softmax(logits) * z, axis=-1)
+            return tf.reduce_mean(alpha * log_pi - tf.reduce_min(values, axis=0))
+
+        if "trains_actor" in batch:
+            metrics["policy_loss-mean"] = self.descend("policy", c.policy_lr, actor_loss)
+            gap = metrics["entropy"] + batch["actions"].shape[1] / 2
+            metrics["alpha_loss-mean"] = self.descend(
+                "temperature", c.alpha_lr, lambda: tf.exp(log_alpha) * gap
+            )
+        self.move_targets(float(batch["tau"]))
+        return metrics

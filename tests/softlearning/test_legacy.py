@@ -18,9 +18,9 @@ DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
 
 
 def test_the_originals_policy_gives_its_recorded_outputs():
-    config = Variant.from_values(params(LEGACY)).policy_params.config
+    variant = Variant.from_values(params(LEGACY))
     spaces = Spaces({"observations": (3,)}, {"observations": "float32"}, 1)
-    policy = GaussianPolicy(config, spaces, np.random.default_rng(0))
+    policy = GaussianPolicy(variant, spaces, np.random.default_rng(0))
     weights = weights_of(policy.modules)
     stored = legacy.read_weights(CHECKPOINT, {k: tuple(w.shape) for k, w in weights.items()})
     for name, weight in weights.items():

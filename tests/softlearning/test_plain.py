@@ -55,7 +55,7 @@ def test_transitions_pair_each_action_with_its_observations_and_only_a_real_end_
     store.add(episodes[0])
     store.files.flush()
     store = open_store(tmp_path / "episodes", capacity=100)
-    replay = TransitionReplay(store, 200, reward_scale=2.0)
+    replay = TransitionReplay(store, settings(batch_size=200, reward_scale=2))
     rows = [{key: column[t] for key, column in episodes[1].items()} for t in range(3)]
     replay.follow(Moves({5: rows[:2]}, {}, None))
     replay.follow(Moves({5: rows}, {5: (store.add(episodes[1]), rows)}, None))
@@ -83,7 +83,7 @@ def test_a_resumed_replay_reads_only_the_newest_episodes_that_fit(tmp_path):
     store = open_store(tmp_path / "episodes", capacity=rows)
     (tmp_path / "episodes" / names[0]).unlink()  # Reading it would warn, which fails the test.
 
-    batch = TransitionReplay(store, 200, 1.0).sample(np.random.default_rng(0))
+    batch = TransitionReplay(store, settings(batch_size=200)).sample(np.random.default_rng(0))
 
     assert set(batch["reward"]) == {1003, 2001, 2002, 2003}
     assert settings(replay_capacity=3).replay_rows(1e9, 240) == (3, True)
@@ -210,11 +210,14 @@ def test_flags_reach_the_variant_and_the_defaults_are_those_of_softlearning():
         assert variant.Q_params.config.hidden_layer_sizes == (7, 7, 7)
 
 
-@pytest.mark.parametrize("agent", ["sac", "sql"])
+@pytest.mark.parametrize("agent", ["sac", "sql", "xqc"])
 def test_presets_are_valid(agent):
     assert presets.names(agent) == ["cpu", "debug"]
     for preset in presets.names(agent):
-        assert cli.read_config(["--agent", agent, "--configs", preset]).num_units < 256
+        assert (
+            cli.read_config(["--agent", agent, "--configs", preset]).num_units
+            < settings(agent).num_units
+        )
 
 
 @pytest.mark.parametrize(

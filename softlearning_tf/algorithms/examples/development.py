@@ -61,8 +61,11 @@ def get_trainable_class(args: argparse.Namespace) -> type[ExperimentRunner]:
 def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
     """The variant for `--universe`, `--domain`, `--task` and `--algorithm`."""
     if args.algorithm is None:
-        raise UsageError("--algorithm is required: SAC or SQL.")
+        raise UsageError("--algorithm is required: SAC, SQL or XQC.")
     network = {"hidden_layer_sizes": [256, 256], "observation_keys": None}
+    actor, critic = network, network
+    if args.algorithm == "XQC":
+        actor, critic = (network | {"hidden_layer_sizes": [units] * 4} for units in (256, 512))
     environment = {key: getattr(args, key) for key in ("universe", "domain", "task")}
     return {
         "git_sha": None,
@@ -72,7 +75,7 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
         },
         "policy_params": {
             "class_name": "FeedforwardGaussianPolicy",
-            "config": {**network, "squash": True, "preprocessors": sample_from(_preprocessors)},
+            "config": {**actor, "squash": True, "preprocessors": sample_from(_preprocessors)},
         },
         "exploration_policy_params": {
             "class_name": "ContinuousUniformPolicy",
@@ -84,7 +87,7 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
         },
         "Q_params": {
             "class_name": "double_feedforward_Q_function",
-            "config": {**network, "preprocessors": sample_from(_critic_preprocessors)},
+            "config": {**critic, "preprocessors": sample_from(_critic_preprocessors)},
         },
         "algorithm_params": {"class_name": args.algorithm, "config": _algorithm(args)},
         "replay_pool_params": {
@@ -111,7 +114,7 @@ def _algorithm(args: argparse.Namespace) -> dict[str, Any]:
     own: dict[str, Any] = {"reward_scale": _SQL_REWARD_SCALES.get(args.domain, 1)}
     if args.algorithm == "SAC":
         own = {"Q_lr": 3e-4, "alpha_lr": 3e-4, "target_entropy": "auto", "reward_scale": 1.0}
-    return own | {
+    shared = {
         "n_epochs": sample_from(lambda spec: math.ceil(steps / _count(spec, "epoch_length"))),
         "epoch_length": min(steps, 1000 if args.domain == "Pendulum" else 25_000),
         "batch_size": 256,
@@ -126,6 +129,9 @@ def _algorithm(args: argparse.Namespace) -> dict[str, Any]:
         "target_update_interval": 1,
         "policy_lr": 3e-4,
     }
+    if args.algorithm == "XQC":
+        return shared | {"num_warmup_samples": 5000, "n_train_repeat": 2, "discount": 0.995}
+    return own | shared
 
 
 def _total_steps(args: argparse.Namespace) -> int:

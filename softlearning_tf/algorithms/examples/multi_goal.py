@@ -58,6 +58,8 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
     }
     if args.algorithm == "SQL":
         algorithm |= {"value_n_particles": 16, "kernel_n_particles": 32, "kernel_update_ratio": 0.5}
+    if args.algorithm == "XQC":
+        algorithm |= {"tau": 0.005, "target_update_interval": 1, "reward_scale": 1.0}
     environment = {"universe": "gym", "domain": "MultiGoal", "task": "Default-v0", "kwargs": {}}
     network = {"hidden_layer_sizes": [128, 128]}
     return {

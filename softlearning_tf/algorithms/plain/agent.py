@@ -10,26 +10,19 @@ from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms import actor_critic
-from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.algorithms.agents import algorithm_of
+from softlearning_tf.algorithms.config import TRAINS_ACTOR
 from softlearning_tf.algorithms.plain.config import PlainConfig
-from softlearning_tf.algorithms.sac import SAC
-from softlearning_tf.algorithms.sql import SQL
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 
 class PlainAgent:
-    """SAC or SQL, trained on the batches of `TransitionReplay`."""
+    """SAC, SQL or XQC, trained on the batches of `TransitionReplay`."""
 
     def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
         self.fields, self._tau = Fields(spaces), config.tau
-        variant, size = config.variant(spaces), spaces.actions.size
-        self.networks = actor_critic.ActorCritic(variant, self._input_spaces(spaces))
-        settings = variant.algorithm_params.config
-        self._algorithm = (
-            SAC(settings, self.networks, size)
-            if isinstance(settings, SACConfig)
-            else SQL(settings, self.networks, size)
-        )
+        self._algorithm = algorithm_of(config.variant(spaces), self._input_spaces(spaces))
+        self.networks = self._algorithm.networks
         self.modules, self.optimizers = self._algorithm.modules, self._algorithm.optimizers
 
     def inputs(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
@@ -44,7 +37,7 @@ class PlainAgent:
             "rewards": batch["reward"],
             "terminals": batch["is_terminal"],
             "tau": tf.constant(self._tau),
-        }
+        } | {key: batch[key] for key in (DISCOUNTS, TRAINS_ACTOR) if key in batch}
         for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
             inputs = self.inputs(actor_critic.part_of(batch, prefix))
             transitions |= {prefix + name: values for name, values in inputs.items()}

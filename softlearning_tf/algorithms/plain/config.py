@@ -1,4 +1,4 @@
-"""The flags of `dreamer --agent sac` and `--agent sql`. The defaults are softlearning's."""
+"""The flags of `dreamer --agent sac`, `sql` and `xqc`. The defaults are the originals'."""
 
 import math
 import re
@@ -13,18 +13,33 @@ from dreamer_tf.envs.config import ObservationKind
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size
-from softlearning_tf.algorithms.config import PoolConfig, SACConfig, SQLConfig, Variant
+from softlearning_tf.algorithms.config import (
+    Lookahead,
+    PoolConfig,
+    SACConfig,
+    SQLConfig,
+    Variant,
+    XQCConfig,
+    actor_marks,
+)
 
-_SAC, _SQL = SACConfig(), SQLConfig()
+_SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
 _CONVOLUTIONS = 3
 
 
 class PlainConfig(LoopConfig):
-    """The flags that SAC and SQL share."""
+    """The flags that the SAC family shares."""
 
-    WEIGHT_SETTINGS = ("agent", "num_units", "mlp_layers", "cnn_depth")
+    WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ("agent", "num_units", "mlp_layers", "cnn_depth")
     # The flags that a variant's `algorithm_params` take under the same name.
-    ALGORITHM_SETTINGS: ClassVar[tuple[str, ...]] = ("batch_size", "discount", "policy_lr", "Q_lr")
+    ALGORITHM_SETTINGS: ClassVar[tuple[str, ...]] = (
+        "batch_size",
+        "discount",
+        "policy_lr",
+        "Q_lr",
+        "n_step",
+        "image_shift",
+    )
 
     observation: ObservationKind | None = None
     """What to learn from. Unset: state, or else all that observation_keys names."""
@@ -56,6 +71,10 @@ class PlainConfig(LoopConfig):
 
     discount: Share = _SAC.discount
     """Discount of future rewards, for each action."""
+    n_step: Lookahead = _SAC.n_step
+    """Actions whose rewards a target sums, before the Q-functions take over."""
+    image_shift: Count = _SAC.image_shift
+    """Pixels by which the images of a batch are shifted at most, at random."""
     tau: Share = _SAC.tau
     """Share by which each update moves the target Q-functions towards the trained ones."""
     reward_scale: Positive = _SAC.reward_scale
@@ -81,15 +100,18 @@ class PlainConfig(LoopConfig):
                 "normalization_type": "layer",
             },
         }
-        network = {
-            "hidden_layer_sizes": [self.num_units] * self.mlp_layers,
-            "preprocessors": dict.fromkeys(map(field, spaces.images), convnet),
-        }
+        actor, critic = (
+            {
+                "hidden_layer_sizes": [units] * self.mlp_layers,
+                "preprocessors": dict.fromkeys(map(field, spaces.images), convnet),
+            }
+            for units in (getattr(self, "policy_units", self.num_units), self.num_units)
+        )
         return Variant.from_values(
             {
                 "environment_params": {"training": {"domain": self.task}},
-                "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": network},
-                "Q_params": {"class_name": "double_feedforward_Q_function", "config": network},
+                "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": actor},
+                "Q_params": {"class_name": "double_feedforward_Q_function", "config": critic},
                 "algorithm_params": {"class_name": self.agent.upper(), "config": self._algorithm()},
                 "replay_pool_params": {"class_name": "SimpleReplayPool"},
                 "sampler_params": {"class_name": "SimpleSampler"},
@@ -125,6 +147,9 @@ class PlainConfig(LoopConfig):
         return self.model_dump(include=set(self.ALGORITHM_SETTINGS), exclude_none=True)
 
 
+_Entropy = Annotated[float, pydantic.Field(ge=-1e6, le=1e6)]
+
+
 class PlainSACConfig(PlainConfig):
     ALGORITHM_SETTINGS = (*PlainConfig.ALGORITHM_SETTINGS, "alpha_lr", "target_entropy", "actor_Q")
 
@@ -132,10 +157,55 @@ class PlainSACConfig(PlainConfig):
     """sac is Soft Actor-Critic."""
     alpha_lr: Amount = _SAC.alpha_lr
     """Learning rate of the temperature, which starts at 1."""
-    target_entropy: Annotated[float, pydantic.Field(ge=-1e6, le=1e6)] | None = None
+    target_entropy: _Entropy | None = None
     """Entropy of the policy that the temperature aims for. Unset: minus the action's size."""
     actor_Q: Literal["mean", "min"] = _SAC.actor_Q
     """The policy maximises the mean of the Q-functions, as softlearning does, or their minimum."""
+
+
+class PlainXQCConfig(PlainConfig):
+    WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "policy_units")
+    ALGORITHM_SETTINGS = (
+        *PlainConfig.ALGORITHM_SETTINGS,
+        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay", "lr_decay_updates"),
+    )
+
+    agent: Literal["xqc"] = "xqc"
+    """xqc is SAC with batch norm, kernels of unit length, and categorical Q-functions."""
+    action_repeat: Size = 1
+    """Steps for which each action is held. For dmc_ tasks the default is 2."""
+    prefill: Count = 5000
+    """Steps of random actions before training starts. For dmc_ tasks the default is 10000."""
+    updates_per_action: Annotated[Amount, pydantic.Field(le=1e6)] = 2.0
+    """Updates for each action that an environment takes after the prefill; may be a fraction."""
+    num_units: Size = 512
+    """Width of the hidden layers of the two Q-functions."""
+    policy_units: Size = 256
+    """Width of the hidden layers of the policy."""
+    mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 4
+    """Hidden layers of the policy and of each Q-function."""
+    discount: Share = 0.995
+    """Discount of future rewards, for each action. For dmc_ tasks the default is 0.99."""
+    image_shift: Count = _XQC.image_shift
+    """Pixels by which the images of a batch are shifted at most, at random."""
+    alpha_lr: Amount = _XQC.alpha_lr
+    """Learning rate of the temperature."""
+    initial_alpha: Annotated[float, pydantic.Field(ge=1e-8, le=1e3)] = _XQC.initial_alpha
+    """The temperature at the start."""
+    target_entropy: _Entropy | None = None
+    """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""
+    policy_delay: Lookahead = _XQC.policy_delay
+    """The policy and the temperature learn in one of so many updates."""
+    lr_decay_updates: Count = _XQC.lr_decay_updates
+    """Updates over which the learning rates fall to a tenth; 0 keeps them constant."""
+
+    @classmethod
+    def defaults_for(cls, task: str) -> dict[str, Any]:
+        suite = {"action_repeat": 2, "prefill": 10_000, "discount": 0.99}
+        return suite if task.startswith("dmc_") else super().defaults_for(task)
+
+    def marks_of(self, update: int) -> tuple[str, ...]:
+        return actor_marks(update, self.policy_delay)
 
 
 class PlainSQLConfig(PlainConfig):

@@ -1,4 +1,4 @@
-"""SAC or SQL, assembled for the shared trainer."""
+"""SAC, SQL or XQC, assembled for the shared trainer."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +27,7 @@ class PlainMethod:
         self.evaluation_policy = PlainPolicy(self.agent, deterministic=True)
 
     def replay(self, store: EpisodeStore) -> TransitionReplay:
-        self._replay = TransitionReplay(store, self._config.batch_size, self._config.reward_scale)
+        self._replay = TransitionReplay(store, self._config)
         return self._replay
 
     def calibrate(self, store: EpisodeStore) -> None:

@@ -9,22 +9,27 @@ from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
 from dreamer_tf.numerics.outliers import Poison
-from softlearning_tf.parts.pool import ReplayPool
+from softlearning_tf.algorithms.config import VALUE_BOUND
+from softlearning_tf.algorithms.plain.config import PlainConfig
+from softlearning_tf.parts.pool import NStep, ReplayPool
+from softlearning_tf.parts.return_scale import ReturnScale
 
 
 class TransitionReplay:
     """Batches `[batch_size, ...]` of uniformly drawn transitions, from finished episodes.
 
     They hold `observations/<field>`, `next_observations/<field>`, `action`, `reward` and
-    `is_terminal`, which a time limit leaves false.
+    `is_terminal`, which a time limit leaves false. Rewards are scaled here, since the guard judges
+    gradients by those of the batch.
 
     Args:
         store: Its capacity goes to the pool, so that no episode is in memory twice.
-        reward_scale: Applied here, since the guard judges gradients by the rewards of the batch.
     """
 
-    def __init__(self, store: EpisodeStore, batch_size: int, reward_scale: float) -> None:
-        self._keys, self._batch_size, self._reward_scale = store.keys, batch_size, reward_scale
+    def __init__(self, store: EpisodeStore, config: PlainConfig) -> None:
+        self._keys, self._files, self._config = store.keys, store.files, config
+        self._n_step = NStep(config.n_step, config.discount, "reward", "is_terminal")
+        self._returns = ReturnScale(config.discount, VALUE_BOUND) if config.agent == "xqc" else None
         self.pool = ReplayPool(max(1, int(store.capacity)))
         store.capacity = 0
 
@@ -42,7 +47,7 @@ class TransitionReplay:
             self._add({key: np.stack([row[key] for row in rows]) for key in self._keys})
 
     def sample(self, rng: np.random.Generator) -> Batch:
-        batch = self.pool.sample(rng.integers(2**62, size=self._batch_size))
+        batch = self.pool.sample(rng.integers(2**62, size=self._config.batch_size), self._n_step)
         batch["reward"] *= self._reward_scale
         return batch
 
@@ -52,13 +57,23 @@ class TransitionReplay:
         return self.pool.aside.add(poison)
 
     def state(self) -> dict[str, Any]:
-        return self.pool.aside.state()
+        return self.pool.aside.state() | (self._returns.state() if self._returns else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.pool.aside.restore(state)
+        if self._returns:  # It has also seen episodes that no longer fit, and none that are newer.
+            self._returns.restore(state)
+            for entry in self._files.entries[self._returns.episodes :]:
+                if episode := self._files.read(entry, self._keys):
+                    self._returns.add_episode(episode["reward"][1:])
+            self._returns.episodes = len(self._files.entries)
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Does nothing, since an update changes no transition."""
+
+    @property
+    def _reward_scale(self) -> float:
+        return self._config.reward_scale / (self._returns.divisor if self._returns else 1)
 
     def _add(self, episode: Episode) -> None:
         """Row t + 1 of an episode holds the action that was taken on the observation of row t."""
@@ -66,3 +81,5 @@ class TransitionReplay:
         action, reward, discount = (episode[key][1:] for key in ("action", "reward", "discount"))
         transitions = {"action": action, "reward": reward, "is_terminal": discount == 0}
         self.pool.add_episode(observations, transitions)
+        if self._returns:
+            self._returns.add_episode(reward)

@@ -1,0 +1,180 @@
+"""XQC (Palenicek et al., 2025): SAC whose values and kernels are bounded by construction."""
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.guard.learner import Tensors
+from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import Watched
+from dreamer_tf.numerics.distributions import TanhNormal
+from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.algorithms.actor_critic import (
+    ActorCritic,
+    Features,
+    Spaces,
+    discounts_in,
+    lowest,
+    part_of,
+)
+from softlearning_tf.algorithms.config import (
+    TRAINS_ACTOR,
+    VALUE_BOUND,
+    NetworkConfig,
+    Variant,
+    XQCConfig,
+)
+from softlearning_tf.parts.networks import Observations
+from softlearning_tf.parts.normed import NormedMLP, Statistics
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.parts.temperature import BOUNDS, Temperature
+
+ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
+_MOMENTUM = 0.99
+
+
+class NormedPolicy:
+    """A tanh-squashed Gaussian."""
+
+    def __init__(self, variant: Variant, spaces: Spaces, rng: np.random.Generator) -> None:
+        config, algorithm = variant.policy_params.config, variant.algorithm_params.config
+        assert isinstance(algorithm, XQCConfig)
+        self.features = Features("policy", config, spaces, rng)
+        sizes = [self.features.size, *config.hidden_layer_sizes, 2 * spaces.action_size]
+        # The published code also advances the statistics in the updates that skip the actor.
+        momentum = _MOMENTUM**algorithm.policy_delay
+        self.head = NormedMLP("policy", sizes, rng, config.activation, momentum)
+        self.modules: list[Watched] = [*self.features.encoders.values(), self.head]
+
+    def __call__(
+        self, observations: Observations, statistics: Statistics = "running"
+    ) -> TanhNormal:
+        outputs = self.head(self.features(observations), statistics=statistics)
+        loc, log_scale = tf.split(outputs, 2, axis=1)
+        return TanhNormal(loc, tf.exp(tf.clip_by_value(log_scale, -10, 2)))
+
+
+class CategoricalCritic:
+    """A distribution over `ATOMS`. A target uses only the statistics of its batch."""
+
+    def __init__(
+        self, name: str, config: NetworkConfig, spaces: Spaces, rng: np.random.Generator
+    ) -> None:
+        self.features = Features(name, config, spaces, rng)
+        sizes = [self.features.size + spaces.action_size, *config.hidden_layer_sizes, len(ATOMS)]
+        momentum = None if name.endswith("_target") else _MOMENTUM
+        self.head = NormedMLP(name, sizes, rng, config.activation, momentum)
+        self.modules: list[Watched] = [*self.features.encoders.values(), self.head]
+
+    def __call__(self, observations: Observations, actions: tf.Tensor) -> tf.Tensor:
+        """Values `[N]`, by the running statistics."""
+        return _value(tf.nn.softmax(self.logits(observations, actions, "running")))
+
+    def logits(
+        self,
+        observations: Observations,
+        actions: tf.Tensor,
+        statistics: Statistics,
+        rows: slice | None = None,
+    ) -> tf.Tensor:
+        inputs = tf.concat([self.features(observations), actions], axis=1)
+        return self.head(inputs, statistics=statistics, rows=rows)
+
+
+def projected(masses: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Shares each of the `masses` `[N, atoms]` between the two atoms around its place."""
+    rows, count = masses.shape
+    positions = tf.clip_by_value(
+        (places - ATOMS[0]) * ((count - 1) / (2 * VALUE_BOUND)), 0, count - 1
+    )
+    # Clipped as integers too, since a NaN must end in a refused update and not out of range.
+    below = tf.clip_by_value(tf.cast(positions, tf.int32), 0, count - 2)
+    upper = masses * (positions - tf.cast(below, tf.float32))
+    cells = below + count * tf.range(rows)[:, None]
+    sums = tf.math.unsorted_segment_sum(
+        tf.stack([masses - upper, upper]), tf.stack([cells, cells + 1]), rows * count
+    )
+    return tf.reshape(sums, [rows, count])
+
+
+class XQC:
+    """Its batches hold rewards that are divided by a `ReturnScale`."""
+
+    def __init__(self, config: XQCConfig, variant: Variant, spaces: Spaces) -> None:
+        self.config = config
+        self.networks = networks = ActorCritic(
+            variant, spaces, NormedPolicy, CategoricalCritic, unit_kernels=True
+        )
+        self.temperature = Temperature(first=config.initial_alpha)
+        target = config.target_entropy
+        self.target_entropy = -spaces.action_size / 2 if target == "auto" else target
+        self.modules = [*networks.modules, self.temperature]
+        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
+        if self.target_entropy is not None:
+            self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """The batch is as for SAC. Actor and temperature learn only if it has `TRAINS_ACTOR`."""
+        batch, alpha = self.networks.augmented(batch, step.noise), self.temperature.value()
+        metrics = self._learn_critics(step, batch, alpha)
+        if TRAINS_ACTOR in batch:
+            metrics |= self._learn_actor(step, part_of(batch, OBSERVATIONS), alpha)
+        step.follow(self.networks.target_pairs, batch["tau"])
+        return metrics
+
+    def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
+        networks, count = self.networks, batch["rewards"].shape[0]
+        observations, following = part_of(batch, OBSERVATIONS), part_of(batch, NEXT_OBSERVATIONS)
+        actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
+        # One batch of both, so that a value and its target are normalised alike.
+        joint = (
+            {key: tf.concat([rows, following[key]], 0) for key, rows in observations.items()},
+            tf.stop_gradient(tf.concat([batch["actions"], actions], 0)),
+        )
+        futures = tf.nn.softmax(
+            tf.stack([Q.logits(*joint, "batch", slice(count, None)) for Q in networks.targets], 1)
+        )
+        future = tf.gather(futures, tf.argmin(_value(futures), axis=1), batch_dims=1)
+        discounts = tf.where(batch["terminals"], 0.0, discounts_in(batch, self.config))[:, None]
+        rewards = self.config.reward_scale * batch["rewards"][:, None]
+        places = rewards + discounts * (ATOMS - alpha * log_probs[:, None])
+        target = tf.stop_gradient(projected(future, places))
+
+        values, losses = [], []
+        for Q, optimizer in zip(networks.critics, networks.critic_optimizers, strict=True):
+            logits = Q.logits(*joint, "batch", slice(count))
+            loss = step.mean(tf.nn.softmax_cross_entropy_with_logits(target, logits))
+            losses.append(self._minimize(step, optimizer, loss))
+            values.append(_value(tf.nn.softmax(logits)))
+        return {
+            "Q_value-mean": step.mean(tf.stack(values)),
+            "Q_loss-mean": tf.reduce_mean(losses),
+            "clipped_atoms": step.mean(tf.cast(tf.abs(places) > VALUE_BOUND, tf.float32)),
+        }
+
+    def _learn_actor(self, step: Step, observations: Observations, alpha: tf.Tensor) -> Tensors:
+        networks = self.networks
+        step.signs.policy(choices := networks.policy(observations, "batch"))
+        actions, log_probs = choices.sample_with_log_prob(step.noise)
+        with step.staged():
+            value = lowest([Q(observations, actions) for Q in networks.critics])
+        loss = self._minimize(step, networks.policy_optimizer, step.mean(alpha * log_probs - value))
+        entropy, alpha_loss = -tf.stop_gradient(step.mean(log_probs)), tf.zeros([])
+        if self.target_entropy is not None:
+            step.signs.temperature(alpha, BOUNDS)
+            alpha_loss = alpha * (entropy - self.target_entropy)
+            # Every replica has this same loss, and their gradients are summed: so take the mean.
+            self._minimize(step, self.optimizers[-1], step.mean(alpha_loss))
+        metrics = {"policy_loss-mean": loss, "alpha_loss-mean": alpha_loss}
+        return metrics | {"alpha": alpha, "entropy": entropy}
+
+    def _minimize(self, step: Step, optimizer: Optimizer, loss: tf.Tensor) -> tf.Tensor:
+        """All rates fall linearly to a tenth, by the count of the first critic's steps."""
+        rate = None
+        if updates := self.config.lr_decay_updates:
+            done = tf.minimum(tf.cast(self.optimizers[0].count, tf.float32) / updates, 1)
+            rate = optimizer.learning_rate * (1 - 0.9 * done)
+        return step.minimize(optimizer, {f"{optimizer.name}_loss": loss}, rate)
+
+
+def _value(masses: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(masses * ATOMS, axis=-1)

@@ -1,0 +1,197 @@
+"""XQC, and what it has brought to the SAC family: n-step returns and shifted images."""
+
+import json
+
+import numpy as np
+import pytest
+import scipy.signal
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf import seeds
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.outliers import Poison
+from softlearning_tf import cli
+from softlearning_tf.algorithms.plain.replay import TransitionReplay
+from softlearning_tf.algorithms.xqc import ATOMS, projected
+from softlearning_tf.parts.pool import NStep, ReplayPool
+from softlearning_tf.parts.return_scale import ReturnScale
+from tests.deploy.support import dreamer, driven, logged_actions
+from tests.faults import PLACES, Injector, check_matrix
+from tests.softlearning.reference import XQCReference
+from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_batch, train
+from tests.softlearning.test_plain import SMALL, newest, settings, task
+from tests.support import make_episode, noise, open_store, read_metrics, relative_error
+
+ACTOR = {"trains_actor": np.array(True)}
+
+
+@pytest.mark.parametrize("how", ["graph", "eager", pytest.param("xla", marks=pytest.mark.slow)])
+def test_updates_match_a_float64_reference(how):
+    rates = {"Q_lr": 0.03, "policy_lr": 0.02, "alpha_lr": 0.1, "lr_decay_updates": 4}
+    run = {"run_eagerly": how == "eager"}
+    agent = make_agent("XQC", xla=how == "xla", run=run, reward_scale=2, initial_alpha=0.3, **rates)
+    learner = agent.learner
+    reference = XQCReference(learner.state()["weights"], agent.algorithm.config, None)
+    for update, marks in enumerate([ACTOR, {}, ACTOR]):
+        draws = Noise(seeds.key(0, "update", update))
+        reference.draw = lambda kind, shape, n=draws: np.float64(getattr(n, kind)(shape))
+        batch = make_batch(seed=update, rows=12) | marks
+        batch["discounts"] = np.linspace(0.5, 1, 12, dtype=np.float32)
+        expected, metrics = reference.xqc(batch), learner.update(batch)
+        assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=2e-4)
+        assert ("policy_grad_norm" in metrics) == bool(marks)
+    state = learner.state()
+    for name, weight in reference.weights.items():
+        # The next norm takes the first one's shift out again, so its gradient is rounding alone.
+        if "norm0/shift" not in name and "norm1/mean" not in name:
+            assert relative_error(state["weights"][name], weight) < 1e-3, name
+
+
+@given(st.integers(0, 1000), st.floats(0, 1), st.floats(-20, 20))
+def test_a_projection_keeps_the_mass_and_the_clipped_mean(seed, discount, reward):
+    masses = np.random.default_rng(seed).dirichlet(np.full(101, 0.1), 3).astype(np.float32)
+    places = np.tile(np.float32(reward + discount * ATOMS), (3, 1))
+    result = projected(tf.constant(masses), tf.constant(places)).numpy()
+    assert result.min() >= 0
+    np.testing.assert_allclose(result.sum(1), 1, atol=1e-5)
+    np.testing.assert_allclose(result @ ATOMS, (masses * places.clip(-5, 5)).sum(1), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_values_and_kernels_stay_bounded_under_any_reward_and_rate():
+    learner = make_agent("XQC", spaces=BOTH, Q_lr=1, policy_lr=1).learner
+    for seed in range(30):
+        metrics = learner.update(
+            make_batch(BOTH, seed) | ACTOR | {"rewards": np.full(6, 1e30, "f")}
+        )
+    assert (metrics["Q_value-mean"], metrics["clipped_atoms"]) == pytest.approx((5, 1), abs=0.01)
+    kernels = [
+        w for k, w in learner.state()["weights"].items() if "kernel" in k and "target" not in k
+    ]
+    assert len(kernels) == 3 * 4
+    for kernel in kernels:
+        lengths = np.linalg.norm(kernel.reshape(-1, kernel.shape[-1]), axis=0)
+        np.testing.assert_allclose(lengths, 1, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_every_module_is_named_and_a_refusal_leaves_the_statistics():
+    injector = Injector(make_agent("XQC").learner)
+    assert check_matrix(injector, make_batch() | ACTOR) == 2 * (4 * len(PLACES) + 2 * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("16", 0.01), ("bf16", 0.08)])
+def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
+    batch = make_batch(rows=32) | ACTOR
+    expected = make_agent("XQC").learner.update(batch)
+    injector = Injector(make_agent("XQC", run={"precision": precision}).learner)
+    for optimizer in injector.learner.agent.optimizers:
+        optimizer.loss_scale.scale.assign(8)
+    metrics = injector.learner.update(batch)
+    for name in ("Q_loss-mean", "entropy", "Q_0_grad_norm"):
+        assert metrics[name] == pytest.approx(expected[name], rel=tolerance, abs=tolerance / 10)
+    assert check_matrix(injector, batch, ["Q_1"], ["forward"]) == 2
+
+
+@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30), min_size=1, max_size=5))
+def test_the_divisor_is_the_returns_deviation_or_keeps_them_within_the_support(episodes):
+    scale = ReturnScale(0.9, 5)
+    for rewards in episodes:
+        state, scale = json.dumps(scale.state()), ReturnScale(0.9, 5)
+        scale.restore(json.loads(state))
+        scale.add_episode(np.array(rewards))
+    returns = np.concatenate([scipy.signal.lfilter([1], [1, -0.9], r) for r in episodes])
+    expected = max(np.sqrt(returns.var() + 1e-8), np.abs(returns).max() / 5)
+    assert scale.divisor == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_resumed_scale_has_seen_each_episode_once_whatever_still_fits(tmp_path):
+    config, expected = settings("xqc", discount=0.5), ReturnScale(0.5, 5)
+    store = open_store(tmp_path / "episodes")
+    for tag in range(4):
+        if tag == 3:  # A checkpoint, and then one more episode before a kill.
+            stored = expected.state()
+        store.add(episode := make_episode(4, tag))
+        expected.add_episode(episode["reward"][1:])
+    store.files.flush()
+    replay = TransitionReplay(open_store(tmp_path / "episodes", capacity=3), config)
+    replay.restore({"poisons": [], **stored})
+    rewards = replay.sample(np.random.default_rng(0))["reward"] * expected.divisor
+    assert set(rewards.round()) == {3001, 3002, 3003}
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=6), st.integers(2, 5), st.integers(5, 40))
+def test_n_step_rows_end_with_their_episode_or_before_a_row_set_aside(lengths, steps, size):
+    pool, rows = ReplayPool(size), []
+    for episode, length in enumerate(lengths):
+        numbers = np.arange(len(rows), len(rows) + length, dtype=np.float32)
+        ends = (numbers == numbers[-1]) & bool(episode % 2)
+        rewards = np.where(numbers == 3, np.nan, numbers)
+        seen = np.append(numbers, -1 - episode)
+        pool.add_episode({"x": seen[:, None]}, {"r": rewards, "end": ends})
+        rows += zip([episode] * length, rewards, ends, seen[1:], strict=True)
+    if len(rows) > 1:
+        pool.aside.add(Poison("r", 0, 1e30))
+    batch = pool.sample(np.arange(pool.size), NStep(steps, 0.5, "r", "end"))
+    for i, first in enumerate(batch["observations/x"][:, 0].astype(int)):
+        stop = 3 if first < 3 else None
+        span = [row for row in rows[first:stop][:steps] if row[0] == rows[first][0]]
+        assert batch["r"][i] == sum(0.5**k * row[1] for k, row in enumerate(span))
+        assert (batch["end"][i], batch["next_observations/x"][i, 0]) == span[-1][2:]
+        assert batch["discounts"][i] == 0.5 ** len(span)
+
+
+@pytest.mark.parametrize("algorithm", ["SAC", "SQL"])
+def test_a_rows_own_discount_replaces_the_setting(algorithm):
+    run, batch = {"run_eagerly": True}, make_batch()
+    expected = make_agent(algorithm, run=run, discount=0.25).learner.update(batch)
+    batch["discounts"] = np.full(6, 0.25, np.float32)
+    assert make_agent(algorithm, run=run).learner.update(batch) == expected
+
+
+def test_each_image_is_a_crop_of_itself_with_its_edge_repeated():
+    batch = make_batch(BOTH, rows=200)
+    networks = make_agent(spaces=BOTH, image_shift=2).networks
+    moved = networks.augmented({key: tf.constant(rows) for key, rows in batch.items()}, noise())
+    places = []
+    for key in ("observations/pixels", "next_observations/pixels"):
+        padded = np.pad(batch[key], [(0, 0), (2, 2), (2, 2), (0, 0)], mode="edge")
+        for image, result in zip(padded, moved[key].numpy(), strict=True):
+            crops = {(y, x): image[y : y + 8, x : x + 8] for y in range(5) for x in range(5)}
+            [place] = (place for place, crop in crops.items() if (crop == result).all())
+            places.append(place)
+    assert (len(set(places)), places[:200] == places[200:]) == (25, False)
+    np.testing.assert_array_equal(moved["observations/angle"], batch["observations/angle"])
+
+
+def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
+    suite, gym = settings("xqc"), settings("xqc", task="gym_Hopper-v5")
+    assert (suite.action_repeat, suite.prefill, suite.discount) == (2, 10_000, 0.99)
+    assert (gym.action_repeat, gym.prefill, gym.discount) == (1, 5000, 0.995)
+    assert [bool(gym.marks_of(update)) for update in range(4)] == [True, False, False, True]
+
+
+@pytest.mark.slow
+def test_from_an_image_and_a_state_it_trains_and_exports(tmp_path):
+    logdir, log = tmp_path / "run", tmp_path / "evaluated"
+    flags = {"agent": "xqc", "task": task("Arm"), "observation": "both", "n_step": 3, **SMALL}
+    assert dreamer(logdir=logdir, **flags) == 0
+    assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(logdir) for key in line}
+    counts = {k: v["count"] for k, v in newest(logdir)["learner"]["optimizers"].items()}
+    assert counts == {"Q_0": 48, "Q_1": 48, "policy": 16, "alpha": 16}
+    assert dreamer("evaluate", logdir=logdir, episodes=1, eval_env_kwargs={"log": str(log)}) == 0
+    actual = driven(logdir / "export", "Arm", tmp_path / "driven")
+    np.testing.assert_allclose(actual, logged_actions(log), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_as_an_algorithm_of_softlearning_it_resumes_bit_for_bit(tmp_path, capsys):
+    flags = ["--algorithm=XQC", f"--set={CONFIG}.n_step=2", "--checkpoint-replay-pool=True"]
+    whole = train(tmp_path / "whole", *flags, "--checkpoint-frequency=2")
+    resumed = train(tmp_path / "parts", *flags, f"--restore={whole / 'checkpoint_2'}")
+    assert learnt(resumed)[-1] == learnt(whole)[-1]
+    assert cli.main(["evaluate", str(resumed), "--episodes=1"]) == 0
+    assert "Mean return" in capsys.readouterr().out
