@@ -92,9 +92,9 @@ def v3(trial: Trial) -> list[str]:
 
 
 def plain(trial: Trial) -> list[str]:
-    own = ["alpha"] if trial.agent == "sac" else []
-    flags = f"--configs cpu --prefill 300 --discount 0.5 --reward_scale {1 if own else 30}"
-    return dreamer(trial, flags, "policy", "Q", *own)
+    own = {"sql": "--reward_scale 30", "xqc": "--num_units 64 --policy_units 64"}
+    flags = f"--configs cpu --prefill 300 --discount 0.5 {own.get(trial.agent, '')}"
+    return dreamer(trial, flags, "policy", "Q", *["alpha"] * (trial.agent != "sql"))
 
 
 def softlearning(trial: Trial) -> list[str]:
@@ -147,6 +147,7 @@ COMMANDS: dict[str, Callable[[Trial], list[str]]] = {
     "v3": v3,
     "sac": plain,
     "sql": plain,
+    "xqc": plain,
     "softlearning": softlearning,
     "mlagents": mlagents,
     "max": explore,

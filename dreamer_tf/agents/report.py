@@ -33,7 +33,7 @@ class Report:
     def episode(
         self, kind: str, episode: Episode, info: Mapping[str, float], step: int, episodes: int
     ) -> None:
-        """`kind` is `train` or `test`, and `episodes` counts the training episodes."""
+        """`kind` is `train`, `cut` or `test`, and `episodes` counts the training episodes."""
         score, length = return_of(episode), len(episode["reward"]) - 1
         metrics = {f"{kind}/return": score, f"{kind}/length": length, "episodes": episodes}
         for key, value in info.items():

@@ -86,6 +86,8 @@ class EpisodeTrainer:
         self._evaluation_policy = self._runner(
             self.method.evaluation_policy, self.evaluation_envs, "evaluation policy"
         )
+        if self.evaluation_envs:
+            self.evaluation_envs.screen.leader = self.training_envs.screen
         self._updates_here = 0
         self._policy: PolicyRunner | None = None  # None during the prefill.
         self._is_announced = False
@@ -124,7 +126,7 @@ class EpisodeTrainer:
         for trajectory in collector.ended:
             name = self.store.add(episode := episode_of(trajectory))
             stored[trajectory.seat.simulator] = name, trajectory.steps
-            self._log_episode("train", trajectory, episode)
+            self._log_episode("cut" if trajectory.is_cut else "train", trajectory, episode)
         moved = {trajectory.seat.simulator: trajectory.steps for trajectory in collector.moved}
         self._replay.follow(Moves(moved, stored, policy.state if policy else None))
         opened = sum(trajectory.length for trajectory in collector.open.values())

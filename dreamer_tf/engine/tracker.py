@@ -96,7 +96,8 @@ class Tracker:
                 labelled = symptom and symptom._replace(evidence=label + symptom.evidence)
                 symptoms[key] = symptoms.get(key) or labelled
         current.counts = {**counts, "env_faults": overview.env_faults}
-        self._note(current, symptoms)
+        current.reward_has_varied |= symptoms.get("constant_reward", "open") is None
+        self._note(current, symptoms | ({"constant_reward": None} if current.reward_has_varied else {}))
         return current
 
     def _note(self, current: status.Status, symptoms: Symptoms) -> None:

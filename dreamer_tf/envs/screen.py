@@ -16,6 +16,7 @@ Readings = Mapping[str, Any]  # By their names in messages, such as `the observa
 _FIRST_REWARDS = 3  # So many set the scale, since one alone may be small by chance.
 _FIRST_STEPS = 10  # Their readings are trusted before any episode has ended.
 _RUN_UP = 100  # A fault that follows such growth is taken for a simulation that blew up.
+_SETTLING = 25  # Steps. Growth that has stood still for twice as long was a change of level.
 _LASTING, _WINDOW = 5, 20  # So many wild readings within so many steps are a new scale.
 _JACKPOTS = 3  # A wild reward is data once it has come so often.
 _MOST_MENDED = 3  # Steps in a row.
@@ -47,6 +48,7 @@ class Fault(NamedTuple):
 @dataclasses.dataclass
 class _Episode:
     largest: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Its new records.
+    earlier: tuple[Readings, Readings] = ({}, {})  # Those at the last two marks of `_SETTLING`.
     last: Readings = dataclasses.field(default_factory=dict)
     steps: int = -1
     mended: int = 0
@@ -61,10 +63,15 @@ class Screen:
     Args:
         factor: 0 lets every finite reading pass.
         mends: Whether episodes are played for their score, which a cut would falsify.
+
+    Attributes:
+        leader: For an evaluation, the screen of training, whose limits it shares. With none, it
+            cannot tell a jackpot from a spike, and counts it.
     """
 
     def __init__(self, factor: float, mends: bool = False) -> None:
         self._factor, self._mends = factor, mends
+        self.leader: Screen | None = None
         self._steps = 0
         self._largest: dict[str, np.ndarray] = {}
         self._episodes = collections.defaultdict[Hashable, _Episode](_Episode)
@@ -75,6 +82,8 @@ class Screen:
         episode = self._episodes[seat]
         episode.steps += 1
         self._steps += episode.steps > 0
+        if not episode.steps % _SETTLING:
+            episode.earlier = episode.earlier[1], dict(episode.largest)
         flaws = {}
         for name, values in readings.items():
             if flaw := self._flaw_in(name, values, episode):
@@ -121,6 +130,8 @@ class Screen:
         if flaw := flaw_in({name: values}):
             return flaw
         known = np.maximum(known, self._largest[name])
+        if self.leader and (shared := self.leader._largest.get(name)) is not None:
+            known = np.maximum(known, shared)
         has_scale = name != REWARD or self._steps > _FIRST_REWARDS
         if self._factor and (wild := sizes > limit_after(known * has_scale, self._factor)).any():
             entry = int(np.argmax(wild))
@@ -138,9 +149,12 @@ class Screen:
     def _keeps_coming(self, name: str, value: float, before: float) -> bool:
         """Whether wild readings are this environment's nature. A sensor's error code is not."""
         seen = self._wild[name] = [*self._wild.get(name, []), [self._steps, value]][-_LASTING:]
-        if name == REWARD:
-            limit = self._factor**2 * max(1, before)
-            if abs(value) <= limit and sum(abs(x) <= limit for _, x in seen) >= _JACKPOTS:
+        limit = self._factor**2 * max(1, before)
+        if before and abs(value) > limit:
+            return False
+        if name == REWARD and abs(value) <= limit:
+            is_alone = self._mends and not self.leader
+            if is_alone or sum(abs(x) <= limit for _, x in seen) >= _JACKPOTS:
                 return True
         recent = [x for step, x in seen if self._steps - step <= _WINDOW]
         return len(set(recent) if before else recent) == _LASTING
@@ -158,5 +172,9 @@ class Screen:
         return Fault(flaw, "mended", steps, {**readings, **stand_ins})
 
     def _has_run_up(self, episode: _Episode) -> bool:
-        pairs = ((v, self._largest[name]) for name, v in episode.largest.items() if name != REWARD)
-        return any(((new > _RUN_UP * np.maximum(old, 1)) & (old > 0)).any() for new, old in pairs)
+        def runs_up(name: str) -> bool:
+            new, old = episode.largest[name], self._largest[name]
+            is_growing = new > 2 * episode.earlier[0].get(name, 0)
+            return bool(((new > _RUN_UP * np.maximum(old, 1)) & (old > 0) & is_growing).any())
+
+        return any(map(runs_up, episode.largest.keys() - {REWARD}))

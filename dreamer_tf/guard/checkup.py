@@ -111,7 +111,7 @@ class Checkup:
 def _temperature(measures: Mapping[str, float]) -> Symptom | None:
     if measures["temperature over highest"] > 0.99:
         return Symptom(
-            "The temperature has risen to its upper bound, so entropy outweighs every reward.",
+            "The temperature has risen to its upper bound, and the entropy is still too low.",
             "Lower the target entropy, or scale the rewards down.",
         )
     if measures["temperature over lowest"] < 1.01:

@@ -164,13 +164,18 @@ def diagnose(
 
 
 def poison_to_blame(learner: Learner, refused: Refused, leading: tuple[int, ...]) -> list[Poison]:
-    """The wild readings in a refused update's batch, if the update passes without them."""
-    poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT)
+    """The wild readings in a refused update's batch, if the update passes without them.
+
+    The largest are tried first, so that a real heavy tail is not blamed along with them.
+    """
+    tried: list[Poison] = []
     with contextlib.suppress(*_NO_MEMORY):
-        if poisons and not Replay(learner, learner, {**refused.inputs, "batch": cleaned}).finding(
-            {}
-        ):
-            return poisons
+        for least in (10.0**exponent for exponent in range(38, 0, -1)):
+            poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT, least)
+            inputs = {**refused.inputs, "batch": cleaned}
+            if poisons != tried and not Replay(learner, learner, inputs).finding({}):
+                return poisons
+            tried = poisons
     return []
 
 

@@ -35,6 +35,7 @@ class _Ledger:
     rollbacks: int = 0
     rollbacks_spent: int = 0  # Since the last refill.
     rolled_back_to: int = -1
+    last_cure: str | None = None  # What would have answered the fault of the last rollback.
     skips_in_a_row: int = 0
     recent_skips: list[int] = dataclasses.field(default_factory=list)  # Their updates.
     clean_updates: int = 0  # Lone skips do not end the count, or they could prevent all snapshots.
@@ -168,7 +169,10 @@ class Guard:
             action, done, fixed_advice = "set aside", self._note_rows(rows), advice.BAD_DATA
         else:
             remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
-            action, done = self._intervene(refused, finding, remedy)
+            has_returned = self._ledger.last_cure == suggestion.cure
+            action, done = self._intervene(refused, finding, remedy if has_returned else None)
+            if action in ("rollback", "remedy"):
+                self._ledger.last_cure = suggestion.cure
             fixed_advice = refused.remedy or ""
         facts = self._facts(step, action) | ({"rows": list(rows)} if rows else {})
         case = Case(refused, diagnosis, state, in_force, fixed_advice)

@@ -48,12 +48,13 @@ class Poison(NamedTuple):
 
 
 def poison_in(
-    batch: Mapping[str, np.ndarray], leading: tuple[int, ...], factor: float
+    batch: Mapping[str, np.ndarray], leading: tuple[int, ...], factor: float, least: float = 0
 ) -> tuple[list[Poison], dict[str, np.ndarray]]:
     """Finds the readings far beyond the others of their entry. Also returns the batch without them.
 
     Args:
         leading: The shape of the batch's rows, such as `[B, T]`.
+        least: Smaller readings are left alone.
     """
     found, cleaned = [], dict(batch)
     for key, values in batch.items():
@@ -62,7 +63,7 @@ def poison_in(
         sizes = np.abs(values.reshape(math.prod(leading), -1))
         sizes = np.where(np.isfinite(sizes), sizes, _LARGEST)
         usual = np.quantile(sizes, 0.75, axis=0, method="lower").astype(float)
-        wild = (sizes > limit_after(usual, factor)) | (sizes == _LARGEST)
+        wild = (sizes > np.maximum(limit_after(usual, factor), least)) | (sizes == _LARGEST)
         for entry in np.flatnonzero(wild.any(axis=0)).tolist():
             found.append(Poison(key, entry, float(sizes[wild[:, entry], entry].min())))
         cleaned[key] = np.where(wild.reshape(values.shape), 0, values)

@@ -33,6 +33,7 @@ class Status(pydantic.BaseModel):
         cause: Why it has stopped.
         written: In seconds since 1970.
         counts: The guard's, and `env_faults`.
+        reward_has_varied: In any stretch of the run.
     """
 
     outcome: Literal["running", "finished", "stopped"] = "running"
@@ -45,6 +46,7 @@ class Status(pydantic.BaseModel):
     last_env_fault: str | None = None
     remedies: list[str] = []
     set_aside: list[str] = []
+    reward_has_varied: bool = False
     findings: dict[str, Finding] = {}
 
 

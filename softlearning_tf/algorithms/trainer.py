@@ -108,6 +108,8 @@ class Trainer:
             "pool_aside": self.pool.aside,
             "sampler": self._collector,
         }
+        if self.evaluation:
+            self.evaluation.screen.leader = self.training.screen
         self._return_scale = None
         if isinstance(self.config, XQCConfig):
             self._return_scale = ReturnScale(self.config.discount, VALUE_BOUND)
@@ -145,6 +147,8 @@ class Trainer:
                     self._return_scale.add_episode(transitions["rewards"])
         for episode in self._collector.ended:
             counters.episodes += 1
+            if episode.is_cut:  # Its return does not compare with those of whole episodes.
+                continue
             with self._timed("training_paths"):
                 summary = summaries.of_path(episode)
             if self._step_counts:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics.outliers import without_lone_outliers
 from dreamer_tf.runs import storage, trees
 
 VERSION = 1
@@ -40,6 +41,18 @@ class Buffer:
     def transitions(self) -> Arrays:
         """Oldest first."""
         return self._by_field(self._rows[self._slots()])
+
+    def without_spikes(self) -> "Buffer":
+        """Itself, or a copy without the transitions from and to a state that would blind it."""
+        states, actions, deltas = self.transitions().values()
+        ends = states, states + deltas
+        is_sound = np.all([without_lone_outliers(rows) == rows for rows in ends], axis=(0, 2))
+        if is_sound.all():
+            return self
+        sound = Buffer(self.capacity, *self.sizes)
+        for row in zip(states[is_sound], actions[is_sound], ends[1][is_sound], strict=True):
+            sound.add(*row)
+        return sound
 
     def moments(self) -> tuple[Arrays, Arrays]:
         """Each dimension's mean, and its standard deviation as a population."""

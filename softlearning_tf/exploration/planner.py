@@ -107,6 +107,7 @@ class Planner:
 
     def fit(self, buffer: Buffer, epochs: int, seed: int) -> Work[float]:
         """Makes a new ensemble. Returns the mean loss of its last epoch."""
+        buffer = buffer.without_spikes()
         config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
         losses: list[float] = []
 
@@ -129,6 +130,7 @@ class Planner:
         self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int
     ) -> Work[Plan]:
         """Makes a new agent that seeks `objective` from the real state `start`."""
+        buffer = buffer.without_spikes()
         config, guard, style = self._config, self.guards["agent"], self._style(objective)
         returns: list[float] = []
         cuts: list[float] = []

@@ -58,7 +58,9 @@ class Summaries:
     def add(self, trajectory: Trajectory[Entry], rows: Mapping[str, np.ndarray]) -> None:
         own = self._own_returns.pop(trajectory.episode, 0.0)
         own = sum((entry.own_reward for entry in trajectory.steps[1:]), own)
-        if trajectory.steps[-1].done or trajectory.is_cut:
+        if trajectory.is_cut:
+            self.means.add({"Environment/Reward Before a Cut": own})
+        elif trajectory.steps[-1].done:
             self.note(Statistic(_REWARD, own, "histogram"))
             self.means.add({"Environment/Episode Length": trajectory.length - 1})
         else:
@@ -124,9 +126,9 @@ class Summaries:
         for trajectory, (start, end) in zip(trajectories, itertools.pairwise(edges), strict=True):
             sums = self._sums.pop(trajectory.episode, 0) + rewards[start:end].sum(axis=0)
             metrics = self._tagged("Value", values[start:end].mean(axis=0))
-            if trajectory.steps[-1].done or trajectory.is_cut:
+            if trajectory.steps[-1].done:
                 metrics |= self._tagged("Reward", sums)
-            else:
+            elif not trajectory.is_cut:
                 self._sums[trajectory.episode] = sums
             self.means.add(metrics | {"Policy/Entropy": entropy[start:end].mean()})
 

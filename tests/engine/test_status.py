@@ -67,6 +67,15 @@ def test_values_of_other_rewards_are_a_finding_until_they_are_unlearnt(tmp_path,
 
 
 @pytest.mark.slow
+def test_a_reward_that_once_varied_is_no_finding_and_a_cut_episode_has_no_return(tmp_path, capsys):
+    run(tmp_path, f'{SAC} --updates_per_action 0 --steps 60 --env_kwargs {{"spikes":[[25,1e30]]}}')
+    lengths = [(k, v) for line in read_metrics(tmp_path) for k, v in line.items() if "length" in k]
+    assert lengths[:3] == [("train/length", 20), ("cut/length", 4), ("train/length", 20)]
+    run(tmp_path, '--env_kwargs {"pay":0}')
+    assert told(tmp_path, capsys, "--json")["findings"] == []
+
+
+@pytest.mark.slow
 def test_a_collapse_under_a_high_rate_is_undone_and_marked_everywhere(tmp_path, capsys):
     run(tmp_path, f"{V1} --actor_lr 0.1 --log_every 20")
     change = "--actor_lr divided by 10 from step 40"

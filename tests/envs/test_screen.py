@@ -63,6 +63,7 @@ def test_heavy_tails_are_data(seed):
     [
         ([*noise(60), *1e6 * (2 + noise(60))], "x", 4),  # A new scale.
         ([1e18] * 60, "x", 4),  # A clock in nanoseconds.
+        ([*noise(60), *1e30 * noise(9), *noise(50), 1e30], "x", 10),  # Garbage.
         ([*noise(60), *[1e6] * 60], "x", 60),  # A sensor's error code.
         ([*noise(60), 1e6] * 5, "x", 5),
         ([*noise(60), 1e6] * 5, REWARD, 2),  # A jackpot.
@@ -76,6 +77,24 @@ def test_what_keeps_coming_becomes_data_unless_it_is_an_error_code(values, name,
 def test_an_episode_that_blows_up_is_dropped_and_raises_no_limit():
     faults = faults_in([*noise(60), *10.0 ** np.arange(1, 30), np.nan, *noise(30), 1e5])
     assert [(t, fault.outcome) for t, fault in faults.items()] == [(89, "dropped"), (120, "cut")]
+
+
+def test_a_level_that_has_settled_is_no_blow_up():
+    screen = Screen(1e4)
+    values = [*noise(20), *300 + noise(60), np.nan]
+    faults = [screen.look(0, {"x": np.float32([value])}) for value in values]
+    assert faults[-1].outcome == "cut"
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "flagged"), [(None, []), ([*noise(60), 1e5] * 3, []), (noise(), [20])]
+)
+def test_an_evaluation_counts_a_jackpot_unless_training_has_seen_none(trained_on, flagged):
+    screen = Screen(1e4, mends=True)
+    if trained_on is not None:
+        screen.leader = Screen(1e4)
+        faults_in(trained_on, REWARD, screen.leader)
+    assert list(faults_in([*noise(20), 1e5], REWARD, screen)) == flagged
 
 
 def test_the_factor_0_lets_all_that_is_finite_pass():

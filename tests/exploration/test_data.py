@@ -137,3 +137,17 @@ def test_an_open_episode_is_repeated_from_its_seed_and_actions():
         other.restore(first.state() | {"seed": 4})
         assert (state_of(again) == state_of(first)).all()
         assert (state_of(other) != state_of(first)).any()
+
+
+@pytest.mark.parametrize("at", [0, 40, 99])
+def test_one_spike_is_kept_out_of_the_statistics_and_the_fit(at):
+    states = np.random.default_rng(0).normal(size=(101, 2)).astype(np.float32)
+    clean, spiked = Buffer(100, 2, 1), Buffer(100, 2, 1)
+    for buffer in (clean, spiked):
+        for t in range(100):
+            buffer.add(states[t], np.zeros(1), states[t + 1])
+        states[at + 1, 0] = 9000
+    assert clean.without_spikes() is clean
+    assert spiked.without_spikes().size == 98 + (at == 99)
+    for field, deviation in spiked.without_spikes().moments()[1].items():
+        np.testing.assert_allclose(deviation, clean.moments()[1][field], rtol=0.05)

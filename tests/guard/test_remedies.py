@@ -44,6 +44,12 @@ def test_float16_overflow_gets_float32_and_keeps_it_on_resuming(start):
     ]
 
 
+def test_a_first_fault_of_another_kind_gets_no_remedy(start):
+    run = start("16")
+    run.train(x=np.nan), run.train(2, x=7e4)
+    assert run.actions == ["rollback", "rollback", "remedy"]
+
+
 def test_a_diverging_optimiser_is_slowed_three_times_at_most(start):
     run = start(max_rollbacks=1)
     run.injector.inject("head", "backward", 1e20)

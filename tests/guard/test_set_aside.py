@@ -80,6 +80,14 @@ def test_only_what_stands_out_of_its_batch_is_a_suspect():
     assert np.argwhere(cleaned["x"] != batch["x"]).tolist() == [[1, 2, 0]]
 
 
+def test_a_heavy_tail_is_not_blamed_along_with_poison(tmp_path):
+    run, asked = Run(tmp_path), []
+    batch = {key: np.ones((8, 1), np.float32) for key in ("x", "reward", "slack")}
+    batch["x"][5], batch["x"][2], batch["reward"][1] = 1e30, 2000, 2000
+    run.guard.update(batch, 0, batch["reward"], lambda poison: asked.append(poison) or ["row 5"])
+    assert asked == [Poison("x", 0, float(np.float32(1e30)))]
+
+
 @pytest.mark.parametrize(
     ("value", "slack", "blamed"), [(1e30, 1, 1), (np.nan, 1, 1), (1e30, -1, 0)]
 )

@@ -1,0 +1,80 @@
+"""Trains `--agent xqc --configs cpu` on one core for so many minutes, and scores its last policy.
+
+Seeds run side by side, one on each core. Finished runs are not repeated, and an unfinished one
+starts anew, since its time counts. Other flags go to the trainer.
+"""
+
+import concurrent.futures
+import json
+import os
+import queue
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import learning
+
+from dreamer_tf.runs.summary import summary
+
+# The task, the minutes from the command's start, and the target.
+TRIALS = {
+    "xqc_walker": ("dmc_walker_walk", 10, 900),
+    "xqc_cheetah": ("dmc_cheetah_run", 15, 500),
+    "xqc_finger": ("dmc_finger_spin", 15, 600),
+    "xqc_cup": ("dmc_cup_catch", 15, 900),
+    "xqc_half_cheetah": ("gym_HalfCheetah-v5", 20, 6500),
+    "xqc_hopper": ("gym_Hopper-v5", 20, 2000),
+}
+_DREAMER = [sys.executable, str(Path(__file__).parent.parent / "dreamer.py")]
+
+
+def outcome(logdir: Path, flags: list[str], minutes: int, core: int) -> dict[str, Any]:
+    if (record := logdir.with_suffix(".json")).exists():
+        return json.loads(record.read_text())
+    shutil.rmtree(logdir, ignore_errors=True)
+    logdir.parent.mkdir(parents=True, exist_ok=True)
+    pinned = ["taskset", "--cpu-list", str(core), *_DREAMER]
+    with logdir.with_suffix(".txt").open("w") as log:
+        command = ["timeout", "--foreground", f"{minutes}m", *pinned, f"--logdir={logdir}", *flags]
+        if subprocess.call(command, stdout=log, stderr=log) not in (0, 124):
+            sys.exit(f"The run has failed: see {log.name}.")
+    scored = subprocess.check_output([*pinned, "evaluate", str(logdir), "--episodes=10"], text=True)
+    run = summary(logdir)
+    faults = [*run["incidents"], *run["findings"], *[None] * run["counts"]["env_faults"]]
+    score = float(re.findall(r"Mean return (\S+),", scored)[0])
+    record.write_text(json.dumps(result := {"score": score, "step": run["step"], "faults": faults}))
+    return result
+
+
+def main() -> int:
+    arguments, flags = learning.parse(__doc__, TRIALS)
+    task, minutes, target = TRIALS[arguments.name]
+    runs = learning.seed_folders(arguments, arguments.name, *flags)
+    own = f"--agent=xqc --configs=cpu --task={task} --steps=1e7 --eval_episodes=0".split()
+    cores = queue.SimpleQueue[int]()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def on_a_free_core(seed: int) -> dict[str, Any]:
+        core = cores.get()
+        try:
+            return outcome(runs[seed], [*own, f"--seed={seed}", *flags], minutes, core)
+        finally:
+            cores.put(core)
+
+    with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as workers:
+        results = list(workers.map(on_a_free_core, runs))
+    for seed, result in zip(runs, results, strict=True):
+        faults = len(result["faults"])
+        print(f"Seed {seed}: {result['score']:.0f} at step {result['step']}, with {faults} faults.")
+    mean = statistics.mean(result["score"] for result in results)
+    print(f"Mean {mean:.0f} after {minutes} minutes; the target is {target}.")
+    return 0 if mean >= target and not any(result["faults"] for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
