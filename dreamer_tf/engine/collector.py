@@ -198,10 +198,12 @@ class PoolCollector(Collector[Any]):
     def restore(self, state: Mapping[str, Any]) -> None:
         """Repeats the episode. If the environment ignores its seed, it may end early."""
         if state:
+            counted = self.pool.screen.steps
             self._note(self._pool_arena.begin({0: state["seed"]}))
             for action in state["actions"]:
                 if self.first:
                     self._note(self._send({Seat(0): action}))
+            self.pool.screen.steps = counted
 
     def _actions_for(self, trajectories: Sequence[Trajectory[Any]]) -> list[np.ndarray] | None:
         rows = [trajectories[0]] * self.pool.size  # An idle environment's row is not used.

@@ -97,7 +97,9 @@ class Tracker:
                 symptoms[key] = symptoms.get(key) or labelled
         current.counts = {**counts, "env_faults": overview.env_faults}
         current.reward_has_varied |= symptoms.get("constant_reward", "open") is None
-        self._note(current, symptoms | ({"constant_reward": None} if current.reward_has_varied else {}))
+        self._note(
+            current, symptoms | ({"constant_reward": None} if current.reward_has_varied else {})
+        )
         return current
 
     def _note(self, current: status.Status, symptoms: Symptoms) -> None:

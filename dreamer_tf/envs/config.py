@@ -86,7 +86,8 @@ class TaskConfig(Settings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_defaults_of_the_task(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**cls.defaults_for(str(values.get("task"))), **values}
+        task = values.get("task", cls.model_fields["task"].default)
+        return {**cls.defaults_for(str(task)), **values}
 
     @property
     def environment_options(self) -> dict[str, Any]:

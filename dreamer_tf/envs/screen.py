@@ -65,6 +65,7 @@ class Screen:
         mends: Whether episodes are played for their score, which a cut would falsify.
 
     Attributes:
+        steps: Those that it has judged.
         leader: For an evaluation, the screen of training, whose limits it shares. With none, it
             cannot tell a jackpot from a spike, and counts it.
     """
@@ -72,7 +73,7 @@ class Screen:
     def __init__(self, factor: float, mends: bool = False) -> None:
         self._factor, self._mends = factor, mends
         self.leader: Screen | None = None
-        self._steps = 0
+        self.steps = 0
         self._largest: dict[str, np.ndarray] = {}
         self._episodes = collections.defaultdict[Hashable, _Episode](_Episode)
         self._wild: dict[str, list[list[float]]] = {}  # The step and the value of the latest.
@@ -81,7 +82,7 @@ class Screen:
         """Judges the next step of the episode at `seat`. The readings must not change later."""
         episode = self._episodes[seat]
         episode.steps += 1
-        self._steps += episode.steps > 0
+        self.steps += episode.steps > 0
         if not episode.steps % _SETTLING:
             episode.earlier = episode.earlier[1], dict(episode.largest)
         flaws = {}
@@ -92,7 +93,7 @@ class Screen:
         if not fault:
             episode.last, episode.mended = readings, 0
         ends = is_last or (fault and fault.outcome != "mended")
-        if (ends or self._steps <= _FIRST_STEPS) and not (fault and fault.outcome == "dropped"):
+        if (ends or self.steps <= _FIRST_STEPS) and not (fault and fault.outcome == "dropped"):
             for name, largest in episode.largest.items():
                 self._largest[name] = np.maximum(largest, self._largest.get(name, 0))
         if ends:
@@ -109,10 +110,10 @@ class Screen:
             if not self._has_run_up(episode):
                 largest |= {k: np.maximum(v, largest.get(k, 0)) for k, v in episode.largest.items()}
         wild = {name: list(seen) for name, seen in self._wild.items()}
-        return {"steps": self._steps, "largest": largest, "wild": wild}
+        return {"steps": self.steps, "largest": largest, "wild": wild}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._steps, self._wild = state["steps"], dict(state["wild"])
+        self.steps, self._wild = state["steps"], dict(state["wild"])
         self._largest |= state["largest"]
 
     def _flaw_in(self, name: str, values: Any, episode: _Episode) -> str | None:
@@ -132,7 +133,7 @@ class Screen:
         known = np.maximum(known, self._largest[name])
         if self.leader and (shared := self.leader._largest.get(name)) is not None:
             known = np.maximum(known, shared)
-        has_scale = name != REWARD or self._steps > _FIRST_REWARDS
+        has_scale = name != REWARD or self.steps > _FIRST_REWARDS
         if self._factor and (wild := sizes > limit_after(known * has_scale, self._factor)).any():
             entry = int(np.argmax(wild))
             value, before = float(np.ravel(values)[entry]), known[entry] * has_scale
@@ -148,7 +149,7 @@ class Screen:
 
     def _keeps_coming(self, name: str, value: float, before: float) -> bool:
         """Whether wild readings are this environment's nature. A sensor's error code is not."""
-        seen = self._wild[name] = [*self._wild.get(name, []), [self._steps, value]][-_LASTING:]
+        seen = self._wild[name] = [*self._wild.get(name, []), [self.steps, value]][-_LASTING:]
         limit = self._factor**2 * max(1, before)
         if before and abs(value) > limit:
             return False
@@ -156,11 +157,11 @@ class Screen:
             is_alone = self._mends and not self.leader
             if is_alone or sum(abs(x) <= limit for _, x in seen) >= _JACKPOTS:
                 return True
-        recent = [x for step, x in seen if self._steps - step <= _WINDOW]
+        recent = [x for step, x in seen if self.steps - step <= _WINDOW]
         return len(set(recent) if before else recent) == _LASTING
 
     def _answer(self, episode: _Episode, readings: Readings, flaws: Mapping[str, str]) -> Fault:
-        flaw, steps = f"{next(iter(flaws.values()))} (step {self._steps} in all)", episode.steps - 1
+        flaw, steps = f"{next(iter(flaws.values()))} (step {self.steps} in all)", episode.steps - 1
         if steps < 0 or self._has_run_up(episode):
             return Fault(flaw, "dropped", 0, readings)
         if not self._mends:

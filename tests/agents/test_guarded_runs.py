@@ -37,7 +37,7 @@ def test_a_learning_rate_of_10_is_stopped_and_traced_to_the_encoder(tmp_path):
 
 @pytest.mark.slow
 def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(tmp_path, capsys):
-    logdir, flags = tmp_path / "run", {"model_lr": 3, "pretrain": 40}
+    logdir, flags = tmp_path / "run", {"model_lr": 3, "pretrain": 40, "remedies": False}
     with pytest.raises(Unrecoverable, match="Lower --model_lr") as stop:
         run(logdir, **flags)
     assert stop.value.exit_code == 3
@@ -80,12 +80,12 @@ def test_weights_that_break_between_updates_send_no_action(tmp_path, monkeypatch
     assert "Reproduced: the weight actor/hout/bias is not finite" in capsys.readouterr().out
 
 
-def test_a_bad_observation_costs_its_episode_and_is_not_the_agents_fault(tmp_path, capsys):
+def test_a_bad_observation_cuts_its_episode_and_is_not_the_agents_fault(tmp_path, capsys):
     run(tmp_path, lamp={"fault": "observation", "fault_at": 13}, max_env_faults=1)
     assert last_counts(tmp_path) == {"env_faults": 1}  # The last evaluation has one more.
     assert capsys.readouterr().err.count("at step 3 of an episode, the observation sensor") == 2
     episodes = [np.load(path)["sensor"][:, 1] for path in (tmp_path / "episodes").iterdir()]
-    assert np.array(episodes).tolist() == [[0, 1, 2, 3, 4, 5]] * 6
+    assert sorted(rows.tolist() for rows in episodes) == [[0, 1, 2], *[[0, 1, 2, 3, 4, 5]] * 6]
     assert sum("test/return" in line for line in read_metrics(tmp_path)) == 3
     assert learner_state(tmp_path)["updates"] == 11
     assert not (tmp_path / "incidents").exists()
@@ -112,7 +112,13 @@ def test_rewards_scaled_by_1e4_raise_no_alarm(tmp_path, precision):
 def test_a_large_reward_that_appears_late_raises_no_alarm(tmp_path, monkeypatch, protected):
     if not protected:
         monkeypatch.setattr(Health, "note_rewards", lambda *_: None)
-    flags = {"batch_size": 16, "train_steps": 60, "steps": 20, "max_rollbacks": 9}
+    flags = {
+        "batch_size": 16,
+        "train_steps": 60,
+        "steps": 20,
+        "max_rollbacks": 9,
+        "outlier_factor": 0,
+    }
     run(tmp_path, lamp={"pay": 1e7, "pay_from": 10}, **flags)
     assert (last_counts(tmp_path) == {}) == protected
 

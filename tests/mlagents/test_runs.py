@@ -16,6 +16,7 @@ from dreamer_tf.deploy import saved_model
 from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.envs.screen import Screen
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
@@ -196,7 +197,7 @@ def trainer_for(config, name, behavior):
         {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}, [str(config)]
     )
     run.results.logs.mkdir(parents=True, exist_ok=True)
-    return Trainer(run, name, run.document.behaviors[name], behavior, False, Console())
+    return Trainer(run, name, run.document.behaviors[name], behavior, False, Console(), Screen(0))
 
 
 def feed(trainer, steps):

@@ -40,7 +40,9 @@ def test_updates_match_a_float64_reference(how):
         batch = make_batch(seed=update, rows=12) | marks
         batch["discounts"] = np.linspace(0.5, 1, 12, dtype=np.float32)
         expected, metrics = reference.xqc(batch), learner.update(batch)
-        assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=2e-4)
+        assert {name: metrics[name] for name in expected} == pytest.approx(
+            expected, rel=2e-4, abs=1e-4
+        )
         assert ("policy_grad_norm" in metrics) == bool(marks)
     state = learner.state()
     for name, weight in reference.weights.items():

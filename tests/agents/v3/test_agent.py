@@ -14,6 +14,7 @@ from dreamer_tf.agents.v3.policy import DreamerV3Policy
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.signs import Signs
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import ZeroNoise
@@ -127,7 +128,7 @@ def test_only_the_representation_loss_moves_the_posterior_towards_the_prior():
     agent, batch = learner.agent, {k: tf.constant(v) for k, v in batch_for().items()}
     output = agent.rssm.prior[-1].kernel
     output.assign(0 * output)  # So that no gradient passes the prior to earlier states.
-    step = types.SimpleNamespace(noise=noise(), mean=tf.reduce_mean)
+    step = types.SimpleNamespace(noise=noise(), mean=tf.reduce_mean, signs=Signs())
     with tf.GradientTape(persistent=True) as tape:
         _, rows, _ = agent._model_losses(step, batch)
     weight = agent.rssm.posterior[-1].bias.value
