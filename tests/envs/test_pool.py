@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dreamer_tf import signals
+from dreamer_tf.envs.faults import Cut
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError, Unrecoverable
@@ -74,7 +75,8 @@ def test_a_fault_of_the_simulator_costs_one_episode_and_a_warning(fault, paralle
     with started(parallel, fault=fault, fault_at=2, warn=warnings.append) as pool:
         pool.step({1: PUSH})
         outcomes = pool.step({0: PUSH, 1: PUSH})
-        assert (outcomes[0].reward, outcomes[1], pool.faults) == (1, None, 1)
+        assert (outcomes[0].reward, pool.faults) == (1, 1)
+        assert outcomes[1] is None if fault == "physics" else isinstance(outcomes[1], Cut)
         pool.reset({1: 0})
         assert pool.step({1: PUSH})[1].reward == 1
     [warning] = warnings

@@ -188,6 +188,7 @@ def test_the_agents_losses_and_target(xla, in_sample):
     rng = np.random.default_rng(1)
     learner.load_weights({k: v + rng.normal(0, 0.3, v.shape) for k, v in first.items()})
     weights, batch = learner.state()["weights"], sac_batch() | {"in_sample": np.array(in_sample)}
+    batch["actions"] *= 30  # So that some are worth less than the policy's.
 
     def net(name, *inputs):
         return mlp(weights, name, np.hstack(inputs), leaky)

@@ -100,14 +100,14 @@ def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
     assert all(log["side_channel"].startswith("2c3451e9") for log in logs)
 
 
-def test_a_nan_costs_one_episode_of_one_agent(tmp_path):
+def test_a_nan_cuts_one_episode_of_one_agent(tmp_path):
     warnings = []
     with start(tmp_path, "--agents 2 --nan-at 7 8") as player:
         [controller] = play([player], 41, warnings.append)[0].values()
     [warning] = warnings
     assert "agent 0 of Follow?team=0" in warning
     assert "observation 1 is not finite" in warning
-    assert sum(len(part.actions) for part in controller.taken) == 80 - 15
+    assert sum(len(part.actions) for part in controller.taken) == 80 - 14
     for trajectory in controller.taken:
         assert_follows(trajectory)
     endless = pytest.raises(Unrecoverable, match="3 episodes in a row")

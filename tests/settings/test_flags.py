@@ -209,7 +209,8 @@ def test_the_environments_options_merge_key_by_key(tmp_path):
 def test_a_stored_runs_own_command_changes_none_of_its_settings():
     stored = RunFolder(logdir := ROOT / "tests/data/release/v1").saved_settings()
     again = parse(f"--logdir {logdir} --task gym_CartPole-v1 --configs debug").stored()
-    assert (again.keys(), again["time_limit"]) == (stored.keys(), stored["time_limit"])
+    assert again.keys() - stored.keys() == {"remedies", "outlier_factor"}  # Newer than the run.
+    assert again["time_limit"] == stored["time_limit"]
 
 
 def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):
