@@ -1,6 +1,6 @@
 """The settings that all agents of `--agent` share."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -21,10 +21,15 @@ class LoopConfig(TaskConfig, GuardConfig):
 
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
     # A run folder's episodes and weights only make sense under the values that made them.
-    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = ("task", "action_repeat", "camera")
+    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = (
+        "task",
+        "action_repeat",
+        "camera",
+        "render_quality",
+    )
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
-    # Stored only while on. A run that does not list one has it off, whatever the default is.
-    SWITCHES: ClassVar[tuple[str, ...]] = ("keep_shorter_limit",)
+    # Stored only while on. A run that does not list one has this value, whatever the default is.
+    SWITCHES: ClassVar[Mapping[str, Any]] = {"keep_shorter_limit": False, "render_quality": "full"}
     # A sweep may be resumed with other values of these.
     INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
         *CIRCUMSTANCES,
@@ -86,7 +91,7 @@ class LoopConfig(TaskConfig, GuardConfig):
 
     def stored(self) -> dict[str, Any]:
         """The settings as JSON values, without `logdir`, so that a run folder can be moved."""
-        off = (name for name in self.SWITCHES if not getattr(self, name))
+        off = (name for name, value in self.SWITCHES.items() if getattr(self, name) == value)
         return self.model_dump(mode="json", exclude={"logdir", *off})
 
     def for_discrete_actions(self) -> Self:

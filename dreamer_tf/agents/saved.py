@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
@@ -94,7 +95,7 @@ class Saved:
 def require_same(
     config: LoopConfig, saved: Mapping[str, Any], names: Sequence[str], what: str
 ) -> None:
-    given = config.stored()
+    given, saved = map(versions.with_switches, (config.stored(), saved))
     for name in names:
         if name in saved and saved[name] != given[name]:
             raise UsageError(

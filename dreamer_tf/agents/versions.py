@@ -59,7 +59,7 @@ def named_in(values: Mapping[str, Any]) -> str:
 
 def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with the switches that they leave out because they are off."""
-    return dict.fromkeys(CONFIGS[named_in(saved)].SWITCHES if saved else (), False) | dict(saved)
+    return {**CONFIGS[named_in(saved)].SWITCHES, **saved} if saved else {}
 
 
 def config_from(values: Mapping[str, Any]) -> LoopConfig:

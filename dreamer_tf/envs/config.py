@@ -70,6 +70,8 @@ class TaskConfig(Settings):
     """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
     camera: Annotated[str, pydantic.Field(coerce_numbers_to_str=True)] | None = None
     """The number or name of a MuJoCo camera. Unset: the task's own."""
+    render_quality: Literal["full", "draft"] = "full"
+    """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU."""
     action_repeat: Size = 2
     """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
     time_limit: Size | None = 1000

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from dreamer_tf.envs.rendering import View, require_camera
+from dreamer_tf.envs.rendering import View, coarsen, require_camera
 from dreamer_tf.errors import UsageError
 
 _UNBOUNDED = 1e10  # MuJoCo's stand-in for "no limit".
@@ -87,7 +87,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
     render_mode = "rgb_array"
 
     def __init__(self, env: Any, view: View) -> None:
-        self._env = env
+        self._env, self._is_draft = env, view.is_draft
         self._view: dict[str, Any] = {
             "height": view.height,
             "width": view.width,
@@ -118,6 +118,8 @@ class DeepMindEnv(gym.Env[Any, Any]):
         if not hasattr(self._env, "physics"):
             return None
         require_camera(self._view["camera_id"], self._env.physics.model.ptr)
+        if self._is_draft:  # Each time, since some tasks build a new model for each episode.
+            coarsen(self._env.physics.model.ptr)
         return self._env.physics.render(**self._view)
 
     def close(self) -> None:

@@ -29,11 +29,12 @@ _failure: RunError | None = None  # Why `offer_backend` had none to offer.
 
 
 class View(NamedTuple):
-    """What is to be drawn. The size and the camera reach only MuJoCo.
+    """What is to be drawn. The size, the camera and the quality reach only MuJoCo.
 
     Attributes:
         mode: `rgb_array`, `human`, or None if we ask for no frames.
         needs_camera: Whether `camera` is an error for an environment that it cannot reach.
+        is_draft: Whether shadows and round shapes are coarser, which software draws much faster.
     """
 
     mode: str | None = None
@@ -41,6 +42,7 @@ class View(NamedTuple):
     width: int = IMAGE_SIDE
     camera: int | str | None = None
     needs_camera: bool = True
+    is_draft: bool = False
 
 
 @functools.cache
@@ -127,17 +129,45 @@ def aimed(env: Any, view: View, resize: bool = False) -> Any:
         if view.camera is not None and view.needs_camera:
             raise UsageError("--camera is for MuJoCo renderers, and this environment shows none.")
         return env
+    if view.is_draft:
+        coarsen(renderer.model)
     if view.camera is not None:
         require_camera(camera := view.camera, renderer.model)
         renderer.camera_id = renderer.model.camera(camera).id if isinstance(camera, str) else camera
     if view.mode == "rgb_array":
         choose_backend()
+        _keep_in_own_context(renderer)
         if resize and not renderer.viewer and renderer.height == renderer.width == _GYMNASIUM_SIDE:
             renderer.height, renderer.width = view.height, view.width
             buffer = renderer.model.vis.global_
             buffer.offheight = max(buffer.offheight, view.height)
             buffer.offwidth = max(buffer.offwidth, view.width)
     return env
+
+
+def _keep_in_own_context(renderer: Any) -> None:
+    """Gymnasium draws, and frees its buffers, in any current GL context. That blackens others."""
+    render, close = renderer.render, renderer.close
+
+    def render_here(*arguments: Any, **options: Any) -> Any:
+        if renderer.viewer:
+            renderer.viewer.make_context_current()
+        return render(*arguments, **options)
+
+    def close_here() -> None:
+        if renderer.viewer:
+            renderer.viewer.make_context_current()
+            renderer.viewer.con.free()
+        close()
+        renderer.viewer = None
+
+    renderer.render, renderer.close = render_here, close_here
+
+
+def coarsen(model: Any) -> None:
+    """`model` is MuJoCo's, and must not have been drawn yet."""
+    quality = model.vis.quality
+    quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 256, 8, 4, 1
 
 
 def require_camera(camera: int | str, model: Any) -> None:

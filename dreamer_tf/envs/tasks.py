@@ -106,7 +106,13 @@ def find_task(
         camera = int(config.camera)
     renders = sees_frames or filmed
     side = IMAGE_SIDE if sees_frames else _FILM_SIDE
-    view = rendering.View("rgb_array" if renders else None, side, side, camera)
+    view = rendering.View(
+        "rgb_array" if renders else None,
+        side,
+        side,
+        camera,
+        is_draft=config.render_quality == "draft",
+    )
     limit = None if config.keep_shorter_limit else config.time_limit
     simulator = find_simulator(config.task, seed, view, limit, factory)
     if config.task.startswith("gym_") and not factory:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -31,6 +32,31 @@ def test_every_task_steps_and_shows_something():
         assert observation["image"].shape == (64, 64, 3)
         assert observation["image"].std() > 1, (domain, task)
         assert np.isfinite(reward)
+
+
+@pytest.mark.parametrize("task", ["dmc_walker_walk", "gym_Hopper-v5"])
+def test_a_draft_frame_is_nearly_the_full_one(task):
+    frames = []
+    for quality in ("full", "draft"):
+        config = TaskConfig(task=task, observation="image", render_quality=quality)
+        with contextlib.closing(find_task(config, 0).open()) as env:
+            frames.append(env.reset(seed=0)[0]["image"].astype(float))
+    assert 0 < np.abs(frames[0] - frames[1]).mean() < 3
+
+
+def test_gymnasiums_renderers_do_not_spoil_each_other():
+    hopper, swimmer = (
+        find_task(TaskConfig(task=f"gym_{name}-v5", observation="image"), 0)
+        for name in ("Hopper", "Swimmer")
+    )
+    with contextlib.closing(hopper.open()) as env:
+        frames = [env.reset(seed=0)[0]["image"]]
+        with contextlib.closing(swimmer.open()):
+            frames.append(env.reset(seed=0)[0]["image"])
+        gc.collect()
+        frames.append(env.reset(seed=0)[0]["image"])
+    assert frames[0].any()
+    assert (np.array(frames) == frames[0]).all()
 
 
 def test_walker_matches_the_bare_suite_and_renders_once_per_action(monkeypatch):

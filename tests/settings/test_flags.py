@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import cli
+from dreamer_tf.agents.saved import require_same
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -211,6 +212,13 @@ def test_a_stored_runs_own_command_changes_none_of_its_settings():
     again = parse(f"--logdir {logdir} --task gym_CartPole-v1 --configs debug").stored()
     assert again.keys() - stored.keys() == {"remedies", "outlier_factor"}  # Newer than the run.
     assert again["time_limit"] == stored["time_limit"]
+
+
+def test_a_run_without_a_render_quality_has_the_full_one():
+    stored = RunFolder(ROOT / "tests/data/release/v1").saved_settings()
+    draft = parse("--task gym_CartPole-v1 --render_quality draft")
+    with pytest.raises(UsageError, match="made with --render_quality full"):
+        require_same(draft, stored, draft.EPISODE_SETTINGS, "episodes")
 
 
 def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):

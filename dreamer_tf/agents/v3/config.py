@@ -1,8 +1,8 @@
 """DreamerV3's settings. The defaults are those of the official code, at the size 200m."""
 
 import math
-from collections.abc import Set
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Set
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -23,7 +23,7 @@ class DreamerV3Config(LoopConfig):
         "mlp_layers", "cnn_depth", "bins",
     )  # fmt: skip
     LEAST_PREFILL = 0
-    SWITCHES = (*LoopConfig.SWITCHES, "full_atari")
+    SWITCHES: ClassVar[Mapping[str, Any]] = {**LoopConfig.SWITCHES, "full_atari": False}
 
     agent: Literal["v3"] = "v3"
     """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a quicker SAC, and sql Soft Q-Learning."""
