@@ -141,7 +141,7 @@ class Planner:
             self.replay.clear()
             self.replay.alpha.assign(style.alpha)
             if config.buffer_reuse:
-                largest = max(map(self._remember, self._scored(objective, buffer)))
+                largest = max(map(self._remember, real))
                 free = min(style.reactive_updates, _FREE_UPDATES)
                 yield from self._learn(free, largest, "real steps")
                 yield from self._learn(style.reactive_updates - free, largest, "real steps", True)
@@ -161,6 +161,11 @@ class Planner:
                     best.update(self.weights("policy", "value"))
 
         self.imagination.stay_near(buffer)
+        real = list(self._scored(objective, buffer)) if config.buffer_reuse else []
+        if not all(np.isfinite(scored.rewards).all() for scored in real):
+            # The steps are finite, so the ensemble is at fault, and its guard can answer that.
+            yield from self.fit(buffer, config.exploring_model_epochs, seed)
+            real = list(self._scored(objective, buffer))
         weights = self.agent.new_weights(seeds.generator(seed, "weights"))
         yield from self._train(guard, seed, weights, work)
         self.load_weights(best)

@@ -83,6 +83,13 @@ def test_the_best_episodes_policy_is_kept(planner, monkeypatch):
     assert policies[1] != policies[2] == flat(planner.weights("policy"))
 
 
+def test_an_ensemble_that_fails_on_real_steps_is_fitted_again(planner):
+    finished(planner.fit(make_buffer(), 1, 0))
+    planner.load_weights({"ensemble/h0/bias": np.full((3, 1, 8), np.nan)})
+    plan = finished(planner.plan(planner.exploring, make_buffer(), START, 0))
+    assert (np.isfinite(plan.returns).all(), planner.guards["agent"].faults) == (True, 0)
+
+
 def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
     report = Report(make_config(), RunFolder(tmp_path), Console())
     for step, share in enumerate([0.2, 0.8, 0.9]):
