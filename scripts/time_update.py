@@ -38,7 +38,7 @@ MATRIX_SIDE = 3072
 ROUNDS = 7
 STEPS = 5  # Dreamer's actions for each update.
 PAIRS = 20  # The guard's cost takes at least so many pairs.
-ERROR, PAIR_SECONDS = 0.3, 600  # It ends at that standard error in percent, or else after so long.
+ERROR, PAIR_SECONDS = 0.4, 600  # It ends at that standard error in percent, or else after so long.
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from dreamer_tf.numerics.optimizer import Optimizer
-from dreamer_tf.numerics.rules import all_finite
+from dreamer_tf.numerics.rules import all_finite, sum_is_finite
+
+_LARGE = 4096  # Entries.
 
 
 class Site(NamedTuple):
@@ -71,7 +74,8 @@ class Flags(Checks):
 
     def require_finite(self, site: Site, values: Any) -> None:
         for tensor in filter(_is_float, tf.nest.flatten(values)):
-            self.require(site, all_finite(tensor))
+            is_large = tensor.dtype == tf.float32 and math.prod(filter(None, tensor.shape)) > _LARGE
+            self.require(site, (sum_is_finite if is_large else all_finite)(tensor))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer, Proposal, Write
 from dreamer_tf.numerics.replicas import Shard
+from dreamer_tf.numerics.rules import sum_is_finite
 
 
 class Step:
@@ -94,7 +95,7 @@ class Step:
             )
         checks.require(
             Site(name, "step", f"the step of the {name} optimiser"),
-            _sum_is_finite(*proposal.moments, proposal.weights),
+            sum_is_finite(*proposal.moments, proposal.weights),
         )
         return loss
 
@@ -167,9 +168,4 @@ class Step:
 
     def _require_finite(self, name: str, value: tf.Tensor) -> None:
         site = Site(name.partition("/")[0], "step", f"the new value of {name}")
-        self._checks.require(site, _sum_is_finite(value))
-
-
-def _sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
-    """Several times faster than a look at each entry. No healthy weights overflow their sum."""
-    return tf.math.is_finite(tf.add_n([tf.reduce_sum(tensor) for tensor in tensors]))
+        self._checks.require(site, sum_is_finite(value))

@@ -26,6 +26,11 @@ def all_finite(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_all(tf.math.is_finite(values))
 
 
+def sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
+    """Several times faster than `all_finite`. No healthy float32 tensor overflows its sum."""
+    return tf.math.is_finite(tf.add_n([tf.reduce_sum(tensor) for tensor in tensors]))
+
+
 def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tensor]:
     """Shortens `gradient` to the norm `limit` (0: no limit), and returns it with its former norm.
 

@@ -42,6 +42,12 @@ class Buffer:
         """Oldest first."""
         return self._by_field(self._rows[self._slots()])
 
+    def loose_ends(self) -> np.ndarray:
+        """For each transition, whether the next one does not start where it has ended."""
+        states, _, deltas = self.transitions().values()
+        joins = np.isclose((states + deltas)[:-1], states[1:], rtol=1e-4, atol=1e-5).all(axis=1)
+        return np.append(~joins, True)
+
     def without_spikes(self) -> "Buffer":
         """Itself, or a copy without the transitions from and to a state that would blind it."""
         states, actions, deltas = self.transitions().values()

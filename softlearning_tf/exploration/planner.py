@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,7 +144,10 @@ class Planner:
                 largest = max(map(self._remember, real))
                 free = min(style.reactive_updates, _FREE_UPDATES)
                 yield from self._learn(free, largest, "real steps")
-                yield from self._learn(style.reactive_updates - free, largest, "real steps", True)
+                if more := style.reactive_updates - free:
+                    self._replace_replay(_ending_with_the_data(real, buffer))
+                    yield from self._learn(more, largest, "real steps", in_sample=True)
+                    self._replace_replay(real)
             if not style.keeps_real:
                 self.replay.clear()
             for number in range(style.episodes):
@@ -249,13 +252,29 @@ class Planner:
     def _remember(self, scored: Scored) -> float:
         """Returns the largest reward's size."""
         self.replay.add(scored.rows, scored.valid)
-        return float(tf.reduce_max(tf.abs(scored.rewards)))
+        largest = float(tf.reduce_max(tf.abs(scored.rewards)))
+        self.replay.largest_reward.assign(max(float(self.replay.largest_reward), largest))
+        return largest
+
+    def _replace_replay(self, chunks: Iterable[Scored]) -> None:
+        self.replay.clear()
+        for scored in chunks:
+            self._remember(scored)
 
     def _report(self, number: int, rewards: np.ndarray, cut: float) -> None:
         for t, reward in enumerate(rewards, start=1):
             self._watcher.detail(3, f"imagined step {t}: mean reward {reward:.4g}")
         line = f"imagined episode {number}: return {rewards.sum():.4g}, {cut:.0%} ended early"
         self._watcher.detail(1, line)
+
+
+def _ending_with_the_data(real: Iterable[Scored], buffer: Buffer) -> Iterator[Scored]:
+    """A step counts as terminal if none goes on from it, since nothing corrects the value there."""
+    loose = buffer.loose_ends()
+    for number, scored in enumerate(real):
+        rows = np.array(scored.rows)
+        rows[loose.take(number * _CHUNK + np.arange(_CHUNK), mode="clip"), -1] = 1
+        yield scored._replace(rows=tf.constant(rows))
 
 
 def _mean(values: list[float]) -> float:

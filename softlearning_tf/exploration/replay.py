@@ -21,6 +21,7 @@ class Replay:
     Attributes:
         alpha: The temperature, which every batch carries.
         in_sample: Whether values may rest only on the stored actions. Every batch carries it too.
+        largest_reward: Since it was cleared. Likewise.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Replay:
         self._added = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.alpha = tf.Variable(0.0, trainable=False)
         self.in_sample = tf.Variable(False, trainable=False)
+        self.largest_reward = tf.Variable(0.0, trainable=False)
         self._add = Compiled(self._trace_add)
 
     @property
@@ -40,6 +42,7 @@ class Replay:
 
     def clear(self) -> None:
         self._added.assign(0)
+        self.largest_reward.assign(0.0)
 
     def add(self, rows: tf.Tensor, valid: tf.Tensor) -> None:
         """Adds those of `rows` `[..., width]` that are `valid`."""
@@ -57,6 +60,7 @@ class Replay:
             "ends": ends[:, 0] > 0,
             "alpha": self.alpha.read_value(),
             "in_sample": self.in_sample.read_value(),
+            "largest_reward": self.largest_reward.read_value(),
         }
 
     def _trace_add(self, rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:

@@ -19,6 +19,8 @@ from softlearning_tf.exploration.ensemble import Normalizer
 from softlearning_tf.exploration.environments import STATE
 from softlearning_tf.parts.networks import MLP, leaky_relu
 
+_SLACK = 2  # Since the entropy's share of a value is bounded only on average.
+
 
 class SAC:
     """The planner's Soft Actor-Critic. Its networks read normalised states, and raw actions."""
@@ -56,6 +58,13 @@ class SAC:
         """
         config, states = self.config, batch["states"]
         future = tf.where(batch["ends"], 0.0, self.target(batch["following"])[:, 0])
+        if "largest_reward" in batch and config.policy_gamma < 1:
+            # Where a rollout was cut, nothing else keeps a value within what the rewards allow.
+            most = (
+                tf.maximum(batch["largest_reward"], 1) + batch["alpha"] * batch["actions"].shape[1]
+            )
+            bound = _SLACK * most / (1 - config.policy_gamma)
+            future = tf.clip_by_value(future, -bound, bound)
         returns = batch["rewards"] + config.policy_gamma * future
         choices = self.policy(states)
         actions, log_probs = choices.sample_with_log_prob(step.noise)

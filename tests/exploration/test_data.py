@@ -148,6 +148,10 @@ def test_one_spike_is_kept_out_of_the_statistics_and_the_fit(at):
             buffer.add(states[t], np.zeros(1), states[t + 1])
         states[at + 1, 0] = 9000
     assert clean.without_spikes() is clean
+    assert set(np.flatnonzero(spiked.without_spikes().loose_ends())) - {97, 98} == {at - 1} - {
+        -1,
+        98,
+    }
     assert spiked.without_spikes().size == 98 + (at == 99)
     for field, deviation in spiked.without_spikes().moments()[1].items():
         np.testing.assert_allclose(deviation, clean.moments()[1][field], rtol=0.05)

@@ -176,6 +176,16 @@ def sac_batch(seed=0):
     return batch | {"ends": np.arange(6) % 3 == 0, "alpha": np.array(0.4, np.float32)}
 
 
+def test_a_bootstrapped_value_is_bounded_by_the_rewards():
+    agent = SAC(make_config(), Normalizer(2, 1), (2, 1))
+    learner = Learner(agent, 0, eager=True)
+    weights = {name: np.zeros(weight.shape) for name, weight in learner.weights.items()}
+    learner.load_weights(weights | {"value_target/hout/bias": [1e9]})
+    batch = sac_batch() | {"largest_reward": np.array(3, np.float32)}
+    target = batch["rewards"] + 0.99 * ~batch["ends"] * 2 * (3 + 0.4) / 0.01
+    assert learner.update(batch)["Q_0_loss"] == pytest.approx((target**2).mean() / 2, rel=1e-4)
+
+
 @pytest.mark.parametrize(("xla", "in_sample"), [(False, False), (True, False), (False, True)])
 def test_the_agents_losses_and_target(xla, in_sample):
     agent = SAC(make_config(), Normalizer(2, 1), (2, 1))
