@@ -1,4 +1,4 @@
-# Small networks and a high, constant rate, to learn a Control Suite or MuJoCo task on one core.
+# Small networks and a high, constant rate, for a Control Suite or MuJoCo task on one core.
 steps: 100000
 prefill: 5000
 eval_episodes: 3

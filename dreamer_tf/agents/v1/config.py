@@ -30,7 +30,7 @@ class DreamerConfig(LoopConfig):
     )
 
     agent: Literal["v1"] = "v1"
-    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a quicker SAC, and sql Soft Q-Learning."""
+    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
     eval_noise: Amount = 0.0
     """Exploration noise during evaluation."""
     clip_rewards: Literal["none", "tanh"] = "none"

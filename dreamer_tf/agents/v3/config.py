@@ -26,7 +26,7 @@ class DreamerV3Config(LoopConfig):
     SWITCHES: ClassVar[Mapping[str, Any]] = {**LoopConfig.SWITCHES, "full_atari": False}
 
     agent: Literal["v3"] = "v3"
-    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a quicker SAC, and sql Soft Q-Learning."""
+    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
     action_repeat: Size = 1
     """Steps for which each action is held. For atari_ tasks the default is 4."""
     time_limit: Size | None = 1000
