@@ -7,10 +7,10 @@ import numpy as np
 
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
-from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.agents.store_replay import StoreReplay
 
 
-class SequenceReplay:
+class SequenceReplay(StoreReplay):
     """Batches `[batch_size, length, ...]`. Shorter episodes are padded with zeros at the end.
 
     Args:
@@ -26,15 +26,6 @@ class SequenceReplay:
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """No latent is stored."""
-
-    def set_aside(self, poison: Poison) -> list[str]:
-        return self._store.aside.add(poison, self._store.loaded())
-
-    def state(self) -> dict[str, Any]:
-        return self._store.aside.state()
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._store.aside.restore(state)
 
     def sample(self, rng: np.random.Generator) -> Batch:
         batch_size, length = self._shape

@@ -11,7 +11,7 @@ import numpy as np
 from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
-from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.agents.store_replay import StoreReplay
 
 _MOST_QUEUED = 1024  # Windows; more pile up only if less is replayed than collected.
 
@@ -32,7 +32,7 @@ class _Stream:
     unqueued: list[tuple[_Place, Episode]] = dataclasses.field(default_factory=list)
 
 
-class StreamReplay:
+class StreamReplay(StoreReplay):
     """Batches `[batch_size, length, ...]`, with the latent of the row before as `replay/context`,
     a name that no observation's field can have.
 
@@ -72,15 +72,6 @@ class StreamReplay:
         if moves.state is not None:  # It follows the row on which each has just acted.
             places = [(self._streams[i].key, len(rows) - 2) for i, rows in moves.episodes.items()]
             self._keep(places, np.asarray(moves.state)[list(moves.episodes), : self._latent_size])
-
-    def set_aside(self, poison: Poison) -> list[str]:
-        return self._store.aside.add(poison, self._store.loaded())
-
-    def state(self) -> dict[str, Any]:
-        return self._store.aside.state()
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._store.aside.restore(state)
 
     def sample(self, rng: np.random.Generator) -> Batch:
         windows = [
