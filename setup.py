@@ -55,6 +55,7 @@ setup(
             "nvidia-cudnn-cu12<9.11; sys_platform == 'linux'",  # Later ones lack Volta and Pascal.
         ],
         "litert": ["ai-edge-litert>=2.4,<3"],
+        "minari": ["minari[hdf5]>=0.6,<0.7"],
         "mlflow": ["alembic>=1,<2", "mlflow-skinny>=3.19,<4", "sqlalchemy>=2,<3"],
         "onnx": ["onnx>=1.24,<2", "onnxruntime>=1.32,<2", "tf2onnx>=1.17,<2"],
         "ray": ["ray[tune]>=2.61,<3"],

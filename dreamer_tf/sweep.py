@@ -10,11 +10,10 @@ from typing import Annotated, Any
 
 import pydantic
 
-from dreamer_tf.agents import command, system, versions
+from dreamer_tf.agents import assembly, command, system, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune, sweeps, trackers
 from dreamer_tf.runs.checkpoints import Checkpoints
@@ -87,13 +86,20 @@ class _Trial:
         """A run exports as its last act, unless it has learnt nothing or the user has exported."""
         folder, steps = RunFolder(self.config.logdir), self.config.steps
         is_chosen = export_folder.is_chosen(folder.export)
-        if not is_chosen and export_folder.description_in(folder.export).get("step", -1) >= steps:
+        described = export_folder.description_in(folder.export)
+        reached = described.get("step", -1)
+        if self.config.offline:
+            steps, reached = (
+                self.config.updates or 0,
+                described.get("settings", {}).get("updates", -1),
+            )
+        if not is_chosen and reached >= steps:
             return True
         state = Checkpoints(folder.checkpoints).newest(lambda _: None)
         if not (state and state["evaluated"]):
             return False
         if self.config.is_reached_by(state.get("last_score")):
-            is_chosen |= export_folder.description_in(folder.export).get("step") == state["step"]
+            is_chosen |= described.get("step") == state["step"]
         elif state["evaluated"][0] < steps:
             return False
         return is_chosen or not Saved(folder.checkpoints, state).has_learnt
@@ -134,7 +140,7 @@ def _trials(
             for path, saved in begun.items():
                 _require_same_method(config, path, saved)
             # From state, since the nodes that render may not be this one.
-            find_task(config.model_copy(update={"observation": "state"}), seed)
+            assembly.task_of(config.model_copy(update={"observation": "state"}))
             trials[name] = _Trial(config)
     return trials
 

@@ -65,6 +65,8 @@ def _evaluate(words: Sequence[str]) -> None:
     if found := _read(EvaluationOptions, _EVALUATE_USAGE, words):
         system, flags, options = found
         evaluation.report(system.evaluate(flags, options), options.video, Console().say)
+        if options.record:
+            Console().say(f"Recorded the episodes in {options.record}")
 
 
 def _export(words: Sequence[str]) -> None:

@@ -82,7 +82,7 @@ def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
 
     def one_round(store: EpisodeStore) -> float:
         replay = method.replay(store)
-        updates = feed.run_updates(replay, store, learner, 0, UPDATES, update_all)
+        updates = feed.run_updates(replay, learner, 0, UPDATES, update_all)
         return seconds(lambda: finished(updates))
 
     rounds = [[one_round(store) for store in stores] for _ in range(ROUNDS + 1)][1:]

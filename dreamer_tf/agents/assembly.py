@@ -12,16 +12,18 @@ import numpy as np
 from dreamer_tf import hardware, signals
 from dreamer_tf.agents import pools, resuming, versions
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episode_files import EpisodeFiles, field
-from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.agents.saved import require_same
+from dreamer_tf.agents.data.dataset import Dataset
+from dreamer_tf.agents.data.inference import inferred
+from dreamer_tf.agents.data.sources import open_source
+from dreamer_tf.agents.episode_files import field
+from dreamer_tf.agents.pools import Environments
 from dreamer_tf.engine.callbacks import Callbacks, Halted
-from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
+from dreamer_tf.engine.driver import naming_lack_of_memory
 from dreamer_tf.engine.start import Wishes, start
-from dreamer_tf.envs.config import is_users
-from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.sensors import reading
 from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import parse_devices
@@ -32,7 +34,7 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.sweeps import Link
 
 if TYPE_CHECKING:
-    from dreamer_tf.agents.trainer import EpisodeTrainer
+    from dreamer_tf.agents.trainer import AgentTrainer
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 
@@ -49,18 +51,24 @@ class Piece:
 
     callbacks: Callbacks = dataclasses.field(default_factory=Callbacks)
     history: list[dict[str, float]] | None = None
-    trainer: "EpisodeTrainer | None" = None
+    trainer: "AgentTrainer | None" = None
     weights: Mapping[str, np.ndarray] | None = None
+
+
+def task_of(config: LoopConfig, factory: Factory | None = None) -> Task | None:
+    """None for an offline run that opens no simulator."""
+    has_none = config.offline and config.task == NO_TASK
+    return None if has_none else find_task(config, config.seed, factory)
 
 
 def train(
     config: LoopConfig,
-    task: Task,
+    task: Task | None,
     link: Link | None,
     owns_process: bool,
     piece: Piece | None = None,
 ) -> None:
-    """Trains on `task` in `config.logdir`, perhaps for a sweep.
+    """Trains on `task`, if any, in `config.logdir`, perhaps for a sweep.
 
     Raises:
         Halted: A callback has stopped it, and it has saved.
@@ -73,27 +81,28 @@ def train(
     with contextlib.ExitStack() as stack:
         link = link or Link(lambda _: None, stack.enter_context(signals.deferred()))
         console = stack.enter_context(contextlib.closing(Console()))
-        envs = _environments(config, task, link, console, stack)
+        if piece.trainer and piece.trainer.config.offline != config.offline:
+            piece.trainer = None  # The other schedule starts from its checkpoint.
+        world = _world(config, task, link.check_stop, console, stack, bool(piece.trainer))
         stack.enter_context(naming_lack_of_memory(f"Lower --batch_size from {config.batch_size}."))
         if trainer := piece.trainer:
-            envs.spaces.require_like(trainer.spaces, "the agent is for")
+            world.spaces.require_like(trainer.spaces, "the agent is for")
             runtime.start(config.gpu_growth, config.deterministic, config.devices, config.tf32)
             stack.enter_context(folder.writing())
-            trainer.reopen(config.steps, envs.training, envs.evaluation, console)
+            trainer.reopen(config, world.envs, console)
         else:
-            config, device = _started(config, task, envs, link.share, console, owns_process)
+            config, device = _started(world, task, link.share, console, owns_process)
             stack.enter_context(folder.writing())
             console.say(f"Logdir {config.logdir}")
-            trainer = _new_trainer(config, envs, device, link, console)
+            trainer = _new_trainer(world._replace(config=config), device, link, console)
             resuming.resume(trainer, folder)
             trainer.learner.load_some_weights(piece.weights or {})
             piece.trainer = trainer
-        stack.callback(trainer.store.files.close)
         folder.save_settings(config.agent, trainer.config.stored())
         _drive(trainer, piece, link.check_stop)
 
 
-def _drive(trainer: "EpisodeTrainer", piece: Piece, check_stop: Callable[[], None]) -> None:
+def _drive(trainer: "AgentTrainer", piece: Piece, check_stop: Callable[[], None]) -> None:
     from dreamer_tf.agents.report import Report
 
     def check_both() -> None:
@@ -104,32 +113,52 @@ def _drive(trainer: "EpisodeTrainer", piece: Piece, check_stop: Callable[[], Non
     image = next(map(field, trainer.spaces.images), None)
     report = Report(folder, console, config, image, piece.history)
     try:
-        trainer.begin(report, piece.callbacks)
-        Driver(trainer, console, check_both, folder.path).run()
+        trainer.run(report, piece.callbacks, check_both)
     finally:
         report.close(has_failed=not isinstance(sys.exception(), Halted | Interrupted | None))
-    if trainer.step < config.steps and config.stop_at_return is not None:
+    if trainer.step < trainer.end and config.stop_at_return is not None:
         console.say(
             f"Stopped, since the return has reached --stop_at_return {config.stop_at_return:g}."
         )
 
 
-class _Environments(NamedTuple):
-    training: EnvironmentPool
-    evaluation: EnvironmentPool | None
+class _World(NamedTuple):
+    """What a run learns from, with the settings as they fit it, and lines to print on it."""
+
+    config: LoopConfig
+    envs: Environments
     spaces: Spaces
+    dataset: Dataset | None
     notices: list[str]
 
 
-def _started(
+def _world(
     config: LoopConfig,
-    task: Task,
-    envs: _Environments,
-    share: float,
+    task: Task | None,
+    check_stop: Callable[[], None],
     console: Console,
-    owns_process: bool,
+    stack: contextlib.ExitStack,
+    has_data: bool,
+) -> _World:
+    """Opens the environments in `stack`, and checks the dataset unless the trainer `has_data`."""
+    notices: list[str] = []
+    sources, dataset = [open_source(name) for name in config.dataset], None
+    if task:
+        envs, spaces = pools.open_all(task, config, console, check_stop, notices.append, stack)
+    else:
+        envs, (config, spaces) = Environments(), inferred(config, sources, notices.append)
+        notices.append(reading(spaces.sensors))
+    if sources and not has_data:
+        dataset = Dataset.of(sources, spaces, config.action_repeat, check_stop)
+        notices.append(f"The dataset has {dataset.steps} steps in {len(dataset.entries)} episodes.")
+    return _World(config, envs, spaces, dataset, notices)
+
+
+def _started(
+    world: _World, task: Task | None, share: float, console: Console, owns_process: bool
 ) -> tuple[LoopConfig, runtime.Device]:
     """Starts TensorFlow, and returns the settings as they fit the device and the task."""
+    config, spaces = world.config, world.spaces
     device, precision = start(
         Wishes(
             config.devices,
@@ -139,34 +168,31 @@ def _started(
             tf32=config.tf32,
             prefers_bfloat16=config.PREFERS_BFLOAT16,
         ),
-        config.workload(envs.spaces) if owns_process else None,
+        config.workload(spaces) if owns_process else None,
         console,
-        f"renderer {task.renderer or 'none'}",
+        f"renderer {(task and task.renderer) or 'none'}",
         most_replicas=config.batch_size,
     )
-    for notice in envs.notices:
+    for notice in world.notices:
         console.say(notice)
     config = config.model_copy(update={"precision": precision})
     if not device.gpu:
-        _check_memory(config, envs.spaces, share, console)
-        runtime.reserve_memory(config.update_memory(envs.spaces))
-    return config.fitted_to(envs.spaces), device
+        _check_memory(config, spaces, share, console)
+        runtime.reserve_memory(config.update_memory(spaces))
+    return config.fitted_to(spaces), device
 
 
 def _new_trainer(
-    config: LoopConfig, envs: _Environments, device: runtime.Device, link: Link, console: Console
-) -> "EpisodeTrainer":
-    from dreamer_tf.agents.trainer import EpisodeTrainer
+    world: _World, device: runtime.Device, link: Link, console: Console
+) -> "AgentTrainer":
+    from dreamer_tf.agents import offline, online, real_time
+    from dreamer_tf.agents.experience import Budget
     from dreamer_tf.guard.learner import Learner
     from dreamer_tf.guard.recovery import Guard
     from dreamer_tf.guard.report import Setting
     from dreamer_tf.numerics.replicas import Replicas
 
-    folder, spaces = RunFolder(config.logdir), envs.spaces
-    files = _episode_files(folder, config, console)
-    recorded = Spaces.of(envs.training.observation_spaces, spaces.actions, None, spaces.image_sides)
-    shapes = {field(key): sensor.prepared_shape for key, sensor in recorded.sensors.items()}
-    files.require(shapes, spaces.actions.size)
+    config, spaces, folder = world.config, world.spaces, RunFolder(world.config.logdir)
     with (replicas := Replicas(device.replicas)).scope():
         method = versions.build(config, spaces)
     learner = Learner(
@@ -181,49 +207,24 @@ def _new_trainer(
     setting = Setting(
         folder.incidents, folder.snapshots, recipe, _diagnose_command(), console.warn, config.spell
     )
-    return EpisodeTrainer(
+    schedules: dict[str, type[AgentTrainer]] = {
+        "due": online.OnlineTrainer,
+        "between_episodes": real_time.BetweenEpisodesTrainer,
+        "concurrent": real_time.ConcurrentTrainer,
+    }
+    return (offline.OfflineTrainer if config.offline else schedules[config.updates_when])(
         config=config,
         spaces=spaces,
         method=method,
         guard=Guard(learner, config, setting),
-        store=_store(files, config, spaces, _replay_bytes(config, spaces, link.share, device)),
-        training_envs=envs.training,
-        evaluation_envs=envs.evaluation,
+        budget=Budget(config, spaces, _replay_bytes(config, spaces, link.share, device)),
+        dataset=world.dataset,
+        envs=world.envs,
         checkpoints=Checkpoints(folder.checkpoints),
         console=console,
         tell=link.report,
         on_gpu=device.gpu,
     )
-
-
-def _environments(
-    config: LoopConfig, task: Task, link: Link, console: Console, stack: contextlib.ExitStack
-) -> _Environments:
-    """Opens the training and evaluation pools in `stack`."""
-    notices: list[str] = []
-    training = pools.start(
-        task, "training", config.envs, config, console, link.check_stop, notices.append
-    )
-    stack.callback(training.close)
-    spaces, evaluation = pools.spaces_of(training, task, config, notices.append), None
-    if size := min(config.envs, config.evaluation_episodes):
-        other = task.for_evaluation()
-        evaluation = pools.start(
-            other, "evaluation", size, config, console, link.check_stop, notices.append
-        )
-        stack.callback(evaluation.close)
-        spaces.require_like(pools.spaces_like(spaces, evaluation, other), "in evaluation it has")
-    if is_users(config.task):
-        seen = ", ".join(f"{key} as {sensor}" for key, sensor in spaces.sensors.items())
-        notices.append(f"Observing {seen}.")
-    return _Environments(training, evaluation, spaces, notices)
-
-
-def _episode_files(folder: RunFolder, config: LoopConfig, console: Console) -> EpisodeFiles:
-    if any(folder.episodes.glob("*.npz")):
-        what = f"episodes in {config.logdir}"
-        require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, what)
-    return EpisodeFiles(folder.episodes, folder.episode_index, console.warn)
 
 
 def _replay_bytes(
@@ -235,12 +236,6 @@ def _replay_bytes(
     available = share * hardware.memory_bytes()
     rest = _LIBRARY_BYTES + (0 if device.gpu else config.update_memory(spaces))
     return max(available - rest, available / 10) / 2
-
-
-def _store(files: EpisodeFiles, config: LoopConfig, spaces: Spaces, memory: float) -> EpisodeStore:
-    row = sum(s.prepared_bytes for s in spaces.sensors.values()) + 4 * (spaces.actions.size + 2)
-    rows, newest = config.replay_rows(memory, row)
-    return EpisodeStore(files, list(map(field, spaces.sensors)), rows, config.seed, newest)
 
 
 def _diagnose_command() -> str:

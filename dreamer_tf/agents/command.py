@@ -7,7 +7,7 @@ from typing import Any
 from dreamer_tf import consent, own_code
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.envs.config import is_users, overlaid
+from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -68,6 +68,10 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
     stored = {**versions.with_switches(saved), "logdir": ".", "track": ()}
     if stored.get("devices") == "all":  # See `EVERY_GPU`.
         del stored["devices"]
+    if _leaves_offline(stored, chosen):
+        stored |= {"offline": False, "updates": None, "cloning": None}
+    if str(settings.get("offline")).lower() == "true":
+        stored.setdefault("task", NO_TASK)
     config = versions.config_from(stored | settings)
     parsed = config.stored()
     named = {name: parsed.get(name, value) for name, value in chosen.items()}
@@ -83,10 +87,21 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
     return versions.config_from(stored | settings | kept)
 
 
+def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> bool:
+    """Resuming with `--logdir` alone must not set a robot moving, but naming its steps does."""
+    if not stored.get("offline") or "updates" in chosen:
+        return False
+    if "offline" in chosen:
+        return str(chosen["offline"]).lower() != "true"
+    return bool({"task", "steps"} & chosen.keys())
+
+
 def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the run in the chosen `logdir`. Refuses another system's folder."""
     agent, settings = (folder := RunFolder(logdir_in(chosen))).saved()
-    return settings if versions.is_users(agent) else folder.saved_settings(*versions.CONFIGS)
+    if not versions.is_users(agent):
+        folder.require_agent(agent, *versions.CONFIGS)
+    return settings
 
 
 def logdir_in(chosen: Mapping[str, Any]) -> Path:

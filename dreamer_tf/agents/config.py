@@ -1,5 +1,6 @@
 """The settings that all agents of `--agent` share."""
 
+import os
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -7,13 +8,35 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 
 from dreamer_tf.engine.start import Workload
-from dreamer_tf.envs.config import TaskConfig
+from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import AUTO, EVERY_GPU, parse_devices
 from dreamer_tf.runs.folder import CIRCUMSTANCES
-from dreamer_tf.settings.schema import Count, Listed, Positive, Precision, Size, UserPath
+from dreamer_tf.settings.schema import (
+    Amount,
+    Count,
+    Listed,
+    Positive,
+    Precision,
+    Repeated,
+    Share,
+    Size,
+    UserPath,
+)
+
+MINARI = "minari:"
+
+
+def _located(name: Any) -> Any:
+    """A resumed run must find its data from any folder."""
+    if not isinstance(name, str | os.PathLike) or str(name).startswith(MINARI):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
+
+
+_Source = Annotated[str, pydantic.BeforeValidator(_located)]
 
 
 class LoopConfig(TaskConfig, GuardConfig):
@@ -26,11 +49,23 @@ class LoopConfig(TaskConfig, GuardConfig):
         "action_repeat",
         "camera",
         "render_quality",
+        "action_bounds",
     )
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
     PREFERS_BFLOAT16: ClassVar[bool] = False
     # Stored only while on. A run that does not list one has this value, whatever the default is.
-    SWITCHES: ClassVar[Mapping[str, Any]] = {"keep_shorter_limit": False, "render_quality": "full"}
+    SWITCHES: ClassVar[Mapping[str, Any]] = {
+        "keep_shorter_limit": False,
+        "render_quality": "full",
+        "action_bounds": None,
+        "dataset": (),
+        "dataset_share": 0.5,
+        "offline": False,
+        "updates": None,
+        "cloning": None,
+        "updates_when": "due",
+    }
+    CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
     # A sweep may be resumed with other values of these.
     INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
         *CIRCUMSTANCES,
@@ -43,7 +78,7 @@ class LoopConfig(TaskConfig, GuardConfig):
     logdir: UserPath = Path()
     """The run folder. If it holds a run, that run is resumed."""
     init_from: UserPath | None = None
-    """Another run's folder or checkpoint, with whose weights a new run starts."""
+    """Another run's folder or checkpoint, with whose weights a new run starts and acts."""
     seed: Count = 0
     """Seeds weights, environments, actions and replay."""
     steps: Count = 5_000_000
@@ -51,11 +86,11 @@ class LoopConfig(TaskConfig, GuardConfig):
     stop_at_return: pydantic.FiniteFloat | None = None
     """End the run after an evaluation whose mean return is at least this."""
     eval_every: Size = 10_000
-    """Steps between evaluations."""
+    """Steps between evaluations; offline, updates."""
     eval_episodes: Count | None = None
     """Episodes in an evaluation; 0 opens no simulator for it. Unset: one for each of envs."""
     log_every: Size = 1000
-    """Steps between lines of training metrics."""
+    """Steps between lines of training metrics; offline, updates."""
     log_scalars: bool = True
     """Log losses, entropies and gradient norms."""
     log_images: bool = True
@@ -87,6 +122,45 @@ class LoopConfig(TaskConfig, GuardConfig):
     """GB of episodes to keep in memory. Unset: half of what the job's limit leaves."""
     replay_when_full: Literal["rotate", "newest"] = "rotate"
     """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
+    updates_when: Literal["due", "between_episodes", "concurrent"] = "due"
+    """due updates between two steps. For a robot, the others never hold up a step: they update
+    between episodes, or beside them. They use one environment, for evaluation too."""
+
+    dataset: Annotated[tuple[_Source, ...], Repeated] = ()
+    """Recorded episodes: a folder of .npz files, another run's folder, or minari:<id>. Repeat the
+    flag for more. They take the place of the prefill."""
+    dataset_share: Share = 0.5
+    """Share of each batch that comes from the dataset, when not offline."""
+    offline: bool = False
+    """Learn from the dataset alone. With no task, open no simulator."""
+    updates: Size | None = None
+    """Updates of an offline run."""
+    cloning: Amount | None = None
+    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset: 0.4,
+    or for V3 1."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_one_robot(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return values if values.get("updates_when", "due") == "due" else {"envs": 1, **values}
+
+    @pydantic.model_validator(mode="after")
+    def _fits_its_kind_of_run(self) -> Self:
+        if self.offline and not (self.dataset and self.updates):
+            raise ValueError("--offline needs a --dataset, and a number of --updates")
+        for name in () if self.offline else ("updates", "cloning"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"--{name} is for a run with --offline")
+        if self.is_real_time and self.envs > 1:
+            raise ValueError(f"--updates_when {self.updates_when} needs --envs 1")
+        if self.replay_asks_environment and self.updates_when == "concurrent":
+            raise ValueError("--hindsight needs --updates_when due or between_episodes")
+        if self.offline and self.task == NO_TASK:
+            if self.replay_asks_environment:
+                raise ValueError("--hindsight needs a --task, which computes the rewards")
+            if self.stop_at_return is not None:
+                raise ValueError("--stop_at_return needs a --task to evaluate on")
+        return self
 
     @pydantic.field_validator("devices")
     @classmethod
@@ -104,6 +178,19 @@ class LoopConfig(TaskConfig, GuardConfig):
         return (
             score is not None and self.stop_at_return is not None and score >= self.stop_at_return
         )
+
+    @property
+    def is_real_time(self) -> bool:
+        return self.updates_when != "due"
+
+    @property
+    def prefill_steps(self) -> int:
+        """Those before training starts."""
+        return 0 if self.dataset else self.prefill
+
+    @property
+    def cloning_weight(self) -> float:
+        return self.offline * (self.CLONING if self.cloning is None else self.cloning)
 
     @property
     def evaluation_episodes(self) -> int:

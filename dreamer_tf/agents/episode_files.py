@@ -13,7 +13,7 @@ import urllib.parse
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from dreamer_tf.runs import storage
 VERSION = 1  # Of the episodes, and of their index.
 TRANSITION_KEYS = ("action", "reward", "discount")
 
-_RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
+RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
 _MOST_UNWRITTEN = 8
 _UNINDEXED_SHARE = 1 / 64  # Of the episodes. Resuming opens those that the index lacks.
 
@@ -33,9 +33,14 @@ Episode = dict[str, np.ndarray]
 @functools.cache
 def field(key: str) -> str:
     """An observation's name in episodes and batches: its key, unless that could be mistaken."""
-    if key not in _RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
+    if key not in RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
         return key
     return "obs_" + urllib.parse.quote(key, safe="")
+
+
+def key_of(name: str) -> str:
+    """The inverse of `field`."""
+    return urllib.parse.unquote(name[4:]) if name.startswith("obs_") else name
 
 
 class Entry(NamedTuple):
@@ -44,6 +49,18 @@ class Entry(NamedTuple):
     number: int
     name: str
     rows: int
+
+
+class Episodes(Protocol):
+    """Episodes that are read one at a time, as a run stores them."""
+
+    @property
+    def entries(self) -> Sequence[Entry]: ...
+
+    @property
+    def directory(self) -> Path | str: ...
+
+    def read(self, entry: Entry, keys: Sequence[str]) -> Episode | None: ...
 
 
 class EpisodeFiles:

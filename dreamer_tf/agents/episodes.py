@@ -7,14 +7,14 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.aside import RowsAside
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode, EpisodeFiles
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode, EpisodeFiles, Episodes
 from dreamer_tf.agents.windows import NewestWindow, RotatingWindow
 from dreamer_tf.errors import RunError
 
 _DRAWS_PER_LOAD = 16  # Rows that are sampled for each one that is loaded.
 
 
-class EpisodeStore:
+class EpisodeCache:
     """Episodes are loaded when they are first drawn.
 
     If not all fit, those in a `RotatingWindow` are drawn from, which moves on at a steady pace.
@@ -29,11 +29,12 @@ class EpisodeStore:
         transitions: Actions in them.
         keys: The fields that `sample` returns.
         aside: The rows that it leaves out.
+        turn: The share of a whole rotation that has passed.
     """
 
     def __init__(
         self,
-        files: EpisodeFiles,
+        files: Episodes,
         observation_keys: Sequence[str],
         capacity: float,
         seed: int,
@@ -48,26 +49,13 @@ class EpisodeStore:
         self._loaded: dict[int, Episode] = {}  # By place in `_usable`.
         self._loaded_rows = 0
         self.aside = RowsAside()
-        self._turn = seeds.generator(seed, "rotation").uniform()
+        self.turn = seeds.generator(seed, "rotation").uniform()
         self._window: NewestWindow | RotatingWindow | None = None
 
     @property
     def reach(self) -> int:
         """Rows that are drawn from, now or in their turn."""
         return int(min(self._rows, self.capacity)) if self._newest else self._rows
-
-    def add(self, episode: Episode) -> str:
-        """Returns its file's name."""
-        entry = self.files.add(episode)
-        self._usable.append(entry)
-        self.count, self.transitions = self.count + 1, self.transitions + entry.rows - 1
-        self._rows += entry.rows
-        self._longest = max(self._longest, entry.rows)
-        if self._rows <= self.capacity:
-            self._keep(len(self._usable) - 1, {key: episode[key] for key in self.keys})
-        elif self._window is not None:
-            self._unload(self._window.add(entry.rows))
-        return entry.name
 
     def loaded(self) -> list[tuple[Entry, Episode]]:
         """The episodes in memory, which include those that were just drawn."""
@@ -97,15 +85,15 @@ class EpisodeStore:
     def rotate(self, sampled_rows: int) -> None:
         """Call it after each batch."""
         if self._rows > self.capacity and not self._newest:
-            self._turn = (self._turn + sampled_rows / _DRAWS_PER_LOAD / self._rows) % 1
+            self.turn = (self.turn + sampled_rows / _DRAWS_PER_LOAD / self._rows) % 1
             if self._window is not None:
-                self._unload(self._window.move_to(self._turn))
+                self._unload(self._window.move_to(self.turn))
 
     def state(self) -> dict[str, Any]:
-        return {"turn": self._turn}
+        return {"turn": self.turn}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._turn, self._window = state["turn"], None
+        self.turn, self._window = state["turn"], None
 
     def _choices(self) -> range | NewestWindow | RotatingWindow:
         if self._rows <= self.capacity:
@@ -115,7 +103,7 @@ class EpisodeStore:
             if self._newest:
                 self._window = NewestWindow(lengths, self.capacity)
             else:
-                self._window = RotatingWindow(lengths, self.capacity, self._turn)
+                self._window = RotatingWindow(lengths, self.capacity, self.turn)
             self._unload(self._loaded.keys() - self._window.places())
         return self._window
 
@@ -129,3 +117,22 @@ class EpisodeStore:
         for place in places:
             if self._loaded.pop(place, None):
                 self._loaded_rows -= self._usable[place].rows
+
+
+class EpisodeStore(EpisodeCache):
+    """A run's own episodes, to which it adds."""
+
+    files: EpisodeFiles
+
+    def add(self, episode: Episode) -> str:
+        """Returns its file's name."""
+        entry = self.files.add(episode)
+        self._usable.append(entry)
+        self.count, self.transitions = self.count + 1, self.transitions + entry.rows - 1
+        self._rows += entry.rows
+        self._longest = max(self._longest, entry.rows)
+        if self._rows <= self.capacity:
+            self._keep(len(self._usable) - 1, {key: episode[key] for key in self.keys})
+        elif self._window is not None:
+            self._unload(self._window.add(entry.rows))
+        return entry.name

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.agents.method import Batch, Replay
+from dreamer_tf.agents.method import Batch, Batches
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.guard.learner import Learner
 
 
+def marked(batch: Batch, marks: Iterable[str]) -> Batch:
+    """The batch with the keys by which an agent chooses a kind of update."""
+    return batch | {mark: np.ones(len(batch["reward"]), bool) for mark in marks}
+
+
 def run_updates(
-    replay: Replay,
-    store: EpisodeStore,
+    replay: Batches,
     learner: Learner,
     seed: int,
     count: int,
@@ -31,16 +34,14 @@ def run_updates(
     """
 
     def draw(number: int) -> Batch:
-        batch = replay.sample(seeds.generator(seed, "replay", number))
-        marks = {mark: np.ones(len(batch["reward"]), bool) for mark in marks_of(number)}
-        return batch | marks
+        return marked(replay.sample(seeds.generator(seed, "replay", number)), marks_of(number))
 
     end = learner.updates + count
     if learner.most_together > 1 or not ahead:
         while True:
             numbers = range(learner.updates, min(end, learner.updates + learner.most_together))
             batches = [draw(number) for number in numbers]
-            store.rotate(batches[0]["reward"].size * len(update(batches)))
+            replay.rotate(batches[0]["reward"].size * len(update(batches)))
             if learner.updates == end:
                 return batches[-1]
             yield f"{end - learner.updates} updates to go"
@@ -48,7 +49,7 @@ def run_updates(
     batch = learner.upload(draw(learner.updates))
     with concurrent.futures.ThreadPoolExecutor(1, "replay") as thread:
         for following in range(learner.updates + 1, end + 1):
-            store.rotate(batch["reward"].size)
+            replay.rotate(batch["reward"].size)
             is_last = following == end
             coming = (
                 None if is_last else thread.submit(lambda n: learner.upload(draw(n)), following)

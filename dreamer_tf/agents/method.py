@@ -8,7 +8,7 @@ import numpy as np
 
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episode_files import Episode
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.deploy.serving import Dynamics
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spaces import Spaces
@@ -35,20 +35,33 @@ class Moves(NamedTuple):
     state: Any
 
 
-class Replay(Stateful, Protocol):
-    """Its state is what it has set aside."""
+class Batches(Protocol):
+    """What updates draw from."""
 
     def sample(self, rng: np.random.Generator) -> Batch:
         """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
 
-    def follow(self, moves: Moves) -> None:
-        """Sees episodes grow, before the store has them."""
+    def rotate(self, sampled_rows: int) -> None:
+        """Moves on through episodes that do not all fit in memory. No draw may be under way."""
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Gets what the update made of each batch, in their order; nothing if it was refused."""
 
     def set_aside(self, poison: Poison) -> list[str]:
         """Keeps every row with that reading out of later batches, and returns their names."""
+
+
+class Replay(Batches, Stateful, Protocol):
+    """Its state is what it has set aside."""
+
+    @property
+    def can_sample(self) -> bool: ...
+
+    def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
+        """`count` takes the place of the batch size."""
+
+    def follow(self, moves: Moves) -> None:
+        """Sees episodes grow, before the store has them."""
 
 
 class Schedule(Stateful, Protocol):
@@ -104,12 +117,16 @@ class Method(Protocol):
     def initial_metrics(self) -> Mapping[str, float]:
         """What `explore` reports, for log lines from before the first action."""
 
-    def replay(self, store: EpisodeStore, score: ScoreGoals | None = None) -> Replay: ...
+    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
+        """That of the run's own episodes, which the schedule looks at."""
+
+    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
+        """A replay of episodes to which none are added, with batches of the same form."""
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         """A batch with no replay. `steps` gives observations, actions and rewards of any shape."""
 
-    def calibrate(self, store: EpisodeStore) -> None:
+    def calibrate(self, store: EpisodeCache) -> None:
         """Fits new weights to the scale of the first episodes."""
 
     def explore(self, step: int) -> Mapping[str, float]:

@@ -1,5 +1,6 @@
 """A saved agent at work, in float32: playing episodes, or served as an export."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,12 +9,13 @@ import tensorflow as tf
 
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.data.recording import Recording
 from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.method import Method
 from dreamer_tf.agents.rows import collector_of_rows
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy.serving import Deterministic, Input, Serving
-from dreamer_tf.engine.collector import PoolCollector
+from dreamer_tf.engine.collector import PoolCollector, Trajectory
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import Scored, play
 from dreamer_tf.engine.options import EvaluationOptions
@@ -56,9 +58,8 @@ class Player:
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
         """The pool's spaces must fit."""
         config = self.config
-        Console().say(
-            f"Evaluating the {options.policy} policy of step {self.step} on {config.task}."
-        )
+        when = "" if config.offline else f" of step {self.step}"
+        Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
         film = _Film(pool, self.spaces, rolling=options.video is not None)
         collector: PoolCollector = collector_of_rows(
             pool,
@@ -68,8 +69,20 @@ class Player:
             lambda: (collector.count,),
             episodes=options.episodes,
             watch=film.add,
+            keeps_raw=bool(options.record),
         )
-        episodes = finished(play(collector, options.episodes))
+        with contextlib.ExitStack() as stack:
+            recording = options.record and Recording(options.record, config.action_repeat)
+            if recording:
+                stack.callback(recording.close)
+            if config.is_real_time:
+                stack.callback(pool.halt, config.seed)
+
+            def take(episode: Trajectory[Any]) -> None:
+                if recording:
+                    recording.add(episode, pool.actions)
+
+            episodes = finished(play(collector, options.episodes, take))
         rate = pool.metadata.get("render_fps")
         return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
 

@@ -1,12 +1,58 @@
 """Opens a task's environments as the settings ask."""
 
+import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import reading
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.runs.console import Console
+
+
+class Environments(NamedTuple):
+    """A run's pools. An offline run has none to train in, and a robot may be both."""
+
+    training: EnvironmentPool | None = None
+    evaluation: EnvironmentPool | None = None
+
+    @property
+    def pools(self) -> list[EnvironmentPool]:
+        return list(dict.fromkeys(filter(None, self)))
+
+
+def open_all(
+    task: Task,
+    config: LoopConfig,
+    console: Console,
+    check_stop: Callable[[], None],
+    say: Callable[[str], None],
+    stack: contextlib.ExitStack,
+) -> tuple[Environments, Spaces]:
+    """Opens a run's pools in `stack`."""
+
+    def opened(recipe: Task, role: str, size: int) -> EnvironmentPool:
+        pool = start(recipe, role, size, config, console, check_stop, say)
+        stack.callback(pool.close)
+        return pool
+
+    size, other = min(config.envs, config.evaluation_episodes), task.for_evaluation()
+    if config.offline:
+        envs = Environments(evaluation=opened(other, "evaluation", size or 1))
+    else:
+        envs = Environments(opened(task, "training", config.envs))
+    spaces = spaces_of(envs.pools[0], task, config, say)
+    if size and envs.training and config.is_real_time and not config.eval_env_kwargs:
+        envs = envs._replace(evaluation=envs.training)
+    elif size and envs.training:
+        envs = envs._replace(evaluation=(pool := opened(other, "evaluation", size)))
+        spaces.require_like(spaces_like(spaces, pool, other), "in evaluation it has")
+    if is_users(config.task):
+        say(reading(spaces.sensors))
+    return envs, spaces
 
 
 def start(

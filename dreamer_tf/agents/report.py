@@ -34,6 +34,8 @@ class Report:
     ) -> None:
         self._image, self._history = image, history
         self._console, self._action_repeat = console, config.action_repeat
+        self._is_offline = config.offline
+        self._scope = "offline/" * config.offline  # Its steps are updates, so another axis.
         self._file = MetricsFile(folder.metrics)
         self._board = Board(folder.path)
         self._last_line: tuple[int, float] | None = None
@@ -82,14 +84,15 @@ class Report:
             mirror.close(has_failed)
 
     def _line(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
-        self._file.write(step, metrics)
-        self._board.scalars(step, prefix, metrics)
+        line = {"offline": 1, **metrics} if self._is_offline else metrics
+        self._file.write(step, line)
+        self._board.scalars(step, self._scope + prefix, metrics)
         if self._history is not None:
-            self._history.append({"step": step, **metrics})
+            self._history.append({"step": step, **line})
         for mirror in self._mirrors:
-            mirror.metrics(step, metrics)
+            mirror.metrics(step, {self._scope + name: value for name, value in metrics.items()})
 
     def _video(self, step: int, name: str, frames: np.ndarray) -> None:
-        gif = self._board.video(step, name, frames)
+        gif = self._board.video(step, name := self._scope + name, frames)
         for mirror in self._mirrors:
             mirror.video(step, name, gif)

@@ -11,7 +11,7 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from dreamer_tf.agents.trainer import EpisodeTrainer
+    from dreamer_tf.agents.trainer import AgentTrainer
 
 # Returns compare only under the same values of these.
 _SCORE_SETTINGS = (
@@ -20,7 +20,7 @@ _SCORE_SETTINGS = (
 )  # fmt: skip
 
 
-def resume(trainer: "EpisodeTrainer", folder: RunFolder) -> None:
+def resume(trainer: "AgentTrainer", folder: RunFolder) -> None:
     _load(trainer, folder)
     if _retire_best(trainer.checkpoints, trainer.config, trainer.console):
         trainer.evaluated = None  # So that even a finished run chooses another.
@@ -46,7 +46,7 @@ def _retire_best(series: Checkpoints, config: LoopConfig, console: Console) -> b
     return bool(changed)
 
 
-def _load(trainer: "EpisodeTrainer", folder: RunFolder) -> None:
+def _load(trainer: "AgentTrainer", folder: RunFolder) -> None:
     """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
     config, console = trainer.config, trainer.console
     fitting = config, trainer.spaces, trainer.method

@@ -16,7 +16,11 @@ from dreamer_tf.guard.program import Refused
 
 
 class Row(dict[str, np.ndarray]):
-    """A row of an episode, by field. It is also the collector's step."""
+    """A row of an episode, by field. It is also the collector's step.
+
+    Attributes:
+        raw: The observation as the environment gave it, if that is kept.
+    """
 
     def __init__(self, observation: Observation, action: np.ndarray, outcome: Outcome) -> None:
         transition = {"action": action, "reward": outcome.reward, "discount": outcome.discount}
@@ -25,6 +29,7 @@ class Row(dict[str, np.ndarray]):
         )
         self.observation, self.reward, self.is_last = observation, outcome.reward, outcome.is_last
         self.info = last_scalars([outcome.info])
+        self.raw: Observation = {}
 
 
 def collector_of_rows(
@@ -36,6 +41,7 @@ def collector_of_rows(
     recover: Callable[[Refused], None] | None = None,
     episodes: float = math.inf,
     watch: Callable[[int, Outcome], None] = lambda index, outcome: None,
+    keeps_raw: bool = False,
 ) -> PoolCollector:
     """A collector whose steps are `Row`s.
 
@@ -49,7 +55,9 @@ def collector_of_rows(
         watch(index, outcome)
         raw = outcome.observation
         seen = {field(key): sensor.prepared(raw[key][None])[0] for key, sensor in sensors.items()}
-        return Row(seen, np.zeros(pool.actions.size) if action is None else action, outcome)
+        made = Row(seen, np.zeros(pool.actions.size) if action is None else action, outcome)
+        made.raw = raw if keeps_raw else {}
+        return made
 
     return PoolCollector(
         pool,

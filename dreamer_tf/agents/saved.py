@@ -10,6 +10,7 @@ import numpy as np
 
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
@@ -61,6 +62,8 @@ class Saved:
 
     @property
     def title(self) -> str:
+        if self.settings.get("offline"):
+            return f"the policy of update {self.state['learner']['updates']}"
         return f"the policy of step {self.state['step']}" if self.state else "the original's policy"
 
     @property
@@ -89,7 +92,8 @@ class Saved:
         if not self.state:
             return method.original_weights(self.path)
         self.require_made_for(spaces)
-        require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
+        names = (*config.WEIGHT_SETTINGS, "action_bounds")
+        require_same(config, self.settings, names, f"weights in {self.path}")
         weights = self.state["learner"]["weights"]
         shapes = {name: tuple(w.shape) for name, w in weights_of(method.agent.modules).items()}
         checkpoints.require_same_weights(weights, shapes, self.path)
@@ -100,7 +104,8 @@ def require_same(
     config: LoopConfig, saved: Mapping[str, Any], names: Sequence[str], what: str
 ) -> None:
     given, saved = map(versions.with_switches, (config.stored(), saved))
-    for name in names:
+    of_the_task = ("task", "camera", "render_quality") if saved.get("task") == NO_TASK else ()
+    for name in (name for name in names if name not in of_the_task):
         if name in saved and saved[name] != given[name]:
             raise UsageError(
                 f"--{name} {given[name]} contradicts the {what}, which were made with "

@@ -37,7 +37,7 @@ def train(config: LoopConfig, link: Link | None = None) -> None:
     """Trains up to `config.steps`, then exports into the run folder."""
     rendering.draw_on(config.devices)
     with ending_with_remedies(config.logdir):
-        assembly.train(config, find_task(config, config.seed), link, owns_process=True)
+        assembly.train(config, assembly.task_of(config), link, owns_process=True)
         # Its own code is named again, in case the consent could not be recorded.
         own = config.model_dump(include={*own_code.SETTINGS, "agent_kwargs"})
         export_finished_run(

@@ -18,6 +18,7 @@ from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.callbacks import Callback
 from dreamer_tf.engine.export import export
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
+from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
 from dreamer_tf.numerics import runtime
@@ -69,7 +70,7 @@ class Agent:
             chosen["logdir"] = self._scratch.name
         saved = command.saved_settings(chosen)
         chosen["logdir"] = command.resumed_config(saved, chosen).logdir.absolute()
-        if make_env and "task" not in chosen | saved:
+        if make_env and (saved | chosen).get("task", NO_TASK) == NO_TASK:
             chosen["task"] = task_name_of(make_env)
         self._hold(Held(chosen, make_env), chosen["logdir"], objects)
 
@@ -155,6 +156,8 @@ class Agent:
     ) -> list[dict[str, float]]:
         """Goes on until the run holds `steps` environment steps; by default, those of `config`.
 
+        With `offline` in `config`, they count updates.
+
         Args:
             callbacks: Each takes an event of `dreamer_tf.events`. Returning False saves and stops.
 
@@ -200,9 +203,14 @@ class Agent:
         policy: str = "mode",
         checkpoint: _PathLike = "latest",
         video: _PathLike | None = None,
+        record: _PathLike | None = None,
     ) -> Returns:
-        """Returns each episode's return. `policy` is `mode`, `sample` or `deterministic`."""
-        values = {"episodes": episodes, "policy": policy, "video": video}
+        """Returns each episode's return. `policy` is `mode`, `sample` or `deterministic`.
+
+        Args:
+            record: A folder to which the episodes are added, as files for `dataset`.
+        """
+        values = {"episodes": episodes, "policy": policy, "video": video, "record": record}
         options = EvaluationOptions.from_values(values | {"checkpoint": os.fspath(checkpoint)})
         with self._active():
             scored = self._run.evaluate(options)

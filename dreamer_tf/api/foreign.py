@@ -31,9 +31,9 @@ class Foreign:
         return self._built
 
     def evaluate(self, options: EvaluationOptions) -> Scored:
-        name = self._chosen({policy.subfolder: policy.subfolder for policy in self._latest})
+        self._chosen({policy.name: policy for policy in self._latest})  # Before any episode.
         results = self._system.evaluate(self._flags, options)
-        return next((result for result in results if result.name == name), results[0])
+        return self._chosen({result.name: result for result in results})
 
     def policies(self, checkpoint: str) -> Sequence[Exportable]:
         return (
@@ -44,7 +44,7 @@ class Foreign:
 
     @functools.cached_property
     def _built(self) -> tuple["Serving", Mapping[str, Any]]:
-        policy = self._chosen({policy.subfolder: policy for policy in self._latest})
+        policy = self._chosen({policy.name: policy for policy in self._latest})
         runtime.start()
         return policy.build()
 

@@ -13,7 +13,7 @@ from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable, export_finished_run
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.tasks import Factory, find_task
+from dreamer_tf.envs.tasks import Factory
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
@@ -22,7 +22,7 @@ from dreamer_tf.runs.status import ending_with_remedies
 
 if TYPE_CHECKING:
     from dreamer_tf.agents.playback import Player
-    from dreamer_tf.agents.trainer import EpisodeTrainer
+    from dreamer_tf.agents.trainer import AgentTrainer
     from dreamer_tf.deploy.serving import Serving
 
 
@@ -47,7 +47,7 @@ class Held:
     ) -> list[dict[str, float]]:
         if self._is_training:
             raise UsageError("A callback cannot train the agent that calls it.")
-        flags = self._flags if steps is None else {**self._flags, "steps": steps}
+        flags = self._flags if steps is None else {**self._flags, self._unit: steps}
         config, history = command.training_config(flags, self._factory), list[dict[str, float]]()
         self._refresh()
         loaded = self._player.weights if self._player and self._saved else {}
@@ -56,7 +56,7 @@ class Held:
         self._is_training, self._copied = True, None
         try:
             rendering.draw_on(config.devices)
-            task = find_task(config, config.seed, self._factory)
+            task = assembly.task_of(config, self._factory)
             with ending_with_remedies(config.logdir), contextlib.suppress(Halted):
                 assembly.train(config, task, None, False, self._piece)
         except Interrupted as stop:
@@ -141,12 +141,17 @@ class Held:
         )
 
     @property
-    def _end(self) -> float | None:
-        """The `steps` that the user has chosen, if any."""
-        return float(self._flags["steps"]) if "steps" in self._flags else None
+    def _unit(self) -> str:
+        """The setting that says where the run ends."""
+        return "updates" if self._flags.get("offline") else "steps"
 
     @property
-    def _trainer(self) -> "EpisodeTrainer | None":
+    def _end(self) -> float | None:
+        """The end that the user has chosen, if any."""
+        return float(self._flags[self._unit]) if self._unit in self._flags else None
+
+    @property
+    def _trainer(self) -> "AgentTrainer | None":
         """None if it stopped before its weights were fitted to the data, or loaded."""
         trainer = self._piece.trainer
         return trainer if trainer and (self._is_training or not trainer.is_new) else None

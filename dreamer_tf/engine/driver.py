@@ -31,7 +31,7 @@ class Trainer(Protocol):
         """Whether nothing more is to be collected."""
 
     def collect(self) -> None:
-        """Takes one step of its collector."""
+        """Takes one step of its collector; in real time, all those of an episode."""
 
     def due(self) -> Work[None]:
         """Does the updates, evaluations, reports and scheduled checkpoints that have fallen due."""
@@ -71,19 +71,20 @@ class Driver:
         trainer = self._trainer
         try:
             if self._has_begun:
-                self._pause("collecting")
+                self.pause("collecting")
                 trainer.collect()
             self._has_begun = True
             with contextlib.closing(trainer.due()) as work:
                 for activity in work:
-                    self._pause(activity)
+                    self.pause(activity)
         except Exception as cause:
             self._tracker.end(trainer.step, cause)
             raise
         if trainer.is_done:
             self._tracker.end(trainer.step, None)
 
-    def _pause(self, activity: str) -> None:
+    def pause(self, activity: str) -> None:
+        """A safe point: it reports progress, and may save or stop."""
         self._console.progress(self._trainer.step, activity)
         self._tracker.tick(self._trainer.step)
         self._check_stop()

@@ -31,13 +31,19 @@ class Scored(NamedTuple):
     rate: float | None = None
 
 
-def play(collector: "PoolCollector", episodes: int) -> Work[list["Trajectory[Any]"]]:
+def play(
+    collector: "PoolCollector",
+    episodes: int,
+    take: Callable[["Trajectory[Any]"], None] = lambda episode: None,
+) -> Work[list["Trajectory[Any]"]]:
     """Steps a collector that was made for so many `episodes`, and returns them as they ended."""
     ended: list[Trajectory[Any]] = []
     while len(ended) < episodes:
         yield "evaluating"
         collector.step()
         ended += collector.ended
+        for episode in collector.ended:
+            take(episode)
     return ended
 
 

@@ -27,6 +27,7 @@ class Exportable(NamedTuple):
         build: Returns what the export computes, and JSON values for its description.
         subfolder: Its place within the export's folder, in a run that may have several policies.
         beside: Writes further files of the system's own, given that folder.
+        name: Of its behaviour or task, as in `Scored`.
     """
 
     title: str
@@ -34,6 +35,7 @@ class Exportable(NamedTuple):
     build: Callable[[], tuple["Serving", Mapping[str, Any]]]
     subfolder: str = ""
     beside: Callable[[Path], None] | None = None
+    name: str = ""
 
 
 def export(policies: Sequence[Exportable], directory: Path, options: ExportOptions) -> None:

@@ -36,6 +36,12 @@ class EvaluationOptions(CheckpointChoice):
     export's sample does."""
     video: Video | None = None
     """An .mp4 file for the first episode."""
+    record: UserPath | None = None
+    """A folder to which the episodes are added, as files for --dataset."""
+
+    def require_no_recording(self) -> None:
+        if self.record:
+            raise UsageError("--record is only for runs that `dreamer` has trained.")
 
 
 class ExportOptions(CheckpointChoice):

@@ -39,13 +39,14 @@ class Overview(NamedTuple):
         cls,
         total: int,
         guards: Mapping[str, "Guard"],
-        pools: tuple[EnvironmentPool, EnvironmentPool | None],
+        pools: tuple[EnvironmentPool | None, EnvironmentPool | None],
         env_faults: int,
         is_final: bool,
     ) -> "Overview":
         """`pools` are those for training and for evaluation."""
         latest = next((pool.streaks.latest for pool in pools if pool and pool.streaks.latest), "")
-        return cls(total, guards, pools[0].monotony.symptoms(is_final), env_faults, latest)
+        symptoms = pools[0].monotony.symptoms(is_final) if pools[0] else {}
+        return cls(total, guards, symptoms, env_faults, latest)
 
 
 class Tracker:

@@ -1,12 +1,14 @@
 """Between an environment's action space and the float vectors that agents choose."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
+from dreamer_tf.envs.config import Bounds
 from dreamer_tf.errors import UsageError
 
 UNBOUNDED = 1e38  # Some write the largest float32 where they mean no bound.
@@ -64,6 +66,45 @@ class Actions:
             return np.concatenate(parts, axis=1).astype(np.float32)
         return rng.uniform(-1, 1, (count, self.size)).astype(np.float32)
 
+    def within(self, bounds: Bounds) -> Self:
+        """These actions with narrower bounds, of which one pair may stand for all entries."""
+        if self.discrete or len(bounds[0]) not in (1, self.size):
+            kind = "discrete" if self.discrete else f"of size {self.size}"
+            raise UsageError(f"--action_bounds do not fit the actions, which are {kind}.")
+        low, high = (np.broadcast_to(side, self.size).astype(self.dtype) for side in bounds)
+        *_, lowest, highest = self.scaling()
+        if (is_beyond := (low < lowest) | (high > highest)).any():
+            entry = int(np.argmax(is_beyond))
+            raise UsageError(
+                f"--action_bounds let entry {entry} go from {low[entry]:g} to {high[entry]:g}, but "
+                f"the environment takes only {lowest[entry]:g} to {highest[entry]:g}."
+            )
+        return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def in_units(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors `[N, size]` as the environment's own actions `[N, *shape]`."""
+        centre, radius, low, high = self._scaling
+        if self.discrete:
+            parts = np.split(vectors, np.cumsum(self.counts[:-1], dtype=int), axis=1)
+            values = low + np.stack([part.argmax(axis=1) for part in parts], axis=1)
+        else:
+            values = np.minimum(np.maximum(centre + radius * vectors, low), high)
+        if not self.dtype.startswith("float"):
+            values = values.round()
+        return values.astype(self.dtype).reshape(-1, *self.shape)
+
+    def as_vectors(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `in_units`, for actions within the bounds."""
+        (centre, radius, low, _), flat = self._scaling, values.reshape(len(values), -1)
+        if self.discrete:
+            parts = [flat[:, [i]] - low[i] == np.arange(n) for i, n in enumerate(self.counts)]
+            return np.concatenate(parts, axis=1, dtype=np.float32)
+        return ((flat - centre) / np.where(radius, radius, 1)).clip(-1, 1).astype(np.float32)
+
+    @functools.cached_property
+    def _scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        return self.scaling()
+
     def scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The centre and radius to which [-1, 1] maps, then the bounds, all flat float64.
 
@@ -78,21 +119,19 @@ class Actions:
 
 
 class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
-    """Takes the vectors that `Actions` describes."""
+    """Takes the vectors that `Actions` describes, perhaps for narrower `bounds`."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: gym.Env[Any, Any], bounds: Bounds | None = None) -> None:
         super().__init__(env)
         self._actions = Actions.of(env.action_space)
-        self._scaling = self._actions.scaling()
+        if bounds:
+            self._actions = actions = self._actions.within(bounds)
+            low, high = (np.array(x, actions.dtype) for x in (actions.low, actions.high))
+            self.action_space = gym.spaces.Box(
+                low.reshape(actions.shape), high.reshape(actions.shape), dtype=low.dtype.type
+            )
 
     def action(self, action: np.ndarray) -> Any:
-        actions, (centre, radius, low, high) = self._actions, self._scaling
-        if actions.discrete:
-            parts = np.split(action, np.cumsum(actions.counts[:-1], dtype=int))
-            values = low + [part.argmax() for part in parts]
-        else:
-            values = np.minimum(np.maximum(centre + radius * action, low), high)
-        if not actions.dtype.startswith("float"):
-            values = values.round()
-        values = values.astype(actions.dtype).reshape(actions.shape)
+        actions = self._actions
+        values = actions.in_units(np.reshape(action, (1, -1))).reshape(actions.shape)
         return int(values) if actions.discrete and not actions.shape else values

@@ -5,12 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 
 from dreamer_tf.settings.files import parse_json
 from dreamer_tf.settings.schema import Settings, Size
 
 ObservationKind = Literal["image", "state", "both"]
+NO_TASK = "none"  # Of a run that learns from recorded data, and opens no simulator.
 _MOST_LEVELS = 10  # So that the files which hold them stay within their own limit.
 
 
@@ -35,6 +37,20 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",") if name.strip()]
 
 
+def _bounds(value: Any) -> Any:
+    if value is None:
+        return None
+    try:
+        pair = parse_json(value) if isinstance(value, str) else value
+        low, high = np.broadcast_arrays(*(np.ravel(np.array(side, float)) for side in pair))
+    except (ValueError, TypeError):
+        raise ValueError("it should be [lowest, highest], as in '[[-1, 0], [1, 5]]'") from None
+    if not (low.size and np.isfinite([low, high]).all() and (low <= high).all()):
+        raise ValueError("its bounds should be finite, with the lower ones first")
+    return low.tolist(), high.tolist()
+
+
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 Keywords = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
 Keys = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 
@@ -54,7 +70,7 @@ def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 def is_users(task: str) -> bool:
     """Whether the original lacks this kind of task, so that its defaults do not bind."""
-    return task.startswith(("gym_", "py_"))
+    return task == NO_TASK or task.startswith(("gym_", "py_"))
 
 
 class TaskConfig(Settings):
@@ -74,6 +90,9 @@ class TaskConfig(Settings):
     """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU."""
     action_repeat: Size = 2
     """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
+    action_bounds: Annotated[Bounds | None, pydantic.BeforeValidator(_bounds)] = None
+    """Keeps continuous actions within [lowest, highest], each a number or a list. Unset: the
+    environment's bounds, or with no task the dataset's."""
     time_limit: Size | None = 1000
     """Steps after which an episode is cut off. For gym_ and py_ tasks the default is their own."""
     keep_shorter_limit: bool = False

@@ -46,7 +46,7 @@ class Monotony:
                 "Check that the environment ever pays. If its reward is sparse, add one that "
                 "guides towards the goal.",
             )
-        still = [name for name in self._constant if name != REWARD]
+        still = [name for name in list(self._constant) if name != REWARD]
         found["constant_observation"] = None
         if images := [name for name in still if name in self._images]:
             blank = "was blank" if not np.ptp(self._constant[images[0]]) else "was the same frame"

@@ -36,8 +36,7 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         self._paths: dict[str, _Path] = {}
         spaces = {}
         for path, space in leaves(env.observation_space):
-            bare = bare_key or (RENDERED if is_image(space) else "state")
-            key = "/".join(map(str, path)) if path else bare
+            key = flat_key(path, space, bare_key)
             if key in spaces:
                 raise UsageError(f"Two observations have the key {key}. Rename one.")
             self._paths[key], spaces[key] = path, space
@@ -137,6 +136,11 @@ def leaves(space: gym.Space[Any], path: _Path = ()) -> Iterator[tuple[_Path, gym
             yield from leaves(part, (*path, index))
     else:
         yield path, space
+
+
+def flat_key(path: _Path, space: gym.Space[Any], bare_key: str | None = None) -> str:
+    """The key of one of `leaves`."""
+    return "/".join(map(str, path)) or bare_key or (RENDERED if is_image(space) else "state")
 
 
 def is_image(space: gym.Space[Any]) -> bool:

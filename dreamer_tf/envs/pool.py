@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,7 @@ class EnvironmentPool:
         first_number: That of the first environment in messages, if other pools share the role.
 
     Attributes:
+        lost: Its `faults`, without a wait that may yet end.
         reset_infos: The `info` of each environment's last reset.
         screen, monotony, streaks: What is known of the readings, and of their faults.
     """
@@ -74,9 +75,10 @@ class EnvironmentPool:
         self._copies = itertools.count()
         self._patience = Patience(timeout, check_stop)
         self.role, self.size = role, size
-        self._lost, self._is_waiting = 0, False
+        self.lost, self._is_waiting = 0, False
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
         self._warn, self._checked, self._has_rewards = warn, checked, has_rewards
+        self._outlier_factor = outlier_factor
         self.screen = Screen(outlier_factor, mends=role == "evaluation")
         self.streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
@@ -96,7 +98,7 @@ class EnvironmentPool:
     @property
     def faults(self) -> int:
         """Those so far: flawed readings, broken physics, crashes, and a hang."""
-        return self._lost + self._is_waiting
+        return self.lost + self._is_waiting
 
     def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
         """Starts an episode in each environment that has a seed, trying others if that fails."""
@@ -146,6 +148,29 @@ class EnvironmentPool:
                     self.streaks.end(index)
         return outcomes
 
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Lends these environments to an evaluation. It is judged as by a pool of its own."""
+        role, screen = self.role, self.screen
+        if role != "evaluation":
+            self.role, self.screen = "evaluation", Screen(self._outlier_factor, mends=True)
+            self.screen.leader = screen
+        try:
+            yield
+        finally:
+            self.role, self.screen = role, screen
+
+    def halt(self, seed: int) -> None:
+        """Brings every environment to rest by a reset. One that hangs or fails is closed."""
+        try:
+            if not self._is_waiting:
+                for index, reply in self._ask("reset", dict.fromkeys(self._workers, seed)).items():
+                    if not self._has_answered(index, reply) and index in self._workers:
+                        self._close(index, self._warn)
+        finally:
+            if self._is_waiting:
+                self.close()
+
     def render(self, index: int) -> np.ndarray:
         return self._required(index, self._ask("render", {index: None})[index])
 
@@ -187,7 +212,7 @@ class EnvironmentPool:
         return reply
 
     def _note_crash(self, index: int, crash: Crashed) -> None:
-        self._lost += 1
+        self.lost += 1
         self._close(index, warn=lambda _: None)
         blame = f"{self._place(index)}, the simulator {crash.event}."
         self.streaks.add(
@@ -199,7 +224,7 @@ class EnvironmentPool:
         if isinstance(reply, Crashed):
             self._note_crash(index, reply)
         elif isinstance(reply, Diverged):
-            self._lost += 1
+            self.lost += 1
             blame = self._blame(index, f"the physics broke down ({reply.reason})")
             self.streaks.add(index, blame, "The episode is dropped.")
         return not isinstance(reply, Crashed | Diverged)
@@ -215,7 +240,7 @@ class EnvironmentPool:
             readings[_DISCOUNT] = outcome.discount
         if not (fault := self.screen.look(index, readings, outcome.is_last)):
             return outcome
-        self._lost += 1
+        self.lost += 1
         if fault.outcome == "mended":
             self.streaks.tell(self._blame(index, fault.flaw), fault.consequence)
             return outcome._replace(

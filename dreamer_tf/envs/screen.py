@@ -105,11 +105,13 @@ class Screen:
         self._episodes.pop(seat, None)
 
     def state(self) -> dict[str, Any]:
+        """Another thread may be judging a step, so it goes through copies."""
         largest = dict(self._largest)
-        for episode in self._episodes.values():
+        for episode in list(self._episodes.values()):
             if not self._has_run_up(episode):
-                largest |= {k: np.maximum(v, largest.get(k, 0)) for k, v in episode.largest.items()}
-        wild = {name: list(seen) for name, seen in self._wild.items()}
+                records = list(episode.largest.items())
+                largest |= {k: np.maximum(v, largest.get(k, 0)) for k, v in records}
+        wild = {name: list(seen) for name, seen in list(self._wild.items())}
         return {"steps": self.steps, "largest": largest, "wild": wild}
 
     def restore(self, state: Mapping[str, Any]) -> None:

@@ -11,12 +11,13 @@ import gymnasium as gym
 from dreamer_tf import seeds
 from dreamer_tf.envs import foreign, global_seeds, registry, rendering
 from dreamer_tf.envs.actions import VectorActions
-from dreamer_tf.envs.config import ObservationKind, TaskConfig
+from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame, is_image
 from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
 from dreamer_tf.envs.simulators import Factory as Factory
 from dreamer_tf.envs.wrappers import ActionRepeat, PlainSteps
+from dreamer_tf.errors import UsageError
 
 DEFAULT_TIME_LIMIT = 1000
 _FILM_SIDE = 240
@@ -52,6 +53,7 @@ class Task:
     seed: int = 0
     bare_key: str | None = None
     finish: Callable[[Env], Env] | None = None
+    action_bounds: Bounds | None = None
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
@@ -79,7 +81,7 @@ class Task:
             env = (
                 self.finish(env)
                 if self.finish
-                else VectorActions(gym.wrappers.TimeLimit(env, actions))
+                else VectorActions(gym.wrappers.TimeLimit(env, actions), self.action_bounds)
             )
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()
@@ -99,6 +101,8 @@ def find_task(
     Args:
         factory: Takes the place of what `config.task` names.
     """
+    if config.task == NO_TASK and not factory:
+        raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
     wanted, keys = config.wanted_observation, config.observation_keys
     sees_frames = wanted != "state" and bool(wanted or RENDERED in (keys or ()))
     camera: int | str | None = config.camera
@@ -133,4 +137,5 @@ def find_task(
         config.task,
         config.keep_shorter_limit,
         seed,
+        action_bounds=config.action_bounds,
     )

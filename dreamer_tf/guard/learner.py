@@ -119,6 +119,8 @@ class Learner:
         self._together = program.Compiled(self._trace_stacks, xla=xla)
         self.probe = Probe(self._trace_taps)
         self._examination = program.Compiled(self._trace_examination)
+        self._appraisal = program.Compiled(self._trace_appraisal)
+        self._appraised: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
         self._measured: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
         self._loop_over: Callable[..., program.Compiled] = functools.cache(
             lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
@@ -207,6 +209,21 @@ class Learner:
         key, kind = seeds.key(self._seed, "examination", self.updates), frozenset(batch)
         values = self._examination(dict(batch), key, kind=kind) or ()
         return dict(zip(self._measured[kind], map(float, values), strict=True))
+
+    def appraise(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
+        """The metrics that an update on `batch` would have. It changes nothing."""
+        values = self._appraisal(dict(batch), key, kind=(kind := frozenset(batch))) or ()
+        return {name: x.numpy() for name, x in zip(self._appraised[kind], values, strict=True)}
+
+    def rehearse(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Compiles all that training on such batches will run. It changes nothing."""
+        with self.trying(self.state()):
+            for batch in batches:
+                with contextlib.suppress(program.Refused):
+                    self.update(batch)
+                self.examine(batch)
+            with contextlib.suppress(program.Refused):
+                list(self.update_all(([*batches] * self.most_together)[: self.most_together]))
 
     def optimizer_of(self, module: str) -> str | None:
         """The name of the first optimiser that trains the module, or is itself so called."""
@@ -379,6 +396,15 @@ class Learner:
         measures = self.replicas.run(work, parts)[0]
         self._measured[frozenset(batch)] = list(measures)
         return list(measures.values())
+
+    def _trace_appraisal(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
+        parts, limits = self.replicas.split(batch), tf.constant(self._no_limits)
+        metrics = self.replicas.run(
+            lambda index, shard: self._stage(MODES["off"](), parts[index], shard, key, limits)[1],
+            parts,
+        )[0]
+        self._appraised[frozenset(batch)] = list(metrics)
+        return list(metrics.values())
 
     def _stage(
         self,

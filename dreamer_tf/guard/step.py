@@ -59,6 +59,10 @@ class Step:
             return share
         return self._shard.total(tf.stop_gradient(share)) + (share - tf.stop_gradient(share))
 
+    def magnitude(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
+        """The mean of the absolute `values`, without a gradient."""
+        return tf.stop_gradient(self.mean(tf.abs(values), mask))
+
     def gather(self, rows: tf.Tensor) -> tf.Tensor:
         """The whole batch's `rows`, without their gradient. The first axis is as for `Noise`."""
         shard, rows = self._shard, tf.stop_gradient(rows)

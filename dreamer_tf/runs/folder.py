@@ -21,6 +21,7 @@ EXPERIMENT_VERSION = 1  # Of SAC's and SQL's experiment.json and trial.json, lay
 CIRCUMSTANCES = (
     "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
     "gpu_growth", "devices", "parallel", "env_timeout", "replay_memory", "stop_at_return",
+    "updates",
 )  # fmt: skip
 
 
@@ -85,11 +86,14 @@ class RunFolder:
     def saved_settings(self, *agents: str) -> dict[str, Any]:
         """The settings of the last start, which must be of one of `agents`; or else empty."""
         agent, settings = self.saved()
-        if agents and not agent and holds_a_trial(self.path):
-            agent = "SAC or SQL"
-        if agents and agent not in (None, *agents):
-            raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
+        if agents:
+            self.require_agent(agent, *agents)
         return settings
+
+    def require_agent(self, saved: str | None, *agents: str) -> None:
+        agent = "SAC or SQL" if not saved and holds_a_trial(self.path) else saved
+        if agent not in (None, *agents):
+            raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
 
     def saved(self) -> tuple[str | None, dict[str, Any]]:
         """The agent's name too."""

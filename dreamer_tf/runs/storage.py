@@ -84,16 +84,31 @@ def read_arrays(
         DamagedFile: An array is missing, or fails its checksum.
         UsageError: The file's format is newer than `version`.
     """
+    with _archive(path) as archive:
+        header = json.loads(archive.comment or b"{}")
+        require_version(path, header.get("version", 0), version)
+        names = _names(archive) if names is None else names
+        # Whole members, since zipfile compares the checksum only at a member's end.
+        members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in names)
+        return header, {name: np.load(data, allow_pickle=False) for name, data in members}
+
+
+def array_names(path: Path) -> list[str]:
+    """Lists the arrays of an `.npz` file, without reading them."""
+    with _archive(path) as archive:
+        return _names(archive)
+
+
+def _names(archive: zipfile.ZipFile) -> list[str]:
+    return [member.removesuffix(".npy") for member in archive.namelist()]
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                header = json.loads(archive.comment or b"{}")
-                require_version(path, header.get("version", 0), version)
-                if names is None:
-                    names = [member.removesuffix(".npy") for member in archive.namelist()]
-                # Whole members, since zipfile compares the checksum only at a member's end.
-                members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in names)
-                return header, {name: np.load(data, allow_pickle=False) for name, data in members}
+                yield archive
         except (
             zipfile.BadZipFile,
             zlib.error,

@@ -12,7 +12,7 @@ from absl import flags
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings import flag_files
-from dreamer_tf.settings.schema import Settings
+from dreamer_tf.settings.schema import Repeated, Settings
 
 BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
@@ -112,7 +112,7 @@ def define(settings: Sequence[type[Settings]], lists: Collection[str] = ()) -> f
         default = field.get_default(call_default_factory=True)
         if field.annotation is bool:
             flags.DEFINE_boolean(name, default, text, flag_values=known)
-        elif name in lists:
+        elif name in lists or Repeated in field.metadata:
             text += f" (default: {' '.join(map(str, default))})" if default else ""
             flags.DEFINE_multi_string(name, None, text, flag_values=known)
             known[name].help = text  # Without absl's advice to repeat the flag for each value.

@@ -58,6 +58,10 @@ def _items(value: Any) -> Any:
 
 ObjectName = Annotated[str, pydantic.AfterValidator(_names_an_object)]
 Listed = pydantic.BeforeValidator(_items)  # For a tuple whose items are separated by commas.
+# For a tuple whose flag is given once for each item. An empty one stands for none.
+Repeated = pydantic.BeforeValidator(
+    lambda value: list(filter(None, value if isinstance(value, list | tuple) else [value]))
+)
 Precision = Annotated[
     Literal["16", "bf16", "32"],
     pydantic.BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),

@@ -14,7 +14,7 @@ from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.own import OwnEncoder
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import Watched, weights_of
-from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics import cloning, runtime
 from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -30,6 +30,8 @@ from softlearning_tf.parts.networks import (
     shifted,
 )
 from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+
+CLONING = "cloning"  # In a batch of recorded data, the weight of the term that keeps to it.
 
 _IMAGE_CONVNET = ConvnetConfig(normalization_type="layer")  # That of the original's pixel tasks.
 
@@ -65,6 +67,18 @@ def part_of(batch: Tensors, prefix: str) -> Observations:
 def discounts_in(batch: Tensors, config: AlgorithmConfig) -> tf.Tensor:
     """`[N]`: the factor on the value of what follows, unless a row is terminal."""
     return batch.get(DISCOUNTS, tf.fill(tf.shape(batch["rewards"]), config.discount))
+
+
+def cloning_term(
+    step: Step, batch: Tensors, actions: tf.Tensor, values: tf.Tensor
+) -> tuple[Tensors, Tensors]:
+    """The policy's further loss terms and their metrics: none unless the batch has `CLONING`."""
+    if CLONING not in batch:
+        return {}, {}
+    error = step.mean(cloning.squared_errors(actions, batch["actions"]))
+    return {"cloning_loss": batch[CLONING] * step.magnitude(values) * error}, {
+        "cloning_loss": error
+    }
 
 
 class Features:

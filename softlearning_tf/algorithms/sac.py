@@ -9,12 +9,12 @@ from softlearning_tf.algorithms.actor_critic import (
     Critic,
     GaussianPolicy,
     Spaces,
+    cloning_term,
     discounts_in,
     lowest,
     part_of,
 )
 from softlearning_tf.algorithms.config import SACConfig, Variant
-from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.parts.temperature import BOUNDS, Temperature
 
@@ -42,7 +42,8 @@ class SAC:
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():
-            metrics["policy_loss-mean"], log_probs = self._learn_actor(step, observations, alpha)
+            actor_metrics, log_probs = self._learn_actor(step, batch, alpha)
+        metrics |= actor_metrics
         if self.config.alpha_policy == "new" and self.target_entropy is not None:
             with step.staged():
                 _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
@@ -64,17 +65,19 @@ class SAC:
         return networks.fit_critics(step, batch, target, step.mean)
 
     def _learn_actor(
-        self, step: Step, observations: Observations, alpha: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the loss, and the log-probabilities of the actions in it."""
-        networks = self.networks
+        self, step: Step, batch: Tensors, alpha: tf.Tensor
+    ) -> tuple[Tensors, tf.Tensor]:
+        """Returns metrics, and the log-probabilities of the actions in the loss."""
+        networks, observations = self.networks, part_of(batch, OBSERVATIONS)
         step.signs.policy(choices := networks.policy(observations))
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         values = [Q(observations, actions) for Q in networks.critics]
         # The paper takes the minimum; the original's code, the mean.
         value = lowest(values) if self.config.actor_Q == "min" else tf.add_n(values) / len(values)
         loss = step.mean(alpha * log_probs - value)
-        return step.minimize(networks.policy_optimizer, {"policy_loss": loss}), log_probs
+        terms, metrics = cloning_term(step, batch, actions, value)
+        total = step.minimize(networks.policy_optimizer, {"policy_loss": loss} | terms)
+        return {"policy_loss-mean": total} | metrics, log_probs
 
     def _learn_temperature(self, step: Step, log_probs: tf.Tensor, alpha: tf.Tensor) -> Tensors:
         if self.target_entropy is None:

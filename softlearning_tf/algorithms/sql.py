@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
+from dreamer_tf.numerics import cloning
 from softlearning_tf.algorithms.actor_critic import (
+    CLONING,
     ActorCritic,
     Critic,
     GaussianPolicy,
@@ -16,7 +18,6 @@ from softlearning_tf.algorithms.actor_critic import (
     part_of,
 )
 from softlearning_tf.algorithms.config import SQLConfig, Variant
-from softlearning_tf.parts.networks import Observations
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LEAST_BANDWIDTH = 1e-3
@@ -53,7 +54,7 @@ class SQL:
         batch = self.networks.augmented(batch, step.noise)
         metrics = self._learn_critics(step, batch)
         with step.staged():
-            metrics["policy_loss-mean"] = self._learn_policy(step, part_of(batch, OBSERVATIONS))
+            metrics["policy_loss-mean"] = self._learn_policy(step, batch)
         if self.config.train_Q:
             step.follow(self.networks.target_pairs, batch["tau"])
         return metrics
@@ -76,7 +77,8 @@ class SQL:
         )
         return networks.fit_critics(step, batch, target, tf.reduce_sum)
 
-    def _learn_policy(self, step: Step, observations: Observations) -> tf.Tensor:
+    def _learn_policy(self, step: Step, batch: Tensors) -> tf.Tensor:
+        observations = part_of(batch, OBSERVATIONS)
         networks, count = self.networks, self.config.kernel_n_particles
         sizes = [count - self.config.moved_particles, self.config.moved_particles]
         step.signs.policy(choices := networks.policy(observations, count))
@@ -89,6 +91,9 @@ class SQL:
             values = lowest([Q(observations, points, sizes[0]) for Q in networks.critics])
             # The tanh's stretch; the 1e-6 keeps it finite at ±1.
             density = values + tf.reduce_sum(tf.math.log(1 - tf.square(points) + 1e-6), axis=1)
+            if CLONING in batch:
+                errors = cloning.squared_errors(points, tf.repeat(batch["actions"], sizes[0], 0))
+                density -= batch[CLONING] * step.magnitude(values) * errors
         slopes = tf.reshape(tape.gradient(density, points), fixed.shape)
 
         direction = tf.stop_gradient(stein_direction(fixed, slopes, moved))

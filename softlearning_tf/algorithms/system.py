@@ -73,6 +73,7 @@ def simulate(
 
 
 def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
+    options.require_no_recording()
     run = StoredRun.alone(flags)
     simulation = Simulation(
         _chosen(run.logdir, options.checkpoint),

@@ -12,6 +12,7 @@ from softlearning_tf.algorithms.actor_critic import (
     ActorCritic,
     Features,
     Spaces,
+    cloning_term,
     discounts_in,
     lowest,
     part_of,
@@ -117,7 +118,7 @@ class XQC:
         batch, alpha = self.networks.augmented(batch, step.noise), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         if TRAINS_ACTOR in batch:
-            metrics |= self._learn_actor(step, part_of(batch, OBSERVATIONS), alpha)
+            metrics |= self._learn_actor(step, batch, alpha)
         step.follow(self.networks.target_pairs, batch["tau"])
         return metrics
 
@@ -151,29 +152,33 @@ class XQC:
             "clipped_atoms": step.mean(tf.cast(tf.abs(places) > VALUE_BOUND, tf.float32)),
         }
 
-    def _learn_actor(self, step: Step, observations: Observations, alpha: tf.Tensor) -> Tensors:
-        networks = self.networks
+    def _learn_actor(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
+        networks, observations = self.networks, part_of(batch, OBSERVATIONS)
         step.signs.policy(choices := networks.policy(observations, "batch"))
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         with step.staged():
             value = lowest([Q(observations, actions) for Q in networks.critics])
-        loss = self._minimize(step, networks.policy_optimizer, step.mean(alpha * log_probs - value))
+        terms, metrics = cloning_term(step, batch, actions, value)
+        loss = step.mean(alpha * log_probs - value)
+        loss = self._minimize(step, networks.policy_optimizer, loss, **terms)
         entropy, alpha_loss = -tf.stop_gradient(step.mean(log_probs)), tf.zeros([])
         if self.target_entropy is not None:
             step.signs.temperature(alpha, BOUNDS)
             alpha_loss = alpha * (entropy - self.target_entropy)
             # Every replica has this same loss, and their gradients are summed: so take the mean.
             self._minimize(step, self.optimizers[-1], step.mean(alpha_loss))
-        metrics = {"policy_loss-mean": loss, "alpha_loss-mean": alpha_loss}
+        metrics |= {"policy_loss-mean": loss, "alpha_loss-mean": alpha_loss}
         return metrics | {"alpha": alpha, "entropy": entropy}
 
-    def _minimize(self, step: Step, optimizer: Optimizer, loss: tf.Tensor) -> tf.Tensor:
+    def _minimize(
+        self, step: Step, optimizer: Optimizer, loss: tf.Tensor, **others: tf.Tensor
+    ) -> tf.Tensor:
         """All rates fall linearly to a tenth, by the count of the first critic's steps."""
         rate = None
         if updates := self.config.lr_decay_updates:
             done = tf.minimum(tf.cast(self.optimizers[0].count, tf.float32) / updates, 1)
             rate = optimizer.learning_rate * (1 - 0.9 * done)
-        return step.minimize(optimizer, {f"{optimizer.name}_loss": loss}, rate)
+        return step.minimize(optimizer, {f"{optimizer.name}_loss": loss} | others, rate)
 
 
 def _value(masses: tf.Tensor) -> tf.Tensor:

@@ -128,7 +128,11 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
 
     return [
         Exportable(
-            f"the policy for {task}", config.trains_tasks, functools.partial(build, task), task
+            f"the policy for {task}",
+            config.trains_tasks,
+            functools.partial(build, task),
+            task,
+            name=task,
         )
         for task in state["progress"]["policies"]
     ]
@@ -136,6 +140,7 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
 
 def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
     """Plays each task's policy."""
+    options.require_no_recording()
     run = StoredRun.alone(flags)
     config, state = _with_policies(run.logdir, options.checkpoint)
     config = config.model_copy(update={"record": options.video is not None})

@@ -120,6 +120,7 @@ def record(run: Run, path: Path, episodes: int) -> None:
 
 def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
     """Plays each behaviour, in the game that it was trained on."""
+    options.require_no_recording()
     stored = StoredRun.alone(flags)
     results = Results(stored.logdir)
     saved, states = results.stored(), _checkpoints(results, options.checkpoint)
@@ -185,6 +186,7 @@ def _exportable(
             functools.partial(build, name),
             file_name(name),
             functools.partial(write_onnx, name) if with_onnx else None,
+            name,
         )
         for name, state in states.items()
     ]

@@ -20,7 +20,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import Watched, present, weights_of
-from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics import cloning, runtime
 from dreamer_tf.numerics.layers import as_rows
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -148,7 +148,11 @@ class Dreamer:
         value_errors = gaussian_loss(estimates, tf.stop_gradient(returns))
         value_loss = step.mean(weights * value_errors, alive)
         step.minimize(self.value_optimizer, {"value_loss": value_loss})
-        step.minimize(self.actor_optimizer, {"actor_loss": actor_loss})
+        terms, cloned = {"actor_loss": actor_loss}, {}
+        if weight := config.cloning_weight:
+            cloned["cloning_loss"] = error = self._cloning_error(step, batch, states)
+            terms["cloning_loss"] = weight * step.magnitude(returns, alive) * error
+        step.minimize(self.actor_optimizer, terms)
         if self.slow_value:
             is_due = (self.value_optimizer.count + 1) % _SLOW_VALUE_UPDATES == 0
             step.follow(self._slow_pairs(), tf.cast(is_due, tf.float32))
@@ -161,7 +165,14 @@ class Dreamer:
             "value_loss": value_loss,
             "actor_loss": actor_loss,
             "action_ent": step.mean(entropy, as_rows(batch["valid"])),
+            **cloned,
         }
+
+    def _cloning_error(self, step: Step, batch: Tensors, states: State) -> tf.Tensor:
+        """Row t + 1 holds the action that was taken in the state of row t."""
+        choices = self.actor.distribution(as_rows(states.features[:, :-1]))
+        errors = cloning.errors(choices, as_rows(batch["action"][:, 1:]), step.noise)
+        return step.mean(errors, as_rows(batch["valid"][:, 1:]))
 
     def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
         """Features `[N, F]` of the `horizon` states that follow `state` under the actor.

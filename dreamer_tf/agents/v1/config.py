@@ -134,8 +134,9 @@ class DreamerConfig(LoopConfig):
 
     @pydantic.model_validator(mode="after")
     def _has_rollout_starts(self) -> Self:
-        if self.pcont and self.batch_length < 2:
-            raise ValueError("--pcont needs a --batch_length of at least 2")
+        for name in ("pcont", "offline"):
+            if getattr(self, name) and self.batch_length < 2:
+                raise ValueError(f"--{name} needs a --batch_length of at least 2")
         return self
 
     @pydantic.field_validator("stoch_classes")

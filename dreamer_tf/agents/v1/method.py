@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch
 from dreamer_tf.agents.v1 import legacy, video
 from dreamer_tf.agents.v1.agent import Dreamer
@@ -40,9 +40,11 @@ class DreamerMethod:
         self.sampling_policy = policy(sample=True, amount=None)
         self._video = Recorder(functools.partial(video.open_loop_video, self.agent))
 
-    def replay(self, store: EpisodeStore, score: ScoreGoals | None = None) -> SequenceReplay:
+    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> SequenceReplay:
         config = self.agent.config
         return SequenceReplay(store, config.batch_size, config.batch_length, config.dataset_balance)
+
+    recorded = replay
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         valid = np.ones((self.agent.config.batch_size, self.agent.config.batch_length), bool)
@@ -54,7 +56,7 @@ class DreamerMethod:
         }
         return steps(*valid.shape) | flags
 
-    def calibrate(self, store: EpisodeStore) -> None:
+    def calibrate(self, store: EpisodeCache) -> None:
         rng = seeds.generator(self.agent.config.seed, "calibration")
         self.agent.senses.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch, Moves
 from dreamer_tf.agents.store_replay import StoreReplay
 
@@ -18,8 +18,12 @@ class SequenceReplay(StoreReplay):
             which samples episode ends more often.
     """
 
-    def __init__(self, store: EpisodeStore, batch_size: int, length: int, balance: bool) -> None:
+    def __init__(self, store: EpisodeCache, batch_size: int, length: int, balance: bool) -> None:
         self._store, self._shape, self._balance = store, (batch_size, length), balance
+
+    @property
+    def can_sample(self) -> bool:
+        return self._store.count > 0
 
     def follow(self, moves: Moves) -> None:
         """Only finished episodes are replayed."""
@@ -27,8 +31,8 @@ class SequenceReplay(StoreReplay):
     def refresh(self, results: Mapping[str, Any]) -> None:
         """No latent is stored."""
 
-    def sample(self, rng: np.random.Generator) -> Batch:
-        batch_size, length = self._shape
+    def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
+        batch_size, length = count or self._shape[0], self._shape[1]
         batch: Batch = {}
         starts, ends = np.zeros((2, batch_size, 1), int)
         for row in range(batch_size):
@@ -39,7 +43,7 @@ class SequenceReplay(StoreReplay):
             starts[row] = start = min(int(rng.integers(choices)), latest)
             for key, array in episode.items():
                 if key not in batch:
-                    batch[key] = np.zeros((*self._shape, *array.shape[1:]), array.dtype)
+                    batch[key] = np.zeros((batch_size, length, *array.shape[1:]), array.dtype)
                 batch[key][row, : min(rows, length)] = array[start : start + length]
         times = starts + np.arange(length)
         is_last = times == ends - 1

@@ -17,7 +17,7 @@ from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
 from dreamer_tf.guard.watched import present, weights_of
-from dreamer_tf.numerics import rules, runtime
+from dreamer_tf.numerics import cloning, rules, runtime
 from dreamer_tf.numerics.layers import as_rows, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -105,11 +105,14 @@ class DreamerV3:
         bounds, behaviour_losses, metrics = self._behaviour_losses(step, batch, states)
         terms = {name: step.mean(rows) for name, rows in (model_losses | behaviour_losses).items()}
         terms |= own_parts.extra_term(self.extra_loss, self.fields, step, states.features, batch)
+        if config.cloning_weight:
+            terms["cloning_loss"] = self._cloning_error(step, batch, states)
         scales = {
             **self._reconstruction_scales,
             "dyn_loss": config.dyn_scale,
             "rep_loss": config.rep_scale,
             "repval_loss": config.repval_scale,
+            "cloning_loss": config.cloning_weight,  # The actor's loss is normalised already.
         }
         loss = step.minimize(self.optimizer, {k: scales.get(k, 1) * v for k, v in terms.items()})
 
@@ -180,6 +183,12 @@ class DreamerV3:
         }
         metrics = {"action_ent": step.mean(entropy), "imagined_return": step.mean(returns)}
         return bounds, rows, metrics | {"return_scale": scale}
+
+    def _cloning_error(self, step: Step, batch: Tensors, states: State) -> tf.Tensor:
+        """Row t + 1 holds the action that was taken in the state of row t, unless it is a first."""
+        choices = self.actor.distribution(tf.stop_gradient(as_rows(states.features[:, :-1])))
+        errors = cloning.errors(choices, as_rows(batch["action"][:, 1:]), step.noise)
+        return step.mean(errors, ~as_rows(batch["is_first"][:, 1:]))
 
     def _replay_value_loss(
         self, batch: Tensors, states: State, imagined: tf.Tensor, slow_values: tf.Tensor

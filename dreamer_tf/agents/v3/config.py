@@ -24,6 +24,7 @@ class DreamerV3Config(LoopConfig):
     )  # fmt: skip
     LEAST_PREFILL = 0
     PREFERS_BFLOAT16 = True
+    CLONING = 1.0
     SWITCHES: ClassVar[Mapping[str, Any]] = {**LoopConfig.SWITCHES, "full_atari": False}
 
     agent: Literal["v3"] = "v3"

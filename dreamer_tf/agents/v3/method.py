@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents import video
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch
 from dreamer_tf.agents.v3 import senses
 from dreamer_tf.agents.v3.agent import DreamerV3
@@ -35,11 +35,14 @@ class DreamerV3Method:
         self.training_policy = self.evaluation_policy = self.sampling_policy = policy
         self._video = video.Recorder(self._open_loop)
 
-    def replay(self, store: EpisodeStore, score: ScoreGoals | None = None) -> StreamReplay:
+    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
+        self._replay = self.recorded(store)
+        return self._replay
+
+    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
         config = self.agent.config
         latent_size = config.deter_size + config.stoch_size
-        self._replay = StreamReplay(store, config.batch_size, config.batch_length, latent_size)
-        return self._replay
+        return StreamReplay(store, config.batch_size, config.batch_length, latent_size)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         config = self.agent.config
@@ -48,7 +51,7 @@ class DreamerV3Method:
         flags = {"is_first": never, "is_last": never, "discount": np.ones(never.shape, np.float32)}
         return steps(*never.shape) | flags | {"replay/context": context}
 
-    def calibrate(self, store: EpisodeStore) -> None:
+    def calibrate(self, store: EpisodeCache) -> None:
         """Symlog needs no statistics."""
 
     def explore(self, step: int) -> Mapping[str, float]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dreamer_tf.agents.episode_files import Episode
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch, Moves
 from dreamer_tf.agents.store_replay import StoreReplay
 
@@ -41,7 +41,7 @@ class StreamReplay(StoreReplay):
     are kept in float16, for as many rows as the store holds. A window without one starts afresh.
     """
 
-    def __init__(self, store: EpisodeStore, batch_size: int, length: int, latent_size: int) -> None:
+    def __init__(self, store: EpisodeCache, batch_size: int, length: int, latent_size: int) -> None:
         self._store, self._batch_size, self._size = store, batch_size, length + 1
         self._latent_size = latent_size
         self._streams = collections.defaultdict[int, _Stream](_Stream)
@@ -55,6 +55,11 @@ class StreamReplay(StoreReplay):
     def rows(self) -> int:
         opened = sum(len(stream.rows) for stream in self._streams.values())
         return self._store.transitions + self._store.count + opened
+
+    @property
+    def can_sample(self) -> bool:
+        streams = self._streams.values()
+        return self._store.count > 0 or any(len(s.rows) >= self._size for s in streams)
 
     def follow(self, moves: Moves) -> None:
         for index, rows in moves.episodes.items():
@@ -73,17 +78,17 @@ class StreamReplay(StoreReplay):
             places = [(self._streams[i].key, len(rows) - 2) for i, rows in moves.episodes.items()]
             self._keep(places, np.asarray(moves.state)[list(moves.episodes), : self._latent_size])
 
-    def sample(self, rng: np.random.Generator) -> Batch:
+    def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         windows = [
             self._stacked(self._queue.popleft()) if self._queue else self._drawn(rng)
-            for _ in range(self._batch_size)
+            for _ in range(count or self._batch_size)
         ]
         self._lent.append([place for window in windows for place in window.places[1:]])
         batch = {key: np.stack([w.arrays[key][1:] for w in windows]) for key in self._store.keys}
         is_first = np.array([[t == 0 for _, t in window.places[1:]] for window in windows])
         is_terminal = batch["discount"] == 0
         is_last = is_terminal | np.pad(is_first[:, 1:], [(0, 0), (0, 1)])
-        context = np.zeros((self._batch_size, self._latent_size), np.float32)
+        context = np.zeros((len(windows), self._latent_size), np.float32)
         for row, window in enumerate(windows):
             if latent := self._latents.get(window.places[0]):
                 context[row] = np.frombuffer(latent, np.float16)

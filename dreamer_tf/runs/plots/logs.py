@@ -44,6 +44,9 @@ class Log:
     def __init__(self, path: Path, warm_up: float = 0) -> None:
         self._path = path
         self.rows = list(_csv_rows(path) if path.suffix == ".csv" else _json_rows(path))
+        if self.rows:  # Offline lines count updates, and share no axis with those that count steps.
+            is_offline = "offline" in self.rows[-1]
+            self.rows = [row for row in self.rows if ("offline" in row) == is_offline]
         self.columns = {name for row in self.rows for name in row}
         if warm_up and self.column("step") == AFTER_WARM_UP:
             self.columns.add("step")

@@ -25,6 +25,7 @@ class PlainAgent:
 
     def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
         self.fields, self._tau = Fields(spaces), config.tau
+        self._cloning = config.cloning_weight
         inputs = self._input_spaces(spaces)
         if source := config.feature_extractor:
             rng = seeds.generator(config.seed, "own encoder")
@@ -53,6 +54,8 @@ class PlainAgent:
             "terminals": batch["is_terminal"],
             "tau": tf.constant(self._tau),
         } | {key: batch[key] for key in (DISCOUNTS, TRAINS_ACTOR) if key in batch}
+        if self._cloning:
+            transitions[actor_critic.CLONING] = tf.constant(self._cloning)
         for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
             inputs = self.inputs(actor_critic.part_of(batch, prefix))
             transitions |= {prefix + name: values for name, values in inputs.items()}

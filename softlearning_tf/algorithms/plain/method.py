@@ -5,16 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from softlearning_tf.algorithms.plain.agent import PlainAgent, PlainPolicy
 from softlearning_tf.algorithms.plain.config import PlainConfig, TransitionConfig
-from softlearning_tf.algorithms.plain.replay import TransitionReplay
+from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from softlearning_tf.algorithms.plain.schedule import PerAction
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.parts.return_scale import ReturnScale
 
 
 class TransitionMethod:
@@ -24,12 +25,16 @@ class TransitionMethod:
 
     def __init__(self, config: TransitionConfig) -> None:
         self._config = config
-        self.schedule = PerAction(config, lambda: self._replay.pool.size > 0)
+        self.schedule = PerAction(config, lambda: bool(config.dataset) or self._replay.can_sample)
+        self._scales: list[ReturnScale] = []
         self.initial_metrics: Mapping[str, float] = {}
 
-    def replay(self, store: EpisodeStore, score: ScoreGoals | None = None) -> TransitionReplay:
-        self._replay = TransitionReplay(store, self._config, score)
+    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> TransitionReplay:
+        self._replay = TransitionReplay(store, self._config, score, self._scales)
         return self._replay
+
+    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> TransitionReplay:
+        return RecordedTransitions(store, self._config, score, self._scales)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         size = self._config.batch_size
@@ -40,7 +45,7 @@ class TransitionMethod:
         marks = dict.fromkeys(self._config.marks_of(0), np.ones(size, bool))
         return batch | marks | {"is_terminal": np.zeros(size, bool)}
 
-    def calibrate(self, store: EpisodeStore) -> None:
+    def calibrate(self, store: EpisodeCache) -> None:
         """Does nothing, since observations are not normalised."""
 
     def explore(self, step: int) -> Mapping[str, float]:

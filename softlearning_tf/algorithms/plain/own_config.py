@@ -1,5 +1,7 @@
 """The flags of `--agent <module>:<class>`. Reading them imports none of that agent's code."""
 
+from typing import Annotated
+
 import pydantic
 
 from dreamer_tf.engine.start import Workload
@@ -22,6 +24,8 @@ class OwnConfig(TransitionConfig):
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 64
     """Transitions in a batch."""
+    cloning: Annotated[float, pydantic.Field(ge=0, le=0)] | None = None
+    """Cannot be set, since your agent's losses are its own."""
 
     @property
     def wanted_observation(self) -> ObservationKind | None:

@@ -1,12 +1,13 @@
 """The newest transitions of a run's episodes, in softlearning's replay pool."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode
-from dreamer_tf.agents.episodes import EpisodeStore
+from dreamer_tf import seeds
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode
+from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch, Moves
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.numerics.outliers import Poison
@@ -26,14 +27,21 @@ class TransitionReplay:
 
     Args:
         store: Its capacity goes to the pool, so that no episode is in memory twice.
+        scales: XQC's, of all the run's replays. The largest divisor holds for each.
     """
 
     def __init__(
-        self, store: EpisodeStore, config: TransitionConfig, score: ScoreGoals | None = None
+        self,
+        store: EpisodeCache,
+        config: TransitionConfig,
+        score: ScoreGoals | None = None,
+        scales: list[ReturnScale] | None = None,
     ) -> None:
-        self._keys, self._files, self._config = store.keys, store.files, config
+        self._store, self._keys, self._files, self._config = store, store.keys, store.files, config
         self._n_step = NStep(config.n_step, config.discount, "reward", "is_terminal")
         self._returns = ReturnScale(config.discount, VALUE_BOUND) if config.agent == "xqc" else None
+        self._scales = [] if scales is None else scales
+        self._scales += filter(None, [self._returns])
         self.pool = ReplayPool(max(1, int(store.capacity)))
         store.capacity, self._hindsight = 0, None
         if config.hindsight and score:
@@ -41,22 +49,20 @@ class TransitionReplay:
             require_goals(observed, "Check --task and --observation_keys.")
             columns = "reward", "is_terminal"
             self._hindsight = Hindsight(self.pool, "future", config.hindsight, score, columns)
+        self._fill()
 
-        entries, rows = store.files.entries, 0
-        first = len(entries)
-        while first and rows < self.pool.max_size:
-            first -= 1
-            rows += entries[first].rows - 1
-        for entry in entries[first:]:
-            if entry.rows > 1 and (episode := store.files.read(entry, self._keys)):
-                self._add(episode)
+    @property
+    def can_sample(self) -> bool:
+        return self.pool.size > 0
 
     def follow(self, moves: Moves) -> None:
         for _, rows in moves.stored.values():
-            self._add({key: np.stack([row[key] for row in rows]) for key in self._keys})
+            self._add(episode := {key: np.stack([row[key] for row in rows]) for key in self._keys})
+            self._scale_by(episode)
 
-    def sample(self, rng: np.random.Generator) -> Batch:
-        draws, hindsight = rng.integers(2**62, size=self._config.batch_size), self._hindsight
+    def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
+        draws = rng.integers(2**62, size=count or self._config.batch_size)
+        hindsight = self._hindsight
         batch = hindsight.sample(draws) if hindsight else self.pool.sample(draws, self._n_step)
         batch["reward"] *= self._reward_scale
         return batch
@@ -75,15 +81,36 @@ class TransitionReplay:
             self._returns.restore(state)
             for entry in self._files.entries[self._returns.episodes :]:
                 if episode := self._files.read(entry, self._keys):
-                    self._returns.add_episode(episode["reward"][1:])
+                    self._scale_by(episode)
             self._returns.episodes = len(self._files.entries)
 
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Does nothing, since an update changes no transition."""
 
+    def rotate(self, sampled_rows: int) -> None:
+        """Does nothing, since the pool holds the newest."""
+
     @property
     def _reward_scale(self) -> float:
-        return self._config.reward_scale / (self._returns.divisor if self._returns else 1)
+        return self._config.reward_scale / max((s.divisor for s in self._scales), default=1)
+
+    def _fill(self) -> None:
+        for episode in self._last_that_fit(self._files.entries):
+            self._add(episode)
+            self._scale_by(episode)
+
+    def _last_that_fit(self, entries: Sequence[Entry]) -> Iterator[Episode]:
+        first, rows = len(entries), 0
+        while first and rows < self.pool.max_size:
+            first -= 1
+            rows += entries[first].rows - 1
+        for entry in entries[first:]:
+            if entry.rows > 1 and (episode := self._files.read(entry, self._keys)):
+                yield episode
+
+    def _scale_by(self, episode: Episode) -> None:
+        if self._returns:
+            self._returns.add_episode(episode["reward"][1:])
 
     def _add(self, episode: Episode) -> None:
         """Row t + 1 of an episode holds the action that was taken on the observation of row t."""
@@ -91,5 +118,41 @@ class TransitionReplay:
         action, reward, discount = (episode[key][1:] for key in ("action", "reward", "discount"))
         transitions = {"action": action, "reward": reward, "is_terminal": discount == 0}
         self.pool.add_episode(observations, transitions)
-        if self._returns:
-            self._returns.add_episode(reward)
+
+
+class RecordedTransitions(TransitionReplay):
+    """Those of a dataset. If it does not fit, its episodes pass through the pool in a random order.
+
+    What the pool holds follows from the store's turn alone, so a resumed run has the same.
+    """
+
+    def rotate(self, sampled_rows: int) -> None:
+        if self._store.transitions > self.pool.max_size:
+            self._store.rotate(sampled_rows)
+            self._follow_turn()
+
+    def state(self) -> dict[str, Any]:
+        return self.pool.aside.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Call it once the store is restored."""
+        self.rotate(0)
+        self.pool.aside.restore(state)
+
+    def _fill(self) -> None:
+        entries = self._files.entries
+        order = seeds.generator(self._config.seed, "dataset order").permutation(len(entries))
+        self._ring, self._place = [entries[index] for index in order], 0
+        for entry in entries if self._returns else ():
+            self._scale_by(self._files.read(entry, ["reward"]) or {})
+        for episode in self._last_that_fit(self._ring):
+            self._add(episode)
+        self.rotate(0)
+
+    def _follow_turn(self) -> None:
+        count = len(self._ring)
+        passed = (int(self._store.turn * count) - self._place) % count
+        coming = [self._ring[(self._place + n) % count] for n in range(passed)]
+        self._place = (self._place + passed) % count
+        for episode in self._last_that_fit(coming):
+            self._add(episode)

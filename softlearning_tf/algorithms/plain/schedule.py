@@ -21,7 +21,7 @@ class PerAction:
     def __init__(self, config: TransitionConfig, can_sample: Callable[[], bool]) -> None:
         self.owed, self.end = 0, config.steps
         self._config, self._can_sample = config, can_sample
-        self._counted = config.prefill  # The last step that has earned its updates.
+        self._counted = config.prefill_steps  # The last step that has earned its updates.
         self._credit = 0.0  # Updates that are earned but not yet owed, times the action repeat.
 
     def advance(self, step: int) -> None:

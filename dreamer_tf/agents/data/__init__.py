@@ -1,0 +1,1 @@
+"""Recorded episodes: reading them for `--dataset`, and writing them for `--record`."""
