@@ -14,7 +14,12 @@ import clocked_robot
 import learning
 import numpy as np
 
-FLAGS = ["--task=py_clocked_robot:make", "--agent=xqc", "--configs=cpu", "--updates_when=concurrent"]
+FLAGS = [
+    "--task=py_clocked_robot:make",
+    "--agent=xqc",
+    "--configs=cpu",
+    "--updates_when=concurrent",
+]
 FLAGS += ["--steps=1500", "--prefill=240", "--eval_every=1e6", "--eval_episodes=1"]
 XQC = ["--updates_per_action=4", "--update_burst=1", "--discount=0.95"]
 ON_TIME, LEAST_GAIN, EPISODES = 0.99, 0.8, 20

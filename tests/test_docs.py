@@ -40,6 +40,7 @@ def run_examples(page, folder):
     [
         ("environments", r"Mean return .* 10 episodes\. Mean is_success .*", "logdir/reach/export"),
         ("export", r"Return \d+\.0", "pole.mp4"),
+        ("robots", r"The cart is 0\.0\d m from its goal\.", "policy/policy.onnx"),
         ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/export"),
         ("max", "flipping: Mean return .* 2 episodes.", "logs/check/export/running"),
         ("mlagents", "Pole: Mean return .* 10 episodes.", "pole.demo"),

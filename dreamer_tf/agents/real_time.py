@@ -95,6 +95,8 @@ class BetweenEpisodesTrainer(OnlineTrainer):
             moved = {0: self._rows} if move.rows else {}
             opened = len(self._rows) - 1 if move.rows and not move.ended else 0
             self._absorb(move.ended, moved, move.state, opened, move.timings)
+            if self._is_prefilled:  # Step by step, so that they earn what they would with `due`.
+                self.method.schedule.advance(self.step)
 
     def _begin(self) -> None:
         if not self._is_introduced:

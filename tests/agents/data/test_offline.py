@@ -1,0 +1,126 @@
+"""Whole runs from recorded data."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+from dreamer_tf import Agent, cli, events
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.plots.logs import Log
+from tests.support import flat, read_metrics
+from tests.toy import Aim
+
+TASK = "py_tests.agents.data.test_offline:Wide"
+TINY = {"num_units": 16, "batch_size": 16}
+DREAMER = {"deter_size": 8, "stoch_size": 2, "batch_length": 3, "horizon": 2, "log_images": False}
+
+
+class Wide(Aim):
+    """Its bounds are wider than the data's. It notes each action."""
+
+    action_space = Box(-10, 10, (1,))
+    taken = []  # noqa: RUF012
+
+    def step(self, action):
+        self.taken.append(float(action[0]))
+        return super().step(action)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Actions near 3, although lower ones pay more. Each tenth episode pays 50 more."""
+    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    for number in range(1, 21):
+        action = np.append(0, rng.uniform(2.5, 3.5, 2))
+        reward = np.append(0, 4 - action[1:] + 50 * (number % 10 == 0))
+        state = rng.uniform(-1, 1, (3, 2))
+        np.savez(folder / f"{number:02}.npz", state=state, action=action[:, None], reward=reward)
+    return folder
+
+
+def newest(logdir):
+    return checkpoints.Checkpoints(logdir / "checkpoints").newest(pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("flags", "loss"),
+    [
+        ({"agent": "sac", "policy_lr": 3e-3, "Q_lr": 3e-3}, "Q_loss"),
+        pytest.param(
+            {"agent": "xqc", "policy_lr": 2e-2, "Q_lr": 1e-2, "mlp_layers": 1, "critics": 1},
+            None,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"agent": "sql", "policy_lr": 3e-3}, "Q_loss", marks=pytest.mark.slow),
+        pytest.param(
+            DREAMER | {"actor_lr": 1e-2, "model_lr": 1e-2, "action_dist": "trunc_normal"},
+            "reward_loss",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            DREAMER | {"agent": "v3", "configs": "debug", "model_lr": 5e-3, "warmup": 0},
+            "reward_loss",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_cloning_keeps_the_policy_near_data_that_it_could_beat(flags, loss, data):
+    own = {"offline": True, "dataset": data, "updates": 300, "log_every": 150, "cloning": 300}
+    agent = Agent(TINY | flags | own | {"action_bounds": [-4, 4]})
+    lines = agent.train()
+    assert [(line["step"], line["offline"]) for line in lines] == [(150, 1), (300, 1)]
+    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (8, 2)), deterministic=True)
+    assert actions.mean() == pytest.approx(3, abs=0.4)
+    if loss:  # The held-out rewards have not been learnt.
+        assert lines[-1][f"held_out/{loss}"] > 2 * lines[-1][loss]
+
+
+@pytest.mark.slow
+def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning(
+    data, tmp_path, capsys
+):
+    before = {path: path.read_bytes() for path in data.iterdir()}
+    flags = {"agent": "sac", "offline": True, "dataset": data, "updates": 12, "log_every": 4}
+    whole = Agent(TINY | flags)
+    whole.train()
+    Agent(TINY | flags | {"logdir": tmp_path}).train(
+        callbacks=lambda event: not (isinstance(event, events.Update) and event.step == 6)
+    )
+    assert newest(tmp_path)["offline_updates"] == 6
+    assert cli.main([f"--logdir={tmp_path}"]) == 0  # It stays offline.
+    assert flat(newest(tmp_path)["learner"]) == flat(newest(whole.logdir)["learner"])
+    assert read_metrics(tmp_path) == read_metrics(whole.logdir)
+    assert cli.main(["evaluate", str(tmp_path)]) == 2
+    assert "Give it a --task" in capsys.readouterr().err
+
+    Wide.taken.clear()
+    online = f"--logdir={tmp_path} --task={TASK} --steps=20 --eval_episodes=1"
+    assert cli.main(online.split()) == 0
+    state = newest(tmp_path)
+    assert (state["step"], state["learner"]["updates"]) == (20, 12 + 20)  # With no prefill.
+    assert len(Wide.taken) == 60
+    assert 2.5 <= min(Wide.taken) < max(Wide.taken) <= 3.5
+    assert Log(tmp_path / "metrics.jsonl").curve("step", "Q_loss").xs[0] == 1
+    assert {path: path.read_bytes() for path in data.iterdir()} == before
+
+
+@pytest.mark.slow
+def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_first_step(
+    data, tmp_path
+):
+    flags = TINY | {"agent": "sac", "task": TASK, "eval_episodes": 1}
+    own = {"offline": True, "dataset": [data], "updates": 200, "cloning": 300, "eval_every": 100}
+    agent = Agent(flags | own | {"policy_lr": 1e-2})
+    assert [line["step"] for line in agent.train() if "test/return" in line] == [100, 200]
+    Wide.taken.clear()
+    returns = [x for _ in range(2) for x in agent.evaluate(2, policy="sample", record=tmp_path)]
+    files = [np.load(path) for path in sorted(tmp_path.iterdir())]
+    assert [action for file in files for action in file["action"][1:, 0]] == Wide.taken
+    assert [file["reward"].sum() for file in files] == pytest.approx(returns, rel=1e-5)
+    for file in files:  # `Aim` pays for the action that follows an observation.
+        paid = -np.square(file["action"][1:, 0] - file["state"][:-1, 0])
+        np.testing.assert_allclose(file["reward"][1:], paid, rtol=1e-5)
+
+    Wide.taken.clear()
+    Agent(flags | {"init_from": agent.logdir, "prefill": 20, "steps": 20}).train()
+    assert np.mean(np.abs(np.subtract(Wide.taken[:20], 3))) < 1.5  # At random, about 5.
