@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from dreamer_tf.errors import Interrupted, RunError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _PATIENCE = 3  # Seconds. Wrappers may pass one Ctrl-C on twice.
 
 _checks: list[Callable[[], None]] = []  # Of the open `deferred` blocks, innermost last.
@@ -54,6 +54,8 @@ def deferred() -> Iterator[Callable[[], None]]:
             earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
             stack.callback(signal.set_wakeup_fd, earlier)
             for number in STOP_SIGNALS:
+                if (number, signal.getsignal(number)) == (signal.SIGHUP, signal.SIG_IGN):
+                    continue  # As under nohup.
                 previous = signal.signal(number, note)
                 stack.callback(signal.signal, number, previous)
             _checks.append(check_from_any_thread)

@@ -150,7 +150,9 @@ def _world(
         notices.append(reading(spaces.sensors))
     if sources and not has_data:
         dataset = Dataset.of(sources, spaces, config.action_repeat, check_stop)
-        notices.append(f"The dataset has {dataset.steps} steps in {len(dataset.entries)} episodes.")
+        size = f"{dataset.steps} steps in {len(dataset.entries)} episodes"
+        held = f", if each action was held for {config.action_repeat}" * (config.action_repeat > 1)
+        notices.append(f"The dataset has {size}{held}.")
     return _World(config, envs, spaces, dataset, notices)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from dreamer_tf import consent, own_code
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.saved import Saved
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
@@ -22,13 +23,24 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = presets.load(versions.DEFAULT, presets.own_files(names)) | values
     agent = versions.named_in(saved_settings(own) | own if names else {})
-    return overlaid(presets.load(agent, names, overlaid), values)
+    preset = presets.load(agent, names, overlaid)
+    if _is_true(values.get("offline")) and "task" not in preset | values:
+        preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
+    return overlaid(preset, values)
+
+
+def _is_true(flag: object) -> bool:
+    return str(flag).lower() == "true"
 
 
 def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
     """`chosen` beats the settings that its `logdir` holds. Refuses code that only those name."""
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
+    if config.init_from and not (saved or config.action_bounds):
+        source = Saved.find(config.logdir, str(config.init_from.absolute()), lambda _: None)
+        if source.spaces and (config.task == NO_TASK or source.settings.get("action_bounds")):
+            return config.model_copy(update={"action_bounds": source.spaces.actions.bounds})
     return config
 
 
@@ -70,7 +82,9 @@ def resumed_config(saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> LoopC
         del stored["devices"]
     if _leaves_offline(stored, chosen):
         stored |= {"offline": False, "updates": None, "cloning": None}
-    if str(settings.get("offline")).lower() == "true":
+    if settings.get("updates_when", "due") != "due":
+        stored.pop("envs", None)
+    if _is_true(settings.get("offline")):
         stored.setdefault("task", NO_TASK)
     config = versions.config_from(stored | settings)
     parsed = config.stored()
@@ -92,7 +106,7 @@ def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> boo
     if not stored.get("offline") or "updates" in chosen:
         return False
     if "offline" in chosen:
-        return str(chosen["offline"]).lower() != "true"
+        return not _is_true(chosen["offline"])
     return bool({"task", "steps"} & chosen.keys())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf import signals
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.data.recording import Recording
@@ -75,14 +76,15 @@ class Player:
             recording = options.record and Recording(options.record, config.action_repeat)
             if recording:
                 stack.callback(recording.close)
-            if config.is_real_time:
+            check_stop = stack.enter_context(signals.deferred()) if config.is_real_time else None
+            if check_stop:
                 stack.callback(pool.halt, config.seed)
 
             def take(episode: Trajectory[Any]) -> None:
                 if recording:
                     recording.add(episode, pool.actions)
 
-            episodes = finished(play(collector, options.episodes, take))
+            episodes = finished(play(collector, options.episodes, take), check_stop)
         rate = pool.metadata.get("render_fps")
         return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
 

@@ -75,6 +75,7 @@ def start(
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",
         outlier_factor=config.outlier_factor,
+        is_robot=config.is_real_time,
     )
     if pool.metadata["time_limit"] is None:
         (say or console.say)(

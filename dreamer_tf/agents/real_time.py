@@ -22,7 +22,7 @@ from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.program import Compiled
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.watched import weights_of, widen
 
 _BLANK_ROWS = 4
 _LONGEST_CYCLE = 1000  # Updates, within which every kind of update comes.
@@ -35,6 +35,10 @@ class _Move(NamedTuple):
     state: Any
     ended: Sequence[Trajectory[Any]]
     timings: Mapping[str, float]
+
+
+class _GivenUp(Exception):
+    """Ends an episode, which is then lost."""
 
 
 @dataclasses.dataclass
@@ -60,6 +64,7 @@ class BetweenEpisodesTrainer(OnlineTrainer):
         self._acting, self._first_step = self.method, 0
 
     def collect(self) -> None:
+        self._compile()
         collector, policy, self._first_step = self._collector, self._policy, self.step
         if policy:
             self._means.add(self._acting.explore(self.step))
@@ -76,9 +81,10 @@ class BetweenEpisodesTrainer(OnlineTrainer):
                 self._check_stop()
 
         try:
-            with self._during_episode() as after_step:
+            with self._during_episode() as after_step, contextlib.suppress(_GivenUp):
                 self._play_in_real_time(collector, queue)
         finally:
+            collector.abandon(list(collector.open))
             self._absorb_moves()
             self._rows, self.step = [], self._stored_steps
         self._recover()
@@ -99,11 +105,19 @@ class BetweenEpisodesTrainer(OnlineTrainer):
                 self.method.schedule.advance(self.step)
 
     def _begin(self) -> None:
-        if not self._is_introduced:
-            self.console.say("Compiling all that the run needs, before its first episode.")
-            self._rehearse(self._training_runner())
-            self._rehearse_updates()
+        self._compile()
         super()._begin()
+
+    def _compile(self) -> None:
+        """Compiles all that the run needs: at its start, and again after a remedy."""
+        if (policy := self._training_runner()).compiled.traces:
+            return
+        self.console.say("Compiling all that the run needs, before the robot moves.")
+        self._rehearse(policy)
+        if evaluation := self.envs.evaluation:
+            with evaluation.evaluating():
+                self._rehearse(self._runner(self.method.evaluation_policy, evaluation))
+        self._rehearse_updates()
 
     def _rehearse_updates(self) -> None:
         config, shape = self.config, (_BLANK_ROWS, self.spaces.actions.size)
@@ -143,15 +157,19 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
         self._copy = Compiled(self._trace_copy)
         self._has_moved, self._is_acting = threading.Event(), False
         self._deadline = 0  # The count of updates that the next episode's end must have reached.
+        self._is_at_rest, self._needs_rest = threading.Event(), False
+        self.guard.before_remedy = self._await_rest
 
     @contextlib.contextmanager
     def _during_episode(self) -> Iterator[Callable[[], None]]:
         def after_step() -> None:
             self._has_moved.set()
             raise_its_failure()
+            if self._needs_rest and self._collector.open:
+                raise _GivenUp
 
         self._publish()
-        self._is_acting = True
+        self._is_acting, self._needs_rest = True, False
         try:
             with real_time.beside(self._learn_beside, self._has_moved.set) as raise_its_failure:
                 yield after_step
@@ -166,6 +184,7 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
         return self._earlier_env_faults + sum(pool.lost for pool in self.envs.pools)
 
     def _learn_beside(self, is_over: threading.Event) -> None:
+        self._is_at_rest = is_over
         while not is_over.is_set():
             self._has_moved.clear()
             self._absorb_moves()
@@ -179,6 +198,16 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
             if not (self._moves or is_over.is_set()):
                 self._has_moved.wait()
 
+    def _await_rest(self) -> None:
+        if self._is_acting:
+            self._needs_rest = True
+            self._is_at_rest.wait()
+
+    def _compile(self) -> None:
+        if not self._copy.traces and any(not r.rates for r in self.guard.remedies.in_force):
+            widen(self._acting.agent.modules)
+        super()._compile()
+
     def _catch_up(self) -> Work[None]:
         """Updates may lag by an episode. Beyond that the robot waits, so the train ratio holds."""
         yield from self._learn(self._deadline - self.learner.updates)
@@ -186,7 +215,8 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
 
     def _update(self, batches: Sequence[Batch]) -> Sequence[Mapping[str, Any]]:
         results = super()._update(batches)
-        self._publish()
+        if self._is_acting and not self._needs_rest:
+            self._publish()
         return results
 
     def _publish(self) -> None:
@@ -195,6 +225,8 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
             self._stopwatch.renewed = time.monotonic()
 
     def _trace_copy(self) -> tf.Tensor:
+        policy = self._training_runner().compiled
         for name, weight in weights_of(self._acting.agent.modules).items():
-            weight.assign(self.learner.weights[name].value)
+            if policy.reads(weight.value):
+                weight.assign(self.learner.weights[name].value)
         return tf.zeros([])

@@ -1,6 +1,7 @@
 """Finds a trained agent on disk, ours or the original's. It changes no file, and takes no lock."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.config import NO_TASK, Bounds
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
@@ -92,12 +93,22 @@ class Saved:
         if not self.state:
             return method.original_weights(self.path)
         self.require_made_for(spaces)
-        names = (*config.WEIGHT_SETTINGS, "action_bounds")
-        require_same(config, self.settings, names, f"weights in {self.path}")
+        require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
+        if config.action_bounds or self.settings.get("action_bounds"):
+            self._require_bounds(spaces.actions.bounds)
         weights = self.state["learner"]["weights"]
         shapes = {name: tuple(w.shape) for name, w in weights_of(method.agent.modules).items()}
         checkpoints.require_same_weights(weights, shapes, self.path)
         return self.state["step"], weights
+
+    def _require_bounds(self, bounds: Bounds | None) -> None:
+        """Under others, the policy's actions would mean something else."""
+        own = self.spaces and self.spaces.actions.bounds
+        if own and not (bounds and np.allclose(own, bounds)):
+            raise UsageError(
+                f"The weights in {self.path} are for other bounds of the actions. Give "
+                f"--action_bounds '{json.dumps(own)}'."
+            )
 
 
 def require_same(

@@ -132,9 +132,6 @@ class AgentTrainer(abc.ABC):
                 events.Fault(self.step, "end episode", line)
             )
         self._driver = Driver(self, self.console, check_stop, self.config.logdir)
-        if self.config.is_real_time and (evaluation := self.envs.evaluation):
-            with evaluation.evaluating():
-                self._rehearse(self._runner(self.method.evaluation_policy, evaluation))
         self._begin()
         self._driver.run()
 
@@ -206,9 +203,10 @@ class AgentTrainer(abc.ABC):
         }
 
     def _rehearse(self, policy: PolicyRunner) -> None:
-        """Compiles it. The state that this leaves is dropped at an episode's first step."""
-        with contextlib.suppress(Refused):
-            policy(self._blank_observations(1), np.ones(1, bool), seeds.key(0, "rehearsal"))
+        """Compiles it, unless it is. The state that this leaves is dropped as an episode begins."""
+        if not policy.compiled.traces:
+            with contextlib.suppress(Refused):
+                policy(self._blank_observations(1), np.ones(1, bool), seeds.key(0, "rehearsal"))
 
     def _collector_of(
         self,
@@ -281,6 +279,7 @@ class AgentTrainer(abc.ABC):
         played: list[Trajectory[Any]] = []
         while len(played) < count:
             yield "evaluating"
+            self._rehearse(policy)
             with pool.evaluating():
                 self._play_in_real_time(collector, self._check_stop)
             played += collector.ended

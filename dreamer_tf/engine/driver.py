@@ -125,10 +125,12 @@ def naming_lack_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
-def finished(work: Work[_Result]) -> _Result:
+def finished(work: Work[_Result], check_stop: Callable[[], None] | None = None) -> _Result:
     """Does all of `work` with no driver, and returns its result."""
     while True:
         try:
             next(work)
         except StopIteration as end:
             return end.value
+        if check_stop:
+            check_stop()

@@ -59,6 +59,12 @@ class Actions:
     def size(self) -> int:
         return sum(self.counts) or math.prod(self.shape)
 
+    @property
+    def bounds(self) -> Bounds | None:
+        """None unless the actions are continuous, with every entry bounded."""
+        low, high = (tuple(x for x in side if x is not None) for side in (self.low, self.high))
+        return (low, high) if not self.discrete and len(low) == len(high) == self.size else None
+
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Uniform actions, `[count, size]`."""
         if self.discrete:
@@ -73,12 +79,14 @@ class Actions:
             raise UsageError(f"--action_bounds do not fit the actions, which are {kind}.")
         low, high = (np.broadcast_to(side, self.size).astype(self.dtype) for side in bounds)
         *_, lowest, highest = self.scaling()
-        if (is_beyond := (low < lowest) | (high > highest)).any():
+        slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # They may have been float32.
+        if (is_beyond := (low + slack < lowest) | (high - slack > highest)).any():
             entry = int(np.argmax(is_beyond))
             raise UsageError(
                 f"--action_bounds let entry {entry} go from {low[entry]:g} to {high[entry]:g}, but "
                 f"the environment takes only {lowest[entry]:g} to {highest[entry]:g}."
             )
+        low, high = (side.clip(lowest, highest).astype(self.dtype) for side in (low, high))
         return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     def in_units(self, vectors: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Several environments side by side, with a check on all that crosses to or from them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
 from dreamer_tf.envs.goals import Scores
 from dreamer_tf.envs.monotony import Monotony
-from dreamer_tf.envs.screen import REWARD, Screen
+from dreamer_tf.envs.screen import MOST_MENDED, REWARD, Screen
 from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
 from dreamer_tf.errors import NumericalFault
@@ -48,6 +49,8 @@ class EnvironmentPool:
         outlier_factor: The screen's.
         has_rewards: Whether anything reads the rewards. If not, they may be anything.
         first_number: That of the first environment in messages, if other pools share the role.
+        is_robot: Then no stop signal breaks a call off, since that may be the one which brakes, and
+            no action follows a flawed reading, even in evaluation.
 
     Attributes:
         lost: Its `faults`, without a wait that may yet end.
@@ -70,16 +73,18 @@ class EnvironmentPool:
         outlier_factor: float = 0,
         has_rewards: bool = True,
         first_number: int = 0,
+        is_robot: bool = False,
     ) -> None:
         self._opener, self._parallel = opener, parallel
         self._copies = itertools.count()
-        self._patience = Patience(timeout, check_stop)
+        self._patience = Patience(timeout, None if is_robot else check_stop)
         self.role, self.size = role, size
         self.lost, self._is_waiting = 0, False
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
         self._warn, self._checked, self._has_rewards = warn, checked, has_rewards
-        self._outlier_factor = outlier_factor
-        self.screen = Screen(outlier_factor, mends=role == "evaluation")
+        most_mended = 0 if is_robot else MOST_MENDED
+        self._new_screen = functools.partial(Screen, outlier_factor, most_mended=most_mended)
+        self.screen = self._new_screen(mends=role == "evaluation")
         self.streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
         self._names = [f"{role} environment {first_number + index}" for index in range(size)]
@@ -153,7 +158,7 @@ class EnvironmentPool:
         """Lends these environments to an evaluation. It is judged as by a pool of its own."""
         role, screen = self.role, self.screen
         if role != "evaluation":
-            self.role, self.screen = "evaluation", Screen(self._outlier_factor, mends=True)
+            self.role, self.screen = "evaluation", self._new_screen(mends=True)
             self.screen.leader = screen
         try:
             yield

@@ -19,7 +19,7 @@ _RUN_UP = 100  # A fault that follows such growth is taken for a simulation that
 _SETTLING = 25  # Steps. Growth that has stood still for twice as long was a change of level.
 _LASTING, _WINDOW = 5, 20  # So many wild readings within so many steps are a new scale.
 _JACKPOTS = 3  # A wild reward is data once it has come so often.
-_MOST_MENDED = 3  # Steps in a row.
+MOST_MENDED = 3  # Steps in a row.
 
 
 class Fault(NamedTuple):
@@ -63,6 +63,7 @@ class Screen:
     Args:
         factor: 0 lets every finite reading pass.
         mends: Whether episodes are played for their score, which a cut would falsify.
+        most_mended: Steps in a row for which the last sound one then stands in.
 
     Attributes:
         steps: Those that it has judged.
@@ -70,8 +71,8 @@ class Screen:
             cannot tell a jackpot from a spike, and counts it.
     """
 
-    def __init__(self, factor: float, mends: bool = False) -> None:
-        self._factor, self._mends = factor, mends
+    def __init__(self, factor: float, mends: bool = False, most_mended: int = MOST_MENDED) -> None:
+        self._factor, self._mends, self._most_mended = factor, mends, most_mended
         self.leader: Screen | None = None
         self.steps = 0
         self._largest: dict[str, np.ndarray] = {}
@@ -168,7 +169,7 @@ class Screen:
             return Fault(flaw, "dropped", 0, readings)
         if not self._mends:
             return Fault(flaw, "cut", steps, readings)
-        if episode.mended == _MOST_MENDED:
+        if episode.mended == self._most_mended:
             return Fault(flaw, "dropped", 0, readings)
         episode.mended += 1
         stand_ins = {name: 0.0 if name == REWARD else episode.last.get(name, 1.0) for name in flaws}

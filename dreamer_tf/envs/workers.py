@@ -66,16 +66,17 @@ class Patience(NamedTuple):
 
     Attributes:
         timeout: In seconds; 0 for none.
-        check_stop: May end the wait by raising a `RunError`.
+        check_stop: May end the wait by raising a `RunError`. With None, no stop signal does either.
     """
 
     timeout: float
-    check_stop: Callable[[], None]
+    check_stop: Callable[[], None] | None
 
     def judge(self, name: str, seconds: float) -> None:
         """Raises if the simulator `name`, silent for `seconds`, is not to be waited for."""
-        self.check_stop()
-        signals.check_pending()
+        if self.check_stop:
+            self.check_stop()
+            signals.check_pending()
         if 0 < self.timeout <= seconds:
             raise SimulatorError(f"The {name} gave no answer in {self.timeout:g} s (env_timeout).")
 

@@ -51,7 +51,7 @@ class PolicyRunner:
         self.state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
         xla = (xla or kernels.on_gpu()) and mode != "strict"
-        self._compiled = program.Compiled(self._trace_action, xla=xla, eager=eager)
+        self.compiled = program.Compiled(self._trace_action, xla=xla, eager=eager)
         self.probe = Probe(self._trace_taps)
 
     def __call__(
@@ -69,7 +69,7 @@ class PolicyRunner:
             "key": key,
         }
         try:
-            actions, state, flags = self._compiled(*inputs.values())
+            actions, state, flags = self.compiled(*inputs.values())
         except tf.errors.InvalidArgumentError as error:
             raise program.refusal(self, error, inputs) from None
         program.require(self, self._sites, flags.numpy()[None], inputs)

@@ -63,6 +63,10 @@ class Compiled:
     def traces(self) -> int:
         return len(self._graphs)
 
+    def reads(self, variable: tf.Variable) -> bool:
+        """Whether a graph that has been traced so far does."""
+        return any(x is variable.handle for _, captured in self._graphs.values() for x in captured)
+
     def __call__(self, *arguments: Any, kind: Hashable = None) -> Sequence[tf.Tensor]:
         """Returns the results as one flat sequence."""
         arrays = tf.nest.flatten(arguments)

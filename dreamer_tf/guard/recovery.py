@@ -49,6 +49,7 @@ class Guard:
     Attributes:
         set_aside: The names of the rows that are no longer replayed.
         listener: Hears of each fault, once it has been answered.
+        before_remedy: Returns once every policy may be compiled anew, as a remedy requires.
     """
 
     def __init__(self, learner: Learner, config: GuardConfig, setting: Setting) -> None:
@@ -64,6 +65,7 @@ class Guard:
         self.checkup = Checkup(learner, setting.spell)
         self.set_aside: list[str] = []
         self.listener: Callable[[Fault], None] = lambda _: None
+        self.before_remedy: Callable[[], None] = lambda: None
         self._ledger = _Ledger()
         self._metrics: Mapping[str, Any] = {}
 
@@ -326,6 +328,7 @@ class Guard:
         ledger.rolled_back_to = target
         self.checkup.start_anew()
         if remedy:
+            self.before_remedy()
             self.remedies.apply(remedy)
             return "remedy", (
                 f"Rolled back to the weights of update {target}. {cause}, so the "

@@ -86,6 +86,8 @@ def read_arrays(
     """
     with _archive(path) as archive:
         header = json.loads(archive.comment or b"{}")
+        if not isinstance(header, dict):
+            raise DamagedFile("its zip comment is no JSON object")
         require_version(path, header.get("version", 0), version)
         names = _names(archive) if names is None else names
         # Whole members, since zipfile compares the checksum only at a member's end.

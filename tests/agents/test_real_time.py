@@ -23,7 +23,9 @@ V3 = {"agent": "v3", "configs": "debug", "envs": 1, "batch_size": 2, "batch_leng
 
 
 class Robot(Aim):
-    """It moves from a step until it is reset or closed."""
+    """It moves from a step until it is reset."""
+
+    braking = 0  # Seconds.
 
     def __init__(self, on_step=lambda count: None):
         super().__init__(length=LENGTH)
@@ -34,6 +36,7 @@ class Robot(Aim):
         return self
 
     def reset(self, **options):
+        time.sleep(self.braking * self.is_moving)
         self.is_moving = False
         return super().reset(**options)
 
@@ -42,9 +45,6 @@ class Robot(Aim):
         self.actions.append(float(action[0]))
         self.on_step(len(self.actions))
         return super().step(action)
-
-    def close(self):
-        self.is_moving = False
 
 
 def spy(monkeypatch, owner, name, note):
@@ -65,7 +65,7 @@ def newest(agent):
 
 @pytest.mark.parametrize(
     ("flags", "updates"),
-    [(SAC, 40), pytest.param(V3 | {"horizon": 2, "train_ratio": 8}, 44, marks=pytest.mark.slow)],
+    [(SAC, 40), pytest.param(V3 | {"horizon": 2, "train_ratio": 8}, 43, marks=pytest.mark.slow)],
 )
 def test_between_episodes_one_robot_serves_and_all_else_waits_until_it_rests(
     flags, updates, monkeypatch
@@ -145,7 +145,7 @@ def test_nothing_leaves_the_robot_moving(when, monkeypatch):
         agent._run._piece.trainer._publish() if when == "concurrent" else None
 
     trouble[13] = spoil_the_policy
-    trouble[25] = lambda: os.kill(os.getpid(), signal.SIGTERM)
+    trouble[25] = lambda: (os.kill(os.getpid(), signal.SIGTERM), setattr(robot, "braking", 1.5))
     with pytest.raises(RunError, match="SIGTERM"):
         agent.train()
     assert answers
@@ -154,6 +154,38 @@ def test_nothing_leaves_the_robot_moving(when, monkeypatch):
     assert len(robot.actions) == 25
     assert np.isfinite(robot.actions).all()
 
+    robot.braking = 0
     with pytest.raises(ZeroDivisionError):
         agent.train(callbacks=lambda event: (type(event) is events.Update and 1 / 0) or None)
     assert set(saves) == {False}
+
+    trouble[len(robot.actions) + 2] = lambda: os.kill(os.getpid(), signal.SIGHUP)
+    with pytest.raises(RunError, match="SIGHUP"):
+        agent.evaluate(1)
+    assert not robot.is_moving
+
+    before = len(robot.actions)
+    robot.spikes = {robot.total_steps + 3: np.nan}
+    agent.evaluate(1)
+    assert len(robot.actions) == before + 3 + LENGTH  # No action has followed the NaN.
+
+
+@pytest.mark.slow
+def test_a_remedy_waits_until_the_robot_rests(monkeypatch):
+    robot = Robot(lambda count: time.sleep(0.03))
+    flags = SAC | RUN | {"updates_when": "concurrent", "eval_episodes": 0, "steps": 30}
+    traces = spy(monkeypatch, tf, "function", lambda *_: robot.is_moving)
+    update_all, was_moving = Guard.update_all, []
+
+    def with_a_remedy(guard, *arguments):
+        if not was_moving:
+            was_moving.append(robot.is_moving)
+            guard._roll_back(guard.remedies.propose("rate", "policy", 0))
+        return update_all(guard, *arguments)
+
+    monkeypatch.setattr(Guard, "update_all", with_a_remedy)
+    agent = Agent(flags, robot.open)
+    agent.train()
+    assert (was_moving, set(traces)) == ([True], {False})
+    assert len(newest(agent)["guard"]["remedies"]) == 1
+    assert newest(agent)["step"] == 30 < len(robot.actions)

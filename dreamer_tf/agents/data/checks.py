@@ -35,7 +35,7 @@ class Rows:
         self.recorded: Recorded = source.read(name, self._names.values())
         self.arrays = {key: self.recorded.arrays[known] for key, known in self._names.items()}
         for key, array in self.arrays.items():
-            if array.dtype.kind not in "biuf" or not array.ndim:
+            if array.dtype.kind not in "biuf" or not (array.ndim and array.size):
                 raise self.flaw(key, f"should be rows of numbers, but is {_described(array)}")
         self.count = len(self.arrays["reward"])
         for key, array in self.arrays.items():
@@ -158,4 +158,4 @@ def _discounts(rows: Rows) -> np.ndarray:
 
 
 def _described(array: np.ndarray) -> str:
-    return f"of the type {array.dtype}" if array.ndim else "a single value"
+    return f"of the type {array.dtype} and the shape {array.shape}"

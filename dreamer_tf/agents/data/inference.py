@@ -40,10 +40,9 @@ def inferred(
     actions = actions.within(config.action_bounds) if config.action_bounds else actions
 
     changes: dict[str, object] = {"observation_keys": tuple(sensors)}
-    if rows.recorded.action_repeat:
+    if rows.recorded.action_repeat and config.action_repeat == 1:
         changes["action_repeat"] = rows.recorded.action_repeat
-    if not actions.discrete and None not in (*actions.low, *actions.high):
-        changes["action_bounds"] = actions.low, actions.high
+    changes["action_bounds"] = config.action_bounds or actions.bounds
     kind = "discrete actions" if actions.discrete else "actions"
     low, high = (_listed(side) for side in (actions.low, actions.high))
     say(f"The {kind} go from {low} to {high}.")
@@ -86,13 +85,17 @@ def _wanted(
 def _actions_in(first: Rows, sources: Sequence[Source], is_bounded: bool) -> Actions:
     """The range of all recorded actions. Whole numbers are choices, unless the user gave bounds."""
     shape, is_whole = first.arrays["action"].shape[1:], True
-    if is_bounded or first.recorded.is_stored:
-        bound = np.inf if is_bounded else 1
-        return Actions.of(Box(-bound, bound, shape))
+    if is_bounded:
+        return Actions.of(Box(-np.inf, np.inf, shape))
     ranges = []
     for source in sources:
         for name in source.names:
-            actions = Rows(source, name, []).shaped("action", shape)[1:]
+            if (rows := Rows(source, name, [])).recorded.is_stored:
+                raise UsageError(
+                    f"{name} is a run's episode, and without that run's checkpoint the units of "
+                    "its actions are unknown. Give its --task, or its --action_bounds."
+                )
+            actions = rows.shaped("action", shape)[1:]
             is_whole &= actions.dtype.kind != "f"
             ranges += [actions.min(axis=0), actions.max(axis=0)]
     low, high = np.min(ranges, axis=0), np.max(ranges, axis=0)

@@ -8,7 +8,7 @@ from dreamer_tf.agents.v3.config import DreamerV3Config
 
 class Ratio:
     """The train ratio. Updates start once there is a window for each batch row, with no catching
-    up.
+    up; with a dataset, at once.
 
     Steps beyond the run's `steps`, which only finish its last episodes, earn nothing.
 
@@ -29,7 +29,7 @@ class Ratio:
     def advance(self, step: int) -> None:
         config = self._config
         rows = self._rows() - max(0, step - self.end) // config.action_repeat
-        first = self._batch + config.envs * config.batch_length
+        first = 1 if config.dataset else self._batch + config.envs * config.batch_length
         if self._may_be_behind:  # Episodes that were stored after the checkpoint earn theirs.
             self._counted, self._may_be_behind = first - 1, False
         if rows < first:

@@ -9,7 +9,7 @@ import pydantic
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.episode_files import field
 from dreamer_tf.engine.start import Workload
-from dreamer_tf.envs.config import ObservationKind
+from dreamer_tf.envs.config import NO_TASK, ObservationKind
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Precision, Share, Size
@@ -157,6 +157,11 @@ class PlainConfig(TransitionConfig):
         )
 
     def for_discrete_actions(self) -> Self:
+        if self.task == NO_TASK:
+            raise UsageError(
+                f"--agent {self.agent} needs continuous actions, but the dataset's are whole "
+                "numbers. If they are amounts, give --action_bounds. If not, use --agent v1 or v3."
+            )
         raise UsageError(
             f"--agent {self.agent} needs continuous actions, but those of {self.task} are "
             "discrete. Use --agent v1 or v3."

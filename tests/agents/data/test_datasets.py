@@ -187,6 +187,19 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
         np.testing.assert_allclose(read["action"], log()["action"] / 10)
     config, spaces = inferred(settings(), [open_source(str(folder.path))], print)
     assert (config.action_repeat, spaces) == (3, SPACES)
+    with pytest.raises(UsageError, match="the units of its actions are unknown"):
+        inferred(settings(), [open_source(str(next(folder.episodes.iterdir())))], print)
+
+
+def test_a_range_that_was_rounded_to_float32_fits_the_true_bounds():
+    actions, edge = Actions.of(Box(-0.1, 0.1, (1,), np.float64)), float(np.float32(0.1))
+    assert actions.within(((-edge,), (edge,))) == actions
+
+
+def test_with_no_task_a_preset_does_not_decide_the_action_repeat(tmp_path):
+    flags = [f"--logdir={tmp_path}", "--configs=cpu", "--dataset=log", "--offline", "--updates=1"]
+    assert cli.read_config(flags).action_repeat == 1
+    assert cli.read_config([*flags, "--task=dmc_walker_walk"]).action_repeat == 4
 
 
 def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_cloning_keeps_the_policy_near_data_that_it_could_beat(flags, loss, data
     agent = Agent(TINY | flags | own | {"action_bounds": [-4, 4]})
     lines = agent.train()
     assert [(line["step"], line["offline"]) for line in lines] == [(150, 1), (300, 1)]
-    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (8, 2)), deterministic=True)
+    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (200, 2)))
     assert actions.mean() == pytest.approx(3, abs=0.4)
     if loss:  # The held-out rewards have not been learnt.
         assert lines[-1][f"held_out/{loss}"] > 2 * lines[-1][loss]
@@ -124,3 +124,7 @@ def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_fir
     Wide.taken.clear()
     Agent(flags | {"init_from": agent.logdir, "prefill": 20, "steps": 20}).train()
     assert np.mean(np.abs(np.subtract(Wide.taken[:20], 3))) < 1.5  # At random, about 5.
+
+    onward = Agent(TINY | own | {"agent": "sac", "init_from": agent.logdir, "updates": 1})
+    onward.train()  # With no task, and yet not within the data's range.
+    assert newest(onward.logdir)["settings"]["action_bounds"] == [[-10], [10]]
