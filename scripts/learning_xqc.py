@@ -1,10 +1,11 @@
 """Trains `--agent xqc --configs cpu` on one core for so many minutes, and scores its last policy.
 
-Seeds run side by side, one on each core. Finished runs are not repeated, and an unfinished one
-starts anew, since its time counts. Other flags go to the trainer.
+Seeds run side by side, one on each core. A finished run goes on if it is given more minutes,
+and an unfinished one starts anew, since its time counts. Other flags go to the trainer.
 """
 
 import json
+import math
 import re
 import shutil
 import statistics
@@ -31,14 +32,20 @@ _DREAMER = [sys.executable, str(Path(__file__).parent.parent / "dreamer.py")]
 
 
 def outcome(logdir: Path, flags: list[str], minutes: float, core: int) -> dict[str, Any]:
-    if (record := logdir.with_suffix(".json")).exists():
-        return json.loads(record.read_text())
-    shutil.rmtree(logdir, ignore_errors=True)
+    record, left = logdir.with_suffix(".json"), minutes
+    earlier = json.loads(record.read_text()) if record.exists() else {"minutes": math.inf}
+    if earlier["minutes"] == minutes:
+        return earlier
+    record.unlink(missing_ok=True)
+    if earlier["minutes"] < minutes:
+        left -= earlier["minutes"]
+    else:
+        shutil.rmtree(logdir, ignore_errors=True)
     logdir.parent.mkdir(parents=True, exist_ok=True)
     pinned = ["taskset", "--cpu-list", str(core), *_DREAMER]
     with logdir.with_suffix(".txt").open("w") as log:
         process = subprocess.Popen([*pinned, f"--logdir={logdir}", *flags], stdout=log, stderr=log)
-        while process.poll() is None and learning.processor_minutes(process) < minutes:
+        while process.poll() is None and learning.processor_minutes(process) < left:
             time.sleep(0.5)
         ended_early = process.poll() is not None
         process.terminate()
@@ -48,7 +55,8 @@ def outcome(logdir: Path, flags: list[str], minutes: float, core: int) -> dict[s
     run = summary(logdir)
     faults = [*run["incidents"], *run["findings"], *[None] * run["counts"]["env_faults"]]
     score = float(re.findall(r"Mean return (\S+),", scored)[0])
-    record.write_text(json.dumps(result := {"score": score, "step": run["step"], "faults": faults}))
+    result = {"minutes": minutes, "score": score, "step": run["step"], "faults": faults}
+    record.write_text(json.dumps(result))
     return result
 
 
@@ -56,7 +64,7 @@ def main() -> int:
     arguments, flags = learning.parse(__doc__, TRIALS, timed=True)
     task, minutes, target = TRIALS[arguments.name]
     minutes = arguments.minutes or minutes
-    runs = learning.seed_folders(arguments, arguments.name, f"{minutes:g} minutes", *flags)
+    runs = learning.seed_folders(arguments, arguments.name, *flags)
     own = f"--agent=xqc --configs=cpu --task={task} --steps=1e7 --eval_episodes=0".split()
     results = learning.on_each_core(
         lambda seed, core: outcome(runs[seed], [*own, f"--seed={seed}", *flags], minutes, core),

@@ -1,6 +1,6 @@
 # The quickest way found for Dreamer to learn walker_walk from state on one core.
 observation: state
-steps: 120000
+steps: 180000
 prefill: 2000
 action_repeat: 4
 train_steps: 100
