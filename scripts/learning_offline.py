@@ -19,7 +19,8 @@ from dreamer_tf.runs.summary import summary
 WALKER = ["--task=dmc_walker_walk", "--observation=state", "--action_repeat=2", "--configs=cpu"]
 OFFLINE = {
     "xqc": "--agent=xqc --updates=15000",
-    "v3": "--agent=v3 --updates=6000",
+    "v3": "--agent=v3 --updates=4500 --stoch_size=32 --classes=8 --num_units=128 --hidden_size=128 "
+    "--horizon=5 --model_lr=6e-4",
 }
 HALF_TRAINED, FIXED_SCORE, EPISODES, LEAST_SHARE = 450, 800, 10, 0.9
 TO_A_SCORE = ["--steps=300000", "--eval_every=4000", "--eval_episodes=3"]

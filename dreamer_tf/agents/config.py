@@ -53,6 +53,7 @@ class LoopConfig(TaskConfig, GuardConfig):
     )
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
     PREFERS_BFLOAT16: ClassVar[bool] = False
+    HAS_WORLD_MODEL: ClassVar[bool] = False
     # Stored only while on. A run that does not list one has this value, whatever the default is.
     SWITCHES: ClassVar[Mapping[str, Any]] = {
         "keep_shorter_limit": False,
@@ -137,7 +138,7 @@ class LoopConfig(TaskConfig, GuardConfig):
     """Updates of an offline run."""
     cloning: Amount | None = None
     """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset: 0.4,
-    or for V3 1."""
+    or for V3 5."""
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -55,6 +55,8 @@ class Forecast:
 
 
 def show(flags: Mapping[str, Any], options: ImagineOptions) -> None:
+    if not system.opened(flags, options.checkpoint)[1].HAS_WORLD_MODEL:  # Before any episode.
+        raise UsageError("This agent has no world model. Only v1 and v3 have one.")
     playing = EvaluationOptions(checkpoint=options.checkpoint, episodes=options.episodes)
     player, scored = system.played(flags, playing)
     from dreamer_tf.agents.rows import episode_of
@@ -89,7 +91,7 @@ def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
 
     serving, _ = player.serving()
     # Episodes hold observations and actions as the networks take them.
-    inputs = [dataclasses.replace(i, prepare=tf.identity, is_possible=None) for i in serving.inputs]
+    inputs = [dataclasses.replace(i, prepare=tf.identity, categories=()) for i in serving.inputs]
     vectors = Actions.of(Box(-1, 1, (serving.actions.size,)))
     foresight = Foresight(dataclasses.replace(serving, inputs=inputs, actions=vectors))
     actions = tf.constant(windows["action"])

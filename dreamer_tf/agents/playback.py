@@ -97,7 +97,6 @@ class Player:
                 sensor.shape,
                 sensor.dtype,
                 functools.partial(sensor.prepared, xp=tf.experimental.numpy),
-                functools.partial(_are_categories, sensor) if sensor.counts else None,
                 categories=tuple(
                     range(a, a + n) for a, n in zip(sensor.starts, sensor.counts, strict=True)
                 ),
@@ -123,13 +122,6 @@ class Player:
             }
             self._runners[kind, size] = PolicyRunner(policies[kind], size, "evaluation policy")
         return self._runners[kind, size]
-
-
-def _are_categories(sensor: Sensor, raw: tf.Tensor) -> tf.Tensor:
-    """Whether each row's entries are all valid categories. Another would be read as none."""
-    values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(sensor.counts)])
-    within = (values >= sensor.starts) & (values < np.add(sensor.starts, sensor.counts))
-    return tf.reduce_all(within, axis=1)
 
 
 class _Film:

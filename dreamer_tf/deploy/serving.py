@@ -35,6 +35,12 @@ class Input:
     default: float | None = None
     categories: tuple[range, ...] = ()
 
+    def are_categories(self, raw: tf.Tensor) -> tf.Tensor:
+        """Whether each row's entries are all valid categories. Another would be read as none."""
+        values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(self.categories)])
+        starts, stops = zip(*((each.start, each.stop) for each in self.categories), strict=True)
+        return tf.reduce_all((values >= starts) & (values < stops), axis=1)
+
 
 class Dynamics(Protocol):
     """A world model, one step at a time. Latents are float32 `[N, latent_size]`; 0 at a start."""
@@ -120,6 +126,7 @@ class Serving:
         """What the networks read. It is checked before clipping or resizing can hide anything."""
         checks.note([tf.cast(x, tf.float32) for x in raw if x.dtype.is_floating])
         pairs = list(zip(self.inputs, raw, strict=True))
+        checks.rows += [i.are_categories(x) for i, x in pairs if i.categories]
         checks.rows += [i.is_possible(x) for i, x in pairs if i.is_possible]
         return {i.field: i.prepare(x) for i, x in pairs}
 

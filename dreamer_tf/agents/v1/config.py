@@ -16,6 +16,7 @@ ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
 
 
 class DreamerConfig(LoopConfig):
+    HAS_WORLD_MODEL = True
     WEIGHT_SETTINGS = (
         "agent",
         "deter_size",

@@ -24,7 +24,8 @@ class DreamerV3Config(LoopConfig):
     )  # fmt: skip
     LEAST_PREFILL = 0
     PREFERS_BFLOAT16 = True
-    CLONING = 1.0
+    HAS_WORLD_MODEL = True
+    CLONING = 5.0
     SWITCHES: ClassVar[Mapping[str, Any]] = {**LoopConfig.SWITCHES, "full_atari": False}
 
     agent: Literal["v3"] = "v3"
