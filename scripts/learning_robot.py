@@ -20,7 +20,7 @@ FLAGS = [
     "--configs=cpu",
     "--updates_when=concurrent",
 ]
-FLAGS += ["--steps=1500", "--prefill=240", "--eval_every=1e6", "--eval_episodes=1"]
+FLAGS += ["--steps=2400", "--prefill=240", "--eval_every=1e6", "--eval_episodes=1"]
 XQC = ["--updates_per_action=4", "--update_burst=1", "--discount=0.95"]
 ON_TIME, LEAST_GAIN, EPISODES = 0.99, 0.8, 20
 _SCRIPTS = Path(__file__).parent

@@ -73,7 +73,8 @@ def test_any_spelling_of_an_integer_is_exact(number, form):
 @given(st.sampled_from(sorted(set(DreamerConfig.model_fields) - {"logdir"})), st.text())
 def test_any_text_is_accepted_or_refused_by_name(name, text):
     try:
-        outcome = json.dumps(cli.read_config([f"--{name}={text}"]).stored(), allow_nan=False)
+        config = cli.read_config([f"--{name}={text}"])
+        outcome = json.dumps(config.model_dump(mode="json"), allow_nan=False)
     except UsageError as error:
         outcome = str(error)
     assert name in outcome
