@@ -1,5 +1,6 @@
 """From flags, presets and a run's saved settings to a validated config. Imports no TensorFlow."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from dreamer_tf import consent, own_code
 from dreamer_tf.agents import versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
-from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
+from dreamer_tf.envs.config import NO_TASK, Bounds, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -38,10 +39,17 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     if config.init_from and not (saved or config.action_bounds):
-        source = Saved.find(config.logdir, str(config.init_from.absolute()), lambda _: None)
-        if source.spaces and (config.task == NO_TASK or source.settings.get("action_bounds")):
-            return config.model_copy(update={"action_bounds": source.spaces.actions.bounds})
+        return config.model_copy(update={"action_bounds": _bounds_from(config.init_from, config)})
     return config
+
+
+def _bounds_from(path: Path, config: LoopConfig) -> Bounds | None:
+    """Those that a new run must keep, so that the actions of its first weights mean the same."""
+    with contextlib.suppress(UsageError):  # Loading the weights names what is wrong.
+        source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
+        if source.spaces and (config.task == NO_TASK or source.settings.get("action_bounds")):
+            return source.spaces.actions.bounds
+    return None
 
 
 def require_consent(
