@@ -12,7 +12,7 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from PIL import Image
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
 STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
+PARAMETERS = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
+CAPABILITIES = range(1, 8)
 
 
 def varint(number: int) -> bytes:
@@ -70,8 +72,9 @@ def at(message: bytes, *path: int, absent: Any = b"") -> Any:
 
 
 def observation(array: np.ndarray, uncompressed: str | None) -> bytes:
-    if array.ndim == 1:
-        return field(1, [len(array)]) + field(4, field(1, array))
+    if array.ndim < 3:  # With two axes, it is of variable length.
+        layout = field(6, [4, 1][-array.ndim :])
+        return field(1, [*array.shape]) + field(4, field(1, array.ravel())) + layout
     (height, width, channels), files = array.shape, b""
     if uncompressed:
         floats = np.einsum(f"hwc->{uncompressed}", array / 255).ravel()
@@ -96,38 +99,99 @@ def require(condition: Any, complaint: str) -> None:
         sys.exit(9)
 
 
+def parameters_in(data: bytes, rng: np.random.Generator) -> dict[str, float]:
+    """Those in a side channel's messages. A sampler stands for one draw between two numbers."""
+    stream, found = io.BytesIO(data), {}
+    while channel := stream.read(16):
+        payload = stream.read(*struct.unpack("<i", stream.read(4)))
+        if channel == PARAMETERS.bytes_le:
+            end = 4 + struct.unpack_from("<i", payload)[0]
+            is_sampled, constant = struct.unpack_from("<if", payload, end)
+            ends = sorted(struct.unpack("<ff", payload[-8:]))
+            found[payload[4:end].decode()] = rng.uniform(*ends) if is_sampled else constant
+    return found
+
+
+def statistic(name: str, value: float) -> bytes:
+    payload = struct.pack(f"<i{len(name)}sfi", len(name), name.encode(), value, 1)
+    return STATISTICS.bytes_le + struct.pack("<i", len(payload)) + payload
+
+
 class Agent:
-    """It decides on every `period`th tick, and keeps its id from one episode to the next."""
+    """It keeps its id from one episode to the next."""
 
-    def __init__(self, number: int, game: Game, period: int, uncompressed: str | None) -> None:
-        self.uncompressed = uncompressed
-        self.number, self.game, self.period = number, game, period
-        self.reward, self.ending = 0.0, b""
+    def __init__(self, number: int, game: Game, group: int, uncompressed: str | None) -> None:
+        self.number, self.game, self.group, self.uncompressed = number, game, group, uncompressed
+        self.rewards, self.ending = (0.0, 0.0), b""
 
-    def info(self, done: bool = False, poisoned: bool = False) -> bytes:
+    def info(self, poisoned: bool = False) -> bytes:
         game, arrays = self.game, self.game.observations()
         if poisoned:
             arrays[-1] = arrays[-1] * np.nan
-        parts = [field(7, self.reward / 2), field(15, self.reward / 2), field(10, self.number)]
-        parts += [field(8, done), field(9, done and not game.is_won), field(11, game.forbidden())]
-        parts += [field(13, observation(x, self.uncompressed)) for x in arrays]
+        parts = [field(7, self.rewards[0]), field(15, self.rewards[1]), field(10, self.number)]
+        parts += [field(8, game.is_over), field(9, game.is_over and not game.is_won)]
+        parts += [field(11, game.forbidden()), field(14, self.group)]
+        for index, array in enumerate(arrays):
+            is_goal = field(7, index in game.goals)
+            parts.append(field(13, observation(array, self.uncompressed) + is_goal))
         return field(1, b"".join(parts))
 
-    def act(self, action: bytes) -> None:
+    def act(self, action: bytes) -> float:
         game, choices = self.game, list(varints(io.BytesIO(at(action, 7))))
         continuous = np.frombuffer(at(action, 6), "<f4")
         both = np.frombuffer(at(action, 1), "<f4")
         require((len(continuous), len(choices)) == (game.continuous, len(game.branches)), "sizes")
-        require((np.abs(continuous) <= 1).all(), f"the action {continuous}")
+        require((np.abs(continuous) <= 1).all(), "an action beyond ±1")
         require(np.array_equal(both, [*continuous, *choices]), "the old action field")
-        masks = np.split(np.array(game.forbidden()), np.cumsum(game.branches, dtype=int))
-        require(
-            not any(mask[c] for mask, c in zip(masks, choices, strict=False) if len(mask)), "a mask"
-        )
-        self.reward, game.time = float(game.step(continuous, choices)), game.time + 1
-        if game.is_won or game.time == game.limit:
-            self.ending, self.reward = self.info(done=True), 0.0
-            game.reset()
+        if forbidden := game.forbidden():
+            starts = np.cumsum([0, *game.branches[:-1]])
+            require(not any(forbidden[index] for index in starts + choices), "a mask")
+        earned, game.time = float(game.step(continuous, choices)), game.time + 1
+        return earned
+
+
+class Area:
+    """The agents of one game. They decide on every `period`th tick."""
+
+    def __init__(self, agents: list[Agent], period: int) -> None:
+        self.agents, self.period = agents, period
+
+    def deciding(self, tick: int) -> list[Agent]:
+        return [a for a in self.agents if not a.game.is_over and tick % self.period == 0]
+
+    def step(self, actions: Mapping[Agent, bytes]) -> None:
+        moving = [agent for agent in self.agents if agent in actions]
+        earned = {agent.game: agent.act(actions[agent]) for agent in moving}
+        rewards = type(self.agents[0].game).settle(earned)
+        for agent in moving:
+            agent.rewards = rewards[agent.game]
+            agent.ending = agent.info() if agent.game.is_over else b""
+        if all(agent.game.is_over for agent in self.agents):
+            self.start()
+
+    def start(self) -> None:
+        for agent in self.agents:
+            agent.rewards = 0.0, 0.0
+            agent.game.reset()
+
+
+def areas_of(
+    kind: type[Game],
+    options: argparse.Namespace,
+    rng: np.random.Generator,
+    parameters: Mapping[str, float],
+) -> Iterator[Area]:
+    for number in range(max(1, options.agents // kind.players)):
+        agents = [
+            Agent(
+                -number * kind.players - game.seat,
+                game,
+                (number + 1) * kind.is_group,
+                options.uncompressed,
+            )
+            for game in kind.new_area(rng, parameters)
+        ]
+        yield Area(agents, 1 + number % 3 * options.stagger)
 
 
 def play(options: argparse.Namespace, exchange: Any) -> None:
@@ -137,45 +201,56 @@ def play(options: argparse.Namespace, exchange: Any) -> None:
             sys.exit(0)
         return at(answer, 3)
 
-    init = at(call(field(2, field(2, options.version) + field(7, options.package))), 2)
-    require(at(init, 2) == b"1.5.0" and at(init, 4, 4), "the handshake")
+    def log(**facts: Any) -> None:
+        if options.logFile:
+            with options.logFile.open("a") as file:
+                print(json.dumps(facts), file=file)
+
+    capabilities = field(8, b"".join(field(number, True) for number in CAPABILITIES))
+    init = at(
+        call(field(2, field(2, options.version) + field(7, options.package) + capabilities)), 2
+    )
+    require(at(init, 2) == b"1.5.0" and all(at(init, 4, n) for n in CAPABILITIES), "the handshake")
     reset, seed = at(call(b""), 1), at(init, 1, absent=0)
     require(at(reset, 4) == 1, "no reset")
-    if options.logFile:
-        with options.logFile.open("a") as log:
-            facts = {"arguments": sys.argv[1:], "seed": seed, "side_channel": at(reset, 5).hex()}
-            print(json.dumps(facts), file=log)
-    rng, teams = np.random.default_rng(seed), dict[str, list[Agent]]()
+    log(arguments=sys.argv[1:], seed=seed, side_channel=at(reset, 5).hex())
+    rng, areas = np.random.default_rng(seed), list[Area]()
+    parameters = parameters_in(at(reset, 5), rng)
     for tick in range(sys.maxsize):
         brains = b""
-        if tick < len(options.games):  # Behaviours appear one after the other.
-            name, kind = f"{options.games[tick]}?team=0", GAMES[options.games[tick]]
-            periods = [1 + n % 3 * options.stagger for n in range(options.agents)]
-            teams[name] = [
-                Agent(-n, kind(rng), period, options.uncompressed)
-                for n, period in enumerate(periods)
-            ]
-            brains = field(2, brain(name, teams[name][0].game))
+        if tick < len(options.games):  # Games appear one after the other.
+            areas += areas_of(GAMES[options.games[tick]], options, rng, parameters)
+            named = {agent.game.behavior: agent.game for agent in areas[-1].agents}
+            brains = field(2, b"".join(brain(name, game) for name, game in named.items()))
         if tick == options.fail_at:
             time.sleep(options.hang)
             os._exit(3)
-        deciding, infos = {k: [a for a in v if tick % a.period == 0] for k, v in teams.items()}, b""
-        for name, agents in teams.items():
-            # Decisions come first, so that the trainer must find an id's ending behind them.
-            parts = [
-                a.info(poisoned=tick in options.nan_at and not a.number) for a in deciding[name]
-            ]
-            for agent in agents:
-                parts, agent.ending = [*parts, agent.ending], b""
-            infos += field(2, field(1, name) + field(2, b"".join(parts)))
-        payload = struct.pack("<i9sfi", 9, b"Game/Tick", tick, 1)
-        statistic = STATISTICS.bytes_le + struct.pack("<i", len(payload)) + payload
-        answer = at(call(field(1, infos + field(3, statistic)) + brains), 1)
-        actions = {at(x, 1).decode(): values(at(x, 2), 1) for x in values(answer, 1)}
-        require(actions.keys() == {name for name, agents in deciding.items() if agents}, "names")
-        for name, rows in actions.items():
-            for agent, action in zip(deciding[name], rows, strict=True):
-                agent.act(action)
+        # Decisions come first, so that the trainer must find an id's ending behind them.
+        deciding: dict[str, list[Agent]] = {}
+        parts = {agent.game.behavior: b"" for area in areas for agent in area.agents}
+        for agent in (agent for area in areas for agent in area.deciding(tick)):
+            deciding.setdefault(agent.game.behavior, []).append(agent)
+            parts[agent.game.behavior] += agent.info(tick in options.nan_at and not agent.number)
+        for agent in (agent for area in areas for agent in area.agents):
+            parts[agent.game.behavior], agent.ending = (
+                parts[agent.game.behavior] + agent.ending,
+                b"",
+            )
+        infos = b"".join(field(2, field(1, name) + field(2, part)) for name, part in parts.items())
+        shown = {"Tick": tick, **parameters}
+        statistics = b"".join(statistic(f"Game/{name}", value) for name, value in shown.items())
+        answer = at(call(field(1, infos + field(3, statistics)) + brains), 1)
+        changed, is_reset = parameters_in(at(answer, 5), rng), at(answer, 4) == 1
+        if changed or is_reset:
+            log(tick=tick, parameters=changed, reset=is_reset)
+        parameters |= changed
+        given = {at(x, 1).decode(): values(at(x, 2), 1) for x in values(answer, 1)}
+        require(given.keys() == (set() if is_reset else deciding.keys()), "names")
+        actions = {
+            a: x for k, rows in given.items() for a, x in zip(deciding[k], rows, strict=True)
+        }
+        for area in areas:
+            area.start() if is_reset else area.step(actions)  # A reset sends no endings.
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import learning
 import yaml
+from fake_games import GAMES
 
 from dreamer_tf.runs import checkpoints, storage
 from softlearning_tf.mlagents.document import merged
@@ -32,6 +33,12 @@ SMALL = {
         "buffer_init_steps": 500,
     },
 }
+SMALL_PPO = SMALL | {
+    "trainer_type": "ppo",
+    "hyperparameters": {"batch_size": 128, "buffer_size": 1024, "learning_rate": 1e-3},
+}
+MEMORY = {"network_settings": {"memory": {"sequence_length": 5, "memory_size": 16}}}
+SELF_PLAY = {"max_steps": 12000, "self_play": {"save_steps": 2000, "team_change": 4000}}
 
 
 def write_player(folder: Path) -> Path:
@@ -91,9 +98,11 @@ class Lab:
             self.command("mlagents", config, *words, "--env-args", "--games", game)
         return run
 
-    def score(self, name: str, game: str, settings: dict[str, Any]) -> float:
+    def score(
+        self, name: str, game: str, settings: dict[str, Any], episodes: int = EPISODES
+    ) -> float:
         """The mean of deterministic episodes of the final policy."""
-        shown = self.command("evaluate", self.train(name, game, settings), f"--episodes={EPISODES}")
+        shown = self.command("evaluate", self.train(name, game, settings), f"--episodes={episodes}")
         return float(re.findall(r"Mean return ([-\d.]+)", shown)[0])
 
     def demo(self, name: str, game: str, settings: dict[str, Any], episodes: int) -> Path:
@@ -157,6 +166,39 @@ def unity_curiosity(lab: Lab) -> learning.Verdict:
     return f"with curiosity {curious:.2f}, without {plain:.2f}", curious > plain
 
 
+def unity_memory(lab: Lab) -> learning.Verdict:
+    """The cue is gone when it is needed, so that guessing scores 0.5."""
+    sac = merged(SMALL, {"max_steps": 6000, "hyperparameters": {"steps_per_update": 5}})
+    scores = {
+        f"{kind}{'' if memory else ' without'}": lab.score(
+            f"{kind}{len(memory)}", "Cue", merged(settings, memory), 400
+        )
+        for kind, settings in (("PPO", SMALL_PPO), ("SAC", sac))
+        for memory in (MEMORY, {})
+    }
+    is_met = all(
+        score < 0.6 if "without" in name else score > 0.95 for name, score in scores.items()
+    )
+    return ", ".join(f"{name} {score:.2f}" for name, score in scores.items()), is_met
+
+
+def unity_self_play(lab: Lab) -> learning.Verdict:
+    """The first snapshot is the policy at the start."""
+    import unity_policies
+
+    from softlearning_tf.mlagents import export
+
+    run = lab.train("duel", "Duel", merged(SMALL_PPO, SELF_PLAY))
+    state = checkpoints.read(run / "Duel/checkpoint.npz")
+    export.write_onnx(state | {"learner": state["self_play"]["snapshots"]["0"]}, run / "first.onnx")
+    players = [unity_policies.from_onnx(run / f"{name}.onnx") for name in ("Duel", "first")]
+    share = (unity_policies.returns(GAMES["Duel"], players, 300) > 0).mean()
+    return (
+        f"the last policy wins {share:.0%}, and is rated {state['self_play']['elo']:.0f}",
+        share >= 0.8,
+    )
+
+
 def unity_reported(lab: Lab) -> learning.Verdict:
     """The fake player would exit on an action that is not finite, and no restart is allowed."""
     expert = {"max_steps": 8000}
@@ -179,7 +221,17 @@ def unity_reported(lab: Lab) -> learning.Verdict:
     )
 
 
-CHECKS = {x.__name__: x for x in (unity_actions, unity_imitation, unity_curiosity, unity_reported)}
+CHECKS = {
+    check.__name__: check
+    for check in (
+        unity_actions,
+        unity_imitation,
+        unity_curiosity,
+        unity_memory,
+        unity_self_play,
+        unity_reported,
+    )
+}
 
 
 def main() -> int:

@@ -25,6 +25,7 @@ class Trajectory(Generic[AnyStep]):
         episode: Its number in the order in which episodes began. Its other parts share it.
         score, length: The return and the actions of the whole episode so far.
         is_cut: Whether a flawed reading followed its last step, and so ended the episode.
+        extras: What the actor has appended with each action, such as its log-probability.
     """
 
     seat: Seat
@@ -34,6 +35,7 @@ class Trajectory(Generic[AnyStep]):
     score: float = 0.0
     length: int = 0
     is_cut: bool = False
+    extras: list[Any] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Collector(Generic[AnyStep]):
                 if step.is_last:
                     actor.take(part)
                 elif len(part.actions) >= actor.horizon:
-                    self.open[seat] = dataclasses.replace(part, steps=[step], actions=[])
+                    self.open[seat] = dataclasses.replace(part, steps=[step], actions=[], extras=[])
                     actor.take(part)
 
 

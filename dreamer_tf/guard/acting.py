@@ -46,7 +46,7 @@ class PolicyRunner:
         eager: bool = False,
         xla: bool = False,
     ) -> None:
-        self.name = name
+        self.name, self.consequence = name, "Sent no action"
         self._policy, self._mode = policy, mode
         self.state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []

@@ -87,7 +87,7 @@ class Learner:
             Both are NaN for one that had no part in it.
     """
 
-    name = "update"
+    name, consequence = "update", "Skipped the batch"
 
     def __init__(
         self,

@@ -20,9 +20,11 @@ class Program(Protocol):
     Attributes:
         name: `update`, or that of a policy.
         probe: Runs it on the inputs of a `Refused`, changing nothing.
+        consequence: What a message says was done about one refusal.
     """
 
     name: str
+    consequence: str
     probe: Probe
 
 

@@ -297,7 +297,7 @@ class Guard:
             ledger.skips += 1
             ledger.skips_in_a_row += 1
             ledger.recent_skips.append(now)
-            what = "Skipped the batch" if refused.program is self.learner else "Sent no action"
+            what = refused.program.consequence
             return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
 
         return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)

@@ -80,8 +80,11 @@ class CommandLine:
                 continue
             name, equals, value = argument.lstrip("-").partition("=")
             name = name.replace("-", "_")
-            longer = [known for known in self._abbreviated if known.startswith(name)]
-            name = longer[0] if len(longer) == 1 and name not in self._flags else name
+            longer = sorted({known for known in self._abbreviated if known.startswith(name)})
+            if name and longer and name not in self._flags:
+                if longer[1:]:
+                    raise UsageError(f"--{name} could be --{' or --'.join(longer)}.")
+                name = longer[0]
             if (
                 name not in self._flags
                 and name[:2] == "no"

@@ -42,7 +42,7 @@ class Imagination:
     It is also the guard's `Program` for one step of the ensemble.
     """
 
-    name = "imagination"
+    name, consequence = "imagination", "Sent no action"
 
     def __init__(self, dynamics: Dynamics, agent: SAC, xla: bool) -> None:
         self._dynamics, self._agent, self._config = dynamics, agent, dynamics.config

@@ -11,7 +11,9 @@ from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
 from dreamer_tf.envs.monotony import Monotony
 from dreamer_tf.envs.screen import REWARD, Fault, Screen
 from dreamer_tf.errors import NumericalFault, UsageError
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name
+from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name, team_of
+from softlearning_tf.mlagents.groups import Groups
+from softlearning_tf.mlagents.parameters import Sampler
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
 
@@ -30,6 +32,7 @@ class GameArena:
 
     Attributes:
         behaviors: By short name, those that have reported so far.
+        teams: Those on which each has appeared.
         screens, monotonies: What is known of each one's readings.
         statistics: The games' own, of the last `receive`.
     """
@@ -51,7 +54,9 @@ class GameArena:
         )
         self.monotonies: dict[str, Monotony] = {}
         self.behaviors: dict[str, Behavior] = {}
+        self.teams = collections.defaultdict[str, set[int]](set)
         self.statistics: list[Statistic] = []
+        self._groups = Groups()
         self._spoilt = 0
         self._introduced: set[tuple[int, str]] = set()
         self._lengths: dict[Seat, int] = {}  # The decisions of each sound episode.
@@ -81,6 +86,8 @@ class GameArena:
         for seat, entry in self._waiting:
             if (action := actions.get(seat)) is None:
                 action = self.behaviors[seat.behavior].idle(entry.allowed)
+            else:
+                self._groups.note(seat, entry, action)
             answers[seat.simulator].setdefault(seat.agent[0], []).append(action)
         self._waiting = []
         stacked = [{name: np.array(rows) for name, rows in answer.items()} for answer in answers]
@@ -96,6 +103,13 @@ class GameArena:
             self._lengths.pop(seat, None)
             self._ignored[seat] = 1
             self.screens[seat.behavior].forget(seat)
+
+    def change(self, parameters: Mapping[str, Sampler], reset: bool) -> None:
+        """Sends new values to every game. A `reset` costs all open episodes."""
+        for game in self._games:
+            game.set_parameters(parameters)
+            if reset:
+                game.reset()
 
     def note_sound(self, seat: Seat) -> None:
         """Ends its game's streak of faults, since that has given experience again."""
@@ -134,7 +148,7 @@ class GameArena:
                     self._waiting.append((seat, entry))
         if flaws:
             self._tell(index, flaws)
-        return reports
+        return self._groups.with_mates(reports)
 
     def _fault_in(self, seat: Seat, entry: Entry) -> Fault | None:
         if not self._checks_reports:
@@ -161,6 +175,7 @@ class GameArena:
     def _introduce(self, index: int, full_name: str) -> None:
         if (index, full_name) not in self._introduced:
             self._introduced.add((index, full_name))
+            self.teams[short_name(full_name)].add(team_of(full_name))
             behavior = self._games[index].behaviors[full_name]
             known = self.behaviors.setdefault(short_name(full_name), behavior)
             images = [_label(i) for i, sensor in enumerate(behavior.sensors) if sensor.is_image]

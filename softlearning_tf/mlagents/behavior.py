@@ -1,6 +1,7 @@
 """What a behaviour observes and does, and what passes between a game and its trainer."""
 
 import dataclasses
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,13 +10,17 @@ import numpy as np
 import pydantic
 
 from dreamer_tf.envs.actions import Actions
+from softlearning_tf.mlagents.parameters import Sampler
 
 FRAME = "rendered frame"
 
 
 @dataclasses.dataclass(frozen=True)
 class Sensor:
-    """A float32 vector, or an image `[H, W, C]`: float32 in [0, 1], or uint8."""
+    """A float32 vector, entities `[N, F]`, or an image `[H, W, C]`: float32 in [0, 1], or uint8.
+
+    An entity that is absent is a row of zeros.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "float32"
@@ -73,6 +78,20 @@ class Behavior:
         return self.flat_action([0.0] * self.continuous, self.choices(allowed))
 
 
+class Mate(NamedTuple):
+    """Another member of an agent's group, during that agent's last decision.
+
+    Attributes:
+        observations, action: Those of the mate's own decision.
+        following: Its newest observations.
+    """
+
+    observations: list[np.ndarray]
+    action: np.ndarray
+    following: list[np.ndarray]
+    done: bool
+
+
 class Entry(NamedTuple):
     """One agent's report. Unless it is `done`, it awaits an action.
 
@@ -82,6 +101,8 @@ class Entry(NamedTuple):
         allowed: bool `[sum(branches)]`.
         group_reward: The part of `reward` that was paid to its group.
         info: The scalars in a task's own, and while it is filmed, its `FRAME`.
+        group: Its group's id, or 0.
+        mates_reward: The own rewards of the `mates`, since its last decision.
     """
 
     agent: int
@@ -92,6 +113,9 @@ class Entry(NamedTuple):
     allowed: np.ndarray
     group_reward: float = 0.0
     info: Mapping[str, Any] = types.MappingProxyType({})
+    group: int = 0
+    mates: tuple[Mate, ...] = ()
+    mates_reward: float = 0.0
 
     @property
     def is_last(self) -> bool:
@@ -141,9 +165,20 @@ class Game(Protocol):
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
         """A row for each entry that awaits one, in their order."""
 
+    def set_parameters(self, changed: Mapping[str, Sampler]) -> None:
+        """They go to the game with the next answer."""
+
+    def reset(self) -> None:
+        """Has all agents start anew, so that the next report is fresh."""
+
     def close(self) -> None: ...
 
 
 def short_name(full_name: str) -> str:
     """The YAML's key. Teams share a trainer."""
     return full_name.partition("?")[0]
+
+
+def team_of(full_name: str) -> int:
+    found = re.search(r"[?&]team=(-?\d{1,10})", full_name)
+    return int(found[1]) if found else 0

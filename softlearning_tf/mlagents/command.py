@@ -21,12 +21,13 @@ from softlearning_tf.mlagents.config import (
     EngineSettings,
     EnvSettings,
 )
+from softlearning_tf.mlagents.parameters import lessons_of
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import find_executable
 
 _USAGE = """\
-Trains Unity ML-Agents behaviours with SAC, or records a demonstration from a trained one.
+Trains Unity ML-Agents behaviours with PPO, SAC or POCA, or records a demonstration from one.
 
 usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task TASK] [flags]
        softlearning mlagents record --run-id NAME --demo OUT.demo [--episodes 10] [flags]
@@ -66,9 +67,18 @@ class _Recording(Settings):
     """The episodes that record plays."""
 
 
+# The original's flags, for which its parser takes a unique prefix.
+_ABBREVIATED = {
+    *(name for kind in _BLOCKS.values() for name in kind.model_fields),
+    *_Others.model_fields,
+    *("deterministic", "help"),
+} - {"env_path", "load_model", "train_model"}
+
+
 def main(words: Sequence[str]) -> None:
     is_recording = "record" in words[:1]
-    line = CommandLine([*_BLOCKS.values(), Options, consent.Consent, _Others, _Recording], None)
+    kinds: list[type[Settings]] = [*_BLOCKS.values(), Options, consent.Consent, _Others, _Recording]
+    line = CommandLine(kinds, None, _ABBREVIATED)
     flags, paths = _parsed(line, words[is_recording:] or ["--help"])
     if flags.pop("help", False):
         dashed = re.sub(r"--[\w\[\]]+", lambda flag: flag[0].replace("_", "-"), line.help())
@@ -114,7 +124,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     if not paths:
         chosen = document.validated(document.merged(saved["document"], given), source)
     if not chosen.behaviors and chosen.default_settings is None:
-        raise UsageError("The YAML needs `behaviors:`, with `trainer_type: sac` in each.")
+        raise UsageError("The YAML needs `behaviors:`, with a block for each.")
     settings, before = chosen.env_settings, saved.get("document", {}).get("env_settings", {})
     seed = settings.seed if settings.seed >= 0 else before.get("seed", secrets.randbelow(10000))
     earlier = dict(saved.get("options", {}), deterministic=False)
@@ -141,7 +151,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
 
 
 def _parsed(line: CommandLine, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]args", word)), None)
+    cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]ar?g?s?", word)), None)
     flags, paths = line.parse_with_words(words[:cut])
     if cut is not None or "env_args" in flags:
         flags["env_args"] = [flags["env_args"]] if cut is None else list(words[cut + 1 :])
@@ -184,7 +194,16 @@ def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
     configs = chosen.behaviors.values() or [document.behavior_config(chosen, "any behaviour")]
     idle += ["threaded"] * any(config.threaded for config in configs)
     notices = [f"{name} is accepted, and has no effect here." for name in idle]
-    signals = (s for config in configs for s in config.reward_signals.on.values())
+    signals = [s for config in configs for s in config.reward_signals.on.values()]
+    if any(signal.network_settings.memory for signal in signals):
+        notices.append("A reward signal has no memory, so that block of its settings is ignored.")
+    if any(
+        c.trainer_type == "poca" and c.reward_signals.on.keys() - {"extrinsic"} for c in configs
+    ):
+        notices.append("Under POCA, signals other than extrinsic are not shared within a group.")
+    for name, parameter in (chosen.environment_parameters or {}).items():
+        if lessons_of(parameter)[-1].completion_criteria:
+            notices.append(f"The last lesson of {name} has completion_criteria, which are ignored.")
     if any(getattr(signal, "encoding_size", None) for signal in signals):
         notices.append("encoding_size is deprecated. A signal's own network_settings beat it.")
     return notices

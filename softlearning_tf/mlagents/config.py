@@ -5,39 +5,36 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from dreamer_tf.errors import suggestion
 from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Share, Size, UserPath
+from softlearning_tf.mlagents.parameters import Block, Int32, Number, Parameter, lessons_of
 
 AGENT = "mlagents"
+HEADS = 4  # Of every attention block.
 
 Pairing = Literal["realigned", "aligned", "original"]
 ImageOrder = Literal["channels_last", "channels_first"]
-_Int32 = Annotated[int, pydantic.Field(ge=-1, lt=2**31)]
+Course = Literal["constant", "linear"]
 _Natural = Annotated[Count, pydantic.Field(lt=2**31)]
-_Number = Annotated[float, pydantic.Field(ge=-3e38, le=3e38, allow_inf_nan=False)]
-
-
-def _absent(what: str) -> Any:
-    """A key that may only be null."""
-
-    def refuse(value: Any) -> None:
-        if value is not None:
-            raise ValueError(f"{what} not supported")
-
-    return pydantic.BeforeValidator(refuse)
-
-
-class Block(Settings):
-    """A block that is left empty has its defaults."""
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _from_null(cls, values: Any) -> Any:
-        return {} if values is None else values
 
 
 class Hyperparameters(Block):
+    """What the three trainers share."""
+
     learning_rate: Amount = 3e-4
-    learning_rate_schedule: Literal["constant", "linear"] = "constant"
+    learning_rate_schedule: Course
+    batch_size: Size
+    buffer_size: Size
+
+    @pydantic.model_validator(mode="after")
+    def _holds_a_batch(self) -> Self:
+        if self.buffer_size < self.batch_size:
+            raise ValueError("buffer_size is below batch_size, so nothing would be learnt")
+        return self
+
+
+class SACSettings(Hyperparameters):
+    learning_rate_schedule: Course = "constant"
     batch_size: Size = 128
     buffer_size: Size = 50000
     buffer_init_steps: Count = 0
@@ -47,11 +44,42 @@ class Hyperparameters(Block):
     init_entcoef: Annotated[Amount, pydantic.Field(ge=1e-8, le=1e3)] = 1.0
     save_replay_buffer: bool = False
 
-    @pydantic.model_validator(mode="after")
-    def _holds_a_batch(self) -> Self:
-        if self.buffer_size < self.batch_size:
-            raise ValueError("buffer_size is below batch_size, so nothing would be learnt")
-        return self
+
+class OnPolicySettings(Hyperparameters):
+    """POCA's, and all but one of PPO's."""
+
+    learning_rate_schedule: Course = "linear"
+    batch_size: Size = 1024
+    buffer_size: Size = 10240
+    beta: Amount = 5e-3
+    epsilon: Amount = 0.2
+    lambd: Share = 0.95
+    num_epoch: Size = 3
+    beta_schedule: Course = "linear"
+    epsilon_schedule: Course = "linear"
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _following_the_rate(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and (course := values.get("learning_rate_schedule")):
+            return {"beta_schedule": course, "epsilon_schedule": course, **values}
+        return values
+
+
+class PPOSettings(OnPolicySettings):
+    shared_critic: bool = False
+
+
+_HYPERPARAMETERS: dict[str, type[Hyperparameters]] = {
+    "ppo": PPOSettings,
+    "sac": SACSettings,
+    "poca": OnPolicySettings,
+}
+
+
+class MemorySettings(Block):
+    sequence_length: Size = 64
+    memory_size: Annotated[Size, pydantic.Field(multiple_of=2)] = 128
 
 
 class Network(Block):
@@ -63,12 +91,20 @@ class Network(Block):
     )
     deterministic: bool = False
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
-    memory: Annotated[None, _absent("memory (an LSTM) is")] = None
+    memory: MemorySettings | None = None
+
+    @property
+    def sequence_length(self) -> int:
+        return self.memory.sequence_length if self.memory else 1
+
+    @property
+    def memory_size(self) -> int:
+        return self.memory.memory_size if self.memory else 0
 
 
 class Signal(Block):
     gamma: Share = 0.99
-    strength: _Number = 1.0
+    strength: Number = 1.0
     network_settings: Network = Network()
 
 
@@ -130,9 +166,31 @@ class Signals(Settings):
     def on(self) -> dict[str, Signal]:
         return {name: signal for name, signal in self if signal}
 
+    @property
+    def gammas(self) -> list[float]:
+        return [signal.gamma for signal in self.on.values()]
+
+    @property
+    def endless(self) -> list[bool]:
+        """For each signal, whether its returns run on across the end of an episode."""
+        return [name in ("curiosity", "rnd") for name in self.on]
+
+
+class SelfPlaySettings(Block):
+    save_steps: Size = 20000
+    team_change: Size | None = None
+    swap_steps: Size = 2000
+    window: Size = 10
+    play_against_latest_model_ratio: Share = 0.5
+    initial_elo: Number = 1200
+
+    @property
+    def steps_for_each_team(self) -> int:
+        return self.team_change or 5 * self.save_steps
+
 
 class BehaviorConfig(Block):
-    trainer_type: Literal["sac"]
+    trainer_type: Literal["ppo", "sac", "poca"] = "ppo"
     max_steps: Size = 500000
     time_horizon: Size = 64
     summary_freq: Size = 50000
@@ -141,22 +199,31 @@ class BehaviorConfig(Block):
     even_checkpoints: bool = False
     threaded: bool = False
     init_path: UserPath | None = None
-    self_play: Annotated[None, _absent("self-play is")] = None
-    hyperparameters: Hyperparameters = Hyperparameters()
+    self_play: SelfPlaySettings | None = None
+    hyperparameters: pydantic.SerializeAsAny[Hyperparameters] = pydantic.Field(default={})  # type: ignore[assignment]
     network_settings: Network = Network()
     reward_signals: Signals = Signals(extrinsic=Signal())
     behavioral_cloning: Cloning | None = None
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.field_validator(
+        "hyperparameters", mode="plain", json_schema_input_type=PPOSettings | SACSettings
+    )
     @classmethod
-    def _is_sac(cls, values: Any) -> Any:
-        """First, or another trainer's keys would be reported as typos."""
-        kind = (values or {}).get("trainer_type") if isinstance(values, Mapping | None) else "sac"
-        if kind != "sac":
-            names = {"ppo": "PPO", "poca": "POCA", "None": "PPO, the default trainer_type,"}
-            which = names.get(str(kind), f"the spelling {kind!r}")
-            raise ValueError(f"{which} is not supported; only `trainer_type: sac` is")
-        return values
+    def _of_its_trainer(cls, values: Any, info: pydantic.ValidationInfo) -> Hyperparameters:
+        kind = info.data.get("trainer_type", "ppo")
+        for key in values if isinstance(values, Mapping) else ():
+            owners = [name for name, block in _HYPERPARAMETERS.items() if key in block.model_fields]
+            if owners and kind not in owners:
+                raise ValueError(f"{key} is for trainer_type {owners[0]}, and this one is {kind}")
+        return _HYPERPARAMETERS[kind].model_validate(values)
+
+    @pydantic.model_validator(mode="after")
+    def _fits_its_networks(self) -> Self:
+        if self.network_settings.sequence_length > self.hyperparameters.batch_size:
+            raise ValueError("the memory's sequence_length is above batch_size")
+        if self.trainer_type == "poca" and self.network_settings.hidden_units % HEADS:
+            raise ValueError(f"POCA's attention needs hidden_units to be a multiple of {HEADS}")
+        return self
 
     @property
     def steps_between_checkpoints(self) -> int:
@@ -176,13 +243,13 @@ class EnvSettings(Block):
     """Players side by side."""
     num_areas: Annotated[_Natural, pydantic.Field(ge=1)] = 1
     """Training areas in each."""
-    seed: Annotated[_Int32, pydantic.Field(lt=2**30)] = -1
+    seed: Annotated[Int32, pydantic.Field(lt=2**30)] = -1
     """Decides every random number. -1 draws one."""
     timeout_wait: Positive = 60
     """Seconds to wait for a player."""
-    max_lifetime_restarts: _Int32 = 10
+    max_lifetime_restarts: Int32 = 10
     """Restarts allowed for each player. -1: no limit."""
-    restarts_rate_limit_n: _Int32 = 1
+    restarts_rate_limit_n: Int32 = 1
     """Restarts allowed for each player in one period. -1: no limit."""
     restarts_rate_limit_period_s: Amount = 60
     """The period of the restart limit, in seconds."""
@@ -197,7 +264,7 @@ class EngineSettings(Block):
     """Unity's."""
     time_scale: Positive = 20
     """How much faster than real time the game runs."""
-    target_frame_rate: _Int32 = -1
+    target_frame_rate: Int32 = -1
     """Unity's."""
     capture_frame_rate: _Natural = 60
     """Unity's."""
@@ -230,52 +297,6 @@ class TorchSettings(Block):
     device: str | None = None
 
 
-class SamplerParameters(Block):
-    seed: _Int32 = -1
-    value: _Number = 0
-    min_value: _Number = 0
-    max_value: _Number = 1
-    mean: _Number = 1
-    st_dev: Amount = 1
-    intervals: Annotated[list[tuple[_Number, _Number]], pydantic.Field(min_length=1)] = (
-        pydantic.Field(default=[(0, 1)])
-    )
-
-
-_SAMPLER_KEYS = {
-    "constant": {"value"},
-    "uniform": {"min_value", "max_value"},
-    "gaussian": {"mean", "st_dev"},
-    "multirangeuniform": {"intervals"},
-}
-
-
-class Sampler(Settings):
-    curriculum: Annotated[None, _absent("curricula are"), pydantic.Field(exclude=True)] = None
-    sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
-    sampler_parameters: SamplerParameters = SamplerParameters()
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _from_number(cls, values: Any) -> Any:
-        if isinstance(values, Mapping):
-            return values
-        return {"sampler_type": "constant", "sampler_parameters": {"value": values}}
-
-    @pydantic.model_validator(mode="after")
-    def _fits_its_type(self) -> Self:
-        given = self.sampler_parameters
-        if extra := given.model_fields_set - _SAMPLER_KEYS[self.sampler_type] - {"seed"}:
-            raise ValueError(f"a {self.sampler_type} sampler has no {min(extra)}")
-        if any(low > high for low, high in [(given.min_value, given.max_value), *given.intervals]):
-            raise ValueError("a minimum is above its maximum")
-        return self
-
-    @pydantic.field_serializer("sampler_parameters")
-    def _only_its_own(self, given: SamplerParameters) -> dict[str, Any]:
-        return given.model_dump(mode="json", include={"seed", *_SAMPLER_KEYS[self.sampler_type]})
-
-
 class Document(Block):
     """A whole file. `default_settings` is already merged under each of `behaviors`."""
 
@@ -284,9 +305,22 @@ class Document(Block):
     env_settings: EnvSettings = EnvSettings()
     engine_settings: EngineSettings = EngineSettings()
     checkpoint_settings: CheckpointSettings = CheckpointSettings()
-    environment_parameters: dict[str, Sampler] | None = None
+    environment_parameters: dict[str, Parameter] | None = None
     torch_settings: TorchSettings = TorchSettings()
     debug: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _has_the_behaviors_of_its_lessons(self) -> Self:
+        for name, parameter in (self.environment_parameters or {}).items():
+            for criteria in (lesson.completion_criteria for lesson in lessons_of(parameter)[:-1]):
+                assert criteria
+                if criteria.behavior not in self.behaviors and self.default_settings is None:
+                    hint = suggestion(criteria.behavior, self.behaviors).replace("Did", "(did")
+                    raise ValueError(
+                        f"a lesson of {name} waits for the behavior {criteria.behavior}, which "
+                        f"is not listed{hint and f'{hint})'}"
+                    )
+        return self
 
 
 def spell(setting: str) -> str:

@@ -16,9 +16,13 @@ from softlearning_tf.mlagents import document, export
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import Behavior, Entry
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
+from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.run import Run
-from softlearning_tf.mlagents.trainer import Trainer
+from softlearning_tf.mlagents.self_play import League
+from softlearning_tf.mlagents.trainer import Shared, Trainer
+
+_PATIENCE = 1000  # Game steps in which a behaviour is expected to appear.
 
 
 def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool) -> bool:
@@ -31,8 +35,16 @@ def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool)
 class Coordinator:
     """The driver's `Trainer`. It is done once every behaviour is past its `max_steps`."""
 
-    def __init__(self, run: Run, arena: GameArena, console: Console, on_gpu: bool) -> None:
+    def __init__(
+        self, run: Run, arena: GameArena, console: Console, on_gpu: bool, stored: Mapping[str, Any]
+    ) -> None:
+        """`stored` is the `shared_state` that a resumed run starts from."""
         self._run, self._arena, self._console, self._on_gpu = run, arena, console, on_gpu
+        league, curriculum = League(arena.teams.__getitem__), Curriculum(run.document)
+        checkpoints.restore_parts({"league": league, "curriculum": curriculum}, stored)
+        self._shared = Shared(curriculum, league, stored.get("game_steps", 0))
+        for name in curriculum.taught:
+            console.say(f"[INFO] {curriculum.describe(name)}")
         self.trainers: dict[str, Trainer] = {}
         self._collector = Collector(arena, self._actor_for)
         self._seconds: dict[str, tuple[float, int]] = {}
@@ -50,6 +62,7 @@ class Coordinator:
     def collect(self) -> None:
         with self._timed("env_step"):
             self._collector.step()
+        self._shared.game_steps += 1
         for trainer in self._counted():
             for statistic in self._arena.statistics:
                 trainer.summaries.note(statistic)
@@ -58,6 +71,9 @@ class Coordinator:
         with self._timed("trainer_advance"):
             for trainer in self.trainers.values():
                 yield from trainer.due()
+            self._change_games()
+            for trainer in self.trainers.values():
+                trainer.save_if_due()
 
     def save(self, cause: Exception | None) -> None:
         if cause:
@@ -97,6 +113,21 @@ class Coordinator:
         if self.trainers and not self._run.is_inference:
             self._run.results.save_timers(self._seconds, time.monotonic() - self._start)
 
+    def _change_games(self) -> None:
+        """Moves on to the lessons and the team whose time has come."""
+        curriculum, trainers = self._shared.curriculum, self.trainers
+        moved = curriculum.advance(
+            {k: t.counters.step / t.config.max_steps for k, t in trainers.items()}
+        )
+        for name in moved:
+            self._console.say(f"[INFO] {curriculum.describe(name)}")
+        needs_reset = self._shared.league.advance() or any(moved.values())
+        if moved or needs_reset:
+            self._arena.change({name: curriculum.values[name] for name in moved}, needs_reset)
+        if self._collector.count == _PATIENCE:
+            for name in sorted(curriculum.awaited - trainers.keys()):
+                self._console.warn(f"A lesson waits for {name}, which the game has not shown yet.")
+
     def _counted(self) -> Collection[Trainer]:
         """The trainers, with the games' faults brought up to date."""
         for trainer in self.trainers.values():
@@ -108,11 +139,11 @@ class Coordinator:
         run, config = self._run, document.behavior_config(self._run.document, name)
         start = run.document.checkpoint_settings
         if run.is_inference:  # It needs no demonstrations.
-            plain = BehaviorConfig(trainer_type="sac").reward_signals
+            plain = BehaviorConfig().reward_signals
             config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
         xla = uses_xla(run, config, behavior, self._on_gpu)
         trainer = Trainer(
-            run, name, config, behavior, xla, self._console, self._arena.screens[name]
+            run, name, config, behavior, xla, self._console, self._arena.screens[name], self._shared
         )
         if start.resume and (state := trainer.files.to_resume(self._console.warn)):
             trainer.restore(require_fit(state, behavior, run.results.path))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -72,22 +73,29 @@ def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
 def load(
     path: Path, pairing: Pairing, behavior: Behavior, order: ImageOrder = "channels_last"
 ) -> dict[str, np.ndarray]:
-    """Loads a file or folder as `observations/<index>`, `actions`, `rewards` and `dones`."""
-    rows = []
+    """Loads a file or folder as `observations/<index>`, `actions`, `rewards` and `dones`.
+
+    `is_first` marks the rows with which an episode or a file begins.
+    """
+    rows: list[tuple[Any, ...]] = []
     for file in files_in(path):
         demo = read(file, order)
         if demo.behavior.outline != behavior.outline:
             raise UsageError(
                 f"{file} has {demo.behavior.outline}; the game has {behavior.outline}."
             )
+        reports = [entry for entry, _ in demo.records]
+        firsts, count = {id(b) for a, b in itertools.pairwise(reports) if a.done}, len(rows)
         for entry, *rest in demo.transitions(pairing):
+            rest.append(id(entry) in firsts or len(rows) == count)
             dtypes = (sensor.dtype for sensor in behavior.sensors)
             rows.append((*map(_converted, entry.observations, dtypes), *rest))
     if not rows:
         raise UsageError(f"The demonstrations in {path} hold no transition.")
-    *observations, actions, rewards, dones = map(np.array, zip(*rows, strict=True))
+    *observations, actions, rewards, dones, is_first = map(np.array, zip(*rows, strict=True))
     arrays = {f"observations/{index}": values for index, values in enumerate(observations)}
-    return arrays | {"actions": actions, "rewards": rewards.astype(np.float32), "dones": dones}
+    arrays |= {"actions": actions, "rewards": rewards.astype(np.float32)}
+    return arrays | {"dones": dones, "is_first": is_first}
 
 
 def write(path: Path, brain_name: str, behavior: Behavior, records: Sequence[Record]) -> None:

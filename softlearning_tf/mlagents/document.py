@@ -10,9 +10,16 @@ import pydantic
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.schema import reason_of
-from softlearning_tf.mlagents.config import BehaviorConfig, Document
+from softlearning_tf.mlagents.config import (
+    BehaviorConfig,
+    Document,
+    Hyperparameters,
+    PPOSettings,
+    SACSettings,
+)
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
+_ANY = 2**62  # A batch that holds any sequence.
 
 
 def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
@@ -23,8 +30,8 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
     for key in ("curriculum", "parameter_randomization"):
         if key in values:
             raise UsageError(
-                f"{path}: {key} is an old top-level key. Curricula are not supported, and samplers "
-                "belong under environment_parameters."
+                f"{path}: {key} is an old top-level key. Curricula and samplers belong under "
+                "environment_parameters."
             )
     if any(isinstance(block, dict) and "trainer" in block for block in values.values()):
         raise UsageError(f"{path} has the flat format of ML-Agents 0.16. It needs `behaviors:`.")
@@ -35,8 +42,12 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
         if isinstance(block, dict) and block.pop("framework", None):
             notice("The key framework is obsolete, and has no effect.")
     if defaults is not None:
-        # Its trainer_type counts only for a behaviour that does not state its own.
-        _validated(BehaviorConfig, defaults | {"trainer_type": "sac"}, path, "default_settings")
+        # Its hyperparameters are checked with each behaviour, whose trainer_type they must fit.
+        shared = {
+            "trainer_type": "ppo",
+            "hyperparameters": {"batch_size": _ANY, "buffer_size": _ANY},
+        }
+        _validated(BehaviorConfig, defaults | shared, path, "default_settings")
         defaults = {"reward_signals": {"extrinsic": {}}} | defaults
         behaviors = {name: _over(defaults, block) for name, block in behaviors.items()}
     return values | {"behaviors": behaviors}
@@ -83,13 +94,16 @@ def _validated(kind: type[_Model], values: Any, source: Path | str, *above: str)
     if error["type"] in ("model_type", "dict_type"):
         raise UsageError(f"{source}: {place} should be an indented block of keys.")
     given = f" cannot be {error['input']!r}" if isinstance(error["input"], str) else ""
-    raise UsageError(f"{source}: {place}{given}: {reason_of(error)}.")
+    raise UsageError(f"{source}: {place and f'{place}{given}: '}{reason_of(error)}.")
 
 
 def _keys_at(kind: Any, path: Sequence[Any]) -> list[str]:
-    if typing.get_origin(kind) is dict:
-        return _keys_at(typing.get_args(kind)[1], path[1:])
-    if options := typing.get_args(kind):  # Something or None.
-        return _keys_at(options[0], path)
-    fields = kind.model_fields
-    return _keys_at(fields[path[0]].annotation, path[1:]) if path else list(fields)
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (dict, list):
+        return _keys_at(options[-1], path[1:])
+    if options := options or ((PPOSettings, SACSettings) if kind is Hyperparameters else ()):
+        return [key for option in options for key in _keys_at(option, path)]
+    fields = getattr(kind, "model_fields", {})
+    if not path:
+        return list(fields)
+    return _keys_at(fields[path[0]].annotation, path[1:]) if path[0] in fields else []

@@ -18,8 +18,8 @@ from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.runs import storage
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
-from softlearning_tf.mlagents.networks import Inputs
-from softlearning_tf.mlagents.policy import MASKS, Policy
+from softlearning_tf.mlagents.policy import Policy
+from softlearning_tf.mlagents.rows import MASKS
 
 NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install '.[onnx]' in the checkout."
 _OPSET, _MODEL_VERSION = 9, 3
@@ -36,9 +36,9 @@ class _Hybrid(Actions):
 
 def policy_from(state: Mapping[str, Any]) -> Policy:
     """A checkpoint's policy, in float32."""
-    settings = BehaviorConfig.model_validate(state["config"]).network_settings
+    config = BehaviorConfig.model_validate(state["config"])
     with runtime.in_float32():
-        policy = Policy(settings, Behavior.from_stored(state["behavior"]), np.random.default_rng(0))
+        policy = Policy(config, Behavior.from_stored(state["behavior"]), np.random.default_rng(0))
     for name, weight in weights_of(policy.modules).items():
         weight.assign(state["learner"]["weights"][name])
     return policy
@@ -78,19 +78,25 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
     policy = policy_from(state)
     behavior = policy.behavior
     shapes = {
-        f"obs_{index}": np.roll(sensor.shape, 1).tolist()  # Unity's images are [C, H, W].
+        f"obs_{index}": np.roll(sensor.shape, sensor.is_image).tolist()  # Images are [C, H, W].
         for index, sensor in enumerate(behavior.sensors)
     }
     if behavior.branches:
         shapes[MASKS] = [sum(behavior.branches)]
+    if policy.memory_size:
+        shapes["recurrent_in"] = [1, policy.memory_size]
     specs = [tf.TensorSpec([None, *shape], tf.float32, name) for name, shape in shapes.items()]
     function = tf.function(lambda *inputs: _unity_outputs(policy, inputs), autograph=False)
     with kernels.portable():
         model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
+    model.producer_name = "dreamer-tf"  # For tf2onnx, package 2 would take an obsolete importer.
     for node in model.graph.node:  # tf2onnx seeds them all with 0, so all would draw alike.
         for seed in [attribute for attribute in node.attribute if attribute.name == "seed"]:
             node.attribute.remove(seed)
-    constants: dict[str, Any] = {"version_number": [_MODEL_VERSION], "memory_size": [0]}
+    constants: dict[str, Any] = {
+        "version_number": [_MODEL_VERSION],
+        "memory_size": [policy.memory_size],
+    }
     if behavior.continuous:
         constants["continuous_action_output_shape"] = [behavior.continuous]
     if behavior.branches:
@@ -108,15 +114,17 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
 
 def _unity_outputs(policy: Policy, inputs: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
     """The outputs that Unity reads, with TensorFlow's own noise, for which ONNX has operators."""
-    count, outputs = len(policy.behavior.sensors), {}
-    raw = Inputs.of(
-        [tf.transpose(x, [0, 2, 3, 1]) if x.shape.rank == 4 else x for x in inputs[:count]]
-    )
-    choices = policy.choices(policy.normalized(raw), *inputs[count:])
+    given = zip(policy.inputs, inputs, strict=False)
+    seen = {key: tf.transpose(x, [0, 2, 3, 1]) if x.shape.rank == 4 else x for key, x in given}
+    size, outputs = policy.memory_size, {}
+    choices, state = policy.decide(seen, tf.reshape(inputs[-1], [-1, size]) if size else None)
+    if size:
+        outputs["recurrent_out"] = tf.reshape(state, [-1, 1, size])
     if gaussian := choices.continuous:
+        squash = tf.tanh if policy.is_sac else choices.in_bounds
         draws = tf.random.normal(tf.shape(gaussian.loc))
-        outputs["continuous_actions"] = tf.tanh(gaussian.loc + gaussian.scale * draws)
-        outputs["deterministic_continuous_actions"] = tf.tanh(gaussian.loc)
+        outputs["continuous_actions"] = squash(gaussian.loc + gaussian.scale * draws)
+        outputs["deterministic_continuous_actions"] = squash(gaussian.loc)
     if logs := choices.log_probs:
         samples = [tf.random.categorical(branch, 1) for branch in logs]
         outputs["discrete_actions"] = tf.concat(samples, axis=1)

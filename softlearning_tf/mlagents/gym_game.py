@@ -17,6 +17,7 @@ from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
 from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, Report, Sensor
+from softlearning_tf.mlagents.parameters import Sampler
 
 
 class GymGame:
@@ -81,6 +82,12 @@ class GymGame:
             self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
         if not isinstance(outcome, Outcome) or outcome.is_last:
             self._entries.append(self._reset())
+
+    def set_parameters(self, changed: Mapping[str, Sampler]) -> None:
+        """A task has none."""
+
+    def reset(self) -> None:
+        """With no parameters and no other team, there is nothing to start anew for."""
 
     def close(self) -> None:
         self._pool.close()

@@ -1,4 +1,4 @@
-"""Bodies and their visual encoders, and the running normalisation of vectors."""
+"""A network's inputs, their running normalisation, and layers with the original's initialisers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,39 +8,32 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.watched import Watched
-from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution, chained
+from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution
 from dreamer_tf.numerics.outliers import without_lone_outliers
-from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.behavior import Behavior
-from softlearning_tf.parts.networks import flattened, leaky_relu
-
-# The smallest side of an image, and each convolution's filters, size and stride.
-_ENCODERS: dict[str, tuple[int, list[tuple[int, int, int]]]] = {
-    "simple": (20, [(16, 8, 4), (32, 4, 2)]),
-    "nature_cnn": (36, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]),
-    "match3": (5, [(35, 3, 1), (144, 3, 1)]),
-    "fully_connected": (1, []),
-    "resnet": (15, []),
-}
-_RESNET_FILTERS = (16, 32, 32)
 
 
 class Inputs(NamedTuple):
-    """A network's float32 inputs: vectors joined, `[N, V]`, and images `[N, H, W, C]` in [0, 1]."""
+    """A network's float32 inputs.
+
+    Attributes:
+        vector: All vectors joined, `[N, V]`.
+        images: `[N, H, W, C]`, in [0, 1].
+        entities: `[N, E, F]`.
+    """
 
     vector: tf.Tensor
     images: list[tf.Tensor]
+    entities: list[tf.Tensor]
 
     @classmethod
     def of(cls, observations: Sequence[tf.Tensor]) -> "Inputs":
         floats = [tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x for x in observations]
         images = [x for x in floats if len(x.shape) == 4]
         vectors = [x for x in floats if len(x.shape) == 2 and x.shape[1]]
-        return cls(
-            tf.concat(vectors, 1) if vectors else tf.zeros([tf.shape(floats[0])[0], 0]), images
-        )
+        vector = tf.concat(vectors, 1) if vectors else tf.zeros([tf.shape(floats[0])[0], 0])
+        return cls(vector, images, [x for x in floats if len(x.shape) == 3])
 
     @classmethod
     def blank(cls, behavior: Behavior) -> "Inputs":
@@ -88,6 +81,16 @@ class Normalizer(Watched):
             weight.assign(np.minimum(values, 3e38).astype(np.float32))
 
 
+class Stored(keras.Layer):
+    """A float32 weight by itself."""
+
+    def __init__(self, name: str, shape: list[int], first: str = "zeros", trainable: bool = True):
+        super().__init__(name=name, dtype="float32")
+        self.stored = self.add_weight(
+            name="value", shape=shape, initializer=first, trainable=trainable
+        )
+
+
 class Builder:
     """Makes one module's layers with the original's initialisers, and lists them."""
 
@@ -102,15 +105,20 @@ class Builder:
 
     def head(self, name: str, units: int, gain: float = 1, glorot: bool = True) -> Network:
         """An output layer in float32, since values can pass float16's 65504."""
-        uniform = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform", self._seed())
+        uniform = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform", self.seed())
         initializer = uniform if glorot else self._normal(gain)
         return self.add(Dense(units, dtype="float32", name=name, kernel_initializer=initializer))
+
+    def even(self, name: str, units: int, deviation: float, activation: Any = None) -> Network:
+        """A layer whose weights have one deviation, whatever its inputs."""
+        initializer = keras.initializers.RandomNormal(0, deviation, self.seed())
+        return self.add(Dense(units, activation, name=name, kernel_initializer=initializer))
 
     def convolution(self, name: str, inputs: int, filters: int, size: int, *rest: Any) -> Network:
         """`rest` is the stride and the padding."""
         limit = 1 / math.sqrt(inputs * size * size)
         initializers = {
-            f"{part}_initializer": keras.initializers.RandomUniform(-limit, limit, self._seed())
+            f"{part}_initializer": keras.initializers.RandomUniform(-limit, limit, self.seed())
             for part in ("kernel", "bias")
         }
         return self.add(PaddedConvolution(filters, size, *rest, name=name, **initializers))
@@ -121,76 +129,8 @@ class Builder:
 
     def _normal(self, gain: float) -> keras.Initializer:
         return keras.initializers.VarianceScaling(
-            gain**2, "fan_in", "untruncated_normal", self._seed()
+            gain**2, "fan_in", "untruncated_normal", self.seed()
         )
 
-    def _seed(self) -> int:
+    def seed(self) -> int:
         return int(self._rng.integers(2**31))
-
-
-class Body:
-    """Encodes each image, joins all with any action, and applies the hidden layers.
-
-    Args:
-        normalize: Whether it has statistics of its own.
-    """
-
-    def __init__(
-        self, build: Builder, settings: config.Network, behavior: Behavior, normalize: bool = False
-    ) -> None:
-        if settings.goal_conditioning_type == "hyper" and any(s.is_goal for s in behavior.sensors):
-            raise UsageError(
-                "The game has a goal observation, and its hypernetwork is not supported. To treat "
-                "it as an ordinary one, set goal_conditioning_type: none in each network_settings."
-            )
-        blank = Inputs.blank(behavior)
-        size = blank.vector.shape[1]
-        self.statistics = build.add(Statistics(size)) if normalize and size else None
-        self._encoders = [
-            _encoder(build, f"image{index}", settings, image.shape[1:])
-            for index, image in enumerate(blank.images)
-        ]
-        layers = (build.hidden(f"h{i}", settings.hidden_units) for i in range(settings.num_layers))
-        self._hidden = chained(list(layers))
-
-    def __call__(self, inputs: Inputs, action: tf.Tensor | None = None) -> tf.Tensor:
-        vector = self.statistics(inputs.vector) if self.statistics else inputs.vector
-        codes = (net(image) for net, image in zip(self._encoders, inputs.images, strict=True))
-        parts = [tf.cast(x, tf.float32) for x in (vector, *codes, action) if x is not None]
-        return self._hidden(tf.concat([part for part in parts if part.shape[1]], axis=1))
-
-
-def _encoder(build: Builder, name: str, settings: config.Network, shape: Sequence[int]) -> Network:
-    kind, (height, width, channels) = settings.vis_encode_type, shape
-    smallest, convolutions = _ENCODERS[kind]
-    if min(height, width) < smallest:
-        raise UsageError(
-            f"An image of {width}×{height} is too small for vis_encode_type {kind}, which needs "
-            f"{smallest}×{smallest}. Try match3 or fully_connected."
-        )
-    steps: list[Network] = []
-    for index, (filters, size, stride) in enumerate(convolutions):
-        layer = build.convolution(f"{name}_conv{index}", channels, filters, size, stride, "valid")
-        steps, channels = [*steps, layer, leaky_relu], filters
-    if kind == "resnet":
-        for index, filters in enumerate(_RESNET_FILTERS):
-            steps += _stage(build, f"{name}_stage{index}", channels, filters)
-            channels = filters
-        steps.append(tf.nn.silu)
-    activation = tf.nn.relu if kind == "resnet" else leaky_relu
-    dense = build.hidden(f"{name}_dense", settings.hidden_units, 1.41, activation)
-    return chained([*steps, flattened, dense])
-
-
-def _stage(build: Builder, name: str, inputs: int, filters: int) -> list[Network]:
-    def pool(images: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.nn.max_pool2d(tf.cast(images, tf.float32), 3, 2, "VALID"), images.dtype)
-
-    def block(number: int) -> Network:
-        first, second = (
-            build.convolution(f"{name}_block{number}{part}", filters, filters, 3, 1)
-            for part in "ab"
-        )
-        return lambda images: images + second(tf.nn.silu(first(tf.nn.silu(images))))
-
-    return [build.convolution(name, inputs, filters, 3, 1), pool, block(0), block(1)]

@@ -30,6 +30,7 @@ class Playback:
         )
         self.behavior, self._act = behavior, Acting(policy, deterministic)
         self._seed, self._decisions, self._wanted = run.seed, 0, wanted
+        self.forget = self._act.forget
         self.episodes: list[Trajectory[Entry]] = []
         self._ended = 0
 
@@ -41,11 +42,11 @@ class Playback:
 
     def act(self, trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
         self._decisions += 1
-        entries = [trajectory.steps[-1] for trajectory in trajectories]
-        return self._act(entries, seeds.key(self._seed, "playback", self._decisions))
+        return self._act(trajectories, seeds.key(self._seed, "playback", self._decisions))
 
     def take(self, trajectory: Trajectory[Entry]) -> None:
         self._ended += 1
+        self.forget(trajectory.episode)
         self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)[
             : self._wanted
         ]
@@ -71,14 +72,14 @@ def play(
             playback.take(trajectory)
             arena.note_sound(trajectory.seat)
 
-        return Actor(playback.act, take)
+        return Actor(playback.act, take, forget=playback.forget)
 
     def is_done(name: str) -> bool:
         return played[name].is_done(
             t.episode for s, t in collector.open.items() if s.behavior == name
         )
 
-    with run.games(console, None, start=2**32) as games:
+    with run.games(console, None, 2**32, states.values()) as games:
         limit, factor = run.options.max_env_faults, run.options.outlier_factor
         arena = GameArena(games, console.warn, limit, outlier_factor=factor, is_scored=True)
         collector = Collector(arena, actor_for)

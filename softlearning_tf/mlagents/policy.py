@@ -1,4 +1,4 @@
-"""The policy: a squashed Gaussian, and a masked softmax for each branch."""
+"""The policy: a Gaussian, and a masked softmax for each branch."""
 
 import math
 from collections.abc import Mapping
@@ -7,102 +7,151 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.watched import Watched, present, watch
-from dreamer_tf.numerics.distributions import OneHot, TanhNormal
+from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.behavior import Behavior
-from softlearning_tf.mlagents.networks import Body, Builder, Inputs, Normalizer
+from softlearning_tf.mlagents.bodies import Body
+from softlearning_tf.mlagents.memory import Memory, Recurrence
+from softlearning_tf.mlagents.networks import Builder, Inputs, Normalizer, Stored
+from softlearning_tf.mlagents.rows import MASKS
 
-MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
+SPAN = 3.0  # PPO and POCA send clip(draw, ±SPAN) / SPAN.
 _FORBIDDEN = -1e8
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Choices:
     """Distributions over `[N]` rows. An absent kind of action has None, or no branches.
 
     Attributes:
+        continuous: SAC's has a tanh. The draws of the others are yet to be brought `in_bounds`.
         log_probs: `[N, size]` for each branch.
+        features: What the heads have read.
+        memory: After each row, if there is any.
     """
 
     def __init__(
-        self, outputs: Mapping[str, tf.Tensor], branches: tuple[int, ...], masks: tf.Tensor | None
+        self, outputs: Mapping[str, tf.Tensor], behavior: Behavior, masks: tf.Tensor | None
     ) -> None:
-        self.continuous, self.discrete, self.log_probs = None, None, []
+        self.continuous: TanhNormal | Normal | None = None
+        self.discrete, self.log_probs, self._branches = None, [], behavior.branches
+        self.features, self.memory = outputs["features"], outputs.get("memory")
         if "gaussian" in outputs:
-            loc, log_scale = tf.split(outputs["gaussian"], 2, axis=1)
+            # With stated sizes, since Unity's package 2 imports no `Split` that lacks them.
+            loc, log_scale = tf.split(outputs["gaussian"], [behavior.continuous] * 2, axis=1)
             self.continuous = TanhNormal(loc, tf.exp(tf.clip_by_value(log_scale, -20, 2)))
-        if branches:
+        elif "mean" in outputs:
+            self.continuous = Normal(outputs["mean"], outputs["scale"])
+        if branches := behavior.branches:
             logits = outputs["logits"]
             if masks is not None:
                 logits = tf.where(masks > 0, logits, tf.fill(tf.shape(logits), _FORBIDDEN))
             self.discrete = OneHot(logits, branches)
             self.log_probs = [tf.nn.log_softmax(x) for x in tf.split(logits, branches, axis=1)]
 
-    def sample(self, noise: Noise) -> tf.Tensor:
-        """Flat actions."""
-        return tf.concat([x.sample(noise) for x in (self.continuous, self.discrete) if x], axis=1)
+    def draw(self, noise: Noise) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+        """The continuous draws, and the branches' one-hots."""
+        values, chosen = (x.sample(noise) if x else None for x in (self.continuous, self.discrete))
+        return values, chosen
+
+    def action(self, values: tf.Tensor | None, chosen: tf.Tensor | None) -> tf.Tensor:
+        """The flat action that the game gets for what was drawn."""
+        parts = [] if values is None else [self.in_bounds(values)]
+        return tf.concat(parts if chosen is None else [*parts, chosen], axis=1)
+
+    def in_bounds(self, values: tf.Tensor) -> tf.Tensor:
+        is_squashed = isinstance(self.continuous, TanhNormal)
+        return values if is_squashed else tf.clip_by_value(values, -SPAN, SPAN) / SPAN
+
+    def separate_log_probs(self, values: tf.Tensor | None, chosen: tf.Tensor | None) -> tf.Tensor:
+        """`[N, continuous + branches]`, for a Gaussian with no tanh."""
+        columns = []
+        if gaussian := self.continuous:
+            errors = (values - gaussian.loc) / gaussian.scale
+            columns.append(-0.5 * tf.square(errors) - tf.math.log(gaussian.scale) - _HALF_LOG_2PI)
+        if self._branches:
+            pairs = zip(tf.split(chosen, self._branches, axis=1), self.log_probs, strict=True)
+            columns += [tf.reduce_sum(one * logs, axis=1, keepdims=True) for one, logs in pairs]
+        return tf.concat(columns, axis=1)
 
     def branch_entropies(self) -> list[tf.Tensor]:
         return [-tf.reduce_sum(tf.exp(logs) * logs, axis=1) for logs in self.log_probs]
 
     def entropy(self) -> tf.Tensor:
-        """The one that is reported: the Gaussian's before the tanh, by dimension, plus the rest."""
+        """The Gaussian's mean over its dimensions, before any tanh, plus that of each branch."""
         parts = self.branch_entropies()
         if self.continuous:
             log_scale = tf.reduce_mean(tf.math.log(self.continuous.scale), axis=1)
-            parts.append(log_scale + 0.5 * math.log(2 * math.pi * math.e))
-        return tf.add_n(parts)
+            parts.append(log_scale + _HALF_LOG_2PI + 0.5)
+        return tf.reduce_sum(tf.stack(parts), axis=0)
 
 
 class _Actor(Watched):
-    def __init__(self, settings: config.Network, behavior: Behavior, rng: np.random.Generator):
+    def __init__(
+        self, settings: config.Network, behavior: Behavior, rng: np.random.Generator, is_sac: bool
+    ) -> None:
         super().__init__("policy")
-        build = Builder(rng)
-        body = Body(build, settings, behavior)
-        sizes = {
-            "gaussian": (2 * behavior.continuous, 0.2),
-            "logits": (sum(behavior.branches), 0.1),
-        }
+        build, count = Builder(rng), behavior.continuous
+        body, recurrence = Body(build, settings, behavior), Recurrence(build, settings)
+        log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
+        sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
+        sizes["logits"] = sum(behavior.branches), 0.1
         heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
 
-        def network(inputs: Inputs) -> dict[str, tf.Tensor]:
-            hidden = body(inputs)
-            return {name: head(hidden) for name, head in heads.items()}
+        def network(inputs: Inputs, memory: Memory | None) -> dict[str, tf.Tensor]:
+            outputs = recurrence(body(inputs), memory)
+            outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
+            if log_sigma:
+                outputs["scale"] = tf.exp(tf.zeros_like(outputs["mean"]) + log_sigma.stored.value)
+            return outputs
 
         self.stack, self._network = build.layers, network
-        self.outputs_for(Inputs.blank(behavior))
+        self.outputs_for(Inputs.blank(behavior), Memory.blank(settings.memory_size))
 
     @watch
-    def outputs_for(self, inputs: Inputs) -> dict[str, tf.Tensor]:
-        return self._network(inputs)
+    def outputs_for(self, inputs: Inputs, memory: Memory | None) -> dict[str, tf.Tensor]:
+        return self._network(inputs, memory)
 
 
 class Policy:
     """The actor. It is also the guard's `Policy`, whose observations are named by their index."""
 
-    def __init__(self, settings: config.Network, behavior: Behavior, rng: np.random.Generator):
-        self.behavior, size = behavior, Inputs.blank(behavior).vector.shape[1]
+    def __init__(self, config: config.BehaviorConfig, behavior: Behavior, rng: np.random.Generator):
+        settings, size = config.network_settings, Inputs.blank(behavior).vector.shape[1]
+        self.behavior, self.memory_size = behavior, settings.memory_size
+        self.is_sac = config.trainer_type == "sac"
         self.normalizer = Normalizer(size) if settings.normalize and size else None
-        self.actor = _Actor(settings, behavior, rng)
+        self.actor = _Actor(settings, behavior, rng, self.is_sac)
         self.modules = present(self.normalizer, self.actor)
-        self._keys = [str(index) for index in range(len(behavior.sensors))]
-        self.inputs = (*self._keys, *([MASKS] if behavior.branches else []))
+        self.keys = [str(index) for index in range(len(behavior.sensors))]
+        self.inputs = (*self.keys, *([MASKS] if behavior.branches else []))
 
     def raw(self, batch: Mapping[str, tf.Tensor], prefix: str = "") -> Inputs:
-        return Inputs.of([batch[prefix + key] for key in self._keys])
+        return Inputs.of([batch[prefix + key] for key in self.keys])
 
     def normalized(self, raw: Inputs) -> Inputs:
         return raw._replace(vector=self.normalizer(raw.vector)) if self.normalizer else raw
 
-    def choices(self, inputs: Inputs, masks: tf.Tensor | None = None) -> Choices:
+    def choices(
+        self, inputs: Inputs, masks: tf.Tensor | None = None, memory: Memory | None = None
+    ) -> Choices:
         """The action distributions, from normalised inputs."""
-        return Choices(self.actor.outputs_for(inputs), self.behavior.branches, masks)
+        return Choices(self.actor.outputs_for(inputs, memory), self.behavior, masks)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
-        return tf.zeros([batch_size, 0])
+        return tf.zeros([batch_size, self.memory_size])
+
+    def decide(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor
+    ) -> tuple[Choices, tf.Tensor]:
+        """One step: the distributions, and the next state."""
+        inputs = self.normalized(self.raw(observation))
+        choices = self.choices(inputs, observation.get(MASKS), Memory(state, 1))
+        return choices, choices.memory if self.memory_size else state
 
     def __call__(
         self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        inputs = self.normalized(self.raw(observation))
-        return self.choices(inputs, observation.get(MASKS)).sample(noise), state
+        choices, state = self.decide(observation, state)
+        return choices.action(*choices.draw(noise)), state

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,12 @@ def file_name(behavior: str) -> str:
 def has_learnt(state: Mapping[str, Any]) -> bool:
     """Whether a checkpoint's weights have been updated, or came from another run."""
     return bool(state["learner"]["updates"] or state.get("loaded"))
+
+
+def shared_state(states: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """What the newest of the behaviours' checkpoints holds of the whole run."""
+    found = (state["run"] for state in states if "run" in state)
+    return max(found, key=lambda shared: shared["game_steps"], default={})
 
 
 class BehaviorFiles(checkpoints.Series):
@@ -122,9 +128,18 @@ class Results(RunFolder):
             file.write(yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
 
     def record_checkpoint(
-        self, behavior: str, step: int, reward: float | None, final: bool
+        self,
+        behavior: str,
+        step: int,
+        reward: float | None,
+        final: bool,
+        more: Mapping[str, Mapping[str, float]],
     ) -> None:
-        """Lists the new one in `training_status.json`, with the others that are still there."""
+        """Lists the new one in `training_status.json`, with the others that are still there.
+
+        Args:
+            more: Further entries, by the name of their behaviour or parameter.
+        """
         files = self.files(behavior)
         try:
             status = json.loads(self._status.read_bytes())
@@ -143,6 +158,8 @@ class Results(RunFolder):
         if final:
             top = {"file_path": str(files.onnx)} if model.exists() else {}
             own["final_checkpoint"] = entry | top
+        for name, entries in more.items():
+            status.setdefault(name, {}).update(entries)
         versions = {"stats_format_version": _STATUS_VERSION, "mlagents_version": "1.1.0"}
         self._write(self._status, status | {"metadata": versions})
 

@@ -1,8 +1,7 @@
 """Reward signals that are learnt: curiosity, GAIL and random network distillation."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +14,11 @@ from dreamer_tf.numerics.layers import chained
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.behavior import Behavior
-from softlearning_tf.mlagents.networks import Body, Builder, Inputs, Statistics
+from softlearning_tf.mlagents.bodies import Body
+from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
+from softlearning_tf.mlagents.policy import Policy
+from softlearning_tf.mlagents.rows import DEMO
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 GRADIENT_CLIP = 100.0  # Of each optimiser's norm. It keeps a spike out of Adam's moments.
 _EPSILON = 1e-7
@@ -23,12 +26,19 @@ _LATENT, _CAPACITY, _BETA_RATE = 128, 0.5, 0.0005  # VAIL's.
 
 
 class Rows(NamedTuple):
-    """Raw transitions. A demonstration has no `following`."""
+    """Raw transitions. Only curiosity needs `following`."""
 
     inputs: Inputs
     actions: tf.Tensor
     dones: tf.Tensor
     following: Inputs | None = None
+
+    @classmethod
+    def of(cls, batch: Tensors, policy: Policy, prefix: str = "") -> "Rows":
+        has_next = f"{prefix}{NEXT_OBSERVATIONS}0" in batch
+        following = policy.raw(batch, NEXT_OBSERVATIONS) if has_next else None
+        inputs = policy.raw(batch, prefix + OBSERVATIONS)
+        return cls(inputs, batch[f"{prefix}actions"], batch[f"{prefix}dones"], following)
 
 
 class RewardModule(Protocol):
@@ -112,23 +122,18 @@ class Curiosity:
         return guessed, 0.5 * tf.reduce_sum(tf.square(errors), axis=1)
 
 
-class _Stored(keras.Layer):
-    def __init__(self, name: str, shape: list[int]) -> None:
-        super().__init__(name=name, dtype="float32")
-        self.stored = self.add_weight(name="value", shape=shape, initializer="zeros")
-
-
 class _Discriminator(Watched):
     """VAIL's σ is learnt as its logarithm, which keeps it positive."""
 
     def __init__(self, settings: config.GAIL, behavior: Behavior, rng: np.random.Generator):
         super().__init__("gail")
         build, network = Builder(rng), settings.network_settings
-        body = self.body = Body(build, network, behavior, network.normalize)
+        width = (behavior.action_size + 1) * settings.use_actions
+        body = self.body = Body(build, network, behavior, network.normalize, width)
         bottleneck = build.head("latent", _LATENT, 0.1, glorot=False) if settings.use_vail else None
         if bottleneck:
-            self.log_sigma = build.add(_Stored("log_sigma", [_LATENT]))
-            self.beta = build.add(_Stored("beta", []))
+            self.log_sigma = build.add(Stored("log_sigma", [_LATENT]))
+            self.beta = build.add(Stored("beta", []))
         head = build.head("estimate", 1, 0.2)
 
         def judge(inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
@@ -139,7 +144,6 @@ class _Discriminator(Watched):
             return [head(hidden)[:, 0], latent]
 
         self.stack, self._judge = build.layers, judge
-        width = (behavior.action_size + 1) * settings.use_actions
         self.judge(Inputs.blank(behavior), tf.zeros([1, width]), tf.zeros([]))
 
     @watch
@@ -254,3 +258,33 @@ class RND:
 
     def _errors(self, inputs: Inputs) -> tf.Tensor:
         return tf.reduce_sum(tf.square(self._learnt.of(inputs) - self._frozen.of(inputs)), axis=1)
+
+
+_MODULES: dict[str, Any] = {"curiosity": Curiosity, "gail": GAIL, "rnd": RND}
+
+
+class RewardSignals:
+    """A behaviour's signals together: the game's own, and the `learnt` ones."""
+
+    def __init__(self, signals: config.Signals, policy: Policy, rng: np.random.Generator) -> None:
+        self._signals, self._policy = signals.on, policy
+        self.learnt: dict[str, RewardModule] = {
+            name: _MODULES[name](settings, policy.behavior, rng)
+            for name, settings in self._signals.items()
+            if name in _MODULES
+        }
+
+    def rewards(self, batch: Tensors) -> tf.Tensor:
+        """`[N, signals]`, after their strengths."""
+        rows, learnt = Rows.of(batch, self._policy), self.learnt
+        columns = [
+            learnt[name].reward(rows) if name in learnt else signal.strength * batch["rewards"]
+            for name, signal in self._signals.items()
+        ]
+        return tf.stack(columns, axis=1)
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        rows = Rows.of(batch, self._policy)
+        expert = Rows.of(batch, self._policy, DEMO) if "gail" in self.learnt else None
+        updates = (module.update(step, rows, expert) for module in self.learnt.values())
+        return {tag: value for metrics in updates for tag, value in metrics.items()}

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Precision
 from softlearning_tf.mlagents.behavior import Game
 from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.gym_game import GymGame
-from softlearning_tf.mlagents.results import Results
+from softlearning_tf.mlagents.results import Results, shared_state
 from softlearning_tf.mlagents.unity.player import EDITOR_PORT, Player
 
 
@@ -86,8 +87,20 @@ class Run:
         return {"document": document, "options": self.options.model_dump(exclude={"devices"})}
 
     @contextlib.contextmanager
-    def games(self, console: Console, logs: Path | None, start: int = 0) -> Iterator[list[Game]]:
-        """`start` tells a resumed run's Gymnasium episodes from those that it has had."""
+    def games(
+        self,
+        console: Console,
+        logs: Path | None,
+        start: int = 0,
+        states: Iterable[Mapping[str, Any]] = (),
+    ) -> Iterator[list[Game]]:
+        """Starts them, in the lessons of the checkpoints `states`.
+
+        Args:
+            start: Tells a resumed run's Gymnasium episodes from those that it has had.
+        """
+        curriculum = Curriculum(self.document)
+        curriculum.restore(shared_state(states).get("curriculum", {}))
         settings, options = self.document.env_settings, self.options
         task = self._task(options.task) if options.task else None
         with contextlib.ExitStack() as stack:
@@ -101,6 +114,7 @@ class Run:
                 else:
                     games.append(Player(self.document, index, logs, console.warn))
                 stack.callback(games[-1].close)
+                games[-1].set_parameters(curriculum.values)
             if task:
                 console.say(f"[INFO] {game.reading}")
             if not (task or settings.env_path):

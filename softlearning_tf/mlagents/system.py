@@ -30,7 +30,8 @@ from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, Sensor
 from softlearning_tf.mlagents.config import BehaviorConfig, spell
-from softlearning_tf.mlagents.results import Results, file_name, has_learnt
+from softlearning_tf.mlagents.results import Results, file_name, has_learnt, shared_state
+from softlearning_tf.mlagents.rows import RATE
 from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import free_port
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
@@ -57,7 +58,8 @@ def _train(run: Run) -> None:
         try:
             rendering.draw_on(options.devices)
             logs = None if run.is_inference else results.logs
-            games = stack.enter_context(run.games(console, logs, _start_of(run)))
+            resumed = _resumed(run)
+            games = stack.enter_context(run.games(console, logs, _start_of(resumed), resumed))
             faults = None if options.check_numerics == "off" else options.max_env_faults
             arena = GameArena(games, console.warn, faults, check_stop, options.outlier_factor)
             arena.look_ahead()
@@ -68,7 +70,7 @@ def _train(run: Run) -> None:
             )
             from softlearning_tf.mlagents.coordinator import Coordinator
 
-            coordinator = Coordinator(run, arena, console, device.gpu)
+            coordinator = Coordinator(run, arena, console, device.gpu, shared_state(resumed))
             Driver(coordinator, console, check_stop, results.path).run()
         except Interrupted as stop:
             advice = "Nothing was changed." if run.is_inference else "Add --resume to go on."
@@ -89,11 +91,16 @@ def workload_of(run: Run, arena: GameArena) -> Workload:
     )
 
 
-def _start_of(run: Run) -> int:
-    """Tells a resumed run's episodes from those that it has had, and from one that it died in."""
-    results = run.results
+def _resumed(run: Run) -> list[dict[str, Any]]:
+    """What the games must know, before they start, of each behaviour's newest checkpoint."""
+    results, needed = run.results, {"counters", "env_faults", "run"}
     names = results.behaviors() if run.document.checkpoint_settings.resume else []
     states = filter(None, (results.files(name).newest(lambda _: None) for name in names))
+    return [{key: state[key] for key in needed & state.keys()} for state in states]
+
+
+def _start_of(states: Sequence[Mapping[str, Any]]) -> int:
+    """Tells a resumed run's episodes from those that it has had, and from one that it died in."""
     starts = (s["counters"]["step"] + (s.get("env_faults", 0) << 64) for s in states)
     return max(starts, default=0)
 
@@ -198,6 +205,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
     from dreamer_tf.guard.learner import Learner
     from softlearning_tf.mlagents.acting import Acting
     from softlearning_tf.mlagents.agent import Agent
+    from softlearning_tf.mlagents.appraisal import Appraiser
 
     config = BehaviorConfig.model_validate(recipe["config"])
     agent = Agent(config, Behavior.from_stored(recipe["behavior"]), 0)
@@ -206,11 +214,11 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
         return Rebuilt(learner, [], spell)
     size = len(incident["inputs"]["is_first"])
     runner = Acting(agent.policy, recipe["deterministic"]).runner_for(size)
-    return Rebuilt(learner, [runner], spell)
+    return Rebuilt(learner, [runner, Appraiser(agent).runner], spell)
 
 
 def specimens() -> Specimens:
-    from softlearning_tf.mlagents.agent import RATE, Agent
+    from softlearning_tf.mlagents.agent import Agent
 
     rows = np.random.default_rng(0).random((4, 8, 3), np.float32)
     batch = {f"{OBSERVATIONS}0": rows[0], f"{NEXT_OBSERVATIONS}0": rows[1], "actions": rows[2]}

@@ -93,6 +93,17 @@ class ReplayPool:
             DISCOUNTS: discounts,
         }
 
+    def sample_episodes(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last row of an episode for each large random number, however long it is.
+
+        One with a row that is set aside is not drawn, as long as there is another.
+        """
+        ends = self._ends[np.searchsorted(self._ends, self.added - self.size) :]
+        if (aside := self.aside.numbers).size:
+            sound = np.setdiff1d(ends, self.episodes_of(aside)[1])
+            ends = sound if sound.size else ends
+        return self.episodes_of(ends[draws % len(ends)])
+
     def take(self, numbers: np.ndarray, last: np.ndarray | None = None) -> Arrays:
         """The rows with these numbers, and the observations that follow them or else `last`."""
         slots = numbers % self.max_size
@@ -188,6 +199,11 @@ class RowsAside:
             for number, episode, step in places
         ]
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """Those that the pool still holds."""
+        return self._numbers[self._numbers >= self._pool.added - self._pool.size]
+
     def has(self, numbers: np.ndarray) -> np.ndarray:
         return np.isin(numbers, self._numbers) if self._numbers.size else np.zeros(1, bool)
 
@@ -196,7 +212,7 @@ class RowsAside:
         first, size = self._pool.added - self._pool.size, self._pool.size
         if not self._numbers.size:
             return first + draws % size
-        aside = self._numbers[self._numbers >= first] - first
+        aside = self.numbers - first
         ranks = (draws % (size - len(aside))).astype(int)
         return first + ranks + np.searchsorted(aside - np.arange(len(aside)), ranks, "right")
 

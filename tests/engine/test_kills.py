@@ -71,6 +71,8 @@ def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatc
     before = checkpoints.read(folder / "checkpoint.previous.npz")["counters"]["step"]
     if damaged:
         (folder / "checkpoint.npz").write_bytes(b"")
-    monkeypatch.setattr(Trainer, "start", lambda self: sizes.append(self.pool.size) or start(self))
+    monkeypatch.setattr(
+        Trainer, "start", lambda self: sizes.append(self.schedule.pool.size) or start(self)
+    )
     assert command(tmp_path, *flags, "--resume") == 0
     assert (sizes, (folder / "replay").exists()) == ([before if damaged else step], False)

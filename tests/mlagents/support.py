@@ -5,10 +5,19 @@ import pytest
 import yaml
 from learning_mlagents import free_port, write_player
 
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.engine.driver import finished
+from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.screen import Screen
+from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.command import read_run
+from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.document import merged
+from softlearning_tf.mlagents.self_play import League
+from softlearning_tf.mlagents.trainer import Shared, Trainer
 from tests.support import ROOT
 
 SAMPLES = ROOT.parent / "shared/mlagents"
@@ -22,6 +31,10 @@ TINY = {
     "summary_freq": 50,
     "network_settings": {"hidden_units": 8, "num_layers": 1},
     "hyperparameters": {"batch_size": 8, "buffer_size": 64, "steps_per_update": 10},
+}
+TINY_PPO = TINY | {
+    "trainer_type": "ppo",
+    "hyperparameters": {"batch_size": 8, "buffer_size": 20, "num_epoch": 2},
 }
 
 
@@ -53,9 +66,38 @@ def write_demo(path, behavior, episodes=((3, False), (2, True))):
 
 
 def write_config(folder, names=("Follow",), settings=None, **top):
-    behaviors = {name: merged(TINY, settings) for name in names}
+    is_sac = (settings or {}).get("trainer_type", "sac") == "sac"
+    behaviors = {name: merged(TINY if is_sac else TINY_PPO, settings) for name in names}
     (path := folder / "config.yaml").write_text(yaml.safe_dump({"behaviors": behaviors, **top}))
     return path
+
+
+def trainer_for(config, name, behavior, teams=(0,)):
+    """`config` is a YAML file."""
+    flags = {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}
+    run = read_run(flags, [str(config)])
+    run.results.logs.mkdir(parents=True, exist_ok=True)
+    shared = Shared(Curriculum(run.document), League(lambda _: teams))
+    settings = run.document.behaviors[name]
+    return Trainer(run, name, settings, behavior, False, Console(), Screen(0), shared)
+
+
+def played(trainer, steps, episode=0, team=0, rng=None, **last):
+    """A trajectory of the trainer's own actions on random observations, each of which pays 1."""
+    behavior, rng = trainer.behavior, rng or np.random.default_rng(0)
+    allowed = np.ones(sum(behavior.branches), bool)
+    trajectory = Trajectory(Seat(0, trainer.name, (f"{trainer.name}?team={team}", 0)), episode, [])
+    for step in range(steps + 1):
+        trajectory.steps.append(Entry(0, observations_for(behavior, rng), 1, False, False, allowed))
+        if step < steps:
+            trajectory.actions.extend(trainer.act([trajectory]))
+    trajectory.steps[-1] = trajectory.steps[-1]._replace(**last)
+    return trajectory
+
+
+def feed(trainer, steps, **options):
+    trainer.take(played(trainer, steps, **options))
+    finished(trainer.due())
 
 
 def command(folder, *words, player=None):

@@ -5,11 +5,17 @@ import time
 import pytest
 import yaml
 
+from softlearning_tf import cli
 from softlearning_tf.mlagents import document, system
 from softlearning_tf.mlagents.results import Results, file_name
-from tests.mlagents.support import SAMPLES, command, needs_samples, write_config
+from tests.mlagents.support import command, write_config
 
 SAC = "behaviors:\n  A:\n    trainer_type: sac\n"
+POCA = SAC.replace("sac", "poca")
+LESSONS = (
+    SAC + "environment_parameters:\n"
+    "  p: {curriculum: [{name: one, value: 1, %s}, {name: two, value: 2}]}"
+)
 
 
 @pytest.fixture
@@ -79,17 +85,26 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
+        ("behaviors: {A: {hyperparameters: {tau: 1}}}", "", "tau is for trainer_type sac, and"),
+        (SAC + "    hyperparameters: {beta: 1}", "", "beta is for trainer_type ppo, and"),
+        ("behaviors: {A: {hyperparameters: {lambda: 1}}}", "", "Did you mean lambd?"),
+        (POCA + "    hyperparameters: {shared_critic: true}", "", "and this one is poca"),
+        (POCA + "    network_settings: {hidden_units: 6}", "", "a multiple of 4"),
+        ("behaviors: {A: {trainer_type: SAC}}", "", "cannot be 'SAC': it should be 'ppo', 'sac'"),
+        (SAC + "    self_play: {windo: 1}", "", "self_play.windo. Did you mean window?"),
+        (SAC + "    network_settings: {memory: {memory_size: 7}}", "", "a multiple of 2"),
+        (SAC + "    network_settings: {memory: {sequence_length: 129}}", "", "above batch_size"),
+        (LESSONS % "", "", "one needs completion_criteria"),
+        (LESSONS % "completion_criteria: {behavior: a}", "", "a, which is not listed"),
+        (LESSONS % "completion_criteria: {behavior: A, treshold: 1}", "", "mean threshold?"),
         (
-            "behaviors: {A: {hyperparameters: {beta: 1}}}",
+            LESSONS % "completion_criteria: {behavior: A, measure: progress, threshold: 2}",
             "",
-            "PPO, the default trainer_type, is not",
+            "p.curriculum.0.completion_criteria: a threshold of progress must lie",
         ),
-        ("behaviors: {A: {trainer_type: poca}}", "", "POCA is not supported"),
-        ("behaviors: {A: {trainer_type: SAC}}", "", "the spelling 'SAC' is not"),
-        (SAC + "    self_play: {}", "", "self-play is not supported"),
-        (SAC + "    network_settings: {memory: {memory_size: 8}}", "", "memory (an LSTM) is not"),
-        (SAC + "environment_parameters: {a: {curriculum: []}}", "", "curricula are not supported"),
-        (SAC + "curriculum: {}", "", "Curricula are not supported"),
+        (SAC + "environment_parameters: {p: {sampler_typ: 1}}", "", "Did you mean sampler_type?"),
+        (SAC + "curriculum: {}", "", "belong under environment_parameters"),
+        (SAC, "--res", "could be --restarts_rate_limit_n or"),
         ("default: {trainer: sac}", "", "flat format"),
         (
             SAC + "    reward_signals: {rnd: {network_settings: {hiden_units: 1}}}",
@@ -151,7 +166,35 @@ def test_a_behaviours_name_stays_within_the_run(name, tmp_path):
     assert file_name("3DBall") == "3DBall"
 
 
-@needs_samples
-def test_unitys_imitation_sample_is_ppo(tmp_path, capsys):
-    assert command(tmp_path, SAMPLES / "imitation_PushBlock.yaml") == 2
-    assert "PPO is not supported" in capsys.readouterr().err
+def test_ppo_is_the_default_and_its_schedules_follow_the_rates(resolve):
+    text = """
+default_settings: {hyperparameters: {beta_schedule: linear, batch_size: 64}}
+behaviors:
+  A: {hyperparameters: {learning_rate_schedule: constant}, self_play: {save_steps: 3}}
+  B: {trainer_type: poca, network_settings: {memory: {}}}
+environment_parameters:
+  p:
+    curriculum:
+      - {name: one, value: 1, completion_criteria: {behavior: B}}
+      - {name: two, value: {sampler_type: uniform}}
+"""
+    run = resolve(text)
+    a, b = run.document.behaviors.values()
+    courses = [
+        (x.hyperparameters.beta_schedule, x.hyperparameters.epsilon_schedule) for x in (a, b)
+    ]
+    assert courses == [("linear", "constant"), ("linear", "linear")]
+    assert (a.trainer_type, a.hyperparameters.buffer_size) == ("ppo", 10240)
+    assert (a.self_play.steps_for_each_team, b.network_settings.memory_size) == (15, 128)
+    again = resolve(yaml.safe_dump(run.document.model_dump(mode="json")))
+    assert again.document.model_dump() == run.document.model_dump()
+
+
+def test_a_unique_prefix_stands_for_a_flag_of_the_original(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "train", (runs := []).append)
+    flags = ["--run=a", "--time-s", "3", "--det", "--se=4", "--num-a", "2", "--env-a", "--run=b"]
+    assert cli.main(["mlagents", str(write_config(tmp_path)), f"--results={tmp_path}", *flags]) == 0
+    [run] = runs
+    assert (run.results.path, run.seed, run.options.deterministic) == (tmp_path / "a", 4, True)
+    settings, engine = run.document.env_settings, run.document.engine_settings
+    assert (settings.num_areas, settings.env_args, engine.time_scale) == (2, ["--run=b"], 3)

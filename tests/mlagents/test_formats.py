@@ -16,6 +16,7 @@ from dreamer_tf.errors import UsageError
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.behavior import Behavior, Sensor
 from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.unity import codec, images, side_channels
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 from tests.mlagents.support import HYBRID, SAMPLES, needs_samples, write_demo
@@ -80,6 +81,7 @@ def test_pairings_and_folders(tmp_path):
     rows = demos.load(tmp_path, "realigned", HYBRID)
     assert rows["rewards"].tolist() == [1, 2, 3, 5, 6] * 2
     assert rows["dones"].tolist() == [0, 0, 1, 0, 0] * 2
+    assert rows["is_first"].tolist() == [1, 0, 0, 1, 0] * 2
     assert (rows["observations/1"][3] == records[4][0].observations[1]).all()
     assert (rows["actions"][3] == records[5][1]).all()
     assert (demos.load(tmp_path, "aligned", HYBRID)["actions"][4] == records[5][1]).all()
@@ -151,7 +153,7 @@ def test_an_uncompressed_image_has_its_channels_last():
 @pytest.mark.parametrize(
     ("observation", "message"),
     [
-        ({"shape": [4, 5]}, "attention"),
+        ({"shape": [4, 5]}, "not of variable length"),
         ({"shape": [3, 9999, 9999]}, "not from 1 to 16,777,216"),
         ({"shape": [-1]}, "has the shape"),
         ({"shape": [3], "floats": {"data": [1]}}, "has 1 numbers"),
@@ -181,8 +183,9 @@ def test_the_opening_messages():
         "b": {"sampler_type": "gaussian", "sampler_parameters": {"seed": 7}},
         "c": {"sampler_type": "multirangeuniform", "sampler_parameters": {"intervals": [[1, 2]]}},
     }
-    document = Document(environment_parameters=parameters)
-    data = side_channels.opening(document.engine_settings, document.environment_parameters, 40)
+    document = Document(environment_parameters=parameters, env_settings={"seed": 40})
+    data = side_channels.engine_messages(document.engine_settings)
+    data += side_channels.parameter_messages(Curriculum(document).values)
     engine = "2c3451e9 7e4f ea11 b238784f4387d1f7 0c000000 00000000 54000000 54000000"
     assert data.startswith(bytes.fromhex(engine))
     channel = "1e894c53 0f81 ea11 a9d0822485860400"

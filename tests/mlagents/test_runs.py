@@ -13,23 +13,21 @@ from learning_mlagents import SMALL, reported_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dreamer_tf.deploy import saved_model
-from dreamer_tf.engine.collector import Trajectory
-from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.envs.screen import Screen
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import coordinator, demos, document, export, system
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
-from softlearning_tf.mlagents.command import read_run
+from softlearning_tf.mlagents.behavior import Behavior, Sensor
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.trainer import Trainer
+from softlearning_tf.mlagents.updates import Updates
 from tests.mlagents.support import (
     SAMPLES,
     command,
+    feed,
     needs_samples,
-    observations_for,
+    trainer_for,
     write_config,
     write_demo,
 )
@@ -119,7 +117,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
 
     monkeypatch.setattr(Console, "progress", progress)
     monkeypatch.setattr(
-        Trainer, "start", lambda t: states.append((t.state(), t.pool.size)) or start(t)
+        Trainer, "start", lambda t: states.append((t.state(), t.schedule.pool.size)) or start(t)
     )
     assert command(tmp_path, *task, "--run-id=a") == 143
     stopped = newest(run, "Pole")
@@ -168,14 +166,14 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
     (tmp_path / "config.yaml").write_text(
         yaml.safe_dump({"behaviors": {"Camera": settings, "Grid": small}})
     )
-    update = Trainer._signal_batch
+    update = Updates.for_modules
 
-    def spoiling(trainer, ahead):
-        if trainer.counters.signal_updates == 20:
-            trainer.learner.weights["gail/estimate/bias"].assign([np.nan])
-        return update(trainer, ahead)
+    def spoiling(updates, *arguments):
+        if updates.counters.signal_updates == 20:
+            updates.guard.learner.weights["gail/estimate/bias"].assign([np.nan])
+        return update(updates, *arguments)
 
-    monkeypatch.setattr(Trainer, "_signal_batch", spoiling)
+    monkeypatch.setattr(Updates, "for_modules", spoiling)
     flags = ["--seed=0", "--max-lifetime-restarts=0"]
     assert (
         command(tmp_path, tmp_path / "config.yaml", *flags, player=["--games", "Camera", "Grid"])
@@ -190,25 +188,6 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
     assert {"Losses/Pretraining Loss", "Policy/Gail Reward", "Policy/Curiosity Value"} < {*line}
     assert cli.main(["diagnose", str(next(tmp_path.glob("ppo/Camera/incidents/0001-*")))]) == 0
     assert "Reproduced: the weight gail/estimate/bias" in capsys.readouterr().out
-
-
-def trainer_for(config, name, behavior):
-    run = read_run(
-        {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}, [str(config)]
-    )
-    run.results.logs.mkdir(parents=True, exist_ok=True)
-    return Trainer(run, name, run.document.behaviors[name], behavior, False, Console(), Screen(0))
-
-
-def feed(trainer, steps):
-    behavior, rng = trainer.behavior, np.random.default_rng(0)
-    allowed = np.ones(sum(behavior.branches), bool)
-    entries = [
-        Entry(0, observations_for(behavior, rng), 1, False, False, allowed)
-        for _ in range(steps + 1)
-    ]
-    trainer.take(Trajectory(None, 0, entries, [behavior.idle(allowed)] * steps))
-    finished(trainer.due())
 
 
 def test_the_schedule(tmp_path, monkeypatch):
@@ -226,7 +205,7 @@ def test_the_schedule(tmp_path, monkeypatch):
         },
     }
     trainer, batches = trainer_for(write_config(tmp_path, settings=settings), "Follow", FOLLOW), []
-    monkeypatch.setattr(trainer, "_update", lambda some: batches.extend(some) or len(some))
+    monkeypatch.setattr(trainer.updates, "run", lambda some, *_: batches.extend(some) or len(some))
 
     def updates_after(steps):
         batches.clear()
@@ -243,7 +222,7 @@ def test_the_schedule(tmp_path, monkeypatch):
         2,
     )
     assert updates_after(40) == (pytest.approx([0.003] * 80), [], 10)
-    assert trainer.pool.size == int(0.8 * 64)
+    assert trainer.schedule.pool.size == int(0.8 * 64)
 
 
 @pytest.mark.usefixtures("_without_onnx")
@@ -261,7 +240,9 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
     for period, expected in [(1, 10), (35, 1)]:
         write_config(tmp_path, settings={"hyperparameters": {"steps_per_update": period}})
         trainer, batches = trainer_for(config, "Follow", FOLLOW), []
-        monkeypatch.setattr(trainer, "_update", lambda new, to=batches: to.extend(new) or len(new))
+        monkeypatch.setattr(
+            trainer.updates, "run", lambda new, _, to=batches: to.extend(new) or len(new)
+        )
         trainer.restore(state)
         feed(trainer, 10)
         assert len(batches) == expected
@@ -345,4 +326,4 @@ def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
         | ({"demo_image_order": order} if order else {}),
     }
     trainer = trainer_for(write_config(tmp_path, settings=settings), "Follow", behavior)
-    assert np.array_equal(trainer._cloning_demos["observations/0"][0], expected)
+    assert np.array_equal(trainer.updates.demos["observations/0"][0], expected)

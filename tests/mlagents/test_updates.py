@@ -15,7 +15,7 @@ from dreamer_tf.numerics import runtime
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.agent import Agent
 from softlearning_tf.mlagents.behavior import Behavior, Sensor
-from softlearning_tf.mlagents.config import BehaviorConfig, Network
+from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.networks import Normalizer
 from softlearning_tf.mlagents.policy import Policy
 from tests.faults import Injector, check_matrix, diagnosed
@@ -218,7 +218,11 @@ def convolutions(*layers):
 def test_encoders_take_their_smallest_image(kind, side, weights, features):
     def policy(side):
         behavior = Behavior((Sensor((side, side, 4), "uint8"),), 1, ())
-        return Policy(Network(vis_encode_type=kind), behavior, np.random.default_rng(0))
+        return Policy(
+            BehaviorConfig(trainer_type="sac", network_settings={"vis_encode_type": kind}),
+            behavior,
+            np.random.default_rng(0),
+        )
 
     stack = policy(side).actor.stack
     assert sum(layer.count_params() for layer in stack[:-4]) == weights
@@ -227,11 +231,17 @@ def test_encoders_take_their_smallest_image(kind, side, weights, features):
         policy(side - 1)
 
 
-def test_a_goal_is_refused_unless_it_is_ordinary():
-    behavior, rng = Behavior((Sensor((2,), is_goal=True),), 1, ()), np.random.default_rng(0)
-    with pytest.raises(UsageError, match="goal observation"):
-        Policy(Network(), behavior, rng)
-    assert Policy(Network(goal_conditioning_type="none"), behavior, rng).inputs == ("0",)
+def test_a_goal_of_variable_length_must_be_the_only_one():
+    goals, rng = (
+        (Sensor((3, 2), is_goal=True), Sensor((2,), is_goal=True)),
+        np.random.default_rng(0),
+    )
+    with pytest.raises(UsageError, match="goal of variable length"):
+        Policy(BehaviorConfig(), Behavior(goals, 1, ()), rng)
+    plain = BehaviorConfig(network_settings={"goal_conditioning_type": "none"})
+    for config, sensors in ((plain, goals), (BehaviorConfig(), goals[:1])):
+        layers = Policy(config, Behavior(sensors, 1, ()), rng).actor.stack
+        assert not any("goal" in layer.name for layer in layers)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from softlearning_tf.mlagents.unity.messages import Malformed
 MOST_ENTRIES = 2**24  # Of one agent's observations together.
 MOST_ACTIONS = 2**16
 _GOAL = 1
+_ENTITIES = [4, 1]  # As dimension properties: of variable size, and of none.
 
 
 def behavior_of(brain: Any, info: Any, order: ImageOrder) -> Behavior:
@@ -45,8 +46,9 @@ def entry_of(info: Any, behavior: Behavior, order: ImageOrder) -> Entry:
             raise Malformed(f"a mask has {len(info.forbidden)} entries, for {len(allowed)} actions")
         allowed = ~np.array(info.forbidden, bool)
     reward = info.reward + info.group_reward
+    ending = info.done, info.interrupted
     return Entry(
-        info.id, observations, reward, info.done, info.interrupted, allowed, info.group_reward
+        info.id, observations, reward, *ending, allowed, info.group_reward, group=info.group
     )
 
 
@@ -81,14 +83,19 @@ def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
         if sensor.is_image:
             images.encode(values, observation)
         else:
-            observation.shape.append(len(values))
-            observation.floats.data.extend(values.tolist())
+            observation.shape.extend(values.shape)
+            observation.dimension_properties.extend(_ENTITIES if values.ndim == 2 else [])
+            observation.floats.data.extend(values.ravel().tolist())
 
 
 def _sensor_of(observation: Any, order: ImageOrder) -> Sensor:
     shape, is_goal = tuple(observation.shape), observation.type == _GOAL
-    if len(shape) == 2:
-        raise Malformed(f"an observation {list(shape)} needs attention, which is not supported")
+    if len(shape) == 2 and min(shape) > 0:
+        if list(observation.dimension_properties) != _ENTITIES:
+            raise Malformed(
+                f"an observation {list(shape)} is not of variable length, as a buffer is"
+            )
+        return Sensor(shape, "float32", is_goal)
     if len(shape) == 3 and min(shape) > 0:
         dtype = "uint8" if observation.compression else "float32"
         return Sensor(images.shape_of(observation, order), dtype, is_goal)
@@ -103,4 +110,6 @@ def _values_of(observation: Any, sensor: Sensor, order: ImageOrder) -> np.ndarra
     values = np.array(observation.floats.data, np.float32)
     if values.size != math.prod(sensor.shape):
         raise Malformed(f"an observation {list(sensor.shape)} has {values.size} numbers")
-    return images.uncompressed(values, sensor.shape, order) if sensor.is_image else values
+    if sensor.is_image:
+        return images.uncompressed(values, sensor.shape, order)
+    return values.reshape(sensor.shape)

@@ -18,7 +18,7 @@ _MESSAGES = {
     "Observation": "1 shape int32*, 2 compression int32, 3 png bytes, 4 floats Floats, "
     "5 channel_mapping int32*, 6 dimension_properties int32*, 7 type int32",
     "AgentInfo": "7 reward float, 8 done bool, 9 interrupted bool, 10 id int32, "
-    "11 forbidden bool*, 13 observations Observation*, 15 group_reward float",
+    "11 forbidden bool*, 13 observations Observation*, 14 group int32, 15 group_reward float",
     "Action": "1 old_actions float*, 6 continuous float*, 7 discrete int32*",
     "Pair": "1 info AgentInfo, 2 action Action",
     "Infos": "1 items AgentInfo*",

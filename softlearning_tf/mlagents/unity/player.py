@@ -12,6 +12,7 @@ import numpy as np
 from dreamer_tf.errors import SimulatorError, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Report
 from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity import codec, images, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
 from softlearning_tf.mlagents.unity.messages import Capabilities, Envelope, Malformed
@@ -25,7 +26,11 @@ class Player:
     """Player number `index`. It is launched at once, and greeted at the first `receive`."""
 
     def __init__(
-        self, document: Document, index: int, logs: Path | None, warn: Callable[[str], None]
+        self,
+        document: Document,
+        index: int,
+        logs: Path | None,
+        warn: Callable[[str], None],
     ) -> None:
         self._settings = settings = document.env_settings
         self.name = f"player {index}" if settings.env_path else "the Editor"
@@ -34,8 +39,10 @@ class Player:
         self._port = settings.base_port + index if settings.env_path else EDITOR_PORT
         self._log = logs and logs.absolute() / f"Player-{index}.log"
         self._command = self._command_line(document)
-        parameters = document.environment_parameters or {}
-        self._opening = side_channels.opening(document.engine_settings, parameters, settings.seed)
+        self._engine = document.engine_settings
+        self._parameters: dict[str, Sampler] = {}  # For a player that starts again.
+        self._unsent: dict[str, Sampler] = {}
+        self._needs_reset = False
         self._brains: dict[str, Any] = {}
         self._unknown_channels: set[uuid.UUID] = set()
         self._restarts: list[float] = []
@@ -49,6 +56,11 @@ class Player:
                 if is_fresh := not self._is_greeted:
                     self._greet(while_waiting)
                 report = self._read(self._connection.receive(while_waiting))
+                if self._needs_reset:
+                    self._connection.answer(self._envelope(_RESET))
+                    after = self._read(self._connection.receive(while_waiting))
+                    report = Report(after.entries, [*report.statistics, *after.statistics])
+                    is_fresh, self._needs_reset = True, False
                 self._has_reported = True
                 return report._replace(is_fresh=is_fresh)
             except Malformed as error:
@@ -57,15 +69,27 @@ class Player:
                 self._restart(loss)
 
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
-        envelope = Envelope(input={"step": {"command": _STEP}})
+        envelope = self._envelope(_STEP)
         for name, rows in actions.items():
             messages = envelope.input.step.actions.add(key=name).value.items
             for row in rows:
                 codec.write_action(row, self.behaviors[name], messages.add())
         self._connection.answer(envelope)
 
+    def set_parameters(self, changed: Mapping[str, Sampler]) -> None:
+        self._parameters |= changed
+        self._unsent |= changed
+
+    def reset(self) -> None:
+        self._needs_reset = True
+
     def close(self) -> None:
         self._connection.close(patient=self._is_greeted)
+
+    def _envelope(self, command: int, opening: bytes = b"") -> Any:
+        """Only new values go out, since a sampler that is sent again restarts its sequence."""
+        messages, self._unsent = opening + side_channels.parameter_messages(self._unsent), {}
+        return Envelope(input={"step": {"command": command, "side_channel": messages}})
 
     def _command_line(self, document: Document) -> list[str] | None:
         engine, own = document.engine_settings, self._settings.env_args or []
@@ -97,8 +121,8 @@ class Player:
         self._order = images.order_of(hello.package_version)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
-        reset = {"command": _RESET, "side_channel": self._opening}
-        self._connection.answer(Envelope(input={"step": reset}))
+        self._unsent, self._needs_reset = dict(self._parameters), False
+        self._connection.answer(self._envelope(_RESET, side_channels.engine_messages(self._engine)))
         self._is_greeted = True
 
     def _read(self, output: Any) -> Report:

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Mapping
 
 from softlearning_tf.mlagents.behavior import Statistic
-from softlearning_tf.mlagents.config import EngineSettings, Sampler
+from softlearning_tf.mlagents.config import EngineSettings
+from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity.messages import Malformed
 
 _ENGINE = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
@@ -15,21 +16,21 @@ _STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 _KINDS = ("mean", "latest", "sum", "histogram")
 
 
-def opening(engine: EngineSettings, parameters: Mapping[str, Sampler], seed: int) -> bytes:
-    """What goes with a game's first reset. Samplers without a seed count up from `seed`."""
+def engine_messages(engine: EngineSettings) -> bytes:
     payloads = [
-        (_ENGINE, struct.pack("<iii", 0, engine.width, engine.height)),
-        (_ENGINE, struct.pack("<ii", 1, engine.quality_level)),
-        (_ENGINE, struct.pack("<if", 2, engine.time_scale)),
-        (_ENGINE, struct.pack("<ii", 3, engine.target_frame_rate)),
-        (_ENGINE, struct.pack("<ii", 4, engine.capture_frame_rate)),
+        struct.pack("<iii", 0, engine.width, engine.height),
+        struct.pack("<ii", 1, engine.quality_level),
+        struct.pack("<if", 2, engine.time_scale),
+        struct.pack("<ii", 3, engine.target_frame_rate),
+        struct.pack("<ii", 4, engine.capture_frame_rate),
     ]
-    for name, sampler in parameters.items():
-        own = sampler.sampler_parameters.seed
-        payload = _sized(name.encode()) + _sampler(sampler, seed if own < 0 else own)
-        payloads.append((_PARAMETERS, payload))
-        seed += own < 0
-    return b"".join(channel.bytes_le + _sized(payload) for channel, payload in payloads)
+    return b"".join(_ENGINE.bytes_le + _sized(payload) for payload in payloads)
+
+
+def parameter_messages(parameters: Mapping[str, Sampler]) -> bytes:
+    """Each sampler has its seed."""
+    payloads = (_sized(name.encode()) + _sampler(sampler) for name, sampler in parameters.items())
+    return b"".join(_PARAMETERS.bytes_le + _sized(payload) for payload in payloads)
 
 
 def read(data: bytes) -> tuple[list[Statistic], set[uuid.UUID]]:
@@ -49,8 +50,8 @@ def read(data: bytes) -> tuple[list[Statistic], set[uuid.UUID]]:
     return statistics, unknown
 
 
-def _sampler(sampler: Sampler, seed: int) -> bytes:
-    given = sampler.sampler_parameters
+def _sampler(sampler: Sampler) -> bytes:
+    given, seed = sampler.sampler_parameters, sampler.sampler_parameters.seed
     match sampler.sampler_type:
         case "constant":
             return struct.pack("<if", 0, given.value)

@@ -1,56 +1,40 @@
 """SAC in its state-value form, for hybrid actions, with a head for each reward signal."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, watch
+from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.rules import TorchAdam
-from softlearning_tf.mlagents.behavior import Behavior
-from softlearning_tf.mlagents.config import BehaviorConfig
-from softlearning_tf.mlagents.networks import Body, Builder, Inputs
+from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
+from softlearning_tf.mlagents.memory import Memory
+from softlearning_tf.mlagents.method import Critic
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.reward_modules import Rows, new_optimizer
+from softlearning_tf.mlagents.reward_modules import RewardSignals, new_optimizer
+from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, MASKS, MEMORIES, RATE, VALID
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.parts.temperature import BOUNDS, Temperature
-
-_ENDLESS = ("curiosity", "rnd")  # Their returns run on across the end of an episode.
-
-
-class Critic(Watched):
-    """Values `[N, signals, outputs]`. A Q network takes the continuous action, and has an output
-    for each discrete one."""
-
-    def __init__(
-        self, name: str, config: BehaviorConfig, behavior: Behavior, rng: np.random.Generator
-    ) -> None:
-        super().__init__(name)
-        build, is_q = Builder(rng), name.startswith("Q")
-        body, size = Body(build, config.network_settings, behavior), sum(behavior.branches) * is_q
-        heads = [build.head(signal, size or 1) for signal in config.reward_signals.on]
-
-        def network(inputs: Inputs, action: tf.Tensor | None) -> tf.Tensor:
-            hidden = body(inputs, action)
-            return tf.stack([head(hidden) for head in heads], axis=1)
-
-        self.stack, self._network = build.layers, network
-        self.of(Inputs.blank(behavior), tf.zeros([1, behavior.continuous * is_q]))
-
-    @watch
-    def of(self, inputs: Inputs, action: tf.Tensor | None = None) -> tf.Tensor:
-        return self._network(inputs, action)
 
 
 class SAC:
     """The temperatures are that of the continuous part, if there is one, then each branch's."""
 
-    def __init__(self, config: BehaviorConfig, policy: Policy, rng: np.random.Generator) -> None:
-        self._policy, self._behavior = policy, policy.behavior
-        behavior, settings, signals = (
-            policy.behavior,
-            config.hyperparameters,
-            config.reward_signals.on,
-        )
+    estimates: Sequence[str] = ("Value",)
+
+    def __init__(
+        self,
+        config: BehaviorConfig,
+        policy: Policy,
+        signals: RewardSignals,
+        rng: np.random.Generator,
+    ) -> None:
+        behavior, settings = policy.behavior, config.hyperparameters
+        assert isinstance(settings, SACSettings)
+        self._policy, self._behavior, self._signals = policy, behavior, signals
+        self.memory_size, self._length = policy.memory_size, config.network_settings.sequence_length
         *self.critics, self.value, self.target = (
             Critic(name, config, behavior, rng) for name in ("Q1", "Q2", "value", "value_target")
         )
@@ -65,23 +49,39 @@ class SAC:
             new_optimizer("policy", [policy.actor], settings.learning_rate),
             self.temperature.new_optimizer("temperature", settings.learning_rate, TorchAdam()),
         ]
-        self._tau, self._gammas = settings.tau, [signal.gamma for signal in signals.values()]
-        self._endless = [name in _ENDLESS for name in signals]
+        self._tau, self._gammas = settings.tau, config.reward_signals.gammas
+        self._endless = config.reward_signals.endless
 
-    def update(
-        self, step: Step, rows: Rows, masks: tf.Tensor | None, rewards: tf.Tensor, rate: tf.Tensor
-    ) -> Tensors:
-        """`rewards` are `[N, signals]`. Returns metrics under their TensorBoard tags."""
-        assert rows.following
+    def estimate(self, batch: Tensors, memory: Memory | None) -> Tensors:
+        return self.value.of(self._policy.normalized(self._policy.raw(batch, OBSERVATIONS)), memory)
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
         policy, count, branches = self._policy, self._behavior.continuous, self._behavior.branches
-        inputs, alphas = policy.normalized(rows.inputs), self.temperature.value()
-        future = self._gammas * self.target.of(policy.normalized(rows.following))[..., 0]
-        returns = rewards + tf.where(~rows.dones[:, None] | self._endless, future, 0.0)
+        inputs, following = (
+            policy.normalized(policy.raw(batch, key)) for key in (OBSERVATIONS, NEXT_OBSERVATIONS)
+        )
+        masks, rate, alphas = batch.get(MASKS), batch[RATE], self.temperature.value()
+        rewards = self._signals.rewards(batch)
+
+        def mean(rows: tf.Tensor) -> tf.Tensor:
+            return step.mean(rows, batch[VALID][:, None] if VALID in batch else True)
+
+        # The Q networks start from zeros, and the target from V's memory after the first row.
+        memory = Memory.stored(batch, MEMORIES, self._length)
+        blank = memory and memory._replace(start=tf.zeros_like(memory.start))
+        value = self.value.of(inputs, Memory.stored(batch, CRITIC_MEMORIES, self._length))
+        target = self.target.of(following, Memory.stored(value, "memory", self._length))
+        goes_on = ~batch["dones"][:, None] | self._endless
+        returns = rewards + tf.where(goes_on, self._gammas * target["values"], 0.0)
+
+        def Q_values(action: tf.Tensor | None, weights: tf.Tensor | None) -> list[tf.Tensor]:
+            outputs = (Q.of(inputs, blank, action)["values"] for Q in self.critics)
+            return [self._weighted(values, weights) for values in outputs]
 
         # For each temperature: the entropy `[N]`, its target, and its share of the bonus.
-        choices, drawn = policy.choices(inputs, masks), None
+        choices, drawn = policy.choices(inputs, masks, memory), None
         entropies, targets, shares = [], [], []
-        if choices.continuous:
+        if isinstance(choices.continuous, TanhNormal):
             drawn, log_prob = choices.continuous.sample_with_log_prob(step.noise)
             entropies, targets, shares = (
                 [-log_prob],
@@ -96,7 +96,7 @@ class SAC:
         entropy, wanted = tf.stack(entropies, axis=1), tf.stack(targets, axis=1)
 
         probs = tf.exp(tf.concat(choices.log_probs, axis=1)) if branches else None
-        expected = tf.minimum(*(self._weighted(Q.of(inputs, drawn), probs) for Q in self.critics))
+        expected = tf.minimum(*Q_values(drawn, probs))
         bonus = tf.reduce_sum(shares * alphas * entropy, axis=1, keepdims=True)
         soft_value = expected + bonus
         step.signs.policy(choices.continuous, choices.discrete)
@@ -106,17 +106,20 @@ class SAC:
         step.signs.temperature(alphas, BOUNDS)
 
         def error(values: tf.Tensor, goal: tf.Tensor) -> tf.Tensor:
-            return 0.5 * step.mean(tf.square(values - tf.stop_gradient(goal)))
+            return 0.5 * mean(tf.square(values - tf.stop_gradient(goal)))
 
-        taken, chosen = rows.actions[:, :count] if count else None, rows.actions[:, count:]
-        q1, q2 = (error(self._weighted(Q.of(inputs, taken), chosen), returns) for Q in self.critics)
-        value_loss = error(self.value.of(inputs)[..., 0], soft_value)
-        policy_loss = -step.mean(soft_value)
+        taken, chosen = batch["actions"][:, :count] if count else None, batch["actions"][:, count:]
+        q1, q2 = (error(values, returns) for values in Q_values(taken, chosen))
+        value_loss, policy_loss = error(value["values"], soft_value), -mean(soft_value)
         excess = tf.stop_gradient(shares * (entropy - wanted))
         losses = (
             {"Q1_loss": q1, "Q2_loss": q2, "value_loss": value_loss},
             {"policy_loss": policy_loss},
-            {"temperature_loss": step.mean(tf.reduce_sum(tf.math.log(alphas) * excess, axis=1))},
+            {
+                "temperature_loss": mean(
+                    tf.reduce_sum(tf.math.log(alphas) * excess, 1, keepdims=True)
+                )
+            },
         )
         for optimizer, terms in zip(self.optimizers, losses, strict=True):
             step.minimize(optimizer, terms, rate)

@@ -1,0 +1,1 @@
+"""`trainer_type: poca`."""

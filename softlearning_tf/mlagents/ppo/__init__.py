@@ -1,0 +1,1 @@
+"""`trainer_type: ppo`, and the schedule that POCA shares with it."""

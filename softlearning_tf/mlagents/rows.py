@@ -1,0 +1,52 @@
+"""The columns of a batch, and how rows are cut into sequences. Imports no TensorFlow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from softlearning_tf.mlagents.behavior import Entry
+from softlearning_tf.parts.pool import Arrays
+
+MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
+VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.
+MEMORIES, CRITIC_MEMORIES = "memories", "critic_memories"  # The vectors that went into each row.
+DRAWS = "draws"  # PPO's continuous actions, before they are clipped and scaled.
+LOG_PROBS = "log_probs"  # At acting time: one for each continuous action, then for each branch.
+ENTROPIES = "entropies"
+DEMO = "demo/"  # Before the keys of demonstrated rows.
+RATE, CLONING_RATE = "rate", "cloning_rate"  # A batch with neither trains the reward modules.
+
+
+def stacked(entries: Sequence[Entry]) -> Arrays:
+    """The observations, by their index."""
+    columns = zip(*(entry.observations for entry in entries), strict=True)
+    return {str(index): np.array(column) for index, column in enumerate(columns)}
+
+
+def masks_of(entries: Sequence[Entry]) -> Arrays:
+    masks = np.array([entry.allowed for entry in entries], np.float32)
+    return {MASKS: masks} if masks.size else {}
+
+
+def sequences(first: np.ndarray, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows `[P, length]` from each `first` on, and which of them are real.
+
+    A sequence that passes its `last` row is filled up with that one.
+    """
+    rows = first[:, None] + np.arange(length)
+    return np.minimum(rows, last[:, None]), rows <= last[:, None]
+
+
+def cut(starts: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """`sequences` that cover `count` rows, of trajectories that begin at `starts`."""
+    ends = np.append(starts[1:], count)
+    first = np.concatenate([np.arange(*edges, length) for edges in zip(starts, ends, strict=True)])
+    return sequences(first, np.append(first[1:], count) - 1, length)
+
+
+def without_filler(batch: Arrays) -> Arrays:
+    """For what learns from single rows: real ones take the filler's places, in turn."""
+    if VALID not in batch:
+        return batch
+    rows = np.resize(np.flatnonzero(batch[VALID]), len(batch[VALID]))
+    return {key: values[rows] for key, values in batch.items() if key != VALID}
