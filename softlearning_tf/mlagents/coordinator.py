@@ -27,8 +27,8 @@ _PATIENCE = 1000  # Game steps in which a behaviour is expected to appear.
 
 def uses_xla(run: Run, config: BehaviorConfig, behavior: Behavior, on_gpu: bool) -> bool:
     """Small dense layers spend their time between operations, which XLA fuses."""
-    has_images = any(sensor.is_image for sensor in behavior.sensors)
-    is_small = config.network_settings.hidden_units <= 128 and not has_images
+    is_plain = all(len(sensor.shape) == 1 and not sensor.is_goal for sensor in behavior.sensors)
+    is_small = config.network_settings.hidden_units <= 128 and is_plain
     return on_gpu or (is_small and run.options.precision == "32")
 
 
