@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Sequence
 
-from dreamer_tf import sweep
 from dreamer_tf.agents import command, forecasts, system, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.consent import Consent
@@ -12,6 +11,8 @@ from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.sweep import command as sweep
+from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.verbs import VERBS
 
 _USAGE = """\
@@ -23,7 +24,7 @@ usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value
        dreamer export --logdir DIR --export_dir OUT
        dreamer imagine DIR --video OUT.mp4
        dreamer status DIR
-       dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2
+       dreamer sweep --logdir DIR --tasks A,B --seeds 0-4
        dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME
        dreamer doctor
@@ -37,9 +38,10 @@ Plays episodes with a trained Dreamer, and compares what its world model predict
 usage: dreamer imagine RUN [--video OUT.mp4] [--flag value ...]
 """
 _SWEEP_USAGE = """\
-Trains each task with each seed, into DIR/<task>/<method>/<seed>. Repeat the command to go on.
+Trains each task, method and seed, into DIR/<task>/<method>/<seed>. Repeat the command to go on.
 
-usage: dreamer sweep --logdir DIR --tasks A,B --seeds 0,1,2 [--flag value ...]
+usage: dreamer sweep --logdir DIR --tasks A,B --agents v3,xqc --seeds 0-4 [--grid 'KEY=[A,B]']
+       dreamer sweep --logdir DIR --task A --search 'KEY=loguniform(A,B)' --trials 20
 
 The trainer's flags, such as --configs and --steps, go to every trial.
 """
@@ -74,15 +76,15 @@ def read_config(arguments: Sequence[str]) -> LoopConfig | None:
 
 
 def _sweep(arguments: Sequence[str]) -> None:
-    line = CommandLine([*versions.all_configs(), sweep.SweepConfig, Consent], ())
+    line = CommandLine([*versions.all_configs(), SweepConfig, Consent], ())
     # Only a first word can be its folder, or the `1` of `--seeds 0 1` would become that.
     begins_with_folder = arguments and not arguments[0].startswith("-")
     given = line.parse_with_folder(arguments) if begins_with_folder else line.parse(arguments)
     if given.pop("help", False):
-        print(_SWEEP_USAGE, CommandLine([sweep.SweepConfig, Consent], None).help(), sep="\n")
+        print(_SWEEP_USAGE, CommandLine([SweepConfig, Consent], None).help(), sep="\n")
         return
-    own = {name: given.pop(name) for name in sweep.SweepConfig.model_fields if name in given}
-    sweep.run(command.with_presets(given), sweep.SweepConfig.from_values(own))
+    own = {name: given.pop(name) for name in SweepConfig.model_fields if name in given}
+    sweep.run(given, SweepConfig.from_values(own))
 
 
 def _imagine(arguments: Sequence[str]) -> None:

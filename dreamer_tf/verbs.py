@@ -49,7 +49,7 @@ Says how far a run is, how it scores, what the guard has done, and why it may no
 
 usage: status [--logdir] RUN [--json]
 
-The run may be live. A folder of several runs gives each in turn.
+The run may be live. A folder of several runs gives a row for each.
 """
 _DIAGNOSE_USAGE = """\
 Replays a recorded fault, and names the module that broke first. It needs only that folder.
@@ -84,7 +84,10 @@ def _status(words: Sequence[str]) -> None:
         return
     options = StatusOptions.from_values(flags)
     runs = [summary.summary(folder) for folder in summary.runs_below(options.logdir)]
-    print(summary.as_json(runs) if options.json else "\n\n".join(map(summary.in_words, runs)))
+    if options.json:
+        print(summary.as_json(runs))
+    else:
+        print(summary.as_table(runs, options.logdir) if runs[1:] else summary.in_words(runs[0]))
 
 
 def _diagnose(words: Sequence[str]) -> None:

@@ -27,7 +27,7 @@ def from_onnx(path: Path, image_order: str = "chw") -> Player:
     names, memories = [each.name for each in session.get_outputs()], dict[Game, np.ndarray]()
 
     def act(game: Game) -> tuple[np.ndarray, list[int]]:
-        given = {"action_masks": 1 - np.array(game.forbidden() or [0] * sum(game.branches))}
+        given = {"action_masks": 1 - np.array(game.forbidden() or [False] * sum(game.branches))}
         for index, seen in enumerate(game.observations()):
             given[f"obs_{index}"] = (
                 np.einsum(f"hwc->{image_order}", seen / 255) if seen.ndim == 3 else seen

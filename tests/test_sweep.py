@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dreamer_tf.agents import system
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune
 from tests.deploy.support import SMALL, dreamer, files_of
@@ -77,6 +78,25 @@ def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, mon
     assert read_metrics(first)[-1]["step"] == 60
 
 
+def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(system, "train", lambda config, link: configs.append(config))
+    configs, grids = [], ["--grid", "batch_size=[2, 3]", "--grid", "horizon=[4]"]
+    flags = {"logdir": tmp_path, "task": "gym_Pendulum-v1", "configs": "debug", "Q_lr": 0.5}
+    assert dreamer("sweep", *grids, agents="v3,sac", seeds="0-1, 7", **flags) == 0
+    names = [str(config.logdir.relative_to(tmp_path / "gym_Pendulum-v1")) for config in configs]
+    methods = [f"dreamer_v3 batch_size={n} horizon=4" for n in (2, 3)]
+    methods += [f"sac batch_size={n}" for n in (2, 3)]
+    assert names == [f"{method}/{seed}" for seed in (0, 1, 7) for method in methods]
+    assert (configs[1].batch_size, configs[1].horizon, configs[2].Q_lr) == (3, 4, 0.5)
+    capsys.readouterr()
+    assert dreamer("status", tmp_path) == 0
+    assert (
+        len(re.findall(r"^\| gym_Pendulum-v1/.*/\d +\| waiting ", capsys.readouterr().out, re.M))
+        == 12
+    )
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -87,6 +107,23 @@ def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, mon
         ("--method ../up", "--method"),
         ("--cluster --cpus 2", "for a local Ray"),
         ("--batch_size 0", "--batch_size"),
+        ("--seeds 4-2", "should go upwards"),
+        ("--agents v3,sca", "--agent cannot be 'sca'"),
+        ("--agents v3,sac --agent v1", "not both"),
+        ("--agents sac,xqc --horizon 3", "--horizon is a flag of --agent v1"),
+        ("--grid horizon", "should be written 'KEY=[A,B]'"),
+        ("--grid horizon=3,4", "should be a list in quotes"),
+        ("--grid horizon=[3,4", "--grid horizon is not valid YAML"),
+        ("--grid horizon=[3,x]", "--horizon cannot be 'x'"),
+        ("--grid horizn=[3]", "Did you mean horizon?"),
+        ("--grid seed=[3]", "Use --seeds"),
+        ("--grid horizon=[3] --horizon 4", "not both"),
+        ("--search horizon=[3]", "need each other"),
+        ("--trials 2 --search horizon=normal(2,3)", "should be written"),
+        ("--trials 2 --search model_lr=loguniform(0,1)", "the first above 0"),
+        ("--trials 2 --search horizon=uniform(2,3.5)", "whole numbers"),
+        ("--trials 2 --search discount=uniform(0.9,2)", "--discount cannot be 2"),
+        ("--trials 2 --search horizon=[3] --eval_episodes 0", "needs evaluations"),
     ],
 )
 def test_a_mistake_is_named_before_any_trial_starts(words, message, tmp_path, capsys):

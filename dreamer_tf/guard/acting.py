@@ -37,6 +37,8 @@ class PolicyRunner:
         xla: Whether XLA pays even on a CPU.
     """
 
+    consequence, result = "Sent no action", Site("policy", "output", "the action")
+
     def __init__(
         self,
         policy: Policy,
@@ -46,7 +48,7 @@ class PolicyRunner:
         eager: bool = False,
         xla: bool = False,
     ) -> None:
-        self.name, self.consequence = name, "Sent no action"
+        self.name = name
         self._policy, self._mode = policy, mode
         self.state = self._initial_state = policy.initial_state(batch_size)
         self._sites: list[Site] = []
@@ -98,5 +100,5 @@ class PolicyRunner:
         state = tf.where(is_first[:, None], self._initial_state, state)  # NaN × 0 would stay NaN.
         with reporting_to(None if self._mode == "off" else checks):
             actions, state = self._policy(observation, state, Noise(key))
-        checks.require_finite(Site("policy", "output", "the action"), actions)
+        checks.require_finite(self.result, actions)
         return actions, state

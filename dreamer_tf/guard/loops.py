@@ -48,8 +48,7 @@ class Stacks:
     def of(self, batches: Sequence[Arrays]) -> tuple[list[Arrays], np.ndarray]:
         """For each kind, arrays `[length, ...]` with its batches in their places; and the kinds."""
         self._length = MOST_TOGETHER if len(batches) > _FEW else self._length
-        for batch in batches:
-            self._blanks.setdefault(frozenset(batch), batch)
+        self._blanks |= {frozenset(batch): batch for batch in batches}
         stacks = {
             kind: {key: np.zeros((self._length, *x.shape), x.dtype) for key, x in blank.items()}
             for kind, blank in self._blanks.items()

@@ -208,6 +208,10 @@ class Guard:
             raise NumericalFault(message)
         self._setting.warn(message)
 
+    def end_streak(self) -> None:
+        """Notes that what was last refused has since worked. An accepted update does so itself."""
+        self._ledger.skips_in_a_row = 0
+
     def counts(self) -> dict[str, int]:
         """Interventions so far."""
         scales = (optimizer.loss_scale for optimizer in self.learner.agent.optimizers)

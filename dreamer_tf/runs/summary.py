@@ -6,20 +6,32 @@ import json
 import os
 import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import status
 from dreamer_tf.runs.folder import is_locked
-from dreamer_tf.runs.plots.logs import FILES, Log
+from dreamer_tf.runs.plots.logs import FILES, Log, json_rows
+from dreamer_tf.runs.tables import markdown, rounded
 
+CONSOLE = "console.txt"  # What a trial of a sweep has printed.
 _MARKS = (status.NAME, "settings.json", "params.json", *FILES)  # Any of them makes a run's folder.
-_SCORES = ("test/return", "train/return", "Environment/Cumulative Reward", "average_return")
-_OTHER_SCORES = ("coverage", "average_utility")
+_SCORES = ("test/return", "train/return", "coverage", "average_utility")
 _RECENT = 5  # Scores in the recent mean, and incidents and rows that are listed.
 _QUIET_SECONDS = 120
+
+
+def announce(folder: Path) -> None:
+    """Makes a trial that has not begun show as waiting."""
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        (folder / CONSOLE).touch()
+
+
+def _is_waiting(folder: Path) -> bool:
+    return os.listdir(folder) == [CONSOLE] and not (folder / CONSOLE).stat().st_size
 
 
 def runs_below(top: Path) -> list[Path]:
@@ -28,7 +40,7 @@ def runs_below(top: Path) -> list[Path]:
         raise UsageError(f"There is no folder {top}.")
     found = []
     for folder, children, files in os.walk(top):
-        if set(_MARKS) & set(files):
+        if set(_MARKS) & set(files) or _is_waiting(Path(folder)):
             found.append(Path(folder))
             children.clear()
         # Ray keeps its own copies of an experiment's rows.
@@ -50,6 +62,8 @@ def summary(folder: Path) -> dict[str, Any]:
         state = "killed"
     elif is_live and state != "finished":
         state = "running"
+    elif _is_waiting(folder):
+        state = "waiting"
     speed = known.steps_per_second if state == "running" else None
     findings = [
         {"name": name, **finding.model_dump(exclude={"is_present"})}
@@ -110,6 +124,25 @@ def in_words(run: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def as_table(runs: Sequence[Mapping[str, Any]], top: Path) -> str:
+    """A row for each run, with the first of its scores."""
+    rows = [("run", "state", "findings", "step", "last", "best", "incidents", "remedies")]
+    causes = []
+    for run in runs:
+        name, score = os.path.relpath(run["run"], top), next(iter(run["scores"].values()), None)
+        steps = " of ".join(
+            str(run[key]) for key in ("step", "total_steps") if run[key] is not None
+        )
+        findings = ", ".join(finding["name"] for finding in run["findings"])
+        last, best = (rounded(score[key]) if score else "-" for key in ("last", "best"))
+        incidents, remedies = (str(len(run[key])) for key in ("incidents", "remedies"))
+        rows.append(
+            (name, run["state"], findings or "-", steps or "-", last, best, incidents, remedies)
+        )
+        causes += [f"{name}: {run['cause'].splitlines()[0]}"] if run["cause"] else []
+    return "\n".join([markdown(rows, words=3), *causes, "For more on one, give its own folder."])
+
+
 def _progress(run: Mapping[str, Any]) -> str:
     words = run["state"].replace("killed", "killed or crashed")
     if run["step"] is not None:
@@ -131,9 +164,10 @@ def _owners(folder: Path) -> Iterator[tuple[str, Path]]:
 
 def _scores(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for label, owner in _owners(folder):
-        for log in [Log(owner / name) for name in FILES if (owner / name).is_file()][:1]:
+        for path in [owner / name for name in FILES if (owner / name).is_file()][:1]:
+            log = Log(path, _SCORES)
             step = "total_timestep" if "total_timestep" in log.columns else "step"
-            for name in (*_SCORES, *_OTHER_SCORES):
+            for name in _SCORES:
                 if curve := log.curve(step, name):
                     values = {
                         "step": int(curve.xs[-1]),
@@ -148,7 +182,7 @@ def _scores(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _incidents(folder: Path) -> Iterator[dict[str, Any]]:
     for _, owner in _owners(folder):
         if (path := owner / "incidents/log.jsonl").is_file():
-            for row in Log(path).rows:
+            for row in json_rows(path):
                 yield {key: value for key, value in row.items() if key != "version"}
 
 

@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import functools
+import gzip
 import io
 import json
 import math
 import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +22,28 @@ MOST_LEVELS = 20
 _MOST_VALUES = 20_000  # With aliases expanded.
 
 
-def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
-    """The text of a file, pipe or device, as UTF-8 with or without a byte-order mark."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The block in which `path` is read as text. A failure becomes a `UsageError`."""
     try:
+        yield
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None
+
+
+def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
+    """The text of a file, pipe or device, as UTF-8 with or without a byte-order mark.
+
+    A file whose name ends in `.gz` is unpacked.
+    """
+    with reading(path):
         if path.is_fifo():
             return _text_of_pipe(path, path.stat().st_ino, most_bytes)
         return _text(path, most_bytes)
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 @functools.cache
@@ -39,7 +54,8 @@ def _text_of_pipe(path: Path, inode: int, most_bytes: float) -> str:
 
 def _text(path: Path, most_bytes: float) -> str:
     content = io.BytesIO()
-    with path.open("rb") as file:  # Pipes and devices state no size, so count what comes.
+    # Pipes and devices state no size, so count what comes.
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         while block := file.read(MOST_BYTES):
             if content.tell() + len(block) > most_bytes:
                 raise UsageError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB.")
@@ -73,14 +89,20 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_yaml(path: Path, text_levels: float = math.inf) -> Any:
-    """The file's values, within the limits, and with no key twice. None if it is empty.
+    """What `parse_yaml` makes of a file."""
+    return parse_yaml(read_text(path), path, text_levels)
+
+
+def parse_yaml(text: str, path: Path | str, text_levels: float = math.inf) -> Any:
+    """The values, within the limits, and with no key twice. None if there are none.
 
     Args:
+        path: What a message calls the text.
         text_levels: Scalars down to this level stay text, like flags, for settings to convert.
             YAML's own types would make the name `010` eight.
     """
     try:
-        document = yaml.compose(read_text(path), _Loader)
+        document = yaml.compose(text, _Loader)
         pending, count, characters = [(document, 0)], 0, 0
         while pending:
             (node, level), count = pending.pop(), count + 1
@@ -127,7 +149,7 @@ def _typed(node: yaml.ScalarNode) -> Any:
     return node.value
 
 
-def _children(path: Path, node: yaml.Node | None) -> list[yaml.Node]:
+def _children(path: Path | str, node: yaml.Node | None) -> list[yaml.Node]:
     if node and node.tag not in _Loader.yaml_constructors:
         raise UsageError(f"{path}, line {node.start_mark.line + 1}: unknown tag {node.tag}.")
     if not isinstance(node, yaml.MappingNode):

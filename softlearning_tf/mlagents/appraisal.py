@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.guard.acting import PolicyRunner
+from dreamer_tf.guard.checks import Site
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.mlagents.agent import Agent
@@ -66,13 +67,20 @@ class _Program:
         return tf.concat([rewards, found["values"], found["memory"]], axis=1), found["memory"][-1:]
 
 
+class _Runner(PolicyRunner):
+    # The networks answer for their own outputs, which leaves the rewards.
+    consequence, result = (
+        "Dropped the trajectory",
+        Site("batch", "data", "a reward times its strength"),
+    )
+
+
 class Appraiser:
     """Keeps the critic's memory of each episode, from one of its trajectories to the next."""
 
     def __init__(self, agent: Agent, mode: Mode = "guard", xla: bool = False) -> None:
         self._agent, self._chunk = agent, min(_CHUNK, agent.config.time_horizon + 1)
-        self.runner = PolicyRunner(_Program(agent), 1, "appraisal", mode, xla=xla)
-        self.runner.consequence = "Dropped the trajectory"
+        self.runner = _Runner(_Program(agent), 1, "appraisal", mode, xla=xla)
         self._memories: dict[int, np.ndarray] = {}  # By episode.
 
     def __call__(self, trajectory: Trajectory[Entry]) -> Appraised:

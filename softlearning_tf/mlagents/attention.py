@@ -13,9 +13,13 @@ _ABSENT = -1e6  # A key's score.
 
 def layer_norm(values: tf.Tensor) -> tf.Tensor:
     """Over the last axis, in float32, with nothing learnt."""
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:  # tf2onnx would make `reduce_mean` a pooling of images.
+        return tf.reduce_sum(rows, axis=-1, keepdims=True) / rows.shape[-1]
+
     values = tf.cast(values, tf.float32)
-    centred = values - tf.reduce_mean(values, axis=-1, keepdims=True)
-    return centred / tf.sqrt(tf.reduce_mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
+    centred = values - mean(values)
+    return centred / tf.sqrt(mean(centred * centred) + 1e-5)
 
 
 def embedding(build: Builder, name: str, width: int) -> Network:

@@ -53,7 +53,7 @@ class Encoder:
             context = tf.expand_dims(tf.cast(self._context(rest), tf.float32), 1)
             sets = [tf.concat([tf.tile(context, [1, x.shape[1], 1]), x], axis=2) for x in sets]
         members = tf.concat(list(map(on_members, self._embeddings, sets)), axis=1)
-        sizes = tf.concat([tf.reduce_max(tf.abs(x), axis=2) for x in inputs.entities], axis=1)
+        sizes = tf.concat([tf.reduce_sum(tf.abs(x), axis=2) for x in inputs.entities], axis=1)
         return joined(rest, self._attention(members, tf.cast(sizes > 0, tf.float32)))
 
 

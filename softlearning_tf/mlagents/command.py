@@ -201,6 +201,10 @@ def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
         c.trainer_type == "poca" and c.reward_signals.on.keys() - {"extrinsic"} for c in configs
     ):
         notices.append("Under POCA, signals other than extrinsic are not shared within a group.")
+    if any(
+        c.trainer_type != "sac" and c.max_steps <= c.hyperparameters.buffer_size for c in configs
+    ):
+        notices.append("max_steps is not above buffer_size, so a behaviour will make no update.")
     for name, parameter in (chosen.environment_parameters or {}).items():
         if lessons_of(parameter)[-1].completion_criteria:
             notices.append(f"The last lesson of {name} has completion_criteria, which are ignored.")

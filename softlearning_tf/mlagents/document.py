@@ -19,6 +19,7 @@ from softlearning_tf.mlagents.config import (
 )
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
+_OPTIONAL = ("behavioral_cloning", "self_play", "memory")
 _ANY = 2**62  # A batch that holds any sequence.
 
 
@@ -49,7 +50,7 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
         }
         _validated(BehaviorConfig, defaults | shared, path, "default_settings")
         defaults = {"reward_signals": {"extrinsic": {}}} | defaults
-        behaviors = {name: _over(defaults, block) for name, block in behaviors.items()}
+        behaviors = {name: merged(defaults, block) for name, block in behaviors.items()}
     return values | {"behaviors": behaviors}
 
 
@@ -67,16 +68,14 @@ def behavior_config(document: Document, name: str) -> BehaviorConfig:
 
 
 def merged(base: Any, over: Any) -> Any:
-    """Block by block. A block that is left empty changes nothing."""
+    """Block by block. One that is left empty changes nothing, unless that turns a feature off."""
     if not isinstance(base, Mapping) or not isinstance(over, Mapping | None):
         return over
-    return {**base, **{key: merged(base.get(key), value) for key, value in (over or {}).items()}}
-
-
-def _over(defaults: dict[str, Any], block: Any) -> Any:
-    """`behavioral_cloning: null` turns it off for one behaviour."""
-    opts_out = isinstance(block, dict) and block.get("behavioral_cloning", ...) is None
-    return merged(defaults | {"behavioral_cloning": None} if opts_out else defaults, block)
+    changes = {
+        key: None if value is None and key in _OPTIONAL else merged(base.get(key), value)
+        for key, value in (over or {}).items()
+    }
+    return {**base, **changes}
 
 
 def _validated(kind: type[_Model], values: Any, source: Path | str, *above: str) -> _Model:

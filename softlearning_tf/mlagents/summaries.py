@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.engine.evaluation import last_scalars
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means, MetricsFile
@@ -77,6 +78,8 @@ class Summaries:
                 self.note(Statistic(_GROUP_REWARD, float(sums[1]), "histogram"))
             metrics["Environment/Episode Length"] = trajectory.length - 1
             metrics |= self._tagged("Reward", sums[2:])
+            scalars = last_scalars(report.info for report in reports)
+            metrics = {f"Environment/{key}": value for key, value in scalars.items()} | metrics
         else:
             self._sums[trajectory.episode] = sums
         self.means.add(metrics)

@@ -100,7 +100,7 @@ class Trainer:
             else Rollouts(self.updates)
         )
         self._logs: tuple[Board, MetricsFile] | None = None
-        self._has_loaded_weights = False
+        self._has_loaded_weights = self._has_dropped_one = False
         self.earlier_env_faults = self.env_faults = 0
         self._parts: dict[str, checkpoints.Stateful] = {"screen": screen}
 
@@ -198,6 +198,8 @@ class Trainer:
                 f"{self.config.trainer_type}."
             )
         if self._run.is_inference:
+            if self.self_play and "self_play" in state:
+                self.self_play.rating.elo = state["self_play"]["elo"]
             return self.initialize(state, self.files.path)
         shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
         checkpoints.require_same_weights(state["learner"]["weights"], shapes, self.files.path)
@@ -210,7 +212,10 @@ class Trainer:
         self.guard.restore(
             state["guard"] | ({} if is_same else {"health": self.guard.health.state()})
         )
-        self.schedule.restore(state)
+        before = BehaviorConfig.model_validate(state["config"]).network_settings
+        if not (fits := before.sequence_length == self.config.network_settings.sequence_length):
+            self._voice.warn("sequence_length has changed, so the buffer fills anew.")
+        self.schedule.restore(state, with_experience=fits)
         checkpoints.restore_parts(self._parts, state)
         self.earlier_env_faults = self.env_faults = state.get("env_faults", 0)
         self._has_loaded_weights = state.get("loaded", False)
@@ -278,7 +283,11 @@ class Trainer:
         try:
             appraised = self._appraise(trajectory)
         except Refused as refused:
+            self._has_dropped_one = True
             return self._recover(refused)
+        if self._has_dropped_one:
+            self._has_dropped_one = False
+            self.guard.end_streak()
         extras = self._acting.extras_of(trajectory)
         if learns:
             self.schedule.add(appraised, extras)

@@ -55,7 +55,7 @@ class Schedule(Protocol):
     def after_checkpoint(self, final: bool) -> None:
         """Follows a scheduled checkpoint, or the `final` one of a complete run."""
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], with_experience: bool) -> None:
         """Takes a whole checkpoint, whose counters are already in place."""
 
 

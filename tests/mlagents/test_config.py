@@ -72,6 +72,10 @@ def test_extrinsic_can_be_left_out_and_defaults_serve_the_unlisted(resolve):
     assert list(run.document.behaviors["A"].reward_signals.on) == ["rnd"]
     run = resolve("default_settings: {trainer_type: sac, max_steps: 7}")
     assert document.behavior_config(run.document, "Any").max_steps == 7
+    defaults = "default_settings: {self_play: {}, network_settings: {memory: {}}}"
+    run = resolve(f"{SAC}    self_play: null\n    network_settings: {{memory: null}}\n{defaults}")
+    [own] = run.document.behaviors.values()
+    assert (own.self_play, own.network_settings.memory) == (None, None)
     cloning = "default_settings: {trainer_type: ppo, behavioral_cloning: {demo_path: a}}"
     run = resolve(f"{SAC}    behavioral_cloning: null\n{cloning}")
     assert run.document.behaviors["A"].behavioral_cloning is None

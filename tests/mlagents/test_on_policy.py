@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.loops import Stacks
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
@@ -152,9 +153,17 @@ def test_a_fault_names_its_module(kind, shared, tmp_path):
     )
 
 
+def test_updates_that_share_a_call_follow_a_group_that_grows(tmp_path):
+    trainer, stacks = made(tmp_path, kind="poca"), Stacks()
+    for mates in (1, 3):
+        trainer.take(with_mates(played(trainer, 2), mates))
+        [stack], _ = stacks.of(trainer.schedule.parts[-1:])
+        assert stack["mates/present"][0].tolist() == [[0] * mates, [1] * mates]
+
+
 @pytest.mark.slow
 def test_a_wild_row_is_set_aside_and_a_broken_critic_rolled_back(tmp_path, capsys):
-    trainer = made(tmp_path)
+    trainer = made(tmp_path, reward_signals={"extrinsic": {"strength": 2}})
     trainer.start()
     trainer.take(played(trainer, 24))
     trainer.schedule.parts[0]["observations/0"][5, 1] = 1e30
@@ -162,9 +171,16 @@ def test_a_wild_row_is_set_aside_and_a_broken_critic_rolled_back(tmp_path, capsy
     assert (trainer.guard.faults, trainer.learner.updates) == (0, 6)
     assert "Set aside row 5 of the buffer, for entry 1 of observations/0" in capsys.readouterr().err
 
+    for _ in range(5):  # They are not in a row.
+        feed(trainer, 1, reward=3e38)
+        feed(trainer, 1)
+    assert (trainer.guard.rollbacks, len(trainer.schedule.parts)) == (0, 5)
+    assert "a reward times its strength is not finite" in capsys.readouterr().err
+
     trainer.learner.weights["value/h0/bias"].assign(np.full(8, np.nan))
-    feed(trainer, 7)
-    assert (trainer.guard.rollbacks, trainer.schedule.parts) == (1, [])
+    for _ in range(2):
+        feed(trainer, 7)
+    assert (trainer.guard.rollbacks, len(trainer.schedule.parts)) == (1, 1)
     assert "value broke first" in capsys.readouterr().err
     assert cli.main(["diagnose", str(max(trainer.files.incidents.glob("0*")))]) == 0
     assert "Reproduced: the weight value/h0/bias" in capsys.readouterr().out
@@ -198,6 +214,7 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
     onnx.checker.check_model(model := onnx.load(tmp_path / "a.onnx"))
     splits = [node for node in model.graph.node if node.op_type == "Split"]
     assert {"split" in {each.name for each in node.attribute} for node in splits} == {True}
+    assert not any("Pool" in node.op_type for node in model.graph.node)
     assert (model.opset_import[0].version, model.producer_name) == (9, "dreamer-tf")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     write(Exportable("it", True, lambda: export.serving(state)), tmp_path / "saved")

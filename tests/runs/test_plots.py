@@ -19,71 +19,15 @@ from matplotlib.colors import to_hex
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.runs.plots import figure
 from dreamer_tf.runs.plots.command import main
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, binned
+from tests.runs.plotting import CSV_HEADER, dreamer, lines, rows, trial, write
 from tests.support import LEGACY, ROOT
 
 SCORES = ROOT.parent / "shared" / "legacy/scores"
 SOFTLEARNING = ROOT / "tests/data/softlearning"
 RELEASE = ROOT / "tests/data/release"
-CSV_HEADER = "total_timestep,evaluation/episode-reward-mean\n"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def plot(monkeypatch):
-    """Runs the command, and returns the figure instead of saving it."""
-    figures = []
-    monkeypatch.setattr(figure, "save", lambda drawn, _: figures.append(drawn) or ("", ""))
-
-    def run(words, *more):
-        main([*words.split(), *map(str, more)])
-        return figures.pop()
-
-    return run
-
-
-def write(path, text):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(text.encode())
-
-
-def dreamer(folder, points, **settings):
-    lines = (json.dumps({"step": x, "test/return": y}) + "\n" for x, y in points)
-    write(f"{folder}/metrics.jsonl", "".join(lines))
-    if settings:
-        RunFolder(Path(folder)).save_settings("v1", settings)
-
-
-def trial(folder, points, seed=0, tau=0.005, environment=("gym", "Hopper", "v5"), **config):
-    write(f"{folder}/progress.csv", CSV_HEADER + "".join(f"{x},{y}\n" for x, y in points))
-    training = dict(zip(("universe", "domain", "task"), environment, strict=True))
-    params = {
-        "algorithm_params": {"class_name": "SAC", "config": {"tau": tau, **config}},
-        "environment_params": {"training": training},
-        "run_params": {"seed": seed, "host_name": f"host{seed}"},
-    }
-    write(f"{folder}/params.json", json.dumps(params))
-
-
-def lines(drawn):
-    """`{task: {method: points}}`."""
-    return {
-        axes.get_title(): {
-            line.get_label(): list(map(tuple, line.get_xydata().tolist())) for line in axes.lines
-        }
-        for axes in drawn.axes
-    }
-
-
-def rows(printed):
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in printed.splitlines()[2:]]
 
 
 def test_bins_are_averaged_within_a_run_and_then_over_seeds(plot):
@@ -518,7 +462,7 @@ def test_help_lists_every_flag(capsys):
         ("--indir bad", "holds no metrics.jsonl or progress.csv"),
         ("--indir new", "No run has logged anything yet"),
         ("--indir nan", "No run has a row with numbers for both step and test/return"),
-        ("--indir excel", "column names, separated by commas"),
+        ("--indir excel", "separated by commas, and not by semicolons"),
         ("--yaxis test/retrun", "column test/retrun. Did you mean test/return?"),
         ("--xaxis qqq", "There are: step, test/return"),
         ("--bin 3", "Unknown flag --bin. Did you mean --bins?"),
@@ -532,6 +476,13 @@ def test_help_lists_every_flag(capsys):
         ("--methods x", "--methods x matches none of: run"),
         ("--colors run gren", "gren is not a colour. Did you mean green?"),
         ("--palette virids", "Did you mean viridis?"),
+        ("--normalize a b", "--normalize is for --overall"),
+        ("--overall --scores bad/flat.json --normalize a", "two names"),
+        ("--statistic mode", "'mean', 'median' or 'iqm'"),
+        ("--yaxis test/return los", "the --yaxis column los"),
+        ("--csv run/progress.csv", "another name than progress.csv"),
+        ("--csv bad/flags/a.csv --table", "Cannot write to --csv"),
+        ("--scores bad/plain.json.gz", "Not a gzipped file"),
         ("--window 0 1", "--window needs --table"),
         ("--baselines d4pg", "give a score file"),
         ("--scores nowhere", "Cannot read nowhere"),
@@ -549,6 +500,7 @@ def test_bad_input_is_named_in_one_line(flags, message):
     dreamer("nan", [(1, math.nan)])
     write("excel/progress.csv", "step;test/return\n1;2,5\n")
     write("bad/cut.json", "{")
+    write("bad/plain.json.gz", "[]")
     write("bad/flat.json", '{"walk": 3}')
     write("bad/uneven.json", '[{"task": "a", "method": "b", "xs": [1], "ys": []}]')
     write("bad/flags", "--flagfile bad/flags")

@@ -1,17 +1,23 @@
 """`dreamer plot`."""
 
+import collections
+import csv
+import io
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from dreamer_tf.errors import suggestion
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.plots import overall, table
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Panel
 from dreamer_tf.runs.plots.flags import read_config
+from dreamer_tf.runs.plots.lines import Chart, charts
 from dreamer_tf.runs.plots.logs import FILES
 from dreamer_tf.runs.plots.panels import gather, methods_of
-from dreamer_tf.runs.plots.table import table
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,37 +25,87 @@ def main(arguments: Sequence[str]) -> None:
     config = read_config(arguments)
     if config is None:
         return
-    panels = gather(config)
+    columns = gather(config)
+    panels = [panel for column in columns for panel in column]
     _warn_of_unknown_names(panels, config)
+    # Baselines are scores of the first column.
+    together = [
+        overall.overall(column, None if index else config.normalize) if config.overall else None
+        for index, column in enumerate(columns)
+    ]
+    pairs = list(zip(columns, together, strict=True))
     if config.table:
-        print(table(panels, config))
+        rows = [row for pair in pairs for row in table.rows_of(*pair, config)]
+        print(table.in_markdown(rows, panels, config))
+        _write_csv(config.csv, rows)
     if config.outdir or not config.table:
         from dreamer_tf.runs.plots import figure  # Matplotlib takes a second to import.
 
         if config.aggregate == "std":
-            _warn_of_short_seeds(panels, config.xaxis)
-        png, pdf = figure.save(figure.draw(panels, config), _output_folder(config))
+            _warn_of_short_seeds(columns[0], config.xaxis)
+        drawn = [charts(*pair, config) for pair in pairs]
+        png, pdf = figure.save(
+            figure.draw(drawn, methods_of(panels), config), _output_folder(config)
+        )
         print(f"Wrote {png} and {pdf}.")
+        _write_csv(None if config.table else config.csv, _points_of(drawn))
 
 
-def _warn_of_unknown_names(panels: Mapping[str, Panel], config: PlotConfig) -> None:
+def _points_of(drawn: Sequence[Sequence[Chart]]) -> Iterator[table.Row]:
+    """`line` counts a method's lines; --aggregate none draws one for each run."""
+    for chart in itertools.chain(*drawn):
+        counts = collections.Counter[str]()
+        for method, xs, ys, band in chart.lines:
+            names = {
+                "column": chart.column,
+                "task": chart.title,
+                "method": method,
+                "line": counts[method],
+            }
+            counts[method] += 1
+            for point in zip(xs, ys, *band or (), strict=True):
+                yield names | dict(zip(("x", "y", "low", "high"), map(float, point), strict=False))
+
+
+def _write_csv(path: Path | None, rows: Iterable[table.Row]) -> None:
+    if not path:
+        return
+    rows = list(rows)
+    writer = csv.DictWriter(
+        text := io.StringIO(), list(dict.fromkeys(k for row in rows for k in row))
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with storage.atomic(path) as file:
+            file.write(text.getvalue().encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write to --csv {path}: {error.strerror}.") from None
+    print(f"Wrote {path}.")
+
+
+def _warn_of_unknown_names(panels: Sequence[Panel], config: PlotConfig) -> None:
     """Only warns, so that one list of labels and colours can serve several selections."""
-    methods = methods_of(panels.values())
-    for flag, known in (("labels", [*methods, *panels]), ("colors", methods)):
+    methods = methods_of(panels)
+    for flag, known in (
+        ("labels", [*methods, *(panel.task for panel in panels), overall.TITLE]),
+        ("colors", methods),
+    ):
         for name, _ in getattr(config, flag):
             if name not in known:
                 Console().warn(f"--{flag}: nothing here is called {name}.{suggestion(name, known)}")
 
 
-def _warn_of_short_seeds(panels: Mapping[str, Panel], xaxis: str) -> None:
+def _warn_of_short_seeds(panels: Sequence[Panel], xaxis: str) -> None:
     """Warns of each mean that loses a seed before its last tenth, since the curve hides that."""
-    for task, panel in panels.items():
+    for panel in panels:
         for method, runs in panel.runs.items():
             ends = [run.xs.max() for run in runs]
             if min(ends) < max(ends) - abs(max(ends)) / 10:
                 Console().warn(
-                    f"Beyond {xaxis} {min(ends):.12g}, the mean of {method} on {task} is over "
-                    f"fewer than its {len(runs)} seeds. --aggregate none shows each."
+                    f"Beyond {xaxis} {min(ends):.12g}, the mean of {method} on {panel.task} is "
+                    f"over fewer than its {len(runs)} seeds. --aggregate none shows each."
                 )
 
 
@@ -58,4 +114,6 @@ def _output_folder(config: PlotConfig) -> Path:
     source = Path(os.path.abspath((config.indir or config.scores)[0]))
     if source.name in FILES:
         source = source.parent
-    return outdir / source.name.removesuffix(".json") if config.subdir else outdir
+    return (
+        outdir / source.name.removesuffix(".gz").removesuffix(".json") if config.subdir else outdir
+    )

@@ -1,5 +1,6 @@
 """The settings of `plot`. Those down to `colors` keep the original's names."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from dreamer_tf.runs.plots.estimates import Statistic
 from dreamer_tf.settings.schema import Amount, Settings, Size
 
 
@@ -16,9 +18,9 @@ def _expand_home(value: Any) -> str:
     return os.path.expanduser(value)
 
 
-def _two(words: Any) -> Any:
+def _two(words: Any, *, what: str = "numbers") -> Any:
     if len(words) != 2:
-        raise ValueError("it should be two numbers")
+        raise ValueError(f"it should be two {what}")
     return words
 
 
@@ -35,6 +37,7 @@ def _paired(words: Any) -> Any:
 
 
 _TWO = pydantic.BeforeValidator(_two)
+_NAMES = pydantic.BeforeValidator(functools.partial(_two, what="names"))
 Location = Annotated[Path, pydantic.BeforeValidator(_expand_home)]
 Inches = Annotated[float, pydantic.Field(ge=1, le=50)]
 Ticks = Annotated[Size, pydantic.Field(ge=2, le=100)]
@@ -47,7 +50,7 @@ Patterns = tuple[re.Pattern[str], ...]
 # The flags that take several words.
 LISTS = (
     "indir", "tasks", "methods", "baselines", "size", "xlim", "ylim", "labels", "palette",
-    "colors", "scores", "window",
+    "colors", "scores", "window", "yaxis", "normalize",
 )  # fmt: skip
 
 
@@ -60,8 +63,8 @@ class PlotConfig(Settings):
     """Write into a folder within --outdir, named like the first --indir."""
     xaxis: str = "step"
     """The column along x. step counts environment steps, with the prefill or warm-up."""
-    yaxis: str = "test/return"
-    """The column along y. In progress.csv, test/return means evaluation/episode-reward-mean."""
+    yaxis: tuple[str, ...] = ("test/return",)
+    """COLUMN ...: those along y. test/return and test/success find each system's own name."""
     tasks: Patterns = ()
     """REGEX ...: only the tasks in whose name one is found."""
     methods: Patterns = ()
@@ -95,9 +98,17 @@ class PlotConfig(Settings):
     colors: Pairs = ()
     """NAME COLOUR ...: the colour of a method or baseline."""
     scores: tuple[Location, ...] = ()
-    """PATH ...: JSON files of baselines, or folders of them."""
+    """PATH ...: .json or .json.gz files of baselines, or folders of them."""
+    statistic: Statistic | None = None
+    """Show this over seeds, with a 95% bootstrap interval. Unset: the mean and deviation."""
+    overall: bool = False
+    """Add a panel and rows for all tasks together. Without --statistic, that is the mean."""
+    normalize: Annotated[tuple[str, str], _NAMES] | None = None
+    """ZERO ONE: two baselines of --scores, whose scores are 0 and 1 for --overall."""
+    csv: Location | None = None
+    """Also write the numbers to this file: the table's, or else the curves'."""
     table: bool = False
-    """Print the mean and deviation over seeds within --window. Draws only if --outdir is given."""
+    """Print each method's result within --window. Draws only if --outdir is given."""
     window: Span | None = None
     """FROM TO along x for --table, both included. Unset: for each task, the last tenth of the
     steps that all its runs have reached."""
@@ -110,4 +121,14 @@ class PlotConfig(Settings):
             raise ValueError("--baselines selects from --scores, so give a score file too")
         if self.window and not self.table:
             raise ValueError("--window needs --table. To crop the plot, use --xlim")
+        if self.normalize and not (self.overall and self.scores):
+            raise ValueError("--normalize is for --overall, and needs --scores")
+        if self.csv and self.csv.name == "progress.csv":
+            raise ValueError("--csv needs another name than progress.csv, which is a run's log")
         return self
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_intervals_over_tasks(cls, values: Any) -> Any:
+        """A deviation over the seeds of different tasks would mean nothing."""
+        return {"statistic": "mean", **values} if values.get("overall") else values

@@ -16,16 +16,25 @@ class Curve(NamedTuple):
 
 @dataclasses.dataclass
 class Panel:
-    """All that is known of one task, by the name of the method.
+    """All that is known of one `task` in one `column`, by the name of the method.
 
     Attributes:
         remedied: The folders of those runs whose settings the guard has changed.
+        references: The scores of all baselines, whether or not they are shown.
     """
 
+    task: str = ""
+    column: str = ""
     runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
     baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
     baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    references: dict[str, float] = dataclasses.field(default_factory=dict)
     remedied: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def curves(self) -> dict[str, list[Curve]]:
+        """The runs' methods in order, and then the baselines'."""
+        return dict(sorted(self.runs.items())) | self.baseline_runs
 
 
 def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
@@ -53,8 +62,15 @@ def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     mean of seeds that log at different steps would jump from one seed to the next.
     """
     xs = np.unique(np.concatenate([run.xs for run in runs]))
-    ys = np.stack([np.interp(xs, *run, left=np.nan, right=np.nan) for run in runs])  # [runs, X]
-    return xs, np.nanmean(ys, axis=0), np.nanstd(ys, axis=0)
+    counts = sum(~np.isnan(at(run, xs)) for run in runs)
+    mean = np.divide(sum(np.nan_to_num(at(run, xs)) for run in runs), counts)
+    squares = sum(np.nan_to_num(at(run, xs) - mean) ** 2 for run in runs)
+    return xs, mean, np.sqrt(squares / counts)
+
+
+def at(run: Curve, xs: np.ndarray) -> np.ndarray:
+    """The sorted `run`, interpolated; NaN outside it."""
+    return np.interp(xs, *run, left=np.nan, right=np.nan)
 
 
 def window_means(runs: Sequence[Curve], start: float, stop: float) -> list[float]:

@@ -1,6 +1,5 @@
 """Draws a panel for each task, with no display."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.plots.colors import colors_of
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Curve, Panel, binned, spread
-from dreamer_tf.runs.plots.panels import methods_of
+from dreamer_tf.runs.plots.lines import Chart
+from dreamer_tf.runs.plots.overall import TITLE
 
 _FONT_SIZE = 8
 _STYLE: dict[Any, Any] = {
@@ -34,22 +33,28 @@ _STYLE: dict[Any, Any] = {
 
 
 @matplotlib.rc_context(_STYLE)
-def draw(panels: Mapping[str, Panel], config: PlotConfig) -> Figure:
-    methods, labels = methods_of(panels.values()), dict(config.labels)
-    colors = colors_of(methods, config)
-    columns = min(config.cols, len(panels))
-    rows = math.ceil(len(panels) / columns)
-    figure = Figure((columns * config.size[0], rows * config.size[1]), layout="constrained")
+def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: PlotConfig) -> Figure:
+    """Each group holds the charts of one column, and begins a row unless it has only one."""
+    labels, colors = dict(config.labels), colors_of(methods, config)
+    if max(map(len, groups)) == 1:
+        groups = [[chart for group in groups for chart in group]]
+    columns = min(config.cols, max(map(len, groups)))
+    rows = [group[at : at + columns] for group in groups for at in range(0, len(group), columns)]
+    figure = Figure((columns * config.size[0], len(rows) * config.size[1]), layout="constrained")
     lines: dict[str, Line2D] = {}
-    for index, (task, panel) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        lines |= _draw_panel(axes, panel, colors, config)
-        _scale(axes, config)
-        axes.set_title(labels.get(task, task))
-        if index + columns >= len(panels):  # No panel is below this one.
-            axes.set_xlabel(config.xaxis if config.xlabel is None else config.xlabel)
-        if index % columns == 0:
-            axes.set_ylabel(config.yaxis if config.ylabel is None else config.ylabel)
+    for number, (row, below) in enumerate(zip(rows, [*rows[1:], ()], strict=True)):
+        for place, chart in enumerate(row):
+            axes = figure.add_subplot(len(rows), columns, number * columns + place + 1)
+            lines |= _draw_chart(axes, chart, colors)
+            is_first = chart.column == config.yaxis[0]
+            is_normalized = chart.title == TITLE and config.normalize
+            _scale(axes, config, config.ylim if is_first and not is_normalized else None)
+            axes.set_title(labels.get(chart.title, chart.title))
+            if place >= len(below):
+                axes.set_xlabel(config.xaxis if config.xlabel is None else config.xlabel)
+            if not place or chart.column != row[place - 1].column:
+                own = config.ylabel if is_first else None
+                axes.set_ylabel(chart.column if own is None else own)
     _legend(figure, [lines[name] for name in methods], [labels.get(n, n) for n in methods])
     return figure
 
@@ -67,41 +72,33 @@ def save(figure: Figure, folder: Path) -> list[Path]:
     return paths
 
 
-def _draw_panel(
-    axes: Axes, panel: Panel, colors: Mapping[str, Any], config: PlotConfig
-) -> dict[str, Line2D]:
-    """Returns a line of each method. Baselines come first, to lie below the runs."""
+def _draw_chart(axes: Axes, chart: Chart, colors: Mapping[str, Any]) -> dict[str, Line2D]:
+    """Returns a line of each method."""
     lines = {
         name: axes.axhline(score, color=colors[name], label=name, linestyle="--", linewidth=1)
-        for name, score in panel.baseline_scores.items()
+        for name, score in chart.levels.items()
     }
-    for name, runs in (*panel.baseline_runs.items(), *sorted(panel.runs.items())):
-        curves = binned(runs, config.bins)
-        if config.aggregate == "std":
-            xs, mean, deviation = spread(curves)
-            low, high = mean - deviation, mean + deviation
-            if len(xs) > 1:
-                axes.fill_between(xs, low, high, color=colors[name], alpha=0.2, linewidth=0)
-            else:
-                axes.vlines(xs, low, high, color=colors[name], alpha=0.4)
-            curves = [Curve(xs, mean)]
-        for xs, ys in curves:
-            marker = "o" if len(xs) == 1 else ""  # A line through one point would be invisible.
-            [lines[name]] = axes.plot(
-                xs, ys, color=colors[name], label=name, linewidth=1.2, marker=marker, markersize=3
-            )
+    for name, xs, ys, band in chart.lines:
+        if band and len(xs) > 1:
+            axes.fill_between(xs, *band, color=colors[name], alpha=0.2, linewidth=0)
+        elif band:
+            axes.vlines(xs, *band, color=colors[name], alpha=0.4)
+        marker = "o" if len(xs) == 1 else ""  # A line through one point would be invisible.
+        [lines[name]] = axes.plot(
+            xs, ys, color=colors[name], label=name, linewidth=1.2, marker=marker, markersize=3
+        )
     return lines
 
 
-def _scale(axes: Axes, config: PlotConfig) -> None:
+def _scale(axes: Axes, config: PlotConfig, ylim: tuple[float, float] | None) -> None:
     for axis, ticks in ((axes.xaxis, config.xticks), (axes.yaxis, config.yticks)):
         axis.set_major_locator(MaxNLocator(ticks - 1, steps=[1, 2, 2.5, 5, 10]))
     # axhline widens the view only for a line outside it, which can leave one on the frame.
     axes.autoscale()
     if config.xlim:
         axes.set_xlim(config.xlim)
-    if config.ylim:
-        axes.set_ylim(config.ylim)
+    if ylim:
+        axes.set_ylim(ylim)
     if max(map(abs, axes.get_xlim())) >= 1e4:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # 250k and 1M fit; 250000 does not.
 

@@ -14,7 +14,7 @@ Draws the runs in metrics.jsonl and progress.csv files: a panel for each task, w
 deviation over seeds for each method.
 
 usage: dreamer plot --indir DIR [DIR ...] [--bins 3e4] [--scores PATH] [--flag value ...]
-       dreamer plot --indir DIR --table [--window FROM TO]
+       dreamer plot --indir DIR --table [--statistic iqm --overall] [--csv FILE]
 """
 
 
@@ -36,7 +36,7 @@ def _grouped(arguments: Iterable[str]) -> dict[str, list[str]]:
     """
     groups: dict[str, list[str]] = {}
     for word in arguments:
-        if word in ("--nosubdir", "--notable"):
+        if word in ("--nosubdir", "--notable", "--nooverall"):
             words = groups[word[4:]] = ["False"]
         elif word.startswith("--"):
             name, equals, value = word[2:].partition("=")

@@ -1,11 +1,12 @@
-"""Reads a curve from `metrics.jsonl` or `progress.csv`, even while a trainer writes to it."""
+"""Reads curves from `metrics.jsonl` or `progress.csv`, even while a trainer writes to it."""
 
+import array
+import collections
 import csv
-import io
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,49 +16,101 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import is_locked
 from dreamer_tf.runs.plots.curves import Curve
-from dreamer_tf.settings.files import parse_json, read_text
+from dreamer_tf.settings.files import parse_json, read_text, reading
 
 _MOST_BYTES = 2**30
 _SETTLING_SECONDS = 1.0  # Ample for a writer that takes no lock to end its row.
+_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
-FILES = ("metrics.jsonl", "progress.csv")
+FILES = ("metrics.jsonl", "progress.csv", "scores.jsonl")
 
 AFTER_WARM_UP = "total_timestep"  # softlearning's count of steps since the warm-up.
+OFFICIAL_RETURN = "episode/score"  # The official DreamerV3's, which are of training episodes.
 _STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
 
-# Dreamer's and softlearning's names for one quantity. Each finds the first that a file has.
+
+def _successes(*forms: str) -> tuple[str, ...]:
+    return tuple(form.format(key) for form in forms for key in ("success", "is_success"))
+
+
+# The systems' names for one quantity. Each finds the first that a file has.
 _SYNONYMS = (
     _STEPS,
-    ("test/return", "evaluation/episode-reward-mean"),
-    ("train/return", "training/episode-reward-mean"),
+    (
+        "train/return",
+        "training/episode-reward-mean",
+        "Environment/Cumulative Reward",
+        OFFICIAL_RETURN,
+    ),
+    ("test/return", "evaluation/episode-reward-mean", "average_return", OFFICIAL_RETURN),
+    _successes("test/{}", "evaluation/environment_infos/{}-last-mean"),
+    _successes("train/{}", "training/environment_infos/{}-last-mean", "Environment/{}"),
     ("remedies", "guard/remedies", "Guard/remedies"),
 )
 
 
+class _Column:
+    """The cells that are not empty, by the number of their row. One that is no number is NaN."""
+
+    def __init__(self) -> None:
+        self.rows, self.values = array.array("I"), array.array("d")
+        self.unusable: Any = None  # The first such cell.
+
+    def add(self, row: int, cell: Any) -> None:
+        self.rows.append(row)
+        self.values.append(value := number(cell))
+        if math.isnan(value) and self.unusable is None:
+            self.unusable = cell
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        own = np.asarray(self.rows)
+        if np.array_equal(own, rows):
+            return np.asarray(self.values)
+        if not len(own):
+            return np.full(len(rows), np.nan)
+        places = np.searchsorted(own, rows).clip(max=len(own) - 1)
+        return np.where(own[places] == rows, np.asarray(self.values)[places], np.nan)
+
+
 class Log:
-    """The rows of one file.
+    """One file. Of its cells, it keeps only the steps and the `wanted` columns.
 
     Args:
         warm_up: Steps before training, for a table that counts only those after them.
+
+    Attributes:
+        columns: The names of all.
     """
 
-    def __init__(self, path: Path, warm_up: float = 0) -> None:
-        self._path = path
-        self.rows = list(_csv_rows(path) if path.suffix == ".csv" else _json_rows(path))
-        if self.rows:  # Offline lines count updates, and share no axis with those that count steps.
-            is_offline = "offline" in self.rows[-1]
-            self.rows = [row for row in self.rows if ("offline" in row) == is_offline]
-        self.columns = {name for row in self.rows for name in row}
+    def __init__(self, path: Path, wanted: Iterable[str], warm_up: float = 0) -> None:
+        self._path, kept = path, {each for name in ("step", *wanted) for each in _names_for(name)}
+        # Offline lines count updates, and share no axis with those that count steps.
+        parts = {
+            kind: (set[str](), collections.defaultdict[str, _Column](_Column))
+            for kind in (False, True)
+        }
+        is_offline = False
+        for index, row in enumerate(_csv_rows(path) if path.suffix == ".csv" else json_rows(path)):
+            names, cells = parts[is_offline := "offline" in row]
+            names.update(row)
+            for name in kept.intersection(row):
+                if row[name] not in (None, ""):
+                    cells[name].add(index, row[name])
+        self.columns, self._cells = parts[is_offline]
         if warm_up and self.column("step") == AFTER_WARM_UP:
             self.columns.add("step")
-            for row in self.rows:
-                if not math.isnan(steps := number(row.get(AFTER_WARM_UP))):
-                    row["step"] = steps + warm_up
+            after, steps = self._cells[AFTER_WARM_UP], self._cells["step"]
+            steps.rows, steps.values = (
+                after.rows,
+                array.array("d", (x + warm_up for x in after.values)),
+            )
 
     def column(self, name: str) -> str:
         """This file's name for `name`, or `name` if it has none."""
-        synonyms = next((names for names in _SYNONYMS if name in names), ())
-        return next((each for each in (name, *synonyms) if each in self.columns), name)
+        return next((each for each in _names_for(name) if each in self.columns), name)
+
+    def is_ever_positive(self, name: str) -> bool:
+        return any(value > 0 for value in self._cells[self.column(name)].values)
 
     def curve(self, xaxis: str, yaxis: str) -> Curve | None:
         """The rows in which both columns are finite, or None if there are none.
@@ -66,32 +119,29 @@ class Log:
         step on. Other rows have no say in this: with several environments, the steps of training
         lines run ahead of those of episodes.
         """
-        columns = [self.column(name) for name in ("step", xaxis, yaxis)]
-        points: list[tuple[float, float, float]] = []
-        unusable, replaced = [], 0
-        for row in self.rows:
-            cells = [row.get(name) for name in columns]
-            step, x, y = map(number, cells)
-            if math.isnan(x) or math.isnan(y):
-                if all(cell not in (None, "") for cell in cells[1:]):
-                    unusable.append(cells[1 if math.isnan(x) else 2])
-                continue
-            if points and step < points[-1][0]:
-                while points and step <= points[-1][0]:
-                    points.pop()
-                    replaced += 1
-            points.append((step, x, y))
-        if unusable:
+        step, x, y = (self._cells[self.column(name)] for name in ("step", xaxis, yaxis))
+        rows = np.intersect1d(x.rows, y.rows, assume_unique=True)
+        if unusable := int((flawed := np.isnan(x.at(rows)) | np.isnan(y.at(rows))).sum()):
+            example = y.unusable if x.unusable is None else x.unusable
             Console().warn(
-                f"Left out {len(unusable)} row{'s' if unusable[1:] else ''} of {self._path} whose "
-                f"{xaxis} or {yaxis} is no finite number, such as {unusable[0]!r:.40}."
+                f"Left out {unusable} row{'s' * (unusable > 1)} of {self._path} whose "
+                f"{xaxis} or {yaxis} is no finite number, such as {example!r:.40}."
             )
-        if replaced > len(points):  # Resuming costs a few rows, not most.
+        sound = rows[~flawed]
+        steps = step.at(sound)
+        # A row stays unless a later fall takes the step back to its own, or further.
+        falls = np.append(np.where(steps[1:] < steps[:-1], steps[1:], np.inf), np.inf)
+        rows = sound[~(np.minimum.accumulate(falls[::-1])[::-1][: len(steps)] <= steps)]
+        if (replaced := len(sound) - len(rows)) > len(rows):  # Resuming costs a few rows, not most.
             Console().warn(
-                f"Left out {replaced} of {replaced + len(points)} points of {self._path}: the step "
+                f"Left out {replaced} of {len(sound)} points of {self._path}: the step "
                 "falls back, so later rows replace them. Rows must be in the order of training."
             )
-        return Curve(*np.array(points).T[1:]) if points else None
+        return Curve(x.at(rows), y.at(rows)) if len(rows) else None
+
+
+def _names_for(name: str) -> tuple[str, ...]:
+    return name, *next((names for names in _SYNONYMS if name in names), ())
 
 
 def number(value: Any) -> float:
@@ -109,39 +159,59 @@ def read_json(path: Path) -> Any:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
 
-def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
-    lines = read_text(path, _MOST_BYTES).split("\n")
-    damaged = []
-    for position, line in enumerate(lines, start=1):
+def _lines(path: Path) -> Iterator[str]:
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        while line := file.readline(_MOST_BYTES):
+            if len(line) == _MOST_BYTES:
+                raise UsageError(
+                    f"A line of {path} is larger than the limit of {_MOST_BYTES / 2**20:g} MiB."
+                )
+            yield line
+
+
+def json_rows(path: Path) -> Iterator[dict[str, Any]]:
+    damaged = array.array("I")
+    for position, line in enumerate(_lines(path), start=1):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
             row = None
         if isinstance(row, dict):
             yield row
-        elif line.strip() and position < len(lines):  # A line with no end is still being written.
+        elif line.strip() and line.endswith("\n"):  # A line with no end is still being written.
             damaged.append(position)
     _warn_of_lines(path, damaged, "not a JSON object")
 
 
-def _csv_rows(path: Path) -> list[dict[str, Any]]:
-    text = read_text(path, _MOST_BYTES)
-    reader = csv.reader(io.StringIO(text))
+def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Each row is held back until the next has come, since the last may be cut short."""
+    line, damaged, last_two = "", array.array("I"), collections.deque[dict[str, Any]](maxlen=2)
+    with reading(path):
+        size = path.stat().st_size
+    reader, header, position = csv.reader(line := text for text in _lines(path)), list[str](), 0
     try:
-        lines = [(reader.line_num, cells) for cells in reader if any(cells)]
+        for cells in filter(any, reader):
+            if not header:
+                header = [name.strip() for name in cells]
+            elif len(header) == 1:
+                found = next((name for mark, name in _SEPARATORS.items() if mark in header[0]), "")
+                hint = f", and not by {found}" if found else ""
+                raise UsageError(
+                    f"{path} should begin with a line of column names, separated by commas{hint}."
+                )
+            elif any(cells[len(header) :]):
+                damaged.append(reader.line_num)
+            else:
+                yield from list(last_two)[-1:]
+                last_two.append(dict(zip(header, cells, strict=False)))
+                position = reader.line_num
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}.") from None
-    header = [name.strip() for name in lines.pop(0)[1]] if lines else []
-    if len(header) == 1 and lines:
-        raise UsageError(f"{path} should begin with a line of column names, separated by commas.")
-    sound = {position: cells for position, cells in lines if not any(cells[len(header) :])}
-    damaged = [position for position, _ in lines if position not in sound]
     _warn_of_lines(path, damaged, "more cells than the header has")
-    rows = [dict(zip(header, cells, strict=False)) for cells in sound.values()]
-    has_open_row = reader.line_num in sound and not text.endswith("\n")
-    if has_open_row and (_looks_cut(rows, header) or _is_being_written(path, text)):
-        rows[-1].popitem()  # It may be the first digits of a longer number.
-    return rows
+    has_open_row = last_two and position == reader.line_num and not line.endswith("\n")
+    if has_open_row and (_looks_cut(list(last_two), header) or _is_being_written(path, size)):
+        last_two[-1].popitem()  # It may be the first digits of a longer number.
+    yield from list(last_two)[-1:]
 
 
 def _looks_cut(rows: Sequence[dict[str, Any]], header: Sequence[str]) -> bool:
@@ -152,13 +222,13 @@ def _looks_cut(rows: Sequence[dict[str, Any]], header: Sequence[str]) -> bool:
     return header[-1] in _STEPS and ends[-1] < ends[0]
 
 
-def _is_being_written(path: Path, text: str) -> bool:
-    """Whether one of our trainers holds the folder, or the file soon ceases to hold `text`."""
+def _is_being_written(path: Path, size: int) -> bool:
+    """Whether one of our trainers holds the folder, or the file soon has another `size`."""
     if is_locked(path.parent):
         return True
     age = max(0, time.time() - path.stat().st_mtime)
     time.sleep(max(0, _SETTLING_SECONDS - age))
-    return read_text(path, _MOST_BYTES) != text
+    return path.stat().st_size != size
 
 
 def _warn_of_lines(path: Path, positions: Sequence[int], problem: str) -> None:

@@ -7,7 +7,7 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import Patterns, PlotConfig
 from dreamer_tf.runs.plots.curves import Panel
-from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, Log, number
+from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, OFFICIAL_RETURN, Log
 from dreamer_tf.runs.plots.scores import read_scores
 from dreamer_tf.runs.plots.search import Run, find_runs
 
@@ -15,17 +15,25 @@ from dreamer_tf.runs.plots.search import Run, find_runs
 BASELINE = " (baseline)"
 
 
-def gather(config: PlotConfig) -> dict[str, Panel]:
-    """The tasks of the runs in order, or without `--indir`, those of the score files."""
+def gather(config: PlotConfig) -> list[list[Panel]]:
+    """For each --yaxis, the tasks of the runs in order. The first also gets the baselines.
+
+    Without --indir, the tasks are those of the score files.
+    """
     scores = read_scores(config.scores)
     if config.indir:
         runs = find_runs(config.indir)
         tasks = _selected("tasks", config.tasks, (run.task for run in runs))
         runs = [run for run in runs if run.task in tasks]
         methods = _selected("methods", config.methods, (run.method for run in runs))
-        panels = _read([run for run in runs if run.method in methods], config.xaxis, config.yaxis)
+        chosen, columns = (
+            [run for run in runs if run.method in methods],
+            dict.fromkeys(config.yaxis),
+        )
+        panels, *others = _read(chosen, config.xaxis, list(columns))
     elif scores:
-        panels = {task: Panel() for task in _selected("tasks", config.tasks, scores)}
+        tasks, others = _selected("tasks", config.tasks, scores), []
+        panels = {task: Panel(task, config.yaxis[0]) for task in tasks}
     else:
         raise UsageError("--scores holds no scores.")
 
@@ -35,12 +43,13 @@ def gather(config: PlotConfig) -> dict[str, Panel]:
         curves, finals = scores[task].baseline_runs, scores[task].baseline_scores
         panels[task].baseline_runs = {n + BASELINE: curves[n] for n in names if n in curves}
         panels[task].baseline_scores = {n: finals[n] for n in names if n in finals}
+        panels[task].references = finals
     if config.scores and not any(p.baseline_runs or p.baseline_scores for p in panels.values()):
         problem = f"--scores has no chosen baseline for {', '.join(sorted(panels))}."
         if not config.indir:
             raise UsageError(problem)
         Console().warn(problem)
-    return {task: panels[task] for task in sorted(panels) if methods_of([panels[task]])}
+    return [[p for _, p in sorted(each.items()) if methods_of([p])] for each in (panels, *others)]
 
 
 def methods_of(panels: Iterable[Panel]) -> list[str]:
@@ -60,37 +69,45 @@ def _selected(flag: str, patterns: Patterns, names: Iterable[str]) -> list[str]:
 
 def _had_remedies(run: Run, log: Log) -> bool:
     """A log may lack its run's last counts, and a copied log its run's status."""
-    stored, column = status.read(run.folder), log.column("remedies")
-    return bool(stored and stored.remedies) or any(number(r.get(column)) > 0 for r in log.rows)
+    stored = status.read(run.folder)
+    return bool(stored and stored.remedies) or log.is_ever_positive("remedies")
 
 
-def _read(runs: Sequence[Run], xaxis: str, yaxis: str) -> dict[str, Panel]:
-    panels: dict[str, Panel] = {}
+def _read(runs: Sequence[Run], xaxis: str, yaxes: Sequence[str]) -> list[dict[str, Panel]]:
+    found: dict[str, dict[str, Panel]] = {yaxis: {} for yaxis in yaxes}
     columns: set[str] = set()
-    empty, x_columns = [], set()
+    empty, x_columns, has_stand_in = [], set(), False
     for run in runs:
-        log = Log(run.log, run.warm_up)
-        columns |= log.columns | {a for a in (xaxis, yaxis) if log.column(a) in log.columns}
-        if curve := log.curve(xaxis, yaxis):
-            panels.setdefault(run.task, Panel()).runs.setdefault(run.method, []).append(curve)
+        log = Log(run.log, [xaxis, *yaxes, "remedies"], run.warm_up)
+        columns |= log.columns | {a for a in (xaxis, *yaxes) if log.column(a) in log.columns}
+        for yaxis, panels in found.items():
+            if not (curve := log.curve(xaxis, yaxis)):
+                empty.append((run.log, yaxis))
+                continue
+            panel = panels.setdefault(run.task, Panel(run.task, yaxis))
+            panel.runs.setdefault(run.method, []).append(curve)
             x_columns.add(log.column(xaxis))
+            has_stand_in |= yaxis == "test/return" and log.column(yaxis) == OFFICIAL_RETURN
             if _had_remedies(run, log):
-                panels[run.task].remedied.setdefault(run.method, []).append(str(run.folder))
-        else:
-            empty.append(run.log)
+                panel.remedied.setdefault(run.method, []).append(str(run.folder))
     if not columns:
-        raise UsageError(f"No run has logged anything yet: {empty[0]} has no rows.")
-    for flag, name in (("xaxis", xaxis), ("yaxis", yaxis)):
+        raise UsageError(f"No run has logged anything yet: {empty[0][0]} has no rows.")
+    for flag, name in (("xaxis", xaxis), *(("yaxis", yaxis) for yaxis in yaxes)):
         if name not in columns:
             hint = suggestion(name, columns) or f" There are: {', '.join(sorted(columns))}."
             raise UsageError(f"No run has logged the --{flag} column {name}.{hint}")
-    if not panels:
-        raise UsageError(f"No run has a row with numbers for both {xaxis} and {yaxis}.")
-    for path in empty:
+    for yaxis, panels in found.items():
+        if not panels:
+            raise UsageError(f"No run has a row with numbers for both {xaxis} and {yaxis}.")
+    for path, yaxis in empty:
         Console().warn(f"Left out {path}: no row has numbers for both {xaxis} and {yaxis}.")
+    if has_stand_in:
+        Console().warn(
+            "The official DreamerV3 logs no test/return, so its training returns stand in."
+        )
     if xaxis == AFTER_WARM_UP and len(x_columns) > 1:
         Console().warn(
             f"{xaxis} leaves out the warm-up, but the runs that lack it are drawn by steps that "
             "include it. Compare them with --xaxis step."
         )
-    return panels
+    return list(found.values())

@@ -12,6 +12,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.folder import CIRCUMSTANCES, EXPERIMENT_VERSION, RunFolder
 from dreamer_tf.runs.plots.logs import FILES, number, read_json
+from dreamer_tf.settings.files import read_yaml
 
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
 # Settings that make no other method: Dreamer's, then their like in MAX and in a variant of SAC.
@@ -20,8 +21,14 @@ _INCIDENTAL = re.compile(
     r"|(run_params\.)?(remedies|outlier_factor)"  # Older runs lack them. Remedies are marked.
     r"|n_exploration_steps|eval_freq|n_eval_episodes|verbosity|record|save_eval_agents"
     r"|checkpoint_frequency"
+    r"|logdir|logger\..*|run\.(steps|\w+_every)|jax\..*"  # The official DreamerV3's.
     r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"
     r"|run_params\.(seed|host_name|checkpoint_\w+|run_eagerly)|.*\.(video_save|plot)_frequency"
+)
+# Under other values of these, returns mean something else. Not even a tree pools such runs.
+_RULES = re.compile(
+    r"(.*\.)?(time_limit|keep_shorter_limit|action_repeat|render_quality|max_episode_steps"
+    r"|max_path_length|repeat)"
 )
 
 
@@ -54,21 +61,29 @@ def find_runs(indirs: Sequence[Path]) -> list[Run]:
         top, logs = (top.parent, [top]) if top.name in FILES else (top, list(_logs_below(top)))
         if not logs:
             hint = " Score files go after --scores." if _has_json(top) else ""
-            raise UsageError(f"--indir {indir} holds no {' or '.join(FILES)}.{hint}")
+            raise UsageError(f"--indir {indir} holds no {' or '.join(FILES[:2])}.{hint}")
         for log in logs:
             runs.setdefault(log.resolve(), _named(log, top))
     groups, tasks = collections.defaultdict(list), {run.task for run in runs.values()}
     for run in runs.values():
+        run.task = our_task(run.task)
         if f"gym_{run.task}" in tasks:  # softlearning's name for what Dreamer ran too.
             run.task = f"gym_{run.task}"
         groups[run.task, run.method].append(run)
     for group in groups.values():
-        _tell_apart(group)
+        _tell_apart([run for run in group if run.settings])
     return list(runs.values())
 
 
+def our_task(name: str) -> str:
+    """Under Dreamer's name, a task has one panel for all its runs and baselines."""
+    return name.replace("dmc_ball_in_cup_", "dmc_cup_")
+
+
 def _has_json(path: Path) -> bool:
-    names = {each.name for each in (path, *path.glob("*")) if each.suffix == ".json"}
+    names = {
+        each.name for each in (path, *path.glob("*")) if each.name.endswith((".json", ".json.gz"))
+    }
     return bool(names - {"settings.json", "params.json", "experiment.json"})
 
 
@@ -93,7 +108,11 @@ def _named(log: Path, top: Path) -> Run:
     if run := _from_behavior(log):
         folder, depth = folder.parent, depth - 1
     else:
-        run = _from_params(log) if log.suffix == ".csv" else _from_settings(log)
+        run = (
+            _from_params(log)
+            if log.suffix == ".csv"
+            else _from_settings(log) or _from_official(log)
+        )
     is_seed = _SEED_FOLDER.fullmatch(folder.name)
     in_tree = Run(
         log, folder.parent.parent.name, folder.parent.name, is_behavior=folder != log.parent
@@ -101,6 +120,7 @@ def _named(log: Path, top: Path) -> Run:
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
     if run.task == in_tree.task:
+        in_tree.settings = _rules_in(run.settings)
         return in_tree
     if depth == 3 and is_seed:  # A tree whose author has a name of their own for the task.
         run.method = in_tree.method
@@ -117,6 +137,17 @@ def _from_settings(log: Path) -> Run | None:
     return Run(log, str(settings[task]), method, dict(_leaves(settings)))
 
 
+def _from_official(log: Path) -> Run | None:
+    """A run of the official DreamerV3."""
+    try:
+        config = read_yaml(log.with_name("config.yaml"))
+    except UsageError:  # There may be none, or any other program's.
+        return None
+    if not (isinstance(config, dict) and {"task", "run"} <= config.keys()):
+        return None
+    return Run(log, str(config["task"]), "official_dreamerv3", dict(_leaves(config)))
+
+
 def _from_behavior(log: Path) -> Run | None:
     """The run of an ML-Agents behaviour, whose log lies one level below the run's settings."""
     folder = log.parent.parent
@@ -126,10 +157,12 @@ def _from_behavior(log: Path) -> Run | None:
         return None
     if agent != "mlagents":
         return None
+    leaves = dict(_leaves(settings))
     return Run(
         log,
-        dict(_leaves(settings)).get("options.task", log.parent.name),
+        leaves.get("options.task", log.parent.name),
         folder.name,
+        _rules_in(leaves),
         is_behavior=True,
     )
 
@@ -146,8 +179,8 @@ def _from_params(log: Path) -> Run | None:
     )
     if domain is None:
         return None
-    if universe == "dm_control":  # Under Dreamer's name, to share its panel and its baselines.
-        name = f"dmc_{'cup' if domain == 'ball_in_cup' else domain}_{task}"
+    if universe == "dm_control":
+        name = f"dmc_{domain}_{task}"
     else:
         name = f"{domain}-{task}" if task else domain
     return Run(log, name, settings.get("algorithm_params.class_name", "softlearning"), settings)
@@ -160,6 +193,11 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from _leaves(child, f"{key}.{name}" if key else name)
     elif node is not None and not _INCIDENTAL.fullmatch(key):
         yield key, str(node)
+
+
+def _rules_in(settings: Mapping[str, str]) -> dict[str, str]:
+    """Never empty, since a run that has only defaults differs from one whose rules are unknown."""
+    return {"known": ""} | {key: value for key, value in settings.items() if _RULES.fullmatch(key)}
 
 
 def _tell_apart(runs: Sequence[Run]) -> None:

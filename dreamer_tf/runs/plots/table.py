@@ -1,54 +1,83 @@
-"""Each task's mean and deviation over seeds within a window, as a Markdown table."""
+"""Each method's result within a window: for each task, and for all together."""
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Panel, window_means
+from dreamer_tf.runs.plots.curves import Curve, Panel, window_means
+from dreamer_tf.runs.plots.estimates import estimate
+from dreamer_tf.runs.tables import markdown, rounded
 
-_HEADER = ("task", "method", "from", "to", "mean", "std", "seeds")
+Row = dict[str, Any]  # None where there is no value.
+_WORDS = ("column", "task", "method")
 
 
-def table(panels: Mapping[str, Panel], config: PlotConfig) -> str:
-    labels = dict(config.labels)
-    rows: list[tuple[str, ...]] = [_HEADER]
-    for task, panel in panels.items():
-        for method, *cells in _rows(panel, config.window):
-            names = [labels.get(name, name).replace("|", r"\|") for name in (task, method)]
-            names[1] += " †" if method in panel.remedied else ""
-            rows.append((*names, *cells))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    justify = [str.ljust] * 2 + [str.rjust] * 5
-    lines = (zip(justify, row, widths, strict=True) for row in rows)
-    text = "\n".join(f"| {' | '.join(pad(cell, n) for pad, cell, n in line)} |" for line in lines)
-    if changed := [run for p in panels.values() for runs in p.remedied.values() for run in runs]:
+def rows_of(
+    panels: Sequence[Panel], together: overall.Overall | None, config: PlotConfig
+) -> Iterator[Row]:
+    """One column's."""
+    windows = [config.window or _last_tenth(panel) for panel in panels]
+
+    def row(task: str, method: str, window: Sequence[float | None], results: Row) -> Row:
+        names = dict(zip(_WORDS, (panels[0].column, task, method), strict=True))
+        return names | {"from": window[0], "to": window[1]} | results
+
+    for panel, window in zip(panels, windows, strict=True):
+        for method, runs in panel.curves.items():
+            yield row(panel.task, method, window, _results([runs], [window], config))
+        for method, score in panel.baseline_scores.items():
+            results = dict.fromkeys(_results([], [], config)) | {config.statistic or "mean": score}
+            yield row(panel.task, method, (None, None), results)
+    for method, tasks in together.runs.items() if together else ():
+        shared = windows[0] if len(set(windows)) == 1 else (None, None)
+        yield row(overall.TITLE, method, shared, _results(tasks, windows, config))
+
+
+def in_markdown(rows: Sequence[Row], panels: Sequence[Panel], config: PlotConfig) -> str:
+    labels, keys = dict(config.labels), list(rows[0])[len(config.yaxis) == 1 :]
+    remedied = {
+        (x, method) for p in panels for method in p.remedied for x in (p.task, overall.TITLE)
+    }
+
+    def cell(row: Row, key: str) -> str:
+        if key in _WORDS:
+            is_marked = key == "method" and (row["task"], row["method"]) in remedied
+            return f"{labels.get(row[key], row[key])}{' †' * is_marked}"
+        if row[key] is None or key == "seeds":
+            return row[key] or "-"
+        return f"{row[key]:.12g}" if key in ("from", "to") else rounded(row[key])
+
+    text = markdown(
+        [keys, *([cell(row, key) for key in keys] for row in rows)], len({*_WORDS} & {*keys})
+    )
+    if changed := dict.fromkeys(
+        run for p in panels for runs in p.remedied.values() for run in runs
+    ):
         text += (
             f"\n\n† Remedies changed the settings of {', '.join(changed)}. See `dreamer status`."
         )
     return text
 
 
-def _rows(panel: Panel, window: tuple[float, float] | None) -> Iterator[tuple[str, ...]]:
-    for method, runs in (*sorted(panel.runs.items()), *panel.baseline_runs.items()):
-        start, stop = window or _last_tenth(panel)
-        # Within each run first, so that a seed that was evaluated more often weighs no more.
-        means = window_means(runs, start, stop)
-        mean = _number(statistics.fmean(means)) if means else "-"
-        deviation = _number(statistics.pstdev(means)) if means else "-"
-        seeds = str(len(runs)) if len(means) == len(runs) else f"{len(means)} of {len(runs)}"
-        yield method, f"{start:.12g}", f"{stop:.12g}", mean, deviation, seeds
-    for method, score in panel.baseline_scores.items():
-        yield method, "-", "-", _number(score), "-", "-"
+def _results(
+    tasks: Sequence[Sequence[Curve]], windows: Sequence[tuple[float, float]], config: PlotConfig
+) -> Row:
+    # Within each run first, so that a seed that was evaluated more often weighs no more.
+    means = [window_means(runs, *window) for runs, window in zip(tasks, windows, strict=True)]
+    counted, total = (sum(map(len, groups)) for groups in (means, tasks))
+    seeds = {"seeds": str(total) if counted == total else f"{counted} of {total}"}
+    keys = (config.statistic, "low", "high") if config.statistic else ("mean", "std")
+    if not (means and all(means)):
+        return dict.fromkeys(keys) | seeds
+    if config.statistic:
+        return dict(zip(keys, estimate(means, config.statistic), strict=True)) | seeds
+    return {"mean": statistics.fmean(means[0]), "std": statistics.pstdev(means[0])} | seeds
 
 
 def _last_tenth(panel: Panel) -> tuple[float, float]:
     """Ends where the shortest run does, so that all are compared after equal training."""
     groups = (panel.runs or panel.baseline_runs).values()
-    stop = min(float(run.xs.max()) for runs in groups for run in runs)
+    stop = min((float(run.xs.max()) for runs in groups for run in runs), default=0)
     return stop - abs(stop) / 10, stop
-
-
-def _number(value: float) -> str:
-    """One decimal suits returns, but would turn a small loss into 0.0."""
-    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -9,8 +9,9 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.runs.trees import first_non_finite
 from softlearning_tf.mlagents.appraisal import Appraised
-from softlearning_tf.mlagents.config import BehaviorConfig, OnPolicySettings
+from softlearning_tf.mlagents.config import OnPolicySettings
 from softlearning_tf.mlagents.poca.mates import with_equal_places
 from softlearning_tf.mlagents.rows import ENTROPIES, VALID, cut
 from softlearning_tf.mlagents.updates import Updates
@@ -36,6 +37,10 @@ class Rollouts:
         parts: The buffer, with the rows of each trajectory. A round joins them into one.
     """
 
+    parts: list[Arrays]
+    _size: int
+    _tried: int  # Updates of the round under way.
+
     def __init__(self, updates: Updates) -> None:
         settings = updates.config.hyperparameters
         assert isinstance(settings, OnPolicySettings)
@@ -45,14 +50,14 @@ class Rollouts:
             updates.config.reward_signals,
         )
         self._length = updates.config.network_settings.sequence_length
-        self.parts: list[Arrays] = []
-        self._size = 0
-        self._tried = 0  # Updates of the round under way.
+        self._empty()
 
     def start(self) -> None:
         pass
 
     def add(self, appraised: Appraised, extras: Arrays) -> None:
+        if self._is_stale:
+            self._empty()
         rows, rewards, estimates, has_ended = appraised
         values = estimates["Value Estimate"].astype(float)
         if has_ended:
@@ -72,7 +77,7 @@ class Rollouts:
         self._size += len(valid)
 
     def due(self, learns: bool) -> Work[None]:
-        if not learns or self._size <= self._settings.buffer_size:
+        if not learns or self._is_stale or self._size <= self._settings.buffer_size:
             return
         updates, guard, buffer = self._updates, self._updates.guard, self._joined()
         advantages, minibatches = self._advantages(), self._minibatches()
@@ -86,9 +91,8 @@ class Rollouts:
                 return updates.for_modules(rows, ahead)
             return rows | scalars | {"advantages": advantages[minibatches[number]]}
 
-        # After a rollback, the rest of the buffer comes from a policy that is no more.
-        rollbacks, set_aside = guard.rollbacks, functools.partial(_set_aside, buffer)
-        while (left := kinds * len(minibatches) - self._tried) > 0 and guard.rollbacks == rollbacks:
+        set_aside = functools.partial(_set_aside, buffer)
+        while (left := kinds * len(minibatches) - self._tried) > 0 and not self._is_stale:
             yield "updating"
             count, real = min(left, guard.learner.most_together), buffer[VALID].sum()
             self._tried += updates.run(list(map(batch, range(count))), set_aside)
@@ -96,28 +100,34 @@ class Rollouts:
                 advantages = self._advantages()
         if updates.is_cloning:
             updates.clone()
-        self.parts, self._size, self._tried = [], 0, 0
+        self._empty()
 
     def state(self) -> dict[str, Any]:
         return {}
 
     def experience(self, is_needed: bool) -> dict[str, Any]:
-        if not (
-            is_needed and self.parts and all(np.isfinite(x).all() for x in self._joined().values())
-        ):
+        if not (is_needed and self.parts) or self._is_stale or first_non_finite(self._joined()):
             return {}
         return {"rollouts": {"rows": self._joined(), "tried": self._tried}}
 
     def after_checkpoint(self, final: bool) -> None:
         pass
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Rows that were cut into sequences of another length are dropped."""
-        before = BehaviorConfig.model_validate(state["config"]).network_settings
-        if "rollouts" in state and before.sequence_length == self._length:
+    def restore(self, state: Mapping[str, Any], with_experience: bool) -> None:
+        self._empty()
+        if with_experience and "rollouts" in state:
             rows = {key: np.array(values) for key, values in state["rollouts"]["rows"].items()}
             self.parts, self._size = [rows], len(rows[VALID])
             self._tried = state["rollouts"]["tried"] * (self._size > self._settings.buffer_size)
+
+    @property
+    def _is_stale(self) -> bool:
+        """After a rollback, the buffer comes from a policy that is no more."""
+        return self._rollbacks != self._updates.guard.rollbacks
+
+    def _empty(self) -> None:
+        self.parts, self._size, self._tried = [], 0, 0
+        self._rollbacks = self._updates.guard.rollbacks
 
     def _joined(self) -> Arrays:
         if self.parts[1:]:

@@ -95,8 +95,9 @@ class Replay:
         if final:
             archive.remove_chunks(self._files.path)
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._load(state)
+    def restore(self, state: Mapping[str, Any], with_experience: bool) -> None:
+        if with_experience:
+            self._load(state)
         checkpoints.restore_parts({"pool_aside": self.pool.aside}, state)
         before = BehaviorConfig.model_validate(state["config"]).hyperparameters
         if _periods(before) != (schedule := _periods(self._settings)):

@@ -100,7 +100,7 @@ def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning
     assert (state["step"], state["learner"]["updates"]) == (20, 12 + 20)  # With no prefill.
     assert len(Wide.taken) == 60
     assert 2.5 <= min(Wide.taken) < max(Wide.taken) <= 3.5
-    assert Log(tmp_path / "metrics.jsonl").curve("step", "Q_loss").xs[0] == 1
+    assert Log(tmp_path / "metrics.jsonl", ["Q_loss"]).curve("step", "Q_loss").xs[0] == 1
     assert {path: path.read_bytes() for path in data.iterdir()} == before
 
 

@@ -1,0 +1,1 @@
+"""`dreamer sweep`: many runs, in the layout that `plot` reads."""

@@ -1,0 +1,274 @@
+"""`sweep --search`: Optuna proposes settings and stops poor ones, and each is a job of the sweep.
+
+The study is rebuilt from the trials' files whenever it is asked. So jobs share nothing but the
+folder, and a search resumes as its runs do.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+import json
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+import yaml
+
+from dreamer_tf import seeds
+from dreamer_tf.agents import command, versions
+from dreamer_tf.errors import NumericalFault, RunError, UsageError
+from dreamer_tf.runs import storage, sweeps
+from dreamer_tf.runs.plots.curves import binned
+from dreamer_tf.runs.plots.logs import Log
+from dreamer_tf.settings.files import parse_json, read_text
+from dreamer_tf.sweep.config import SweepConfig
+from dreamer_tf.sweep.methods import require_free
+from dreamer_tf.sweep.space import Range, space_of, texts_of
+from dreamer_tf.sweep.trials import Trial, trials_of
+
+VERSION = 1
+_AT_RANDOM, _BEFORE_PRUNING = 5, 3  # Trials.
+_MOST_PROPOSALS = 100
+_NOT_IN_A_PRESET = ("logdir", "seed", "track", "allow_code")
+
+
+class Pruned(RunError):
+    """A run has fallen behind those of the finished trials."""
+
+
+class Record(pydantic.BaseModel):
+    """One trial's file.
+
+    Attributes:
+        drawn: What Optuna proposed, for each of `space`.
+        goal: What else must be the same for its score to count beside another's.
+        curves: For each task and seed, the mean return by the number of the evaluation.
+    """
+
+    space: dict[str, Range]
+    goal: dict[str, Any]
+    drawn: dict[str, int | float]
+    outcome: Literal["running", "finished", "pruned", "failed"] = "running"
+    cause: str | None = None
+    curves: dict[str, dict[int, float]] = {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: self.space[key].value_of(drawn) for key, drawn in self.drawn.items()}
+
+    @property
+    def score(self) -> float:
+        """The mean over its runs of the last quarter of their evaluations."""
+        runs = (list(curve.values()) for curve in self.curves.values())
+        return statistics.fmean(statistics.fmean(run[-math.ceil(len(run) / 4) :]) for run in runs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """`chosen` are the flags of every trial, with their presets applied."""
+
+    root: Path
+    chosen: dict[str, Any]
+    options: SweepConfig
+    space: dict[str, Range]
+
+    @classmethod
+    def checked(cls, root: Path, given: Mapping[str, Any], options: SweepConfig) -> Self:
+        """Refuses what cannot work, the ends of each range included, and writes nothing."""
+        if not importlib.util.find_spec("optuna"):
+            raise UsageError("--search needs an extra: pip install '.[search]' in the checkout.")
+        chosen, texts = command.with_presets(given), texts_of(options.search)
+        require_free("search", texts, given, [agent := versions.named_in(chosen)])
+        search = cls(root, chosen, options, space_of(texts, versions.CONFIGS[agent]))
+        for key, (_, values) in search.space.items():
+            for value in values:
+                if not command.resumed_config({}, chosen | {key: value}).evaluation_episodes:
+                    raise UsageError("--search needs evaluations, but --eval_episodes is 0.")
+        search._runs("unused", {})
+        for index, record in search._records().items():
+            if (record.space, record.goal) != (search.space, search._goal):
+                changed = [
+                    k
+                    for k in record.goal | search._goal
+                    if record.goal.get(k) != search._goal.get(k)
+                ]
+                raise UsageError(
+                    f"{search._path(index)} was begun with another --{[*changed, 'search'][0]}. "
+                    "For another search, give another --logdir or --method."
+                )
+        return search
+
+    def jobs(self) -> dict[str, sweeps.Job]:
+        ended = {index for index, record in self._records().items() if record.outcome != "running"}
+        left = (index for index in range(self.options.trials or 0) if index not in ended)
+        return {self._name(index): functools.partial(self._run, index) for index in left}
+
+    def begin(self) -> None:
+        self._path(0).parent.mkdir(exist_ok=True)
+
+    def conclude(self, say: Callable[[str], None]) -> None:
+        """Lists the trials, and writes the best one's settings as a preset."""
+        records = self._records()
+        for index, record in records.items():
+            result = (
+                f"return {record.score:.4g}" if record.outcome == "finished" else record.outcome
+            )
+            say(f"{self._name(index)}: {_in_words(record)}: {result}.")
+        finished = {index: each for index, each in records.items() if each.outcome == "finished"}
+        if not finished:
+            raise NumericalFault(f"No trial has finished. The first: {records[min(records)].cause}")
+        index = max(finished, key=lambda index: finished[index].score)
+        values = self.chosen | finished[index].settings
+        preset = {key: value for key, value in values.items() if key not in _NOT_IN_A_PRESET}
+        path = self.root / (
+            f"{self.options.method} best.yaml" if self.options.method else "best.yaml"
+        )
+        with storage.atomic(path) as file:
+            head = f"# {self._name(index)}, with a return of {finished[index].score:.4g}.\n"
+            file.write((head + yaml.safe_dump(preset, sort_keys=False)).encode())
+        say(f"The best is {self._name(index)}. To train with its settings, give --configs {path}")
+
+    @property
+    def _goal(self) -> dict[str, Any]:
+        """The flags as JSON values, without those of the machine and the logs."""
+        config = command.resumed_config({}, self.chosen)
+        scored = {"steps", "updates", "eval_every", "stop_at_return"}
+        free = set(config.INCIDENTAL_SETTINGS) - scored | self.space.keys()
+        named = {
+            key: value for key, value in config.stored().items() if key in self.chosen.keys() - free
+        }
+        return named | self.options.model_dump(mode="json", include={"tasks", "seeds"})
+
+    def _name(self, index: int) -> str:
+        return f"{self.options.method or 'trial'}_{index:03}"
+
+    def _path(self, index: int) -> Path:
+        return self.root / "search" / f"{self._name(index)}.json"
+
+    def _records(self) -> dict[int, Record]:
+        records = {}
+        for path in sorted(self._path(0).parent.glob("*.json")):
+            number = path.stem.rpartition("_")[2]
+            if number.isdecimal() and path == self._path(int(number)):
+                try:
+                    document = parse_json(read_text(path))
+                    storage.require_version(path, document["version"], VERSION)
+                    records[int(number)] = Record.model_validate(document)
+                except (ValueError, KeyError, TypeError):
+                    raise UsageError(
+                        f"{path} is damaged. Remove it, and that trial's runs."
+                    ) from None
+        return records
+
+    def _save(self, index: int, record: Record) -> None:
+        with storage.atomic(self._path(index)) as file:
+            document = {"version": VERSION, **record.model_dump(mode="json")}
+            file.write(json.dumps(document, indent=1).encode() + b"\n")
+
+    def _runs(self, name: str, settings: Mapping[str, Any]) -> dict[str, Trial]:
+        """By task and seed. With remedies, a score would not be that of the settings."""
+        flags = {"remedies": False} | self.chosen | dict(settings)
+        trials = trials_of(self.root, {name: flags}, self.options).values()
+        return {f"{trial.config.task} {trial.config.seed}": trial for trial in trials}
+
+    def _run(self, index: int, link: sweeps.Link) -> None:
+        if not (record := self._records().get(index)):
+            if not (drawn := self._proposed(index)):
+                return link.report("Optuna proposes nothing that has not been tried.")
+            record = Record(space=self.space, goal=self._goal, drawn=drawn)
+            self._save(index, record)
+        link.report(f"Trying {_in_words(record)}")
+        try:
+            for name, trial in self._runs(self._name(index), record.settings).items():
+                try:
+                    if not trial.is_finished:
+                        trial(self._pruning(name, trial, link))
+                finally:
+                    record.curves[name] = _evaluations(trial)
+            record.outcome = "finished"
+        except (Pruned, NumericalFault) as error:
+            record.outcome = "pruned" if isinstance(error, Pruned) else "failed"
+            record.cause = str(error).splitlines()[0]
+            link.report(record.cause)
+        self._save(index, record)
+
+    def _proposed(self, index: int) -> dict[str, Any] | None:
+        """Those that were pruned rank below the finished ones, and those that failed below all."""
+        optuna = _optuna()
+        seed = seeds.integer(int(self.chosen.get("seed", 0)), "search", index)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_AT_RANDOM, seed=seed)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        distributions = {key: each.distribution() for key, each in self.space.items()}
+        records = self._records().values()
+        for record in records:
+            known: dict[str, Any] = {"params": record.drawn, "distributions": distributions}
+            if record.outcome == "finished":
+                study.add_trial(optuna.trial.create_trial(value=record.score, **known))
+            elif record.outcome != "running":
+                lasted = sum(map(len, record.curves.values()))
+                known["intermediate_values"] = (
+                    {lasted: record.score} if record.outcome == "pruned" else {}
+                )
+                study.add_trial(
+                    optuna.trial.create_trial(state=optuna.trial.TrialState.PRUNED, **known)
+                )
+        tried = [record.drawn for record in records]  # These would only repeat a run.
+        proposals = (study.ask(distributions).params for _ in range(_MOST_PROPOSALS))
+        return next((drawn for drawn in proposals if drawn not in tried), None)
+
+    def _pruning(self, name: str, trial: Trial, link: sweeps.Link) -> sweeps.Link:
+        """A link that stops the run once an evaluation has shown it to be behind."""
+        is_behind = False
+
+        def report(line: str) -> None:
+            nonlocal is_behind
+            link.report(line)
+            is_behind = self._is_behind(name, trial)
+
+        def check_stop() -> None:
+            link.check_stop()
+            if is_behind:
+                raise Pruned("Pruned: its best return is below the median of the finished trials.")
+
+        return dataclasses.replace(link, report=report, check_stop=check_stop)
+
+    def _is_behind(self, name: str, trial: Trial) -> bool:
+        """By the median rule, once a third of the run is done, and until its last evaluation."""
+        optuna, config, curve = _optuna(), trial.config, _evaluations(trial)
+        last = (config.updates or config.steps) // config.eval_every
+        pruner = optuna.pruners.MedianPruner(_BEFORE_PRUNING, n_warmup_steps=math.ceil(last / 3))
+        study = optuna.create_study(direction="maximize", pruner=pruner)
+        for record in self._records().values():
+            if record.outcome == "finished":
+                earlier = {"value": record.score, "intermediate_values": record.curves[name]}
+                study.add_trial(optuna.trial.create_trial(**earlier))
+        asked = study.ask()
+        for number, score in curve.items():
+            asked.report(score, number)
+        return max(curve, default=last) < last and asked.should_prune()
+
+
+def _evaluations(trial: Trial) -> dict[int, float]:
+    """The mean return of each so far, by its step in units of `eval_every`."""
+    path = trial.config.logdir / "metrics.jsonl"
+    curve = Log(path, ["test/return"]).curve("step", "test/return") if path.exists() else None
+    if not curve:
+        return {}
+    [(steps, returns)] = binned([curve], 0)
+    return {
+        int(x // trial.config.eval_every): float(y) for x, y in zip(steps, returns, strict=True)
+    }
+
+
+def _in_words(record: Record) -> str:
+    return ", ".join(f"{key}={value}" for key, value in record.settings.items())
+
+
+def _optuna() -> Any:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna

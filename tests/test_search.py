@@ -1,0 +1,103 @@
+"""`dreamer sweep --search`."""
+
+import json
+import math
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from dreamer_tf import cli
+from dreamer_tf.agents import system
+from dreamer_tf.errors import Interrupted, Unrecoverable
+from dreamer_tf.runs.metrics import MetricsFile
+from tests.deploy.support import dreamer
+from tests.support import ROOT, as_arguments, ended
+
+FLAGS = {"agent": "sac", "task": "gym_Pendulum-v1", "steps": 90, "eval_every": 10}
+SPACE = ["--search", "Q_lr=loguniform(1e-6, 1)", "--search", "batch_size=uniform(2,9)"]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """A stand-in for training, whose return peaks at a rate of 1e-3, and which 0.1 breaks."""
+    begun = []
+
+    def train(config, link):
+        begun.append(config)
+        if len(begun) == 7:
+            raise Interrupted(signal.SIGTERM)
+        if config.Q_lr > 0.1:
+            raise Unrecoverable("Fault at step 1.\n  Found: a NaN.")
+        for step in range(0, 100, 10):
+            link.check_stop()
+            score = step * math.exp(-abs(math.log10(config.Q_lr) + 3))
+            MetricsFile(config.logdir / "metrics.jsonl").write(step, {"test/return": score})
+            link.report(f"Step {step}")
+
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(system, "train", train)
+    return begun
+
+
+def records_in(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("search/*.json"))]
+
+
+def test_a_search_prunes_goes_on_after_faults_resumes_and_finds_the_peak(runs, tmp_path, capsys):
+    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=12, **FLAGS) == 143
+    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=30, **FLAGS) == 0
+    assert (len(runs), runs[6], runs[0].remedies) == (31, runs[7], False)
+    records = records_in(tmp_path)
+    failed = [record["drawn"]["Q_lr"] > 0.1 for record in records]
+    assert [record["outcome"] == "failed" for record in records] == failed
+    assert any(failed)
+    lengths = {len(*r["curves"].values()) for r in records if r["outcome"] == "pruned"}
+    assert lengths == {4}  # A third of the way.
+    errors = [abs(math.log10(record["drawn"]["Q_lr"]) + 3) for record in records]
+    assert sorted(errors[15:])[7] < 1.1  # Random draws would give 1.5.
+
+    best = cli.read_config(["--configs", str(tmp_path / "best.yaml")])
+    assert abs(math.log10(best.Q_lr) + 3) == pytest.approx(min(errors), abs=1e-3)
+    assert (best.agent, best.steps, best.remedies, type(best.batch_size)) == ("sac", 90, True, int)
+    capsys.readouterr()
+    for words, flags, name in ((SPACE[:2], {}, "search"), (SPACE, {"steps": 99}, "steps")):
+        assert dreamer("sweep", *words, logdir=tmp_path, trials=31, **FLAGS | flags) == 2
+        assert f"was begun with another --{name}." in capsys.readouterr().err
+
+
+def test_a_search_in_which_all_fail_says_why_and_one_without_optuna_names_it(
+    runs, tmp_path, monkeypatch, capsys
+):
+    words = "sweep", "--search", "Q_lr=[0.5, 0.9]", "--trials=3"
+    assert dreamer(*words, logdir=tmp_path, **FLAGS) == 3
+    assert sorted(config.Q_lr for config in runs) == [0.5, 0.9]
+    assert "No trial has finished. The first: Fault at step 1." in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    assert dreamer(*words, logdir=tmp_path, **FLAGS) == 2
+    assert ".[search]" in capsys.readouterr().err
+
+
+def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, capsys):
+    shutil.copytree(ROOT / "tests/data/later/search", tmp_path / "search")
+    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=2, **FLAGS) == 0
+    assert (len(runs), "trial_000: Q_lr=" in capsys.readouterr().out) == (1, True)
+    (tmp_path / "search/trial_000.json").write_text('{"version": 2}')
+    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=2, **FLAGS) == 2
+    assert "version 2" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_on_ray_a_trial_that_the_guard_ends_loses(tmp_path, scratch):
+    flags = FLAGS | {"configs": "debug", "time_limit": 10, "prefill": 10, "steps": 30}
+    flags |= {"logdir": "out", "trials": 2, "cpus": 1, "temp_dir": scratch, "max_rollbacks": 0}
+    words = [sys.executable, ROOT / "dreamer.py", "sweep", "--search", "Q_lr=[1e30,1e-3]"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with ended(subprocess.Popen([*words, *as_arguments(flags)], cwd=tmp_path, **pipes)) as process:
+        output, _ = process.communicate(timeout=400)
+    assert process.returncode == 0, output
+    assert {record["outcome"] for record in records_in(tmp_path / "out")} == {"failed", "finished"}
+    assert yaml.safe_load((tmp_path / "out/best.yaml").read_text())["Q_lr"] == "1e-3"
