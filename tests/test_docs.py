@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flag_tables
 import imageio.v2 as imageio
 import pytest
 
@@ -38,7 +39,7 @@ def run_examples(page, folder):
 @pytest.mark.parametrize(
     ("page", "last_line", "made"),
     [
-        ("environments", r"Mean return .* 10 episodes\. Mean is_success .*", "logdir/reach/export"),
+        ("tutorial", r"Arrived after \d+ steps\.", "plots/reach/curves.png"),
         ("export", r"Return \d+\.0", "pole.mp4"),
         ("robots", r"The cart is 0\.0\d m from its goal\.", "policy/policy.onnx"),
         ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/export"),
@@ -80,6 +81,10 @@ def test_a_users_dqn_recovers_from_a_nan_and_solves_cartpole(tmp_path):
     assert re.search(r"Fault at .*the weight q/.*kernel is not finite.*\n.*\n.*Rolled back", shown)
     assert "reached --stop_at_return 500" in shown  # In eight episodes of eight.
     assert float(shown.split()[-1]) >= 300
+
+
+def test_the_flag_tables_are_those_of_the_settings():
+    assert flag_tables.PAGE.read_text(encoding="utf-8") == flag_tables.page()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT
 
-SCRIPTS = ROOT / "scripts"
+SCRIPTS = ROOT / "scripts/parts"
 # It fills so many megabytes and frees them, so only a peak remembers them.
 CHILD = "from peak_memory import peak_bytes; b'x' * ({} * 10**6); print(peak_bytes())"
 

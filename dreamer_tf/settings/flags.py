@@ -120,7 +120,7 @@ def define(settings: Sequence[type[Settings]], lists: Collection[str] = ()) -> f
             flags.DEFINE_multi_string(name, None, text, flag_values=known)
             known[name].help = text  # Without absl's advice to repeat the flag for each value.
         else:
-            if choices := _choices(field.annotation):
+            if choices := choices_of(field.annotation):
                 text = f"<{'|'.join(choices)}>: {text}"
             shown = None if default is None else str(default)
             flags.DEFINE_string(name, shown, text, flag_values=known)
@@ -159,8 +159,8 @@ def read(known: flags.FlagValues, words: Iterable[str]) -> tuple[dict[str, Any],
     return {flag.name: flag.value for flag in given if flag.present}, stray
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices_of(annotation: Any) -> list[str]:
     """The values of a `Literal`, also inside a union."""
     if isinstance(annotation, str):
         return [annotation]
-    return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
+    return [choice for argument in typing.get_args(annotation) for choice in choices_of(argument)]

@@ -289,9 +289,7 @@ def test_both_programs_share_the_panel_of_a_gymnasium_task(plot):
 def test_the_manuals_examples(capsys):
     dreamer("logdir/a", [(5e5, 1), (9.5e5, 7)], task="dmc_walker_walk")
     write("scores/baselines.json", '{"dmc_walker_walk": {"dreamer": 900, "d4pg": 950}}')
-    commands = re.findall(
-        r"^python dreamer.py plot (.*)", (ROOT / "docs/plots.md").read_text(), re.M
-    )
+    commands = re.findall(r"^dreamer plot (.*)", (ROOT / "docs/plots.md").read_text(), re.M)
     for command in commands:
         main(shlex.split(command, comments=True))
     assert Path("plots/logdir/curves.png").is_file()

@@ -32,7 +32,7 @@ STEPS = 2000
 RANDOM_RETURN = -50 * (1 / 3 + 0.8**2 / 3)  # The variances of the action and of the target.
 
 _SCRIPTS = Path(__file__).absolute().parent
-_DREAMER = [sys.executable, str(_SCRIPTS.parent / "dreamer.py")]
+_DREAMER = [sys.executable, str(_SCRIPTS.parents[1] / "dreamer.py")]
 _SOFTLEARNING = [sys.executable, "-m", "softlearning_tf"]
 _TASK = "gym_chaos_task:Aim-v0"
 _EXPLORED = 400  # MAX's steps.

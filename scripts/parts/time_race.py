@@ -44,7 +44,13 @@ Curve = list[tuple[float, float]]  # Minutes, and the mean return of an evaluati
 def command_of(name: str, seed: int, logdir: str) -> list[object]:
     if name == OURS:
         own = f"--seed={seed}", f"--eval_every={EVAL_EVERY}", f"--eval_episodes={EPISODES}"
-        return [sys.executable, _SCRIPTS.parent / "dreamer.py", *FLAGS, *own, f"--logdir={logdir}"]
+        return [
+            sys.executable,
+            _SCRIPTS.parents[1] / "dreamer.py",
+            *FLAGS,
+            *own,
+            f"--logdir={logdir}",
+        ]
     ours = cli.read_config(FLAGS)
     assert isinstance(ours, PlainXQCConfig)
     widths = {"pi": ours.policy_units, "qf": ours.num_units}

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from dreamer_tf import Agent
 
-LAUNCHER = Path(__file__).parent.parent / "dreamer.py"
+LAUNCHER = Path(__file__).parents[2] / "dreamer.py"
 LAST_EPISODES = 5
 FRESH_EPISODES = 10
 

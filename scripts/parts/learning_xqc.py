@@ -28,7 +28,7 @@ TRIALS = {
     "xqc_half_cheetah": ("gym_HalfCheetah-v5", 20, 6500),
     "xqc_hopper": ("gym_Hopper-v5", 20, 2000),
 }
-_DREAMER = [sys.executable, str(Path(__file__).parent.parent / "dreamer.py")]
+_DREAMER = [sys.executable, str(Path(__file__).parents[2] / "dreamer.py")]
 
 
 def outcome(logdir: Path, flags: list[str], minutes: float, core: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ OFFLINE = {
 }
 HALF_TRAINED, FIXED_SCORE, EPISODES, LEAST_SHARE = 450, 800, 10, 0.9
 TO_A_SCORE = ["--steps=300000", "--eval_every=4000", "--eval_episodes=3"]
-_DREAMER = [sys.executable, str(Path(__file__).parent.parent / "dreamer.py")]
+_DREAMER = [sys.executable, str(Path(__file__).parents[2] / "dreamer.py")]
 
 
 def dreamer(core: int, *words: object) -> str:

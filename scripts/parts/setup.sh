@@ -1,6 +1,6 @@
-# Sourced by the other scripts. `prepare [extra ...]` makes .venv ready and sets $python.
+# Sourced by the four scripts. `prepare [extra ...]` makes .venv ready and sets $python.
 
-root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.." && pwd)
 venv=$root/.venv
 python=$venv/bin/python
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
@@ -120,7 +120,7 @@ prepare_for_training() {
 
 # Programs that we are measured against, in an environment of their own: `sac` or `sheeprl`.
 prepare_peers() {
-  local peers=$venv/$1 wanted=$root/scripts/requirements.$1
+  local peers=$venv/$1 wanted=$root/scripts/parts/requirements.$1
   cmp -s "$wanted" "$peers/installed" && return
   echo "Installing the peers into $peers; the first time takes a few minutes." >&2
   "$python" -m venv "$peers"

@@ -46,7 +46,7 @@ def main() -> int:
     random, controller = scripted(0), scripted(10)
 
     def dreamer(*words: object) -> str:
-        command = [sys.executable, str(_SCRIPTS.parent / "dreamer.py"), *map(str, words)]
+        command = [sys.executable, str(_SCRIPTS.parents[1] / "dreamer.py"), *map(str, words)]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         return subprocess.check_output(command, env=env, text=True)
 
