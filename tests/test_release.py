@@ -21,7 +21,7 @@ import softlearning_tf
 from dreamer_tf import cli as dreamer
 from dreamer_tf.agents import system
 from dreamer_tf.api.world_model import WorldModel
-from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
 from softlearning_tf.algorithms.config import Variant
@@ -29,9 +29,11 @@ from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import CAR
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.config import Document
-from tests.support import ROOT
+from tests.mlagents.support import command
+from tests.support import ROOT, flat
 
 STORED = ROOT / "tests/data/release"
+LATER = ROOT / "tests/data/later"
 EXPERIMENT = "sac/gym/Pendulum/v0/2026-12-26T11-39-38-stored"
 TRIAL = f"{EXPERIMENT}/trial_0_seed=0_2026-12-26_11-39-38"
 GO_ON = (
@@ -194,6 +196,30 @@ def test_a_stored_checkpoint_acts_as_it_did(name, tmp_path):
 def test_a_stored_incident_of_dreamer_replays(capsys):
     assert dreamer.main(["diagnose", str(STORED / "single/incident_v1")]) == 0
     assert "Reproduced: the output of state_encoder" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_xqc_scores_as_it_did_and_goes_on_with_its_recording(tmp_path, capsys):
+    run = shutil.copytree(LATER / "xqc", tmp_path / "xqc")
+    assert status.read(run).outcome == "finished"
+    ids = [trackers._id_in(run / f"{name}.json") for name in ("wandb", "mlflow")]
+    assert ids == ["b7876d3ce1684d24a139e14c5519f81e", "512fbd80f21e48abbde46531d44867e1"]
+    assert dreamer.main(["evaluate", str(run), "--episodes=1"]) == 0
+    assert "Mean return -78.3," in capsys.readouterr().out
+    assert dreamer.main([f"--logdir={run}", f"--dataset={LATER / 'recorded'}"]) == 0
+    assert "Load checkpoint" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_self_play_resumes_with_its_lesson_and_snapshots(tmp_path, capsys):
+    shutil.copytree(LATER / "poca", tmp_path / "poca")
+    player = ["--games", "Duel", "--agents", "2"]
+    assert command(tmp_path, "--run-id=poca", "--resume", player=player) == 0
+    assert "lesson b: constant, value 2.0." in capsys.readouterr().out
+    old, new = (checkpoints.read(root / "poca/Duel/checkpoint.npz") for root in (LATER, tmp_path))
+    assert len(new["self_play"]["snapshots"]) == 2
+    for key in ("learner", "self_play"):
+        assert flat(new[key]) == flat(old[key])
 
 
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):

@@ -12,7 +12,7 @@ import yaml
 
 from dreamer_tf import cli
 from dreamer_tf.agents import system
-from dreamer_tf.errors import Interrupted, Unrecoverable
+from dreamer_tf.errors import Interrupted, RunError, Unrecoverable
 from dreamer_tf.runs.metrics import MetricsFile
 from tests.deploy.support import dreamer
 from tests.support import ROOT, as_arguments, ended
@@ -30,11 +30,11 @@ def runs(monkeypatch):
         begun.append(config)
         if len(begun) == 7:
             raise Interrupted(signal.SIGTERM)
-        if config.Q_lr > 0.1:
+        if (rate := getattr(config, "Q_lr", 1e-3)) > 0.1:
             raise Unrecoverable("Fault at step 1.\n  Found: a NaN.")
         for step in range(0, 100, 10):
             link.check_stop()
-            score = step * math.exp(-abs(math.log10(config.Q_lr) + 3))
+            score = step * math.exp(-abs(math.log10(rate) + 3))
             MetricsFile(config.logdir / "metrics.jsonl").write(step, {"test/return": score})
             link.report(f"Step {step}")
 
@@ -81,12 +81,35 @@ def test_a_search_in_which_all_fail_says_why_and_one_without_optuna_names_it(
     assert ".[search]" in capsys.readouterr().err
 
 
+def test_only_settings_that_can_work_are_tried_and_a_crash_costs_no_preset(
+    runs, tmp_path, monkeypatch
+):
+    def train(config, link, healthy=system.train):
+        if config.logdir.parent.name == "m_001":
+            raise RunError("Out of memory.")
+        healthy(config, link)
+
+    monkeypatch.setattr(system, "train", train)
+    flags = {
+        "agent": "v3",
+        "tasks": "gym_Pendulum-v1",
+        "method": "m",
+        "max_failures": 0,
+        "trials": 3,
+    }
+    assert dreamer("sweep", "--search", "deter_size=uniform(8,800)", logdir=tmp_path, **flags) == 1
+    assert [config.deter_size % 8 for config in runs] == [0, 0]
+    assert yaml.safe_load((tmp_path / "m_best.yaml").read_text())["task"] == "gym_Pendulum-v1"
+
+
 def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, capsys):
     shutil.copytree(ROOT / "tests/data/later/search", tmp_path / "search")
-    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=2, **FLAGS) == 0
-    assert (len(runs), "trial_000: Q_lr=" in capsys.readouterr().out) == (1, True)
+    flags = FLAGS | {"configs": "debug", "steps": 20, "prefill": 10, "time_limit": 10}
+    assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags) == 0
+    assert len(runs) == 1
+    assert "trial_000: Q_lr=1.749e-05: return -86.98." in capsys.readouterr().out
     (tmp_path / "search/trial_000.json").write_text('{"version": 2}')
-    assert dreamer("sweep", *SPACE, logdir=tmp_path, trials=2, **FLAGS) == 2
+    assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags) == 2
     assert "version 2" in capsys.readouterr().err
 
 

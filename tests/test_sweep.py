@@ -92,9 +92,19 @@ def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, mon
     capsys.readouterr()
     assert dreamer("status", tmp_path) == 0
     assert (
-        len(re.findall(r"^\| gym_Pendulum-v1/.*/\d +\| waiting ", capsys.readouterr().out, re.M))
+        len(re.findall(r"^\| gym_Pendulum-v1/.*/\d +\| not begun ", capsys.readouterr().out, re.M))
         == 12
     )
+
+
+def test_status_names_the_cause_of_a_trial_that_could_not_start(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    flags = {"task": "gym_Pendulum-v1", "env_kwargs": {"gravty": 1}, "max_failures": 0}
+    assert dreamer("sweep", logdir=tmp_path, seeds="0,1", **flags) != 0
+    capsys.readouterr()
+    assert dreamer("status", tmp_path) == 0
+    shown = capsys.readouterr().out
+    assert (shown.count("| stopped"), shown.count("gravty") >= 2) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +133,8 @@ def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, mon
         ("--trials 2 --search model_lr=loguniform(0,1)", "the first above 0"),
         ("--trials 2 --search horizon=uniform(2,3.5)", "whole numbers"),
         ("--trials 2 --search discount=uniform(0.9,2)", "--discount cannot be 2"),
+        ("--trials 2 --search horizon=[3] --stop_at_return 9", "runs of equal length"),
+        ("--trials 2 --search horizon=[3] --offline --updates 1 --dataset a", "needs a --task"),
         ("--trials 2 --search horizon=[3] --eval_episodes 0", "needs evaluations"),
     ],
 )

@@ -11,7 +11,6 @@ from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.deploy.serving import Dynamics
 from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.learner import Agent
 from dreamer_tf.numerics.outliers import Poison
@@ -137,6 +136,3 @@ class Method(Protocol):
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         """Reads the original program's checkpoint: returns its step and weights."""
-
-
-Build = Callable[[Config, Spaces], Method]

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,11 @@ def holds_a_trial(path: Path) -> bool:
     """Whether it is a checkpoint, a trial or an experiment in the layout of Ray Tune."""
     levels, names = ("", "checkpoint_*/", "*/checkpoint_*/"), ("trial.json", "policy.index")
     return any(any(path.glob(level + name)) for level in levels for name in names)
+
+
+def folder_name(task: str) -> str:
+    """A task's, in a tree of runs."""
+    return re.sub(r"[^\w.-]", "_", task)
 
 
 class RunFolder:

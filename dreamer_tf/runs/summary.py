@@ -24,13 +24,13 @@ _QUIET_SECONDS = 120
 
 
 def announce(folder: Path) -> None:
-    """Makes a trial that has not begun show as waiting."""
+    """Makes a trial that has not begun show in `status`."""
     if not folder.exists():
         folder.mkdir(parents=True)
         (folder / CONSOLE).touch()
 
 
-def _is_waiting(folder: Path) -> bool:
+def _is_announced(folder: Path) -> bool:
     return os.listdir(folder) == [CONSOLE] and not (folder / CONSOLE).stat().st_size
 
 
@@ -40,7 +40,7 @@ def runs_below(top: Path) -> list[Path]:
         raise UsageError(f"There is no folder {top}.")
     found = []
     for folder, children, files in os.walk(top):
-        if set(_MARKS) & set(files) or _is_waiting(Path(folder)):
+        if set(_MARKS) & set(files) or _is_announced(Path(folder)):
             found.append(Path(folder))
             children.clear()
         # Ray keeps its own copies of an experiment's rows.
@@ -62,8 +62,8 @@ def summary(folder: Path) -> dict[str, Any]:
         state = "killed"
     elif is_live and state != "finished":
         state = "running"
-    elif _is_waiting(folder):
-        state = "waiting"
+    elif _is_announced(folder):
+        state = "not begun"
     speed = known.steps_per_second if state == "running" else None
     findings = [
         {"name": name, **finding.model_dump(exclude={"is_present"})}

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,10 +64,17 @@ def _text(path: Path, most_bytes: float) -> str:
     return io.TextIOWrapper(content, encoding="utf-8-sig").read()
 
 
-def parse_json(text: str, most_levels: int = MOST_LEVELS) -> Any:
-    """Raises a `ValueError` that names the cause, for too many levels as well."""
+def parse_json(
+    text: str, most_levels: int = MOST_LEVELS, compact: Callable[[dict[str, Any]], Any] = dict
+) -> Any:
+    """Raises a `ValueError` that names the cause, for too many levels as well.
+
+    Args:
+        compact: Gives what to keep of each object, as soon as that is read.
+    """
     try:
-        level = [document := json.loads(text, object_pairs_hook=_json_object)]
+        document = json.loads(text, object_pairs_hook=lambda pairs: compact(_json_object(pairs)))
+        level = [document]
         for _ in range(most_levels + 1):
             nested = (
                 node.values() if isinstance(node, dict) else node

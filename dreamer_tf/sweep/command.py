@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.agents import command
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.runs import ray_tune, summary, sweeps
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
@@ -30,8 +30,12 @@ def run(given: Mapping[str, Any], options: SweepConfig) -> None:
         search = Search.checked(root, given, options)
         with locked(root, "--logdir"):
             search.begin()
-            _run_jobs(search.jobs(), options.trials or 0, root, options)
-            search.conclude(Console().say)
+            try:
+                _run_jobs(search.jobs(), options.trials or 0, root, options)
+            finally:  # A trial that crashes must not cost the result of the others.
+                problem = search.conclude(Console().say)
+        if problem:
+            raise NumericalFault(problem)
         return
     trials = trials_of(root, flags_by_method, options)
     jobs = {name: trial for name, trial in trials.items() if not trial.is_finished}

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import json
 import math
+import shlex
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,8 @@ import yaml
 
 from dreamer_tf import seeds
 from dreamer_tf.agents import command, versions
+from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps
 from dreamer_tf.runs.plots.curves import binned
@@ -85,8 +88,7 @@ class Search:
         search = cls(root, chosen, options, space_of(texts, versions.CONFIGS[agent]))
         for key, (_, values) in search.space.items():
             for value in values:
-                if not command.resumed_config({}, chosen | {key: value}).evaluation_episodes:
-                    raise UsageError("--search needs evaluations, but --eval_episodes is 0.")
+                _require_scores(command.resumed_config({}, chosen | {key: value}), options)
         search._runs("unused", {})
         for index, record in search._records().items():
             if (record.space, record.goal) != (search.space, search._goal):
@@ -109,27 +111,26 @@ class Search:
     def begin(self) -> None:
         self._path(0).parent.mkdir(exist_ok=True)
 
-    def conclude(self, say: Callable[[str], None]) -> None:
-        """Lists the trials, and writes the best one's settings as a preset."""
+    def conclude(self, say: Callable[[str], None]) -> str | None:
+        """Lists the trials, and writes the best one's settings as a preset; or returns why not."""
         records = self._records()
         for index, record in records.items():
-            result = (
-                f"return {record.score:.4g}" if record.outcome == "finished" else record.outcome
-            )
+            result = record.outcome.replace("running", "unfinished")
+            result = f"return {record.score:.4g}" if result == "finished" else result
             say(f"{self._name(index)}: {_in_words(record)}: {result}.")
         finished = {index: each for index, each in records.items() if each.outcome == "finished"}
         if not finished:
-            raise NumericalFault(f"No trial has finished. The first: {records[min(records)].cause}")
-        index = max(finished, key=lambda index: finished[index].score)
-        values = self.chosen | finished[index].settings
+            causes = (f" The first: {each.cause}" for each in records.values() if each.cause)
+            return f"No trial has finished.{next(causes, '')}"
+        index, tasks = max(finished, key=lambda i: finished[i].score), self.options.tasks or ()
+        values = self.chosen | finished[index].settings | ({"task": tasks[0]} if tasks else {})
         preset = {key: value for key, value in values.items() if key not in _NOT_IN_A_PRESET}
-        path = self.root / (
-            f"{self.options.method} best.yaml" if self.options.method else "best.yaml"
-        )
+        path = self.root / "_".join(filter(None, (self.options.method, "best.yaml")))
         with storage.atomic(path) as file:
             head = f"# {self._name(index)}, with a return of {finished[index].score:.4g}.\n"
             file.write((head + yaml.safe_dump(preset, sort_keys=False)).encode())
-        say(f"The best is {self._name(index)}. To train with its settings, give --configs {path}")
+        say(f"The best is {self._name(index)}. Its settings: --configs {shlex.quote(str(path))}")
+        return None
 
     @property
     def _goal(self) -> dict[str, Any]:
@@ -177,7 +178,7 @@ class Search:
     def _run(self, index: int, link: sweeps.Link) -> None:
         if not (record := self._records().get(index)):
             if not (drawn := self._proposed(index)):
-                return link.report("Optuna proposes nothing that has not been tried.")
+                return link.report("Optuna proposes nothing that is new and can work.")
             record = Record(space=self.space, goal=self._goal, drawn=drawn)
             self._save(index, record)
         link.report(f"Trying {_in_words(record)}")
@@ -217,7 +218,16 @@ class Search:
                 )
         tried = [record.drawn for record in records]  # These would only repeat a run.
         proposals = (study.ask(distributions).params for _ in range(_MOST_PROPOSALS))
-        return next((drawn for drawn in proposals if drawn not in tried), None)
+        return next((x for x in proposals if x not in tried and self._can_work(x)), None)
+
+    def _can_work(self, drawn: Mapping[str, Any]) -> bool:
+        """Not every number in a range may, as when a size must be a multiple of another."""
+        settings = {key: self.space[key].value_of(value) for key, value in drawn.items()}
+        try:
+            command.resumed_config({}, self.chosen | settings)
+        except UsageError:
+            return False
+        return True
 
     def _pruning(self, name: str, trial: Trial, link: sweeps.Link) -> sweeps.Link:
         """A link that stops the run once an evaluation has shown it to be behind."""
@@ -249,6 +259,15 @@ class Search:
         for number, score in curve.items():
             asked.report(score, number)
         return max(curve, default=last) < last and asked.should_prune()
+
+
+def _require_scores(config: LoopConfig, options: SweepConfig) -> None:
+    if not config.evaluation_episodes:
+        raise UsageError("--search needs evaluations, but --eval_episodes is 0.")
+    if config.task == NO_TASK and not options.tasks:
+        raise UsageError("--search needs a --task to evaluate on.")
+    if config.stop_at_return is not None:
+        raise UsageError("--search compares runs of equal length, so it takes no --stop_at_return.")
 
 
 def _evaluations(trial: Trial) -> dict[int, float]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import summary, sweeps, trackers
+from dreamer_tf.runs import status, summary, sweeps, trackers
 from dreamer_tf.runs.checkpoints import Checkpoints
-from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.folder import RunFolder, folder_name
 from dreamer_tf.sweep.config import SweepConfig
 
 
@@ -54,7 +53,14 @@ class Trial:
             (self.config.logdir / summary.CONSOLE).open("a", encoding="utf-8") as file,
             contextlib.redirect_stdout(file),
         ):
-            system.train(self.config, link=link)
+            try:
+                system.train(self.config, link=link)
+            except Exception as error:
+                print(cause := sweeps.as_run_error(error))
+                if not status.read(self.config.logdir):  # It failed before it could write its own.
+                    stopped = status.Status(outcome="stopped", cause=sweeps.gist(cause))
+                    status.write(self.config.logdir, stopped)
+                raise
 
 
 def trials_of(
@@ -71,7 +77,7 @@ def trials_of(
         trackers.require_installed(shared.track)
         for number, seed in enumerate(options.seeds or [shared.seed]):
             for task in options.tasks or [shared.task]:
-                name = "/".join([re.sub(r"[^\w.-]", "_", task), method, str(seed)])
+                name = "/".join([folder_name(task), method, str(seed)])
                 own = {"task": task, "seed": seed, "logdir": root / name}
                 trials.append((number, name, _checked({**chosen, **own})))
     return {name: trial for _, name, trial in sorted(trials, key=lambda entry: entry[0])}

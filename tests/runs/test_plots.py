@@ -479,6 +479,7 @@ def test_help_lists_every_flag(capsys):
         ("--statistic mode", "'mean', 'median' or 'iqm'"),
         ("--yaxis test/return los", "the --yaxis column los"),
         ("--csv run/progress.csv", "another name than progress.csv"),
+        ("--csv . --table", "Is a directory"),
         ("--csv bad/flags/a.csv --table", "Cannot write to --csv"),
         ("--scores bad/plain.json.gz", "Not a gzipped file"),
         ("--window 0 1", "--window needs --table"),

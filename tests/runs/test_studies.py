@@ -55,7 +55,9 @@ def test_all_tasks_are_normalised_and_need_every_task(plot, capsys):
         "--indir runs --overall --scores scores.json --baselines hum --normalize random human"
     )
 
-    assert lines(drawn)["all tasks"] == {"mine": [(5, (0.25 + 0.5) / 2), (10, (0.5 + 1) / 2)]}
+    assert lines(drawn)["all tasks, normalised"] == {
+        "mine": [(5, (0.25 + 0.5) / 2), (10, (0.5 + 1) / 2)]
+    }
     assert "partial is left out of all tasks, since it has no run on b" in capsys.readouterr().err
 
 
@@ -87,7 +89,7 @@ def test_success_rates_of_all_systems_share_a_plot_beside_their_returns(plot, ca
     [
         ({"time_limit": 500}, ["mine time_limit=1000", "mine time_limit=500"]),
         ({"action_repeat": 4}, ["mine action_repeat=2", "mine action_repeat=4"]),
-        ({"render_quality": "draft"}, ["mine render_quality=draft", "mine render_quality=unset"]),
+        ({"render_quality": "draft"}, ["mine render_quality=draft", "mine render_quality=full"]),
         ({"model_lr": 1}, ["mine"]),
     ],
 )
@@ -97,6 +99,23 @@ def test_not_even_a_tree_pools_runs_under_other_rules(other, names, plot):
     dreamer("runs/walk/mine/1", [(1, 4)], **usual | other)
 
     assert list(lines(plot("--indir runs"))["walk"]) == names
+
+
+def test_a_lone_run_and_a_tasks_own_spelling_leave_a_trees_names_alone(plot):
+    own = {"task": "gym_reach:Reach-v0", "model_lr": 1}
+    dreamer("logs/table/gym_reach_Reach-v0/dreamer_v1/0", [(1, 2)], **own)
+    dreamer("logs/table/gym_reach_Reach-v0/mine/0", [(1, 9)], **own)
+    dreamer("logs/lone", [(1, 4)], **own)
+
+    assert lines(plot("--indir logs")) == {own["task"]: {"dreamer_v1": [(1, 3)], "mine": [(1, 9)]}}
+
+
+def test_tasks_with_no_step_in_common_get_no_empty_panel(plot, capsys):
+    dreamer("runs/a/mine/0", [(1, 2)])
+    dreamer("runs/b/mine/0", [(5, 2)])
+
+    assert list(lines(plot("--indir runs --overall"))) == ["a", "b"]
+    assert "share no step" in capsys.readouterr().err
 
 
 def test_the_official_dreamer_v3s_scores_and_logs(plot, capsys):
@@ -131,7 +150,7 @@ def test_the_official_dreamer_v3s_scores_and_logs(plot, capsys):
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "progress.csv"])
 def test_reading_takes_less_than_three_times_a_files_size(name):
-    """With nothing but the columns that are drawn, which is the worst case."""
+    """Every cell in the file is one that is drawn."""
     points = list(enumerate(np.random.default_rng(0).normal(size=20_000).tolist(), start=10**6))
     (dreamer if name == "metrics.jsonl" else trial)("run", points)
     tracemalloc.start()

@@ -2,14 +2,12 @@
 
 import collections
 import csv
-import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots import overall, table
 from dreamer_tf.runs.plots.config import PlotConfig
@@ -18,6 +16,8 @@ from dreamer_tf.runs.plots.flags import read_config
 from dreamer_tf.runs.plots.lines import Chart, charts
 from dreamer_tf.runs.plots.logs import FILES
 from dreamer_tf.runs.plots.panels import gather, methods_of
+
+_POINT_KEYS = ("column", "task", "method", "line", "x", "y", "low", "high")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     if config.table:
         rows = [row for pair in pairs for row in table.rows_of(*pair, config)]
         print(table.in_markdown(rows, panels, config))
-        _write_csv(config.csv, rows)
+        _write_csv(config.csv, list(rows[0]), rows)
     if config.outdir or not config.table:
         from dreamer_tf.runs.plots import figure  # Matplotlib takes a second to import.
 
@@ -48,38 +48,31 @@ def main(arguments: Sequence[str]) -> None:
             figure.draw(drawn, methods_of(panels), config), _output_folder(config)
         )
         print(f"Wrote {png} and {pdf}.")
-        _write_csv(None if config.table else config.csv, _points_of(drawn))
+        _write_csv(None if config.table else config.csv, _POINT_KEYS, _points_of(drawn))
 
 
 def _points_of(drawn: Sequence[Sequence[Chart]]) -> Iterator[table.Row]:
     """`line` counts a method's lines; --aggregate none draws one for each run."""
     for chart in itertools.chain(*drawn):
         counts = collections.Counter[str]()
+        blank = dict.fromkeys(_POINT_KEYS) | {"column": chart.column, "task": chart.title}
+        yield from (blank | {"method": name, "y": score} for name, score in chart.levels.items())
         for method, xs, ys, band in chart.lines:
-            names = {
-                "column": chart.column,
-                "task": chart.title,
-                "method": method,
-                "line": counts[method],
-            }
+            names = blank | {"method": method, "line": counts[method]}
             counts[method] += 1
             for point in zip(xs, ys, *band or (), strict=True):
-                yield names | dict(zip(("x", "y", "low", "high"), map(float, point), strict=False))
+                yield names | dict(zip(_POINT_KEYS[-4:], map(float, point), strict=False))
 
 
-def _write_csv(path: Path | None, rows: Iterable[table.Row]) -> None:
+def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[table.Row]) -> None:
     if not path:
         return
-    rows = list(rows)
-    writer = csv.DictWriter(
-        text := io.StringIO(), list(dict.fromkeys(k for row in rows for k in row))
-    )
-    writer.writeheader()
-    writer.writerows(rows)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.atomic(path) as file:
-            file.write(text.getvalue().encode())
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, keys)
+            writer.writeheader()
+            writer.writerows(rows)
     except OSError as error:
         raise UsageError(f"Cannot write to --csv {path}: {error.strerror}.") from None
     print(f"Wrote {path}.")
@@ -89,7 +82,10 @@ def _warn_of_unknown_names(panels: Sequence[Panel], config: PlotConfig) -> None:
     """Only warns, so that one list of labels and colours can serve several selections."""
     methods = methods_of(panels)
     for flag, known in (
-        ("labels", [*methods, *(panel.task for panel in panels), overall.TITLE]),
+        (
+            "labels",
+            [*methods, *(panel.task for panel in panels), overall.TITLE, overall.NORMALIZED],
+        ),
         ("colors", methods),
     ):
         for name, _ in getattr(config, flag):

@@ -15,7 +15,7 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.plots.colors import colors_of
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.lines import Chart
-from dreamer_tf.runs.plots.overall import TITLE
+from dreamer_tf.runs.plots.overall import NORMALIZED
 
 _FONT_SIZE = 8
 _STYLE: dict[Any, Any] = {
@@ -47,8 +47,7 @@ def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: Plot
             axes = figure.add_subplot(len(rows), columns, number * columns + place + 1)
             lines |= _draw_chart(axes, chart, colors)
             is_first = chart.column == config.yaxis[0]
-            is_normalized = chart.title == TITLE and config.normalize
-            _scale(axes, config, config.ylim if is_first and not is_normalized else None)
+            _scale(axes, config, config.ylim if is_first and chart.title != NORMALIZED else None)
             axes.set_title(labels.get(chart.title, chart.title))
             if place >= len(below):
                 axes.set_xlabel(config.xaxis if config.xlabel is None else config.xlabel)

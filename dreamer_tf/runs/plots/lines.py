@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, Panel, at, binned, spread
@@ -45,7 +46,10 @@ def charts(
             _estimated(name, [binned(runs, config.bins) for runs in tasks], config.statistic)
             for name, tasks in together.runs.items()
         ]
-        found.append(Chart(overall.TITLE, panels[0].column, [x for x in lines if len(x.xs)], {}))
+        for line in (line for line in lines if not len(line.xs)):
+            Console().warn(f"{line.method} has no curve of {together.title}, which share no step.")
+        if lines := [line for line in lines if len(line.xs)]:
+            found.append(Chart(together.title, panels[0].column, lines, {}))
     return found
 
 

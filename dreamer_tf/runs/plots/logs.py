@@ -6,7 +6,7 @@ import csv
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -152,9 +152,9 @@ def number(value: Any) -> float:
         return math.nan
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, compact: Callable[[dict[str, Any]], Any] = dict) -> Any:
     try:
-        return parse_json(read_text(path, _MOST_BYTES))
+        return parse_json(read_text(path, _MOST_BYTES), compact=compact)
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 

@@ -8,12 +8,13 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.curves import Curve, Panel
 
 TITLE = "all tasks"
+NORMALIZED = f"{TITLE}, normalised"
 
 
 class Overall(NamedTuple):
-    """One column's panels, and for each method, its runs in each of them."""
+    """For each method, its runs in each of one column's panels."""
 
-    panels: Sequence[Panel]
+    title: str
     runs: dict[str, list[list[Curve]]]
 
 
@@ -28,7 +29,9 @@ def overall(panels: Sequence[Panel], normalize: tuple[str, str] | None) -> Overa
             [Curve(xs, (ys - zero) / (one - zero)) for xs, ys in panel.curves[method]]
             for panel, (zero, one) in zip(panels, scales, strict=True)
         ]
-    return Overall(panels, runs)
+    if not any(panel.curves for panel in panels):
+        Console().warn("--overall needs runs or curves, and takes no baseline that is one number.")
+    return Overall(NORMALIZED if normalize else TITLE, runs)
 
 
 def _scale(panel: Panel, names: tuple[str, str] | None) -> tuple[float, float]:

@@ -31,13 +31,13 @@ def read_scores(paths: Sequence[Path]) -> dict[str, Panel]:
     panels: dict[str, Panel] = collections.defaultdict(Panel)
     curves: dict[Path, dict[tuple[str, str], list[Curve]]] = {}
     for file in files.values():
-        document = read_json(file)
+        document = read_json(file, _with_arrays)
         try:
             if isinstance(document, list):
                 curves[file] = _runs_in(document)
             else:
                 _add_scores(document, panels, file)
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise UsageError(
                 f"{file} is not a score file. It should hold {{task: {{method: score}}}}, or a "
                 "list of runs with task, method, and equally long xs and ys."
@@ -62,12 +62,18 @@ def _add_scores(document: Any, panels: dict[str, Panel], file: Path) -> None:
                 panels[task].baseline_scores[method] = float(score)
 
 
+def _with_arrays(block: dict[str, Any]) -> dict[str, Any]:
+    """A list takes four times the memory."""
+    lists = (key for key in ("xs", "ys") if isinstance(block.get(key), list))
+    return block | {key: np.fromiter(map(number, block[key]), float) for key in lists}
+
+
 def _runs_in(document: Any) -> dict[tuple[str, str], list[Curve]]:
     """By task and method."""
     found: dict[tuple[str, str], list[Curve]] = {}
     for run in document:
-        pairs = ((number(x), number(y)) for x, y in zip(run["xs"], run["ys"], strict=True))
-        if points := [pair for pair in pairs if not any(map(math.isnan, pair))]:
+        points = np.stack([run["xs"], run["ys"]]).astype(float, copy=False)
+        if (points := points[:, ~np.isnan(points).any(axis=0)]).size:
             seeds = found.setdefault((our_task(str(run["task"])), str(run["method"])), [])
-            seeds.append(Curve(*np.array(points).T))
+            seeds.append(Curve(*points))
     return found

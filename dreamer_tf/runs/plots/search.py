@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.folder import CIRCUMSTANCES, EXPERIMENT_VERSION, RunFolder
+from dreamer_tf.runs.folder import CIRCUMSTANCES, EXPERIMENT_VERSION, RunFolder, folder_name
 from dreamer_tf.runs.plots.logs import FILES, number, read_json
 from dreamer_tf.settings.files import read_yaml
 
@@ -30,6 +31,7 @@ _RULES = re.compile(
     r"(.*\.)?(time_limit|keep_shorter_limit|action_repeat|render_quality|max_episode_steps"
     r"|max_path_length|repeat)"
 )
+_UNSTORED_RULES = {"render_quality": "full", "keep_shorter_limit": "False"}
 
 
 @dataclasses.dataclass
@@ -40,6 +42,7 @@ class Run:
     # Those that may set this run apart from others of its task and method.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_behavior: bool = False  # Then its log lies one level below the run's folder.
+    rules: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Empty if unknown.
 
     @property
     def folder(self) -> Path:
@@ -64,14 +67,17 @@ def find_runs(indirs: Sequence[Path]) -> list[Run]:
             raise UsageError(f"--indir {indir} holds no {' or '.join(FILES[:2])}.{hint}")
         for log in logs:
             runs.setdefault(log.resolve(), _named(log, top))
-    groups, tasks = collections.defaultdict(list), {run.task for run in runs.values()}
+    tasks = {run.task for run in runs.values()}
     for run in runs.values():
         run.task = our_task(run.task)
         if f"gym_{run.task}" in tasks:  # softlearning's name for what Dreamer ran too.
             run.task = f"gym_{run.task}"
-        groups[run.task, run.method].append(run)
-    for group in groups.values():
-        _tell_apart([run for run in group if run.settings])
+    for kind in ("settings", "rules"):
+        groups = collections.defaultdict(list)
+        for run in filter(operator.attrgetter(kind), runs.values()):
+            groups[run.task, run.method].append((run, getattr(run, kind)))
+        for group in groups.values():
+            _tell_apart(*zip(*group, strict=True))
     return list(runs.values())
 
 
@@ -119,9 +125,12 @@ def _named(log: Path, top: Path) -> Run:
     )
     if run is None:
         return in_tree if depth >= 2 or is_seed else Run(log, top.name, folder.name)
-    if run.task == in_tree.task:
-        in_tree.settings = _rules_in(run.settings)
-        return in_tree
+    rules = {key: value for key, value in run.settings.items() if _RULES.fullmatch(key)}
+    run.rules = _UNSTORED_RULES | rules
+    if run.is_behavior:  # Its run id names the method.
+        run.settings = {}
+    if in_tree.task in (run.task, folder_name(run.task)):
+        return dataclasses.replace(in_tree, task=run.task, rules=run.rules)
     if depth == 3 and is_seed:  # A tree whose author has a name of their own for the task.
         run.method = in_tree.method
     return run
@@ -162,7 +171,7 @@ def _from_behavior(log: Path) -> Run | None:
         log,
         leaves.get("options.task", log.parent.name),
         folder.name,
-        _rules_in(leaves),
+        leaves,
         is_behavior=True,
     )
 
@@ -195,16 +204,11 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, str(node)
 
 
-def _rules_in(settings: Mapping[str, str]) -> dict[str, str]:
-    """Never empty, since a run that has only defaults differs from one whose rules are unknown."""
-    return {"known": ""} | {key: value for key, value in settings.items() if _RULES.fullmatch(key)}
-
-
-def _tell_apart(runs: Sequence[Run]) -> None:
-    """Adds settings to the methods' names, skipping those that separate no further runs."""
-    for key in sorted({key for run in runs for key in run.settings}):
-        short = key.rpartition(".")[2]
-        names = [f"{run.method} {short}={run.settings.get(key, 'unset')}" for run in runs]
+def _tell_apart(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> None:
+    """Adds each one's settings to its method's name, skipping those that separate no more runs."""
+    for key in sorted(set().union(*settings)):
+        short, values = key.rpartition(".")[2], (own.get(key, "unset") for own in settings)
+        names = [f"{run.method} {short}={x}" for run, x in zip(runs, values, strict=True)]
         if len(set(names)) > len({run.method for run in runs}):
             for run, name in zip(runs, names, strict=True):
                 run.method = name

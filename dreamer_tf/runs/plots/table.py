@@ -30,15 +30,19 @@ def rows_of(
         for method, score in panel.baseline_scores.items():
             results = dict.fromkeys(_results([], [], config)) | {config.statistic or "mean": score}
             yield row(panel.task, method, (None, None), results)
-    for method, tasks in together.runs.items() if together else ():
+    if together:
         shared = windows[0] if len(set(windows)) == 1 else (None, None)
-        yield row(overall.TITLE, method, shared, _results(tasks, windows, config))
+        for method, tasks in together.runs.items():
+            yield row(together.title, method, shared, _results(tasks, windows, config))
 
 
 def in_markdown(rows: Sequence[Row], panels: Sequence[Panel], config: PlotConfig) -> str:
     labels, keys = dict(config.labels), list(rows[0])[len(config.yaxis) == 1 :]
     remedied = {
-        (x, method) for p in panels for method in p.remedied for x in (p.task, overall.TITLE)
+        (x, method)
+        for p in panels
+        for method in p.remedied
+        for x in (p.task, overall.TITLE, overall.NORMALIZED)
     }
 
     def cell(row: Row, key: str) -> str:
