@@ -193,7 +193,7 @@ def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
         for cells in filter(any, reader):
             if not header:
                 header = [name.strip() for name in cells]
-            elif len(header) == 1:
+            elif len(header) == 1 or header[0].startswith("sep="):
                 found = next((name for mark, name in _SEPARATORS.items() if mark in header[0]), "")
                 hint = f", and not by {found}" if found else ""
                 raise UsageError(
