@@ -108,8 +108,8 @@ class Appraiser:
         if method.memory_size:
             rows[CRITIC_MEMORIES] = np.vstack([start, memories[: count - 1]])
             self._memories[trajectory.episode] = memories[count - 1]
-        mates = trajectory.steps[-1].mates if isinstance(method, POCA) else ()
-        has_ended = bool(rows["dones"][-1]) and all(mate.done for mate in mates)
+        group_plays_on = isinstance(method, POCA) and not trajectory.steps[-1].mates_are_done
+        has_ended = bool(rows["dones"][-1]) and not group_plays_on
         named = dict(zip(method.estimates, estimates, strict=True))
         return Appraised(rows, rewards[:count], named, has_ended)
 

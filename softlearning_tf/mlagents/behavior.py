@@ -118,6 +118,10 @@ class Entry(NamedTuple):
     mates_reward: float = 0.0
 
     @property
+    def mates_are_done(self) -> bool:
+        return all(mate.done for mate in self.mates)
+
+    @property
     def is_last(self) -> bool:
         return self.done
 

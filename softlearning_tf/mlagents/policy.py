@@ -133,6 +133,10 @@ class Policy:
     def normalized(self, raw: Inputs) -> Inputs:
         return raw._replace(vector=self.normalizer(raw.vector)) if self.normalizer else raw
 
+    def seen(self, batch: Mapping[str, tf.Tensor], prefix: str = "") -> Inputs:
+        """The observations as the networks take them."""
+        return self.normalized(self.raw(batch, prefix))
+
     def choices(
         self, inputs: Inputs, masks: tf.Tensor | None = None, memory: Memory | None = None
     ) -> Choices:
@@ -146,8 +150,7 @@ class Policy:
         self, observation: Mapping[str, tf.Tensor], state: tf.Tensor
     ) -> tuple[Choices, tf.Tensor]:
         """One step: the distributions, and the next state."""
-        inputs = self.normalized(self.raw(observation))
-        choices = self.choices(inputs, observation.get(MASKS), Memory(state, 1))
+        choices = self.choices(self.seen(observation), observation.get(MASKS), Memory(state, 1))
         return choices, choices.memory if self.memory_size else state
 
     def __call__(

@@ -144,7 +144,7 @@ class SelfPlay:
             self._marks.ghost_steps += len(trajectory.actions)
             return False
         last, faced = trajectory.steps[-1], self._faced.get(trajectory.episode)
-        if faced and last.done and not last.interrupted and all(mate.done for mate in last.mates):
+        if faced and last.done and not last.interrupted and last.mates_are_done:
             [(opposing, _)] = faced.most_common(1)  # It may have been swapped since.
             if opposing is not self.rating:
                 lead = np.clip((opposing.elo - self.rating.elo) / 400, -30, 30)

@@ -74,7 +74,7 @@ class Summaries:
             metrics["Environment/Reward Before a Cut"] = sums[0]
         elif last.done:
             self.note(Statistic(_REWARD, float(sums[0]), "histogram"))
-            if self._has_groups and all(mate.done for mate in last.mates):
+            if self._has_groups and last.mates_are_done:
                 self.note(Statistic(_GROUP_REWARD, float(sums[1]), "histogram"))
             metrics["Environment/Episode Length"] = trajectory.length - 1
             metrics |= self._tagged("Reward", sums[2:])

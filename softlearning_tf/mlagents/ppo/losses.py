@@ -43,10 +43,8 @@ class OnPolicy:
         rate = config.hyperparameters.learning_rate
         self.optimizers = [new_optimizer("policy", [policy.actor, critic], rate)]
         self._length = config.network_settings.sequence_length
-        self._signals, self._gamma = (
-            len(config.reward_signals.on),
-            max(config.reward_signals.gammas),
-        )
+        self._signals = len(config.reward_signals.on)
+        self._gamma = max(config.reward_signals.gammas)
 
     def estimate(self, batch: Tensors, memory: Memory | None) -> Tensors:
         raise NotImplementedError
@@ -57,16 +55,14 @@ class OnPolicy:
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         policy, valid, epsilon = self._policy, batch[VALID][:, None], batch["epsilon"]
-        inputs = policy.normalized(policy.raw(batch, OBSERVATIONS))
+        inputs = policy.seen(batch, OBSERVATIONS)
         choices = policy.choices(
             inputs, batch.get(MASKS), Memory.stored(batch, MEMORIES, self._length)
         )
         chosen = batch["actions"][:, policy.behavior.continuous :]
         change = choices.separate_log_probs(batch.get(DRAWS), chosen) - batch[LOG_PROBS]
-        ratios, advantages = (
-            tf.exp(tf.minimum(change, _MOST_LOG_RATIO)),
-            batch["advantages"][:, None],
-        )
+        ratios = tf.exp(tf.minimum(change, _MOST_LOG_RATIO))
+        advantages = batch["advantages"][:, None]
         clipped = tf.clip_by_value(ratios, 1 - epsilon, 1 + epsilon)
         policy_loss = -step.mean(tf.minimum(ratios * advantages, clipped * advantages), valid)
 
@@ -120,7 +116,7 @@ class PPO(OnPolicy):
         super().__init__(config, policy, self._critic)
 
     def estimate(self, batch: Tensors, memory: Memory | None) -> Tensors:
-        inputs = self._policy.normalized(self._policy.raw(batch, OBSERVATIONS))
+        inputs = self._policy.seen(batch, OBSERVATIONS)
         if isinstance(self._critic, Critic):
             return self._critic.of(inputs, memory)
         outputs = self._policy.actor.outputs_for(inputs, memory)

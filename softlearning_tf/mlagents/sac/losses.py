@@ -53,13 +53,11 @@ class SAC:
         self._endless = config.reward_signals.endless
 
     def estimate(self, batch: Tensors, memory: Memory | None) -> Tensors:
-        return self.value.of(self._policy.normalized(self._policy.raw(batch, OBSERVATIONS)), memory)
+        return self.value.of(self._policy.seen(batch, OBSERVATIONS), memory)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         policy, count, branches = self._policy, self._behavior.continuous, self._behavior.branches
-        inputs, following = (
-            policy.normalized(policy.raw(batch, key)) for key in (OBSERVATIONS, NEXT_OBSERVATIONS)
-        )
+        inputs, following = (policy.seen(batch, key) for key in (OBSERVATIONS, NEXT_OBSERVATIONS))
         masks, rate, alphas = batch.get(MASKS), batch[RATE], self.temperature.value()
         rewards = self._signals.rewards(batch)
 
