@@ -29,7 +29,7 @@ from dreamer_tf.runs.plots.logs import Log
 from dreamer_tf.settings.files import parse_json, read_text
 from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.sweep.methods import require_free
-from dreamer_tf.sweep.space import Range, space_of, texts_of
+from dreamer_tf.sweep.space import Range, settings_of, space_of, texts_of
 from dreamer_tf.sweep.trials import Trial, trials_of
 
 VERSION = 1
@@ -60,7 +60,7 @@ class Record(pydantic.BaseModel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {key: self.space[key].value_of(drawn) for key, drawn in self.drawn.items()}
+        return settings_of(self.space, self.drawn)
 
     @property
     def score(self) -> float:
@@ -90,13 +90,10 @@ class Search:
             for value in values:
                 _require_scores(command.resumed_config({}, chosen | {key: value}), options)
         search._runs("unused", {})
+        goal = search._goal()
         for index, record in search._records().items():
-            if (record.space, record.goal) != (search.space, search._goal):
-                changed = [
-                    k
-                    for k in record.goal | search._goal
-                    if record.goal.get(k) != search._goal.get(k)
-                ]
+            if (record.space, record.goal) != (search.space, goal):
+                changed = [k for k in record.goal | goal if record.goal.get(k) != goal.get(k)]
                 raise UsageError(
                     f"{search._path(index)} was begun with another --{[*changed, 'search'][0]}. "
                     "For another search, give another --logdir or --method."
@@ -132,7 +129,6 @@ class Search:
         say(f"The best is {self._name(index)}. Its settings: --configs {shlex.quote(str(path))}")
         return None
 
-    @property
     def _goal(self) -> dict[str, Any]:
         """The flags as JSON values, without those of the machine and the logs."""
         config = command.resumed_config({}, self.chosen)
@@ -179,7 +175,7 @@ class Search:
         if not (record := self._records().get(index)):
             if not (drawn := self._proposed(index)):
                 return link.report("Optuna proposes nothing that is new and can work.")
-            record = Record(space=self.space, goal=self._goal, drawn=drawn)
+            record = Record(space=self.space, goal=self._goal(), drawn=drawn)
             self._save(index, record)
         link.report(f"Trying {_in_words(record)}")
         try:
@@ -222,9 +218,8 @@ class Search:
 
     def _can_work(self, drawn: Mapping[str, Any]) -> bool:
         """Not every number in a range may, as when a size must be a multiple of another."""
-        settings = {key: self.space[key].value_of(value) for key, value in drawn.items()}
         try:
-            command.resumed_config({}, self.chosen | settings)
+            command.resumed_config({}, self.chosen | settings_of(self.space, drawn))
         except UsageError:
             return False
         return True

@@ -40,6 +40,11 @@ class Range(NamedTuple):
         return drawn if isinstance(drawn, int) else min(max(float(f"{drawn:.4g}"), low), high)
 
 
+def settings_of(space: Mapping[str, Range], drawn: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags' values for what Optuna has drawn."""
+    return {key: space[key].value_of(value) for key, value in drawn.items()}
+
+
 def texts_of(words: Sequence[str]) -> dict[str, str]:
     return dict(assignments("search", words, _FORM))
 

@@ -62,6 +62,7 @@ def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     mean of seeds that log at different steps would jump from one seed to the next.
     """
     xs = np.unique(np.concatenate([run.xs for run in runs]))
+    # Each pass interpolates anew, since all runs together would take `[runs, X]` of memory.
     counts = sum(~np.isnan(at(run, xs)) for run in runs)
     mean = np.divide(sum(np.nan_to_num(at(run, xs)) for run in runs), counts)
     squares = sum(np.nan_to_num(at(run, xs) - mean) ** 2 for run in runs)
