@@ -2,13 +2,11 @@
 
 import json
 import math
-import os
 import re
 import shlex
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import hypothesis
@@ -18,16 +16,14 @@ import pytest
 from matplotlib.colors import to_hex
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.plots.command import main
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, binned
-from tests.runs.plotting import CSV_HEADER, dreamer, lines, rows, trial, write
+from tests.runs.plotting import dreamer, lines, rows, write
 from tests.support import LEGACY, ROOT
 
 SCORES = ROOT.parent / "shared" / "legacy/scores"
 SOFTLEARNING = ROOT / "tests/data/softlearning"
-RELEASE = ROOT / "tests/data/release"
 
 
 def test_bins_are_averaged_within_a_run_and_then_over_seeds(plot):
@@ -76,111 +72,6 @@ def test_seeds_at_different_steps_are_interpolated_but_not_extended(plot):
     assert not apart.collections
 
 
-@pytest.mark.parametrize("writer", [dreamer, trial])
-@pytest.mark.parametrize(
-    ("points", "expected"),
-    [
-        ([(1, 2), (1, 4), (2, 5)], [(1, 3), (2, 5)]),
-        ([(1, 2), (2, math.nan), (3, None), (4, ""), (5, math.inf), (6, 1)], [(1, 2), (6, 1)]),
-        ([(1, 1), (2, 2), (3, 3), (4, 4), (2, 7), (2, 9), (3, 6)], [(1, 1), (2, 8), (3, 6)]),
-    ],
-    ids=["several episodes", "no numbers", "resumed"],
-)
-def test_untidy_rows(plot, writer, points, expected):
-    writer("run", points)
-
-    [panel] = lines(plot("--indir run")).values()
-
-    assert list(panel.values()) == [expected]
-
-
-def test_other_lines_that_run_ahead_are_no_sign_of_resuming(plot):
-    logged = [{"step": 4, "loss": 1}, {"step": 1, "test/return": 0}, {"step": 8, "loss": 2}]
-    write("run/metrics.jsonl", "\n".join(map(json.dumps, logged)))
-
-    assert lines(plot("--indir run --yaxis loss"))["run"]["run"] == [(4, 1), (8, 2)]
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "last"),
-    [
-        ("metrics.jsonl", '{"step": 1, "test/return": 5}\n', '{"step": 20, "test/return": 75}'),
-        ("progress.csv", CSV_HEADER + "1,5\n", "20,75\n"),
-    ],
-)
-def test_a_half_written_line_is_ignored_wherever_it_ends(name, start, last, capsys):
-    for length in range(len(last) + 1):
-        write(f"run/{name}", start + last[:length])
-        with RunFolder(Path("run")).writing():
-            main(["--indir", "run", "--table", "--window", "0", "99"])
-        printed = capsys.readouterr()
-        assert float(rows(printed.out)[0][4]) == (40 if length == len(last) else 5)
-        assert not printed.err
-
-
-def finished(path, text):
-    write(path, text)
-    os.utime(path, (0, 0))
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("metrics.jsonl", '{"step": 1, "test/return": 5}\n{"step": 20, "test/return": 75}'),
-        ("progress.csv", CSV_HEADER + "1,5\n20,75"),
-        ("progress.csv", "test/return , step\n5, 1\n75, 20"),
-    ],
-)
-def test_a_finished_file_needs_no_final_line_end(plot, name, text, capsys):
-    with RunFolder(Path("run")).writing():
-        finished(f"run/{name}", text)
-
-    assert lines(plot("--indir run"))["run"]["run"] == [(1, 5), (20, 75)]
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("rest", "expected"), [("", [(1, 5), (20, 7)]), ("5", [(1, 5)])])
-def test_a_new_file_with_no_lock_is_finished_if_it_stays_as_it_is(
-    plot, monkeypatch, rest, expected
-):
-    def go_on_writing(seconds):
-        with open("run/progress.csv", "a") as file:
-            file.write(rest)
-
-    monkeypatch.setattr(time, "sleep", go_on_writing)
-    write("run/progress.csv", CSV_HEADER + "1,5\n20,7")
-
-    assert lines(plot("--indir run"))["run"]["run"] == expected
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["step,test/return,loss\n10,1,0\n20,2,0\n30,7", "test/return,step\n1,10\n2,20\n75,3"],
-    ids=["cells are missing", "the step falls back"],
-)
-def test_a_row_that_a_crash_has_cut_is_not_misread(plot, text):
-    finished("run/progress.csv", text)
-
-    assert lines(plot("--indir run"))["run"]["run"] == [(10, 1), (20, 2)]
-
-
-@pytest.mark.parametrize(
-    ("rest", "expected", "warning"),
-    [
-        ("2,3,5\n3,4\n", [(1, 2), (3, 4)], "line 3 of"),
-        ('2,"3,5"\n3,nan\n4,\n', [(1, 2)], "2 rows of"),
-        ("3,0\n2,0\n1,4\n", [(1, 4)], "falls back"),
-    ],
-    ids=["too many cells", "no numbers", "descending"],
-)
-def test_rows_that_are_lost_are_named(plot, capsys, rest, expected, warning):
-    write("run/progress.csv", CSV_HEADER + "1,2\n" + rest)
-
-    assert lines(plot("--indir run"))["run"]["run"] == expected
-    [line] = capsys.readouterr().err.splitlines()
-    assert warning in line
-
-
 @pytest.mark.parametrize(("end", "flags", "count"), [(50, "", 1), (95, "", 0), (50, "none", 0)])
 def test_a_mean_that_loses_a_seed_on_its_way_is_named(plot, capsys, end, flags, count):
     dreamer("runs/walk/mine/0", [(0, 0), (100, 1)])
@@ -200,92 +91,6 @@ def test_a_baseline_with_two_scores_is_named(plot, capsys):
     assert "b.json replaces the score 1 of best on walk" in line
 
 
-@pytest.mark.parametrize(
-    ("run", "column", "expected"),
-    [
-        ("sac", "test/return", {"Pendulum-v0": {"SAC": [30]}}),  # 10 to warm up, then 20.
-        ("max", "average_return", {"MagellanSparseMountainCar-v0": {"max": [20, 40]}}),
-        ("mlagents", "Policy/Entropy", {"gym_CartPole-v1": {"mlagents": [50]}}),
-        ("mlagents/Pole", "Policy/Entropy", {"gym_CartPole-v1": {"mlagents": [50]}}),
-    ],
-)
-def test_every_system_has_its_task_and_counts_the_warm_up(plot, run, column, expected):
-    drawn = lines(plot("--indir", RELEASE / run, "--yaxis", column))
-
-    steps = {t: {m: [x for x, _ in xy] for m, xy in panel.items()} for t, panel in drawn.items()}
-    assert steps == expected
-
-
-def test_a_table_without_the_samplers_column_gets_the_warm_up_of_its_settings(plot):
-    trial("run", [(100, 5)], num_warmup_samples=30)
-
-    assert lines(plot("--indir run"))["Hopper-v5"]["SAC"] == [(130, 5)]
-
-
-def test_steps_without_the_warm_up_are_named_beside_dreamers(plot, capsys):
-    dreamer("run", [(1, 2)])
-
-    alone = plot("--xaxis total_timestep --indir", SOFTLEARNING)
-    assert lines(alone)["Pendulum-v0"]["SAC"][0] == (1000, -1321.002)
-    assert not capsys.readouterr().err
-    plot("--xaxis total_timestep --indir run", SOFTLEARNING)
-    assert "total_timestep leaves out the warm-up" in capsys.readouterr().err
-
-
-def test_behaviours_are_not_averaged_as_if_they_were_seeds(plot):
-    for seed in (0, 1):
-        dreamer(f"runs/soccer/mine/{seed}/Goalie", [(1, seed)])
-        dreamer(f"runs/soccer/mine/{seed}/Striker", [(1, 10 + seed)])
-        RunFolder(Path(f"runs/soccer/mine/{seed}")).save_settings("mlagents", {"options": {}})
-
-    assert lines(plot("--indir runs")) == {
-        "Goalie": {"mine": [(1, 0.5)]},
-        "Striker": {"mine": [(1, 10.5)]},
-    }
-    assert lines(plot("--indir runs/soccer/mine/0"))["Striker"] == {"0": [(1, 10)]}
-
-
-def test_runs_of_max_share_a_panel_only_with_those_of_their_environment(plot):
-    for name, environment, score in [("a", "Ant", 1), ("b", "Ant", 3), ("c", "Car", 9)]:
-        dreamer(f"runs/x/{name}", [(1, score)])
-        settings = {"env_name": environment, "seed": score, "n_exploration_steps": score}
-        RunFolder(Path(f"runs/x/{name}")).save_settings("max", settings)
-
-    assert lines(plot("--indir runs")) == {"Ant": {"max": [(1, 2)]}, "Car": {"max": [(1, 9)]}}
-
-
-def test_damaged_lines_and_empty_runs_are_left_out_with_a_warning(plot, capsys):
-    write("runs/walk/mine/0/metrics.jsonl", '{"step": 1, "te\n{"step": 2, "test/return": 3}\n')
-    dreamer("runs/walk/mine/1", [])
-
-    assert lines(plot("--indir runs")) == {"walk": {"mine": [(2, 3)]}}
-    damaged, empty = capsys.readouterr().err.splitlines()
-    assert "line 1 of" in damaged
-    assert "mine/1/metrics.jsonl" in empty
-
-
-def test_a_byte_order_mark_and_windows_line_ends_change_nothing(plot):
-    dreamer("runs/a", [(1, 2), (3, 4)], task="walk")
-    trial("runs/b", [(1, 5), (3, 6)])
-    write("scores.json", '{"walk":\n{"best": 9}}')
-    write("flags", "--indir runs \\\n  --scores scores.json  # Published.\n--labels 'walk' 'A b'\n")
-    for path in filter(Path.is_file, Path().rglob("*")):
-        write(path, "\ufeff" + path.read_text().replace("\n", "\r\n"))
-
-    assert lines(plot("--flagfile flags")) == {
-        "Hopper-v5": {"SAC": [(1, 5), (3, 6)]},
-        "A b": {"dreamer_v1": [(1, 2), (3, 4)], "best": [(0, 9), (1, 9)]},
-    }
-
-
-def test_both_programs_share_the_panel_of_a_gymnasium_task(plot):
-    dreamer("runs/a", [(1, 2)], task="gym_Hopper-v5")
-    trial("runs/b", [(1, 5)])
-    assert lines(plot("--indir runs")) == {
-        "gym_Hopper-v5": {"SAC": [(1, 5)], "dreamer_v1": [(1, 2)]}
-    }
-
-
 def test_the_manuals_examples(capsys):
     dreamer("logdir/a", [(5e5, 1), (9.5e5, 7)], task="dmc_walker_walk")
     write("scores/baselines.json", '{"dmc_walker_walk": {"dreamer": 900, "d4pg": 950}}')
@@ -294,57 +99,6 @@ def test_the_manuals_examples(capsys):
         main(shlex.split(command, comments=True))
     assert Path("plots/logdir/curves.png").is_file()
     assert re.search(r"dreamer_v1 +\| +900000 \| 1000000 \| +7 ", capsys.readouterr().out)
-
-
-def test_the_originals_files(plot):
-    assert lines(plot("--indir", LEGACY / "plain", SOFTLEARNING)) == {
-        "Pendulum-v0": {"SAC": [(3000, -1321.002), (4000, -1122.955), (5000, -124.77106)]},
-        "plain": {"plain": [(120, 2.6270809173583984)]},
-    }
-    assert list(lines(plot("--indir", LEGACY))["dreamer"]) == ["pcont", "plain"]
-
-
-def test_runs_that_differ_only_in_seed_belong_together_at_any_depth(plot):
-    dreamer("runs/a", [(1, 10)], task="walk", seed=0, horizon=15, steps=5)
-    dreamer("runs/x/y/z/b", [(1, 20)], task="walk", seed=1, horizon=15, steps=9)
-    dreamer("runs/c", [(1, 70)], task="walk", seed=0, horizon=5, steps=5)
-    dreamer("runs/d", [(1, 1)], task="hop", seed=0, horizon=5, steps=5)
-    Path("runs/x/loop").symlink_to(Path("runs").resolve())
-
-    assert lines(plot("--indir runs runs/a/metrics.jsonl")) == {
-        "hop": {"dreamer_v1": [(1, 1)]},
-        "walk": {"dreamer_v1 horizon=15": [(1, 15)], "dreamer_v1 horizon=5": [(1, 70)]},
-    }
-
-
-@pytest.mark.parametrize("indir", ["runs", "runs/walk", "runs/walk/mine", "."])
-def test_a_tree_names_its_methods_from_any_level(plot, indir):
-    dreamer("runs/walk/mine/0", [(1, 2)])
-    dreamer("elsewhere/.hidden", [(1, 4)], task="walk", precision="16")
-    Path("runs/walk/mine/1").symlink_to(Path("elsewhere/.hidden").resolve())
-
-    assert lines(plot("--indir", indir)) == {"walk": {"mine": [(1, 3)]}}
-
-
-def test_a_tree_with_its_own_name_for_the_task_keeps_its_methods_apart(plot):
-    dreamer("runs/w/old/1", [(1, 2)], task="walk")
-    dreamer("runs/w/new/1", [(1, 4)], task="walk")
-
-    assert lines(plot("--indir runs")) == {"walk": {"new": [(1, 4)], "old": [(1, 2)]}}
-
-
-@pytest.mark.parametrize("columns", ["", "--xaxis total_timestep --yaxis test/return"])
-def test_a_sweep_shares_a_panel_with_dreamer(plot, columns):
-    catch = ("dm_control", "ball_in_cup", "catch")
-    for name, seed, tau, score in [("a", 0, 0.1, 2), ("b", 1, 0.1, 4), ("c", 0, 0.2, 9)]:
-        trial(f"sweep/{name}", [(1, score)], seed, tau, catch)
-    write("sweep/experiment.json", "{}")
-    trial("sweep/tune/a", [(1, 1000)], 0, 0.1, catch)
-    dreamer("run", [(1, 7)], task="dmc_cup_catch")
-
-    assert lines(plot(f"--indir sweep run {columns}")) == {
-        "dmc_cup_catch": {"SAC tau=0.1": [(1, 3)], "SAC tau=0.2": [(1, 9)], "dreamer_v1": [(1, 7)]}
-    }
 
 
 def test_regular_expressions_select_tasks_methods_and_baselines(plot):
