@@ -31,6 +31,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _float32_by_default():
+    """Resets after a test too, since the next one's wider fixtures are built before this."""
+    runtime.set_precision("32")
+    yield
     runtime.set_precision("32")
 
 
