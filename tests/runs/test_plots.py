@@ -156,6 +156,17 @@ def test_the_table_averages_within_each_run_first(window, expected, capsys):
     assert not Path("plots").exists()
 
 
+def test_runs_that_end_a_few_steps_apart_all_count(capsys):
+    for method, points in (("a", [(402, 1)]), ("b", [(403, 2)]), ("c", [(400, 3), (443, 9)])):
+        dreamer(f"runs/walk/{method}/0", [(200, 0), *points])
+
+    main(["--indir", "runs", "--table"])
+
+    assert [row[1:5] for row in rows(capsys.readouterr().out)] == [
+        [method, "361.8", "403", mean] for method, mean in zip("abc", "123", strict=True)
+    ]
+
+
 def test_layout_flags(plot, capsys):
     for task in "abc":
         dreamer(f"runs/{task}/_one/0", [(0, 0), (1e6, 5)])

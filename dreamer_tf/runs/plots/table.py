@@ -81,7 +81,11 @@ def _results(
 
 
 def _last_tenth(panel: Panel) -> tuple[float, float]:
-    """Ends where the shortest run does, so that all are compared after equal training."""
+    """That of the shortest run, so that all are compared after equal training.
+
+    Runs of one length end a few steps apart, with their episodes, so it reaches the last of those.
+    """
     groups = (panel.runs or panel.baseline_runs).values()
-    stop = min((float(run.xs.max()) for runs in groups for run in runs), default=0)
-    return stop - abs(stop) / 10, stop
+    ends = [float(run.xs.max()) for runs in groups for run in runs] or [0]
+    first, tenth = min(ends), abs(min(ends)) / 10
+    return first - tenth, max(end for end in ends if end <= first + tenth)
