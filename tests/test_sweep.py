@@ -97,6 +97,21 @@ def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, mon
     )
 
 
+def test_a_grid_over_presets_takes_the_agent_that_each_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(system, "train", lambda config, link: configs.append(config))
+    configs, grids = [], ["--grid", "Q_lr=[0.5]", "--grid", "configs=[a.yaml, b.yaml]"]
+    Path("a.yaml").write_text("agent: sac")
+    Path("b.yaml").write_text("agent: v3")
+    assert dreamer("sweep", *grids, logdir="out", task="gym_Pendulum-v1", horizon=4) == 0
+    assert [(config.agent, config.logdir.parent.name) for config in configs] == [
+        ("sac", "sac Q_lr=0.5 configs=a.yaml"),
+        ("v3", "dreamer configs=b.yaml"),
+    ]
+    assert (configs[0].Q_lr, configs[1].horizon) == (0.5, 4)
+
+
 def test_status_names_the_cause_of_a_trial_that_could_not_start(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     flags = {"task": "gym_Pendulum-v1", "env_kwargs": {"gravty": 1}, "max_failures": 0}
@@ -118,7 +133,8 @@ def test_status_names_the_cause_of_a_trial_that_could_not_start(tmp_path, monkey
         ("--cluster --cpus 2", "for a local Ray"),
         ("--batch_size 0", "--batch_size"),
         ("--seeds 4-2", "should go upwards"),
-        ("--agents v3,sca", "--agent cannot be 'sca'"),
+        ("--agents v3,sca", "--agents cannot be 'sca'"),
+        ("--agents v3,sca --grid horizon=[3]", "--agents cannot be 'sca'"),
         ("--agents v3,sac --agent v1", "not both"),
         ("--agents sac,xqc --horizon 3", "--horizon is a flag of --agent v1"),
         ("--grid horizon", "should be written 'KEY=[A,B]'"),

@@ -60,11 +60,11 @@ def is_users(agent: object) -> bool:
     return all(agent.rpartition(":")) or own_code.entry_point(agent) is not None
 
 
-def named_in(values: Mapping[str, Any]) -> str:
+def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
     agent = values.get("agent", DEFAULT)
     if not (is_users(agent) or (isinstance(agent, str) and agent in _AGENTS)):
         raise UsageError(
-            f"--agent cannot be {agent!r}: it should be {', '.join(_AGENTS)} or <module>:<class>."
+            f"{flag} cannot be {agent!r}: it should be {', '.join(_AGENTS)} or <module>:<class>."
         )
     return agent
 

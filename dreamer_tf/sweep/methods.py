@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dreamer_tf.agents import command, versions
@@ -17,23 +17,37 @@ def methods(given: Mapping[str, Any], options: SweepConfig) -> dict[str, dict[st
     """By the name of its folder, each method's flags, with its presets applied."""
     words = assignments("grid", options.grid, "'KEY=[A,B]'")
     grid = {key: listed("grid", key, text) for key, text in words}
-    agents = options.agents or [versions.named_in(command.with_presets(given))]
+    bases = list(_bases(given, grid, options))
+    agents = list(dict.fromkeys(agent for agent, _, _ in bases))
     require_free("grid", grid.keys() - _FOR_ALL, given, agents)
     unused = {key for key in given if not any(_has(agent, key) for agent in agents)}
     found: dict[str, dict[str, Any]] = {}
-    for agent in agents:
-        own = {key: values for key, values in grid.items() if _has(agent, key)}
+    for agent, base, part in bases:
+        own = {key: values for key, values in part.items() if _has(agent, key)}
         shared = {key: value for key, value in given.items() if _has(agent, key) or key in unused}
         for values in itertools.product(*own.values()):
             point = dict(zip(own, values, strict=True))
             parts = (f"{key}={_text_of(value)}" for key, value in point.items())
             name = " ".join([_stem(agent, options), *parts])
-            flags = shared | point | ({"agent": agent} if options.agents else {})
-            if "configs" in point:
-                flags["configs"] = [*given.get("configs", []), str(point["configs"])]
-            if found.setdefault(name, chosen := command.with_presets(flags)) != chosen:
+            chosen = command.with_presets(shared | point | base)
+            if found.setdefault(name, chosen) != chosen:
                 raise UsageError(f"Two methods would both be called {name}. Sweep them apart.")
     return found
+
+
+def _bases(
+    given: Mapping[str, Any], grid: dict[str, list[Any]], options: SweepConfig
+) -> Iterator[tuple[str, dict[str, Any], dict[str, list[Any]]]]:
+    """Each agent, with the flags that choose it and its part of the grid. A preset can name one."""
+    for agent, preset in itertools.product(options.agents or [None], grid.get("configs", [None])):
+        base: dict[str, Any] = {}
+        part = grid
+        if agent is not None:
+            base["agent"] = versions.named_in({"agent": agent}, "--agents")
+        if "configs" in grid:
+            base["configs"] = [*given.get("configs", []), str(preset)]
+            part = grid | {"configs": [preset]}
+        yield agent or versions.named_in(command.with_presets({**given, **base})), base, part
 
 
 def require_free(
@@ -50,9 +64,7 @@ def require_free(
 
 
 def _has(agent: str, key: str) -> bool:
-    return (
-        key in _FOR_ALL or key in versions.CONFIGS[versions.named_in({"agent": agent})].model_fields
-    )
+    return key in _FOR_ALL or key in versions.CONFIGS[agent].model_fields
 
 
 def _stem(agent: str, options: SweepConfig) -> str:
