@@ -254,6 +254,17 @@ def test_python_needs_the_same_consent(path, method):
         getattr(Agent.load(path, allow_code=True), method)()
 
 
+def test_a_stored_record_still_counts(tmp_path, capsys):
+    """It is that of a module which is absent, since a file's path differs with the machine."""
+    dreamer_run()
+    Path("stranger.py").unlink()
+    assert not runs_it("dreamer evaluate run")
+    assert "--allow_code" in capsys.readouterr().err
+    shutil.copytree(STORED.with_name("later") / "state", tmp_path / "state")
+    assert not runs_it("dreamer evaluate run")
+    assert "Cannot import stranger" in capsys.readouterr().err
+
+
 def test_a_newer_record_is_refused_and_a_damaged_one_counts_for_nothing(tmp_path, capsys):
     dreamer_run()
     assert runs_it("dreamer evaluate run --allow_code")
