@@ -87,6 +87,7 @@ def test_a_program_keeps_its_own_settings():
             runtime.set_precision("16")
         assert tf.config.experimental.tensor_float_32_execution_enabled()
         assert keras.config.dtype_policy().name == "mixed_bfloat16"
+    runtime.set_precision("32")
     runtime.start()
 
 

@@ -156,15 +156,22 @@ def test_the_table_averages_within_each_run_first(window, expected, capsys):
     assert not Path("plots").exists()
 
 
-def test_runs_that_end_a_few_steps_apart_all_count(capsys):
-    for method, points in (("a", [(402, 1)]), ("b", [(403, 2)]), ("c", [(400, 3), (443, 9)])):
-        dreamer(f"runs/walk/{method}/0", [(200, 0), *points])
+@pytest.mark.parametrize(
+    ("points", "expected"),
+    [
+        ([(403, 2)], ["403", "2"]),
+        ([(403, 2), (603, 9)], ["403", "2"]),
+        ([(400, 2), (410, 9)], ["402", "2"]),
+        ([(443, 9)], ["402", "-"]),
+    ],
+)
+def test_the_window_reaches_a_run_that_would_miss_it_by_a_few_steps(points, expected, capsys):
+    dreamer("runs/walk/a/0", [(200, 0), (402, 1)])
+    dreamer("runs/walk/b/0", [(200, 0), *points])
 
     main(["--indir", "runs", "--table"])
 
-    assert [row[1:5] for row in rows(capsys.readouterr().out)] == [
-        [method, "361.8", "403", mean] for method, mean in zip("abc", "123", strict=True)
-    ]
+    assert rows(capsys.readouterr().out)[1][1:5] == ["b", "361.8", *expected]
 
 
 def test_layout_flags(plot, capsys):

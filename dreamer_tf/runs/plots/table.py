@@ -83,9 +83,11 @@ def _results(
 def _last_tenth(panel: Panel) -> tuple[float, float]:
     """That of the shortest run, so that all are compared after equal training.
 
-    Runs of one length end a few steps apart, with their episodes, so it reaches the last of those.
+    Evaluations wait for an episode's end, so a run may miss it by a few steps. It then reaches on.
     """
     groups = (panel.runs or panel.baseline_runs).values()
-    ends = [float(run.xs.max()) for runs in groups for run in runs] or [0]
-    first, tenth = min(ends), abs(min(ends)) / 10
-    return first - tenth, max(end for end in ends if end <= first + tenth)
+    steps = [run.xs for runs in groups for run in runs]
+    stop = min((float(xs.max()) for xs in steps), default=0)
+    tenth = abs(stop) / 10
+    firsts = (float(xs[xs >= stop - tenth].min()) for xs in steps)
+    return stop - tenth, max([stop, *(x for x in firsts if x <= stop + tenth)])
