@@ -1,4 +1,4 @@
-# cpu_quick_state for pixels, which are drawn as drafts. It takes about an hour on two cores.
+# cpu_quick_state for pixels, which are drawn as drafts. It is meant for two cores.
 render_quality: draft
 steps: 120000
 prefill: 2000
