@@ -14,7 +14,7 @@ from dreamer_tf.agents import pools, resuming, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.data.dataset import Dataset
 from dreamer_tf.agents.data.inference import inferred
-from dreamer_tf.agents.data.sources import open_source
+from dreamer_tf.agents.data.sources import open_sources
 from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.pools import Environments
 from dreamer_tf.engine.callbacks import Callbacks, Halted
@@ -142,14 +142,14 @@ def _world(
 ) -> _World:
     """Opens the environments in `stack`, and checks the dataset unless the trainer `has_data`."""
     notices: list[str] = []
-    sources, dataset = [open_source(name) for name in config.dataset], None
+    sources, dataset = open_sources(config, notices.append), None
     if task:
         envs, spaces = pools.open_all(task, config, console, check_stop, notices.append, stack)
     else:
         envs, (config, spaces) = Environments(), inferred(config, sources, notices.append)
         notices.append(reading(spaces.sensors))
     if sources and not has_data:
-        dataset = Dataset.of(sources, spaces, config.action_repeat, check_stop)
+        dataset = Dataset.of(sources, spaces, config.action_repeat, check_stop, notices.append)
         size = f"{dataset.steps} steps in {len(dataset.entries)} episodes"
         held = f", if each action was held for {config.action_repeat}" * (config.action_repeat > 1)
         notices.append(f"The dataset has {size}{held}.")

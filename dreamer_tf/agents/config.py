@@ -61,6 +61,7 @@ class LoopConfig(TaskConfig, GuardConfig):
         "action_bounds": None,
         "dataset": (),
         "dataset_share": 0.5,
+        "dataset_done": None,
         "offline": False,
         "updates": None,
         "cloning": None,
@@ -132,6 +133,8 @@ class LoopConfig(TaskConfig, GuardConfig):
     flag for more. They take the place of the prefill."""
     dataset_share: Share = 0.5
     """Share of each batch that comes from the dataset, when not offline."""
+    dataset_done: Literal["terminal", "timeout"] | None = None
+    """What a dataset's done means where nothing else says: a real end, or a time limit."""
     offline: bool = False
     """Learn from the dataset alone. With no task, open no simulator."""
     updates: Size | None = None

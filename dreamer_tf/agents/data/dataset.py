@@ -29,6 +29,7 @@ class Dataset:
         spaces: Spaces,
         action_repeat: int,
         check_stop: Callable[[], None] = lambda: None,
+        say: Callable[[str], None] = lambda _: None,
     ) -> Self:
         """Checks every episode, one at a time. One that two sources share counts once."""
         owners, entries = {name: source for source in sources for name in source.names}, []

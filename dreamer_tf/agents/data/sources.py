@@ -2,14 +2,14 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dreamer_tf.agents import episode_files
-from dreamer_tf.agents.config import MINARI
+from dreamer_tf.agents.config import MINARI, LoopConfig
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.observations import flat_key, leaves
 from dreamer_tf.envs.sensors import is_supported
@@ -46,6 +46,10 @@ class Source(Protocol):
     def keys(self, name: str) -> Collection[str]: ...
 
     def read(self, name: str, keys: Collection[str]) -> Recorded: ...
+
+
+def open_sources(config: LoopConfig, say: Callable[[str], None]) -> list[Source]:
+    return [open_source(name) for name in config.dataset]
 
 
 def open_source(name: str) -> Source:
