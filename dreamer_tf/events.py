@@ -17,6 +17,8 @@ class Event:
 class Episode(Event):
     """A training episode has ended, after `length` actions and with the return `score`.
 
+    One that was cut short has no score, and is told as a `Fault`.
+
     Attributes:
         info: The last value of each scalar in the environment's `info`.
     """
@@ -35,7 +37,12 @@ class Update(Event):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation(Event):
-    """The evaluation episodes have been played. `info` holds the means of their scalars."""
+    """The evaluation episodes have been played.
+
+    Attributes:
+        returns: Of those that have a score.
+        info: The means of their scalars.
+    """
 
     returns: Sequence[float]
     info: Mapping[str, float]
@@ -51,7 +58,7 @@ class Fault(Event):
     """The guard has answered a fault.
 
     Attributes:
-        action: `skip`, `set aside`, `rollback`, `remedy`, `stop` or `abandon`; or `end episode`,
+        action: `skip`, `rollback`, `remedy`, `stop` or `abandon`; or `end episode`,
             if the environment was at fault.
         message: What it has found and done, as on the console.
     """

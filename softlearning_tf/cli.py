@@ -10,7 +10,7 @@ from pathlib import Path
 import pydantic
 
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.evaluation import describe_returns
+from dreamer_tf.engine.evaluation import describe_return, describe_returns
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.video import write_video
@@ -141,7 +141,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
         simulate(simulation, lambda _: bool(videos))
     ):
         returns.append(episode.score)
-        print(f"Rollout {number}: return {episode.score:.1f} in {episode.length} steps.")
+        print(f"Rollout {number}: {describe_return(episode.score)} in {episode.length} steps.")
         if videos:
             write_video(videos / f"episode_{number}.mp4", frames, rate)
     print(describe_returns(returns))

@@ -27,6 +27,7 @@ from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import trackers
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
@@ -214,12 +215,15 @@ def _new_trainer(
         "between_episodes": real_time.BetweenEpisodesTrainer,
         "concurrent": real_time.ConcurrentTrainer,
     }
+    declared = world.envs.pools[0].observation_spaces if world.envs.pools else {}
+    declared = {field(key): space for key, space in declared.items()}
+    bounds = OutlierBounds(config.outlier_factor, declared, console.warn)
     return (offline.OfflineTrainer if config.offline else schedules[config.updates_when])(
         config=config,
         spaces=spaces,
         method=method,
         guard=Guard(learner, config, setting),
-        budget=Budget(config, spaces, _replay_bytes(config, spaces, link.share, device)),
+        budget=Budget(config, spaces, _replay_bytes(config, spaces, link.share, device), bounds),
         dataset=world.dataset,
         envs=world.envs,
         checkpoints=Checkpoints(folder.checkpoints),

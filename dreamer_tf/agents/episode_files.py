@@ -17,10 +17,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from dreamer_tf.envs.goals import INFO
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 
-VERSION = 1  # Of the episodes, and of their index.
+VERSION = 2  # Of the episodes, and of their index. Version 1 never has `INFO`.
 TRANSITION_KEYS = ("action", "reward", "discount")
 
 RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")
@@ -94,7 +95,8 @@ class EpisodeFiles:
                         f"{path} has actions of size {episode['action'].shape[-1]}, but --task has "
                         f"{action_size}. Give this run's task, or another --logdir."
                     )
-                stored = {k: v.shape[1:] for k, v in episode.items() if k not in TRANSITION_KEYS}
+                others = *TRANSITION_KEYS, INFO
+                stored = {k: v.shape[1:] for k, v in episode.items() if k not in others}
                 if stored != shapes:
                     raise UsageError(
                         f"{path} holds other observations than --task gives ({', '.join(stored)}). "
@@ -112,7 +114,10 @@ class EpisodeFiles:
         return entry
 
     def read(self, entry: Entry, keys: Sequence[str]) -> Episode | None:
-        """Reads an episode, with floats as float32. A damaged one gives a warning and None."""
+        """Reads an episode, with floats as float32. A damaged one gives a warning and None.
+
+        `INFO` is left out if the file has none.
+        """
         if writing := self._unwritten.get(entry.name):
             writing.result()
         found = self._read(entry.name, keys)
@@ -162,6 +167,8 @@ class EpisodeFiles:
 
     def _read(self, name: str, keys: Sequence[str]) -> tuple[int, Episode] | None:
         try:
+            if INFO in keys and INFO not in storage.array_names(self.directory / name):
+                keys = [key for key in keys if key != INFO]
             header, episode = storage.read_arrays(self.directory / name, VERSION, keys)
             lengths = {array.shape[:1] for array in episode.values()}
             if len(lengths) != 1 or lengths & {(), (0,)}:

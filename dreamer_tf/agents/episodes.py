@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.aside import RowsAside
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode, EpisodeFiles, Episodes
+from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Episode, EpisodeFiles, Episodes
 from dreamer_tf.agents.windows import NewestWindow, RotatingWindow
 from dreamer_tf.errors import RunError
+from dreamer_tf.replay.bounds import OutlierBounds
 
 _DRAWS_PER_LOAD = 16  # Rows that are sampled for each one that is loaded.
 
@@ -23,12 +23,12 @@ class EpisodeCache:
         observation_keys: The fields to load. The files hold all.
         capacity: Rows to keep in memory. One episode always is, however long.
         newest: Whether to draw only from the newest that fit, instead.
+        bounds: For all that is learnt from these episodes.
 
     Attributes:
         count: Episodes so far.
         transitions: Actions in them.
         keys: The fields that `sample` returns.
-        aside: The rows that it leaves out.
         turn: The share of a whole rotation that has passed.
     """
 
@@ -39,6 +39,7 @@ class EpisodeCache:
         capacity: float,
         seed: int,
         newest: bool = False,
+        bounds: OutlierBounds | None = None,
     ) -> None:
         self.files, self.capacity, self._newest = files, capacity, newest
         self.keys = (*observation_keys, *TRANSITION_KEYS)
@@ -48,7 +49,7 @@ class EpisodeCache:
         self._longest = max((entry.rows for entry in self._usable), default=0)
         self._loaded: dict[int, Episode] = {}  # By place in `_usable`.
         self._loaded_rows = 0
-        self.aside = RowsAside()
+        self.bounds = bounds or OutlierBounds(0)
         self.turn = seeds.generator(seed, "rotation").uniform()
         self._window: NewestWindow | RotatingWindow | None = None
 
@@ -57,16 +58,12 @@ class EpisodeCache:
         """Rows that are drawn from, now or in their turn."""
         return int(min(self._rows, self.capacity)) if self._newest else self._rows
 
-    def loaded(self) -> list[tuple[Entry, Episode]]:
-        """The episodes in memory, which include those that were just drawn."""
-        return [(self._usable[place], episode) for place, episode in self._loaded.copy().items()]
-
     def sample(self, rng: np.random.Generator) -> Episode:
-        """Uniformly from those that may be in memory now."""
-        return self.draw(rng)[1]
+        """An episode as learning reads it, with its outliers bounded."""
+        return self.bounds.apply(self.draw(rng)[1])
 
     def draw(self, rng: np.random.Generator, by_length: bool = False) -> tuple[str, Episode]:
-        """`sample` with its file's name; if `by_length`, in proportion to the episodes' rows."""
+        """A raw episode and its file's name: drawn uniformly, or in proportion to its rows."""
         while self._usable:
             choices = self._choices()
             place = choices[int(rng.integers(len(choices)))]
@@ -75,7 +72,7 @@ class EpisodeCache:
             episode = self._loaded.get(place) or self.files.read(self._usable[place], self.keys)
             if episode:
                 self._keep(place, episode)
-                return self.aside.sound_stretch(self._usable[place].name, episode, rng)
+                return self._usable[place].name, episode
             self._rows, self._window = self._rows - self._usable.pop(place).rows, None
             self._loaded = {i - (i > place): kept for i, kept in self._loaded.items()}
         raise RunError(
@@ -117,6 +114,21 @@ class EpisodeCache:
         for place in places:
             if self._loaded.pop(place, None):
                 self._loaded_rows -= self._usable[place].rows
+
+
+class StoreReplay:
+    """The part of a `Replay` that draws straight from the store."""
+
+    _store: EpisodeCache
+
+    def rotate(self, sampled_rows: int) -> None:
+        self._store.rotate(sampled_rows)
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Does nothing, since the store has all the state."""
 
 
 class EpisodeStore(EpisodeCache):

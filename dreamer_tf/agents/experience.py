@@ -11,13 +11,16 @@ from dreamer_tf.agents.episode_files import EpisodeFiles, field
 from dreamer_tf.agents.episodes import EpisodeCache, EpisodeStore
 from dreamer_tf.agents.method import Batch, Replay
 from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.replay.bounds import OutlierBounds
 
 
 class Budget:
-    """Shares a run's replay memory among its stores."""
+    """Shares a run's replay memory among its stores, and gives them all the run's `bounds`."""
 
-    def __init__(self, config: LoopConfig, spaces: Spaces, memory: float) -> None:
+    def __init__(
+        self, config: LoopConfig, spaces: Spaces, memory: float, bounds: OutlierBounds
+    ) -> None:
+        self.bounds = bounds
         self._config, self._total, self._left = config, memory, 1.0
         self._keys = list(map(field, spaces.sensors))
         sensors = spaces.sensors.values()
@@ -27,12 +30,13 @@ class Budget:
         """It takes as much of `share` as it needs, and rotates through what does not fit."""
         rows, _ = self._config.replay_rows(share * self._total, self._row)
         self._left -= share * min(1, dataset.rows / max(rows, 1))
-        return EpisodeCache(dataset, self._keys, min(rows, dataset.rows), self._config.seed)
+        rows = min(rows, dataset.rows)
+        return EpisodeCache(dataset, self._keys, rows, self._config.seed, bounds=self.bounds)
 
     def store_of(self, files: EpisodeFiles) -> EpisodeStore:
         """It takes the rest."""
         rows, newest = self._config.replay_rows(self._left * self._total, self._row)
-        return EpisodeStore(files, self._keys, rows, self._config.seed, newest)
+        return EpisodeStore(files, self._keys, rows, self._config.seed, newest, self.bounds)
 
 
 class Mixture:
@@ -53,9 +57,6 @@ class Mixture:
     def refresh(self, results: Mapping[str, Any]) -> None:
         for replay, rows in self._parts():
             replay.refresh({name: x[rows] if np.ndim(x) else x for name, x in results.items()})
-
-    def set_aside(self, poison: Poison) -> list[str]:
-        return self._recorded.set_aside(poison) + self._own.set_aside(poison)
 
     def _parts(self) -> list[tuple[Replay, slice]]:
         """It holds through a round of updates, since no episode is added within one."""

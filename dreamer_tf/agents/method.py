@@ -13,7 +13,6 @@ from dreamer_tf.deploy.serving import Dynamics
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.learner import Agent
-from dreamer_tf.numerics.outliers import Poison
 from dreamer_tf.runs.checkpoints import Stateful
 
 Batch = dict[str, np.ndarray]
@@ -46,12 +45,9 @@ class Batches(Protocol):
     def refresh(self, results: Mapping[str, Any]) -> None:
         """Gets what the update made of each batch, in their order; nothing if it was refused."""
 
-    def set_aside(self, poison: Poison) -> list[str]:
-        """Keeps every row with that reading out of later batches, and returns their names."""
-
 
 class Replay(Batches, Stateful, Protocol):
-    """Its state is what it has set aside."""
+    """Its batches are bounded by its store's `bounds`."""
 
     @property
     def can_sample(self) -> bool: ...
@@ -119,8 +115,10 @@ class Method(Protocol):
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
         """That of the run's own episodes, which the schedule looks at."""
 
-    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
-        """A replay of episodes to which none are added, with batches of the same form."""
+    def recorded(
+        self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
+    ) -> Replay:
+        """A replay of episodes to which none are added. Held-out ones feed no statistic."""
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         """A batch with no replay. `steps` gives observations, actions and rewards of any shape."""

@@ -65,13 +65,14 @@ class OfflineTrainer(AgentTrainer):
         assert self.dataset
         learnt, held_out = self.dataset.split()
         share, self._held_out_count = held_out.rows / self.dataset.rows, len(held_out.entries)
+        self._fit_bounds_to(learnt)
         self._data = self.budget.cache_of(learnt, 1 - share)
         replay = self.method.recorded(self._data, self._score_goals)
         self._parts |= {"dataset": self._data, "dataset_replay": replay}
         self._held_out: Replay | None = None
         if held_out.entries:
             cache = self.budget.cache_of(held_out, share)
-            self._held_out = self.method.recorded(cache, self._score_goals)
+            self._held_out = self.method.recorded(cache, self._score_goals, is_held_out=True)
         return replay
 
     def _begin(self) -> None:

@@ -13,7 +13,7 @@ from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.experience import Mixture
 from dreamer_tf.agents.method import Batches, Moves
 from dreamer_tf.agents.report import Report
-from dreamer_tf.agents.rows import episode_of, return_of
+from dreamer_tf.agents.rows import episode_of
 from dreamer_tf.agents.saved import require_same
 from dreamer_tf.agents.trainer import AgentTrainer, info_of
 from dreamer_tf.engine.callbacks import Callbacks
@@ -106,10 +106,13 @@ class OnlineTrainer(AgentTrainer):
         self._log_lines = Every(config.log_every)
         self._data: EpisodeCache | None = None
         if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
+            self._fit_bounds_to(self.dataset)
             self._data = self.budget.cache_of(
                 self.dataset, min(max(config.dataset_share, 0.1), 0.9)
             )
         self.store = self.budget.store_of(self._episode_files())
+        if not self.checkpoints.paths():  # Or else the newest has counted most of them.
+            self._count_stored_episodes()
         self._replay = self.method.replay(self.store, self._score_goals)
         self._parts |= {
             "schedule": self.method.schedule,
@@ -117,7 +120,6 @@ class OnlineTrainer(AgentTrainer):
             "log_lines": self._log_lines,
             "store": self.store,
             "replay": self._replay,
-            "screen": self._pool.screen,
         }
         if not self._data:
             return self._replay
@@ -136,11 +138,17 @@ class OnlineTrainer(AgentTrainer):
         files.require(shapes, spaces.actions.size)
         return files
 
+    def _count_stored_episodes(self) -> None:
+        """Adds to the bounds those that they have not seen, as after a kill."""
+        files = self.store.files
+        for entry in files.entries[self._counted_episodes :]:
+            self.bounds.add(files.read(entry, self._bounded_keys) or {})
+        self._counted_episodes = len(files.entries)
+
     def _begin(self) -> None:
-        pool, config, evaluation = self._pool, self.config, self.envs.evaluation
+        pool, config = self._pool, self.config
         self.method.schedule.end, self._is_prefilled = config.steps, False
-        if evaluation and evaluation is not pool:
-            evaluation.screen.leader = pool.screen
+        self._count_stored_episodes()
         with contextlib.suppress(FileNotFoundError, storage.DamagedFile):
             faults = checkpoints.read(self.checkpoints.prefill)["env_faults"]
             self._earlier_env_faults = max(self._earlier_env_faults, faults)
@@ -185,11 +193,15 @@ class OnlineTrainer(AgentTrainer):
         for trajectory in ended:
             name = self.store.add(episode := episode_of(trajectory))
             stored[trajectory.seat.simulator] = name, trajectory.steps
+            with self._updating:
+                self.bounds.add({k: episode[k] for k in self._bounded_keys}, f"the episode {name}")
+                self._counted_episodes += 1
             kind, info = "cut" if trajectory.is_cut else "train", {**info_of(trajectory), **timings}
-            self._report.episode(kind, episode, info, self._stored_steps, self.store.count)
-            told.append(
-                events.Episode(self._stored_steps, return_of(episode), trajectory.length, info)
-            )
+            self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
+            if trajectory.has_score:
+                told.append(
+                    events.Episode(self._stored_steps, trajectory.score, trajectory.length, info)
+                )
         self._replay.follow(Moves(moved, stored, state))
         self.step = self._stored_steps + opened * self.config.action_repeat
         for event in told:

@@ -14,10 +14,15 @@ from dreamer_tf.runs.console import Console
 
 
 class Environments(NamedTuple):
-    """A run's pools. An offline run has none to train in, and a robot may be both."""
+    """A run's pools. An offline run has none to train in, and a robot may be them all.
+
+    Attributes:
+        goals: Says what other goals would have paid, for hindsight.
+    """
 
     training: EnvironmentPool | None = None
     evaluation: EnvironmentPool | None = None
+    goals: EnvironmentPool | None = None
 
     @property
     def pools(self) -> list[EnvironmentPool]:
@@ -50,6 +55,11 @@ def open_all(
     elif size and envs.training:
         envs = envs._replace(evaluation=(pool := opened(other, "evaluation", size)))
         spaces.require_like(spaces_like(spaces, pool, other), "in evaluation it has")
+    if config.replay_asks_environment and config.is_real_time:  # It is asked only while at rest.
+        envs = envs._replace(goals=envs.pools[0])
+    elif config.replay_asks_environment:
+        envs = envs._replace(goals=(pool := opened(task, "hindsight", 1)))
+        pool.reset({0: config.seed})
     if is_users(config.task):
         say(reading(spaces.sensors))
     return envs, spaces
@@ -74,10 +84,9 @@ def start(
         check_stop=check_stop,
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",
-        outlier_factor=config.outlier_factor,
         is_robot=config.is_real_time,
     )
-    if pool.metadata["time_limit"] is None:
+    if pool.metadata["time_limit"] is None and role != "hindsight":
         (say or console.say)(
             f"The {role} environment declares no time limit, so its episodes end after "
             f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."

@@ -127,7 +127,9 @@ class BetweenEpisodesTrainer(OnlineTrainer):
             "discount": np.ones(_BLANK_ROWS, np.float32),
         }
         cache = EpisodeCache(_Blank(blank), list(blank)[:-3], _BLANK_ROWS, config.seed)
-        batch = self.method.recorded(cache).sample(seeds.generator(0, "rehearsal"))
+        batch = self.method.recorded(cache, is_held_out=True).sample(
+            seeds.generator(0, "rehearsal")
+        )
         kinds = dict.fromkeys(map(config.marks_of, range(_LONGEST_CYCLE)))
         self.learner.rehearse(batches := [feed.marked(batch, marks) for marks in kinds])
         if config.log_images:

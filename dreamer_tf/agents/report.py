@@ -1,13 +1,15 @@
 """Reports episodes and metrics to the console, `metrics.jsonl`, TensorBoard and trackers."""
 
+import math
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episode_files import Episode
-from dreamer_tf.agents.rows import return_of
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.engine.evaluation import describe_return
 from dreamer_tf.envs.sensors import viewable
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
@@ -43,20 +45,28 @@ class Report:
         self._mirrors = [Mirror(name, folder.path, settings, console.warn) for name in names]
 
     def episode(
-        self, kind: str, episode: Episode, info: Mapping[str, float], step: int, episodes: int
+        self,
+        kind: str,
+        trajectory: Trajectory[Any],
+        info: Mapping[str, float],
+        step: int,
+        episodes: int,
     ) -> None:
         """`kind` is `train`, `cut` or `test`, and `episodes` counts the training episodes."""
-        score, length = return_of(episode), len(episode["reward"]) - 1
-        metrics = {f"{kind}/return": score, f"{kind}/length": length, "episodes": episodes}
+        score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
+        metrics = {f"{kind}/return": score} if trajectory.has_score else {f"{kind}/unscored": 1.0}
+        metrics |= {f"{kind}/length": length, "episodes": episodes}
         for key, value in info.items():
-            metrics[f"{kind}/info/{key}" if key in ("return", "length") else f"{kind}/{key}"] = (
-                value
-            )
+            is_ours = key in ("return", "length", "unscored")
+            metrics[f"{kind}/{'info/' * is_ours}{key}"] = value
         self._line(step, "sim", metrics)
         if kind == "test" and self._image:
-            self._video(step, "sim/test/video", viewable(episode[self._image]))
+            frames = np.stack([row[self._image] for row in trajectory.steps])
+            self._video(step, "sim/test/video", viewable(frames))
         steps = length * self._action_repeat
-        self._console.say(f"{kind.title()} episode of length {steps} with return {score:.1f}.")
+        self._console.say(
+            f"{kind.title()} episode of length {steps} with {describe_return(score)}."
+        )
 
     def training(
         self,

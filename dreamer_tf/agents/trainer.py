@@ -21,20 +21,21 @@ from dreamer_tf.agents.experience import Budget
 from dreamer_tf.agents.method import Batch, Batches, Method
 from dreamer_tf.agents.pools import Environments
 from dreamer_tf.agents.report import Report
-from dreamer_tf.agents.rows import collector_of_rows, episode_of, return_of
+from dreamer_tf.agents.rows import collector_of_rows
 from dreamer_tf.engine import real_time
 from dreamer_tf.engine.callbacks import Callbacks
 from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
 from dreamer_tf.engine.driver import Driver, Work
 from dreamer_tf.engine.evaluation import last_scalars, mean_scalars, play
 from dreamer_tf.engine.tracker import Overview
-from dreamer_tf.envs.goals import Scores
+from dreamer_tf.envs.goals import Goals, Scores
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.acting import Policy, PolicyRunner
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
 from dreamer_tf.runs.console import Console
@@ -73,11 +74,14 @@ class AgentTrainer(abc.ABC):
         self.evaluated: list[int] | None = None
         self._earlier_env_faults = 0
         self._last_score: float | None = None
-        self._means = Means()
+        self._means, self.bounds, self._counted_episodes = Means(), self.budget.bounds, 0
+        numbers = (key for key, sensor in self.spaces.sensors.items() if sensor.kind == "numbers")
+        self._bounded_keys = [*map(field, numbers), REWARD]
         self._parts: dict[str, Stateful] = {
             "learner": self.learner,
             "guard": self.guard,
             "means": self._means,
+            "bounds": self.bounds,
         }
         self._carried: dict[str, Any] = {}  # What another schedule has left in the checkpoint.
         self._runners: dict[str, PolicyRunner] = {}  # Those that have acted, by name.
@@ -119,7 +123,7 @@ class AgentTrainer(abc.ABC):
         """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
         self._earlier_env_faults, before = self._env_faults, self.envs.training
         if before and envs.training:
-            envs.training.screen, envs.training.monotony = before.screen, before.monotony
+            envs.training.monotony = before.monotony
         self.config = self.config.model_copy(update=config.model_dump(include={"steps", "updates"}))
         self.envs, self.console = envs, console
 
@@ -166,12 +170,14 @@ class AgentTrainer(abc.ABC):
                 "last_score": self._last_score,
                 "env_faults": self._env_faults,
                 "loaded": self.has_loaded_weights,
+                "counted_episodes": self._counted_episodes,
             }
         )
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
         self._earlier_env_faults, self._last_score = state["env_faults"], state.get("last_score")
+        self._counted_episodes = state["counted_episodes"]
         checkpoints.restore_parts(self._parts, state)
         self._carried = {k: v for k, v in state.items() if k not in (*self._parts, "score")}
 
@@ -179,8 +185,19 @@ class AgentTrainer(abc.ABC):
     def _env_faults(self) -> int:
         return self._earlier_env_faults + sum(pool.faults for pool in self.envs.pools)
 
-    def _score_goals(self, achieved: np.ndarray, desired: np.ndarray) -> Scores:
-        return self.envs.pools[0].score_goals(achieved, desired)
+    def _score_goals(self, goals: Goals) -> Scores:
+        assert self.envs.goals
+        return self.envs.goals.score_goals(goals)
+
+    def _fit_bounds_to(self, dataset: Dataset) -> None:
+        """Counts its episodes, and then names the outliers among them all."""
+        extremes = []
+        for entry in dataset.entries:
+            self.bounds.add(episode := dataset.read(entry, self._bounded_keys))
+            extremes.append({key: np.abs(rows).max(axis=0) for key, rows in episode.items()})
+        for entry, largest in zip(dataset.entries, extremes, strict=True):
+            if any(self.bounds.bounded(key, x) is not x for key, x in largest.items()):
+                self.bounds.name_outliers(dataset.read(entry, self._bounded_keys), entry.name)
 
     def _introduce(self) -> None:
         for optimizer in () if self._is_introduced else self.method.agent.optimizers:
@@ -227,8 +244,17 @@ class AgentTrainer(abc.ABC):
             if not self.config.is_real_time:
                 self._recover()
 
-        sides = self.spaces.image_sides
-        collector = collector_of_rows(pool, sides, act, seed, with_faults, recover, episodes, watch)
+        collector = collector_of_rows(
+            pool,
+            self.spaces.image_sides,
+            self.bounds.before(act),
+            seed,
+            with_faults,
+            recover,
+            episodes,
+            watch,
+            keeps_info=self.config.replay_asks_environment,
+        )
         return collector
 
     def _recover(self) -> None:
@@ -245,11 +271,9 @@ class AgentTrainer(abc.ABC):
             step, episodes: What the run has stored, for its logs.
         """
         played = yield from self._played()
-        scores = []
         for trajectory in played:
-            episode = episode_of(trajectory)
-            self._report.episode("test", episode, info_of(trajectory), step, episodes)
-            scores.append(return_of(episode))
+            self._report.episode("test", trajectory, info_of(trajectory), step, episodes)
+        scores = [trajectory.score for trajectory in played if trajectory.has_score]
         self._note_evaluation()
         self.evaluated = [step, self.learner.updates]
         line = f"{'Update' if self.config.offline else 'Step'} {step} of {self.end}"
@@ -303,7 +327,7 @@ class AgentTrainer(abc.ABC):
         started, rewards = time.monotonic(), [batch["reward"] for batch in batches]
         traces = self.learner.compiled.traces
         with self._updating:
-            results = self.guard.update_all(batches, self.step, rewards, self._batches.set_aside)
+            results = self.guard.update_all(batches, self.step, rewards)
             self._count_updates(len(results))
         # The first of each kind includes compilation, and a refused one its diagnosis.
         if not self._is_timed and results[0] and traces == self.learner.compiled.traces:

@@ -12,6 +12,7 @@ from dreamer_tf.guard.acting import Policy
 from dreamer_tf.guard.checks import Checks, Site
 from dreamer_tf.guard.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
+from dreamer_tf.replay.bounds import Limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Serving:
     Attributes:
         rescaled: Whether [-1, 1] maps to the action's bounds. Otherwise it is only clipped to them.
         widest: The type in which that is done.
+        limits: By field, those of the run's outlier bounds.
     """
 
     policy: Policy
@@ -97,6 +99,7 @@ class Serving:
     rescaled: bool = True
     dynamics: Dynamics | None = None
     widest: tf.DType = tf.float64
+    limits: Mapping[str, Limit] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self, raw: Sequence[tf.Tensor], state: tf.Tensor, noise: Noise
@@ -128,7 +131,9 @@ class Serving:
         pairs = list(zip(self.inputs, raw, strict=True))
         checks.rows += [i.are_categories(x) for i, x in pairs if i.categories]
         checks.rows += [i.is_possible(x) for i, x in pairs if i.is_possible]
-        return {i.field: i.prepare(x) for i, x in pairs}
+        prepared = {i.field: i.prepare(x) for i, x in pairs}
+        bounded = prepared.keys() & self.limits.keys()
+        return prepared | {k: self.limits[k](prepared[k], tf.experimental.numpy) for k in bounded}
 
     def from_environment(self, values: tf.Tensor) -> tf.Tensor:
         """The inverse of `for_environment`. What no action maps to becomes NaN."""

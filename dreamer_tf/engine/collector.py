@@ -23,7 +23,8 @@ class Trajectory(Generic[AnyStep]):
 
     Attributes:
         episode: Its number in the order in which episodes began. Its other parts share it.
-        score, length: The return and the actions of the whole episode so far.
+        score, length: The return and the actions of the whole episode so far. Every return that a
+            run shows is this sum of the environment's own rewards.
         is_cut: Whether a flawed reading followed its last step, and so ended the episode.
         extras: What the actor has appended with each action, such as its log-probability.
     """
@@ -36,6 +37,11 @@ class Trajectory(Generic[AnyStep]):
     length: int = 0
     is_cut: bool = False
     extras: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def has_score(self) -> bool:
+        """False if the episode was cut short, or a reward was not finite."""
+        return not self.is_cut and math.isfinite(self.score)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,12 +206,10 @@ class PoolCollector(Collector[Any]):
     def restore(self, state: Mapping[str, Any]) -> None:
         """Repeats the episode. If the environment ignores its seed, it may end early."""
         if state:
-            counted = self.pool.screen.steps
             self._note(self._pool_arena.begin({0: state["seed"]}))
             for action in state["actions"]:
                 if self.first:
                     self._note(self._send({Seat(0): action}))
-            self.pool.screen.steps = counted
 
     def _actions_for(self, trajectories: Sequence[Trajectory[Any]]) -> list[np.ndarray] | None:
         rows = [trajectories[0]] * self.pool.size  # An idle environment's row is not used.

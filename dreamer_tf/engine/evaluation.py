@@ -1,5 +1,6 @@
 """Plays evaluation episodes, in a run or after it, and reports their scores."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -52,8 +53,8 @@ def report(results: Sequence[Scored], video: Path | None, say: Callable[[str], N
     for name, episodes, frames, rate in results:
         label = f"{name}: " if name else ""
         for number, episode in enumerate(episodes, start=1):
-            outcome = f"return {episode.score:.1f} after {episode.length} actions"
-            say(f"{label}Episode {number}: {outcome}.")
+            outcome = describe_return(episode.score)
+            say(f"{label}Episode {number}: {outcome} after {episode.length} actions.")
         means = (f" Mean {key} {mean:.3g}." for key, mean in mean_scalars(episodes).items())
         say(label + describe_returns([episode.score for episode in episodes]) + "".join(means))
         if video:
@@ -64,14 +65,30 @@ def report(results: Sequence[Scored], video: Path | None, say: Callable[[str], N
             say(f"Saved {path}")
 
 
+def describe_return(score: float) -> str:
+    return f"return {score:.1f}" if math.isfinite(score) else "no score"
+
+
 def describe_returns(returns: Sequence[float]) -> str:
-    """One decimal would hide the returns of some games."""
-    digits = 3 if 0 < max(map(abs, returns)) < 1 else 1
-    mean, deviation, low, high = (
-        f"{f(returns):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
-    )
-    count = f"{len(returns)} episode{'s' * (len(returns) > 1)}"
-    return f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count}."
+    """Formats the mean, deviation and range of returns, and counts the episodes that have none.
+
+    There are three decimals if all are below 1 in magnitude.
+    """
+    scores, sentences = list(filter(math.isfinite, returns)), []
+    if scores:
+        digits = 3 if 0 < max(map(abs, scores)) < 1 else 1
+        mean, deviation, low, high = (
+            f"{f(scores):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
+        )
+        count = f"{len(scores)} episode{'s' * (len(scores) > 1)}"
+        sentences.append(
+            f"Mean return {mean}, deviation {deviation}, from {low} to {high} in {count}."
+        )
+    if unscored := len(returns) - len(scores):
+        sentences.append(
+            f"{unscored} of {len(returns)} episodes had no score, since a reading was not finite."
+        )
+    return " ".join(sentences)
 
 
 def mean_scalars(episodes: Sequence["Trajectory[Any]"]) -> dict[str, float]:

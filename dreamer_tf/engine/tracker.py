@@ -86,13 +86,12 @@ class Tracker:
         current.outcome, current.cause = "running", None
         current.step, current.total = step, overview.total
         current.last_env_fault = overview.last_env_fault or current.last_env_fault
-        current.remedies, current.set_aside = [], []
+        current.remedies = []
         counts, symptoms = collections.Counter[str](), dict(overview.symptoms)
         for name, guard in overview.guards.items():
             label = f"{name}: " if name else ""
             counts.update(guard.counts())
             current.remedies += [f"{label}{remedy}" for remedy in guard.remedies.history]
-            current.set_aside += [label + row for row in guard.set_aside]
             for key, symptom in guard.checkup.symptoms.items():
                 labelled = symptom and symptom._replace(evidence=label + symptom.evidence)
                 symptoms[key] = symptoms.get(key) or labelled

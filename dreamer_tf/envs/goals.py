@@ -1,23 +1,50 @@
 """Asks an environment with goals what other goals would have paid."""
 
-from collections.abc import Callable
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import gymnasium as gym
 import numpy as np
 
 from dreamer_tf.errors import UsageError
 
+INFO = "step/info"  # The key of a step's `encoded_info`, which no observation's field can have.
+_LARGEST_KEPT = 256  # Entries of an array in `info`. A larger one is likely an image.
+
+
+class Goals(NamedTuple):
+    """`[N, ...]` each. `infos` are those of the steps, encoded, and may be empty."""
+
+    achieved: np.ndarray
+    desired: np.ndarray
+    infos: np.ndarray
+
+
 # Rewards `[N]`, and whether each would have ended the episode, if the environment says.
 Scores = tuple[np.ndarray, np.ndarray | None]
-ScoreGoals = Callable[[np.ndarray, np.ndarray], Scores]  # From achieved and desired goals.
+ScoreGoals = Callable[[Goals], Scores]
 
 
-def scores_of(env: gym.Env[Any, Any], achieved: np.ndarray, desired: np.ndarray) -> Scores:
-    """No step's `info` is stored, so its functions get an empty one."""
+def encoded_info(info: Mapping[str, Any]) -> bytes:
+    """A step's `info` as JSON, in which other objects than numbers, text and arrays are null."""
+
+    def plain(value: Any) -> Any:
+        is_small = isinstance(value, np.ndarray | np.generic) and value.size <= _LARGEST_KEPT
+        return value.tolist() if is_small else None
+
+    return json.dumps(dict(info), default=plain, skipkeys=True, separators=(",", ":")).encode()
+
+
+def scores_of(env: gym.Env[Any, Any], goals: Goals) -> Scores:
     if not env.has_wrapper_attr("compute_reward"):
         raise UsageError("Hindsight needs an environment that has compute_reward.")
-    rewards = np.asarray(env.get_wrapper_attr("compute_reward")(achieved, desired, {}), np.float32)
+    achieved, desired, _ = goals
+    reward = env.get_wrapper_attr("compute_reward")
+    try:
+        rewards = np.asarray(reward(achieved, desired, _Unread()), np.float32)
+    except _InfoIsRead:
+        rewards = np.asarray(_row_by_row(reward, goals), np.float32)
     if rewards.size != len(achieved):
         raise UsageError(
             f"For goals of the shape {achieved.shape}, compute_reward should give one reward for "
@@ -31,6 +58,48 @@ def scores_of(env: gym.Env[Any, Any], achieved: np.ndarray, desired: np.ndarray)
         )
     if not env.has_wrapper_attr("compute_terminated"):
         return rewards.ravel(), None
-    ends = env.get_wrapper_attr("compute_terminated")  # It need not take a batch.
-    pairs = zip(achieved, desired, strict=True)
-    return rewards.ravel(), np.array([ends(*pair, {}) for pair in pairs], bool)
+    is_over = env.get_wrapper_attr("compute_terminated")  # It need not take a batch.
+    try:
+        ends = [is_over(*pair, _Unread()) for pair in zip(achieved, desired, strict=True)]
+    except _InfoIsRead:
+        ends = _row_by_row(is_over, goals)
+    return rewards.ravel(), np.array(ends, bool)
+
+
+def _row_by_row(function: Callable[..., Any], goals: Goals) -> list[Any]:
+    """Calls it as `step` does, with each row's own `info`."""
+
+    def with_arrays(node: dict[str, Any]) -> dict[str, Any]:
+        return {k: np.array(v) if isinstance(v, list) else v for k, v in node.items()}
+
+    try:
+        return [
+            function(achieved, desired, json.loads(info or "{}", object_hook=with_arrays))
+            for achieved, desired, info in zip(*goals, strict=True)
+        ]
+    except KeyError as key:
+        raise UsageError(
+            f"The environment needs info[{key}] to score a goal, but a stored step lacks it. Only "
+            "episodes that a run has collected with hindsight keep their info."
+        ) from None
+
+
+class _InfoIsRead(Exception):
+    pass
+
+
+class _Unread(Mapping[str, Any]):
+    """Stands for `info` in a call that is much quicker, and that holds unless `info` is read."""
+
+    def __getitem__(self, key: str) -> NoReturn:
+        raise _InfoIsRead
+
+    def __iter__(self) -> Iterator[str]:
+        raise _InfoIsRead
+
+    def __len__(self) -> NoReturn:
+        raise _InfoIsRead
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # As in `isinstance(info, dict)`.
+        raise _InfoIsRead

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from dreamer_tf.envs.screen import REWARD, Readings
+from dreamer_tf.envs.finite_check import REWARD, Readings
 from dreamer_tf.symptoms import Symptom, Symptoms
 
 _LEAST_STEPS = 200

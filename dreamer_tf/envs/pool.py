@@ -1,7 +1,6 @@
 """Several environments side by side, with a check on all that crosses to or from them."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
-from dreamer_tf.envs.goals import Scores
+from dreamer_tf.envs.finite_check import MOST_MENDED, REWARD, FiniteCheck
+from dreamer_tf.envs.goals import Goals, Scores
 from dreamer_tf.envs.monotony import Monotony
-from dreamer_tf.envs.screen import MOST_MENDED, REWARD, Screen
 from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
 from dreamer_tf.errors import NumericalFault
@@ -24,7 +23,13 @@ _DISCOUNT = "the discount"
 
 
 class Outcome(NamedTuple):
-    """What followed an action. `discount` is the environment's own, or else 0 at a real end."""
+    """What followed an action.
+
+    Attributes:
+        discount: The environment's own, or else 0 at a real end.
+        is_flawed: Whether a reading was not finite. Only an evaluation gets such a step, with a
+            stand-in for that observation, and a reward that leaves the episode with no score.
+    """
 
     observation: Observation
     reward: float
@@ -32,21 +37,21 @@ class Outcome(NamedTuple):
     is_last: bool
     is_terminal: bool
     info: Mapping[str, Any]
+    is_flawed: bool = False
 
 
 class EnvironmentPool:
     """`size` copies of an environment, addressed by index.
 
     Args:
-        role: Such as `training`; part of each environment's name in messages. In `evaluation`, no
-            episode is cut, since that would falsify its score.
+        role: Such as `training`; part of each environment's name in messages. In `evaluation`,
+            an episode goes on after a reading that is not finite.
         parallel: `none`, `thread` or `process`.
         timeout: Seconds to wait for any one answer, before a `SimulatorError`; 0 for no limit.
         check_stop: Called during a wait of more than a second, perhaps from another thread, and
             may end it by raising a `RunError`. A deferred stop signal ends such a wait anyway.
         max_faults: Episodes in a row that an environment may spoil; one more stops the run.
-        checked: Whether observations and rewards go through the screen. Actions must be finite.
-        outlier_factor: The screen's.
+        checked: Whether observations and rewards must be finite. Actions always must.
         has_rewards: Whether anything reads the rewards. If not, they may be anything.
         first_number: That of the first environment in messages, if other pools share the role.
         is_robot: Then no stop signal breaks a call off, since that may be the one which brakes, and
@@ -55,7 +60,7 @@ class EnvironmentPool:
     Attributes:
         lost: Its `faults`, without a wait that may yet end.
         reset_infos: The `info` of each environment's last reset.
-        screen, monotony, streaks: What is known of the readings, and of their faults.
+        monotony, streaks: What is known of the readings, and of their faults.
     """
 
     def __init__(
@@ -70,7 +75,6 @@ class EnvironmentPool:
         check_stop: Callable[[], None] = lambda: None,
         max_faults: int = 10,
         checked: bool = True,
-        outlier_factor: float = 0,
         has_rewards: bool = True,
         first_number: int = 0,
         is_robot: bool = False,
@@ -82,9 +86,8 @@ class EnvironmentPool:
         self.lost, self._is_waiting = 0, False
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
         self._warn, self._checked, self._has_rewards = warn, checked, has_rewards
-        most_mended = 0 if is_robot else MOST_MENDED
-        self._new_screen = functools.partial(Screen, outlier_factor, most_mended=most_mended)
-        self.screen = self._new_screen(mends=role == "evaluation")
+        self._most_mended = 0 if is_robot else MOST_MENDED
+        self._check = FiniteCheck(role == "evaluation", self._most_mended)
         self.streaks = FaultStreaks(size, max_faults, warn)
         self._steps = [0] * size
         self._names = [f"{role} environment {first_number + index}" for index in range(size)]
@@ -111,7 +114,7 @@ class EnvironmentPool:
         while episode_seeds:
             for index in episode_seeds:
                 self._steps[index] = 0
-                self.screen.forget(index)
+                self._check.forget(index)
             for index, reply in self._open(episode_seeds.keys() - self._workers.keys()).items():
                 if isinstance(reply, Crashed):
                     self._note_crash(index, reply)
@@ -119,7 +122,7 @@ class EnvironmentPool:
             for index, reply in self._ask("reset", ready).items():
                 if self._has_answered(index, reply):
                     first = Outcome(_copied(reply[0]), 0.0, 1.0, False, False, reply[1] or {})
-                    if isinstance(self._screened(index, first), Outcome):
+                    if isinstance(self._checked_step(index, first), Outcome):
                         observations[index], self.reset_infos[index] = first.observation, first.info
             failed = episode_seeds.keys() - observations.keys()
             episode_seeds = {i: seeds.integer(episode_seeds[i], "again") for i in sorted(failed)}
@@ -148,22 +151,20 @@ class EnvironmentPool:
                     terminated or truncated,
                 )
                 outcome = Outcome(_copied(observation), reward, discount, is_last, terminated, info)
-                outcomes[index] = screened = self._screened(index, outcome)
-                if is_last and isinstance(screened, Outcome):
+                outcomes[index] = checked = self._checked_step(index, outcome)
+                if is_last and isinstance(checked, Outcome) and not checked.is_flawed:
                     self.streaks.end(index)
         return outcomes
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Lends these environments to an evaluation. It is judged as by a pool of its own."""
-        role, screen = self.role, self.screen
-        if role != "evaluation":
-            self.role, self.screen = "evaluation", self._new_screen(mends=True)
-            self.screen.leader = screen
+        before = self.role, self._check
+        self.role, self._check = "evaluation", FiniteCheck(True, self._most_mended)
         try:
             yield
         finally:
-            self.role, self.screen = role, screen
+            self.role, self._check = before
 
     def halt(self, seed: int) -> None:
         """Brings every environment to rest by a reset. One that hangs or fails is closed."""
@@ -179,11 +180,11 @@ class EnvironmentPool:
     def render(self, index: int) -> np.ndarray:
         return self._required(index, self._ask("render", {index: None})[index])
 
-    def score_goals(self, achieved: np.ndarray, desired: np.ndarray) -> Scores:
+    def score_goals(self, goals: Goals) -> Scores:
         """The first environment's `ScoreGoals`."""
         if 0 not in self._workers:
             self._required(0, self._open([0])[0])
-        return self._required(0, self._ask("goals", {0: (achieved, desired)})[0])
+        return self._required(0, self._ask("goals", {0: goals})[0])
 
     def close(self) -> None:
         """Closes every environment. One that fails to is a warning, which hides no other error."""
@@ -234,7 +235,7 @@ class EnvironmentPool:
             self.streaks.add(index, blame, "The episode is dropped.")
         return not isinstance(reply, Crashed | Diverged)
 
-    def _screened(self, index: int, outcome: Outcome) -> Outcome | Cut | None:
+    def _checked_step(self, index: int, outcome: Outcome) -> Outcome | Cut | None:
         if not self._checked:
             return outcome
         readings: dict[str, Any] = {self._labels[k]: v for k, v in outcome.observation.items()}
@@ -243,20 +244,24 @@ class EnvironmentPool:
         self.monotony.look(readings, outcome.is_terminal)
         if self._steps[index]:
             readings[_DISCOUNT] = outcome.discount
-        if not (fault := self.screen.look(index, readings, outcome.is_last)):
+        if not (fault := self._check.look(index, readings, outcome.is_last)):
             return outcome
         self.lost += 1
         if fault.outcome == "mended":
             self.streaks.tell(self._blame(index, fault.flaw), fault.consequence)
-            return outcome._replace(
-                observation={key: fault.readings[label] for key, label in self._labels.items()},
-                reward=fault.readings.get(REWARD, outcome.reward),
-                discount=fault.readings[_DISCOUNT],
-            )
-        if fault.sound_steps >= USEFUL_STEPS:
-            self.streaks.end(index)
-        self.streaks.add(index, self._blame(index, fault.flaw), fault.consequence)
-        return Cut() if fault.outcome == "cut" else None
+        else:
+            if fault.sound_steps >= USEFUL_STEPS:
+                self.streaks.end(index)
+            self.streaks.add(index, self._blame(index, fault.flaw), fault.consequence)
+        if fault.outcome in ("cut", "dropped"):
+            return Cut() if fault.outcome == "cut" else None
+        return outcome._replace(
+            observation={key: fault.readings[label] for key, label in self._labels.items()},
+            reward=fault.readings.get(REWARD, outcome.reward),
+            discount=fault.readings[_DISCOUNT],
+            is_last=outcome.is_last or fault.outcome == "ended",
+            is_flawed=True,
+        )
 
     def _blame(self, index: int, flaw: str) -> str:
         return f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."

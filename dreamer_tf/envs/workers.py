@@ -111,7 +111,7 @@ class _Host:
             if request == "render":
                 return self._env.render()
             if request == "goals":
-                return goals.scores_of(self._env, *arguments[0])
+                return goals.scores_of(self._env, arguments[0])
             return self._env.step(*arguments)
         except (Exception, SystemExit) as error:  # Or `sys.exit()` would pass for success.
             if isinstance(error, UsageError) or type(error) is RunError:

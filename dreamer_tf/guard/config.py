@@ -22,7 +22,8 @@ class GuardConfig(Settings):
     remedies: bool = True
     """Answer a fault that returns after a rollback with float32 or a lower learning rate."""
     outlier_factor: Annotated[Amount, pydantic.Field(le=1e15)] = 1e4
-    """A reading this many times beyond all before it is wild, and not learnt from. 0: none is."""
+    """Learning reads no reward as more than this many times the ordinary ones, and bounds every
+    reading beyond its square root. Replay and scores keep the real values. 0 bounds nothing."""
     max_env_faults: Count = 10
     """Episodes in a row that an environment may spoil or crash in; one more stops the run."""
     env_timeout: Annotated[Positive, pydantic.Field(le=1e6)] = 300.0

@@ -1,6 +1,5 @@
 """Finds where a fault began, by replaying it."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +9,9 @@ import tensorflow as tf
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.probe import Reading
 from dreamer_tf.guard.program import Program, Refused
-from dreamer_tf.numerics.outliers import Poison, poison_in
 
 GROWTH = 100  # In a divergence, the first tensor this far above its healthy size is blamed.
 HUGE = 1e6  # Failing that, the first above this size.
-_SUSPECT = 1000  # Times the usual size of an entry in its batch. A replay then decides.
 _NO_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 _KINDS = {
     "data": "data",
@@ -161,22 +158,6 @@ def diagnose(
     except _NO_MEMORY:
         return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
     return Diagnosis(replay.finding(healthy_sizes) or unconfirmed, replay.sizes, healthy_sizes)
-
-
-def poison_to_blame(learner: Learner, refused: Refused, leading: tuple[int, ...]) -> list[Poison]:
-    """The wild readings in a refused update's batch, if the update passes without them.
-
-    The largest are tried first, so that a real heavy tail is not blamed along with them.
-    """
-    tried: list[Poison] = []
-    with contextlib.suppress(*_NO_MEMORY):
-        for least in (10.0**exponent for exponent in range(38, 0, -1)):
-            poisons, cleaned = poison_in(refused.inputs["batch"], leading, _SUSPECT, least)
-            inputs = {**refused.inputs, "batch": cleaned}
-            if poisons != tried and not Replay(learner, learner, inputs).finding({}):
-                return poisons
-            tried = poisons
-    return []
 
 
 def _as_refused(refused: Refused, replicas: int) -> Finding:

@@ -55,7 +55,7 @@ def read(folder: Path) -> dict[str, Any]:
         hint = f" Did you mean {inside[0].parent}?" if inside else ""
         raise UsageError(f"{folder} is not an incident folder: it has no {_REPLAY}.{hint}")
     try:
-        return trees.read(path, VERSION)
+        return trees.read(path)
     except storage.DamagedFile as error:
         raise UsageError(f"{path} is damaged ({error}).") from None
 

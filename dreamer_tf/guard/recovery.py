@@ -1,4 +1,4 @@
-"""Trains through a learner, and answers its faults: set aside or skip, roll back, remedy, stop."""
+"""Trains through a learner, and answers its faults: skip, roll back, remedy, stop."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -11,21 +11,16 @@ from dreamer_tf.events import Fault
 from dreamer_tf.guard import advice, remedies
 from dreamer_tf.guard.checkup import Checkup
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.diagnosis import Finding, diagnose, poison_to_blame
+from dreamer_tf.guard.diagnosis import Finding, diagnose
 from dreamer_tf.guard.health import Health, Levels
 from dreamer_tf.guard.learner import Learner, Source
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.report import Case, Reporter, Setting
 from dreamer_tf.guard.snapshots import Snapshots, StartOnly
-from dreamer_tf.numerics.outliers import Poison
 from dreamer_tf.symptoms import Symptoms
 
 _SKIP_WINDOW = 1000  # Updates.
 _REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
-_MOST_NAMED = 3  # Rows in a message.
-
-# Keeps every row with that reading out of later batches, and returns their names.
-SetAside = Callable[[Poison], Sequence[str]]
 
 
 @dataclasses.dataclass
@@ -47,7 +42,6 @@ class Guard:
     """A healthy run only ever gets snapshots and checkups from it.
 
     Attributes:
-        set_aside: The names of the rows that are no longer replayed.
         listener: Hears of each fault, once it has been answered.
         before_remedy: Returns once every policy may be compiled anew, as a remedy requires.
     """
@@ -63,7 +57,6 @@ class Guard:
         self._reporter = Reporter(setting, config.max_incidents)
         self.remedies = remedies.Remedies(learner, setting.spell)
         self.checkup = Checkup(learner, setting.spell)
-        self.set_aside: list[str] = []
         self.listener: Callable[[Fault], None] = lambda _: None
         self.before_remedy: Callable[[], None] = lambda: None
         self._ledger = _Ledger()
@@ -91,27 +84,17 @@ class Guard:
         self.start()
 
     def update(
-        self,
-        batch: Mapping[str, np.ndarray],
-        step: int,
-        rewards: np.ndarray,
-        set_aside: SetAside | None = None,
+        self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
     ) -> dict[str, Any]:
         """Trains on one batch. Returns its metrics, or none if it was refused.
 
         Args:
-            rewards: Those of the batch, on which the healthy size of a gradient depends. Their
-                shape is that of its rows.
-            set_aside: That of the replay from which the batch came.
+            rewards: Those of the batch, on which the healthy size of a gradient depends.
         """
-        return self.update_all([batch], step, [rewards], set_aside)[0]
+        return self.update_all([batch], step, [rewards])[0]
 
     def update_all(
-        self,
-        batches: Sequence[Mapping[str, np.ndarray]],
-        step: int,
-        rewards: Sequence[np.ndarray],
-        set_aside: SetAside | None = None,
+        self, batches: Sequence[Mapping[str, np.ndarray]], step: int, rewards: Sequence[np.ndarray]
     ) -> list[dict[str, Any]]:
         """`update` for up to `learner.most_together` batches, in one call.
 
@@ -120,7 +103,7 @@ class Guard:
         results = self.learner.update_all(batches, self.health.limits() if self._on else None)
         judged, faults = [], self.faults
         for batch, its_rewards in zip(batches, rewards, strict=True):
-            judged.append(metrics := self._judge(results.__next__, step, its_rewards, set_aside))
+            judged.append(metrics := self._judge(results.__next__, step, its_rewards))
             if metrics and self._on and self._setting.snapshots:  # Or the learner lives briefly.
                 collapse = self.checkup.after_update(batch, self.health.largest_reward)
                 if collapse and self._config.remedies and self._config.max_rollbacks:
@@ -140,11 +123,7 @@ class Guard:
                     break
 
     def _judge(
-        self,
-        update: Callable[[], dict[str, Any]],
-        step: int,
-        rewards: np.ndarray,
-        set_aside: SetAside | None = None,
+        self, update: Callable[[], dict[str, Any]], step: int, rewards: np.ndarray
     ) -> dict[str, Any]:
         learner, ledger = self.learner, self._ledger
         if not self._on:
@@ -153,11 +132,7 @@ class Guard:
             self._metrics = metrics = update()
         except Refused as refused:
             self.health.record(learner.updates, learner.vitals, accepted=False)
-            rows: list[str] = []
-            if set_aside:
-                poisons = poison_to_blame(learner, refused, rewards.shape)
-                rows = list(dict.fromkeys(row for poison in poisons for row in set_aside(poison)))
-            self.recover(refused, step, rows)
+            self.recover(refused, step)
             return {}
         self.health.note_rewards(rewards)
         self.health.record(learner.updates, learner.vitals, accepted=True)
@@ -167,11 +142,8 @@ class Guard:
             self._take_snapshot()
         return metrics
 
-    def recover(self, refused: Refused, step: int, rows: Sequence[str] = ()) -> None:
+    def recover(self, refused: Refused, step: int) -> None:
         """Diagnoses a refused update or action, reports it, and skips it or rolls back.
-
-        Args:
-            rows: The names of those that were to blame, and have been set aside.
 
         Raises:
             Unrecoverable: The limits are spent. The learner has its last healthy state.
@@ -187,17 +159,13 @@ class Guard:
         diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
         finding = diagnosis.finding
         suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), spell)
-        if rows:
-            action, done, fixed_advice = "set aside", self._note_rows(rows), advice.BAD_DATA
-        else:
-            remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
-            has_returned = self._ledger.last_cure == suggestion.cure
-            action, done = self._intervene(refused, finding, remedy if has_returned else None)
-            if action in ("rollback", "remedy"):
-                self._ledger.last_cure = suggestion.cure
-            fixed_advice = refused.remedy or ""
-        facts = self._facts(step, action) | ({"rows": list(rows)} if rows else {})
-        case = Case(refused, diagnosis, state, in_force, fixed_advice)
+        remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
+        has_returned = self._ledger.last_cure == suggestion.cure
+        action, done = self._intervene(refused, finding, remedy if has_returned else None)
+        if action in ("rollback", "remedy"):
+            self._ledger.last_cure = suggestion.cure
+        facts = self._facts(step, action)
+        case = Case(refused, diagnosis, state, in_force)
         message = self._reporter.fault(
             case, facts, done, suggestion.words, self._metrics, self.health
         )
@@ -220,7 +188,6 @@ class Guard:
             "skips": self._ledger.skips,
             "rollbacks": self._ledger.rollbacks,
             "remedies": len(self.remedies.history),
-            "set_aside": len(self.set_aside),
         }
 
     def state(self) -> dict[str, Any]:
@@ -228,13 +195,11 @@ class Guard:
             "ledger": dataclasses.asdict(self._ledger),
             "health": self.health.state(),
             "remedies": remedies.as_stored(self.remedies.history),
-            "set_aside": list(self.set_aside),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._ledger = _Ledger(**state["ledger"])
         self.health.restore(state["health"])
-        self.set_aside = list(state.get("set_aside", []))
         self.remedies.restore(state.get("remedies", []), self._config.remedies)
         for remedy in self.remedies.history:
             fate = "still holds" if remedy in self.remedies.in_force else "no longer holds"
@@ -273,11 +238,6 @@ class Guard:
     def _facts(self, step: int, action: str) -> dict[str, Any]:
         facts = {"step": step, "update": self.learner.updates, "action": action}
         return facts | ({"remedy": self.remedies.history[-1].change} if action == "remedy" else {})
-
-    def _note_rows(self, rows: Sequence[str]) -> str:
-        self.set_aside = list(dict.fromkeys([*self.set_aside, *rows]))
-        more = f", and {len(rows) - _MOST_NAMED} more" if rows[_MOST_NAMED:] else ""
-        return f"Set aside {'; '.join(rows[:_MOST_NAMED])}{more}. Nothing was deleted."
 
     def _intervene(
         self, refused: Refused, finding: Finding, remedy: remedies.Remedy | None

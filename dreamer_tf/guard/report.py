@@ -42,14 +42,12 @@ class Case(NamedTuple):
 
     Attributes:
         state, remedies: The learner's, at the fault.
-        fixed_advice: What to try, if a replay could not tell.
     """
 
     refused: Refused
     diagnosis: Diagnosis
     state: Mapping[str, Any]
     remedies: Sequence[Mapping[str, Any]]
-    fixed_advice: str
 
 
 class Reporter:
@@ -81,7 +79,7 @@ class Reporter:
             return f"{opening} {done}"
         self.last_headline = headline
 
-        evidence, to_try = advice.evidence(finding), case.fixed_advice or suggestion
+        evidence, to_try = advice.evidence(finding), case.refused.remedy or suggestion
         report = {
             **dataclasses.asdict(finding),
             **facts,
@@ -105,7 +103,7 @@ class Reporter:
             "healthy_sizes": healthy_sizes,
             "step": facts["step"],
             "headline": headline,
-            "remedy": case.fixed_advice,
+            "remedy": case.refused.remedy or "",
             "remedies": case.remedies,
         }
         lines = [opening, f"Found: {evidence}", f"Done: {done}", f"Try: {to_try}"]

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from dreamer_tf.errors import NumericalFault, UsageError
-from dreamer_tf.runs import storage, trees
+from dreamer_tf.runs import migrations, storage, trees
 
-VERSION = 1
+VERSION = migrations.version_of(migrations.CHECKPOINT)
 KEPT = 3
 _NAME = re.compile(r"(\d+)-step\d+\.npz")
 
@@ -132,7 +132,7 @@ def write(path: Path, state: Mapping[str, Any]) -> None:
 
 def read(path: Path) -> dict[str, Any]:
     """Raises `DamagedFile` unless the checkpoint is whole and finite."""
-    state = trees.read(path, VERSION)
+    state = trees.read(path, migrations.CHECKPOINT)
     if name := trees.first_non_finite(state):
         raise storage.DamagedFile(f"{name} is not finite")
     return state

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import migrations, storage
 
 
 def write(path: Path, version: int, tree: Mapping[str, Any], *, compress: bool = False) -> None:
@@ -17,15 +17,16 @@ def write(path: Path, version: int, tree: Mapping[str, Any], *, compress: bool =
     storage.write_arrays(path, {"version": version}, arrays, compress=compress)
 
 
-def read(path: Path, version: int) -> dict[str, Any]:
-    """Raises `DamagedFile` unless the file is whole."""
-    _, arrays = storage.read_arrays(path, version)
+def read(path: Path, steps: migrations.Migrations = ()) -> dict[str, Any]:
+    """The tree in its format's newest version. Raises `DamagedFile` unless the file is whole."""
+    header, arrays = storage.read_arrays(path, migrations.version_of(steps))
 
     def with_array(node: dict[str, Any]) -> Any:
         return arrays[node["$array"]] if "$array" in node else node
 
     try:
-        return json.loads(arrays["tree"].item(), object_hook=with_array)
+        tree = json.loads(arrays["tree"].item(), object_hook=with_array)
+        return migrations.upgraded(tree, header.get("version", 1), steps)
     except KeyError as missing:
         raise storage.DamagedFile(f"{missing} is missing") from None
 

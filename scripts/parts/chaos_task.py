@@ -1,9 +1,11 @@
 """Two small tasks for `scripts/learn chaos`, and the faults that it strikes them with.
 
 `CHAOS=kind:step:value` chooses the fault. Steps are counted over all of a process's environments.
+Each step goes into the ledger `CHAOS_LEDGER`, by which a run is judged.
 The peers' environment imports this file too.
 """
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 Step = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
 
 _KIND, _AT, _VALUE = os.environ.get("CHAOS", "none:0:0").split(":")
+_LEDGER = Path(os.environ.get("CHAOS_LEDGER", os.devnull))
 _KILLED = Path("killed")  # In the run's working folder, so that the next start is spared.
 
 
@@ -61,7 +64,7 @@ class Chaos(gym.Wrapper[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
 
     def step(self, action: np.ndarray) -> Step:
         observation, reward, *rest = super().step(action)
-        Chaos.steps += 1
+        Chaos.steps, place = Chaos.steps + 1, float(observation[0])
         if _KIND == "nans" and np.random.default_rng([int(_AT), Chaos.steps]).uniform() < 1 / 200:
             observation[1] = np.nan
         elif Chaos.steps == int(_AT):
@@ -77,6 +80,8 @@ class Chaos(gym.Wrapper[np.ndarray, np.ndarray, np.ndarray, np.ndarray]):
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "overflow":
                     _narrow_float16()
+        with _LEDGER.open("a") as ledger:
+            print(json.dumps({"place": place, "reward": reward}), file=ledger)
         return observation, reward, *rest  # type: ignore[return-value]
 
 

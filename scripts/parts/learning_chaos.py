@@ -1,12 +1,14 @@
 """Trains each agent on a small task under each of nine faults, and fails if too few runs recover.
 
-A run recovers if it finishes by itself with 90% of the clean run's gain over random actions. After
+A run recovers if it finishes by itself with 90% of the clean run's gain over random actions. The
+score is that of the task's own ledger, and a run fails if it has printed another. After
 kill -9, the command is given again. Stable-Baselines3's SAC is shown beside, and does not count.
 Other words name the agents and faults to try; by default, all. Finished runs are not repeated.
 """
 
 import concurrent.futures
 import json
+import math
 import os
 import re
 import signal
@@ -35,7 +37,8 @@ _SCRIPTS = Path(__file__).absolute().parent
 _DREAMER = [sys.executable, str(_SCRIPTS.parents[1] / "dreamer.py")]
 _SOFTLEARNING = [sys.executable, "-m", "softlearning_tf"]
 _TASK = "gym_chaos_task:Aim-v0"
-_EXPLORED = 400  # MAX's steps.
+_EXPLORED, _CELL = 400, 0.1  # MAX's steps, and the width of a cell of its corridor.
+_EPISODES, _LENGTH = 20, 50  # Of the scoring.
 
 
 class Trial(NamedTuple):
@@ -160,15 +163,21 @@ def applies(agent: str, fault: str) -> bool:
     return (agent, fault.partition("_")[0]) not in (("max", "reward"), (PEER, "overflow"))
 
 
-def call(command: list[str], trial: Trial, chaos: str) -> subprocess.CompletedProcess[str]:
+def call(
+    command: list[str], trial: Trial, chaos: str, ledger: str = "training.jsonl"
+) -> subprocess.CompletedProcess[str]:
     path = os.pathsep.join(filter(None, (str(_SCRIPTS), os.environ.get("PYTHONPATH"))))
     threads = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1")
-    env = os.environ | threads | {"PYTHONPATH": path, "CHAOS": chaos}
+    env = os.environ | threads | {"PYTHONPATH": path, "CHAOS": chaos, "CHAOS_LEDGER": ledger}
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     done = subprocess.run(command, cwd=trial.folder, env=env, **options)
     with (trial.folder / "console.txt").open("a") as file:
         file.write(done.stdout)
     return done
+
+
+def ledger_of(trial: Trial, name: str) -> list[dict[str, float]]:
+    return list(map(json.loads, (trial.folder / name).read_text().splitlines()))
 
 
 def outcome(trial: Trial) -> dict[str, Any]:
@@ -187,13 +196,24 @@ def outcome(trial: Trial) -> dict[str, Any]:
     if trial.agent != PEER:
         run = summary.summary(folder := summary.runs_below(trial.folder / "run")[0])
         result["notes"] = [*run["remedies"], *(finding["name"] for finding in run["findings"])]
-        evaluate = [*_SOFTLEARNING, "evaluate", str(folder), "--episodes=20"]
+        evaluate = [*_SOFTLEARNING, "evaluate", str(folder), f"--episodes={_EPISODES}"]
     if done.returncode:
         result["notes"].append(f"exit {done.returncode}: {done.stdout.splitlines()[-1][:100]}")
     elif trial.agent == "max":
-        result["score"] = run["scores"]["coverage"]["last"]
-    elif mean := re.search(r"Mean return (\S+),", call(evaluate, trial, "none:0:0").stdout):
-        result["score"] = float(mean[1])
+        places = (step["place"] for step in ledger_of(trial, "training.jsonl"))
+        result["score"] = len({math.floor(place / _CELL) for place in places})
+    else:
+        (trial.folder / "scoring.jsonl").unlink(missing_ok=True)
+        printed = call(evaluate, trial, "none:0:0", "scoring.jsonl").stdout
+        steps = ledger_of(trial, "scoring.jsonl")[: _EPISODES * _LENGTH]
+        score, mean = (
+            sum(x["reward"] for x in steps) / _EPISODES,
+            re.search(r"Mean return (\S+),", printed),
+        )
+        if mean and abs(float(mean[1]) - score) < 0.051:
+            result["score"] = round(score, 3)
+        else:
+            result["notes"].append(f"the ledger has {score:.3f}, but it printed {printed[-200:]}")
     record.write_text(json.dumps(result))
     return result
 

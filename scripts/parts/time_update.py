@@ -21,8 +21,8 @@ from dreamer_tf import cli, hardware
 from dreamer_tf.agents import system
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.finite_check import REWARD, FiniteCheck
 from dreamer_tf.envs.monotony import Monotony
-from dreamer_tf.envs.screen import REWARD, Screen
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
@@ -75,9 +75,9 @@ def standard_error(values: list[float]) -> float:
     return statistics.stdev(values) / math.sqrt(len(values))
 
 
-def screen_seconds() -> float:
+def check_seconds() -> float:
     """For one step with an image and a walker's state."""
-    rng, screen, monotony = np.random.default_rng(0), Screen(1e4), Monotony(["image"])
+    rng, check, monotony = np.random.default_rng(0), FiniteCheck(), Monotony(["image"])
     image = np.zeros((64, 64, 3), np.uint8)
     steps = [
         {"image": image, "state": rng.standard_normal(24, np.float32), REWARD: rng.random()}
@@ -85,7 +85,7 @@ def screen_seconds() -> float:
     ]
     start = time.perf_counter()
     for step in steps:
-        screen.look(0, step)
+        check.look(0, step)
         monotony.look(step)
     return (time.perf_counter() - start) / len(steps)
 
@@ -161,7 +161,7 @@ def measure(config: LoopConfig) -> None:
     for_each_update = {
         "snapshots": snapshot / config.snapshot_every,
         "checkups": seconds(lambda: learner.examine(batch)) / checkup.EVERY,
-        f"screening {STEPS} steps": STEPS * screen_seconds(),
+        f"checking {STEPS} steps": STEPS * check_seconds(),
     }
     more = {name: 100 * t / statistics.median(updates) for name, t in for_each_update.items()}
     print(

@@ -50,7 +50,6 @@ def start_environment(
         warn=warn,
         max_faults=run.max_env_faults,
         checked=run.check_numerics != "off",
-        outlier_factor=run.outlier_factor,
     )
     if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
         raw = pool.metadata[RAW_SPACES]

@@ -14,6 +14,7 @@ from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms import environments, legacy
 from softlearning_tf.algorithms.actor_critic import Acting, Actor, Spaces
@@ -48,8 +49,18 @@ def _loaded(source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: S
     return policy
 
 
+def bounds_in(folder: Path) -> OutlierBounds:
+    """Those of a checkpoint. The original's has none."""
+    if legacy.is_legacy(folder):
+        return OutlierBounds(0)
+    return OutlierBounds.from_state(checkpoints.named(folder / folders.STATE)["bounds"])
+
+
 def serving(
-    source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
+    source: Path | Mapping[str, np.ndarray],
+    variant: Variant,
+    interface: Interface,
+    bounds: OutlierBounds,
 ) -> tuple[Serving, dict[str, Any]]:
     """`interface` is that of the training environment."""
     policy = policy_from(source, variant, interface)
@@ -60,7 +71,8 @@ def serving(
         if key in policy.features.keys
     ]
     rescaled = options.rescale_action_range is not None
-    served = Serving(Acting(policy, deterministic=False), inputs, interface.actions, rescaled)
+    acting = Acting(policy, deterministic=False)
+    served = Serving(acting, inputs, interface.actions, rescaled, limits=bounds.limits)
     details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
     return served, details
 

@@ -81,7 +81,11 @@ class ExperimentRunner:
 
         learner = self._trainer.agent.learner
         build = functools.partial(
-            serving, learner.state()["weights"], self._variant, self._interface
+            serving,
+            learner.state()["weights"],
+            self._variant,
+            self._interface,
+            self._trainer.bounds,
         )
         return Exportable("the policy", self._has_loaded_weights or learner.updates > 0, build)
 
@@ -174,6 +178,12 @@ class ExperimentRunner:
             if _outline(evaluation) != _outline(training):
                 raise UsageError("The training and evaluation environments differ in their spaces.")
 
+        goals = None
+        if variant.hindsight:
+            goals = start_environment(environments.training, "hindsight", length, run, console.warn)
+            self._open.callback(goals.close)
+            goals.reset({0: run.seed})
+
         self._interface = Interface.of(training, variant)
         wishes = Wishes(precision=run.precision, deterministic=run.deterministic, tf32=run.tf32)
         device, _ = start(wishes, variant.workload(bool(self._interface.images)), console)
@@ -196,6 +206,7 @@ class ExperimentRunner:
             self.logdir / "videos",
             console,
             self._surroundings.save_extra,
+            goals,
         )
 
     def _warn_of_settings(self, variant: Variant) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.evaluation import play
+from dreamer_tf.envs.goals import INFO, encoded_info
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 from dreamer_tf.guard.program import Refused
 
@@ -22,13 +23,19 @@ def collector_of(
     recover: Callable[[Refused], None] | None = None,
     episodes: float = math.inf,
     frames: list[np.ndarray] | None = None,
+    keeps_info: bool = False,
 ) -> PoolCollector:
-    """A step's `key` also seeds an episode that it starts. `frames` gets those of the newest."""
+    """A step's `key` also seeds an episode that it starts. `frames` gets those of the newest.
+
+    Args:
+        keeps_info: Whether a step's `info` also holds itself whole, as hindsight needs it.
+    """
 
     def convert(_: int, outcome: Outcome, action: np.ndarray | None) -> Outcome:
         if frames is not None:
             frames.clear() if action is None else frames.append(env.render(0))
-        return outcome._replace(info=_numbers(outcome.info)) if outcome.info else outcome
+        whole = {INFO: encoded_info(outcome.info)} if keeps_info else {}
+        return outcome._replace(info=_numbers(outcome.info) | whole)
 
     return PoolCollector(env, act, lambda _: int(key()[0] % 2**31), key, convert, recover, episodes)
 
@@ -49,17 +56,23 @@ def rollout(
 
 
 def arrays_of(episode: Episode) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """An episode's observations and transitions, as `ReplayPool.add_episode` takes them."""
+    """An episode's observations and transitions, as `Transitions.add_episode` takes them."""
     rows, following = [step.observation for step in episode.steps], episode.steps[1:]
-    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}, {
-        "actions": np.array(episode.actions, np.float32),
-        "rewards": np.array([step.reward for step in following], np.float32),
-        "terminals": np.array([step.is_terminal for step in following], bool),
+    discounts = [0 if step.is_terminal else step.discount for step in following]
+    infos = (
+        {INFO: np.array([step.info[INFO] for step in following])}
+        if INFO in following[0].info
+        else {}
+    )
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}, infos | {
+        "action": np.array(episode.actions, np.float32),
+        "reward": np.array([step.reward for step in following], np.float32),
+        "discount": np.array(discounts, np.float32),
     }
 
 
-def _numbers(info: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
-    numbers: dict[str, np.ndarray] = {}
+def _numbers(info: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    numbers: dict[str, Any] = {}
     for key, value in info.items():
         if isinstance(value, Mapping):
             numbers |= _numbers(value, f"{prefix}{key}/")

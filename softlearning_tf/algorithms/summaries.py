@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dreamer_tf.envs.goals import INFO
 from softlearning_tf.algorithms.sampler import Episode
 
 Summary = dict[str, float]
@@ -20,9 +21,11 @@ def statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float 
 
 def of_path(episode: Episode) -> Summary:
     """All that is kept of an episode. An `info` vector's components are pooled."""
-    rewards, infos = zip(*((step.reward, step.info) for step in episode.steps[1:]), strict=True)
-    summary = {"reward": float(np.sum(rewards)), "length": len(rewards)}
-    for key in dict.fromkeys(key for info in infos for key in info):
+    infos = [step.info for step in episode.steps[1:]]
+    summary: Summary = {"length": episode.length} | (
+        {"reward": episode.score} if episode.has_score else {}
+    )
+    for key in dict.fromkeys(key for info in infos for key in info if key != INFO):
         steps = [info[key] for info in infos if key in info]
         values = np.concatenate(steps)
         with np.errstate(all="ignore"):  # Nothing is learnt from `info`, so it may hold anything.
@@ -34,7 +37,7 @@ def of_path(episode: Episode) -> Summary:
                 **({} if values.dtype == bool else {"range": np.ptp(values)}),
             }
         summary |= {f"{key}-{kind}": float(v) for kind, v in found.items() if np.isfinite(v)}
-    return {key: value for key, value in summary.items() if np.isfinite(value)}
+    return summary
 
 
 def of_paths(paths: Sequence[Mapping[str, float]]) -> dict[str, Any]:
@@ -47,7 +50,8 @@ def of_paths(paths: Sequence[Mapping[str, float]]) -> dict[str, Any]:
             result |= statistics(f"episode-{key}", values, ("mean", "min", "max", "std"))
         else:
             infos |= statistics(key, values, ("mean",))
-    return result | {"environment_infos": infos}
+    unscored = sum("reward" not in path for path in paths)
+    return result | {"unscored-episodes": unscored, "environment_infos": infos}
 
 
 def of_policy(loc: Any, scale: Any, actions: Any, log_probs: Any) -> dict[str, float | None]:

@@ -61,10 +61,11 @@ def simulate(
         from dreamer_tf.guard.acting import PolicyRunner
         from softlearning_tf.algorithms import sampler
         from softlearning_tf.algorithms.actor_critic import Acting
-        from softlearning_tf.algorithms.export import policy_from
+        from softlearning_tf.algorithms.export import bounds_in, policy_from
 
         policy = policy_from(simulation.checkpoint, variant, Interface.of(env, variant))
-        act = PolicyRunner(Acting(policy, simulation.deterministic), 1)
+        runner = PolicyRunner(Acting(policy, simulation.deterministic), 1)
+        act = bounds_in(simulation.checkpoint).before(runner)
         for number in range(simulation.rollouts):
             key_at = functools.partial(seeds.key, simulation.seed, "simulation", number)
             frames: list[np.ndarray] | None = [] if filmed(number) else None
@@ -102,9 +103,9 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
             interface = Interface.of(env, variant)
 
     def build() -> tuple["Serving", dict[str, Any]]:
-        from softlearning_tf.algorithms.export import serving
+        from softlearning_tf.algorithms.export import bounds_in, serving
 
-        return serving(folder, variant, interface)
+        return serving(folder, variant, interface, bounds_in(folder))
 
     has_learnt = not state or state["learner"]["updates"] > 0 or state.get("loaded", False)
     return [Exportable("the policy", has_learnt, build)]

@@ -19,6 +19,7 @@ from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs.checkpoints import Stateful, restore_parts
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means
@@ -29,8 +30,9 @@ from softlearning_tf.algorithms.agents import Agent
 from softlearning_tf.algorithms.config import VALUE_BOUND, Variant, XQCConfig
 from softlearning_tf.algorithms.sql import SQL
 from softlearning_tf.parts.hindsight import Hindsight, require_goals
-from softlearning_tf.parts.pool import OBSERVATIONS, NStep, ReplayPool
+from softlearning_tf.parts.pool import OBSERVATIONS, ReplayPool
 from softlearning_tf.parts.return_scale import ReturnScale
+from softlearning_tf.parts.transitions import Transitions
 
 # The original's columns. There are no hooks here, so theirs stay 0.
 _TIMES = (
@@ -73,6 +75,7 @@ class Trainer:
 
     Attributes:
         save: Writes an extra checkpoint.
+        goals: Says what other goals would have paid, for hindsight.
         rows: The results of an epoch that has ended, until they are taken.
         evaluation_paths: Those of the last epoch.
     """
@@ -85,18 +88,20 @@ class Trainer:
     videos: pathlib.Path
     console: Console
     save: Callable[[Exception | None], None]
+    goals: EnvironmentPool | None = None
 
     def __post_init__(self) -> None:
         self.config, self._seed = self.variant.algorithm_params.config, self.variant.run_params.seed
         self.pool = ReplayPool(self.variant.replay_pool_params.config.max_size)
-        self._hindsight = None
-        if her := self.variant.hindsight:
+        factor, hindsight = self.variant.run_params.outlier_factor, None
+        self.bounds = OutlierBounds(factor, self.training.observation_spaces, self.console.warn)
+        if (her := self.variant.hindsight) and self.goals:
             advice = "Name it in environment_params.training.kwargs.observation_keys."
             require_goals(self.training.observation_spaces, advice)
-            score, columns = self.training.score_goals, ("rewards", "terminals")
-            self._hindsight = Hindsight(
-                self.pool, her.type, her.resampling_probability, score, columns
-            )
+            hindsight = Hindsight(her.type, her.resampling_probability, self.goals.score_goals)
+        self._transitions = Transitions(
+            self.pool, self.bounds, self.config.discount, self.config.n_step, hindsight
+        )
         self.counters = Counters()
         self.rows: list[dict[str, Any]] = []
         self.evaluation_paths: list[sampler.Episode] = []
@@ -108,17 +113,15 @@ class Trainer:
             self._act,
             lambda: seeds.key(self._seed, "sample", self.counters.samples),
             self._recover,
+            keeps_info=bool(hindsight),
         )
         self._parts: dict[str, Stateful] = {
             "learner": self.agent.learner,
             "guard": self.guard,
             "means": self._means,
-            "screen": self.training.screen,
-            "pool_aside": self.pool.aside,
+            "bounds": self.bounds,
             "sampler": self._collector,
         }
-        if self.evaluation:
-            self.evaluation.screen.leader = self.training.screen
         self._return_scale = None
         if isinstance(self.config, XQCConfig):
             self._return_scale = ReturnScale(self.config.discount, VALUE_BOUND)
@@ -142,6 +145,9 @@ class Trainer:
         counters = dict(state["counters"])
         self._earlier_env_faults, self.counters = counters.pop("env_faults"), Counters(**counters)
         restore_parts(self._parts, state)
+        if self.bounds.is_empty and self.pool.size:
+            rows = self.pool.since(0)["columns"]
+            self.bounds.add({**part_of(rows, OBSERVATIONS), REWARD: rows["rewards"]})
 
     def collect(self) -> None:
         counters = self.counters
@@ -151,13 +157,13 @@ class Trainer:
             self._collector.step()
             for episode in self._collector.ended:
                 observations, transitions = sampler.arrays_of(episode)
-                self.pool.add_episode(observations, transitions)
+                self._transitions.add_episode(observations, transitions)
+                rewards = np.append(np.float32(0), transitions["reward"])  # As rows are numbered.
+                counters.episodes += 1
+                self.bounds.add(observations | {REWARD: rewards}, f"episode {counters.episodes}")
                 if self._return_scale:
-                    self._return_scale.add_episode(transitions["rewards"])
+                    self._return_scale.add_episode(self.bounds.bounded(REWARD, rewards[1:]))
         for episode in self._collector.ended:
-            counters.episodes += 1
-            if episode.is_cut:  # Its return does not compare with those of whole episodes.
-                continue
             with self._timed("training_paths"):
                 summary = summaries.of_path(episode)
             if self._step_counts:
@@ -197,7 +203,9 @@ class Trainer:
         # With the faults, or a resumed run would repeat an episode that had hung.
         epoch = self.counters.epoch + (self._env_faults << 64)
         key_at = functools.partial(seeds.key, self._seed, purpose, epoch, number)
-        return sampler.rollout(self.evaluation, act, key_at, self._recover, frames)
+        return sampler.rollout(
+            self.evaluation, self.bounds.before(act), key_at, self._recover, frames
+        )
 
     @property
     def _is_warming_up(self) -> bool:
@@ -213,7 +221,7 @@ class Trainer:
         self, seen: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray
     ) -> np.ndarray:
         if self._step_counts:
-            return self.agent.sampling(seen, is_first, key)
+            return self.agent.sampling(self.bounds.apply(seen), is_first, key)
         return self.training.actions.random(1, np.random.default_rng(key))
 
     def _recover(self, refused: Refused) -> None:
@@ -224,12 +232,10 @@ class Trainer:
         if step % config.train_every_n_steps:
             return
         tau = np.array(0 if step % config.target_update_interval else config.tau, np.float32)
-        n_step = NStep(config.n_step, config.discount, "rewards", "terminals")
 
         def draw(number: int) -> dict[str, np.ndarray]:
             draws = seeds.draws(config.batch_size, self._seed, "replay", number)
-            her = self._hindsight
-            batch = (her.sample(draws) if her else self.pool.sample(draws, n_step)) | {"tau": tau}
+            batch = self._transitions.sample(draws) | {"tau": tau}
             if self._return_scale:
                 batch["rewards"] /= self._return_scale.divisor
             return batch | dict.fromkeys(config.marks_of(number), np.array(True))
@@ -239,7 +245,7 @@ class Trainer:
         while numbers := range(learner.updates, end)[: learner.most_together]:
             batches = [draw(number) for number in numbers]
             rewards = [config.reward_scale * batch["rewards"] for batch in batches]
-            for metrics in self.guard.update_all(batches, step, rewards, self.pool.aside.add):
+            for metrics in self.guard.update_all(batches, step, rewards):
                 self._means.add(metrics)
 
     def _evaluate(self) -> Work[None]:
@@ -295,6 +301,7 @@ class Trainer:
             return summaries.of_policy(*np.zeros((4, 0)))
         rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
         batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
+        batch = self.bounds.apply(batch, OBSERVATIONS)
         choices = self.agent.networks.policy(
             tf.nest.map_structure(tf.constant, part_of(batch, OBSERVATIONS))
         )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.numerics.outliers import without_lone_outliers
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import storage, trees
 
 VERSION = 1
+STATE = "state"  # The one key of an observation.
 FIELDS = ("states", "actions", "deltas")
 
 Arrays = dict[str, np.ndarray]
@@ -48,17 +49,16 @@ class Buffer:
         joins = np.isclose((states + deltas)[:-1], states[1:], rtol=1e-4, atol=1e-5).all(axis=1)
         return np.append(~joins, True)
 
-    def without_spikes(self) -> "Buffer":
-        """Itself, or a copy without the transitions from and to a state that would blind it."""
-        states, actions, deltas = self.transitions().values()
-        ends = states, states + deltas
-        is_sound = np.all([without_lone_outliers(rows) == rows for rows in ends], axis=(0, 2))
-        if is_sound.all():
+    def bounded(self, bounds: OutlierBounds) -> "Buffer":
+        """Itself, or if it holds outliers, a copy with the transitions as learning reads them."""
+        raw = self.transitions()
+        rows = bounds.apply(raw | {STATE: raw["states"]})
+        if rows[STATE] is raw["states"] and rows["deltas"] is raw["deltas"]:
             return self
-        sound = Buffer(self.capacity, *self.sizes)
-        for row in zip(states[is_sound], actions[is_sound], ends[1][is_sound], strict=True):
-            sound.add(*row)
-        return sound
+        copy = Buffer(self.capacity, *self.sizes)
+        for state, action, delta in zip(rows[STATE], rows["actions"], rows["deltas"], strict=True):
+            copy.add(state, action, state + delta)
+        return copy
 
     def moments(self) -> tuple[Arrays, Arrays]:
         """Each dimension's mean, and its standard deviation as a population."""
@@ -84,7 +84,7 @@ class Buffer:
         if not path.is_file():
             raise UsageError(f"There is no buffer_file {path}. Name a file such as 2000.buffer.")
         try:
-            state = trees.read(path, VERSION)
+            state = trees.read(path)
             count, state_size = state["states"].shape
             buffer = cls(count, state_size, state["actions"].shape[1])
             buffer.restore(state)

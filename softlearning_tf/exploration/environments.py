@@ -23,9 +23,9 @@ from dreamer_tf.envs.sensors import Sensor, reading
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.errors import UsageError, suggestion
+from softlearning_tf.exploration.buffer import STATE as STATE
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH, MaxConfig
 
-STATE = "state"  # The one key of an observation.
 OPEN_CELLS = ((0, 0), (2, 0), (4, 0), (4, 2), (4, 4), (2, 4), (0, 4))  # Centres, 2 apart.
 WALLS = tuple(c for c in itertools.product(range(-2, 7, 2), repeat=2) if c not in OPEN_CELLS)
 
@@ -55,7 +55,6 @@ def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None])
         warn=warn,
         max_faults=config.max_env_faults,
         checked=config.check_numerics != "off",
-        outlier_factor=config.outlier_factor,
         has_rewards=False,
     )
     sizes = {"d_state": pool.observation_spaces[STATE].shape[0], "d_action": pool.actions.size}

@@ -40,6 +40,7 @@ def collector_of(
         if action is None or not score:
             return outcome
         reward, ends = score(state_of(collector), action, outcome.observation[STATE])
+        reward = np.nan if outcome.is_flawed else reward  # It would be that of a stand-in.
         return outcome._replace(reward=reward, is_last=outcome.is_last or ends)
 
     collector = PoolCollector(

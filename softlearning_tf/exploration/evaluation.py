@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 from pathlib import Path
 
@@ -71,30 +72,33 @@ class Evaluation:
         attempts = []
         for number in range(1, self.config.n_eval_episodes + 1):
             attempts.append((yield from self._attempt(task, number)))
-        *columns, policies = zip(*attempts, strict=True)
+        scored = [attempt for attempt in attempts if math.isfinite(attempt[0])]
+        if unscored := len(attempts) - len(scored):
+            result.metrics[f"task_{task.name}_unscored"] = unscored
+        *columns, policies = zip(*scored or attempts, strict=True)
         for name, values in zip(("return", "episode_novelty", "ended_early"), columns, strict=True):
             result.metrics[f"task_{task.name}_{name}"] = statistics.fmean(values)
-        result.policies[task.name] = policies[columns[0].index(max(columns[0]))]
+        result.policies[task.name] = policies[np.argmax(columns[0])]
         return statistics.fmean(columns[0])
 
     def _attempt(self, task: Objective, number: int) -> Work[tuple[float, float, float, Arrays]]:
         """One plan, and one real episode."""
         config, planner, seed = self.config, self.planner, self._seed(task.name, number)
         frames: list[np.ndarray] | None = [] if config.record else None
-        score = functools.partial(planner.score, task)
         collector = collector_of(
-            self.env, planner.act, lambda: seed + self.env_faults, frames, score
+            self.env, planner.act, lambda: seed + self.env_faults, frames, task.score
         )
         plan = yield from planner.plan(task, self.buffer, state_of(collector), seed)
         self.report.explain(self.step, task.name, plan)
-        total, novelties = 0.0, []
+        total, novelties = math.nan, []
         while collector.first:
             yield "evaluating"
             collector.step()
             for episode in collector.moved:
-                total = episode.score
-                novelties.append(planner.score(planner.novelty, *last_transition(episode))[0])
-        self.report.say("evaluate_task", f"{task.name}, episode {number}: return {total:.2f}")
+                total = episode.score if episode.steps[-1].is_last else math.nan
+                novelties.append(planner.novelty_of(*last_transition(episode)))
+        outcome = f"return {total:.2f}" if math.isfinite(total) else "no score"
+        self.report.say("evaluate_task", f"{task.name}, episode {number}: {outcome}")
         stem, weights = (
             f"evaluation_{self.step}_{task.name}_{number}",
             planner.weights(*POLICY_MODULES),
@@ -102,7 +106,9 @@ class Evaluation:
         if frames:
             write_video(self.logdir / f"{stem}.mp4", frames, self.env.metadata.get("render_fps"))
         if config.save_eval_agents:
-            build = functools.partial(serving, config, task.name, weights, self.env.actions)
+            build = functools.partial(
+                serving, config, task.name, weights, self.env.actions, planner.bounds
+            )
             export.write(export.Exportable(stem, True, build), self.logdir / f"{stem}_agent")
         return total, statistics.fmean(novelties or [0]), plan.ended_early, weights
 
@@ -120,7 +126,7 @@ class Evaluation:
                 yield from planner.plan(planner.exploring, self.buffer, state_of(collector), seed)
             collector.step()
             for episode in collector.moved:
-                total += planner.score(planner.novelty, *last_transition(episode))[0]
+                total += planner.novelty_of(*last_transition(episode))
         self.report.say("evaluate_utility", f"episode {number + 1}: utility {total:.3f}")
         return total
 

@@ -9,6 +9,7 @@ from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration.config import AGENT, MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer
 from softlearning_tf.exploration.environments import STATE
@@ -28,9 +29,13 @@ def agent_from(config: MaxConfig, weights: Mapping[str, np.ndarray]) -> SAC:
 
 
 def serving(
-    config: MaxConfig, task: str, weights: Mapping[str, np.ndarray], actions: Actions
+    config: MaxConfig,
+    task: str,
+    weights: Mapping[str, np.ndarray],
+    actions: Actions,
+    bounds: OutlierBounds,
 ) -> tuple[Serving, dict[str, Any]]:
     policy = Acting(agent_from(config, weights), config.squash_actions)
     state = Input(STATE, STATE, weights["normalizer/states/mean"].shape, "float32", lambda x: x)
     details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
-    return Serving(policy, [state], actions), details
+    return Serving(policy, [state], actions, limits=bounds.limits), details

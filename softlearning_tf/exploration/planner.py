@@ -18,6 +18,7 @@ from dreamer_tf.guard.program import Compiled, Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.guard.report import Setting
 from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch
 from softlearning_tf.exploration.config import AGENT, MaxConfig, spell
@@ -70,6 +71,7 @@ class Planner:
 
     Attributes:
         step: The run's, for the guard's reports.
+        bounds: For the real states, and their changes. The trainer replaces and fills them.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Planner:
         xla: bool = False,
     ) -> None:
         self._config, self._watcher, self.step = config, watcher, 0
+        self.bounds = OutlierBounds(0)
         self.dynamics = Dynamics(config, *sizes)
         self.agent = SAC(config, self.dynamics.normalizer, sizes)
         self.tasks, self.novelty = objectives.tasks(config.env_name), objectives.novelty(config)
@@ -107,7 +110,7 @@ class Planner:
 
     def fit(self, buffer: Buffer, epochs: int, seed: int) -> Work[float]:
         """Makes a new ensemble. Returns the mean loss of its last epoch."""
-        buffer = buffer.without_spikes()
+        buffer = buffer.bounded(self.bounds)
         config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
         losses: list[float] = []
 
@@ -130,7 +133,7 @@ class Planner:
         self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int
     ) -> Work[Plan]:
         """Makes a new agent that seeks `objective` from the real state `start`."""
-        buffer = buffer.without_spikes()
+        buffer = buffer.bounded(self.bounds)
         config, guard, style = self._config, self.guards["agent"], self._style(objective)
         returns: list[float] = []
         cuts: list[float] = []
@@ -177,19 +180,19 @@ class Planner:
     def act(self, state: np.ndarray) -> np.ndarray | None:
         """The agent's action, or None if the guard has refused it."""
         try:
-            return self.policy({STATE: state[None]}, np.ones(1, bool), np.zeros(2, np.int64))[0]
+            seen = self.bounds.apply({STATE: state[None]})
+            return self.policy(seen, np.ones(1, bool), np.zeros(2, np.int64))[0]
         except Refused as refused:
             self.guards["agent"].recover(refused, self.step)
             return None
 
     def value(self, state: np.ndarray) -> float:
-        return self._value(state[None])[0].numpy().item()
+        return self._value(self.bounds.bounded(STATE, state[None]))[0].numpy().item()
 
-    def score(self, objective: Objective, *transition: np.ndarray) -> tuple[float, bool]:
-        """The reward of a state, an action and the next state, and whether it is the last."""
-        scored = self.imagination.score(objective, *(x[None] for x in transition), np.ones(1, bool))
-        *_, reward, ends = scored.rows.numpy()[0]
-        return float(reward), bool(ends)
+    def novelty_of(self, state: np.ndarray, action: np.ndarray, following: np.ndarray) -> float:
+        state, following = (self.bounds.bounded(STATE, x) for x in (state, following))
+        rows = (x[None] for x in (state, action, following))
+        return float(self.imagination.score(self.novelty, *rows, np.ones(1, bool)).rows[0, -2])
 
     def weights(self, *modules: str) -> Arrays:
         """The weights of the named modules, or else of all."""

@@ -16,7 +16,7 @@ _LARGE_SHARE = 0.5
 
 class Report:
     def __init__(self, config: MaxConfig, folder: RunFolder, console: Console) -> None:
-        self._config, self._console = config, console
+        self._config, self._console, self.warn = config, console, console.warn
         self._file, self._board = MetricsFile(folder.metrics), Board(folder.path)
         self._explained: set[str] = set()
 

@@ -23,6 +23,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -124,7 +125,8 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
     def build(task: str) -> tuple["Serving", dict[str, Any]]:
         from softlearning_tf.exploration.export import serving
 
-        return serving(config, task, state["progress"]["policies"][task], actions)
+        bounds = OutlierBounds.from_state(state["bounds"])
+        return serving(config, task, state["progress"]["policies"][task], actions, bounds)
 
     return [
         Exportable(
@@ -148,15 +150,14 @@ def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Score
         runtime.start()
         from softlearning_tf.exploration import objectives
 
-        weights = state["progress"]["policies"]
         tasks = objectives.tasks(config.env_name)
-        return [_played(config, task, weights[task.name], env, run.seed, options) for task in tasks]
+        return [_played(config, task, state, env, run.seed, options) for task in tasks]
 
 
 def _played(
     config: MaxConfig,
     task: "Objective",
-    weights: Mapping[str, np.ndarray],
+    state: Mapping[str, Any],
     env: EnvironmentPool,
     seed: int,
     options: EvaluationOptions,
@@ -168,15 +169,16 @@ def _played(
     from softlearning_tf.exploration.export import agent_from
     from softlearning_tf.exploration.sac import Acting
 
-    policy = Acting(agent_from(config, weights))
+    policy = Acting(agent_from(config, state["progress"]["policies"][task.name]))
     runner = PolicyRunner(policy if options.policy == "sample" else Deterministic(policy), 1)
+    act = OutlierBounds.from_state(state["bounds"]).before(runner)
     frames: list[np.ndarray] = []
     starts, keys = itertools.count(), (seeds.key(seed, "action", t) for t in itertools.count())
 
     def collector(filmed: bool) -> PoolCollector:
         return collector_of(
             env,
-            lambda state: runner({STATE: state[None]}, np.ones(1, bool), next(keys))[0],
+            lambda seen: act({STATE: seen[None]}, np.ones(1, bool), next(keys))[0],
             lambda: seeds.integer(seed, "episode", next(starts)),
             frames if filmed else None,
             task.score,

@@ -1,16 +1,19 @@
 """The schedule of all three modes: fits, plans, evaluations and saves, between real steps."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.tracker import Overview
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.runs.checkpoints import Checkpoints, restore_parts
+from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration import coverage
@@ -61,6 +64,11 @@ class Trainer:
         )
         self._collector = collector_of(self.exploring_env, self._act, self._next_seed, self._frames)
         self._earlier_env_faults = 0
+        space = self.exploring_env.observation_spaces[STATE]
+        width = np.abs(space.high, dtype=float) + np.abs(space.low, dtype=float)
+        spaces = {STATE: space, "deltas": Box(-width, width, dtype=np.float64)}
+        self.planner.bounds = OutlierBounds(self.config.outlier_factor, spaces, self.report.warn)
+        self._count_buffer()
         self._action_metrics: dict[str, float] = {}
         self._before_duty: dict[
             str, Any
@@ -84,9 +92,12 @@ class Trainer:
         if collector.moved:
             self.buffer.add(*(transition := last_transition(episode)))
             planner.step = progress.step = progress.step + 1
+            state, following = transition.state[None], transition.following[None]
+            planner.bounds.add({"deltas": following - state})
+            planner.bounds.add({STATE: following}, f"step {progress.step}")
             progress.owed = self._duties(episode_ended=not collector.first)
             if metrics := self._action_metrics:
-                metrics["experience_novelty"] = planner.score(planner.novelty, *transition)[0]
+                metrics["experience_novelty"] = planner.novelty_of(*transition)
                 self.report.metrics(progress.step, metrics)
         if not collector.first:
             progress.has_agent = False
@@ -130,7 +141,7 @@ class Trainer:
             "weights": self.planner.weights() if self._explores else {},
             "guards": {name: guard.state() for name, guard in self.planner.guards.items()},
             "env_faults": self._fault_counts()["env_faults"],
-            "screen": self.exploring_env.screen.state(),
+            "bounds": self.planner.bounds.state(),
             "loss_scales": {name: x.numpy() for name, x in self._loss_scales().items()},
             "episode": episode | {"state": state_of(self._collector)} if episode else None,
         } | self._before_duty
@@ -140,7 +151,8 @@ class Trainer:
         self.planner.step = self.progress.step
         self._earlier_env_faults = state["env_faults"]
         self.buffer.restore(state["buffer"])
-        restore_parts({"screen": self.exploring_env.screen}, state)
+        self.planner.bounds.restore(state["bounds"])
+        self._count_buffer()
         self.planner.load_weights(state["weights"])
         for name, guard in self.planner.guards.items():
             guard.restore(state["guards"][name])
@@ -163,6 +175,13 @@ class Trainer:
     def _follows_a_plan(self) -> bool:
         has_model = self._explores and self.progress.evaluated_at is not None
         return has_model and self.step >= self.config.n_warm_up_steps
+
+    def _count_buffer(self) -> None:
+        """Fits the bounds to a buffer that has come without them."""
+        if self.planner.bounds.is_empty and self.buffer.size:
+            states, _, deltas = self.buffer.transitions().values()
+            self.planner.bounds.add({"deltas": deltas})
+            self.planner.bounds.add({STATE: states}, "the buffer")
 
     def _next_seed(self) -> int:
         self.progress.episodes += 1
@@ -228,7 +247,8 @@ class Trainer:
         faults = self._fault_counts()["env_faults"]
         result = yield from Evaluation(config, planner, self.buffer, *where, faults).run()
         planner.load_weights(exploring)
-        progress.best = result.score if progress.best is None else max(progress.best, result.score)
+        if math.isfinite(result.score):
+            progress.best = max(result.score, -math.inf if progress.best is None else progress.best)
         progress.policies, progress.evaluated_at = result.policies, progress.step
         self.report.metrics(step, result.metrics | self._fault_counts())
         shown = (f"{k} {v:.4g}" for k, v in result.metrics.items() if not k.startswith("task_"))

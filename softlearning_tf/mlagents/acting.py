@@ -10,6 +10,7 @@ from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MEMORIES, masks_of, stacked
@@ -45,7 +46,14 @@ class _WithExtras:
 class Acting:
     """Agents are padded to a power of two. Each episode's memory starts from zeros."""
 
-    def __init__(self, policy: Policy, deterministic: bool, mode: Mode = "guard") -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        deterministic: bool,
+        mode: Mode = "guard",
+        bounds: OutlierBounds | None = None,
+    ) -> None:
+        self._bounds = bounds or OutlierBounds(0)
         self.policy, self._noting = policy, _WithExtras(policy, deterministic)
         self.runner_for = functools.cache(lambda size: PolicyRunner(self._noting, size, mode=mode))
         self._memories: dict[int, np.ndarray] = {}  # By episode.
@@ -62,7 +70,9 @@ class Acting:
         runner, entries = self.runner_for(size), [trajectory.steps[-1] for trajectory in padded]
         if self.policy.memory_size:
             runner.state = np.array([self._memories.get(t.episode, self._blank) for t in padded])
-        rows = runner(stacked(entries) | masks_of(entries), np.zeros(size, bool), key)
+        rows = runner(
+            self._bounds.apply(stacked(entries)) | masks_of(entries), np.zeros(size, bool), key
+        )
         if self.policy.memory_size:
             episodes = (trajectory.episode for trajectory in trajectories)
             self._memories.update(zip(episodes, runner.state.numpy(), strict=False))

@@ -11,12 +11,13 @@ from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.checks import Site
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents.agent import Agent
 from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.poca.losses import POCA
 from softlearning_tf.mlagents.poca.mates import MATE_ACTIONS, MATES, PRESENT, mate_columns
-from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, masks_of, stacked
+from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, bounded, masks_of, stacked
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 
 _CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observation take one.
@@ -27,8 +28,8 @@ class Appraised(NamedTuple):
     """A trajectory of T decisions.
 
     Attributes:
-        rows: `[T, ...]`, with the observations before and after each.
-        rewards: `[T, signals]`, after their strengths.
+        rows: `[T, ...]`, with the raw observations before and after each.
+        rewards: `[T, signals]`, as learning reads them: bounded, and after their strengths.
         estimates: `[T + 1, signals]` for each of the method's.
         has_ended: Whether nothing follows: no time limit cut it, and none of its group plays on.
     """
@@ -78,7 +79,14 @@ class _Runner(PolicyRunner):
 class Appraiser:
     """Keeps the critic's memory of each episode, from one of its trajectories to the next."""
 
-    def __init__(self, agent: Agent, mode: Mode = "guard", xla: bool = False) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        mode: Mode = "guard",
+        xla: bool = False,
+        bounds: OutlierBounds | None = None,
+    ) -> None:
+        self._bounds = bounds or OutlierBounds(0)
         self._agent, self._chunk = agent, min(_CHUNK, agent.config.time_horizon + 1)
         self.runner = _Runner(_Program(agent), 1, "appraisal", mode, xla=xla)
         self._memories: dict[int, np.ndarray] = {}  # By episode.
@@ -88,13 +96,13 @@ class Appraiser:
         method, signals = self._agent.method, len(self._agent.config.reward_signals.on)
         columns, count = self._columns(trajectory), len(trajectory.actions)
         start = self._memories.pop(trajectory.episode, np.zeros(method.memory_size, np.float32))
-        self.runner.state = start[None]
+        self.runner.state, inputs = start[None], bounded(columns, self._bounds)
         results = np.concatenate(
             [
                 self.runner(
                     {
                         k: x.take(np.arange(at, at + self._chunk), 0, mode="clip")
-                        for k, x in columns.items()
+                        for k, x in inputs.items()
                     },
                     np.zeros(1, bool),
                     _NO_KEY,

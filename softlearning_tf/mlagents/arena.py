@@ -8,8 +8,8 @@ import numpy as np
 
 from dreamer_tf.envs.arena import Seat
 from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
+from dreamer_tf.envs.finite_check import REWARD, Fault, FiniteCheck
 from dreamer_tf.envs.monotony import Monotony
-from dreamer_tf.envs.screen import REWARD, Fault, Screen
 from dreamer_tf.errors import NumericalFault, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name, team_of
 from softlearning_tf.mlagents.groups import Groups
@@ -27,13 +27,12 @@ class GameArena:
         max_faults: Steps in a row on which a game may spoil episodes; one more stops the run.
             None leaves its numbers unchecked.
         while_waiting: Called while a game keeps us waiting, which it may end by raising.
-        outlier_factor: That of the screens.
         is_scored: Whether episodes are played for their score, so that none may be cut.
 
     Attributes:
         behaviors: By short name, those that have reported so far.
         teams: Those on which each has appeared.
-        screens, monotonies: What is known of each one's readings.
+        monotonies: What is known of each one's readings.
         statistics: The games' own, of the last `receive`.
     """
 
@@ -43,15 +42,12 @@ class GameArena:
         warn: Callable[[str], None],
         max_faults: int | None,
         while_waiting: Callable[[], None] = lambda: None,
-        outlier_factor: float = 0,
         is_scored: bool = False,
     ) -> None:
         self._games, self._while_waiting = games, while_waiting
         self._checks_reports = max_faults is not None
         self.streaks = FaultStreaks(len(games), max_faults or 0, warn)
-        self.screens = collections.defaultdict[str, Screen](
-            lambda: Screen(outlier_factor, is_scored)
-        )
+        self._check = FiniteCheck(is_scored)
         self.monotonies: dict[str, Monotony] = {}
         self.behaviors: dict[str, Behavior] = {}
         self.teams = collections.defaultdict[str, set[int]](set)
@@ -68,6 +64,11 @@ class GameArena:
     def faults(self) -> int:
         """Episodes that a game has spoilt, and times that one has crashed."""
         return self._spoilt + sum(game.faults for game in self._games)
+
+    @property
+    def spaces(self) -> Mapping[str, Any]:
+        """The games' `spaces`, which they all share."""
+        return self._games[0].spaces
 
     def look_ahead(self) -> None:
         """Waits for the games' first reports, so that `behaviors` is known, and keeps them."""
@@ -102,7 +103,7 @@ class GameArena:
         for seat in seats:
             self._lengths.pop(seat, None)
             self._ignored[seat] = 1
-            self.screens[seat.behavior].forget(seat)
+            self._check.forget(seat)
 
     def change(self, parameters: Mapping[str, Sampler], reset: bool) -> None:
         """Sends new values to every game. A `reset` costs all open episodes."""
@@ -123,7 +124,7 @@ class GameArena:
         if report.is_fresh:
             reports += [(seat, None) for seat in self._lengths if seat.simulator == index]
             for seat, _ in reports:
-                self.screens[seat.behavior].forget(seat)
+                self._check.forget(seat)
             self._lengths = {s: n for s, n in self._lengths.items() if s.simulator != index}
             self._ignored = {s: n for s, n in self._ignored.items() if s.simulator != index}
         for name, entries in report.entries.items():
@@ -157,7 +158,7 @@ class GameArena:
         if seat in self._lengths or entry.reward:  # An episode's first report has no reward.
             readings[REWARD] = entry.reward
         self.monotonies[seat.behavior].look(readings, entry.done and not entry.interrupted)
-        return self.screens[seat.behavior].look(seat, readings, entry.done)
+        return self._check.look(seat, readings, entry.done)
 
     def _tell(self, index: int, flaws: Sequence[tuple[str, Fault]]) -> None:
         self._spoilt += len(flaws)
@@ -191,9 +192,8 @@ def _label(sensor: int) -> str:
 
 
 def _in_place_of(entry: Entry, fault: Fault) -> Entry | Cut | None:
-    if fault.outcome != "mended":
+    if fault.outcome in ("cut", "dropped"):
         return Cut() if fault.outcome == "cut" else None
     observations = [fault.readings[_label(index)] for index in range(len(entry.observations))]
-    if (reward := fault.readings.get(REWARD, 0.0)) != entry.reward:
-        entry = entry._replace(reward=reward, group_reward=0.0)
-    return entry._replace(observations=observations)
+    reward, done = fault.readings.get(REWARD, 0.0), entry.done or fault.outcome == "ended"
+    return entry._replace(observations=observations, reward=reward, done=done, is_flawed=True)

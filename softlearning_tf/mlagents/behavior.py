@@ -103,6 +103,7 @@ class Entry(NamedTuple):
         info: The scalars in a task's own, and while it is filmed, its `FRAME`.
         group: Its group's id, or 0.
         mates_reward: The own rewards of the `mates`, since its last decision.
+        is_flawed: As in an environment's `Outcome`.
     """
 
     agent: int
@@ -116,6 +117,7 @@ class Entry(NamedTuple):
     group: int = 0
     mates: tuple[Mate, ...] = ()
     mates_reward: float = 0.0
+    is_flawed: bool = False
 
     @property
     def mates_are_done(self) -> bool:
@@ -155,9 +157,11 @@ class Game(Protocol):
 
     Attributes:
         behaviors: By full name, those that have reported so far.
+        spaces: By their index, the vector sensors' Boxes. Unity declares none.
     """
 
     name: str
+    spaces: Mapping[str, Any]
     behaviors: dict[str, Behavior]
 
     @property

@@ -143,7 +143,7 @@ class Coordinator:
             config = config.model_copy(update={"reward_signals": plain, "behavioral_cloning": None})
         xla = uses_xla(run, config, behavior, self._on_gpu)
         trainer = Trainer(
-            run, name, config, behavior, xla, self._console, self._arena.screens[name], self._shared
+            run, name, config, behavior, xla, self._console, self._arena.spaces, self._shared
         )
         if start.resume and (state := trainer.files.to_resume(self._console.warn)):
             trainer.restore(require_fit(state, behavior, run.results.path))

@@ -15,6 +15,7 @@ from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import storage
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
@@ -57,7 +58,8 @@ def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
             Input(MASKS, MASKS, (sum(branches),), "float32", lambda x: x, allows, default=1)
         )
     details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
-    return Serving(policy, inputs, _actions_of(behavior)), details
+    limits = OutlierBounds.from_state(state["bounds"]).limits
+    return Serving(policy, inputs, _actions_of(behavior), limits=limits), details
 
 
 def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Tuple, flatten_space
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.evaluation import last_scalars
@@ -61,6 +62,11 @@ class GymGame:
             self.reading = sensors.reading({k: s for part in self._groups for k, s in part.items()})
             own, seen = self._pool.actions, tuple(map(_sensor_of, self._groups))
             self._behavior = Behavior(seen, 0 if own.discrete else own.size, own.counts, own)
+            self.spaces: Mapping[str, Any] = {
+                str(index): flatten_space(Tuple(self._pool.observation_spaces[k] for k in group))
+                for index, group in enumerate(self._groups)
+                if not seen[index].is_image
+            }
             self.behaviors = {behavior_name: self._behavior}
             self._entries, self._is_fresh = [self._reset()], False
             stack.pop_all()
@@ -78,7 +84,7 @@ class GymGame:
         outcome = self._pool.step({0: action})[0]
         self._entries, self._is_fresh = [], outcome is None
         if isinstance(outcome, Outcome):
-            observation, reward, _, done, is_terminal, info = outcome
+            observation, reward, _, done, is_terminal, info, _ = outcome
             self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
         if not isinstance(outcome, Outcome) or outcome.is_last:
             self._entries.append(self._reset())

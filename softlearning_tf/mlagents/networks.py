@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from dreamer_tf.guard.watched import Watched
 from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution
-from dreamer_tf.numerics.outliers import without_lone_outliers
 from softlearning_tf.mlagents.behavior import Behavior
 
 
@@ -75,8 +74,7 @@ class Normalizer(Watched):
     def absorb(self, rows: np.ndarray) -> None:
         """Adds rows to the running moments, in float64, whose squares cannot overflow."""
         weights = self.statistics.weights
-        _, variance, count = moments = [w.numpy().astype(float) for w in weights]
-        merged = Statistics.merged(moments, without_lone_outliers(rows, variance * count), np.sum)
+        merged = Statistics.merged([w.numpy().astype(float) for w in weights], rows, np.sum)
         for weight, values in zip(weights, merged, strict=True):
             weight.assign(np.minimum(values, 3e38).astype(np.float32))
 

@@ -9,6 +9,7 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Actor, Collector, Trajectory
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.console import Console
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.arena import GameArena
@@ -28,7 +29,8 @@ class Playback:
         deterministic = (
             run.options.deterministic or state["config"]["network_settings"]["deterministic"]
         )
-        self.behavior, self._act = behavior, Acting(policy, deterministic)
+        bounds = OutlierBounds.from_state(state["bounds"])
+        self.behavior, self._act = behavior, Acting(policy, deterministic, bounds=bounds)
         self._seed, self._decisions, self._wanted = run.seed, 0, wanted
         self.forget = self._act.forget
         self.episodes: list[Trajectory[Entry]] = []
@@ -80,8 +82,7 @@ def play(
         )
 
     with run.games(console, None, 2**32, states.values()) as games:
-        limit, factor = run.options.max_env_faults, run.options.outlier_factor
-        arena = GameArena(games, console.warn, limit, outlier_factor=factor, is_scored=True)
+        arena = GameArena(games, console.warn, run.options.max_env_faults, is_scored=True)
         collector = Collector(arena, actor_for)
         while not (played.keys() & names and all(map(is_done, played))):
             collector.step()

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from softlearning_tf.mlagents.behavior import Entry
-from softlearning_tf.parts.pool import Arrays
+from softlearning_tf.mlagents.poca.mates import MATES
+from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 
 MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
 VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.
@@ -21,6 +23,13 @@ def stacked(entries: Sequence[Entry]) -> Arrays:
     """The observations, by their index."""
     columns = zip(*(entry.observations for entry in entries), strict=True)
     return {str(index): np.array(column) for index, column in enumerate(columns)}
+
+
+def bounded(batch: Arrays, bounds: OutlierBounds) -> Arrays:
+    """The batch as learning reads it."""
+    prefixes = OBSERVATIONS, NEXT_OBSERVATIONS, MATES, DEMO + OBSERVATIONS, DEMO + NEXT_OBSERVATIONS
+    rewards = {"rewards": bounds.bounded(REWARD, batch["rewards"])} if "rewards" in batch else {}
+    return bounds.apply(batch, *prefixes) | rewards
 
 
 def masks_of(entries: Sequence[Entry]) -> Arrays:

@@ -71,7 +71,7 @@ class Summaries:
         for name, values in appraised.estimates.items():
             metrics |= self._tagged(name, values[:-1].mean(axis=0))
         if trajectory.is_cut:
-            metrics["Environment/Reward Before a Cut"] = sums[0]
+            self.note(Statistic("Environment/Unscored Episodes", 1, "sum"))
         elif last.done:
             self.note(Statistic(_REWARD, float(sums[0]), "histogram"))
             if self._has_groups and last.mates_are_done:

@@ -61,7 +61,7 @@ def _train(run: Run) -> None:
             resumed = _resumed(run)
             games = stack.enter_context(run.games(console, logs, _start_of(resumed), resumed))
             faults = None if options.check_numerics == "off" else options.max_env_faults
-            arena = GameArena(games, console.warn, faults, check_stop, options.outlier_factor)
+            arena = GameArena(games, console.warn, faults, check_stop)
             arena.look_ahead()
             wishes = Wishes(options.devices, options.precision, tf32=options.tf32)
             device, precision = start(wishes, workload_of(run, arena), console, f"seed {run.seed}")

@@ -11,13 +11,13 @@ from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Actor, Trajectory
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.envs.arena import Seat
-from dreamer_tf.envs.screen import Screen
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.program import Refused
 from dreamer_tf.guard.recovery import Guard
 from dreamer_tf.guard.report import Setting
 from dreamer_tf.numerics import kernels, runtime
+from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
@@ -32,7 +32,7 @@ from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.ppo.schedule import Rollouts
 from softlearning_tf.mlagents.results import has_learnt
-from softlearning_tf.mlagents.rows import ENTROPIES, stacked
+from softlearning_tf.mlagents.rows import ENTROPIES
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.sac.schedule import Replay
 from softlearning_tf.mlagents.self_play import League, SelfPlay
@@ -64,7 +64,7 @@ class Trainer:
         behavior: Behavior,
         xla: bool,
         console: Console,
-        screen: Screen,
+        spaces: Mapping[str, Any],
         shared: Shared,
     ) -> None:
         self.name, self.config, self.behavior, self._run = name, config, behavior, run
@@ -78,8 +78,9 @@ class Trainer:
         together = kernels.on_gpu() and not any(sensor.is_image for sensor in behavior.sensors)
         self.learner = Learner(self.agent, seed, mode=mode, xla=xla, together=together)
         deterministic = config.network_settings.deterministic or run.options.deterministic
-        self._acting = Acting(self.agent.policy, deterministic, mode)
-        self._appraise = Appraiser(self.agent, mode, xla)
+        self._bounds = bounds = OutlierBounds(run.options.outlier_factor, spaces, self._voice.warn)
+        self._acting = Acting(self.agent.policy, deterministic, mode, bounds)
+        self._appraise = Appraiser(self.agent, mode, xla, bounds)
         recipe = {
             "agent": AGENT,
             "precision": run.options.precision,
@@ -92,7 +93,7 @@ class Trainer:
         self.guard = Guard(self.learner, run.options, setting)
         signals, kind = list(config.reward_signals.on), config.trainer_type
         self.summaries = Summaries(self._voice, signals, has_groups=kind == "poca")
-        self.updates = Updates(config, behavior, self.guard, seed, self.summaries.means)
+        self.updates = Updates(config, behavior, self.guard, seed, self.summaries.means, bounds)
         self.counters = self.updates.counters
         self.schedule: Schedule = (
             Replay(self.updates, self.files, self._voice)
@@ -102,12 +103,12 @@ class Trainer:
         self._logs: tuple[Board, MetricsFile] | None = None
         self._has_loaded_weights = self._has_dropped_one = False
         self.earlier_env_faults = self.env_faults = 0
-        self._parts: dict[str, checkpoints.Stateful] = {"screen": screen}
+        self._parts: dict[str, checkpoints.Stateful] = {"bounds": bounds}
 
         def new_ghost() -> Acting:
             with runtime.in_float32():  # A remedy for float16 would not reach it.
                 return Acting(
-                    Policy(config, behavior, np.random.default_rng(0)), deterministic, mode
+                    Policy(config, behavior, np.random.default_rng(0)), deterministic, mode, bounds
                 )
 
         self.self_play = None
@@ -186,7 +187,6 @@ class Trainer:
             "loaded": self._has_loaded_weights,
             "env_faults": self.env_faults,
             "run": self._shared.state(),
-            **self.schedule.state(),
             **{name: part.state() for name, part in self._parts.items()},
         }
 
@@ -238,6 +238,8 @@ class Trainer:
             elif not self._run.is_inference:
                 self._voice.warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
+        if self._run.is_inference:
+            self._bounds.restore(state["bounds"])
         self._has_loaded_weights = has_learnt(state)
 
     def save_extra(self) -> None:
@@ -277,9 +279,19 @@ class Trainer:
     def _learn_from(self, trajectory: Trajectory[Entry]) -> None:
         learns, normalizer = self.is_training, self.agent.policy.normalizer
         self.counters.step += len(trajectory.actions)
-        if learns and normalizer:
-            seen = stacked(trajectory.steps[:-1]).values()
-            normalizer.absorb(np.hstack([rows for rows in seen if rows.ndim == 2]))
+        if learns:
+            steps, indices = trajectory.steps, enumerate(self.behavior.sensors)
+            seen = {
+                str(i): np.array([s.observations[i] for s in steps])
+                for i, x in indices
+                if not x.is_image
+            }
+            paid = np.array([0, *(step.reward for step in steps[1:])], np.float32)
+            source = f"the trajectory that ends at step {self.counters.step}"
+            self._bounds.add(seen | {REWARD: paid}, source)
+            if normalizer:
+                vectors = (x[:-1] for x in self._bounds.apply(seen).values() if x.ndim == 2)
+                normalizer.absorb(np.hstack(list(vectors)))
         try:
             appraised = self._appraise(trajectory)
         except Refused as refused:

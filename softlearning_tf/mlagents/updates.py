@@ -9,13 +9,22 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.guard.recovery import Guard, SetAside
+from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.metrics import Means
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.appraisal import Appraised
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
-from softlearning_tf.mlagents.rows import CLONING_RATE, DEMO, RATE, VALID, cut, without_filler
+from softlearning_tf.mlagents.rows import (
+    CLONING_RATE,
+    DEMO,
+    RATE,
+    VALID,
+    bounded,
+    cut,
+    without_filler,
+)
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 
 _LAST_RATE = 1e-10
@@ -46,9 +55,6 @@ class Schedule(Protocol):
     def due(self, learns: bool) -> Work[None]:
         """Runs the updates that have fallen due. Unless it `learns`, they are not owed."""
 
-    def state(self) -> dict[str, Any]:
-        """What every checkpoint holds."""
-
     def experience(self, is_needed: bool) -> dict[str, Any]:
         """What a checkpoint holds of the experience. It `is_needed` for an exact resume."""
 
@@ -60,11 +66,18 @@ class Schedule(Protocol):
 
 
 class Updates:
-    """One behaviour's. Their metrics go to `means`."""
+    """Runs the gradient updates of one behaviour, and adds their metrics to `means`."""
 
     def __init__(
-        self, config: BehaviorConfig, behavior: Behavior, guard: Guard, seed: int, means: Means
+        self,
+        config: BehaviorConfig,
+        behavior: Behavior,
+        guard: Guard,
+        seed: int,
+        means: Means,
+        bounds: OutlierBounds,
     ) -> None:
+        self._bounds = bounds
         self.config, self.behavior, self.guard, self.seed = config, behavior, guard, seed
         self.counters, self._means = Counters(), means
         self.has_modules = bool(config.reward_signals.on.keys() - {"extrinsic"})
@@ -79,12 +92,13 @@ class Updates:
         cloning = self.config.behavioral_cloning
         return bool(cloning and not 0 < cloning.steps <= self.counters.step)
 
-    def run(self, batches: Sequence[Arrays], set_aside: SetAside | None = None) -> int:
+    def run(self, batches: Sequence[Arrays]) -> int:
         """Takes up to the learner's `most_together`, and returns how many it has tried."""
+        batches = [bounded(batch, self._bounds) for batch in batches]
         extrinsic = self.config.reward_signals.extrinsic
         strength = extrinsic.strength if extrinsic else 0
         rewards = [batch.get("rewards", _NO_REWARDS) * strength for batch in batches]
-        results = self.guard.update_all(batches, self.counters.step, rewards, set_aside)
+        results = self.guard.update_all(batches, self.counters.step, rewards)
         for each in results:
             self._means.add({k if "/" in k else f"Guard/{k}": v for k, v in each.items()})
         return len(results)

@@ -5,14 +5,15 @@ from typing import Literal
 
 import numpy as np
 
-from dreamer_tf.envs.goals import ScoreGoals
+from dreamer_tf.envs.goals import INFO, Goals, ScoreGoals, Scores
 from dreamer_tf.errors import UsageError
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
 
 Strategy = Literal["future", "final", "episode", "random"]
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_LEAST_WRONG, _ENOUGH = 10, 100  # Rows, in checking `compute_reward`.
+_CHECKED_BATCHES = 100  # The first, for whether `compute_reward` explains what the goal pays.
+_LEAST_TELLING = 10  # Rows among them whose computed reward is not the usual one.
 
 
 def require_goals(observed: Collection[str], advice: str) -> None:
@@ -24,58 +25,65 @@ def require_goals(observed: Collection[str], advice: str) -> None:
 
 
 class Hindsight:
-    """Samples a pool, and gives a `share` of the rows another goal. The pool stays as it is.
+    """Gives a `share` of a batch's rows another goal.
+
+    Only what the goal pays changes: `compute_reward` for the new goal takes the place of that for
+    the old one, and a penalty for a crash or for effort stays. So does an end of its own.
 
     Args:
         strategy: The goal is what was achieved after this row or a later one of its episode, after
             its last, after any of its rows, or after any row of the pool.
-        columns: The pool's names for the reward, and for whether a row is terminal.
     """
 
-    def __init__(
-        self,
-        pool: ReplayPool,
-        strategy: Strategy,
-        share: float,
-        score: ScoreGoals,
-        columns: tuple[str, str],
-    ) -> None:
-        self._pool, self._strategy, self._share, self._score = pool, strategy, share, score
-        self._reward, self._terminal = columns
-        self._telling = self._wrong = 0  # Rows so far. A sparse task's usual row tells nothing.
+    def __init__(self, strategy: Strategy, share: float, score: ScoreGoals) -> None:
+        self._strategy, self._share, self._score = strategy, share, score
+        self._checked: list[np.ndarray] = []
 
-    def sample(self, draws: np.ndarray) -> Arrays:
-        """As `ReplayPool.sample`."""
-        pool, rng = self._pool, np.random.default_rng(draws[:4].tolist())
-        batch = pool.take(numbers := pool.aside.drawn(draws))
-        achieved = batch[NEXT_OBSERVATIONS + ACHIEVED]
-        if self._telling < _ENOUGH:
-            self._check(achieved, batch)
+    def relabel(
+        self, batch: Arrays, pool: ReplayPool, numbers: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Changes `batch`, which is a copy of the pool's rows with these `numbers`."""
         first, last = pool.episodes_of(numbers)
         if self._strategy == "random":
             first[:], last[:] = pool.added - pool.size, pool.added - 1
         first = {"future": numbers, "final": last}.get(self._strategy, first)
         sources = rng.integers(first, last + 1)
-        rows = np.flatnonzero((rng.random(len(draws)) < self._share) & ~pool.aside.has(sources))
-        if rows.size:
-            goals = pool.following(sources[rows], OBSERVATIONS + ACHIEVED)
-            batch[OBSERVATIONS + DESIRED][rows] = batch[NEXT_OBSERVATIONS + DESIRED][rows] = goals
-            batch[self._reward][rows], terminals = self._score(achieved[rows], goals)
-            if terminals is not None:
-                batch[self._terminal][rows] = terminals
-        return batch
+        if not (rows := np.flatnonzero(rng.random(len(numbers)) < self._share)).size:
+            return
+        chosen = {key: values[rows] for key, values in batch.items()}
+        achieved = chosen[NEXT_OBSERVATIONS + ACHIEVED]
+        infos = chosen.get(INFO, np.zeros(len(rows), "S1"))
+        paid, ended = self._as_it_was(chosen, achieved, infos)
+        self._check(paid, others := chosen["rewards"] - paid)
+        goals = pool.following(sources[rows], OBSERVATIONS + ACHIEVED)
+        rewards, ends = self._score(Goals(achieved, goals, infos))
+        batch[OBSERVATIONS + DESIRED][rows] = batch[NEXT_OBSERVATIONS + DESIRED][rows] = goals
+        batch["rewards"][rows] = rewards + others
+        if ends is not None and ended is not None:
+            batch["terminals"][rows] = ends | (chosen["terminals"] & ~ended)
 
-    def _check(self, achieved: np.ndarray, batch: Arrays) -> None:
-        """Relabelled rewards would otherwise be of another task than the real ones."""
-        computed, _ = self._score(achieved, batch[OBSERVATIONS + DESIRED])
-        paid = batch[self._reward]
-        is_wrong = ~np.isclose(computed, paid, rtol=1e-3, atol=1e-4)
-        self._wrong += int(is_wrong.sum())
-        self._telling += int((is_wrong | (paid != np.median(paid))).sum())
-        # A few may differ, since rounding to float32 can cross a threshold.
-        if self._wrong > max(_LEAST_WRONG, self._telling / 2):
-            row = np.argmax(is_wrong)
+    def _as_it_was(self, batch: Arrays, achieved: np.ndarray, infos: np.ndarray) -> Scores:
+        """The scores for the real goal. Where a step has changed that, it is the one that fits."""
+        before, after = batch[OBSERVATIONS + DESIRED], batch[NEXT_OBSERVATIONS + DESIRED]
+        paid, ended = self._score(Goals(achieved, before, infos))
+        if (moved := np.flatnonzero((before != after).reshape(len(paid), -1).any(axis=1))).size:
+            other, _ = self._score(Goals(achieved[moved], after[moved], infos[moved]))
+            errors = np.abs(np.stack([other, paid[moved]]) - batch["rewards"][moved])
+            paid[moved] = np.where(errors[0] < errors[1], other, paid[moved])
+        return paid, ended
+
+    def _check(self, paid: np.ndarray, others: np.ndarray) -> None:
+        """Refuses further rewards that follow the goal's, as when a wrapper scales them."""
+        if len(self._checked) == _CHECKED_BATCHES:
+            return
+        self._checked.append(np.stack([paid, others]))
+        paid, others = np.hstack(self._checked, dtype=float)
+        if (paid != np.median(paid)).sum() < _LEAST_TELLING or others.std() < 0.01 * paid.std():
+            return
+        if abs(np.corrcoef(paid, others)[0, 1]) > 0.99:
+            row = np.argmax(np.abs(others))
             raise UsageError(
-                f"The environment's compute_reward gives {computed[row]:.4g} for a step that paid "
-                f"{paid[row]:.4g}. Hindsight needs rewards that follow from the two goals alone."
+                f"The environment's compute_reward gives {paid[row]:.4g} for a step that paid "
+                f"{paid[row] + others[row]:.4g}, and the rest depends on the goal too. Hindsight "
+                "needs all that the goal pays to come from compute_reward."
             )

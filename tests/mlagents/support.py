@@ -8,7 +8,6 @@ from learning_mlagents import free_port, write_player
 from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.envs.arena import Seat
-from dreamer_tf.envs.screen import Screen
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import demos
@@ -79,7 +78,7 @@ def trainer_for(config, name, behavior, teams=(0,)):
     run.results.logs.mkdir(parents=True, exist_ok=True)
     shared = Shared(Curriculum(run.document), League(lambda _: teams))
     settings = run.document.behaviors[name]
-    return Trainer(run, name, settings, behavior, False, Console(), Screen(0), shared)
+    return Trainer(run, name, settings, behavior, False, Console(), {}, shared)
 
 
 def played(trainer, steps, episode=0, team=0, rng=None, **last):

@@ -1,15 +1,20 @@
 """Hindsight relabelling."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from dreamer_tf.envs.goals import scores_of
+from dreamer_tf.envs.goals import INFO, Goals, encoded_info, scores_of
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf import cli
 from softlearning_tf.parts.hindsight import Hindsight
 from softlearning_tf.parts.pool import ReplayPool
+from softlearning_tf.parts.transitions import Transitions
 from tests.deploy.support import dreamer
+from tests.support import read_metrics
 
 
 class Slide(gym.Env):
@@ -18,8 +23,8 @@ class Slide(gym.Env):
     action_space = gym.spaces.Box(-1, 1, (1,))
     observation_space = gym.spaces.Dict(achieved_goal=action_space, desired_goal=action_space)
 
-    def __init__(self, bonus=0):
-        self.bonus = bonus
+    def __init__(self, scale=1):
+        self.scale, self.calls_from_outside = scale, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -30,25 +35,45 @@ class Slide(gym.Env):
         self.place = np.clip(self.place + 0.2 * action, -1, 1)
         reward = self.compute_reward(self.place, self.goal, {})
         seen = {"achieved_goal": self.place, "desired_goal": self.goal}
-        return seen, reward + self.bonus, reward == 0, False, {}
+        return seen, reward * self.scale, reward == 0, False, {"asked": self.calls_from_outside}
 
     def compute_reward(self, achieved, desired, info):
         return -1.0 * (np.abs(achieved - desired)[..., 0] > 0.05)
 
     def compute_terminated(self, achieved, desired, info):
+        self.calls_from_outside += 1
         return abs(achieved[0] - desired[0]) <= 0.05
+
+
+def relabelled(env, episodes, strategy="future", share=1.0, size=1000, count=4000):
+    """A batch from `episodes`, which are observations and steps, and the pool that holds them."""
+    pool, her = ReplayPool(size), Hindsight(strategy, share, functools.partial(scores_of, env))
+    transitions = Transitions(pool, OutlierBounds(0), 0.9, hindsight=her)
+    for observations, steps in episodes:
+        transitions.add_episode(observations, steps)
+    before = pool.since(0)
+    batch = transitions.sample(np.random.default_rng(0).integers(2**62, size=count))
+    np.testing.assert_equal(pool.since(0), before)
+    return batch
+
+
+def episode(places, rewards, goals=0, has_ended=False, infos=()):
+    places = np.float32(places)[:, None]
+    steps = {
+        "action": places[1:],
+        "reward": np.float32(rewards),
+        "discount": np.ones_like(places[1:, 0]),
+    }
+    steps["discount"][-1] = not has_ended
+    steps |= {INFO: np.array(list(map(encoded_info, infos)))} if infos else {}
+    return {"achieved_goal": places, "desired_goal": 0 * places + np.float32(goals)}, steps
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode", "random"])
 def test_goals_come_from_the_right_rows_and_are_scored_anew(strategy):
-    pool = ReplayPool(9)  # The oldest episode has lost its first two rows.
-    for episode, length in enumerate([4, 1, 6], start=1):
-        places = np.float32(10 * episode + np.arange(length + 1))[:, None]
-        steps = {"reward": np.full(length, -1.0), "ends": np.zeros(length, bool)}
-        pool.add_episode({"achieved_goal": places, "desired_goal": 0 * places}, steps)
-    before = pool.take(np.arange(2, 11))
-    her = Hindsight(pool, strategy, 0.75, lambda *g: scores_of(Slide(), *g), ("reward", "ends"))
-    batch = her.sample(np.random.default_rng(0).integers(2**62, size=4000))
+    lengths = enumerate([4, 1, 6], start=1)  # The oldest episode loses its first two rows.
+    episodes = [episode(10 * number + np.arange(n + 1), [-1] * n) for number, n in lengths]
+    batch = relabelled(Slide(), episodes, strategy, 0.75, size=9)
     here, goals = (batch[f"observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
     reached = {1: [13, 14], 2: [21], 3: list(range(31, 37))}
     for place in (12, 13, 20, *range(30, 36)):
@@ -58,53 +83,86 @@ def test_goals_come_from_the_right_rows_and_are_scored_anew(strategy):
         assert set(goals[here == place]) == {0, *expected.get(strategy, everywhere)}
     assert np.mean(goals > 0) == pytest.approx(0.75, abs=0.03)
     np.testing.assert_array_equal(batch["next_observations/desired_goal"][:, 0], goals)
-    np.testing.assert_array_equal(batch["ends"], goals == here + 1)
-    np.testing.assert_array_equal(batch["reward"], batch["ends"] - 1.0)
-    np.testing.assert_equal(pool.take(np.arange(2, 11)), before)
+    np.testing.assert_array_equal(batch["terminals"], goals == here + 1)
+    np.testing.assert_array_equal(batch["rewards"], batch["terminals"] - 1.0)
 
 
-def test_a_rare_reward_that_the_goals_do_not_explain_is_refused():
-    pool, places = ReplayPool(50), np.arange(-50.0, 1)[:, None]
-    steps = {"reward": np.append(np.full(49, -1.0), 100), "ends": np.zeros(50, bool)}
-    pool.add_episode({"achieved_goal": places, "desired_goal": 0 * places}, steps)
-    her = Hindsight(pool, "future", 0.8, lambda *g: scores_of(Slide(), *g), ("reward", "ends"))
-    with pytest.raises(UsageError, match="for a step that paid 100"):
-        list(map(her.sample, np.random.default_rng(0).integers(2**62, size=(50, 32))))
+def test_a_crash_keeps_its_penalty_and_its_end_but_a_success_does_not():
+    crash, success = episode([5, 6, 7], [-1, -6], 0, True), episode([2, 1, 0], [-1, 0], 0, True)
+    batch = relabelled(Slide(), [crash, success], "episode")
+    after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
+    np.testing.assert_array_equal(batch["rewards"], -1.0 * (after != goals) - 5 * (after == 7))
+    np.testing.assert_array_equal(batch["terminals"], (after == goals) | (after == 7))
+    np.testing.assert_array_equal(batch["discounts"], np.float32(0.9))
+
+
+@pytest.mark.parametrize("goals", [[[1], [9], [9]], [[9], [1], [9]]])
+def test_a_step_that_changes_the_goal_was_paid_for_one_of_the_two(goals):
+    batch = relabelled(Slide(), [episode([0, 1, 2], [0, -1], goals)])
+    after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
+    np.testing.assert_array_equal(batch["rewards"], -1.0 * (after != goals))
+
+
+def test_each_step_is_scored_with_its_own_info():
+    env, efforts = (
+        Slide(),
+        [{"cost": {"motors": np.full(n, 0.5)}, "name": object()} for n in (1, 30)],
+    )
+    env.compute_reward = lambda a, d, info: -abs(a - d)[0] * info["cost"]["motors"].sum()
+    episodes = [
+        episode([0, n], [-n * n / 2], infos=[x]) for n, x in zip((1, 30), efforts, strict=True)
+    ]
+    batch = relabelled(env, episodes, "random", count=50)
+    after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
+    np.testing.assert_array_equal(batch["rewards"], -abs(after - goals) * after / 2)
+    with pytest.raises(UsageError, match=r"needs info\['cost'\]"):
+        relabelled(env, [episode([0, 1], [-1])])
+
+
+def test_a_rare_reward_that_follows_the_goal_but_not_compute_reward_is_refused():
+    with pytest.raises(UsageError, match="gives -0 for a step that paid 100"):
+        relabelled(Slide(), [episode(np.arange(-50, 1), [-1] * 49 + [100])])
 
 
 def test_rewards_must_come_by_the_row():
-    env, goals = Slide(), np.zeros((3, 1))
+    env, goals = Slide(), Goals(*np.zeros((3, 3, 1)))
     env.compute_reward = lambda *_: 0.0
     with pytest.raises(UsageError, match="one reward for each row"):
-        scores_of(env, goals, goals)
+        scores_of(env, goals)
     env.compute_reward = lambda *_: [0, -np.inf, 0]
     with pytest.raises(UsageError, match=r"gives -inf for the achieved goal \[0.0\]"):
-        scores_of(env, goals, goals)
+        scores_of(env, goals)
     with pytest.raises(UsageError, match="has compute_reward"):
-        scores_of(gym.Env(), goals, goals)
+        scores_of(gym.Env(), goals)
 
 
 @pytest.mark.slow
 def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, monkeypatch):
-    sampled, sample = [], Hindsight.sample
-    monkeypatch.setattr(Hindsight, "sample", lambda *a: sampled.append(1) or sample(*a))
+    sampled, sample = [], Hindsight.relabel
+    monkeypatch.setattr(Hindsight, "relabel", lambda *a: sampled.append(1) or sample(*a))
     flags = {"agent": "sac", "configs": "debug", "hindsight": 0.8, "prefill": 20, "steps": 60}
     flags |= {"task": f"py_{__name__}:Slide", "time_limit": 10, "eval_episodes": 0}
     for number, (more, message) in enumerate(
         [
             ({"n_step": 2}, "needs --n_step 1"),
             ({"task": "gym_Pendulum-v1"}, "needs the observation achieved_goal"),
-            ({"env_kwargs": {"bonus": 1}, "parallel": "thread"}, "gives -1 for a step that paid 0"),
+            (
+                {"env_kwargs": {"scale": 2}, "parallel": "thread", "steps": 300},
+                "for a step that paid -2",
+            ),
         ]
     ):
         assert dreamer(logdir=tmp_path / str(number), **flags | more) == 2
         assert message in capsys.readouterr().err
     sampled.clear()
     assert (dreamer(logdir=tmp_path / "run", **flags), len(sampled)) == (0, 40)
+    assert {line.get("train/asked", 0) for line in read_metrics(tmp_path / "run")} == {0}
+    assert dreamer(logdir=tmp_path / "run", steps=61) == 0  # Its episodes hold their info.
+    sampled.clear()
     words = f"""run_example_debug examples.development --algorithm SAC
         --task py_{__name__}:Slide --local-dir {tmp_path} --total-steps 5
         --set replay_pool_params.class_name=HindsightExperienceReplayPool
         --set algorithm_params.config.num_warmup_samples=20
         --set algorithm_params.config.eval_n_episodes=0
         --set sampler_params.config.max_path_length=10"""
-    assert (cli.main(words.split()), len(sampled)) == (0, 45)
+    assert (cli.main(words.split()), len(sampled)) == (0, 5)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import scipy.signal
 import tensorflow as tf
+from dreamer_tf.numerics.outliers import Poison
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
-from dreamer_tf.numerics.outliers import Poison
 from softlearning_tf import cli
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
 from softlearning_tf.algorithms.xqc import ATOMS, projected

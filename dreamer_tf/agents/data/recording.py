@@ -32,8 +32,13 @@ class Recording:
         self._writes: list[concurrent.futures.Future[None]] = []
 
     def add(self, trajectory: Trajectory[Any], actions: Actions) -> None:
-        """Its rows must have kept their `raw` observations, which they then let go."""
-        self._writes.append(self._writer.submit(self._write, trajectory.steps, actions))
+        """Its rows must have kept their `raw` observations, which they then let go.
+
+        As in replay, an episode is cut before a reading that is not finite.
+        """
+        rows = list(itertools.takewhile(lambda row: not row.is_flawed, trajectory.steps))
+        if rows[1:]:
+            self._writes.append(self._writer.submit(self._write, rows, actions))
 
     def close(self) -> None:
         """Waits for the files, and raises what went wrong."""

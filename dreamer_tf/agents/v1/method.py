@@ -40,11 +40,13 @@ class DreamerMethod:
         self.sampling_policy = policy(sample=True, amount=None)
         self._video = Recorder(functools.partial(video.open_loop_video, self.agent))
 
-    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> SequenceReplay:
+    def recorded(
+        self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
+    ) -> SequenceReplay:
         config = self.agent.config
         return SequenceReplay(store, config.batch_size, config.batch_length, config.dataset_balance)
 
-    recorded = replay
+    replay = recorded
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         valid = np.ones((self.agent.config.batch_size, self.agent.config.batch_length), bool)

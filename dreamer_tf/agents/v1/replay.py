@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.agents.episodes import EpisodeCache
+from dreamer_tf.agents.episodes import EpisodeCache, StoreReplay
 from dreamer_tf.agents.method import Batch, Moves
-from dreamer_tf.agents.store_replay import StoreReplay
 
 
 class SequenceReplay(StoreReplay):
@@ -36,7 +35,7 @@ class SequenceReplay(StoreReplay):
         batch: Batch = {}
         starts, ends = np.zeros((2, batch_size, 1), int)
         for row in range(batch_size):
-            episode = self._store.sample(rng)
+            _, episode = self._store.draw(rng)
             ends[row] = rows = len(episode["reward"])
             latest = max(0, rows - length)
             choices = rows if self._balance else latest + 1
@@ -47,7 +46,7 @@ class SequenceReplay(StoreReplay):
                 batch[key][row, : min(rows, length)] = array[start : start + length]
         times = starts + np.arange(length)
         is_last = times == ends - 1
-        return batch | {
+        return self._store.bounds.apply(batch) | {
             "is_first": times == 0,
             "is_last": is_last,
             "is_terminal": is_last & (batch["discount"] == 0),

@@ -10,7 +10,6 @@ from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.features import Fields, symexp, symlog
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import Watched
-from dreamer_tf.numerics.outliers import without_lone_outliers
 
 _LEAST_DEVIATION = 1e-8  # Below it, a feature counts as constant.
 
@@ -50,7 +49,7 @@ class Senses:
                 else np.zeros((count, sensor.size))
                 for name, sensor in self.fields.others.items()
             ]
-            rows = without_lone_outliers(np.concatenate(parts, axis=1, dtype=float))
+            rows = np.concatenate(parts, axis=1, dtype=float)
             means.append(rows.mean(axis=0))
             variances.append(rows.var(axis=0))
         mean = np.average(means, 0, counts)

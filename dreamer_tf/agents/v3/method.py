@@ -39,7 +39,9 @@ class DreamerV3Method:
         self._replay = self.recorded(store)
         return self._replay
 
-    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
+    def recorded(
+        self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
+    ) -> StreamReplay:
         config = self.agent.config
         latent_size = config.deter_size + config.stoch_size
         return StreamReplay(store, config.batch_size, config.batch_length, latent_size)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dreamer_tf.agents.episode_files import Episode
-from dreamer_tf.agents.episodes import EpisodeCache
+from dreamer_tf.agents.episodes import EpisodeCache, StoreReplay
 from dreamer_tf.agents.method import Batch, Moves
-from dreamer_tf.agents.store_replay import StoreReplay
 
 _MOST_QUEUED = 1024  # Windows; more pile up only if less is replayed than collected.
 
@@ -85,6 +84,7 @@ class StreamReplay(StoreReplay):
         ]
         self._lent.append([place for window in windows for place in window.places[1:]])
         batch = {key: np.stack([w.arrays[key][1:] for w in windows]) for key in self._store.keys}
+        batch = self._store.bounds.apply(batch)
         is_first = np.array([[t == 0 for _, t in window.places[1:]] for window in windows])
         is_terminal = batch["discount"] == 0
         is_last = is_terminal | np.pad(is_first[:, 1:], [(0, 0), (0, 1)])

@@ -33,8 +33,10 @@ class TransitionMethod:
         self._replay = TransitionReplay(store, self._config, score, self._scales)
         return self._replay
 
-    def recorded(self, store: EpisodeCache, score: ScoreGoals | None = None) -> TransitionReplay:
-        return RecordedTransitions(store, self._config, score, self._scales)
+    def recorded(
+        self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
+    ) -> TransitionReplay:
+        return RecordedTransitions(store, self._config, score, self._scales, is_held_out)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         size = self._config.batch_size

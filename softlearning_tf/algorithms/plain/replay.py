@@ -7,27 +7,29 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode
-from dreamer_tf.agents.episodes import EpisodeCache
+from dreamer_tf.agents.episodes import EpisodeCache, EpisodeStore
 from dreamer_tf.agents.method import Batch, Moves
-from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.numerics.outliers import Poison
+from dreamer_tf.envs.goals import INFO, ScoreGoals
+from dreamer_tf.replay.bounds import REWARD
 from softlearning_tf.algorithms.config import VALUE_BOUND
 from softlearning_tf.algorithms.plain.config import TransitionConfig
 from softlearning_tf.parts.hindsight import Hindsight, require_goals
-from softlearning_tf.parts.pool import NStep, ReplayPool
+from softlearning_tf.parts.pool import ReplayPool
 from softlearning_tf.parts.return_scale import ReturnScale
+from softlearning_tf.parts.transitions import Transitions
 
 
 class TransitionReplay:
     """Batches `[batch_size, ...]` of uniformly drawn transitions, from finished episodes.
 
-    They hold `observations/<field>`, `next_observations/<field>`, `action`, `reward` and
-    `is_terminal`, which a time limit leaves false. Rewards are scaled here, since the guard judges
-    gradients by those of the batch.
+    They hold `observations/<field>`, `next_observations/<field>`, `action`, `reward`,
+    `discounts` and `is_terminal`, which a time limit leaves false. Rewards are scaled here, since
+    the guard judges gradients by those of the batch.
 
     Args:
         store: Its capacity goes to the pool, so that no episode is in memory twice.
         scales: XQC's, of all the run's replays. The largest divisor holds for each.
+        is_held_out: Whether its episodes stay out of the scales.
     """
 
     def __init__(
@@ -36,19 +38,23 @@ class TransitionReplay:
         config: TransitionConfig,
         score: ScoreGoals | None = None,
         scales: list[ReturnScale] | None = None,
+        is_held_out: bool = False,
     ) -> None:
         self._store, self._keys, self._files, self._config = store, store.keys, store.files, config
-        self._n_step = NStep(config.n_step, config.discount, "reward", "is_terminal")
-        self._returns = ReturnScale(config.discount, VALUE_BOUND) if config.agent == "xqc" else None
+        is_scaled = config.agent == "xqc" and not is_held_out
+        self._returns = ReturnScale(config.discount, VALUE_BOUND) if is_scaled else None
         self._scales = [] if scales is None else scales
         self._scales += filter(None, [self._returns])
         self.pool = ReplayPool(max(1, int(store.capacity)))
-        store.capacity, self._hindsight = 0, None
+        store.capacity, hindsight = 0, None
         if config.hindsight and score:
             observed = [key for key in store.keys if key not in TRANSITION_KEYS]
             require_goals(observed, "Check --task and --observation_keys.")
-            columns = "reward", "is_terminal"
-            self._hindsight = Hindsight(self.pool, "future", config.hindsight, score, columns)
+            hindsight = Hindsight("future", config.hindsight, score)
+            self._keys += (INFO,) * isinstance(store, EpisodeStore)
+        self._transitions = Transitions(
+            self.pool, store.bounds, config.discount, config.n_step, hindsight
+        )
         self._fill()
 
     @property
@@ -62,21 +68,15 @@ class TransitionReplay:
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         draws = rng.integers(2**62, size=count or self._config.batch_size)
-        hindsight = self._hindsight
-        batch = hindsight.sample(draws) if hindsight else self.pool.sample(draws, self._n_step)
-        batch["reward"] *= self._reward_scale
-        return batch
-
-    def set_aside(self, poison: Poison) -> list[str]:
-        if poison.key == "reward":  # With room for the rounding of the product.
-            poison = poison._replace(size=poison.size / abs(self._reward_scale) * (1 - 1e-6))
-        return self.pool.aside.add(poison)
+        batch = self._transitions.sample(draws)
+        names = {"actions": "action", "rewards": "reward", "terminals": "is_terminal"}
+        batch["rewards"] *= self._reward_scale
+        return {names.get(key, key): values for key, values in batch.items()}
 
     def state(self) -> dict[str, Any]:
-        return self.pool.aside.state() | (self._returns.state() if self._returns else {})
+        return self._returns.state() if self._returns else {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.pool.aside.restore(state)
         if self._returns:  # It has also seen episodes that no longer fit, and none that are newer.
             self._returns.restore(state)
             for entry in self._files.entries[self._returns.episodes :]:
@@ -110,14 +110,13 @@ class TransitionReplay:
 
     def _scale_by(self, episode: Episode) -> None:
         if self._returns:
-            self._returns.add_episode(episode["reward"][1:])
+            self._returns.add_episode(self._store.bounds.bounded(REWARD, episode["reward"][1:]))
 
     def _add(self, episode: Episode) -> None:
         """Row t + 1 of an episode holds the action that was taken on the observation of row t."""
-        observations = {key: rows for key, rows in episode.items() if key not in TRANSITION_KEYS}
-        action, reward, discount = (episode[key][1:] for key in ("action", "reward", "discount"))
-        transitions = {"action": action, "reward": reward, "is_terminal": discount == 0}
-        self.pool.add_episode(observations, transitions)
+        steps = {key: episode[key][1:] for key in episode.keys() & {*TRANSITION_KEYS, INFO}}
+        observations = {key: rows for key, rows in episode.items() if key not in steps}
+        self._transitions.add_episode(observations, steps)
 
 
 class RecordedTransitions(TransitionReplay):
@@ -132,12 +131,11 @@ class RecordedTransitions(TransitionReplay):
             self._follow_turn()
 
     def state(self) -> dict[str, Any]:
-        return self.pool.aside.state()
+        return {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Call it once the store is restored."""
         self.rotate(0)
-        self.pool.aside.restore(state)
 
     def _fill(self) -> None:
         entries = self._files.entries

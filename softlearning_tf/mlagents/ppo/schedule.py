@@ -1,6 +1,5 @@
 """The buffer of PPO and POCA, and the round of updates that empties it."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.numerics.outliers import Poison
 from dreamer_tf.runs.trees import first_non_finite
 from softlearning_tf.mlagents.appraisal import Appraised
 from softlearning_tf.mlagents.config import OnPolicySettings
@@ -87,23 +85,16 @@ class Rollouts:
             number, is_for_modules = divmod(self._tried + ahead, kinds)
             rows = {key: values[minibatches[number]] for key, values in buffer.items()}
             if is_for_modules:
-                rows[VALID] |= not rows[VALID].any()  # All were set aside, and are zeros.
                 return updates.for_modules(rows, ahead)
             return rows | scalars | {"advantages": advantages[minibatches[number]]}
 
-        set_aside = functools.partial(_set_aside, buffer)
         while (left := kinds * len(minibatches) - self._tried) > 0 and not self._is_stale:
             yield "updating"
-            count, real = min(left, guard.learner.most_together), buffer[VALID].sum()
-            self._tried += updates.run(list(map(batch, range(count))), set_aside)
-            if buffer[VALID].sum() < real:
-                advantages = self._advantages()
+            count = min(left, guard.learner.most_together)
+            self._tried += updates.run(list(map(batch, range(count))))
         if updates.is_cloning:
             updates.clone()
         self._empty()
-
-    def state(self) -> dict[str, Any]:
-        return {}
 
     def experience(self, is_needed: bool) -> dict[str, Any]:
         if not (is_needed and self.parts) or self._is_stale or first_non_finite(self._joined()):
@@ -159,16 +150,3 @@ class Rollouts:
             "epsilon": scheduled(settings.epsilon, _LAST_EPSILON, settings.epsilon_schedule),
             "beta": scheduled(settings.beta, _LAST_BETA, settings.beta_schedule),
         }
-
-
-def _set_aside(buffer: Arrays, poison: Poison) -> list[str]:
-    """Turns the rows with that reading into filler, and returns their names."""
-    if poison.key not in buffer:
-        return []
-    rows = poison.rows_in(buffer[poison.key])
-    for values in buffer.values():
-        values[rows] = 0
-    return [
-        f"row {row} of the buffer, for entry {poison.entry} of {poison.key}"
-        for row in rows.tolist()
-    ]

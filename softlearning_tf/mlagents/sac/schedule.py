@@ -71,11 +71,8 @@ class Replay:
             if learns and updates.has_modules:
                 yield "updating"
                 batches = [updates.for_modules(self._sample(n), n) for n in range(count)]
-                count = updates.run(batches, self.pool.aside.add)
+                count = updates.run(batches)
             counters.signal_updates += count
-
-    def state(self) -> dict[str, Any]:
-        return {"pool_aside": self.pool.aside.state()}
 
     def experience(self, is_needed: bool) -> dict[str, Any]:
         """Writes the new rows. Once it has written some, that is cheap enough to go on with."""
@@ -98,7 +95,6 @@ class Replay:
     def restore(self, state: Mapping[str, Any], with_experience: bool) -> None:
         if with_experience:
             self._load(state)
-        checkpoints.restore_parts({"pool_aside": self.pool.aside}, state)
         before = BehaviorConfig.model_validate(state["config"]).hyperparameters
         if _periods(before) != (schedule := _periods(self._settings)):
             # The new one counts from here. It neither owes updates, nor is it ahead.
@@ -110,7 +106,7 @@ class Replay:
         """Returns how many of `count` it has tried. While it clones, that follows each one."""
         updates, rate = self._updates, self._updates.rate()
         batches = [self._sample(n) | rate for n in range(1 if updates.is_cloning else count)]
-        tried = updates.run(batches, self.pool.aside.add)
+        tried = updates.run(batches)
         if updates.is_cloning:
             updates.clone()
         return tried

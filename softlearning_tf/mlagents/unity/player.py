@@ -35,6 +35,7 @@ class Player:
         self._settings = settings = document.env_settings
         self.name = f"player {index}" if settings.env_path else "the Editor"
         self.behaviors: dict[str, Behavior] = {}
+        self.spaces: Mapping[str, object] = {}
         self._index, self._warn = index, warn
         self._port = settings.base_port + index if settings.env_path else EDITOR_PORT
         self._log = logs and logs.absolute() / f"Player-{index}.log"

@@ -1,0 +1,1 @@
+"""What learning reads of past experience."""

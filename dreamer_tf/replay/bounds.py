@@ -1,0 +1,189 @@
+"""Bounds the influence of outliers on learning. Replay itself always holds the raw readings.
+
+An entry's ordinary size is the 90th percentile of its magnitudes other than 0, rounded up to a
+power of two, and at least 1. A reading is an outlier if it is more than the square root of
+`outlier_factor` times that, and outside any finite bounds that the environment has declared.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+REWARD = "reward"
+
+Arrays = Mapping[str, np.ndarray]
+
+# The upper edges of the histograms' bins. The last takes all that is larger, and is never ordinary.
+_LOWEST_EXPONENT = -10
+_EDGES = 2.0 ** np.arange(_LOWEST_EXPONENT, 66)
+_TAIL, _LEAST_READINGS = 0.1, 3  # The share and the count at or above the ordinary size.
+_MOST_NAMED = 10  # Outliers that get a warning.
+
+
+class Limit(NamedTuple):
+    """Readings larger than `threshold` are clipped to `low` and `high`. Each is one row's shape."""
+
+    threshold: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def __call__(self, values: Any, xp: Any = np) -> Any:
+        """`xp` is NumPy, or its TensorFlow counterpart."""
+        clipped = xp.minimum(xp.maximum(values, self.low), self.high)
+        return xp.where(xp.abs(values) > self.threshold, clipped, values)
+
+
+class OutlierBounds:
+    """Keeps a histogram of each entry's magnitudes, and from it the limits of what is learnt from.
+
+    An outlying observation is read as two to four times the entry's largest other one, so it still
+    stands out. An outlying reward is read as ten times the largest other one. That limit grows
+    tenfold with each further episode that has an outlier of its sign, up to `factor` times the
+    ordinary size: a lone glitch does little, and a hazard that recurs counts in full.
+
+    Args:
+        factor: 0 bounds nothing.
+        spaces: The Gymnasium spaces of the observations, for their declared bounds.
+        warn: Gets a line for each of the first outliers.
+
+    Attributes:
+        limits: By name. It is replaced whole, so another thread may read it.
+    """
+
+    def __init__(
+        self,
+        factor: float,
+        spaces: Mapping[str, Any] | None = None,
+        warn: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._factor, self._warn, self._named = factor, warn, 0
+        boxes = {name: space for name, space in (spaces or {}).items() if hasattr(space, "low")}
+        self._declared = {name: _declared_size(box) for name, box in boxes.items()}
+        self._counts: dict[str, np.ndarray] = {}  # `[*shape, bins]`.
+        self._recurrences = np.zeros(2, int)  # Episodes with an outlying penalty, and a prize.
+        self.limits: dict[str, Limit] = {}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], factor: float | None = None) -> Self:
+        """Those of a checkpoint, with its own factor unless another is given."""
+        bounds = cls(state["factor"] if factor is None else factor)
+        bounds._declared = dict(state["declared"])
+        bounds.restore(state)
+        return bounds
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._counts
+
+    def add(self, rows: Arrays, source: str = "") -> None:
+        """Counts an episode, or a part of one: observations `[T, ...]`, and perhaps its `REWARD`.
+
+        Args:
+            source: Where the rows are from, if its outliers are to be named.
+        """
+        rows = {name: values for name, values in rows.items() if values.dtype.kind == "f"}
+        for name, values in rows.items():
+            self._counts[name] = self._counts.get(name, 0) + _histogram(values)
+        self._update(rows)
+        if REWARD in rows.keys() & self.limits.keys():
+            threshold, rewards = self.limits[REWARD].threshold, rows[REWARD]
+            found = np.array([(rewards < -threshold).any(), (rewards > threshold).any()])
+            if found.any():
+                self._recurrences = self._recurrences + found
+                self._update({REWARD: rewards})
+        if source:
+            self.name_outliers(rows, source)
+
+    def name_outliers(self, rows: Arrays, source: str) -> None:
+        """Warns of the first outlier in each of these arrays."""
+        for name, values in rows.items():
+            bounded = self.bounded(name, values)
+            # The first few rows of a run cannot show what is ordinary.
+            if bounded is values or self._named == _MOST_NAMED or self._readings < _MOST_NAMED:
+                continue
+            for place in np.flatnonzero(np.isfinite(values) & (bounded != values))[:1]:
+                row, entry = divmod(int(place), values[0].size)
+                what = f"entry {entry} of {name}" if values[0].size > 1 else name
+                self._named += 1
+                self._warn(
+                    f"In {source}, {what} is {values.flat[place]:.3g} in row {row}, far beyond its "
+                    f"other values. It is kept, but learning reads it as {bounded.flat[place]:.3g} "
+                    f"(outlier_factor).{' No more are named.' * (self._named == _MOST_NAMED)}"
+                )
+
+    def bounded(self, name: str, values: np.ndarray) -> np.ndarray:
+        """`values` `[..., *shape]` as learning reads them: the same object, if all are ordinary."""
+        limit = self.limits.get(name)
+        if limit is None or not (np.abs(values) > limit.threshold).any():
+            return values
+        # An infinity is a fault, which must reach the guard.
+        return np.where(np.isfinite(values), limit(values), values).astype(values.dtype)
+
+    def apply(self, arrays: Arrays, *prefixes: str) -> dict[str, np.ndarray]:
+        """`bounded` for each array whose key is a name, or one of `prefixes` and a name."""
+        bounded = dict(arrays)
+        for name in self.limits:
+            for key in (prefix + name for prefix in prefixes or ("",)):
+                if key in arrays:
+                    bounded[key] = self.bounded(name, arrays[key])
+        return bounded
+
+    def before(self, act: Callable[..., Any]) -> Callable[..., Any]:
+        """A policy that gets its first argument, the observations, bounded."""
+        return lambda observations, *others: act(self.apply(observations), *others)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "factor": self._factor,
+            "declared": dict(self._declared),
+            "counts": dict(self._counts),
+            "recurrences": self._recurrences,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Keeps its own factor, declared bounds, and the counts of names that `state` lacks."""
+        self._counts |= state["counts"]
+        self._recurrences = np.maximum(self._recurrences, state["recurrences"])
+        self._update(self._counts)
+
+    @property
+    def _readings(self) -> int:
+        return max(int(counts.sum()) for counts in self._counts.values())
+
+    def _update(self, names: Arrays) -> None:
+        if self._factor:
+            self.limits = self.limits | {name: self._limit(name) for name in names}
+
+    def _limit(self, name: str) -> Limit:
+        counts = self._counts[name]
+        from_top = counts[..., ::-1].cumsum(-1)[..., ::-1]
+        is_common = from_top >= np.maximum(_TAIL * from_top[..., :1], _LEAST_READINGS)
+        ordinary = (is_common & (counts > 0))[..., :-1] * _EDGES[:-1]
+        ordinary = ordinary.max(-1, initial=1)
+        threshold = np.maximum(math.sqrt(self._factor) * ordinary, self._declared.get(name, 0))
+        largest = (((counts > 0) & (threshold[..., None] > _EDGES / 2)) * _EDGES).max(-1)
+        largest = np.where(largest > 0, largest, 1)
+        low = high = 2 * largest
+        if name == REWARD:
+            grown = largest * 10.0 ** np.clip(self._recurrences, 1, 30)
+            low, high = np.minimum(grown, np.maximum(self._factor * ordinary, largest))
+        return Limit(*(np.asarray(part, np.float32) for part in (threshold, -low, high)))
+
+
+def _histogram(values: np.ndarray) -> np.ndarray:
+    """The counts `[*shape, bins]` of the magnitudes other than 0. An image's pixels share them."""
+    shape = values.shape[1:] if values.ndim <= 3 else ()
+    sizes = np.abs(values).reshape(-1, math.prod(shape))
+    fractions, exponents = np.frexp(sizes)
+    bins = np.clip(exponents - (fractions == 0.5) - _LOWEST_EXPONENT, 0, len(_EDGES) - 1)
+    places = (bins + len(_EDGES) * np.arange(sizes.shape[1]))[(sizes > 0) & np.isfinite(sizes)]
+    return np.bincount(places, minlength=sizes.shape[1] * len(_EDGES)).reshape(*shape, -1)
+
+
+def _declared_size(box: Any) -> np.ndarray:
+    """The largest magnitude within a Box's bounds, or 0. The largest float stands for no bound."""
+    sizes = np.maximum(np.abs(box.low, dtype=float), np.abs(box.high, dtype=float))
+    sizes = np.where(sizes <= _EDGES[-2], sizes, 0)
+    return sizes if sizes.ndim < 3 else np.asarray(sizes.max())

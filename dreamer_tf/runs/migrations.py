@@ -1,0 +1,45 @@
+"""Brings what earlier releases stored up to the present formats, in memory, as it is read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+State = dict[str, Any]
+Migrations = Sequence[Callable[[State], State]]  # The first makes version 2 of version 1.
+
+
+def version_of(migrations: Migrations) -> int:
+    """The version that is written today."""
+    return len(migrations) + 1
+
+
+def upgraded(state: State, version: int, migrations: Migrations) -> State:
+    for migrate in migrations[max(version, 1) - 1 :]:
+        state = migrate(state)
+    return state
+
+
+def _checkpoint_2(state: State) -> State:
+    """Outlier bounds replace the screen and the rows set aside, and pools hold discounts.
+
+    Version 1 does not say what kind of checkpoint a file is, so its keys must.
+    """
+    for rows in (state, state.get("pool")):
+        if isinstance(rows, dict) and "terminals" in rows.get("columns", ()):
+            rows["columns"]["env_discounts"] = np.ones(len(rows["is_last"]), np.float32)
+    if "guard" not in state and "guards" not in state:
+        return state
+    for key in ("screen", "pool_aside"):
+        state.pop(key, None)
+    for name in ("replay", "dataset_replay"):
+        if isinstance(part := state.get(name), dict):
+            state[name] = {k: v for k, v in part.items() if k not in ("rows", "poisons")}
+    for guard in state["guards"].values() if "guards" in state else [state["guard"]]:
+        guard.pop("set_aside", None)
+    # With no counts, a policy acts as it always has. A resumed run counts its replay anew.
+    bounds = {"factor": 0, "declared": {}, "counts": {}, "recurrences": np.zeros(2, int)}
+    return state | {"bounds": bounds} | ({"counted_episodes": 0} if "step" in state else {})
+
+
+CHECKPOINT: Migrations = [_checkpoint_2]

@@ -1,0 +1,221 @@
+"""In every system, scores, replay and recordings are what the environment's own ledger says."""
+
+import contextlib
+import csv
+import json
+import re
+import statistics
+import zlib
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dreamer_tf import Agent
+from dreamer_tf.agents.data.recording import Recording
+from dreamer_tf.agents.rows import collector_of_rows, episode_of
+from dreamer_tf.engine.driver import finished
+from dreamer_tf.engine.evaluation import play
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.tasks import Task
+from dreamer_tf.runs import checkpoints
+from softlearning_tf import cli
+from tests import ledger
+from tests.deploy.support import dreamer
+from tests.mlagents.support import TINY, TINY_PPO
+from tests.support import read_metrics
+
+TASK = "gym_tests.ledger:Ledger-v0"
+CHOICES = {
+    "tail": [0.3, 1, 3],
+    "no_hit": [65535, 1e9, 3e38],
+    "penalty": [-100, -1e5, -1e30, 1e9],
+    "crash": [0.03, 0.1],
+    "longest": [3, 12],
+}
+
+
+@pytest.fixture(autouse=True)
+def _new_book():
+    ledger.new_book()
+
+
+def drawn(name):
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    return {key: values[rng.integers(len(values))] for key, values in CHOICES.items()}
+
+
+def scores(pages):
+    return pytest.approx(sorted(page.score for page in pages), rel=1e-12)
+
+
+def evaluated(folder, capsys, *flags):
+    """`evaluate` prints the ledger's returns."""
+    ledger.new_book()
+    capsys.readouterr()
+    assert dreamer("evaluate", folder, *flags, episodes=6) == 0
+    printed = re.findall(r"Episode \d+: return (\S+)", capsys.readouterr().out)
+    assert sorted(map(float, printed)) == pytest.approx(
+        sorted(page.score for page in ledger.finished()[:6]), abs=0.051, rel=1e-12
+    )
+
+
+def require_pool(rows, pages, key, is_terminal):
+    """A pool holds the steps of `pages`, in their order."""
+    columns, wanted = rows["columns"], [page.rows() for page in pages]
+    expected = {name: np.concatenate([e[name][1:] for e in wanted]) for name in wanted[0]}
+    states = np.concatenate([episode["state"][:-1] for episode in wanted])
+    np.testing.assert_array_equal(columns[f"observations/{key}"], states)
+    np.testing.assert_allclose(columns["actions"], expected["action"], atol=1e-7)
+    np.testing.assert_array_equal(columns["rewards"], expected["reward"])
+    np.testing.assert_array_equal(columns[is_terminal], expected["discount"] == 0)
+    finals = [episode["state"][-1] for episode in wanted]
+    np.testing.assert_array_equal(rows["finals"][f"observations/{key}"], finals)
+
+
+@given(
+    st.fixed_dictionaries({key: st.sampled_from(values) for key, values in CHOICES.items()}),
+    st.sampled_from(["training", "evaluation"]),
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.integers(0, 1000),
+)
+def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat, copies, seed):
+    ledger.new_book()
+    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("recorded")
+    task = Task(ledger.make, repeat, observation="state", options=options)
+    pool = EnvironmentPool(task.open, role, copies, parallel="none", timeout=60, warn=pytest.fail)
+    with contextlib.closing(pool), contextlib.closing(Recording(folder, repeat)) as recording:
+        collector = collector_of_rows(
+            pool,
+            (64, 64),
+            lambda *_: pool.actions.random(copies, rng),
+            seed,
+            lambda: (collector.count,),
+            episodes=12,
+            keeps_raw=True,
+        )
+        episodes = finished(play(collector, 12, lambda e: recording.add(e, pool.actions)))
+    assert sorted(episode.score for episode in episodes) == scores(ledger.finished())
+    ledger.require_same_episodes(list(map(episode_of, episodes)), ledger.finished(), repeat)
+    files = [dict(np.load(path)) for path in folder.glob("*.npz")]
+    ledger.require_same_episodes(files, ledger.finished(), repeat)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "repeat", "copies"),
+    [("v1", 2, 1), ("v3", 1, 2), ("sac", 1, 3), ("sql", 3, 1), ("xqc", 2, 2)],
+)
+def test_an_agents_run(agent, repeat, copies, tmp_path, capsys):
+    run, flags = tmp_path / "run", {"agent": agent, "configs": "debug", "task": TASK}
+    flags |= {"env_kwargs": drawn(agent), "action_repeat": repeat, "envs": copies}
+    flags |= {"steps": 300, "prefill": 150, "eval_every": 100, "eval_episodes": 4}
+    assert dreamer(logdir=run, **flags, log_every=50, time_limit=100) == 0
+    trained, lines = ledger.finished(range(copies)), read_metrics(run)
+    tested = ledger.finished(range(copies, 2 * copies))
+    for kind, pages in (("train", trained), ("test", tested)):
+        assert sorted(x[f"{kind}/return"] for x in lines if f"{kind}/return" in x) == scores(pages)
+    files = [dict(np.load(path)) for path in run.glob("episodes/*.npz")]
+    ledger.require_same_episodes(files, trained, repeat)
+    means = [statistics.fmean(p.score for p in tested[n : n + 4]) for n in range(0, len(tested), 4)]
+    assert checkpoints.read(run / "checkpoints/best.npz")["score"] == pytest.approx(max(means))
+    assert not any(json.loads((run / "status.json").read_text())["counts"].values())
+
+    evaluated(run, capsys, "--record", tmp_path / "recorded")
+    files = [dict(np.load(path)) for path in tmp_path.glob("recorded/*.npz")]
+    ledger.require_same_episodes(files, ledger.finished(), repeat)
+
+    # `predict` reads an outlier as the run's own policy does.
+    loaded = Agent.load(run, config={"outlier_factor": 1e4})
+    first, second = (loaded.predict([x, 2, 0.1], deterministic=True)[0] for x in (1e20, 1e30))
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.slow
+def test_an_episode_with_a_reward_that_is_not_finite_has_no_score(tmp_path, capsys):
+    flags = {"agent": "sac", "configs": "debug", "task": TASK, "env_kwargs": {"broken": 3}}
+    flags |= {"steps": 60, "prefill": 40, "eval_every": 1000, "eval_episodes": 6}
+    assert dreamer(logdir=tmp_path, **flags) == 0
+    tested, lines = ledger.finished([1]), read_metrics(tmp_path)
+    sound = [page for page in tested if np.isfinite(page.score)]
+    assert sorted(x["test/return"] for x in lines if "test/return" in x) == scores(sound)
+    assert sum(x.get("test/unscored", 0) for x in lines) == len(tested) - len(sound) > 0
+    assert "with no score" in capsys.readouterr().out
+
+    ledger.new_book()
+    assert dreamer("evaluate", tmp_path, episodes=6, record=tmp_path.with_name("sound")) == 0
+    sound = [page for page in ledger.finished() if np.isfinite(page.score)]
+    printed = capsys.readouterr().out
+    assert f"Mean return {statistics.fmean(page.score for page in sound):.1f}" in printed
+    assert "in 4 episodes. 2 of 6 episodes had no score" in printed
+    files = [dict(np.load(path)) for path in tmp_path.with_name("sound").glob("*.npz")]
+    ledger.require_same_episodes(files, sound)
+
+
+@pytest.mark.slow
+def test_a_softlearning_variant(tmp_path, capsys):
+    settings = {
+        "algorithm_params.config.num_warmup_samples": 100,
+        "algorithm_params.config.epoch_length": 60,
+        "algorithm_params.config.eval_n_episodes": 4,
+        "policy_params.config.hidden_layer_sizes": [8],
+        "Q_params.config.hidden_layer_sizes": [8],
+    }
+    words = f"""run_example_local examples.development --algorithm SAC --task {TASK} --seed 0
+        --local-dir {tmp_path} --total-steps 60 --checkpoint-replay-pool true --checkpoint-at-end true"""
+    more = [f"--set={key}={value}" for key, value in settings.items()]
+    assert cli.main([*words.split(), *more, f"--env_kwargs={json.dumps(drawn('variant'))}"]) == 0
+    [trial] = (path.parent for path in tmp_path.rglob("progress.csv"))
+    [row] = csv.DictReader((trial / "progress.csv").read_text().splitlines())
+    tested = [page.score for page in ledger.finished([1])]
+    for kind, function in (("mean", statistics.fmean), ("min", min), ("max", max)):
+        assert float(row[f"evaluation/episode-reward-{kind}"]) == pytest.approx(function(tested))
+    trained = ledger.finished([0])
+    assert float(row["sampler/max-path-return"]) == pytest.approx(max(p.score for p in trained))
+    assert not any(float(row[f"guard/{key}"]) for key in ("skips", "rollbacks", "env_faults"))
+    [pool] = trial.glob("checkpoint_*/replay_pool.npz")
+    require_pool(checkpoints.read(pool), trained, "observations", "terminals")
+    evaluated(trial, capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["sac", "ppo"])
+def test_an_mlagents_run(trainer, tmp_path, capsys):
+    behavior = (TINY if trainer == "sac" else TINY_PPO) | {"time_horizon": 64, "summary_freq": 1}
+    behavior["network_settings"] = behavior["network_settings"] | {"normalize": True}
+    if trainer == "sac":
+        more = {"save_replay_buffer": True, "buffer_size": 1000}
+        behavior["hyperparameters"] = behavior["hyperparameters"] | more
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"behaviors": {"Ledger": behavior}}))
+    words = f"mlagents {tmp_path}/run.yaml --task {TASK} --results-dir {tmp_path} --run-id run"
+    assert cli.main([*words.split(), "--seed=0", f"--env_kwargs={json.dumps(drawn(trainer))}"]) == 0
+    lines, tag = read_metrics(tmp_path / "run/Ledger"), "Environment/Cumulative Reward"
+    logged = [line[tag] for line in lines if tag in line]
+    trained = ledger.finished()[: len(logged)]
+    assert logged == pytest.approx([page.score for page in trained], rel=1e-12)
+    assert len(trained) >= len(ledger.finished()) - 1  # The last may not have been received.
+    assert not any(value for key, value in lines[-1].items() if key.startswith("Guard/s"))
+    if trainer == "sac":
+        pool = checkpoints.read(tmp_path / "run/Ledger/last_replay_buffer.npz")["pool"]
+        require_pool(pool, trained, "0", "dones")
+    evaluated(tmp_path / "run", capsys)
+
+
+@pytest.mark.slow
+def test_a_run_of_max(tmp_path):
+    """It has no use for rewards, so its buffer is all that there is to compare."""
+    words = f"max with max_explore debug env_name={TASK} logdir={tmp_path} seed=0 env_noise_stdev=0"
+    assert (
+        cli.main([*words.split(), f"env_kwargs={json.dumps(drawn('max') | {'no_hit': 1e9})}"]) == 0
+    )
+    [newest] = sorted(tmp_path.glob("checkpoints/0*.npz"))[-1:]
+    buffer = checkpoints.read(newest)["buffer"]
+    pages = [page.rows() for page in ledger.BOOK if page.copy == 0 and page.actions]
+    states = np.concatenate([page["state"][:-1] for page in pages])
+    np.testing.assert_array_equal(buffer["states"], states)
+    changes = np.concatenate([np.diff(page["state"], axis=0) for page in pages])
+    np.testing.assert_array_equal(buffer["deltas"], changes)
+    assert not any(json.loads((tmp_path / "status.json").read_text())["counts"].values())
