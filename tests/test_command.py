@@ -84,7 +84,7 @@ def test_output_has_the_form_of_the_originals(tmp_path):
     assert lines[-1] == f"Exported the policy of step 160 to {tmp_path / 'export'}"
 
     ours, theirs = read_metrics(tmp_path), read_metrics(LEGACY / "plain")
-    counts = ["overflows", "skips", "rollbacks", "remedies", "set_aside", "env_faults"]
+    counts = ["overflows", "skips", "rollbacks", "remedies", "env_faults"]
     assert [(line["step"], *line) for line in ours[:6]] == [
         (line["step"], *line, *(counts if "model_loss" in line else ())) for line in theirs
     ]

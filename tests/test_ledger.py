@@ -165,7 +165,8 @@ def test_a_softlearning_variant(tmp_path, capsys):
         "Q_params.config.hidden_layer_sizes": [8],
     }
     words = f"""run_example_local examples.development --algorithm SAC --task {TASK} --seed 0
-        --local-dir {tmp_path} --total-steps 60 --checkpoint-replay-pool true --checkpoint-at-end true"""
+        --local-dir {tmp_path} --total-steps 60 --checkpoint-replay-pool true
+        --checkpoint-at-end true"""
     more = [f"--set={key}={value}" for key, value in settings.items()]
     assert cli.main([*words.split(), *more, f"--env_kwargs={json.dumps(drawn('variant'))}"]) == 0
     [trial] = (path.parent for path in tmp_path.rglob("progress.csv"))

@@ -78,7 +78,7 @@ class Trainer:
         together = kernels.on_gpu() and not any(sensor.is_image for sensor in behavior.sensors)
         self.learner = Learner(self.agent, seed, mode=mode, xla=xla, together=together)
         deterministic = config.network_settings.deterministic or run.options.deterministic
-        self._bounds = bounds = OutlierBounds(run.options.outlier_factor, spaces, self._voice.warn)
+        self.bounds = bounds = OutlierBounds(run.options.outlier_factor, spaces, self._voice.warn)
         self._acting = Acting(self.agent.policy, deterministic, mode, bounds)
         self._appraise = Appraiser(self.agent, mode, xla, bounds)
         recipe = {
@@ -239,7 +239,7 @@ class Trainer:
                 self._voice.warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
         if self._run.is_inference:
-            self._bounds.restore(state["bounds"])
+            self.bounds.restore(state["bounds"])
         self._has_loaded_weights = has_learnt(state)
 
     def save_extra(self) -> None:
@@ -288,9 +288,9 @@ class Trainer:
             }
             paid = np.array([0, *(step.reward for step in steps[1:])], np.float32)
             source = f"the trajectory that ends at step {self.counters.step}"
-            self._bounds.add(seen | {REWARD: paid}, source)
+            self.bounds.add(seen | {REWARD: paid}, source)
             if normalizer:
-                vectors = (x[:-1] for x in self._bounds.apply(seen).values() if x.ndim == 2)
+                vectors = (x[:-1] for x in self.bounds.apply(seen).values() if x.ndim == 2)
                 normalizer.absorb(np.hstack(list(vectors)))
         try:
             appraised = self._appraise(trajectory)

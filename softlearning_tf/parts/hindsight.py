@@ -12,8 +12,8 @@ from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, 
 Strategy = Literal["future", "final", "episode", "random"]
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_CHECKED_BATCHES = 100  # The first, for whether `compute_reward` explains what the goal pays.
-_LEAST_TELLING = 10  # Rows among them whose computed reward is not the usual one.
+# Rows whose computed reward is not the usual one. A sparse task's usual row tells nothing.
+_LEAST_TELLING, _ENOUGH = 10, 1000
 
 
 def require_goals(observed: Collection[str], advice: str) -> None:
@@ -37,7 +37,7 @@ class Hindsight:
 
     def __init__(self, strategy: Strategy, share: float, score: ScoreGoals) -> None:
         self._strategy, self._share, self._score = strategy, share, score
-        self._checked: list[np.ndarray] = []
+        self._telling, self._products = 0, np.zeros((3, 3))
 
     def relabel(
         self, batch: Arrays, pool: ReplayPool, numbers: np.ndarray, rng: np.random.Generator
@@ -74,13 +74,15 @@ class Hindsight:
 
     def _check(self, paid: np.ndarray, others: np.ndarray) -> None:
         """Refuses further rewards that follow the goal's, as when a wrapper scales them."""
-        if len(self._checked) == _CHECKED_BATCHES:
+        if self._telling > _ENOUGH:
             return
-        self._checked.append(np.stack([paid, others]))
-        paid, others = np.hstack(self._checked, dtype=float)
-        if (paid != np.median(paid)).sum() < _LEAST_TELLING or others.std() < 0.01 * paid.std():
-            return
-        if abs(np.corrcoef(paid, others)[0, 1]) > 0.99:
+        self._telling += int((paid != np.median(paid)).sum())
+        rows = np.stack([np.ones_like(paid), paid, others], dtype=float)
+        self._products += rows @ rows.T
+        moments = self._products / self._products[0, 0]
+        (own, shared), (_, further) = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
+        is_told = self._telling >= _LEAST_TELLING and further > 1e-4 * own  # Beyond rounding.
+        if is_told and shared**2 > 0.98 * own * further:
             row = np.argmax(np.abs(others))
             raise UsageError(
                 f"The environment's compute_reward gives {paid[row]:.4g} for a step that paid "

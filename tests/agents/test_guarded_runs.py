@@ -17,7 +17,7 @@ from tests.support import flat, read_metrics
 
 def last_counts(logdir):
     line = [line for line in read_metrics(logdir) if "skips" in line][-1]
-    counts = "skips", "rollbacks", "remedies", "set_aside", "env_faults"
+    counts = "skips", "rollbacks", "remedies", "env_faults"
     return {key: line[key] for key in counts if line[key]}
 
 

@@ -10,7 +10,6 @@ import pytest
 from dreamer_tf import cli
 from dreamer_tf.runs import status
 from dreamer_tf.runs.folder import locked
-from tests.softlearning.support import CONFIG, train
 from tests.support import ROOT, read_metrics
 
 AIM = "--task py_tests.toy:Aim --eval_episodes 0 --steps 340 --prefill 40 --seed 0"
@@ -68,9 +67,10 @@ def test_values_of_other_rewards_are_a_finding_until_they_are_unlearnt(tmp_path,
 
 @pytest.mark.slow
 def test_a_reward_that_once_varied_is_no_finding_and_a_cut_episode_has_no_return(tmp_path, capsys):
-    run(tmp_path, f'{SAC} --updates_per_action 0 --steps 60 --env_kwargs {{"spikes":[[25,1e30]]}}')
+    run(tmp_path, f'{SAC} --updates_per_action 0 --steps 60 --env_kwargs {{"spikes":[[25,1e300]]}}')
     lengths = [(k, v) for line in read_metrics(tmp_path) for k, v in line.items() if "length" in k]
     assert lengths[:3] == [("train/length", 20), ("cut/length", 4), ("train/length", 20)]
+    assert [line["cut/unscored"] for line in read_metrics(tmp_path) if "cut/length" in line] == [1]
     run(tmp_path, '--env_kwargs {"pay":0}')
     assert told(tmp_path, capsys, "--json")["findings"] == []
 
@@ -89,33 +89,6 @@ def test_a_collapse_under_a_high_rate_is_undone_and_marked_everywhere(tmp_path, 
         assert "dreamer_v1 †" in table
         assert f"† Remedies changed the settings of {tmp_path}" in table
         (tmp_path / status.NAME).unlink(missing_ok=True)
-
-
-@pytest.mark.slow
-def test_a_row_that_passed_the_screen_is_set_aside_for_good(tmp_path, capsys):
-    flags = [
-        "--task=py_tests.toy:Aim",
-        '--env_kwargs={"spikes": [[10, 1e30]]}',
-        "--set=sampler_params.config.max_path_length=20",
-        "--set=run_params.outlier_factor=0",
-        f"--set={CONFIG}.batch_size=32",
-        "--exp-name=job",
-        "--restore=auto",
-    ]
-    trial = train(tmp_path, *flags)
-    assert "Lower" not in capsys.readouterr().err
-    before = told(trial, capsys, "--json")
-    assert [row.partition(", for")[0] for row in before["set_aside"]] == [
-        "row 9 of the pool (episode 1, step 10)",
-        "row 10 of the pool (episode 1, step 11)",
-    ]
-    assert [incident["action"] for incident in before["incidents"]] == ["set aside"]
-    assert (before["counts"]["rollbacks"], before["counts"]["skips"]) == (0, 0)
-
-    train(tmp_path, *flags, "--total-steps=65")  # It ends before the spike could come again.
-    after = told(trial, capsys, "--json")
-    assert after["step"] > before["step"]
-    assert (after["set_aside"], after["incidents"]) == (before["set_aside"], before["incidents"])
 
 
 def test_status_follows_a_run_from_live_to_killed(tmp_path, capsys):

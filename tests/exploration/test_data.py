@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import trees
 from softlearning_tf.exploration.buffer import Buffer, epoch
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
@@ -140,18 +141,16 @@ def test_an_open_episode_is_repeated_from_its_seed_and_actions():
 
 
 @pytest.mark.parametrize("at", [0, 40, 99])
-def test_one_spike_is_kept_out_of_the_statistics_and_the_fit(at):
+def test_one_spike_is_kept_and_does_not_blind_the_statistics(at):
     states = np.random.default_rng(0).normal(size=(101, 2)).astype(np.float32)
     clean, spiked = Buffer(100, 2, 1), Buffer(100, 2, 1)
     for buffer in (clean, spiked):
         for t in range(100):
             buffer.add(states[t], np.zeros(1), states[t + 1])
         states[at + 1, 0] = 9000
-    assert clean.without_spikes() is clean
-    assert set(np.flatnonzero(spiked.without_spikes().loose_ends())) - {97, 98} == {at - 1} - {
-        -1,
-        98,
-    }
-    assert spiked.without_spikes().size == 98 + (at == 99)
-    for field, deviation in spiked.without_spikes().moments()[1].items():
-        np.testing.assert_allclose(deviation, clean.moments()[1][field], rtol=0.05)
+    bounds, raw = OutlierBounds(1e4), spiked.transitions()
+    bounds.add({"state": raw["states"], "deltas": raw["deltas"]})
+    assert (clean.bounded(bounds) is clean, spiked.bounded(bounds).size) == (True, 100)
+    assert np.abs(spiked.transitions()["deltas"]).max() > 8000
+    for field, deviation in spiked.bounded(bounds).moments()[1].items():
+        np.testing.assert_allclose(deviation, clean.moments()[1][field], rtol=1)

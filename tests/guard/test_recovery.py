@@ -24,7 +24,7 @@ from tests.faults import Injector
 from tests.guard.test_learner import Line
 from tests.support import flat
 
-UNCHANGED = {"remedies": 0, "set_aside": 0}
+UNCHANGED = {"remedies": 0}
 
 
 class Regression:

@@ -162,14 +162,17 @@ def test_updates_that_share_a_call_follow_a_group_that_grows(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wild_row_is_set_aside_and_a_broken_critic_rolled_back(tmp_path, capsys):
+def test_an_outlier_is_bounded_and_a_broken_critic_rolled_back(tmp_path, capsys):
     trainer = made(tmp_path, reward_signals={"extrinsic": {"strength": 2}})
     trainer.start()
     trainer.take(played(trainer, 24))
     trainer.schedule.parts[0]["observations/0"][5, 1] = 1e30
     finished(trainer.due())
     assert (trainer.guard.faults, trainer.learner.updates) == (0, 6)
-    assert "Set aside row 5 of the buffer, for entry 1 of observations/0" in capsys.readouterr().err
+    feed(trainer, 1, reward=3e38)
+    assert trainer.schedule.parts.pop()["signal_rewards"] < 1000
+    assert "reward is 3e+38 in row 1" in capsys.readouterr().err
+    trainer.bounds.limits, trainer.bounds.add = {}, lambda *_: None
 
     for _ in range(5):  # They are not in a row.
         feed(trainer, 1, reward=3e38)

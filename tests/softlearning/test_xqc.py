@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 import scipy.signal
 import tensorflow as tf
-from dreamer_tf.numerics.outliers import Poison
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf import cli
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
 from softlearning_tf.algorithms.xqc import ATOMS, projected
-from softlearning_tf.parts.pool import NStep, ReplayPool
+from softlearning_tf.parts.pool import ReplayPool
 from softlearning_tf.parts.return_scale import ReturnScale
+from softlearning_tf.parts.transitions import Transitions
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix
 from tests.softlearning.reference import XQCReference
@@ -120,30 +121,30 @@ def test_a_resumed_scale_has_seen_each_episode_once_whatever_still_fits(tmp_path
         expected.add_episode(episode["reward"][1:])
     store.files.flush()
     replay = TransitionReplay(open_store(tmp_path / "episodes", capacity=3), config)
-    replay.restore({"poisons": [], **stored})
+    replay.restore(stored)
     rewards = replay.sample(np.random.default_rng(0))["reward"] * expected.divisor
     assert set(rewards.round()) == {3001, 3002, 3003}
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=6), st.integers(2, 5), st.integers(5, 40))
-def test_n_step_rows_end_with_their_episode_or_before_a_row_set_aside(lengths, steps, size):
+def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, steps, size):
     pool, rows = ReplayPool(size), []
+    transitions = Transitions(pool, OutlierBounds(0), 0.5, steps)
     for episode, length in enumerate(lengths):
-        numbers = np.arange(len(rows), len(rows) + length, dtype=np.float32)
-        ends = (numbers == numbers[-1]) & bool(episode % 2)
-        rewards = np.where(numbers == 3, np.nan, numbers)
-        seen = np.append(numbers, -1 - episode)
-        pool.add_episode({"x": seen[:, None]}, {"r": rewards, "end": ends})
-        rows += zip([episode] * length, rewards, ends, seen[1:], strict=True)
-    if len(rows) > 1:
-        pool.aside.add(Poison("r", 0, 1e30))
-    batch = pool.sample(np.arange(pool.size), NStep(steps, 0.5, "r", "end"))
+        rewards = np.arange(len(rows), len(rows) + length, dtype=np.float32)
+        ends = (rewards == rewards[-1]) & bool(episode % 2)
+        discounts = np.float32(np.where(ends, 0, np.where(rewards % 3, 1, 0.25)))
+        seen = np.append(rewards, -1 - episode)
+        columns = {"action": rewards, "reward": rewards, "discount": discounts}
+        transitions.add_episode({"x": seen[:, None]}, columns)
+        rows += zip([episode] * length, rewards, discounts, seen[1:], strict=True)
+    batch = transitions.sample(np.arange(pool.size))
     for i, first in enumerate(batch["observations/x"][:, 0].astype(int)):
-        stop = 3 if first < 3 else None
-        span = [row for row in rows[first:stop][:steps] if row[0] == rows[first][0]]
-        assert batch["r"][i] == sum(0.5**k * row[1] for k, row in enumerate(span))
-        assert (batch["end"][i], batch["next_observations/x"][i, 0]) == span[-1][2:]
-        assert batch["discounts"][i] == 0.5 ** len(span)
+        span = [row for row in rows[first:][:steps] if row[0] == rows[first][0]]
+        weights = np.cumprod([1, *(0.5 * row[2] for row in span)])
+        assert batch["rewards"][i] == weights[:-1] @ [row[1] for row in span]
+        assert batch["next_observations/x"][i, 0] == span[-1][3]
+        assert batch["discounts"][i] * (not batch["terminals"][i]) == weights[-1]
 
 
 @pytest.mark.parametrize("algorithm", ["SAC", "SQL"])
