@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -22,20 +23,29 @@ from dreamer_tf.runs.folder import RunFolder
 
 
 class Recorded(NamedTuple):
-    """An episode as it was read, with nothing checked.
+    """A file as it was read, with nothing checked.
 
     Attributes:
         is_stored: Whether a run wrote it, so with resized images and actions as vectors.
         action_repeat: None if unknown.
+        is_plain: Whether a user's logger wrote it, so that only names tell what its arrays are.
+            Any other file is one episode, and all but its `TRANSITION_KEYS` are observations.
     """
 
     arrays: dict[str, np.ndarray]
     is_stored: bool = False
     action_repeat: int | None = None
+    is_plain: bool = False
 
 
 class Source(Protocol):
-    """Its episodes are known by their `names`. It has `spaces` if it declares them."""
+    """A list of files, each with one episode or several.
+
+    Attributes:
+        names: The files' names.
+        spaces: None unless the source declares them.
+        done: The value of `--dataset_done`.
+    """
 
     @property
     def names(self) -> Sequence[str]: ...
@@ -43,17 +53,46 @@ class Source(Protocol):
     @property
     def spaces(self) -> Spaces | None: ...
 
+    @property
+    def done(self) -> str | None: ...
+
     def keys(self, name: str) -> Collection[str]: ...
 
     def read(self, name: str, keys: Collection[str]) -> Recorded: ...
 
 
 def open_sources(config: LoopConfig, say: Callable[[str], None]) -> list[Source]:
-    return [open_source(name) for name in config.dataset]
+    return [open_source(name, config.dataset_done, say) for name in config.dataset]
 
 
-def open_source(name: str) -> Source:
-    return _Minari(name) if name.startswith(MINARI) else _Files(Path(name))
+def open_source(
+    name: str, done: str | None = None, say: Callable[[str], None] = lambda _: None
+) -> Source:
+    return _Minari(name, done) if name.startswith(MINARI) else _Files(Path(name), done, say)
+
+
+def files_of(sources: Sequence[Source]) -> list[tuple[Source, str]]:
+    """Each file with its source. One that several sources or links lead to is listed once."""
+    files = {os.path.realpath(name): (source, name) for source in sources for name in source.names}
+    return list(files.values())
+
+
+def npz_files(top: Path, say: Callable[[str], None] = lambda _: None) -> list[Path]:
+    """The `.npz` files under a folder, sorted. Links are followed, and hidden names skipped."""
+    seen = set(top.resolve().parents)  # A link that leads above the folder is a cycle too.
+
+    def under(folder: Path) -> Iterator[Path]:
+        seen.add(folder.resolve())
+        with _naming_damage(str(folder)):
+            for path in sorted(path for path in folder.iterdir() if path.name[0] != "."):
+                if path.is_dir():
+                    yield from () if path.resolve() in seen else under(path)
+                elif path.suffix.lower() == ".npz":
+                    yield path
+                elif not path.exists():
+                    say(f"The link {path} leads nowhere, and is left out.")
+
+    return list(under(top))
 
 
 def run_of(path: Path) -> RunFolder | None:
@@ -63,16 +102,15 @@ def run_of(path: Path) -> RunFolder | None:
 
 
 class _Files:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, done: str | None, say: Callable[[str], None]) -> None:
         if not path.exists():
             raise UsageError(f"There is no --dataset {path}.")
-        self._run, self.spaces, self._repeat = run_of(path), None, None
+        self._run, self.spaces, self._repeat, self.done = run_of(path), None, None, done
         if run := self._run:
             path, self._repeat = run.episodes, run.saved_settings().get("action_repeat")
             state = Checkpoints(run.checkpoints).newest(Console().warn) or {}
             self.spaces = Spaces.from_stored(state["spaces"]) if "spaces" in state else None
-        # A Mac leaves hidden twins of files on other file systems.
-        files = [path] if path.is_file() else sorted(path.rglob("[!.]*.[nN][pP][zZ]"))
+        files = npz_files(path, say) if path.is_dir() else [path] * path.exists()
         self.names = list(map(str, files))
         if not files:
             raise UsageError(f"The --dataset {path} holds no .npz file of an episode.")
@@ -85,11 +123,12 @@ class _Files:
         with _naming_damage(name):
             header, arrays = storage.read_arrays(Path(name), episode_files.VERSION, keys)
         is_stored = bool(self._run) or "number" in header
-        return Recorded(arrays, is_stored, header.get("action_repeat", self._repeat))
+        is_plain = not (is_stored or "version" in header)
+        return Recorded(arrays, is_stored, header.get("action_repeat", self._repeat), is_plain)
 
 
 class _Minari:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, done: str | None) -> None:
         if not importlib.util.find_spec("minari"):
             raise UsageError(f"{name} needs an extra: pip install '.[minari]' in the checkout.")
         import minari
@@ -109,7 +148,7 @@ class _Minari:
         supported = {key: space for key, _, space in parts if is_supported(space)}
         self.spaces = Spaces.of(supported, Actions.of(data.action_space))
         self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
-        self.names = list(self._indices)
+        self.names, self.done = list(self._indices), done
         if not self.names:
             raise UsageError(f"{name} holds no episode.")
 
