@@ -62,18 +62,19 @@ class Player:
         when = "" if config.offline else f" of step {self.step}"
         Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
         film = _Film(pool, self.spaces, rolling=options.video is not None)
+        recording = options.record and Recording(options.record, config.action_repeat)
+        earlier = (recording.earlier,) if recording and recording.earlier else ()
         collector: PoolCollector = collector_of_rows(
             pool,
             self.spaces.image_sides,
             self._runner(options.policy, pool.size),
             config.seed,
-            lambda: (collector.count,),
+            lambda: (collector.count, *earlier),  # A further recording plays other episodes.
             episodes=options.episodes,
             watch=film.add,
             keeps_raw=bool(options.record),
         )
         with contextlib.ExitStack() as stack:
-            recording = options.record and Recording(options.record, config.action_repeat)
             if recording:
                 stack.callback(recording.close)
             check_stop = stack.enter_context(signals.deferred()) if config.is_real_time else None
@@ -85,6 +86,11 @@ class Player:
                     recording.add(episode, pool.actions)
 
             episodes = finished(play(collector, options.episodes, take), check_stop)
+        if recording and recording.copies:
+            Console().warn(
+                f"{options.record} already held {recording.copies} of these episodes, so they were "
+                "not added again. For other ones, let the environment vary or give --policy sample."
+            )
         rate = pool.metadata.get("render_fps")
         return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
 

@@ -115,6 +115,7 @@ def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_fir
     Wide.taken.clear()
     returns = [x for _ in range(2) for x in agent.evaluate(2, policy="sample", record=tmp_path)]
     files = [np.load(path) for path in sorted(tmp_path.iterdir())]
+    assert len({file["state"][0].tobytes() for file in files}) == len(set(returns)) == 4
     assert [action for file in files for action in file["action"][1:, 0]] == Wide.taken
     assert [file["reward"].sum() for file in files] == pytest.approx(returns, rel=1e-5)
     for file in files:  # `Aim` pays for the action that follows an observation.
