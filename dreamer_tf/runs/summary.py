@@ -10,15 +10,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import status
 from dreamer_tf.runs.folder import is_locked
-from dreamer_tf.runs.plots.logs import FILES, Log, json_rows
+from dreamer_tf.runs.plots.curves import binned
+from dreamer_tf.runs.plots.logs import FILES, OFFICIAL_RETURN, UNSCORED, Log, json_rows
 from dreamer_tf.runs.tables import markdown, rounded
 
 CONSOLE = "console.txt"  # What a trial of a sweep has printed.
 _MARKS = (status.NAME, "settings.json", "params.json", *FILES)  # Any of them makes a run's folder.
 _SCORES = ("test/return", "train/return", "coverage", "average_utility")
+_SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)  # The others are, or belong to, one mean.
+_EPISODES = 10  # Training episodes in a mean.
 _RECENT = 5  # Scores in the recent mean, and incidents and rows that are listed.
 _QUIET_SECONDS = 120
 
@@ -56,7 +61,8 @@ def summary(folder: Path) -> dict[str, Any]:
     """JSON values. What a folder with no `status.json` cannot tell is None."""
     stored, is_live = status.read(folder), is_locked(folder)
     known = stored or status.Status()
-    scores = dict(_scores(folder))
+    logs = dict(_logs(folder))
+    scores = {label + name: x for label, log in logs.items() for name, x in _scores(log)}
     state: str = known.outcome if stored else "not running"
     if state == "running" and not is_live:
         state = "killed"
@@ -79,6 +85,12 @@ def summary(folder: Path) -> dict[str, Any]:
         "seconds_left": max(0, known.total - known.step) / speed if speed else None,
         "seconds_since_update": stored and max(0, time.time() - stored.written),
         "scores": scores,
+        "unscored": {
+            label + score: int(count)
+            for label, log in logs.items()
+            for score, name in UNSCORED.items()
+            if (count := log.total(name))
+        },
         "counts": known.counts,
         "last_env_fault": known.last_env_fault,
         "incidents": list(_incidents(folder)),
@@ -94,12 +106,15 @@ def in_words(run: Mapping[str, Any]) -> str:
     if run["cause"]:
         lines.append(f"Cause: {run['cause']}")
     for name, score in run["scores"].items():
+        count = score["episodes"]
+        means = f" (means of {count} episode{'s' * (count > 1)})" if count else ""
         lines.append(
-            f"{name}: {score['last']:.4g} at step {score['step']}; recent mean "
+            f"{name}{means}: {score['last']:.4g} at step {score['step']}; recent mean "
             f"{score['recent_mean']:.4g}, best {score['best']:.4g}, first {score['first']:.4g}."
         )
     if not run["scores"]:
         lines.append("No score has been logged yet.")
+    lines += _unscored(run)
     if faults := run["counts"].get("env_faults"):
         lines.append(f"Faults of the environment: {faults}. The latest: {run['last_env_fault']}")
     actions = collections.Counter(incident.get("action") for incident in run["incidents"])
@@ -140,7 +155,13 @@ def as_table(runs: Sequence[Mapping[str, Any]], top: Path) -> str:
             (name, run["state"], findings or "-", steps or "-", last, best, incidents, remedies)
         )
         causes += [f"{name}: {run['cause'].splitlines()[0]}"] if run["cause"] else []
+        causes += [f"{name}: {line}" for line in _unscored(run)]
     return "\n".join([markdown(rows, words=3), *causes, "For more on one, give its own folder."])
+
+
+def _unscored(run: Mapping[str, Any]) -> list[str]:
+    counts = ", ".join(f"{count} left out of {name}" for name, count in run["unscored"].items())
+    return [f"Episodes with no score, since a reward was not finite: {counts}."] if counts else []
 
 
 def _progress(run: Mapping[str, Any]) -> str:
@@ -162,21 +183,30 @@ def _owners(folder: Path) -> Iterator[tuple[str, Path]]:
     yield from ((f"{child.name}: ", child) for child in sorted(folder.iterdir()) if child.is_dir())
 
 
-def _scores(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _logs(folder: Path) -> Iterator[tuple[str, Log]]:
     for label, owner in _owners(folder):
         for path in [owner / name for name in FILES if (owner / name).is_file()][:1]:
-            log = Log(path, _SCORES)
-            step = "total_timestep" if "total_timestep" in log.columns else "step"
-            for name in _SCORES:
-                if curve := log.curve(step, name):
-                    values = {
-                        "step": int(curve.xs[-1]),
-                        "last": float(curve.ys[-1]),
-                        "recent_mean": float(curve.ys[-_RECENT:].mean()),
-                        "best": float(curve.ys.max()),
-                        "first": float(curve.ys[0]),
-                    }
-                    yield label + log.column(name), values
+            yield label, Log(path, [*_SCORES, *UNSCORED.values()])
+
+
+def _scores(log: Log) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Summarises the means of evaluations, and running means of single training episodes."""
+    step = "total_timestep" if "total_timestep" in log.columns else "step"
+    for name in dict.fromkeys(map(log.column, _SCORES)):
+        if curve := log.curve(step, name):
+            is_single = name in _SINGLE_EPISODES
+            xs, ys = curve if is_single else binned([curve], 0)[0]
+            width = min(_EPISODES, len(ys)) if is_single else 1
+            means = np.lib.stride_tricks.sliding_window_view(ys, width).mean(axis=1)
+            values = {
+                "step": int(xs[-1]),
+                "last": float(means[-1]),
+                "recent_mean": float(ys[-_RECENT * width :].mean()),
+                "best": float(means.max()),
+                "first": float(means[0]),
+                "episodes": width if is_single else None,
+            }
+            yield name, values
 
 
 def _incidents(folder: Path) -> Iterator[dict[str, Any]]:

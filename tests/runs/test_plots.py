@@ -64,22 +64,12 @@ def test_bins_match_a_walk_over_whole_numbers(runs, width, unit):
 
 def test_seeds_at_different_steps_are_interpolated_but_not_extended(plot):
     dreamer("runs/walk/mine/0", [(0, 0), (20, 20)])
-    dreamer("runs/walk/mine/1", [(10, 100), (30, 200)])
+    dreamer("runs/walk/mine/1", [(10, 100), (22, 160)])
 
-    assert lines(plot("--indir runs"))["walk"]["mine"] == [(0, 0), (10, 55), (20, 85), (30, 200)]
+    assert lines(plot("--indir runs"))["walk"]["mine"] == [(0, 0), (10, 55), (20, 85), (22, 160)]
     apart = plot("--indir runs --aggregate none").axes[0]
-    assert [line.get_ydata().tolist() for line in apart.lines] == [[0, 20], [100, 200]]
+    assert [line.get_ydata().tolist() for line in apart.lines] == [[0, 20], [100, 160]]
     assert not apart.collections
-
-
-@pytest.mark.parametrize(("end", "flags", "count"), [(50, "", 1), (95, "", 0), (50, "none", 0)])
-def test_a_mean_that_loses_a_seed_on_its_way_is_named(plot, capsys, end, flags, count):
-    dreamer("runs/walk/mine/0", [(0, 0), (100, 1)])
-    dreamer("runs/walk/mine/1", [(0, 0), (end, 1)])
-
-    plot("--indir runs --aggregate", flags or "std")
-
-    assert capsys.readouterr().err.count("Beyond step 50, the mean of mine on walk") == count
 
 
 def test_a_baseline_with_two_scores_is_named(plot, capsys):
@@ -141,37 +131,19 @@ def test_the_published_scores(capsys):
     ("window", "expected"),
     [
         ("--window 80 100", ["80", "100", "35.0", "15.0", "2"]),  # Of 20 and 50.
-        ("", ["90", "100", "37.5", "12.5", "2"]),  # Of 25 and 50.
+        ("", ["180", "200", "0.125", "0", "1 of 2"]),
         ("--window 150 250", ["150", "250", "0.125", "0", "1 of 2"]),
         ("--window 1e6 2e6", ["1000000", "2000000", "-", "-", "0 of 2"]),
     ],
 )
 def test_the_table_averages_within_each_run_first(window, expected, capsys):
-    dreamer("runs/walk/mine/0", [(79, 999), (80, 10), (90, 20), (100, 30)])
+    dreamer("runs/walk/mine/0", [(79, 999), (80, 10), (90, 5), (90, 35), (100, 30)])
     dreamer("runs/walk/mine/1", [(95, 50), (200, 0.125)])
 
     main(f"--indir runs --table {window}".split())
 
     assert rows(capsys.readouterr().out) == [["walk", "mine", *expected]]
     assert not Path("plots").exists()
-
-
-@pytest.mark.parametrize(
-    ("points", "expected"),
-    [
-        ([(403, 2)], ["403", "2"]),
-        ([(403, 2), (603, 9)], ["403", "2"]),
-        ([(400, 2), (410, 9)], ["402", "2"]),
-        ([(443, 9)], ["402", "-"]),
-    ],
-)
-def test_the_window_reaches_a_run_that_would_miss_it_by_a_few_steps(points, expected, capsys):
-    dreamer("runs/walk/a/0", [(200, 0), (402, 1)])
-    dreamer("runs/walk/b/0", [(200, 0), *points])
-
-    main(["--indir", "runs", "--table"])
-
-    assert rows(capsys.readouterr().out)[1][1:5] == ["b", "361.8", *expected]
 
 
 def test_layout_flags(plot, capsys):

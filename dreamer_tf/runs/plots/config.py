@@ -111,7 +111,7 @@ class PlotConfig(Settings):
     """Print each method's result within --window. Draws only if --outdir is given."""
     window: Span | None = None
     """FROM TO along x for --table, both included. Unset: for each task, the last tenth of the
-    steps that all its runs have reached."""
+    steps of its full-length runs."""
 
     @pydantic.model_validator(mode="after")
     def _flags_fit_together(self) -> Self:

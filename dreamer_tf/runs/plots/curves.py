@@ -1,7 +1,7 @@
 """The arithmetic of curves: bins, and mean and deviation over runs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,27 @@ class Curve(NamedTuple):
     ys: np.ndarray
 
 
+class Marks(NamedTuple):
+    """The runs that a result names: those in it that had remedies, and those left out of it."""
+
+    remedied: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+    @classmethod
+    def joined(cls, marks: Iterable["Marks"]) -> "Marks":
+        return cls(*(sum(names, ()) for names in zip(*marks, strict=True)))
+
+    def cells(self) -> dict[str, str]:
+        """The columns of a CSV file."""
+        return {key: ", ".join(names) for key, names in self._asdict().items()}
+
+
 @dataclasses.dataclass
 class Panel:
     """All that is known of one `task` in one `column`, by the name of the method.
 
     Attributes:
+        folders: The folder of each of `runs`.
         remedied: The folders of those runs whose settings the guard has changed.
         references: The scores of all baselines, whether or not they are shown.
     """
@@ -29,12 +45,26 @@ class Panel:
     baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
     baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
     references: dict[str, float] = dataclasses.field(default_factory=dict)
-    remedied: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    folders: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    remedied: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def curves(self) -> dict[str, list[Curve]]:
         """The runs' methods in order, and then the baselines'."""
         return dict(sorted(self.runs.items())) | self.baseline_runs
+
+    def names(self, method: str) -> list[str]:
+        """The name of each of a method's `curves`: its folder, or its place in a score file."""
+        places = range(1, len(self.curves[method]) + 1)
+        return self.folders.get(method) or [f"entry {place}" for place in places]
+
+    def marks(self, method: str, counted: Sequence[bool]) -> Marks:
+        """The marks of a result over those of a method's `curves` that are `counted`."""
+        pairs = list(zip(self.names(method), counted, strict=True))
+        return Marks(
+            tuple(name for name, counts in pairs if counts and name in self.remedied),
+            tuple(name for name, counts in pairs if not counts),
+        )
 
 
 def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
@@ -74,7 +104,7 @@ def at(run: Curve, xs: np.ndarray) -> np.ndarray:
     return np.interp(xs, *run, left=np.nan, right=np.nan)
 
 
-def window_means(runs: Sequence[Curve], start: float, stop: float) -> list[float]:
-    """The mean within `[start, stop]` of each run that has a point there."""
-    inside = (ys[(start <= xs) & (xs <= stop)] for xs, ys in runs)
-    return [float(ys.mean()) for ys in inside if ys.size]
+def mean_within(run: Curve, start: float, stop: float) -> float:
+    """The mean of a run's evaluations within `[start, stop]`, where it must have a point."""
+    [(xs, ys)] = binned([run], 0)
+    return float(ys[(start <= xs) & (xs <= stop)].mean())

@@ -1,6 +1,7 @@
 """Draws a panel for each task, with no display."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Annotation
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from dreamer_tf.errors import UsageError
@@ -15,7 +17,7 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.plots.colors import colors_of
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.lines import Chart
-from dreamer_tf.runs.plots.overall import NORMALIZED
+from dreamer_tf.runs.plots.overall import NORMALIZED, TITLE
 
 _FONT_SIZE = 8
 _STYLE: dict[Any, Any] = {
@@ -54,7 +56,12 @@ def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: Plot
             if not place or chart.column != row[place - 1].column:
                 own = config.ylabel if is_first else None
                 axes.set_ylabel(chart.column if own is None else own)
-    _legend(figure, [lines[name] for name in methods], [labels.get(n, n) for n in methods])
+    charts = [chart for row in rows for chart in row]
+    remedied = {line.method for chart in charts for line in chart.lines if line.marks.remedied}
+    texts = [labels.get(name, name) + " †" * (name in remedied) for name in methods]
+    # The panel of all tasks would repeat the others' notes, unless those show every run.
+    noted = [c for c in charts if config.aggregate == "none" or c.title not in (TITLE, NORMALIZED)]
+    _legend(figure, [lines[name] for name in methods], texts, list(_footnotes(noted, labels)))
     return figure
 
 
@@ -77,7 +84,7 @@ def _draw_chart(axes: Axes, chart: Chart, colors: Mapping[str, Any]) -> dict[str
         name: axes.axhline(score, color=colors[name], label=name, linestyle="--", linewidth=1)
         for name, score in chart.levels.items()
     }
-    for name, xs, ys, band in chart.lines:
+    for name, xs, ys, band, _ in chart.lines:
         if band and len(xs) > 1:
             axes.fill_between(xs, *band, color=colors[name], alpha=0.2, linewidth=0)
         elif band:
@@ -102,10 +109,34 @@ def _scale(axes: Axes, config: PlotConfig, ylim: tuple[float, float] | None) -> 
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # 250k and 1M fit; 250000 does not.
 
 
-def _legend(figure: Figure, lines: Sequence[Line2D], texts: Sequence[str]) -> None:
+def _footnotes(charts: Sequence[Chart], labels: Mapping[str, str]) -> Iterator[str]:
+    """Names runs by their folder's last part, since a figure gets published."""
+    for kind, words in (
+        ("remedied", "† Remedies changed the settings of"),
+        ("left_out", "Left out as too short:"),
+    ):
+        runs = dict.fromkeys(
+            f"{labels.get(line.method, line.method)}/{Path(run).name} "
+            f"on {labels.get(chart.title, chart.title)}"
+            for chart in charts
+            for line in chart.lines
+            for run in getattr(line.marks, kind)
+        )
+        if runs:
+            yield f"{words} {', '.join(runs)}."
+
+
+def _legend(
+    figure: Figure, lines: Sequence[Line2D], texts: Sequence[str], footnotes: Sequence[str]
+) -> None:
     """Below the figure, where it takes no room from the panels. Saving crops around both."""
-    entry_points = (0.55 * max(map(len, texts)) + 4) * _FONT_SIZE
-    columns = max(1, int(figure.get_figwidth() * 72 / entry_points))
-    figure.legend(
+    letters = figure.get_figwidth() * 72 / (0.55 * _FONT_SIZE)  # So many fit in a line.
+    columns = max(1, int(letters / (max(map(len, texts)) + 4 / 0.55)))
+    legend = figure.legend(
         lines, texts, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns, frameon=False
     )
+    if footnotes:
+        text = "\n".join(textwrap.fill(note, int(letters)) for note in footnotes)
+        figure.add_artist(
+            Annotation(text, (0.5, 0), xycoords=legend, ha="center", va="top", size="small")
+        )

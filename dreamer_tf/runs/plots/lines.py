@@ -1,5 +1,6 @@
 """The lines of a figure, as numbers."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Curve, Panel, at, binned, spread
+from dreamer_tf.runs.plots.curves import Curve, Marks, Panel, at, binned, spread
 from dreamer_tf.runs.plots.estimates import Statistic, estimate
+from dreamer_tf.runs.plots.windows import Window, tenth_before, window_of
 
 _MOST_POINTS = 200  # Of a line with intervals, since each point is resampled.
 
@@ -21,6 +23,7 @@ class Line(NamedTuple):
     xs: np.ndarray
     ys: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None = None
+    marks: Marks = Marks()
 
 
 class Chart(NamedTuple):
@@ -36,16 +39,20 @@ def charts(
     panels: Sequence[Panel], together: overall.Overall | None, config: PlotConfig
 ) -> list[Chart]:
     """One column's. Baselines come first, to lie below the runs."""
-    found = []
-    for panel in panels:
-        methods = *panel.baseline_runs.items(), *sorted(panel.runs.items())
-        lines = [line for name, runs in methods for line in _lines_of(name, runs, config)]
+    found, windows = [], [window_of(panel, config) for panel in panels]
+    for panel, window in zip(panels, windows, strict=True):
+        methods = *panel.baseline_runs, *sorted(panel.runs)
+        lines = [line for name in methods for line in _lines_of(name, panel, window, config)]
         found.append(Chart(panel.task, panel.column, lines, panel.baseline_scores))
     if together and config.statistic:
-        lines = [
-            _estimated(name, [binned(runs, config.bins) for runs in tasks], config.statistic)
-            for name, tasks in together.runs.items()
-        ]
+        lines = []
+        for name, tasks in together.runs.items():
+            counted = list(map(Window.in_curve, windows, tasks))
+            curves = [
+                binned(list(runs), config.bins) for runs in map(itertools.compress, tasks, counted)
+            ]
+            marks = Marks.joined(p.marks(name, c) for p, c in zip(panels, counted, strict=True))
+            lines.append(_estimated(name, curves, config.statistic)._replace(marks=marks))
         for line in (line for line in lines if not len(line.xs)):
             Console().warn(f"{line.method} has no curve of {together.title}, which share no step.")
         if lines := [line for line in lines if len(line.xs)]:
@@ -53,15 +60,25 @@ def charts(
     return found
 
 
-def _lines_of(name: str, runs: Sequence[Curve], config: PlotConfig) -> Iterator[Line]:
-    curves = binned(runs, config.bins)
+def _lines_of(name: str, panel: Panel, window: Window, config: PlotConfig) -> Iterator[Line]:
+    runs = panel.curves[name]
     if config.aggregate == "none":
-        yield from (Line(name, *curve) for curve in curves)
-    elif config.statistic:
-        yield _estimated(name, [curves], config.statistic)
+        for folder, curve in zip(panel.names(name), binned(runs, config.bins), strict=True):
+            yield Line(name, curve.xs, curve.ys, marks=Marks(tuple({folder} & panel.remedied)))
+        return
+    marks = panel.marks(name, counted := window.in_curve(runs))
+    curves = binned(list(itertools.compress(runs, counted)), config.bins)
+    ends = [curve.xs[-1] for curve in curves]
+    if min(ends) < tenth_before(min(max(ends), config.xlim[1] if config.xlim else np.inf)):
+        Console().warn(
+            f"Beyond {config.xaxis} {min(ends):.12g}, the curve of {name} on {panel.task} is "
+            f"over fewer than its {len(curves)} seeds. --aggregate none shows each."
+        )
+    if config.statistic:
+        yield _estimated(name, [curves], config.statistic)._replace(marks=marks)
     else:
         xs, mean, deviation = spread(curves)
-        yield Line(name, xs, mean, (mean - deviation, mean + deviation))
+        yield Line(name, xs, mean, (mean - deviation, mean + deviation), marks)
 
 
 def _estimated(name: str, tasks: Sequence[Sequence[Curve]], statistic: Statistic) -> Line:

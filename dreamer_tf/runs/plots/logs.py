@@ -26,6 +26,8 @@ FILES = ("metrics.jsonl", "progress.csv", "scores.jsonl")
 
 AFTER_WARM_UP = "total_timestep"  # softlearning's count of steps since the warm-up.
 OFFICIAL_RETURN = "episode/score"  # The official DreamerV3's, which are of training episodes.
+# For each column of returns, the one that counts the episodes that had a non-finite reward.
+UNSCORED = {f"{kind}/return": f"{kind}/unscored" for kind in ("test", "train", "cut")}
 _STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
 
 
@@ -111,6 +113,9 @@ class Log:
 
     def is_ever_positive(self, name: str) -> bool:
         return any(value > 0 for value in self._cells[self.column(name)].values)
+
+    def total(self, name: str) -> float:
+        return float(np.nansum(self._cells[self.column(name)].values))
 
     def curve(self, xaxis: str, yaxis: str) -> Curve | None:
         """The rows in which both columns are finite, or None if there are none.

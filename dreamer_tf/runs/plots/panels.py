@@ -7,7 +7,7 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import Patterns, PlotConfig
 from dreamer_tf.runs.plots.curves import Panel
-from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, OFFICIAL_RETURN, Log
+from dreamer_tf.runs.plots.logs import AFTER_WARM_UP, OFFICIAL_RETURN, UNSCORED, Log
 from dreamer_tf.runs.plots.scores import read_scores
 from dreamer_tf.runs.plots.search import Run, find_runs
 
@@ -78,18 +78,25 @@ def _read(runs: Sequence[Run], xaxis: str, yaxes: Sequence[str]) -> list[dict[st
     columns: set[str] = set()
     empty, x_columns, has_stand_in = [], set(), False
     for run in runs:
-        log = Log(run.log, [xaxis, *yaxes, "remedies"], run.warm_up)
+        log = Log(run.log, [xaxis, *yaxes, "remedies", *UNSCORED.values()], run.warm_up)
         columns |= log.columns | {a for a in (xaxis, *yaxes) if log.column(a) in log.columns}
         for yaxis, panels in found.items():
+            for score, name in UNSCORED.items():
+                if log.column(score) == log.column(yaxis) and (count := log.total(name)):
+                    Console().warn(
+                        f"Left out {count:g} episode{'s' * (count > 1)} of {run.log} with no "
+                        f"{yaxis}, since a reward was not finite."
+                    )
             if not (curve := log.curve(xaxis, yaxis)):
                 empty.append((run.log, yaxis))
                 continue
             panel = panels.setdefault(run.task, Panel(run.task, yaxis))
             panel.runs.setdefault(run.method, []).append(curve)
+            panel.folders.setdefault(run.method, []).append(str(run.folder))
             x_columns.add(log.column(xaxis))
             has_stand_in |= yaxis == "test/return" and log.column(yaxis) == OFFICIAL_RETURN
             if _had_remedies(run, log):
-                panel.remedied.setdefault(run.method, []).append(str(run.folder))
+                panel.remedied.add(str(run.folder))
     if not columns:
         raise UsageError(f"No run has logged anything yet: {empty[0][0]} has no rows.")
     for flag, name in (("xaxis", xaxis), *(("yaxis", yaxis) for yaxis in yaxes)):

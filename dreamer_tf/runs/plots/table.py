@@ -1,64 +1,70 @@
 """Each method's result within a window: for each task, and for all together."""
 
+import collections
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Curve, Panel, window_means
+from dreamer_tf.runs.plots.curves import Curve, Marks, Panel, mean_within
 from dreamer_tf.runs.plots.estimates import estimate
+from dreamer_tf.runs.plots.windows import Window, window_of
 from dreamer_tf.runs.tables import markdown, rounded
 
-Row = dict[str, Any]  # None where there is no value.
 _WORDS = ("column", "task", "method")
+
+
+class Row(NamedTuple):
+    """A row's `cells`, with None where there is no value, and the runs that it names."""
+
+    cells: dict[str, Any]
+    marks: Marks
 
 
 def rows_of(
     panels: Sequence[Panel], together: overall.Overall | None, config: PlotConfig
 ) -> Iterator[Row]:
-    """One column's."""
-    windows = [config.window or _last_tenth(panel) for panel in panels]
+    """The rows of one column's panels."""
+    windows = [window_of(panel, config) for panel in panels]
 
-    def row(task: str, method: str, window: Sequence[float | None], results: Row) -> Row:
-        names = dict(zip(_WORDS, (panels[0].column, task, method), strict=True))
-        return names | {"from": window[0], "to": window[1]} | results
+    def names(task: str, method: str, spans: Sequence[Window]) -> dict[str, Any]:
+        shared = {span[:2] for span in spans}
+        ends = shared.pop() if len(shared) == 1 else (None, None)
+        words = panels[0].column, task, method
+        return dict(zip((*_WORDS, "from", "to"), (*words, *ends), strict=True))
 
+    marks = collections.defaultdict[str, list[Marks]](list)
     for panel, window in zip(panels, windows, strict=True):
         for method, runs in panel.curves.items():
-            yield row(panel.task, method, window, _results([runs], [window], config))
+            marks[method].append(own := panel.marks(method, window.in_table(runs)))
+            yield Row(names(panel.task, method, [window]) | _results([runs], [window], config), own)
         for method, score in panel.baseline_scores.items():
             results = dict.fromkeys(_results([], [], config)) | {config.statistic or "mean": score}
-            yield row(panel.task, method, (None, None), results)
+            yield Row(names(panel.task, method, []) | results, Marks())
     if together:
-        shared = windows[0] if len(set(windows)) == 1 else (None, None)
         for method, tasks in together.runs.items():
-            yield row(together.title, method, shared, _results(tasks, windows, config))
+            cells = names(together.title, method, windows) | _results(tasks, windows, config)
+            yield Row(cells, Marks.joined(marks[method]))
 
 
-def in_markdown(rows: Sequence[Row], panels: Sequence[Panel], config: PlotConfig) -> str:
-    labels, keys = dict(config.labels), list(rows[0])[len(config.yaxis) == 1 :]
-    remedied = {
-        (x, method)
-        for p in panels
-        for method in p.remedied
-        for x in (p.task, overall.TITLE, overall.NORMALIZED)
-    }
+def in_markdown(rows: Sequence[Row], config: PlotConfig) -> str:
+    labels, keys = dict(config.labels), list(rows[0].cells)[len(config.yaxis) == 1 :]
 
     def cell(row: Row, key: str) -> str:
+        value = row.cells[key]
         if key in _WORDS:
-            is_marked = key == "method" and (row["task"], row["method"]) in remedied
-            return f"{labels.get(row[key], row[key])}{' †' * is_marked}"
-        if row[key] is None or key == "seeds":
-            return row[key] or "-"
-        return f"{row[key]:.12g}" if key in ("from", "to") else rounded(row[key])
+            is_marked = key == "method" and bool(row.marks.remedied)
+            return f"{labels.get(value, value)}{' †' * is_marked}"
+        if value is None or key == "seeds":
+            return value or "-"
+        return f"{value:.12g}" if key in ("from", "to") else rounded(value)
 
     text = markdown(
         [keys, *([cell(row, key) for key in keys] for row in rows)], len({*_WORDS} & {*keys})
     )
-    if changed := dict.fromkeys(
-        run for p in panels for runs in p.remedied.values() for run in runs
-    ):
+    if changed := dict.fromkeys(run for row in rows for run in row.marks.remedied):
         text += (
             f"\n\n† Remedies changed the settings of {', '.join(changed)}. See `dreamer status`."
         )
@@ -66,10 +72,13 @@ def in_markdown(rows: Sequence[Row], panels: Sequence[Panel], config: PlotConfig
 
 
 def _results(
-    tasks: Sequence[Sequence[Curve]], windows: Sequence[tuple[float, float]], config: PlotConfig
-) -> Row:
+    tasks: Sequence[Sequence[Curve]], windows: Sequence[Window], config: PlotConfig
+) -> dict[str, Any]:
     # Within each run first, so that a seed that was evaluated more often weighs no more.
-    means = [window_means(runs, *window) for runs, window in zip(tasks, windows, strict=True)]
+    means = [
+        [mean_within(run, *window[:2]) for run in itertools.compress(runs, window.in_table(runs))]
+        for runs, window in zip(tasks, windows, strict=True)
+    ]
     counted, total = (sum(map(len, groups)) for groups in (means, tasks))
     seeds = {"seeds": str(total) if counted == total else f"{counted} of {total}"}
     keys = (config.statistic, "low", "high") if config.statistic else ("mean", "std")
@@ -78,16 +87,3 @@ def _results(
     if config.statistic:
         return dict(zip(keys, estimate(means, config.statistic), strict=True)) | seeds
     return {"mean": statistics.fmean(means[0]), "std": statistics.pstdev(means[0])} | seeds
-
-
-def _last_tenth(panel: Panel) -> tuple[float, float]:
-    """That of the shortest run, so that all are compared after equal training.
-
-    Evaluations wait for an episode's end, so a run may miss it by a few steps. It then reaches on.
-    """
-    groups = (panel.runs or panel.baseline_runs).values()
-    steps = [run.xs for runs in groups for run in runs]
-    stop = min((float(xs.max()) for xs in steps), default=0)
-    tenth = abs(stop) / 10
-    firsts = (float(xs[xs >= stop - tenth].min()) for xs in steps)
-    return stop - tenth, max([stop, *(x for x in firsts if x <= stop + tenth)])
