@@ -102,6 +102,23 @@ def test_only_settings_that_can_work_are_tried_and_a_crash_costs_no_preset(
     assert yaml.safe_load((tmp_path / "m_best.yaml").read_text())["task"] == "gym_Pendulum-v1"
 
 
+def test_trials_rank_by_means_and_need_a_score_at_their_end(runs, tmp_path, monkeypatch, capsys):
+    episodes = {2: [0, 0, 90], 3: [40, None, 50], 4: [None, None, None]}
+
+    def train(config, link):
+        log = MetricsFile(config.logdir / "metrics.jsonl")
+        log.write(80, {"test/return": 99})
+        for score in episodes[config.batch_size]:
+            log.write(90, {"test/unscored": 1} if score is None else {"test/return": score})
+
+    monkeypatch.setattr(system, "train", train)
+    words = "sweep", "--search", "batch_size=[2,3,4]", "--trials=3"
+    assert dreamer(*words, logdir=tmp_path, **FLAGS) == 0
+    shown = capsys.readouterr().out
+    assert all(x in shown for x in ("=2: return 30.", "=3: return 45.", "=4: failed."))
+    assert yaml.safe_load((tmp_path / "best.yaml").read_text())["batch_size"] == "3"
+
+
 def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, capsys):
     shutil.copytree(ROOT / "tests/data/later/search", tmp_path / "search")
     flags = FLAGS | {"configs": "debug", "steps": 20, "prefill": 10, "time_limit": 10}

@@ -25,7 +25,7 @@ from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps
 from dreamer_tf.runs.plots.curves import binned
-from dreamer_tf.runs.plots.logs import Log
+from dreamer_tf.runs.plots.logs import UNSCORED, Log
 from dreamer_tf.settings.files import parse_json, read_text
 from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.sweep.methods import require_free
@@ -185,6 +185,7 @@ class Search:
                         trial(self._pruning(name, trial, link))
                 finally:
                     record.curves[name] = _evaluations(trial)
+                _require_final_score(trial)
             record.outcome = "finished"
         except (Pruned, NumericalFault) as error:
             record.outcome = "pruned" if isinstance(error, Pruned) else "failed"
@@ -275,6 +276,15 @@ def _evaluations(trial: Trial) -> dict[int, float]:
     return {
         int(x // trial.config.eval_every): float(y) for x, y in zip(steps, returns, strict=True)
     }
+
+
+def _require_final_score(trial: Trial) -> None:
+    """Refuses a run whose last evaluation has no score, since it would rank by earlier ones."""
+    names = "test/return", UNSCORED["test/return"]
+    log = Log(trial.config.logdir / "metrics.jsonl", names)
+    scored, unscored = (log.curve("step", name) for name in names)
+    if not scored or (unscored and unscored.xs[-1] > scored.xs[-1]):
+        raise NumericalFault(f"The last evaluation of {trial.config.logdir} has no score.")
 
 
 def _in_words(record: Record) -> str:
