@@ -16,6 +16,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import filelock
+
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 
@@ -73,15 +75,24 @@ class _MLflow:
         import mlflow
         from mlflow.entities import Metric, Param
 
-        self._client, self._metric = (client := mlflow.MlflowClient()), Metric
+        # MLflow takes no lock to create a database's tables, and two that try together fail.
+        _, is_sqlite, database = mlflow.get_tracking_uri().partition("sqlite:///")
+        lock = filelock.FileLock(f"{database}.lock", fallback_to_soft=False)
+        with lock if is_sqlite else contextlib.nullcontext():
+            self._client, self._metric = (client := mlflow.MlflowClient()), Metric
         if earlier:
             with contextlib.suppress(mlflow.MlflowException):  # It may be on another server.
                 client.update_run(earlier, "RUNNING")
                 self.id = earlier
         if not hasattr(self, "id"):
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-            known = client.get_experiment_by_name(name)
-            experiment = known.experiment_id if known else client.create_experiment(name)
+            try:
+                known = client.get_experiment_by_name(name)
+                experiment = known.experiment_id if known else client.create_experiment(name)
+            except mlflow.MlflowException:  # Another run may just have created it.
+                if not (known := client.get_experiment_by_name(name)):
+                    raise
+                experiment = known.experiment_id
             self.id = client.create_run(experiment, run_name=folder.name).info.run_id
             client.log_batch(self.id, params=[Param(k, str(v)) for k, v in settings.items()])
         client.log_dict(self.id, dict(settings), "settings.json")  # Parameters cannot change.
