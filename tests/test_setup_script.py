@@ -88,6 +88,14 @@ def test_a_linked_python_makes_its_environment_from_where_it_lies(machine, tmp_p
     assert (result.returncode, f"{real} -m venv" in log) == (0, True)
 
 
+def test_an_intel_mac_is_refused_in_one_line_before_anything_is_installed(machine):
+    uname = 'case "$*" in -sm) echo Darwin {} ;; *) echo Darwin ;; esac'
+    result, log = machine(python3=PYTHON.format(unsupported=0), uname=uname.format("x86_64"))
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, "needs Apple silicon" in line, "python" in log) == (1, True, False)
+    assert machine(uname=uname.format("arm64"))[0].returncode == 0
+
+
 def test_an_unsupported_python_fetches_a_supported_one(machine):
     result, log = machine(python3=PYTHON.format(unsupported=1))
     assert result.returncode == 0, result.stderr

@@ -77,6 +77,8 @@ install_system_packages() {
 
 install() {
   local base=$python packages=() extra missing=() wanted
+  [[ $(uname -sm) != "Darwin x86_64" ]] ||
+    fail "On macOS, TensorFlow needs Apple silicon, but this is an Intel Mac or a shell under Rosetta."
   if ! is_supported "$python"; then
     base=$(find_python) || base=python3
     if ! "$base" -c 'import ensurepip' 2>/dev/null; then  # Debian ships venv apart from Python.
