@@ -70,8 +70,8 @@ def warnings_on(device: runtime.Device) -> Iterator[str]:
         yield f"This machine has an NVIDIA GPU, but {device.problem}."
     if device.capability[0] > cuda.NEWEST_BUILT:
         yield (
-            "TensorFlow has no machine code for compute capability {}.{}, so the driver compiles "
-            "it. The first start can take half an hour, and later ones reuse that."
+            "TensorFlow lacks machine code for compute capability {}.{}, so the driver compiles "
+            "it. The first start can take up to half an hour, and later ones reuse that."
         ).format(*device.capability)
     if device.gpu and rendering.is_software():
         yield (

@@ -1,22 +1,29 @@
 """What an NVIDIA card needs before TensorFlow starts, and what to tell its user."""
 
+import atexit
 import contextlib
 import ctypes
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 Capability = tuple[int, int]  # Such as (8, 9).
 
-NEWEST_BUILT = 9  # The last major capability for which TensorFlow's wheel holds machine code.
+# The last major capability for which TensorFlow's wheel holds all kernels as machine code. Its
+# build lists 9.0 too, but for that, most kernels are only PTX.
+NEWEST_BUILT = 8
 _DRIVER_CACHE = 2**32  # The most that the driver allows. Its default does not hold TensorFlow.
 _LEAST_ROOM = 2**30
+_COMPILERS = ("tensorflow", "nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12", "nvidia-cublas-cu12")
+_COMPILER_VARIABLES = ("XLA_FLAGS", "TF_XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
 
-_programs: Path | None = None
+_programs: Path | None = None  # This process's link to the programs of its present switches.
 
 
 def prefer_pips_compiler() -> None:
@@ -28,22 +35,32 @@ def prefer_pips_compiler() -> None:
 def keep_programs(indices: Sequence[int]) -> None:
     """Makes XLA reuse what it has compiled for these cards, or for all, in earlier runs.
 
-    TensorFlow reads the flags as it is imported.
+    XLA's own keys hold only a program's source, so each way to compile it needs its own folder.
+    TensorFlow reads that name once, as it is imported. It gets a link that `choose_programs` sets.
     """
     global _programs
     cards = {name for index, name in enumerate(_card_names()) if index in indices or not indices}
+    if len(cards) != 1 or "persistent_cache" in os.environ.get("TF_XLA_FLAGS", ""):
+        return
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    # XLA's own keys hold neither the card nor the compiler.
-    setup = " ".join((*sorted(cards), importlib.metadata.version("tensorflow")))
-    folder = home / "dreamer-tf" / re.sub(r"[^\w.]+", "-", setup)
-    if len(cards) == 1 and "persistent_cache" not in os.environ.get("TF_XLA_FLAGS", ""):
-        with contextlib.suppress(OSError):  # XLA fails a program that it cannot store.
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _LEAST_ROOM:
-                _add_flag(
-                    "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory", _programs := folder
-                )
-                _add_flag("TF_XLA_FLAGS", "--tf_xla_persistent_cache_device_types", "GPU")
+    folder = home / "dreamer-tf" / re.sub(r"[^\w.]+", "-", f"{cards.pop()} {_compiler_digest()}")
+    with contextlib.suppress(OSError):  # XLA fails a program that it cannot store.
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _LEAST_ROOM:
+            _programs = folder / f"process-{uuid.uuid4().hex}"
+            atexit.register(_remove_link, _programs)
+            _add_flag("TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory", _programs)
+            _add_flag("TF_XLA_FLAGS", "--tf_xla_persistent_cache_device_types", "GPU")
+
+
+def choose_programs(deterministic: bool, tf32: bool) -> None:
+    """Gives XLA only those kept programs that were compiled with these switches."""
+    if _programs:
+        name = f"deterministic-{deterministic}-tf32-{tf32}".lower()
+        _remove_link(_programs)
+        with contextlib.suppress(OSError):  # With no link, XLA makes a folder for this process.
+            _programs.with_name(name).mkdir(exist_ok=True)
+            _programs.symlink_to(name)
 
 
 def forget_programs() -> bool:
@@ -73,6 +90,20 @@ def why_no_gpu(built_with_cuda: bool) -> str:
     if not _package_folder("cudnn"):
         return "the CUDA libraries are missing; run pip install '.[gpu]' in the checkout"
     return "TensorFlow could not load the CUDA libraries; TF_CPP_MIN_LOG_LEVEL=0 shows its log"
+
+
+def _compiler_digest() -> str:
+    """A short hash of the packages and variables that decide what XLA makes of a program."""
+    versions = [
+        each.version for name in _COMPILERS for each in importlib.metadata.distributions(name=name)
+    ]
+    variables = [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
+    return hashlib.sha256(repr((versions, variables)).encode()).hexdigest()[:12]
+
+
+def _remove_link(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _card_names() -> list[str]:

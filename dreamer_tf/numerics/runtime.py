@@ -76,6 +76,7 @@ class _Globals(NamedTuple):
         (config.enable_op_determinism if self.deterministic else config.disable_op_determinism)()
         keras.config.set_dtype_policy(self.policy)
         tf.config.experimental.enable_tensor_float_32_execution(self.tf32)
+        cuda.choose_programs(self.deterministic, self.tf32)
         if self.filters_tracebacks:
             keras.config.enable_traceback_filtering()
         else:

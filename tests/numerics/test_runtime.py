@@ -1,9 +1,13 @@
 import ctypes
 import gc
+import mmap
 import os
+import platform
 import re
+import struct
 import types
 import weakref
+from pathlib import Path
 
 import keras
 import pytest
@@ -63,6 +67,7 @@ def test_garbage_is_collected_after_any_number_of_starts():
     [
         ((7, 0), "Tesla V100", "16", []),
         ((8, 9), "llvmpipe (LLVM 15)", "bf16", ["in software"]),
+        ((9, 0), None, "bf16", ["capability 9.0"]),
         ((12, 0), None, "bf16", ["capability 12.0"]),
     ],
 )
@@ -108,16 +113,55 @@ def test_pips_compiler_comes_first_unless_the_user_has_chosen(given, expected, m
     assert os.environ["XLA_FLAGS"] == expected
 
 
-@pytest.mark.parametrize(("indices", "kept"), [([0], "Old"), ([1, 2], "New-card"), ([], None)])
-def test_programs_are_kept_for_one_kind_of_card(indices, kept, tmp_path, monkeypatch):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only that wheel holds GPU kernels.")
+def test_the_warning_begins_where_the_wheels_machine_code_ends():
+    """Walks the headers of the library's fat binaries, each of which has one module's kernels."""
+    with Path(tf.__file__).with_name("libtensorflow_cc.so.2").open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    newest, at = [], 0
+    while (start := data.find(b"\x50\xed\x55\xba\x01\x00\x10\x00", at)) >= 0:
+        at, end, built = start + 16, start + 16 + struct.unpack_from("<Q", data, start + 8)[0], []
+        while at < end:
+            kind, header, size, capability = struct.unpack_from("<H2xIQ12xI", data, at)
+            built += [capability // 10] * (kind == 2)  # 1 is PTX.
+            at += header + size
+        newest.append(max(built))
+    assert min(newest) == cuda.NEWEST_BUILT
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """Acts as a new process on a machine with cards, and returns the folder that XLA is given."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("TF_XLA_FLAGS", "")
-    monkeypatch.setattr(cuda, "_programs", None)
     monkeypatch.setattr(cuda, "_LEAST_ROOM", 0)
     monkeypatch.setattr(cuda, "_card_names", lambda: ["Old", "New card", "New card"])
-    cuda.keep_programs(indices)
-    folder = tmp_path / f"dreamer-tf/{kept}-{tf.__version__}"
-    assert (f"cache_directory='{folder}'" in os.environ["TF_XLA_FLAGS"]) == bool(kept)
-    for file in [folder / "damaged.pb"] if kept else []:
-        file.touch()
-    assert [cuda.forget_programs(), cuda.forget_programs()] == [bool(kept), False]
+
+    def keep(indices, **variables):
+        monkeypatch.setattr(cuda, "_programs", None)
+        for name, value in ({"TF_XLA_FLAGS": "", "XLA_FLAGS": ""} | variables).items():
+            monkeypatch.setenv(name, value)
+        cuda.keep_programs(indices)
+        runtime.start()
+        found = re.search("cache_directory='(.*?)'", os.environ["TF_XLA_FLAGS"])
+        return found and Path(found[1])
+
+    return keep
+
+
+def test_programs_are_kept_for_one_kind_of_card_and_one_compiler(kept):
+    (kept([1, 2]) / "program.pb").touch()
+    assert kept([]) is None
+    assert not any(kept([0]).iterdir())
+    assert not any(kept([1], XLA_FLAGS="--xla_gpu_autotune_level=0").iterdir())
+    assert (kept([1]) / "program.pb").exists()
+    assert [cuda.forget_programs(), cuda.forget_programs()] == [True, False]
+
+
+@pytest.mark.parametrize("switch", ["deterministic", "tf32"])
+def test_a_switch_that_changes_within_a_process_gets_other_programs(kept, switch, monkeypatch):
+    monkeypatch.setattr(runtime, "_process", runtime._Process())
+    (program := kept([0]) / "program.pb").touch()
+    with runtime.settings_restored():
+        runtime.start(**{switch: True})
+        assert not any(program.parent.iterdir())
+    assert program.exists()
