@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, Panel
 
@@ -47,11 +48,14 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
     is_default = config.table and not config.window
     span = f"{window.start:.12g} to {window.stop:.12g}"
     hint = " --window chooses other steps." if config.table else " --aggregate none draws it."
+    where = panel.task
+    if config.aggregate == "none" and not config.table:  # The task's own panel shows every run.
+        where, hint = overall.TITLE, ""
     for method, runs in panel.curves.items():
         counted = window.in_table(runs) if config.table else window.in_curve(runs)
         for name, run, counts in zip(panel.names(method), runs, counted, strict=True):
             end = float(run.xs.max())
-            left_out = f"Left {name} out of {method} on {panel.task}"
+            left_out = f"Left {name} out of {method} on {where}"
             if not counts and end < window.needed:
                 yield f"{left_out}: it ends at {x} {end:.12g}, short of {window.needed:.12g}.{hint}"
             elif not counts:
