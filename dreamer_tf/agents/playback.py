@@ -26,6 +26,7 @@ from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.acting import Policy, PolicyRunner
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.console import Console
 
 
@@ -34,11 +35,12 @@ class Player:
 
     Attributes:
         step: That of its weights.
+        bounds: Those through which it sees observations.
     """
 
     def __init__(self, method: Method, config: LoopConfig, spaces: Spaces, step: int) -> None:
         self.method, self.config, self.spaces, self.step = method, config, spaces, step
-        self.weights = weights_of(method.agent.modules)
+        self.weights, self.bounds = weights_of(method.agent.modules), OutlierBounds(0)
         self._runners: dict[tuple[str, int], PolicyRunner] = {}
 
     @classmethod
@@ -54,6 +56,8 @@ class Player:
         player.step, weights = saved.weights(config.fitted_to(spaces), spaces, player.method)
         for name, weight in player.weights.items():
             weight.assign(weights[name])
+        if saved.state:
+            player.bounds = OutlierBounds.from_state(saved.state["bounds"], config.outlier_factor)
         return player
 
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
@@ -67,7 +71,7 @@ class Player:
         collector: PoolCollector = collector_of_rows(
             pool,
             self.spaces.image_sides,
-            self._runner(options.policy, pool.size),
+            self.bounds.before(self._runner(options.policy, pool.size)),
             config.seed,
             lambda: (collector.count, *earlier),  # A further recording plays other episodes.
             episodes=options.episodes,
@@ -116,8 +120,14 @@ class Player:
             "step": self.step,
             "settings": config.stored(),
         }
-        actions = self.spaces.actions
-        return Serving(method.sampling_policy, inputs, actions, dynamics=method.dynamics), details
+        served = Serving(
+            method.sampling_policy,
+            inputs,
+            self.spaces.actions,
+            dynamics=method.dynamics,
+            limits=self.bounds.limits,
+        )
+        return served, details
 
     def _runner(self, kind: str, size: int) -> PolicyRunner:
         if (kind, size) not in self._runners:

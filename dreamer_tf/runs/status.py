@@ -13,7 +13,7 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.files import parse_json, read_text
 
-VERSION = 1
+VERSION = 2  # Version 1 also lists the rows that were set aside, which no longer matters.
 NAME = "status.json"
 
 
@@ -45,7 +45,6 @@ class Status(pydantic.BaseModel):
     counts: dict[str, int] = {}
     last_env_fault: str | None = None
     remedies: list[str] = []
-    set_aside: list[str] = []
     reward_has_varied: bool = False
     findings: dict[str, Finding] = {}
 

@@ -94,7 +94,6 @@ def summary(folder: Path) -> dict[str, Any]:
         "counts": known.counts,
         "last_env_fault": known.last_env_fault,
         "incidents": list(_incidents(folder)),
-        "set_aside": known.set_aside,
         "remedies": known.remedies,
         "findings": [finding for finding in findings if finding["name"] in present],
         "past_findings": [finding for finding in findings if finding["name"] not in present],
@@ -124,8 +123,6 @@ def in_words(run: Mapping[str, Any]) -> str:
         "  Step {}: {} in {}; {}.".format(*map(each.get, ("step", "kind", "culprit", "action")))
         for each in run["incidents"][-_RECENT:]
     ]
-    if rows := run["set_aside"]:
-        lines += [f"Rows set aside: {len(rows)}.", *(f"  {row}" for row in rows[-_RECENT:])]
     lines.append(f"Remedies: {'; '.join(run['remedies']) or 'none'}.")
     was_examined = run["total_steps"] is not None
     lines.append(

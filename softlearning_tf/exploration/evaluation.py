@@ -74,7 +74,7 @@ class Evaluation:
             attempts.append((yield from self._attempt(task, number)))
         scored = [attempt for attempt in attempts if math.isfinite(attempt[0])]
         if unscored := len(attempts) - len(scored):
-            result.metrics[f"task_{task.name}_unscored"] = unscored
+            result.metrics["unscored"] = result.metrics.get("unscored", 0) + unscored
         *columns, policies = zip(*scored or attempts, strict=True)
         for name, values in zip(("return", "episode_novelty", "ended_early"), columns, strict=True):
             result.metrics[f"task_{task.name}_{name}"] = statistics.fmean(values)

@@ -47,6 +47,8 @@ _SYNONYMS = (
     ("test/return", "evaluation/episode-reward-mean", "average_return", OFFICIAL_RETURN),
     _successes("test/{}", "evaluation/environment_infos/{}-last-mean"),
     _successes("train/{}", "training/environment_infos/{}-last-mean", "Environment/{}"),
+    ("train/unscored", "training/unscored-episodes", "Environment/Unscored Episodes"),
+    ("test/unscored", "evaluation/unscored-episodes", "unscored"),
     ("remedies", "guard/remedies", "Guard/remedies"),
 )
 
