@@ -21,6 +21,7 @@ import softlearning_tf
 from dreamer_tf import cli as dreamer
 from dreamer_tf.agents import system
 from dreamer_tf.api.world_model import WorldModel
+from dreamer_tf.engine import export
 from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
@@ -34,6 +35,10 @@ from tests.support import ROOT, flat
 
 STORED = ROOT / "tests/data/release"
 LATER = ROOT / "tests/data/later"
+RECENT = ROOT / "tests/data/571b119"
+RECENT_TRIAL = (
+    "trials/gym/Pendulum/v0/2026-12-31T17-15-45-stored/trial_0_seed=0_2026-12-31_17-15-45"
+)
 EXPERIMENT = "sac/gym/Pendulum/v0/2026-12-26T11-39-38-stored"
 TRIAL = f"{EXPERIMENT}/trial_0_seed=0_2026-12-26_11-39-38"
 GO_ON = (
@@ -220,6 +225,87 @@ def test_a_stored_run_of_self_play_resumes_with_its_lesson_and_snapshots(tmp_pat
     assert len(new["self_play"]["snapshots"]) == 2
     for key in ("learner", "self_play"):
         assert flat(new[key]) == flat(old[key])
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def recent(tmp_path, monkeypatch):
+    """A copy of the runs of 571b119, as the current folder."""
+    monkeypatch.chdir(runs := shutil.copytree(RECENT, tmp_path / "runs"))
+    monkeypatch.syspath_prepend(runs)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(export, "export", lambda *_: None)  # That of a finished run is slow.
+    return runs
+
+
+@pytest.mark.parametrize("name", json.loads((RECENT / "actions.json").read_text()))
+def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
+    before, known = files_in(recent), json.loads((RECENT / "actions.json").read_text())[name]
+    agent = dreamer_tf.Agent.load(RECENT_TRIAL if name == "trials" else name, allow_code=True)
+    actions, _ = agent.predict(known["observations"], deterministic=True)
+    np.testing.assert_allclose(actions, known["actions"], rtol=1e-4, atol=1e-5)
+    assert files_in(recent) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "updates"),
+    {"v1": 5, "v3": 5, "sac": 10, "sql": 10, "xqc": 20, "hindsight": 10, "aside": 10}.items(),
+)
+def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, recent, capsys):
+    old = checkpoints.read(recent / name / "checkpoints/000002-step30.npz")
+    episodes = files_in(recent / name / "episodes")
+    assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code"]) == 0
+    new = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step40.npz")))
+    assert new["learner"]["updates"] == old["learner"]["updates"] + updates
+    assert episodes.items() < files_in(recent / name / "episodes").items()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_an_offline_run_of_571b119_learns_on_from_its_dataset(recent, capsys):
+    dataset = files_in(recent / "dataset")
+    assert dreamer.main(["--logdir=offline", "--updates=12"]) == 0
+    assert (
+        checkpoints.read(recent / "offline/checkpoints/000002-step12.npz")["learner"]["updates"]
+        == 12
+    )
+    shown = capsys.readouterr()
+    assert ("30 steps in 3 episodes" in shown.out, "Load checkpoint" in shown.out) == (True, True)
+    assert (files_in(recent / "dataset"), shown.err) == (dataset, "")
+
+
+@pytest.mark.slow
+def test_a_trial_of_571b119_learns_on_from_its_pool(recent):
+    assert softlearning.main(GO_ON.replace("--local-dir sac", "--local-dir trials").split()) == 0
+    old, new = ((root / RECENT_TRIAL / "result.json").read_text() for root in (RECENT, recent))
+    last = json.loads(new.removeprefix(old))
+    assert (last["total_timestep"], last["sampler"]["pool-size"]) == (30, 40)
+
+
+@pytest.mark.slow
+def test_a_run_of_max_of_571b119_explores_on(recent, capsys):
+    assert softlearning.main(["max", "with", "n_exploration_steps=42", "--logdir=max"]) == 0
+    shown = capsys.readouterr()
+    assert ("from step 40" in shown.out, shown.err) == (True, "")
+    assert status.read(recent / "max").step == 42
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trainer", "behavior"), [("ppo", "Pole"), ("sac", "Pendulum")])
+def test_a_run_of_mlagents_of_571b119_learns_on(trainer, behavior, recent, capsys):
+    config, name = recent / f"{trainer}.yaml", f"mlagents_{trainer}"
+    config.write_text(config.read_text().replace("max_steps: 40", "max_steps: 80"))
+    assert command(recent, config, f"--run-id={name}", "--resume") == 0
+    old, new = (
+        checkpoints.read(root / name / behavior / "checkpoint.npz") for root in (RECENT, recent)
+    )
+    assert new["learner"]["updates"] > old["learner"]["updates"] > 0
+    shown = capsys.readouterr()
+    assert ("from step 4" in shown.out, "fills anew" in shown.out, shown.err) == (True, False, "")
 
 
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
