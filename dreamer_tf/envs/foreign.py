@@ -13,6 +13,7 @@ from dreamer_tf.envs.rendering import View, coarsen, require_camera
 from dreamer_tf.errors import UsageError
 
 _UNBOUNDED = 1e10  # MuJoCo's stand-in for "no limit".
+_INNER_NAMES = ("_env", "env", "_environment", "gym_env")  # Where wrappers keep what they wrap.
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
@@ -140,8 +141,22 @@ def own_time_limit(env: Any) -> int | None:
     """The environment's time limit, if the `TimeLimit` of either Gym declares one."""
     if 0 < (limit := getattr(env, "__dict__", {}).get("_max_episode_steps") or 0) < math.inf:
         return int(limit)
-    is_wrapper = any(kind.__name__ == "Wrapper" for kind in type(env).__mro__)
-    return own_time_limit(env.env) if is_wrapper and hasattr(env, "env") else None
+    return own_time_limit(env.env) if is_wrapper(env) and hasattr(env, "env") else None
+
+
+def is_wrapper(env: Any) -> bool:
+    """Whether `env` is a wrapper of either Gym, or our adapter of `dm_env`."""
+    return isinstance(env, DeepMindEnv) or any(k.__name__ == "Wrapper" for k in type(env).__mro__)
+
+
+def layers(env: Any) -> list[Any]:
+    """Returns `env` and each environment within it, outermost first, whatever their classes."""
+    found = [env]
+    for layer in found:
+        inner = map(getattr(layer, "__dict__", {}).get, _INNER_NAMES)
+        envs = [e for e in inner if hasattr(e, "reset") and hasattr(e, "step")]
+        found += [e for e in envs if not any(e is known for known in found)][:1]
+    return found
 
 
 def _space(space: Any) -> gym.Space[Any]:

@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium as gym
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import foreign, global_seeds, registry, rendering
+from dreamer_tf.envs import copies, foreign, global_seeds, registry, rendering
 from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
+from dreamer_tf.envs.masks import ActionMasks
 from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame, is_image
 from dreamer_tf.envs.sensors import IMAGE_SIDE
 from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
@@ -37,6 +38,7 @@ class Task:
         seed: Of the global random generators, while it opens.
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
+        obeys_masks: Whether the agent obeys `info["action_mask"]`. If not, any mask is refused.
     """
 
     simulator: Simulator
@@ -54,6 +56,7 @@ class Task:
     bare_key: str | None = None
     finish: Callable[[Env], Env] | None = None
     action_bounds: Bounds | None = None
+    obeys_masks: bool = False
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
@@ -65,14 +68,16 @@ class Task:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
         global_seeds.seed_for_opening(self.seed)
         with registry.plain_refusals(self.name):
-            bare = self.simulator(**self.options)
+            bare = copies.SeparateCopy(self.simulator(**self.options), self.name)
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
+            copies.require_fixed_statistics(bare, self.name)
             own = foreign.own_time_limit(bare)
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            env: Env = ActionRepeat(PlainSteps(bare), self.action_repeat)
+            env: Env = ActionMasks(PlainSteps(bare), self.name, self.obeys_masks)
+            env = ActionRepeat(env, self.action_repeat)
             env = FlatObservations(env, self.observation, self.keys, self.bare_key)
             assert isinstance(env.observation_space, gym.spaces.Dict)
             if self.filmed and not any(map(is_image, env.observation_space.values())):

@@ -11,6 +11,7 @@ from dreamer_tf import seeds
 from dreamer_tf.engine.evaluation import last_scalars
 from dreamer_tf.envs import sensors
 from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs.masks import MASK
 from dreamer_tf.envs.observations import PATHS
 from dreamer_tf.envs.pool import EnvironmentPool, Observation, Outcome
 from dreamer_tf.envs.tasks import Task
@@ -21,7 +22,7 @@ from softlearning_tf.mlagents.parameters import Sampler
 
 
 class GymGame:
-    """Each image is a sensor, as is all else below one outermost key. `action_mask` is heeded.
+    """Each image is a sensor, as is all else below one outermost key. Action masks are obeyed.
 
     Args:
         find_images: Whether images of any layout and type are images, and not only uint8
@@ -45,7 +46,7 @@ class GymGame:
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
         self._is_filmed = task.filmed
         self._pool = EnvironmentPool(
-            dataclasses.replace(task, seed=self._seed, finish=VectorActions).open,
+            dataclasses.replace(task, seed=self._seed, finish=VectorActions, obeys_masks=True).open,
             "task's",
             size=1,
             parallel="none",
@@ -109,11 +110,11 @@ class GymGame:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
             observations = [_values_of(group, observation) for group in self._groups]
         allowed = np.ones(sum(behavior.branches), bool)
-        if behavior.branches and "action_mask" in info:
-            allowed = np.hstack(info["action_mask"]).astype(bool)
+        if info.get(MASK) is not None:
+            allowed = np.hstack(info[MASK]).astype(bool)
             if len(allowed) != sum(behavior.branches):
                 raise UsageError(
-                    f"info['action_mask'] should have {sum(behavior.branches)} entries."
+                    f"The action mask has {len(allowed)} entries, but should have {sum(behavior.branches)}."
                 )
         kept: dict[str, Any] = last_scalars([info])
         if self._is_filmed and not any(s.is_image for s in behavior.sensors):
