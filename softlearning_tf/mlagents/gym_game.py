@@ -114,7 +114,7 @@ class GymGame:
             allowed = np.hstack(info[MASK]).astype(bool)
             if len(allowed) != sum(behavior.branches):
                 raise UsageError(
-                    f"The action mask has {len(allowed)} entries, but should have {sum(behavior.branches)}."
+                    f"The action mask has {len(allowed)} entries, not {sum(behavior.branches)}."
                 )
         kept: dict[str, Any] = last_scalars([info])
         if self._is_filmed and not any(s.is_image for s in behavior.sensors):

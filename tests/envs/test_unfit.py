@@ -34,7 +34,7 @@ def task_of(factory):
 def test_an_open_environment_is_no_second_copy_until_it_is_closed(system, task):
     with opened(system, task):
         closed = unfit.ONE.closed
-        with pytest.raises(UsageError, match="already open.* a new object"):
+        with pytest.raises(UsageError, match=r"already open.* a new object"):
             first_step(system, f"{PY}shared", kind="wrapped")
         assert unfit.ONE.closed == closed  # The first copy still needs it.
     assert first_step(system, task) == [1]
