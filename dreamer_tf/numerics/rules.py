@@ -28,7 +28,7 @@ def all_finite(values: tf.Tensor) -> tf.Tensor:
 
 def sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
     """Several times faster than `all_finite`. No healthy float32 tensor overflows its sum."""
-    return tf.math.is_finite(tf.add_n([tf.reduce_sum(tensor) for tensor in tensors]))
+    return tf.math.is_finite(tf.reduce_sum(tf.stack([tf.reduce_sum(x) for x in tensors])))
 
 
 def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tensor]:

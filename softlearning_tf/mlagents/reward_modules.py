@@ -159,7 +159,8 @@ class _Discriminator(Watched):
             tape.watch(sources)
             estimate = tf.sigmoid(self._judge(inputs, action, draws)[0])
         slopes = tape.gradient(estimate, sources)
-        return tf.add_n([tf.reduce_sum(tf.square(x), range(1, x.shape.rank)) for x in slopes])
+        squares = [tf.reduce_sum(tf.square(x), range(1, x.shape.rank)) for x in slopes]
+        return tf.reduce_sum(tf.stack(squares), axis=0)
 
 
 class GAIL:

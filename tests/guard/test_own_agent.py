@@ -213,7 +213,7 @@ def test_no_gradient_passes_through_a_written_statistic():
 def test_the_losses_of_regularisers_can_be_read():
     def loss(step, batch):
         net(batch["x"])
-        return tf.add_n(net.losses)
+        return tf.reduce_sum(net.losses)
 
     penalties = {f"{of}_regularizer": keras.regularizers.L2(1) for of in ("kernel", "activity")}
     net = Chain(layers.Dense(1, kernel_initializer="ones", **penalties))

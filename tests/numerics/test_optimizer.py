@@ -30,7 +30,7 @@ def stepper(optimizer, loss):
 
 
 def quartic(weights):
-    return tf.add_n([tf.reduce_sum((w.value - 1) ** 4) for w in weights.values()])
+    return tf.reduce_sum([tf.reduce_sum((w.value - 1) ** 4) for w in weights.values()])
 
 
 @pytest.mark.parametrize("clip", [0.0, 2.0])

@@ -72,7 +72,7 @@ class Decoder(Watched):
         )
         blocks = tf.reshape(blocks, [-1, IMAGE_BLOCKS, height * width, channels // IMAGE_BLOCKS])
         maps = tf.transpose(blocks, [0, 2, 1, 3]), chained(self.from_stoch)(stoch)
-        return tf.add_n([tf.reshape(part, [-1, *self.first]) for part in maps])
+        return tf.add(*(tf.reshape(part, [-1, *self.first]) for part in maps))
 
 
 class MLP(Watched):

@@ -36,4 +36,4 @@ def state_loss(fields: Fields, outputs: tf.Tensor, state: tf.Tensor) -> tf.Tenso
             losses.append(-OneHot(prediction, sensor.counts).log_prob(target))
         else:
             losses.append(tf.reduce_sum(tf.square(prediction - target), axis=1))
-    return tf.reshape(tf.add_n(losses), outputs.shape[:2])
+    return tf.reshape(tf.reduce_sum(tf.stack(losses), axis=0), outputs.shape[:2])
