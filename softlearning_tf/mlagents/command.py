@@ -9,6 +9,7 @@ from typing import Any
 
 from dreamer_tf import consent
 from dreamer_tf.errors import UsageError
+from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.flags import CommandLine
@@ -131,6 +132,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     if "env_path" in given["env_settings"] or settings.env_path:
         earlier = {key: value for key, value in earlier.items() if key not in _TASK_OPTIONS}
     options = Options.from_values(earlier | flags)
+    _require_one_device(options.devices)
     trained_on = saved.get("options", {}).get("task")
     if trained_on and options.task not in (None, trained_on) and not start.inference:
         raise UsageError(
@@ -184,6 +186,16 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
             raise UsageError("--initialize-from names the run that --force would overwrite.")
     update = {"resume": resume, "initialize_from": None if resume else source}
     return settings.model_copy(update=update)
+
+
+def _require_one_device(devices: str) -> None:
+    advice = "Give auto, cpu, or the number of one GPU."
+    try:
+        kind, indices = parse_devices(devices)
+    except ValueError:
+        raise UsageError(f"--devices {devices} is not understood. {advice}") from None
+    if kind == "all" or indices[1:]:
+        raise UsageError(f"--devices {devices}: this trainer can use only one device. {advice}")
 
 
 def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
