@@ -54,7 +54,8 @@ class Attention:
         )
         # The original divides by the root of the whole width, and not of a head's.
         scores = tf.matmul(queries, keys, transpose_b=True) / math.sqrt(width)
-        seen = tf.reshape(present, [-1, 1, 1, count])
+        # Unity's package 2 would take a reshape to these four axes for a change of layout.
+        seen = tf.expand_dims(tf.expand_dims(present, 1), 1)
         heads = tf.matmul(tf.nn.softmax(scores * seen + _ABSENT * (1 - seen)), values)
         joined = tf.reshape(tf.transpose(heads, [0, 2, 1, 3]), [-1, count, width])
         outputs = layer_norm(members + on_members(self._out, joined))

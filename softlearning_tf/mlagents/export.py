@@ -90,9 +90,9 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
     with kernels.portable():
         model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
     model.producer_name = "dreamer-tf"  # For tf2onnx, package 2 would take an obsolete importer.
-    for node in model.graph.node:  # tf2onnx seeds them all with 0, so all would draw alike.
-        for seed in [attribute for attribute in node.attribute if attribute.name == "seed"]:
-            node.attribute.remove(seed)
+    nodes = [new for node in model.graph.node for new in _for_unity(node)]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
     constants: dict[str, Any] = {
         "version_number": [_MODEL_VERSION],
         "memory_size": [policy.memory_size],
@@ -112,17 +112,47 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
             file.write(model.SerializeToString())
 
 
+def _for_unity(node: Any) -> list[Any]:
+    """The ONNX nodes that stand for one of tf2onnx's, so that every package reads it rightly."""
+    from onnx.helper import get_attribute_value, make_node
+
+    settings = {each.name: get_attribute_value(each) for each in node.attribute}
+    settings.pop("seed", None)  # tf2onnx seeds them all with 0, so all would draw alike.
+    if settings.get("perm") == [0, 2, 3, 1]:
+        # Barracuda takes this one, anywhere beside a convolution, as a sign that the rest of the
+        # graph has channels last. It then lays out memory and entities as the package does not.
+        half = f"{node.output[0]}/half"
+        return [
+            make_node("Transpose", node.input, [half], half, perm=[0, 2, 1, 3]),
+            make_node("Transpose", [half], node.output, node.name, perm=[0, 1, 3, 2]),
+        ]
+    kind = "RandomNormalLike" if node.op_type == "Sin" else node.op_type  # See `_unity_outputs`.
+    return [make_node(kind, node.input, node.output, node.name, **settings)]
+
+
+def _as_trained(observation: tf.Tensor, barracuda: bool) -> tf.Tensor:
+    """An input of the ONNX file, in the order that the policy was trained on."""
+    if observation.shape.rank == 4:
+        return tf.transpose(observation, [0, 2, 3, 1])
+    if observation.shape.rank == 3 and barracuda:
+        # Barracuda stores `[E, F]` as `[F, E]`, and the package fills that entity by entity.
+        return tf.reshape(tf.transpose(observation, [0, 2, 1]), [-1, *observation.shape[1:]])
+    return observation
+
+
 def _unity_outputs(policy: Policy, inputs: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
-    """The outputs that Unity reads, with TensorFlow's own noise, for which ONNX has operators."""
+    """The outputs that Unity reads, by name."""
     given = zip(policy.inputs, inputs, strict=False)
-    seen = {key: tf.transpose(x, [0, 2, 3, 1]) if x.shape.rank == 4 else x for key, x in given}
+    seen = {key: _as_trained(x, policy.behavior.barracuda) for key, x in given}
     size, outputs = policy.memory_size, {}
     choices, state = policy.decide(seen, tf.reshape(inputs[-1], [-1, size]) if size else None)
     if size:
         outputs["recurrent_out"] = tf.reshape(state, [-1, 1, size])
     if gaussian := choices.continuous:
         squash = tf.tanh if policy.is_sac else choices.in_bounds
-        draws = tf.random.normal(tf.shape(gaussian.loc))
+        # A placeholder for noise like `loc`. TensorFlow's own noise reads only a shape, so
+        # Barracuda would draw it once, as it imports the file. No policy has another sine.
+        draws = tf.sin(gaussian.loc)
         outputs["continuous_actions"] = squash(gaussian.loc + gaussian.scale * draws)
         outputs["deterministic_continuous_actions"] = squash(gaussian.loc)
     if logs := choices.log_probs:

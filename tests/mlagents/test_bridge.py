@@ -12,8 +12,9 @@ from learning_mlagents import free_port, write_player
 from dreamer_tf.engine.collector import Actor, Collector
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from softlearning_tf.mlagents.arena import GameArena
+from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.unity import connection
+from softlearning_tf.mlagents.unity import connection, packages
 from softlearning_tf.mlagents.unity.player import Player
 
 
@@ -191,6 +192,23 @@ def test_players_are_found(given, found, tmp_path):
         connection.find_executable(tmp_path / given)
     path.chmod(0o755)
     assert connection.find_executable(tmp_path / given) == path
+
+
+def test_a_player_of_package_2_gets_its_own_order_of_entities_and_is_told(tmp_path):
+    warnings = []
+    arguments = "--games Swarm Follow --agents 1 --package 2.0.1"
+    with start(tmp_path, arguments, warn=warnings.append) as player:
+        play([player], 3)
+    assert Behavior.from_stored(player.behaviors["Swarm?team=0"].stored()).barracuda
+    [warning] = warnings
+    assert warning.startswith("Swarm runs on Unity's package '2.0.1'")
+    assert "scrambled entities: after such an upgrade, --resume" in warning
+
+    swarm, follow = (player.behaviors[f"{name}?team=0"] for name in ("Swarm", "Follow"))
+    assert "only package 2 or later" in packages.onnx_warning("1.9.1-preview", "A", follow)
+    for version in ("3.0.0-exp.1", "10.0.0"):
+        assert not packages.uses_barracuda(version)
+        assert packages.onnx_warning(version, "A", swarm) is None
 
 
 @pytest.mark.parametrize(("package", "order"), [("4.0.0", "hwc"), ("4.0.1", "chw")])

@@ -9,6 +9,7 @@ from PIL import Image, PngImagePlugin
 
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.unity.messages import Malformed
+from softlearning_tf.mlagents.unity.packages import release_of
 
 _BETWEEN_PNGS = re.compile(rb"(?<=IEND\xaeB`\x82)(?=\x89PNG)")
 _CHANNELS_FIRST, _CHANNELS_LAST = [1, 2, 2], [2, 2, 1]  # As dimension properties.
@@ -17,8 +18,7 @@ _DAMAGE = (OSError, SyntaxError, ValueError, EOFError)
 
 def order_of(package_version: str) -> ImageOrder:
     """How a player fills an uncompressed image. Until 4.0.1 it was not the order it declared."""
-    release = tuple(map(int, re.findall(r"\d{1,9}", package_version.partition("-")[0])))
-    return "channels_first" if release >= (4, 0, 1) else "channels_last"
+    return "channels_first" if release_of(package_version) >= (4, 0, 1) else "channels_last"
 
 
 def uncompressed(values: np.ndarray, shape: tuple[int, ...], order: ImageOrder) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A Unity player or the Editor as a `Game`: the handshake, steps and bounded restarts."""
 
+import dataclasses
 import math
 import time
 import uuid
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import SimulatorError, UsageError
-from softlearning_tf.mlagents.behavior import Behavior, Report
+from softlearning_tf.mlagents.behavior import Behavior, Report, short_name
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.parameters import Sampler
-from softlearning_tf.mlagents.unity import codec, images, side_channels
+from softlearning_tf.mlagents.unity import codec, images, packages, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
 from softlearning_tf.mlagents.unity.messages import Capabilities, Envelope, Malformed
 
@@ -23,7 +24,11 @@ _STEP, _RESET = 0, 1
 
 
 class Player:
-    """Player number `index`. It is launched at once, and greeted at the first `receive`."""
+    """Player number `index`. It is launched at once, and greeted at the first `receive`.
+
+    Args:
+        logs: The folder for its log. None if it only plays, so that no file is written.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class Player:
         self.name = f"player {index}" if settings.env_path else "the Editor"
         self.behaviors: dict[str, Behavior] = {}
         self._index, self._warn = index, warn
+        self._speaks_of_onnx = logs is not None and not index
         self._port = settings.base_port + index if settings.env_path else EDITOR_PORT
         self._log = logs and logs.absolute() / f"Player-{index}.log"
         self._command = self._command_line(document)
@@ -118,7 +124,7 @@ class Player:
                 f"trainer {_COMMUNICATION_VERSION}"
             )
         self._brains |= {brain.name: brain for brain in hello.brains}
-        self._order = images.order_of(hello.package_version)
+        self._package, self._order = hello.package_version, images.order_of(hello.package_version)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
         self._unsent, self._needs_reset = dict(self._parameters), False
@@ -132,7 +138,7 @@ class Player:
             if infos and name not in self.behaviors:
                 if name not in self._brains:
                     raise Malformed(f"it has not described the behaviour {name}")
-                self.behaviors[name] = codec.behavior_of(self._brains[name], infos[0], self._order)
+                self.behaviors[name] = self._behavior_of(name, infos[0])
             if infos:
                 entries[name] = [
                     codec.entry_of(info, self.behaviors[name], self._order) for info in infos
@@ -142,6 +148,14 @@ class Player:
             self._warn(f"Messages on the unknown side channel {channel} are skipped.")
         self._unknown_channels |= unknown
         return Report(entries, statistics)
+
+    def _behavior_of(self, full_name: str, info: Any) -> Behavior:
+        behavior = codec.behavior_of(self._brains[full_name], info, self._order)
+        name = short_name(full_name)
+        warning = packages.onnx_warning(self._package, name, behavior)
+        if warning and self._speaks_of_onnx and name not in map(short_name, self.behaviors):
+            self._warn(warning)
+        return dataclasses.replace(behavior, barracuda=packages.uses_barracuda(self._package))
 
     def _restart(self, loss: Lost) -> None:
         settings, now = self._settings, time.monotonic()
