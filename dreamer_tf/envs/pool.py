@@ -15,7 +15,7 @@ from dreamer_tf.envs.goals import Goals, Scores
 from dreamer_tf.envs.monotony import Monotony
 from dreamer_tf.envs.sensors import height_axis
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
-from dreamer_tf.errors import NumericalFault
+from dreamer_tf.errors import NumericalFault, UsageError
 
 Observation = dict[str, np.ndarray]
 
@@ -208,8 +208,15 @@ class EnvironmentPool:
         self._is_waiting = True  # It stays so if no answer comes, however the wait ends.
         for index, argument in arguments.items():
             self._workers[index].send(request, argument)
-        replies = {index: self._workers[index].receive() for index in arguments}
+        replies, refusals = {}, []
+        for index in arguments:
+            try:
+                replies[index] = self._workers[index].receive()
+            except UsageError as refusal:  # It is an answer, and so no hang to count.
+                refusals.append(refusal)
         self._is_waiting = False
+        if refusals:
+            raise refusals[0]
         return replies
 
     def _required(self, index: int, reply: Any) -> Any:

@@ -77,6 +77,15 @@ class OutlierBounds:
     def is_empty(self) -> bool:
         return not self._counts
 
+    @property
+    def limits_met(self) -> dict[str, Limit]:
+        """The `limits` of those names that have had a reading beyond them."""
+        return {
+            name: limit
+            for name, limit in self.limits.items()
+            if self._counts[name][limit.threshold[..., None] < _EDGES].any()
+        }
+
     def add(self, rows: Arrays, source: str = "") -> None:
         """Counts an episode, or a part of one: observations `[T, ...]`, and perhaps its `REWARD`.
 

@@ -37,12 +37,14 @@ class Behavior:
 
     Attributes:
         env_actions: For a Gymnasium task, its own.
+        barracuda: Whether the player's package is older than 3, and so runs ONNX in Barracuda.
     """
 
     sensors: tuple[Sensor, ...]
     continuous: int
     branches: tuple[int, ...]
     env_actions: Actions | None = None
+    barracuda: bool = False
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Behavior":

@@ -15,7 +15,7 @@ from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
-from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.bounds import Limit, OutlierBounds
 from dreamer_tf.runs import storage
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
@@ -88,7 +88,8 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
     if policy.memory_size:
         shapes["recurrent_in"] = [1, policy.memory_size]
     specs = [tf.TensorSpec([None, *shape], tf.float32, name) for name, shape in shapes.items()]
-    function = tf.function(lambda *inputs: _unity_outputs(policy, inputs), autograph=False)
+    limits = OutlierBounds.from_state(state["bounds"]).limits_met  # So most files are as Unity's.
+    function = tf.function(lambda *inputs: _unity_outputs(policy, limits, inputs), autograph=False)
     with kernels.portable():
         model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
     model.producer_name = "dreamer-tf"  # For tf2onnx, package 2 would take an obsolete importer.
@@ -142,10 +143,20 @@ def _as_trained(observation: tf.Tensor, barracuda: bool) -> tf.Tensor:
     return observation
 
 
-def _unity_outputs(policy: Policy, inputs: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
+def _bounded(values: tf.Tensor, limit: Limit) -> tf.Tensor:
+    """`limit` as arithmetic, since Unity's runtimes differ in their selections."""
+    is_outlier = tf.minimum(tf.nn.relu(tf.abs(values) - limit.threshold) * 1e6, 1)
+    clipped = tf.minimum(tf.maximum(values, limit.low), limit.high)
+    return is_outlier * clipped + (1 - is_outlier) * values
+
+
+def _unity_outputs(
+    policy: Policy, limits: Mapping[str, Limit], inputs: tuple[tf.Tensor, ...]
+) -> dict[str, tf.Tensor]:
     """The outputs that Unity reads, by name."""
     given = zip(policy.inputs, inputs, strict=False)
     seen = {key: _as_trained(x, policy.behavior.barracuda) for key, x in given}
+    seen |= {key: _bounded(seen[key], limits[key]) for key in seen.keys() & limits.keys()}
     size, outputs = policy.memory_size, {}
     choices, state = policy.decide(seen, tf.reshape(inputs[-1], [-1, size]) if size else None)
     if size:

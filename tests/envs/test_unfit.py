@@ -123,3 +123,10 @@ def test_mlagents_gets_the_mask_of_each_decision_in_any_form(form):
             masks.append(game.receive(None).entries["A"][-1].allowed.tolist())
             game.send({"A": np.float32([[1, 0, 1, 0, 0]])})
     assert masks == [[1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1], [1, 0, 1, 0, 0]]
+
+
+def test_a_refusal_is_no_fault_of_the_simulator():
+    with pool_of("dreamer", f"{PY}masked", {"form": "info"}) as pool:
+        with pytest.raises(UsageError, match="offers an action mask"):
+            pool.reset({0: 0})
+        assert pool.faults == 0

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.behavior import Behavior, Sensor
 from softlearning_tf.mlagents.config import BehaviorConfig
@@ -31,7 +32,8 @@ def written(path, sensors=SENSORS, network=NETWORK, trainer="ppo"):
         for name, weight in weights_of(Policy(config, behavior, rng).modules).items()
     }
     state = {"config": config.model_dump(mode="json"), "behavior": behavior.stored()}
-    state["learner"] = {"weights": weights}
+    (bounds := OutlierBounds(1e4)).add({"2": np.float32([[1, 1]] * 50 + [[1e9, 1]])})
+    state |= {"learner": {"weights": weights}, "bounds": bounds.state()}
     export.write_onnx(state, path)
     return export.policy_from(state)
 
@@ -85,13 +87,15 @@ def test_the_file_acts_as_the_policy_on_what_package_2_writes(exported):
     (policy, path), rng = exported, np.random.default_rng(1)
     image, entities, goal = observations_for(policy.behavior, rng, 4)
     entities[0, 2:] = entities[1] = 0
+    goal[0, 0], raw = 2, goal.copy()
+    raw[0, 0] = 1e30  # An outlier, which training has read as 2.
     memory, masks = rng.random((4, 6), np.float32), np.ones((4, 5), "f")
     seen = {"0": image, "1": entities, "2": goal, "action_masks": masks}
     choices, after = policy.decide({key: tf.constant(x) for key, x in seen.items()}, memory)
 
     # The package writes entity after entity into a tensor whose last axis is ONNX's second.
     stored = entities.reshape(4, 3, 5)
-    given = {"obs_0": np.moveaxis(image, -1, 1), "obs_1": np.moveaxis(stored, -1, 1), "obs_2": goal}
+    given = {"obs_0": np.moveaxis(image, -1, 1), "obs_1": np.moveaxis(stored, -1, 1), "obs_2": raw}
     given |= {"action_masks": masks, "recurrent_in": memory[:, None]}
     names = ["deterministic_continuous_actions", "recurrent_out"]
     values, remembered = onnxruntime.InferenceSession(path).run(names, given)
