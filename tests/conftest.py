@@ -1,5 +1,6 @@
 import collections
 import gc
+import importlib
 import os
 import secrets
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import hypothesis
 import pytest
 
+from dreamer_tf.engine import export
 from dreamer_tf.numerics import runtime
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
@@ -27,6 +29,23 @@ def pytest_collection_modifyitems(items):
     """Files with many slow tests go first, so that the two processes end together."""
     slow = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[item.path])
+
+
+unity_export = importlib.import_module("softlearning_tf.mlagents.export")  # After the start.
+_EXPORT, _WRITE_ONNX = export.export, unity_export.write_onnx
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """An export takes longer than a tiny run. A hook, since wider fixtures train too."""
+
+    def only_on_request(policies, directory, options):
+        if options is not export.AUTOMATIC:
+            _EXPORT(policies, directory, options)
+
+    is_wanted = item.get_closest_marker("exports")
+    export.export = _EXPORT if is_wanted else only_on_request
+    unity_export.write_onnx = _WRITE_ONNX if is_wanted else lambda *_: None
 
 
 @pytest.fixture(autouse=True)

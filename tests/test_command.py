@@ -71,6 +71,7 @@ def test_help_and_bad_flags_need_no_tensorflow(flag, status):
     assert ("--[no]pcont" in output) == (flag == "--help")
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_output_has_the_form_of_the_originals(tmp_path):
     result = run(tmp_path, *as_arguments(LEGACY_FLAGS["plain"] | {"log_images": True}))
@@ -164,6 +165,7 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     assert (counts[0], counts[-1]) == (1, stored + 2)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_a_wheel_trains_and_exports_outside_the_checkout_with_a_progress_bar(tmp_path):
     source = tmp_path / "source"

@@ -21,7 +21,6 @@ import softlearning_tf
 from dreamer_tf import cli as dreamer
 from dreamer_tf.agents import system
 from dreamer_tf.api.world_model import WorldModel
-from dreamer_tf.engine import export
 from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
@@ -125,6 +124,7 @@ def test_the_public_surface_is_the_pinned_one():
     assert surface() == json.loads((STORED.parent / "surface.json").read_text())
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "program", "resume", "sign", "score"),
@@ -237,7 +237,6 @@ def recent(tmp_path, monkeypatch):
     monkeypatch.chdir(runs := shutil.copytree(RECENT, tmp_path / "runs"))
     monkeypatch.syspath_prepend(runs)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(export, "export", lambda *_: None)  # That of a finished run is slow.
     return runs
 
 

@@ -188,6 +188,7 @@ def test_a_trial_that_no_one_node_can_hold_is_named(monkeypatch):
         ray_tune._require_room([{"CPU": 12, "GPU": 0}], "--trial_{}s", None)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
     [script] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)

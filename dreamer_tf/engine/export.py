@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
 
 _PACKAGES = {"onnx": ("tf2onnx", "onnxruntime"), "litert": ("ai_edge_litert",)}
-_AUTOMATIC = ExportOptions()
+AUTOMATIC = ExportOptions()
 
 
 class Exportable(NamedTuple):
@@ -64,12 +64,12 @@ def export_finished_run(policies: Sequence[Exportable], directory: Path) -> None
                 raise UsageError(f"{place} holds an export that you chose. `export` replaces it.")
             if not policy.has_learnt:
                 raise UsageError(f"it made no update, so {policy.title} has learnt nothing.")
-            export([policy], directory, _AUTOMATIC)
+            export([policy], directory, AUTOMATIC)
         except UsageError as error:
             Console().warn(f"The run is complete, but not exported: {error}")
 
 
-def write(policy: Exportable, directory: Path, options: ExportOptions = _AUTOMATIC) -> None:
+def write(policy: Exportable, directory: Path, options: ExportOptions = AUTOMATIC) -> None:
     """Builds it in float32, whatever it was trained in."""
     runtime.start()
     from dreamer_tf.deploy import saved_model

@@ -69,6 +69,7 @@ def at(tree, *index):
     return tf.nest.map_structure(lambda x: x[index], tree)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_the_policy_and_the_world_model_agree_with_each_other_and_the_export(
     name, kind, stored, tmp_path

@@ -15,6 +15,7 @@ def make_env(bonus=0):
     return Drawn("Brief", bonus=bonus)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path):
     config = SMALL | {"env_kwargs": {"bonus": 100}, "precision": 16}

@@ -64,6 +64,7 @@ def test_own_parts_are_seeded_trained_and_blamed(agent, precision):
     assert stored(learner) == state
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_parts_that_no_module_holds_are_saved_resumed_and_exported(tmp_path):
     own = {"encoder": lambda: parts.Encoder(), "extra_loss": parts.InverseModel}
@@ -93,6 +94,7 @@ def test_parts_that_no_module_holds_are_saved_resumed_and_exported(tmp_path):
     )
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_an_own_agent_has_the_commands_and_runs_only_when_named(tmp_path, monkeypatch, capsys):
     run, name = tmp_path / "run", f"{MODULE}:Cloning"

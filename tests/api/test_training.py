@@ -28,6 +28,7 @@ def newest(logdir):
     return checkpoints.Checkpoints(logdir / "checkpoints").newest(pytest.fail)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_pieces_trace_nothing_anew_and_equal_resumed_runs(tmp_path, monkeypatch):
     live, stored = Agent(SAC | {"logdir": tmp_path / "live"}, Scoring), tmp_path / "stored"

@@ -17,6 +17,8 @@ from tests.deploy.support import dreamer, driven, files_of, logged_actions, trai
 from tests.softlearning import support as sac
 from tests.support import LEGACY, LEGACY_FLAGS, image_spaces
 
+pytestmark = pytest.mark.exports
+
 ROWS = 4
 
 

@@ -15,6 +15,8 @@ from tests.deploy.support import SMALL, dreamer, driven, files_of, logged_action
 from tests.own_envs import KINDS
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.exports
+
 
 def weights(path):
     return checkpoints.read(path)["learner"]["weights"]

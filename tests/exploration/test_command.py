@@ -112,6 +112,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
     assert logged["coverage"] > 1
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.usefixtures("_without_xla")
 def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkeypatch, capsys):
@@ -211,6 +212,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_sound_ones_stay(tmp_path):
     assert newest.with_suffix(".damaged").exists()
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.usefixtures("_without_xla")
 def test_a_policy_with_no_update_is_exported_only_on_request_and_with_no_simulator(

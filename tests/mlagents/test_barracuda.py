@@ -17,7 +17,7 @@ from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.policy import Policy
 from tests.mlagents.support import observations_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exports]
 
 SENSORS = Sensor((6, 7, 3)), Sensor((5, 3)), Sensor((2,), is_goal=True)
 NETWORK = {"hidden_units": 8, "vis_encode_type": "match3", "memory": {"memory_size": 6}}

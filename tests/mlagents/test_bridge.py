@@ -194,6 +194,7 @@ def test_players_are_found(given, found, tmp_path):
     assert connection.find_executable(tmp_path / given) == path
 
 
+@pytest.mark.exports
 def test_a_player_of_package_2_gets_its_own_order_of_entities_and_is_told(tmp_path):
     warnings = []
     arguments = "--games Swarm Follow --agents 1 --package 2.0.1"

@@ -163,6 +163,7 @@ def test_resuming_beats_initializing_unless_only_that_is_a_flag(resolve, tmp_pat
     assert (start.resume, start.initialize_from) == (False, "other")
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("name", ["../up", "/root", "a\\b", "..", "run_logs", "50%", "é x", ""])
 def test_a_behaviours_name_stays_within_the_run(name, tmp_path):
     files = Results(tmp_path).files(name)

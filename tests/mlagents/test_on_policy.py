@@ -199,6 +199,7 @@ def test_float16_learns_through_attention_a_goal_and_memory(tmp_path):
     assert np.isfinite(list(metrics.values())).all()
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_both_exports_remember_as_the_agent_does(tmp_path):
     trainer, rng = made(tmp_path, RICH, **MEMORY), np.random.default_rng(1)
@@ -235,6 +236,7 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
         carried = answer["state"]
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_sacs_onnx_file_states_the_sizes_of_its_split(tmp_path):
     export.write_onnx(

@@ -54,6 +54,7 @@ def newest(run, name="Follow"):
     return checkpoints.read(run / name / "checkpoint.npz")
 
 
+@pytest.mark.exports
 def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     settings = document.merged(SMALL, {"max_steps": 6000, "summary_freq": 2000, "time_horizon": 64})
     settings |= {"checkpoint_interval": 2500, "keep_checkpoints": 2}
@@ -104,6 +105,7 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     assert np.mean([episode.score for episode in scored.episodes]) > 14
 
 
+@pytest.mark.exports
 @pytest.mark.usefixtures("_without_onnx")
 def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypatch, capsys):
     settings = {"network_settings": {"normalize": True}, "reward_signals": {"rnd": {}}}
@@ -286,6 +288,7 @@ def test_a_damaged_checkpoint_never_takes_the_place_of_a_sound_one(tmp_path):
     assert files.at(last, ".damaged").exists()
 
 
+@pytest.mark.exports
 def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(tmp_path, capsys):
     config = write_config(tmp_path, ["Pole"], {"max_steps": 1})
     flags = [config, "--task=gym_CartPole-v1"]
@@ -303,6 +306,7 @@ def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(
     assert [path for path in tmp_path.glob("ppo/export/**/*") if path.is_file()] == [mine]
 
 
+@pytest.mark.exports
 def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
     behavior = Behavior((Sensor((1,)),), 1, (3, 2))
     trainer = trainer_for(write_config(tmp_path), "Follow", behavior)

@@ -128,7 +128,6 @@ def test_the_latest_policy_is_no_measure_and_a_broken_snapshot_is_dropped(tmp_pa
 def test_groups_and_two_behaviours_in_self_play_through_the_bridge(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
-    monkeypatch.setattr(system, "export_finished_run", lambda *_: None)
     settings = {"trainer_type": "poca", "max_steps": 150, "summary_freq": 150}
     document = yaml.safe_load(
         write_config(tmp_path, ["Crew", "Left", "Right"], settings).read_text()

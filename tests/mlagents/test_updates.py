@@ -244,6 +244,7 @@ def test_a_goal_of_variable_length_must_be_the_only_one():
         assert not any("goal" in layer.name for layer in layers)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "continuous", "branches"), [("resnet", 2, (3, 2)), ("match3", 0, (4,))]

@@ -180,6 +180,7 @@ def test_sac_makes_up_updates_after_a_kill_and_a_new_run_can_start_from_it(tmp_p
     assert len(set(other.evaluate(3, policy="sample"))) == 3
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_sql_from_an_image_and_a_state_is_swept_plotted_and_exported(tmp_path, monkeypatch):
     monkeypatch.setattr(ray_tune, "is_installed", lambda: False)

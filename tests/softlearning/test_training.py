@@ -117,6 +117,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsy
     assert (trial / "checkpoint_3.damaged" / file).read_bytes() == b""
 
 
+@pytest.mark.exports
 def test_a_damaged_pool_file_costs_no_checkpoint_and_a_chosen_export_stays(whole, tmp_path, capsys):
     shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
     [trial] = trials_in(tmp_path)
@@ -176,6 +177,7 @@ def test_a_newer_checkpoint_and_other_sizes_are_refused_by_name(whole, tmp_path,
     assert "version 2" in capsys.readouterr().err
 
 
+@pytest.mark.exports
 def test_an_epoch_with_no_update_and_no_episode_has_a_row_and_no_export(tmp_path, capsys):
     trial = train(tmp_path, "--total-steps=3", f"--set={CONFIG}.num_warmup_samples=0")
     [row] = table(trial)

@@ -177,6 +177,7 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     assert [bool(gym.marks_of(update)) for update in range(4)] == [True, False, False, True]
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_from_an_image_and_a_state_it_trains_and_exports(tmp_path):
     logdir, log = tmp_path / "run", tmp_path / "evaluated"

@@ -29,6 +29,7 @@ def train(logdir, kind, **flags):
     return dreamer(logdir=logdir, task=f"gym_tests.own_envs:{kind}-v0", **SMALL | flags)
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags", "resized"),
