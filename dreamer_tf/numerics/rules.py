@@ -1,6 +1,7 @@
 """Optimiser rules, as pure functions of flat float32 vectors."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -28,7 +29,7 @@ def all_finite(values: tf.Tensor) -> tf.Tensor:
 
 def sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
     """Several times faster than `all_finite`. No healthy float32 tensor overflows its sum."""
-    return tf.math.is_finite(tf.add_n([tf.reduce_sum(tensor) for tensor in tensors]))
+    return tf.math.is_finite(functools.reduce(tf.add, map(tf.reduce_sum, tensors)))
 
 
 def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tensor]:

@@ -73,7 +73,7 @@ class SAC:
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         values = [Q(observations, actions) for Q in networks.critics]
         # The paper takes the minimum; the original's code, the mean.
-        value = lowest(values) if self.config.actor_Q == "min" else tf.add_n(values) / len(values)
+        value = lowest(values) if self.config.actor_Q == "min" else tf.reduce_mean(values, axis=0)
         loss = step.mean(alpha * log_probs - value)
         terms, metrics = cloning_term(step, batch, actions, value)
         total = step.minimize(networks.policy_optimizer, {"policy_loss": loss} | terms)

@@ -101,7 +101,7 @@ class SQL:
         step.minimize(optimizer, {"policy_loss": -tf.reduce_sum(direction * moved)})
         # The original logs the weights times their gradient.
         gradients = step.proposals[optimizer].gradients
-        share = tf.add_n(  # That of this replica's rows.
+        share = tf.reduce_sum(  # That of this replica's rows.
             [tf.reduce_sum(w.value * gradients[k]) for k, w in optimizer.weights.items()]
         )
         return step.mean(share) * tf.distribute.get_strategy().num_replicas_in_sync
