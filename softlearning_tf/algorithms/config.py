@@ -184,10 +184,25 @@ class XQCConfig(TemperedConfig):
     image_shift: Count = 4
     initial_alpha: Annotated[float, pydantic.Field(ge=1e-8, le=1e3)] = 0.01
     policy_delay: Lookahead = 3
-    lr_decay_updates: Count = 1_000_000
+    lr_decay_updates: Count | None = None
+
+    @property
+    def decay_updates(self) -> int:
+        if self.lr_decay_updates is None:
+            return decay_span(self.steps, self.n_train_repeat / self.train_every_n_steps)
+        return self.lr_decay_updates
 
     def marks_of(self, update: int) -> tuple[str, ...]:
         return actor_marks(update, self.policy_delay)
+
+
+def decay_span(steps: int, updates_per_step: float) -> int:
+    """The updates over which XQC's rates fall: those of the whole run, as in the published code.
+
+    A run of less than the published million steps is the start of one that long, so that it learns
+    the same whether it is trained at once or extended piece by piece.
+    """
+    return round(max(steps, 1_000_000) * updates_per_step)
 
 
 def actor_marks(update: int, delay: int) -> tuple[str, ...]:

@@ -173,10 +173,10 @@ class XQC:
     def _minimize(
         self, step: Step, optimizer: Optimizer, loss: tf.Tensor, **others: tf.Tensor
     ) -> tf.Tensor:
-        """All rates fall linearly to a tenth, by the count of the first critic's steps."""
+        """Stages a step at a rate that falls linearly to a tenth, by the optimiser's own steps."""
         rate = None
-        if updates := self.config.lr_decay_updates:
-            done = tf.minimum(tf.cast(self.optimizers[0].count, tf.float32) / updates, 1)
+        if updates := self.config.decay_updates:
+            done = tf.minimum(tf.cast(optimizer.count, tf.float32) / updates, 1)
             rate = optimizer.learning_rate * (1 - 0.9 * done)
         return step.minimize(optimizer, {f"{optimizer.name}_loss": loss} | others, rate)
 

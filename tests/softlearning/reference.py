@@ -155,7 +155,8 @@ class XQCReference(Reference):
         return tf.tanh(u), tf.reduce_sum(tf.math.log(density * tf.cosh(u) ** 2), axis=-1)
 
     def descend(self, module, rate, loss):
-        done = min(self.steps / self.config.lr_decay_updates, 1)
+        steps = max(t for k, (_, _, t) in self.moments.items() if k.startswith(f"{module}/"))
+        done = min(steps / self.config.lr_decay_updates, 1)
         value, _ = super().descend(module, rate * (1 - 0.9 * done), loss)
         for name, weight in self.weights.items():
             if name.startswith(f"{module}/") and name.endswith("kernel"):
@@ -164,7 +165,6 @@ class XQCReference(Reference):
 
     def xqc(self, batch):
         c, (s, s2), z = self.config, states(batch), self.ATOMS
-        self.steps = self.moments["Q_0/hout/bias"][2]
         log_alpha, rows = self.weights["temperature/alpha/log"], len(s)
         alpha = math.exp(log_alpha.numpy())
         a2, log_pi = self.act(s2)

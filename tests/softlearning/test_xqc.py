@@ -13,15 +13,17 @@ from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.outliers import Poison
 from softlearning_tf import cli
+from softlearning_tf.algorithms.config import XQCConfig
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
 from softlearning_tf.algorithms.xqc import ATOMS, projected
 from softlearning_tf.parts.pool import NStep, ReplayPool
 from softlearning_tf.parts.return_scale import ReturnScale
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix
+from tests.own_envs import floats
 from tests.softlearning.reference import XQCReference
 from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_batch, train
-from tests.softlearning.test_plain import SMALL, newest, settings, task
+from tests.softlearning.test_plain import SMALL, newest, settings, spaces_of, task
 from tests.support import make_episode, noise, open_store, read_metrics, relative_error
 
 ACTOR = {"trains_actor": np.array(True)}
@@ -174,6 +176,25 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     assert (suite.action_repeat, suite.prefill, suite.discount) == (2, 10_000, 0.99)
     assert (gym.action_repeat, gym.prefill, gym.discount) == (1, 5000, 0.995)
     assert [bool(gym.marks_of(update)) for update in range(4)] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "updates"),
+    [
+        ({}, 1_000_000),  # 500,000 actions, with two updates each.
+        ({"task": "gym_Hopper-v5"}, 2_000_000),
+        ({"steps": 3_000_000, "updates_per_action": 0.5}, 750_000),
+        ({"steps": 100}, 1_000_000),
+        ({"lr_decay_updates": 0}, 0),
+    ],
+)
+def test_rates_fall_over_the_updates_of_the_run(flags, updates):
+    variant = settings("xqc", **flags).variant(spaces_of(x=floats(1)))
+    assert variant.algorithm_params.config.decay_updates == updates
+
+
+def test_a_variants_rates_fall_over_its_epochs():
+    assert XQCConfig(n_epochs=120, epoch_length=25_000, n_train_repeat=2).decay_updates == 6e6
 
 
 @pytest.mark.slow

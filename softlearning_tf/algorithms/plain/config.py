@@ -21,6 +21,7 @@ from softlearning_tf.algorithms.config import (
     Variant,
     XQCConfig,
     actor_marks,
+    decay_span,
 )
 
 _SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
@@ -212,7 +213,7 @@ class PlainXQCConfig(PlainConfig):
     WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "policy_units")
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
-        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay", "lr_decay_updates"),
+        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay"),
     )
 
     agent: Literal["xqc"] = "xqc"
@@ -241,8 +242,9 @@ class PlainXQCConfig(PlainConfig):
     """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""
     policy_delay: Lookahead = _XQC.policy_delay
     """The policy and the temperature learn in one of so many updates."""
-    lr_decay_updates: Count = _XQC.lr_decay_updates
-    """Updates over which the learning rates fall to a tenth; 0 keeps them constant."""
+    lr_decay_updates: Count | None = None
+    """Steps of its own optimiser over which each learning rate falls to a tenth; 0 keeps them
+    constant. Unset: the updates of the whole run, or of a million steps if it is shorter."""
 
     @classmethod
     def defaults_for(cls, task: str) -> dict[str, Any]:
@@ -251,6 +253,12 @@ class PlainXQCConfig(PlainConfig):
 
     def marks_of(self, update: int) -> tuple[str, ...]:
         return actor_marks(update, self.policy_delay)
+
+    def _algorithm(self) -> dict[str, Any]:
+        if (span := self.lr_decay_updates) is None:
+            online = decay_span(self.steps, self.updates_per_action / self.action_repeat)
+            span = max(online, self.updates or 0)
+        return super()._algorithm() | {"lr_decay_updates": span}
 
 
 class PlainSQLConfig(PlainConfig):
