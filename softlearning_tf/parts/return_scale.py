@@ -1,5 +1,6 @@
 """The divisor that keeps XQC's returns within its critics' support."""
 
+import collections
 import itertools
 import math
 from collections.abc import Mapping
@@ -7,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
+_WINDOW = 1000  # Episodes with a reward.
+_RARE = 200  # What comes in fewer than one of so many episodes does not count as recurring.
+_SPIKE = 3  # Times the largest return that recurs.
+
 
 class ReturnScale:
     """Follows G ← γG + r through each episode, and divides by G's deviation.
 
-    As in FlashSAC, the divisor is also large enough to bring every G so far within ±`bound`.
+    As in FlashSAC, the divisor is also large enough to bring every G within ±`bound`. Both are
+    taken over the newest episodes that had a reward, without those whose G is a lone spike. The
+    critics clip such a G to their support, where it still attracts or deters.
 
     Attributes:
         episodes: Those that it has seen.
@@ -19,27 +26,44 @@ class ReturnScale:
 
     def __init__(self, discount: float, bound: float) -> None:
         self._discount, self._bound = discount, bound
-        self.episodes, self._count = 0, 0
-        self._mean, self._squares, self._largest = 0.0, 0.0, 0.0
+        self.episodes = 0
+        # For each episode: its steps, the sums of G and of G², and the largest |G|.
+        self._window = collections.deque([(0.0, 0.0, 0.0, 0.0)], _WINDOW)
+        self._divisor: float | None = None
 
     @property
     def divisor(self) -> float:
-        deviation = math.sqrt(self._squares / max(self._count, 1) + 1e-8)
-        return max(deviation, self._largest / self._bound)
+        if self._divisor is None:
+            rows = np.array(self._window)
+            peaks = np.sort(rows[rows[:, 3] > 0, 3])
+            if len(peaks) > 1:
+                rows = rows[rows[:, 3] <= _SPIKE * peaks[-1 - max(len(peaks) // _RARE, 1)]]
+            mean, square = rows[:, 1:3].sum(axis=0) / max(rows[:, 0].sum(), 1)
+            deviation = math.sqrt(max(square - mean**2, 0) + 1e-8)
+            self._divisor = max(deviation, float(rows[:, 3].max()) / self._bound)
+        return self._divisor
 
     def add_episode(self, rewards: np.ndarray) -> None:
-        self.episodes += 1
-        for value in itertools.accumulate(rewards.tolist(), lambda g, r: self._discount * g + r):
-            self._count += 1
-            gap = value - self._mean
-            self._mean += gap / self._count
-            self._squares += gap * (value - self._mean)
-            self._largest = max(self._largest, abs(value))
+        self.episodes, self._divisor = self.episodes + 1, None
+        returns = list(itertools.accumulate(rewards.tolist(), lambda g, r: self._discount * g + r))
+        if peak := max(map(abs, returns), default=0):
+            self._window.append((len(returns), sum(returns), sum(g * g for g in returns), peak))
+        else:  # It pushes no episode out, or the divisor would vanish while rewards stay away.
+            steps, total, squares, peak = self._window[-1]
+            self._window[-1] = steps + len(returns), total, squares, peak
 
     def state(self) -> dict[str, Any]:
-        sums = [self._count, self._mean, self._squares, self._largest]
-        return {"episodes": self.episodes, "sums": sums}
+        return {"episodes": self.episodes, "window": list(map(list, self._window))}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.episodes = state["episodes"]
-        self._count, self._mean, self._squares, self._largest = state["sums"]
+        self.episodes, self._divisor = state["episodes"], None
+        window = _window_from_sums(state) if "sums" in state else state["window"]
+        self._window = collections.deque(map(tuple, window), _WINDOW)
+
+
+def _window_from_sums(state: Mapping[str, Any]) -> list[list[float]]:
+    """Format 1 has sums over all episodes. Equal shares of them give the same divisor."""
+    steps, mean, squares, peak = state["sums"]
+    shares = min(max(state["episodes"], 1), _WINDOW)
+    sums = steps, steps * mean, squares + steps * mean**2
+    return [[*(total / shares for total in sums), peak]] * shares

@@ -100,16 +100,60 @@ def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
     assert check_matrix(injector, batch, ["Q_1"], ["forward"]) == 2
 
 
-@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30), min_size=1, max_size=5))
-def test_the_divisor_is_the_returns_deviation_or_keeps_them_within_the_support(episodes):
-    scale = ReturnScale(0.9, 5)
+def divisor_after(episodes, scale=None):
+    scale = scale or ReturnScale(0.9, 5)
     for rewards in episodes:
+        scale.add_episode(np.array(rewards, float))
+    return scale.divisor
+
+
+def plain_divisor(episodes):
+    returns = np.concatenate([scipy.signal.lfilter([1], [1, -0.9], r) for r in episodes])
+    return max(np.sqrt(returns.var() + 1e-8), np.abs(returns).max() / 5)
+
+
+@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30), min_size=1, max_size=5))
+def test_the_divisor_is_the_deviation_of_recurring_returns_or_keeps_them_in_the_support(episodes):
+    scale = ReturnScale(0.9, 5)
+    for rewards in 2 * episodes:
         state, scale = json.dumps(scale.state()), ReturnScale(0.9, 5)
         scale.restore(json.loads(state))
         scale.add_episode(np.array(rewards))
-    returns = np.concatenate([scipy.signal.lfilter([1], [1, -0.9], r) for r in episodes])
-    expected = max(np.sqrt(returns.var() + 1e-8), np.abs(returns).max() / 5)
-    assert scale.divisor == pytest.approx(expected, rel=1e-6)
+    assert scale.divisor == pytest.approx(plain_divisor(episodes), rel=1e-6)
+
+
+WAGES = [1] * 10
+
+
+@pytest.mark.parametrize(
+    ("spikes", "prize", "later"), [(1, 9000, 1), (1, -1e30, 1), (3, 9000, 600), (50, 9000, 1000)]
+)
+def test_the_divisor_recovers_from_spikes(spikes, prize, later):
+    episodes = [WAGES] * 4 + [[*WAGES, prize]] * spikes + [WAGES] * later
+    assert divisor_after(episodes) == pytest.approx(plain_divisor([WAGES]))
+
+
+@pytest.mark.parametrize("every", [2, 30, 150])
+def test_a_penalty_that_recurs_stays_within_the_support(every):
+    scale = ReturnScale(0.9, 5)
+    for episode in range(1, 1500):
+        divisor = divisor_after([WAGES if episode % every else [-1e5]], scale)
+        assert episode < 2 * every or divisor >= 1e5 / 5
+
+
+@pytest.mark.parametrize(("rest", "episodes"), [(0, 3000), (1e-6, 900)])
+def test_the_divisor_outlasts_a_time_without_rewards(rest, episodes):
+    largest = (1 - 0.9**10) / (1 - 0.9)
+    assert divisor_after([WAGES] * 20 + [[rest] * 10] * episodes) == pytest.approx(largest / 5)
+
+
+@pytest.mark.parametrize(("largest", "divisor"), [(9000, 1800), (10, 3)])
+def test_a_divisor_of_format_1_goes_on_as_it_was_and_then_recovers(largest, divisor):
+    scale = ReturnScale(0.9, 5)
+    scale.restore({"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]})
+    assert scale.divisor == pytest.approx(divisor)
+    assert divisor_after([WAGES], scale) == pytest.approx(divisor, rel=0.1)
+    assert divisor_after([WAGES] * 1000, scale) == pytest.approx(plain_divisor([WAGES]))
 
 
 def test_a_resumed_scale_has_seen_each_episode_once_whatever_still_fits(tmp_path):
