@@ -37,7 +37,7 @@ class ReturnScale:
             rows = np.array(self._window)
             peaks = np.sort(rows[rows[:, 3] > 0, 3])
             if len(peaks) > 1:
-                rows = rows[rows[:, 3] <= _SPIKE * peaks[-1 - max(len(peaks) // _RARE, 1)]]
+                rows = rows[rows[:, 3] <= _SPIKE * peaks[-max(len(peaks) // _RARE, 2)]]
             mean, square = rows[:, 1:3].sum(axis=0) / max(rows[:, 0].sum(), 1)
             deviation = math.sqrt(max(square - mean**2, 0) + 1e-8)
             self._divisor = max(deviation, float(rows[:, 3].max()) / self._bound)

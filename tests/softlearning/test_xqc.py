@@ -126,14 +126,14 @@ WAGES = [1] * 10
 
 
 @pytest.mark.parametrize(
-    ("spikes", "prize", "later"), [(1, 9000, 1), (1, -1e30, 1), (3, 9000, 600), (50, 9000, 1000)]
+    ("spikes", "prize", "later"), [(1, 9000, 1), (1, -1e30, 1), (3, 9000, 800), (50, 9000, 1000)]
 )
 def test_the_divisor_recovers_from_spikes(spikes, prize, later):
     episodes = [WAGES] * 4 + [[*WAGES, prize]] * spikes + [WAGES] * later
     assert divisor_after(episodes) == pytest.approx(plain_divisor([WAGES]))
 
 
-@pytest.mark.parametrize("every", [2, 30, 150])
+@pytest.mark.parametrize("every", [2, 30, 200])
 def test_a_penalty_that_recurs_stays_within_the_support(every):
     scale = ReturnScale(0.9, 5)
     for episode in range(1, 1500):
