@@ -13,6 +13,7 @@ from dreamer_tf.symptoms import Symptom, Symptoms
 EVERY, _EARLY, _EARLY_EVERY = 500, 1000, 100  # Updates.
 _MOSTLY = 0.9  # Healthy ReLU layers on a small task often have two thirds of their units dead.
 _FAR = 5  # Times the largest sum of rewards.
+_LARGE_OBSERVATION = 20  # A normaliser's outputs stay below it.
 
 
 class Checkup:
@@ -63,18 +64,19 @@ class Checkup:
         def judged(is_present: bool, evidence: str, advice: str) -> Symptom | None:
             return Symptom(evidence, advice) if is_present else None
 
-        slower_actor = f"Start anew with a lower {self._rate_of('actor', 'policy')}."
+        rescale = self._rescaling(measures)
+        for_actor = rescale or f"Start anew with a lower {self._rate_of('actor', 'policy')}."
         if (share := measures.get("saturated")) is not None:
             evidence = f"{share:.0%} of the action's entries sit at a limit, whatever the state."
-            yield "saturated_actor", judged(share >= 0.5, evidence, slower_actor)
+            yield "saturated_actor", judged(share >= 0.5, evidence, for_actor)
         if (same := measures.get("same choice", 0)) > 0.98:
             evidence = f"The policy makes the same choice in {same:.1%} of all pairs of states."
-            yield "collapsed_entropy", Symptom(evidence, slower_actor)
+            yield "collapsed_entropy", Symptom(evidence, for_actor)
         elif same or "deviation" in measures:
             # Without an entropy bonus, a policy that has solved its task ends as narrow.
             deviation, is_blind = measures.get("deviation", 1), measures.get("spread", 1) < 0.05
             evidence = f"The policy takes one action in all states, give or take {deviation:.2g}."
-            yield "collapsed_entropy", judged(deviation < 1e-3 and is_blind, evidence, slower_actor)
+            yield "collapsed_entropy", judged(deviation < 1e-3 and is_blind, evidence, for_actor)
         if (divergence := measures.get("divergence")) is not None:
             evidence = f"The posterior is {divergence:.2g} nats from the prior, so it sees nothing."
             advice = f"Raise {self._spell('free_nats')}, or give the KL terms less weight."
@@ -92,8 +94,17 @@ class Checkup:
                 f"In the last hidden layer of {module}, {dead[module]:.0%} of the units give the "
                 "same output for every input."
             )
-            advice = f"Start anew with a lower {self._rate_of(module)}."
+            advice = rescale or f"Start anew with a lower {self._rate_of(module)}."
             yield "dead_units", judged(dead[module] >= _MOSTLY, evidence, advice)
+
+    def _rescaling(self, measures: Mapping[str, float]) -> str | None:
+        """The advice if observations are large enough to saturate a network by themselves."""
+        if (size := measures.get("observation", 0)) < _LARGE_OBSERVATION:
+            return None
+        return (
+            f"The observations' scale is too large: an entry averages {size:.4g} in magnitude. "
+            f"Start anew with {self._spell('normalize_observations')}, or scale them to about 1."
+        )
 
     def _rate_of(self, *modules: str) -> str:
         """The setting for the learning rate of the first of `modules` that is trained."""

@@ -21,6 +21,9 @@ _LEAST_ROWS = 16
 class Signs:
     """An update tells it what its tensors mean. In training, that does nothing."""
 
+    def observations(self, *vectors: tf.Tensor) -> None:
+        """float32 observations `[N, ...]` at the scale at which the networks take them."""
+
     def policy(self, *choices: Choices | None) -> None:
         """The action distributions in the batch's states."""
 
@@ -64,6 +67,11 @@ class Examination(Signs, Checks):
             is_dead = tf.reduce_max(hidden, axis=0) - tf.reduce_min(hidden, axis=0) < 1e-5
             self.measures.setdefault(DEAD_UNITS + site.culprit, _share(is_dead))
         return outputs
+
+    def observations(self, *vectors: tf.Tensor) -> None:
+        means = [tf.reduce_mean(tf.abs(rows), axis=0) for rows in vectors]
+        if means:
+            self.measures["observation"] = tf.reduce_max([tf.reduce_max(mean) for mean in means])
 
     def policy(self, *choices: Choices | None) -> None:
         for each in choices:

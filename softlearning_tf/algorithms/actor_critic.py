@@ -136,6 +136,10 @@ class Features:
         )
         return tf.concat([flattened(part) for part in parts], axis=1)
 
+    def vectors(self, observations: Observations) -> list[tf.Tensor]:
+        """The observations that no convnet reads."""
+        return [as_float(observations[key]) for key in self.keys if key not in self._convolved]
+
     def _input(self, observations: Observations, key: str) -> tf.Tensor:
         """An image becomes `[N, H, W, C]`: uint8, or else floats in [-1, 1]."""
         values, image = observations[key], self._images.get(key)
@@ -263,7 +267,9 @@ class ActorCritic(Generic[_Actor, _Critic]):
         reduce: Callable[[tf.Tensor], tf.Tensor],
     ) -> Tensors:
         """Stages a step of each critic on `reduce` of half its squared errors. Returns metrics."""
-        values = [Q(part_of(batch, OBSERVATIONS), batch["actions"]) for Q in self.critics]
+        observations = part_of(batch, OBSERVATIONS)
+        step.signs.observations(*self.policy.features.vectors(observations))
+        values = [Q(observations, batch["actions"]) for Q in self.critics]
         errors = [0.5 * tf.square(q - tf.stop_gradient(target)) for q in values]
         for optimizer, error in zip(self.critic_optimizers, errors, strict=True):
             step.minimize(optimizer, {f"{optimizer.name}_loss": reduce(error)})

@@ -363,6 +363,8 @@ def spell(setting: str) -> str:
     """How a user sets one of the guard's settings."""
     if setting in ("precision", "check_numerics"):
         return f"--{setting}"
+    if setting == "normalize_observations":
+        return "environment_params.training.kwargs.rescale_observation_range"
     if setting.endswith("_lr"):
         return f"algorithm_params.config.{'Q_lr' if setting.startswith('Q_') else setting}"
     return f"run_params.{setting}"

@@ -123,7 +123,8 @@ def test_a_burst_delays_updates_and_loses_none():
 
 def test_categories_reach_the_networks_as_one_hot_and_only_images_are_convolved():
     spaces = spaces_of(a=Discrete(3, start=5), b=MultiDiscrete([2, 2]), eye=pixels(9, 9, 3))
-    agent = versions.build(settings(num_units=4, cnn_depth=2), spaces).agent
+    config = settings(num_units=4, cnn_depth=2, normalize_observations=False)
+    agent = versions.build(config, spaces).agent
     observation = {"a": [6.0], "b": [[1.0, 0.0]], "eye": np.zeros((1, 64, 64, 3), np.uint8)}
 
     inputs = agent.inputs({key: tf.constant(value) for key, value in observation.items()})

@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.features import Fields, flat
+from dreamer_tf.agents.scaler import Scaler
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.learner import Tensors
 from dreamer_tf.guard.own import OwnEncoder
 from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.watched import present
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms import actor_critic
 from softlearning_tf.algorithms.agents import algorithm_of
@@ -19,9 +21,15 @@ from softlearning_tf.algorithms.config import TRAINS_ACTOR
 from softlearning_tf.algorithms.plain.config import PlainConfig
 from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
+_LARGEST_INPUT = 10.0  # After the scaler's logarithm, so 22,000 deviations from the mean.
+
 
 class PlainAgent:
-    """SAC, SQL or XQC, trained on the batches of `TransitionReplay`."""
+    """SAC, SQL or XQC, trained on the batches of `TransitionReplay`.
+
+    Attributes:
+        scaler: None if observations are not normalised, or all are images.
+    """
 
     def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
         self.fields, self._tau = Fields(spaces), config.tau
@@ -39,13 +47,20 @@ class PlainAgent:
             inputs = dataclasses.replace(inputs, extractor=made)
         self._algorithm = algorithm_of(config.variant(spaces), inputs)
         self.networks = self._algorithm.networks
-        self.modules, self.optimizers = self._algorithm.modules, self._algorithm.optimizers
+        self.scaler = Scaler(self.fields) if config.has_scaler and self.fields.others else None
+        self.modules = present(self.scaler, *self._algorithm.modules)
+        self.optimizers = self._algorithm.optimizers
 
     def inputs(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
         """What the networks read: uint8 images, and vectors in which categories are one-hot."""
         images = {name: observation[name] for name in self.fields.images}
-        others = self.fields.others.items()
-        return images | {name: flat(observation[name], sensor) for name, sensor in others}
+        others = self.fields.others
+        if not self.scaler:
+            return images | {name: flat(observation[name], s) for name, s in others.items()}
+        state = self.scaler(self.fields.state(observation))
+        state = tf.clip_by_value(state, -_LARGEST_INPUT, _LARGEST_INPUT)
+        parts = tf.split(state, [sensor.size for sensor in others.values()], axis=1)
+        return images | dict(zip(others, parts, strict=True))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         transitions = {

@@ -1,7 +1,8 @@
-"""The flags of `dreamer --agent sac`, `sql` and `xqc`. The defaults are the originals'."""
+"""The flags of `dreamer --agent sac`, `sql` and `xqc`. Most defaults are the originals'."""
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -123,6 +124,10 @@ class PlainConfig(TransitionConfig):
     Q_lr: Amount = _SAC.Q_lr
     """Learning rate of the Q-functions."""
 
+    @property
+    def has_scaler(self) -> bool:
+        return False
+
     def variant(self, spaces: Spaces) -> Variant:
         """These flags as the variant from which softlearning builds its networks and losses.
 
@@ -187,10 +192,27 @@ class PlainConfig(TransitionConfig):
         return self.model_dump(include=set(self.ALGORITHM_SETTINGS), exclude_none=True)
 
 
+class _ScaledConfig(PlainConfig):
+    """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
+
+    WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "normalize_observations")
+    SWITCHES: ClassVar[Mapping[str, Any]] = {
+        **PlainConfig.SWITCHES,
+        "normalize_observations": False,
+    }
+
+    normalize_observations: bool = True
+    """Standardise all but images by the prefill or the dataset, and bound them."""
+
+    @property
+    def has_scaler(self) -> bool:
+        return self.normalize_observations
+
+
 _Entropy = Annotated[float, pydantic.Field(ge=-1e6, le=1e6)]
 
 
-class PlainSACConfig(PlainConfig):
+class PlainSACConfig(_ScaledConfig):
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
         *("alpha_lr", "target_entropy", "actor_Q", "alpha_policy"),
@@ -261,7 +283,7 @@ class PlainXQCConfig(PlainConfig):
         return super()._algorithm() | {"lr_decay_updates": span}
 
 
-class PlainSQLConfig(PlainConfig):
+class PlainSQLConfig(_ScaledConfig):
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
         "value_n_particles",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dreamer_tf import seeds
 from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.method import Batch
 from dreamer_tf.envs.goals import ScoreGoals
@@ -14,8 +15,11 @@ from softlearning_tf.algorithms.plain.agent import PlainAgent, PlainPolicy
 from softlearning_tf.algorithms.plain.config import PlainConfig, TransitionConfig
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from softlearning_tf.algorithms.plain.schedule import PerAction
+from softlearning_tf.parts.hindsight import ACHIEVED, DESIRED
 from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.parts.return_scale import ReturnScale
+
+_CALIBRATION_EPISODES = 200
 
 
 class TransitionMethod:
@@ -46,7 +50,7 @@ class TransitionMethod:
         return batch | marks | {"is_terminal": np.zeros(size, bool)}
 
     def calibrate(self, store: EpisodeCache) -> None:
-        """Does nothing, since observations are not normalised."""
+        """Does nothing, unless the agent normalises its observations."""
 
     def explore(self, step: int) -> Mapping[str, float]:
         return {}
@@ -66,3 +70,15 @@ class PlainMethod(TransitionMethod):
         self.agent = PlainAgent(config, spaces)
         self.training_policy = self.sampling_policy = PlainPolicy(self.agent, deterministic=False)
         self.evaluation_policy = PlainPolicy(self.agent, deterministic=True)
+
+    def calibrate(self, store: EpisodeCache) -> None:
+        """Fits the scaler to the store's files, since the pool has taken the store's memory."""
+        if not self.agent.scaler:
+            return
+        files, sensors = store.files, self.agent.fields.others
+        order = seeds.generator(self._config.seed, "calibration").permutation(len(files.entries))
+        episodes = (files.read(files.entries[i], [*sensors]) for i in order[:_CALIBRATION_EPISODES])
+        # Hindsight puts achieved goals in the place of desired ones, which may never vary.
+        goals = [k for k in (ACHIEVED, DESIRED) if k in sensors and sensors[k].kind == "numbers"]
+        is_pair = len({sensors[name].size for name in goals}) == 1
+        self.agent.scaler.calibrate(filter(None, episodes), goals if is_pair else ())
