@@ -43,7 +43,7 @@ class Scaler(Watched):
                 stride = math.ceil(len(values) * sum(sizes.values()) / _MOST_NUMBERS)
                 rows[name].append(values[::stride].copy())  # A view would keep all rows alive.
         rows |= {name: [part for other in alike for part in rows[other]] for name in alike}
-        moments = []
+        moments: list[tuple[float, float]] = []
         for name, sensor in self._sensors:
             parts = rows.get(name) or [np.zeros((1, sensor.size))]
             moments += map(_usual_moments, np.concatenate(parts).T)

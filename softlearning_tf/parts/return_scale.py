@@ -28,7 +28,7 @@ class ReturnScale:
         self._discount, self._bound = discount, bound
         self.episodes = 0
         # For each episode: its steps, the sums of G and of G², and the largest |G|.
-        self._window = collections.deque([(0.0, 0.0, 0.0, 0.0)], _WINDOW)
+        self._window = collections.deque[tuple[float, ...]]([(0, 0, 0, 0)], _WINDOW)
         self._divisor: float | None = None
 
     @property
