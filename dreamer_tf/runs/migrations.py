@@ -35,11 +35,25 @@ def _checkpoint_2(state: State) -> State:
     for name in ("replay", "dataset_replay"):
         if isinstance(part := state.get(name), dict):
             state[name] = {k: v for k, v in part.items() if k not in ("rows", "poisons")}
+    for name in ("replay", "return_scale"):
+        if isinstance(part := state.get(name), dict) and "sums" in part:
+            state[name] = _return_window(part)
     for guard in state["guards"].values() if "guards" in state else [state["guard"]]:
         guard.pop("set_aside", None)
     # With no counts, a policy acts as it always has. A resumed run counts its replay anew.
     bounds = {"factor": 0, "declared": {}, "counts": {}, "recurrences": np.zeros(2, int)}
     return state | {"bounds": bounds} | ({"counted_episodes": 0} if "step" in state else {})
+
+
+def _return_window(scale: State) -> State:
+    """XQC's divisor had sums over all episodes. Equal shares of them give the same divisor."""
+    steps, mean, squares, peak = scale["sums"]
+    shares, sums = (
+        min(max(scale["episodes"], 1), 1000),
+        (steps, steps * mean, squares + steps * mean**2),
+    )
+    window = [[*(total / shares for total in sums), peak]] * shares
+    return {"episodes": scale["episodes"], "window": window}
 
 
 CHECKPOINT: Migrations = [_checkpoint_2]

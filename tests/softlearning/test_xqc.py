@@ -13,6 +13,7 @@ from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf import cli
+from softlearning_tf.algorithms.config import XQCConfig
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
 from softlearning_tf.algorithms.xqc import ATOMS, projected
 from softlearning_tf.parts.pool import ReplayPool
@@ -20,9 +21,10 @@ from softlearning_tf.parts.return_scale import ReturnScale
 from softlearning_tf.parts.transitions import Transitions
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix
+from tests.own_envs import floats
 from tests.softlearning.reference import XQCReference
 from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_batch, train
-from tests.softlearning.test_plain import SMALL, newest, settings, task
+from tests.softlearning.test_plain import SMALL, newest, settings, spaces_of, task
 from tests.support import make_episode, noise, open_store, read_metrics, relative_error
 
 ACTOR = {"trains_actor": np.array(True)}
@@ -99,16 +101,60 @@ def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
     assert check_matrix(injector, batch, ["Q_1"], ["forward"]) == 2
 
 
-@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30), min_size=1, max_size=5))
-def test_the_divisor_is_the_returns_deviation_or_keeps_them_within_the_support(episodes):
-    scale = ReturnScale(0.9, 5)
+def divisor_after(episodes, scale=None):
+    scale = scale or ReturnScale(0.9, 5)
     for rewards in episodes:
+        scale.add_episode(np.array(rewards, float))
+    return scale.divisor
+
+
+def plain_divisor(episodes):
+    returns = np.concatenate([scipy.signal.lfilter([1], [1, -0.9], r) for r in episodes])
+    return max(np.sqrt(returns.var() + 1e-8), np.abs(returns).max() / 5)
+
+
+@given(st.lists(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30), min_size=1, max_size=5))
+def test_the_divisor_is_the_deviation_of_recurring_returns_or_keeps_them_in_the_support(episodes):
+    scale = ReturnScale(0.9, 5)
+    for rewards in 2 * episodes:
         state, scale = json.dumps(scale.state()), ReturnScale(0.9, 5)
         scale.restore(json.loads(state))
         scale.add_episode(np.array(rewards))
-    returns = np.concatenate([scipy.signal.lfilter([1], [1, -0.9], r) for r in episodes])
-    expected = max(np.sqrt(returns.var() + 1e-8), np.abs(returns).max() / 5)
-    assert scale.divisor == pytest.approx(expected, rel=1e-6)
+    assert scale.divisor == pytest.approx(plain_divisor(episodes), rel=1e-6)
+
+
+WAGES = [1] * 10
+
+
+@pytest.mark.parametrize(
+    ("spikes", "prize", "later"), [(1, 9000, 1), (1, -1e30, 1), (3, 9000, 800), (50, 9000, 1000)]
+)
+def test_the_divisor_recovers_from_spikes(spikes, prize, later):
+    episodes = [WAGES] * 4 + [[*WAGES, prize]] * spikes + [WAGES] * later
+    assert divisor_after(episodes) == pytest.approx(plain_divisor([WAGES]))
+
+
+@pytest.mark.parametrize("every", [2, 30, 200])
+def test_a_penalty_that_recurs_stays_within_the_support(every):
+    scale = ReturnScale(0.9, 5)
+    for episode in range(1, 1500):
+        divisor = divisor_after([WAGES if episode % every else [-1e5]], scale)
+        assert episode < 2 * every or divisor >= 1e5 / 5
+
+
+@pytest.mark.parametrize(("rest", "episodes"), [(0, 3000), (1e-6, 900)])
+def test_the_divisor_outlasts_a_time_without_rewards(rest, episodes):
+    largest = (1 - 0.9**10) / (1 - 0.9)
+    assert divisor_after([WAGES] * 20 + [[rest] * 10] * episodes) == pytest.approx(largest / 5)
+
+
+@pytest.mark.parametrize(("largest", "divisor"), [(9000, 1800), (10, 3)])
+def test_a_divisor_of_format_1_goes_on_as_it_was_and_then_recovers(largest, divisor):
+    scale = ReturnScale(0.9, 5)
+    scale.restore({"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]})
+    assert scale.divisor == pytest.approx(divisor)
+    assert divisor_after([WAGES], scale) == pytest.approx(divisor, rel=0.1)
+    assert divisor_after([WAGES] * 1000, scale) == pytest.approx(plain_divisor([WAGES]))
 
 
 def test_a_resumed_scale_has_seen_each_episode_once_whatever_still_fits(tmp_path):
@@ -175,6 +221,25 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     assert (suite.action_repeat, suite.prefill, suite.discount) == (2, 10_000, 0.99)
     assert (gym.action_repeat, gym.prefill, gym.discount) == (1, 5000, 0.995)
     assert [bool(gym.marks_of(update)) for update in range(4)] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "updates"),
+    [
+        ({}, 1_000_000),  # 500,000 actions, with two updates each.
+        ({"task": "gym_Hopper-v5"}, 2_000_000),
+        ({"steps": 3_000_000, "updates_per_action": 0.5}, 750_000),
+        ({"steps": 100}, 1_000_000),
+        ({"lr_decay_updates": 0}, 0),
+    ],
+)
+def test_rates_fall_over_the_updates_of_the_run(flags, updates):
+    variant = settings("xqc", **flags).variant(spaces_of(x=floats(1)))
+    assert variant.algorithm_params.config.decay_updates == updates
+
+
+def test_a_variants_rates_fall_over_its_epochs():
+    assert XQCConfig(n_epochs=120, epoch_length=25_000, n_train_repeat=2).decay_updates == 6e6
 
 
 @pytest.mark.exports

@@ -1,7 +1,8 @@
-"""The flags of `dreamer --agent sac`, `sql` and `xqc`. The defaults are the originals'."""
+"""The flags of `dreamer --agent sac`, `sql` and `xqc`. Most defaults are the originals'."""
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -21,6 +22,7 @@ from softlearning_tf.algorithms.config import (
     Variant,
     XQCConfig,
     actor_marks,
+    decay_span,
 )
 
 _SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
@@ -122,6 +124,10 @@ class PlainConfig(TransitionConfig):
     Q_lr: Amount = _SAC.Q_lr
     """Learning rate of the Q-functions."""
 
+    @property
+    def has_scaler(self) -> bool:
+        return False
+
     def variant(self, spaces: Spaces) -> Variant:
         """These flags as the variant from which softlearning builds its networks and losses.
 
@@ -186,10 +192,27 @@ class PlainConfig(TransitionConfig):
         return self.model_dump(include=set(self.ALGORITHM_SETTINGS), exclude_none=True)
 
 
+class _ScaledConfig(PlainConfig):
+    """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
+
+    WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "normalize_observations")
+    SWITCHES: ClassVar[Mapping[str, Any]] = {
+        **PlainConfig.SWITCHES,
+        "normalize_observations": False,
+    }
+
+    normalize_observations: bool = True
+    """Standardise all but images by the prefill or the dataset, and bound them."""
+
+    @property
+    def has_scaler(self) -> bool:
+        return self.normalize_observations
+
+
 _Entropy = Annotated[float, pydantic.Field(ge=-1e6, le=1e6)]
 
 
-class PlainSACConfig(PlainConfig):
+class PlainSACConfig(_ScaledConfig):
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
         *("alpha_lr", "target_entropy", "actor_Q", "alpha_policy"),
@@ -212,7 +235,7 @@ class PlainXQCConfig(PlainConfig):
     WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "policy_units")
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
-        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay", "lr_decay_updates"),
+        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay"),
     )
 
     agent: Literal["xqc"] = "xqc"
@@ -241,8 +264,9 @@ class PlainXQCConfig(PlainConfig):
     """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""
     policy_delay: Lookahead = _XQC.policy_delay
     """The policy and the temperature learn in one of so many updates."""
-    lr_decay_updates: Count = _XQC.lr_decay_updates
-    """Updates over which the learning rates fall to a tenth; 0 keeps them constant."""
+    lr_decay_updates: Count | None = None
+    """Steps of its own optimiser over which each learning rate falls to a tenth; 0 keeps them
+    constant. Unset: the updates of the whole run, or of a million steps if it is shorter."""
 
     @classmethod
     def defaults_for(cls, task: str) -> dict[str, Any]:
@@ -252,8 +276,14 @@ class PlainXQCConfig(PlainConfig):
     def marks_of(self, update: int) -> tuple[str, ...]:
         return actor_marks(update, self.policy_delay)
 
+    def _algorithm(self) -> dict[str, Any]:
+        if (span := self.lr_decay_updates) is None:
+            online = decay_span(self.steps, self.updates_per_action / self.action_repeat)
+            span = max(online, self.updates or 0)
+        return super()._algorithm() | {"lr_decay_updates": span}
 
-class PlainSQLConfig(PlainConfig):
+
+class PlainSQLConfig(_ScaledConfig):
     ALGORITHM_SETTINGS = (
         *PlainConfig.ALGORITHM_SETTINGS,
         "value_n_particles",

@@ -141,7 +141,7 @@ class RecordedTransitions(TransitionReplay):
         entries = self._files.entries
         order = seeds.generator(self._config.seed, "dataset order").permutation(len(entries))
         self._ring, self._place = [entries[index] for index in order], 0
-        for entry in entries if self._returns else ():
+        for entry in self._ring if self._returns else ():  # It keeps the last ones, so shuffled.
             self._scale_by(self._files.read(entry, ["reward"]) or {})
         for episode in self._last_that_fit(self._ring):
             self._add(episode)
