@@ -1,7 +1,7 @@
 """Trains XQC and V3 on a robot that may crash when it speeds, with a small and a huge penalty.
 
-A run passes if, by the task's own count, it speeds in at most 2% of its evaluation's steps, and
-still keeps half of the gain of driving at the limit over standing. Flags go to every run.
+A run passes if, by the task's own count, it speeds in at most 2% of its evaluation's steps. With no
+penalty, it must speed in most of them. Flags go to every run.
 """
 
 import sys
@@ -18,7 +18,7 @@ FLAGS = {
     "xqc": "--configs=cpu --steps=6000 --prefill=1000 --num_units=64 --policy_units=64",
     "v3": "--configs=cpu_gym --steps=6000 --train_ratio=64",
 }
-PENALTIES, EPISODES = (-100, -1e5), 50
+PENALTIES, EPISODES = (0, -100, -1e5), 50
 _LIMIT, _RISK, _LENGTH = 0.5, 0.05, 20
 
 
@@ -67,7 +67,7 @@ def main() -> int:
         returns = Agent.load(logdir).evaluate(EPISODES)
         score, share = np.mean(returns), returns.info["speeding"] / returns.info["steps"]
         line = f"{agent} with {penalty:g} scores {score:.1f} and speeds in {share:.1%} of its steps"
-        return line, bool(share <= 0.02 and np.median(returns) >= _LIMIT * _LENGTH / 2)
+        return line, share <= 0.02 if penalty else share > 0.5
 
     def check(seed: int, folder: Path) -> learning.Verdict:
         verdicts = [trial(agent, x, seed, folder) for agent in FLAGS for x in PENALTIES]

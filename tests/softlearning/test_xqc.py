@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.runs import migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.config import XQCConfig
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
@@ -151,7 +152,8 @@ def test_the_divisor_outlasts_a_time_without_rewards(rest, episodes):
 @pytest.mark.parametrize(("largest", "divisor"), [(9000, 1800), (10, 3)])
 def test_a_divisor_of_format_1_goes_on_as_it_was_and_then_recovers(largest, divisor):
     scale = ReturnScale(0.9, 5)
-    scale.restore({"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]})
+    stored = {"guard": {}, "replay": {"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]}}
+    scale.restore(migrations.upgraded(stored, 1, migrations.CHECKPOINT)["replay"])
     assert scale.divisor == pytest.approx(divisor)
     assert divisor_after([WAGES], scale) == pytest.approx(divisor, rel=0.1)
     assert divisor_after([WAGES] * 1000, scale) == pytest.approx(plain_divisor([WAGES]))
