@@ -34,8 +34,9 @@ Prints a trained agent's returns. It changes nothing in the run folder.
 
 usage: evaluate [--logdir] RUN [--flag value ...]
 
-For a run that dreamer trained, the trainer's flags, such as --envs and --eval_env_kwargs, beat the
-saved settings. A folder of the original Dreamer needs the flags of its run.
+For a run that dreamer trained, flags that shape the episodes, such as --envs and --env_kwargs, beat
+the saved settings. Those for training are refused. A folder of the original Dreamer needs the flags
+of its run.
 """
 _EXPORT_USAGE = """\
 Writes a trained agent's policy as a SavedModel, and if asked for ONNX or LiteRT.
@@ -72,6 +73,8 @@ def _evaluate(words: Sequence[str]) -> None:
 def _export(words: Sequence[str]) -> None:
     if found := _read(ExportOptions, _EXPORT_USAGE, words):
         system, flags, options = found
+        if "seed" in flags and system is not systems.named(versions.DEFAULT):
+            raise UsageError("--seed has no effect on export. Leave it out.")
         directory = options.export_dir or RunFolder(_logdir(flags)).export
         export.export(system.policies(flags, options.checkpoint), directory, options)
 
@@ -131,7 +134,8 @@ def _read(
     options = kind.from_values(
         {name: flags.pop(name) for name in kind.model_fields if name in flags}
     )
-    flags = command.with_presets(flags)
+    if "logdir" in (own := command.with_own_files(flags)):
+        flags["logdir"] = own["logdir"]
     system = systems.of_run(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))
     if options.example:
         importlib.import_module(systems.EXAMPLES).load(options.example)

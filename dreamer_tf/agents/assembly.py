@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dreamer_tf import hardware, signals
-from dreamer_tf.agents import pools, resuming, versions
+from dreamer_tf.agents import pools, resuming
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.data.dataset import Dataset
 from dreamer_tf.agents.data.inference import inferred
 from dreamer_tf.agents.data.sources import open_sources
 from dreamer_tf.agents.episode_files import field
+from dreamer_tf.agents.old_episodes import OldEpisodes
 from dreamer_tf.agents.pools import Environments
 from dreamer_tf.engine.callbacks import Callbacks, Halted
 from dreamer_tf.engine.driver import naming_lack_of_memory
 from dreamer_tf.engine.start import Wishes, start
 from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.factories import Fingerprint
 from dreamer_tf.envs.sensors import reading
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.envs.tasks import Factory, Task, find_task
@@ -34,6 +36,7 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.sweeps import Link
 
 if TYPE_CHECKING:
+    from dreamer_tf.agents.built import Built
     from dreamer_tf.agents.trainer import AgentTrainer
 
 _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
@@ -47,12 +50,16 @@ class Piece:
         history: Gets the lines of `metrics.jsonl`.
         trainer: That of the piece before, if the folder has not changed since; later, its own.
         weights: Replace those that a new trainer loads.
+        built: The models that the program may hold; later, those that have trained.
+        factory: The fingerprint of the function that takes the task's place.
     """
 
     callbacks: Callbacks = dataclasses.field(default_factory=Callbacks)
     history: list[dict[str, float]] | None = None
     trainer: "AgentTrainer | None" = None
     weights: Mapping[str, np.ndarray] | None = None
+    built: "Built | None" = None
+    factory: Fingerprint | None = None
 
 
 def task_of(config: LoopConfig, factory: Factory | None = None) -> Task | None:
@@ -83,6 +90,7 @@ def train(
         console = stack.enter_context(contextlib.closing(Console()))
         if piece.trainer and piece.trainer.config.offline != config.offline:
             piece.trainer = None  # The other schedule starts from its checkpoint.
+        old = None if piece.trainer else OldEpisodes(config, piece.factory, console)
         world = _world(config, task, link.check_stop, console, stack, bool(piece.trainer))
         stack.enter_context(naming_lack_of_memory(f"Lower --batch_size from {config.batch_size}."))
         if trainer := piece.trainer:
@@ -91,13 +99,17 @@ def train(
             stack.enter_context(folder.writing())
             trainer.reopen(config, world.envs, console)
         else:
+            assert old
             config, device = _started(world, task, link.share, console, owns_process)
             stack.enter_context(folder.writing())
             console.say(f"Logdir {config.logdir}")
-            trainer = _new_trainer(world._replace(config=config), device, link, console)
-            resuming.resume(trainer, folder)
+            with old.settled():
+                trainer = _new_trainer(world._replace(config=config), device, link, console, piece)
+                resuming.resume(trainer, folder, old.has_other_factory)
             trainer.learner.load_some_weights(piece.weights or {})
             piece.trainer = trainer
+        assert piece.built
+        piece.built.follow_freezing()
         folder.save_settings(config.agent, trainer.config.stored())
         _drive(trainer, piece, link.check_stop)
 
@@ -185,18 +197,19 @@ def _started(
 
 
 def _new_trainer(
-    world: _World, device: runtime.Device, link: Link, console: Console
+    world: _World, device: runtime.Device, link: Link, console: Console, piece: Piece
 ) -> "AgentTrainer":
     from dreamer_tf.agents import offline, online, real_time
+    from dreamer_tf.agents.built import Built
     from dreamer_tf.agents.experience import Budget
     from dreamer_tf.guard.learner import Learner
     from dreamer_tf.guard.recovery import Guard
     from dreamer_tf.guard.report import Setting
-    from dreamer_tf.numerics.replicas import Replicas
 
     config, spaces, folder = world.config, world.spaces, RunFolder(world.config.logdir)
-    with (replicas := Replicas(device.replicas)).scope():
-        method = versions.build(config, spaces)
+    if not (piece.built and piece.built.suits(config, device)):
+        piece.built = Built(config, spaces, device, piece.built)
+    method, replicas, piece.built.has_trained = piece.built.method, piece.built.replicas, True
     learner = Learner(
         method.agent,
         config.seed,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.engine.options import Resuming
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
@@ -39,7 +40,7 @@ def _located(name: Any) -> Any:
 _Source = Annotated[str, pydantic.BeforeValidator(_located)]
 
 
-class LoopConfig(TaskConfig, GuardConfig):
+class LoopConfig(Resuming, TaskConfig, GuardConfig):
     """An agent's settings extend these."""
 
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
@@ -155,6 +156,8 @@ class LoopConfig(TaskConfig, GuardConfig):
         for name in () if self.offline else ("updates", "cloning"):
             if getattr(self, name) is not None:
                 raise ValueError(f"--{name} is for a run with --offline")
+        if self.offline and self.old_episodes:
+            raise ValueError("--old_episodes is for a run that collects, not one with --offline")
         if self.is_real_time and self.envs > 1:
             raise ValueError(f"--updates_when {self.updates_when} needs --envs 1")
         if self.replay_asks_environment and self.updates_when == "concurrent":
@@ -206,9 +209,9 @@ class LoopConfig(TaskConfig, GuardConfig):
         return False
 
     def stored(self) -> dict[str, Any]:
-        """The settings as JSON values, without those that say where anything goes."""
+        """The settings as JSON values, without those that hold for one start alone."""
         off = (name for name, value in self.SWITCHES.items() if getattr(self, name) == value)
-        return self.model_dump(mode="json", exclude={"logdir", "track", *off})
+        return self.model_dump(mode="json", exclude={"logdir", "track", "old_episodes", *off})
 
     def fitted_to(self, spaces: Spaces) -> Self:
         return self.for_discrete_actions() if spaces.actions.discrete else self

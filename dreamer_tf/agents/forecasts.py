@@ -55,10 +55,10 @@ class Forecast:
 
 
 def show(flags: Mapping[str, Any], options: ImagineOptions) -> None:
-    if not system.opened(flags, options.checkpoint)[1].HAS_WORLD_MODEL:  # Before any episode.
+    saved, config = system.opened(flags, options.checkpoint)
+    if not config.HAS_WORLD_MODEL:  # Before any episode.
         raise UsageError("This agent has no world model. Only v1 and v3 have one.")
-    playing = EvaluationOptions(checkpoint=options.checkpoint, episodes=options.episodes)
-    player, scored = system.played(flags, playing)
+    player, scored = system.played(flags, EvaluationOptions(episodes=options.episodes), saved)
     from dreamer_tf.agents.rows import episode_of
 
     episodes = [episode_of(trajectory) for trajectory in scored.episodes]

@@ -20,13 +20,15 @@ _SCORE_SETTINGS = (
 )  # fmt: skip
 
 
-def resume(trainer: "AgentTrainer", folder: RunFolder) -> None:
+def resume(trainer: "AgentTrainer", folder: RunFolder, has_other_factory: bool) -> None:
     _load(trainer, folder)
-    if _retire_best(trainer.checkpoints, trainer.config, trainer.console):
+    if _retire_best(trainer.checkpoints, trainer.config, trainer.console, has_other_factory):
         trainer.evaluated = None  # So that even a finished run chooses another.
 
 
-def _retire_best(series: Checkpoints, config: LoopConfig, console: Console) -> bool:
+def _retire_best(
+    series: Checkpoints, config: LoopConfig, console: Console, has_other_factory: bool
+) -> bool:
     """Sets the best checkpoint aside if it is damaged, or is from another form of the task."""
     try:
         best = read_checkpoint(series.best)
@@ -37,7 +39,8 @@ def _retire_best(series: Checkpoints, config: LoopConfig, console: Console) -> b
         console.warn(f"The best checkpoint is damaged ({error}), and is now {kept}.")
         return True
     before, now = best["settings"], config.stored()
-    if changed := [f"--{name}" for name in _SCORE_SETTINGS if before.get(name) != now.get(name)]:
+    changed = [f"--{name}" for name in _SCORE_SETTINGS if before.get(name) != now.get(name)]
+    if changed := changed + ["factory"] * has_other_factory:
         kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
         console.warn(
             f"With another {' and '.join(changed)}, returns do not compare, so the best checkpoint "

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from dreamer_tf import own_code
-from dreamer_tf.agents import assembly, command, pools, versions
+from dreamer_tf.agents import assembly, changes, command, pools, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved, require_same
 from dreamer_tf.engine.diagnosis import Rebuilt, Specimen, Specimens
@@ -40,23 +40,49 @@ def train(config: LoopConfig, link: Link | None = None) -> None:
         assembly.train(config, assembly.task_of(config), link, owns_process=True)
         # Its own code is named again, in case the consent could not be recorded.
         own = config.model_dump(include={*own_code.SETTINGS, "agent_kwargs"})
-        export_finished_run(
-            policies(own | {"logdir": config.logdir}, "latest"), RunFolder(config.logdir).export
-        )
+        flags = own | {"logdir": config.logdir}
+        policy = exportable(*opened(flags, "latest"), flags)
+        export_finished_run([policy], RunFolder(config.logdir).export)
 
 
 def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
-    return [played(flags, options)[1]]
+    """`flags` may name presets."""
+    saved, config = opened(command.with_presets(flags), options.checkpoint)
+    used = changes.in_evaluation(saved.settings, config, options.policy)
+    return [played(_in_use(flags, saved, config, used, "evaluate"), options, saved)[1]]
+
+
+def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
+    """`flags` may name presets."""
+    saved, config = opened(chosen := command.with_presets(flags), checkpoint)
+    require_same(config, saved.settings, config.EPISODE_SETTINGS, f"weights in {saved.path}")
+    if saved.spaces:  # Or else the flags choose the environment that describes them.
+        chosen = _in_use(flags, saved, config, changes.in_export(saved.settings), "export")
+    return [exportable(saved, _config_of(saved, chosen), chosen)]
+
+
+def _in_use(
+    flags: Mapping[str, Any], saved: Saved, config: LoopConfig, used: Collection[str], verb: str
+) -> dict[str, Any]:
+    """The flags and presets' values that are `used`. Any other flag must be as the run has it."""
+    chosen = command.with_presets(flags)
+    if not saved.settings:  # The original has stored none.
+        return chosen
+    require_same(config, saved.settings, config.WEIGHT_SETTINGS, f"weights in {saved.path}")
+    idle = [name for name in flags if name not in (*used, "configs")]
+    changes.require_stored(config, idle, (saved.settings, command.saved_settings(chosen)), verb)
+    return {name: value for name, value in chosen.items() if name in used}
 
 
 def played(
     flags: Mapping[str, Any],
     options: EvaluationOptions,
+    saved: Saved,
     factory: Factory | None = None,
-    held: tuple[Saved, "Player"] | None = None,
+    player: "Player | None" = None,
 ) -> tuple["Player", Scored]:
-    """`held` takes the place of the checkpoint that `options` name."""
-    saved, config = _configured(held[0], flags) if held else opened(flags, options.checkpoint)
+    """Evaluates the weights of `saved`, or the `player` that already holds them."""
+    config = _config_of(saved, flags)
     command.require_consent(config, flags, _settings_of(saved, flags), saved.path, factory)
     task = find_task(config, config.seed, factory, filmed=options.video is not None)
     start(flags, config)
@@ -67,14 +93,13 @@ def played(
     with contextlib.closing(pool):
         spaces = pools.spaces_like(saved.spaces or pools.spaces_of(pool, task, config), pool, task)
         saved.require_made_for(spaces)
-        player = held[1] if held else Player.restored(saved, config, spaces)
+        player = player or Player.restored(saved, config, spaces)
         return player, player.evaluate(pool, options)
 
 
-def policies(
-    flags: Mapping[str, Any], checkpoint: str, factory: Factory | None = None
-) -> list[Exportable]:
-    saved, config = opened(flags, checkpoint)
+def exportable(
+    saved: Saved, config: LoopConfig, flags: Mapping[str, Any], factory: Factory | None = None
+) -> Exportable:
     spaces = spaces_of(saved, config, flags, factory)
     if "devices" in flags:
         start(flags, config)
@@ -84,7 +109,7 @@ def policies(
 
         return Player.restored(saved, config, spaces).serving()
 
-    return [Exportable(saved.title, saved.has_learnt, build)]
+    return Exportable(saved.title, saved.has_learnt, build)
 
 
 def spaces_of(
@@ -144,11 +169,12 @@ def specimen(flags: Mapping[str, Any]) -> Specimen:
 
 def opened(flags: Mapping[str, Any], checkpoint: str) -> tuple[Saved, LoopConfig]:
     command.saved_settings(flags)  # Another system's folder is named as that.
-    return _configured(Saved.find(command.logdir_in(flags), checkpoint, Console().warn), flags)
+    saved = Saved.find(command.logdir_in(flags), checkpoint, Console().warn)
+    return saved, _config_of(saved, flags)
 
 
-def _configured(saved: Saved, flags: Mapping[str, Any]) -> tuple[Saved, LoopConfig]:
-    return saved, command.resumed_config(_settings_of(saved, flags), flags)
+def _config_of(saved: Saved, flags: Mapping[str, Any]) -> LoopConfig:
+    return command.resumed_config(_settings_of(saved, flags), flags, to_train=False)
 
 
 def _settings_of(saved: Saved, flags: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -156,7 +182,7 @@ def _settings_of(saved: Saved, flags: Mapping[str, Any]) -> Mapping[str, Any]:
     return saved.settings or command.saved_settings(flags)
 
 
-def start(flags: Mapping[str, Any], config: LoopConfig) -> None:
+def start(flags: Mapping[str, Any], config: LoopConfig) -> runtime.Device:
     """The devices that trained it may be of another machine, so only given ones count."""
     devices = config.devices if "devices" in flags else AUTO
-    runtime.start(config.gpu_growth, config.deterministic, devices, config.tf32)
+    return runtime.start(config.gpu_growth, config.deterministic, devices, config.tf32)

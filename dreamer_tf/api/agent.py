@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from dreamer_tf import own_code, systems
-from dreamer_tf.agents import command, versions
+from dreamer_tf.agents import changes, command, versions
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.api.foreign import Foreign
 from dreamer_tf.api.held import Held
@@ -69,7 +69,9 @@ class Agent:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
             chosen["logdir"] = self._scratch.name
         saved = command.saved_settings(chosen)
-        chosen["logdir"] = command.resumed_config(saved, chosen).logdir.absolute()
+        resolved = command.resumed_config(saved, chosen, to_train=False)
+        changes.require_same_start(resolved, saved)
+        chosen["logdir"] = resolved.logdir.absolute()
         if make_env and (saved | chosen).get("task", NO_TASK) == NO_TASK:
             chosen["task"] = task_name_of(make_env)
         self._hold(Held(chosen, make_env), chosen["logdir"], objects)
@@ -87,6 +89,9 @@ class Agent:
     ) -> Self:
         """Opens any system's run folder, or starts a new run from a checkpoint of `dreamer`.
 
+        With another `logdir` in `config`, a new run starts there from the settings and weights at
+        `path`, which stays as it is.
+
         Args:
             allow_code: Whether the module and the arguments that it names may run, even if you have
                 never named them yourself.
@@ -94,27 +99,33 @@ class Agent:
             behavior: Chooses the policy that acts, in a run that has several.
         """
         source, flags = Path(path).expanduser(), {**(config or {}), "allow_code": allow_code}
+        given = command.with_own_files(flags)
+        target = command.logdir_in(given) if "logdir" in given else None
+        if target and target.resolve() == source.resolve():
+            target = None
         if (system := systems.of_run(source)) is not systems.named(versions.DEFAULT):
             if make_env:
                 raise UsageError(f"{path} opens its own environment, so it takes no make_env.")
+            if target:
+                raise UsageError(f"An Agent cannot train {path}, so it takes no other logdir.")
             agent, logdir = cls.__new__(cls), source.absolute()
             agent._hold(Foreign(system, flags | {"logdir": logdir}, behavior), logdir, {})
             return agent
+        if behavior is not None:
+            raise UsageError(f"{path} has only one policy, so it takes no behavior.")
         saved = Saved.find(source, str(source.absolute()), Console().warn)
         if not saved.settings:
             raise UsageError(f"{path} has no settings. Give them, and its logdir, to Agent(...).")
-        if source.is_dir():
+        if source.is_dir() and not target:
             return cls(flags | {"logdir": source}, make_env)
-        if "logdir" in flags:
-            raise UsageError("For a run folder of your own, give Agent(...) logdir and init_from.")
-        # Its settings go into the folder. Among the chosen ones, they would count as the user's.
-        scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
-        folder, copy = RunFolder(Path(scratch.name)), Path(scratch.name, "loaded.npz")
-        folder.save_settings(versions.named_in(saved.settings), saved.settings)
-        checkpoints.write(copy, saved.state)
-        agent = cls(
-            {"devices": "auto", **flags, "logdir": folder.path, "init_from": copy}, make_env
-        )
+        if "init_from" in given:
+            raise UsageError(f"The new run starts from {path}, so it takes no init_from.")
+        scratch = None
+        if not target:
+            target = Path((scratch := tempfile.TemporaryDirectory(prefix="dreamer-")).name)
+        folder = RunFolder(target)
+        copy = _start_from(saved, source, folder)
+        agent = cls(flags | {"logdir": folder.path, "init_from": copy}, make_env)
         agent._scratch = scratch
         return agent
 
@@ -130,7 +141,7 @@ class Agent:
 
     @property
     def models(self) -> Mapping[str, "keras.Model"]:
-        """The Keras models by name. A loaded agent gets new ones when it trains."""
+        """The Keras models by name. `train` changes them in place, except where they are frozen."""
         with self._active():
             return self._held("give its models").models()
 
@@ -267,3 +278,27 @@ class Agent:
     def _active(self) -> Iterator[None]:
         with as_run_error(), runtime.settings_restored(), own_code.providing(self._objects):
             yield
+
+
+def _start_from(saved: Saved, source: Path, folder: RunFolder) -> Path:
+    """Gives a new run folder the settings and weights of `saved`, and returns the weights' file.
+
+    A folder that already began with those weights stays as it is, so that a script can run again.
+    """
+    copy, weights = folder.path.absolute() / "loaded.npz", saved.state["learner"]["weights"]
+    if folder.path.resolve().is_relative_to(source.resolve()):
+        raise UsageError(f"The logdir {folder.path} lies within {source}. Give one beside it.")
+    if command.saved_settings({"logdir": folder.path}) or copy.exists() or folder.episodes.exists():
+        first = checkpoints.named(copy)["learner"]["weights"] if copy.exists() else {}
+        if not all(np.array_equal(first.get(name, ()), each) for name, each in weights.items()):
+            raise UsageError(
+                f"{folder.path} holds a run that did not start from the weights of {source}. "
+                "Load that run itself, or give another logdir."
+            )
+    if not folder.saved_settings():
+        # The settings go into the folder. Among the chosen ones, they would count as the user's.
+        settings = {**saved.settings, "init_from": str(copy), "devices": "auto"}
+        with folder.writing():
+            checkpoints.write(copy, saved.state)
+            folder.save_settings(versions.named_in(settings), settings)
+    return copy

@@ -1,7 +1,7 @@
-"""The flags of `evaluate` and `export`, which are the same for every system."""
+"""The flags that open a stored run, which are the same for every system."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +10,38 @@ import pydantic
 from dreamer_tf.consent import Consent
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Count, Listed, Settings, Size, UserPath
+
+
+class Resuming(Settings):
+    """The flag that decides on a run's old episodes. It is no part of any run's settings."""
+
+    old_episodes: Literal["keep", "drop"] | None = None
+    """On resuming in another environment, as with other env_kwargs: whether the earlier episodes
+    stay in replay. Dropping deletes no file. No run stores it."""
+
+    @classmethod
+    def choice_in(cls, values: dict[str, Any]) -> str | None:
+        """Removes the flag from `values`, and returns it."""
+        return cls.from_values({"old_episodes": values.pop("old_episodes", None)}).old_episodes
+
+
+def require_choice(
+    choice: str | None, run: Path, changes: Sequence[str], in_place_of_dropping: str | None = None
+) -> None:
+    """Refuses to mix the episodes of two environments in one replay unasked.
+
+    Args:
+        changes: What the run's episodes were collected with, where that differs now.
+        in_place_of_dropping: What to do in a run that cannot drop them.
+    """
+    if choice == "drop" and in_place_of_dropping:
+        raise UsageError(f"--old_episodes drop cannot work in {run}. Give {in_place_of_dropping}.")
+    if changes and not choice:
+        other = in_place_of_dropping or "--old_episodes drop to learn without them"
+        raise UsageError(
+            f"The episodes of {run} were collected with {' and '.join(changes)}. Give "
+            f"--old_episodes keep to mix them with new ones, or {other}."
+        )
 
 
 class CheckpointChoice(Settings):
@@ -75,7 +107,8 @@ class StoredRun(Consent):
     logdir: UserPath = Path()
     """The run's folder. It may also stand by itself, with no flag."""
     seed: Count = 0
-    """Seeds the environment and the actions. Unset: the run's if dreamer trained it, or else 0."""
+    """Seeds the environment and the actions, so an export refuses it. Unset: the run's if dreamer
+    trained it, or else 0."""
 
     @classmethod
     def alone(cls, flags: Mapping[str, Any]) -> Self:

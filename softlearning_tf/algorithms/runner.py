@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dreamer_tf.engine import export
 from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
 from dreamer_tf.engine.export import Exportable
+from dreamer_tf.engine.options import require_choice
 from dreamer_tf.engine.start import Wishes, start
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.errors import UsageError
@@ -35,6 +37,7 @@ class Surroundings:
         save_extra: Has the trial write an extra checkpoint.
         saves_extra: Set by the trial while it does so.
         finished: Set by the runner when a checkpoint leaves it nothing to do.
+        old_episodes: Whether a pool from another environment is kept or dropped.
     """
 
     logdir: Path = Path()
@@ -43,6 +46,7 @@ class Surroundings:
     save_extra: Callable[[Exception | None], None] = lambda _: None
     saves_extra: bool = False
     finished: bool = False
+    old_episodes: str | None = None
 
 
 class ExperimentRunner:
@@ -140,9 +144,12 @@ class ExperimentRunner:
             files = [f"{name}/{folders.POOL}" for name in (*state["pool"], folder.name)]
         elif files and not any((folder.parent / name).exists() for name in files):
             files = None  # A finished trial has removed its chunks.
+        why = "The checkpoint has no replay pool"
+        if files is not None and self._drops_pool_of(folder):
+            files, why = None, "The checkpoint's replay pool is left out"
         if files is None:
             state["sampler"] = {}
-            trainer.console.say("The checkpoint has no replay pool, so the warm-up runs again.")
+            trainer.console.say(f"{why}, so the warm-up runs again.")
         for problem in self._archive.load(folder.parent, files or []):
             trainer.console.warn(problem)
         trainer.restore(state)
@@ -156,6 +163,24 @@ class ExperimentRunner:
 
     def cleanup(self) -> None:
         self._open.close()
+
+    def _drops_pool_of(self, checkpoint: Path) -> bool:
+        """Refuses a pool from another environment, unless the user has said what to do with it."""
+        if not (checkpoint / folders.PARAMS).is_file():  # The user's own program has saved it.
+            return False
+        old, new = (
+            json.loads(json.dumps(each, default=repr))["environment_params"]["training"].get(
+                "kwargs"
+            )
+            or {}
+            for each in (folders.variant_of(checkpoint), self.config)
+        )
+        changes = [f"--env_kwargs '{json.dumps(old)}'"] * (old != new)
+        # A trial that goes on in place would write over the files of the pool.
+        is_in_place, choice = checkpoint.parent == self.logdir, self._surroundings.old_episodes
+        anew = f"--restore {checkpoint} --old_episodes drop to learn without them in a new folder"
+        require_choice(choice, checkpoint, changes, anew if is_in_place and changes else None)
+        return choice == "drop" and not is_in_place
 
     def _build(self, variant: Variant) -> "Trainer":
         run, algorithm = variant.run_params, variant.algorithm_params.config

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,24 @@ if TYPE_CHECKING:
 VIDEO_VIEW = View(width=480, height=480)
 
 
+class _Stored(NamedTuple):
+    """A checkpoint in memory. The original's has no `state`, and stays in its `folder`."""
+
+    folder: Path
+    variant: Variant
+    state: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, folder: Path) -> "_Stored":
+        variant = Variant.from_values(folders.variant_of(folder))
+        is_ours = (folder / folders.RECORD).is_file()
+        return cls(folder, variant, checkpoints.named(folder / folders.STATE) if is_ours else {})
+
+    @property
+    def weights(self) -> Path | Mapping[str, np.ndarray]:
+        return self.state["learner"]["weights"] if self.state else self.folder
+
+
 @dataclasses.dataclass(frozen=True)
 class Simulation:
     """Rollouts of a checkpoint in its evaluation environment. With a `view`, that can render."""
@@ -46,10 +64,13 @@ class Simulation:
 
 
 def simulate(
-    simulation: Simulation, filmed: Callable[[int], bool] = lambda _: False
+    simulation: Simulation,
+    filmed: Callable[[int], bool] = lambda _: False,
+    stored: _Stored | None = None,
 ) -> Iterator[Scored]:
     """Yields each rollout by itself, with its frames if its number is `filmed`."""
-    variant = Variant.from_values(folders.variant_of(simulation.checkpoint))
+    stored = stored or _Stored.of(simulation.checkpoint)
+    variant = stored.variant
     config = variant.environment_params.evaluation or variant.environment_params.training
     _admit(config, simulation.checkpoint, simulation.allow_code)
     length, warn = simulation.max_path_length, Console().warn
@@ -63,7 +84,7 @@ def simulate(
         from softlearning_tf.algorithms.actor_critic import Acting
         from softlearning_tf.algorithms.export import policy_from
 
-        policy = policy_from(simulation.checkpoint, variant, Interface.of(env, variant))
+        policy = policy_from(stored.weights, variant, Interface.of(env, variant))
         act = PolicyRunner(Acting(policy, simulation.deterministic), 1)
         for number in range(simulation.rollouts):
             key_at = functools.partial(seeds.key, simulation.seed, "simulation", number)
@@ -72,27 +93,33 @@ def simulate(
             yield Scored("", [episode], frames or (), env.metadata.get("render_fps"))
 
 
-def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
+def read(flags: Mapping[str, Any], checkpoint: str) -> _Stored:
+    return _Stored.of(_chosen(StoredRun.alone(flags).logdir, checkpoint))
+
+
+def evaluate(
+    flags: Mapping[str, Any], options: EvaluationOptions, stored: _Stored | None = None
+) -> list[Scored]:
     options.require_no_recording()
-    run = StoredRun.alone(flags)
+    run, stored = StoredRun.alone(flags), stored or read(flags, options.checkpoint)
     simulation = Simulation(
-        _chosen(run.logdir, options.checkpoint),
+        stored.folder,
         options.episodes,
         deterministic=options.policy != "sample",
         seed=run.seed,
         view=VIDEO_VIEW if options.video else None,
         allow_code=run.allow_code,
     )
-    rollouts = list(simulate(simulation, lambda number: bool(options.video) and not number))
+    rollouts = list(simulate(simulation, lambda number: bool(options.video) and not number, stored))
     return [rollouts[0]._replace(episodes=[rollout.episodes[0] for rollout in rollouts])]
 
 
-def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
+def policies(
+    flags: Mapping[str, Any], checkpoint: str, stored: _Stored | None = None
+) -> list[Exportable]:
     """Opens an environment only if the checkpoint does not describe it."""
-    run = StoredRun.alone(flags)
-    folder = _chosen(run.logdir, checkpoint)
-    variant = Variant.from_values(folders.variant_of(folder))
-    state = checkpoints.named(folder / folders.STATE) if (folder / folders.RECORD).is_file() else {}
+    run, stored = StoredRun.alone(flags), stored or read(flags, checkpoint)
+    folder, variant, state = stored
     if "spaces" in state:
         interface = Interface.from_stored(state["spaces"])
     else:
@@ -104,7 +131,7 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
     def build() -> tuple["Serving", dict[str, Any]]:
         from softlearning_tf.algorithms.export import serving
 
-        return serving(folder, variant, interface)
+        return serving(stored.weights, variant, interface)
 
     has_learnt = not state or state["learner"]["updates"] > 0 or state.get("loaded", False)
     return [Exportable("the policy", has_learnt, build)]

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent
+from dreamer_tf.engine.options import Resuming, require_choice
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import flag_files, presets
@@ -34,6 +36,7 @@ _FIXED = (
     "env_name", "squash_actions", "buffer_file", "ensemble_size", "n_hidden", "n_layers",
     "non_linearity", "policy_n_hidden", "benchmark_utility", "observation_keys",
 )  # fmt: skip
+_ENVIRONMENT = ("env_kwargs", "env_noise_stdev")
 
 
 def main(words: Sequence[str]) -> None:
@@ -48,7 +51,7 @@ def main(words: Sequence[str]) -> None:
 
 def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file of the run."""
-    line = CommandLine([MaxConfig, consent.Consent], presets.names(AGENT))
+    line = CommandLine([MaxConfig, Resuming, consent.Consent], presets.names(AGENT))
     words = [re.sub("^--dump[-_]dir", "--logdir", word) for word in flag_files.expanded(words)]
     flags, rest = line.parse_with_words(words or ["--help"])
     if flags.pop("help", False):
@@ -62,7 +65,7 @@ def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None
     keys = dict(map(_assignment, settings))
     chosen = _with_logdir(presets.load(AGENT, names)) | _with_logdir(keys) | flags
     allowed = consent.Consent.taken_from(chosen)
-    config = _resolved(chosen)
+    config = _resolved(chosen, Resuming.choice_in(chosen))
     if will_run:
         saved = RunFolder(config.logdir).saved_settings(AGENT) if config.logdir else {}
         stored = code_of(str(saved.get("env_name")), saved.get("env_kwargs")) if saved else None
@@ -84,7 +87,7 @@ def _with_logdir(values: dict[str, Any]) -> dict[str, Any]:
     return {"logdir" if key == "dump_dir" else key: value for key, value in values.items()}
 
 
-def _resolved(chosen: dict[str, Any]) -> MaxConfig:
+def _resolved(chosen: dict[str, Any], old_episodes: str | None) -> MaxConfig:
     logdir = Path(os.path.expanduser(str(chosen["logdir"]))) if chosen.get("logdir") else None
     saved = RunFolder(logdir).saved_settings(AGENT) if logdir else {}
     no_mode = dict.fromkeys(MODES, False) if chosen.keys() & MODES else {}
@@ -97,6 +100,9 @@ def _resolved(chosen: dict[str, Any]) -> MaxConfig:
                     f"The run in {logdir} has the {key} {getattr(before, key)}, not "
                     f"{getattr(config, key)}. Give another --logdir."
                 )
+        other = [key for key in _ENVIRONMENT if getattr(before, key) != getattr(config, key)]
+        changes = [f"{key}={json.dumps(getattr(before, key))}" for key in other]
+        require_choice(old_episodes, logdir, changes, "another --logdir to explore anew")
     name = f"{time.strftime('%Y%m%d%H%M%S')}_{os.getpid()}"
     drawn = {
         "logdir": logdir or (config.self_dir or Path()) / "logs" / name,

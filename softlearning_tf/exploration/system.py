@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
     from softlearning_tf.exploration.objectives import Objective
 
+_Stored = tuple[MaxConfig, dict[str, Any]]
 _TOO_LARGE = (
     "Lower policy_replay_size or the batch sizes, or start anew with a smaller ensemble_size or "
     "n_hidden."
@@ -111,10 +112,12 @@ def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
     return device.gpu or (config.has_small_layers and config.precision == "32")
 
 
-def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
+def policies(
+    flags: Mapping[str, Any], checkpoint: str, stored: _Stored | None = None
+) -> list[Exportable]:
     """Each task's. It opens an environment only if the checkpoint does not describe it."""
     run = StoredRun.alone(flags)
-    config, state = _with_policies(run.logdir, checkpoint)
+    config, state = stored or read(flags, checkpoint)
     if "actions" in state:
         actions = pydantic.TypeAdapter(Actions).validate_python(state["actions"])
     else:
@@ -138,11 +141,13 @@ def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
     ]
 
 
-def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
+def evaluate(
+    flags: Mapping[str, Any], options: EvaluationOptions, stored: _Stored | None = None
+) -> list[Scored]:
     """Plays each task's policy."""
     options.require_no_recording()
     run = StoredRun.alone(flags)
-    config, state = _with_policies(run.logdir, options.checkpoint)
+    config, state = stored or read(flags, options.checkpoint)
     config = config.model_copy(update={"record": options.video is not None})
     with contextlib.closing(_open(config, run)) as env:
         runtime.start()
@@ -239,8 +244,9 @@ def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] 
     return Buffer(config.data_buffer_size or max(held, config.n_exploration_steps), *sizes)
 
 
-def _with_policies(logdir: Path, checkpoint: str) -> tuple[MaxConfig, dict[str, Any]]:
+def read(flags: Mapping[str, Any], checkpoint: str) -> _Stored:
     """The settings and the state of a checkpoint, which must hold task policies."""
+    logdir = StoredRun.alone(flags).logdir
     state = Checkpoints(RunFolder(logdir).checkpoints).chosen(checkpoint, Console().warn)
     if not state.get("progress", {}).get("policies"):
         raise UsageError(

@@ -39,6 +39,8 @@ from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
 
+_States = Mapping[str, Mapping[str, Any]]  # A checkpoint for each behaviour.
+
 
 def train(run: Run) -> None:
     with ending_with_remedies(run.results.path):
@@ -125,18 +127,25 @@ def record(run: Run, path: Path, episodes: int) -> None:
     print(f"Recorded {episodes} episodes with the mean return {mean:.3f} to {path}")
 
 
-def evaluate(flags: Mapping[str, Any], options: EvaluationOptions) -> list[Scored]:
+def read(flags: Mapping[str, Any], checkpoint: str) -> _States:
+    """Each behaviour's checkpoint."""
+    return _checkpoints(Results(StoredRun.alone(flags).logdir), checkpoint)
+
+
+def evaluate(
+    flags: Mapping[str, Any], options: EvaluationOptions, stored: _States | None = None
+) -> list[Scored]:
     """Plays each behaviour, in the game that it was trained on."""
     options.require_no_recording()
-    stored = StoredRun.alone(flags)
-    results = Results(stored.logdir)
-    saved, states = results.stored(), _checkpoints(results, options.checkpoint)
+    given = StoredRun.alone(flags)
+    results = Results(given.logdir)
+    saved, states = results.stored(), stored or read(flags, options.checkpoint)
     # The run may be live, and have its ports.
-    beside = {"seed": stored.seed % 2**30, "num_envs": 1, "base_port": free_port()}
+    beside = {"seed": given.seed % 2**30, "num_envs": 1, "base_port": free_port()}
     values = document.merged(saved["document"], {"env_settings": beside})
     own = Options.from_values(saved["options"] | {"deterministic": options.policy != "sample"})
     run = Run(document.validated(values, results.path), own, results, filmed=bool(options.video))
-    consent.require(code_of(run.stored()), results.path, stored.allow_code)
+    consent.require(code_of(run.stored()), results.path, given.allow_code)
     behaviors = [Behavior.from_stored(state["behavior"]) for state in states.values()]
     if run.filmed and not (own.task or all(any(s.is_image for s in b.sensors) for b in behaviors)):
         raise UsageError(
@@ -162,15 +171,15 @@ def _frames_of(entries: Sequence[Entry]) -> list[np.ndarray]:
     return frames
 
 
-def policies(flags: Mapping[str, Any], checkpoint: str) -> list[Exportable]:
+def policies(
+    flags: Mapping[str, Any], checkpoint: str, stored: _States | None = None
+) -> list[Exportable]:
     """Each behaviour's, with the ONNX file for Unity."""
     results = Results(StoredRun.alone(flags).logdir)
-    return _exportable(results, _checkpoints(results, checkpoint), with_onnx=True)
+    return _exportable(results, stored or read(flags, checkpoint), with_onnx=True)
 
 
-def _exportable(
-    results: Results, states: Mapping[str, Mapping[str, Any]], with_onnx: bool
-) -> list[Exportable]:
+def _exportable(results: Results, states: _States, with_onnx: bool) -> list[Exportable]:
     def build(name: str) -> tuple["Serving", dict[str, Any]]:
         from softlearning_tf.mlagents.export import serving
 

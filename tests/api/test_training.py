@@ -54,6 +54,8 @@ def test_pieces_trace_nothing_anew_and_equal_resumed_runs(tmp_path, monkeypatch)
     other = Agent.load(live.logdir, Scoring, config={"steps": 140})
     other.train()
     assert json.loads((live.logdir / "export/policy.json").read_text())["step"] == 140
+    assert live.evaluate(1, checkpoint=live.logdir) == other.evaluate(1) != live.evaluate(1)
+    live.train(140)  # Only this takes the newer weights.
     assert live.evaluate(1) == other.evaluate(1)
 
 

@@ -66,7 +66,7 @@ def start(tmp_path, monkeypatch):
     )
     run = tmp_path / "run"
 
-    def start(name, task="Wide", options="{}"):
+    def start(name, task="Wide", options="{}", *more):
         task, options = f"gym_Resumed{task}-v0", f"--env_kwargs={options}"
         if name == "max":
             words = [
@@ -84,22 +84,30 @@ def start(tmp_path, monkeypatch):
         else:
             words = ["mlagents", write_config(tmp_path), f"--task={task}", f"--results-dir={run}"]
             words += ["--resume"] * run.exists()
-        return cli.main([*map(str, words), options])
+        return cli.main([*map(str, words), options, *more])
 
     return start
 
 
 @pytest.mark.parametrize("name", ["sac", "max", "mlagents"])
-def test_options_may_change_but_not_the_task_or_its_spaces(name, start, capsys):
+def test_options_may_change_if_asked_but_not_the_task_or_its_spaces(name, start, capsys):
     assert start(name) == 128 + signal.SIGTERM
     capsys.readouterr()
     assert start(name, "Twin") == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "ResumedWide-v0" in line
     assert "ResumedTwin-v0" in line
-    assert start(name, options='{"width": 3}') == 2
+    assert start(name, "Wide", '{"width": 3}', "--old_episodes=keep") == 2
     assert "was trained on" in capsys.readouterr().err
-    assert start(name, options='{"reward": 2}') == 128 + signal.SIGTERM
+    assert start(name, options='{"reward": 2}') == 2
+    assert "Give --old_episodes keep" in capsys.readouterr().err
+    dropping = start(name, "Wide", '{"reward": 2}', "--old_episodes=drop")
+    shown = capsys.readouterr()
+    if name == "sac":  # It goes on in a new folder.
+        assert (dropping, "pool is left out" in shown.out) == (128 + signal.SIGTERM, True)
+    else:
+        assert (dropping, "drop cannot work" in shown.err) == (2, True)
+    assert start(name, "Wide", '{"reward": 2}', "--old_episodes=keep") == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("repeats", ["true", "false"])

@@ -77,6 +77,8 @@ def make_plan(
     restore = Path(record["restore"]) if record["restore"] else None
     if restore and not isinstance(trainable, type):
         raise UsageError(f"The trainable of {example_name} is a function, so it cannot --restore.")
+    if args.old_episodes and not typed:
+        raise UsageError(f"--old_episodes is for ExperimentRunner, which {example_name} lacks.")
     upload = None if args.mode == "debug" else args.upload_dir
 
     trials: list[Trial] = []
@@ -95,7 +97,7 @@ def make_plan(
             _require_same_task(variant, latest)
             if _may_flatten_images(latest):
                 variant["run_params"].setdefault("find_images", False)
-        parts = variant, trainable, example_name, restore, upload
+        parts = variant, trainable, example_name, restore, upload, args.old_episodes
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
     if (known := record.setdefault("trials", names)) != names[: len(known)]:
@@ -239,6 +241,9 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             raise UsageError(
                 "--restore auto needs an --exp-name, by which it finds the experiment."
             )
+        for name in ("checkpoint_replay_pool", "checkpoint_at_end", "checkpoint_frequency"):
+            if getattr(args, name) in (False, 0):
+                raise UsageError(f"--restore auto needs checkpoints, which --{name} turns off.")
         pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
         if found := sorted(root.glob(pattern)):
             return found[-1].parent, folders.read_versioned(found[-1], *_RECORDED)

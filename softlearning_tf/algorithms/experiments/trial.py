@@ -40,6 +40,7 @@ class Trial:
             a reporter.
         example: The module that it came from, which may register environments.
         upload: A URI or a folder, below which the folder is copied after each checkpoint.
+        old_episodes: Whether a pool from another environment is kept or dropped.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Trial:
     example: str
     restore: Path | None = None
     upload: str | None = None
+    old_episodes: str | None = None
 
     def __call__(self, link: Link) -> None:
         with (
@@ -75,7 +77,11 @@ class _Attempt:
         self._trial, self._link, self._stack = trial, link, stack
         self._console = stack.enter_context(contextlib.closing(Console()))
         self._surroundings = Surroundings(
-            trial.folder, self._console, link.check_stop, self._save_extra
+            trial.folder,
+            self._console,
+            link.check_stop,
+            self._save_extra,
+            old_episodes=trial.old_episodes,
         )
         self._checkpoints = folders.TrialCheckpoints(trial.folder)
         self._last_extra: Path | None = None
