@@ -37,6 +37,8 @@ _RUN_FLAGS = (
     "precision",
     "check_numerics",
 )
+# What `--restore auto` turns on, unless a flag says otherwise.
+_SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _NAME_BYTES = 130
 _SMALLEST_IMAGE = 8 * 8
@@ -138,9 +140,9 @@ def _variants(
             run["seed"] = seed + sample
         elif isinstance(fixed[index], int):
             run["seed"] += sample * stride
-        if args.restore == "auto":
-            run["checkpoint_replay_pool"] = run["checkpoint_at_end"] = True
-            run["checkpoint_frequency"] = run.get("checkpoint_frequency") or 1
+        for name, on in _SAVING.items() if args.restore == "auto" else ():
+            if getattr(args, name) is None:
+                run[name] = run.get(name) or on
         yield variant, chosen
 
 
@@ -241,9 +243,6 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             raise UsageError(
                 "--restore auto needs an --exp-name, by which it finds the experiment."
             )
-        for name in ("checkpoint_replay_pool", "checkpoint_at_end", "checkpoint_frequency"):
-            if getattr(args, name) in (False, 0):
-                raise UsageError(f"--restore auto needs checkpoints, which --{name} turns off.")
         pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
         if found := sorted(root.glob(pattern)):
             return found[-1].parent, folders.read_versioned(found[-1], *_RECORDED)
