@@ -38,10 +38,10 @@ class Limit(NamedTuple):
 class OutlierBounds:
     """Keeps a histogram of each entry's magnitudes, and from it the limits of what is learnt from.
 
-    An outlying observation is read as two to four times the entry's largest other one, so it still
-    stands out. An outlying reward is read as ten times the largest other one. That limit grows
-    tenfold with each further episode that has an outlier of its sign, up to `factor` times the
-    ordinary size: a lone glitch does little, and a hazard that recurs counts in full.
+    An outlier is read as two to four times the entry's largest other reading, so it still stands
+    out. For rewards, that limit grows tenfold with each further episode that has an outlier of the
+    same sign, up to `factor` times the ordinary size: a lone glitch does little, and a hazard that
+    recurs counts in full.
 
     Args:
         factor: 0 bounds nothing.
@@ -176,7 +176,7 @@ class OutlierBounds:
         largest = np.where(largest > 0, largest, 1)
         low = high = 2 * largest
         if name == REWARD:
-            grown = largest * 10.0 ** np.clip(self._recurrences, 1, 30)
+            grown = high * 10.0 ** np.clip(self._recurrences - 1, 0, 30)
             low, high = np.minimum(grown, np.maximum(self._factor * ordinary, largest))
         return Limit(*(np.asarray(part, np.float32) for part in (threshold, -low, high)))
 

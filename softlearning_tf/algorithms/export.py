@@ -49,13 +49,6 @@ def _loaded(source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: S
     return policy
 
 
-def bounds_in(folder: Path) -> OutlierBounds:
-    """Those of a checkpoint. The original's has none."""
-    if legacy.is_legacy(folder):
-        return OutlierBounds(0)
-    return OutlierBounds.from_state(checkpoints.named(folder / folders.STATE)["bounds"])
-
-
 def serving(
     source: Path | Mapping[str, np.ndarray],
     variant: Variant,

@@ -35,7 +35,7 @@ def test_a_lone_glitch_is_named_and_keeps_its_sign_and_its_rank(at, exponent, si
     bounds, [warning] = fitted(values, name)
     read = bounds.bounded(name, values)
     np.testing.assert_array_equal(np.delete(read, at), np.delete(values, at))
-    assert read[at] == sign * {"x": 2, "reward": 10}[name]
+    assert read[at] == 2 * sign
     assert f"episode {at // 50}, {name} is {values[at]:.3g} in row {at % 50}" in warning
 
 
@@ -66,17 +66,17 @@ def test_a_reading_within_declared_bounds_is_no_outlier():
 
 
 @pytest.mark.parametrize(
-    ("penalty", "read"), [(-1e3, [-10, -100, -1e3, -1e3]), (-1e30, [-10, -100, -1e3, -1e4, -1e4])]
+    ("penalty", "read"), [(-1e3, [-2, -20, -200, -1e3]), (-1e30, [-2, -20, -200, -2e3, -1e4, -1e4])]
 )
 def test_a_penalty_counts_for_more_each_time_that_it_recurs(penalty, read):
     for times, expected in enumerate(read, start=1):
         bounds, _ = fitted([*np.ones(99), penalty] * times, "reward")
-        assert bounds.bounded("reward", np.float32([penalty, 1e9])).tolist() == [expected, 10]
+        assert bounds.bounded("reward", np.float32([penalty, 1e9])).tolist() == [expected, 2]
 
 
 def test_a_burst_within_one_episode_is_a_single_glitch():
     bounds, _ = fitted([*noise(110), *[1e9] * 5, *noise(100)], "reward")
-    assert bounds.bounded("reward", np.float32([1e9])) == 10
+    assert bounds.bounded("reward", np.float32([1e9])) == 2
 
 
 def test_a_simulation_that_blows_up_raises_no_threshold():
@@ -94,7 +94,7 @@ def test_the_limits_survive_a_checkpoint(tmp_path):
     before, _ = fitted([*100 * noise(49), 1e9] * 3, "reward")
     trees.write(tmp_path / "state.npz", 1, before.state())
     after = OutlierBounds.from_state(trees.read(tmp_path / "state.npz"))
-    assert after.bounded("reward", np.float32([1e4, -1e9, 1e9])).tolist() == [1e4, -1280, 128e3]
+    assert after.bounded("reward", np.float32([1e4, -1e9, 1e9])).tolist() == [1e4, -256, 25600]
 
 
 def test_only_the_first_outliers_are_named():

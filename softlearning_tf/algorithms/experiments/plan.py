@@ -37,6 +37,8 @@ _RUN_FLAGS = (
     "precision",
     "check_numerics",
 )
+# What `--restore auto` turns on, unless a flag says otherwise.
+_SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _NAME_BYTES = 130
 _SMALLEST_IMAGE = 8 * 8
@@ -77,6 +79,8 @@ def make_plan(
     restore = Path(record["restore"]) if record["restore"] else None
     if restore and not isinstance(trainable, type):
         raise UsageError(f"The trainable of {example_name} is a function, so it cannot --restore.")
+    if args.old_episodes and not typed:
+        raise UsageError(f"--old_episodes is for ExperimentRunner, which {example_name} lacks.")
     upload = None if args.mode == "debug" else args.upload_dir
 
     trials: list[Trial] = []
@@ -95,7 +99,7 @@ def make_plan(
             _require_same_task(variant, latest)
             if _may_flatten_images(latest):
                 variant["run_params"].setdefault("find_images", False)
-        parts = variant, trainable, example_name, restore, upload
+        parts = variant, trainable, example_name, restore, upload, args.old_episodes
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
     if (known := record.setdefault("trials", names)) != names[: len(known)]:
@@ -136,9 +140,9 @@ def _variants(
             run["seed"] = seed + sample
         elif isinstance(fixed[index], int):
             run["seed"] += sample * stride
-        if args.restore == "auto":
-            run["checkpoint_replay_pool"] = run["checkpoint_at_end"] = True
-            run["checkpoint_frequency"] = run.get("checkpoint_frequency") or 1
+        for name, on in _SAVING.items() if args.restore == "auto" else ():
+            if getattr(args, name) is None:
+                run[name] = run.get(name) or on
         yield variant, chosen
 
 
