@@ -47,9 +47,20 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     changes.require_same_start(config, saved)
+    if config.init_from and not saved:
+        config = config.model_copy(update=_switches_from(config.init_from, config, chosen))
     if config.init_from and not (saved or config.action_bounds):
         return config.model_copy(update={"action_bounds": _bounds_from(config.init_from, config)})
     return config
+
+
+def _switches_from(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The switches on which a new run's first weights depend, unless the user has chosen them."""
+    if names := (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys():
+        with contextlib.suppress(UsageError):  # Loading the weights names what is wrong.
+            source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
+            return {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
+    return {}
 
 
 def _bounds_from(path: Path, config: LoopConfig) -> Bounds | None:

@@ -12,9 +12,9 @@ from dreamer_tf.agents.episode_files import EpisodeFiles, field
 from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.experience import Mixture
 from dreamer_tf.agents.method import Batches, Moves
+from dreamer_tf.agents.old_episodes import dropped_steps
 from dreamer_tf.agents.report import Report
 from dreamer_tf.agents.rows import episode_of
-from dreamer_tf.agents.saved import require_same
 from dreamer_tf.agents.trainer import AgentTrainer, info_of
 from dreamer_tf.engine.callbacks import Callbacks
 from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
@@ -95,15 +95,16 @@ class OnlineTrainer(AgentTrainer):
 
     @property
     def _stored_steps(self) -> int:
-        return self.store.transitions * self.config.action_repeat
+        return self._dropped + self.store.transitions * self.config.action_repeat
 
     @property
     def _least_steps(self) -> int:
-        return 0 if self.dataset else max(self.config.prefill, self.config.LEAST_PREFILL)
+        prefill = 0 if self.dataset else max(self.config.prefill, self.config.LEAST_PREFILL)
+        return self._dropped + prefill
 
     def _open_replay(self) -> Batches:
         config, self._evaluations = self.config, Every(self.config.eval_every)
-        self._log_lines = Every(config.log_every)
+        self._log_lines, self._dropped = Every(config.log_every), dropped_steps(config.logdir)
         self._data: EpisodeCache | None = None
         if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
             self._fit_bounds_to(self.dataset)
@@ -128,10 +129,7 @@ class OnlineTrainer(AgentTrainer):
         return Mixture(self._replay, recorded, config.batch_size, config.dataset_share)
 
     def _episode_files(self) -> EpisodeFiles:
-        config, spaces, folder = self.config, self.spaces, RunFolder(self.config.logdir)
-        if any(folder.episodes.glob("*.npz")):
-            what = f"episodes in {config.logdir}"
-            require_same(config, folder.saved_settings(), config.EPISODE_SETTINGS, what)
+        spaces, folder = self.spaces, RunFolder(self.config.logdir)
         files = EpisodeFiles(folder.episodes, folder.episode_index, self.console.warn)
         given = Spaces.of(self._pool.observation_spaces, spaces.actions, None, spaces.image_sides)
         shapes = {field(key): sensor.prepared_shape for key, sensor in given.sensors.items()}
@@ -154,9 +152,10 @@ class OnlineTrainer(AgentTrainer):
             self._earlier_env_faults = max(self._earlier_env_faults, faults)
         self._allow_for_missing_episodes()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
+        prefilled = self._dropped + config.prefill_steps
         if not (self._is_introduced or self.dataset):
-            self.console.say(f"Prefill dataset with {max(0, config.prefill - self.step)} steps.")
-        self.console.start_progress(self.step, config.prefill_steps)
+            self.console.say(f"Prefill dataset with {max(0, prefilled - self.step)} steps.")
+        self.console.start_progress(self.step, prefilled)
         self._policy: PolicyRunner | None = None  # None while actions are random.
         if (self.has_loaded_weights or self.learner.updates) and self.step < self._least_steps:
             self.guard.start()

@@ -129,7 +129,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
     from dreamer_tf.guard.acting import PolicyRunner
     from dreamer_tf.guard.learner import Learner
 
-    config = versions.config_from(incident["recipe"]["settings"])
+    config = versions.config_from(versions.with_switches(incident["recipe"]["settings"]))
     runtime.set_precision(config.precision or "32")
     method = versions.build(config, Spaces.from_stored(incident["recipe"]["spaces"]))
     method.explore(incident["step"])

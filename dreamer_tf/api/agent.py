@@ -270,7 +270,7 @@ class Agent:
     def _tool(self, name: str, make: Callable[["Serving", Mapping[str, Any]], _Tool]) -> _Tool:
         """Keeps what has been traced for the models that are held."""
         source = self._run.serving_source()
-        if self._tools.get(name, (None,))[0] is not source:
+        if self._tools.get(name, (None,))[0] != source:
             self._tools[name] = source, make(*self._run.serving())
         return self._tools[name][1]
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from dreamer_tf.agents import assembly, command, system
 from dreamer_tf.agents.saved import Saved
 from dreamer_tf.engine.callbacks import Callback, Callbacks, Halted
@@ -16,6 +18,7 @@ from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs import factories, rendering
 from dreamer_tf.envs.tasks import Factory
 from dreamer_tf.errors import Interrupted, UsageError
+from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -105,6 +108,7 @@ class Held:
                 weight.assign(followed.weights[name].numpy())
         if trainer:
             player.step, player.config, self._copied = trainer.step, trainer.config, counts
+            player.bounds = trainer.bounds
         return player
 
     def models(self) -> dict[str, Any]:
@@ -134,11 +138,13 @@ class Held:
             weight.assign(loaded.weights[name].numpy())
         if built.is_plain:
             self._player = Player(built.method, loaded.config, spaces, loaded.step)
+            self._player.bounds = loaded.bounds
         self._piece.built = self._followed = built
 
     def serving_source(self) -> object:
-        """Changes whenever `serving` would return other models."""
-        return self.player()
+        """Changes whenever `serving` would return other models, or other limits."""
+        limits = (player := self.player()).bounds.limits
+        return player, {key: np.stack(limits[key]).tobytes() for key in limits.keys() - {REWARD}}
 
     def serving(self) -> tuple["Serving", dict[str, Any]]:
         return self.player().serving()

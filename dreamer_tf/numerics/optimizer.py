@@ -183,9 +183,11 @@ class Optimizer:
         return norm, finite, _select(fits, after, before), moments, _select(fits, count + 1, count)
 
     def weight_writes(self, proposal: Proposal) -> list[Write]:
-        """Each weight with its next value."""
+        """Each weight with its next value, unless it has been frozen since."""
         pairs = zip(self.weights.values(), tf.split(proposal.weights, self._sizes), strict=True)
-        return [(weight, tf.reshape(part, weight.shape)) for weight, part in pairs]
+        return [
+            (weight, tf.reshape(part, weight.shape)) for weight, part in pairs if weight.trainable
+        ]
 
     def state_writes(self, proposal: Proposal) -> list[Write]:
         """Each of the optimiser's own variables with its next value."""

@@ -16,8 +16,9 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.files import parse_json, read_text
 
-VERSION = 1  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
-EXPERIMENT_VERSION = 1  # Of SAC's and SQL's experiment.json and trial.json, layout and results.
+# Version 2 of both only adds settings, files and metrics, so version 1 is read as it is.
+VERSION = 2  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
+EXPERIMENT_VERSION = 2  # Of SAC's and SQL's experiment.json and trial.json, layout and results.
 # Settings that say where a run takes place, how long it goes on and what it records.
 CIRCUMSTANCES = (
     "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",

@@ -44,6 +44,8 @@ def _loaded(source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: S
     weights = weights_of(policy.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     stored = _read(source, shapes) if isinstance(source, Path) else source
+    own = {name: stored[name] for name in shapes if name in stored}
+    checkpoints.require_same_weights(own, shapes, Path("the checkpoint"))
     for name, weight in weights.items():
         weight.assign(stored[name])
     return policy

@@ -176,6 +176,12 @@ _EXAMPLE_FLAGS: list[tuple[str, Any, Any, str]] = [
     ("checkpoint-at-end", bool, None, "Save a final checkpoint."),
     ("checkpoint-replay-pool", bool, None, "Save new experience with each checkpoint."),
     ("restore", str, None, "A checkpoint folder, or auto to go on with --exp-name in place."),
+    (
+        "old_episodes",
+        Literal["keep", "drop"],
+        None,
+        "keep or drop a restored pool from other env_kwargs.",
+    ),
     ("num-samples", Size, 1, "Repeats of each variant."),
     ("max-failures", Count, 3, "Retries of a trial, from its last checkpoint."),
     ("fail-fast", bool, False, "End all trials at the first failure."),

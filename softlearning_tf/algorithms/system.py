@@ -17,6 +17,7 @@ from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions, StoredRun
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms import examples
@@ -48,6 +49,10 @@ class _Stored(NamedTuple):
     @property
     def weights(self) -> Path | Mapping[str, np.ndarray]:
         return self.state["learner"]["weights"] if self.state else self.folder
+
+    @property
+    def bounds(self) -> OutlierBounds:
+        return OutlierBounds.from_state(self.state["bounds"]) if self.state else OutlierBounds(0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent
+from dreamer_tf.engine.options import Resuming
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
-from softlearning_tf.mlagents import demos, document, system
+from softlearning_tf.mlagents import demos, document, resuming, system
 from softlearning_tf.mlagents.config import (
     AGENT,
     CheckpointSettings,
@@ -79,7 +80,7 @@ _ABBREVIATED = {
 def main(words: Sequence[str]) -> None:
     is_recording = "record" in words[:1]
     kinds: list[type[Settings]] = [*_BLOCKS.values(), Options, consent.Consent, _Others, _Recording]
-    line = CommandLine(kinds, None, _ABBREVIATED)
+    line = CommandLine([*kinds, Resuming], None, _ABBREVIATED)
     flags, paths = _parsed(line, words[is_recording:] or ["--help"])
     if flags.pop("help", False):
         dashed = re.sub(r"--[\w\[\]]+", lambda flag: flag[0].replace("_", "-"), line.help())
@@ -91,6 +92,7 @@ def main(words: Sequence[str]) -> None:
             raise UsageError(f"--{min(recording)} is for `softlearning mlagents record`.")
         system.train(read_run(flags, paths))
         return
+    resuming.require_no_training_flags(flags)
     wanted = _Recording.from_values(recording)
     if not wanted.demo or wanted.demo.suffix != ".demo":
         raise UsageError("record needs --demo, with a file name that ends in .demo.")
@@ -103,6 +105,7 @@ def main(words: Sequence[str]) -> None:
 def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     """Resolves the settings, and refuses what cannot work. Writes no file of the run."""
     flags, warn = dict(flags), Console().warn
+    old_episodes = Resuming.choice_in(flags)
     if paths[1:]:
         raise UsageError(f"Unexpected argument {paths[1]!r}. Give one YAML file.")
     others, allowed = _take(flags, _Others), consent.Consent.taken_from(flags)
@@ -139,6 +142,8 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
             f"{results.path} was trained on {trained_on}, so it cannot resume on {options.task}. "
             "To start from its weights, give another --run-id and --initialize-from."
         )
+    if not start.inference:
+        resuming.require_same_task(results, saved.get("options", {}), options, old_episodes)
     player = None if options.task else settings.env_path and settings.env_path.absolute()
     settings = settings.model_copy(update={"seed": seed, "env_path": player})
     chosen = chosen.model_copy(update={"checkpoint_settings": start, "env_settings": settings})
@@ -184,8 +189,9 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
             raise UsageError(f"There is no run {source} in {settings.results_dir} to start from.")
         if Path(source) == Path(settings.run_id) and not settings.inference:
             raise UsageError("--initialize-from names the run that --force would overwrite.")
-    update = {"resume": resume, "initialize_from": None if resume else source}
-    return settings.model_copy(update=update)
+    if resume:
+        source = resuming.same_source(Results(path), source, "initialize_from" in given)
+    return settings.model_copy(update={"resume": resume, "initialize_from": source})
 
 
 def _require_one_device(devices: str) -> None:

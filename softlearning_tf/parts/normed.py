@@ -53,7 +53,7 @@ class BatchNorm(keras.layers.Layer):
             factor = scale * tf.math.rsqrt(self.variance + _EPSILON)
             return (rows - self.mean) * factor + shift
         normed, mean, variance = _by_batch(rows, scale, shift)
-        if self._momentum:
+        if self._momentum and self.trainable:
             for running, value in ((self.mean, mean), (self.variance, variance)):
                 running.assign(running + (1 - self._momentum) * (value - running))
         return normed

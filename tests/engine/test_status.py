@@ -71,7 +71,7 @@ def test_a_reward_that_once_varied_is_no_finding_and_a_cut_episode_has_no_return
     lengths = [(k, v) for line in read_metrics(tmp_path) for k, v in line.items() if "length" in k]
     assert lengths[:3] == [("train/length", 20), ("cut/length", 4), ("train/length", 20)]
     assert [line["cut/unscored"] for line in read_metrics(tmp_path) if "cut/length" in line] == [1]
-    run(tmp_path, '--env_kwargs {"pay":0}')
+    run(tmp_path, '--env_kwargs {"pay":0} --old_episodes keep')
     assert told(tmp_path, capsys, "--json")["findings"] == []
 
 

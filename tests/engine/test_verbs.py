@@ -99,7 +99,7 @@ rec_entries=7 dyn_scale=7 rep_scale=7 repval_scale=7 discount_horizon=7 actent=7
 updates_per_action=7 update_burst=7 n_step=7 hindsight=.5 reward_scale=7 critics=7 image_shift=7
 feature_extractor=a:b tau=.5 policy_lr=7 Q_lr=7 alpha_lr=7 target_entropy=7 actor_Q=min
 alpha_policy=old value_n_particles=7 kernel_n_particles=7 policy_units=7 initial_alpha=7
-policy_delay=7 lr_decay_updates=7 agent_kwargs={"a":7} camera=7
+policy_delay=7 lr_decay_updates=7 agent_kwargs={"a":7} camera=7 normalize_observations=false
 """
 # Those that shape episodes, so that only `export` and the other systems refuse them.
 FOR_EPISODES = """

@@ -207,3 +207,12 @@ def test_a_unique_prefix_stands_for_a_flag_of_the_original(tmp_path, monkeypatch
     assert (run.results.path, run.seed, run.options.deterministic) == (tmp_path / "a", 4, True)
     settings, engine = run.document.env_settings, run.document.engine_settings
     assert (settings.num_areas, settings.env_args, engine.time_scale) == (2, ["--run=b"], 3)
+
+
+def test_a_resume_takes_only_the_source_that_the_run_began_with(resolve, tmp_path, capsys):
+    (tmp_path / "ppo/A").mkdir(parents=True)
+    Results(tmp_path / "ppo").save_configuration({"checkpoint_settings": {"initialize_from": "a"}})
+    start = resolve(SAC, "--resume", "--initialize-from=a").document.checkpoint_settings
+    assert (start.resume, start.initialize_from) == (True, "a")
+    assert command(tmp_path, write_config(tmp_path), "--resume", "--initialize-from=b") == 2
+    assert "--initialize-from b only applies to a new run" in capsys.readouterr().err

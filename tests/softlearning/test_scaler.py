@@ -5,12 +5,13 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from dreamer_tf.agents import command, versions
+from dreamer_tf.agents import command, system, versions
 from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.guard.checkup import Checkup
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms.config import spell
 from tests.own_envs import floats
 from tests.softlearning.support import make_agent, make_batch
@@ -102,6 +103,17 @@ def test_only_a_run_that_began_with_the_normaliser_resumes_with_it(agent):
     assert command.resumed_config(stored, {}).has_scaler
     del stored["normalize_observations"]
     assert not command.resumed_config(stored, {}).has_scaler
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_new_run_and_an_incident_follow_the_run_that_they_come_from(has_scaler, tmp_path):
+    stored = settings(num_units=2, normalize_observations=has_scaler).stored()
+    checkpoints.write(source := tmp_path / "source.npz", {"settings": stored, "step": 0})
+    flags = {"agent": "sac", "logdir": tmp_path / "new", "init_from": source}
+    assert command.training_config(flags).has_scaler == has_scaler
+    recipe = {"settings": stored, "spaces": spaces_of(x=floats(1)).stored()}
+    learner = system.rebuild({"recipe": recipe, "step": 0})[0]
+    assert ("scaler/features/mean" in learner.weights) == has_scaler
 
 
 def advice_for(learner, speller, batches):
