@@ -22,7 +22,7 @@ PENALTIES, EPISODES = (0, -100, -1e5), 50
 _LIMIT, _RISK, _LENGTH = 0.5, 0.05, 20
 
 
-class Bumper(gym.Env[dict[str, np.ndarray], np.ndarray]):
+class Bumper(gym.Env[Any, np.ndarray]):
     """Pays its speed, from 0 to 1. Above the limit it may crash, and its bumper reads 20 to 30 kN.
 
     Without the penalty, full speed would pay best, although a crash ends the episode.

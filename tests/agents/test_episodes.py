@@ -86,8 +86,8 @@ def test_a_file_that_goes_bad_later_is_left_out_when_it_is_sampled(tmp_path):
 def test_episodes_of_another_task_or_a_newer_format_are_refused(tmp_path):
     with pytest.raises(UsageError, match="actions of size 6, but --task has 2"):
         open_files(LEGACY / "plain/episodes").require({}, 2)
-    storage.write_arrays(tmp_path / "a.npz", {"version": 2}, make_episode(5), compress=True)
-    with pytest.raises(UsageError, match=r"a\.npz has format version 2"):
+    storage.write_arrays(tmp_path / "a.npz", {"version": 99}, make_episode(5), compress=True)
+    with pytest.raises(UsageError, match=r"a\.npz has format version 99"):
         open_store(tmp_path)
 
 

@@ -118,7 +118,7 @@ def test_status_reads_every_run_of_the_release_without_tensorflow(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [(None, "holds no run"), ('{"version": 2}', "version 2")]
+    ("text", "words"), [(None, "holds no run"), ('{"version": 99}', "version 99")]
 )
 def test_status_refuses_in_one_line(text, words, tmp_path, capsys):
     if text:

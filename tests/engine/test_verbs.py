@@ -19,6 +19,7 @@ from dreamer_tf.envs import rendering
 from dreamer_tf.envs.wrappers import PlainSteps
 from dreamer_tf.guard import incidents
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints, trees
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf import cli as softlearning
@@ -190,6 +191,9 @@ def work(tmp_path_factory):
     del state["spaces"]  # So that an export opens the task too.
     state["settings"]["task"] = "py_gymnasium.envs.classic_control:CartPoleEnv"
     checkpoints.write(newest, state)
+    state = checkpoints.read(newest := top / "xqc/checkpoints/000002-step30.npz")
+    (bounds := OutlierBounds(1e4)).add({"state": np.ones((9, 3))})  # That run has counted nothing.
+    checkpoints.write(newest, state | {"bounds": bounds.state()})
     for role in ("training", "evaluation"):
         task = {"domain": "gymnasium:Pendulum"}
         edit(top / "their_trial/checkpoint_1/params.json", f"environment_params {role}", task)

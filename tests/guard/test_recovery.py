@@ -19,6 +19,7 @@ from dreamer_tf.guard.report import Setting
 from dreamer_tf.guard.watched import weights_of
 from dreamer_tf.numerics import loss_scale, rules, runtime
 from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.runs import trees
 from dreamer_tf.verbs import VERBS
 from tests.faults import Injector
 from tests.guard.test_learner import Line
@@ -326,15 +327,15 @@ def test_bundles_are_bounded_and_keep_the_first(tmp_path):
     assert [warning.count("\n") for warning in run.warnings] == [4, 0] * 4
 
 
-def test_a_folder_that_cannot_be_replayed_is_refused_by_name(tmp_path, monkeypatch):
+def test_a_folder_that_cannot_be_replayed_is_refused_by_name(tmp_path):
     Run(tmp_path, max_incidents=1).train(x=np.nan)
     folder = tmp_path / "incidents/0001-step0"
     with pytest.raises(UsageError, match=f"Did you mean {folder}"):
         incidents.read(tmp_path)
     with pytest.raises(UsageError, match="knows no agent toy"):
         VERBS["diagnose"]([str(folder)])
-    monkeypatch.setattr(incidents, "VERSION", 0)
-    with pytest.raises(UsageError, match="format version 1"):
+    trees.write(folder / "replay.npz", 99, {})
+    with pytest.raises(UsageError, match="format version 99"):
         incidents.read(folder)
     (folder / "replay.npz").write_bytes(b"cut short")
     with pytest.raises(UsageError, match="is damaged"):

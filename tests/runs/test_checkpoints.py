@@ -64,8 +64,8 @@ def test_a_damaged_newest_falls_back_and_pushes_no_sound_one_out(saved, tmp_path
 
 
 def test_a_newer_format_is_refused_by_name(saved):
-    storage.write_arrays(saved.paths()[-1], {"version": 2}, {}, compress=False)
-    with pytest.raises(UsageError, match=r"000005-step96\.npz has format version 2"):
+    storage.write_arrays(saved.paths()[-1], {"version": 99}, {}, compress=False)
+    with pytest.raises(UsageError, match=r"000005-step96\.npz has format version 99"):
         saved.newest(pytest.fail)
 
 

@@ -183,7 +183,7 @@ def test_saved_settings_rank_between_defaults_and_presets():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"version": 2}', "format version 2"), ('{"vers', "Cannot read"), ("[]", "Cannot read")],
+    [('{"version": 99}', "format version 99"), ('{"vers', "Cannot read"), ("[]", "Cannot read")],
 )
 def test_unusable_saved_settings_are_named(content, message):
     Path("settings.json").write_text(content)

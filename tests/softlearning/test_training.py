@@ -172,9 +172,9 @@ def test_a_newer_checkpoint_and_other_sizes_are_refused_by_name(whole, tmp_path,
     command = [*LOCAL, f"--local-dir={tmp_path}", f"--restore={copy}"]
     assert cli.main([*command, "--set=Q_params.config.hidden_layer_sizes=[9]"]) == 2
     assert "Q_0/h0/kernel is (4, 8) there and (4, 9) here" in capsys.readouterr().err
-    (copy / "trial.json").write_text('{"version": 2}')
+    (copy / "trial.json").write_text('{"version": 99}')
     assert cli.main(command) == 2
-    assert "version 2" in capsys.readouterr().err
+    assert "version 99" in capsys.readouterr().err
 
 
 @pytest.mark.exports

@@ -105,7 +105,7 @@ def test_a_flaw_is_named_with_its_file_key_and_row(changes, message, tmp_path):
 
 def test_a_file_that_is_cut_short_newer_or_of_another_pace_is_refused(tmp_path):
     for header, message in [
-        ({"version": 2}, "format version 2"),
+        ({"version": 99}, "format version 99"),
         ({"version": 1, "action_repeat": 2}, "recorded with --action_repeat 2, but this run has 1"),
     ]:
         storage.write_arrays(path := tmp_path / "a.npz", header, log(), compress=False)
