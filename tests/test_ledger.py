@@ -20,6 +20,7 @@ from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from tests import ledger
@@ -153,6 +154,23 @@ def test_an_episode_with_a_reward_that_is_not_finite_has_no_score(tmp_path, caps
     assert "in 4 episodes. 2 of 6 episodes had no score" in printed
     files = [dict(np.load(path)) for path in tmp_path.with_name("sound").glob("*.npz")]
     ledger.require_same_episodes(files, sound)
+
+
+@pytest.mark.slow
+def test_the_bounds_follow_the_data_that_a_resumed_run_learns_from(tmp_path):
+    def threshold(run):
+        newest = checkpoints.Checkpoints(run / "checkpoints").newest(pytest.fail)
+        return OutlierBounds.from_state(newest["bounds"]).limits["state"].threshold[0]
+
+    flags = {"agent": "sac", "configs": "debug", "prefill": 40, "eval_episodes": 0}
+    flags |= {"task": "py_tests.toy:Aim", "updates_per_action": 0}
+    assert dreamer(logdir=(run := tmp_path / "run"), steps=1000, **flags) == 0
+    offline = "--logdir", tmp_path / "offline", "--agent=sac", "--configs=debug", "--offline"
+    assert dreamer(*offline, dataset=run / "episodes", updates=1) == 0
+    assert (threshold(run), threshold(tmp_path / "offline")) == (100, 100)
+    assert dreamer(logdir=run, steps=1040, env_kwargs={"spread": 1000}, old_episodes="drop") == 0
+    assert dreamer(*offline, dataset=run / "episodes", updates=2) == 0
+    assert (threshold(run), threshold(tmp_path / "offline")) == (102400, 102400)
 
 
 @pytest.mark.slow

@@ -257,7 +257,8 @@ def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
 def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, recent, capsys):
     old = checkpoints.read(recent / name / "checkpoints/000002-step30.npz")
     episodes = files_in(recent / name / "episodes")
-    assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code"]) == 0
+    upgrade = ["--outlier_factor=1e4"] * (name == "aside")  # It was 0.
+    assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code", *upgrade]) == 0
     new = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step40.npz")))
     assert new["learner"]["updates"] == old["learner"]["updates"] + updates
     assert episodes.items() < files_in(recent / name / "episodes").items()

@@ -5,7 +5,7 @@ import dataclasses
 import shlex
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -143,6 +143,7 @@ class _World(NamedTuple):
     spaces: Spaces
     dataset: Dataset | None
     notices: list[str]
+    declared: Mapping[str, Any]  # The Gymnasium spaces of the observations, by field.
 
 
 def _world(
@@ -166,7 +167,9 @@ def _world(
         size = f"{dataset.steps} steps in {len(dataset.entries)} episodes"
         held = f", if each action was held for {config.action_repeat}" * (config.action_repeat > 1)
         notices.append(f"The dataset has {size}{held}.")
-    return _World(config, envs, spaces, dataset, notices)
+    boxes = [envs.pools[0].observation_spaces] if task else [each.declared for each in sources]
+    declared = {field(key): space for each in boxes for key, space in each.items()}
+    return _World(config, envs, spaces, dataset, notices, declared)
 
 
 def _started(
@@ -228,9 +231,7 @@ def _new_trainer(
         "between_episodes": real_time.BetweenEpisodesTrainer,
         "concurrent": real_time.ConcurrentTrainer,
     }
-    declared = world.envs.pools[0].observation_spaces if world.envs.pools else {}
-    declared = {field(key): space for key, space in declared.items()}
-    bounds = OutlierBounds(config.outlier_factor, declared, console.warn)
+    bounds = OutlierBounds(config.outlier_factor, world.declared, console.warn)
     return (offline.OfflineTrainer if config.offline else schedules[config.updates_when])(
         config=config,
         spaces=spaces,

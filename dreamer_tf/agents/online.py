@@ -12,7 +12,6 @@ from dreamer_tf.agents.episode_files import EpisodeFiles, field
 from dreamer_tf.agents.episodes import EpisodeCache
 from dreamer_tf.agents.experience import Mixture
 from dreamer_tf.agents.method import Batches, Moves
-from dreamer_tf.agents.old_episodes import dropped_steps
 from dreamer_tf.agents.report import Report
 from dreamer_tf.agents.rows import episode_of
 from dreamer_tf.agents.trainer import AgentTrainer, info_of
@@ -104,7 +103,7 @@ class OnlineTrainer(AgentTrainer):
 
     def _open_replay(self) -> Batches:
         config, self._evaluations = self.config, Every(self.config.eval_every)
-        self._log_lines, self._dropped = Every(config.log_every), dropped_steps(config.logdir)
+        self._log_lines, self._dropped = Every(config.log_every), self._counted["dropped_steps"]
         self._data: EpisodeCache | None = None
         if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
             self._fit_bounds_to(self.dataset)
@@ -139,9 +138,9 @@ class OnlineTrainer(AgentTrainer):
     def _count_stored_episodes(self) -> None:
         """Adds to the bounds those that they have not seen, as after a kill."""
         files = self.store.files
-        for entry in files.entries[self._counted_episodes :]:
+        for entry in files.entries[self._counted["episodes"] :]:
             self.bounds.add(files.read(entry, self._bounded_keys) or {})
-        self._counted_episodes = len(files.entries)
+        self._counted["episodes"] = len(files.entries)
 
     def _begin(self) -> None:
         pool, config = self._pool, self.config
@@ -194,7 +193,7 @@ class OnlineTrainer(AgentTrainer):
             stored[trajectory.seat.simulator] = name, trajectory.steps
             with self._updating:
                 self.bounds.add({k: episode[k] for k in self._bounded_keys}, f"the episode {name}")
-                self._counted_episodes += 1
+                self._counted["episodes"] += 1
             kind, info = "cut" if trajectory.is_cut else "train", {**info_of(trajectory), **timings}
             self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
             if trajectory.has_score:

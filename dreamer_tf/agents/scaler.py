@@ -66,7 +66,7 @@ def _usual_moments(readings: np.ndarray) -> tuple[float, float]:
     reach = max(_FAR * np.median(np.abs(votes - centre)), 1)
     usual = readings[np.abs(readings - centre) <= reach]
     mean, deviation = usual.mean(), usual.std()
-    is_constant = deviation < max(1e-8, 1e-7 * abs(mean))  # Up to float32's rounding.
+    is_constant = deviation < max(1e-8, 1e-5 * abs(mean))  # Up to the jitter of a body at rest.
     return mean, 1 if is_constant else deviation
 
 

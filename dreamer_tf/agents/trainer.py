@@ -19,6 +19,7 @@ from dreamer_tf.agents.data.dataset import Dataset
 from dreamer_tf.agents.episode_files import Episode, field
 from dreamer_tf.agents.experience import Budget
 from dreamer_tf.agents.method import Batch, Batches, Method
+from dreamer_tf.agents.old_episodes import dropped_steps
 from dreamer_tf.agents.pools import Environments
 from dreamer_tf.agents.report import Report
 from dreamer_tf.agents.rows import collector_of_rows
@@ -74,7 +75,13 @@ class AgentTrainer(abc.ABC):
         self.evaluated: list[int] | None = None
         self._earlier_env_faults = 0
         self._last_score: float | None = None
-        self._means, self.bounds, self._counted_episodes = Means(), self.budget.bounds, 0
+        self._means, self.bounds = Means(), self.budget.bounds
+        # What the bounds have seen: so many of the run's episodes since a drop, and its dataset.
+        self._counted = {
+            "episodes": 0,
+            "dataset_rows": 0,
+            "dropped_steps": dropped_steps(self.config.logdir),
+        }
         numbers = (key for key, sensor in self.spaces.sensors.items() if sensor.kind == "numbers")
         self._bounded_keys = [*map(field, numbers), REWARD]
         self._parts: dict[str, Stateful] = {
@@ -170,15 +177,22 @@ class AgentTrainer(abc.ABC):
                 "last_score": self._last_score,
                 "env_faults": self._env_faults,
                 "loaded": self.has_loaded_weights,
-                "counted_episodes": self._counted_episodes,
+                "counted": dict(self._counted),
             }
         )
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
         self._earlier_env_faults, self._last_score = state["env_faults"], state.get("last_score")
-        self._counted_episodes = state["counted_episodes"]
-        checkpoints.restore_parts(self._parts, state)
+        # Statistics of other data stay as they were fitted to the present ones.
+        before, stale = state["counted"], set()
+        if before["dropped_steps"] != self._counted["dropped_steps"]:
+            stale = {"bounds", "replay"}
+        elif before["dataset_rows"] != self._counted["dataset_rows"]:
+            stale = {"bounds"}
+        else:
+            self._counted = dict(before)
+        checkpoints.restore_parts({k: v for k, v in self._parts.items() if k not in stale}, state)
         self._carried = {k: v for k, v in state.items() if k not in (*self._parts, "score")}
 
     @property
@@ -191,7 +205,7 @@ class AgentTrainer(abc.ABC):
 
     def _fit_bounds_to(self, dataset: Dataset) -> None:
         """Counts its episodes, and then names the outliers among them all."""
-        extremes = []
+        extremes, self._counted["dataset_rows"] = [], dataset.rows
         for entry in dataset.entries:
             self.bounds.add(episode := dataset.read(entry, self._bounded_keys))
             extremes.append({key: np.abs(rows).max(axis=0) for key, rows in episode.items()})

@@ -125,8 +125,7 @@ class Held:
         from dreamer_tf.agents.playback import Player
 
         saved, spaces = command.saved_settings(self._flags), loaded.spaces
-        flags = {self._unit: getattr(loaded.config, self._unit), **self._flags}
-        config = command.resumed_config(saved, flags)
+        config = command.resumed_config(saved, self._flags, to_train=False)
         device = system.start(self._flags, config)
         device = dataclasses.replace(device, replicas=device.replicas[: config.batch_size])
         precision = config.precision or device.default_precision(config.PREFERS_BFLOAT16)

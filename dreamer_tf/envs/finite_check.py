@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -29,12 +30,12 @@ class Fault(NamedTuple):
 
     @property
     def consequence(self) -> str:
-        if self.outcome == "mended" and flaw_in({REWARD: self.readings.get(REWARD, 0.0)}):
+        if self.outcome == "mended" and not math.isfinite(self.readings.get(REWARD, 0)):
             return "The episode goes on, but has no score."
         return {
             "cut": "The episode is cut before that step, and has no score.",
             "dropped": "The episode is dropped.",
-            "mended": "The last sound value stands in.",
+            "mended": "The episode goes on, with the last sound observation for a flawed one.",
             "ended": "The episode ends there, and has no score.",
         }[self.outcome]
 
@@ -84,5 +85,5 @@ class FiniteCheck:
         stand_ins = {name: episode.last.get(name, 1.0) for name in flawed}
         episode.mended += bool(stand_ins)
         if episode.mended > self._most_mended and not is_last:
-            return Fault(flaw, "ended", steps, {**readings, **stand_ins, REWARD: float("nan")})
+            return Fault(flaw, "ended", steps, {**readings, **stand_ins, REWARD: math.nan})
         return Fault(flaw, "mended", steps, {**readings, **stand_ins})

@@ -1,7 +1,8 @@
 """Asks an environment with goals what other goals would have paid."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import gymnasium as gym
@@ -70,7 +71,10 @@ def _row_by_row(function: Callable[..., Any], goals: Goals) -> list[Any]:
     """Calls it as `step` does, with each row's own `info`."""
 
     def with_arrays(node: dict[str, Any]) -> dict[str, Any]:
-        return {k: np.array(v) if isinstance(v, list) else v for k, v in node.items()}
+        for key, value in node.items():
+            with contextlib.suppress(ValueError):  # A ragged list stays a list.
+                node[key] = np.array(value) if isinstance(value, list) else value
+        return node
 
     try:
         return [
@@ -88,18 +92,10 @@ class _InfoIsRead(Exception):
     pass
 
 
-class _Unread(Mapping[str, Any]):
-    """Stands for `info` in a call that is much quicker, and that holds unless `info` is read."""
+class _Unread:
+    """Stands for `info` in a call that is much quicker, and that holds unless `info` is used."""
 
-    def __getitem__(self, key: str) -> NoReturn:
+    def _is_used(self, *_: Any) -> NoReturn:
         raise _InfoIsRead
 
-    def __iter__(self) -> Iterator[str]:
-        raise _InfoIsRead
-
-    def __len__(self) -> NoReturn:
-        raise _InfoIsRead
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:  # As in `isinstance(info, dict)`.
-        raise _InfoIsRead
+    __getattribute__ = __getitem__ = __setitem__ = __iter__ = __len__ = _is_used

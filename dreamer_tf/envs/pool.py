@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     Attributes:
         discount: The environment's own, or else 0 at a real end.
         is_flawed: Whether a reading was not finite. Only an evaluation gets such a step, with a
-            stand-in for that observation, and a reward that leaves the episode with no score.
+            stand-in for a flawed observation, and the reward as it came.
     """
 
     observation: Observation

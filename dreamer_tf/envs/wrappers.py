@@ -34,19 +34,25 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
-    """Holds each action for `count` steps, or until the episode ends, and sums the rewards."""
+    """Holds each action for `count` steps, or until the episode ends, and sums the rewards.
+
+    The steps' discounts are multiplied.
+    """
 
     def __init__(self, env: gym.Env[Any, Any], count: int) -> None:
         super().__init__(env)
         self._count = count
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total, earlier, info = 0.0, 1.0, dict[str, Any]()
         for _ in range(self._count):
+            earlier *= info.get("discount", 1.0)
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
             if terminated or truncated:
                 break
+        if earlier != 1:
+            info = {**info, "discount": earlier * info.get("discount", not terminated)}
         return observation, total, terminated, truncated, info
 
 

@@ -82,7 +82,10 @@ def suggestion(finding: Finding, float16: bool, spell: Speller) -> Suggestion:
             f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
             f"{spell('check_numerics')} strict runs without XLA, and checks every module."
         )
-    scale_down = Suggestion("Scale the environment's observations and rewards down.")
+    scale_down = Suggestion(
+        "Scale the environment's observations and rewards down. If only a few are huge, set "
+        f"{spell('outlier_factor')} to 1e4 or less, but not 0."
+    )
     match finding.kind:
         case "data":
             return Suggestion(BAD_DATA)

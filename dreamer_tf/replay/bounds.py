@@ -1,8 +1,9 @@
 """Bounds the influence of outliers on learning. Replay itself always holds the raw readings.
 
 An entry's ordinary size is the 90th percentile of its magnitudes other than 0, rounded up to a
-power of two, and at least 1. A reading is an outlier if it is more than the square root of
-`outlier_factor` times that, and outside any finite bounds that the environment has declared.
+power of two, and at least 1. A size that is rare among all rows must also have come in three
+episodes. A reading is an outlier if it is more than the square root of `outlier_factor` times
+that, and outside any finite bounds that the environment has declared.
 """
 
 import math
@@ -17,8 +18,8 @@ Arrays = Mapping[str, np.ndarray]
 
 # The upper edges of the histograms' bins. The last takes all that is larger, and is never ordinary.
 _LOWEST_EXPONENT = -10
-_EDGES = 2.0 ** np.arange(_LOWEST_EXPONENT, 66)
-_TAIL, _LEAST_READINGS = 0.1, 3  # The share and the count at or above the ordinary size.
+_EDGES = np.append(0, 2.0 ** np.arange(_LOWEST_EXPONENT, 66))
+_TAIL, _RECURRING = 0.1, 3  # The share at or above the ordinary size, and the least count.
 _MOST_NAMED = 10  # Outliers that get a warning.
 
 
@@ -61,7 +62,7 @@ class OutlierBounds:
         self._factor, self._warn, self._named = factor, warn, 0
         boxes = {name: space for name, space in (spaces or {}).items() if hasattr(space, "low")}
         self._declared = {name: _declared_size(box) for name, box in boxes.items()}
-        self._counts: dict[str, np.ndarray] = {}  # `[*shape, bins]`.
+        self._counts: dict[str, np.ndarray] = {}  # `[2, *shape, bins]`: readings, episodes' peaks.
         self._recurrences = np.zeros(2, int)  # Episodes with an outlying penalty, and a prize.
         self.limits: dict[str, Limit] = {}
 
@@ -83,7 +84,7 @@ class OutlierBounds:
         return {
             name: limit
             for name, limit in self.limits.items()
-            if self._counts[name][limit.threshold[..., None] < _EDGES].any()
+            if self._counts[name][0][limit.threshold[..., None] < _EDGES].any()
         }
 
     def add(self, rows: Arrays, source: str = "") -> None:
@@ -92,9 +93,12 @@ class OutlierBounds:
         Args:
             source: Where the rows are from, if its outliers are to be named.
         """
-        rows = {name: values for name, values in rows.items() if values.dtype.kind == "f"}
+        rows = {name: x for name, x in rows.items() if x.dtype.kind == "f" and x.size}
         for name, values in rows.items():
-            self._counts[name] = self._counts.get(name, 0) + _histogram(values)
+            # An image's pixels share their counts.
+            sizes = np.abs(values).reshape(-1, *values.shape[1:] if values.ndim <= 3 else ())
+            counts = np.stack([_histogram(sizes), _histogram(np.fmax.reduce(sizes, keepdims=True))])
+            self._counts[name] = self._counts.get(name, 0) + counts
         self._update(rows)
         if REWARD in rows.keys() & self.limits.keys():
             threshold, rewards = self.limits[REWARD].threshold, rows[REWARD]
@@ -152,25 +156,29 @@ class OutlierBounds:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Keeps its own factor, declared bounds, and the counts of names that `state` lacks."""
-        self._counts |= state["counts"]
-        self._recurrences = np.maximum(self._recurrences, state["recurrences"])
+        """Keeps its own factor and declared bounds."""
+        self._counts, self._recurrences, self.limits = (
+            dict(state["counts"]),
+            state["recurrences"],
+            {},
+        )
         self._update(self._counts)
 
     @property
     def _readings(self) -> int:
-        return max(int(counts.sum()) for counts in self._counts.values())
+        return max(int(counts[0].sum()) for counts in self._counts.values())
 
     def _update(self, names: Arrays) -> None:
         if self._factor:
             self.limits = self.limits | {name: self._limit(name) for name in names}
 
     def _limit(self, name: str) -> Limit:
-        counts = self._counts[name]
-        from_top = counts[..., ::-1].cumsum(-1)[..., ::-1]
-        is_common = from_top >= np.maximum(_TAIL * from_top[..., :1], _LEAST_READINGS)
-        ordinary = (is_common & (counts > 0))[..., :-1] * _EDGES[:-1]
-        ordinary = ordinary.max(-1, initial=1)
+        counts = self._counts[name][0]
+        from_top, episodes = self._counts[name][..., ::-1].cumsum(-1)[..., ::-1]
+        rows, nonzero = from_top[..., :1], from_top[..., 1:2]
+        recurs = (episodes >= _RECURRING) | (from_top >= np.maximum(_TAIL * rows, _RECURRING))
+        is_ordinary = (counts > 0) & (from_top >= _TAIL * nonzero) & recurs
+        ordinary = (is_ordinary * _EDGES)[..., :-1].max(-1, initial=1)
         threshold = np.maximum(math.sqrt(self._factor) * ordinary, self._declared.get(name, 0))
         largest = (((counts > 0) & (threshold[..., None] > _EDGES / 2)) * _EDGES).max(-1)
         largest = np.where(largest > 0, largest, 1)
@@ -181,14 +189,14 @@ class OutlierBounds:
         return Limit(*(np.asarray(part, np.float32) for part in (threshold, -low, high)))
 
 
-def _histogram(values: np.ndarray) -> np.ndarray:
-    """The counts `[*shape, bins]` of the magnitudes other than 0. An image's pixels share them."""
-    shape = values.shape[1:] if values.ndim <= 3 else ()
-    sizes = np.abs(values).reshape(-1, math.prod(shape))
-    fractions, exponents = np.frexp(sizes)
-    bins = np.clip(exponents - (fractions == 0.5) - _LOWEST_EXPONENT, 0, len(_EDGES) - 1)
-    places = (bins + len(_EDGES) * np.arange(sizes.shape[1]))[(sizes > 0) & np.isfinite(sizes)]
-    return np.bincount(places, minlength=sizes.shape[1] * len(_EDGES)).reshape(*shape, -1)
+def _histogram(sizes: np.ndarray) -> np.ndarray:
+    """The counts `[*shape, bins]` of the finite ones among the magnitudes `[N, *shape]`."""
+    columns = sizes.reshape(len(sizes), -1)
+    fractions, exponents = np.frexp(columns)
+    bins = np.clip(exponents + (fractions != 0.5) - _LOWEST_EXPONENT, 1, len(_EDGES) - 1)
+    places = bins * (columns > 0) + len(_EDGES) * np.arange(columns.shape[1])
+    counts = np.bincount(places[np.isfinite(columns)], minlength=columns.shape[1] * len(_EDGES))
+    return counts.reshape(*sizes.shape[1:], -1)
 
 
 def _declared_size(box: Any) -> np.ndarray:

@@ -42,7 +42,8 @@ def _checkpoint_2(state: State) -> State:
         guard.pop("set_aside", None)
     # With no counts, a policy acts as it always has. A resumed run counts its replay anew.
     bounds = {"factor": 0, "declared": {}, "counts": {}, "recurrences": np.zeros(2, int)}
-    return state | {"bounds": bounds} | ({"counted_episodes": 0} if "step" in state else {})
+    counted = {"episodes": 0, "dataset_rows": None, "dropped_steps": 0}
+    return state | {"bounds": bounds} | ({"counted": counted} if "step" in state else {})
 
 
 def _return_window(scale: State) -> State:

@@ -24,7 +24,7 @@ _MARKS = (status.NAME, "settings.json", "params.json", *FILES)  # Any of them ma
 _SCORES = ("test/return", "train/return", "coverage", "average_utility")
 _SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)  # The others are, or belong to, one mean.
 _EPISODES = 10  # Training episodes in a mean.
-_RECENT = 5  # Scores in the recent mean, and incidents and rows that are listed.
+_RECENT = 5  # Scores in the recent mean, and incidents that are listed.
 _QUIET_SECONDS = 120
 
 

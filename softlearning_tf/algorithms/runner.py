@@ -151,6 +151,7 @@ class ExperimentRunner:
         why = "The checkpoint has no replay pool"
         if files is not None and self._drops_pool_of(folder):
             files, why = None, "The checkpoint's replay pool is left out"
+            state = {k: v for k, v in state.items() if k not in ("bounds", "return_scale")}
         if files is None:
             state["sampler"] = {}
             trainer.console.say(f"{why}, so the warm-up runs again.")

@@ -85,7 +85,12 @@ class GymGame:
         outcome = self._pool.step({0: action})[0]
         self._entries, self._is_fresh = [], outcome is None
         if isinstance(outcome, Outcome):
-            observation, reward, _, done, is_terminal, info, _ = outcome
+            observation, reward, discount, done, is_terminal, info, _ = outcome
+            if 0 < discount < 1:
+                raise UsageError(
+                    f'The task gave {discount:g} as info["discount"], which this trainer cannot '
+                    "use. Take `dreamer --agent sac`, or remove that key with a wrapper."
+                )
             self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
         if not isinstance(outcome, Outcome) or outcome.is_last:
             self._entries.append(self._reset())

@@ -12,7 +12,7 @@ from dreamer_tf.settings.files import read_yaml
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.run import Options
 
-_IN_PLAYBACK = ("check_numerics", "outlier_factor", "max_env_faults", "env_timeout")
+_IN_PLAYBACK = ("max_env_faults", "env_timeout")
 
 
 def require_no_training_flags(flags: Mapping[str, Any]) -> None:

@@ -52,7 +52,8 @@ class Summaries:
         self.means, self.last_reward = Means(), math.nan
         self._exact: dict[str, float] = {}
         self._histograms = collections.defaultdict[str, list[float]](list)
-        # For each open episode: its own rewards, the group's, and then those of each signal.
+        # For each open episode: what its group was paid, and the rewards of each signal.
+        self._group_sums: dict[int, float] = {}
         self._sums: dict[int, np.ndarray] = {}
         self._start = time.monotonic()
 
@@ -63,29 +64,36 @@ class Summaries:
         mean = statistics.fmean(recent) if recent else self.last_reward
         return mean if math.isfinite(mean) else None
 
-    def add(self, trajectory: Trajectory[Entry], appraised: Appraised, entropy: float) -> None:
+    def score(self, trajectory: Trajectory[Entry]) -> None:
+        """Counts what the game has paid, whether or not the trajectory can be learnt from."""
         *_, last = reports = trajectory.steps[1:]
-        paid = np.sum([(report.own_reward, report.group_reward) for report in reports], axis=0)
-        sums = self._sums.pop(trajectory.episode, 0) + np.append(paid, appraised.rewards.sum(0))
-        metrics = {"Policy/Entropy": entropy}
-        for name, values in appraised.estimates.items():
-            metrics |= self._tagged(name, values[:-1].mean(axis=0))
+        shared = self._group_sums.pop(trajectory.episode, 0) + sum(x.group_reward for x in reports)
         if trajectory.is_cut:
             self.note(Statistic("Environment/Unscored Episodes", 1, "sum"))
         elif last.done:
-            self.note(Statistic(_REWARD, float(sums[0]), "histogram"))
+            self.note(Statistic(_REWARD, trajectory.score - shared, "histogram"))
             if self._has_groups and last.mates_are_done:
-                self.note(Statistic(_GROUP_REWARD, float(sums[1]), "histogram"))
-            metrics["Environment/Episode Length"] = trajectory.length - 1
-            metrics |= self._tagged("Reward", sums[2:])
+                self.note(Statistic(_GROUP_REWARD, shared, "histogram"))
             scalars = last_scalars(report.info for report in reports)
-            metrics = {f"Environment/{key}": value for key, value in scalars.items()} | metrics
+            metrics = {f"Environment/{key}": value for key, value in scalars.items()}
+            self.means.add(metrics | {"Environment/Episode Length": trajectory.length - 1})
+        else:
+            self._group_sums[trajectory.episode] = shared
+
+    def add(self, trajectory: Trajectory[Entry], appraised: Appraised, entropy: float) -> None:
+        sums = self._sums.pop(trajectory.episode, 0) + appraised.rewards.sum(0, dtype=float)
+        metrics = {"Policy/Entropy": entropy}
+        for name, values in appraised.estimates.items():
+            metrics |= self._tagged(name, values[:-1].mean(axis=0))
+        if trajectory.steps[-1].done:
+            metrics |= self._tagged("Reward", sums)
         else:
             self._sums[trajectory.episode] = sums
         self.means.add(metrics)
 
     def forget(self, episode: int) -> None:
         self._sums.pop(episode, None)
+        self._group_sums.pop(episode, None)
 
     def note(self, statistic: Statistic) -> None:
         name, value, kind = statistic

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import numpy as np
 from dreamer_tf import consent, signals
 from dreamer_tf.engine.diagnosis import Rebuilt, Specimen, Specimens
 from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
-from dreamer_tf.engine.evaluation import Scored
+from dreamer_tf.engine.evaluation import Scored, describe_returns
 from dreamer_tf.engine.export import Exportable, export_finished_run
 from dreamer_tf.engine.options import EvaluationOptions, StoredRun
 from dreamer_tf.engine.start import Wishes, Workload, start
@@ -38,6 +38,7 @@ from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
+    from dreamer_tf.engine.collector import Trajectory
 
 _States = Mapping[str, Mapping[str, Any]]  # A checkpoint for each behaviour.
 
@@ -117,14 +118,18 @@ def record(run: Run, path: Path, episodes: int) -> None:
     from softlearning_tf.mlagents.playback import play
 
     playback = play(run, _checkpoints(run.results), episodes, [name])[name]
-    records = [
-        record
-        for episode in playback.episodes
-        for record in zip(episode.steps, [None, *episode.actions], strict=True)
-    ]
+    records = [record for episode in playback.episodes for record in _records_of(episode)]
     demos.write(path, f"{name}?team=0", playback.behavior, records)
-    mean = statistics.fmean(episode.score for episode in playback.episodes)
-    print(f"Recorded {episodes} episodes with the mean return {mean:.3f} to {path}")
+    print(f"Recorded {episodes} episodes to {path}")
+    print(describe_returns([episode.score for episode in playback.episodes]))
+
+
+def _records_of(episode: "Trajectory[Entry]") -> list[tuple[Entry, np.ndarray | None]]:
+    """Its entries, each with the action that led to it, up to a reading that is not finite."""
+    entries = list(itertools.takewhile(lambda entry: not entry.is_flawed, episode.steps))
+    if len(entries) < len(episode.steps):
+        entries[-1] = entries[-1]._replace(done=True, interrupted=True)
+    return list(zip(entries, [None, *episode.actions], strict=False)) if entries[1:] else []
 
 
 def read(flags: Mapping[str, Any], checkpoint: str) -> _States:

@@ -279,6 +279,9 @@ class Trainer:
     def _learn_from(self, trajectory: Trajectory[Entry]) -> None:
         learns, normalizer = self.is_training, self.agent.policy.normalizer
         self.counters.step += len(trajectory.actions)
+        self.summaries.score(trajectory)
+        if trajectory.steps[-1].done:
+            self._shared.curriculum.note(self.name, trajectory.score)
         if learns:
             steps, indices = trajectory.steps, enumerate(self.behavior.sensors)
             seen = {
@@ -306,8 +309,6 @@ class Trainer:
         self.summaries.add(trajectory, appraised, float(extras[ENTROPIES].mean()))
         if self.self_play:
             self.summaries.means.add({ELO: self.self_play.rating.elo})
-        if trajectory.steps[-1].done:
-            self._shared.curriculum.note(self.name, trajectory.score)
 
     def _recover(self, refused: Refused) -> None:
         self.guard.recover(refused, self.counters.step)

@@ -18,6 +18,7 @@ from dreamer_tf.deploy import saved_model
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.wrappers import PlainSteps
 from dreamer_tf.guard import incidents
+from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints, trees
@@ -118,7 +119,13 @@ ALSO_REFUSED = {
     "evaluate v1 --policy sample --eval_noise 1": "eval_noise",
     "evaluate v1 --expl completely_random": "expl",
     "imagine v1 --model_lr 1": "model_lr",
-    "mlagents record --results-dir . --run-id mlagents --demo a.demo --max-skips 7": "max_skips",
+    **{
+        f"mlagents record --results-dir . --run-id mlagents --demo a.demo --{name} {value}": name
+        for name, value in (TRAINING | EPISODES).items()
+        if name
+        in {*GuardConfig.model_fields, "precision", "tf32", "old_episodes"}
+        - {"max_env_faults", "env_timeout"}
+    },
     **{f"evaluate {run} --record new": "record" for run in OTHERS},
     **{f"evaluate {run} --configs debug": "configs" for run in OTHERS},
     **{f"evaluate {run} --checkpoint best": "best" for run in OTHERS},

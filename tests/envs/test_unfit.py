@@ -11,6 +11,7 @@ from dreamer_tf import cli
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import find_task
+from dreamer_tf.envs.wrappers import ActionRepeat
 from dreamer_tf.errors import UsageError
 from tests.envs import unfit
 from tests.envs.test_systems import SYSTEMS, first_step, game_of, pool_of
@@ -130,3 +131,10 @@ def test_a_refusal_is_no_fault_of_the_simulator():
         with pytest.raises(UsageError, match="offers an action mask"):
             pool.reset({0: 0})
         assert pool.faults == 0
+
+
+def test_the_discounts_of_a_repeated_action_are_multiplied():
+    env = gym.Wrapper(gym.Env())
+    discounts = iter([{"discount": 0.5}, {}, {"discount": 0.5}])
+    env.step = lambda action: (0, 1.0, False, False, next(discounts))
+    assert ActionRepeat(env, 3).step(0)[4] == {"discount": 0.25}

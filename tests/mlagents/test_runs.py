@@ -243,7 +243,7 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
         write_config(tmp_path, settings={"hyperparameters": {"steps_per_update": period}})
         trainer, batches = trainer_for(config, "Follow", FOLLOW), []
         monkeypatch.setattr(
-            trainer.updates, "run", lambda new, _, to=batches: to.extend(new) or len(new)
+            trainer.updates, "run", lambda new, to=batches: to.extend(new) or len(new)
         )
         trainer.restore(state)
         feed(trainer, 10)

@@ -79,6 +79,16 @@ def test_a_burst_within_one_episode_is_a_single_glitch():
     assert bounds.bounded("reward", np.float32([1e9])) == 2
 
 
+@pytest.mark.parametrize("name", ["x", "reward"])
+def test_a_sparse_entry_takes_its_size_from_three_episodes_and_not_from_a_burst(name):
+    burst = [*np.zeros(45), *[1e15] * 5]
+    read = [
+        fitted([*np.zeros(100), *burst * n], name)[0].bounded(name, np.float32([1e15]))
+        for n in (1, 3)
+    ]
+    assert read == [2, np.float32(1e15)]
+
+
 def test_a_simulation_that_blows_up_raises_no_threshold():
     bounds, _ = fitted([*noise(), *10.0 ** np.arange(1, 30)])
     assert bounds.limits["x"].threshold == 100

@@ -119,6 +119,16 @@ def test_each_step_is_scored_with_its_own_info():
         relabelled(env, [episode([0, 1], [-1])])
 
 
+@pytest.mark.parametrize(
+    "use", [dict, len, lambda x: x.update(a=1), lambda x: x.__setitem__("a", 1), lambda x: "a" in x]
+)
+def test_compute_reward_may_use_info_in_any_way(use):
+    env, goals = Slide(), np.zeros((2, 1))
+    env.compute_reward = lambda a, d, info: [use(info), isinstance(info, dict) * 3.0][1]
+    infos = np.array([encoded_info({"contacts": [[1, 2], [3]]})] * 2)
+    assert scores_of(env, Goals(goals, goals, infos))[0].tolist() == [3, 3]
+
+
 def test_a_rare_reward_that_follows_the_goal_but_not_compute_reward_is_refused():
     with pytest.raises(UsageError, match="gives -0 for a step that paid 100"):
         relabelled(Slide(), [episode(np.arange(-50, 1), [-1] * 49 + [100])])

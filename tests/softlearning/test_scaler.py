@@ -76,7 +76,7 @@ def inputs(tmp_path_factory):
 def test_ordinary_readings_are_standardised_and_the_others_bounded(inputs, name):
     readings, is_ordinary = FEATURES[name]
     usual = np.float64(readings[is_ordinary])
-    expected = symlog((readings - usual.mean()) / usual.std()).clip(-10, 10)
+    expected = symlog((readings - usual.mean()) / usual.std()).clip(-20, 20)
     np.testing.assert_allclose(inputs(name, readings), expected, atol=1e-4)
 
 
@@ -84,7 +84,7 @@ def test_ordinary_readings_are_standardised_and_the_others_bounded(inputs, name)
 def test_a_constant_entry_shows_its_later_changes(inputs, name):
     changes = np.array([0, 0.1, -2, 3000])
     np.testing.assert_allclose(inputs(name, 0.25 + changes), symlog(changes), atol=1e-5)
-    assert inputs(name, [-3e38, 3e38]).tolist() == [-10, 10]
+    assert inputs(name, [-3e38, 3e38]).tolist() == [-20, 20]
 
 
 def test_a_goal_is_the_same_input_whether_achieved_or_desired(inputs):

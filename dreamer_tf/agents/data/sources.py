@@ -54,6 +54,10 @@ class Source(Protocol):
     def spaces(self) -> Spaces | None: ...
 
     @property
+    def declared(self) -> Mapping[str, Any]:
+        """The Gymnasium spaces of its observations, if it has them."""
+
+    @property
     def done(self) -> str | None: ...
 
     def keys(self, name: str) -> Collection[str]: ...
@@ -105,6 +109,7 @@ class _Files:
     def __init__(self, path: Path, done: str | None, say: Callable[[str], None]) -> None:
         if not path.exists():
             raise UsageError(f"There is no --dataset {path}.")
+        self.declared: Mapping[str, Any] = {}
         self._run, self.spaces, self._repeat, self.done = run_of(path), None, None, done
         if run := self._run:
             path, self._repeat = run.episodes, run.saved_settings().get("action_repeat")
@@ -146,6 +151,7 @@ class _Minari:
         parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
         self._paths = {key: path for key, path, _ in parts}
         supported = {key: space for key, _, space in parts if is_supported(space)}
+        self.declared = supported
         self.spaces = Spaces.of(supported, Actions.of(data.action_space))
         self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
         self.names, self.done = list(self._indices), done

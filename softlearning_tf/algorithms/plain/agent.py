@@ -21,7 +21,7 @@ from softlearning_tf.algorithms.config import TRAINS_ACTOR
 from softlearning_tf.algorithms.plain.config import PlainConfig
 from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
-_LARGEST_INPUT = 10.0  # After the scaler's logarithm, so 22,000 deviations from the mean.
+_LARGEST_INPUT = 20.0  # After the scaler's logarithm, so 5e8 deviations from the mean.
 
 
 class PlainAgent:
