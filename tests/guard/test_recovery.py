@@ -96,7 +96,8 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
         "  Found: fit broke first. Its one entry is infinite. What went in reaches 9.95e+29 "
         "(the output of head). Huge values began in the batch's x.\n"
         "  Done: Skipped the batch (1 of 3 in a row).\n"
-        "  Try: Scale the environment's observations and rewards down.\n"
+        "  Try: Scale the environment's observations and rewards down. If only a few are huge, set "
+        "--outlier_factor to 1e4 or less, but not 0.\n"
         f"  Replay: toy diagnose {folder}"
     ]
     report = json.loads((folder / "report.json").read_text())
