@@ -166,7 +166,7 @@ def test_nothing_leaves_the_robot_moving(when, monkeypatch):
 
     before = len(robot.actions)
     robot.spikes = {robot.total_steps + 3: np.nan}
-    agent.evaluate(1)
+    assert np.isnan(agent.evaluate(2)).tolist() == [True, False]
     assert len(robot.actions) == before + 3 + LENGTH  # No action has followed the NaN.
 
 

@@ -17,6 +17,7 @@ from dreamer_tf.agents.features import Fields
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints
 from tests.deploy.support import dreamer
 from tests.own_envs import KINDS
@@ -50,6 +51,7 @@ def stored(tmp_path_factory):
             for name, w in weights_of(modules).items()
         }
         state = {"settings": config.stored(), "spaces": spaces.stored(), "step": 1}
+        state["bounds"] = OutlierBounds(0).state()
         path = tmp_path_factory.mktemp(agent) / "weights.npz"
         checkpoints.write(path, state | {"learner": {"updates": 1, "weights": weights}})
         return path

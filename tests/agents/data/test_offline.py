@@ -47,7 +47,7 @@ def newest(logdir):
     [
         ({"agent": "sac", "policy_lr": 3e-3, "Q_lr": 3e-3}, "Q_loss"),
         pytest.param(
-            {"agent": "xqc", "policy_lr": 5e-3, "Q_lr": 1e-2, "policy_units": 16, "mlp_layers": 1},
+            {"agent": "xqc", "policy_lr": 3e-3, "Q_lr": 1e-2, "policy_units": 16, "mlp_layers": 1},
             None,
             marks=pytest.mark.slow,
         ),
