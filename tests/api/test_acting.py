@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from dreamer_tf import Agent, RunError
 from dreamer_tf.agents import command, versions
+from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
@@ -51,7 +52,12 @@ def stored(tmp_path_factory):
             for name, w in weights_of(modules).items()
         }
         state = {"settings": config.stored(), "spaces": spaces.stored(), "step": 1}
-        state["bounds"] = OutlierBounds(0).state()
+        bounds, numbers = (
+            OutlierBounds(1e4),
+            (x for x in spaces.sensors.items() if x[1].kind == "numbers"),
+        )
+        bounds.add({field(key): np.ones((9, *sensor.shape)) for key, sensor in numbers})
+        state["bounds"] = bounds.state()
         path = tmp_path_factory.mktemp(agent) / "weights.npz"
         checkpoints.write(path, state | {"learner": {"updates": 1, "weights": weights}})
         return path

@@ -82,7 +82,7 @@ def test_sampling_repeats_for_a_seed(model, inputs):
 @pytest.mark.parametrize("signature", ["serving_default", "sample"])
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("obs_action", np.nan), ("obs_a_b_2", -np.inf), ("state", np.inf), ("obs_state", 3e38)],
+    [("obs_action", np.nan), ("obs_a_b_2", -np.inf), ("state", np.inf), ("state", 3e38)],
 )
 def test_a_bad_row_is_flagged_and_spoils_no_other(model, inputs, signature, name, value):
     inputs |= {"seed": np.int64(0)} if signature == "sample" else {}
@@ -93,6 +93,16 @@ def test_a_bad_row_is_flagged_and_spoils_no_other(model, inputs, signature, name
     assert (bad["action"][2].tolist(), bad["env_action"][2].tolist()) == ([1, 0, 0, 1, 0], [1, 0])
     np.testing.assert_array_equal(bad["state"][2], inputs["state"][2])
     np.testing.assert_equal(*({k: v[[0, 1, 3]] for k, v in r.items()} for r in (good, bad)))
+
+
+def test_an_export_reads_an_outlier_as_its_run_did(model, inputs):
+    results = []
+    for value in (0, 1e9, 3e38):
+        inputs["obs_state"][2, 0] = value
+        results.append(call(model, "serving_default", inputs))
+    assert all(result["valid"].all() for result in results)
+    assert (results[0]["state"] != results[1]["state"]).any()
+    np.testing.assert_equal(results[1], results[2])
 
 
 def test_weights_that_are_not_finite_never_replace_an_export(folder, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.agents import trainer
+from dreamer_tf.envs.wrappers import PlainSteps
 from dreamer_tf.runs import checkpoints
 from tests.deploy.support import SMALL, dreamer, driven, files_of, logged_actions, train
 from tests.own_envs import KINDS
@@ -122,7 +122,8 @@ def test_the_best_checkpoint_outlives_worse_ones_and_so_does_its_export(run, mon
     best = (run / "checkpoints/best.npz").read_bytes()
     step = checkpoints.read(run / "checkpoints/best.npz")["step"]
     assert dreamer("export", logdir=run, checkpoint="best") == 0
-    monkeypatch.setattr(trainer, "return_of", lambda _: -1e3)
+    paid = PlainSteps.step
+    monkeypatch.setattr(PlainSteps, "step", lambda *a: ((x := paid(*a))[0], -50.0, *x[2:]))
     assert dreamer(logdir=run, steps=130, train_steps=0) == 0
     assert ((run / "checkpoints/best.npz").read_bytes(), exported_step(run)) == (best, step)
     assert "holds an export that you chose" in capsys.readouterr().err

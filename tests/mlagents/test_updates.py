@@ -12,6 +12,7 @@ from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.learner import Learner
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.agent import Agent
 from softlearning_tf.mlagents.behavior import Behavior, Sensor
@@ -260,6 +261,7 @@ def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
         "config": config.model_dump(),
         "behavior": behavior.stored(),
         "learner": learner.state(),
+        "bounds": OutlierBounds(0).state(),
     }
     seen = [np.repeat(x, 100, axis=0) for x in observations_for(behavior, rng, 8)]
     some = [random_action(behavior, rng)[continuous:] for _ in range(16)]
