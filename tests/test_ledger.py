@@ -63,15 +63,16 @@ def evaluated(folder, capsys, *flags):
     )
 
 
-def require_pool(rows, pages, key, is_terminal):
+def require_pool(rows, pages, key, names):
     """A pool holds the steps of `pages`, in their order."""
     columns, wanted = rows["columns"], [page.rows() for page in pages]
     expected = {name: np.concatenate([e[name][1:] for e in wanted]) for name in wanted[0]}
     states = np.concatenate([episode["state"][:-1] for episode in wanted])
     np.testing.assert_array_equal(columns[f"observations/{key}"], states)
-    np.testing.assert_allclose(columns["actions"], expected["action"], atol=1e-7)
-    np.testing.assert_array_equal(columns["rewards"], expected["reward"])
-    np.testing.assert_array_equal(columns[is_terminal], expected["discount"] == 0)
+    actions, rewards, ends = map(columns.get, names.split())
+    np.testing.assert_allclose(actions, expected["action"], atol=1e-7)
+    np.testing.assert_array_equal(rewards, expected["reward"])
+    np.testing.assert_array_equal(ends, expected["discount"] == 0)
     finals = [episode["state"][-1] for episode in wanted]
     np.testing.assert_array_equal(rows["finals"][f"observations/{key}"], finals)
 
@@ -196,7 +197,7 @@ def test_a_softlearning_variant(tmp_path, capsys):
     assert float(row["sampler/max-path-return"]) == pytest.approx(max(p.score for p in trained))
     assert not any(float(row[f"guard/{key}"]) for key in ("skips", "rollbacks", "env_faults"))
     [pool] = trial.glob("checkpoint_*/replay_pool.npz")
-    require_pool(checkpoints.read(pool), trained, "observations", "terminals")
+    require_pool(checkpoints.read(pool), trained, "observations", "action reward is_terminal")
     evaluated(trial, capsys)
 
 
@@ -219,7 +220,7 @@ def test_an_mlagents_run(trainer, tmp_path, capsys):
     assert not any(value for key, value in lines[-1].items() if key.startswith("Guard/s"))
     if trainer == "sac":
         pool = checkpoints.read(tmp_path / "run/Ledger/last_replay_buffer.npz")["pool"]
-        require_pool(pool, trained, "0", "dones")
+        require_pool(pool, trained, "0", "actions rewards dones")
     evaluated(tmp_path / "run", capsys)
 
 

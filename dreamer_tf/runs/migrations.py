@@ -25,9 +25,11 @@ def _checkpoint_2(state: State) -> State:
 
     Version 1 does not say what kind of checkpoint a file is, so its keys must.
     """
-    for rows in (state, state.get("pool")):
-        if isinstance(rows, dict) and "terminals" in rows.get("columns", ()):
-            rows["columns"]["env_discounts"] = np.ones(len(rows["is_last"]), np.float32)
+    if "terminals" in state.get("columns", ()):  # Rows of the SAC family's pool.
+        names = {"actions": "action", "rewards": "reward", "terminals": "is_terminal"}
+        columns = {names.get(key, key): values for key, values in state["columns"].items()}
+        columns["env_discounts"] = np.ones(len(state["is_last"]), np.float32)
+        return state | {"columns": columns}
     if "guard" not in state and "guards" not in state:
         return state
     for key in ("screen", "pool_aside"):

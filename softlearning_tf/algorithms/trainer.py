@@ -34,6 +34,7 @@ from softlearning_tf.parts.pool import OBSERVATIONS, ReplayPool
 from softlearning_tf.parts.return_scale import ReturnScale
 from softlearning_tf.parts.transitions import Transitions
 
+_BATCH_NAMES = {"action": "actions", "reward": "rewards", "is_terminal": "terminals"}
 # The original's columns. There are no hooks here, so theirs stay 0.
 _TIMES = (
     "epoch_before_hook",
@@ -98,7 +99,9 @@ class Trainer:
         if (her := self.variant.hindsight) and self.goals:
             advice = "Name it in environment_params.training.kwargs.observation_keys."
             require_goals(self.training.observation_spaces, advice)
-            hindsight = Hindsight(her.type, her.resampling_probability, self.goals.score_goals)
+            hindsight = Hindsight(
+                self.pool, her.type, her.resampling_probability, self.goals.score_goals
+            )
         self._transitions = Transitions(
             self.pool, self.bounds, self.config.discount, self.config.n_step, hindsight
         )
@@ -147,7 +150,7 @@ class Trainer:
         restore_parts(self._parts, state)
         if self.bounds.is_empty and self.pool.size:
             rows = self.pool.since(0)["columns"]
-            self.bounds.add({**part_of(rows, OBSERVATIONS), REWARD: rows["rewards"]})
+            self.bounds.add({**part_of(rows, OBSERVATIONS), REWARD: rows["reward"]})
 
     def collect(self) -> None:
         counters = self.counters
@@ -235,7 +238,8 @@ class Trainer:
 
         def draw(number: int) -> dict[str, np.ndarray]:
             draws = seeds.draws(config.batch_size, self._seed, "replay", number)
-            batch = self._transitions.sample(draws) | {"tau": tau}
+            rows = self._transitions.sample(draws)
+            batch = {_BATCH_NAMES.get(key, key): x for key, x in rows.items()} | {"tau": tau}
             if self._return_scale:
                 batch["rewards"] /= self._return_scale.divisor
             return batch | dict.fromkeys(config.marks_of(number), np.array(True))

@@ -25,7 +25,7 @@ def require_goals(observed: Collection[str], advice: str) -> None:
 
 
 class Hindsight:
-    """Gives a `share` of a batch's rows another goal.
+    """Samples a pool, and gives a `share` of the rows another goal. The pool stays as it is.
 
     Only what the goal pays changes: `compute_reward` for the new goal takes the place of that for
     the old one, and a penalty for a crash or for effort stays. So does an end of its own.
@@ -35,32 +35,35 @@ class Hindsight:
             its last, after any of its rows, or after any row of the pool.
     """
 
-    def __init__(self, strategy: Strategy, share: float, score: ScoreGoals) -> None:
-        self._strategy, self._share, self._score = strategy, share, score
+    def __init__(
+        self, pool: ReplayPool, strategy: Strategy, share: float, score: ScoreGoals
+    ) -> None:
+        self._pool, self._strategy, self._share, self._score = pool, strategy, share, score
         self._telling, self._products = 0, np.zeros((3, 3))
 
-    def relabel(
-        self, batch: Arrays, pool: ReplayPool, numbers: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        """Changes `batch`, which is a copy of the pool's rows with these `numbers`."""
+    def sample(self, draws: np.ndarray) -> Arrays:
+        """As `ReplayPool.sample`."""
+        pool, rng = self._pool, np.random.default_rng(draws[:4].tolist())
+        batch = pool.take(numbers := pool.drawn(draws))
         first, last = pool.episodes_of(numbers)
         if self._strategy == "random":
             first[:], last[:] = pool.added - pool.size, pool.added - 1
         first = {"future": numbers, "final": last}.get(self._strategy, first)
         sources = rng.integers(first, last + 1)
         if not (rows := np.flatnonzero(rng.random(len(numbers)) < self._share)).size:
-            return
+            return batch
         chosen = {key: values[rows] for key, values in batch.items()}
         achieved = chosen[NEXT_OBSERVATIONS + ACHIEVED]
         infos = chosen.get(INFO, np.zeros(len(rows), "S1"))
         paid, ended = self._as_it_was(chosen, achieved, infos)
-        self._check(paid, others := chosen["rewards"] - paid)
+        self._check(paid, others := chosen["reward"] - paid)
         goals = pool.following(sources[rows], OBSERVATIONS + ACHIEVED)
         rewards, ends = self._score(Goals(achieved, goals, infos))
         batch[OBSERVATIONS + DESIRED][rows] = batch[NEXT_OBSERVATIONS + DESIRED][rows] = goals
-        batch["rewards"][rows] = rewards + others
+        batch["reward"][rows] = rewards + others
         if ends is not None and ended is not None:
-            batch["terminals"][rows] = ends | (chosen["terminals"] & ~ended)
+            batch["is_terminal"][rows] = ends | (chosen["is_terminal"] & ~ended)
+        return batch
 
     def _as_it_was(self, batch: Arrays, achieved: np.ndarray, infos: np.ndarray) -> Scores:
         """The scores for the real goal. Where a step has changed that, it is the one that fits."""
@@ -68,7 +71,7 @@ class Hindsight:
         paid, ended = self._score(Goals(achieved, before, infos))
         if (moved := np.flatnonzero((before != after).reshape(len(paid), -1).any(axis=1))).size:
             other, _ = self._score(Goals(achieved[moved], after[moved], infos[moved]))
-            errors = np.abs(np.stack([other, paid[moved]]) - batch["rewards"][moved])
+            errors = np.abs(np.stack([other, paid[moved]]) - batch["reward"][moved])
             paid[moved] = np.where(errors[0] < errors[1], other, paid[moved])
         return paid, ended
 

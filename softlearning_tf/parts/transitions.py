@@ -19,11 +19,12 @@ _ENV_DISCOUNTS = "env_discounts"  # The environment's own. In a terminal row it 
 class Transitions:
     """Writes raw episodes to a pool, and samples what learning reads of them.
 
-    A batch holds `observations/*`, `next_observations/*`, `actions`, `rewards`, `terminals`, and
+    A batch holds `observations/*`, `next_observations/*`, `action`, `reward`, `is_terminal`, and
     as `DISCOUNTS` the factor on the value of what follows a row that is not terminal.
 
     Args:
         steps: Each row of a batch stands for so many, but ends with its episode.
+        hindsight: That of the same pool. It needs `steps` to be 1.
     """
 
     def __init__(
@@ -41,9 +42,9 @@ class Transitions:
         """`steps` has the `action`, `reward`, `discount` and any `INFO` that led to each row."""
         is_terminal = steps["discount"] == 0
         columns = {
-            "actions": steps["action"],
-            "rewards": steps["reward"],
-            "terminals": is_terminal,
+            "action": steps["action"],
+            "reward": steps["reward"],
+            "is_terminal": is_terminal,
             _ENV_DISCOUNTS: np.where(is_terminal, np.float32(1), steps["discount"]),
         }
         if self._hindsight:
@@ -56,15 +57,15 @@ class Transitions:
         first = last = pool.drawn(draws)
         later_rewards, discounts = [], self._discount * pool.column(_ENV_DISCOUNTS, first)
         for _ in range(self._steps - 1):
-            goes_on = ~(pool.is_last(last) | pool.column("terminals", last))
+            goes_on = ~(pool.is_last(last) | pool.column("is_terminal", last))
             last = last + goes_on
-            rewards = bounds.bounded(REWARD, pool.column("rewards", last))
+            rewards = bounds.bounded(REWARD, pool.column("reward", last))
             later_rewards.append(np.where(goes_on, discounts * rewards, 0))
             discounts[goes_on] *= self._discount * pool.column(_ENV_DISCOUNTS, last)[goes_on]
-        batch = pool.take(first, last) | {"terminals": pool.column("terminals", last)}
         if self._hindsight:
-            rng = np.random.default_rng(draws[:4].tolist())
-            self._hindsight.relabel(batch, pool, first, rng)
-        batch["rewards"] = sum(later_rewards, bounds.bounded(REWARD, batch["rewards"]))
+            batch = self._hindsight.sample(draws)
+        else:
+            batch = pool.take(first, last) | {"is_terminal": pool.column("is_terminal", last)}
+        batch["reward"] = sum(later_rewards, bounds.bounded(REWARD, batch["reward"]))
         batch = {key: rows for key, rows in batch.items() if key not in (_ENV_DISCOUNTS, INFO)}
         return bounds.apply(batch, OBSERVATIONS, NEXT_OBSERVATIONS) | {DISCOUNTS: discounts}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from dreamer_tf import Agent
 from dreamer_tf.agents.v1.config import DreamerConfig
 from dreamer_tf.agents.v1.method import DreamerMethod
 from dreamer_tf.deploy import saved_model
@@ -15,7 +16,7 @@ from dreamer_tf.errors import NumericalFault
 from softlearning_tf import cli as softlearning
 from tests.deploy.support import dreamer, driven, files_of, logged_actions, train
 from tests.softlearning import support as sac
-from tests.support import LEGACY, LEGACY_FLAGS, image_spaces
+from tests.support import LEGACY, LEGACY_FLAGS, ROOT, image_spaces
 
 pytestmark = pytest.mark.exports
 
@@ -82,7 +83,7 @@ def test_sampling_repeats_for_a_seed(model, inputs):
 @pytest.mark.parametrize("signature", ["serving_default", "sample"])
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("obs_action", np.nan), ("obs_a_b_2", -np.inf), ("state", np.inf), ("state", 3e38)],
+    [("obs_action", np.nan), ("obs_a_b_2", -np.inf), ("state", np.inf)],
 )
 def test_a_bad_row_is_flagged_and_spoils_no_other(model, inputs, signature, name, value):
     inputs |= {"seed": np.int64(0)} if signature == "sample" else {}
@@ -103,6 +104,12 @@ def test_an_export_reads_an_outlier_as_its_run_did(model, inputs):
     assert all(result["valid"].all() for result in results)
     assert (results[0]["state"] != results[1]["state"]).any()
     np.testing.assert_equal(results[1], results[2])
+
+
+def test_a_finite_reading_that_overflows_in_a_network_is_refused():
+    agent = Agent.load(ROOT / "tests/data/release/v1")  # It has no outlier bounds.
+    with pytest.raises(NumericalFault, match=r"in row 1, .* a network's output is not finite"):
+        agent.predict([[0, 0, 0, 0], [3e38] * 4])
 
 
 def test_weights_that_are_not_finite_never_replace_an_export(folder, tmp_path):

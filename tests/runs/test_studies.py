@@ -153,9 +153,11 @@ def test_reading_takes_less_than_three_times_a_files_size(name):
     """Every cell in the file is one that is drawn."""
     points = list(enumerate(np.random.default_rng(0).normal(size=20_000).tolist(), start=10**6))
     (dreamer if name == "metrics.jsonl" else trial)("run", points)
-    tracemalloc.start()
-    curve = Log(path := Path("run", name), ["test/return"]).curve("step", "test/return")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    path, peaks = Path("run", name), []
+    for _ in range(2):  # One reading may happen to pay for a table of the whole process.
+        tracemalloc.start()
+        curve = Log(path, ["test/return"]).curve("step", "test/return")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
     assert list(zip(*curve, strict=True)) == points
-    assert peak < 3 * path.stat().st_size
+    assert min(peaks) < 3 * path.stat().st_size

@@ -61,30 +61,30 @@ def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
     ],
 )
 def test_only_a_real_end_is_terminal(options, terminals):
-    assert episode(opened(**options))[1]["terminals"].tolist() == terminals
+    assert (episode(opened(**options))[1]["discount"] == 0).tolist() == terminals
 
 
 @pytest.mark.parametrize(("unwrap", "length"), [(True, 1010), (False, 1000)])
 def test_the_control_suites_time_limit_bootstraps(unwrap, length):
     source = opened("pendulum", "swingup", "dm_control", 1010, unwrap_time_limit=unwrap)
-    assert episode(source)[1]["terminals"].tolist() == [False] * length
+    assert episode(source)[1]["discount"].tolist() == [1] * length
 
 
 @pytest.mark.parametrize(("action", "sent"), [(-1, 0), (0.5, 7.5), (3, 10)])
 def test_actions_are_mapped_to_the_bounds_and_stored_as_chosen(action, sent):
     _, transitions = episode(opened(), action)
-    assert (transitions["rewards"][0], transitions["actions"][0, 0]) == (sent, action)
+    assert (transitions["reward"][0], transitions["action"][0, 0]) == (sent, action)
 
 
 def test_infinite_action_bounds_are_named_and_can_be_passed_through():
     with pytest.raises(UsageError, match=r"infinite action bounds.*rescale_action_range to null"):
         opened(high=np.inf)
-    assert episode(opened(high=np.inf, rescale_action_range=None), 0.5)[1]["rewards"][0] == 0.5
+    assert episode(opened(high=np.inf, rescale_action_range=None), 0.5)[1]["reward"][0] == 0.5
 
 
 def test_an_environment_that_draws_from_numpys_global_generator_is_seeded(monkeypatch):
     monkeypatch.setattr(Counter, "step", lambda self, _: (self._seen, np.random.rand(), 0, 0, {}))
-    first, second = (episode(opened())[1]["rewards"].tolist() for _ in range(2))
+    first, second = (episode(opened())[1]["reward"].tolist() for _ in range(2))
     assert first == second
     assert len(set(first)) == 5
 
@@ -172,7 +172,7 @@ def test_only_the_user_lengthens_an_environments_own_limit(flags, length):
     for config in dict(variant.environment_params).values():
         limit = variant.sampler_params.config.max_path_length
         source = start_environment(config, "training", limit, RunParams(), pytest.fail)
-        assert len(episode(source)[1]["rewards"]) == length
+        assert len(episode(source)[1]["reward"]) == length
 
 
 def test_simulate_policy_keeps_the_environments_limit_unless_told(capsys):

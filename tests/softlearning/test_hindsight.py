@@ -47,7 +47,7 @@ class Slide(gym.Env):
 
 def relabelled(env, episodes, strategy="future", share=1.0, size=1000, count=4000):
     """A batch from `episodes`, which are observations and steps, and the pool that holds them."""
-    pool, her = ReplayPool(size), Hindsight(strategy, share, functools.partial(scores_of, env))
+    her = Hindsight(pool := ReplayPool(size), strategy, share, functools.partial(scores_of, env))
     transitions = Transitions(pool, OutlierBounds(0), 0.9, hindsight=her)
     for observations, steps in episodes:
         transitions.add_episode(observations, steps)
@@ -83,16 +83,16 @@ def test_goals_come_from_the_right_rows_and_are_scored_anew(strategy):
         assert set(goals[here == place]) == {0, *expected.get(strategy, everywhere)}
     assert np.mean(goals > 0) == pytest.approx(0.75, abs=0.03)
     np.testing.assert_array_equal(batch["next_observations/desired_goal"][:, 0], goals)
-    np.testing.assert_array_equal(batch["terminals"], goals == here + 1)
-    np.testing.assert_array_equal(batch["rewards"], batch["terminals"] - 1.0)
+    np.testing.assert_array_equal(batch["is_terminal"], goals == here + 1)
+    np.testing.assert_array_equal(batch["reward"], batch["is_terminal"] - 1.0)
 
 
 def test_a_crash_keeps_its_penalty_and_its_end_but_a_success_does_not():
     crash, success = episode([5, 6, 7], [-1, -6], 0, True), episode([2, 1, 0], [-1, 0], 0, True)
     batch = relabelled(Slide(), [crash, success], "episode")
     after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
-    np.testing.assert_array_equal(batch["rewards"], -1.0 * (after != goals) - 5 * (after == 7))
-    np.testing.assert_array_equal(batch["terminals"], (after == goals) | (after == 7))
+    np.testing.assert_array_equal(batch["reward"], -1.0 * (after != goals) - 5 * (after == 7))
+    np.testing.assert_array_equal(batch["is_terminal"], (after == goals) | (after == 7))
     np.testing.assert_array_equal(batch["discounts"], np.float32(0.9))
 
 
@@ -100,7 +100,7 @@ def test_a_crash_keeps_its_penalty_and_its_end_but_a_success_does_not():
 def test_a_step_that_changes_the_goal_was_paid_for_one_of_the_two(goals):
     batch = relabelled(Slide(), [episode([0, 1, 2], [0, -1], goals)])
     after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
-    np.testing.assert_array_equal(batch["rewards"], -1.0 * (after != goals))
+    np.testing.assert_array_equal(batch["reward"], -1.0 * (after != goals))
 
 
 def test_each_step_is_scored_with_its_own_info():
@@ -114,7 +114,7 @@ def test_each_step_is_scored_with_its_own_info():
     ]
     batch = relabelled(env, episodes, "random", count=50)
     after, goals = (batch[f"next_observations/{k}_goal"][:, 0] for k in ("achieved", "desired"))
-    np.testing.assert_array_equal(batch["rewards"], -abs(after - goals) * after / 2)
+    np.testing.assert_array_equal(batch["reward"], -abs(after - goals) * after / 2)
     with pytest.raises(UsageError, match=r"needs info\['cost'\]"):
         relabelled(env, [episode([0, 1], [-1])])
 
@@ -148,8 +148,8 @@ def test_rewards_must_come_by_the_row():
 
 @pytest.mark.slow
 def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, monkeypatch):
-    sampled, sample = [], Hindsight.relabel
-    monkeypatch.setattr(Hindsight, "relabel", lambda *a: sampled.append(1) or sample(*a))
+    sampled, sample = [], Hindsight.sample
+    monkeypatch.setattr(Hindsight, "sample", lambda *a: sampled.append(1) or sample(*a))
     flags = {"agent": "sac", "configs": "debug", "hindsight": 0.8, "prefill": 20, "steps": 60}
     flags |= {"task": f"py_{__name__}:Slide", "time_limit": 10, "eval_episodes": 0}
     for number, (more, message) in enumerate(

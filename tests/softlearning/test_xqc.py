@@ -190,9 +190,9 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
     for i, first in enumerate(batch["observations/x"][:, 0].astype(int)):
         span = [row for row in rows[first:][:steps] if row[0] == rows[first][0]]
         weights = np.cumprod([1, *(0.5 * row[2] for row in span)])
-        assert batch["rewards"][i] == weights[:-1] @ [row[1] for row in span]
+        assert batch["reward"][i] == weights[:-1] @ [row[1] for row in span]
         assert batch["next_observations/x"][i, 0] == span[-1][3]
-        assert batch["discounts"][i] * (not batch["terminals"][i]) == weights[-1]
+        assert batch["discounts"][i] * (not batch["is_terminal"][i]) == weights[-1]
 
 
 @pytest.mark.parametrize("algorithm", ["SAC", "SQL"])

@@ -50,7 +50,7 @@ class TransitionReplay:
         if config.hindsight and score:
             observed = [key for key in store.keys if key not in TRANSITION_KEYS]
             require_goals(observed, "Check --task and --observation_keys.")
-            hindsight = Hindsight("future", config.hindsight, score)
+            hindsight = Hindsight(self.pool, "future", config.hindsight, score)
             self._keys += (INFO,) * isinstance(store, EpisodeStore)
         self._transitions = Transitions(
             self.pool, store.bounds, config.discount, config.n_step, hindsight
@@ -69,9 +69,8 @@ class TransitionReplay:
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         draws = rng.integers(2**62, size=count or self._config.batch_size)
         batch = self._transitions.sample(draws)
-        names = {"actions": "action", "rewards": "reward", "terminals": "is_terminal"}
-        batch["rewards"] *= self._reward_scale
-        return {names.get(key, key): values for key, values in batch.items()}
+        batch["reward"] *= self._reward_scale
+        return batch
 
     def state(self) -> dict[str, Any]:
         return self._returns.state() if self._returns else {}

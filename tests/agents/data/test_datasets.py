@@ -22,6 +22,7 @@ from dreamer_tf.agents.v3.replay import StreamReplay
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import Spaces
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
@@ -43,7 +44,7 @@ def log(**changes):
 
 def episodes_in(path, spaces=SPACES, repeat=1):
     dataset = Dataset.of([open_source(str(path))], spaces, repeat)
-    keys = [*Budget(settings(), spaces, 1e9).cache_of(dataset, 1).keys]
+    keys = [*Budget(settings(), spaces, 1e9, OutlierBounds(0)).cache_of(dataset, 1).keys]
     return [dataset.read(entry, keys) for entry in dataset.entries]
 
 
@@ -250,7 +251,7 @@ def test_data_of_ten_times_the_cap_is_all_replayed_within_it(agent, large):
     config, cap, seen = settings(agent, batch_size=8, **sizes), 440_000, set()
 
     def opened():
-        store = Budget(config, WIDE, cap).cache_of(large, 1)
+        store = Budget(config, WIDE, cap, OutlierBounds(1e4)).cache_of(large, 1)
         return store, REPLAYS[agent](store, config)
 
     tracemalloc.start()
@@ -276,7 +277,7 @@ def test_data_of_ten_times_the_cap_is_all_replayed_within_it(agent, large):
 
 def test_the_data_fills_its_share_of_a_batch_once_the_run_has_an_episode(large, tmp_path):
     config = settings(batch_size=20)
-    budget, rng = Budget(config, WIDE, 1e7), np.random.default_rng(0)
+    budget, rng = Budget(config, WIDE, 1e7, OutlierBounds(1e4)), np.random.default_rng(0)
     recorded = RecordedTransitions(budget.cache_of(large, 0.5), config)
     own = TransitionReplay(budget.store_of(open_files(tmp_path / "own")), config)
     assert own.pool.max_size + recorded.pool.max_size <= 1e7 / 4012
