@@ -47,6 +47,8 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     changes.require_same_start(config, saved)
+    if chosen.get("dataset_done") and not config.dataset:
+        raise UsageError("--dataset_done needs a --dataset.")
     if config.init_from and not saved:
         config = config.model_copy(update=_switches_from(config.init_from, config, chosen))
     if config.init_from and not (saved or config.action_bounds):

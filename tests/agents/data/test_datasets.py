@@ -125,6 +125,7 @@ def test_a_file_that_is_cut_short_newer_or_of_another_pace_is_refused(tmp_path):
         ("--offline --updates 5 --dataset {}/gone", "There is no --dataset"),
         ("--offline --updates 5 --dataset {}", "holds no .npz file"),
         ("--offline --updates 5 --dataset minari:none/such-v0", "There is no minari:none/such-v0"),
+        ("--dataset_done timeout", "needs a --dataset"),
         ("--offline --updates 5 --dataset {} --agent sac --hindsight 1", "needs a --task"),
         ("--updates_when concurrent --envs 2", "--updates_when concurrent needs --envs 1"),
         ("--task gym_Pendulum-v1 --action_bounds [-3,1]", "takes only -2 to 2"),
