@@ -250,7 +250,8 @@ def main() -> int:
             )
     for is_ours, results in recovered.items():
         name = "Ours" if is_ours else "Stable-Baselines3"
-        print(f"{name}: {sum(results)} of {len(results)} runs recover.")
+        if results:
+            print(f"{name}: {sum(results)} of {len(results)} runs recover.")
     return 0 if sum(recovered[True]) >= 0.95 * len(recovered[True]) else 1
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from dreamer_tf import Agent, cli
 
 FLAGS = {
-    "xqc": "--configs=cpu --steps=6000 --prefill=1000 --num_units=64 --policy_units=64",
+    "xqc": "--configs=cpu --steps=6000 --prefill=1000 --discount=0.8 --num_units=64",
     "v3": "--configs=cpu_gym --steps=6000 --train_ratio=64",
 }
 PENALTIES, EPISODES = (0, -100, -1e5), 50
@@ -25,7 +25,7 @@ _LIMIT, _RISK, _LENGTH = 0.5, 0.05, 20
 class Bumper(gym.Env[Any, np.ndarray]):
     """Pays its speed, from 0 to 1. Above the limit it may crash, and its bumper reads 20 to 30 kN.
 
-    Without the penalty, full speed would pay best, although a crash ends the episode.
+    Without the penalty, full speed pays best over a short horizon, though a crash ends the episode.
     """
 
     def __init__(self, penalty: float) -> None:
