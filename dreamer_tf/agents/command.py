@@ -1,6 +1,5 @@
 """From flags, presets and a run's saved settings to a validated config. Imports no TensorFlow."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from dreamer_tf import consent, own_code
 from dreamer_tf.agents import changes, versions
 from dreamer_tf.agents.config import LoopConfig
 from dreamer_tf.agents.saved import Saved
-from dreamer_tf.envs.config import NO_TASK, Bounds, is_users, overlaid
+from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -50,28 +49,22 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     if chosen.get("dataset_done") and not config.dataset:
         raise UsageError("--dataset_done needs a --dataset.")
     if config.init_from and not saved:
-        config = config.model_copy(update=_switches_from(config.init_from, config, chosen))
-    if config.init_from and not (saved or config.action_bounds):
-        return config.model_copy(update={"action_bounds": _bounds_from(config.init_from, config)})
+        return config.model_copy(update=_inherited(config.init_from, config, chosen))
     return config
 
 
-def _switches_from(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The switches on which a new run's first weights depend, unless the user has chosen them."""
-    if names := (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys():
-        with contextlib.suppress(UsageError):  # Loading the weights names what is wrong.
-            source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
-            return {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
-    return {}
-
-
-def _bounds_from(path: Path, config: LoopConfig) -> Bounds | None:
-    """Those that a new run must keep, so that the actions of its first weights mean the same."""
-    with contextlib.suppress(UsageError):  # Loading the weights names what is wrong.
+def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The switches and action bounds that a new run's first weights need, unless they are given."""
+    try:
         source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
-        if source.spaces and (config.task == NO_TASK or source.settings.get("action_bounds")):
-            return source.spaces.actions.bounds
-    return None
+    except UsageError:  # Loading the weights names what is wrong.
+        return {}
+    names = (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys()
+    settings = {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
+    needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
+    if source.spaces and needs_bounds and not config.action_bounds:
+        settings["action_bounds"] = source.spaces.actions.bounds
+    return settings
 
 
 def require_consent(

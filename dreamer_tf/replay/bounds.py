@@ -157,11 +157,8 @@ class OutlierBounds:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Keeps its own factor and declared bounds."""
-        self._counts, self._recurrences, self.limits = (
-            dict(state["counts"]),
-            state["recurrences"],
-            {},
-        )
+        self._counts, self._recurrences = dict(state["counts"]), state["recurrences"]
+        self.limits = {}
         self._update(self._counts)
 
     @property
