@@ -26,7 +26,7 @@ FILES = ("metrics.jsonl", "progress.csv", "scores.jsonl")
 
 AFTER_WARM_UP = "total_timestep"  # softlearning's count of steps since the warm-up.
 OFFICIAL_RETURN = "episode/score"  # The official DreamerV3's, which are of training episodes.
-# For each column of returns, the one that counts the episodes that had a non-finite reward.
+# For each column of returns, the one that counts the episodes that had no score.
 UNSCORED = {f"{kind}/return": f"{kind}/unscored" for kind in ("test", "train", "cut")}
 _STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
 

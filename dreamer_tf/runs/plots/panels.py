@@ -85,7 +85,7 @@ def _read(runs: Sequence[Run], xaxis: str, yaxes: Sequence[str]) -> list[dict[st
                 if log.column(score) == log.column(yaxis) and (count := log.total(name)):
                     Console().warn(
                         f"Left out {count:g} episode{'s' * (count > 1)} of {run.log} with no "
-                        f"{yaxis}, since a reward was not finite."
+                        f"{yaxis}, since a reading was not finite."
                     )
             if not (curve := log.curve(xaxis, yaxis)):
                 empty.append((run.log, yaxis))
