@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable, Sequence
 
-from dreamer_tf.agents import command, forecasts, system, versions
-from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.agents.dreamer import forecasts
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.options import StoredRun
+from dreamer_tf.engine.loop import command, system, versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
 from dreamer_tf.settings import presets
@@ -88,7 +89,7 @@ def _sweep(arguments: Sequence[str]) -> None:
 
 
 def _imagine(arguments: Sequence[str]) -> None:
-    line = CommandLine([StoredRun, forecasts.ImagineOptions], None)
+    line = CommandLine([RunFlags, forecasts.ImagineOptions], None)
     flags = line.parse_with_folder(arguments)
     if flags.pop("help", False):
         print(_IMAGINE_USAGE, line.help(), sep="\n")

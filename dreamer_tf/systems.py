@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from dreamer_tf.agents import versions
-from dreamer_tf.engine.diagnosis import Rebuilt, Specimens
+from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTests
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
+from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder, holds_a_trial
 
-EXAMPLES = "softlearning_tf.algorithms.examples"  # Loads the module that `--example` names.
+EXAMPLES = "softlearning_tf.experiments.examples"  # Loads the module that `--example` names.
 _MODULES = {
-    **dict.fromkeys(versions.CONFIGS, "dreamer_tf.agents.system"),
-    "softlearning": "softlearning_tf.algorithms.system",
+    **dict.fromkeys(versions.CONFIGS, "dreamer_tf.engine.loop.system"),
+    "softlearning": "softlearning_tf.experiments.system",
     "max": "softlearning_tf.exploration.system",
     "mlagents": "softlearning_tf.mlagents.system",
 }
@@ -33,7 +33,7 @@ class System(Protocol):
 
     def rebuild(self, incident: Mapping[str, Any]) -> Rebuilt: ...
 
-    def specimens(self) -> Specimens: ...
+    def smoke_tests(self) -> SmokeTests: ...
 
 
 def named(agent: str) -> System:
@@ -45,9 +45,9 @@ def named(agent: str) -> System:
     return module
 
 
-def specimens() -> Specimens:
+def smoke_tests() -> SmokeTests:
     """Those of all systems."""
-    return {name: make for agent in _MODULES for name, make in named(agent).specimens().items()}
+    return {name: make for agent in _MODULES for name, make in named(agent).smoke_tests().items()}
 
 
 def of_run(*folders: Path) -> System:

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamer_tf import own_code, systems
-from dreamer_tf.agents import command, versions
 from dreamer_tf.consent import Consent
 from dreamer_tf.doctor import report
 from dreamer_tf.engine import diagnosis, evaluation, export
+from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.engine.options import (
     CheckpointChoice,
     EvaluationOptions,
     ExportOptions,
+    RunFlags,
     StatusOptions,
-    StoredRun,
 )
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard import incidents
+from dreamer_tf.guard.diagnose import incidents
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import summary
 from dreamer_tf.runs.console import Console
@@ -125,11 +125,11 @@ def _read(
     kind: type[_Options], usage: str, words: Sequence[str]
 ) -> tuple[systems.System, dict[str, Any], _Options] | None:
     """The run's system, the other flags, and the verb's own; or None after the help."""
-    abbreviated = [*kind.model_fields, *StoredRun.model_fields]
-    line = CommandLine([kind, StoredRun, *versions.all_configs()], (), abbreviated)
+    abbreviated = [*kind.model_fields, *RunFlags.model_fields]
+    line = CommandLine([kind, RunFlags, *versions.all_configs()], (), abbreviated)
     flags = line.parse_with_folder(words)
     if flags.pop("help", False):
-        print(usage, CommandLine([StoredRun, kind], None).help(), sep="\n")
+        print(usage, CommandLine([RunFlags, kind], None).help(), sep="\n")
         return None
     options = kind.from_values(
         {name: flags.pop(name) for name in kind.model_fields if name in flags}
@@ -143,7 +143,7 @@ def _read(
 
 
 def _logdir(flags: Mapping[str, Any]) -> Path:
-    return StoredRun.from_values({"logdir": flags.get("logdir", ".")}).logdir
+    return RunFlags.from_values({"logdir": flags.get("logdir", ".")}).logdir
 
 
 VERBS: dict[str, Callable[[Sequence[str]], None]] = {

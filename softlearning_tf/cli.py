@@ -16,11 +16,10 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.video import write_video
 from dreamer_tf.settings.schema import Count, Size
 from dreamer_tf.verbs import VERBS
-from softlearning_tf.algorithms import examples
 from softlearning_tf.algorithms.config import View
-from softlearning_tf.algorithms.experiments import launch, plan
-from softlearning_tf.algorithms.flags import Parser, get_parser
-from softlearning_tf.algorithms.system import VIDEO_VIEW, Simulation, simulate
+from softlearning_tf.experiments import examples, launch, plan
+from softlearning_tf.experiments.flags import Parser, get_parser
+from softlearning_tf.experiments.system import VIDEO_VIEW, Simulation, simulate
 from softlearning_tf.exploration import command as max_command
 from softlearning_tf.mlagents import command as mlagents_command
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.guard.diagnosis import Replay
-from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.diagnose.diagnosis import Replay
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import loss_scale
 from tests.support import flat
 

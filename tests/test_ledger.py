@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import Agent
-from dreamer_tf.agents.data.recording import Recording
-from dreamer_tf.agents.rows import collector_of_rows, episode_of
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
+from dreamer_tf.engine.loop.recording import Recording
+from dreamer_tf.engine.loop.rows import collector_of_rows, episode_of
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.replay.bounds import OutlierBounds

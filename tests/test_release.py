@@ -19,8 +19,8 @@ import tensorflow as tf
 import dreamer_tf
 import softlearning_tf
 from dreamer_tf import cli as dreamer
-from dreamer_tf.agents import system
 from dreamer_tf.api.world_model import WorldModel
+from dreamer_tf.engine.loop import system
 from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from dreamer_tf import cli
-from dreamer_tf.agents import system
+from dreamer_tf.engine.loop import system
 from dreamer_tf.errors import Interrupted, RunError, Unrecoverable
 from dreamer_tf.runs.metrics import MetricsFile
 from tests.deploy.support import dreamer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dreamer_tf.agents import system
+from dreamer_tf.engine.loop import system
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune
 from tests.deploy.support import SMALL, dreamer, files_of

@@ -1,1 +1,1 @@
-"""The schedule, replay and episode format that all agents of `--agent` share."""
+"""The agents of `--agent`, and the observation features that they share."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.episode_files import field
-from dreamer_tf.envs.sensors import Sensor
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.sensors import ObservationSpec
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.replay.episode_files import field
 
 
 class Fields:
@@ -17,7 +17,7 @@ class Fields:
         shapes: Those of one row of the `image` and of the `state`, where observed.
     """
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spec) -> None:
         self.images = [field(key) for key in spaces.images]
         self.others = {field(k): s for k, s in spaces.sensors.items() if k not in spaces.images}
         self._channels = [sensor.size for sensor in spaces.images.values()]
@@ -73,7 +73,7 @@ def symexp(values: tf.Tensor) -> tf.Tensor:
     return tf.sign(values) * tf.math.expm1(tf.abs(values))
 
 
-def flat(values: tf.Tensor, sensor: Sensor) -> tf.Tensor:
+def flat(values: tf.Tensor, sensor: ObservationSpec) -> tf.Tensor:
     """`[..., *sensor.shape]` to `[..., sensor.size]`."""
     leading = values.shape[1 : values.shape.rank - len(sensor.shape)]
     values = tf.reshape(values, [-1, *leading, len(sensor.counts) or sensor.size])

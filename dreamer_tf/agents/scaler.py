@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.episode_files import Episode
 from dreamer_tf.agents.features import Fields, symexp, symlog
-from dreamer_tf.guard.watched import Watched
+from dreamer_tf.guard.update.watched import Watched
+from dreamer_tf.replay.episode_files import Episode
 
 _MOST_NUMBERS = 2**16  # Taken from one episode, so that those of all fit in memory.
 _FAR = 30  # Median absolute deviations, which are 20 standard deviations of a Gaussian.

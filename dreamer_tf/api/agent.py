@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from dreamer_tf import own_code, systems
-from dreamer_tf.agents import changes, command, versions
-from dreamer_tf.agents.saved import Saved
 from dreamer_tf.api.foreign import Foreign
 from dreamer_tf.api.held import Held
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.callbacks import Callback
 from dreamer_tf.engine.export import export
+from dreamer_tf.engine.loop import changes, command, versions
+from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.tasks import task_name_of

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
-from dreamer_tf.engine.options import EvaluationOptions, StoredRun
+from dreamer_tf.engine.options import EvaluationOptions, RunFlags
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.systems import System
@@ -66,7 +66,7 @@ class Foreign:
         runtime.start()
         serving, details = policy.build()
         if "seed" in self._flags:  # `predict` samples by it.
-            details = {**details, "settings": {"seed": StoredRun.alone(self._flags).seed}}
+            details = {**details, "settings": {"seed": RunFlags.alone(self._flags).seed}}
         return serving, details
 
     def _wanted(self, policies: Sequence[Exportable]) -> Sequence[Exportable]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dreamer_tf.agents import assembly, command, system
-from dreamer_tf.agents.saved import Saved
 from dreamer_tf.engine.callbacks import Callback, Callbacks, Halted
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable, export_finished_run
+from dreamer_tf.engine.loop import assembly, command, system
+from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs import factories, rendering
 from dreamer_tf.envs.tasks import Factory
@@ -25,10 +25,10 @@ from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.status import ending_with_remedies
 
 if TYPE_CHECKING:
-    from dreamer_tf.agents.built import Built
-    from dreamer_tf.agents.playback import Player
-    from dreamer_tf.agents.trainer import AgentTrainer
     from dreamer_tf.deploy.serving import Serving
+    from dreamer_tf.engine.loop.built import Built
+    from dreamer_tf.engine.loop.playback import Player
+    from dreamer_tf.engine.loop.trainer import AgentTrainer
 
 
 class Held:
@@ -93,7 +93,7 @@ class Held:
             saved, config = system.opened(self._flags, self._source())
             spaces = system.spaces_of(saved, config, self._flags, self._factory)
             system.start(self._flags, config)
-        from dreamer_tf.agents.playback import Player
+        from dreamer_tf.engine.loop.playback import Player
 
         if trainer and built and (self._saved or not self._player or built is not self._followed):
             config, spaces, self._saved, self._copied = trainer.config, trainer.spaces, None, None
@@ -121,8 +121,8 @@ class Held:
 
     def _lend(self, loaded: "Player") -> None:
         """Gives the loaded weights to models that are built as `train` would build them."""
-        from dreamer_tf.agents.built import Built
-        from dreamer_tf.agents.playback import Player
+        from dreamer_tf.engine.loop.built import Built
+        from dreamer_tf.engine.loop.playback import Player
 
         saved, spaces = command.saved_settings(self._flags), loaded.spaces
         config = command.resumed_config(saved, self._flags, to_train=False)

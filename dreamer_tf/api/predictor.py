@@ -10,7 +10,7 @@ from dreamer_tf import seeds
 from dreamer_tf.api import arrays
 from dreamer_tf.deploy.serving import Serving
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.program import Compiled
+from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 

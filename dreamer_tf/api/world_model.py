@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.api import arrays
-from dreamer_tf.deploy.foresight import Foresight
 from dreamer_tf.deploy.serving import Serving
+from dreamer_tf.deploy.world_model import WorldModelServing
 from dreamer_tf.errors import UsageError
 
 
@@ -20,13 +20,13 @@ class Graphs:
     """Those of one model. Each is traced at its first use, and takes any shapes."""
 
     def __init__(self, serving: Serving) -> None:
-        self.serving, self.foresight = serving, Foresight(serving)
+        self.serving, self.foresight = serving, WorldModelServing(serving)
         self._traced: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
         self, name: str, arguments: list[Any], seed: int | None, **options: bool
     ) -> dict[str, np.ndarray]:
-        """Calls the method of `Foresight` that has this `name`."""
+        """Calls the method of `WorldModelServing` that has this `name`."""
         foresight, kind = self.foresight, (name, seed is None, *options.values())
         if kind not in self._traced:
             specs = {

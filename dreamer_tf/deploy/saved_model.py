@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy import converted, folder
-from dreamer_tf.deploy.foresight import Foresight
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.deploy.signatures import Acting, function_of
+from dreamer_tf.deploy.world_model import WorldModelServing
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import kernels
 
@@ -43,7 +43,7 @@ def write(
             lambda given: {"state": first(given["batch_size"])}, count
         )
     if world_model:
-        signatures |= _world_model(foresight := Foresight(serving), inputs)
+        signatures |= _world_model(foresight := WorldModelServing(serving), inputs)
         model.observe, model.imagine = signatures["observe"], signatures["imagine"]
         details = {**details, "latent_size": foresight.latents.shape[1]}
     used = (function.get_concrete_function().variables for function in signatures.values())
@@ -75,7 +75,7 @@ def write(
         (new / folder.DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def _world_model(foresight: Foresight, inputs: Mapping[str, Input]) -> dict[str, Any]:
+def _world_model(foresight: WorldModelServing, inputs: Mapping[str, Input]) -> dict[str, Any]:
     """The signatures `observe` and `imagine`."""
     names = {f"decoded/{i.field}": name for name, i in inputs.items()}
 

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.guard.acting import Policy
-from dreamer_tf.guard.checks import Checks, Site
-from dreamer_tf.guard.watched import reporting_to
+from dreamer_tf.guard.update.acting import Policy
+from dreamer_tf.guard.update.checks import Checks, Site
+from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import Limit
 

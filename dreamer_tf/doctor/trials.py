@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import systems
-from dreamer_tf.agents import system as dreamer
-from dreamer_tf.engine.diagnosis import Specimen
+from dreamer_tf.engine.diagnosis import SmokeTest
+from dreamer_tf.engine.loop import system as dreamer
 from dreamer_tf.engine.start import warnings_on
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import NumericalFault, RunError
@@ -31,42 +31,42 @@ def results(is_reference: bool) -> Iterator[dict[str, Any]]:
         "renderer": renderer,
         "warnings": list(warnings_on(device)),
     }
-    for name, build in systems.specimens().items():
+    for name, build in systems.smoke_tests().items():
         try:
             yield {"agent": name, **tried(build(), device.gpu)}
         except Exception as error:  # The others may yet work, which says much about the cause.
             yield {"agent": name, "error": f"{type(error).__name__}: {error}"}
     if device.gpu:
         runtime.set_precision(precision := device.default_precision())
-        yield {"precision": precision, "seconds": _update_seconds(dreamer.specimen({}))}
+        yield {"precision": precision, "seconds": _update_seconds(dreamer.smoke_test({}))}
 
 
-def tried(specimen: Specimen, xla: bool) -> dict[str, Any]:
+def tried(smoke_test: SmokeTest, xla: bool) -> dict[str, Any]:
     """An update's metrics, and whether a NaN in a weight is refused and changes nothing."""
-    from dreamer_tf.guard.learner import Learner
+    from dreamer_tf.guard.update.learner import Learner
 
-    learner, rng = Learner(specimen.agent, 0, xla=xla), np.random.default_rng(0)
-    trained = [w for optimizer in specimen.agent.optimizers for w in optimizer.weights.values()]
+    learner, rng = Learner(smoke_test.agent, 0, xla=xla), np.random.default_rng(0)
+    trained = [w for optimizer in smoke_test.agent.optimizers for w in optimizer.weights.values()]
     for weight in trained:  # The same on any device, and no layer of zeros hides those before it.
         weight.assign(rng.normal(0, 0.2, weight.shape))
-    metrics = {k: float(v) for k, v in learner.update(specimen.batch).items() if not np.ndim(v)}
+    metrics = {k: float(v) for k, v in learner.update(smoke_test.batch).items() if not np.ndim(v)}
     trained[0].assign(np.full(trained[0].shape, np.nan))
     before, is_refused = learner.state()["weights"], False
     try:
-        learner.update(specimen.batch)
+        learner.update(smoke_test.batch)
     except NumericalFault:
         after = learner.state()["weights"]
         is_refused = all(np.array_equal(before[k], after[k], equal_nan=True) for k in before)
     return {"metrics": metrics, "refused": is_refused}
 
 
-def _update_seconds(specimen: Specimen) -> float:
-    from dreamer_tf.guard.learner import Learner
+def _update_seconds(smoke_test: SmokeTest) -> float:
+    from dreamer_tf.guard.update.learner import Learner
 
-    learner, times = Learner(specimen.agent, 0, xla=True), []
+    learner, times = Learner(smoke_test.agent, 0, xla=True), []
     for _ in range(1 + _TIMED_UPDATES):
         start = time.perf_counter()
-        learner.update(specimen.batch)
+        learner.update(smoke_test.batch)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 

@@ -8,10 +8,10 @@ from typing import Any, Generic
 
 import numpy as np
 
-from dreamer_tf.envs.arena import AnyStep, Arena, PoolArena, Seat
-from dreamer_tf.envs.faults import Cut
+from dreamer_tf.envs.arena import AgentId, AnyStep, Arena, PoolArena
+from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
-from dreamer_tf.guard.program import Refused
+from dreamer_tf.guard.update.program import Refused
 
 # Observations `[N, ...]` by name, `is_first` `[N]` and a noise key, to actions `[N, A]`.
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray | None]
@@ -29,7 +29,7 @@ class Trajectory(Generic[AnyStep]):
         extras: What the actor has appended with each action, such as its log-probability.
     """
 
-    seat: Seat
+    seat: AgentId
     episode: int
     steps: list[AnyStep]
     actions: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -77,7 +77,7 @@ class Collector(Generic[AnyStep]):
     def __init__(self, arena: Arena[AnyStep], actor_for: Callable[[str], Actor[AnyStep]]) -> None:
         self._arena, self._actor_for = arena, actor_for
         self.actors: dict[str, Actor[AnyStep]] = {}
-        self.open: dict[Seat, Trajectory[AnyStep]] = {}
+        self.open: dict[AgentId, Trajectory[AnyStep]] = {}
         self.moved: list[Trajectory[AnyStep]] = []
         self.count = 0
         self._serials = itertools.count()
@@ -90,7 +90,7 @@ class Collector(Generic[AnyStep]):
         for trajectory in self.open.values():
             if len(trajectory.actions) < len(trajectory.steps):
                 waiting.setdefault(trajectory.seat.behavior, []).append(trajectory)
-        actions: dict[Seat, np.ndarray] = {}
+        actions: dict[AgentId, np.ndarray] = {}
         for behavior, trajectories in waiting.items():
             actions |= self._decided(self.actors[behavior], trajectories)
         self._note(self._send(actions))
@@ -100,13 +100,13 @@ class Collector(Generic[AnyStep]):
         """Notes what the arena has to report. In a pool, that begins the episodes that are due."""
         self._note(self._arena.receive())
 
-    def abandon(self, seats: Collection[Seat]) -> None:
+    def abandon(self, seats: Collection[AgentId]) -> None:
         self._arena.abandon(seats)
         self._note([(seat, None) for seat in seats])
 
     def _decided(
         self, actor: Actor[AnyStep], trajectories: Sequence[Trajectory[AnyStep]]
-    ) -> dict[Seat, np.ndarray]:
+    ) -> dict[AgentId, np.ndarray]:
         seats = [trajectory.seat for trajectory in trajectories]
         try:
             if (actions := actor.act(trajectories)) is not None:
@@ -120,8 +120,8 @@ class Collector(Generic[AnyStep]):
         return {}
 
     def _send(
-        self, actions: Mapping[Seat, np.ndarray]
-    ) -> Sequence[tuple[Seat, AnyStep | Cut | None]]:
+        self, actions: Mapping[AgentId, np.ndarray]
+    ) -> Sequence[tuple[AgentId, AnyStep | Cut | None]]:
         for seat, action in actions.items():
             self.open[seat].actions.append(action)
         try:
@@ -130,7 +130,7 @@ class Collector(Generic[AnyStep]):
             self.abandon(list(actions))  # Or a resumed run would repeat what led to the failure.
             raise
 
-    def _note(self, reports: Sequence[tuple[Seat, AnyStep | Cut | None]]) -> None:
+    def _note(self, reports: Sequence[tuple[AgentId, AnyStep | Cut | None]]) -> None:
         for seat, step in reports:
             if not (actor := self.actors.get(seat.behavior)):
                 actor = self.actors[seat.behavior] = self._actor_for(seat.behavior)
@@ -190,7 +190,7 @@ class PoolCollector(Collector[Any]):
     @property
     def first(self) -> Trajectory[Any] | None:
         """The episode under way in environment 0."""
-        return self.open.get(Seat(0))
+        return self.open.get(AgentId(0))
 
     def step(self) -> None:
         self.ended.clear()
@@ -209,7 +209,7 @@ class PoolCollector(Collector[Any]):
             self._note(self._pool_arena.begin({0: state["seed"]}))
             for action in state["actions"]:
                 if self.first:
-                    self._note(self._send({Seat(0): action}))
+                    self._note(self._send({AgentId(0): action}))
 
     def _actions_for(self, trajectories: Sequence[Trajectory[Any]]) -> list[np.ndarray] | None:
         rows = [trajectories[0]] * self.pool.size  # An idle environment's row is not used.

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from dreamer_tf.guard.learner import Agent, Learner
-    from dreamer_tf.guard.program import Program
+    from dreamer_tf.guard.update.learner import Agent, Learner
+    from dreamer_tf.guard.update.program import Program
 
 
 class Rebuilt(NamedTuple):
@@ -23,21 +23,21 @@ class Rebuilt(NamedTuple):
     spell: Callable[[str], str] | None = None
 
 
-class Specimen(NamedTuple):
+class SmokeTest(NamedTuple):
     """An agent in the current Keras precision, and a random batch on which it can be updated."""
 
     agent: "Agent"
     batch: Mapping[str, np.ndarray]
 
 
-Specimens = Mapping[str, Callable[[], Specimen]]  # Small ones, by name.
+SmokeTests = Mapping[str, Callable[[], SmokeTest]]  # Small ones, by name.
 
 
 def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
     """Replays what `incidents.read` returned, and says what it finds."""
-    from dreamer_tf.guard import advice
-    from dreamer_tf.guard.diagnosis import Replay
-    from dreamer_tf.guard.remedies import Remedies
+    from dreamer_tf.guard.diagnose import advice
+    from dreamer_tf.guard.diagnose.diagnosis import Replay
+    from dreamer_tf.guard.recover.remedies import Remedies
 
     learner = rebuilt.learner
     programs: list[Program] = [learner, *rebuilt.programs]

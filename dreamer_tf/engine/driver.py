@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from dreamer_tf import signals
-from dreamer_tf.engine.tracker import Overview, Tracker
+from dreamer_tf.engine.status import Overview, StatusWriter
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError
 from dreamer_tf.runs.console import Console
 
@@ -55,7 +55,7 @@ class Driver:
         self, trainer: Trainer, console: Console, check_stop: Callable[[], None], folder: Path
     ) -> None:
         self._trainer, self._console, self._check_stop = trainer, console, check_stop
-        self._tracker = Tracker(folder, trainer.overview, console)
+        self._tracker = StatusWriter(folder, trainer.overview, console)
         self._saved_at = time.monotonic()
         self._has_begun = False
 

@@ -101,7 +101,7 @@ with warnings.catch_warnings(action="ignore"):  # pydantic has a deprecated meth
         """Print the same as one JSON object."""
 
 
-class StoredRun(Consent):
+class RunFlags(Consent):
     """The flags that find and open a run, and that every system takes."""
 
     logdir: UserPath = Path()

@@ -30,7 +30,7 @@ class Workload(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wishes:
+class DeviceOptions:
     """What a run's settings ask of the machine. None leaves it to the rules."""
 
     devices: str = AUTO
@@ -43,7 +43,11 @@ class Wishes:
 
 
 def start(
-    wishes: Wishes, workload: Workload | None, console: Console, *facts: str, most_replicas: int = 1
+    wishes: DeviceOptions,
+    workload: Workload | None,
+    console: Console,
+    *facts: str,
+    most_replicas: int = 1,
 ) -> tuple[runtime.Device, str]:
     """Starts TensorFlow and says where the run is. Returns the device and the precision.
 

@@ -5,11 +5,11 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from dreamer_tf.envs.faults import Cut
+from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 
 
-class Seat(NamedTuple):
+class AgentId(NamedTuple):
     """An agent's place in an arena. Gymnasium has one nameless behaviour, and one agent in each."""
 
     simulator: int
@@ -37,15 +37,15 @@ _Reported = TypeVar("_Reported", bound=Step, covariant=True)
 class Arena(Protocol[_Reported]):
     """`receive` and `send` take turns. In a report, None means that the seat's episode is lost."""
 
-    def receive(self) -> Sequence[tuple[Seat, _Reported | Cut | None]]:
+    def receive(self) -> Sequence[tuple[AgentId, _Reported | Cut | None]]:
         """The steps that have come since `send`, the first ones of new episodes among them."""
 
     def send(
-        self, actions: Mapping[Seat, np.ndarray]
-    ) -> Sequence[tuple[Seat, _Reported | Cut | None]]:
+        self, actions: Mapping[AgentId, np.ndarray]
+    ) -> Sequence[tuple[AgentId, _Reported | Cut | None]]:
         """Returns the steps that follow, if they are known at once."""
 
-    def abandon(self, seats: Collection[Seat]) -> None:
+    def abandon(self, seats: Collection[AgentId]) -> None:
         """Gives up these seats' episodes, for which no action will come."""
 
 
@@ -71,35 +71,37 @@ class PoolArena(Generic[AnyStep]):
         self._pool, self._seed_for, self._convert, self._wanted = pool, seed_for, convert, episodes
         self.seeds: dict[int, int] = {}
 
-    def receive(self) -> list[tuple[Seat, AnyStep | None]]:
+    def receive(self) -> list[tuple[AgentId, AnyStep | None]]:
         if (room := min(self._pool.size, self._wanted) - len(self.seeds)) <= 0:
             return []
         idle = [index for index in range(self._pool.size) if index not in self.seeds]
         return self.begin({index: self._seed_for(index) for index in idle[: int(room)]})
 
-    def begin(self, seeds: Mapping[int, int]) -> list[tuple[Seat, AnyStep | None]]:
+    def begin(self, seeds: Mapping[int, int]) -> list[tuple[AgentId, AnyStep | None]]:
         observations = self._pool.reset(seeds)
         self.seeds |= seeds
         return [
-            (Seat(index), self._convert(index, Outcome(seen, 0.0, 1.0, False, False, {}), None))
+            (AgentId(index), self._convert(index, Outcome(seen, 0.0, 1.0, False, False, {}), None))
             for index, seen in observations.items()
         ]
 
-    def send(self, actions: Mapping[Seat, np.ndarray]) -> list[tuple[Seat, AnyStep | Cut | None]]:
+    def send(
+        self, actions: Mapping[AgentId, np.ndarray]
+    ) -> list[tuple[AgentId, AnyStep | Cut | None]]:
         by_index = {seat.simulator: actions[seat] for seat in sorted(actions)}
-        reports: list[tuple[Seat, AnyStep | Cut | None]] = []
+        reports: list[tuple[AgentId, AnyStep | Cut | None]] = []
         for index, outcome in self._pool.step(by_index).items():
             if not isinstance(outcome, Outcome):
                 del self.seeds[index]
-                reports.append((Seat(index), outcome))
+                reports.append((AgentId(index), outcome))
                 continue
             step = self._convert(index, outcome, by_index[index])
             if step.is_last:
                 del self.seeds[index]
                 self._wanted -= 1
-            reports.append((Seat(index), step))
+            reports.append((AgentId(index), step))
         return reports
 
-    def abandon(self, seats: Collection[Seat]) -> None:
+    def abandon(self, seats: Collection[AgentId]) -> None:
         for seat in seats:
             self.seeds.pop(seat.simulator, None)

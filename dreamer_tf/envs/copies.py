@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from dreamer_tf.envs.foreign import layers
+from dreamer_tf.envs.adapters.foreign import layers
 from dreamer_tf.errors import UsageError
 
 # The open copies of this process, by the id of their innermost environment.

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from dreamer_tf.envs.foreign import Step, is_wrapper, layers
+from dreamer_tf.envs.adapters.foreign import Step, is_wrapper, layers
 from dreamer_tf.envs.observations import leaves
 from dreamer_tf.errors import UsageError
 

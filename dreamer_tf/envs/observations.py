@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from dreamer_tf.envs.config import ObservationKind
-from dreamer_tf.envs.sensors import Sensor, height_axis, is_supported
+from dreamer_tf.envs.sensors import ObservationSpec, height_axis, is_supported
 from dreamer_tf.errors import UsageError, suggestion
 
 RENDERED = "image"
@@ -59,7 +59,9 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         if not spaces or (wanted == "both" and all(map(is_image, spaces.values()))):
             raise UsageError(f"--observation {wanted or 'state'} needs a state, but there is none.")
         self._spaces = spaces
-        self._whites = {key: Sensor.of(key, s).white for key, s in spaces.items() if is_image(s)}
+        self._whites = {
+            key: ObservationSpec.of(key, s).white for key, s in spaces.items() if is_image(s)
+        }
         self._unchecked = {key for key, space in spaces.items() if not is_supported(space)}
         self.observation_space = gym.spaces.Dict(list(spaces.items()))
         self.metadata = {**env.metadata, PATHS: self._paths}

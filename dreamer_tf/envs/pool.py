@@ -9,12 +9,12 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
-from dreamer_tf.envs.finite_check import MOST_MENDED, REWARD, FiniteCheck
+from dreamer_tf.envs.faults.constant_check import ConstantCheck
+from dreamer_tf.envs.faults.finite_check import MOST_MENDED, REWARD, FiniteCheck
+from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.monotony import Monotony
 from dreamer_tf.envs.sensors import height_axis
-from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Patience, Worker, start_worker
+from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
 from dreamer_tf.errors import NumericalFault, UsageError
 
 Observation = dict[str, np.ndarray]
@@ -81,7 +81,7 @@ class EnvironmentPool:
     ) -> None:
         self._opener, self._parallel = opener, parallel
         self._copies = itertools.count()
-        self._patience = Patience(timeout, None if is_robot else check_stop)
+        self._patience = Timeout(timeout, None if is_robot else check_stop)
         self.role, self.size = role, size
         self.lost, self._is_waiting = 0, False
         self.reset_infos: dict[int, Mapping[str, Any]] = {}
@@ -100,7 +100,7 @@ class EnvironmentPool:
         self.observation_spaces = dict(observations.items())
         self._labels = {key: f"the observation {key}" for key in self.observation_spaces}
         images = (key for key, part in observations.items() if height_axis(part) is not None)
-        self.monotony = Monotony([self._labels[key] for key in images])
+        self.monotony = ConstantCheck([self._labels[key] for key in images])
         self.actions = Actions.of(space)
 
     @property

@@ -14,7 +14,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
-from dreamer_tf.envs import foreign, rendering
+from dreamer_tf.envs import rendering
+from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.errors import UsageError, suggestion
 
 

@@ -20,7 +20,7 @@ _WEIGHT_LEVELS = 2**10
 
 
 @dataclasses.dataclass(frozen=True)
-class Sensor:
+class ObservationSpec:
     """`shape` and `dtype` are those of the raw array.
 
     Attributes:
@@ -117,7 +117,7 @@ class Sensor:
         return self.shape[self.height_axis], self.shape[self.height_axis + 1]
 
 
-def reading(sensors: Mapping[str, Sensor]) -> str:
+def reading(sensors: Mapping[str, ObservationSpec]) -> str:
     """The line with which a run says how it reads each key."""
     return f"Observing {', '.join(f'{key} as {sensor}' for key, sensor in sensors.items())}."
 

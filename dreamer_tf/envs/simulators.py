@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from dreamer_tf.envs import atari, foreign, registry, rendering
+from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs.adapters import atari, foreign
 from dreamer_tf.envs.observations import is_image, leaves
 from dreamer_tf.envs.rendering import View
 from dreamer_tf.errors import UsageError, suggestion
@@ -53,7 +54,7 @@ def find_simulator(
 def suite_names(task: str, view: View) -> tuple[str, str]:
     """The Control Suite's domain and task for a name such as `dmc_cup_catch`."""
     rendering.load_dm_control(renders=bool(view.mode))
-    from dreamer_tf.envs import control_suite
+    from dreamer_tf.envs.adapters import control_suite
 
     if task not in (known := control_suite.tasks()):
         raise UsageError(f"Unknown task {task}.{suggestion(task, known)}")
@@ -62,7 +63,7 @@ def suite_names(task: str, view: View) -> tuple[str, str]:
 
 def _open_suite(names: tuple[str, str], seed: int, view: View, /, **options: Any) -> Env:
     rendering.load_dm_control(renders=bool(view.mode))
-    from dreamer_tf.envs import control_suite
+    from dreamer_tf.envs.adapters import control_suite
 
     return control_suite.load(*names, seed, options, view)
 

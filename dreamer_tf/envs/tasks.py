@@ -9,8 +9,9 @@ from typing import Any
 import gymnasium as gym
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import copies, foreign, global_seeds, registry, rendering
+from dreamer_tf.envs import copies, global_seeds, registry, rendering
 from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.masks import ActionMasks
 from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame, is_image

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 
 from dreamer_tf import signals
-from dreamer_tf.envs import global_seeds, goals, rendering, watchdog
+from dreamer_tf.envs import global_seeds, goals, rendering
+from dreamer_tf.envs.faults import watchdog
 from dreamer_tf.errors import RunError, SimulatorError, UsageError
 
 Opener = Callable[[], gym.Env[Any, Any]]
@@ -61,7 +62,7 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class Patience(NamedTuple):
+class Timeout(NamedTuple):
     """When to stop waiting for a simulator.
 
     Attributes:
@@ -81,7 +82,7 @@ class Patience(NamedTuple):
             raise SimulatorError(f"The {name} gave no answer in {self.timeout:g} s (env_timeout).")
 
 
-def start_worker(opener: Opener, name: str, parallel: str, patience: Patience) -> Worker:
+def start_worker(opener: Opener, name: str, parallel: str, patience: Timeout) -> Worker:
     if parallel == "none":
         return _Inline(opener, name, patience)
     return _Remote(opener, name, patience, in_process=parallel == "process")
@@ -136,7 +137,7 @@ def _unpack(reply: Any) -> Any:
 
 
 class _Inline:
-    def __init__(self, opener: Opener, name: str, patience: Patience) -> None:
+    def __init__(self, opener: Opener, name: str, patience: Timeout) -> None:
         self._host = _Host(opener)
         self._judge = functools.partial(patience.judge, name)
         self._hang: RunError | None = None
@@ -165,7 +166,7 @@ class _Inline:
 
 
 class _Remote:
-    def __init__(self, opener: Opener, name: str, patience: Patience, in_process: bool) -> None:
+    def __init__(self, opener: Opener, name: str, patience: Timeout, in_process: bool) -> None:
         self._name = name
         self._patience, self._is_asked = patience, False
         context = multiprocessing.get_context("spawn")  # A fork would inherit CUDA and GL state.

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard import advice
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.own import Own
-from dreamer_tf.guard.recovery import Guard
-from dreamer_tf.guard.report import Setting
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.guard.diagnose import advice
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.own import Own
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -127,7 +127,7 @@ class Parts:
         """That of `Algorithm.learn`. Its snapshots last as long as this object."""
         self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
         folder = Path(self._scratch.name)
-        setting = Setting(
+        setting = GuardContext(
             folder / "incidents", folder / "snapshots", {}, "", Console().warn, advice.in_words
         )
         guard = Guard(Learner(Parts.of(self._algorithm), 0), GuardConfig(max_incidents=0), setting)

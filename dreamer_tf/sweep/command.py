@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.agents import command
+from dreamer_tf.engine.loop import command
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.runs import ray_tune, summary, sweeps
 from dreamer_tf.runs.console import Console

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dreamer_tf.agents import command, versions
+from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.sweep.config import SweepConfig, assignments, listed
 

@@ -19,8 +19,8 @@ import pydantic
 import yaml
 
 from dreamer_tf import seeds
-from dreamer_tf.agents import command, versions
-from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.plots.logs import number
 from dreamer_tf.sweep.config import assignments, listed

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.agents import assembly, command, system, versions
-from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.saved import Saved
 from dreamer_tf.deploy import folder as export_folder
+from dreamer_tf.engine.loop import assembly, command, system, versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import status, summary, sweeps, trackers
 from dreamer_tf.runs.checkpoints import Checkpoints

@@ -89,7 +89,7 @@ def _narrow_float16() -> None:
     """Passes each matrix product through a value 2^20 times as large. In float32 that is exact."""
     import tensorflow as tf
 
-    from dreamer_tf.guard import graphs
+    from dreamer_tf.guard.update import graphs
     from dreamer_tf.numerics import kernels
 
     matmul = kernels.matmul

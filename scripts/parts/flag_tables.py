@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.agents import versions
-from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.forecasts import ImagineOptions
+from dreamer_tf.agents.dreamer.forecasts import ImagineOptions
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.options import EvaluationOptions, ExportOptions, StatusOptions, StoredRun
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.options import EvaluationOptions, ExportOptions, RunFlags, StatusOptions
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.plots.config import PlotConfig
@@ -76,9 +76,9 @@ def sections() -> Iterator[tuple[str, str, list[Row]]]:
         lacking = {row[0] for row in agents["sac"]} - versions.CONFIGS[name].model_fields.keys()
         note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
         yield name.upper(), like_sac + note, [x for x in agents[name] if x not in agents["sac"]]
-    yield "evaluate", "", rows_of(StoredRun, EvaluationOptions)
-    yield "export", "", rows_of(StoredRun, ExportOptions)
-    yield "imagine", "", rows_of(StoredRun, ImagineOptions)
+    yield "evaluate", "", rows_of(RunFlags, EvaluationOptions)
+    yield "export", "", rows_of(RunFlags, ExportOptions)
+    yield "imagine", "", rows_of(RunFlags, ImagineOptions)
     yield "status", "", rows_of(StatusOptions)
     yield "sweep", "The trainer's flags go to every trial.", rows_of(SweepConfig)
     yield "plot", "Lists are separated by spaces.", rows_of(PlotConfig)

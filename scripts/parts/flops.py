@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 
 _DEFAULT_V1 = {"encoder": 220.0, "decoder": 360.0, "imagination": 370.0}
 

@@ -13,10 +13,10 @@ import learning
 import numpy as np
 from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
-from softlearning_tf.algorithms.experiments.folders import TrialCheckpoints
-from softlearning_tf.algorithms.multi_goal import GOALS
-from softlearning_tf.algorithms.sampler import Episode
-from softlearning_tf.algorithms.system import Simulation, simulate
+from softlearning_tf.experiments.folders import TrialCheckpoints
+from softlearning_tf.experiments.multi_goal import GOALS
+from softlearning_tf.experiments.sampler import Episode
+from softlearning_tf.experiments.system import Simulation, simulate
 
 EPISODES = 20
 CHEETAH_STEPS, CHEETAH_WARMUP = 40_000, 10_000

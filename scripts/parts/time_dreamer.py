@@ -20,7 +20,7 @@ from typing import Any
 from time_update import hardware_line, spread
 
 from dreamer_tf import cli
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs import rendering
 
 SHEEPRL_PYTHON = Path(sys.prefix, "sheeprl/bin/python")  # `prepare_peers` installs it.

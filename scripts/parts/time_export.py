@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from dreamer_tf.agents import command, system, versions
+from dreamer_tf.engine.loop import command, system, versions
 from dreamer_tf.numerics import runtime
 
 AGENTS = {
@@ -44,8 +44,8 @@ def cells(folder: Path) -> list[str]:
 
 def main() -> None:
     runtime.start()
-    from dreamer_tf.agents.playback import Player
     from dreamer_tf.deploy import saved_model
+    from dreamer_tf.engine.loop.playback import Player
 
     for title, flags in AGENTS.items():
         config = versions.config_from(command.with_presets(flags))

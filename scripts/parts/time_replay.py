@@ -16,11 +16,11 @@ from time_dreamer import PLAIN, in_turns
 from time_update import SPACES, hardware_line, seconds, spread
 
 from dreamer_tf import cli
-from dreamer_tf.agents.episode_files import Episode, EpisodeFiles
-from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.episode_files import Episode, EpisodeFiles
+from dreamer_tf.replay.episodes import EpisodeStore
 
 CAP = 200e6
 ROUNDS, UPDATES = 10, 64
@@ -69,10 +69,10 @@ def evenness(store: EpisodeStore, config: DreamerConfig) -> None:
 
 def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
     runtime.start()
-    from dreamer_tf.agents import feed
-    from dreamer_tf.agents.v1.method import DreamerMethod
+    from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
     from dreamer_tf.engine.driver import finished
-    from dreamer_tf.guard.learner import Learner
+    from dreamer_tf.engine.loop import feed
+    from dreamer_tf.guard.update.learner import Learner
 
     method = DreamerMethod(config, SPACES)
     learner = Learner(method.agent, 0)

@@ -16,9 +16,9 @@ from peak_memory import peak_bytes
 from sac_runs import HALF_CHEETAH, peer
 from time_update import hardware_line, spread
 
-from softlearning_tf.algorithms import examples
-from softlearning_tf.algorithms.experiments.plan import make_plan
-from softlearning_tf.algorithms.runner import ExperimentRunner, Surroundings
+from softlearning_tf.experiments import examples
+from softlearning_tf.experiments.plan import make_plan
+from softlearning_tf.experiments.runner import ExperimentRunner, Surroundings
 
 WARMUP = 1000
 STEPS = 500  # A turn. They are short, so that all three meet the same state of the machine.

@@ -18,18 +18,18 @@ from gymnasium.spaces import Box
 from peak_memory import peak_bytes
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents import system
-from dreamer_tf.agents.config import LoopConfig
+from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.finite_check import REWARD, FiniteCheck
-from dreamer_tf.envs.monotony import Monotony
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.faults.constant_check import ConstantCheck
+from dreamer_tf.envs.faults.finite_check import REWARD, FiniteCheck
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 
 ACTION_SIZE = 6  # walker_walk's.
-SPACES = Spaces.of(
+SPACES = Spec.of(
     {"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(Box(-1, 1, (ACTION_SIZE,)))
 )
 MATRIX_SIDE = 3072
@@ -77,7 +77,7 @@ def standard_error(values: list[float]) -> float:
 
 def check_seconds() -> float:
     """For one step with an image and a walker's state."""
-    rng, check, monotony = np.random.default_rng(0), FiniteCheck(), Monotony(["image"])
+    rng, check, monotony = np.random.default_rng(0), FiniteCheck(), ConstantCheck(["image"])
     image = np.zeros((64, 64, 3), np.uint8)
     steps = [
         {"image": image, "state": rng.standard_normal(24, np.float32), REWARD: rng.random()}
@@ -109,16 +109,16 @@ def measure(config: LoopConfig) -> None:
 
     import tensorflow as tf
 
-    from dreamer_tf.guard import checkup
-    from dreamer_tf.guard.learner import Learner
-    from dreamer_tf.guard.recovery import Guard
-    from dreamer_tf.guard.report import Setting
+    from dreamer_tf.guard.monitor import checkup
+    from dreamer_tf.guard.recover.recovery import Guard
+    from dreamer_tf.guard.recover.report import GuardContext
+    from dreamer_tf.guard.update.learner import Learner
 
     print(hardware_line())
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     start = time.perf_counter()
     runtime.reserve_memory(config.update_memory(SPACES))
-    agent, batch = system.specimen(config.stored())
+    agent, batch = system.smoke_test(config.stored())
     learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)
     first_done = time.perf_counter() - start
@@ -142,7 +142,7 @@ def measure(config: LoopConfig) -> None:
 
     if precision != "32":
         runtime.set_precision("32")
-        wide = Learner(system.specimen(config.stored()).agent, config.seed, xla=device.gpu)
+        wide = Learner(system.smoke_test(config.stored()).agent, config.seed, xla=device.gpu)
         pairs = [
             [seconds(partial(x.update, batch)) for x in (wide, learner)] for _ in range(ROUNDS + 1)
         ]
@@ -151,7 +151,7 @@ def measure(config: LoopConfig) -> None:
     unguarded = Learner(agent, config.seed, mode="off", xla=device.gpu)
     unguarded.update(batch)
     with tempfile.TemporaryDirectory() as folder:
-        guard = Guard(learner, config, Setting(Path(folder), None, {}, "", print))
+        guard = Guard(learner, config, GuardContext(Path(folder), None, {}, "", print))
         guard.start()
         costs = extra_percent(
             lambda: guard.update(batch, 0, batch["reward"]), lambda: unguarded.update(batch)

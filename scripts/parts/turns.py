@@ -24,7 +24,10 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if program == "ours":
         importlib.import_module("dreamer_tf.numerics.runtime").import_tensorflow()
-        owner, name = importlib.import_module("dreamer_tf.guard.recovery").Guard, "update_all"
+        owner, name = (
+            importlib.import_module("dreamer_tf.guard.recover.recovery").Guard,
+            "update_all",
+        )
         command = importlib.import_module("dreamer_tf.cli").main
     else:
         owner, name = importlib.import_module("sheeprl.algos.dreamer_v1.dreamer_v1"), "train"

@@ -1,1 +1,1 @@
-"""SAC and SQL, with their environments, schedule and commands."""
+"""SAC, XQC and SQL: their networks, losses and replay."""

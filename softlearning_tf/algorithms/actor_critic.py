@@ -8,20 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.envs.sensors import ObservationSpec
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.own import OwnEncoder
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.own import OwnEncoder
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, weights_of
 from dreamer_tf.numerics import cloning, runtime
 from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.config import AlgorithmConfig, ConvnetConfig, NetworkConfig, Variant
-from softlearning_tf.algorithms.environments import as_observed
-from softlearning_tf.algorithms.interface import Interface
-from softlearning_tf.parts.networks import (
+from softlearning_tf.algorithms.parts.networks import (
     MLP,
     ConvEncoder,
     Observations,
@@ -29,7 +27,9 @@ from softlearning_tf.parts.networks import (
     flattened,
     shifted,
 )
-from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.experiments.environments import as_observed
+from softlearning_tf.experiments.interface import Interface
 
 CLONING = "cloning"  # In a batch of recorded data, the weight of the term that keeps to it.
 
@@ -41,7 +41,7 @@ class Spaces:
     """The shape and dtype of each observation, and the size of an action.
 
     Attributes:
-        images: The fields of each image's `Sensor`, as plain values that an incident can store.
+        images: The fields of each image's observation, as plain values that an incident can store.
         extractor: Makes a user's own network under the given name, to read all observations.
     """
 
@@ -97,7 +97,9 @@ class Features:
         named = config.preprocessors or {}
         convnets = {key: _IMAGE_CONVNET for key in spaces.images if key not in named}
         convnets |= {key: part.config for key, part in named.items() if part}
-        self._images = {k: Sensor(**image) for k, image in spaces.images.items() if k in convnets}
+        self._images = {
+            k: ObservationSpec(**image) for k, image in spaces.images.items() if k in convnets
+        }
         for key in (*self.keys, *convnets):
             if key not in spaces.shapes:
                 raise UsageError(

@@ -3,8 +3,8 @@
 import dataclasses
 
 from dreamer_tf import seeds
-from dreamer_tf.guard.acting import PolicyRunner
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from softlearning_tf.algorithms.actor_critic import Acting, Actor, GaussianPolicy, Spaces
 from softlearning_tf.algorithms.config import AGENT, SACConfig, Variant, XQCConfig

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
 from softlearning_tf.algorithms.actor_critic import (
     ActorCritic,
     Critic,
@@ -15,8 +15,8 @@ from softlearning_tf.algorithms.actor_critic import (
     part_of,
 )
 from softlearning_tf.algorithms.config import SACConfig, Variant
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.parts.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
 
 
 class SAC:

@@ -4,8 +4,8 @@ import math
 
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics import cloning
 from softlearning_tf.algorithms.actor_critic import (
     CLONING,
@@ -18,7 +18,7 @@ from softlearning_tf.algorithms.actor_critic import (
     part_of,
 )
 from softlearning_tf.algorithms.config import SQLConfig, Variant
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LEAST_BANDWIDTH = 1e-3
 _LEVELS = 2**23  # Of a particle's entries: as fine a grid as float32 holds exactly.

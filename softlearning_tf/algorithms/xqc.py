@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.actor_critic import (
@@ -24,10 +24,10 @@ from softlearning_tf.algorithms.config import (
     Variant,
     XQCConfig,
 )
-from softlearning_tf.parts.networks import Observations
-from softlearning_tf.parts.normed import NormedMLP, Statistics
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.parts.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.parts.networks import Observations
+from softlearning_tf.algorithms.parts.normed import NormedMLP, Statistics
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
 
 ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
 _MOMENTUM = 0.99

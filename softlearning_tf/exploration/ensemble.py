@@ -9,15 +9,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, watch, weights_of
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, watch, weights_of
 from dreamer_tf.numerics import kernels, rules, runtime
 from dreamer_tf.numerics.layers import ACTIVATIONS, Network, chained
 from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.algorithms.parts.networks import leaky_relu
 from softlearning_tf.exploration.buffer import FIELDS, Arrays, Buffer
 from softlearning_tf.exploration.config import MaxConfig
-from softlearning_tf.parts.networks import leaky_relu
 
 LOWEST_LOG_VARIANCE, HIGHEST_LOG_VARIANCE = -5.0, -1.0
 _CONSTANT = 1e-6  # A dimension that deviates less never changed.

@@ -15,11 +15,12 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
-from dreamer_tf.envs import foreign, registry, rendering
+from dreamer_tf.envs import registry, rendering
 from dreamer_tf.envs.actions import VectorActions
+from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import Sensor, reading
+from dreamer_tf.envs.sensors import ObservationSpec, reading
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.errors import UsageError, suggestion
@@ -181,10 +182,13 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, deviation: float, exact_end: bool) -> None:
         super().__init__(env)
         spaces: Any = env.observation_space
-        given = {key: Sensor.of(key, spaces[key]) for key in sorted(spaces)}
+        given = {key: ObservationSpec.of(key, spaces[key]) for key in sorted(spaces)}
         self._sensors = {
             key: sensor for key, sensor in given.items() if sensor.kind != "image"
-        } or {key: Sensor("numbers", sensor.shape, sensor.dtype) for key, sensor in given.items()}
+        } or {
+            key: ObservationSpec("numbers", sensor.shape, sensor.dtype)
+            for key, sensor in given.items()
+        }
         left_out = ", ".join(key for key in given if key not in self._sensors)
         notice = f" MAX has no convnet, so it leaves out {left_out}." if left_out else ""
         self.metadata = {**env.metadata, _READING: reading(self._sensors) + notice}

@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration.config import AGENT, MaxConfig

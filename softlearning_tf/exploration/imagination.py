@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.checks import Site, Taps
-from dreamer_tf.guard.probe import Probe
-from dreamer_tf.guard.program import Compiled, Refused
-from dreamer_tf.guard.watched import reporting_to
+from dreamer_tf.guard.update.checks import Site, Taps
+from dreamer_tf.guard.update.probe import Probe
+from dreamer_tf.guard.update.program import Compiled, Refused
+from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.ensemble import Dynamics, data_range

@@ -12,12 +12,12 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.deploy.serving import Deterministic
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.guard.acting import PolicyRunner
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.program import Compiled, Refused
-from dreamer_tf.guard.recovery import Guard
-from dreamer_tf.guard.report import Setting
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import Compiled, Refused
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch
@@ -95,7 +95,9 @@ class Planner:
 
         def guard(part: str, agent: Dynamics | SAC) -> Guard:
             recipe = {"agent": AGENT, "settings": config.stored(), "sizes": sizes, "part": part}
-            setting = Setting(incidents, None, recipe, "softlearning diagnose", watcher.warn, spell)
+            setting = GuardContext(
+                incidents, None, recipe, "softlearning diagnose", watcher.warn, spell
+            )
             return Guard(Learner(agent, 0, mode=mode, xla=xla), config, setting)
 
         self.guards = {"model": guard("model", self.dynamics), "agent": guard("agent", self.agent)}

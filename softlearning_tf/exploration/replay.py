@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.program import Compiled
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.numerics.noise import Noise
 
 

@@ -6,18 +6,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.algorithms.parts.networks import MLP, leaky_relu
 from softlearning_tf.exploration.buffer import Arrays
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer
 from softlearning_tf.exploration.environments import STATE
-from softlearning_tf.parts.networks import MLP, leaky_relu
 
 _SLACK = 2  # Since the entropy's share of a value is bounded only on average.
 

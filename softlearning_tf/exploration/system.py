@@ -12,12 +12,12 @@ import numpy as np
 import pydantic
 
 from dreamer_tf import consent, seeds, signals
-from dreamer_tf.engine.diagnosis import Rebuilt, Specimen, Specimens
+from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTest, SmokeTests
 from dreamer_tf.engine.driver import Driver, finished, naming_lack_of_memory
 from dreamer_tf.engine.evaluation import Scored, play
 from dreamer_tf.engine.export import Exportable, export_finished_run
-from dreamer_tf.engine.options import EvaluationOptions, StoredRun
-from dreamer_tf.engine.start import Wishes, start
+from dreamer_tf.engine.options import EvaluationOptions, RunFlags
+from dreamer_tf.engine.start import DeviceOptions, start
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -62,7 +62,7 @@ def _train(config: MaxConfig, folder: RunFolder) -> None:
         checkpoints = Checkpoints(folder.checkpoints)
         state = checkpoints.to_resume(console.warn)
         buffer = _buffer(config, sizes, state)
-        wishes = Wishes(
+        wishes = DeviceOptions(
             config.devices,
             config.precision,
             config.deterministic,
@@ -117,7 +117,7 @@ def policies(
     flags: Mapping[str, Any], checkpoint: str, stored: _Stored | None = None
 ) -> list[Exportable]:
     """Each task's. It opens an environment only if the checkpoint does not describe it."""
-    run = StoredRun.alone(flags)
+    run = RunFlags.alone(flags)
     config, state = stored or read(flags, checkpoint)
     if "actions" in state:
         actions = pydantic.TypeAdapter(Actions).validate_python(state["actions"])
@@ -148,7 +148,7 @@ def evaluate(
 ) -> list[Scored]:
     """Plays each task's policy."""
     options.require_no_recording()
-    run = StoredRun.alone(flags)
+    run = RunFlags.alone(flags)
     config, state = stored or read(flags, options.checkpoint)
     config = config.model_copy(update={"record": options.video is not None})
     with contextlib.closing(_open(config, run)) as env:
@@ -169,7 +169,7 @@ def _played(
 ) -> Scored:
     from dreamer_tf.deploy.serving import Deterministic
     from dreamer_tf.engine.collector import PoolCollector
-    from dreamer_tf.guard.acting import PolicyRunner
+    from dreamer_tf.guard.update.acting import PolicyRunner
     from softlearning_tf.exploration.episodes import collector_of
     from softlearning_tf.exploration.export import agent_from
     from softlearning_tf.exploration.sac import Acting
@@ -205,7 +205,7 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
     return Rebuilt(learner, [planner.policy, planner.imagination], spell)
 
 
-def specimens() -> Specimens:
+def smoke_tests() -> SmokeTests:
     from softlearning_tf.exploration.ensemble import Dynamics, Normalizer
     from softlearning_tf.exploration.sac import SAC
 
@@ -216,12 +216,12 @@ def specimens() -> Specimens:
     planned = {"states": states[0], "actions": actions[0], "following": following[0]}
     planned |= {"rewards": states[1, :, 0], "ends": np.zeros(8, bool), "alpha": states[1, 0, 1]}
     return {
-        "max ensemble": lambda: Specimen(Dynamics(config, 4, 4), fitted),
-        "max planner": lambda: Specimen(SAC(config, Normalizer(4, 4), (4, 4)), planned),
+        "max ensemble": lambda: SmokeTest(Dynamics(config, 4, 4), fitted),
+        "max planner": lambda: SmokeTest(SAC(config, Normalizer(4, 4), (4, 4)), planned),
     }
 
 
-def _open(config: MaxConfig, run: StoredRun) -> EnvironmentPool:
+def _open(config: MaxConfig, run: RunFlags) -> EnvironmentPool:
     consent.require(code_of(config.env_name, config.env_kwargs), run.logdir, run.allow_code)
     return start_environment(config, "evaluation", Console().warn)
 
@@ -248,7 +248,7 @@ def _buffer(config: MaxConfig, sizes: tuple[int, int], state: Mapping[str, Any] 
 
 def read(flags: Mapping[str, Any], checkpoint: str) -> _Stored:
     """The settings and the state of a checkpoint, which must hold task policies."""
-    logdir = StoredRun.alone(flags).logdir
+    logdir = RunFlags.alone(flags).logdir
     state = Checkpoints(RunFolder(logdir).checkpoints).chosen(checkpoint, Console().warn)
     if not state.get("progress", {}).get("policies"):
         raise UsageError(

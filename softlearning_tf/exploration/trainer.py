@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.tracker import Overview
+from dreamer_tf.engine.status import Overview
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.checkpoints import Checkpoints

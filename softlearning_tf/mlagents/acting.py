@@ -7,14 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.engine.collector import Trajectory
-from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import OutlierBounds
+from softlearning_tf.algorithms.parts.pool import Arrays
 from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MEMORIES, masks_of, stacked
-from softlearning_tf.parts.pool import Arrays
 
 
 class _WithExtras:

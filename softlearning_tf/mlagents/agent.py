@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.memory import Memory

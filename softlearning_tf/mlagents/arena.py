@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.envs.arena import Seat
-from dreamer_tf.envs.faults import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
-from dreamer_tf.envs.finite_check import REWARD, Fault, FiniteCheck
-from dreamer_tf.envs.monotony import Monotony
+from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.envs.faults.constant_check import ConstantCheck
+from dreamer_tf.envs.faults.finite_check import REWARD, Fault, FiniteCheck
+from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
 from dreamer_tf.errors import NumericalFault, UsageError
 from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name, team_of
 from softlearning_tf.mlagents.groups import Groups
@@ -17,7 +17,7 @@ from softlearning_tf.mlagents.parameters import Sampler
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
 
-_Reports = list[tuple[Seat, Entry | Cut | None]]
+_Reports = list[tuple[AgentId, Entry | Cut | None]]
 
 
 class GameArena:
@@ -48,16 +48,16 @@ class GameArena:
         self._checks_reports = max_faults is not None
         self.streaks = FaultStreaks(len(games), max_faults or 0, warn)
         self._check = FiniteCheck(is_scored)
-        self.monotonies: dict[str, Monotony] = {}
+        self.monotonies: dict[str, ConstantCheck] = {}
         self.behaviors: dict[str, Behavior] = {}
         self.teams = collections.defaultdict[str, set[int]](set)
         self.statistics: list[Statistic] = []
         self._groups = Groups()
         self._spoilt = 0
         self._introduced: set[tuple[int, str]] = set()
-        self._lengths: dict[Seat, int] = {}  # The decisions of each sound episode.
-        self._ignored: dict[Seat, int] = {}  # And those of each spoilt one, since its fault.
-        self._waiting: list[tuple[Seat, Entry]] = []
+        self._lengths: dict[AgentId, int] = {}  # The decisions of each sound episode.
+        self._ignored: dict[AgentId, int] = {}  # And those of each spoilt one, since its fault.
+        self._waiting: list[tuple[AgentId, Entry]] = []
         self._received: _Reports | None = None
 
     @property
@@ -81,7 +81,7 @@ class GameArena:
         self.statistics = []
         return [report for index in range(len(self._games)) for report in self._read(index)]
 
-    def send(self, actions: Mapping[Seat, np.ndarray]) -> _Reports:
+    def send(self, actions: Mapping[AgentId, np.ndarray]) -> _Reports:
         """An agent that has no action here gets an idle one."""
         answers: list[dict[str, list[np.ndarray]]] = [{} for _ in self._games]
         for seat, entry in self._waiting:
@@ -99,7 +99,7 @@ class GameArena:
             game.send(answer)
         return []
 
-    def abandon(self, seats: Collection[Seat]) -> None:
+    def abandon(self, seats: Collection[AgentId]) -> None:
         for seat in seats:
             self._lengths.pop(seat, None)
             self._ignored[seat] = 1
@@ -112,7 +112,7 @@ class GameArena:
             if reset:
                 game.reset()
 
-    def note_sound(self, seat: Seat) -> None:
+    def note_sound(self, seat: AgentId) -> None:
         """Ends its game's streak of faults, since that has given experience again."""
         self.streaks.end(seat.simulator)
 
@@ -131,7 +131,7 @@ class GameArena:
             self._introduce(index, name)
             # An id may end one episode and begin the next in the same step.
             for entry in sorted(entries, key=lambda entry: not entry.done):
-                seat = Seat(index, short_name(name), (name, entry.agent))
+                seat = AgentId(index, short_name(name), (name, entry.agent))
                 length, ignored = self._lengths.get(seat, 0), self._ignored.pop(seat, 0)
                 counts, count = self._lengths, length + 1
                 if 0 < ignored < _MOST_IGNORED:
@@ -151,7 +151,7 @@ class GameArena:
             self._tell(index, flaws)
         return self._groups.with_mates(reports)
 
-    def _fault_in(self, seat: Seat, entry: Entry) -> Fault | None:
+    def _fault_in(self, seat: AgentId, entry: Entry) -> Fault | None:
         if not self._checks_reports:
             return None
         readings: dict[str, Any] = {_label(i): x for i, x in enumerate(entry.observations)}
@@ -180,7 +180,7 @@ class GameArena:
             behavior = self._games[index].behaviors[full_name]
             known = self.behaviors.setdefault(short_name(full_name), behavior)
             images = [_label(i) for i, sensor in enumerate(behavior.sensors) if sensor.is_image]
-            self.monotonies.setdefault(short_name(full_name), Monotony(images))
+            self.monotonies.setdefault(short_name(full_name), ConstantCheck(images))
             if (behavior.outline, behavior.sensors) != (known.outline, known.sensors):
                 raise UsageError(
                     f"{full_name} has {behavior.outline}; other agents {known.outline}."

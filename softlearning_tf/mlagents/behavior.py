@@ -16,7 +16,7 @@ FRAME = "rendered frame"
 
 
 @dataclasses.dataclass(frozen=True)
-class Sensor:
+class ObservationSpec:
     """A float32 vector, entities `[N, F]`, or an image `[H, W, C]`: float32 in [0, 1], or uint8.
 
     An entity that is absent is a row of zeros.
@@ -40,7 +40,7 @@ class Behavior:
         barracuda: Whether the player's package is older than 3, and so runs ONNX in Barracuda.
     """
 
-    sensors: tuple[Sensor, ...]
+    sensors: tuple[ObservationSpec, ...]
     continuous: int
     branches: tuple[int, ...]
     env_actions: Actions | None = None

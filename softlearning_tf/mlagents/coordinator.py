@@ -7,7 +7,7 @@ from typing import Any
 
 from dreamer_tf.engine.collector import Actor, Collector
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.tracker import Overview
+from dreamer_tf.engine.status import Overview
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.replay.bounds import Limit, OutlierBounds
 from dreamer_tf.runs import storage

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.arena import AgentId
 from softlearning_tf.mlagents.behavior import Entry, Mate
 
 
@@ -23,24 +23,24 @@ class Groups:
     """Mates share a game, a full behaviour name and a group id, and have a decision pending."""
 
     def __init__(self) -> None:
-        self._pending: dict[Seat, _Decision] = {}
+        self._pending: dict[AgentId, _Decision] = {}
 
-    def note(self, seat: Seat, entry: Entry, action: np.ndarray) -> None:
+    def note(self, seat: AgentId, entry: Entry, action: np.ndarray) -> None:
         if entry.group:
             self._pending[seat] = _Decision(entry, action)
 
-    def with_mates(self, reports: Sequence[tuple[Seat, Any]]) -> list[tuple[Seat, Any]]:
+    def with_mates(self, reports: Sequence[tuple[AgentId, Any]]) -> list[tuple[AgentId, Any]]:
         """One message's reports. Each member hears of a mate's reward once, whatever their pace."""
         if not self._pending:
             return list(reports)
-        outcomes: dict[Seat, Entry] = {}
+        outcomes: dict[AgentId, Entry] = {}
         for seat, report in reports:  # An id's first report ends its decision; a second is new.
             if seat in self._pending and seat not in outcomes:
                 if isinstance(report, Entry):
                     outcomes[seat] = report
                 else:
                     del self._pending[seat]
-        groups: dict[Any, dict[Seat, Mate]] = {}
+        groups: dict[Any, dict[AgentId, Mate]] = {}
         for seat, decision in self._pending.items():
             newest = outcomes.get(seat, decision.entry)
             mate = Mate(
@@ -60,5 +60,5 @@ class Groups:
             joined.append((seat, report))
         return joined
 
-    def _group_of(self, seat: Seat) -> tuple[int, str, int]:
+    def _group_of(self, seat: AgentId) -> tuple[int, str, int]:
         return seat.simulator, seat.agent[0], self._pending[seat].entry.group

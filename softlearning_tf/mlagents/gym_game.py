@@ -18,7 +18,7 @@ from dreamer_tf.envs.pool import EnvironmentPool, Observation, Outcome
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
-from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, Report, Sensor
+from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, ObservationSpec, Report
 from softlearning_tf.mlagents.parameters import Sampler
 
 
@@ -137,7 +137,9 @@ class GymGame:
         )
 
 
-_Group = dict[str, sensors.Sensor]  # One image, or the arrays that are joined into one vector.
+_Group = dict[
+    str, sensors.ObservationSpec
+]  # One image, or the arrays that are joined into one vector.
 
 
 def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
@@ -146,22 +148,27 @@ def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list
     for key in sorted(
         pool.observation_spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])
     ):
-        sensor, path = sensors.Sensor.of(key, pool.observation_spaces[key]), paths.get(key, ())
+        sensor, path = (
+            sensors.ObservationSpec.of(key, pool.observation_spaces[key]),
+            paths.get(key, ()),
+        )
         if only_images and sensor.kind != "image":
             continue
         if sensor.kind != "categories" and not (find_images and sensor.kind == "image"):
             # Small grids count too, for which there is the match3 encoder.
             is_image = sensor.dtype == "uint8" and len(sensor.shape) == 3 and len(path) < 2
-            sensor = sensors.Sensor("image" if is_image else "numbers", sensor.shape, sensor.dtype)
+            sensor = sensors.ObservationSpec(
+                "image" if is_image else "numbers", sensor.shape, sensor.dtype
+            )
         groups.setdefault(key if sensor.kind == "image" else path[:1], {})[key] = sensor
     return list(groups.values())
 
 
-def _sensor_of(group: _Group) -> Sensor:
+def _sensor_of(group: _Group) -> ObservationSpec:
     first = next(iter(group.values()))
     if first.kind == "image":
-        return Sensor((*first.raw_sides, first.size), "uint8")
-    return Sensor((sum(sensor.size for sensor in group.values()),))
+        return ObservationSpec((*first.raw_sides, first.size), "uint8")
+    return ObservationSpec((sum(sensor.size for sensor in group.values()),))
 
 
 def _values_of(group: _Group, observation: Observation) -> np.ndarray:

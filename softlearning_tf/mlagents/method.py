@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, watch
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Body

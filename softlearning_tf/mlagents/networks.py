@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.watched import Watched
+from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution
 from softlearning_tf.mlagents.behavior import Behavior
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.watched import Watched, present, watch
+from dreamer_tf.guard.update.watched import Watched, present, watch
 from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.mlagents import config

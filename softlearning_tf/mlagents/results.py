@@ -15,8 +15,8 @@ from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, status, storage
 from dreamer_tf.runs.folder import RunFolder
+from softlearning_tf.algorithms.parts import archive
 from softlearning_tf.mlagents.config import AGENT
-from softlearning_tf.parts import archive
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f/\\:*?"<>|%]|^\.|^(?=(?:run_logs|export|settings\.json|configuration\.yaml)$).'

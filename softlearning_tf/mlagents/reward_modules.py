@@ -5,20 +5,20 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, watch, weights_of
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, watch, weights_of
 from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.distributions import OneHot
 from dreamer_tf.numerics.layers import chained
 from dreamer_tf.numerics.optimizer import Optimizer
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Body
 from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import DEMO
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 GRADIENT_CLIP = 100.0  # Of each optimiser's norm. It keeps a spike out of Adam's moments.
 _EPSILON = 1e-7

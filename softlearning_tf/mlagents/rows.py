@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.poca.mates import MATES
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 
 MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
 VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.

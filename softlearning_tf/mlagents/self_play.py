@@ -9,8 +9,8 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Trajectory
-from dreamer_tf.guard.program import Refused
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.guard.update.watched import weights_of
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.behavior import Entry, team_of
 from softlearning_tf.mlagents.config import SelfPlaySettings

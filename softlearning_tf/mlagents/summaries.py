@@ -14,15 +14,15 @@ from dreamer_tf.engine.evaluation import last_scalars
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means, MetricsFile
-from softlearning_tf.mlagents.appraisal import Appraised
 from softlearning_tf.mlagents.behavior import Entry, Statistic
+from softlearning_tf.mlagents.values import Appraised
 
 ELO = "Self-play/ELO"
 _REWARD, _GROUP_REWARD = "Environment/Cumulative Reward", "Environment/Group Cumulative Reward"
 
 
 @dataclasses.dataclass(frozen=True)
-class Voice:
+class BehaviorLogger:
     """The console, for lines about one behaviour."""
 
     name: str
@@ -46,7 +46,7 @@ class Summaries:
         last_reward: The mean return in the newest summary that had one.
     """
 
-    def __init__(self, voice: Voice, signals: Sequence[str], has_groups: bool) -> None:
+    def __init__(self, voice: BehaviorLogger, signals: Sequence[str], has_groups: bool) -> None:
         self._voice, self._has_groups = voice, has_groups
         self._tags = [f"Policy/{signal.capitalize()}" for signal in signals]
         self.means, self.last_reward = Means(), math.nan

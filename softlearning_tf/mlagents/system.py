@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dreamer_tf import consent, signals
-from dreamer_tf.engine.diagnosis import Rebuilt, Specimen, Specimens
+from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTest, SmokeTests
 from dreamer_tf.engine.driver import Driver, naming_lack_of_memory
 from dreamer_tf.engine.evaluation import Scored, describe_returns
 from dreamer_tf.engine.export import Exportable, export_finished_run
-from dreamer_tf.engine.options import EvaluationOptions, StoredRun
-from dreamer_tf.engine.start import Wishes, Workload, start
+from dreamer_tf.engine.options import EvaluationOptions, RunFlags
+from dreamer_tf.engine.start import DeviceOptions, Workload, start
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.sensors import viewable
 from dreamer_tf.errors import Interrupted, UsageError
@@ -26,15 +26,15 @@ from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.status import ending_with_remedies
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.arena import GameArena
-from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, Sensor
+from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, ObservationSpec
 from softlearning_tf.mlagents.config import BehaviorConfig, spell
 from softlearning_tf.mlagents.results import Results, file_name, has_learnt, shared_state
 from softlearning_tf.mlagents.rows import RATE
 from softlearning_tf.mlagents.run import Options, Run, code_of
 from softlearning_tf.mlagents.unity.connection import free_port
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
@@ -66,7 +66,7 @@ def _train(run: Run) -> None:
             faults = None if options.check_numerics == "off" else options.max_env_faults
             arena = GameArena(games, console.warn, faults, check_stop)
             arena.look_ahead()
-            wishes = Wishes(options.devices, options.precision, tf32=options.tf32)
+            wishes = DeviceOptions(options.devices, options.precision, tf32=options.tf32)
             device, precision = start(wishes, workload_of(run, arena), console, f"seed {run.seed}")
             run = dataclasses.replace(
                 run, options=options.model_copy(update={"precision": precision})
@@ -134,7 +134,7 @@ def _records_of(episode: "Trajectory[Entry]") -> list[tuple[Entry, np.ndarray | 
 
 def read(flags: Mapping[str, Any], checkpoint: str) -> _States:
     """Each behaviour's checkpoint."""
-    return _checkpoints(Results(StoredRun.alone(flags).logdir), checkpoint)
+    return _checkpoints(Results(RunFlags.alone(flags).logdir), checkpoint)
 
 
 def evaluate(
@@ -142,7 +142,7 @@ def evaluate(
 ) -> list[Scored]:
     """Plays each behaviour, in the game that it was trained on."""
     options.require_no_recording()
-    given = StoredRun.alone(flags)
+    given = RunFlags.alone(flags)
     results = Results(given.logdir)
     saved, states = results.stored(), stored or read(flags, options.checkpoint)
     # The run may be live, and have its ports.
@@ -180,7 +180,7 @@ def policies(
     flags: Mapping[str, Any], checkpoint: str, stored: _States | None = None
 ) -> list[Exportable]:
     """Each behaviour's, with the ONNX file for Unity."""
-    results = Results(StoredRun.alone(flags).logdir)
+    results = Results(RunFlags.alone(flags).logdir)
     return _exportable(results, stored or read(flags, checkpoint), with_onnx=True)
 
 
@@ -216,10 +216,10 @@ def _exportable(results: Results, states: _States, with_onnx: bool) -> list[Expo
 def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
     recipe = incident["recipe"]
     runtime.set_precision(recipe["precision"])
-    from dreamer_tf.guard.learner import Learner
+    from dreamer_tf.guard.update.learner import Learner
     from softlearning_tf.mlagents.acting import Acting
     from softlearning_tf.mlagents.agent import Agent
-    from softlearning_tf.mlagents.appraisal import Appraiser
+    from softlearning_tf.mlagents.values import ValueEstimator
 
     config = BehaviorConfig.model_validate(recipe["config"])
     agent = Agent(config, Behavior.from_stored(recipe["behavior"]), 0)
@@ -228,17 +228,17 @@ def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
         return Rebuilt(learner, [], spell)
     size = len(incident["inputs"]["is_first"])
     runner = Acting(agent.policy, recipe["deterministic"]).runner_for(size)
-    return Rebuilt(learner, [runner, Appraiser(agent).runner], spell)
+    return Rebuilt(learner, [runner, ValueEstimator(agent).runner], spell)
 
 
-def specimens() -> Specimens:
+def smoke_tests() -> SmokeTests:
     from softlearning_tf.mlagents.agent import Agent
 
     rows = np.random.default_rng(0).random((4, 8, 3), np.float32)
     batch = {f"{OBSERVATIONS}0": rows[0], f"{NEXT_OBSERVATIONS}0": rows[1], "actions": rows[2]}
     batch |= {"rewards": rows[3, :, 0], "dones": np.zeros(8, bool), RATE: np.array(1e-3, "f")}
-    config, behavior = BehaviorConfig(trainer_type="sac"), Behavior((Sensor((3,)),), 3, ())
-    return {"mlagents": lambda: Specimen(Agent(config, behavior, 0), batch)}
+    config, behavior = BehaviorConfig(trainer_type="sac"), Behavior((ObservationSpec((3,)),), 3, ())
+    return {"mlagents": lambda: SmokeTest(Agent(config, behavior, 0), batch)}
 
 
 def _checkpoints(results: Results, choice: str = "latest") -> dict[str, dict[str, Any]]:

@@ -10,12 +10,12 @@ import yaml
 from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Actor, Trajectory
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.arena import AgentId
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.program import Refused
-from dreamer_tf.guard.recovery import Guard
-from dreamer_tf.guard.report import Setting
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs import checkpoints, storage
@@ -25,7 +25,6 @@ from dreamer_tf.runs.metrics import MetricsFile
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.appraisal import Appraiser
 from softlearning_tf.mlagents.behavior import Behavior, Entry
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
 from softlearning_tf.mlagents.curriculum import Curriculum
@@ -36,8 +35,9 @@ from softlearning_tf.mlagents.rows import ENTROPIES
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.sac.schedule import Replay
 from softlearning_tf.mlagents.self_play import League, SelfPlay
-from softlearning_tf.mlagents.summaries import ELO, Summaries, Voice
+from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger, Summaries
 from softlearning_tf.mlagents.updates import Schedule, Updates
+from softlearning_tf.mlagents.values import ValueEstimator
 
 
 @dataclasses.dataclass
@@ -69,7 +69,7 @@ class Trainer:
     ) -> None:
         self.name, self.config, self.behavior, self._run = name, config, behavior, run
         self._voice, self.files, self._shared = (
-            Voice(name, console),
+            BehaviorLogger(name, console),
             run.results.files(name),
             shared,
         )
@@ -80,14 +80,14 @@ class Trainer:
         deterministic = config.network_settings.deterministic or run.options.deterministic
         self.bounds = bounds = OutlierBounds(run.options.outlier_factor, spaces, self._voice.warn)
         self._acting = Acting(self.agent.policy, deterministic, mode, bounds)
-        self._appraise = Appraiser(self.agent, mode, xla, bounds)
+        self._appraise = ValueEstimator(self.agent, mode, xla, bounds)
         recipe = {
             "agent": AGENT,
             "precision": run.options.precision,
             "deterministic": deterministic,
         }
         where = self.files.incidents, None if run.is_inference else self.files.snapshots
-        setting = Setting(
+        setting = GuardContext(
             *where, recipe | self._identity(), "softlearning diagnose", self._voice.warn, spell
         )
         self.guard = Guard(self.learner, run.options, setting)
@@ -141,7 +141,7 @@ class Trainer:
             self.self_play.start()
         self.guard.start()
 
-    def actor(self, on_experience: Callable[[Seat], None]) -> Actor[Entry]:
+    def actor(self, on_experience: Callable[[AgentId], None]) -> Actor[Entry]:
         """How the collector reaches it. `on_experience` hears of each sound trajectory."""
 
         def take(trajectory: Trajectory[Entry]) -> None:

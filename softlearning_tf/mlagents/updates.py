@@ -9,11 +9,11 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.metrics import Means
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.appraisal import Appraised
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.rows import (
@@ -25,7 +25,7 @@ from softlearning_tf.mlagents.rows import (
     cut,
     without_filler,
 )
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.values import Appraised
 
 _LAST_RATE = 1e-10
 _NO_REWARDS = np.zeros(1)

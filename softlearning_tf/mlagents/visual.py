@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.layers import Network, chained
+from softlearning_tf.algorithms.parts.networks import flattened, leaky_relu
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.networks import Builder
-from softlearning_tf.parts.networks import flattened, leaky_relu
 
 # The smallest side of an image, and each convolution's filters, size and stride.
 _ENCODERS: dict[str, tuple[int, list[tuple[int, int, int]]]] = {

@@ -9,9 +9,9 @@ import weakref
 import numpy as np
 import pytest
 
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry
-from dreamer_tf.agents.episodes import EpisodeStore
 from dreamer_tf.errors import RunError, UsageError
+from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry
+from dreamer_tf.replay.episodes import EpisodeStore
 from dreamer_tf.runs import storage
 from tests.support import LEGACY, make_episode, open_files, open_store
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from dreamer_tf import cli
-from dreamer_tf.agents.v1.method import DreamerMethod
+from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
-from dreamer_tf.guard.health import Health
+from dreamer_tf.guard.monitor.health import Health
 from dreamer_tf.runs import checkpoints
 from tests.agents.test_training import before_update, learner_state, run, saved
 from tests.support import flat, read_metrics

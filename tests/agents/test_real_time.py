@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError, events
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.recovery import Guard
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.metrics import MetricsFile
 from tests.support import flat

@@ -10,13 +10,14 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.agents import assembly, episodes
 from dreamer_tf.engine import driver
+from dreamer_tf.engine.loop import assembly
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.runtime import Device
+from dreamer_tf.replay import episodes
 from dreamer_tf.runs import checkpoints
 from tests.support import as_arguments, flat, image_spaces, read_metrics
 from tests.toy import Lamp

@@ -12,13 +12,13 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError
-from dreamer_tf.agents import command, versions
-from dreamer_tf.agents.episode_files import field
 from dreamer_tf.agents.features import Fields
+from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs import checkpoints
 from tests.deploy.support import dreamer
 from tests.own_envs import KINDS
@@ -44,7 +44,7 @@ def stored(tmp_path_factory):
         values = {"agent": agent, "configs": "debug", "task": f"gym_tests.own_envs:{kind}-v0"}
         config = versions.config_from(command.with_presets(values))
         config = config.model_copy(update={"observation": "both"})
-        spaces = Spaces.of(flat_spaces(kind), Actions.of(KINDS[kind][1]))
+        spaces = Spec.of(flat_spaces(kind), Actions.of(KINDS[kind][1]))
         config = config.for_discrete_actions() if spaces.actions.discrete else config
         rng, modules = np.random.default_rng(0), versions.build(config, spaces).agent.modules
         weights = {
@@ -135,7 +135,7 @@ def test_decoding_undoes_what_the_networks_are_given():
     spaces |= {
         key: gym.spaces.Box(0, 255, (64, 64, n), np.uint8) for key, n in (("c", 1), ("d", 3))
     }
-    fields = Fields(Spaces.of(spaces, Actions.of(gym.spaces.Discrete(2))))
+    fields = Fields(Spec.of(spaces, Actions.of(gym.spaces.Discrete(2))))
     given = {key: np.stack([space.sample() for _ in range(3)]) for key, space in spaces.items()}
     prepared = {key: tf.constant(x if x.ndim == 4 else np.float32(x)) for key, x in given.items()}
     for key, values in fields.split(fields.joined(prepared)).items():

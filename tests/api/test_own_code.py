@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError, events, own_code
-from dreamer_tf.agents import system
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.engine.loop import system
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from tests.api import parts
 from tests.deploy.support import SMALL, dreamer
@@ -47,7 +47,7 @@ def test_own_parts_are_seeded_trained_and_blamed(agent, precision):
         flags["horizon"] = 2
     else:
         flags |= {"feature_extractor": f"{MODULE}:Encoder", "critics": 1, "mlp_layers": 1}
-    (model, batch), twin = system.specimen(flags), system.specimen(flags).agent
+    (model, batch), twin = system.smoke_test(flags), system.smoke_test(flags).agent
     learner = Learner(model, 0)
     before = flat(learner.state()["weights"])
     assert flat(Learner(twin, 0).state()["weights"]) == before

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dreamer_tf import Agent, RunError, events
-from dreamer_tf.guard import program
+from dreamer_tf.guard.update import program
 from dreamer_tf.runs import checkpoints, status, trackers
 from tests.deploy.support import dreamer
 from tests.support import ROOT, flat, read_metrics

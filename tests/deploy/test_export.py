@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent
-from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v1.method import DreamerMethod
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.errors import NumericalFault

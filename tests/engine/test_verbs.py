@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from dreamer_tf import Agent, cli, verbs
-from dreamer_tf.agents import versions
 from dreamer_tf.deploy import saved_model
+from dreamer_tf.engine.loop import versions
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.wrappers import PlainSteps
-from dreamer_tf.guard import incidents
 from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.guard.diagnose import incidents
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints, trees

@@ -11,8 +11,8 @@ from dreamer_tf.engine.collector import PoolCollector
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.envs.config import TaskConfig
-from dreamer_tf.envs.finite_check import REWARD
-from dreamer_tf.envs.monotony import Monotony
+from dreamer_tf.envs.faults.constant_check import ConstantCheck
+from dreamer_tf.envs.faults.finite_check import REWARD
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task, find_task
 from dreamer_tf.replay.bounds import OutlierBounds
@@ -91,7 +91,7 @@ def test_the_quadrupeds_imu_is_no_outlier():
 def test_a_constant_reward_is_a_finding_if_it_can_teach_nothing(
     reward, ends, steps, is_final, found
 ):
-    monotony = Monotony([])
+    monotony = ConstantCheck([])
     for t in range(steps):
         monotony.look({"x": np.float32([t]), "still": np.ones(1), REWARD: reward}, ends and t == 20)
     symptoms = monotony.symptoms(is_final)

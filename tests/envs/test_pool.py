@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dreamer_tf import signals
-from dreamer_tf.envs.faults import Cut
+from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError, Unrecoverable

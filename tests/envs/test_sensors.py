@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dreamer_tf.agents.episode_files import field
-from dreamer_tf.agents.v1.senses import Senses
+from dreamer_tf.agents.dreamer.v1.preprocessing import Preprocessor
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.sensors import Sensor
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.sensors import ObservationSpec
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels
 
 SIDES = st.integers(8, 150)
@@ -31,7 +31,7 @@ def test_every_layout_is_resized_as_pillow_does_and_to_the_same_bits_in_a_graph(
     before, after = layout
     space = pixels(*before, height, width, *after)
     raw = np.random.default_rng(0).integers(256, size=(2, *space.shape), dtype=np.uint8)
-    sensor = Sensor.of("eye", space)
+    sensor = ObservationSpec.of("eye", space)
     actual = sensor.prepared(raw)
 
     axes = len(before), len(before) + 1
@@ -46,17 +46,17 @@ def test_every_layout_is_resized_as_pillow_does_and_to_the_same_bits_in_a_graph(
 
 @pytest.mark.parametrize("white", [1, 255])
 def test_float_images_are_scaled_by_their_bounds(white):
-    sensor = Sensor.of("eye", Box(0, white, (32, 32)))
+    sensor = ObservationSpec.of("eye", Box(0, white, (32, 32)))
     assert np.unique(sensor.prepared(np.full((1, 32, 32), 0.2 * white))).tolist() == [51]
 
 
 @pytest.mark.parametrize("space", [floats(40, 40), pixels(128), pixels(7, 7, 3), Box(0, 1, (8, 8))])
 def test_other_arrays_are_numbers(space):
-    assert Sensor.of("x", space).kind == "numbers"
+    assert ObservationSpec.of("x", space).kind == "numbers"
 
 
 def senses_of(**observations):
-    return Senses(Spaces.of(observations, Actions.of(floats(1))))
+    return Preprocessor(Spec.of(observations, Actions.of(floats(1))))
 
 
 @given(st.integers(-6, 9), st.integers(-1000, 1000))

@@ -16,10 +16,10 @@ from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
-from softlearning_tf.algorithms import environments as sac
 from softlearning_tf.algorithms.actor_critic import Features, Spaces
 from softlearning_tf.algorithms.config import Variant
-from softlearning_tf.algorithms.interface import Interface
+from softlearning_tf.experiments import environments as sac
+from softlearning_tf.experiments.interface import Interface
 from softlearning_tf.exploration import environments as exploration
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.mlagents.config import Document

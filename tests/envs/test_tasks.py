@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from dreamer_tf import cli
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -31,7 +31,7 @@ def opened(task, **settings):
 def shapes(task, **settings):
     wanted = DreamerConfig.from_values({"task": task, **settings}).wanted_observation
     with opened(task, **settings) as env:
-        spaces = Spaces.of(env.observation_space, Actions.of(env.action_space), wanted)
+        spaces = Spec.of(env.observation_space, Actions.of(env.action_space), wanted)
         observation = env.reset(seed=0)[0]
     return {key: observation[key].shape for key in spaces.sensors}
 
@@ -296,7 +296,7 @@ def test_v3_plays_atari_by_the_official_protocols(
     assert (config.action_repeat, config.time_limit) == (4, 108_000)
     with opening as env:
         sides, _ = config.image_sides({(210, 160)})
-        spaces = Spaces.of(env.observation_space, Actions.of(env.action_space), "image", sides)
+        spaces = Spec.of(env.observation_space, Actions.of(env.action_space), "image", sides)
         assert (spaces.actions.counts, spaces.images["image"].prepared_shape) == ((actions,), image)
         assert env.unwrapped.ale.getFloat("repeat_action_probability") == sticky
         assert episode(env, np.eye(actions)[1])[1:] == (True, False)

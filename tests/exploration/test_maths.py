@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import rules
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.config import CHEETAH

@@ -10,8 +10,8 @@ import tensorflow as tf
 from dreamer_tf.engine.diagnosis import diagnose
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import Unrecoverable
-from dreamer_tf.guard import incidents
-from dreamer_tf.guard.program import Compiled, Refused
+from dreamer_tf.guard.diagnose import incidents
+from dreamer_tf.guard.update.program import Compiled, Refused
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration import system

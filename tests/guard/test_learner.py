@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf.errors import NumericalFault
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.layers import Dense
 from dreamer_tf.numerics.optimizer import Optimizer

@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from dreamer_tf.guard.acting import PolicyRunner
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.recovery import Guard
-from dreamer_tf.guard.report import Setting
-from dreamer_tf.guard.watched import Watched, weights_of
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.layers import GRU
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -174,7 +174,7 @@ def test_another_instance_continues_bit_for_bit():
 
 def test_a_rollback_restores_the_statistics(tmp_path):
     learner = learner_for()
-    setting = Setting(tmp_path / "incidents", tmp_path / "snapshots", {}, "diagnose", print)
+    setting = GuardContext(tmp_path / "incidents", tmp_path / "snapshots", {}, "diagnose", print)
     guard, start = Guard(learner, GuardConfig(), setting), flat(learner.state()["weights"])
     guard.start()
     guard.update(BATCH, 0, np.zeros(1))

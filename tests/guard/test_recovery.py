@@ -11,12 +11,12 @@ from PIL import Image
 
 from dreamer_tf.engine.diagnosis import Rebuilt, diagnose
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
-from dreamer_tf.guard import incidents
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.recovery import Guard
-from dreamer_tf.guard.report import Setting
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.diagnose import incidents
+from dreamer_tf.guard.recover.recovery import Guard
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import loss_scale, rules, runtime
 from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.runs import trees
@@ -59,7 +59,7 @@ class Run:
         self.injector.clear()
         self.learner, self.folder, self.warnings = self.injector.learner, folder, []
         paths = folder / "incidents", folder / "healthy"
-        setting = Setting(*paths, {"agent": "toy"}, "toy diagnose", self.warnings.append)
+        setting = GuardContext(*paths, {"agent": "toy"}, "toy diagnose", self.warnings.append)
         self.guard = Guard(self.learner, config, setting)
         self.guard.start()
 

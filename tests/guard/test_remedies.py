@@ -7,8 +7,8 @@ import pytest
 
 from dreamer_tf.engine.diagnosis import Rebuilt, diagnose
 from dreamer_tf.errors import Unrecoverable
-from dreamer_tf.guard import incidents
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.diagnose import incidents
+from dreamer_tf.guard.update.learner import Learner
 from tests.guard import test_recovery
 from tests.guard.test_recovery import Regression
 

@@ -7,11 +7,11 @@ from learning_mlagents import free_port, write_player
 
 from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.engine.driver import finished
-from dreamer_tf.envs.arena import Seat
+from dreamer_tf.envs.arena import AgentId
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
 from softlearning_tf.mlagents.command import read_run
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.document import merged
@@ -22,7 +22,16 @@ from tests.support import ROOT
 SAMPLES = ROOT.parent / "shared/mlagents"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="Unity's sample files are absent")
 
-HYBRID = Behavior((Sensor((3,)), Sensor((5, 6, 4), "uint8"), Sensor((0,)), Sensor((2,))), 2, (3, 2))
+HYBRID = Behavior(
+    (
+        ObservationSpec((3,)),
+        ObservationSpec((5, 6, 4), "uint8"),
+        ObservationSpec((0,)),
+        ObservationSpec((2,)),
+    ),
+    2,
+    (3, 2),
+)
 TINY = {
     "trainer_type": "sac",
     "max_steps": 100,
@@ -85,7 +94,9 @@ def played(trainer, steps, episode=0, team=0, rng=None, **last):
     """A trajectory of the trainer's own actions on random observations, each of which pays 1."""
     behavior, rng = trainer.behavior, rng or np.random.default_rng(0)
     allowed = np.ones(sum(behavior.branches), bool)
-    trajectory = Trajectory(Seat(0, trainer.name, (f"{trainer.name}?team={team}", 0)), episode, [])
+    trajectory = Trajectory(
+        AgentId(0, trainer.name, (f"{trainer.name}?team={team}", 0)), episode, []
+    )
     for step in range(steps + 1):
         trajectory.steps.append(Entry(0, observations_for(behavior, rng), 1, False, False, allowed))
         if step < steps:

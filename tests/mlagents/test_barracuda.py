@@ -9,17 +9,17 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.behavior import Behavior, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.policy import Policy
 from tests.mlagents.support import observations_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.exports]
 
-SENSORS = Sensor((6, 7, 3)), Sensor((5, 3)), Sensor((2,), is_goal=True)
+SENSORS = ObservationSpec((6, 7, 3)), ObservationSpec((5, 3)), ObservationSpec((2,), is_goal=True)
 NETWORK = {"hidden_units": 8, "vis_encode_type": "match3", "memory": {"memory_size": 6}}
 
 

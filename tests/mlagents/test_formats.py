@@ -14,7 +14,7 @@ from PIL import Image
 
 from dreamer_tf.errors import UsageError
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.unity import codec, images, side_channels
@@ -168,7 +168,9 @@ def test_observations_that_are_refused(observation, message):
 
 
 def test_a_demo_too_large_for_memory_or_too_new_is_refused(tmp_path):
-    write_demo(path := tmp_path / "a.demo", Behavior((Sensor((64, 64, 3), "uint8"),), 1, ()))
+    write_demo(
+        path := tmp_path / "a.demo", Behavior((ObservationSpec((64, 64, 3), "uint8"),), 1, ())
+    )
     rest = path.read_bytes()[33:]
     for meta, message in [(Meta(steps=2**31 - 1), "GB"), (Meta(api_version=2), "format version 2")]:
         proto.serialize_length_prefixed(meta, head := io.BytesIO())

@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from dreamer_tf.engine.collector import Trajectory
-from dreamer_tf.envs.arena import Seat
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.guard.update.learner import Learner
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
 from softlearning_tf.mlagents.groups import Groups
 from softlearning_tf.mlagents.policy import SPAN
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut
@@ -31,7 +31,7 @@ def trajectories(case, behavior):
         return Entry(0, seen, own + group, done, is_cut, allowed, group, group=kind == "poca")
 
     def seat(who):
-        return Seat(0, "A", ("A?team=0", who))
+        return AgentId(0, "A", ("A?team=0", who))
 
     part = Trajectory(seat("agent"), 0, [entry("agent", 0)])
     for time in range(total := sum(cases.LENGTHS)):
@@ -58,7 +58,9 @@ def test_a_case_gives_the_originals_figures(name, tmp_path, monkeypatch):
     (config := tmp_path / "a.yaml").write_text(
         yaml.safe_dump({"behaviors": {"A": case["settings"]}})
     )
-    sensors = (Sensor(shape, is_goal=i == cases.GOAL) for i, shape in enumerate(cases.SHAPES))
+    sensors = (
+        ObservationSpec(shape, is_goal=i == cases.GOAL) for i, shape in enumerate(cases.SHAPES)
+    )
     trainer = trainer_for(config, "A", Behavior(tuple(sensors), *case["actions"]))
     learner = Learner(trainer.agent, 0, eager=True, noise=ConstantNoise)
     for key, weight in learner.weights.items():

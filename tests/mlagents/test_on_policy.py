@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.export import Exportable, write
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.loops import Stacks
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.loops import Stacks
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.behavior import Behavior, Mate, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, Mate, ObservationSpec
 from softlearning_tf.mlagents.ppo.schedule import lambda_returns
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut, without_filler
 from tests.faults import Injector, check_matrix
@@ -34,8 +34,10 @@ from tests.mlagents.support import (
 )
 from tests.support import flat
 
-PLAIN = Behavior((Sensor((2,)),), 1, (2,))
-RICH = Behavior((Sensor((3, 2)), Sensor((2,), is_goal=True), Sensor((0,))), 2, (3, 3))
+PLAIN = Behavior((ObservationSpec((2,)),), 1, (2,))
+RICH = Behavior(
+    (ObservationSpec((3, 2)), ObservationSpec((2,), is_goal=True), ObservationSpec((0,))), 2, (3, 3)
+)
 MEMORY = {"network_settings": {"memory": {"sequence_length": 4, "memory_size": 6}}}
 
 
@@ -240,7 +242,7 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
 @pytest.mark.slow
 def test_sacs_onnx_file_states_the_sizes_of_its_split(tmp_path):
     export.write_onnx(
-        made(tmp_path, Behavior((Sensor((2,)),), 2, ()), "sac").state(), tmp_path / "a"
+        made(tmp_path, Behavior((ObservationSpec((2,)),), 2, ()), "sac").state(), tmp_path / "a"
     )
     [split] = (node for node in onnx.load(tmp_path / "a").graph.node if node.op_type == "Split")
     assert [list(each.ints) for each in split.attribute if each.name == "split"] == [[2, 2]]
@@ -249,7 +251,7 @@ def test_sacs_onnx_file_states_the_sizes_of_its_split(tmp_path):
 @pytest.mark.slow
 @needs_samples
 def test_unitys_imitation_sample_trains(tmp_path):
-    behavior = Behavior((Sensor((105,)),) * 2, 0, (7,))
+    behavior = Behavior((ObservationSpec((105,)),) * 2, 0, (7,))
     write_demo(demo := tmp_path / "a.demo", behavior, [(130, False)])
     text = (SAMPLES / "imitation_PushBlock.yaml").read_text()
     (config := tmp_path / "a.yaml").write_text(re.sub(r"Project/.*\.demo", str(demo), text))

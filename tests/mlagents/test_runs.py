@@ -18,7 +18,7 @@ from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import coordinator, demos, document, export, system
-from softlearning_tf.mlagents.behavior import Behavior, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.trainer import Trainer
 from softlearning_tf.mlagents.updates import Updates
@@ -36,7 +36,7 @@ from tests.test_release import STORED
 
 pytestmark = pytest.mark.slow
 
-FOLLOW = Behavior((Sensor((2,)), Sensor((2,))), 2, ())
+FOLLOW = Behavior((ObservationSpec((2,)), ObservationSpec((2,))), 2, ())
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +160,7 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
     """Beside another behaviour, for 5 updates. `scripts/learn unity_reported` does 500."""
     write_demo(
         demo := tmp_path / "a.demo",
-        Behavior((Sensor((50, 50, 12), "uint8"), Sensor((9,))), 2, ()),
+        Behavior((ObservationSpec((50, 50, 12), "uint8"), ObservationSpec((9,))), 2, ()),
         [(16, True)],
     )
     settings = reported_settings(demo) | {"max_steps": 600, "summary_freq": 600}
@@ -259,9 +259,9 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
 @pytest.mark.parametrize(
     ("name", "behavior"),
     [
-        ("3DBall", Behavior((Sensor((8,)),), 2, ())),
-        ("GridWorld", Behavior((Sensor((64, 84, 3), "uint8"),), 0, (5,))),
-        ("Pyramids", Behavior((*[Sensor((56,))] * 3, Sensor((4,))), 0, (5,))),
+        ("3DBall", Behavior((ObservationSpec((8,)),), 2, ())),
+        ("GridWorld", Behavior((ObservationSpec((64, 84, 3), "uint8"),), 0, (5,))),
+        ("Pyramids", Behavior((*[ObservationSpec((56,))] * 3, ObservationSpec((4,))), 0, (5,))),
     ],
 )
 def test_unitys_configurations_train(name, behavior, tmp_path):
@@ -308,7 +308,7 @@ def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(
 
 @pytest.mark.exports
 def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
-    behavior = Behavior((Sensor((1,)),), 1, (3, 2))
+    behavior = Behavior((ObservationSpec((1,)),), 1, (3, 2))
     trainer = trainer_for(write_config(tmp_path), "Follow", behavior)
     saved_model.write(export.serving(trainer.state())[0], tmp_path / "export", {})
     model = tf.saved_model.load(str(tmp_path / "export"))
@@ -320,7 +320,7 @@ def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
 
 @pytest.mark.parametrize("order", [None, "channels_first"])
 def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
-    behavior = Behavior((Sensor((5, 6, 3)),), 1, ())
+    behavior = Behavior((ObservationSpec((5, 6, 3)),), 1, ())
     [(first, _), *_] = write_demo(demo := tmp_path / "a.demo", behavior)
     floats = first.observations[0].ravel()  # As they stand in the file.
     expected = floats.reshape(3, 5, 6).transpose(1, 2, 0) if order else floats.reshape(5, 6, 3)

@@ -8,20 +8,20 @@ import pytest
 import yaml
 
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.envs.arena import Seat
-from dreamer_tf.guard.program import Refused
+from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.mlagents import coordinator, export, system
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Mate, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, Entry, Mate, ObservationSpec
 from softlearning_tf.mlagents.groups import Groups
 from tests.mlagents.support import command, played, trainer_for, write_config
 from tests.support import flat, read_metrics
 
-PLAIN = Behavior((Sensor((2,)),), 1, ())
+PLAIN = Behavior((ObservationSpec((2,)),), 1, ())
 
 
 def seat(who, game=0, team=0):
-    return Seat(game, "A", (f"A?team={team}", who))
+    return AgentId(game, "A", (f"A?team={team}", who))
 
 
 def entry(seen, reward=0.0, done=False, group=1):

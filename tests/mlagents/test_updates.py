@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.behavior import Behavior, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.networks import Normalizer
 from softlearning_tf.mlagents.policy import Policy
@@ -218,7 +218,7 @@ def convolutions(*layers):
 )
 def test_encoders_take_their_smallest_image(kind, side, weights, features):
     def policy(side):
-        behavior = Behavior((Sensor((side, side, 4), "uint8"),), 1, ())
+        behavior = Behavior((ObservationSpec((side, side, 4), "uint8"),), 1, ())
         return Policy(
             BehaviorConfig(trainer_type="sac", network_settings={"vis_encode_type": kind}),
             behavior,
@@ -234,7 +234,7 @@ def test_encoders_take_their_smallest_image(kind, side, weights, features):
 
 def test_a_goal_of_variable_length_must_be_the_only_one():
     goals, rng = (
-        (Sensor((3, 2), is_goal=True), Sensor((2,), is_goal=True)),
+        (ObservationSpec((3, 2), is_goal=True), ObservationSpec((2,), is_goal=True)),
         np.random.default_rng(0),
     )
     with pytest.raises(UsageError, match="goal of variable length"):
@@ -251,7 +251,7 @@ def test_a_goal_of_variable_length_must_be_the_only_one():
     ("kind", "continuous", "branches"), [("resnet", 2, (3, 2)), ("match3", 0, (4,))]
 )
 def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
-    sensors = (Sensor((3,)), Sensor((15, 16, 4), "uint8"), Sensor((2,)))
+    sensors = (ObservationSpec((3,)), ObservationSpec((15, 16, 4), "uint8"), ObservationSpec((2,)))
     behavior = Behavior(sensors, continuous, branches)
     config = BehaviorConfig(
         trainer_type="sac", network_settings=NETWORK | {"vis_encode_type": kind}

@@ -4,10 +4,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents import command
+from dreamer_tf.engine.loop import command
 from dreamer_tf.errors import RunError, UsageError
-from dreamer_tf.guard.checks import Checks
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.checks import Checks
+from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics import replicas, runtime
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.numerics.noise import Noise

@@ -9,7 +9,7 @@ from dreamer_tf import cli as dreamer
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.files import parse_json, read_text, read_yaml
 from softlearning_tf import cli as softlearning
-from softlearning_tf.algorithms.experiments.results import Results
+from softlearning_tf.experiments.results import Results
 
 DRY = ["run_example_dry", "examples.development", "--algorithm=SAC"]
 DEEP = "[" * 5000 + "]" * 5000

@@ -13,7 +13,7 @@ from dreamer_tf import cli
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.plots import flags as plot_flags
 from dreamer_tf.settings import flag_files
-from softlearning_tf.algorithms.flags import get_parser
+from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.exploration import command as max_command
 from softlearning_tf.mlagents import command as mlagents_command
 

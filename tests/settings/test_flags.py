@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import cli
-from dreamer_tf.agents.saved import require_same
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.engine.loop.saved import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from tests.support import ROOT

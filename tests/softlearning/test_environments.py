@@ -6,10 +6,10 @@ from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import UsageError
 from softlearning_tf import cli
 from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams, Variant
-from softlearning_tf.algorithms.environments import start_environment
-from softlearning_tf.algorithms.multi_goal import MultiGoal
-from softlearning_tf.algorithms.sampler import arrays_of, collector_of, rollout
-from softlearning_tf.algorithms.simulators import check_name
+from softlearning_tf.experiments.environments import start_environment
+from softlearning_tf.experiments.multi_goal import MultiGoal
+from softlearning_tf.experiments.sampler import arrays_of, collector_of, rollout
+from softlearning_tf.experiments.simulators import check_name
 from tests.softlearning.support import LEGACY
 from tests.softlearning.test_command import planned
 

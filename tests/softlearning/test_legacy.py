@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
-from softlearning_tf.algorithms import legacy
 from softlearning_tf.algorithms.actor_critic import GaussianPolicy, Spaces
 from softlearning_tf.algorithms.config import Variant
+from softlearning_tf.experiments import legacy
 from tests.softlearning.support import CONFIG, LEGACY, params, table, train
 
 CHECKPOINT = LEGACY / "checkpoint_4"

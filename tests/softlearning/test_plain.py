@@ -12,12 +12,12 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import dreamer_tf
 from dreamer_tf import cli
-from dreamer_tf.agents import versions
-from dreamer_tf.agents.method import Moves
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.method import Moves
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics.replicas import Replicas
 from dreamer_tf.runs import checkpoints, ray_tune
 from dreamer_tf.runs.plots.search import find_runs
@@ -47,7 +47,7 @@ def settings(agent="sac", **flags):
 
 
 def spaces_of(**observations):
-    return Spaces.of(observations, Actions.of(Box(-1, 1, (2,))))
+    return Spec.of(observations, Actions.of(Box(-1, 1, (2,))))
 
 
 def newest(logdir):

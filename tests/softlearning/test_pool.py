@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from dreamer_tf import hardware, seeds
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.experiments.folders import POOL
-from softlearning_tf.parts.archive import PoolArchive
-from softlearning_tf.parts.pool import ReplayPool
+from softlearning_tf.algorithms.parts.archive import PoolArchive
+from softlearning_tf.algorithms.parts.pool import ReplayPool
+from softlearning_tf.experiments.folders import POOL
 from tests.support import flat
 
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=8)

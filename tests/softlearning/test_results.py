@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from softlearning_tf.algorithms.experiments.results import DROPPED, Results
+from softlearning_tf.experiments.results import DROPPED, Results
 from tests.softlearning.support import table
 
 

@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from dreamer_tf.agents import command, system, versions
-from dreamer_tf.agents.episodes import EpisodeStore
-from dreamer_tf.guard.checkup import Checkup
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.engine.loop import command, system, versions
+from dreamer_tf.guard.monitor.checkup import Checkup
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.episodes import EpisodeStore
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms.config import spell
 from tests.own_envs import floats

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
-from softlearning_tf.algorithms import multi_goal_plot
+from softlearning_tf.experiments import multi_goal_plot
 from tests.softlearning.support import CONFIG, LOCAL, learnt, make_agent, table, train, trials_in
 from tests.support import flat
 

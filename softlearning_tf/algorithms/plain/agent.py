@@ -9,17 +9,17 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.agents.features import Fields, flat
 from dreamer_tf.agents.scaler import Scaler
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.own import OwnEncoder
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import present
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.own import OwnEncoder
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import present
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms import actor_critic
 from softlearning_tf.algorithms.agents import algorithm_of
 from softlearning_tf.algorithms.config import TRAINS_ACTOR
+from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.algorithms.plain.config import PlainConfig
-from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LARGEST_INPUT = 20.0  # After the scaler's logarithm, so 5e8 deviations from the mean.
 
@@ -31,7 +31,7 @@ class PlainAgent:
         scaler: None if observations are not normalised, or all are images.
     """
 
-    def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
+    def __init__(self, config: PlainConfig, spaces: Spec) -> None:
         self.fields, self._tau = Fields(spaces), config.tau
         self._cloning = config.cloning_weight
         inputs = self._input_spaces(spaces)
@@ -77,7 +77,7 @@ class PlainAgent:
         metrics = self._algorithm.update(step, transitions)
         return {name.removesuffix("-mean"): value for name, value in metrics.items()}
 
-    def _input_spaces(self, spaces: Spaces) -> actor_critic.Spaces:
+    def _input_spaces(self, spaces: Spec) -> actor_critic.Spaces:
         """The shapes and dtypes that `inputs` returns."""
         images = zip(self.fields.images, spaces.images.values(), strict=True)
         shapes = {name: sensor.prepared_shape for name, sensor in images}

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
-from dreamer_tf.agents.config import LoopConfig
-from dreamer_tf.agents.episode_files import field
+from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import NO_TASK, ObservationKind
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.episode_files import field
 from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Precision, Share, Size
 from softlearning_tf.algorithms.config import (
     Lookahead,
@@ -77,7 +77,7 @@ class TransitionConfig(LoopConfig):
     def replay_asks_environment(self) -> bool:
         return self.hindsight > 0
 
-    def updates_are_small(self, spaces: Spaces) -> bool:
+    def updates_are_small(self, spaces: Spec) -> bool:
         return not spaces.images
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
@@ -128,7 +128,7 @@ class PlainConfig(TransitionConfig):
     def has_scaler(self) -> bool:
         return False
 
-    def variant(self, spaces: Spaces) -> Variant:
+    def variant(self, spaces: Spec) -> Variant:
         """These flags as the variant from which softlearning builds its networks and losses.
 
         Its `reward_scale` stays 1, since replay scales the rewards.
@@ -177,10 +177,10 @@ class PlainConfig(TransitionConfig):
         """The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
         return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
 
-    def workload(self, spaces: Spaces) -> Workload:
+    def workload(self, spaces: Spec) -> Workload:
         return self.variant(spaces).workload(bool(spaces.images))
 
-    def least_memory(self, spaces: Spaces) -> int:
+    def least_memory(self, spaces: Spec) -> int:
         """Counts the hidden weights with their gradients and moments, and large activations."""
         weights = (1 + self.critics) * (self.mlp_layers - 1) * self.num_units**2
         first_maps = len(spaces.images) * self.cnn_depth * math.prod(spaces.image_sides) // 4

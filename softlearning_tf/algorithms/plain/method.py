@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episodes import EpisodeCache
-from dreamer_tf.agents.method import Batch
+from dreamer_tf.engine.loop.method import Batch
 from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.episodes import EpisodeCache
+from softlearning_tf.algorithms.parts.hindsight import ACHIEVED, DESIRED
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.return_scale import ReturnScale
 from softlearning_tf.algorithms.plain.agent import PlainAgent, PlainPolicy
 from softlearning_tf.algorithms.plain.config import PlainConfig, TransitionConfig
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from softlearning_tf.algorithms.plain.schedule import PerAction
-from softlearning_tf.parts.hindsight import ACHIEVED, DESIRED
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.parts.return_scale import ReturnScale
 
 _CALIBRATION_EPISODES = 200
 
@@ -67,7 +67,7 @@ class TransitionMethod:
 class PlainMethod(TransitionMethod):
     """Implements `Method`."""
 
-    def __init__(self, config: PlainConfig, spaces: Spaces) -> None:
+    def __init__(self, config: PlainConfig, spaces: Spec) -> None:
         super().__init__(config)
         self.agent = PlainAgent(config, spaces)
         self.training_policy = self.sampling_policy = PlainPolicy(self.agent, deterministic=False)

@@ -11,23 +11,23 @@ from dreamer_tf import own_code, seeds
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.deploy.serving import Deterministic, one_hots
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.algorithm import Algorithm, Parts
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.own import as_given, seeding
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.own import as_given, seeding
+from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms.actor_critic import part_of
+from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.algorithms.plain.method import TransitionMethod
 from softlearning_tf.algorithms.plain.own_config import OwnConfig
-from softlearning_tf.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 
 class OwnMethod(TransitionMethod):
     """Implements `Method`."""
 
-    def __init__(self, config: OwnConfig, spaces: Spaces) -> None:
+    def __init__(self, config: OwnConfig, spaces: Spec) -> None:
         super().__init__(config)
         fields, actions = Fields(spaces), spaces.actions
         with seeding(seeds.generator(config.seed, "weights")):

@@ -6,7 +6,7 @@ import pydantic
 
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import Keywords, ObservationKind
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.settings.schema import Count, Size
 from softlearning_tf.algorithms.plain.config import TransitionConfig
 
@@ -33,9 +33,9 @@ class OwnConfig(TransitionConfig):
 
     def spell(self, setting: str) -> str:
         """No flag sets the rate of a user's optimiser."""
-        from dreamer_tf.guard import advice
+        from dreamer_tf.guard.diagnose import advice
 
         return advice.in_words(setting) if setting.endswith("_lr") else super().spell(setting)
 
-    def workload(self, spaces: Spaces) -> Workload:
+    def workload(self, spaces: Spec) -> Workload:
         return Workload(_WIDTH, _WIDTH, bool(spaces.images))

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.episode_files import TRANSITION_KEYS, Entry, Episode
-from dreamer_tf.agents.episodes import EpisodeCache, EpisodeStore
-from dreamer_tf.agents.method import Batch, Moves
+from dreamer_tf.engine.loop.method import Batch, Moves
 from dreamer_tf.envs.goals import INFO, ScoreGoals
 from dreamer_tf.replay.bounds import REWARD
+from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry, Episode
+from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore
 from softlearning_tf.algorithms.config import VALUE_BOUND
+from softlearning_tf.algorithms.parts.hindsight import Hindsight, require_goals
+from softlearning_tf.algorithms.parts.pool import ReplayPool
+from softlearning_tf.algorithms.parts.return_scale import ReturnScale
+from softlearning_tf.algorithms.parts.transitions import Transitions
 from softlearning_tf.algorithms.plain.config import TransitionConfig
-from softlearning_tf.parts.hindsight import Hindsight, require_goals
-from softlearning_tf.parts.pool import ReplayPool
-from softlearning_tf.parts.return_scale import ReturnScale
-from softlearning_tf.parts.transitions import Transitions
 
 
 class TransitionReplay:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched, watch
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.layers import as_rows, chained
+from softlearning_tf.algorithms.parts.pool import OBSERVATIONS
 from softlearning_tf.mlagents.attention import Attention, embedding, on_members
 from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Encoder, joined
@@ -20,7 +21,6 @@ from softlearning_tf.mlagents.poca.mates import MATE_ACTIONS, MATES, PRESENT
 from softlearning_tf.mlagents.policy import SPAN, Policy
 from softlearning_tf.mlagents.ppo.losses import OnPolicy
 from softlearning_tf.mlagents.rows import VALID
-from softlearning_tf.parts.pool import OBSERVATIONS
 
 
 class GroupCritic(Watched):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from softlearning_tf.algorithms.parts.pool import Arrays
 from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.parts.pool import Arrays
 
 MATES = "mates/"  # Before each of these keys, and before a sensor's index. All are `[N, K, ...]`.
 MATE_ACTIONS, PRESENT = f"{MATES}actions", f"{MATES}present"

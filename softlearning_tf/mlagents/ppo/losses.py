@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
-from dreamer_tf.guard.watched import Watched
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.distributions import Normal
+from softlearning_tf.algorithms.parts.pool import OBSERVATIONS
 from softlearning_tf.mlagents.config import BehaviorConfig, PPOSettings
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Critic
@@ -24,7 +25,6 @@ from softlearning_tf.mlagents.rows import (
     RATE,
     VALID,
 )
-from softlearning_tf.parts.pool import OBSERVATIONS
 
 _MOST_LOG_RATIO = 20.0  # An infinite ratio would make even a clipped term's gradient NaN.
 

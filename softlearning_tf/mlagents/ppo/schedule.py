@@ -8,12 +8,12 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.runs.trees import first_non_finite
-from softlearning_tf.mlagents.appraisal import Appraised
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.config import OnPolicySettings
 from softlearning_tf.mlagents.poca.mates import with_equal_places
 from softlearning_tf.mlagents.rows import ENTROPIES, VALID, cut
 from softlearning_tf.mlagents.updates import Updates
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.values import Appraised
 
 _LAST_EPSILON, _LAST_BETA = 0.1, 1e-5
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.learner import Tensors
-from dreamer_tf.guard.step import Step
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.rules import TorchAdam
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Critic
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.reward_modules import RewardSignals, new_optimizer
 from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, MASKS, MEMORIES, RATE, VALID
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.parts.temperature import BOUNDS, Temperature
 
 
 class SAC:

@@ -10,20 +10,25 @@ import numpy as np
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, storage
-from softlearning_tf.mlagents.appraisal import Appraised
+from softlearning_tf.algorithms.parts import archive
+from softlearning_tf.algorithms.parts.pool import (
+    NEXT_OBSERVATIONS,
+    OBSERVATIONS,
+    Arrays,
+    ReplayPool,
+)
 from softlearning_tf.mlagents.config import BehaviorConfig, Hyperparameters, SACSettings
 from softlearning_tf.mlagents.results import BehaviorFiles
 from softlearning_tf.mlagents.rows import MEMORIES, VALID, sequences
-from softlearning_tf.mlagents.summaries import Voice
+from softlearning_tf.mlagents.summaries import BehaviorLogger
 from softlearning_tf.mlagents.updates import Updates
-from softlearning_tf.parts import archive
-from softlearning_tf.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
+from softlearning_tf.mlagents.values import Appraised
 
 
 class Replay:
     """A `Schedule`. With memory, each sequence is an episode of the pool, stored with no filler."""
 
-    def __init__(self, updates: Updates, files: BehaviorFiles, voice: Voice) -> None:
+    def __init__(self, updates: Updates, files: BehaviorFiles, voice: BehaviorLogger) -> None:
         settings = updates.config.hyperparameters
         assert isinstance(settings, SACSettings)
         self._updates, self._settings, self._files, self._voice = updates, settings, files, voice

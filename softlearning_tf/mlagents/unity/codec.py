@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Sensor
+from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.unity import images
 from softlearning_tf.mlagents.unity.messages import Malformed
@@ -88,23 +88,23 @@ def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
             observation.floats.data.extend(values.ravel().tolist())
 
 
-def _sensor_of(observation: Any, order: ImageOrder) -> Sensor:
+def _sensor_of(observation: Any, order: ImageOrder) -> ObservationSpec:
     shape, is_goal = tuple(observation.shape), observation.type == _GOAL
     if len(shape) == 2 and min(shape) > 0:
         if list(observation.dimension_properties) != _ENTITIES:
             raise Malformed(
                 f"an observation {list(shape)} is not of variable length, as a buffer is"
             )
-        return Sensor(shape, "float32", is_goal)
+        return ObservationSpec(shape, "float32", is_goal)
     if len(shape) == 3 and min(shape) > 0:
         dtype = "uint8" if observation.compression else "float32"
-        return Sensor(images.shape_of(observation, order), dtype, is_goal)
+        return ObservationSpec(images.shape_of(observation, order), dtype, is_goal)
     if len(shape) != 1 or shape[0] < 0:
         raise Malformed(f"an observation has the shape {list(shape[:9])}")
-    return Sensor(shape, "float32", is_goal)
+    return ObservationSpec(shape, "float32", is_goal)
 
 
-def _values_of(observation: Any, sensor: Sensor, order: ImageOrder) -> np.ndarray:
+def _values_of(observation: Any, sensor: ObservationSpec, order: ImageOrder) -> np.ndarray:
     if sensor.dtype == "uint8":
         return images.decode(observation, sensor.shape)
     values = np.array(observation.floats.data, np.float32)

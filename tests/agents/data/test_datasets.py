@@ -11,25 +11,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import cli
-from dreamer_tf.agents import versions
-from dreamer_tf.agents.data.dataset import Dataset
-from dreamer_tf.agents.data.inference import inferred
-from dreamer_tf.agents.data.sources import open_source
-from dreamer_tf.agents.experience import Budget, Mixture
-from dreamer_tf.agents.method import Moves
-from dreamer_tf.agents.v1.replay import SequenceReplay
-from dreamer_tf.agents.v3.replay import StreamReplay
+from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
+from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.experience import Budget, Mixture
+from dreamer_tf.engine.loop.method import Moves
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.datasets.dataset import Dataset
+from dreamer_tf.replay.datasets.inference import inferred
+from dreamer_tf.replay.datasets.sources import open_source
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from tests.support import ROOT, open_files
 
 ARM = Actions.of(Box(np.float32([0, -5]), np.float32([10, -4])))
-SPACES = Spaces.of({"arm/angle": Box(-9, 9, (1,)), "gear": Discrete(3, start=1)}, ARM)
+SPACES = Spec.of({"arm/angle": Box(-9, 9, (1,)), "gear": Discrete(3, start=1)}, ARM)
 
 
 def log(**changes):
@@ -183,7 +183,7 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
     files.flush()
     folder.save_settings("sac", {"action_repeat": 3})
     checkpoints.Checkpoints(folder.checkpoints).save(6, {"spaces": SPACES.stored()})
-    wider = Spaces(SPACES.sensors, Actions.of(Box(-10, 10, (2,))))
+    wider = Spec(SPACES.sensors, Actions.of(Box(-10, 10, (2,))))
     for path in (folder.path, folder.episodes):
         [read] = episodes_in(path, wider, repeat=3)
         np.testing.assert_allclose(read["action"], log()["action"] / 10)
@@ -224,7 +224,7 @@ def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, mo
     assert (tmp_path / "run/export/policy.json").exists()
 
 
-WIDE = Spaces.of({"state": Box(-9, 9, (1000,))}, Actions.of(Box(-1, 1, (1,))))
+WIDE = Spec.of({"state": Box(-9, 9, (1000,))}, Actions.of(Box(-1, 1, (1,))))
 REPLAYS = {
     "v1": lambda store, config: SequenceReplay(store, 8, 4, False),
     "v3": lambda store, config: StreamReplay(store, 8, 4, 2),

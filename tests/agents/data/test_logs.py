@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from dreamer_tf.agents.data.dataset import Dataset
-from dreamer_tf.agents.data.inference import inferred
-from dreamer_tf.agents.data.recording import Recording
-from dreamer_tf.agents.data.sources import open_sources
-from dreamer_tf.agents.rows import Row
+from dreamer_tf.engine.loop.recording import Recording
+from dreamer_tf.engine.loop.rows import Row
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import Outcome
-from dreamer_tf.envs.spaces import Spaces
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.datasets.dataset import Dataset
+from dreamer_tf.replay.datasets.inference import inferred
+from dreamer_tf.replay.datasets.sources import open_sources
 from dreamer_tf.runs import storage
 from tests.agents.data.test_datasets import settings
 
@@ -70,7 +70,7 @@ def test_every_mark_splits_a_file_and_only_a_real_end_has_no_future(
     marks, done, last_discounts, has_task, tmp_path
 ):
     np.savez_compressed(tmp_path / "log.npz", **JOINED, **marks)
-    task = Spaces.of({"state": Box(-9, 9, (1,))}, MOTOR)
+    task = Spec.of({"state": Box(-9, 9, (1,))}, MOTOR)
     dataset, spaces, said = opened(tmp_path, spaces=has_task and task, dataset_done=done)
     assert (list(spaces.sensors), dataset.steps) == (["state"], 6)
     assert column(dataset, "state") == [[0, 1, 2], [3, 4], [5, 6, 7, 8]]
@@ -124,7 +124,7 @@ def test_stray_arrays_are_inputs_only_if_the_user_or_the_task_asks(tmp_path):
 
     np.savez(tmp_path / "a.npz", **JOINED, **stray, is_last=LAST)
     keys = ["done", "next_waypoint", "time"]
-    task = Spaces.of(dict.fromkeys(keys, Box(0, 9, ())), MOTOR)
+    task = Spec.of(dict.fromkeys(keys, Box(0, 9, ())), MOTOR)
     for asked in ({"observation_keys": keys}, {"spaces": task}):
         dataset, spaces, said = opened(tmp_path, **asked)
         assert list(spaces.sensors) == keys

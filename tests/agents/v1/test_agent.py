@@ -5,14 +5,14 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from dreamer_tf.agents.v1.agent import Dreamer
-from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.agents.v1.policy import DreamerPolicy, exploration_amount, explore
-from dreamer_tf.agents.v1.video import open_loop_video
+from dreamer_tf.agents.dreamer.v1.agent import Dreamer
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.policy import DreamerPolicy, exploration_amount, explore
+from dreamer_tf.agents.dreamer.v1.video import open_loop_video
 from dreamer_tf.errors import NumericalFault, UsageError
-from dreamer_tf.guard.acting import PolicyRunner
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.replicas import Replicas
 from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error

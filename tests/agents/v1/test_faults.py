@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import pytest
 
-from dreamer_tf.agents.v1.agent import Dreamer
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.agent import Dreamer
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas, Shard
 from tests.agents.v1.test_agent import TINY, random_batch
@@ -50,7 +50,7 @@ def test_fault_matrix(precision, options):
 
 @pytest.mark.slow
 def test_fault_matrix_of_state_input():
-    spaces = Spaces.of({"speed": floats(3)}, Actions.of(floats(2)))
+    spaces = Spec.of({"speed": floats(3)}, Actions.of(floats(2)))
     batch = random_batch(2) | {"speed": np.ones((*random_batch(2)["reward"].shape, 3), "f")}
     del batch["image"]
     injector = Injector(learner_on(spaces=spaces))

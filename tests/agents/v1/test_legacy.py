@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from dreamer_tf.agents.v1 import legacy
-from dreamer_tf.agents.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1 import legacy
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.errors import NumericalFault, UsageError
 from tests.support import LEGACY, LEGACY_FLAGS
 

@@ -4,8 +4,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents.returns import lambda_returns
-from dreamer_tf.agents.v1 import losses
+from dreamer_tf.agents.dreamer.returns import lambda_returns
+from dreamer_tf.agents.dreamer.v1 import losses
 
 
 @given(horizon=st.integers(2, 9), mixing=st.floats(0, 1), seed=st.integers(0, 99))

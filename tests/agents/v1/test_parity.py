@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.agents.v1 import agent as agent_module
-from dreamer_tf.agents.v1 import legacy
-from dreamer_tf.agents.v1.config import DreamerConfig
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.agents.dreamer.v1 import agent as agent_module
+from dreamer_tf.agents.dreamer.v1 import legacy
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
 from tests.support import LEGACY, LEGACY_FLAGS, ConstantNoise, image_spaces, relative_error
 

@@ -3,11 +3,11 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from dreamer_tf.agents.v3.agent import DreamerV3
-from dreamer_tf.agents.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
+from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas
 from tests.own_envs import floats, pixels
@@ -16,8 +16,8 @@ TINY = {
     "deter_size": 16, "blocks": 4, "hidden_size": 5, "stoch_size": 3, "classes": 4, "num_units": 6,
     "mlp_layers": 1, "cnn_depth": 4, "horizon": 2, "warmup": 0, "model_lr": 1e-2,
 }  # fmt: skip
-STATE = Spaces.of({"speed": floats(3)}, Actions.of(floats(2)))
-EVERYTHING = Spaces.of(
+STATE = Spec.of({"speed": floats(3)}, Actions.of(floats(2)))
+EVERYTHING = Spec.of(
     {"eye": pixels(32, 16, 2), "gear": Discrete(3), "speed": floats(3)},
     Actions.of(Box(-1, 1, (2,))),
     sides=(32, 16),

@@ -9,13 +9,13 @@ import tensorflow as tf
 from gymnasium.spaces import Discrete
 
 from dreamer_tf import cli
-from dreamer_tf.agents.v3.agent import DreamerV3
-from dreamer_tf.agents.v3.policy import DreamerV3Policy
+from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
+from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard.learner import Learner
-from dreamer_tf.guard.signs import Signs
-from dreamer_tf.guard.watched import weights_of
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.signs import Signs
+from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import ZeroNoise
 from tests.agents.v3.reference import Reference
@@ -25,7 +25,7 @@ from tests.own_envs import floats
 from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-DISCRETE = Spaces.of({"speed": floats(3)}, Actions.of(Discrete(5)))
+DISCRETE = Spec.of({"speed": floats(3)}, Actions.of(Discrete(5)))
 
 
 def preset(name, spaces):
@@ -34,7 +34,7 @@ def preset(name, spaces):
 
 def test_the_published_sizes_and_initial_weights():
     assert (
-        preset("size1m", Spaces.of({"x": floats(24)}, Actions.of(floats(6)))).optimizer.size
+        preset("size1m", Spec.of({"x": floats(24)}, Actions.of(floats(6)))).optimizer.size
         == 640_867
     )
     agent = preset("size12m", image_spaces(6))
@@ -161,7 +161,7 @@ def test_latents_are_sampled_with_their_probabilities():
     ("precision", "mode"), [("32", "guard"), ("16", "guard"), ("bf16", "strict")]
 )
 def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision, mode):
-    spaces = Spaces.of({"speed": floats(14)}, Actions.of(Discrete(100)))
+    spaces = Spec.of({"speed": floats(14)}, Actions.of(Discrete(100)))
     learner = shaken(learner_for(spaces, precision, options={"mode": mode}, horizon=5))
     batch = batch_for(spaces)
     learner.agent.optimizer.loss_scale.scale.assign(8.0)

@@ -6,7 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents.v3 import losses
+from dreamer_tf.agents.dreamer.v3 import losses
 from dreamer_tf.numerics import kernels, rules
 from tests.agents.v3 import reference
 from tests.support import relative_error

@@ -8,14 +8,14 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from dreamer_tf.agents.episode_files import field
-from dreamer_tf.agents.v3.agent import DreamerV3
-from dreamer_tf.agents.v3.config import DreamerV3Config
-from dreamer_tf.agents.v3.policy import DreamerV3Policy
+from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
+from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
 from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spaces import Spaces
-from dreamer_tf.guard import acting
-from dreamer_tf.guard.learner import Learner
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update import acting
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels
 
 DATA = Path(__file__).parents[2] / "data" / "dreamer_v3"
@@ -84,7 +84,7 @@ class Official:
         with np.load(DATA / f"{case}.npz") as file:
             self._arrays = dict(file)
         self.config = DreamerV3Config(model_lr=1e-3, **settings)
-        self.agent = DreamerV3(self.config, Spaces.of(self.observations, Actions.of(action)))
+        self.agent = DreamerV3(self.config, Spec.of(self.observations, Actions.of(action)))
         self.modules, self.optimizers = self.agent.modules, self.agent.optimizers
         self._draws = [tf.Variable(draws) for draws in self._update_draws("update1")]
         self.learner = Learner(self, 0, noise=lambda *_: Recorded(self._draws))

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from dreamer_tf.agents.method import Moves
-from dreamer_tf.agents.v3.config import DreamerV3Config
-from dreamer_tf.agents.v3.replay import StreamReplay
-from dreamer_tf.agents.v3.schedule import Ratio
+from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
+from dreamer_tf.agents.dreamer.v3.schedule import Ratio
+from dreamer_tf.engine.loop.method import Moves
 from tests.support import make_episode, open_store
 
 

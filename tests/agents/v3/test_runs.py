@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from dreamer_tf import cli
-from dreamer_tf.agents.v3.replay import StreamReplay
-from dreamer_tf.envs.sensors import Sensor
+from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
+from dreamer_tf.envs.sensors import ObservationSpec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
@@ -149,7 +149,7 @@ def test_images_keep_a_size_that_fits(given, expected):
 
 def test_an_image_is_resized_to_unequal_sides():
     raw = np.random.default_rng(0).integers(0, 256, (30, 70), np.uint8)
-    prepared = Sensor.of("eye", pixels(30, 70), (48, 96)).prepared(raw[None])[0, ..., 0]
+    prepared = ObservationSpec.of("eye", pixels(30, 70), (48, 96)).prepared(raw[None])[0, ..., 0]
     expected = Image.fromarray(raw).resize((96, 48), Image.Resampling.BILINEAR)
     np.testing.assert_allclose(prepared.astype(int), np.asarray(expected), atol=1)
 

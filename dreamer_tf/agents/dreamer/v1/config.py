@@ -1,0 +1,175 @@
+"""Dreamer's settings, with the names and defaults of the original's flags."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.start import Workload
+from dreamer_tf.envs.config import is_users
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.errors import UsageError
+from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Share, Size
+
+ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
+
+
+class DreamerConfig(LoopConfig):
+    HAS_WORLD_MODEL = True
+    WEIGHT_SETTINGS = (
+        "agent",
+        "deter_size",
+        "stoch_size",
+        "num_units",
+        "dense_act",
+        "cnn_act",
+        "cnn_depth",
+        "pcont",
+        "action_dist",
+        "action_init_std",
+        "stoch_classes",
+        "gru_norm",
+        "slow_value",
+    )
+
+    agent: Literal["v1"] = "v1"
+    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
+    eval_noise: Amount = 0.0
+    """Exploration noise during evaluation."""
+    clip_rewards: Literal["none", "tanh"] = "none"
+    """Squashes the rewards that are learnt from."""
+
+    deter_size: Size = 200
+    """Size of the recurrent state."""
+    stoch_size: Size = 30
+    """Size of the stochastic state."""
+    stoch_classes: Annotated[Count, pydantic.Field(le=2048)] = 0
+    """Makes the stochastic state categorical variables with so many classes; 0 is Gaussian."""
+    gru_norm: bool = False
+    """Use DreamerV2's GRU, whose gates are layer-normalised."""
+    num_units: Size = 400
+    """Width of the actor and of the reward, value and pcont heads."""
+    dense_act: ActivationName = "elu"
+    """Activation of the actor and the heads."""
+    cnn_act: ActivationName = "relu"
+    """Activation of the encoder and the decoder."""
+    cnn_depth: Size = 32
+    """Filters in the encoder's first layer."""
+    encoder: ObjectName | None = None
+    """<module>:<function> that returns a Keras model, to take the place of the encoders."""
+    extra_loss: ObjectName | None = None
+    """<module>:<function or layer> for a further loss term, from the latents and their batch."""
+    pcont: bool = False
+    """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
+    the default is true."""
+    free_nats: Amount = 3.0
+    """Floor on the mean KL divergence."""
+    kl_scale: Amount = 1.0
+    """Weight of the KL divergence."""
+    kl_balance: Share | None = None
+    """Share of the KL divergence that trains the prior; the rest trains the posterior. DreamerV2
+    has 0.8. Unset: all of it trains both."""
+    reward_loss_scale: Amount = 1.0
+    """Weight of the reward head's loss."""
+    pcont_scale: Amount = 10.0
+    """Weight of the pcont loss."""
+    weight_decay: Annotated[Amount, pydantic.Field(lt=1)] = 0.0
+    """Share by which weights shrink in each update."""
+    weight_decay_pattern: str = ".*"
+    """Regular expression that picks the weights to decay, such as model/encoder/h1/kernel."""
+
+    batch_length: Size = 50
+    """Rows in a sequence."""
+    train_every: Size = 1000
+    """Steps between rounds of updates."""
+    train_steps: Count = 100
+    """Updates in a round."""
+    pretrain: Count = 100
+    """Updates in the first round."""
+    model_lr: Amount = 6e-4
+    """Learning rate of the world model."""
+    value_lr: Amount = 8e-5
+    """Learning rate of the value head."""
+    actor_lr: Amount = 8e-5
+    """Learning rate of the actor."""
+    grad_clip: Amount = 100.0
+    """Largest global gradient norm of each optimiser; 0 turns clipping off."""
+    dataset_balance: bool = False
+    """Sample the ends of episodes more often."""
+
+    discount: Share = 0.99
+    """Discount for each action."""
+    disclam: Share = 0.95
+    """The lambda of the lambda-return."""
+    horizon: Annotated[Count, pydantic.Field(ge=2)] = 15
+    """Imagined steps."""
+    slow_value: bool = False
+    """Bootstrap from a copy of the value head, which is renewed every 100 updates."""
+    action_dist: Literal["tanh_normal", "trunc_normal", "onehot"] = "tanh_normal"
+    """The actor's distribution. trunc_normal is DreamerV2's, whose mean and deviation are
+    bounded."""
+    action_init_std: Positive = 5.0
+    """The actor's initial deviation, before the tanh."""
+    expl: Literal["additive_gaussian", "completely_random", "epsilon_greedy"] = "additive_gaussian"
+    """Kind of exploration noise."""
+    expl_amount: Amount = 0.3
+    """Deviation of the noise, or probability of a random action."""
+    expl_decay: Amount = 0.0
+    """Steps in which the noise halves; 0 keeps it constant."""
+    expl_min: Amount = 0.0
+    """Floor on the noise."""
+
+    @classmethod
+    def defaults_for(cls, task: str) -> dict[str, Any]:
+        return super().defaults_for(task) | ({"pcont": True} if is_users(task) else {})
+
+    @pydantic.field_validator("weight_decay_pattern")
+    @classmethod
+    def _is_regular_expression(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"it should be a regular expression ({error})") from None
+        return pattern
+
+    @pydantic.model_validator(mode="after")
+    def _has_rollout_starts(self) -> Self:
+        for name in ("pcont", "offline"):
+            if getattr(self, name) and self.batch_length < 2:
+                raise ValueError(f"--{name} needs a --batch_length of at least 2")
+        return self
+
+    @pydantic.field_validator("stoch_classes")
+    @classmethod
+    def _leaves_a_choice(cls, classes: int) -> int:
+        if classes == 1:
+            raise ValueError("it should be at least 2, or 0 for a Gaussian state")
+        return classes
+
+    def for_discrete_actions(self) -> Self:
+        """The settings with a one-hot actor and ε-greedy exploration, unless they were set."""
+        fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}
+        config = self.from_values(fitting | self.model_dump(exclude_unset=True))
+        if config.action_dist != "onehot" or config.expl == "additive_gaussian":
+            raise UsageError(
+                f"{self.task} has discrete actions, which need --action_dist onehot "
+                "and rule out --expl additive_gaussian."
+            )
+        return config
+
+    def workload(self, spaces: Spec) -> Workload:
+        rows = (
+            self.batch_size * self.batch_length * self.horizon
+        )  # The heads see all imagined rows.
+        return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
+
+    def least_memory(self, spaces: Spec) -> int:
+        """Counts only activations that the backward pass of the larger stage must keep."""
+        # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
+        convolutions = (2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
+        channels = sum(sensor.size for sensor in spaces.images.values())
+        model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
+        behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
+        value_bytes = 4 if self.precision == "32" else 2
+        return self.batch_size * self.batch_length * max(model, behaviour) * value_bytes

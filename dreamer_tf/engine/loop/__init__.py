@@ -1,0 +1,1 @@
+"""The system behind `dreamer --agent`: its flags, files and schedules, for any `Method`."""

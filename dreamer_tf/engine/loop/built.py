@@ -1,0 +1,64 @@
+"""An agent's Keras models as they train. A program may hold them before training starts."""
+
+from typing import Any
+
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update import graphs
+from dreamer_tf.guard.update.watched import weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.replicas import Replicas
+from dreamer_tf.runs.folder import CIRCUMSTANCES
+
+
+class Built:
+    """A method in the precision of `config`, with a copy on each of the device's replicas.
+
+    Args:
+        earlier: The models that it replaces. What is frozen in those is frozen in it.
+
+    Attributes:
+        has_trained: Whether a trainer has taken it.
+    """
+
+    def __init__(
+        self, config: LoopConfig, spaces: Spec, device: runtime.Device, earlier: "Built | None"
+    ) -> None:
+        self.replicas, self.has_trained = Replicas(device.replicas), False
+        runtime.set_precision(config.precision or "32")
+        with self.replicas.scope():
+            self.method = versions.build(config, spaces)
+        self.weights, self._recipe = weights_of(self.method.agent.modules), _recipe(config, device)
+        self.is_plain = config.precision == "32" and self.replicas.count == 1
+        self._traced = self._trainable()
+        for old, new in zip(earlier._parts(), self._parts(), strict=False) if earlier else ():
+            if new.trainable != old.trainable:
+                new.trainable = old.trainable
+
+    def suits(self, config: LoopConfig, device: runtime.Device) -> bool:
+        """Whether a new trainer with these settings can take it."""
+        return not self.has_trained and self._recipe == _recipe(config, device)
+
+    def follow_freezing(self) -> None:
+        """Has updates traced anew if other layers or weights are frozen than at the last call."""
+        if self._traced != (trainable := self._trainable()):
+            self._traced = trainable
+            graphs.forget_all()
+
+    def _trainable(self) -> list[bool]:
+        return [part.trainable for part in self._parts()]
+
+    def _parts(self) -> list[Any]:
+        """Each layer before those within it, whose `trainable` it sets too; then the weights."""
+        modules = self.method.agent.modules
+        return [
+            *(x for module in modules for x in module._flatten_layers()),
+            *self.weights.values(),
+        ]
+
+
+def _recipe(config: LoopConfig, device: runtime.Device) -> object:
+    """What the models depend on. The spaces bring the bounds of the actions."""
+    settings = config.model_dump(exclude={*CIRCUMSTANCES, "logdir", "action_bounds"})
+    return settings, device.replicas if device.replicas[1:] else ()

@@ -1,0 +1,172 @@
+"""From flags, presets and a run's saved settings to a validated config. Imports no TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf import consent, own_code
+from dreamer_tf.engine.loop import changes, versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.saved import Saved
+from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
+from dreamer_tf.envs.tasks import Factory, task_name_of
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings import presets
+
+
+def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`configs` names presets, which the other values beat."""
+    values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
+    # Named presets differ by agent, which a user's file or a resumed run may decide.
+    own = with_own_files(given)
+    agent = versions.named_in(saved_settings(own) | own if names else {})
+    preset = presets.load(agent, names, overlaid)
+    if is_true(values.get("offline")) and "task" not in preset | values:
+        preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
+    return overlaid(preset, values)
+
+
+def with_own_files(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given values, over those of the user's own files among the presets."""
+    return presets.load(versions.DEFAULT, presets.own_files(_presets_in(given))) | dict(given)
+
+
+def _presets_in(given: Mapping[str, Any]) -> Sequence[str]:
+    names = given.get("configs", [])
+    return [names] if isinstance(names, str) else names
+
+
+def is_true(flag: object) -> bool:
+    return str(flag).lower() == "true"
+
+
+def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
+    """`chosen` beats the settings that its `logdir` holds. Refuses code that only those name."""
+    config = resumed_config(saved := saved_settings(chosen), chosen)
+    require_consent(config, chosen, saved, config.logdir, factory)
+    changes.require_same_start(config, saved)
+    if chosen.get("dataset_done") and not config.dataset:
+        raise UsageError("--dataset_done needs a --dataset.")
+    if config.init_from and not saved:
+        return config.model_copy(update=_inherited(config.init_from, config, chosen))
+    return config
+
+
+def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The switches and action bounds that a new run's first weights need, unless they are given."""
+    try:
+        source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
+    except UsageError:  # Loading the weights names what is wrong.
+        return {}
+    names = (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys()
+    settings = {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
+    needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
+    if source.spaces and needs_bounds and not config.action_bounds:
+        settings["action_bounds"] = source.spaces.actions.bounds
+    return settings
+
+
+def require_consent(
+    config: LoopConfig,
+    chosen: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    source: Path,
+    factory: Factory | None = None,
+) -> None:
+    """Refuses a task or arguments that come from `saved` alone, unless they are on record."""
+    named = {*chosen, "task"} if factory or "task" not in saved else {*chosen}
+    code, stored = _code_of(config.stored(), factory), _code_of(saved)
+    # Options that the given ones have beaten are gone, and what is left needs no new consent.
+    whole = (
+        code
+        if "eval_env_kwargs" in chosen
+        else _code_of(config.stored() | {"eval_env_kwargs": saved.get("eval_env_kwargs")}, factory)
+    )
+    consent.require(whole, source, consent.Consent.taken_from(dict(chosen)), named, stored)
+    if code != whole and not code.is_built_in:
+        consent.remember(code)
+
+
+def _code_of(settings: Mapping[str, Any], factory: Factory | None = None) -> consent.Code:
+    """A `factory` runs in place of the task, so it is what goes on record."""
+    task = task_name_of(factory) if factory else str(settings.get("task"))
+    parts = {"task": task} | {key: settings.get(key) for key in ("env_kwargs", "eval_env_kwargs")}
+    kind, _, name = task.partition("_")
+    if kind == "gym":
+        return consent.Code.of_gym_id(name, parts)
+    return consent.Code(parts, name.rpartition(":")[0], is_built_in=kind != "py")
+
+
+def resumed_config(
+    saved: Mapping[str, Any], chosen: Mapping[str, Any], *, to_train: bool = True
+) -> LoopConfig:
+    """`chosen` over the `saved` settings. Unless it is `to_train`, an offline run needs no end."""
+    before, now = versions.named_in(saved), versions.named_in({**saved, **chosen})
+    # A user's class may move, as from a notebook into a module. Its weights must still fit.
+    if saved and before != now and not (versions.is_users(before) and versions.is_users(now)):
+        raise UsageError(
+            f"--agent {now} contradicts the run, which was made with --agent {before}. "
+            "Give that value, or use another run."
+        )
+    settings = {name: value for name, value in chosen.items() if name != "allow_code"}
+    # A run has no say in where anything is written or sent.
+    stored = {**versions.with_switches(saved), "logdir": ".", "track": (), "old_episodes": None}
+    if stored.get("devices") == "all":  # See `EVERY_GPU`.
+        del stored["devices"]
+    if _leaves_offline(stored, chosen):
+        stored |= {"offline": False, "updates": None, "cloning": None}
+    if settings.get("updates_when", "due") != "due":
+        stored.pop("envs", None)
+    if is_true(settings.get("offline")):
+        stored.setdefault("task", NO_TASK)
+        stored["updates"] = stored.get("updates") or (None if to_train else 1)
+    config = versions.config_from(stored | settings)
+    parsed = config.stored()
+    if "env_kwargs" in chosen and "eval_env_kwargs" not in chosen and saved:
+        stored["eval_env_kwargs"] = _unbeaten(config, saved if to_train else {})
+        config = versions.config_from(stored | settings)
+    named = {name: parsed.get(name, value) for name, value in chosen.items()}
+    own_code.admit(saved, named, config.logdir)
+    if saved.get("task") != config.task:
+        return config
+    kept: dict[str, Any] = {}
+    is_repeated = "time_limit" in chosen and config.time_limit == saved.get("time_limit")
+    if config.keep_shorter_limit and is_repeated:
+        kept["keep_shorter_limit"] = stored["keep_shorter_limit"]  # The limit stays as it began.
+    if not is_users(config.task):  # Its options may be a preset's, such as Atari's rules.
+        merged = overlaid(stored, settings)
+        kept |= {name: merged[name] for name in ("env_kwargs", "eval_env_kwargs") if name in merged}
+    return versions.config_from(stored | settings | kept)
+
+
+def _unbeaten(config: LoopConfig, repeated: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored `eval_env_kwargs` that the given `env_kwargs` do not beat.
+
+    Args:
+        repeated: The run's settings, if it trains on. To repeat an option then changes nothing.
+    """
+    before = repeated.get("env_kwargs", {}).items()
+    new = {item[0] for item in config.env_kwargs.items() if item not in before}
+    return {key: value for key, value in config.eval_env_kwargs.items() if key not in new}
+
+
+def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> bool:
+    """Resuming with `--logdir` alone must not set a robot moving, but naming its steps does."""
+    if not stored.get("offline") or "updates" in chosen:
+        return False
+    if "offline" in chosen:
+        return not is_true(chosen["offline"])
+    return bool({"task", "steps"} & chosen.keys())
+
+
+def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run in the chosen `logdir`. Refuses another system's folder."""
+    agent, settings = (folder := RunFolder(logdir_in(chosen))).saved()
+    if not versions.is_users(agent):
+        folder.require_agent(agent, *versions.CONFIGS)
+    return settings
+
+
+def logdir_in(chosen: Mapping[str, Any]) -> Path:
+    return versions.config_from({"logdir": chosen.get("logdir", ".")}).logdir

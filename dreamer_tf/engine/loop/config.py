@@ -1,0 +1,257 @@
+"""The settings that all agents of `--agent` share."""
+
+import os
+from collections.abc import Mapping, Set
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+
+from dreamer_tf.engine.options import Resuming
+from dreamer_tf.engine.start import Workload
+from dreamer_tf.envs.config import NO_TASK, TaskConfig
+from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.numerics.devices import AUTO, EVERY_GPU, parse_devices
+from dreamer_tf.runs.folder import CIRCUMSTANCES
+from dreamer_tf.settings.schema import (
+    Amount,
+    Count,
+    Listed,
+    Positive,
+    Precision,
+    Repeated,
+    Share,
+    Size,
+    UserPath,
+)
+
+MINARI = "minari:"
+
+
+def _located(name: Any) -> Any:
+    """A resumed run must find its data from any folder."""
+    if not isinstance(name, str | os.PathLike) or str(name).startswith(MINARI):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
+
+
+_Source = Annotated[str, pydantic.BeforeValidator(_located)]
+
+
+class LoopConfig(Resuming, TaskConfig, GuardConfig):
+    """An agent's settings extend these."""
+
+    LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
+    # A run folder's episodes and weights only make sense under the values that made them.
+    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = (
+        "task",
+        "action_repeat",
+        "camera",
+        "render_quality",
+        "action_bounds",
+    )
+    WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    PREFERS_BFLOAT16: ClassVar[bool] = False
+    HAS_WORLD_MODEL: ClassVar[bool] = False
+    # Stored only while on. A run that does not list one has this value, whatever the default is.
+    SWITCHES: ClassVar[Mapping[str, Any]] = {
+        "keep_shorter_limit": False,
+        "render_quality": "full",
+        "action_bounds": None,
+        "dataset": (),
+        "dataset_share": 0.5,
+        "dataset_done": None,
+        "offline": False,
+        "updates": None,
+        "cloning": None,
+        "updates_when": "due",
+    }
+    CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
+    # A sweep may be resumed with other values of these.
+    INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
+        *CIRCUMSTANCES,
+        "precision",
+        "tf32",
+        *GuardConfig.model_fields,
+    )
+
+    agent: str
+    logdir: UserPath = Path()
+    """The run folder. If it holds a run, that run is resumed."""
+    init_from: UserPath | None = None
+    """Another run's folder or checkpoint, with whose weights a new run starts and acts."""
+    seed: Count = 0
+    """Seeds weights, environments, actions and replay."""
+    steps: Count = 5_000_000
+    """Environment steps to collect, action repeat included."""
+    stop_at_return: pydantic.FiniteFloat | None = None
+    """End the run after an evaluation whose mean return is at least this."""
+    eval_every: Size = 10_000
+    """Steps between evaluations; offline, updates."""
+    eval_episodes: Count | None = None
+    """Episodes in an evaluation; 0 opens no simulator for it. Unset: one for each of envs."""
+    log_every: Size = 1000
+    """Steps between lines of training metrics; offline, updates."""
+    log_scalars: bool = True
+    """Log losses, entropies and gradient norms."""
+    log_images: bool = True
+    """Log a GIF of the model's predictions."""
+    track: Annotated[tuple[Literal["wandb", "mlflow"], ...], Listed] = ()
+    """Also send settings, metrics and videos to these, separated by commas. No run stores it."""
+    gpu_growth: bool = True
+    """Take GPU memory as needed, instead of all at once."""
+    precision: Precision | None = None
+    """Loss-scaled float16, bfloat16 or float32. Unset: 32 on a CPU and 16 on a GPU, or for V3 bf16
+    if the GPU has it."""
+    tf32: bool = False
+    """Let a GPU multiply float32 numbers faster, with 10 bits of mantissa."""
+    devices: str = AUTO
+    """auto (the first GPU, or else the CPU) or cpu; or those that share each batch: all GPUs, or a
+    list such as 0,1 for GPUs or cpu:0,cpu:1 for logical CPUs."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
+
+    envs: Size = 1
+    """Environments that collect side by side; up to as many again evaluate."""
+    parallel: Literal["none", "thread", "process"] = "none"
+    """Where environments run: in the trainer's thread, or each in a thread or process."""
+    prefill: Count = 5000
+    """Steps of random actions before training starts; at least one episode."""
+    batch_size: Size = 50
+    """Sequences in a batch."""
+    replay_memory: Positive | None = None
+    """GB of episodes to keep in memory. Unset: half of what the job's limit leaves."""
+    replay_when_full: Literal["rotate", "newest"] = "rotate"
+    """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
+    updates_when: Literal["due", "between_episodes", "concurrent"] = "due"
+    """due updates between two steps. For a robot, the others never hold up a step: they update
+    between episodes, or beside them. They use one environment, for evaluation too."""
+
+    dataset: Annotated[tuple[_Source, ...], Repeated] = ()
+    """Recorded episodes: a folder of .npz files, another run's folder, or minari:<id>. Repeat the
+    flag for more. They take the place of the prefill."""
+    dataset_share: Share = 0.5
+    """Share of each batch that comes from the dataset, when not offline."""
+    dataset_done: Literal["terminal", "timeout"] | None = None
+    """What a dataset's done means where nothing else says: a real end, or a time limit."""
+    offline: bool = False
+    """Learn from the dataset alone. With no task, open no simulator."""
+    updates: Size | None = None
+    """Updates of an offline run."""
+    cloning: Amount | None = None
+    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset: 0.4,
+    or for V3 5."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_one_robot(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return values if values.get("updates_when", "due") == "due" else {"envs": 1, **values}
+
+    @pydantic.model_validator(mode="after")
+    def _fits_its_kind_of_run(self) -> Self:
+        if self.offline and not (self.dataset and self.updates):
+            raise ValueError("--offline needs a --dataset, and a number of --updates")
+        for name in () if self.offline else ("updates", "cloning"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"--{name} is for a run with --offline")
+        if self.offline and self.old_episodes:
+            raise ValueError("--old_episodes is for a run that collects, not one with --offline")
+        if self.is_real_time and self.envs > 1:
+            raise ValueError(f"--updates_when {self.updates_when} needs --envs 1")
+        if self.replay_asks_environment and self.updates_when == "concurrent":
+            raise ValueError("--hindsight needs --updates_when due or between_episodes")
+        if self.offline and self.task == NO_TASK:
+            if self.replay_asks_environment:
+                raise ValueError("--hindsight needs a --task, which computes the rewards")
+            if self.stop_at_return is not None:
+                raise ValueError("--stop_at_return needs a --task to evaluate on")
+        return self
+
+    @pydantic.field_validator("devices")
+    @classmethod
+    def _names_devices(cls, value: str) -> str:
+        return EVERY_GPU if parse_devices(value)[0] == "all" else value
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_return_to_stop_at(self) -> Self:
+        if self.stop_at_return is not None and self.eval_episodes == 0:
+            raise ValueError("--stop_at_return needs evaluations, but --eval_episodes is 0")
+        return self
+
+    def is_reached_by(self, score: float | None) -> bool:
+        """Whether an evaluation with that mean return ends the run."""
+        return (
+            score is not None and self.stop_at_return is not None and score >= self.stop_at_return
+        )
+
+    @property
+    def is_real_time(self) -> bool:
+        return self.updates_when != "due"
+
+    @property
+    def prefill_steps(self) -> int:
+        """Those before training starts."""
+        return 0 if self.dataset else self.prefill
+
+    @property
+    def cloning_weight(self) -> float:
+        return self.offline * (self.CLONING if self.cloning is None else self.cloning)
+
+    @property
+    def evaluation_episodes(self) -> int:
+        return self.envs if self.eval_episodes is None else self.eval_episodes
+
+    @property
+    def replay_asks_environment(self) -> bool:
+        """Then no other thread may draw a batch, since a simulator belongs to one."""
+        return False
+
+    def stored(self) -> dict[str, Any]:
+        """The settings as JSON values, without those that hold for one start alone."""
+        off = (name for name, value in self.SWITCHES.items() if getattr(self, name) == value)
+        return self.model_dump(mode="json", exclude={"logdir", "track", "old_episodes", *off})
+
+    def fitted_to(self, spaces: Spec) -> Self:
+        return self.for_discrete_actions() if spaces.actions.discrete else self
+
+    def for_discrete_actions(self) -> Self:
+        """These settings, fitted to an environment that takes one-hot actions.
+
+        Raises:
+            UsageError: The agent has no discrete actions.
+        """
+        return self
+
+    def spell(self, setting: str) -> str:
+        """The flag for a setting in the guard's advice, such as `<optimiser>_lr`."""
+        return f"--{setting}"
+
+    def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
+        """The size at which images of these sizes are seen, and a notice if that may surprise."""
+        return DEFAULT_SIDES, None
+
+    def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
+        """How many rows replay holds in so many bytes, and whether they are the newest."""
+        return memory // row_bytes, self.replay_when_full == "newest"
+
+    def marks_of(self, update: int) -> tuple[str, ...]:
+        """Keys for the batch of that update, by which the agent chooses a kind of update."""
+        return ()
+
+    def updates_are_small(self, spaces: Spec) -> bool:
+        """Whether all that are due may share a call. No batch may then depend on an update."""
+        return False
+
+    def workload(self, spaces: Spec) -> Workload:
+        """The size of an update, by which the threads are chosen."""
+        raise NotImplementedError
+
+    def least_memory(self, spaces: Spec) -> int:
+        """A lower bound on the bytes that one update needs."""
+        return 0
+
+    def update_memory(self, spaces: Spec) -> int:
+        """Gradients and scratch space about double that."""
+        return 2 * self.least_memory(spaces)

@@ -1,0 +1,65 @@
+"""What a run's batches come from: its own episodes, recorded ones, or a share of each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.method import Batch, Replay
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.datasets.dataset import Dataset
+from dreamer_tf.replay.episode_files import EpisodeFiles, field
+from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore
+
+
+class Budget:
+    """Shares a run's replay memory among its stores, and gives them all the run's `bounds`."""
+
+    def __init__(
+        self, config: LoopConfig, spaces: Spec, memory: float, bounds: OutlierBounds
+    ) -> None:
+        self.bounds = bounds
+        self._config, self._total, self._left = config, memory, 1.0
+        self._keys = list(map(field, spaces.sensors))
+        sensors = spaces.sensors.values()
+        self._row = sum(s.prepared_bytes for s in sensors) + 4 * (spaces.actions.size + 2)
+
+    def cache_of(self, dataset: Dataset, share: float) -> EpisodeCache:
+        """It takes as much of `share` as it needs, and rotates through what does not fit."""
+        rows, _ = self._config.replay_rows(share * self._total, self._row)
+        self._left -= share * min(1, dataset.rows / max(rows, 1))
+        rows = min(rows, dataset.rows)
+        return EpisodeCache(dataset, self._keys, rows, self._config.seed, bounds=self.bounds)
+
+    def store_of(self, files: EpisodeFiles) -> EpisodeStore:
+        """It takes the rest."""
+        rows, newest = self._config.replay_rows(self._left * self._total, self._row)
+        return EpisodeStore(files, self._keys, rows, self._config.seed, newest, self.bounds)
+
+
+class Mixture:
+    """Batches with a `share` of recorded rows; all, until the run has some of its own."""
+
+    def __init__(self, own: Replay, recorded: Replay, batch_size: int, share: float) -> None:
+        self._own, self._recorded, self._size = own, recorded, batch_size
+        self._wanted = max(round(share * batch_size), share > 0)
+
+    def sample(self, rng: np.random.Generator) -> Batch:
+        parts = [replay.sample(rng, rows.stop - rows.start) for replay, rows in self._parts()]
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+    def rotate(self, sampled_rows: int) -> None:
+        for replay, rows in self._parts():
+            replay.rotate(sampled_rows * (rows.stop - rows.start) // self._size)
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        for replay, rows in self._parts():
+            replay.refresh({name: x[rows] if np.ndim(x) else x for name, x in results.items()})
+
+    def _parts(self) -> list[tuple[Replay, slice]]:
+        """It holds through a round of updates, since no episode is added within one."""
+        edge = self._wanted if self._own.can_sample else self._size
+        parts = (self._recorded, slice(0, edge)), (self._own, slice(edge, self._size))
+        return [(replay, rows) for replay, rows in parts if rows.stop > rows.start]

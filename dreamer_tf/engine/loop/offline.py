@@ -1,0 +1,110 @@
+"""The offline schedule: updates from a dataset alone. Its steps are updates."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from dreamer_tf import seeds
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.loop import feed
+from dreamer_tf.engine.loop.method import Batches, Replay
+from dreamer_tf.engine.loop.trainer import AgentTrainer
+
+_HELD_OUT_BATCHES = 4
+
+
+class OfflineTrainer(AgentTrainer):
+    """A simulator, if there is one, only evaluates."""
+
+    @property
+    def is_done(self) -> bool:
+        return self._is_over and not self._wants_evaluation
+
+    @property
+    def end(self) -> int:
+        return self.config.updates or 0
+
+    def collect(self) -> None:
+        """Does nothing, since the data is all there."""
+
+    def due(self) -> Work[None]:
+        """Evaluates, or else updates up to the next log line or evaluation."""
+        config = self.config
+        if self._wants_evaluation:
+            if self.envs.evaluation and config.evaluation_episodes:
+                self.console.say("Start evaluation.")
+            yield from self._evaluate(self.step, 0)
+        elif not self._is_over:
+            gaps = (every - self.step % every for every in (config.log_every, config.eval_every))
+            batch = yield from self._run_updates(min(self.end - self.step, *gaps))
+            if self._is_over or self.step % config.log_every == 0:
+                self._means.add(self._held_out_losses())
+                self._log(batch)
+
+    def state(self) -> dict[str, Any]:
+        """`step` stays the count of environment steps, from which an online run goes on."""
+        return super().state() | {
+            "step": self._carried.get("step", 0),
+            "offline_updates": self.step,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.step = state.get("offline_updates", 0)
+
+    @property
+    def _is_over(self) -> bool:
+        return self.step >= self.end or self.config.is_reached_by(self._last_score)
+
+    @property
+    def _wants_evaluation(self) -> bool:
+        is_due = self._is_over or (self.step > 0 and self.step % self.config.eval_every == 0)
+        return is_due and self.evaluated != [self.step, self.learner.updates]
+
+    def _open_replay(self) -> Batches:
+        assert self.dataset
+        learnt, held_out = self.dataset.split()
+        share, self._held_out_count = held_out.rows / self.dataset.rows, len(held_out.entries)
+        self._fit_bounds_to(learnt)
+        self._data = self.budget.cache_of(learnt, 1 - share)
+        replay = self.method.recorded(self._data, self._score_goals)
+        self._parts |= {"dataset": self._data, "dataset_replay": replay}
+        self._held_out: Replay | None = None
+        if held_out.entries:
+            cache = self.budget.cache_of(held_out, share)
+            self._held_out = self.method.recorded(cache, self._score_goals, is_held_out=True)
+        return replay
+
+    def _begin(self) -> None:
+        if self.is_new:
+            self.method.calibrate(self._data)
+            self.is_new = False
+        if "offline_updates" not in self._carried and not self._is_introduced:
+            self.step = 0  # The original's checkpoint brings its count of environment steps.
+        self.guard.start()
+        count = self._held_out_count
+        held_out = f"{count or 'no'} episode{'s' * (count != 1)} held out"
+        self.console.say(
+            f"Training offline for {max(0, self._updates_left())} updates, with {held_out}."
+        )
+        self._introduce()
+        self.console.start_progress(self.step, self.end)
+
+    def _held_out_losses(self) -> dict[str, float]:
+        """On the same batches and random numbers each time, so that the lines compare."""
+        if not (self._held_out and self.config.log_scalars):
+            return {}
+        results, seed = [], self.config.seed
+        for number in range(_HELD_OUT_BATCHES):
+            batch = self._held_out.sample(seeds.generator(seed, "held out", number))
+            batch = feed.marked(batch, self.config.marks_of(0))
+            results.append(self.learner.appraise(batch, seeds.key(seed, "held out", number)))
+            self._held_out.refresh(results[-1])
+        names = (name for name in results[0] if name.endswith("_loss"))
+        return {f"held_out/{k}": statistics.fmean(each[k] for each in results) for k in names}
+
+    def _count_updates(self, count: int) -> None:
+        self.step += count
+
+    def _updates_left(self) -> int:
+        return self.end - self.step

@@ -1,0 +1,122 @@
+"""Keeps the episodes of two environments out of one replay, unless the user wants them there."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.saved import require_same
+from dreamer_tf.engine.options import require_choice
+from dreamer_tf.envs import factories
+from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.episode_files import EpisodeFiles
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings.files import parse_json, read_text
+
+VERSION = 1  # Of the record.
+RECORD = "environment.json"
+_DROPPED = "episodes-until-step"
+
+
+def dropped_steps(logdir: Path) -> int:
+    """The step up to which the run's episodes have been dropped. Its count goes on from there."""
+    steps = (path.name.removeprefix(_DROPPED) for path in logdir.glob(f"{_DROPPED}*"))
+    return max((int(step) for step in steps if step.isdecimal()), default=0)
+
+
+class OldEpisodes:
+    """Compares a run's environment with that of the last start which collected episodes.
+
+    Args:
+        factory: The fingerprint of the function that takes the task's place, if any.
+
+    Attributes:
+        has_other_factory: Whether that differs, so that returns do not compare.
+
+    Raises:
+        UsageError: The environment differs, and `old_episodes` does not say what to do.
+    """
+
+    def __init__(
+        self, config: LoopConfig, factory: factories.Fingerprint | None, console: Console
+    ) -> None:
+        self._config, self._console, self._folder = config, console, RunFolder(config.logdir)
+        self._drops = self.has_other_factory = False
+        self._record: dict[str, Any] = {
+            "version": VERSION,
+            "env_kwargs": config.stored()["env_kwargs"],
+            "factory": factory or {"name": config.task},
+            "has_dropped": config.old_episodes == "drop",
+        }
+        if not config.offline and any(self._folder.episodes.glob("*.npz")):
+            self._compare(self._folder.saved_settings())
+
+    @contextlib.contextmanager
+    def settled(self) -> Iterator[None]:
+        """The block in which the run is loaded. If that fails, dropped episodes are put back."""
+        episodes, aside = self._folder.episodes, None
+        if self._drops:
+            entries = EpisodeFiles(episodes, self._folder.episode_index, lambda _: None).entries
+            held = sum(entry.rows - 1 for entry in entries) * self._config.action_repeat
+            name = f"{_DROPPED}{dropped_steps(self._folder.path) + held}"
+            aside = storage.set_aside(episodes, name, "")
+        try:
+            yield
+        except BaseException:
+            if aside:
+                aside.rename(episodes)
+            raise
+        if aside:
+            self._console.say(f"Replay starts empty. The old episodes are now in {aside}.")
+        if not self._config.offline:
+            with storage.atomic(self._folder.path / RECORD) as file:
+                file.write(json.dumps(self._record, indent=2).encode() + b"\n")
+
+    def _compare(self, saved: Mapping[str, Any]) -> None:
+        config, now, path = self._config, self._record, self._folder.path / RECORD
+        require_same(config, saved, config.EPISODE_SETTINGS, f"episodes in {config.logdir}")
+        before = _read(path) if path.is_file() else _presumed(saved, now)
+        differing, unknown = factories.compare(before["factory"] or now["factory"], now["factory"])
+        self.has_other_factory = bool(differing)
+        changes = [f"another factory (its {differing[0]} differs)"] if differing else []
+        if before["env_kwargs"] != now["env_kwargs"]:
+            changes.append(f"--env_kwargs '{json.dumps(before['env_kwargs'])}'")
+        require_choice(config.old_episodes, config.logdir, changes)
+        # The same command, run again after a stop, must not drop what it has collected.
+        self._drops = now["has_dropped"] and bool(changes or not before["has_dropped"])
+        if now["has_dropped"] and not self._drops:
+            self._console.say(
+                "The last start has dropped the old episodes, so the newer ones stay."
+            )
+        elif not config.old_episodes and (unknown or not before["factory"]):
+            why = f"its {unknown[0]} cannot be compared" if unknown else "the run has no record"
+            self._console.say(
+                f"It is unknown whether the factory is the same as before, since {why}. The old "
+                "episodes stay; --old_episodes drop moves them aside."
+            )
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        record = parse_json(read_text(path))
+        storage.require_version(path, record["version"], VERSION)
+        known = {key: dict(record[key]) for key in ("env_kwargs", "factory")}
+        return known | {"has_dropped": record["has_dropped"]}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"Cannot read {path}: {error!r}. Mend it, or remove it.") from None
+
+
+def _presumed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The record of a run that has none. Its task names a factory, but does not describe it."""
+    name = now["factory"].get("name")
+    task = str(saved.get("task", name))
+    is_told = name == task or (name and task.startswith("py_"))
+    return {
+        "env_kwargs": saved.get("env_kwargs", now["env_kwargs"]),
+        "factory": {"name": task} if is_told else None,
+        "has_dropped": False,
+    }

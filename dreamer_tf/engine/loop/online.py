@@ -1,0 +1,267 @@
+"""The online schedule: a prefill, then evaluation and collection, with updates as they fall due."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import events, seeds
+from dreamer_tf.engine.callbacks import Callbacks
+from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.loop.experience import Mixture
+from dreamer_tf.engine.loop.method import Batches, Moves
+from dreamer_tf.engine.loop.report import Report
+from dreamer_tf.engine.loop.rows import episode_of
+from dreamer_tf.engine.loop.trainer import AgentTrainer, info_of
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.replay.episode_files import EpisodeFiles, field
+from dreamer_tf.replay.episodes import EpisodeCache
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs.every import Every
+from dreamer_tf.runs.folder import RunFolder
+
+
+class OnlineTrainer(AgentTrainer):
+    """Learns from the episodes that it collects, and perhaps from a dataset.
+
+    There are two counts of steps. Stored steps are those of finished episodes: they decide when to
+    evaluate and stop. The live `step` includes open episodes, and drives updates and exploration.
+    """
+
+    _is_prefilled = _is_announced = False
+
+    @property
+    def is_done(self) -> bool:
+        is_over = self._stored_steps >= self.config.steps
+        return self._is_prefilled and (is_over or self.config.is_reached_by(self._last_score))
+
+    @property
+    def end(self) -> int:
+        return self.config.steps
+
+    def run(self, report: Report, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
+        with contextlib.closing(self.store.files):
+            super().run(report, callbacks, check_stop)
+
+    def collect(self) -> None:
+        collector, policy = self._collector, self._policy
+        if policy:
+            self._means.add(self.method.explore(self.step))
+        collector.step()
+        moved = {trajectory.seat.simulator: trajectory.steps for trajectory in collector.moved}
+        opened = sum(trajectory.length for trajectory in collector.open.values())
+        self._absorb(collector.ended, moved, policy.state if policy else None, opened, {})
+
+    def due(self) -> Work[None]:
+        """A run ends with an evaluation and a checkpoint."""
+        if not self._is_prefilled:
+            if self._stored_steps < self._least_steps:
+                return
+            self._end_prefill()
+        if self.is_done:
+            if self.evaluated != [self._stored_steps, self.learner.updates]:
+                yield from self._learn_and_evaluate()
+            return
+        if self._evaluations.is_due(self._stored_steps):
+            yield from self._learn_and_evaluate()
+            self._is_announced = False
+            if self.is_done:
+                return
+        if not self._is_announced:
+            self.console.say("Start collection.")
+            self._is_announced = True
+        yield from self._catch_up()
+
+    def save(self, cause: Exception | None = None) -> None:
+        """Saves; in the prefill only the episodes, and the count of faults that seeds them."""
+        self.store.files.flush()
+        if self._is_prefilled:
+            super().save(cause)
+        elif self._env_faults:
+            self.checkpoints.directory.mkdir(exist_ok=True)
+            checkpoints.write(self.checkpoints.prefill, {"env_faults": self._env_faults})
+
+    @property
+    def _pool(self) -> EnvironmentPool:
+        assert self.envs.training
+        return self.envs.training
+
+    @property
+    def _stored_steps(self) -> int:
+        return self._dropped + self.store.transitions * self.config.action_repeat
+
+    @property
+    def _least_steps(self) -> int:
+        prefill = 0 if self.dataset else max(self.config.prefill, self.config.LEAST_PREFILL)
+        return self._dropped + prefill
+
+    def _open_replay(self) -> Batches:
+        config, self._evaluations = self.config, Every(self.config.eval_every)
+        self._log_lines, self._dropped = Every(config.log_every), self._counted["dropped_steps"]
+        self._data: EpisodeCache | None = None
+        if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
+            self._fit_bounds_to(self.dataset)
+            self._data = self.budget.cache_of(
+                self.dataset, min(max(config.dataset_share, 0.1), 0.9)
+            )
+        self.store = self.budget.store_of(self._episode_files())
+        if not self.checkpoints.paths():  # Or else the newest has counted most of them.
+            self._count_stored_episodes()
+        self._replay = self.method.replay(self.store, self._score_goals)
+        self._parts |= {
+            "schedule": self.method.schedule,
+            "evaluations": self._evaluations,
+            "log_lines": self._log_lines,
+            "store": self.store,
+            "replay": self._replay,
+        }
+        if not self._data:
+            return self._replay
+        recorded = self.method.recorded(self._data, self._score_goals)
+        self._parts |= {"dataset": self._data, "dataset_replay": recorded}
+        return Mixture(self._replay, recorded, config.batch_size, config.dataset_share)
+
+    def _episode_files(self) -> EpisodeFiles:
+        spaces, folder = self.spaces, RunFolder(self.config.logdir)
+        files = EpisodeFiles(folder.episodes, folder.episode_index, self.console.warn)
+        given = Spec.of(self._pool.observation_spaces, spaces.actions, None, spaces.image_sides)
+        shapes = {field(key): sensor.prepared_shape for key, sensor in given.sensors.items()}
+        files.require(shapes, spaces.actions.size)
+        return files
+
+    def _count_stored_episodes(self) -> None:
+        """Adds to the bounds those that they have not seen, as after a kill."""
+        files = self.store.files
+        for entry in files.entries[self._counted["episodes"] :]:
+            self.bounds.add(files.read(entry, self._bounded_keys) or {})
+        self._counted["episodes"] = len(files.entries)
+
+    def _begin(self) -> None:
+        pool, config = self._pool, self.config
+        self.method.schedule.end, self._is_prefilled = config.steps, False
+        self._count_stored_episodes()
+        with contextlib.suppress(FileNotFoundError, storage.DamagedFile):
+            faults = checkpoints.read(self.checkpoints.prefill)["env_faults"]
+            self._earlier_env_faults = max(self._earlier_env_faults, faults)
+        self._allow_for_missing_episodes()
+        self.step = self._stored_steps  # Episodes that were open at the last stop start again.
+        prefilled = self._dropped + config.prefill_steps
+        if not (self._is_introduced or self.dataset):
+            self.console.say(f"Prefill dataset with {max(0, prefilled - self.step)} steps.")
+        self.console.start_progress(self.step, prefilled)
+        self._policy: PolicyRunner | None = None  # None while actions are random.
+        if (self.has_loaded_weights or self.learner.updates) and self.step < self._least_steps:
+            self.guard.start()
+            self._policy = self._training_runner()
+
+        def act_at_random(_: object, is_first: np.ndarray, key: np.ndarray) -> np.ndarray:
+            return pool.actions.random(len(is_first), np.random.default_rng(key))
+
+        seed = seeds.integer(config.seed, "prefill")
+        self._collector = self._training_collector(self._policy or act_at_random, seed)
+
+    def _training_runner(self) -> PolicyRunner:
+        return self._runner(self.method.training_policy, self._pool)
+
+    def _training_collector(self, act: Act, seed: int) -> PoolCollector:
+        return self._collector_of(self._pool, act, seed, lambda _: (self.step,))
+
+    def _absorb(
+        self,
+        ended: Iterable[Trajectory[Any]],
+        moved: Mapping[int, list[Any]],
+        state: Any,
+        opened: int,
+        timings: Mapping[str, float],
+    ) -> None:
+        """Stores and logs what one step has brought.
+
+        Args:
+            moved, state: As in `Moves`.
+            opened: Actions in the episodes that are under way.
+            timings: Further metrics of an episode that has ended.
+        """
+        stored, told = {}, []
+        for trajectory in ended:
+            name = self.store.add(episode := episode_of(trajectory))
+            stored[trajectory.seat.simulator] = name, trajectory.steps
+            with self._updating:
+                self.bounds.add({k: episode[k] for k in self._bounded_keys}, f"the episode {name}")
+                self._counted["episodes"] += 1
+            kind, info = "cut" if trajectory.is_cut else "train", {**info_of(trajectory), **timings}
+            self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
+            if trajectory.has_score:
+                told.append(
+                    events.Episode(self._stored_steps, trajectory.score, trajectory.length, info)
+                )
+        self._replay.follow(Moves(moved, stored, state))
+        self.step = self._stored_steps + opened * self.config.action_repeat
+        for event in told:
+            self._callbacks.tell(event)
+
+    def _allow_for_missing_episodes(self) -> None:
+        """Rewinds the schedule if episodes were removed, or nothing would fall due for as long."""
+        config, stored = self.config, self._stored_steps
+        limit = self._pool.metadata["time_limit"] or DEFAULT_TIME_LIMIT
+        in_open_episodes = config.envs * (limit + config.action_repeat)
+        if self.step > stored + in_open_episodes:
+            self.console.warn(
+                f"The checkpoint is from step {self.step}, but the episodes hold {stored} steps. "
+                f"Counting goes on from {stored}."
+            )
+            for counter in (self.method.schedule, self._evaluations, self._log_lines):
+                counter.rewind(max(stored, config.prefill_steps))
+
+    def _end_prefill(self) -> None:
+        config = self.config
+        if self.is_new:
+            self.method.calibrate(self._data or self.store)
+            self.is_new = False
+        self.guard.start()
+        self.step = self._stored_steps
+        if not self.method.schedule.has_rounds:  # The steps of lost episodes earn updates again.
+            self._log_lines.rewind(self.step)
+        self.console.say(f"Simulating agent for {max(0, config.steps - self.step)} steps.")
+        self._introduce()
+        self.console.start_progress(self.step, config.steps)
+        self._policy, self._is_prefilled = self._training_runner(), True
+        self._collector = self._training_collector(self._policy, config.seed)
+
+    def _learn_and_evaluate(self) -> Work[None]:
+        if self.envs.evaluation:
+            self.console.say("Start evaluation.")
+        yield from self._learn()
+        yield from self._evaluate(self._stored_steps, self.store.count)
+
+    def _note_evaluation(self) -> None:
+        self._evaluations.take(self._stored_steps)
+
+    def _catch_up(self) -> Work[None]:
+        """Runs the updates that must be done before collecting goes on."""
+        return self._learn()
+
+    def _learn(self, most: float = math.inf) -> Work[None]:
+        """Runs the updates that are due."""
+        schedule = self.method.schedule
+        schedule.advance(self.step)
+        if (count := int(min(schedule.owed, most))) <= 0:
+            return
+        yield f"{count} updates to go"
+        if schedule.has_rounds:
+            self.console.say(f"Training for {count} steps.")
+        batch = yield from self._run_updates(count)
+        if self._log_lines.take(self.step):
+            self._log(batch)
+
+    def _count_updates(self, count: int) -> None:
+        self.method.schedule.owed -= count
+
+    def _updates_left(self) -> int:
+        schedule = self.method.schedule
+        return schedule.owed + schedule.updates_in(max(0, self.config.steps - self.step))

@@ -1,0 +1,163 @@
+"""A saved agent at work, in float32: playing episodes, or served as an export."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf import signals
+from dreamer_tf.deploy.serving import Deterministic, Input, Serving
+from dreamer_tf.engine.collector import PoolCollector, Trajectory
+from dreamer_tf.engine.driver import finished
+from dreamer_tf.engine.evaluation import Scored, play
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.method import Method
+from dreamer_tf.engine.loop.recording import Recording
+from dreamer_tf.engine.loop.rows import collector_of_rows
+from dreamer_tf.engine.loop.saved import Saved
+from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.envs.pool import EnvironmentPool, Outcome
+from dreamer_tf.envs.sensors import ObservationSpec, viewable
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.acting import Policy, PolicyRunner
+from dreamer_tf.guard.update.watched import weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.episode_files import field
+from dreamer_tf.runs.console import Console
+
+
+class Player:
+    """A method in float32, with the graphs that it has traced so far.
+
+    Attributes:
+        step: That of its weights.
+        bounds: Those through which it sees observations.
+    """
+
+    def __init__(self, method: Method, config: LoopConfig, spaces: Spec, step: int) -> None:
+        self.method, self.config, self.spaces, self.step = method, config, spaces, step
+        self.weights, self.bounds = weights_of(method.agent.modules), OutlierBounds(0)
+        self._runners: dict[tuple[str, int], PolicyRunner] = {}
+
+    @classmethod
+    def new(cls, config: LoopConfig, spaces: Spec) -> "Player":
+        """With weights that are yet to be loaded."""
+        with runtime.in_float32():
+            return cls(versions.build(config.fitted_to(spaces), spaces), config, spaces, 0)
+
+    @classmethod
+    def restored(cls, saved: Saved, config: LoopConfig, spaces: Spec) -> "Player":
+        saved.require_made_for(spaces)
+        player = cls.new(config, spaces)
+        player.step, weights = saved.weights(config.fitted_to(spaces), spaces, player.method)
+        for name, weight in player.weights.items():
+            weight.assign(weights[name])
+        if saved.state:
+            player.bounds = OutlierBounds.from_state(saved.state["bounds"], config.outlier_factor)
+        return player
+
+    def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
+        """The pool's spaces must fit."""
+        config = self.config
+        when = "" if config.offline else f" of step {self.step}"
+        Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
+        film = _Film(pool, self.spaces, rolling=options.video is not None)
+        recording = options.record and Recording(options.record, config.action_repeat)
+        earlier = (recording.earlier,) if recording and recording.earlier else ()
+        collector: PoolCollector = collector_of_rows(
+            pool,
+            self.spaces.image_sides,
+            self.bounds.before(self._runner(options.policy, pool.size)),
+            config.seed,
+            lambda: (collector.count, *earlier),  # A further recording plays other episodes.
+            episodes=options.episodes,
+            watch=film.add,
+            keeps_raw=bool(options.record),
+        )
+        with contextlib.ExitStack() as stack:
+            if recording:
+                stack.callback(recording.close)
+            check_stop = stack.enter_context(signals.deferred()) if config.is_real_time else None
+            if check_stop:
+                stack.callback(pool.halt, config.seed)
+
+            def take(episode: Trajectory[Any]) -> None:
+                if recording:
+                    recording.add(episode, pool.actions)
+
+            episodes = finished(play(collector, options.episodes, take), check_stop)
+        if recording and recording.copies:
+            Console().warn(
+                f"{options.record} already held {recording.copies} of these episodes, so they were "
+                "not added again. For other ones, let the environment vary or give --policy sample."
+            )
+        rate = pool.metadata.get("render_fps")
+        return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
+
+    def serving(self) -> tuple[Serving, dict[str, Any]]:
+        """With the details for an export's description."""
+        inputs = [
+            Input(
+                key,
+                field(key),
+                sensor.shape,
+                sensor.dtype,
+                functools.partial(sensor.prepared, xp=tf.experimental.numpy),
+                categories=tuple(
+                    range(a, a + n) for a, n in zip(sensor.starts, sensor.counts, strict=True)
+                ),
+            )
+            for key, sensor in self.spaces.sensors.items()
+        ]
+        config, method = self.config, self.method
+        details = {
+            "action_repeat": config.action_repeat,
+            "agent": config.agent,
+            "step": self.step,
+            "settings": config.stored(),
+        }
+        served = Serving(
+            method.sampling_policy,
+            inputs,
+            self.spaces.actions,
+            dynamics=method.dynamics,
+            limits=self.bounds.limits,
+        )
+        return served, details
+
+    def _runner(self, kind: str, size: int) -> PolicyRunner:
+        if (kind, size) not in self._runners:
+            policies: dict[str, Policy] = {
+                "mode": self.method.evaluation_policy,
+                "sample": self.method.sampling_policy,
+                "deterministic": Deterministic(self.method.sampling_policy),
+            }
+            self._runners[kind, size] = PolicyRunner(policies[kind], size, "evaluation policy")
+        return self._runners[kind, size]
+
+
+class _Film:
+    """The first environment's first episode: the image that is observed, or else its rendering."""
+
+    def __init__(self, pool: EnvironmentPool, spaces: Spec, rolling: bool) -> None:
+        self.rolling = rolling
+        self.frames: list[np.ndarray] = []
+        given, sides = pool.observation_spaces, spaces.image_sides
+        self._pool, self._images = (
+            pool,
+            {k: ObservationSpec.of(k, given[k], sides) for k in spaces.images},
+        )
+
+    def add(self, index: int, outcome: Outcome) -> None:
+        if index or not self.rolling:
+            return
+        self.rolling = not outcome.is_last
+        for key, sensor in self._images.items():
+            raw = outcome.observation[key]
+            is_rgb = raw.dtype == np.uint8 and raw.shape[2:] == (3,) and not sensor.height_axis
+            return self.frames.append(raw if is_rgb else viewable(sensor.prepared(raw[None]))[0])
+        self.frames.append(np.array(self._pool.render(0)))

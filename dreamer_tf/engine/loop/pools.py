@@ -1,0 +1,113 @@
+"""Opens a task's environments as the settings ask."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.config import is_users
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import reading
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
+from dreamer_tf.runs.console import Console
+
+
+class Environments(NamedTuple):
+    """A run's pools. An offline run has none to train in, and a robot may be them all.
+
+    Attributes:
+        goals: Says what other goals would have paid, for hindsight.
+    """
+
+    training: EnvironmentPool | None = None
+    evaluation: EnvironmentPool | None = None
+    goals: EnvironmentPool | None = None
+
+    @property
+    def pools(self) -> list[EnvironmentPool]:
+        return list(dict.fromkeys(filter(None, self)))
+
+
+def open_all(
+    task: Task,
+    config: LoopConfig,
+    console: Console,
+    check_stop: Callable[[], None],
+    say: Callable[[str], None],
+    stack: contextlib.ExitStack,
+) -> tuple[Environments, Spec]:
+    """Opens a run's pools in `stack`."""
+
+    def opened(recipe: Task, role: str, size: int) -> EnvironmentPool:
+        pool = start(recipe, role, size, config, console, check_stop, say)
+        stack.callback(pool.close)
+        return pool
+
+    size, other = min(config.envs, config.evaluation_episodes), task.for_evaluation()
+    if config.offline:
+        envs = Environments(evaluation=opened(other, "evaluation", size or 1))
+    else:
+        envs = Environments(opened(task, "training", config.envs))
+    spaces = spaces_of(envs.pools[0], task, config, say)
+    if size and envs.training and config.is_real_time and not config.eval_env_kwargs:
+        envs = envs._replace(evaluation=envs.training)
+    elif size and envs.training:
+        envs = envs._replace(evaluation=(pool := opened(other, "evaluation", size)))
+        spaces.require_like(spaces_like(spaces, pool, other), "in evaluation it has")
+    if config.replay_asks_environment and config.is_real_time:  # It is asked only while at rest.
+        envs = envs._replace(goals=envs.pools[0])
+    elif config.replay_asks_environment:
+        envs = envs._replace(goals=(pool := opened(task, "hindsight", 1)))
+        pool.reset({0: config.seed})
+    if is_users(config.task):
+        say(reading(spaces.sensors))
+    return envs, spaces
+
+
+def start(
+    task: Task,
+    role: str,
+    size: int,
+    config: LoopConfig,
+    console: Console,
+    check_stop: Callable[[], None] = lambda: None,
+    say: Callable[[str], None] | None = None,
+) -> EnvironmentPool:
+    pool = EnvironmentPool(
+        task.open,
+        role,
+        size,
+        parallel=config.parallel,
+        timeout=config.env_timeout,
+        warn=console.warn,
+        check_stop=check_stop,
+        max_faults=config.max_env_faults,
+        checked=config.check_numerics != "off",
+        is_robot=config.is_real_time,
+    )
+    if pool.metadata["time_limit"] is None and role != "hindsight":
+        (say or console.say)(
+            f"The {role} environment declares no time limit, so its episodes end after "
+            f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."
+        )
+    return pool
+
+
+def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:
+    """The pool's spaces, with images resized as in `trained`."""
+    return Spec.of(pool.observation_spaces, pool.actions, task.observation, trained.image_sides)
+
+
+def spaces_of(
+    pool: EnvironmentPool, task: Task, config: LoopConfig, say: Callable[[str], None] | None = None
+) -> Spec:
+    """`say` gets the notice on resized images, if there is one."""
+    given = pool.observation_spaces, pool.actions, task.observation
+    spaces = Spec.of(*given)
+    if not spaces.images:
+        return spaces
+    sides, notice = config.image_sides({sensor.raw_sides for sensor in spaces.images.values()})
+    if say and notice:
+        say(notice)
+    return Spec.of(*given, sides)

@@ -1,0 +1,89 @@
+"""`evaluate --record`: played episodes as the plain `.npz` files that `--dataset` reads."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.errors import UsageError
+from dreamer_tf.replay import episode_files
+from dreamer_tf.replay.datasets.sources import npz_files, run_of
+from dreamer_tf.runs import storage
+
+
+class Recording:
+    """Adds files to a folder and replaces none. A thread writes them, so that no robot waits.
+
+    Attributes:
+        earlier: 0 for an empty folder, and larger after each recording, so that it can seed the
+            next.
+        copies: Episodes that were not added, since the folder held them before. Equal episodes of
+            one recording are all kept: how often each happens is a part of the data.
+    """
+
+    def __init__(self, directory: Path, action_repeat: int) -> None:
+        if run := run_of(directory.resolve()):
+            raise UsageError(f"--record needs a folder of its own, and not that of {run.path}.")
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot write to --record {directory}: {error.strerror}.") from None
+        self._header = {"version": episode_files.VERSION, "action_repeat": action_repeat}
+        files = npz_files(directory)
+        numbered = filter(None, (re.fullmatch(r"episode-(\d+)", path.stem) for path in files))
+        self.earlier, self.copies = max([len(files), *(int(found[1]) for found in numbered)]), 0
+        self._held = set(map(_checksums, files))
+        numbers = itertools.count(self.earlier + 1)
+        paths = (directory / f"episode-{number:06d}.npz" for number in numbers)
+        self._paths = (path for path in paths if not path.exists())
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "recording")
+        self._writes: list[concurrent.futures.Future[None]] = []
+
+    def add(self, trajectory: Trajectory[Any], actions: Actions) -> None:
+        """Its rows must have kept their `raw` observations, which they then let go.
+
+        As in replay, an episode is cut before a reading that is not finite.
+        """
+        rows = list(itertools.takewhile(lambda row: not row.is_flawed, trajectory.steps))
+        if rows[1:]:
+            self._writes.append(self._writer.submit(self._write, rows, actions))
+
+    def close(self) -> None:
+        """Waits for the files, and raises what went wrong."""
+        self._writer.shutdown()
+        for write in self._writes:
+            write.result()
+
+    def _write(self, rows: list[Any], actions: Actions) -> None:
+        arrays = {
+            episode_files.field(key): np.stack([row.raw[key] for row in rows])
+            for key in rows[0].raw
+        }
+        arrays |= {k: np.stack([row[k] for row in rows]) for k in episode_files.TRANSITION_KEYS}
+        arrays["action"] = actions.in_units(arrays["action"])
+        arrays["action"][0] = 0
+        path = next(self._paths)
+        storage.write_arrays(
+            draft := path.with_name(f".{path.name}"), self._header, arrays, compress=True
+        )
+        if _checksums(draft) in self._held:
+            draft.unlink()
+            self.copies += 1
+        else:
+            draft.rename(path)
+        for row in rows:
+            row.raw = {}
+
+
+def _checksums(path: Path) -> frozenset[tuple[str, int, int]]:
+    """The name, size and checksum of each array in a file, which need no unpacking."""
+    with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return frozenset((each.filename, each.file_size, each.CRC) for each in archive.infolist())
+    return frozenset()

@@ -1,0 +1,108 @@
+"""Reports episodes and metrics to the console, `metrics.jsonl`, TensorBoard and trackers."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.engine.evaluation import describe_return
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.runs.board import Board
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.metrics import MetricsFile
+from dreamer_tf.runs.trackers import Mirror
+
+
+class Report:
+    """Lines, keys and tags are the original's.
+
+    Args:
+        image: The field that evaluation videos show, if any.
+        history: Gets each line of `metrics.jsonl`.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        console: Console,
+        config: LoopConfig,
+        image: str | None,
+        history: list[dict[str, float]] | None,
+    ) -> None:
+        self._image, self._history = image, history
+        self._console, self._action_repeat = console, config.action_repeat
+        self._is_offline = config.offline
+        self._scope = "offline/" * config.offline  # Its steps are updates, so another axis.
+        self._file = MetricsFile(folder.metrics)
+        self._board = Board(folder.path)
+        self._last_line: tuple[int, float] | None = None
+        names, settings = dict.fromkeys(config.track), config.stored()
+        self._mirrors = [Mirror(name, folder.path, settings, console.warn) for name in names]
+
+    def episode(
+        self,
+        kind: str,
+        trajectory: Trajectory[Any],
+        info: Mapping[str, float],
+        step: int,
+        episodes: int,
+    ) -> None:
+        """`kind` is `train`, `cut` or `test`, and `episodes` counts the training episodes."""
+        score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
+        metrics = {f"{kind}/return": score} if trajectory.has_score else {f"{kind}/unscored": 1.0}
+        metrics |= {f"{kind}/length": length, "episodes": episodes}
+        for key, value in info.items():
+            is_ours = key in ("return", "length", "unscored")
+            metrics[f"{kind}/{'info/' * is_ours}{key}"] = value
+        self._line(step, "sim", metrics)
+        if kind == "test" and self._image:
+            frames = np.stack([row[self._image] for row in trajectory.steps])
+            self._video(step, "sim/test/video", viewable(frames))
+        steps = length * self._action_repeat
+        self._console.say(
+            f"{kind.title()} episode of length {steps} with {describe_return(score)}."
+        )
+
+    def training(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        counts: Mapping[str, int],
+        videos: Mapping[str, np.ndarray],
+    ) -> None:
+        """`counts` are those of the guard. The console shows only those above zero."""
+        now = time.monotonic()
+        if self._last_line:
+            last_step, last_time = self._last_line
+            metrics = {**metrics, "fps": (step - last_step) / (now - last_time)}
+        self._last_line = step, now
+        self._line(step, "agent", {**metrics, **counts})
+        for name, frames in videos.items():
+            self._video(step, f"agent/{name}", frames)
+        shown = [f"{k} {v:.1f}" for k, v in metrics.items()]
+        shown += [f"{k} {v}" for k, v in counts.items() if v]
+        self._console.say(f"[{step}] " + " / ".join(shown))
+
+    def close(self, has_failed: bool) -> None:
+        self._board.close()
+        for mirror in self._mirrors:
+            mirror.close(has_failed)
+
+    def _line(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
+        line = {"offline": 1, **metrics} if self._is_offline else metrics
+        self._file.write(step, line)
+        self._board.scalars(step, self._scope + prefix, metrics)
+        if self._history is not None:
+            self._history.append({"step": step, **line})
+        for mirror in self._mirrors:
+            mirror.metrics(step, {self._scope + name: value for name, value in metrics.items()})
+
+    def _video(self, step: int, name: str, frames: np.ndarray) -> None:
+        gif = self._board.video(step, name := self._scope + name, frames)
+        for mirror in self._mirrors:
+            mirror.video(step, name, gif)

@@ -1,0 +1,1 @@
+"""Other simulators and interfaces as Gymnasium environments."""

@@ -1,0 +1,1 @@
+"""Faults of an environment: readings that are not finite or never change, crashes and hangs."""

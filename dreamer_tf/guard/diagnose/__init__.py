@@ -1,0 +1,1 @@
+"""Replays a fault to find where it began, and writes it down as an incident."""

@@ -1,0 +1,136 @@
+"""Puts a finding into words: what happened, and what to try."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from dreamer_tf.guard.diagnose.diagnosis import HUGE, Finding
+from dreamer_tf.guard.update.learner import BATCH
+
+# From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
+Speller = Callable[[str], str]
+Cure = Literal["precision", "rate"]
+
+NOT_RECURRED = "The fault did not recur on replay."
+BAD_DATA = "The replay data are bad, not the agent. Check the code that wrote them."
+_FLOAT16_MAX = 65504
+
+
+class Suggestion(NamedTuple):
+    """What to try, and the part of that which the guard can do by itself."""
+
+    words: str
+    cure: Cure | None = None
+
+
+def in_words(setting: str) -> str:
+    """For a setting that no flag sets."""
+    optimizer = setting.removesuffix("_lr")
+    return setting if optimizer == setting else f"learning rate of {optimizer}"
+
+
+def as_flag(setting: str) -> str:
+    return f"--{setting}"
+
+
+def headline(finding: Finding) -> str:
+    """A fault in one clause, such as `the output of decoder is not finite`."""
+    problem = {
+        "divergence": "has diverged",
+        "overflow": "is not finite even at the smallest loss scale",
+    }.get(finding.kind, "is not finite")
+    where = f" on replica {', '.join(map(str, finding.replicas))}" if finding.replicas else ""
+    return f"{finding.label} {problem}{where}"
+
+
+def evidence(finding: Finding) -> str:
+    if not finding.recurred:
+        why = NOT_RECURRED if finding.recurred is False else "The replay ran out of memory."
+        return f"{why} This is the check that failed; the cause may lie before it."
+    reading, sentences = finding.reading, [f"{finding.culprit} broke first."]
+    if finding.tensor == "input":
+        sentences = [f"It broke on the way to {finding.culprit}, outside any module."]
+    if finding.healthy_size is not None:
+        sentences.append(
+            f"It reaches {reading['size']:.3g}, against {finding.healthy_size:.3g} at the last "
+            "healthy snapshot."
+        )
+    elif reading["entries"] == 1:
+        sentences.append(f"Its one entry is {'NaN' if reading['nans'] else 'infinite'}.")
+    elif reading["entries"]:
+        sentences.append(
+            f"Of {reading['entries']:,} entries, {reading['nans']:,} are NaN and "
+            f"{reading['infinities']:,} infinite."
+        )
+    if finding.went_in:
+        label, size = max(finding.went_in.items(), key=lambda item: item[1])
+        sentences.append(f"What went in reaches {size:.3g} ({label}).")
+        if finding.first_huge not in (None, label):
+            sentences.append(f"Huge values began in {finding.first_huge}.")
+    return " ".join(sentences)
+
+
+def suggestion(finding: Finding, float16: bool, spell: Speller) -> Suggestion:
+    lower_rate = f"Lower {spell(f'{finding.optimizer}_lr')}" if finding.optimizer else None
+    lower_rate = lower_rate or "Lower the learning rates"
+    wider = f"{spell('precision')} bf16 or 32"
+    went_in = max(finding.went_in.values(), default=0)
+    if finding.recurred is None:
+        return Suggestion("Replay it on a machine with more memory.")
+    if not finding.recurred or (finding.kind == "state" and finding.replicas):
+        device = "the device of that replica" if finding.replicas else "the hardware"
+        return Suggestion(
+            f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
+            f"{spell('check_numerics')} strict runs without XLA, and checks every module."
+        )
+    scale_down = Suggestion(
+        "Scale the environment's observations and rewards down. If only a few are huge, set "
+        f"{spell('outlier_factor')} to 1e4 or less, but not 0."
+    )
+    match finding.kind:
+        case "data":
+            return Suggestion(BAD_DATA)
+        case "state":
+            return Suggestion(
+                "No checked update writes such a value. Look for other code that changes the "
+                "weights, or for faulty memory."
+            )
+        case "overflow":
+            return Suggestion(
+                f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}.",
+                "precision",
+            )
+        case "divergence" if finding.tensor == "data":
+            return scale_down
+        case "divergence":
+            return Suggestion(
+                f"{lower_rate}. If the rewards are very large, scale them down.", "rate"
+            )
+        case "step":
+            return Suggestion(
+                f"The gradient was finite, but the step that it led to is not. {lower_rate}.",
+                "rate",
+            )
+        case _ if float16 and went_in > _FLOAT16_MAX:
+            return Suggestion(
+                f"float16 ends at {_FLOAT16_MAX}. Scale what goes in down, or use {wider}.",
+                "precision",
+            )
+        case _ if went_in > HUGE and (finding.first_huge or "").startswith(BATCH):
+            return scale_down
+        case _ if went_in > HUGE:
+            return Suggestion(f"What went in was already huge. {lower_rate}.", "rate")
+        case "backward":
+            return Suggestion(
+                f"{finding.culprit} has finite values but no finite slope there. Look in it for a "
+                "root, logarithm or division at 0."
+            )
+        case _ if finding.tensor == "input":
+            return Suggestion(f"Check the arithmetic that makes {finding.label} from what went in.")
+        case _ if float16:
+            return Suggestion(
+                f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}.",
+                "precision",
+            )
+    return Suggestion(
+        f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {finding.culprit}."
+    )

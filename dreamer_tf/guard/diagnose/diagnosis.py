@@ -1,0 +1,178 @@
+"""Finds where a fault began, by replaying it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.probe import Reading
+from dreamer_tf.guard.update.program import Program, Refused
+
+GROWTH = 100  # In a divergence, the first tensor this far above its healthy size is blamed.
+HUGE = 1e6  # Failing that, the first above this size.
+_NO_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
+_KINDS = {
+    "data": "data",
+    "weight": "state",
+    "moment": "state",
+    "input": "forward",
+    "output": "forward",
+    "loss": "forward",
+    "gradient": "backward",
+    "norm": "divergence",
+    "step": "step",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Where a fault began.
+
+    Attributes:
+        kind: `data`, `state`, `forward`, `backward`, `overflow`, `divergence` or `step`.
+        culprit, tensor, label: As in `Site`.
+        recurred: False if the replay was clean, and None if memory did not suffice for it. The site
+            is then that of the check that failed.
+        replicas: Those that were hit, unless all were.
+        optimizer: The one that trains the culprit or is trained by it, if any.
+        reading: The tensor's statistics: `size`, `entries`, `nans` and `infinities`.
+        went_in: The size of each tensor from which it was computed.
+        first_huge: The label of the first tensor that was finite but huge, if one came before.
+        healthy_size: In a divergence, its size under the weights of the last healthy snapshot.
+    """
+
+    kind: str
+    culprit: str
+    tensor: str
+    label: str
+    recurred: bool | None = True
+    replicas: Sequence[int] = ()
+    optimizer: str | None = None
+    reading: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    went_in: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    first_huge: str | None = None
+    healthy_size: float | None = None
+
+
+class Replay:
+    """A program run again on the inputs that it refused, under the learner's present state.
+
+    Attributes:
+        sizes: The largest finite magnitude at each site, by label.
+    """
+
+    def __init__(self, learner: Learner, program: Program, inputs: Mapping[str, Any]) -> None:
+        self._learner, self._program = learner, program
+        self._stored = list(learner.stored_readings())
+        self._readings = [*self._stored, *program.probe(inputs)]
+        self._first = next((i for i, r in enumerate(self._readings) if r.failed), None)
+        self.sizes = _largest(self._readings)
+
+    @property
+    def diverged(self) -> bool:
+        """Whether the first thing to fail was the limit on a gradient norm."""
+        return self._first is not None and self._readings[self._first].site.tensor == "norm"
+
+    def finding(self, healthy_sizes: Mapping[str, float]) -> Finding | None:
+        """The first fault, or None. Only a divergence needs the `sizes` of a healthy replay."""
+        if self._first is None:
+            return None
+        failure = self._readings[self._first]
+        kind, index = _KINDS[failure.site.tensor], self._first
+        if self.diverged:
+            index = self._first_grown(healthy_sizes, self._first)
+        elif kind == "backward":
+            index = self._loss_term_behind(index)
+            if _scales_its_loss(self._learner, failure.optimizer):
+                kind = "overflow"
+        reading = self._readings[index]
+        hit = failure.failed
+        huge = (r.site for r in self._readings[:index] if r.size > HUGE)
+        return Finding(
+            kind,
+            *reading.site,
+            replicas=hit if len(hit) < self._learner.replicas.count else (),
+            optimizer=reading.optimizer or self._optimizer_of(index),
+            reading={k: getattr(reading, k) for k in ("size", "entries", "nans", "infinities")},
+            went_in=_largest(self._sources(index)),
+            first_huge=next((site.label for site in huge if site.tensor != "moment"), None),
+            healthy_size=healthy_sizes.get(reading.site.label) if self.diverged else None,
+        )
+
+    def _loss_term_behind(self, failure: int) -> int:
+        """A term of the same loss whose own slope is not finite, or else `failure` itself."""
+        optimizer = self._readings[failure].optimizer
+        for index, reading in enumerate(self._readings[:failure]):
+            if (
+                reading.hint
+                and reading.optimizer == optimizer
+                and reading.nans + reading.infinities
+            ):
+                return index
+        return failure
+
+    def _first_grown(self, healthy_sizes: Mapping[str, float], failure: int) -> int:
+        # Moments only echo earlier gradients.
+        earlier = [
+            (index, reading)
+            for index, reading in enumerate(self._readings[:failure])
+            if reading.site.tensor != "moment"
+        ]
+        grown = [
+            i for i, r in earlier if r.size > GROWTH * max(1, healthy_sizes.get(r.site.label, 0))
+        ]
+        return next(iter(grown or [i for i, r in earlier if r.size > HUGE]), failure)
+
+    def _sources(self, index: int) -> list[Reading]:
+        offset = len(self._stored)
+        if index < offset:
+            return []
+        return [self._readings[offset + i] for i in self._program.probe.sources(index - offset)]
+
+    def _optimizer_of(self, index: int) -> str | None:
+        """The culprit's own optimiser, or else the next one to take gradients."""
+        own = self._learner.optimizer_of(self._readings[index].site.culprit)
+        return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
+
+
+class Diagnosis(NamedTuple):
+    """A finding, and the size of every tensor: now and, in a divergence, when healthy."""
+
+    finding: Finding
+    sizes: dict[str, float]
+    healthy_sizes: dict[str, float]
+
+
+def diagnose(
+    learner: Learner, refused: Refused, newest_healthy: Callable[[], Mapping[str, Any] | None]
+) -> Diagnosis:
+    """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with."""
+    unconfirmed, healthy_sizes = _as_refused(refused, learner.replicas.count), {}
+    try:
+        replay = Replay(learner, refused.program, refused.inputs)
+        if replay.diverged and (healthy := newest_healthy()):
+            with learner.trying(healthy["learner"]):
+                healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
+    except _NO_MEMORY:
+        return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
+    return Diagnosis(replay.finding(healthy_sizes) or unconfirmed, replay.sizes, healthy_sizes)
+
+
+def _as_refused(refused: Refused, replicas: int) -> Finding:
+    """All that is known of a fault without a replay that shows it."""
+    hit = refused.replicas if len(refused.replicas) < replicas else ()
+    return Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)
+
+
+def _largest(readings: Sequence[Reading]) -> dict[str, float]:
+    sizes: dict[str, float] = {}
+    for reading in readings:
+        if reading.entries:
+            sizes[reading.site.label] = max(sizes.get(reading.site.label, 0), reading.size)
+    return sizes
+
+
+def _scales_its_loss(learner: Learner, name: str | None) -> bool:
+    return any(o.name == name and o.loss_scale.dynamic for o in learner.agent.optimizers)

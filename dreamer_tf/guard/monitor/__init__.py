@@ -1,0 +1,1 @@
+"""Watches finite numbers for signs of failure: gradient health, checkups and findings."""

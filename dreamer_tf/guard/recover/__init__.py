@@ -1,0 +1,1 @@
+"""Answers a refused update: skips, rollbacks and remedies, and the record of each."""

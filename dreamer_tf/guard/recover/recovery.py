@@ -1,0 +1,311 @@
+"""Trains through a learner, and answers its faults: skip, roll back, remedy, stop."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf.errors import NumericalFault, Unrecoverable
+from dreamer_tf.events import Fault
+from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.guard.diagnose import advice
+from dreamer_tf.guard.diagnose.diagnosis import Finding, diagnose
+from dreamer_tf.guard.monitor.checkup import Checkup
+from dreamer_tf.guard.monitor.health import Health, Levels
+from dreamer_tf.guard.recover import remedies
+from dreamer_tf.guard.recover.report import Case, GuardContext, Reporter
+from dreamer_tf.guard.recover.snapshots import Snapshots, StartOnly
+from dreamer_tf.guard.update.learner import Learner, Source
+from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.symptoms import Symptoms
+
+_SKIP_WINDOW = 1000  # Updates.
+_REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks are restored.
+
+
+@dataclasses.dataclass
+class _Ledger:
+    """What has happened so far. A checkpoint holds it."""
+
+    skips: int = 0
+    rollbacks: int = 0
+    rollbacks_spent: int = 0  # Since the last refill.
+    rolled_back_to: int = -1
+    last_cure: str | None = None  # What would have answered the fault of the last rollback.
+    skips_in_a_row: int = 0
+    recent_skips: list[int] = dataclasses.field(default_factory=list)  # Their updates.
+    clean_updates: int = 0  # Lone skips do not end the count, or they could prevent all snapshots.
+    candidate_levels: Levels | None = None
+
+
+class Guard:
+    """A healthy run only ever gets snapshots and checkups from it.
+
+    Attributes:
+        listener: Hears of each fault, once it has been answered.
+        before_remedy: Returns once every policy may be compiled anew, as a remedy requires.
+    """
+
+    def __init__(self, learner: Learner, config: GuardConfig, setting: GuardContext) -> None:
+        self.learner, self._config, self._setting = learner, config, setting
+        self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
+        self._on = config.check_numerics != "off"
+        kept = max(1, config.max_rollbacks)
+        self._snapshots = (
+            Snapshots(setting.snapshots, kept, setting.warn) if setting.snapshots else StartOnly()
+        )
+        self._reporter = Reporter(setting, config.max_incidents)
+        self.remedies = remedies.Remedies(learner, setting.spell)
+        self.checkup = Checkup(learner, setting.spell)
+        self.listener: Callable[[Fault], None] = lambda _: None
+        self.before_remedy: Callable[[], None] = lambda: None
+        self._ledger = _Ledger()
+        self._metrics: Mapping[str, Any] = {}
+
+    @property
+    def faults(self) -> int:
+        return self._ledger.skips + self._ledger.rollbacks
+
+    @property
+    def rollbacks(self) -> int:
+        return self._ledger.rollbacks
+
+    def start(self) -> None:
+        """Call it once the learner has the state that training starts or resumes from."""
+        if self._on:
+            self._snapshots.start(self.learner.state(), self.health.levels)
+
+    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+        """Restarts the learner, and forgets its history. Spent rollbacks stay spent."""
+        self.learner.restart(seed, weights)
+        self.health = Health(self.health.optimizers, self._config)
+        ledger = self._ledger
+        ledger.skips_in_a_row, ledger.recent_skips, ledger.candidate_levels = 0, [], None
+        self.start()
+
+    def update(
+        self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
+    ) -> dict[str, Any]:
+        """Trains on one batch. Returns its metrics, or none if it was refused.
+
+        Args:
+            rewards: Those of the batch, on which the healthy size of a gradient depends.
+        """
+        return self.update_all([batch], step, [rewards])[0]
+
+    def update_all(
+        self, batches: Sequence[Mapping[str, np.ndarray]], step: int, rewards: Sequence[np.ndarray]
+    ) -> list[dict[str, Any]]:
+        """`update` for up to `learner.most_together` batches, in one call.
+
+        It stops at a refusal or a rollback. The later batches get no metrics, and are not counted.
+        """
+        results = self.learner.update_all(batches, self.health.limits() if self._on else None)
+        judged, faults = [], self.faults
+        for batch, its_rewards in zip(batches, rewards, strict=True):
+            judged.append(metrics := self._judge(results.__next__, step, its_rewards))
+            if metrics and self._on and self._setting.snapshots:  # Or the learner lives briefly.
+                collapse = self.checkup.after_update(batch, self.health.largest_reward)
+                if collapse and self._config.remedies and self._config.max_rollbacks:
+                    self._undo_collapse(collapse, batch, step)
+            if not metrics or self.faults > faults:
+                break
+        return judged
+
+    def repeat(self, source: Source, count: int, step: int, rewards: np.ndarray) -> None:
+        """Tries `count` updates on batches from `source`, in as few calls as faults allow."""
+        while count:
+            some, limits = min(count, source.most_updates), self.health.limits()
+            results = self.learner.repeat(source, some, limits if self._on else None)
+            for _ in range(some):
+                count -= 1
+                if not self._judge(results.__next__, step, rewards):
+                    break
+
+    def _judge(
+        self, update: Callable[[], dict[str, Any]], step: int, rewards: np.ndarray
+    ) -> dict[str, Any]:
+        learner, ledger = self.learner, self._ledger
+        if not self._on:
+            return update()
+        try:
+            self._metrics = metrics = update()
+        except Refused as refused:
+            self.health.record(learner.updates, learner.vitals, accepted=False)
+            self.recover(refused, step)
+            return {}
+        self.health.note_rewards(rewards)
+        self.health.record(learner.updates, learner.vitals, accepted=True)
+        ledger.skips_in_a_row, self._reporter.last_headline = 0, ""
+        ledger.clean_updates += 1
+        if ledger.clean_updates % self._config.snapshot_every == 0:
+            self._take_snapshot()
+        return metrics
+
+    def recover(self, refused: Refused, step: int) -> None:
+        """Diagnoses a refused update or action, reports it, and skips it or rolls back.
+
+        Raises:
+            Unrecoverable: The limits are spent. The learner has its last healthy state.
+            NumericalFault: There is no healthy state to return to.
+        """
+        spell = self._setting.spell
+        if not self._on:
+            raise NumericalFault(
+                f"Stopped at step {step}. {refused} Without {spell('check_numerics')} off, the "
+                "run would name the cause and recover."
+            )
+        state, in_force = self.learner.state(), remedies.as_stored(self.remedies.in_force)
+        diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
+        finding = diagnosis.finding
+        suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), spell)
+        remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
+        has_returned = self._ledger.last_cure == suggestion.cure
+        action, done = self._intervene(refused, finding, remedy if has_returned else None)
+        if action in ("rollback", "remedy"):
+            self._ledger.last_cure = suggestion.cure
+        facts = self._facts(step, action)
+        case = Case(refused, diagnosis, state, in_force)
+        message = self._reporter.fault(
+            case, facts, done, suggestion.words, self._metrics, self.health
+        )
+        self.listener(Fault(step, action, message))
+        if action == "stop":
+            raise Unrecoverable(message)
+        if action == "abandon":
+            raise NumericalFault(message)
+        self._setting.warn(message)
+
+    def end_streak(self) -> None:
+        """Notes that what was last refused has since worked. An accepted update does so itself."""
+        self._ledger.skips_in_a_row = 0
+
+    def counts(self) -> dict[str, int]:
+        """Interventions so far."""
+        scales = (optimizer.loss_scale for optimizer in self.learner.agent.optimizers)
+        return {
+            "overflows": sum(int(scale.overflows.numpy()) for scale in scales),
+            "skips": self._ledger.skips,
+            "rollbacks": self._ledger.rollbacks,
+            "remedies": len(self.remedies.history),
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "ledger": dataclasses.asdict(self._ledger),
+            "health": self.health.state(),
+            "remedies": remedies.as_stored(self.remedies.history),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._ledger = _Ledger(**state["ledger"])
+        self.health.restore(state["health"])
+        self.remedies.restore(state.get("remedies", []), self._config.remedies)
+        for remedy in self.remedies.history:
+            fate = "still holds" if remedy in self.remedies.in_force else "no longer holds"
+            self._setting.warn(f"An earlier remedy {fate}: {remedy}.")
+
+    def _take_snapshot(self) -> None:
+        ledger, interval = self._ledger, self._config.snapshot_every
+        levels, before = self.health.medians(interval), ledger.candidate_levels
+        if before is not None and self.health.is_steady(before, levels):
+            self._snapshots.promote()
+            self.health.levels = before
+        self._snapshots.propose(self.learner.state(), levels)
+        ledger.candidate_levels = levels
+        if ledger.clean_updates >= _REFILL * interval:
+            ledger.rollbacks_spent = 0
+
+    def _undo_collapse(
+        self, collapse: Symptoms, batch: Mapping[str, np.ndarray], step: int
+    ) -> None:
+        """A rate far too high often wrecks the networks at once, with every number finite.
+
+        It acts only if a rate is unusually high, and a recent snapshot is free of the symptom.
+        """
+        learner, remedy = self.learner, self.remedies.for_high_rates(step)
+        if not (remedy and (healthy := self._snapshots.newest_healthy())):
+            return
+        with learner.trying(healthy["learner"]):
+            before = self.checkup.collapse(learner.examine(batch))
+        for name, symptom in collapse.items():
+            if symptom and name not in before:
+                _, done = self._roll_back(remedy, cause="A learning rate is unusually high")
+                facts = self._facts(step, "remedy")
+                self._setting.warn(message := self._reporter.collapse(name, symptom, facts, done))
+                return self.listener(Fault(step, "remedy", message))
+
+    def _facts(self, step: int, action: str) -> dict[str, Any]:
+        facts = {"step": step, "update": self.learner.updates, "action": action}
+        return facts | ({"remedy": self.remedies.history[-1].change} if action == "remedy" else {})
+
+    def _intervene(
+        self, refused: Refused, finding: Finding, remedy: remedies.Remedy | None
+    ) -> tuple[str, str]:
+        """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
+        if refused.remedy:
+            return "abandon", "Stopped, since another try would end alike."
+        config, ledger, now = self._config, self._ledger, self.learner.updates
+        ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
+        # Another batch cannot mend stored numbers, nor a growth that has lasted.
+        hopeless = finding.kind == "state" or (
+            finding.kind == "divergence" and self.health.has_lasted()
+        )
+        if not (
+            hopeless
+            or ledger.skips_in_a_row >= config.max_skips
+            or len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
+        ):
+            if any(now - u < config.snapshot_every for u in ledger.recent_skips):
+                self._end_clean_stretch()
+            ledger.skips += 1
+            ledger.skips_in_a_row += 1
+            ledger.recent_skips.append(now)
+            what = refused.program.consequence
+            return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
+
+        return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
+
+    def _roll_back(
+        self, remedy: remedies.Remedy | None, cause: str = "The fault had returned"
+    ) -> tuple[str, str]:
+        """With a remedy it spends none of the rollbacks, since remedies have their own limit."""
+        config, ledger = self._config, self._ledger
+        self._end_clean_stretch()
+        may_roll_back = remedy or ledger.rollbacks_spent < config.max_rollbacks
+        if may_roll_back:
+            self._snapshots.distrust(ledger.rolled_back_to)
+        healthy = self._snapshots.newest_healthy()
+        if healthy is None:
+            return "abandon", "Stopped, since no healthy snapshot is left."
+        self.learner.roll_back(healthy["learner"])
+        self.health.start_from(healthy["levels"])
+        ledger.skips_in_a_row, ledger.recent_skips = 0, []
+        target = healthy["learner"]["updates"]
+        if not may_roll_back:
+            return "stop", (
+                f"Stopped after {ledger.rollbacks_spent} rollbacks "
+                f"({self._setting.spell('max_rollbacks')}). Resuming starts from the healthy "
+                f"weights of update {target}."
+            )
+        ledger.rollbacks += 1
+        ledger.rolled_back_to = target
+        self.checkup.start_anew()
+        if remedy:
+            self.before_remedy()
+            self.remedies.apply(remedy)
+            return "remedy", (
+                f"Rolled back to the weights of update {target}. {cause}, so the "
+                f"run goes on with a remedy: {remedy.change}. To keep the settings as given, set "
+                f"{self._setting.spell('remedies')} to False."
+            )
+        ledger.rollbacks_spent += 1
+        return "rollback", (
+            f"Rolled back to the weights of update {target}, with new random numbers "
+            f"(rollback {ledger.rollbacks_spent} of {config.max_rollbacks})."
+        )
+
+    def _end_clean_stretch(self) -> None:
+        self._ledger.clean_updates, self._ledger.candidate_levels = 0, None
+        self._snapshots.discard_candidate()

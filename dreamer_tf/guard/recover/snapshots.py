@@ -1,0 +1,92 @@
+"""Learner states to which a run can roll back."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.guard.monitor.health import Levels
+from dreamer_tf.runs import checkpoints, storage
+
+_HEALTHY, _CANDIDATE = ".npz", ".candidate"
+
+
+class Snapshots:
+    """Files in the checkpoint format, named by their update.
+
+    A snapshot starts as the candidate, and is healthy only once the updates after it were.
+    """
+
+    def __init__(self, directory: Path, kept: int, warn: Callable[[str], None]) -> None:
+        self._directory, self._kept, self._warn = directory, kept, warn
+
+    def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
+        """Drops what is later than the state that a run starts from, which is healthy if alone."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        storage.remove_unfinished(self._directory)
+        now = learner_state["updates"]
+        for path in (*self._paths(_HEALTHY), *self._paths(_CANDIDATE)):
+            update = int(path.stem)
+            if not now and update and path.suffix == _HEALTHY:
+                kept = storage.set_aside(path, suffix=".orphan")
+                self._warn(f"Training starts anew. Weights of the earlier run are kept in {kept}.")
+            elif update > now or not now:  # An earlier start may have had other weights.
+                path.unlink()
+        if not self._paths(_HEALTHY):
+            self._write(_HEALTHY, learner_state, levels)
+
+    def propose(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
+        self.discard_candidate()
+        self._write(_CANDIDATE, learner_state, levels)
+
+    def promote(self) -> None:
+        for path in self._paths(_CANDIDATE):
+            path.replace(path.with_suffix(_HEALTHY))
+        for stale in self._paths(_HEALTHY)[: -self._kept]:
+            stale.unlink()
+
+    def discard_candidate(self) -> None:
+        for path in self._paths(_CANDIDATE):
+            path.unlink()
+
+    def distrust(self, update: int) -> None:
+        """Drops the newest healthy snapshot if it is that of `update`, and not the only one."""
+        paths = self._paths(_HEALTHY)
+        if len(paths) > 1 and int(paths[-1].stem) == update:
+            paths[-1].unlink()
+
+    def newest_healthy(self) -> dict[str, Any] | None:
+        """`learner` and `levels`. None only if every file was damaged or removed."""
+        for path in reversed(self._paths(_HEALTHY)):
+            try:
+                return checkpoints.read(path)
+            except storage.DamagedFile as error:
+                self._warn(f"The snapshot {path} is damaged ({error}).")
+                storage.set_aside(path)
+        return None
+
+    def _paths(self, suffix: str) -> list[Path]:
+        found = (path for path in self._directory.glob(f"*{suffix}") if path.stem.isdecimal())
+        return sorted(found, key=lambda path: int(path.stem))
+
+    def _write(self, suffix: str, learner_state: Mapping[str, Any], levels: Levels) -> None:
+        path = self._directory / f"{learner_state['updates']:09d}{suffix}"
+        self._directory.mkdir(parents=True, exist_ok=True)
+        checkpoints.write(path, {"learner": learner_state, "levels": levels})
+
+
+class StartOnly:
+    """The snapshots of a learner that lives briefly: only its first state, in memory."""
+
+    def __init__(self) -> None:
+        self._start: dict[str, Any] | None = None
+
+    def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
+        self._start = {"learner": learner_state, "levels": dict(levels)}
+
+    def newest_healthy(self) -> dict[str, Any] | None:
+        return self._start
+
+    def _ignore(self, *_: Any) -> None:
+        """There are no later snapshots."""
+
+    propose = promote = discard_candidate = distrust = _ignore

@@ -1,0 +1,1 @@
+"""The staged update and checked acting, which refuse anything that is not finite."""

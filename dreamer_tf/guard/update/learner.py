@@ -1,0 +1,433 @@
+"""Compiles an agent's update and runs it, refusing any that is not finite."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf import seeds
+from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.update import loops, program
+from dreamer_tf.guard.update.checks import MODES, Checks, Site, Taps
+from dreamer_tf.guard.update.probe import Probe, Reading, measure
+from dreamer_tf.guard.update.signs import Examination
+from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched, learning, reporting_to, weights_of
+from dreamer_tf.numerics import kernels
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.numerics.replicas import Replicas, Shard
+
+Tensors = dict[str, tf.Tensor]
+BATCH = "the batch's "  # Before a key, in the label of its site.
+
+
+class Agent(Protocol):
+    """What a `Learner` trains."""
+
+    @property
+    def modules(self) -> Sequence[Watched]: ...
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Stages one update on `step`, and returns float32 metrics.
+
+        The batch's keys may choose among several kinds of update, each with its own optimisers.
+        """
+
+
+class Source(Protocol):
+    """Data that stay on the device, so that many updates can run in one call.
+
+    Attributes:
+        most_updates: In one call.
+    """
+
+    most_updates: int
+
+    def draw(self, noise: Noise) -> Tensors:
+        """One batch."""
+
+
+class _Form(NamedTuple):
+    """How to read the one vector that a kind of update returns."""
+
+    sites: list[Site]
+    metrics: list[str]
+    layout: list[tuple[int, int, tuple[int, ...]]]
+
+
+class _Uploaded(dict[str, np.ndarray]):
+    """A batch, with each replica's rows of it already on that replica's device."""
+
+    parts: list[Tensors]
+
+
+class Learner:
+    """Owns an agent's learning state: weights, optimisers and the count of updates.
+
+    Args:
+        xla: Whether XLA pays, as it does on a GPU. The mode `strict` rules it out. With
+            replicas, it compiles the stretches between their reductions.
+        eager: Whether to run updates line by line, for a debugger.
+        together: Whether several updates should share a call, as small ones on a GPU should.
+        replicas: Those in whose scope the agent was made.
+        noise: Makes an update's random numbers from its key.
+
+    Attributes:
+        most_together: The most batches for `update_all`.
+        updates: Those that were tried, refused ones included. It decides the random numbers.
+        vitals: `[2, optimizers]`: the gradient norms and the loss scales of the last update tried.
+            Both are NaN for one that had no part in it.
+    """
+
+    name, consequence = "update", "Skipped the batch"
+
+    def __init__(
+        self,
+        agent: Agent,
+        seed: int,
+        *,
+        mode: Mode = "guard",
+        xla: bool = False,
+        eager: bool = False,
+        together: bool = False,
+        replicas: Replicas | None = None,
+        noise: Callable[[tf.Tensor, Shard], Noise] = Noise,
+    ) -> None:
+        self.agent = agent
+        self.replicas = replicas or Replicas()
+        self.updates = 0
+        self.weights = weights_of(agent.modules)
+        self.vitals = np.full((2, len(agent.optimizers)), np.nan)
+        self._seed, self._noise, self._mode = seed, noise, mode
+        self._one_by_one = eager or mode == "strict"  # A failed check would not say in which.
+        self._stays_on_host = self.replicas.count == 1 and not kernels.on_gpu()
+        self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
+        self._forms: dict[Any, _Form] = {}  # By the batch's keys, or by its `Source`.
+        xla = xla and mode != "strict" and not eager
+        self._in_stretches, xla = xla and self.replicas.count > 1, xla and self.replicas.count == 1
+        self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
+        is_looped = together and not self._one_by_one and self.replicas.count == 1
+        self.most_together, self._stacks = loops.MOST_TOGETHER if is_looped else 1, loops.Stacks()
+        self._together = program.Compiled(self._trace_stacks, xla=xla)
+        self.probe = Probe(self._trace_taps)
+        self._examination = program.Compiled(self._trace_examination)
+        self._appraisal = program.Compiled(self._trace_appraisal)
+        self._appraised: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
+        self._measured: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
+        self._loop_over: Callable[..., program.Compiled] = functools.cache(
+            lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
+        )
+
+    def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`batch`, ready for `update`. Another thread may call it while an update runs."""
+        if self._stays_on_host:
+            return dict(batch)
+        uploaded = _Uploaded(batch)
+        uploaded.parts = self.replicas.send(batch)
+        return uploaded
+
+    def update(
+        self, batch: Mapping[str, np.ndarray], limits: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """Trains on one batch and returns the metrics.
+
+        An optimiser whose float16 gradient overflowed is skipped, and its norm is not finite.
+
+        Args:
+            limits: float32: the largest gradient norm that each optimiser may have.
+
+        Raises:
+            Refused: Some other value was not finite, or a norm too large. No variable has changed.
+        """
+        inputs = {
+            "batch": dict(batch),
+            "key": seeds.key(self._seed, "update", self.updates),
+            "limits": self._no_limits if limits is None else limits,
+        }
+        parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
+        kind = frozenset(batch)
+        self.updates += 1
+        try:
+            [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=kind)
+        except tf.errors.InvalidArgumentError as error:
+            self.vitals = np.full_like(self.vitals, np.nan)
+            raise program.refusal(self, error, inputs) from None
+        return self._read(kind, results.numpy(), lambda: inputs)
+
+    def update_all(
+        self, batches: Sequence[Mapping[str, np.ndarray]], limits: np.ndarray | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Trains on up to `most_together` batches in one call, then yields each one's metrics.
+
+        Raises:
+            Refused: In place of the first that was. None has run after it.
+        """
+        if len(batches) == 1:
+            yield self.update(batches[0], limits)
+            return
+        stacks, kinds = self._stacks.of(batches)
+        keys, limits = self._next_keys(len(kinds)), self._no_limits if limits is None else limits
+        [rows] = self._together(stacks, kinds, keys, np.array(len(batches), np.int32), limits)
+        for batch, key, row in zip(batches, keys, rows.numpy(), strict=False):
+            self.updates += 1
+            inputs = {"batch": dict(batch), "key": key, "limits": limits}
+            yield self._read(frozenset(batch), row, inputs.copy)
+
+    def repeat(
+        self, source: Source, count: int, limits: np.ndarray | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Runs up to `source.most_updates` updates in one call, then yields each one's metrics.
+
+        Raises:
+            Refused: In place of the first that was. None has run after it.
+        """
+        keys = self._next_keys(source.most_updates)
+        limits = self._no_limits if limits is None else limits
+
+        def inputs(key: np.ndarray) -> dict[str, Any]:
+            batch = {name: values.numpy() for name, values in _drawn(source, key).items()}
+            return {"batch": batch, "key": key, "limits": limits}
+
+        if self._one_by_one:
+            yield from (self.update(inputs(key)["batch"], limits) for key in keys[:count])
+            return
+        [rows] = self._loop_over(source)(keys, np.array(count, np.int32), limits)
+        for key, row in zip(keys[:count], rows.numpy(), strict=False):
+            self.updates += 1
+            yield self._read(source, row, functools.partial(inputs, key))
+
+    def examine(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """What an `Examination` measures on the first replica's rows. It changes nothing."""
+        key, kind = seeds.key(self._seed, "examination", self.updates), frozenset(batch)
+        values = self._examination(dict(batch), key, kind=kind) or ()
+        return dict(zip(self._measured[kind], map(float, values), strict=True))
+
+    def appraise(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
+        """The metrics that an update on `batch` would have. It changes nothing."""
+        values = self._appraisal(dict(batch), key, kind=(kind := frozenset(batch))) or ()
+        return {name: x.numpy() for name, x in zip(self._appraised[kind], values, strict=True)}
+
+    def rehearse(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Compiles all that training on such batches will run. It changes nothing."""
+        with self.trying(self.state()):
+            for batch in batches:
+                with contextlib.suppress(program.Refused):
+                    self.update(batch)
+                self.examine(batch)
+            with contextlib.suppress(program.Refused):
+                list(self.update_all(([*batches] * self.most_together)[: self.most_together]))
+
+    def optimizer_of(self, module: str) -> str | None:
+        """The name of the first optimiser that trains the module, or is itself so called."""
+        for optimizer in self.agent.optimizers:
+            if module in (optimizer.name, *(name.partition("/")[0] for name in optimizer.weights)):
+                return optimizer.name
+        return None
+
+    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+        """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
+        self._seed, self.updates = seed, 0
+        self.load_some_weights(weights)
+        for optimizer in self.agent.optimizers:
+            optimizer.reset()
+
+    def scaling_metrics(self) -> dict[str, float]:
+        """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
+        metrics = {}
+        for optimizer in self.agent.optimizers:
+            if optimizer.loss_scale.dynamic:
+                metrics[f"{optimizer.name}_loss_scale"] = float(optimizer.loss_scale.scale.numpy())
+                metrics[f"{optimizer.name}_overflows"] = int(optimizer.loss_scale.overflows.numpy())
+        return metrics
+
+    def stored_readings(self) -> Iterator[Reading]:
+        """Measures every replica's copy of each weight and moment."""
+        for name, weight in self.weights.items():
+            site = Site(name.partition("/")[0], "weight", f"the weight {name}")
+            yield measure(site, self.replicas.copies(weight.value))
+        trained: set[str] = set()
+        for optimizer in self.agent.optimizers:
+            is_second = not trained.isdisjoint(optimizer.weights)  # Then it answers for itself.
+            trained |= optimizer.weights.keys()
+            for moment in optimizer.moments:
+                copies = [optimizer.by_weight(c.numpy()) for c in self.replicas.copies(moment)]
+                for name in optimizer.weights:
+                    culprit = optimizer.name if is_second else name.partition("/")[0]
+                    site = Site(culprit, "moment", f"an optimiser moment of {name}")
+                    yield measure(site, [copy[name] for copy in copies])
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "weights": {name: weight.numpy() for name, weight in self.weights.items()},
+            "optimizers": {
+                optimizer.name: optimizer.state() for optimizer in self.agent.optimizers
+            },
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        self.load_weights(state["weights"])
+        for optimizer in self.agent.optimizers:
+            optimizer.restore(state["optimizers"][optimizer.name])
+
+    def roll_back(self, state: Mapping[str, Any]) -> None:
+        """Restores a state but not its counts, so that what follows has new random numbers."""
+        optimizers = {
+            o.name: state["optimizers"][o.name] | {"overflows": o.loss_scale.overflows.numpy()}
+            for o in self.agent.optimizers
+        }
+        self.restore({**state, "updates": self.updates, "optimizers": optimizers})
+
+    @contextlib.contextmanager
+    def trying(self, state: Mapping[str, Any]) -> Iterator[None]:
+        """Within the block, the learner has rolled back to `state`."""
+        present = self.state()
+        try:
+            self.roll_back(state)
+            yield
+        finally:
+            self.restore(present)
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.load_some_weights({name: weights[name] for name in self.weights})
+
+    def load_some_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for name, values in weights.items():
+            self.weights[name].assign(values)
+
+    def _next_keys(self, count: int) -> np.ndarray:
+        return np.stack([seeds.key(self._seed, "update", self.updates + n) for n in range(count)])
+
+    def _read(
+        self, kind: Any, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        form = self._forms[kind]
+        *metrics, self.vitals, flags = (
+            values[start:stop].reshape(shape)[()] for start, stop, shape in form.layout
+        )
+        if not (flags == 1).all():
+            program.require(self, form.sites, flags == 1, inputs())
+        return dict(zip(form.metrics, metrics, strict=True))
+
+    def _trace_loop(
+        self, source: Source, keys: tf.Tensor, count: tf.Tensor, limits: tf.Tensor
+    ) -> tf.Tensor:
+        def update(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return self._trace_row(_drawn(source, keys[index]), keys[index], limits, source)
+
+        return loops.until_refused([update], tf.zeros(keys.shape[:1], tf.int32), count)
+
+    def _trace_stacks(
+        self,
+        stacks: list[Tensors],
+        kinds: tf.Tensor,
+        keys: tf.Tensor,
+        count: tf.Tensor,
+        limits: tf.Tensor,
+    ) -> tf.Tensor:
+        def update(stack: Tensors, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return self._trace_row(
+                {k: rows[index] for k, rows in stack.items()}, keys[index], limits
+            )
+
+        return loops.until_refused([functools.partial(update, s) for s in stacks], kinds, count)
+
+    def _trace_row(
+        self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor, source: Source | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """An update's results, and whether it was accepted."""
+        row = self._trace_update([batch], key, limits, source)
+        first_flag = self._forms[source or frozenset(batch)].layout[-1][0]
+        return row, tf.reduce_all(row[first_flag:] == 1)
+
+    def _trace_update(
+        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor, source: Source | None = None
+    ) -> tf.Tensor:
+        """Returns one vector, since each tensor that is read back makes the host wait for a GPU."""
+        form = self._forms[source or frozenset(parts[0])] = _Form([], [], [])
+
+        def work(index: int, shard: Shard) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+            checks = MODES[self._mode]()
+            step, metrics = self._stage(checks, parts[index], shard, key, limits)
+            proposals = map(step.proposals.get, self.agent.optimizers)
+            vitals = tf.stack([[p.norm, p.scale] if p else [np.nan] * 2 for p in proposals], axis=1)
+            flags = checks.flags()
+            step.commit(flags)
+            metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
+            form.sites[:], form.metrics[:] = checks.sites, list(metrics)
+            return list(metrics.values()), vitals, flags
+
+        metrics, vitals, flags = zip(
+            *self.replicas.run(work, parts, self._in_stretches), strict=True
+        )
+        results = [*metrics[0], vitals[0], tf.stack(flags)]
+        edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
+        form.layout[:] = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
+        return tf.concat([tf.cast(tf.reshape(x, [-1]), tf.float32) for x in results], axis=0)
+
+    def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:
+        parts = self.replicas.split(batch)
+
+        def work(index: int, shard: Shard) -> Taps:
+            taps = Taps()
+            self._stage(taps, parts[index], shard, key, limits)
+            return taps
+
+        return self.replicas.run(work, parts)
+
+    def _trace_examination(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
+        parts = self.replicas.split(batch)
+
+        def work(index: int, shard: Shard) -> Tensors:
+            examination = Examination()
+            with examination.watching_layers():
+                self._stage(examination, parts[index], shard, key, tf.constant(self._no_limits))
+            return examination.measures
+
+        measures = self.replicas.run(work, parts)[0]
+        self._measured[frozenset(batch)] = list(measures)
+        return list(measures.values())
+
+    def _trace_appraisal(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
+        parts, limits = self.replicas.split(batch), tf.constant(self._no_limits)
+        metrics = self.replicas.run(
+            lambda index, shard: self._stage(MODES["off"](), parts[index], shard, key, limits)[1],
+            parts,
+        )[0]
+        self._appraised[frozenset(batch)] = list(metrics)
+        return list(metrics.values())
+
+    def _stage(
+        self,
+        checks: Checks,
+        batch: Mapping[str, tf.Tensor],
+        shard: Shard,
+        key: tf.Tensor,
+        limits: tf.Tensor,
+    ) -> tuple[Step, Tensors]:
+        for name, values in batch.items():
+            checks.require_finite(Site("batch", "data", BATCH + name), values)
+        by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
+        tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
+        step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)
+        with (
+            step.holding_writes(self.weights),
+            reporting_to(checks),
+            learning(),
+            tape or contextlib.nullcontext(),
+        ):
+            return step, self.agent.update(step, dict(batch))
+
+
+def _drawn(source: Source, key: tf.Tensor | np.ndarray) -> Tensors:
+    """The batch of the update with `key`, from random numbers other than its own."""
+    return source.draw(Noise(tf.reverse(key, [0])))

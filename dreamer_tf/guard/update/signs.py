@@ -1,0 +1,111 @@
+"""What an update shows of how learning is going, besides whether its numbers are finite."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dreamer_tf.guard.update.checks import Checks, Site
+from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal, TruncatedNormal
+from dreamer_tf.numerics.layers import noting_inputs
+
+Choices = Normal | TanhNormal | TruncatedNormal | OneHot
+DEAD_UNITS = "dead units in "  # Before a module's name.
+
+_QUANTILES = [statistics.NormalDist().inv_cdf((k + 0.5) / 32) for k in range(32)]
+_LEAST_ROWS = 16
+
+
+class Signs:
+    """An update tells it what its tensors mean. In training, that does nothing."""
+
+    def observations(self, *vectors: tf.Tensor) -> None:
+        """float32 observations `[N, ...]` at the scale at which the networks take them."""
+
+    def policy(self, *choices: Choices | None) -> None:
+        """The action distributions in the batch's states."""
+
+    def values(self, values: tf.Tensor, rewards: tf.Tensor, discount: float) -> None:
+        """Value estimates, and the rewards that they should be sums of, any bonus included."""
+
+    def posterior(self, divergence: tf.Tensor) -> None:
+        """The mean KL divergence of a world model's posterior from its prior."""
+
+    def temperature(self, values: tf.Tensor, bounds: tuple[float, float]) -> None:
+        """Learnt temperatures, and the lowest and the highest that they can be."""
+
+
+class Examination(Signs, Checks):
+    """Measures the signs in one traced update, whose gradients it cuts off.
+
+    Attributes:
+        measures: float32 scalars by name.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.measures: dict[str, tf.Tensor] = {}
+        self._inputs: list[tf.Tensor] = []  # Of the dense layers in the module under way.
+
+    @contextlib.contextmanager
+    def watching_layers(self) -> Iterator[None]:
+        graph = tf.compat.v1.get_default_graph()  # A tensor in a loop cannot be read outside it.
+        with noting_inputs(lambda x: self._inputs.append(x) if x.graph is graph else None):
+            yield
+
+    def entering(self, module: str, inputs: Any) -> Any:
+        self._inputs.clear()
+        return inputs
+
+    def leaving(self, site: Site, outputs: Any) -> Any:
+        if site.tensor == "loss":
+            return tf.stop_gradient(outputs)
+        if self._inputs[1:] and (self._inputs[-1].shape[0] or _LEAST_ROWS) >= _LEAST_ROWS:
+            hidden = tf.cast(self._inputs[-1], tf.float32)
+            is_dead = tf.reduce_max(hidden, axis=0) - tf.reduce_min(hidden, axis=0) < 1e-5
+            self.measures.setdefault(DEAD_UNITS + site.culprit, _share(is_dead))
+        return outputs
+
+    def observations(self, *vectors: tf.Tensor) -> None:
+        means = [tf.reduce_mean(tf.abs(rows), axis=0) for rows in vectors]
+        if means:
+            self.measures["observation"] = tf.reduce_max([tf.reduce_max(mean) for mean in means])
+
+    def policy(self, *choices: Choices | None) -> None:
+        for each in choices:
+            if isinstance(each, OneHot):
+                usage = tf.reduce_mean(each.probs(), axis=0)
+                self.measures["same choice"] = tf.reduce_sum(usage**2) / tf.reduce_sum(usage)
+            elif each:
+                self._continuous(each)
+
+    def values(self, values: tf.Tensor, rewards: tf.Tensor, discount: float) -> None:
+        if discount < 1:
+            self.measures["value"] = tf.reduce_mean(tf.abs(values))
+            self.measures["reward"] = tf.reduce_max(tf.abs(rewards))
+            self.measures["horizon"] = tf.constant(1 / (1 - discount))
+
+    def posterior(self, divergence: tf.Tensor) -> None:
+        self.measures["divergence"] = divergence
+
+    def temperature(self, values: tf.Tensor, bounds: tuple[float, float]) -> None:
+        self.measures["temperature over lowest"] = tf.reduce_min(values) / bounds[0]
+        self.measures["temperature over highest"] = tf.reduce_max(values) / bounds[1]
+
+    def _continuous(self, choices: Normal | TanhNormal | TruncatedNormal) -> None:
+        if isinstance(choices, TanhNormal):
+            actions = tf.tanh(tf.stack([choices.loc + q * choices.scale for q in _QUANTILES]))
+        else:
+            actions = tf.clip_by_value(choices.loc, -1, 1)[None]
+        is_flat = tf.reduce_mean(1 - actions**2, axis=[0, 1]) < 0.02  # The slope of the tanh.
+        # A good policy may well use only the limits, but then chooses between them by the state.
+        spread = tf.math.reduce_std(tf.reduce_mean(actions, axis=0), axis=0)
+        self.measures["saturated"] = _share(is_flat & (spread < 0.25))
+        self.measures["spread"] = tf.reduce_max(spread)
+        self.measures["deviation"] = tf.exp(tf.reduce_mean(tf.math.log(choices.scale)))
+
+
+def _share(flags: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(flags, tf.float32))

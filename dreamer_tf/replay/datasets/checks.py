@@ -1,0 +1,228 @@
+"""Checks a recorded file against a run's spaces, and makes it the rows that a run stores."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.sensors import ObservationSpec
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.replay.datasets.roles import Role, marks_episodes, role_of
+from dreamer_tf.replay.datasets.sources import Recorded, Source
+from dreamer_tf.replay.episode_files import RESERVED, Episode, field
+
+_SLACK = 1e-3  # Of an action's radius, or of white: room for rounding, as to float16.
+_LAYOUT = "Row t holds an observation with the action and the reward that led to it"
+
+
+class Rows:
+    """The named arrays of one file: finite numbers, all with as many rows.
+
+    Args:
+        keys: Observations, which a file may call by their key or their field. Whatever its name,
+            an observation marks no episode.
+        reads_keys: Whether to read those, or only the rest.
+
+    Attributes:
+        marks: The names of the arrays that say where episodes begin or end.
+        is_first: Whether each row begins an episode.
+        episodes: The rows of each episode that has a step.
+    """
+
+    def __init__(
+        self, source: Source, name: str, keys: Iterable[str], reads_keys: bool = True
+    ) -> None:
+        self.source, self.name, present = source, name, source.keys(name)
+        observed = {field(k): field(k) if field(k) in present else k for k in keys}
+        self._names = dict(observed) if reads_keys else {}
+        self._names |= {key: key for key in ("action", "reward", *{"discount"} & {*present})}
+        for key in self._names.values():
+            if key not in present:
+                hint = suggestion(key, present) or f" It has {', '.join(present) or 'nothing'}."
+                raise UsageError(f"{name} lacks the key {key}.{hint}")
+        others = (key for key in present if key in RESERVED or key not in observed.values())
+        marks = list(filter(marks_episodes, others))
+        self.recorded: Recorded = source.read(name, [*self._names.values(), *marks])
+        self.marks = marks if self.recorded.is_plain else []
+        self._names |= {key: key for key in self.marks if role_of(key) != "episode"}
+        self.arrays = {key: self.recorded.arrays[known] for key, known in self._names.items()}
+        for key, array in self.arrays.items():
+            if array.dtype.kind not in "biuf" or not (array.ndim and array.size):
+                raise self.flaw(key, f"should be rows of numbers, but is {_described(array)}")
+        self.count = len(self.arrays["reward"])
+        for key, array in self.arrays.items():
+            if len(array) != self.count:
+                problem = f"has {len(array)} rows, but reward has {self.count}"
+                raise self.flaw(key, f"{problem}. {_LAYOUT}, and row 0 zeros for both")
+            if array.dtype.kind == "f":
+                self.require(key, np.abs(array) <= np.finfo(np.float32).max, "is not finite")
+        self.is_first = self._first_rows()
+        edges = itertools.pairwise([*np.flatnonzero(self.is_first).tolist(), self.count])
+        self.episodes = [slice(start, stop) for start, stop in edges if stop - start > 1]
+        for key in () if self.recorded.is_stored else ("action", "reward"):
+            is_zero = self.arrays[key].reshape(self.count, -1) == 0
+            problem = "should be 0 in an episode's first row. Are the rows off by one?"
+            self.require(key, is_zero | ~self.is_first[:, None], f"{problem} {_LAYOUT}")
+        if not self.episodes:
+            raise UsageError(f"{name} has no step, since that takes two rows of one episode.")
+
+    def named(self, *roles: Role) -> list[str]:
+        """The names of the `marks` that have one of these roles."""
+        return [key for key in self.marks if role_of(key) in roles]
+
+    def marked(self, *roles: Role) -> np.ndarray:
+        """Whether each row is marked by an array that has one of these roles."""
+        is_marked = np.zeros(self.count, bool)
+        for key in self.named(*roles):
+            values = self.shaped(key, ())
+            self.require(key, (values == 0) | (values == 1), "is neither true nor false")
+            is_marked |= values == 1
+        return is_marked
+
+    def _first_rows(self) -> np.ndarray:
+        is_last = self.marked("last", "done", "terminal", "timeout")
+        for key in self.named("episode"):
+            if (ids := self.recorded.arrays[key].ravel()).size == self.count:
+                is_last[:-1] |= ids[1:] != ids[:-1]
+        return np.append(True, is_last[:-1]) | self.marked("first")
+
+    def flaw(self, key: str, problem: str) -> UsageError:
+        return UsageError(f"In {self.name}, {self._names[key]} {problem}.")
+
+    def require(self, key: str, is_sound: np.ndarray, problem: str) -> None:
+        """`is_sound` has a flag for each entry of the array."""
+        if not is_sound.all():
+            values = self.arrays[key].reshape(self.count, -1)
+            row, entry = divmod(int(np.argmin(is_sound)), values.shape[1])
+            place = f"row {row}" + (f", entry {entry}," if values.shape[1] > 1 else "")
+            raise self.flaw(key, f"has {values[row, entry]:g} in {place} which {problem}")
+
+    def shaped(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Axes of length 1 do not matter."""
+        array = self.arrays[key]
+        if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+            problem = f"has rows of the shape {array.shape[1:]}, but this run needs {shape}"
+            raise self.flaw(key, problem)
+        return array.reshape(self.count, *shape)
+
+
+def checked(rows: Rows, spaces: Spec, action_repeat: int) -> Episode:
+    """All rows of a file as a run stores them. The first flaw is raised with its key and row."""
+    name, source = rows.name, rows.source
+    if (repeat := rows.recorded.action_repeat) not in (None, action_repeat):
+        raise UsageError(
+            f"{name} was recorded with --action_repeat {repeat}, but this run has {action_repeat}."
+        )
+    episode = {field(k): _observations(rows, field(k), s) for k, s in spaces.sensors.items()}
+    theirs = source.spaces.actions if source.spaces else spaces.actions
+    return episode | {
+        "action": _actions(rows, spaces.actions, theirs),
+        "reward": rows.shaped("reward", ()).astype(np.float32),
+        "discount": _discounts(rows),
+    }
+
+
+def _observations(rows: Rows, key: str, sensor: ObservationSpec) -> np.ndarray:
+    array = rows.arrays[key]
+    if sensor.kind == "image" and rows.recorded.is_stored:
+        sensor = ObservationSpec("image", sensor.prepared_shape, "uint8", sides=sensor.sides)
+    elif sensor.kind == "image" and array.ndim == len(sensor.shape) + 1:  # Any size is resized.
+        axis, shape = sensor.height_axis, list(sensor.shape)
+        shape[axis : axis + 2] = array.shape[axis + 1 : axis + 3]
+        if math.prod(shape) == math.prod(array.shape[1:]):
+            sensor = dataclasses.replace(sensor, shape=tuple(shape))
+    array = rows.shaped(key, sensor.shape)
+    if sensor.kind == "categories":
+        _require_choices(rows, key, np.array(sensor.starts), np.array(sensor.counts))
+    if sensor.kind == "image" and not (array.dtype == np.uint8 and sensor.white == 255):
+        if array.dtype.kind == "f" and not sensor.dtype.startswith("float"):
+            raise rows.flaw(key, f"is {array.dtype}, but this run needs {sensor.dtype} images")
+        is_pixel = np.abs(array / sensor.white - 0.5) <= 0.5 + _SLACK
+        rows.require(key, is_pixel, f"is no pixel from 0 to {sensor.white}")
+    return sensor.prepared(array.astype(sensor.dtype) if sensor.kind == "image" else array)
+
+
+def _actions(rows: Rows, ours: Actions, theirs: Actions) -> np.ndarray:
+    """`theirs` are those of the run that stored the episode."""
+    if rows.recorded.is_stored:
+        vectors = rows.shaped("action", (ours.size,)).astype(np.float32)
+        if ours.counts != theirs.counts:
+            raise rows.flaw("action", "is of another kind than this run's actions")
+        if ours.discrete or (ours.low, ours.high) == (theirs.low, theirs.high):
+            return vectors
+        rows.arrays["action"] = theirs.in_units(vectors).reshape(rows.count, *ours.shape)
+    values = rows.shaped("action", ours.shape)
+    centre, radius, low, _ = ours.scaling()
+    if ours.discrete:
+        _require_choices(rows, "action", low, np.array(ours.counts), skipped=rows.is_first)
+    else:
+        is_within = np.abs(values.reshape(rows.count, -1) - centre) <= radius * (1 + _SLACK) + 1e-7
+        is_within[rows.is_first] = True
+        entry = int(np.argmin(is_within)) % ours.size
+        bounds = f"{centre[entry] - radius[entry]:g} to {centre[entry] + radius[entry]:g}"
+        rows.require("action", is_within, f"is outside the bounds of {bounds}")
+    vectors = ours.as_vectors(values)
+    vectors[rows.is_first] = 0
+    return vectors
+
+
+def _require_choices(
+    rows: Rows, key: str, starts: np.ndarray, counts: np.ndarray, skipped: np.ndarray | bool = False
+) -> None:
+    offsets = rows.arrays[key].reshape(rows.count, -1) - starts
+    is_choice = (offsets >= 0) & (offsets < counts) & (offsets % 1 == 0)
+    is_choice[skipped] = True
+    entry = int(np.argmin(is_choice)) % len(counts)
+    last = starts[entry] + counts[entry] - 1
+    rows.require(key, is_choice, f"is no whole number from {starts[entry]:g} to {last:g}")
+
+
+def _discounts(rows: Rows) -> np.ndarray:
+    """The file's discounts, or 1, but 0 at each real end and never at a time limit."""
+    discounts = np.ones(rows.count, np.float32)
+    if "discount" in rows.arrays:
+        discounts = rows.shaped("discount", ()).astype(np.float32)
+        rows.require("discount", (discounts >= 0) & (discounts <= 1), "is not from 0 to 1")
+    if not rows.recorded.is_plain:
+        return discounts
+    is_terminal, is_timeout = rows.marked("terminal"), rows.marked("timeout")
+    is_either = rows.marked("done", "last")
+    if rows.named("terminal"):
+        is_timeout |= is_either
+    elif rows.named("timeout"):
+        is_terminal = is_either & ~is_timeout
+    elif (is_unclear := unclear_ends(rows)).any():
+        if not rows.source.done:
+            raise rows.flaw(
+                rows.named("done")[0],
+                f"ends an episode in row {is_unclear.argmax()}, but nothing says how. Give "
+                "--dataset_done terminal if these are real ends, or timeout if they are time "
+                "limits. If there are both, save them as terminated and truncated",
+            )
+        is_terminal = is_unclear & (rows.source.done == "terminal")
+    discounts[is_timeout & (discounts == 0)] = 1
+    discounts[rows.is_first] = 1
+    if "discount" in rows.arrays:
+        is_last = np.append(rows.is_first[1:], True)
+        problem = "ends the episode before its last row. Mark each episode's start with is_first"
+        rows.require("discount", (discounts > 0) | is_last, problem)
+        for key in rows.named("terminal")[:1]:
+            rows.require("discount", (discounts > 0) | is_terminal, f"is a real end, unlike {key}")
+    discounts[is_terminal & ~rows.is_first] = 0
+    return discounts
+
+
+def unclear_ends(rows: Rows) -> np.ndarray:
+    """Whether each row is `done` with nothing to tell a real end from a time limit."""
+    is_unclear = rows.marked("done") & ~rows.is_first & (not rows.named("terminal", "timeout"))
+    if "discount" in rows.arrays:  # A fraction may be the logger's own discount factor.
+        is_unclear &= rows.shaped("discount", ()) % 1 != 0
+    return is_unclear
+
+
+def _described(array: np.ndarray) -> str:
+    return f"of the type {array.dtype} and the shape {array.shape}"

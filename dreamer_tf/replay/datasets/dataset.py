@@ -1,0 +1,156 @@
+"""The episodes of all `--dataset` sources, which are read when they are needed."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, NamedTuple, Self
+
+import numpy as np
+
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.datasets.checks import Rows, checked, unclear_ends
+from dreamer_tf.replay.datasets.roles import marks_episodes
+from dreamer_tf.replay.datasets.sources import Source, files_of
+from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
+
+_HELD_OUT = 10  # One episode in so many.
+
+
+class _Place(NamedTuple):
+    """An episode's rows in the file of its name, or with no `source` in the `_Unpacked` table."""
+
+    source: Source | None
+    rows: slice
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Implements `Episodes`."""
+
+    entries: Sequence[Entry]
+    _places: Mapping[str, _Place]
+    _unpacked: np.ndarray
+    _spaces: Spec
+    _action_repeat: int
+    directory = "the dataset"
+
+    @classmethod
+    def of(
+        cls,
+        sources: Sequence[Source],
+        spaces: Spec,
+        action_repeat: int,
+        check_stop: Callable[[], None] = lambda: None,
+        say: Callable[[str], None] = lambda _: None,
+    ) -> Self:
+        """Checks every file, one at a time, and says how the ends of episodes were read."""
+        places, ends = {}, _Ends()
+        with contextlib.closing(_Unpacked()) as unpacked:
+            for source, name in files_of(sources):
+                check_stop()
+                rows = Rows(source, name, spaces.sensors)
+                arrays = checked(rows, spaces, action_repeat)
+                ends.add(rows, arrays["discount"])
+                if len(rows.episodes) == 1:
+                    places[name] = _Place(source, rows.episodes[0])
+                    continue
+                for span in rows.episodes:
+                    place = unpacked.add({key: array[span] for key, array in arrays.items()})
+                    places[f"{name}, from row {span.start}"] = _Place(None, place)
+            table = unpacked.table()
+        if any(source.done for source in sources) and not ends.needs_done:
+            say("--dataset_done has no effect, since no file leaves open what its done means.")
+        for notice in ends.notices(len(places)):
+            say(notice)
+        entries = [
+            Entry(number, name, place.rows.stop - place.rows.start)
+            for number, (name, place) in enumerate(places.items(), start=1)
+        ]
+        return cls(entries, places, table, spaces, action_repeat)
+
+    @property
+    def rows(self) -> int:
+        return sum(entry.rows for entry in self.entries)
+
+    @property
+    def steps(self) -> int:
+        return (self.rows - len(self.entries)) * self._action_repeat
+
+    def split(self) -> tuple[Self, Self]:
+        """Returns the training and held-out episodes. Every tenth is held out, for any seed."""
+        parts: tuple[list[Entry], list[Entry]] = [], []
+        for entry in self.entries:
+            parts[entry.number % _HELD_OUT == 0].append(entry)
+        learnt, held_out = (dataclasses.replace(self, entries=part) for part in parts)
+        return learnt, held_out
+
+    def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
+        source, span = self._places[entry.name]
+        if not source:
+            return {key: np.array(self._unpacked[key][span]) for key in keys}
+        rows = Rows(source, entry.name, self._spaces.sensors)
+        arrays = checked(rows, self._spaces, self._action_repeat)
+        return {key: arrays[key][span] for key in keys}
+
+
+class _Unpacked:
+    """The checked rows of files with several episodes, in a temporary file that has no name.
+
+    Replay reads episodes in any order, and a compressed file can only be read from its start.
+    """
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._row, self._count = np.dtype([]), 0
+
+    def add(self, episode: Episode) -> slice:
+        """Returns the episode's rows in the table."""
+        self._row = np.dtype([(key, x.dtype, x.shape[1:]) for key, x in episode.items()])
+        records = np.rec.fromarrays(list(episode.values()), self._row)
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(records.tobytes())
+            self._file.flush()
+        except OSError as error:
+            problem = f"Cannot unpack the dataset into {tempfile.gettempdir()}: {error.strerror}"
+            raise UsageError(f"{problem}. Set TMPDIR to a folder with more room.") from None
+        self._count += len(records)
+        return slice(self._count - len(records), self._count)
+
+    def table(self) -> np.ndarray:
+        """One record for each row, mapped from the file. It outlives `close`."""
+        return np.memmap(self._file, self._row, "r") if self._file else np.empty(0)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # `add` has named it.
+            if self._file:
+                self._file.close()
+
+
+class _Ends:
+    """What the user should know of how the files' ends and discounts were read."""
+
+    def __init__(self) -> None:
+        self.needs_done, self._real = False, 0
+        self._marks: set[str] = set()
+        self._notices: dict[str, str] = {}
+
+    def add(self, rows: Rows, discounts: np.ndarray) -> None:
+        self._real += sum(discounts[span.stop - 1] == 0 for span in rows.episodes)
+        if not rows.recorded.is_plain:
+            return
+        self.needs_done |= bool(unclear_ends(rows).any())
+        self._marks.update(rows.marks)
+        for key in filter(marks_episodes, rows.recorded.arrays):
+            if key not in (*rows.marks, *RESERVED):
+                self._notices[key] = f"{key} is an observation, so it splits no file and ends none."
+        if (fractions := discounts[discounts % 1 != 0]).size:
+            notice = f"{rows.name} has a discount of {fractions[0]:g}, which multiplies --discount."
+            self._notices.setdefault("discount", notice)
+
+    def notices(self, episodes: int) -> list[str]:
+        read = f"Episodes are marked by {', '.join(sorted(self._marks))}."
+        kinds = f"Real ends: {self._real}. Time limits: {episodes - self._real}."
+        return [f"{read} {kinds}"] * bool(self._marks) + list(self._notices.values())

@@ -1,0 +1,179 @@
+"""The spaces of a run that has no task, and so only its data to go by."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.sensors import ObservationSpec
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.replay.datasets.checks import Rows
+from dreamer_tf.replay.datasets.roles import is_clock, role_of
+from dreamer_tf.replay.datasets.sources import Source, files_of
+from dreamer_tf.replay.episode_files import RESERVED, field, key_of
+
+_MOST_CHOICES = 256
+_FAR = 10  # Times as far from the median as all other actions.
+_LONE = 3  # So many rows are still alone, and so is one in `_LONE_AMONG`.
+_LONE_AMONG = 10_000
+_LEAST_SPREAD = 20  # Rows that differ from the median. Fewer do not show an action's range.
+_FAR_WITHOUT_SPREAD = 500  # Above a byte or an angle in degrees, and below an error code of 999.
+
+
+def inferred(
+    config: LoopConfig, sources: Sequence[Source], say: Callable[[str], None]
+) -> tuple[LoopConfig, Spec]:
+    """The spaces, and the settings with which any later task is seen and driven alike."""
+    source = next((source for source in sources if source.spaces), sources[0])
+    name = source.names[0]
+    present = source.spaces.sensors if source.spaces else _keys_in(source, name)
+    for key in config.observation_keys or ():
+        if key not in present:
+            hint = suggestion(key, present) or f" There are: {', '.join(present)}."
+            raise UsageError(f"{name} has no observation {key}.{hint}")
+    keys = sorted(config.observation_keys or present)
+    if not config.observation_keys and source.read(name, ()).is_plain:
+        keys = _unasked_inputs(source, name, keys, say)
+    rows = Rows(source, name, keys)
+    if source.spaces:
+        sensors, actions = {k: source.spaces.sensors[k] for k in keys}, source.spaces.actions
+    else:
+        sensors = {key: ObservationSpec.of(key, _space_of(rows.arrays[field(key)])) for key in keys}
+        actions = _actions_in(rows, sources, keys, bool(config.action_bounds), say)
+    sensors = _wanted(sensors, config, name, say)
+    actions = actions.within(config.action_bounds) if config.action_bounds else actions
+
+    changes: dict[str, object] = {"observation_keys": tuple(sensors)}
+    if rows.recorded.action_repeat and config.action_repeat == 1:
+        changes["action_repeat"] = rows.recorded.action_repeat
+    changes["action_bounds"] = config.action_bounds or actions.bounds
+    kind = "discrete actions" if actions.discrete else "actions"
+    low, high = (_listed(side) for side in (actions.low, actions.high))
+    say(f"The {kind} go from {low} to {high}.")
+    return config.model_copy(update=changes), Spec(sensors, actions)
+
+
+def _keys_in(source: Source, name: str) -> list[str]:
+    return [key_of(key) for key in source.keys(name) if key not in RESERVED]
+
+
+def _unasked_inputs(
+    source: Source, name: str, keys: Sequence[str], say: Callable[[str], None]
+) -> list[str]:
+    """The keys of a plain file, without those that no robot could supply when it acts."""
+    rows = Rows(source, name, ordinary := [key for key in keys if not role_of(key)])
+    inputs = [key for key in ordinary if not is_clock(rows.arrays[field(key)][rows.episodes[0]])]
+    if others := [key for key in keys if key not in (*inputs, *rows.marks)]:
+        say(f"Not taken as observations: {', '.join(others)}. --observation_keys can name them.")
+    return inputs
+
+
+def _space_of(rows: np.ndarray) -> Box:
+    """Floats count as an image if they have a colour axis and lie within [0, 1]."""
+    if rows.dtype == np.uint8:
+        return Box(0, 255, rows.shape[1:], np.uint8)
+    if rows.ndim > 3 and rows.dtype.kind == "f" and 0 <= rows.min() <= rows.max() <= 1:
+        return Box(0, 1, rows.shape[1:])
+    return Box(-np.inf, np.inf, rows.shape[1:])
+
+
+def _wanted(
+    sensors: Mapping[str, ObservationSpec],
+    config: LoopConfig,
+    name: str,
+    say: Callable[[str], None],
+) -> dict[str, ObservationSpec]:
+    """Those that `--observation` asks for, with images at the size that the agent sees."""
+    wanted = config.wanted_observation
+    kinds = {key: "image" if s.kind == "image" else "state" for key, s in sensors.items()}
+    for kind in ("image", "state") if wanted == "both" else filter(None, [wanted]):
+        if kind not in kinds.values():
+            raise UsageError(f"--observation {wanted} needs the {kind}, but {name} has none.")
+    if not kinds:
+        raise UsageError(f"{name} has no observation.")
+    kept = {key: sensors[key] for key in kinds if wanted in (None, "both", kinds[key])}
+    if images := {key: sensor for key, sensor in kept.items() if sensor.kind == "image"}:
+        sides, notice = config.image_sides({image.raw_sides for image in images.values()})
+        kept |= {key: dataclasses.replace(image, sides=sides) for key, image in images.items()}
+        if notice:
+            say(notice)
+    return kept
+
+
+def _actions_in(
+    first: Rows,
+    sources: Sequence[Source],
+    keys: Sequence[str],
+    is_bounded: bool,
+    say: Callable[[str], None],
+) -> Actions:
+    """The range of all recorded actions. Whole numbers are choices, unless the user gave bounds."""
+    shape, is_whole = first.arrays["action"].shape[1:], True
+    if is_bounded:
+        return Actions.of(Box(-np.inf, np.inf, shape))
+    files, taken = files_of(sources), []
+    for source, name in files:
+        if (rows := Rows(source, name, keys, reads_keys=False)).recorded.is_stored:
+            raise UsageError(
+                f"{name} is a run's episode, and without that run's checkpoint the units of "
+                "its actions are unknown. Give its --task, or its --action_bounds."
+            )
+        taken.append(rows.shaped("action", shape)[~rows.is_first])
+        is_whole &= taken[-1].dtype.kind != "f"
+    actions = np.concatenate(taken)
+    starts = np.cumsum([0, *map(len, taken)])
+    for entry, values in enumerate(actions.reshape(len(actions), -1).T):
+        if (far := _far_from_the_rest(values.astype(float))).size:
+            number = int(np.searchsorted(starts, far[0], "right")) - 1
+            rows = Rows(*files[number], keys, reads_keys=False)
+            row = np.flatnonzero(~rows.is_first)[far[0] - starts[number]]
+            place, rest = (
+                f"row {row}" + f", entry {entry}" * (actions[0].size > 1),
+                np.delete(values, far),
+            )
+            problem = (
+                f"In {rows.name}, action has {values[far[0]]:g} in {place}, far from the usual "
+                f"{rest.min():g} to {rest.max():g}."
+            )
+            if len(far) <= max(_LONE, len(values) // _LONE_AMONG):
+                raise UsageError(
+                    f"{problem} Correct it, or if it is real, give --action_bounds or a --task."
+                )
+            say(f"{problem} Since {len(far)} rows are that far, they count as real.")
+    low, high = actions.min(axis=0), actions.max(axis=0)
+    if not is_whole:
+        return Actions.of(Box(np.asarray(low, np.float32), np.asarray(high, np.float32), shape))
+    start = np.minimum(low.astype(int), 0)
+    if (counts := high.astype(int) - start + 1).max() > _MOST_CHOICES:
+        raise UsageError(
+            f"The actions of {first.name} are whole numbers, but too many to be choices. If they "
+            "are amounts, give --action_bounds."
+        )
+    return Actions.of(
+        MultiDiscrete(counts, start=start) if shape else Discrete(counts, start=start)
+    )
+
+
+def _far_from_the_rest(values: np.ndarray) -> np.ndarray:
+    """The indices, in order, of the few `values` that a wide gap parts from all others, if any.
+
+    A value that is not much larger than the others in magnitude never counts: that is how a
+    saturated action backs off.
+    """
+    distances = np.abs(values - np.median(values))
+    order = np.argsort(-distances)
+    ranked, most = distances[order], min(max(_LONE, len(values) // 100), len(values) // 10)
+    least = 0
+    if np.count_nonzero(distances) < most + _LEAST_SPREAD:  # Sparse, or a very short log.
+        most, least = min(most, 1), _FAR_WITHOUT_SPREAD
+    gaps = np.flatnonzero(ranked[:most] > np.maximum(_FAR * ranked[1 : most + 1], least))
+    far, rest = np.split(order, [gaps[0] + 1 if gaps.size else 0])
+    return np.sort(far[np.abs(values[far]) > 2 * np.abs(values[rest]).max()])
+
+
+def _listed(bounds: Sequence[float | None]) -> str:
+    return f"[{', '.join('no bound' if bound is None else f'{bound:.6g}' for bound in bounds)}]"

@@ -1,0 +1,1 @@
+"""softlearning's grammar and file layout: variants, trials, `ExperimentRunner`, `progress.csv`."""

@@ -1,0 +1,284 @@
+"""Turns an example and its flags into trials. Writes nothing of an experiment."""
+
+import argparse
+import dataclasses
+import datetime
+import glob
+import itertools
+import json
+import math
+import os
+import re
+import secrets
+import types
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf import consent, seeds
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.settings.files import parse_json
+from softlearning_tf.algorithms.config import RunParams, Variant
+from softlearning_tf.experiments import folders, search
+from softlearning_tf.experiments.runner import ExperimentRunner
+from softlearning_tf.experiments.simulators import check_name, code_of, original_names, task_name
+from softlearning_tf.experiments.trial import Trial
+
+RECORD = "experiment.json"
+_RECORDED = ("restore", "seed", "id", "entropy", "date")
+_ALGORITHM = ("algorithm_params", "config")
+_TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
+_RUN_FLAGS = (
+    "checkpoint_frequency",
+    "checkpoint_at_end",
+    "checkpoint_replay_pool",
+    "run_eagerly",
+    "precision",
+    "check_numerics",
+)
+# What `--restore auto` turns on, unless a flag says otherwise.
+_SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
+_STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
+_NAME_BYTES = 130
+_SMALLEST_IMAGE = 8 * 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """An experiment.
+
+    Attributes:
+        spec: The variant, with its open values.
+        record: What `experiment.json` holds, from which `--restore auto` plans the same trials.
+    """
+
+    folder: Path
+    spec: search.Spec
+    trials: list[Trial]
+    record: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The `--exp-name` that finds it again."""
+        return re.sub(f"^{_STAMP}-", "", self.folder.name)
+
+
+def make_plan(
+    example_name: str,
+    example: types.ModuleType,
+    args: argparse.Namespace,
+    say: Callable[[str], None],
+) -> Plan:
+    args.universe, args.domain, args.task = original_names(args.universe, args.domain, args.task)
+    trainable = example.get_trainable_class(args)
+    typed = isinstance(trainable, type) and issubclass(trainable, ExperimentRunner)
+    base = example.get_variant_spec(args)
+    spec = _with_flags(base, args, [(k, search.grid_search(v)) for k, v in args.grid], typed)
+    folder, record = _place(args)
+    restore = Path(record["restore"]) if record["restore"] else None
+    if restore and not isinstance(trainable, type):
+        raise UsageError(f"The trainable of {example_name} is a function, so it cannot --restore.")
+    if args.old_episodes and not typed:
+        raise UsageError(f"--old_episodes is for ExperimentRunner, which {example_name} lacks.")
+    upload = None if args.mode == "debug" else args.upload_dir
+
+    trials: list[Trial] = []
+    for variant, chosen in _variants(base, args, record, typed):
+        _require_readable(variant)
+        if typed:
+            _validate(variant, say)
+        identifier = f"{record['id'][:5]}_{len(trials):05d}"
+        name = _trial_name(args.trial_name_template, identifier, variant)
+        tags = _tags(chosen, variant["run_params"].get("seed"))
+        place = folder / "_".join(
+            map(_folder_name, (f"{name}_{len(trials)}_{tags}", record["date"]))
+        )
+        latest = [restore, *folders.TrialCheckpoints(place).paths()][-1]
+        if typed and latest:
+            _require_same_task(variant, latest)
+            if _may_flatten_images(latest):
+                variant["run_params"].setdefault("find_images", False)
+        parts = variant, trainable, example_name, restore, upload, args.old_episodes
+        trials.append(Trial(name, identifier, record["id"], place, *parts))
+    names = [trial.folder.name for trial in trials]
+    if (known := record.setdefault("trials", names)) != names[: len(known)]:
+        raise UsageError(
+            f"These flags make other trials than those in {folder}. Give that experiment's seeds "
+            "and grids, or another --exp-name."
+        )
+    return Plan(folder, spec, trials, {**record, "trials": names})
+
+
+def _variants(
+    base: search.Spec, args: argparse.Namespace, record: Mapping[str, Any], typed: bool
+) -> Iterator[tuple[search.Spec, dict[search.Key, Any]]]:
+    """Each trial's variant, with the values that it has from grids."""
+    points = []
+    for values in itertools.product(*(values for _, values in args.grid)):
+        given = dict(zip((key for key, _ in args.grid), values, strict=True))
+        spec = _with_flags(base, args, list(given.items()), typed)
+        points += [(point, given | chosen) for point, chosen in search.grid_points(spec)]
+    seed = record["seed"] if args.seed is None else args.seed
+    if any(key == _SEED for key, _ in (*args.set, *args.grid)):
+        seed = None
+    fixed = [point["run_params"].get("seed") for point, _ in points]
+    numbers = [value for value in fixed if isinstance(value, int)] or [0]
+    stride = max(numbers) - min(numbers) + 1  # So that no repeat is a copy of another trial.
+
+    for number in range(args.num_samples * len(points)):
+        sample, index = divmod(number, len(points))
+        point, chosen = points[index]
+        try:
+            variant = search.resolved(point, seeds.integer(record["entropy"], "trial", number))
+        except (AttributeError, LookupError, TypeError) as error:
+            if not (args.set or args.grid):
+                raise
+            raise UsageError(f"--set or --grid broke a part of the variant: {error!r}.") from None
+        run = variant["run_params"]
+        if seed is not None:
+            run["seed"] = seed + sample
+        elif isinstance(fixed[index], int):
+            run["seed"] += sample * stride
+        for name, on in _SAVING.items() if args.restore == "auto" else ():
+            if getattr(args, name) is None:
+                run[name] = run.get(name) or on
+        yield variant, chosen
+
+
+def _with_flags(
+    spec: search.Spec, args: argparse.Namespace, grids: list[tuple[search.Key, Any]], typed: bool
+) -> search.Spec:
+    """`typed` variants are validated later, which is when a new key of theirs is judged."""
+    if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
+        raise UsageError("get_variant_spec should return a dictionary with run_params.")
+    values: dict[search.Key, Any] = {
+        ("run_params", name): getattr(args, name) for name in _RUN_FLAGS
+    }
+    values[(*_ALGORITHM, "video_save_frequency")] = args.video_save_frequency
+    values[_TOTAL] = args.total_steps
+    if args.total_steps or _TOTAL in dict((*args.set, *grids)):
+        values[(*_ALGORITHM, "n_epochs")] = search.sample_from(_epochs_for_total)
+    spec = {**spec, "restore": args.restore}
+    for key, value in values.items():
+        if value is not None:
+            spec = search.assigned(spec, key, value)
+    environments = spec.get("environment_params") or {}
+    for name, value in (args.env_kwargs or {}).items():
+        for role in ("training", "evaluation") if environments.get("evaluation") else ["training"]:
+            spec = search.assigned(spec, ("environment_params", role, "kwargs", name), value)
+    for key, value in (*args.set, *grids):
+        # The two open levels of a variant ignore what they do not know.
+        is_open = key[0] not in Variant.model_fields or (
+            key[0] == "run_params" and len(key) > 1 and key[1] not in RunParams.model_fields
+        )
+        spec = search.assigned(spec, key, value, may_add=typed and not is_open)
+    if not isinstance(spec["run_params"], dict):
+        raise UsageError(f"run_params cannot be {spec['run_params']!r}: set its keys one by one.")
+    return spec
+
+
+def _epochs_for_total(spec: Any) -> int:
+    config = spec["algorithm_params"]["config"]
+    return math.ceil(
+        search.count_of(config["total_steps"]) / search.count_of(config.get("epoch_length", 1000))
+    )
+
+
+def _require_readable(variant: Mapping[str, Any]) -> None:
+    try:
+        parse_json(json.dumps(variant, default=repr))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"The variant cannot be stored: {error}.") from None
+
+
+def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
+    environments = Variant.from_values(variant).environment_params
+    for config in filter(None, (environments.training, environments.evaluation)):
+        check_name(config, say)
+        consent.remember(code_of(config))  # A variant comes from the user, and never from a run.
+
+
+def _require_same_task(variant: Mapping[str, Any], checkpoint: Path) -> None:
+    """The original's checkpoints give only weights, so they may start any task."""
+    if not (checkpoint / folders.RECORD).is_file():
+        return
+    try:
+        before = Variant.from_values(folders.variant_of(checkpoint))
+    except (OSError, UsageError):  # Resuming names what is wrong.
+        return
+    old, new = (
+        task_name(each.environment_params.training)
+        for each in (before, Variant.from_values(variant))
+    )
+    if old != new:
+        raise UsageError(f"{checkpoint} was trained on {old}, so it cannot resume on {new}.")
+
+
+def _may_flatten_images(checkpoint: Path) -> bool:
+    """Whether its networks were built without `find_images`, where that may have mattered."""
+    try:
+        state = checkpoints.read(checkpoint / folders.STATE)
+        run = folders.variant_of(checkpoint).get("run_params", {})
+    except (OSError, storage.DamagedFile, UsageError):  # Resuming names what is wrong.
+        return False
+    if "find_images" in run:
+        return not run["find_images"]
+    if "spaces" not in state:
+        first_layer = state["learner"]["weights"].get("policy/h0/kernel", ())
+        return len(first_layer) >= _SMALLEST_IMAGE
+    boxes = state["spaces"]["observations"].values()
+    return any(len(box["shape"]) > 1 and "image" not in box for box in boxes)
+
+
+def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """The experiment's folder and record: new ones, unless `--restore auto` finds its own."""
+    root = Path(os.path.expanduser(args.local_dir)).absolute()
+    if args.mode == "debug":
+        root /= "debug"
+    root = root.joinpath(*(_folder_name(part) for part in (args.universe, args.domain, args.task)))
+    now, restore, seed = datetime.datetime.now(), None, args.seed
+    if args.restore == "auto":
+        if not args.exp_name:
+            raise UsageError(
+                "--restore auto needs an --exp-name, by which it finds the experiment."
+            )
+        pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
+        if found := sorted(root.glob(pattern)):
+            return found[-1].parent, folders.read_versioned(found[-1], *_RECORDED)
+    elif args.restore:
+        restore = os.path.abspath(os.path.expanduser(args.restore))
+        stored = folders.variant_of(Path(restore)).get("run_params", {}).get("seed")
+        seed = stored if seed is None else seed
+    for delay in itertools.count():  # Commands that start together each get a second.
+        stamp = f"{now + datetime.timedelta(seconds=delay):%Y-%m-%dT%H-%M-%S}"
+        folder = root / f"{stamp}-{_folder_name(args.exp_name or stamp)}"
+        if args.restore == "auto" or not folder.exists():
+            break
+    return folder, {
+        "version": folders.VERSION,
+        "restore": restore,
+        "seed": seed,
+        "id": secrets.token_hex(16),
+        "entropy": secrets.randbits(32) if args.seed is None else args.seed,
+        "date": f"{now:%Y-%m-%d_%H-%M-%S}",
+    }
+
+
+def _trial_name(template: str, identifier: str, variant: Mapping[str, Any]) -> str:
+    try:
+        return template.format(trial=types.SimpleNamespace(trial_id=identifier, config=variant))
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"--trial-name-template cannot be filled in: {error!r}.") from None
+
+
+def _tags(chosen: Mapping[search.Key, Any], seed: Any) -> str:
+    values = {str(key[-1]): value for key, value in chosen.items()} | {"seed": seed}
+    texts = {k: v if isinstance(v, str) else json.dumps(v, default=repr) for k, v in values.items()}
+    return ",".join(f"{key}={text.replace(' ', '')}" for key, text in sorted(texts.items()))
+
+
+def _folder_name(text: str) -> str:
+    """One level of a path, which no user's text can leave."""
+    name = text.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", name)

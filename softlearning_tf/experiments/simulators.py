@@ -1,0 +1,94 @@
+"""Between the original's universe, domain and task, and the task names that all systems share."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dreamer_tf.consent import Code
+from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs.simulators import PREFIXES, Simulator, find_simulator, suite_names
+from dreamer_tf.errors import UsageError
+from softlearning_tf.algorithms.config import NOT_PORTED, EnvironmentConfig, not_ported
+from softlearning_tf.experiments.multi_goal import MultiGoal
+
+
+def original_names(universe: str, domain: str, task: str) -> tuple[str, str, str]:
+    """The three as they are, unless `task` is a whole name, such as `dmc_walker_walk`."""
+    if not task.startswith(PREFIXES):
+        return universe, domain, task
+    kind, _, name = task.partition("_")
+    if kind == "atari":
+        raise UsageError(f"SAC and SQL need continuous actions, which {task} lacks.")
+    if kind == "dmc":
+        return "dm_control", *suite_names(task, rendering.View())
+    if kind == "py":
+        module, _, function = name.rpartition(":")
+        return kind, module, function
+    stem, _, version = name.rpartition("-v")
+    return (kind, stem, f"v{version}") if stem and version.isdecimal() else (kind, name, "")
+
+
+def simulator_of(
+    config: EnvironmentConfig, view: rendering.View, seed: int, unwrap: bool
+) -> Simulator:
+    """The task's opener. With `unwrap`, a registered or Control Suite task has no time limit."""
+    factory: Callable[..., Any] | None = MultiGoal if config.domain == "MultiGoal" else None
+    if (own := config.kwargs.env) is not None:
+        factory = lambda **_: copy.deepcopy(own)  # noqa: E731  Each pool needs its own.
+    task = config.domain if factory else _installed_task(config)
+    simulator = find_simulator(task, seed, view, -1 if unwrap else None, factory)
+    is_suite = config.universe == "dm_control" and not factory
+    return functools.partial(simulator, time_limit=math.inf) if unwrap and is_suite else simulator
+
+
+def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
+    """Refuses an unknown environment, and says so if a retired one is replaced."""
+    if config.domain in NOT_PORTED:
+        raise not_ported(config.domain)
+    if isinstance(config.kwargs.env, str):
+        raise UsageError(
+            "kwargs.env is only the text of an environment object. Register the environment with "
+            "Gymnasium, and name it by domain and task."
+        )
+    if config.kwargs.env is None and config.domain != "MultiGoal":
+        find_simulator(_installed_task(config, say), 0, rendering.View())
+
+
+def code_of(config: EnvironmentConfig) -> Code:
+    """What opening it runs. Our own options, such as the keys to observe, never reach that."""
+    name = task_name(config) if config.universe == "py" else f"{config.domain}-{config.task}"
+    settings = {"environment": name, "kwargs": config.kwargs.model_extra}
+    if config.domain == "MultiGoal":
+        return Code(settings, is_built_in=True)
+    code = Code.of_task(task_name(config), settings)
+    if config.universe == "gym" and code.is_built_in:
+        return Code(settings, is_built_in=registry.is_built_in(config.domain + config.task))
+    return code
+
+
+def task_name(config: EnvironmentConfig) -> str:
+    """The environment as `--task` names it, such as `dmc_walker_walk`."""
+    if config.universe == "dm_control":
+        return f"dmc_{config.domain}_{config.task}"
+    if config.universe == "py":
+        return f"py_{config.domain}:{config.task}"
+    name = f"{config.domain}-{config.task}" if config.task else config.domain
+    return "gym_" + name.replace("-Parameterizable-", "-")
+
+
+def _installed_task(config: EnvironmentConfig, say: Callable[[str], None] = lambda _: None) -> str:
+    """The original also registers ids with and without a hyphen between domain and task."""
+    if config.universe != "gym":
+        return task_name(config)
+    module, _, identifier = task_name(config).removeprefix("gym_").rpartition(":")
+    if module:
+        registry.import_module(module)
+    domain, usable = config.domain.rpartition(":")[2], registry.usable_ids()
+    asked = f"{domain}-{config.task}" if config.task else domain
+    found = next((name for name in (asked, domain + config.task) if name in usable), None)
+    if not found:
+        found = registry.installed_id(identifier)
+        say(f"{asked} is not in this Gymnasium, so {found} takes its place.")
+    return f"gym_{module}:{found}"

@@ -1,0 +1,260 @@
+"""Runs one trial in its folder, in this process, with or without Ray around it."""
+
+import contextlib
+import dataclasses
+import datetime
+import json
+import os
+import shlex
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamer_tf.engine.driver import saving_on_failure
+from dreamer_tf.engine.export import export_finished_run
+from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable, UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import locked
+from dreamer_tf.runs.status import ending_with_remedies
+from dreamer_tf.runs.sweeps import Link
+from softlearning_tf.algorithms.parts import archive
+from softlearning_tf.experiments import examples, folders, upload
+from softlearning_tf.experiments.results import Results, flat
+from softlearning_tf.experiments.runner import ExperimentRunner, Surroundings
+
+_EXTRA_KEPT = 2
+_FREE_TO_CHANGE = ("restore", "host_name", "n_epochs", "total_steps", "checkpoint_frequency")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Call it to train. It goes on from the newest checkpoint in `folder`, or else from `restore`.
+
+    Attributes:
+        trainable: A class with the methods of `ExperimentRunner`, or a function of the variant and
+            a reporter.
+        example: The module that it came from, which may register environments.
+        upload: A URI or a folder, below which the folder is copied after each checkpoint.
+        old_episodes: Whether a pool from another environment is kept or dropped.
+    """
+
+    name: str
+    identifier: str
+    experiment_id: str
+    folder: Path
+    variant: Mapping[str, Any]
+    trainable: Any
+    example: str
+    restore: Path | None = None
+    upload: str | None = None
+    old_episodes: str | None = None
+
+    def __call__(self, link: Link) -> None:
+        with (
+            ending_with_remedies(self.folder),
+            locked(self.folder, "--local-dir"),
+            contextlib.ExitStack() as stack,
+        ):
+            _Attempt(self, link, stack).run()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_trial, (self.example,), vars(self)
+
+
+def _blank_trial(example: str) -> Trial:
+    """An empty trial to unpickle into. A Ray worker must load the example first."""
+    examples.load(example)
+    return object.__new__(Trial)
+
+
+class _Attempt:
+    def __init__(self, trial: Trial, link: Link, stack: contextlib.ExitStack) -> None:
+        self._trial, self._link, self._stack = trial, link, stack
+        self._console = stack.enter_context(contextlib.closing(Console()))
+        self._surroundings = Surroundings(
+            trial.folder,
+            self._console,
+            link.check_stop,
+            self._save_extra,
+            old_episodes=trial.old_episodes,
+        )
+        self._checkpoints = folders.TrialCheckpoints(trial.folder)
+        self._last_extra: Path | None = None
+        self._settings = trial.variant["run_params"]
+        self._iteration, self._seconds = 0, 0.0
+        self._iterations_here, self._seconds_here = 0, 0.0
+
+    def run(self) -> None:
+        trial = self._trial
+        is_class = isinstance(trial.trainable, type)
+        can_go_on = is_class and issubclass(trial.trainable, ExperimentRunner)
+        can_go_on = can_go_on and bool(self._checkpoints.paths())
+        if (trial.folder / folders.FINISHED).exists() and not can_go_on:
+            self._console.say("It had already finished.")
+            return
+        if not is_class:
+            self._open_results()
+            trial.trainable(trial.variant, self._reporter)
+            self._finish()
+            return
+        self._restore()
+        if self._surroundings.finished:
+            self._console.say("It had already finished. Raise --total-steps to go on.")
+            return
+        self._open_results()
+        try:
+            with saving_on_failure(self._save_extra, self._console):
+                self._train()
+        except Interrupted as stop:
+            if not self._last_extra:
+                raise
+            advice = f"To go on, add --restore {shlex.quote(str(self._last_extra))}"
+            raise Interrupted(stop.received, advice) from None
+        except (Unrecoverable, SimulatorError) as error:
+            saved = f"\n  Saved: {self._last_extra}" if self._last_extra else ""
+            raise type(error)(f"{error}{saved}") from None
+        if isinstance(self._runner, ExperimentRunner):
+            export_finished_run([self._runner._exportable], trial.folder / "export")
+        self._finish()
+        self._checkpoints.prune_extra(0)
+        archive.remove_chunks(trial.folder)
+
+    def _train(self) -> None:
+        """Takes the trainable's epochs, as Ray Tune would."""
+        every, done = self._settings.get("checkpoint_frequency"), False
+        while not done:
+            self._link.check_stop()
+            row = self._runner.step()
+            self._record(row)
+            done = bool(row.get("done"))
+            if (every and self._iteration % every == 0) or (
+                done and self._settings.get("checkpoint_at_end")
+            ):
+                checkpoint = self._save(extra=False)
+                if done:
+                    self._console.say(f"Saved {checkpoint}")
+
+    def _finish(self) -> None:
+        (self._trial.folder / folders.FINISHED).touch()
+        self._upload()
+
+    def _restore(self) -> None:
+        trial = self._trial
+        if checkpoint := self._checkpoints.to_resume(self._console.warn, self._load):
+            self._checkpoints.set_damaged_aside()
+        elif trial.restore:
+            checkpoint = checkpoints.named(trial.restore, self._load)
+        else:
+            self._build()
+            return
+        self._console.say(f"Restored {checkpoint}")
+        if (checkpoint / folders.PARAMS).is_file():
+            self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
+
+    def _build(self) -> None:
+        trial = self._trial
+        self._runner: Any
+        if issubclass(trial.trainable, ExperimentRunner):
+            self._runner = trial.trainable(trial.variant, self._surroundings)
+        else:
+            self._runner = trial.trainable(config=trial.variant)
+        self._stack.callback(self._runner.cleanup)
+
+    def _load(self, checkpoint: Path) -> Path:
+        """Into a new trainable, since a damaged checkpoint may have been loaded in part."""
+        self._build()
+        if (checkpoint / folders.RECORD).is_file():
+            self._iteration, self._seconds = folders.read_record(checkpoint)
+        self._runner.load_checkpoint(str(checkpoint))
+        return checkpoint
+
+    def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
+        old, new = flat(before), flat(json.loads(json.dumps(self._trial.variant, default=repr)))
+        changes = [
+            f"{key.replace('/', '.')} from {old.get(key)} to {new.get(key)}"
+            for key in sorted({*old, *new})
+            if old.get(key) != new.get(key) and not key.endswith(_FREE_TO_CHANGE)
+        ]
+        if changes:
+            self._console.warn(f"Since that checkpoint, these have changed: {'; '.join(changes)}.")
+
+    def _open_results(self) -> None:
+        trial = self._trial
+        folders.write_json(trial.folder / folders.PARAMS, trial.variant)
+        runtime.import_tensorflow()
+        self._results = Results(trial.folder, trial.variant, self._iteration)
+        self._stack.callback(self._results.close)
+        self._clock = time.monotonic()
+
+    def _reporter(self, **row: Any) -> None:
+        self._record(row)
+        self._link.check_stop()
+
+    def _record(self, row: Mapping[str, Any]) -> None:
+        now, seconds = datetime.datetime.now(), time.monotonic() - self._clock
+        self._clock += seconds
+        self._iteration, self._iterations_here = self._iteration + 1, self._iterations_here + 1
+        self._seconds, self._seconds_here = self._seconds + seconds, self._seconds_here + seconds
+        tune_columns = {
+            "done": bool(row.get("done")),
+            "timesteps_total": None,
+            "episodes_total": None,
+            "training_iteration": self._iteration,
+            "experiment_id": self._trial.experiment_id,
+            "date": f"{now:%Y-%m-%d_%H-%M-%S}",
+            "timestamp": int(now.timestamp()),
+            "time_this_iter_s": seconds,
+            "time_total_s": self._seconds,
+            "pid": os.getpid(),
+            "hostname": socket.gethostname(),
+            "node_ip": self._link.node_ip,
+            "time_since_restore": self._seconds_here,
+            "timesteps_since_restore": 0,
+            "iterations_since_restore": self._iterations_here,
+            "trial_id": self._trial.identifier,
+        }
+        self._results.add({**row, **tune_columns})
+        self._link.report(_line(self._iteration, row))
+
+    def _save_extra(self, cause: Exception | None) -> None:
+        """Saves within an epoch, with the replay and under a name of its own."""
+        self._last_extra = None
+        self._last_extra = self._save(extra=True)
+        self._checkpoints.prune_extra(_EXTRA_KEPT)
+
+    def _save(self, extra: bool) -> Path:
+        trial, folder = self._trial, self._checkpoints.next_folder(self._iteration, extra)
+        folder.mkdir(exist_ok=True)
+        self._surroundings.saves_extra = extra
+        if isinstance(self._runner.save_checkpoint(str(folder)), Mapping):
+            raise UsageError("save_checkpoint should write into its folder, not return the state.")
+        folders.write_json(folder / folders.PARAMS, trial.variant)
+        record = {
+            "version": folders.VERSION,
+            "iteration": self._iteration,
+            "seconds": self._seconds,
+        }
+        folders.write_json(folder / folders.RECORD, record)
+        self._upload()
+        return folder
+
+    def _upload(self) -> None:
+        if self._trial.upload:
+            try:
+                upload.mirror(self._trial.folder, self._trial.upload)
+            except (OSError, UsageError) as error:
+                self._console.warn(f"Cannot copy the trial to --upload-dir: {error}")
+
+
+def _line(iteration: int, row: Mapping[str, Any]) -> str:
+    parts = [f"Iteration {iteration}"]
+    if "total_timestep" in row:
+        parts.append(f"step {row['total_timestep']}")
+    for kind in ("training", "evaluation"):
+        if isinstance(row.get(kind), Mapping) and row[kind].get("episode-reward-mean") is not None:
+            parts.append(f"{kind} return {row[kind]['episode-reward-mean']:.1f}")
+    return ", ".join(parts) + "."

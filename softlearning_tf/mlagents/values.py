@@ -1,0 +1,141 @@
+"""What a trajectory is worth when it arrives: each signal's rewards, and the critic's estimates."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.checks import Site
+from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.replay.bounds import OutlierBounds
+from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.agent import Agent
+from softlearning_tf.mlagents.behavior import Entry
+from softlearning_tf.mlagents.memory import Memory
+from softlearning_tf.mlagents.poca.losses import POCA
+from softlearning_tf.mlagents.poca.mates import MATE_ACTIONS, MATES, PRESENT, mate_columns
+from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, bounded, masks_of, stacked
+
+_CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observation take one.
+_NO_KEY = np.zeros(2, np.int64)
+
+
+class Appraised(NamedTuple):
+    """A trajectory of T decisions.
+
+    Attributes:
+        rows: `[T, ...]`, with the raw observations before and after each.
+        rewards: `[T, signals]`, as learning reads them: bounded, and after their strengths.
+        estimates: `[T + 1, signals]` for each of the method's.
+        has_ended: Whether nothing follows: no time limit cut it, and none of its group plays on.
+    """
+
+    rows: Arrays
+    rewards: np.ndarray
+    estimates: dict[str, np.ndarray]
+    has_ended: bool
+
+
+class _Program:
+    """An appraisal in the form of a policy, which the guard can check and diagnose.
+
+    Its rows are one sequence, and its state is the critic's memory.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent, keys = agent, agent.policy.keys
+        self.inputs = "actions", "dones", "rewards", *(OBSERVATIONS + key for key in keys)
+        if "curiosity" in agent.signals.learnt:
+            self.inputs += tuple(NEXT_OBSERVATIONS + key for key in keys)
+        if isinstance(agent.method, POCA):
+            self.inputs += MATE_ACTIONS, PRESENT, *(MATES + key for key in keys)
+
+    def initial_state(self, batch_size: int) -> tf.Tensor:
+        return tf.zeros([batch_size, self._agent.method.memory_size])
+
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each row's rewards, estimates, and the memory after it."""
+        rewards = self._agent.signals.rewards(batch := dict(observation))
+        found = self._agent.method.estimate(batch, Memory(state, rewards.shape[0]))
+        if "memory" not in found:
+            return tf.concat([rewards, found["values"]], axis=1), state
+        return tf.concat([rewards, found["values"], found["memory"]], axis=1), found["memory"][-1:]
+
+
+class _Runner(PolicyRunner):
+    # The networks answer for their own outputs, which leaves the rewards.
+    consequence, result = (
+        "Dropped the trajectory",
+        Site("batch", "data", "a reward times its strength"),
+    )
+
+
+class ValueEstimator:
+    """Keeps the critic's memory of each episode, from one of its trajectories to the next."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        mode: Mode = "guard",
+        xla: bool = False,
+        bounds: OutlierBounds | None = None,
+    ) -> None:
+        self._bounds = bounds or OutlierBounds(0)
+        self._agent, self._chunk = agent, min(_CHUNK, agent.config.time_horizon + 1)
+        self.runner = _Runner(_Program(agent), 1, "appraisal", mode, xla=xla)
+        self._memories: dict[int, np.ndarray] = {}  # By episode.
+
+    def __call__(self, trajectory: Trajectory[Entry]) -> Appraised:
+        """Raises `Refused` if a reward or an estimate is not finite."""
+        method, signals = self._agent.method, len(self._agent.config.reward_signals.on)
+        columns, count = self._columns(trajectory), len(trajectory.actions)
+        start = self._memories.pop(trajectory.episode, np.zeros(method.memory_size, np.float32))
+        self.runner.state, inputs = start[None], bounded(columns, self._bounds)
+        results = np.concatenate(
+            [
+                self.runner(
+                    {
+                        k: x.take(np.arange(at, at + self._chunk), 0, mode="clip")
+                        for k, x in inputs.items()
+                    },
+                    np.zeros(1, bool),
+                    _NO_KEY,
+                )
+                for at in range(0, count + 1, self._chunk)
+            ]
+        )[: count + 1]
+        edges = signals * np.arange(1, len(method.estimates) + 2)
+        rewards, *estimates, memories = np.split(results, edges, axis=1)
+        rows = {key: values[:count] for key, values in columns.items()}
+        if method.memory_size:
+            rows[CRITIC_MEMORIES] = np.vstack([start, memories[: count - 1]])
+            self._memories[trajectory.episode] = memories[count - 1]
+        group_plays_on = isinstance(method, POCA) and not trajectory.steps[-1].mates_are_done
+        has_ended = bool(rows["dones"][-1]) and not group_plays_on
+        named = dict(zip(method.estimates, estimates, strict=True))
+        return Appraised(rows, rewards[:count], named, has_ended)
+
+    def forget(self, episode: int) -> None:
+        self._memories.pop(episode, None)
+
+    def _columns(self, trajectory: Trajectory[Entry]) -> Arrays:
+        """Those that an estimate reads have a last row for what followed the trajectory."""
+        method, (_, *reports) = self._agent.method, trajectory.steps
+        columns = masks_of(trajectory.steps) | {
+            "actions": np.array(trajectory.actions),
+            "rewards": np.array([report.reward for report in reports], np.float32),
+            "dones": np.array([report.done and not report.interrupted for report in reports]),
+        }
+        for key, values in stacked(trajectory.steps).items():
+            columns |= {OBSERVATIONS + key: values, NEXT_OBSERVATIONS + key: values[1:]}
+        if isinstance(method, POCA):
+            largest = method.note_group(1 + max(len(report.mates) for report in reports))
+            columns |= mate_columns(reports, self._agent.policy.behavior, max(1, largest - 1))
+            columns["rewards"] += np.array([report.mates_reward for report in reports], np.float32)
+        return columns
