@@ -41,7 +41,7 @@ class Spaces:
     """The shape and dtype of each observation, and the size of an action.
 
     Attributes:
-        images: The fields of each image's observation, as plain values that an incident can store.
+        images: The fields of each image, as plain values that an incident can store.
         extractor: Makes a user's own network under the given name, to read all observations.
     """
 
