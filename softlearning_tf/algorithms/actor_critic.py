@@ -19,7 +19,7 @@ from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.config import AlgorithmConfig, ConvnetConfig, NetworkConfig, Variant
-from softlearning_tf.algorithms.parts.networks import (
+from softlearning_tf.algorithms.networks import (
     MLP,
     ConvEncoder,
     Observations,
@@ -27,7 +27,7 @@ from softlearning_tf.algorithms.parts.networks import (
     flattened,
     shifted,
 )
-from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.experiments.environments import as_observed
 from softlearning_tf.experiments.interface import Interface
 

@@ -18,7 +18,7 @@ from dreamer_tf.settings.schema import (
     Size,
     reason_of,
 )
-from softlearning_tf.algorithms.parts.hindsight import Strategy
+from softlearning_tf.algorithms.hindsight import Strategy
 
 AGENT = "softlearning"
 LONGEST_PATH = 1000  # The original's length of an episode, wherever it names no other.

@@ -15,8 +15,8 @@ from softlearning_tf.algorithms.actor_critic import (
     part_of,
 )
 from softlearning_tf.algorithms.config import SACConfig, Variant
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 
 
 class SAC:

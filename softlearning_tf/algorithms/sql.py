@@ -18,7 +18,7 @@ from softlearning_tf.algorithms.actor_critic import (
     part_of,
 )
 from softlearning_tf.algorithms.config import SQLConfig, Variant
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LEAST_BANDWIDTH = 1e-3
 _LEVELS = 2**23  # Of a particle's entries: as fine a grid as float32 holds exactly.

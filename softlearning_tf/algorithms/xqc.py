@@ -24,10 +24,10 @@ from softlearning_tf.algorithms.config import (
     Variant,
     XQCConfig,
 )
-from softlearning_tf.algorithms.parts.networks import Observations
-from softlearning_tf.algorithms.parts.normed import NormedMLP, Statistics
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.networks import Observations
+from softlearning_tf.algorithms.normed import NormedMLP, Statistics
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 
 ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
 _MOMENTUM = 0.99

@@ -19,8 +19,8 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
+from softlearning_tf.algorithms import archive
 from softlearning_tf.algorithms.config import TemperedConfig, Variant, spell
-from softlearning_tf.algorithms.parts import archive
 from softlearning_tf.experiments import folders
 from softlearning_tf.experiments.environments import start_environment
 from softlearning_tf.experiments.interface import Interface

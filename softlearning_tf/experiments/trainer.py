@@ -27,11 +27,11 @@ from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms.actor_critic import part_of
 from softlearning_tf.algorithms.agents import Agent
 from softlearning_tf.algorithms.config import VALUE_BOUND, Variant, XQCConfig
-from softlearning_tf.algorithms.parts.hindsight import Hindsight, require_goals
-from softlearning_tf.algorithms.parts.pool import OBSERVATIONS, ReplayPool
-from softlearning_tf.algorithms.parts.return_scale import ReturnScale
-from softlearning_tf.algorithms.parts.transitions import Transitions
+from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
+from softlearning_tf.algorithms.pool import OBSERVATIONS, ReplayPool
+from softlearning_tf.algorithms.return_scale import ReturnScale
 from softlearning_tf.algorithms.sql import SQL
+from softlearning_tf.algorithms.transitions import Transitions
 from softlearning_tf.experiments import sampler, summaries
 
 _BATCH_NAMES = {"action": "actions", "reward": "rewards", "is_terminal": "terminals"}

@@ -21,7 +21,7 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.status import ending_with_remedies
 from dreamer_tf.runs.sweeps import Link
-from softlearning_tf.algorithms.parts import archive
+from softlearning_tf.algorithms import archive
 from softlearning_tf.experiments import examples, folders, upload
 from softlearning_tf.experiments.results import Results, flat
 from softlearning_tf.experiments.runner import ExperimentRunner, Surroundings

@@ -10,9 +10,9 @@ from dreamer_tf.envs.goals import INFO, Goals, encoded_info, scores_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf import cli
-from softlearning_tf.algorithms.parts.hindsight import Hindsight
-from softlearning_tf.algorithms.parts.pool import ReplayPool
-from softlearning_tf.algorithms.parts.transitions import Transitions
+from softlearning_tf.algorithms.hindsight import Hindsight
+from softlearning_tf.algorithms.pool import ReplayPool
+from softlearning_tf.algorithms.transitions import Transitions
 from tests.deploy.support import dreamer
 from tests.support import read_metrics
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from dreamer_tf import hardware, seeds
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.parts.archive import PoolArchive
-from softlearning_tf.algorithms.parts.pool import ReplayPool
+from softlearning_tf.algorithms.archive import PoolArchive
+from softlearning_tf.algorithms.pool import ReplayPool
 from softlearning_tf.experiments.folders import POOL
 from tests.support import flat
 

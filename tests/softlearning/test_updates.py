@@ -5,7 +5,7 @@ import pytest
 
 from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.algorithms.parts import temperature
+from softlearning_tf.algorithms import temperature
 from tests.softlearning.reference import Reference
 from tests.softlearning.support import make_agent, make_batch
 from tests.support import flat, relative_error

@@ -15,10 +15,10 @@ from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.config import XQCConfig
-from softlearning_tf.algorithms.parts.pool import ReplayPool
-from softlearning_tf.algorithms.parts.return_scale import ReturnScale
-from softlearning_tf.algorithms.parts.transitions import Transitions
 from softlearning_tf.algorithms.plain.replay import TransitionReplay
+from softlearning_tf.algorithms.pool import ReplayPool
+from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.transitions import Transitions
 from softlearning_tf.algorithms.xqc import ATOMS, projected
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix

@@ -18,8 +18,8 @@ from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms import actor_critic
 from softlearning_tf.algorithms.agents import algorithm_of
 from softlearning_tf.algorithms.config import TRAINS_ACTOR
-from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.algorithms.plain.config import PlainConfig
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 _LARGEST_INPUT = 20.0  # After the scaler's logarithm, so 5e8 deviations from the mean.
 

@@ -11,13 +11,13 @@ from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.episodes import EpisodeCache
-from softlearning_tf.algorithms.parts.hindsight import ACHIEVED, DESIRED
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.parts.return_scale import ReturnScale
+from softlearning_tf.algorithms.hindsight import ACHIEVED, DESIRED
 from softlearning_tf.algorithms.plain.agent import PlainAgent, PlainPolicy
 from softlearning_tf.algorithms.plain.config import PlainConfig, TransitionConfig
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from softlearning_tf.algorithms.plain.schedule import PerAction
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.return_scale import ReturnScale
 
 _CALIBRATION_EPISODES = 200
 

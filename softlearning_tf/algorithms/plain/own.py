@@ -19,9 +19,9 @@ from dreamer_tf.guard.update.own import as_given, seeding
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms.actor_critic import part_of
-from softlearning_tf.algorithms.parts.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.algorithms.plain.method import TransitionMethod
 from softlearning_tf.algorithms.plain.own_config import OwnConfig
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
 
 
 class OwnMethod(TransitionMethod):

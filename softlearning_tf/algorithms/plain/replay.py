@@ -12,11 +12,11 @@ from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry, Episode
 from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore
 from softlearning_tf.algorithms.config import VALUE_BOUND
-from softlearning_tf.algorithms.parts.hindsight import Hindsight, require_goals
-from softlearning_tf.algorithms.parts.pool import ReplayPool
-from softlearning_tf.algorithms.parts.return_scale import ReturnScale
-from softlearning_tf.algorithms.parts.transitions import Transitions
+from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
 from softlearning_tf.algorithms.plain.config import TransitionConfig
+from softlearning_tf.algorithms.pool import ReplayPool
+from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.transitions import Transitions
 
 
 class TransitionReplay:

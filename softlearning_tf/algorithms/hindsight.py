@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamer_tf.envs.goals import INFO, Goals, ScoreGoals, Scores
 from dreamer_tf.errors import UsageError
-from softlearning_tf.algorithms.parts.pool import (
+from softlearning_tf.algorithms.pool import (
     NEXT_OBSERVATIONS,
     OBSERVATIONS,
     Arrays,

@@ -4,8 +4,8 @@ import numpy as np
 
 from dreamer_tf.envs.goals import INFO
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
-from softlearning_tf.algorithms.parts.hindsight import Hindsight
-from softlearning_tf.algorithms.parts.pool import (
+from softlearning_tf.algorithms.hindsight import Hindsight
+from softlearning_tf.algorithms.pool import (
     DISCOUNTS,
     NEXT_OBSERVATIONS,
     OBSERVATIONS,

@@ -1,0 +1,138 @@
+"""A ring of transitions, in which each observation is stored once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import hardware
+
+Arrays = dict[str, np.ndarray]
+
+OBSERVATIONS, NEXT_OBSERVATIONS = "observations/", "next_observations/"
+DISCOUNTS = "discounts"
+
+
+class ReplayPool:
+    """Takes whole episodes, so a row's next observation is in the next row unless it is the last.
+
+    Attributes:
+        added: Rows so far, overwritten ones included. Row r lies at r modulo `max_size`.
+    """
+
+    def __init__(self, max_size: int) -> None:
+        self.max_size, self.added = max_size, 0
+        self._first = 0
+        self._columns: Arrays = {}
+        self._finals: dict[int, Arrays] = {}  # By slot, what followed the last row of an episode.
+        self._is_last = np.zeros(max_size, bool)
+        self._ends = np.zeros(0, int)  # The numbers of the episodes' last rows, ascending.
+
+    @property
+    def size(self) -> int:
+        return min(self.added - self._first, self.max_size)
+
+    def warn_of_memory(self, row_bytes: float, setting: str, warn: Callable[[str], None]) -> None:
+        """Memory is only taken as rows are written, so a pool that is too large fails late."""
+        if (needed := row_bytes * self.max_size) > 0.8 * hardware.memory_bytes():
+            warn(
+                f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
+                f"Lower {setting}."
+            )
+
+    def add_episode(self, observations: Arrays, transitions: Arrays) -> None:
+        """`observations` are `[T + 1, ...]`, and `transitions`, such as the actions, `[T, ...]`."""
+        columns = {OBSERVATIONS + key: rows[:-1] for key, rows in observations.items()}
+        length = len(next(iter(transitions.values())))
+        self.extend(
+            {
+                "start": self.added,
+                "columns": columns | transitions,
+                "is_last": np.arange(length) == length - 1,
+                "finals": {OBSERVATIONS + key: rows[-1:] for key, rows in observations.items()},
+            }
+        )
+
+    def keep_newest(self, count: int) -> None:
+        self._first = max(self._first, self.added - count)
+
+    def drawn(self, draws: np.ndarray) -> np.ndarray:
+        """A row's number for each large random number."""
+        return self.added - self.size + draws % self.size
+
+    def sample(self, draws: np.ndarray) -> Arrays:
+        """A row for each large random number, with `observations/*` and `next_observations/*`."""
+        return self.take(self.drawn(draws))
+
+    def sample_episodes(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first and last row of an episode for each large random number, however long it is."""
+        ends = self._ends[np.searchsorted(self._ends, self.added - self.size) :]
+        return self.episodes_of(ends[draws % len(ends)])
+
+    def column(self, key: str, numbers: np.ndarray) -> np.ndarray:
+        return self._columns[key][numbers % self.max_size]
+
+    def is_last(self, numbers: np.ndarray) -> np.ndarray:
+        """Whether each of these rows ends its episode."""
+        return self._is_last[numbers % self.max_size]
+
+    def take(self, numbers: np.ndarray, last: np.ndarray | None = None) -> Arrays:
+        """The rows with these numbers, and the observations that follow them or else `last`."""
+        slots = numbers % self.max_size
+        batch = {key: column.take(slots, 0) for key, column in self._columns.items()}
+        keys = (key for key in self._columns if key.startswith(OBSERVATIONS))
+        ends = numbers if last is None else last
+        return batch | {f"next_{key}": self.following(ends, key) for key in keys}
+
+    def following(self, numbers: np.ndarray, key: str) -> np.ndarray:
+        """One column of the observations that follow these rows."""
+        slots = numbers % self.max_size
+        rows = self._columns[key].take(slots + 1, 0, mode="wrap")
+        for row in np.flatnonzero(self._is_last[slots]):
+            rows[row] = self._finals[slots[row]][key]
+        return rows
+
+    def episodes_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first row that is still here, and the last, of each one's episode."""
+        index, oldest = np.searchsorted(self._ends, numbers), self.added - self.size
+        first = np.where(index > 0, self._ends[index - 1] + 1, oldest)
+        return np.maximum(first, oldest), self._ends[index]
+
+    def since(self, start: int) -> dict[str, Any]:
+        """The rows from number `start` on that are still there, as `extend` takes them."""
+        start = max(start, self.added - self.size)
+        slots = np.arange(start, self.added) % self.max_size
+        finals = [self._finals[slot] for slot in slots[self._is_last[slots]]]
+        keys = finals[0] if finals else ()
+        return {
+            "start": start,
+            "columns": {key: column[slots] for key, column in self._columns.items()},
+            "is_last": self._is_last[slots],
+            "finals": {key: np.stack([final[key] for final in finals]) for key in keys},
+        }
+
+    def extend(self, rows: Mapping[str, Any]) -> None:
+        """Appends `rows`. If they do not follow the present ones, they replace them."""
+        if rows["start"] != self.added:
+            self._first = rows["start"]
+        is_last = rows["is_last"]
+        self.added = rows["start"] + len(is_last)
+        dropped = max(0, len(is_last) - self.max_size)
+        slots = np.arange(rows["start"] + dropped, self.added) % self.max_size
+        for key, values in rows["columns"].items():
+            if key not in self._columns:  # Memory is only taken as the rows are written.
+                self._columns[key] = np.zeros((self.max_size, *values.shape[1:]), values.dtype)
+            elif (
+                values.itemsize > (column := self._columns[key]).itemsize
+                and column.dtype.kind == "S"
+            ):
+                self._columns[key] = np.zeros(self.max_size, f"S{values.itemsize * 5 // 4}")
+                self._columns[key][: self.added] = column[: self.added]
+            self._columns[key][slots] = values[dropped:]
+        for slot in slots[self._is_last[slots]]:
+            del self._finals[slot]
+        self._is_last[slots] = is_last[dropped:]
+        kept = np.searchsorted(self._ends, [self.added - self.size, rows["start"]])
+        self._ends = np.append(self._ends[slice(*kept)], rows["start"] + np.flatnonzero(is_last))
+        for number, slot in enumerate(slots[is_last[dropped:]], start=is_last[:dropped].sum()):
+            self._finals[slot] = {key: ends[number].copy() for key, ends in rows["finals"].items()}
