@@ -1,10 +1,13 @@
 """The table of systems, by the agent's name in their run folders and incidents."""
 
+import functools
 import importlib
+import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from dreamer_tf import registry
 from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTests
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
@@ -42,7 +45,21 @@ def named(agent: str) -> System:
     if agent not in _MODULES:
         raise UsageError(f"This version knows no agent {agent}. Upgrade dreamer-tf to open it.")
     module: Any = importlib.import_module(_MODULES[agent])
-    return module
+    kind = getattr(module, registry.SYSTEMS[registry.system_of(agent)].partition(":")[2], None)
+    return _opening(kind) if kind else module
+
+
+@functools.cache
+def _opening(kind: Any) -> Any:
+    return types.SimpleNamespace(
+        read=kind,
+        evaluate=lambda flags, options, stored=None: (
+            stored or kind(flags, options.checkpoint)
+        ).evaluate(options),
+        policies=lambda flags, name, stored=None: (stored or kind(flags, name)).policies(),
+        rebuild=kind.rebuild,
+        smoke_tests=kind.smoke_tests,
+    )
 
 
 def smoke_tests() -> SmokeTests:

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from dreamer_tf import signals
 from dreamer_tf.engine.status import Overview, StatusWriter
@@ -52,10 +52,12 @@ class Driver:
     """
 
     def __init__(
-        self, trainer: Trainer, console: Console, check_stop: Callable[[], None], folder: Path
+        self, trainer: Any, console: Console, check_stop: Callable[[], None], folder: Path
     ) -> None:
         self._trainer, self._console, self._check_stop = trainer, console, check_stop
-        self._tracker = StatusWriter(folder, trainer.overview, console)
+        self._tracker = StatusWriter(
+            folder, getattr(trainer, "overview", lambda end: Overview.of(trainer, end)), console
+        )
         self._saved_at = time.monotonic()
         self._has_begun = False
 

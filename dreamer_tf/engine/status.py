@@ -13,6 +13,7 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.symptoms import Symptoms
 
 if TYPE_CHECKING:
+    from dreamer_tf.engine.trainer import Trainer
     from dreamer_tf.guard.recover.recovery import Guard
 
 _SECONDS, _STEPS = 5, 200  # Whichever passes first brings a look for symptoms.
@@ -33,6 +34,19 @@ class Overview(NamedTuple):
     symptoms: Symptoms
     env_faults: int
     last_env_fault: str
+
+    @classmethod
+    def of(cls, trainer: "Trainer", is_final: bool) -> "Overview | None":
+        if not trainer.may_write:
+            return None
+        envs = trainer.simulators
+        return cls(
+            trainer.end,
+            trainer.guards,
+            envs.symptoms(is_final),
+            trainer.env_faults,
+            envs.latest_fault,
+        )
 
     @classmethod
     def of_pools(

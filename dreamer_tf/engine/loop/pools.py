@@ -2,31 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.trainer import Environments as Environments
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.sensors import reading
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.runs.console import Console
-
-
-class Environments(NamedTuple):
-    """A run's pools. An offline run has none to train in, and a robot may be them all.
-
-    Attributes:
-        goals: Says what other goals would have paid, for hindsight.
-    """
-
-    training: EnvironmentPool | None = None
-    evaluation: EnvironmentPool | None = None
-    goals: EnvironmentPool | None = None
-
-    @property
-    def pools(self) -> list[EnvironmentPool]:
-        return list(dict.fromkeys(filter(None, self)))
 
 
 def open_all(

@@ -61,8 +61,17 @@ def _return_window(scale: State) -> State:
     return {"episodes": scale["episodes"], "window": window}
 
 
+def _with_system(state: State) -> State:
+    """A trainer's checkpoint names its system, and holds what all of them count."""
+    keys = {"behavior": "mlagents", "progress": "max", "sampler": "softlearning", "step": "dreamer"}
+    if "bounds" not in state or not (key := next((key for key in keys if key in state), None)):
+        return state
+    counts = {"loaded": key == "step" and bool(state["settings"].get("init_from")), "env_faults": 0}
+    return {"system": keys[key]} | counts | state
+
+
 def _all_2(state: State) -> State:
-    state = _checkpoint_2(state)
+    state = _with_system(_checkpoint_2(state))
     for part in (max_, mlagents, sac, settings, spec, steps):
         state = part.checkpoint_2(state)
     return state

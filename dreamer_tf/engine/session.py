@@ -1,0 +1,123 @@
+"""One start of a run, for every system: what it opens, in which order, and how it ends."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+
+from dreamer_tf import signals
+from dreamer_tf.engine import start
+from dreamer_tf.engine.driver import Driver
+from dreamer_tf.engine.export import Exportable, export_finished_run
+from dreamer_tf.engine.start import DeviceOptions, Workload
+from dreamer_tf.envs import rendering
+from dreamer_tf.errors import Interrupted, RunError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.status import ending_with_remedies
+from dreamer_tf.runs.sweeps import Link
+
+if TYPE_CHECKING:
+    from dreamer_tf.engine.trainer import Trainer
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Opened = TypeVar("_Opened", bound=_Closable)
+
+
+class Session(contextlib.ExitStack):
+    """Holds a run's console, environments, device and lock while it trains.
+
+    Within the block, stop signals wait for `check_stop`. A system opens its environments, calls
+    `start_device` and `lock`, builds and restores its trainer, and only then writes and trains. So
+    a start that is refused changes nothing.
+
+    Args:
+        link: To the sweep that the run belongs to, which then decides when it stops.
+        memory_advice: What to lower if memory runs out.
+
+    Attributes:
+        resume_advice: How to go on after a stop signal, if not by the same command.
+        policies: Returns what is exported once the block has ended well and closed everything.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        options: DeviceOptions = DeviceOptions(),  # noqa: B008  It is frozen.
+        link: Link | None = None,
+        memory_advice: str = "",
+    ) -> None:
+        super().__init__()
+        self.folder, self.options, self.console = folder, options, Console()
+        self.link, self._is_in_sweep = link or Link(lambda _: None, lambda: None), bool(link)
+        self.memory_advice, self.resume_advice = memory_advice, ""
+        self.policies: Callable[[], Sequence[Exportable]] = list
+
+    def __enter__(self) -> Self:
+        rendering.draw_on(self.options.devices)
+        self.enter_context(ending_with_remedies(self.folder.path))
+        self.enter_context(self._ending())
+        self.opened(self.console)
+        if not self._is_in_sweep:
+            self.link = Link(self.link.report, self.enter_context(signals.deferred()))
+        return self
+
+    def check_stop(self) -> None:
+        """Raises `Interrupted` if the run has been asked to stop."""
+        self.link.check_stop()
+
+    def opened(self, resource: _Opened) -> _Opened:
+        """Returns `resource`, and closes it at the end."""
+        self.callback(resource.close)
+        return resource
+
+    def start_device(
+        self, workload: Workload | None, *facts: str, most_replicas: int = 1
+    ) -> runtime.Device:
+        """Starts TensorFlow and says where the run is. Then `options` hold the precision.
+
+        Args:
+            workload: None leaves the threads alone, as a program that imports this package expects.
+            facts: For the same line.
+        """
+        device, precision = start.start(
+            self.options, workload, self.console, *facts, most_replicas=most_replicas
+        )
+        self.options = dataclasses.replace(self.options, precision=precision)
+        return device
+
+    def lock(self) -> None:
+        """Creates the folder, and keeps other trainers out of it."""
+        self.enter_context(self.folder.writing())
+
+    def driver(self, trainer: "Trainer") -> Driver:
+        """The loop that advances `trainer`."""
+        return Driver(trainer, self.console, self.check_stop, self.folder.path)
+
+    @contextlib.contextmanager
+    def naming_lack_of_memory(self) -> Iterator[None]:
+        """Turns running out of memory, on the host or a device, into one line."""
+        try:
+            yield
+        except Exception as error:
+            tf = sys.modules.get("tensorflow")
+            if isinstance(error, (MemoryError, tf.errors.ResourceExhaustedError if tf else ())):
+                raise RunError(f"Out of memory. {self.memory_advice}".strip()) from None
+            raise
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        try:
+            with self.naming_lack_of_memory():
+                yield
+        except Interrupted as stop:
+            if self.resume_advice:
+                raise Interrupted(stop.received, self.resume_advice) from None
+            raise
+        export_finished_run(self.policies(), self.folder.export)

@@ -1,0 +1,59 @@
+"""The one table of agents and systems. It holds names only, so reading it imports none of them."""
+
+import importlib.metadata
+from typing import NamedTuple
+
+from dreamer_tf.errors import UsageError
+
+
+class Agent(NamedTuple):
+    """An agent of `dreamer --agent`: its settings and its `Method`, each as `module:class`."""
+
+    config: str
+    method: str
+
+
+_V1, _V3 = "dreamer_tf.agents.dreamer.v1", "dreamer_tf.agents.dreamer.v3"
+_PLAIN = "softlearning_tf.algorithms.plain"
+AGENTS = {
+    "v1": Agent(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
+    "v3": Agent(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
+    "sac": Agent(f"{_PLAIN}.config:PlainSACConfig", f"{_PLAIN}.method:PlainMethod"),
+    "sql": Agent(f"{_PLAIN}.config:PlainSQLConfig", f"{_PLAIN}.method:PlainMethod"),
+    "xqc": Agent(f"{_PLAIN}.config:PlainXQCConfig", f"{_PLAIN}.method:PlainMethod"),
+}
+DEFAULT_AGENT = "v1"
+USERS_AGENT = Agent(f"{_PLAIN}.own_config:OwnConfig", f"{_PLAIN}.own:OwnMethod")
+ENTRY_POINTS = "dreamer_tf.agents"  # The group in which installed packages list their agents.
+
+AGENT_SYSTEM = "dreamer"  # The system that trains all of the above.
+TRIALS = "softlearning"  # The system whose folders have Ray Tune's layout, and no settings.json.
+# Each system's `StoredRun`. The others' run folders and incidents give that name as their agent.
+SYSTEMS = {
+    AGENT_SYSTEM: "dreamer_tf.engine.loop.system:AgentRun",
+    TRIALS: "softlearning_tf.experiments.system:TrialRun",
+    "max": "softlearning_tf.exploration.system:MaxRun",
+    "mlagents": "softlearning_tf.mlagents.system:UnityRun",
+}
+LOAD_EXAMPLE = "softlearning_tf.experiments.examples:load"  # Imports what `--example` names.
+
+
+def entry_point(agent: str) -> importlib.metadata.EntryPoint | None:
+    """That of the installed package which offers the agent, if any."""
+    return next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=agent)), None)
+
+
+def is_users(agent: object) -> bool:
+    """Whether the agent is a `module:class`, or the entry point of an installed package."""
+    if not isinstance(agent, str) or agent in AGENTS:
+        return False
+    return all(agent.rpartition(":")) or entry_point(agent) is not None
+
+
+def system_of(agent: str) -> str:
+    """The system of the agent that a run folder or an incident names."""
+    if agent in SYSTEMS:
+        return agent
+    if agent in AGENTS or is_users(agent):
+        return AGENT_SYSTEM
+    raise UsageError(f"This version knows no agent {agent}. Upgrade dreamer-tf to open it.")
