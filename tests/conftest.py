@@ -1,4 +1,6 @@
 import collections
+import compileall
+import ctypes
 import gc
 import importlib
 import os
@@ -16,6 +18,15 @@ from dreamer_tf.numerics import runtime
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
 STATE_FOLDER = tempfile.TemporaryDirectory()  # In place of the user's record of allowed code.
 os.environ["XDG_STATE_HOME"] = STATE_FOLDER.name
+# The same XLA programs, as machine code that is slower to run and much quicker to make.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder of `support.once`.
+    SHARED_RUNS = tempfile.TemporaryDirectory()
+    os.environ["DREAMER_TEST_RUNS"] = SHARED_RUNS.name
+    for package in ("dreamer_tf", "softlearning_tf"):  # Or each subprocess may compile them again.
+        compileall.compile_dir(os.path.join(os.path.dirname(__file__), "..", package), quiet=2)
 runtime.start(devices="cpu:0,cpu:1,cpu:2,cpu:3")
 gc.set_threshold(50_000)  # Tracing makes many objects that stay, and tests trace all the time.
 
@@ -25,6 +36,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "grappler: optimises graphs as a user's run does")
+
+
 def pytest_collection_modifyitems(items):
     """Files with many slow tests go first, so that the two processes end together."""
     slow = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
@@ -32,18 +47,27 @@ def pytest_collection_modifyitems(items):
 
 
 unity_export = importlib.import_module("softlearning_tf.mlagents.export")  # After the start.
+support = importlib.import_module("tests.support")
 _EXPORT, _WRITE_ONNX = export.export, unity_export.write_onnx
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """An export takes longer than a tiny run. A hook, since wider fixtures train too."""
+    """Leaves out exports and Grappler, which outlast a tiny run, unless a marker asks for them.
+
+    It is a hook, since wider fixtures train too.
+    """
+    import tensorflow as tf
+
+    support.MARKERS[:] = filter(item.get_closest_marker, ("exports", "grappler"))
+    options = {"disable_meta_optimizer": "grappler" not in support.MARKERS}
+    tf.config.optimizer.set_experimental_options(options)
 
     def only_on_request(policies, directory, options):
         if options is not export.AUTOMATIC:
             _EXPORT(policies, directory, options)
 
-    is_wanted = item.get_closest_marker("exports")
+    is_wanted = "exports" in support.MARKERS
     export.export = _EXPORT if is_wanted else only_on_request
     unity_export.write_onnx = _WRITE_ONNX if is_wanted else lambda *_: None
 
@@ -54,6 +78,17 @@ def _float32_by_default():
     runtime.set_precision("32")
     yield
     runtime.set_precision("32")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _memory_returned():
+    """Frees a file's graphs and compiled programs, which would otherwise pile up."""
+    from tensorflow.python.eager import context
+
+    yield
+    gc.collect()
+    context.context().clear_kernel_cache()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 # Every Ray in the tests is our own, on loopback, with its reporting and cloud detection off.

@@ -1,7 +1,12 @@
 """What several test files share."""
 
 import contextlib
+import fcntl
+import hashlib
+import io
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +33,61 @@ LEGACY_FLAGS = {
     "plain": _PLAIN,
     "pcont": _PLAIN | {"pcont": True, "kl_scale": 0.5, "discount": 0.9, "disclam": 0.8},
 }
+MARKERS = []  # Those of the current test that change what a run computes or writes.
+
+
+class once:
+    """Decorates `train(folder, *arguments)`, so that the suite calls it once for those arguments.
+
+    Calling the result with `(destination, *arguments)` copies what `train` wrote, and returns
+    `destination`. Tests with different `MARKERS` share no run. Call it before any monkeypatch.
+    """
+
+    def __init__(self, train):
+        self._train = train
+
+    def __call__(self, destination, *arguments):
+        return shutil.copytree(self.folder(*arguments), destination, True, dirs_exist_ok=True)
+
+    def folder(self, *arguments):
+        """The original, which no test may change."""
+        key = repr((self._train.__module__, self._train.__qualname__, arguments, MARKERS))
+        home = Path(os.environ["DREAMER_TEST_RUNS"]) / hashlib.sha1(key.encode()).hexdigest()[:12]
+        home.mkdir(exist_ok=True)
+        with (home / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (home / "printed").exists():
+                shutil.rmtree(home / "run", ignore_errors=True)
+                (home / "run").mkdir()
+                text = io.StringIO()
+                try:
+                    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+                        self._train(home / "run", *arguments)
+                except BaseException as error:
+                    error.add_note(text.getvalue())
+                    raise
+                (home / "printed").write_text(text.getvalue())
+        return home / "run"
+
+    def printed(self, *arguments):
+        """What `train` wrote to standard output and standard error."""
+        return self.folder(*arguments).with_name("printed").read_text()
+
+
+def snapshot(folder, times=True):
+    """Every path below `folder`, with its bytes and, with `times`, the time of its last change.
+
+    Two snapshots differ after any addition, change or deletion.
+    """
+    folder = Path(folder)
+    assert folder.is_dir()
+    return {
+        str(path.relative_to(folder)): (
+            path.is_file() and path.read_bytes(),
+            times and path.lstat().st_mtime_ns,
+        )
+        for path in (folder, *folder.rglob("*"))
+    }
 
 
 class ConstantNoise(Noise):
