@@ -1,221 +1,250 @@
-"""Steps an arena, asks for actions, and joins each agent's steps into trajectories."""
+"""Asks for actions, and joins each agent's steps into trajectories.
 
-import dataclasses
-import itertools
+This is the only place that sums rewards into a score. Python runs once for each batch and for each
+trajectory that ends, and never for each agent.
+"""
+
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from dreamer_tf.envs.arena import AgentId, AnyStep, Arena, PoolArena
-from dreamer_tf.envs.faults.tolerance import Cut
-from dreamer_tf.envs.pool import EnvironmentPool, Outcome
+from dreamer_tf.engine import old_collector
+from dreamer_tf.engine.old_collector import Actor as Actor
+from dreamer_tf.engine.old_collector import PoolCollector as PoolCollector
+from dreamer_tf.engine.old_collector import Trajectory as Trajectory
+from dreamer_tf.envs import steps as new
+from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
+from dreamer_tf.envs.steps import OpenEpisodes, Steps, grown, scalars_of
 from dreamer_tf.guard.update.program import Refused
 
 # Observations `[N, ...]` by name, `is_first` `[N]` and a noise key, to actions `[N, A]`.
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray | None]
+Convert = Callable[[Steps], Steps]
 
 
-@dataclasses.dataclass
-class Trajectory(Generic[AnyStep]):
-    """An episode, or a part of one. Each step but the last was answered with an action.
+class Collector:
+    """Collects for one policy, from agents that may come and go. Their order is that of the rows.
+
+    Args:
+        act: Returns an action for each row, or None to give their episodes up.
+        recover: Answers an action that the guard has refused. Without it, that ends the run.
+        convert: Changes or watches the rows that are not lost, before anything else sees them.
+        forget: Gets the number of an episode that is lost, and of which no trajectory will come.
+        horizon: The most actions in a trajectory. A longer episode comes in parts.
 
     Attributes:
-        episode: Its number in the order in which episodes began. Its other parts share it.
-        score, length: The return and the actions of the whole episode so far. Every return that a
-            run shows is this sum of the environment's own rewards.
-        is_cut: Whether a flawed reading followed its last step, and so ended the episode.
-        extras: What the actor has appended with each action, such as its log-probability.
+        is_open, episodes, lengths: By id: whether an episode is under way, its number, and its
+            actions so far, which are 0 if there is none.
     """
 
-    seat: AgentId
-    episode: int
-    steps: list[AnyStep]
-    actions: list[np.ndarray] = dataclasses.field(default_factory=list)
-    score: float = 0.0
-    length: int = 0
-    is_cut: bool = False
-    extras: list[Any] = dataclasses.field(default_factory=list)
+    def __new__(cls, *arguments: Any, **_: Any) -> Any:
+        is_old = cls is Collector and arguments and hasattr(arguments[0], "send")
+        return old_collector.Collector(*arguments) if is_old else super().__new__(cls)
+
+    def __init__(
+        self,
+        act: Callable[[Steps], np.ndarray | None],
+        recover: Callable[[Refused], None] | None = None,
+        convert: Convert | None = None,
+        forget: Callable[[int], None] = lambda episode: None,
+        horizon: float = math.inf,
+    ) -> None:
+        self._act, self._recover, self._convert = act, recover, convert
+        self._forget, self._horizon = forget, horizon
+        self.is_open, self._scores = np.zeros(0, bool), np.zeros(0)
+        self.episodes, self.lengths = np.zeros((2, 0), int)
+        self._rows, self._begun = OpenEpisodes(), 0
+        self._waiting: list[Steps] = []
 
     @property
-    def has_score(self) -> bool:
-        """False if the episode was cut short, or a reward was not finite."""
-        return not self.is_cut and math.isfinite(self.score)
+    def waiting(self) -> Steps | None:
+        """The rows that await an action."""
+        if self._waiting[1:]:
+            self._waiting = [Steps.concatenate(self._waiting)]
+        return self._waiting[0] if self._waiting else None
 
+    def add(self, steps: Steps) -> tuple[Steps, list[new.Trajectory]]:
+        """Takes at most one row of each id. All but first and lost ones must follow an action.
 
-@dataclasses.dataclass(frozen=True)
-class Actor(Generic[AnyStep]):
-    """What acts for one behaviour, and takes its experience.
+        Returns:
+            The rows that are not lost, converted, and the trajectories that have ended.
+        """
+        has_losses = np.count_nonzero(steps.is_lost)
+        sound = steps[~steps.is_lost] if has_losses else steps
+        if len(sound):
+            sound = self._join(self._convert(sound) if self._convert else sound)
+        is_due = sound.is_last
+        if self._horizon < math.inf:
+            is_due = is_due | (self._rows.counts[sound.id] > self._horizon)
+        if not (has_losses or np.count_nonzero(is_due)):
+            return sound, []
+        is_over, is_last = steps.is_lost.copy(), steps.is_lost.copy()
+        is_over[~steps.is_lost], is_last[~steps.is_lost] = is_due, sound.is_last
+        flags = (x[is_over].tolist() for x in (steps.id, is_last, steps.is_lost, steps.is_flawed))
+        return sound, list(filter(None, map(self._end, *flags)))
 
-    Attributes:
-        act: Returns an action for the last step of each trajectory, or None to give them up.
-        take: Gets each episode as it ends, or in parts of `horizon` actions.
-        recover: Answers an action that the guard has refused. Without it, that ends the run.
-        forget: Gets the number of an episode of which no more will come.
-    """
-
-    act: Callable[[Sequence[Trajectory[AnyStep]]], Any]
-    take: Callable[[Trajectory[AnyStep]], None]
-    recover: Callable[[Refused], None] | None = None
-    forget: Callable[[int], None] = lambda episode: None
-    horizon: float = math.inf
-
-
-class Collector(Generic[AnyStep]):
-    """All simulators step together, so the same seed gives the same order of experience.
-
-    Args:
-        actor_for: Called once for each behaviour, when it first reports.
-
-    Attributes:
-        open: The episodes under way.
-        moved: Those that the last `step` advanced or ended.
-        count: Calls of `step` so far.
-    """
-
-    def __init__(self, arena: Arena[AnyStep], actor_for: Callable[[str], Actor[AnyStep]]) -> None:
-        self._arena, self._actor_for = arena, actor_for
-        self.actors: dict[str, Actor[AnyStep]] = {}
-        self.open: dict[AgentId, Trajectory[AnyStep]] = {}
-        self.moved: list[Trajectory[AnyStep]] = []
-        self.count = 0
-        self._serials = itertools.count()
-
-    def step(self) -> None:
-        """Gives an action to every agent that awaits one."""
-        self.moved = []
-        self.receive()
-        waiting: dict[str, list[Trajectory[AnyStep]]] = {}
-        for trajectory in self.open.values():
-            if len(trajectory.actions) < len(trajectory.steps):
-                waiting.setdefault(trajectory.seat.behavior, []).append(trajectory)
-        actions: dict[AgentId, np.ndarray] = {}
-        for behavior, trajectories in waiting.items():
-            actions |= self._decided(self.actors[behavior], trajectories)
-        self._note(self._send(actions))
-        self.count += 1
-
-    def receive(self) -> None:
-        """Notes what the arena has to report. In a pool, that begins the episodes that are due."""
-        self._note(self._arena.receive())
-
-    def abandon(self, seats: Collection[AgentId]) -> None:
-        self._arena.abandon(seats)
-        self._note([(seat, None) for seat in seats])
-
-    def _decided(
-        self, actor: Actor[AnyStep], trajectories: Sequence[Trajectory[AnyStep]]
-    ) -> dict[AgentId, np.ndarray]:
-        seats = [trajectory.seat for trajectory in trajectories]
+    def decide(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns the ids that were `waiting` and their actions, or None if they get none."""
+        if (waiting := self.waiting) is None:
+            return None
         try:
-            if (actions := actor.act(trajectories)) is not None:
-                return dict(zip(seats, actions, strict=True))
-            self.abandon(seats)
+            actions = self._act(waiting)
         except Refused as refused:
-            self.abandon(seats)
-            if not actor.recover:
+            self.abandon(waiting.id)
+            if not self._recover:
                 raise
-            actor.recover(refused)
-        return {}
+            self._recover(refused)
+            return None
+        if actions is None:
+            self.abandon(waiting.id)
+            return None
+        self._waiting = []
+        return waiting.id, actions
 
-    def _send(
-        self, actions: Mapping[AgentId, np.ndarray]
-    ) -> Sequence[tuple[AgentId, AnyStep | Cut | None]]:
-        for seat, action in actions.items():
-            self.open[seat].actions.append(action)
-        try:
-            return self._arena.send(actions)
-        except BaseException:
-            self.abandon(list(actions))  # Or a resumed run would repeat what led to the failure.
-            raise
+    def note(self, ids: np.ndarray, extras: Mapping[str, np.ndarray]) -> None:
+        """Adds to the `extras` of the rows that are being acted on, such as log-probabilities."""
+        self._rows.amend(ids, {("extras", key): x for key, x in extras.items()})
 
-    def _note(self, reports: Sequence[tuple[AgentId, AnyStep | Cut | None]]) -> None:
-        for seat, step in reports:
-            if not (actor := self.actors.get(seat.behavior)):
-                actor = self.actors[seat.behavior] = self._actor_for(seat.behavior)
-            part = self.open.pop(seat, None)
-            if step is None or isinstance(step, Cut):
-                if part and step and len(part.steps) > 1:
-                    part.actions, part.is_cut = part.actions[: len(part.steps) - 1], True
-                    actor.take(part)
-                elif part:
-                    actor.forget(part.episode)
-                continue
-            if part and len(part.actions) < len(part.steps):
-                actor.forget(part.episode)
-                part = None
-            part = part or Trajectory(seat, next(self._serials), [])
-            part.steps.append(step)
-            if not step.is_last:
-                self.open[seat] = part
-            if part.actions:
-                part.score, part.length = part.score + step.reward, part.length + 1
-                self.moved.append(part)
-                if step.is_last:
-                    actor.take(part)
-                elif len(part.actions) >= actor.horizon:
-                    self.open[seat] = dataclasses.replace(part, steps=[step], actions=[], extras=[])
-                    actor.take(part)
+    def abandon(self, ids: np.ndarray | None = None) -> None:
+        """Gives up the episodes of these ids, or all."""
+        ids = np.flatnonzero(self.is_open) if ids is None else ids
+        for id in ids.tolist():
+            self._end(id, is_last=True, is_lost=True, is_flawed=False)
+
+    def _join(self, steps: Steps) -> Steps:
+        ids, firsts = steps.id, np.count_nonzero(steps.is_first)
+        if firsts:
+            self._begin(ids[steps.is_first])
+        moved = steps if not firsts else steps[~steps.is_first] if firsts < len(ids) else None
+        if moved:
+            with np.errstate(all="ignore"):  # An evaluation keeps rewards that are not finite.
+                self._scores[moved.id] += moved.reward
+            self.lengths[moved.id] += 1
+        self._rows.add(ids, steps.columns())
+        if (lasts := np.count_nonzero(steps.is_last)) < len(ids):
+            self._waiting.append(steps[np.flatnonzero(~steps.is_last)] if lasts else steps)
+        return steps
+
+    def _begin(self, ids: np.ndarray) -> None:
+        tables = self.is_open, self.episodes, self.lengths, self._scores
+        size = ids.max() + 1
+        self.is_open, self.episodes, self.lengths, self._scores = (grown(x, size) for x in tables)
+        self.abandon(ids[self.is_open[ids]])
+        self.is_open[ids], self._scores[ids] = True, 0
+        self.episodes[ids] = self._begun + np.arange(len(ids))
+        self._begun += len(ids)
+
+    def _end(self, id: int, is_last: bool, is_lost: bool, is_flawed: bool) -> new.Trajectory | None:
+        if id >= len(self.is_open) or not self.is_open[id]:
+            return None
+        episode, trajectory = int(self.episodes[id]), None
+        if self._rows.counts[id] > 1 and (is_flawed or not is_lost):
+            steps, score = Steps.from_columns(self._rows.read(id)), float(self._scores[id])
+            trajectory = new.Trajectory(id, episode, steps, score, int(self.lengths[id]), is_lost)
+        self._rows.drop(id, keeps_last=not is_last)
+        if is_last:
+            self.is_open[id] = self.lengths[id] = 0
+        if is_lost:
+            others = (part[part.id != id] if id in part.id else part for part in self._waiting)
+            self._waiting = list(filter(None, others))
+        if not trajectory:
+            self._forget(episode)
+        return trajectory
 
 
-class PoolCollector(Collector[Any]):
-    """Collects from a pool with a policy that has one row for each environment.
+class ArenaCollector(Collector):
+    """Steps an arena with a policy that has one row for each copy.
+
+    All copies step together, so the same seed gives the same order of experience.
 
     Args:
-        seed_for: The seed of the episode that the environment of this index begins now.
         key: The noise key for the actions of this step.
-        convert, episodes: As for `PoolArena`. A step must have an `observation`.
+        episodes: No more are completed or under way, so that short ones are not favoured.
 
     Attributes:
-        ended: The episodes that the last `step` ended or cut.
+        count: Calls of `step` so far.
+        ended: The episodes that the last one ended or cut.
     """
 
     def __init__(
         self,
-        pool: EnvironmentPool,
+        arena: Arena,
         act: Act,
-        seed_for: Callable[[int], int],
+        seed_for: SeedFor,
         key: Callable[[], np.ndarray],
-        convert: Callable[[int, Outcome, np.ndarray | None], Any] = lambda _, outcome, __: outcome,
+        *,
         recover: Callable[[Refused], None] | None = None,
+        convert: Convert | None = None,
+        keep_info: KeepInfo = scalars_of,
         episodes: float = math.inf,
     ) -> None:
-        self._pool_arena = PoolArena(pool, seed_for, convert, episodes)
-        self.pool, self.act, self._key = pool, act, key
-        self.ended: list[Trajectory[Any]] = []
-        actor = Actor(self._actions_for, self.ended.append, recover)
-        super().__init__(self._pool_arena, lambda _: actor)
+        super().__init__(self._act_for_all, recover, convert)
+        self.arena, self._policy, self._seed_for, self._key = arena, act, seed_for, key
+        self._keep_info, self._wanted = keep_info, episodes
+        self.is_open, self.lengths = np.zeros(arena.size, bool), np.zeros(arena.size, int)
+        self._everyone, self._first_seed = np.arange(arena.size).tobytes(), 0
+        self.count = 0
+        self.ended: list[new.Trajectory] = []
 
-    @property
-    def first(self) -> Trajectory[Any] | None:
-        """The episode under way in environment 0."""
-        return self.open.get(AgentId(0))
+    def begin(self) -> Steps | None:
+        """Begins the episodes that are due, and returns their first rows. `step` does it too."""
+        room = min(self.arena.size, self._wanted) - np.count_nonzero(self.is_open)
+        if room <= 0:
+            return None
+        idle = np.flatnonzero(~self.is_open)[: int(room)]
+        return self.add(self.arena.begin(idle, self._noted_seed))[0] or None
 
-    def step(self) -> None:
-        self.ended.clear()
-        super().step()
+    def step(self) -> Steps | None:
+        """Advances every episode, and returns the rows that follow, unless all are lost."""
+        self.ended = []
+        self.begin()
+        decision = self.decide()
+        steps = self._advance(*decision) if decision else None
+        self.count += 1
+        return steps or None
 
     def state(self) -> dict[str, Any]:
-        """The seed and actions of `first`, which stand in for its simulator's state."""
-        if not self.first or len(self.first.actions) == len(self.first.steps):  # Or it is stuck.
+        """The seed and actions of copy 0's episode, which stand in for its simulator's state."""
+        if not (self.is_open[0] and self._waiting):  # With no row waiting, it is stuck in a step.
             return {}
-        actions = np.array(self.first.actions, np.float32)
-        return {"seed": self._pool_arena.seeds[0], "actions": actions}
+        actions = self._rows.read(0, start=1)["action"].astype(np.float32)
+        return {"seed": self._first_seed, "actions": actions}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Repeats the episode. If the environment ignores its seed, it may end early."""
         if state:
-            self._note(self._pool_arena.begin({0: state["seed"]}))
+            self._first_seed = state["seed"]
+            self.add(self.arena.begin([0], lambda _: self._first_seed))
             for action in state["actions"]:
-                if self.first:
-                    self._note(self._send({AgentId(0): action}))
+                if self.is_open[0]:
+                    self._waiting = []
+                    self._advance(np.zeros(1, int), action[None])
 
-    def _actions_for(self, trajectories: Sequence[Trajectory[Any]]) -> list[np.ndarray] | None:
-        rows = [trajectories[0]] * self.pool.size  # An idle environment's row is not used.
-        for trajectory in trajectories:
-            rows[trajectory.seat.simulator] = trajectory
-        seen = [row.steps[-1].observation for row in rows]
-        batch = {name: np.array([observation[name] for observation in seen]) for name in seen[0]}
-        actions = self.act(batch, np.array([not row.actions for row in rows]), self._key())
-        return None if actions is None else [actions[t.seat.simulator] for t in trajectories]
+    def _noted_seed(self, id: int) -> int:
+        seed = self._seed_for(id)
+        if id == 0:
+            self._first_seed = seed
+        return seed
+
+    def _act_for_all(self, steps: Steps) -> np.ndarray | None:
+        if steps.id.tobytes() == self._everyone:
+            return self._policy(steps.observation, steps.is_first, self._key())
+        rows = np.zeros(self.arena.size, int)  # An idle copy's row is not used.
+        rows[steps.id] = np.arange(len(steps))
+        observation = {key: x.take(rows, 0) for key, x in steps.observation.items()}
+        actions = self._policy(observation, steps.is_first[rows], self._key())
+        return None if actions is None else actions[steps.id]
+
+    def _advance(self, ids: np.ndarray, actions: np.ndarray) -> Steps:
+        if len(ids) > 1:
+            ids, actions = ids[order := np.argsort(ids, kind="stable")], actions[order]
+        try:
+            steps = self.arena.step(ids, actions, self._keep_info)
+        except BaseException:
+            self.abandon(ids)  # Or a resumed run would repeat what led to the failure.
+            raise
+        steps, self.ended = self.add(steps)
+        self._wanted -= sum(not episode.is_cut for episode in self.ended)
+        return steps

@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.envs.steps import Steps, scalars_of
 from dreamer_tf.runs.video import write_video
 
 if TYPE_CHECKING:
-    from dreamer_tf.engine.collector import PoolCollector, Trajectory
-
-_NOT_FOR_LOGS = ("discount", "TimeLimit.truncated")
-_LARGEST = 3e38  # TensorBoard takes float32.
+    from dreamer_tf.envs.pool import EnvironmentPool
 
 
 class Scored(NamedTuple):
@@ -27,18 +25,44 @@ class Scored(NamedTuple):
     """
 
     name: str
-    episodes: Sequence["Trajectory[Any]"]
+    episodes: Sequence[Any]
     frames: Sequence[np.ndarray] = ()
     rate: float | None = None
 
 
+class Film:
+    """A collector's `convert` that keeps the frames of copy 0's first episode that is not lost.
+
+    Args:
+        frame: Makes one from that copy's observation. Without it, the copy is asked to render.
+
+    Attributes:
+        is_rolling: False once the episode has ended. Set it to film the next in its place.
+    """
+
+    def __init__(
+        self,
+        pool: "EnvironmentPool",
+        frame: Callable[[Mapping[str, np.ndarray]], np.ndarray] | None = None,
+    ) -> None:
+        self._frame = frame or (lambda _: np.array(pool.render(0)))
+        self.frames: list[np.ndarray] = []
+        self.is_rolling = True
+
+    def __call__(self, steps: Steps) -> Steps:
+        for row in np.flatnonzero(steps.id == 0) if self.is_rolling else ():
+            if steps.is_first[row]:
+                self.frames = []
+            self.frames.append(self._frame({k: x[row] for k, x in steps.observation.items()}))
+            self.is_rolling = not steps.is_last[row]
+        return steps
+
+
 def play(
-    collector: "PoolCollector",
-    episodes: int,
-    take: Callable[["Trajectory[Any]"], None] = lambda episode: None,
-) -> Work[list["Trajectory[Any]"]]:
+    collector: Any, episodes: int, take: Callable[[Any], None] = lambda episode: None
+) -> Work[list[Any]]:
     """Steps a collector that was made for so many `episodes`, and returns them as they ended."""
-    ended: list[Trajectory[Any]] = []
+    ended: list[Any] = []
     while len(ended) < episodes:
         yield "evaluating"
         collector.step()
@@ -91,20 +115,12 @@ def describe_returns(returns: Sequence[float]) -> str:
     return " ".join(sentences)
 
 
-def mean_scalars(episodes: Sequence["Trajectory[Any]"]) -> dict[str, float]:
-    """The mean over the episodes of each one's `last_scalars`."""
-    infos = [last_scalars(step.info for step in episode.steps) for episode in episodes]
+def mean_scalars(episodes: Sequence[Any]) -> dict[str, float]:
+    """The mean over the episodes of each scalar in their `info`."""
+    infos = [episode.info for episode in episodes]
     keys = dict.fromkeys(key for info in infos for key in info)
     return {key: statistics.fmean(info[key] for info in infos if key in info) for key in keys}
 
 
 def last_scalars(infos: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """The last finite value of each scalar in an episode's `infos`."""
-    numbers = int | float | np.bool_ | np.integer | np.floating
-    items = ((key, value) for info in infos for key, value in info.items())
-    values = ((k, v.item() if isinstance(v, np.ndarray) and v.size == 1 else v) for k, v in items)
-    return {
-        str(key): float(value)
-        for key, value in values
-        if isinstance(value, numbers) and key not in _NOT_FOR_LOGS and abs(float(value)) < _LARGEST
-    }
+    return {key: value for info in infos for key, value in scalars_of(info).items()}

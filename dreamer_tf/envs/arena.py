@@ -1,12 +1,22 @@
-"""Simulators as a collector sees them: agents that report steps and await actions."""
+"""Copies of an environment as a collector sees them, with a check on all that goes in or out."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from dreamer_tf.envs.faults.tolerance import Cut
-from dreamer_tf.envs.pool import EnvironmentPool, Outcome
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.faults.readings import MOST_MENDED, ConstantCheck, FiniteCheck
+from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in, flawed_rows
+from dreamer_tf.envs.sensors import height_axis
+from dreamer_tf.envs.steps import Info, Steps, scalars_of
+from dreamer_tf.errors import NumericalFault
+
+SeedFor = Callable[[int], int]  # The seed of the episode that the copy of this id begins now.
+KeepInfo = Callable[[Info], Info]  # What to keep of an `info`, which may change or be large.
 
 
 class AgentId(NamedTuple):
@@ -17,91 +27,127 @@ class AgentId(NamedTuple):
     agent: Any = 0
 
 
-class Step(Protocol):
-    """What an agent reports. Unless it is the last of its episode, it awaits an action."""
-
-    @property
-    def reward(self) -> float: ...
-
-    @property
-    def is_last(self) -> bool: ...
-
-    @property
-    def info(self) -> Mapping[str, Any]: ...
-
-
-AnyStep = TypeVar("AnyStep", bound=Step)
-_Reported = TypeVar("_Reported", bound=Step, covariant=True)
-
-
-class Arena(Protocol[_Reported]):
-    """`receive` and `send` take turns. In a report, None means that the seat's episode is lost."""
-
-    def receive(self) -> Sequence[tuple[AgentId, _Reported | Cut | None]]:
-        """The steps that have come since `send`, the first ones of new episodes among them."""
-
-    def send(
-        self, actions: Mapping[AgentId, np.ndarray]
-    ) -> Sequence[tuple[AgentId, _Reported | Cut | None]]:
-        """Returns the steps that follow, if they are known at once."""
-
-    def abandon(self, seats: Collection[AgentId]) -> None:
-        """Gives up these seats' episodes, for which no action will come."""
-
-
-class PoolArena(Generic[AnyStep]):
-    """A pool of environments. Each begins an episode whenever it has none.
+class Arena(abc.ABC):
+    """`size` copies of an environment, whose ids count from 0.
 
     Args:
-        seed_for: The seed of the episode that the environment of this index begins now.
-        convert: Makes a step from an index, an outcome, and the action that led to it, if any.
-        episodes: No more are completed or under way, so that short ones are not favoured.
+        role: Such as `training`; part of each copy's name in messages. In `evaluation`, an episode
+            goes on after a reading that is not finite.
+        max_faults: Episodes in a row that a copy may spoil; one more stops the run.
+        checked: Whether observations and rewards must be finite. Actions always must.
+        has_rewards: Whether anything reads the rewards. If not, they may be anything.
+        first_number: That of the first copy in messages, if other arenas share the role.
+        is_robot: Then no action follows a flawed reading, even in evaluation.
 
     Attributes:
-        seeds: By index, the seed of each episode under way.
+        lost: The episodes that faults have spoilt.
+        constant_check, streaks: What is known of the readings, and of their faults.
     """
 
     def __init__(
         self,
-        pool: EnvironmentPool,
-        seed_for: Callable[[int], int],
-        convert: Callable[[int, Outcome, np.ndarray | None], AnyStep],
-        episodes: float = np.inf,
+        role: str,
+        size: int,
+        *,
+        warn: Callable[[str], None],
+        max_faults: int = 10,
+        checked: bool = True,
+        has_rewards: bool = True,
+        first_number: int = 0,
+        is_robot: bool = False,
     ) -> None:
-        self._pool, self._seed_for, self._convert, self._wanted = pool, seed_for, convert, episodes
-        self.seeds: dict[int, int] = {}
+        self.role, self.size, self.lost = role, size, 0
+        self.streaks = FaultStreaks(size, max_faults, warn)
+        self._checked, self._has_rewards = checked, has_rewards
+        self._most_mended = 0 if is_robot else MOST_MENDED
+        self._check = self._finite_check()
+        self._times = np.zeros(size, int)  # By id, the steps of its episode.
+        self._names = [f"{role} environment {first_number + id}" for id in range(size)]
 
-    def receive(self) -> list[tuple[AgentId, AnyStep | None]]:
-        if (room := min(self._pool.size, self._wanted) - len(self.seeds)) <= 0:
-            return []
-        idle = [index for index in range(self._pool.size) if index not in self.seeds]
-        return self.begin({index: self._seed_for(index) for index in idle[: int(room)]})
+    @property
+    def faults(self) -> int:
+        """The flawed readings, broken physics, crashes and hangs so far."""
+        return self.lost
 
-    def begin(self, seeds: Mapping[int, int]) -> list[tuple[AgentId, AnyStep | None]]:
-        observations = self._pool.reset(seeds)
-        self.seeds |= seeds
-        return [
-            (AgentId(index), self._convert(index, Outcome(seen, 0.0, 1.0, False, False, {}), None))
-            for index, seen in observations.items()
-        ]
+    @abc.abstractmethod
+    def begin(self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor) -> Steps:
+        """Gives up these copies' episodes, and returns the first rows of all that can begin one."""
 
-    def send(
-        self, actions: Mapping[AgentId, np.ndarray]
-    ) -> list[tuple[AgentId, AnyStep | Cut | None]]:
-        by_index = {seat.simulator: actions[seat] for seat in sorted(actions)}
-        reports: list[tuple[AgentId, AnyStep | Cut | None]] = []
-        for index, outcome in self._pool.step(by_index).items():
-            if not isinstance(outcome, Outcome):
-                del self.seeds[index]
-                reports.append((AgentId(index), outcome))
+    def step(self, ids: Any, actions: np.ndarray, keep: KeepInfo = scalars_of) -> Steps:
+        """Advances the copies `ids`, in ascending order, by actions `[N, A]`.
+
+        A copy must `begin` again after a row that is last or lost.
+
+        Raises:
+            NumericalFault: An action is not finite. Then no copy advances.
+            Unrecoverable: A copy has spoilt too many episodes in a row.
+            SimulatorError: The last of those was a crash, or it gives no answer.
+        """
+        ids = np.asarray(ids)
+        for row in flawed_rows([actions]):
+            flaw = flaw_in({"the action": actions[row]})
+            raise NumericalFault(f"{self._place(ids[row])}, {flaw}.")
+        self._times[ids] += 1
+        steps = self._judged(self._advance(ids, actions, keep))
+        if np.count_nonzero(steps.is_last):
+            self.streaks.end(ids[steps.is_last & ~steps.is_flawed])
+        return steps
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Lends these copies to an evaluation. It is judged as by an arena of its own."""
+        before, self.role = (self.role, self._check), "evaluation"
+        self._check = self._finite_check()
+        try:
+            yield
+        finally:
+            self.role, self._check = before
+
+    @abc.abstractmethod
+    def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
+        """Returns a row for each id, unchecked."""
+
+    def _describe(self, observations: Mapping[str, Any], actions: gym.Space[Any]) -> None:
+        """Takes the spaces of one copy, once they are known."""
+        self.observation_spaces, self.actions = dict(observations), Actions.of(actions)
+        images = [key for key, space in observations.items() if height_axis(space) is not None]
+        self.constant_check = ConstantCheck(images, has_rewards=self._has_rewards)
+        self._all_allowed = np.ones((self.size, sum(self.actions.counts)), bool)
+
+    def _first_rows(self, ids: Any, observation: dict[str, np.ndarray], **columns: Any) -> Steps:
+        self._times[ids] = 0
+        action = np.zeros((len(ids), self.actions.size), np.float32)
+        is_first = np.ones(len(ids), bool)
+        return self._judged(Steps.of(ids, observation, action=action, is_first=is_first, **columns))
+
+    def _finite_check(self) -> FiniteCheck:
+        is_scored = self.role == "evaluation"
+        return FiniteCheck(is_scored, self._most_mended, has_rewards=self._has_rewards)
+
+    def _judged(self, steps: Steps) -> Steps:
+        if not self._checked:
+            return steps
+        if np.count_nonzero(steps.is_lost):  # Such rows hold no readings.
+            parts = steps[steps.is_lost], self._judged(steps[~steps.is_lost])
+            return (steps := Steps.concatenate(parts))[np.argsort(steps.id)]
+        self.constant_check.look(steps)
+        steps, faults = self._check(steps)
+        for fault in faults:
+            id = steps.id[fault.row]
+            self.lost += 1
+            if fault.outcome == "mended":
+                self.streaks.tell(self._blame(id, fault.flaw), fault.consequence)
                 continue
-            step = self._convert(index, outcome, by_index[index])
-            if step.is_last:
-                del self.seeds[index]
-                self._wanted -= 1
-            reports.append((AgentId(index), step))
-        return reports
+            if self._times[id] > USEFUL_STEPS:
+                self.streaks.end(id)
+            self.streaks.add(id, self._blame(id, fault.flaw), fault.consequence)
+        return steps
 
-    def abandon(self, seats: Collection[AgentId]) -> None:
-        for seat in seats:
-            self.seeds.pop(seat.simulator, None)
+    def _blame(self, id: int, flaw: str) -> str:
+        return f"{self._place(id)}, {flaw}. The fault is the simulator's, not the agent's."
+
+    def _place(self, id: int) -> str:
+        return f"In the {self._names[id]}, at step {self._times[id]} of an episode"

@@ -1,25 +1,22 @@
-"""Several environments side by side, with a check on all that crosses to or from them."""
+"""An arena of separate environments, each in the caller's thread or in a worker."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.faults.constant_check import ConstantCheck
-from dreamer_tf.envs.faults.finite_check import MOST_MENDED, REWARD, FiniteCheck
-from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
+from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
+from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.sensors import height_axis
+from dreamer_tf.envs.masks import MASK
+from dreamer_tf.envs.steps import Info, Steps, objects, scalars_of
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
-from dreamer_tf.errors import NumericalFault, UsageError
+from dreamer_tf.errors import UsageError
 
 Observation = dict[str, np.ndarray]
-
-_DISCOUNT = "the discount"
 
 
 class Outcome(NamedTuple):
@@ -40,27 +37,16 @@ class Outcome(NamedTuple):
     is_flawed: bool = False
 
 
-class EnvironmentPool:
-    """`size` copies of an environment, addressed by index.
+class EnvironmentPool(Arena):
+    """Opens `size` environments, and opens one again after a crash.
 
     Args:
-        role: Such as `training`; part of each environment's name in messages. In `evaluation`,
-            an episode goes on after a reading that is not finite.
         parallel: `none`, `thread` or `process`.
         timeout: Seconds to wait for any one answer, before a `SimulatorError`; 0 for no limit.
         check_stop: Called during a wait of more than a second, perhaps from another thread, and
             may end it by raising a `RunError`. A deferred stop signal ends such a wait anyway.
-        max_faults: Episodes in a row that an environment may spoil; one more stops the run.
-        checked: Whether observations and rewards must be finite. Actions always must.
-        has_rewards: Whether anything reads the rewards. If not, they may be anything.
-        first_number: That of the first environment in messages, if other pools share the role.
-        is_robot: Then no stop signal breaks a call off, since that may be the one which brakes, and
-            no action follows a flawed reading, even in evaluation.
-
-    Attributes:
-        lost: Its `faults`, without a wait that may yet end.
-        reset_infos: The `info` of each environment's last reset.
-        monotony, streaks: What is known of the readings, and of their faults.
+        is_robot: Then no stop signal breaks a call off, since that may be the one which brakes.
+        options: Those of an `Arena`.
     """
 
     def __init__(
@@ -73,98 +59,72 @@ class EnvironmentPool:
         timeout: float,
         warn: Callable[[str], None],
         check_stop: Callable[[], None] = lambda: None,
-        max_faults: int = 10,
-        checked: bool = True,
-        has_rewards: bool = True,
-        first_number: int = 0,
         is_robot: bool = False,
+        **options: Any,
     ) -> None:
-        self._opener, self._parallel = opener, parallel
-        self._copies = itertools.count()
-        self._patience = Timeout(timeout, None if is_robot else check_stop)
-        self.role, self.size = role, size
-        self.lost, self._is_waiting = 0, False
-        self.reset_infos: dict[int, Mapping[str, Any]] = {}
-        self._warn, self._checked, self._has_rewards = warn, checked, has_rewards
-        self._most_mended = 0 if is_robot else MOST_MENDED
-        self._check = FiniteCheck(role == "evaluation", self._most_mended)
-        self.streaks = FaultStreaks(size, max_faults, warn)
-        self._steps = [0] * size
-        self._names = [f"{role} environment {first_number + index}" for index in range(size)]
+        super().__init__(role, size, warn=warn, is_robot=is_robot, **options)
+        self._opener, self._parallel, self._warn = opener, parallel, warn
+        self._copies, self._is_waiting = itertools.count(), False
+        self._timeout = Timeout(timeout, None if is_robot else check_stop)
         self._workers: dict[int, Worker] = {}  # One that has crashed is absent until its reset.
+        self.reset_infos: dict[int, Mapping[str, Any]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             replies = [self._required(*item) for item in self._open(range(size)).items()]
+            observations, actions, self.metadata = replies[0]
+            self._describe(observations, actions)
             stack.pop_all()
-        observations, space, self.metadata = replies[0]
-        self.observation_spaces = dict(observations.items())
-        self._labels = {key: f"the observation {key}" for key in self.observation_spaces}
-        images = (key for key, part in observations.items() if height_axis(part) is not None)
-        self.monotony = ConstantCheck([self._labels[key] for key in images])
-        self.actions = Actions.of(space)
+        self.monotony = self.constant_check
 
     @property
     def faults(self) -> int:
-        """Those so far: flawed readings, broken physics, crashes, and a hang."""
         return self.lost + self._is_waiting
 
-    def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
-        """Starts an episode in each environment that has a seed, trying others if that fails."""
-        observations: dict[int, Observation] = {}
-        while episode_seeds:
-            for index in episode_seeds:
-                self._steps[index] = 0
-                self._check.forget(index)
-            for index, reply in self._open(episode_seeds.keys() - self._workers.keys()).items():
+    def begin(self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor) -> Steps:
+        """Resets these environments, with other seeds if that fails."""
+        wanted, parts = {id: seed_for(id) for id in map(int, ids)}, []
+        while wanted:
+            self._times[list(wanted)] = 0
+            for id, reply in self._open(wanted.keys() - self._workers.keys()).items():
                 if isinstance(reply, Crashed):
-                    self._note_crash(index, reply)
-            ready = {index: seed for index, seed in episode_seeds.items() if index in self._workers}
-            for index, reply in self._ask("reset", ready).items():
-                if self._has_answered(index, reply):
-                    first = Outcome(_copied(reply[0]), 0.0, 1.0, False, False, reply[1] or {})
-                    if isinstance(self._checked_step(index, first), Outcome):
-                        observations[index], self.reset_infos[index] = first.observation, first.info
-            failed = episode_seeds.keys() - observations.keys()
-            episode_seeds = {i: seeds.integer(episode_seeds[i], "again") for i in sorted(failed)}
-        return observations
+                    self._note_crash(id, reply)
+            replies = self._ask("reset", {i: s for i, s in wanted.items() if i in self._workers})
+            if replies := {id: x for id, x in replies.items() if self._has_answered(id, x)}:
+                seen, infos = zip(*((x, info or {}) for x, info in replies.values()), strict=True)
+                self.reset_infos.update(zip(replies, infos, strict=True))
+                steps = self._first_rows(list(replies), _stacked(seen), mask=self._masks(infos))
+                parts.append(steps[~steps.is_lost] if np.count_nonzero(steps.is_lost) else steps)
+            failed = wanted.keys() - {id for part in parts for id in part.id.tolist()}
+            wanted = {id: seeds.integer(wanted[id], "again") for id in sorted(failed)}
+        return Steps.concatenate(parts)
 
-    def step(self, actions: Mapping[int, np.ndarray]) -> dict[int, Outcome | Cut | None]:
-        """Advances each environment that has an action. If one is not finite, none advances.
+    def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
+        steps = self.begin(list(episode_seeds), episode_seeds.__getitem__)
+        return {
+            id: {key: x[row, ...] for key, x in steps.observation.items()}
+            for row, id in enumerate(steps.id.tolist())
+        }
 
-        An environment must be reset after a `Cut`, and after None, which means that its whole
-        episode is lost.
-
-        Raises:
-            Unrecoverable: It has spoilt too many episodes in a row.
-            SimulatorError: The last of those was a crash, or it gives no answer.
-        """
-        for index, action in actions.items():
-            if flaw := flaw_in({"the action": action}):
-                raise NumericalFault(f"{self._place(index)}, {flaw}.")
-        outcomes: dict[int, Outcome | Cut | None] = dict.fromkeys(actions)
-        for index, reply in self._ask("step", actions).items():
-            self._steps[index] += 1
-            if self._has_answered(index, reply):
-                observation, reward, terminated, truncated, info = reply
-                discount, is_last = (
-                    float(info.get("discount", not terminated)),
-                    terminated or truncated,
-                )
-                outcome = Outcome(_copied(observation), reward, discount, is_last, terminated, info)
-                outcomes[index] = checked = self._checked_step(index, outcome)
-                if is_last and isinstance(checked, Outcome) and not checked.is_flawed:
-                    self.streaks.end(index)
-        return outcomes
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Lends these environments to an evaluation. It is judged as by a pool of its own."""
-        before = self.role, self._check
-        self.role, self._check = "evaluation", FiniteCheck(True, self._most_mended)
-        try:
-            yield
-        finally:
-            self.role, self._check = before
+    def step(self, ids: Any, actions: Any = None, keep: KeepInfo = scalars_of) -> Any:
+        if actions is not None:
+            return super().step(ids, actions, keep)
+        if not ids:
+            return {}
+        s = super().step(list(ids), np.array(list(ids.values())), lambda info: info)
+        return {
+            id: (Cut() if s.is_flawed[row] else None)
+            if s.is_lost[row]
+            else Outcome(
+                {key: x[row, ...] for key, x in s.observation.items()},
+                float(s.reward[row]),
+                float(s.discount[row]),
+                bool(s.is_last[row]),
+                bool(s.is_terminal[row]),
+                s.info[row],
+                bool(s.is_flawed[row]),
+            )
+            for row, id in enumerate(s.id.tolist())
+        }
 
     def halt(self, seed: int) -> None:
         """Brings every environment to rest by a reset. One that hangs or fails is closed."""
@@ -192,6 +152,50 @@ class EnvironmentPool:
             for index in list(self._workers):
                 stack.callback(self._close, index, self._warn)
 
+    def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
+        replies = self._ask("step", dict(zip(ids.tolist(), actions, strict=True)))
+        is_lost = [not self._has_answered(*item) for item in replies.items()]
+        rows = [
+            self._blank_reply() if lost else reply
+            for lost, reply in zip(is_lost, replies.values(), strict=True)
+        ]
+        seen, rewards, terminated, truncated, infos = zip(*rows, strict=True)
+        discounts = [x.get("discount", not end) for x, end in zip(infos, terminated, strict=True)]
+        is_terminal = np.array(terminated, bool)
+        return Steps.of(
+            ids,
+            _stacked(seen),
+            action=actions,
+            reward=np.array(rewards, float),
+            discount=np.array(discounts, float),
+            is_last=is_terminal | np.array(truncated, bool),
+            is_terminal=is_terminal,
+            is_lost=np.array(is_lost),
+            mask=self._masks(infos),
+            info=objects(map(keep, infos)),
+        )
+
+    def _blank_reply(self) -> tuple[Any, ...]:
+        """Fills the row of an environment that gave no readings. Booleans widen no other's type."""
+        spaces = self.observation_spaces.items()
+        return (
+            {key: np.zeros(space.shape or (), bool) for key, space in spaces},
+            0,
+            False,
+            False,
+            {},
+        )
+
+    def _masks(self, infos: Sequence[Info]) -> np.ndarray:
+        masks = self._all_allowed[: len(infos)]
+        if given := {row: x[MASK] for row, x in enumerate(infos) if x.get(MASK) is not None}:
+            masks, choices = masks.copy(), masks.shape[1]
+            for row, mask in given.items():
+                if len(allowed := np.hstack(mask)) != choices:
+                    raise UsageError(f"The action mask has {len(allowed)} entries, not {choices}.")
+                masks[row] = allowed
+        return masks
+
     def _close(self, index: int, warn: Callable[[str], None]) -> None:
         try:
             self._workers.pop(index).close()
@@ -201,7 +205,7 @@ class EnvironmentPool:
     def _open(self, indices: Collection[int]) -> dict[int, Any]:
         for index in indices:
             name = self._names[index]
-            self._workers[index] = start_worker(self._opener, name, self._parallel, self._patience)
+            self._workers[index] = start_worker(self._opener, name, self._parallel, self._timeout)
         return self._ask("open", {index: next(self._copies) for index in sorted(indices)})
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
@@ -242,41 +246,7 @@ class EnvironmentPool:
             self.streaks.add(index, blame, "The episode is dropped.")
         return not isinstance(reply, Crashed | Diverged)
 
-    def _checked_step(self, index: int, outcome: Outcome) -> Outcome | Cut | None:
-        if not self._checked:
-            return outcome
-        readings: dict[str, Any] = {self._labels[k]: v for k, v in outcome.observation.items()}
-        if self._steps[index] and self._has_rewards:
-            readings[REWARD] = outcome.reward
-        self.monotony.look(readings, outcome.is_terminal)
-        if self._steps[index]:
-            readings[_DISCOUNT] = outcome.discount
-        if not (fault := self._check.look(index, readings, outcome.is_last)):
-            return outcome
-        self.lost += 1
-        if fault.outcome == "mended":
-            self.streaks.tell(self._blame(index, fault.flaw), fault.consequence)
-        else:
-            if fault.sound_steps >= USEFUL_STEPS:
-                self.streaks.end(index)
-            self.streaks.add(index, self._blame(index, fault.flaw), fault.consequence)
-        if fault.outcome in ("cut", "dropped"):
-            return Cut() if fault.outcome == "cut" else None
-        return outcome._replace(
-            observation={key: fault.readings[label] for key, label in self._labels.items()},
-            reward=fault.readings.get(REWARD, outcome.reward),
-            discount=fault.readings[_DISCOUNT],
-            is_last=outcome.is_last or fault.outcome == "ended",
-            is_flawed=True,
-        )
 
-    def _blame(self, index: int, flaw: str) -> str:
-        return f"{self._place(index)}, {flaw}. The fault is the simulator's, not the agent's."
-
-    def _place(self, index: int) -> str:
-        return f"In the {self._names[index]}, at step {self._steps[index]} of an episode"
-
-
-def _copied(observation: Observation) -> Observation:
-    """An environment may write its next observation into the same arrays."""
-    return {key: np.array(value) for key, value in observation.items()}
+def _stacked(observations: Sequence[Observation]) -> Observation:
+    """Always copies, since an environment may write its next observation into the same arrays."""
+    return {key: np.array([seen[key] for seen in observations]) for key in observations[0]}

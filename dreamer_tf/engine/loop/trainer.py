@@ -130,7 +130,7 @@ class AgentTrainer(abc.ABC):
         """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
         self._earlier_env_faults, before = self._env_faults, self.envs.training
         if before and envs.training:
-            envs.training.monotony = before.monotony
+            envs.training.monotony = envs.training.constant_check = before.constant_check
         self.config = self.config.model_copy(update=config.model_dump(include={"steps", "updates"}))
         self.envs, self.console = envs, console
 

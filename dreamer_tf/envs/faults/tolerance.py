@@ -1,6 +1,6 @@
 """What counts as an environment's fault, and how many of them a run bears."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,17 @@ def flaw_in(values: Mapping[str, Any]) -> str | None:
     return None
 
 
+def flawed_rows(columns: Iterable[np.ndarray]) -> list[int]:
+    """The rows of arrays `[N, ...]` in which `flaw_in` would find something."""
+    rows: set[int] = set()
+    for column in columns:
+        # The sum of squares clears a sound array in one quick call.
+        if column.dtype.kind == "f" and not float(np.vdot(column, column)) < 1e76:
+            is_sound = (np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
+            rows.update(np.flatnonzero(~is_sound).tolist())
+    return sorted(rows)
+
+
 class FaultStreaks:
     """Counts the episodes in a row that each of `size` environments has spoilt.
 
@@ -40,7 +51,7 @@ class FaultStreaks:
     """
 
     def __init__(self, size: int, limit: int, warn: Callable[[str], None]) -> None:
-        self._counts, self._limit, self._warn = [0] * size, limit, warn
+        self._counts, self._limit, self._warn = np.zeros(size, int), limit, warn
         self._total, self.latest = 0, ""
         self.listener: Callable[[str], None] = lambda _: None
 
@@ -68,5 +79,5 @@ class FaultStreaks:
             more = f"That makes {self._total}; from now on, every {_THEN_EVERY}th is printed."
             self._warn(f"{blame} {consequence} {more}")
 
-    def end(self, index: int) -> None:
+    def end(self, index: int | np.ndarray) -> None:
         self._counts[index] = 0

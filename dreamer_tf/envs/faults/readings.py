@@ -1,0 +1,173 @@
+"""Checks of what an environment gives: readings that are not finite, or that never change."""
+
+import math
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from dreamer_tf.envs.faults.tolerance import flaw_in, flawed_rows
+from dreamer_tf.envs.steps import Steps, grown
+from dreamer_tf.symptoms import Symptom, Symptoms
+
+MOST_MENDED = 3  # Steps in a row.
+
+_REWARD, _DISCOUNT, _OBSERVATION = "the reward", "the discount", "the observation {}"
+_LEAST_STEPS = 200  # Before readings count as constant.
+_SPARSE_STEPS = 5000  # For so many, a reward may merely be sparse.
+
+
+class Fault(NamedTuple):
+    """A row with a reading that is not finite.
+
+    Attributes:
+        outcome: `cut` keeps the episode's earlier steps, and `dropped` has none to keep. With
+            `mended`, an evaluation goes on from a stand-in; with `ended`, that is its last.
+    """
+
+    row: int
+    flaw: str
+    outcome: Literal["cut", "dropped", "mended", "ended"]
+    has_reward: bool
+
+    @property
+    def consequence(self) -> str:
+        if self.outcome == "mended" and not self.has_reward:
+            return "The episode goes on, but has no score."
+        return {
+            "cut": "The episode is cut before that step, and has no score.",
+            "dropped": "The episode is dropped.",
+            "mended": "The episode goes on, with the last sound observation for a flawed one.",
+            "ended": "The episode ends there, and has no score.",
+        }[self.outcome]
+
+
+class FiniteCheck:
+    """Decides what becomes of an episode with a flawed reading. It never changes a finite one.
+
+    Args:
+        is_scored: Whether episodes are played for their score, so that they should go on.
+        most_mended: Steps in a row for which the last sound observation then stands in.
+        label: Makes an observation's key its name in messages.
+        has_rewards: Whether anything reads the rewards. If not, they may be anything.
+    """
+
+    def __init__(
+        self,
+        is_scored: bool = False,
+        most_mended: int = MOST_MENDED,
+        label: str = _OBSERVATION,
+        has_rewards: bool = True,
+    ) -> None:
+        self._is_scored, self._most_mended = is_scored, most_mended
+        self._label, self._has_rewards = label, has_rewards
+        # If scored, by id: the last sound readings, and the steps that were mended since.
+        self._sound: dict[str, np.ndarray] = {}
+        self._mended = np.zeros(0, int)
+
+    def __call__(self, steps: Steps) -> tuple[Steps, list[Fault]]:
+        """Returns the steps with their flawed rows lost or mended. None may be lost already."""
+        readings = {self._label.format(key): x for key, x in steps.observation.items()}
+        if self._has_rewards:
+            readings[_REWARD] = steps.reward
+        readings[_DISCOUNT] = steps.discount
+        rows = flawed_rows(readings.values())
+        if self._is_scored:
+            self._remember(steps.id, readings, rows)
+        if not rows:
+            return steps, []
+        steps = steps[np.arange(len(steps))]  # A copy, which may be written into.
+        return steps, [
+            self._answer(steps, row, {k: x[row] for k, x in readings.items()}) for row in rows
+        ]
+
+    def _remember(self, ids: np.ndarray, readings: dict[str, Any], flawed: list[int]) -> None:
+        self._mended = grown(self._mended, ids.max(initial=0) + 1)
+        sound = np.delete(np.arange(len(ids)), flawed) if flawed else slice(None)
+        self._mended[ids[sound]] = 0
+        for name, values in readings.items():
+            table = self._sound.get(name, values[:0])
+            table = table.astype(np.promote_types(table.dtype, values.dtype), copy=False)
+            self._sound[name] = table = grown(table, len(self._mended))
+            table[ids[sound]] = values[sound]
+
+    def _answer(self, steps: Steps, row: int, readings: dict[str, Any]) -> Fault:
+        flaw, id = str(flaw_in(readings)), steps.id[row]
+        steps.is_flawed[row] = True
+        if steps.is_first[row] or not self._is_scored:
+            steps.is_lost[row] = True
+            return Fault(row, flaw, "dropped" if steps.is_first[row] else "cut", False)
+        mendable = {self._label.format(key): x for key, x in steps.observation.items()}
+        mendable[_DISCOUNT] = steps.discount
+        names = [name for name in mendable if flaw_in({name: readings[name]})]
+        for name in names:
+            mendable[name][row] = self._sound[name][id]
+        self._mended[id] += bool(names)
+        if self._mended[id] > self._most_mended and not steps.is_last[row]:
+            steps.is_last[row], steps.reward[row] = True, math.nan
+            return Fault(row, flaw, "ended", False)
+        return Fault(row, flaw, "mended", math.isfinite(readings.get(_REWARD, 0)))
+
+
+class ConstantCheck:
+    """Compares each reading with its first value, until it differs.
+
+    One constant vector among others is common, so only an image counts by itself.
+
+    Args:
+        images: The keys of the observations that are images.
+        label, has_rewards: As for `FiniteCheck`.
+    """
+
+    def __init__(
+        self, images: Collection[str], label: str = _OBSERVATION, has_rewards: bool = True
+    ) -> None:
+        self._images, self._label, self._has_rewards = images, label, has_rewards
+        self._constant: dict[str | None, np.ndarray] = {}  # By key; None stands for the reward.
+        self._varied: set[str | None] = set()
+        self._steps = 0
+
+    def look(self, steps: Steps) -> None:
+        self._steps += len(steps)
+        for key, values in steps.observation.items():
+            if key not in self._varied:
+                self._compare(key, values)
+        if self._has_rewards and None not in self._varied:
+            rewards = steps.reward[~steps.is_first]
+            # A constant reward still teaches to put off, or to seek, an episode's end.
+            teaches = bool(np.count_nonzero(steps.reward[steps.is_terminal]))
+            self._compare(None, rewards, teaches)
+
+    def symptoms(self, is_final: bool) -> Symptoms:
+        found: Symptoms = {"constant_reward": None} if None in self._varied else {}
+        if self._steps < _LEAST_STEPS:
+            return found
+        if None in self._constant and (is_final or self._steps >= _SPARSE_STEPS):
+            found["constant_reward"] = Symptom(
+                f"The reward was {self._constant[None]:g} at each of {self._steps} steps.",
+                "Check that the environment ever pays. If its reward is sparse, add one that "
+                "guides towards the goal.",
+            )
+        still = [key for key in list(self._constant) if key is not None]
+        found["constant_observation"] = None
+        if images := [key for key in still if key in self._images]:
+            blank = "was blank" if not np.ptp(self._constant[images[0]]) else "was the same frame"
+            found["constant_observation"] = Symptom(
+                f"At each of {self._steps} steps, {self._label.format(images[0])} {blank}.",
+                "Check the renderer: try another MUJOCO_GL, such as osmesa, or another "
+                "SDL_VIDEODRIVER.",
+            )
+        elif still and self._varied <= {None}:
+            names = " and ".join(map(self._label.format, still))
+            found["constant_observation"] = Symptom(
+                f"At each of {self._steps} steps, {names} had the same value.",
+                "Check that `step` returns the environment's new state.",
+            )
+        return found
+
+    def _compare(self, key: str | None, values: np.ndarray, is_varied: bool = False) -> None:
+        if len(values):
+            first = self._constant.setdefault(key, values[0])
+            if is_varied or np.count_nonzero(values != first):
+                self._varied.add(key)
+                del self._constant[key]
