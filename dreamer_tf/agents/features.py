@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.sensors import ObservationSpec
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.replay.episode_files import field
 
 
@@ -19,14 +18,16 @@ class Fields:
 
     def __init__(self, spaces: Spec) -> None:
         self.images = [field(key) for key in spaces.images]
-        self.others = {field(k): s for k, s in spaces.sensors.items() if k not in spaces.images}
+        self.others = {
+            field(k): s for k, s in spaces.observations.items() if k not in spaces.images
+        }
         self._channels = [sensor.size for sensor in spaces.images.values()]
         self.names = (*self.images, *self.others)
         self.channels = sum(sensor.size for sensor in spaces.images.values())
         self.features = sum(sensor.size for sensor in self.others.values())
         shapes = {"image": (*spaces.image_sides, self.channels), "state": (self.features,)}
         self.shapes = {kind: shape for kind, shape in shapes.items() if shape[-1]}
-        self._prepared = {field(key): sensor for key, sensor in spaces.sensors.items()}
+        self._prepared = {field(key): sensor for key, sensor in spaces.observations.items()}
 
     def pixels(self, observation: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """`[..., H, W, channels]` in [0, 1]."""

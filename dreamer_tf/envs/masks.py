@@ -1,14 +1,12 @@
 """Finds the action mask that an environment offers, in any of its three usual forms."""
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 
 from dreamer_tf.envs.adapters.foreign import Step, is_wrapper, layers
-from dreamer_tf.envs.observations import leaves
+from dreamer_tf.envs.spec import at, leaves
 from dreamer_tf.errors import UsageError
 
 MASK = "action_mask"  # In `info` and in observations. 1 allows an action.
@@ -46,7 +44,7 @@ class ActionMasks(gym.Wrapper[Any, Any, Any, Any]):
         if info and info.get(MASK) is not None:
             self._require_obeyed(f'info["{MASK}"]', "removes that key")
         elif self._path:
-            return {**info, MASK: functools.reduce(operator.getitem, self._path, observation)}
+            return {**info, MASK: at(observation, self._path)}
         elif self._method and not is_last:  # No action follows, and it may have no answer.
             return {**info, MASK: self._method()}
         return info

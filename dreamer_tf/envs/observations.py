@@ -1,20 +1,19 @@
 """Turns any observation into one flat dictionary, and chooses among its keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from dreamer_tf.envs.config import ObservationKind
-from dreamer_tf.envs.sensors import ObservationSpec, height_axis, is_supported
+from dreamer_tf.envs.images import is_image
+from dreamer_tf.envs.spec import ArraySpace, KeyPath, ObservationSpec, at, leaves
 from dreamer_tf.errors import UsageError, suggestion
 
 RENDERED = "image"
 PATHS = "observation_paths"  # In `metadata`: for each key but a rendered one, its nested keys.
 _OVERSHOOT = 0.01  # Of white. Filters and rounding take float images a little out of range.
-
-_Path = tuple[str | int, ...]
 
 
 class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
@@ -33,7 +32,7 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         bare_key: str | None = None,
     ) -> None:
         super().__init__(env)
-        self._paths: dict[str, _Path] = {}
+        self._paths: dict[str, KeyPath] = {}
         spaces = {}
         for path, space in leaves(env.observation_space):
             key = flat_key(path, space, bare_key)
@@ -55,14 +54,16 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         if wanted == "state":
             spaces = {key: space for key, space in spaces.items() if not is_image(space)}
         elif wanted == "image":
-            spaces = {key: space for key, space in spaces.items() if is_supported(space)}
+            spaces = {key: space for key, space in spaces.items() if isinstance(space, ArraySpace)}
         if not spaces or (wanted == "both" and all(map(is_image, spaces.values()))):
             raise UsageError(f"--observation {wanted or 'state'} needs a state, but there is none.")
         self._spaces = spaces
         self._whites = {
-            key: ObservationSpec.of(key, s).white for key, s in spaces.items() if is_image(s)
+            key: ObservationSpec.from_gym(key, s).white for key, s in spaces.items() if is_image(s)
         }
-        self._unchecked = {key for key, space in spaces.items() if not is_supported(space)}
+        self._unchecked = {
+            key for key, space in spaces.items() if not isinstance(space, ArraySpace)
+        }
         self.observation_space = gym.spaces.Dict(list(spaces.items()))
         self.metadata = {**env.metadata, PATHS: self._paths}
 
@@ -73,8 +74,7 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         value: Any = self.env.render() if key == self._rendered else observation
         shape = self._spaces[key].shape or ()
         try:
-            for step in self._paths.get(key, ()):
-                value = value[step]
+            value = at(value, self._paths.get(key, ()))
         except (LookupError, TypeError):
             raise self._mismatch(key, "is missing") from None
         if key in self._unchecked:  # Whoever would learn from it refuses it by name.
@@ -128,25 +128,9 @@ def first_frame(env: gym.Env[Any, Any]) -> np.ndarray:
     return frame
 
 
-def leaves(space: gym.Space[Any], path: _Path = ()) -> Iterator[tuple[_Path, gym.Space[Any]]]:
-    """The spaces within any Dict and Tuple, each with the keys that lead to it."""
-    if isinstance(space, gym.spaces.Dict):
-        for key, part in space.spaces.items():
-            yield from leaves(part, (*path, key))
-    elif isinstance(space, gym.spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from leaves(part, (*path, index))
-    else:
-        yield path, space
-
-
-def flat_key(path: _Path, space: gym.Space[Any], bare_key: str | None = None) -> str:
+def flat_key(path: KeyPath, space: gym.Space[Any], bare_key: str | None = None) -> str:
     """The key of one of `leaves`."""
     return "/".join(map(str, path)) or bare_key or (RENDERED if is_image(space) else "state")
-
-
-def is_image(space: gym.Space[Any]) -> bool:
-    return height_axis(space) is not None
 
 
 def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:

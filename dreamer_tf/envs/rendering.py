@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dreamer_tf.envs.sensors import IMAGE_SIDE
+from dreamer_tf.envs.images import IMAGE_SIDE
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.numerics.devices import parse_devices
 

@@ -9,8 +9,9 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from dreamer_tf.envs import registry, rendering
 from dreamer_tf.envs.adapters import atari, foreign
-from dreamer_tf.envs.observations import is_image, leaves
+from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import View
+from dreamer_tf.envs.spec import leaves
 from dreamer_tf.errors import UsageError, suggestion
 
 Env = gym.Env[Any, Any]

@@ -10,15 +10,15 @@ import gymnasium as gym
 
 from dreamer_tf import seeds
 from dreamer_tf.envs import copies, global_seeds, registry, rendering
-from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
+from dreamer_tf.envs.images import IMAGE_SIDE, is_image
 from dreamer_tf.envs.masks import ActionMasks
-from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame, is_image
-from dreamer_tf.envs.sensors import IMAGE_SIDE
+from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame
 from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
 from dreamer_tf.envs.simulators import Factory as Factory
-from dreamer_tf.envs.wrappers import ActionRepeat, PlainSteps
+from dreamer_tf.envs.spec import require_simple_actions
+from dreamer_tf.envs.wrappers import ActionRepeat, PlainSteps, VectorActions
 from dreamer_tf.errors import UsageError
 
 DEFAULT_TIME_LIMIT = 1000
@@ -40,6 +40,7 @@ class Task:
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
         obeys_masks: Whether the agent obeys `info["action_mask"]`. If not, any mask is refused.
+        takes_any_actions: Whether the agent can learn MultiBinary, Dict and Tuple actions.
     """
 
     simulator: Simulator
@@ -58,6 +59,7 @@ class Task:
     finish: Callable[[Env], Env] | None = None
     action_bounds: Bounds | None = None
     obeys_masks: bool = False
+    takes_any_actions: bool = False
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
@@ -84,11 +86,10 @@ class Task:
             if self.filmed and not any(map(is_image, env.observation_space.values())):
                 first_frame(bare)
             actions = math.ceil((limit or DEFAULT_TIME_LIMIT) / self.action_repeat)
-            env = (
-                self.finish(env)
-                if self.finish
-                else VectorActions(gym.wrappers.TimeLimit(env, actions), self.action_bounds)
-            )
+            env = self.finish(env) if self.finish else gym.wrappers.TimeLimit(env, actions)
+            if not self.takes_any_actions:  # After `finish`, whose own refusal says more.
+                require_simple_actions(bare.action_space)
+            env = env if self.finish else VectorActions(env, self.action_bounds)
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()
         return env

@@ -1,11 +1,14 @@
-"""What happens to each step before its observation is looked at."""
+"""The wrappers that every task gets around its rewards and actions."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector.utils import batch_space, iterate
 
+from dreamer_tf.envs.config import Bounds
 from dreamer_tf.envs.global_seeds import seed_globals
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.errors import UsageError
 
 
@@ -54,6 +57,29 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
         if earlier != 1:
             info = {**info, "discount": earlier * info.get("discount", not terminated)}
         return observation, total, terminated, truncated, info
+
+
+class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
+    """Takes the vectors that `Actions` describes, perhaps for narrower `bounds`."""
+
+    def __init__(self, env: gym.Env[Any, Any], bounds: Bounds | None = None) -> None:
+        super().__init__(env)
+        self._actions = Actions.from_gym(env.action_space)
+        self._nested_batch = batch_space(env.action_space) if self._actions.parts else None
+        if bounds:
+            self._actions = actions = self._actions.within(bounds)
+            low, high = (np.array(x, actions.dtype) for x in (actions.low, actions.high))
+            self.action_space = gym.spaces.Box(
+                low.reshape(actions.shape), high.reshape(actions.shape), dtype=low.dtype.type
+            )
+
+    def action(self, action: np.ndarray) -> Any:
+        actions = self._actions
+        batch = actions.in_units(np.reshape(action, (1, -1)))
+        if self._nested_batch:
+            return next(iterate(self._nested_batch, batch))
+        values = batch.reshape(actions.shape)
+        return int(values) if actions.discrete and not actions.shape else values
 
 
 def _number(value: Any, what: str) -> float:

@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dreamer_tf.agents.dreamer.v1.preprocessing import Preprocessor
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.sensors import ObservationSpec
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels
 
@@ -31,7 +29,7 @@ def test_every_layout_is_resized_as_pillow_does_and_to_the_same_bits_in_a_graph(
     before, after = layout
     space = pixels(*before, height, width, *after)
     raw = np.random.default_rng(0).integers(256, size=(2, *space.shape), dtype=np.uint8)
-    sensor = ObservationSpec.of("eye", space)
+    sensor = ObservationSpec.from_gym("eye", space)
     actual = sensor.prepared(raw)
 
     axes = len(before), len(before) + 1
@@ -46,17 +44,17 @@ def test_every_layout_is_resized_as_pillow_does_and_to_the_same_bits_in_a_graph(
 
 @pytest.mark.parametrize("white", [1, 255])
 def test_float_images_are_scaled_by_their_bounds(white):
-    sensor = ObservationSpec.of("eye", Box(0, white, (32, 32)))
+    sensor = ObservationSpec.from_gym("eye", Box(0, white, (32, 32)))
     assert np.unique(sensor.prepared(np.full((1, 32, 32), 0.2 * white))).tolist() == [51]
 
 
 @pytest.mark.parametrize("space", [floats(40, 40), pixels(128), pixels(7, 7, 3), Box(0, 1, (8, 8))])
 def test_other_arrays_are_numbers(space):
-    assert ObservationSpec.of("x", space).kind == "numbers"
+    assert ObservationSpec.from_gym("x", space).kind == "numbers"
 
 
 def senses_of(**observations):
-    return Preprocessor(Spec.of(observations, Actions.of(floats(1))))
+    return Preprocessor(Spec.from_gym(observations, Actions.from_gym(floats(1))))
 
 
 @given(st.integers(-6, 9), st.integers(-1000, 1000))

@@ -11,8 +11,7 @@ import pytest
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -31,9 +30,9 @@ def opened(task, **settings):
 def shapes(task, **settings):
     wanted = DreamerConfig.from_values({"task": task, **settings}).wanted_observation
     with opened(task, **settings) as env:
-        spaces = Spec.of(env.observation_space, Actions.of(env.action_space), wanted)
+        spaces = Spec.from_gym(env.observation_space, Actions.from_gym(env.action_space), wanted)
         observation = env.reset(seed=0)[0]
-    return {key: observation[key].shape for key in spaces.sensors}
+    return {key: observation[key].shape for key in spaces.observations}
 
 
 def episode(env, action):
@@ -130,7 +129,7 @@ def test_an_unusable_reward_or_discount_is_named(options, message):
 
 def test_actions_without_both_bounds_keep_their_whole_range():
     low, high = np.float32([5, -np.inf, -np.inf, -9]), np.float32([np.inf, 0, np.inf, np.inf])
-    centre, radius, *_ = Actions.of(gym.spaces.Box(low, high)).scaling()
+    centre, radius, *_ = Actions.from_gym(gym.spaces.Box(low, high)).scaling()
     assert (centre.tolist(), radius.tolist()) == ([6, -1, 0, 0], [1] * 4)
 
 
@@ -232,7 +231,7 @@ env.close()
 def test_atari_has_the_minimal_actions_moves_without_repeat_and_ends_with_a_life():
     with opened("atari_breakout", action_repeat=1, time_limit=5000) as env:
         fire = np.float32([0, 1, 0, 0])
-        assert Actions.of(env.action_space).counts == (4,)
+        assert Actions.from_gym(env.action_space).counts == (4,)
         assert episode(env, fire)[1:] == (True, False)
         assert env.unwrapped.ale.lives() == 4
         env.reset(seed=1)
@@ -296,7 +295,9 @@ def test_v3_plays_atari_by_the_official_protocols(
     assert (config.action_repeat, config.time_limit) == (4, 108_000)
     with opening as env:
         sides, _ = config.image_sides({(210, 160)})
-        spaces = Spec.of(env.observation_space, Actions.of(env.action_space), "image", sides)
+        spaces = Spec.from_gym(
+            env.observation_space, Actions.from_gym(env.action_space), "image", sides
+        )
         assert (spaces.actions.counts, spaces.images["image"].prepared_shape) == ((actions,), image)
         assert env.unwrapped.ale.getFloat("repeat_action_probability") == sticky
         assert episode(env, np.eye(actions)[1])[1:] == (True, False)

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.sensors import ObservationSpec
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.roles import Role, marks_episodes, role_of
 from dreamer_tf.replay.datasets.sources import Recorded, Source
@@ -117,7 +115,7 @@ def checked(rows: Rows, spaces: Spec, action_repeat: int) -> Episode:
         raise UsageError(
             f"{name} was recorded with --action_repeat {repeat}, but this run has {action_repeat}."
         )
-    episode = {field(k): _observations(rows, field(k), s) for k, s in spaces.sensors.items()}
+    episode = {field(k): _observations(rows, field(k), s) for k, s in spaces.observations.items()}
     theirs = source.spaces.actions if source.spaces else spaces.actions
     return episode | {
         "action": _actions(rows, spaces.actions, theirs),

@@ -50,7 +50,7 @@ class Dataset:
         with contextlib.closing(_Unpacked()) as unpacked:
             for source, name in files_of(sources):
                 check_stop()
-                rows = Rows(source, name, spaces.sensors)
+                rows = Rows(source, name, spaces.observations)
                 arrays = checked(rows, spaces, action_repeat)
                 ends.add(rows, arrays["discount"])
                 if len(rows.episodes) == 1:
@@ -90,7 +90,7 @@ class Dataset:
         source, span = self._places[entry.name]
         if not source:
             return {key: np.array(self._unpacked[key][span]) for key in keys}
-        rows = Rows(source, entry.name, self._spaces.sensors)
+        rows = Rows(source, entry.name, self._spaces.observations)
         arrays = checked(rows, self._spaces, self._action_repeat)
         return {key: arrays[key][span] for key in keys}
 

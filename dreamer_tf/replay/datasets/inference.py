@@ -7,9 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.sensors import ObservationSpec
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.checks import Rows
 from dreamer_tf.replay.datasets.roles import is_clock, role_of
@@ -30,7 +28,7 @@ def inferred(
     """The spaces, and the settings with which any later task is seen and driven alike."""
     source = next((source for source in sources if source.spaces), sources[0])
     name = source.names[0]
-    present = source.spaces.sensors if source.spaces else _keys_in(source, name)
+    present = source.spaces.observations if source.spaces else _keys_in(source, name)
     for key in config.observation_keys or ():
         if key not in present:
             hint = suggestion(key, present) or f" There are: {', '.join(present)}."
@@ -40,9 +38,11 @@ def inferred(
         keys = _unasked_inputs(source, name, keys, say)
     rows = Rows(source, name, keys)
     if source.spaces:
-        sensors, actions = {k: source.spaces.sensors[k] for k in keys}, source.spaces.actions
+        sensors, actions = {k: source.spaces.observations[k] for k in keys}, source.spaces.actions
     else:
-        sensors = {key: ObservationSpec.of(key, _space_of(rows.arrays[field(key)])) for key in keys}
+        sensors = {
+            key: ObservationSpec.from_gym(key, _space_of(rows.arrays[field(key)])) for key in keys
+        }
         actions = _actions_in(rows, sources, keys, bool(config.action_bounds), say)
     sensors = _wanted(sensors, config, name, say)
     actions = actions.within(config.action_bounds) if config.action_bounds else actions
@@ -114,7 +114,7 @@ def _actions_in(
     """The range of all recorded actions. Whole numbers are choices, unless the user gave bounds."""
     shape, is_whole = first.arrays["action"].shape[1:], True
     if is_bounded:
-        return Actions.of(Box(-np.inf, np.inf, shape))
+        return Actions.from_gym(Box(-np.inf, np.inf, shape))
     files, taken = files_of(sources), []
     for source, name in files:
         if (rows := Rows(source, name, keys, reads_keys=False)).recorded.is_stored:
@@ -146,14 +146,16 @@ def _actions_in(
             say(f"{problem} Since {len(far)} rows are that far, they count as real.")
     low, high = actions.min(axis=0), actions.max(axis=0)
     if not is_whole:
-        return Actions.of(Box(np.asarray(low, np.float32), np.asarray(high, np.float32), shape))
+        return Actions.from_gym(
+            Box(np.asarray(low, np.float32), np.asarray(high, np.float32), shape)
+        )
     start = np.minimum(low.astype(int), 0)
     if (counts := high.astype(int) - start + 1).max() > _MOST_CHOICES:
         raise UsageError(
             f"The actions of {first.name} are whole numbers, but too many to be choices. If they "
             "are amounts, give --action_bounds."
         )
-    return Actions.of(
+    return Actions.from_gym(
         MultiDiscrete(counts, start=start) if shape else Discrete(counts, start=start)
     )
 

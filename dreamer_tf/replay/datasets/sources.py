@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dreamer_tf.engine.loop.config import MINARI, LoopConfig
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.observations import flat_key, leaves
-from dreamer_tf.envs.sensors import is_supported
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.observations import flat_key
+from dreamer_tf.envs.spec import ArraySpace, Spec, at, leaves, require_simple_actions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay import episode_files
 from dreamer_tf.runs import storage
@@ -114,7 +112,7 @@ class _Files:
         if run := self._run:
             path, self._repeat = run.episodes, run.saved_settings().get("action_repeat")
             state = Checkpoints(run.checkpoints).newest(Console().warn) or {}
-            self.spaces = Spec.from_stored(state["spaces"]) if "spaces" in state else None
+            self.spaces = Spec.from_json(state["spaces"]) if "spaces" in state else None
         files = npz_files(path, say) if path.is_dir() else [path] * path.exists()
         self.names = list(map(str, files))
         if not files:
@@ -150,9 +148,10 @@ class _Minari:
             self._data = data = minari.load_dataset(identifier)
         parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
         self._paths = {key: path for key, path, _ in parts}
-        supported = {key: space for key, _, space in parts if is_supported(space)}
+        supported = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
         self.declared = supported
-        self.spaces = Spec.of(supported, Actions.of(data.action_space))
+        require_simple_actions(data.action_space)
+        self.spaces = Spec.from_gym(supported, data.action_space)
         self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
         self.names, self.done = list(self._indices), done
         if not self.names:
@@ -166,17 +165,13 @@ class _Minari:
         with _naming_damage(name):
             episode = self._data[self._indices[name]]
         arrays = {
-            episode_files.field(key): _at(episode.observations, path)
+            episode_files.field(key): at(episode.observations, path)
             for key, path in self._paths.items()
         }
         for key, rows in (("action", episode.actions), ("reward", episode.rewards)):
             arrays[key] = np.concatenate([np.zeros_like(rows[:1]), rows])
         arrays["discount"] = np.append(1.0, np.logical_not(episode.terminations))
         return Recorded({key: np.asarray(arrays[key]) for key in keys})
-
-
-def _at(nested: Mapping[Any, Any], path: Sequence[str | int]) -> Any:
-    return _at(nested[path[0]], path[1:]) if path else nested
 
 
 @contextlib.contextmanager

@@ -16,8 +16,7 @@ from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.experience import Budget, Mixture
 from dreamer_tf.engine.loop.method import Moves
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.datasets.dataset import Dataset
@@ -28,8 +27,8 @@ from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
 from tests.support import ROOT, open_files
 
-ARM = Actions.of(Box(np.float32([0, -5]), np.float32([10, -4])))
-SPACES = Spec.of({"arm/angle": Box(-9, 9, (1,)), "gear": Discrete(3, start=1)}, ARM)
+ARM = Actions.from_gym(Box(np.float32([0, -5]), np.float32([10, -4])))
+SPACES = Spec.from_gym({"arm/angle": Box(-9, 9, (1,)), "gear": Discrete(3, start=1)}, ARM)
 
 
 def log(**changes):
@@ -149,7 +148,7 @@ def test_actions_survive_the_way_to_vectors_and_back(seed, shape, is_discrete):
     if is_discrete:
         space = MultiDiscrete(width, start=low) if shape else Discrete(width[()], start=low[()])
     space.seed(seed)
-    actions, values = Actions.of(space), np.array([space.sample() for _ in range(5)])
+    actions, values = Actions.from_gym(space), np.array([space.sample() for _ in range(5)])
     vectors = actions.as_vectors(values)
     assert vectors.shape == (5, actions.size)
     np.testing.assert_allclose(actions.in_units(vectors), values, atol=1e-5)
@@ -166,13 +165,13 @@ def test_with_no_task_the_spaces_come_from_the_data(tmp_path):
     assert config.action_bounds == (spaces.actions.low, spaces.actions.high)
     assert config.observation_keys == ("arm/angle", "eye", "gear")
     assert episodes_in(tmp_path, spaces)[0]["eye"].shape == (3, 64, 64, 3)
-    assert list(inferred(settings("sac"), sources, print)[1].sensors) == ["arm/angle", "gear"]
+    assert list(inferred(settings("sac"), sources, print)[1].observations) == ["arm/angle", "gear"]
 
     np.savez(tmp_path / "a.npz", **log(action=np.array([0, 2, 1])))
     sources = [open_source(str(tmp_path / "a.npz"))]
-    assert inferred(settings("v1"), sources, print)[1].actions == Actions.of(Discrete(3))
+    assert inferred(settings("v1"), sources, print)[1].actions == Actions.from_gym(Discrete(3))
     bounded = inferred(settings(action_bounds="[0, 4]"), sources, print)[1].actions
-    assert bounded == Actions.of(Box(0, 4, ()))
+    assert bounded == Actions.from_gym(Box(0, 4, ()))
 
 
 def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
@@ -182,8 +181,8 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
     (files := open_files(folder.episodes)).add(episode)
     files.flush()
     folder.save_settings("sac", {"action_repeat": 3})
-    checkpoints.Checkpoints(folder.checkpoints).save(6, {"spaces": SPACES.stored()})
-    wider = Spec(SPACES.sensors, Actions.of(Box(-10, 10, (2,))))
+    checkpoints.Checkpoints(folder.checkpoints).save(6, {"spaces": SPACES.to_json()})
+    wider = Spec(SPACES.observations, Actions.from_gym(Box(-10, 10, (2,))))
     for path in (folder.path, folder.episodes):
         [read] = episodes_in(path, wider, repeat=3)
         np.testing.assert_allclose(read["action"], log()["action"] / 10)
@@ -194,7 +193,7 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
 
 
 def test_a_range_that_was_rounded_to_float32_fits_the_true_bounds():
-    actions, edge = Actions.of(Box(-0.1, 0.1, (1,), np.float64)), float(np.float32(0.1))
+    actions, edge = Actions.from_gym(Box(-0.1, 0.1, (1,), np.float64)), float(np.float32(0.1))
     assert actions.within(((-edge,), (edge,))) == actions
 
 
@@ -224,7 +223,7 @@ def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, mo
     assert (tmp_path / "run/export/policy.json").exists()
 
 
-WIDE = Spec.of({"state": Box(-9, 9, (1000,))}, Actions.of(Box(-1, 1, (1,))))
+WIDE = Spec.from_gym({"state": Box(-9, 9, (1000,))}, Actions.from_gym(Box(-1, 1, (1,))))
 REPLAYS = {
     "v1": lambda store, config: SequenceReplay(store, 8, 4, False),
     "v3": lambda store, config: StreamReplay(store, 8, 4, 2),

@@ -10,9 +10,8 @@ from gymnasium.spaces import Box, Discrete
 
 from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.engine.loop.rows import Row
-from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import Outcome
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.datasets.inference import inferred
@@ -20,7 +19,7 @@ from dreamer_tf.replay.datasets.sources import open_sources
 from dreamer_tf.runs import storage
 from tests.agents.data.test_datasets import settings
 
-MOTOR = Actions.of(Box(-2, 2, (1,)))
+MOTOR = Actions.from_gym(Box(-2, 2, (1,)))
 # Three episodes in a row. The second ends by a time limit, and the others for real.
 JOINED = {
     "state": np.arange(9.0)[:, None],
@@ -70,9 +69,9 @@ def test_every_mark_splits_a_file_and_only_a_real_end_has_no_future(
     marks, done, last_discounts, has_task, tmp_path
 ):
     np.savez_compressed(tmp_path / "log.npz", **JOINED, **marks)
-    task = Spec.of({"state": Box(-9, 9, (1,))}, MOTOR)
+    task = Spec.from_gym({"state": Box(-9, 9, (1,))}, MOTOR)
     dataset, spaces, said = opened(tmp_path, spaces=has_task and task, dataset_done=done)
-    assert (list(spaces.sensors), dataset.steps) == (["state"], 6)
+    assert (list(spaces.observations), dataset.steps) == (["state"], 6)
     assert column(dataset, "state") == [[0, 1, 2], [3, 4], [5, 6, 7, 8]]
     assert column(dataset, "action") == [[0, 0.5, -1], [0, 1], [0, 0.5, 0, -0.5]]
     assert column(dataset, "reward") == [[0, 1, 2], [0, 3], [0, 4, 5, 6]]
@@ -119,15 +118,15 @@ def test_stray_arrays_are_inputs_only_if_the_user_or_the_task_asks(tmp_path):
     stray |= {"utc": 1.7e9 + ramp, "done": is_busy}
     np.savez(tmp_path / "a.npz", **JOINED, **stray | {"done": REAL}, time_left=ramp, is_last=LAST)
     _, spaces, said = opened(tmp_path, dataset_done="terminal")
-    assert list(spaces.sensors) == ["state", "time_left"]
+    assert list(spaces.observations) == ["state", "time_left"]
     assert "observations: camera/timestamp_ns, nextState, next_waypoint, time, utc." in said
 
     np.savez(tmp_path / "a.npz", **JOINED, **stray, is_last=LAST)
     keys = ["done", "next_waypoint", "time"]
-    task = Spec.of(dict.fromkeys(keys, Box(0, 9, ())), MOTOR)
+    task = Spec.from_gym(dict.fromkeys(keys, Box(0, 9, ())), MOTOR)
     for asked in ({"observation_keys": keys}, {"spaces": task}):
         dataset, spaces, said = opened(tmp_path, **asked)
-        assert list(spaces.sensors) == keys
+        assert list(spaces.observations) == keys
         assert column(dataset, "done") == [[0, 1, 0], [0, 0], [0, 0, 0, 0]]
         assert "done is an observation" in said
 
@@ -251,7 +250,7 @@ def record(folder, *rewards):
         rows = [Row({}, np.eye(2)[1], Outcome({}, x, 1, False, False, {})) for x in (0, reward)]
         for row in rows:
             row.raw = {"done": np.ones(1)}
-        recording.add(types.SimpleNamespace(steps=rows), Actions.of(Discrete(2)))
+        recording.add(types.SimpleNamespace(steps=rows), Actions.from_gym(Discrete(2)))
     recording.close()
     return recording
 
@@ -264,4 +263,4 @@ def test_a_recording_adds_only_what_its_folder_lacks(tmp_path):
     assert [(each.earlier, each.copies) for each in (first, second)] == [(0, 0), (9, 2)]
     dataset, spaces, _ = opened(tmp_path)
     assert column(dataset, "reward") == [[0, 2], [0, 1], [0, 1], [0, 3], [0, 4]]
-    assert (list(spaces.sensors), len(list(tmp_path.iterdir()))) == (["done"], 5)
+    assert (list(spaces.observations), len(list(tmp_path.iterdir()))) == (["done"], 5)
