@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dreamer_tf.agents.dreamer import forecasts
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.loop import command, system, versions
+from dreamer_tf.engine.loop import command, session, versions
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
@@ -62,7 +62,7 @@ def _run(words: Sequence[str]) -> None:
         hint = suggestion(words[0], _COMMANDS) or " Flags are written --name value."
         raise UsageError(f"Unexpected argument {words[0]!r}.{hint}")
     elif config := read_config(words):
-        system.train(config)
+        session.train(config)
 
 
 def read_config(arguments: Sequence[str]) -> LoopConfig | None:

@@ -38,11 +38,11 @@ class SimulatorError(RunError):
 class Interrupted(RunError):
     """A signal asked the run to stop. The status is the shell's: 128 plus the signal's number."""
 
-    def __init__(
-        self, received: signal.Signals, advice: str = "Run the same command to resume."
-    ) -> None:
+    RESUME = "Run the same command to resume."
+
+    def __init__(self, received: signal.Signals, advice: str = RESUME) -> None:
         super().__init__(f"Stopped by {received.name}. {advice}")
-        self.received = received
+        self.received, self.advice = received, advice
         self.exit_code = 128 + received
 
 

@@ -30,7 +30,7 @@ AGENT_SYSTEM = "dreamer"  # The system that trains all of the above.
 TRIALS = "softlearning"  # The system whose folders have Ray Tune's layout, and no settings.json.
 # Each system's `StoredRun`. The others' run folders and incidents give that name as their agent.
 SYSTEMS = {
-    AGENT_SYSTEM: "dreamer_tf.engine.loop.system:AgentRun",
+    AGENT_SYSTEM: "dreamer_tf.engine.loop.stored_run:AgentRun",
     TRIALS: "softlearning_tf.experiments.system:TrialRun",
     "max": "softlearning_tf.exploration.system:MaxRun",
     "mlagents": "softlearning_tf.mlagents.system:UnityRun",

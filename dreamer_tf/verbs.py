@@ -2,15 +2,17 @@
 
 import importlib.metadata
 import os
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamer_tf import own_code, systems
+from dreamer_tf import own_code, registry
 from dreamer_tf.consent import Consent
 from dreamer_tf.doctor import report
 from dreamer_tf.engine import diagnosis, evaluation, export
 from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import (
     CheckpointChoice,
     EvaluationOptions,
@@ -18,6 +20,7 @@ from dreamer_tf.engine.options import (
     RunFlags,
     StatusOptions,
 )
+from dreamer_tf.engine.stored_run import StoredRun, system_in, system_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.diagnose import incidents
 from dreamer_tf.numerics import runtime
@@ -65,7 +68,9 @@ usage: doctor"""
 def _evaluate(words: Sequence[str]) -> None:
     if found := _read(EvaluationOptions, _EVALUATE_USAGE, words):
         system, flags, options = found
-        evaluation.report(system.evaluate(flags, options), options.video, Console().say)
+        evaluation.report(
+            system(flags, options.checkpoint).evaluate(options), options.video, Console().say
+        )
         if options.record:
             Console().say(f"Recorded the episodes in {options.record}")
 
@@ -73,10 +78,10 @@ def _evaluate(words: Sequence[str]) -> None:
 def _export(words: Sequence[str]) -> None:
     if found := _read(ExportOptions, _EXPORT_USAGE, words):
         system, flags, options = found
-        if "seed" in flags and system is not systems.named(versions.DEFAULT):
+        if "seed" in flags and system is not AgentRun:
             raise UsageError("--seed has no effect on export. Leave it out.")
         directory = options.export_dir or RunFolder(_logdir(flags)).export
-        export.export(system.policies(flags, options.checkpoint), directory, options)
+        export.export(system(flags, options.checkpoint).policies(), directory, options)
 
 
 def _status(words: Sequence[str]) -> None:
@@ -103,7 +108,7 @@ def _diagnose(words: Sequence[str]) -> None:
         raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
     incident = incidents.read(folder := Path(os.path.expanduser(words[0])))
     own_code.admit(incident["recipe"].get("settings", {}), given, folder)
-    system = systems.named(incident["recipe"]["agent"])
+    system = system_of(incident["recipe"]["agent"])
     runtime.start()
     print(diagnosis.diagnose(incident, system.rebuild(incident)))
 
@@ -123,7 +128,7 @@ def _version(_: Sequence[str]) -> None:
 
 def _read(
     kind: type[_Options], usage: str, words: Sequence[str]
-) -> tuple[systems.System, dict[str, Any], _Options] | None:
+) -> tuple[type[StoredRun], dict[str, Any], _Options] | None:
     """The run's system, the other flags, and the verb's own; or None after the help."""
     abbreviated = [*kind.model_fields, *RunFlags.model_fields]
     line = CommandLine([kind, RunFlags, *versions.all_configs()], (), abbreviated)
@@ -136,9 +141,9 @@ def _read(
     )
     if "logdir" in (own := command.with_own_files(flags)):
         flags["logdir"] = own["logdir"]
-    system = systems.of_run(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))
+    system = system_in(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))
     if options.example:
-        importlib.import_module(systems.EXAMPLES).load(options.example)
+        pkgutil.resolve_name(registry.LOAD_EXAMPLE)(options.example)
     return system, flags, options
 
 

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from dreamer_tf import own_code, systems
-from dreamer_tf.api.foreign import Foreign
-from dreamer_tf.api.held import Held
+from dreamer_tf import own_code
+from dreamer_tf.api.read_only import ReadOnlyRun
+from dreamer_tf.api.trainable import TrainableRun
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.callbacks import Callback
 from dreamer_tf.engine.export import export
 from dreamer_tf.engine.loop import changes, command, versions
-from dreamer_tf.engine.loop.saved import Saved
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
+from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
+from dreamer_tf.engine.stored_run import system_in
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
@@ -74,7 +76,7 @@ class Agent:
         chosen["logdir"] = resolved.logdir.absolute()
         if make_env and (saved | chosen).get("task", NO_TASK) == NO_TASK:
             chosen["task"] = task_name_of(make_env)
-        self._hold(Held(chosen, make_env), chosen["logdir"], objects)
+        self._hold(TrainableRun(chosen, make_env), chosen["logdir"], objects)
 
     @classmethod
     @as_run_error()
@@ -103,17 +105,17 @@ class Agent:
         target = command.logdir_in(given) if "logdir" in given else None
         if target and target.resolve() == source.resolve():
             target = None
-        if (system := systems.of_run(source)) is not systems.named(versions.DEFAULT):
+        if (system := system_in(source)) is not AgentRun:
             if make_env:
                 raise UsageError(f"{path} opens its own environment, so it takes no make_env.")
             if target:
                 raise UsageError(f"An Agent cannot train {path}, so it takes no other logdir.")
             agent, logdir = cls.__new__(cls), source.absolute()
-            agent._hold(Foreign(system, flags | {"logdir": logdir}, behavior), logdir, {})
+            agent._hold(ReadOnlyRun(system, flags | {"logdir": logdir}, behavior), logdir, {})
             return agent
         if behavior is not None:
             raise UsageError(f"{path} has only one policy, so it takes no behavior.")
-        saved = Saved.find(source, str(source.absolute()), Console().warn)
+        saved = AgentCheckpoint.find(source, str(source.absolute()), Console().warn)
         if not saved.settings:
             raise UsageError(f"{path} has no settings. Give them, and its logdir, to Agent(...).")
         if source.is_dir() and not target:
@@ -143,7 +145,7 @@ class Agent:
     def models(self) -> Mapping[str, "keras.Model"]:
         """The Keras models by name. `train` changes them in place, except where they are frozen."""
         with self._active():
-            return self._held("give its models").models()
+            return self._trainable("give its models").models()
 
     @property
     def world_model(self) -> "WorldModel":
@@ -179,8 +181,7 @@ class Agent:
         if not all(map(callable, functions)):
             raise UsageError("callbacks should be functions that take one event.")
         with self._active():
-            held = self._held("train")
-            return held.train(steps, functions, exports=not self._scratch)
+            return self._trainable("train").train(steps, functions, exports=not self._scratch)
 
     def predict(
         self,
@@ -233,7 +234,7 @@ class Agent:
     def save(self, path: _PathLike, *, checkpoint: _PathLike = "latest") -> None:
         """Writes one file with the settings and weights, but no episodes."""
         with self._active():
-            saved = self._held("save").saved(os.fspath(checkpoint))
+            saved = self._trainable("save").checkpoint(os.fspath(checkpoint))
             if not saved.settings:
                 raise UsageError(f"{saved.path} is the original's. Train or export it instead.")
             target = Path(path).expanduser()
@@ -248,21 +249,23 @@ class Agent:
         world_model: bool = False,
         format: str = "savedmodel",
     ) -> None:
-        """Writes the policy as a SavedModel. The `format` `onnx` or `litert` adds that file."""
+        """Writes the policy as a AgentCheckpointModel. The `format` `onnx` or `litert` adds that file."""
         values = {"export_dir": directory, "world_model": world_model, "format": format}
         options = ExportOptions.from_values(values)
         with self._active():
             policies = self._run.policies(os.fspath(checkpoint))
             export(policies, options.export_dir or RunFolder(self.logdir).export, options)
 
-    def _hold(self, run: Held | Foreign, logdir: Path, objects: own_code.Objects) -> None:
+    def _hold(
+        self, run: TrainableRun | ReadOnlyRun, logdir: Path, objects: own_code.Objects
+    ) -> None:
         self._run, self._logdir, self._objects = run, logdir, objects
         self._tools: dict[str, tuple[object, Any]] = {}
 
-    def _held(self, task: str) -> Held:
-        if not isinstance(self._run, Held):
+    def _trainable(self, task: str) -> TrainableRun:
+        if not isinstance(self._run, TrainableRun):
             raise UsageError(
-                f"{self.logdir} is a run of `softlearning`. An Agent can predict, evaluate and "
+                f"{self.logdir} was not trained by `dreamer`. An Agent can predict, evaluate and "
                 f"export with it, but not {task}."
             )
         return self._run
@@ -280,12 +283,12 @@ class Agent:
             yield
 
 
-def _start_from(saved: Saved, source: Path, folder: RunFolder) -> Path:
+def _start_from(saved: AgentCheckpoint, source: Path, folder: RunFolder) -> Path:
     """Gives a new run folder the settings and weights of `saved`, and returns the weights' file.
 
     A folder that already began with those weights stays as it is, so that a script can run again.
     """
-    copy, weights = folder.path.absolute() / "loaded.npz", saved.state["learner"]["weights"]
+    copy, weights = folder.path.absolute() / "loaded.npz", saved.weights
     if folder.path.resolve().is_relative_to(source.resolve()):
         raise UsageError(f"The logdir {folder.path} lies within {source}. Give one beside it.")
     if command.saved_settings({"logdir": folder.path}) or copy.exists() or folder.episodes.exists():

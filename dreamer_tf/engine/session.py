@@ -77,18 +77,14 @@ class Session(contextlib.ExitStack):
         self.callback(resource.close)
         return resource
 
-    def start_device(
-        self, workload: Workload | None, *facts: str, most_replicas: int = 1
-    ) -> runtime.Device:
+    def start_device(self, workload: Workload | None, *facts: str) -> runtime.Device:
         """Starts TensorFlow and says where the run is. Then `options` hold the precision.
 
         Args:
             workload: None leaves the threads alone, as a program that imports this package expects.
             facts: For the same line.
         """
-        device, precision = start.start(
-            self.options, workload, self.console, *facts, most_replicas=most_replicas
-        )
+        device, precision = start.start(self.options, workload, self.console, *facts)
         self.options = dataclasses.replace(self.options, precision=precision)
         return device
 
@@ -117,7 +113,7 @@ class Session(contextlib.ExitStack):
             with self.naming_lack_of_memory():
                 yield
         except Interrupted as stop:
-            if self.resume_advice:
+            if self.resume_advice and stop.advice == Interrupted.RESUME:
                 raise Interrupted(stop.received, self.resume_advice) from None
             raise
         export_finished_run(self.policies(), self.folder.export)

@@ -40,6 +40,15 @@ class DeviceOptions:
     threads: int | None = None
     tf32: bool = False
     prefers_bfloat16: bool = False
+    most_replicas: int = 1
+
+    def start(self) -> runtime.Device:
+        """Starts TensorFlow on the devices, and prints nothing."""
+        device = runtime.start(self.gpu_growth, self.deterministic, self.devices, self.tf32)
+        return dataclasses.replace(device, replicas=device.replicas[: self.most_replicas])
+
+    def precision_on(self, device: runtime.Device) -> str:
+        return self.precision or device.default_precision(self.prefers_bfloat16)
 
 
 def start(
@@ -47,7 +56,6 @@ def start(
     workload: Workload | None,
     console: Console,
     *facts: str,
-    most_replicas: int = 1,
 ) -> tuple[runtime.Device, str]:
     """Starts TensorFlow and says where the run is. Returns the device and the precision.
 
@@ -57,9 +65,8 @@ def start(
     """
     if threads := wishes.threads or (workload and workload.is_small):
         runtime.set_threads_per_operation(int(threads))
-    device = runtime.start(wishes.gpu_growth, wishes.deterministic, wishes.devices, wishes.tf32)
-    device = dataclasses.replace(device, replicas=device.replicas[:most_replicas])
-    precision = wishes.precision or device.default_precision(wishes.prefers_bfloat16)
+    device = wishes.start()
+    precision = wishes.precision_on(device)
     runtime.set_precision(precision)
     copies = f" × {len(device.replicas)} replicas" if device.replicas[1:] else ""
     named = f"Device {device.name}{copies}", f"precision {runtime.PRECISION_NAMES[precision]}"

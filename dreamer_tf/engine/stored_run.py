@@ -96,8 +96,12 @@ class StoredRun(abc.ABC):
         checkpoint: `latest`, `best`, or the path of a checkpoint or of another run's folder.
     """
 
+    CAN_RECORD = False  # Whether an evaluation can write its episodes as a dataset.
+
     def __init__(self, flags: Mapping[str, Any], checkpoint: str = "latest") -> None:
-        self.flags = self._used(flags)
+        if others := sorted(flags.keys() - RunFlags.model_fields):
+            raise UsageError(f"--{others[0]} is only for runs that `dreamer` has trained.")
+        self.flags = RunFlags.from_values(flags)
         self.folder, path = RunFolder(self.flags.logdir), Path(os.path.expanduser(checkpoint))
         if checkpoint not in ("latest", "best") and path.is_dir():
             self.read(path, "latest")
@@ -128,19 +132,33 @@ class StoredRun(abc.ABC):
 
     def evaluate(self, options: EvaluationOptions) -> Sequence[Scored]:
         """Plays each policy, unless the system cannot use one of the options."""
-        if options.record:
+        if options.record and not self.CAN_RECORD:
             raise UsageError("--record is only for runs that `dreamer` has trained.")
         return self.play(options)
-
-    def _used(self, flags: Mapping[str, Any]) -> RunFlags:
-        if others := sorted(flags.keys() - RunFlags.model_fields):
-            raise UsageError(f"--{others[0]} is only for runs that `dreamer` has trained.")
-        return RunFlags.from_values(flags)
 
 
 def system_of(agent: str) -> type[StoredRun]:
     """The system whose run folders and incidents name that agent."""
-    return pkgutil.resolve_name(registry.SYSTEMS[registry.system_of(agent)])
+    name = registry.SYSTEMS[registry.system_of(agent)]
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError:  # MOVING: until every system has its class.
+        module = pkgutil.resolve_name(name.partition(":")[0])
+
+    class Moving(StoredRun):
+        rebuild, smoke_tests = staticmethod(module.rebuild), staticmethod(module.smoke_tests)
+
+        def read(self, folder: Path, choice: str) -> None:
+            self.given = self.flags.model_dump(exclude_unset=True)
+            self.held = module.read(self.given | {"logdir": folder}, choice)
+
+        def play(self, options: EvaluationOptions) -> Sequence[Scored]:
+            return module.evaluate(self.given, options, self.held)
+
+        def policies(self) -> Sequence[Exportable]:
+            return module.policies(self.given, "latest", self.held)
+
+    return Moving
 
 
 def system_in(*folders: Path) -> type[StoredRun]:
@@ -149,3 +167,10 @@ def system_in(*folders: Path) -> type[StoredRun]:
         if agent := RunFolder(folder).saved()[0] or (holds_a_trial(folder) and registry.TRIALS):
             return system_of(agent)
     return system_of(registry.DEFAULT_AGENT)
+
+
+def smoke_tests() -> SmokeTests:
+    """The small agents of all systems."""
+    return {
+        k: make for name in registry.SYSTEMS for k, make in system_of(name).smoke_tests().items()
+    }

@@ -10,7 +10,7 @@ from typing import Any
 from dreamer_tf import own_code
 from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.envs.config import TaskConfig
+from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
@@ -20,6 +20,32 @@ _IN_EPISODES = (
     *TaskConfig.model_fields, "seed", "envs", "parallel", "updates_when", "env_timeout",
     "max_env_faults", "check_numerics", "outlier_factor", "gpu_growth", "deterministic", "tf32",
 )  # fmt: skip
+# Returns compare only under the same values of these.
+_IN_SCORES = (
+    "task", "action_repeat", "camera", "time_limit", "keep_shorter_limit", "env_kwargs",
+    "eval_env_kwargs",
+)  # fmt: skip
+
+
+def of_scores(config: LoopConfig, before: Mapping[str, Any]) -> list[str]:
+    """The flags that have changed what a return means, since the settings were as `before`."""
+    now = config.stored()
+    return [f"--{name}" for name in _IN_SCORES if before.get(name) != now.get(name)]
+
+
+def require_same(
+    config: LoopConfig, saved: Mapping[str, Any], names: Collection[str], what: str
+) -> None:
+    """Refuses other values of the settings `names` than those that `what` was made with."""
+    given, saved = map(versions.with_switches, (config.stored(), saved))
+    of_the_task = ("task", "camera", "render_quality") if saved.get("task") == NO_TASK else ()
+    for name in (name for name in names if name not in of_the_task):
+        if name in saved and saved[name] != given[name]:
+            raise UsageError(
+                f"--{name} {given[name]} contradicts the {what}, which were made with "
+                f"--{name} {saved[name]}. Give that value, or use another run. If a preset sets "
+                "it, leave out --configs."
+            )
 
 
 def in_export(saved: Mapping[str, Any]) -> list[str]:

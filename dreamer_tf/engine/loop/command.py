@@ -6,8 +6,8 @@ from typing import Any
 
 from dreamer_tf import consent, own_code
 from dreamer_tf.engine.loop import changes, versions
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
@@ -56,14 +56,14 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
 def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The switches and action bounds that a new run's first weights need, unless they are given."""
     try:
-        source = Saved.find(config.logdir, str(path.absolute()), lambda _: None)
+        source = AgentCheckpoint.find(config.logdir, str(path.absolute()), lambda _: None)
     except UsageError:  # Loading the weights names what is wrong.
         return {}
     names = (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys()
     settings = {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
     needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
-    if source.spaces and needs_bounds and not config.action_bounds:
-        settings["action_bounds"] = source.spaces.actions.bounds
+    if source.spec and needs_bounds and not config.action_bounds:
+        settings["action_bounds"] = source.spec.actions.bounds
     return settings
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 
 from dreamer_tf.engine.options import Resuming
-from dreamer_tf.engine.start import Workload
+from dreamer_tf.engine.start import DeviceOptions, Workload
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
@@ -184,6 +184,15 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         """Whether an evaluation with that mean return ends the run."""
         return (
             score is not None and self.stop_at_return is not None and score >= self.stop_at_return
+        )
+
+    @property
+    def device_options(self) -> DeviceOptions:
+        given = self.model_dump(
+            include={"devices", "precision", "deterministic", "gpu_growth", "tf32"}
+        )
+        return DeviceOptions(
+            **given, prefers_bfloat16=self.PREFERS_BFLOAT16, most_replicas=self.batch_size
         )
 
     @property

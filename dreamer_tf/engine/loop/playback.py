@@ -17,7 +17,6 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.method import Method
 from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.engine.loop.rows import collector_of_rows
-from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs.pool import EnvironmentPool, Outcome
 from dreamer_tf.envs.sensors import ObservationSpec, viewable
@@ -48,17 +47,6 @@ class Player:
         """With weights that are yet to be loaded."""
         with runtime.in_float32():
             return cls(versions.build(config.fitted_to(spaces), spaces), config, spaces, 0)
-
-    @classmethod
-    def restored(cls, saved: Saved, config: LoopConfig, spaces: Spec) -> "Player":
-        saved.require_made_for(spaces)
-        player = cls.new(config, spaces)
-        player.step, weights = saved.weights(config.fitted_to(spaces), spaces, player.method)
-        for name, weight in player.weights.items():
-            weight.assign(weights[name])
-        if saved.state:
-            player.bounds = OutlierBounds.from_state(saved.state["bounds"], config.outlier_factor)
-        return player
 
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
         """The pool's spaces must fit."""

@@ -1,9 +1,9 @@
 """Opens a task's environments as the settings ask."""
 
-import contextlib
 from collections.abc import Callable
 
 from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments as Environments
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -14,19 +14,13 @@ from dreamer_tf.runs.console import Console
 
 
 def open_all(
-    task: Task,
-    config: LoopConfig,
-    console: Console,
-    check_stop: Callable[[], None],
-    say: Callable[[str], None],
-    stack: contextlib.ExitStack,
+    task: Task, config: LoopConfig, session: Session, say: Callable[[str], None]
 ) -> tuple[Environments, Spec]:
-    """Opens a run's pools in `stack`."""
+    """Opens a run's pools in `session`."""
 
     def opened(recipe: Task, role: str, size: int) -> EnvironmentPool:
-        pool = start(recipe, role, size, config, console, check_stop, say)
-        stack.callback(pool.close)
-        return pool
+        pool = start(recipe, role, size, config, session.console, session.check_stop, say)
+        return session.opened(pool)
 
     size, other = min(config.envs, config.evaluation_episodes), task.for_evaluation()
     if config.offline:

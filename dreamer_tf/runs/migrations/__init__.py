@@ -67,7 +67,8 @@ def _with_system(state: State) -> State:
     if "bounds" not in state or not (key := next((key for key in keys if key in state), None)):
         return state
     counts = {"loaded": key == "step" and bool(state["settings"].get("init_from")), "env_faults": 0}
-    return {"system": keys[key]} | counts | state
+    unknown = {"spaces": None, "last_score": None} if key == "step" else {}
+    return {"system": keys[key]} | counts | unknown | state
 
 
 def _all_2(state: State) -> State:

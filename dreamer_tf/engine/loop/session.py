@@ -1,0 +1,293 @@
+"""Starts or resumes a run of `--agent`: opens its environments and data, and builds its trainer."""
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dreamer_tf import hardware, own_code
+from dreamer_tf.engine.callbacks import Callbacks, Halted
+from dreamer_tf.engine.loop import changes, pools
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.loop.old_episodes import OldEpisodes
+from dreamer_tf.engine.loop.stored_run import AgentRun
+from dreamer_tf.engine.session import Session
+from dreamer_tf.engine.trainer import Environments
+from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.factories import Fingerprint
+from dreamer_tf.envs.sensors import reading
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.tasks import Factory, Task, find_task
+from dreamer_tf.errors import Interrupted, UsageError
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.registry import AGENT_SYSTEM
+from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.datasets.dataset import Dataset
+from dreamer_tf.replay.datasets.inference import inferred
+from dreamer_tf.replay.datasets.sources import open_sources
+from dreamer_tf.replay.episode_files import field
+from dreamer_tf.runs import checkpoints, storage, trackers
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.sweeps import Link
+
+if TYPE_CHECKING:
+    from dreamer_tf.engine.loop.built import Built
+    from dreamer_tf.engine.loop.trainer import AgentTrainer
+
+_LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
+
+
+@dataclasses.dataclass
+class Program:
+    """What a Python program adds to its agent's sessions, and keeps between them.
+
+    Attributes:
+        factory, fingerprint: The function that takes the task's place, and what identifies it.
+        trainer: That of the last session, if the folder has not changed since.
+        built: The models that the program may hold; later, those that have trained.
+        weights: Replace those that a new trainer loads.
+        history: Gets the lines of `metrics.jsonl`.
+    """
+
+    factory: Factory | None = None
+    fingerprint: Fingerprint | None = None
+    trainer: "AgentTrainer | None" = None
+    built: "Built | None" = None
+    weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    callbacks: Callbacks = dataclasses.field(default_factory=Callbacks)
+    history: list[dict[str, float]] | None = None
+
+
+def train(config: LoopConfig, link: Link | None = None) -> None:
+    """Trains up to `config.steps`, then exports into the run folder."""
+    # Its own code is named again, in case the consent could not be recorded.
+    flags = config.model_dump(include={*own_code.SETTINGS, "agent_kwargs", "logdir"})
+    with AgentSession(config, link) as session:
+        session.train()
+        session.policies = lambda: [AgentRun(flags).policy()]
+
+
+def task_of(config: LoopConfig, factory: Factory | None = None) -> Task | None:
+    """None for an offline run that opens no simulator."""
+    has_none = config.offline and config.task == NO_TASK
+    return None if has_none else find_task(config, config.seed, factory)
+
+
+class AgentSession(Session):
+    """A session of `--agent`. Its `config` is fitted to the data and the device as they open."""
+
+    def __init__(self, config: LoopConfig, link: Link | None = None) -> None:
+        super().__init__(RunFolder(config.logdir), config.device_options, link)
+        self.config = config
+        self._notices: list[str] = []  # They follow the line on the device.
+
+    def train(self, program: Program | None = None) -> None:
+        """Trains to the end of `config`. Without a `program`, the process is the run's own.
+
+        Raises:
+            Halted: A callback has stopped it, and it has saved.
+        """
+        config, owns_process, program = self.config, not program, program or Program()
+        task, devices = task_of(config, program.factory), len(parse_devices(config.devices)[1])
+        if devices > config.batch_size:
+            raise UsageError(f"{devices} --devices cannot share --batch_size {config.batch_size}.")
+        trackers.require_installed(config.track)
+        if program.trainer and program.trainer.config.offline != config.offline:
+            program.trainer = None  # The other schedule starts from its checkpoint.
+        if trainer := program.trainer:
+            self._open(task, reads_data=False)
+            self._spec.require_like(trainer.spaces, "the agent is for")
+            self.options.start()
+            self.lock()
+            trainer.reopen(self.config, self._envs, self.console)
+        else:
+            old = OldEpisodes(config, program.fingerprint, self.console)
+            self._open(task, reads_data=True)
+            device = self._start(task, owns_process)
+            self.lock()
+            self.console.say(f"Logdir {config.logdir}")
+            with old.settled():
+                self._load(trainer := self._new_trainer(device, program))
+                if self._retires_best(trainer.checkpoints, old.has_other_factory):
+                    trainer.evaluated = None  # So that even a finished run chooses another.
+            trainer.learner.load_some_weights(program.weights)
+            program.trainer = trainer
+        assert program.built
+        program.built.follow_freezing()
+        self.folder.save_settings(config.agent, trainer.config.stored())
+        self._drive(trainer, program)
+
+    def _open(self, task: Task | None, reads_data: bool) -> None:
+        """Opens the environments, and checks the dataset."""
+        config, say = self.config, self._notices.append
+        sources, self._dataset = open_sources(config, say), None
+        if task:
+            self._envs, self._spec = pools.open_all(task, config, self, say)
+        else:
+            self._envs, (self.config, self._spec) = Environments(), inferred(config, sources, say)
+            say(reading(self._spec.sensors))
+        if sources and reads_data:
+            repeat = self.config.action_repeat
+            self._dataset = data = Dataset.of(sources, self._spec, repeat, self.check_stop, say)
+            held = f", if each action was held for {repeat}" * (repeat > 1)
+            say(f"The dataset has {data.steps} steps in {len(data.entries)} episodes{held}.")
+        boxes = [self._envs.pools[0].observation_spaces] if task else [s.declared for s in sources]
+        self._declared: dict[str, Any] = {field(k): x for each in boxes for k, x in each.items()}
+        self.memory_advice = f"Lower --batch_size from {config.batch_size}."
+
+    def _start(self, task: Task | None, owns_process: bool) -> runtime.Device:
+        config, spec = self.config, self._spec
+        device = self.start_device(
+            config.workload(spec) if owns_process else None,
+            f"renderer {(task and task.renderer) or 'none'}",
+        )
+        for notice in self._notices:
+            self.console.say(notice)
+        config = config.model_copy(update={"precision": self.options.precision})
+        if not device.gpu:
+            self._check_memory(config)
+            runtime.reserve_memory(config.update_memory(spec))
+        self.config = config.fitted_to(spec)
+        return device
+
+    def _check_memory(self, config: LoopConfig) -> None:
+        """Linux grants more memory than it has, and later kills the process without a word."""
+        available = self.link.share * hardware.memory_bytes()
+        likely = config.update_memory(self._spec) + _LIBRARY_BYTES
+        advice = (
+            f"about {likely / 1e9:.1f} GB of memory, and this run has {available / 1e9:.1f}. "
+            f"{self.memory_advice}"
+        )
+        if config.least_memory(self._spec) > hardware.memory_bytes():
+            raise UsageError(f"An update needs {advice}")
+        if likely > available:
+            self.console.warn(f"This run may be killed, since an update needs {advice}")
+
+    def _new_trainer(self, device: runtime.Device, program: Program) -> "AgentTrainer":
+        from dreamer_tf.engine.loop import offline, online, real_time
+        from dreamer_tf.engine.loop.built import Built
+        from dreamer_tf.engine.loop.experience import Budget
+        from dreamer_tf.guard.recover.recovery import Guard
+        from dreamer_tf.guard.recover.report import GuardContext
+        from dreamer_tf.guard.update.learner import Learner
+
+        config, spec, folder, warn = self.config, self._spec, self.folder, self.console.warn
+        if not (program.built and program.built.suits(config, device)):
+            program.built = Built(config, spec, device, program.built)
+        built, program.built.has_trained = program.built, True
+        learner = Learner(
+            built.method.agent,
+            config.seed,
+            mode=config.check_numerics,
+            xla=device.gpu,
+            replicas=built.replicas,
+            together=device.gpu and config.updates_are_small(spec),
+        )
+        recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.stored()}
+        context = GuardContext(
+            folder.incidents, folder.snapshots, recipe, _diagnose_command(), warn, config.spell
+        )
+        schedules: dict[str, type[AgentTrainer]] = {
+            "due": online.OnlineTrainer,
+            "between_episodes": real_time.BetweenEpisodesTrainer,
+            "concurrent": real_time.ConcurrentTrainer,
+        }
+        bounds = OutlierBounds(config.outlier_factor, self._declared, warn)
+        return (offline.OfflineTrainer if config.offline else schedules[config.updates_when])(
+            config=config,
+            spaces=spec,
+            method=built.method,
+            guard=Guard(learner, config, context),
+            budget=Budget(
+                config, spec, replay_bytes(config, spec, self.link.share, device), bounds
+            ),
+            dataset=self._dataset,
+            envs=self._envs,
+            checkpoints=checkpoints.Checkpoints(folder.checkpoints),
+            console=self.console,
+            tell=self.link.report,
+            on_gpu=device.gpu,
+        )
+
+    def _load(self, trainer: "AgentTrainer") -> None:
+        """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
+        config, folder, console = self.config, self.folder, self.console
+        fitting = config, self._spec, trainer.method
+        if newest := AgentCheckpoint.to_resume(trainer.checkpoints, AGENT_SYSTEM, console.warn):
+            what = f"weights in {config.logdir}"
+            changes.require_same(config, newest.settings, config.EPISODE_SETTINGS, what)
+            dataclasses.replace(newest, path=config.logdir).weights_for(*fitting)
+            trainer.has_loaded_weights = newest.state["loaded"]
+            trainer.restore(newest.state)
+            console.say(f"Load checkpoint after {trainer.learner.updates} updates.")
+        elif folder.original_weights.exists():
+            trainer.step, weights = trainer.method.original_weights(folder.original_weights)
+            trainer.method.schedule.inherit(trainer.step)
+            trainer.learner.load_weights(weights)
+            trainer.has_loaded_weights = True
+            console.say("Load checkpoint of the original program.")
+        elif config.init_from:
+            source = AgentCheckpoint.find(
+                folder.path, str(config.init_from.absolute()), console.warn
+            )
+            trainer.learner.load_weights(source.weights_for(*fitting)[1])
+            trainer.has_loaded_weights = source.has_learnt
+            console.say(f"Start with the weights of {config.init_from}.")
+        else:
+            return
+        trainer.is_new = False
+
+    def _retires_best(self, series: checkpoints.Checkpoints, has_other_factory: bool) -> bool:
+        """Sets the best checkpoint aside if it is damaged, or is from another form of the task."""
+        try:
+            best = checkpoints.read(series.best)
+        except FileNotFoundError:
+            return False
+        except storage.DamagedFile as error:
+            kept = storage.set_aside(series.best)
+            self.console.warn(f"The best checkpoint is damaged ({error}), and is now {kept}.")
+            return True
+        changed = changes.of_scores(self.config, best["settings"]) + ["factory"] * has_other_factory
+        if changed:
+            kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
+            self.console.warn(
+                f"With another {' and '.join(changed)}, returns do not compare, so the best "
+                f"checkpoint is chosen anew. The earlier one is now {kept}."
+            )
+        return bool(changed)
+
+    def _drive(self, trainer: "AgentTrainer", program: Program) -> None:
+        from dreamer_tf.engine.loop.report import Report
+
+        def check_stop() -> None:
+            self.check_stop()
+            program.callbacks.check_stop()
+
+        config, image = trainer.config, next(map(field, trainer.spaces.images), None)
+        report = Report(self.folder, self.console, config, image, program.history)
+        try:
+            trainer.run(report, program.callbacks, check_stop)
+        finally:
+            report.close(has_failed=not isinstance(sys.exception(), Halted | Interrupted | None))
+        if trainer.step < trainer.end and (goal := config.stop_at_return) is not None:
+            self.console.say(f"Stopped, since the return has reached --stop_at_return {goal:g}.")
+
+
+def replay_bytes(config: LoopConfig, spec: Spec, share: float, device: runtime.Device) -> float:
+    """The replay's memory: by default, half of what the run leaves of its `share`."""
+    if config.replay_memory:
+        return 1e9 * config.replay_memory
+    available = share * hardware.memory_bytes()
+    rest = _LIBRARY_BYTES + (0 if device.gpu else config.update_memory(spec))
+    return max(available - rest, available / 10) / 2
+
+
+def _diagnose_command() -> str:
+    """The command that replays an incident, as the user would type it."""
+    is_script = sys.argv[0].endswith("dreamer.py")
+    return f"python {shlex.quote(sys.argv[0])} diagnose" if is_script else "dreamer diagnose"

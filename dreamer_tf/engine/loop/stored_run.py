@@ -1,0 +1,189 @@
+"""Opens the runs of `--agent`, to evaluate, export or diagnose them."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from dreamer_tf import registry
+from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTest, SmokeTests
+from dreamer_tf.engine.evaluation import Scored
+from dreamer_tf.engine.export import Exportable
+from dreamer_tf.engine.loop import changes, command, pools, versions
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
+from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.engine.stored_run import StoredRun
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.tasks import Factory, Task, find_task
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.devices import AUTO
+from dreamer_tf.runs.console import Console
+
+if TYPE_CHECKING:
+    from dreamer_tf.deploy.serving import Serving
+    from dreamer_tf.engine.loop.method import Batch
+    from dreamer_tf.engine.loop.playback import Player
+
+
+class AgentRun(StoredRun):
+    """A run of `--agent`, or of the original Dreamer. Its flags may be any settings or presets.
+
+    Args:
+        checkpoint: May also be one that is in memory.
+        factory: The function that takes the task's place.
+
+    Attributes:
+        config: The given settings over the checkpoint's.
+    """
+
+    CAN_RECORD = True
+
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        checkpoint: str | AgentCheckpoint = "latest",
+        factory: Factory | None = None,
+    ) -> None:
+        self._given, self._factory, self._chosen = flags, factory, command.with_presets(flags)
+        self._last_start = command.saved_settings(self._chosen)  # Refuses another system's folder.
+        if isinstance(checkpoint, str):
+            super().__init__({"logdir": command.logdir_in(self._chosen)}, checkpoint)
+        else:
+            self.checkpoint = checkpoint
+        # A checkpoint brings its own settings. The original's has none, so the folder's count.
+        self._stored = self.checkpoint.settings or self._last_start
+        self.config = command.resumed_config(self._stored, self._chosen, to_train=False)
+
+    def read(self, folder: Path, choice: str) -> None:
+        self.checkpoint = AgentCheckpoint.find(folder, choice, Console().warn)
+
+    def play(self, options: EvaluationOptions) -> list[Scored]:
+        used = changes.in_evaluation(self.checkpoint.settings, self.config, options.policy)
+        self._use_only(used, "evaluate")
+        return [self.played(options)[1]]
+
+    def policies(self) -> list[Exportable]:
+        self._require_same(self.config.EPISODE_SETTINGS)
+        if self.checkpoint.spec:  # Or else the flags choose the environment that describes it.
+            self._use_only(changes.in_export(self.checkpoint.settings), "export")
+        return [self.policy()]
+
+    def played(
+        self, options: EvaluationOptions, player: "Player | None" = None
+    ) -> tuple["Player", Scored]:
+        """Evaluates the checkpoint, or the `player` that already holds its weights."""
+        config, task = self.config, self._task(filmed=options.video is not None)
+        self.start()
+        size = min(config.envs, options.episodes)
+        pool = pools.start(task.for_evaluation(), "evaluation", size, config, Console())
+        with contextlib.closing(pool):
+            trained = self.checkpoint.spec or pools.spaces_of(pool, task, config)
+            self.checkpoint.require_spec(spec := pools.spaces_like(trained, pool, task))
+            player = player or self.player(spec)
+            return player, player.evaluate(pool, options)
+
+    def policy(self) -> Exportable:
+        spec = self.spec()
+        if "devices" in self._chosen:
+            self.start()
+
+        def build() -> tuple["Serving", dict[str, Any]]:
+            return self.player(spec).serving()
+
+        return Exportable(self.checkpoint.title, self.checkpoint.has_learnt, build)
+
+    def player(self, spec: Spec) -> "Player":
+        """The checkpoint's agent in float32. TensorFlow must have started."""
+        from dreamer_tf.engine.loop.playback import Player
+
+        self.checkpoint.require_spec(spec)
+        player, fitted = Player.new(self.config, spec), self.config.fitted_to(spec)
+        player.step, weights = self.checkpoint.weights_for(fitted, spec, player.method)
+        for name, weight in player.weights.items():
+            weight.assign(weights[name])
+        player.bounds = self.checkpoint.bounds(self.config.outlier_factor)
+        return player
+
+    def spec(self) -> Spec:
+        """Opens an environment only if the checkpoint does not describe it."""
+        self._require_same(self.config.EPISODE_SETTINGS)
+        if spec := self.checkpoint.spec:
+            return spec
+        task = self._task(filmed=False)
+        with contextlib.closing(pools.start(task, "training", 1, self.config, Console())) as pool:
+            return pools.spaces_of(pool, task, self.config)
+
+    def start(self, config: LoopConfig | None = None) -> runtime.Device:
+        """Starts TensorFlow. The stored devices may be another machine's, so only given ones count."""
+        options = (config or self.config).device_options
+        devices = options.devices if "devices" in self._chosen else AUTO
+        return dataclasses.replace(options, devices=devices).start()
+
+    @staticmethod
+    def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
+        from dreamer_tf.guard.update.acting import PolicyRunner
+        from dreamer_tf.guard.update.learner import Learner
+
+        config = versions.config_from(versions.with_switches(incident["recipe"]["settings"]))
+        runtime.set_precision(config.precision or "32")
+        method = versions.build(config, Spec.from_stored(incident["recipe"]["spaces"]))
+        method.explore(incident["step"])
+        evaluating = min(config.envs, config.evaluation_episodes)
+        runners = [
+            PolicyRunner(method.training_policy, config.envs, "training policy"),
+            PolicyRunner(method.evaluation_policy, evaluating, "evaluation policy"),
+        ]
+        return Rebuilt(Learner(method.agent, config.seed), runners, config.spell)
+
+    @staticmethod
+    def smoke_tests() -> SmokeTests:
+        small = {agent: {"agent": agent, "configs": "debug"} for agent in registry.AGENTS}
+        return {agent: functools.partial(smoke_test, flags) for agent, flags in small.items()}
+
+    def _task(self, filmed: bool) -> Task:
+        config, source = self.config, self.checkpoint.path
+        command.require_consent(config, self._chosen, self._stored, source, self._factory)
+        return find_task(config, config.seed, self._factory, filmed=filmed)
+
+    def _require_same(self, names: Collection[str]) -> None:
+        what = f"weights in {self.checkpoint.path}"
+        changes.require_same(self.config, self.checkpoint.settings, names, what)
+
+    def _use_only(self, used: Collection[str], verb: str) -> None:
+        """Keeps the flags and presets' values that are `used`. Other flags must be as stored."""
+        if not self.checkpoint.settings:  # The original has stored none.
+            return
+        self._require_same(self.config.WEIGHT_SETTINGS)
+        idle = [name for name in self._given if name not in (*used, "configs")]
+        changes.require_stored(self.config, idle, (self._stored, self._last_start), verb)
+        self._chosen = {name: value for name, value in self._chosen.items() if name in used}
+        self.config = command.resumed_config(self._stored, self._chosen, to_train=False)
+
+
+def walker_spaces(config: LoopConfig) -> Spec:
+    """The walker's actions, and its image or, if the agent would take that, its state."""
+    seen: dict[str, Any] = {"image": Box(0, 255, (64, 64, 3), np.uint8)}
+    if config.wanted_observation == "state":
+        seen = {"state": Box(-1, 1, (24,))}
+    return Spec.of(seen, Actions.of(Box(-1, 1, (6,))))
+
+
+def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:
+    """The agent that the flags describe, for the walker, with a random batch."""
+    config = versions.config_from(command.with_presets(flags))
+    seen = (spaces := walker_spaces(config)).sensors
+    method, rng = versions.build(config, spaces), np.random.default_rng(0)
+
+    def steps(*rows: int) -> "Batch":
+        shapes = {key: space.shape for key, space in seen.items()} | {"action": (6,), "reward": ()}
+        drawn = {key: rng.random((*rows, *shape), np.float32) for key, shape in shapes.items()}
+        return {k: (256 * x).astype(np.uint8) if k == "image" else x for k, x in drawn.items()}
+
+    return SmokeTest(method.agent, method.batch_of(steps))
