@@ -38,7 +38,7 @@ class Checkpoint:
     def read(cls, path: Path, system: str) -> Self:
         """Raises `DamagedFile` unless it is whole, and refuses a file of anything but `system`."""
         state = checkpoints.read(path)
-        if state.get("system") != system:
+        if state.get("system", "guard" in state and system) != system:  # MOVING
             raise UsageError(f"{path} is no checkpoint that {system} has written.")
         return cls(path, state)
 

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 class AgentCheckpoint(Checkpoint):
     @classmethod
-    def find(cls, logdir: Path, choice: str, warn: Callable[[str], None]) -> Self:
+    def find(cls, logdir: Path, choice: str, warn: Callable[[str], None]) -> "AgentCheckpoint":
         """`choice` is `latest`, `best`, or the path of a checkpoint or of another run folder."""
 
-        def read(path: Path) -> Self:
+        def read(path: Path) -> "AgentCheckpoint":
             return cls(path, {}) if path.suffix == ".pkl" else cls.read(path, AGENT_SYSTEM)
 
         if choice not in ("latest", "best"):

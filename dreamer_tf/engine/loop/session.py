@@ -215,7 +215,7 @@ class AgentSession(Session):
         )
 
     def _load(self, trainer: "AgentTrainer") -> None:
-        """Loads our newest sound checkpoint, or else the original's, or else that of `init_from`."""
+        """Loads our newest sound checkpoint, or else the original's, or else `init_from`."""
         config, folder, console = self.config, self.folder, self.console
         fitting = config, self._spec, trainer.method
         if newest := AgentCheckpoint.to_resume(trainer.checkpoints, AGENT_SYSTEM, console.warn):

@@ -121,7 +121,7 @@ class AgentRun(StoredRun):
             return pools.spaces_of(pool, task, self.config)
 
     def start(self, config: LoopConfig | None = None) -> runtime.Device:
-        """Starts TensorFlow. The stored devices may be another machine's, so only given ones count."""
+        """Starts TensorFlow on the given devices. The stored ones may be another machine's."""
         options = (config or self.config).device_options
         devices = options.devices if "devices" in self._chosen else AUTO
         return dataclasses.replace(options, devices=devices).start()
