@@ -265,8 +265,8 @@ class Agent:
     def _trainable(self, task: str) -> TrainableRun:
         if not isinstance(self._run, TrainableRun):
             raise UsageError(
-                f"{self.logdir} was not trained by `dreamer`. An Agent can predict, evaluate "
-                f"and export with it, but not {task}."
+                f"{self.logdir} was not trained by `dreamer`. An Agent can predict, evaluate and "
+                f"export with it, but not {task}."
             )
         return self._run
 
