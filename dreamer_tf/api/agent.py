@@ -249,7 +249,7 @@ class Agent:
         world_model: bool = False,
         format: str = "savedmodel",
     ) -> None:
-        """Writes the policy as a AgentCheckpointModel. The `format` `onnx` or `litert` adds that file."""
+        """Writes the policy as a SavedModel. The `format` `onnx` or `litert` adds that file."""
         values = {"export_dir": directory, "world_model": world_model, "format": format}
         options = ExportOptions.from_values(values)
         with self._active():
