@@ -149,7 +149,7 @@ class Agent:
 
     @property
     def world_model(self) -> "WorldModel":
-        """That of v1 or V3."""
+        """The world model of an agent that has one."""
 
         @contextlib.contextmanager
         def using() -> Iterator["Graphs"]:
@@ -271,7 +271,7 @@ class Agent:
         return self._run
 
     def _tool(self, name: str, make: Callable[["Serving", Mapping[str, Any]], _Tool]) -> _Tool:
-        """Keeps what has been traced for the models that are held."""
+        """Returns what `make` has traced for the present models, and calls it if they are new."""
         source = self._run.serving_source()
         if self._tools.get(name, (None,))[0] != source:
             self._tools[name] = source, make(*self._run.serving())

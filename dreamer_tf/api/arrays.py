@@ -13,7 +13,7 @@ from dreamer_tf.errors import NumericalFault, UsageError
 def observed(
     observation: Any, inputs: Sequence[Input], ranks: Sequence[int]
 ) -> tuple[list[np.ndarray], tuple[int, ...]]:
-    """An array for each input, and the leading axes that they share. There are `ranks` of those."""
+    """Returns an array for each input, and their shared leading axes, `ranks` in number."""
     arrays: list[np.ndarray] = []
     leading: tuple[int, ...] | None = None
     needed = [i for i in inputs if i.default is None]
@@ -40,7 +40,7 @@ def observed(
 def checked(
     what: str, value: Any, shape: Sequence[int], dtype: str, ranks: Sequence[int]
 ) -> tuple[np.ndarray, tuple[int, ...]]:
-    """`value` as an array that ends in `shape`, and its leading axes."""
+    """Returns `value` as an array that ends in `shape`, and its leading axes."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -75,7 +75,7 @@ def by_label(inputs: Sequence[Input], arrays: Sequence[np.ndarray]) -> dict[str,
 
 
 def _entry(observation: Any, key: str) -> Any:
-    """What a flat key names, in dictionaries and tuples that may be nested; or None."""
+    """Returns the entry of a flat key in dictionaries and tuples that may be nested, or None."""
     if isinstance(observation, tuple):
         observation = dict(enumerate(observation))
     for name, value in observation.items() if isinstance(observation, Mapping) else ():

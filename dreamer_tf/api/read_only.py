@@ -18,7 +18,9 @@ _Named = TypeVar("_Named", Scored, Exportable)
 
 
 class ReadOnlyRun:
-    """The checkpoint `latest` stands for the one that was loaded, however the run goes on.
+    """A stored run behind the interface that `Agent` uses.
+
+    The checkpoint `latest` stands for the one that was loaded, however the run goes on.
 
     Args:
         behavior: Chooses among the policies of a run that has several.

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 
 
 class TrainableRun:
-    """The checkpoint `latest` stands for the weights in memory. Only `train` looks for newer ones.
+    """A run that a program trains in sessions, and acts with between them.
+
+    The checkpoint `latest` stands for the weights in memory. Only `train` looks for newer ones.
 
     Args:
         flags: What the user has chosen, with an absolute `logdir`.
@@ -78,7 +80,7 @@ class TrainableRun:
         return history
 
     def player(self) -> "Player":
-        """It has the models that train if they are float32, and otherwise copies of them."""
+        """Returns the agent in float32: the models that train, or else up-to-date copies."""
         trainer, built = self._trainer, self._program.built
         if not (trainer or self._player):
             self._stamp = self._present_stamp()
@@ -132,7 +134,7 @@ class TrainableRun:
         self._program.built = self._followed = built
 
     def serving_source(self) -> object:
-        """Changes whenever `serving` would return other models, or other limits."""
+        """Returns a value that changes whenever `serving` would give other models or limits."""
         limits = (player := self.player()).bounds.limits
         return player, {key: np.stack(limits[key]).tobytes() for key in limits.keys() - {REWARD}}
 
@@ -176,7 +178,7 @@ class TrainableRun:
 
     @property
     def _trainer(self) -> "AgentTrainer | None":
-        """None if it stopped before its weights were fitted to the data, or loaded."""
+        """The trainer, unless it stopped before its weights were fitted to the data or loaded."""
         trainer = self._program.trainer
         return trainer if trainer and (self._is_training or not trainer.is_new) else None
 
@@ -190,7 +192,7 @@ class TrainableRun:
         ]
 
     def _source(self) -> str:
-        """Until it has trained, an agent is what it started from."""
+        """The checkpoint to load, which is that of `init_from` until the run has its own."""
         start: Path | None = self._flags.get("init_from")
         is_untrained = not Checkpoints(self._folder.checkpoints).paths()
         return os.fspath(start) if start and is_untrained else "latest"

@@ -1,4 +1,4 @@
-"""A Dreamer's world model, on NumPy arrays in the environment's own units."""
+"""An agent's world model, on NumPy arrays in the environment's own units."""
 
 import contextlib
 import functools
@@ -17,23 +17,23 @@ from dreamer_tf.errors import UsageError
 
 
 class Graphs:
-    """Those of one model. Each is traced at its first use, and takes any shapes."""
+    """The graphs of one world model. Each is traced at its first use, and takes any shapes."""
 
     def __init__(self, serving: Serving) -> None:
-        self.serving, self.foresight = serving, WorldModelServing(serving)
+        self.serving, self.model = serving, WorldModelServing(serving)
         self._traced: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
         self, name: str, arguments: list[Any], seed: int | None, **options: bool
     ) -> dict[str, np.ndarray]:
         """Calls the method of `WorldModelServing` that has this `name`."""
-        foresight, kind = self.foresight, (name, seed is None, *options.values())
+        model, kind = self.model, (name, seed is None, *options.values())
         if kind not in self._traced:
             specs = {
-                "observe": [foresight.observations, foresight.actions, foresight.latents],
-                "imagine": [foresight.latents, foresight.actions, tf.TensorSpec([], tf.int32)],
+                "observe": [model.observations, model.actions, model.latents],
+                "imagine": [model.latents, model.actions, tf.TensorSpec([], tf.int32)],
             }[name] + ([] if seed is None else [tf.TensorSpec([], tf.int64)])
-            method = functools.partial(getattr(foresight, name), **options)
+            method = functools.partial(getattr(model, name), **options)
             function = tf.function(lambda *given: method(*given), autograph=False)
             self._traced[kind] = function.get_concrete_function(*specs)
         key = [] if seed is None else [seeds.key(seed, name)[0]]
@@ -42,7 +42,7 @@ class Graphs:
 
 
 class WorldModel:
-    """It always has its agent's present weights. A latent state is a float32 row.
+    """An agent's world model, always with its present weights. A latent state is a float32 row.
 
     Without a `seed`, every draw is its median. With one, states and actions are sampled.
     """
@@ -74,7 +74,7 @@ class WorldModel:
             raw, leading = arrays.observed(observations, inputs, ranks=(2,))
             actions = _actions(actions, graphs)
             if start is None:
-                start = np.zeros((leading[0], graphs.foresight.latents.shape[1]))
+                start = np.zeros((leading[0], graphs.model.latents.shape[1]))
             start = _latents(start, graphs)
             if actions.shape[:2] != leading or len(start) != leading[0]:
                 raise UsageError(
@@ -107,7 +107,7 @@ class WorldModel:
             what action t led to. With `decode`, `observation` holds each key's `[B, H, ...]`.
         """
         with self._using() as graphs:
-            start, spec = _latents(start, graphs), graphs.foresight.actions
+            start, spec = _latents(start, graphs), graphs.model.actions
             if actions is None:
                 actions = np.zeros((len(start), 0, *spec.shape[2:]), spec.dtype.name)
             actions = _actions(actions, graphs)
@@ -134,4 +134,4 @@ def _actions(given: Any, graphs: Graphs) -> np.ndarray:
 
 
 def _latents(given: Any, graphs: Graphs) -> np.ndarray:
-    return arrays.checked("start", given, graphs.foresight.latents.shape[1:], "float32", (1,))[0]
+    return arrays.checked("start", given, graphs.model.latents.shape[1:], "float32", (1,))[0]

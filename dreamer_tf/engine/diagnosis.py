@@ -14,13 +14,13 @@ class Rebuilt(NamedTuple):
     """An incident's agent, built anew.
 
     Attributes:
-        programs: The others beside the learner in which the fault may lie, such as policies.
-        spell: How the system's users write a setting. Unset: as a flag.
+        programs: The other compiled functions in which the fault may lie, such as policies.
+        flag_name: How the system's users write a setting. Unset: as a flag.
     """
 
     learner: "Learner"
     programs: Sequence["Program"]
-    spell: Callable[[str], str] | None = None
+    flag_name: Callable[[str], str] | None = None
 
 
 class SmokeTest(NamedTuple):
@@ -43,13 +43,13 @@ def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
     programs: list[Program] = [learner, *rebuilt.programs]
     [program] = (program for program in programs if program.name == incident["program"])
     learner.restore(incident["learner"])
-    Remedies(learner, advice.as_flag).restore(incident.get("remedies", []))
+    Remedies(learner, advice.as_flag).restore(incident["remedies"])
     finding = Replay(learner, program, incident["inputs"]).finding(incident["healthy_sizes"])
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
     if finding is None:
         return f"{recorded}\n{advice.NOT_RECURRED}"
-    float16, spell = bool(learner.scaling_metrics()), rebuilt.spell or advice.as_flag
-    suggestion = incident["remedy"] or advice.suggestion(finding, float16, spell).words
+    float16, flag_name = bool(learner.scaling_metrics()), rebuilt.flag_name or advice.as_flag
+    suggestion = incident["remedy"] or advice.suggestion(finding, float16, flag_name).words
     return (
         f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
         f"  Found: {advice.evidence(finding)}\n  Try: {suggestion}"

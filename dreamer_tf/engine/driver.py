@@ -55,7 +55,7 @@ class Driver:
         self, trainer: Any, console: Console, check_stop: Callable[[], None], folder: Path
     ) -> None:
         self._trainer, self._console, self._check_stop = trainer, console, check_stop
-        self._tracker = StatusWriter(
+        self._status = StatusWriter(
             folder, getattr(trainer, "overview", lambda end: Overview.of(trainer, end)), console
         )
         self._saved_at = time.monotonic()
@@ -80,15 +80,15 @@ class Driver:
                 for activity in work:
                     self.pause(activity)
         except Exception as cause:
-            self._tracker.end(trainer.step, cause)
+            self._status.end(trainer.step, cause)
             raise
         if trainer.is_done:
-            self._tracker.end(trainer.step, None)
+            self._status.end(trainer.step, None)
 
     def pause(self, activity: str) -> None:
-        """A safe point: it reports progress, and may save or stop."""
+        """Marks a safe point: reports progress, and may save or stop."""
         self._console.progress(self._trainer.step, activity)
-        self._tracker.tick(self._trainer.step)
+        self._status.tick(self._trainer.step)
         self._check_stop()
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self._trainer.save(None)

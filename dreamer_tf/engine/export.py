@@ -39,7 +39,7 @@ class Exportable(NamedTuple):
 
 
 def export(policies: Sequence[Exportable], directory: Path, options: ExportOptions) -> None:
-    """Writes them all, or none if a folder is not free."""
+    """Exports all the policies, or none if one's folder is not free."""
     for kind in options.format:
         if not all(map(importlib.util.find_spec, _PACKAGES.get(kind, ()))):
             raise UsageError(
@@ -70,7 +70,7 @@ def export_finished_run(policies: Sequence[Exportable], directory: Path) -> None
 
 
 def write(policy: Exportable, directory: Path, options: ExportOptions = AUTOMATIC) -> None:
-    """Builds it in float32, whatever it was trained in."""
+    """Builds and writes the policy in float32, whatever it was trained in."""
     runtime.start()
     from dreamer_tf.deploy import saved_model
 

@@ -52,7 +52,7 @@ class DeviceOptions:
 
 
 def start(
-    wishes: DeviceOptions,
+    options: DeviceOptions,
     workload: Workload | None,
     console: Console,
     *facts: str,
@@ -63,10 +63,10 @@ def start(
         workload: None leaves the threads alone, as a program that imports this package expects.
         facts: For the same line.
     """
-    if threads := wishes.threads or (workload and workload.is_small):
+    if threads := options.threads or (workload and workload.is_small):
         runtime.set_threads_per_operation(int(threads))
-    device = wishes.start()
-    precision = wishes.precision_on(device)
+    device = options.start()
+    precision = options.precision_on(device)
     runtime.set_precision(precision)
     copies = f" × {len(device.replicas)} replicas" if device.replicas[1:] else ""
     named = f"Device {device.name}{copies}", f"precision {runtime.PRECISION_NAMES[precision]}"

@@ -64,7 +64,7 @@ class Overview(NamedTuple):
 
 
 class StatusWriter:
-    """Findings outlast a resume, until the run has ruled them out.
+    """Writes `status.json`. Findings outlast a resume, until the run has ruled them out.
 
     Args:
         overview: Takes whether the run has ended. It returns None while nothing may be written.

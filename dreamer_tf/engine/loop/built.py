@@ -13,7 +13,7 @@ from dreamer_tf.runs.folder import CIRCUMSTANCES
 
 
 class Built:
-    """A method in the precision of `config`, with a copy on each of the device's replicas.
+    """An agent's `Method` in the precision of `config`, with a copy on each replica.
 
     Args:
         earlier: The models that it replaces. What is frozen in those is frozen in it.
@@ -50,7 +50,7 @@ class Built:
         return [part.trainable for part in self._parts()]
 
     def _parts(self) -> list[Any]:
-        """Each layer before those within it, whose `trainable` it sets too; then the weights."""
+        """Lists the layers, outer ones first since they set inner ones too; then the weights."""
         modules = self.method.agent.modules
         return [
             *(x for module in modules for x in module._flatten_layers()),
@@ -59,6 +59,9 @@ class Built:
 
 
 def _recipe(config: LoopConfig, device: runtime.Device) -> object:
-    """What the models depend on. The spaces bring the bounds of the actions."""
+    """Returns the settings and devices that the models depend on.
+
+    The spaces bring the bounds of the actions.
+    """
     settings = config.model_dump(exclude={*CIRCUMSTANCES, "logdir", "action_bounds"})
     return settings, device.replicas if device.replicas[1:] else ()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class AgentCheckpoint(Checkpoint):
     @classmethod
     def find(cls, logdir: Path, choice: str, warn: Callable[[str], None]) -> "AgentCheckpoint":
-        """`choice` is `latest`, `best`, or the path of a checkpoint or of another run folder."""
+        """Reads `choice`: `latest`, `best`, or the path of a checkpoint or another run."""
 
         def read(path: Path) -> "AgentCheckpoint":
             return cls(path, {}) if path.suffix == ".pkl" else cls.read(path, AGENT_SYSTEM)

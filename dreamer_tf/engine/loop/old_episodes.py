@@ -57,7 +57,7 @@ class OldEpisodes:
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
-        """The block in which the run is loaded. If that fails, dropped episodes are put back."""
+        """Moves dropped episodes aside while the run is loaded, and back if that fails."""
         episodes, aside = self._folder.episodes, None
         if self._drops:
             entries = EpisodeFiles(episodes, self._folder.episode_index, lambda _: None).entries

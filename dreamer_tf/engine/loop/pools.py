@@ -80,7 +80,7 @@ def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:
 def spaces_of(
     pool: EnvironmentPool, task: Task, config: LoopConfig, say: Callable[[str], None] | None = None
 ) -> Spec:
-    """`say` gets the notice on resized images, if there is one."""
+    """Returns the pool's spec. `say` gets the notice on resized images, if there is one."""
     given = pool.observation_spaces, pool.actions, task.observation
     spaces = Spec.of(*given)
     if not spaces.images:

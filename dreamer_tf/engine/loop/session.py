@@ -73,7 +73,7 @@ def train(config: LoopConfig, link: Link | None = None) -> None:
 
 
 def task_of(config: LoopConfig, factory: Factory | None = None) -> Task | None:
-    """None for an offline run that opens no simulator."""
+    """Finds the run's task, or returns None for an offline run that opens no simulator."""
     has_none = config.offline and config.task == NO_TASK
     return None if has_none else find_task(config, config.seed, factory)
 
