@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Symptom(NamedTuple):
-    """One of the findings of `dreamer status`: what was seen, and one thing to try."""
+    """A finding of `dreamer status`: what was seen, and one thing to try."""
 
     evidence: str
     advice: str

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.guard.diagnose.diagnosis import Replay
+from dreamer_tf.guard.diagnose.diagnosis import Rerun
 from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import loss_scale
 from tests.support import flat
@@ -84,7 +84,7 @@ def diagnosed(learner, batch, limits=None):
     with pytest.raises(Refused) as refusal:
         learner.update(batch, limits)
     assert stored(learner) == before
-    return Replay(learner, learner, refusal.value.inputs).finding({})
+    return Rerun(learner, learner, refusal.value.inputs).finding({})
 
 
 def check_matrix(injector, batch, modules=None, places=PLACES):
@@ -103,7 +103,7 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
         )
         if float16 and place == "backward":
             learner.update(batch)  # Above the floor it is routine overflow.
-            assert not np.isfinite(learner.vitals[0]).all()
+            assert not np.isfinite(learner.norms_and_scales[0]).all()
             for optimizer in learner.agent.optimizers:
                 optimizer.loss_scale.scale.assign(loss_scale.FLOOR)
             expected = ("overflow", "gradient")

@@ -45,7 +45,7 @@ class Algorithm:
     def optimizer(
         self, name: str, models: Sequence[keras.Model], learning_rate: float, *, clip: float = 0
     ) -> Optimizer:
-        """Adam for models that `watch` has returned, to be given to `step.minimize`.
+        """Returns Adam for models that `watch` has returned, to be given to `step.minimize`.
 
         Args:
             clip: The largest global norm of a gradient; 0 turns clipping off.
@@ -63,11 +63,11 @@ class Algorithm:
         return made
 
     def act(self, observation: Any, noise: Noise) -> tf.Tensor:
-        """Actions for a batch of observations. In evaluation, every draw is its median."""
+        """Returns actions for a batch of observations. In evaluation, every draw is its median."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `act`.")
 
     def explore(self, observation: Any, noise: Noise, steps: tf.Tensor) -> tf.Tensor:
-        """Actions while collecting, after so many `steps`. By default, those of `act`."""
+        """Returns actions while collecting, after so many `steps`. By default, it calls `act`."""
         return self.act(observation, noise)
 
     def update(self, step: Step, batch: Mapping[str, Any]) -> Mapping[str, tf.Tensor]:
@@ -75,7 +75,7 @@ class Algorithm:
         raise NotImplementedError(f"{type(self).__name__} needs a method `update`.")
 
     def learn(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """One guarded `update` in a loop of your own. A refused one returns no metrics."""
+        """Runs one guarded `update`, for a loop of your own. A refused one returns no metrics."""
         arrays = {key: np.asarray(values) for key, values in batch.items()}
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
             batch = {k: x.astype(np.float32) if x.dtype == float else x for k, x in arrays.items()}
@@ -86,12 +86,12 @@ class Algorithm:
 
     @functools.cached_property
     def _parts(self) -> "Parts":
-        """Made when first needed, so that a subclass need not call this class's constructor."""
+        """The parts, made on first use so that a subclass need not call `super().__init__`."""
         return Parts(self)
 
 
 class Parts:
-    """An `Algorithm` as a `Learner` trains it."""
+    """An `Algorithm`'s modules, optimisers and update, as a `Trainable`."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self.modules: list[Watched] = []
@@ -100,7 +100,7 @@ class Parts:
 
     @staticmethod
     def of(algorithm: Algorithm) -> "Parts":
-        """Raises a `UsageError` if it has a variable that would be neither checked nor saved."""
+        """Returns the algorithm's parts. Refuses a variable that would not be checked and saved."""
         parts, name = algorithm._parts, type(algorithm).__name__
         known = {id(weight) for weight in weights_of(parts.modules).values()}
         for attribute, value in vars(algorithm).items():
@@ -124,12 +124,12 @@ class Parts:
 
     @functools.cached_property
     def guard(self) -> Guard:
-        """That of `Algorithm.learn`. Its snapshots last as long as this object."""
+        """The guard of `Algorithm.learn`. Its snapshots last as long as this object."""
         self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
         folder = Path(self._scratch.name)
-        setting = GuardContext(
+        context = GuardContext(
             folder / "incidents", folder / "snapshots", {}, "", Console().warn, advice.in_words
         )
-        guard = Guard(Learner(Parts.of(self._algorithm), 0), GuardConfig(max_incidents=0), setting)
+        guard = Guard(Learner(Parts.of(self._algorithm), 0), GuardConfig(max_incidents=0), context)
         guard.start()
         return guard

@@ -89,7 +89,7 @@ def _narrow_float16() -> None:
     """Passes each matrix product through a value 2^20 times as large. In float32 that is exact."""
     import tensorflow as tf
 
-    from dreamer_tf.guard.update import graphs
+    from dreamer_tf.guard.update.program import forget_graphs
     from dreamer_tf.numerics import kernels
 
     matmul = kernels.matmul
@@ -100,7 +100,7 @@ def _narrow_float16() -> None:
         return tf.cast(tf.cast(large, tf.float32) / 2.0**20, product.dtype)
 
     kernels.matmul = enlarged
-    graphs.forget_all()
+    forget_graphs()
 
 
 def make(task: type[Aim | Roam]) -> Chaos:

@@ -15,7 +15,7 @@ from dreamer_tf.guard.update.watched import Watched, watch, weights_of
 from dreamer_tf.numerics import kernels, rules, runtime
 from dreamer_tf.numerics.layers import ACTIVATIONS, Network, chained
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.parts.networks import leaky_relu
+from softlearning_tf.algorithms.networks import leaky_relu
 from softlearning_tf.exploration.buffer import FIELDS, Arrays, Buffer
 from softlearning_tf.exploration.config import MaxConfig
 

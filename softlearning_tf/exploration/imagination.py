@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.guard.update.checks import Site, Taps
-from dreamer_tf.guard.update.probe import Probe
-from dreamer_tf.guard.update.program import Compiled, Refused
+from dreamer_tf.guard.update.program import Compiled, Probe, Refused
 from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.exploration.buffer import Buffer
@@ -92,7 +91,7 @@ class Imagination:
     def _runaway(self, inputs: dict[str, Any], rewards: np.ndarray) -> Refused:
         refused = Refused(self, _SITE, [], inputs | {"bounds": self._bounds})
         largest = rewards.max(initial=0, where=np.isfinite(rewards))
-        refused.remedy = (
+        refused.advice = (
             f"Imagined rewards reached {largest:.3g}, far from any data. Set imagination_bound, "
             "which ends such rollouts; its default is 20."
         )

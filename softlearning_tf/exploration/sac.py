@@ -13,7 +13,7 @@ from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.parts.networks import MLP, leaky_relu
+from softlearning_tf.algorithms.networks import MLP, leaky_relu
 from softlearning_tf.exploration.buffer import Arrays
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer

@@ -9,12 +9,11 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from dreamer_tf.engine.diagnosis import Rebuilt, diagnose
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.diagnose import incidents
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.recover.report import GuardContext, reproduce
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import loss_scale, rules, runtime
@@ -107,7 +106,7 @@ def test_one_fault_is_skipped_and_leaves_a_bundle_that_replays_elsewhere(tmp_pat
 
     moved = shutil.move(folder, tmp_path / "elsewhere")
     learner = Learner(Regression(), seed=1)
-    told = diagnose(incidents.read(moved), Rebuilt(learner, []))
+    told = reproduce(incidents.read(moved), learner)
     assert "Reproduced: the loss term fit is not finite." in told
 
 
@@ -138,7 +137,7 @@ def test_a_fault_that_does_not_recur_is_reported_as_such(tmp_path, monkeypatch):
     assert "the output of head is not finite" in run.warnings[0]
     assert "The fault did not recur on replay." in run.warnings[0]
     incident = incidents.read(next((tmp_path / "incidents").glob("0*")))
-    told = diagnose(incident, Rebuilt(run.learner, []))
+    told = reproduce(incident, run.learner)
     assert told.endswith("The fault did not recur on replay.")
 
 

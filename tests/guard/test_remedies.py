@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from dreamer_tf.engine.diagnosis import Rebuilt, diagnose
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.diagnose import incidents
+from dreamer_tf.guard.recover.report import reproduce
 from dreamer_tf.guard.update.learner import Learner
 from tests.guard import test_recovery
 from tests.guard.test_recovery import Regression
@@ -91,5 +91,5 @@ def test_an_incident_replays_with_the_remedies_of_its_time(start, tmp_path):
     run.train(2, x=7e4)
     run.train(x=7e4, slack=0)
     folder = sorted(tmp_path.glob("incidents/0*"))[-1]
-    told = diagnose(incidents.read(folder), Rebuilt(Learner(Regression(True), 0), []))
+    told = reproduce(incidents.read(folder), Learner(Regression(True), 0))
     assert "Reproduced: the gradient of the loss term root is not finite." in told

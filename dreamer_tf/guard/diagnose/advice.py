@@ -7,7 +7,7 @@ from dreamer_tf.guard.diagnose.diagnosis import HUGE, Finding
 from dreamer_tf.guard.update.learner import BATCH
 
 # From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
-Speller = Callable[[str], str]
+FlagNamer = Callable[[str], str]
 Cure = Literal["precision", "rate"]
 
 NOT_RECURRED = "The fault did not recur on replay."
@@ -16,14 +16,18 @@ _FLOAT16_MAX = 65504
 
 
 class Suggestion(NamedTuple):
-    """What to try, and the part of that which the guard can do by itself."""
+    """What to try, and the kind of remedy with which the guard can do that by itself."""
 
-    words: str
+    text: str
     cure: Cure | None = None
+
+    @property
+    def words(self) -> str:
+        return self.text
 
 
 def in_words(setting: str) -> str:
-    """For a setting that no flag sets."""
+    """Names a setting that no flag sets, such as `learning rate of actor`."""
     optimizer = setting.removesuffix("_lr")
     return setting if optimizer == setting else f"learning rate of {optimizer}"
 
@@ -33,7 +37,7 @@ def as_flag(setting: str) -> str:
 
 
 def headline(finding: Finding) -> str:
-    """A fault in one clause, such as `the output of decoder is not finite`."""
+    """Puts a fault in one clause, such as `the output of decoder is not finite`."""
     problem = {
         "divergence": "has diverged",
         "overflow": "is not finite even at the smallest loss scale",
@@ -43,6 +47,7 @@ def headline(finding: Finding) -> str:
 
 
 def evidence(finding: Finding) -> str:
+    """Says what broke first, and how large it and its inputs were."""
     if not finding.recurred:
         why = NOT_RECURRED if finding.recurred is False else "The replay ran out of memory."
         return f"{why} This is the check that failed; the cause may lie before it."
@@ -69,10 +74,10 @@ def evidence(finding: Finding) -> str:
     return " ".join(sentences)
 
 
-def suggestion(finding: Finding, float16: bool, spell: Speller) -> Suggestion:
-    lower_rate = f"Lower {spell(f'{finding.optimizer}_lr')}" if finding.optimizer else None
+def suggestion(finding: Finding, float16: bool, flag_name: FlagNamer) -> Suggestion:
+    lower_rate = f"Lower {flag_name(f'{finding.optimizer}_lr')}" if finding.optimizer else None
     lower_rate = lower_rate or "Lower the learning rates"
-    wider = f"{spell('precision')} bf16 or 32"
+    wider = f"{flag_name('precision')} bf16 or 32"
     went_in = max(finding.went_in.values(), default=0)
     if finding.recurred is None:
         return Suggestion("Replay it on a machine with more memory.")
@@ -80,11 +85,11 @@ def suggestion(finding: Finding, float16: bool, spell: Speller) -> Suggestion:
         device = "the device of that replica" if finding.replicas else "the hardware"
         return Suggestion(
             f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
-            f"{spell('check_numerics')} strict runs without XLA, and checks every module."
+            f"{flag_name('check_numerics')} strict runs without XLA, and checks every module."
         )
     scale_down = Suggestion(
         "Scale the environment's observations and rewards down. If only a few are huge, set "
-        f"{spell('outlier_factor')} to 1e4 or less, but not 0."
+        f"{flag_name('outlier_factor')} to 1e4 or less, but not 0."
     )
     match finding.kind:
         case "data":

@@ -1,14 +1,14 @@
 """Finds where a fault began, by replaying it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dreamer_tf.guard.update.checks import Site
 from dreamer_tf.guard.update.learner import Learner
-from dreamer_tf.guard.update.probe import Reading
-from dreamer_tf.guard.update.program import Program, Refused
+from dreamer_tf.guard.update.program import Program, Reading, Refused, measure
 
 GROWTH = 100  # In a divergence, the first tensor this far above its healthy size is blamed.
 HUGE = 1e6  # Failing that, the first above this size.
@@ -35,8 +35,8 @@ class Finding:
         culprit, tensor, label: As in `Site`.
         recurred: False if the replay was clean, and None if memory did not suffice for it. The site
             is then that of the check that failed.
-        replicas: Those that were hit, unless all were.
-        optimizer: The one that trains the culprit or is trained by it, if any.
+        replicas: The replicas that were hit, unless all were.
+        optimizer: The optimiser that trains the culprit or minimises it, if any.
         reading: The tensor's statistics: `size`, `entries`, `nans` and `infinities`.
         went_in: The size of each tensor from which it was computed.
         first_huge: The label of the first tensor that was finite but huge, if one came before.
@@ -56,8 +56,8 @@ class Finding:
     healthy_size: float | None = None
 
 
-class Replay:
-    """A program run again on the inputs that it refused, under the learner's present state.
+class Rerun:
+    """Runs a program again on the inputs that it refused, under the learner's present state.
 
     Attributes:
         sizes: The largest finite magnitude at each site, by label.
@@ -65,7 +65,7 @@ class Replay:
 
     def __init__(self, learner: Learner, program: Program, inputs: Mapping[str, Any]) -> None:
         self._learner, self._program = learner, program
-        self._stored = list(learner.stored_readings())
+        self._stored = list(_stored_readings(learner))
         self._readings = [*self._stored, *program.probe(inputs)]
         self._first = next((i for i, r in enumerate(self._readings) if r.failed), None)
         self.sizes = _largest(self._readings)
@@ -76,7 +76,7 @@ class Replay:
         return self._first is not None and self._readings[self._first].site.tensor == "norm"
 
     def finding(self, healthy_sizes: Mapping[str, float]) -> Finding | None:
-        """The first fault, or None. Only a divergence needs the `sizes` of a healthy replay."""
+        """Returns the first fault, if any. Only a divergence needs a healthy rerun's `sizes`."""
         if self._first is None:
             return None
         failure = self._readings[self._first]
@@ -85,7 +85,8 @@ class Replay:
             index = self._first_grown(healthy_sizes, self._first)
         elif kind == "backward":
             index = self._loss_term_behind(index)
-            if _scales_its_loss(self._learner, failure.optimizer):
+            optimizers = self._learner.agent.optimizers
+            if any(o.name == failure.optimizer and o.loss_scale.dynamic for o in optimizers):
                 kind = "overflow"
         reading = self._readings[index]
         hit = failure.failed
@@ -102,24 +103,15 @@ class Replay:
         )
 
     def _loss_term_behind(self, failure: int) -> int:
-        """A term of the same loss whose own slope is not finite, or else `failure` itself."""
+        """Finds a term of the same loss whose own gradient is not finite, or else `failure`."""
         optimizer = self._readings[failure].optimizer
-        for index, reading in enumerate(self._readings[:failure]):
-            if (
-                reading.hint
-                and reading.optimizer == optimizer
-                and reading.nans + reading.infinities
-            ):
-                return index
-        return failure
+        terms = ((i, r) for i, r in enumerate(self._readings[:failure]) if r.hint)
+        broken = (i for i, r in terms if r.optimizer == optimizer and r.nans + r.infinities)
+        return next(broken, failure)
 
     def _first_grown(self, healthy_sizes: Mapping[str, float], failure: int) -> int:
         # Moments only echo earlier gradients.
-        earlier = [
-            (index, reading)
-            for index, reading in enumerate(self._readings[:failure])
-            if reading.site.tensor != "moment"
-        ]
+        earlier = [x for x in enumerate(self._readings[:failure]) if x[1].site.tensor != "moment"]
         grown = [
             i for i, r in earlier if r.size > GROWTH * max(1, healthy_sizes.get(r.site.label, 0))
         ]
@@ -132,9 +124,12 @@ class Replay:
         return [self._readings[offset + i] for i in self._program.probe.sources(index - offset)]
 
     def _optimizer_of(self, index: int) -> str | None:
-        """The culprit's own optimiser, or else the next one to take gradients."""
+        """Names the culprit's own optimiser, or else the next one to take gradients."""
         own = self._learner.optimizer_of(self._readings[index].site.culprit)
         return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
+
+
+Replay = Rerun
 
 
 class Diagnosis(NamedTuple):
@@ -149,21 +144,34 @@ def diagnose(
     learner: Learner, refused: Refused, newest_healthy: Callable[[], Mapping[str, Any] | None]
 ) -> Diagnosis:
     """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with."""
-    unconfirmed, healthy_sizes = _as_refused(refused, learner.replicas.count), {}
+    hit = refused.replicas if len(refused.replicas) < learner.replicas.count else ()
+    unconfirmed = Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)
+    healthy_sizes = {}
     try:
-        replay = Replay(learner, refused.program, refused.inputs)
-        if replay.diverged and (healthy := newest_healthy()):
-            with learner.trying(healthy["learner"]):
-                healthy_sizes = Replay(learner, refused.program, refused.inputs).sizes
+        rerun = Rerun(learner, refused.program, refused.inputs)
+        if rerun.diverged and (healthy := newest_healthy()):
+            with learner.rolled_back_to(healthy["learner"]):
+                healthy_sizes = Rerun(learner, refused.program, refused.inputs).sizes
     except _NO_MEMORY:
         return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
-    return Diagnosis(replay.finding(healthy_sizes) or unconfirmed, replay.sizes, healthy_sizes)
+    return Diagnosis(rerun.finding(healthy_sizes) or unconfirmed, rerun.sizes, healthy_sizes)
 
 
-def _as_refused(refused: Refused, replicas: int) -> Finding:
-    """All that is known of a fault without a replay that shows it."""
-    hit = refused.replicas if len(refused.replicas) < replicas else ()
-    return Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)
+def _stored_readings(learner: Learner) -> Iterator[Reading]:
+    """Measures every replica's copy of each weight and moment."""
+    for name, weight in learner.weights.items():
+        site = Site(name.partition("/")[0], "weight", f"the weight {name}")
+        yield measure(site, learner.replicas.copies(weight.value))
+    trained: set[str] = set()
+    for optimizer in learner.agent.optimizers:
+        is_second = not trained.isdisjoint(optimizer.weights)  # Then it answers for itself.
+        trained |= optimizer.weights.keys()
+        for moment in optimizer.moments:
+            copies = [optimizer.by_weight(c.numpy()) for c in learner.replicas.copies(moment)]
+            for name in optimizer.weights:
+                culprit = optimizer.name if is_second else name.partition("/")[0]
+                site = Site(culprit, "moment", f"an optimiser moment of {name}")
+                yield measure(site, [copy[name] for copy in copies])
 
 
 def _largest(readings: Sequence[Reading]) -> dict[str, float]:
@@ -172,7 +180,3 @@ def _largest(readings: Sequence[Reading]) -> dict[str, float]:
         if reading.entries:
             sizes[reading.site.label] = max(sizes.get(reading.site.label, 0), reading.size)
     return sizes
-
-
-def _scales_its_loss(learner: Learner, name: str | None) -> bool:
-    return any(o.name == name and o.loss_scale.dynamic for o in learner.agent.optimizers)

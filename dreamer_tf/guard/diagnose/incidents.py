@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import storage, trees
+from dreamer_tf.runs import checkpoints, migrations, storage, trees
+from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_REPORT
 
-VERSION = 1
+VERSION = migrations.version_of(INCIDENT)
+_HEADER = {"version": migrations.version_of(INCIDENT_REPORT)}
 _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")
 
@@ -27,10 +29,10 @@ class Incidents:
         """Adds a line to `log.jsonl`, which lists every intervention."""
         self._directory.mkdir(parents=True, exist_ok=True)
         with (self._directory / "log.jsonl").open("a") as file:
-            file.write(json.dumps({"version": VERSION, **entry}) + "\n")
+            file.write(json.dumps({**_HEADER, **entry}) + "\n")
 
     def add(self, report: Mapping[str, Any], replay: Mapping[str, Any]) -> Path | None:
-        """Returns the new folder, unless there is no room for one."""
+        """Writes a new folder and returns it, unless there is no room for one."""
         names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
         older = sorted((int(name[1]), name[0]) for name in names if name)
         if self._kept <= min(len(older), 1):
@@ -42,22 +44,21 @@ class Incidents:
         trees.write(folder / _REPLAY, VERSION, replay)
         _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
         with storage.atomic(folder / _REPORT) as file:
-            document = {"version": VERSION, **report}
-            file.write(json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+            file.write(
+                json.dumps({**_HEADER, **report}, indent=1, allow_nan=False).encode() + b"\n"
+            )
         return folder
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """What `add` was given as `replay`."""
+    """Returns the `replay` that the incident was written with, in the newest format."""
     path = folder / _REPLAY
     if not path.is_file():
         inside = sorted([*folder.glob(f"*/{_REPLAY}"), *folder.glob(f"incidents/*/{_REPLAY}")])
         hint = f" Did you mean {inside[0].parent}?" if inside else ""
         raise UsageError(f"{folder} is not an incident folder: it has no {_REPLAY}.{hint}")
-    try:
-        return trees.read(path)
-    except storage.DamagedFile as error:
-        raise UsageError(f"{path} is damaged ({error}).") from None
+    incident = checkpoints.named(path, lambda file: trees.read(file, INCIDENT))
+    return incident | {"remedy": incident["advice"]}
 
 
 def _plot(path: Path, title: str, optimizers: Sequence[str], history: Sequence[Any]) -> None:

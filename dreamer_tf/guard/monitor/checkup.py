@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dreamer_tf.guard.diagnose.advice import Speller
+from dreamer_tf.guard.diagnose.advice import FlagNamer
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.signs import DEAD_UNITS
 from dreamer_tf.symptoms import Symptom, Symptoms
@@ -17,10 +17,10 @@ _LARGE_OBSERVATION = 20  # A normaliser's outputs stay below it.
 
 
 class Checkup:
-    """A symptom counts once two checkups in a row have shown it. It changes no number."""
+    """Examines a batch at intervals, and reports the symptoms that show twice in a row."""
 
-    def __init__(self, learner: Learner, spell: Speller) -> None:
-        self._learner, self._spell = learner, spell
+    def __init__(self, learner: Learner, flag_name: FlagNamer) -> None:
+        self._learner, self._flag_name = learner, flag_name
         # Each of the three is by kind of update, since each kind trains other modules.
         self._updates = collections.Counter[frozenset[str]]()
         self._suspected: dict[frozenset[str], Symptoms] = {}
@@ -46,7 +46,7 @@ class Checkup:
         return {name: found[name] for name in self.collapse(measures) if before.get(name)}
 
     def collapse(self, measures: Mapping[str, float]) -> list[str]:
-        """The symptoms that no learning outlasts. A few living units can still do a small task."""
+        """Names the symptoms that end all learning. A few living units can do a small task."""
         harmless = {"temperature_at_bound"}
         if max(self._dead_shares(measures).values(), default=0) < 1:
             harmless.add("dead_units")
@@ -79,7 +79,7 @@ class Checkup:
             yield "collapsed_entropy", judged(deviation < 1e-3 and is_blind, evidence, for_actor)
         if (divergence := measures.get("divergence")) is not None:
             evidence = f"The posterior is {divergence:.2g} nats from the prior, so it sees nothing."
-            advice = f"Raise {self._spell('free_nats')}, or give the KL terms less weight."
+            advice = f"Raise {self._flag_name('free_nats')}, or give the KL terms less weight."
             yield "collapsed_posterior", judged(divergence < 0.01, evidence, advice)
         if "temperature over lowest" in measures:
             yield "temperature_at_bound", _temperature(measures)
@@ -98,23 +98,24 @@ class Checkup:
             yield "dead_units", judged(dead[module] >= _MOSTLY, evidence, advice)
 
     def _rescaling(self, measures: Mapping[str, float]) -> str | None:
-        """The advice if observations are large enough to saturate a network by themselves."""
+        """Advises rescaling if observations are large enough to saturate a network."""
         if (size := measures.get("observation", 0)) < _LARGE_OBSERVATION:
             return None
+        flag = self._flag_name("normalize_observations")
         return (
             f"The observations' scale is too large: an entry averages {size:.4g} in magnitude. "
-            f"Start anew with {self._spell('normalize_observations')}, or scale them to about 1."
+            f"Start anew with {flag}, or scale them to about 1."
         )
 
     def _rate_of(self, *modules: str) -> str:
-        """The setting for the learning rate of the first of `modules` that is trained."""
+        """Names the setting for the learning rate of the first of `modules` that is trained."""
         for module in modules:
             if optimizer := self._learner.optimizer_of(module):
-                return self._spell(f"{optimizer}_lr")
+                return self._flag_name(f"{optimizer}_lr")
         return "learning rate"
 
     def _dead_shares(self, measures: Mapping[str, float]) -> dict[str, float]:
-        """By module, if it is trained."""
+        """Returns the share of dead units in each trained module."""
         shares = {k.removeprefix(DEAD_UNITS): v for k, v in measures.items() if DEAD_UNITS in k}
         return {module: v for module, v in shares.items() if self._learner.optimizer_of(module)}
 

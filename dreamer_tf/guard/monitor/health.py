@@ -38,11 +38,11 @@ class Health:
         self._too_high = dict.fromkeys(optimizers, 0)  # Updates in a row.
 
     def note_rewards(self, rewards: np.ndarray) -> None:
-        """Large rewards rightly make large gradients, and may appear at any time."""
+        """Tracks the largest reward, since large rewards rightly make large gradients."""
         self.largest_reward = max(self.largest_reward, float(np.abs(rewards).max()))
 
     def limits(self) -> np.ndarray:
-        """float32, for each optimiser."""
+        """Returns the largest gradient norm that each optimiser may have next, as float32."""
         ceiling = self._config.divergence_norm
         limits = [
             min(ceiling, self._threshold(name)) if count >= PATIENCE - 1 else ceiling
@@ -54,8 +54,9 @@ class Health:
         """Whether some norm has been too high for so long that its limit is lowered."""
         return max(self._too_high.values()) >= PATIENCE - 1
 
-    def record(self, update: int, vitals: np.ndarray, accepted: bool) -> None:
-        norms, scales = ([v if math.isfinite(v) else None for v in row] for row in vitals.tolist())
+    def record(self, update: int, norms_and_scales: np.ndarray, accepted: bool) -> None:
+        rows = norms_and_scales.tolist()
+        norms, scales = ([v if math.isfinite(v) else None for v in row] for row in rows)
         self.history.append([update, norms, scales])
         for name, norm in zip(self.optimizers, norms, strict=True):
             if accepted and norm is not None:
@@ -65,7 +66,7 @@ class Health:
                 self._too_high[name] = self._too_high[name] + 1 if too_high else 0
 
     def medians(self, updates: int) -> Levels:
-        """The median levels over the last `updates`.
+        """Returns each optimiser's median gradient norm over the last `updates`.
 
         An optimiser that overflowed in all of its own has none. One that had none keeps its level.
         """

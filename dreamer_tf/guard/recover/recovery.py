@@ -14,9 +14,10 @@ from dreamer_tf.guard.diagnose.diagnosis import Finding, diagnose
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.monitor.health import Health, Levels
 from dreamer_tf.guard.recover import remedies
-from dreamer_tf.guard.recover.report import Case, GuardContext, Reporter
+from dreamer_tf.guard.recover.report import GuardContext, Reporter
 from dreamer_tf.guard.recover.snapshots import Snapshots, StartOnly
-from dreamer_tf.guard.update.learner import Learner, Source
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.loops import Source
 from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.symptoms import Symptoms
 
@@ -26,7 +27,7 @@ _REFILL = 20  # Snapshot intervals of clean updates, after which the rollbacks a
 
 @dataclasses.dataclass
 class _Ledger:
-    """What has happened so far. A checkpoint holds it."""
+    """The counts of skips, rollbacks and clean updates, which a checkpoint holds."""
 
     skips: int = 0
     rollbacks: int = 0
@@ -40,24 +41,24 @@ class _Ledger:
 
 
 class Guard:
-    """A healthy run only ever gets snapshots and checkups from it.
+    """Runs a learner's updates, with snapshots and checkups, and recovers from refused ones.
 
     Attributes:
         listener: Hears of each fault, once it has been answered.
         before_remedy: Returns once every policy may be compiled anew, as a remedy requires.
     """
 
-    def __init__(self, learner: Learner, config: GuardConfig, setting: GuardContext) -> None:
-        self.learner, self._config, self._setting = learner, config, setting
+    def __init__(self, learner: Learner, config: GuardConfig, context: GuardContext) -> None:
+        self.learner, self._config, self._context = learner, config, context
         self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
         self._on = config.check_numerics != "off"
         kept = max(1, config.max_rollbacks)
         self._snapshots = (
-            Snapshots(setting.snapshots, kept, setting.warn) if setting.snapshots else StartOnly()
+            Snapshots(context.snapshots, kept, context.warn) if context.snapshots else StartOnly()
         )
-        self._reporter = Reporter(setting, config.max_incidents)
-        self.remedies = remedies.Remedies(learner, setting.spell)
-        self.checkup = Checkup(learner, setting.spell)
+        self._reporter = Reporter(context, config.max_incidents)
+        self.remedies = remedies.Remedies(learner, context.flag_name)
+        self.checkup = Checkup(learner, context.flag_name)
         self.listener: Callable[[Fault], None] = lambda _: None
         self.before_remedy: Callable[[], None] = lambda: None
         self._ledger = _Ledger()
@@ -72,7 +73,7 @@ class Guard:
         return self._ledger.rollbacks
 
     def start(self) -> None:
-        """Call it once the learner has the state that training starts or resumes from."""
+        """Takes the first snapshot, once the learner has the state to start or resume from."""
         if self._on:
             self._snapshots.start(self.learner.state(), self.health.levels)
 
@@ -90,14 +91,14 @@ class Guard:
         """Trains on one batch. Returns its metrics, or none if it was refused.
 
         Args:
-            rewards: Those of the batch, on which the healthy size of a gradient depends.
+            rewards: The batch's rewards, on which the healthy size of a gradient depends.
         """
         return self.update_all([batch], step, [rewards])[0]
 
     def update_all(
         self, batches: Sequence[Mapping[str, np.ndarray]], step: int, rewards: Sequence[np.ndarray]
     ) -> list[dict[str, Any]]:
-        """`update` for up to `learner.most_together` batches, in one call.
+        """Trains on up to `learner.most_together` batches in one call, and returns their metrics.
 
         It stops at a refusal or a rollback. The later batches get no metrics, and are not counted.
         """
@@ -105,7 +106,7 @@ class Guard:
         judged, faults = [], self.faults
         for batch, its_rewards in zip(batches, rewards, strict=True):
             judged.append(metrics := self._judge(results.__next__, step, its_rewards))
-            if metrics and self._on and self._setting.snapshots:  # Or the learner lives briefly.
+            if metrics and self._on and self._context.snapshots:  # Or the learner lives briefly.
                 collapse = self.checkup.after_update(batch, self.health.largest_reward)
                 if collapse and self._config.remedies and self._config.max_rollbacks:
                     self._undo_collapse(collapse, batch, step)
@@ -132,11 +133,11 @@ class Guard:
         try:
             self._metrics = metrics = update()
         except Refused as refused:
-            self.health.record(learner.updates, learner.vitals, accepted=False)
+            self.health.record(learner.updates, learner.norms_and_scales, accepted=False)
             self.recover(refused, step)
             return {}
         self.health.note_rewards(rewards)
-        self.health.record(learner.updates, learner.vitals, accepted=True)
+        self.health.record(learner.updates, learner.norms_and_scales, accepted=True)
         ledger.skips_in_a_row, self._reporter.last_headline = 0, ""
         ledger.clean_updates += 1
         if ledger.clean_updates % self._config.snapshot_every == 0:
@@ -150,39 +151,39 @@ class Guard:
             Unrecoverable: The limits are spent. The learner has its last healthy state.
             NumericalFault: There is no healthy state to return to.
         """
-        spell = self._setting.spell
+        flag_name = self._context.flag_name
         if not self._on:
             raise NumericalFault(
-                f"Stopped at step {step}. {refused} Without {spell('check_numerics')} off, the "
+                f"Stopped at step {step}. {refused} Without {flag_name('check_numerics')} off, the "
                 "run would name the cause and recover."
             )
-        state, in_force = self.learner.state(), remedies.as_stored(self.remedies.in_force)
+        in_force = remedies.as_stored(self.remedies.in_force)
+        state = {"learner": self.learner.state(), "remedies": in_force}
         diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
         finding = diagnosis.finding
-        suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), spell)
+        suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), flag_name)
         remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
         has_returned = self._ledger.last_cure == suggestion.cure
         action, done = self._intervene(refused, finding, remedy if has_returned else None)
         if action in ("rollback", "remedy"):
             self._ledger.last_cure = suggestion.cure
         facts = self._facts(step, action)
-        case = Case(refused, diagnosis, state, in_force)
         message = self._reporter.fault(
-            case, facts, done, suggestion.words, self._metrics, self.health
+            refused, diagnosis, state, facts, done, suggestion.text, self._metrics, self.health
         )
         self.listener(Fault(step, action, message))
         if action == "stop":
             raise Unrecoverable(message)
         if action == "abandon":
             raise NumericalFault(message)
-        self._setting.warn(message)
+        self._context.warn(message)
 
     def end_streak(self) -> None:
         """Notes that what was last refused has since worked. An accepted update does so itself."""
         self._ledger.skips_in_a_row = 0
 
     def counts(self) -> dict[str, int]:
-        """Interventions so far."""
+        """Counts the overflows, skips, rollbacks and remedies so far."""
         scales = (optimizer.loss_scale for optimizer in self.learner.agent.optimizers)
         return {
             "overflows": sum(int(scale.overflows.numpy()) for scale in scales),
@@ -201,10 +202,10 @@ class Guard:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._ledger = _Ledger(**state["ledger"])
         self.health.restore(state["health"])
-        self.remedies.restore(state.get("remedies", []), self._config.remedies)
+        self.remedies.restore(state["remedies"], self._config.remedies)
         for remedy in self.remedies.history:
             fate = "still holds" if remedy in self.remedies.in_force else "no longer holds"
-            self._setting.warn(f"An earlier remedy {fate}: {remedy}.")
+            self._context.warn(f"An earlier remedy {fate}: {remedy}.")
 
     def _take_snapshot(self) -> None:
         ledger, interval = self._ledger, self._config.snapshot_every
@@ -220,20 +221,20 @@ class Guard:
     def _undo_collapse(
         self, collapse: Symptoms, batch: Mapping[str, np.ndarray], step: int
     ) -> None:
-        """A rate far too high often wrecks the networks at once, with every number finite.
+        """Rolls back and lowers unusually high rates, if a recent snapshot lacks the symptom.
 
-        It acts only if a rate is unusually high, and a recent snapshot is free of the symptom.
+        A rate far too high often wrecks the networks at once, with every number finite.
         """
         learner, remedy = self.learner, self.remedies.for_high_rates(step)
         if not (remedy and (healthy := self._snapshots.newest_healthy())):
             return
-        with learner.trying(healthy["learner"]):
+        with learner.rolled_back_to(healthy["learner"]):
             before = self.checkup.collapse(learner.examine(batch))
         for name, symptom in collapse.items():
             if symptom and name not in before:
                 _, done = self._roll_back(remedy, cause="A learning rate is unusually high")
                 facts = self._facts(step, "remedy")
-                self._setting.warn(message := self._reporter.collapse(name, symptom, facts, done))
+                self._context.warn(message := self._reporter.collapse(name, symptom, facts, done))
                 return self.listener(Fault(step, "remedy", message))
 
     def _facts(self, step: int, action: str) -> dict[str, Any]:
@@ -244,7 +245,7 @@ class Guard:
         self, refused: Refused, finding: Finding, remedy: remedies.Remedy | None
     ) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
-        if refused.remedy:
+        if refused.advice:
             return "abandon", "Stopped, since another try would end alike."
         config, ledger, now = self._config, self._ledger, self.learner.updates
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
@@ -270,7 +271,7 @@ class Guard:
     def _roll_back(
         self, remedy: remedies.Remedy | None, cause: str = "The fault had returned"
     ) -> tuple[str, str]:
-        """With a remedy it spends none of the rollbacks, since remedies have their own limit."""
+        """Returns to a healthy snapshot. With a remedy, which has its own limit, that is free."""
         config, ledger = self._config, self._ledger
         self._end_clean_stretch()
         may_roll_back = remedy or ledger.rollbacks_spent < config.max_rollbacks
@@ -286,7 +287,7 @@ class Guard:
         if not may_roll_back:
             return "stop", (
                 f"Stopped after {ledger.rollbacks_spent} rollbacks "
-                f"({self._setting.spell('max_rollbacks')}). Resuming starts from the healthy "
+                f"({self._context.flag_name('max_rollbacks')}). Resuming starts from the healthy "
                 f"weights of update {target}."
             )
         ledger.rollbacks += 1
@@ -298,7 +299,7 @@ class Guard:
             return "remedy", (
                 f"Rolled back to the weights of update {target}. {cause}, so the "
                 f"run goes on with a remedy: {remedy.change}. To keep the settings as given, set "
-                f"{self._setting.spell('remedies')} to False."
+                f"{self._context.flag_name('remedies')} to False."
             )
         ledger.rollbacks_spent += 1
         return "rollback", (

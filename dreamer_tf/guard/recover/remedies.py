@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dreamer_tf.guard.diagnose.advice import Cure, Speller
-from dreamer_tf.guard.update import graphs
+from dreamer_tf.guard.diagnose.advice import Cure, FlagNamer
 from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import forget_graphs
 from dreamer_tf.guard.update.watched import widen
 
 _DIVISOR = 10
@@ -16,7 +16,7 @@ _HIGH_RATE = 3e-3  # No preset's is above it.
 
 @dataclasses.dataclass(frozen=True)
 class Remedy:
-    """`rates` holds each slowed optimiser's rate as it was set. With none, it is float32."""
+    """Lowers the learning `rates`, which are as the user set them; with none, turns on float32."""
 
     step: int
     change: str
@@ -30,29 +30,29 @@ class Remedies:
     """A learner's remedies. A rollback leaves them in force.
 
     Attributes:
-        history: All that the run has had.
-        in_force: Those that apply now. One lapses when the user sets another learning rate.
+        history: Every remedy that the run has had.
+        in_force: The remedies that apply now. One lapses when the user sets another learning rate.
     """
 
-    def __init__(self, learner: Learner, spell: Speller) -> None:
-        self._learner, self._spell = learner, spell
+    def __init__(self, learner: Learner, flag_name: FlagNamer) -> None:
+        self._learner, self._flag_name = learner, flag_name
         self._optimizers = {optimizer.name: optimizer for optimizer in learner.agent.optimizers}
         self.history: list[Remedy] = []
         self.in_force: list[Remedy] = []
 
     def propose(self, cure: Cure | None, optimizer: str | None, step: int) -> Remedy | None:
-        """The remedy of that kind, unless it is used up."""
+        """Returns a remedy of the kind `cure`, unless that kind is used up."""
         if cure == "precision":
             return Remedy(step, "float32 in place of float16", {})
         if cure != "rate":
             return None
-        settings = {name: self._spell(f"{name}_lr") for name in self._optimizers}
+        settings = {name: self._flag_name(f"{name}_lr") for name in self._optimizers}
         # Optimisers that share a setting slow down together, so that a user can set the same.
         names = [n for n in settings if not optimizer or settings[n] == settings[optimizer]]
         return self._slower(names, step)
 
     def for_high_rates(self, step: int) -> Remedy | None:
-        """The remedy that lowers every unusually high learning rate, if there is one."""
+        """Returns a remedy that lowers every unusually high learning rate, if there is one."""
         optimizers = self._optimizers.values()
         high = (o for o in optimizers if round(o.rate_share * o.learning_rate, 9) > _HIGH_RATE)
         return self._slower([optimizer.name for optimizer in high], step)
@@ -75,7 +75,7 @@ class Remedies:
         divisions = (sum(name in remedy.rates for remedy in self.in_force) for name in names)
         if not names or max(divisions) >= _MOST_DIVISIONS:
             return None
-        changed = " and ".join(dict.fromkeys(self._spell(f"{name}_lr") for name in names))
+        changed = " and ".join(dict.fromkeys(self._flag_name(f"{name}_lr") for name in names))
         rates = {name: self._optimizers[name].learning_rate for name in names}
         return Remedy(step, f"{changed} divided by {_DIVISOR}", rates)
 
@@ -87,7 +87,7 @@ class Remedies:
             widen(self._learner.agent.modules)
             for optimizer in self._optimizers.values():
                 optimizer.loss_scale.dynamic = False
-        graphs.forget_all()
+        forget_graphs()
 
 
 def as_stored(remedies: Sequence[Remedy]) -> list[dict[str, Any]]:

@@ -6,15 +6,17 @@ import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dreamer_tf.guard.diagnose import advice
-from dreamer_tf.guard.diagnose.diagnosis import Diagnosis
+from dreamer_tf.guard.diagnose.diagnosis import Diagnosis, Rerun
 from dreamer_tf.guard.diagnose.incidents import Incidents
 from dreamer_tf.guard.monitor.health import Health
-from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.guard.recover.remedies import Remedies
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import Program, Refused
 from dreamer_tf.symptoms import Symptom
 
 
@@ -26,7 +28,7 @@ class GuardContext:
         incidents, snapshots: Folders of the guard's own. Without the second, every rollback
             returns to the start.
         recipe: JSON values from which the program's `diagnose` command builds the agent again.
-        diagnose: That command.
+        diagnose: That command, as a user types it.
     """
 
     incidents: Path
@@ -34,43 +36,33 @@ class GuardContext:
     recipe: Mapping[str, Any]
     diagnose: str
     warn: Callable[[str], None]
-    spell: advice.Speller = advice.as_flag
-
-
-class Case(NamedTuple):
-    """All that replays a fault.
-
-    Attributes:
-        state, remedies: The learner's, at the fault.
-    """
-
-    refused: Refused
-    diagnosis: Diagnosis
-    state: Mapping[str, Any]
-    remedies: Sequence[Mapping[str, Any]]
+    flag_name: advice.FlagNamer = advice.as_flag
 
 
 class Reporter:
-    """Its methods take the `step`, `update` and `action` as `facts`, and return the message.
+    """Records faults, and words them. `facts` are a fault's `step`, `update` and `action`.
 
     Attributes:
         last_headline: A skip that repeats it gets one line, and no folder.
     """
 
-    def __init__(self, setting: GuardContext, max_incidents: int) -> None:
-        self._setting, self._incidents = setting, Incidents(setting.incidents, max_incidents)
+    def __init__(self, context: GuardContext, max_incidents: int) -> None:
+        self._context, self._incidents = context, Incidents(context.incidents, max_incidents)
         self.last_headline = ""
 
     def fault(
         self,
-        case: Case,
+        refused: Refused,
+        diagnosis: Diagnosis,
+        state: Mapping[str, Any],
         facts: Mapping[str, Any],
         done: str,
         suggestion: str,
         metrics: Mapping[str, Any],
         health: Health,
     ) -> str:
-        finding, sizes, healthy_sizes = case.diagnosis
+        """Returns the message. `state` holds the `learner` and its `remedies` at the fault."""
+        finding, sizes, healthy_sizes = diagnosis
         headline = advice.headline(finding)
         opening = self._opening(
             headline, {**facts, "kind": finding.kind, "culprit": finding.culprit}
@@ -79,7 +71,7 @@ class Reporter:
             return f"{opening} {done}"
         self.last_headline = headline
 
-        evidence, to_try = advice.evidence(finding), case.refused.remedy or suggestion
+        evidence, to_try = advice.evidence(finding), refused.advice or suggestion
         report = {
             **dataclasses.asdict(finding),
             **facts,
@@ -90,30 +82,29 @@ class Reporter:
             "last_metrics": {
                 k: float(v) for k, v in metrics.items() if not np.ndim(v) and math.isfinite(v)
             },
-            "recipe": self._setting.recipe,
+            "recipe": self._context.recipe,
             "sizes": sizes,
             "optimizers": health.optimizers,
             "history": list(health.history),
         }
         replay = {
-            "recipe": self._setting.recipe,
-            "program": case.refused.program.name,
-            "inputs": case.refused.inputs,
-            "learner": case.state,
+            "recipe": self._context.recipe,
+            "program": refused.program.name,
+            "inputs": refused.inputs,
+            **state,
             "healthy_sizes": healthy_sizes,
             "step": facts["step"],
             "headline": headline,
-            "remedy": case.refused.remedy or "",
-            "remedies": case.remedies,
+            "advice": refused.advice,
         }
         lines = [opening, f"Found: {evidence}", f"Done: {done}", f"Try: {to_try}"]
         with self._if_there_is_room():
             if folder := self._incidents.add(report, replay):
-                lines.append(f"Replay: {self._setting.diagnose} {shlex.quote(str(folder))}")
+                lines.append(f"Replay: {self._context.diagnose} {shlex.quote(str(folder))}")
         return "\n  ".join(lines)
 
     def collapse(self, name: str, symptom: Symptom, facts: Mapping[str, Any], done: str) -> str:
-        """It gets no folder, since no update was refused that could be replayed."""
+        """Logs a collapse. It gets no folder, since it has no refused update to replay."""
         entry = {**facts, "kind": "collapse", "culprit": name}
         opening = self._opening("learning has collapsed", entry)
         return f"{opening}\n  Found: {symptom.evidence}\n  Done: {done}"
@@ -125,8 +116,34 @@ class Reporter:
 
     @contextlib.contextmanager
     def _if_there_is_room(self) -> Iterator[None]:
-        """A record that cannot be written must not hide the fault, nor hinder recovery."""
+        """Only warns if a record cannot be written, which must not hinder recovery."""
         try:
             yield
         except OSError as error:
-            self._setting.warn(f"Cannot record the incident: {error}.")
+            self._context.warn(f"Cannot record the incident: {error}.")
+
+
+def reproduce(
+    incident: Mapping[str, Any],
+    learner: Learner,
+    programs: Sequence[Program] = (),
+    flag_name: advice.FlagNamer | None = None,
+) -> str:
+    """Replays what `incidents.read` returned on a rebuilt agent, and says what it finds.
+
+    Args:
+        programs: The others beside the learner in which the fault may lie, such as policies.
+    """
+    candidates: list[Program] = [learner, *programs]
+    [program] = (each for each in candidates if each.name == incident["program"])
+    learner.restore(incident["learner"])
+    Remedies(learner, flag_name := flag_name or advice.as_flag).restore(incident["remedies"])
+    finding = Rerun(learner, program, incident["inputs"]).finding(incident["healthy_sizes"])
+    recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
+    if finding is None:
+        return f"{recorded}\n{advice.NOT_RECURRED}"
+    suggestion = advice.suggestion(finding, bool(learner.scaling_metrics()), flag_name)
+    return (
+        f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
+        f"  Found: {advice.evidence(finding)}\n  Try: {incident['advice'] or suggestion.text}"
+    )

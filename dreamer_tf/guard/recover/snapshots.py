@@ -11,7 +11,7 @@ _HEALTHY, _CANDIDATE = ".npz", ".candidate"
 
 
 class Snapshots:
-    """Files in the checkpoint format, named by their update.
+    """Keeps learner states as files in the checkpoint format, named by their update.
 
     A snapshot starts as the candidate, and is healthy only once the updates after it were.
     """
@@ -20,7 +20,7 @@ class Snapshots:
         self._directory, self._kept, self._warn = directory, kept, warn
 
     def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
-        """Drops what is later than the state that a run starts from, which is healthy if alone."""
+        """Drops snapshots later than the starting state, which becomes one if none is left."""
         self._directory.mkdir(parents=True, exist_ok=True)
         storage.remove_unfinished(self._directory)
         now = learner_state["updates"]
@@ -55,7 +55,7 @@ class Snapshots:
             paths[-1].unlink()
 
     def newest_healthy(self) -> dict[str, Any] | None:
-        """`learner` and `levels`. None only if every file was damaged or removed."""
+        """Reads the newest healthy `learner` and `levels`, unless all files are damaged or gone."""
         for path in reversed(self._paths(_HEALTHY)):
             try:
                 return checkpoints.read(path)
@@ -87,6 +87,6 @@ class StartOnly:
         return self._start
 
     def _ignore(self, *_: Any) -> None:
-        """There are no later snapshots."""
+        """Does nothing, since there are no later snapshots."""
 
     propose = promote = discard_candidate = distrust = _ignore

@@ -9,7 +9,6 @@ import tensorflow as tf
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.update import program
 from dreamer_tf.guard.update.checks import Checks, Flags, Site, Strict, Taps
-from dreamer_tf.guard.update.probe import Probe
 from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
@@ -20,7 +19,7 @@ class Policy(Protocol):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The observation keys that it reads."""
+        """The observation keys that the policy reads."""
 
     def initial_state(self, batch_size: int) -> tf.Tensor: ...
 
@@ -54,7 +53,7 @@ class PolicyRunner:
         self._sites: list[Site] = []
         xla = (xla or kernels.on_gpu()) and mode != "strict"
         self.compiled = program.Compiled(self._trace_action, xla=xla, eager=eager)
-        self.probe = Probe(self._trace_taps)
+        self.probe = program.Probe(self._trace_taps)
 
     def __call__(
         self, observation: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray

@@ -11,6 +11,7 @@ import tensorflow as tf
 from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.numerics.rules import all_finite, sum_is_finite
 
+Block = contextlib.AbstractContextManager[None]
 _LARGE = 4096  # Entries.
 
 
@@ -29,7 +30,7 @@ class Site(NamedTuple):
 
 
 class Checks:
-    """The mode `off`, and the interface of the others."""
+    """Receives what a traced program wants checked. This base, the mode `off`, checks nothing."""
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
@@ -50,18 +51,19 @@ class Checks:
         self.require_finite(site, outputs)
         return outputs
 
-    @contextlib.contextmanager
-    def differentiating(
-        self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]
-    ) -> Iterator[None]:
-        """The block in which `optimizer` takes the gradients of the sum of `terms`."""
-        yield
+    def watching_layers(self) -> Block:
+        """Returns the context for a whole dry run, in which the layers may be observed."""
+        return contextlib.nullcontext()
+
+    def differentiating(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> Block:
+        """Returns the context in which `optimizer` takes the gradients of the sum of `terms`."""
+        return contextlib.nullcontext()
 
     def weight_gradients(self, gradients: Mapping[str, tf.Tensor]) -> None:
         """Receives the unscaled gradients by weight name, at the end of that block."""
 
     def flags(self) -> tf.Tensor:
-        """bool `[len(sites)]`, in the order of computation."""
+        """Returns whether each check has passed, as bool `[len(sites)]`."""
         return tf.stack(self._flags) if self._flags else tf.zeros([0], tf.bool)
 
 
@@ -83,7 +85,7 @@ class Tap:
     """A tensor at a boundary.
 
     Attributes:
-        optimizer: The one whose backward pass this is, if any.
+        optimizer: The name of the optimiser whose backward pass this is, if any.
         excused: Whether a non-finite value here is routine float16 overflow.
         scale: The loss scale by which `values` are multiplied.
         hint: Whether the update does not use it, so that it can only explain another's fault.
@@ -91,7 +93,7 @@ class Tap:
 
     site: Site
     values: tf.Tensor
-    optimizer: Optimizer | None = None
+    optimizer: str | None = None
     excused: tf.Tensor | bool = False
     scale: tf.Tensor | float = 1.0
     hint: bool = False
@@ -107,7 +109,7 @@ class Taps(Flags):
     def __init__(self) -> None:
         super().__init__()
         self.taps: list[Tap] = []
-        self._optimizer: Optimizer | None = None
+        self._optimizer: str | None = None
 
     def require(self, site: Site, flag: tf.Tensor) -> None:
         super().require(site, flag)
@@ -134,8 +136,8 @@ class Taps(Flags):
     ) -> Iterator[None]:
         self._excused = optimizer.loss_scale.can_shrink()
         self._scale = optimizer.loss_scale.factor()
-        self._add_hints(optimizer, terms)
-        self._optimizer = optimizer
+        self._add_hints(optimizer.name, terms)
+        self._optimizer = optimizer.name
         yield
         self._optimizer = None
 
@@ -144,8 +146,8 @@ class Taps(Flags):
             site = Site(name.partition("/")[0], "gradient", f"the gradient of {name}")
             self.taps.append(Tap(site, gradient, self._optimizer, self._excused))
 
-    def _add_hints(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> None:
-        """Each term's slope apart from the others', since a module receives only their sum."""
+    def _add_hints(self, optimizer: str, terms: Mapping[str, tf.Tensor]) -> None:
+        """Taps each loss term's gradient by itself, since a module receives only their sum."""
         outputs = [tap.values for tap in self.taps if tap.site.tensor == "output"]
         for name, term in terms.items():
             site = Site(name, "gradient", f"the gradient of the loss term {name}")
@@ -183,8 +185,8 @@ class Strict(Taps):
         with tf.control_dependencies(checked):
             return tf.identity(super().flags())
 
-    def _add_hints(self, optimizer: Optimizer, terms: Mapping[str, tf.Tensor]) -> None:
-        """Adds the checks that only a diagnosis reads."""
+    def _add_hints(self, optimizer: str, terms: Mapping[str, tf.Tensor]) -> None:
+        """Adds no hints, since only a diagnosis reads them."""
 
 
 def _is_float(value: Any) -> bool:

@@ -11,22 +11,21 @@ class HeldWrites:
 
     Args:
         trained: The weights that optimisers own.
+
+    Attributes:
+        latest: Each variable that was written, with its last value, by the variable's `id`.
     """
 
     def __init__(self, trained: Iterable[keras.Variable]) -> None:
         self._trained = set(map(id, trained))
         self._graph = tf.compat.v1.get_default_graph()
-        self._latest: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
+        self.latest: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
 
     def scope(
         self, staged: Iterable[tuple[keras.Variable, tf.Tensor]] = ()
     ) -> keras.StatelessScope:
-        """A block in which writes are held. Layers read `staged`, or else what is held."""
+        """Returns a scope that holds writes. Layers read `staged`, or else what is held."""
         return _Scope(self, staged)
-
-    def writes(self) -> list[tuple[keras.Variable, tf.Tensor]]:
-        """Each variable that was written, with its last value."""
-        return list(self._latest.values())
 
     def hold(self, variable: keras.Variable, value: tf.Tensor) -> None:
         if id(variable) in self._trained:
@@ -40,12 +39,12 @@ class HeldWrites:
                 "where the guard cannot hold it back. Call that layer outside, or unroll the loop."
             )
         # Reading a variable passes no gradient to what was written, so neither may this.
-        self._latest[id(variable)] = variable, tf.stop_gradient(value)
+        self.latest[id(variable)] = variable, tf.stop_gradient(value)
 
     def read(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
-        """The held value of `variable`, or else its own."""
-        if id(variable) in self._latest:
-            return self._latest[id(variable)][1]
+        """Returns the held value of `variable`, or else its own."""
+        if id(variable) in self.latest:
+            return self.latest[id(variable)][1]
         own = variable._value  # Its public `value` would ask the scope again.
         if own is None:
             raise ValueError(

@@ -13,7 +13,6 @@ from dreamer_tf import seeds
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.update import loops, program
 from dreamer_tf.guard.update.checks import MODES, Checks, Site, Taps
-from dreamer_tf.guard.update.probe import Probe, Reading, measure
 from dreamer_tf.guard.update.signs import Examination
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, learning, reporting_to, weights_of
@@ -26,8 +25,8 @@ Tensors = dict[str, tf.Tensor]
 BATCH = "the batch's "  # Before a key, in the label of its site.
 
 
-class Agent(Protocol):
-    """What a `Learner` trains."""
+class Trainable(Protocol):
+    """An agent's networks, optimisers and update, which a `Learner` trains."""
 
     @property
     def modules(self) -> Sequence[Watched]: ...
@@ -42,25 +41,15 @@ class Agent(Protocol):
         """
 
 
-class Source(Protocol):
-    """Data that stay on the device, so that many updates can run in one call.
-
-    Attributes:
-        most_updates: In one call.
-    """
-
-    most_updates: int
-
-    def draw(self, noise: Noise) -> Tensors:
-        """One batch."""
+Agent = Trainable
 
 
-class _Form(NamedTuple):
-    """How to read the one vector that a kind of update returns."""
+class _Layout(NamedTuple):
+    """The parts of the one vector that a kind of update returns: metrics, norms, then flags."""
 
     sites: list[Site]
     metrics: list[str]
-    layout: list[tuple[int, int, tuple[int, ...]]]
+    slices: list[tuple[int, int, tuple[int, ...]]]  # Each part's start, stop and shape.
 
 
 class _Uploaded(dict[str, np.ndarray]):
@@ -77,21 +66,21 @@ class Learner:
             replicas, it compiles the stretches between their reductions.
         eager: Whether to run updates line by line, for a debugger.
         together: Whether several updates should share a call, as small ones on a GPU should.
-        replicas: Those in whose scope the agent was made.
+        replicas: The replicas in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
 
     Attributes:
         most_together: The most batches for `update_all`.
-        updates: Those that were tried, refused ones included. It decides the random numbers.
-        vitals: `[2, optimizers]`: the gradient norms and the loss scales of the last update tried.
-            Both are NaN for one that had no part in it.
+        updates: The count of updates tried, refused ones included. It decides the random numbers.
+        norms_and_scales: `[2, optimizers]`: the gradient norms and the loss scales of the last
+            update tried. Both are NaN for an optimiser that had no part in it.
     """
 
     name, consequence = "update", "Skipped the batch"
 
     def __init__(
         self,
-        agent: Agent,
+        agent: Trainable,
         seed: int,
         *,
         mode: Mode = "guard",
@@ -105,29 +94,36 @@ class Learner:
         self.replicas = replicas or Replicas()
         self.updates = 0
         self.weights = weights_of(agent.modules)
-        self.vitals = np.full((2, len(agent.optimizers)), np.nan)
+        self.norms_and_scales = np.full((2, len(agent.optimizers)), np.nan)
         self._seed, self._noise, self._mode = seed, noise, mode
         self._one_by_one = eager or mode == "strict"  # A failed check would not say in which.
         self._stays_on_host = self.replicas.count == 1 and not kernels.on_gpu()
         self._no_limits = np.full(len(agent.optimizers), np.inf, np.float32)
-        self._forms: dict[Any, _Form] = {}  # By the batch's keys, or by its `Source`.
+        self._layouts: dict[Any, _Layout] = {}  # By the batch's keys, or by its `Source`.
         xla = xla and mode != "strict" and not eager
         self._in_stretches, xla = xla and self.replicas.count > 1, xla and self.replicas.count == 1
         self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
         is_looped = together and not self._one_by_one and self.replicas.count == 1
         self.most_together, self._stacks = loops.MOST_TOGETHER if is_looped else 1, loops.Stacks()
-        self._together = program.Compiled(self._trace_stacks, xla=xla)
-        self.probe = Probe(self._trace_taps)
-        self._examination = program.Compiled(self._trace_examination)
-        self._appraisal = program.Compiled(self._trace_appraisal)
-        self._appraised: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
-        self._measured: dict[frozenset[str], list[str]] = {}  # By the batch's keys.
         self._loop_over: Callable[..., program.Compiled] = functools.cache(
             lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
         )
+        self.probe = program.Probe(lambda **inputs: self._trace_dry_run(Taps, **inputs)[0])
+        self._measures = program.Nested(
+            lambda **inputs: self._trace_dry_run(Examination, **inputs)[0][0].measures
+        )
+        self._metrics = program.Nested(lambda **inputs: self._trace_dry_run(Checks, **inputs)[1][0])
+
+    vitals = property(lambda self: self.norms_and_scales)
+
+    def appraise(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
+        return self.metrics_on(batch, key)
+
+    def rehearse(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
+        self.warm_up(batches)
 
     def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """`batch`, ready for `update`. Another thread may call it while an update runs."""
+        """Copies `batch` to the devices. Another thread may call it while an update runs."""
         if self._stays_on_host:
             return dict(batch)
         uploaded = _Uploaded(batch)
@@ -158,7 +154,7 @@ class Learner:
         try:
             [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=kind)
         except tf.errors.InvalidArgumentError as error:
-            self.vitals = np.full_like(self.vitals, np.nan)
+            self.norms_and_scales = np.full_like(self.norms_and_scales, np.nan)
             raise program.refusal(self, error, inputs) from None
         return self._read(kind, results.numpy(), lambda: inputs)
 
@@ -168,56 +164,55 @@ class Learner:
         """Trains on up to `most_together` batches in one call, then yields each one's metrics.
 
         Raises:
-            Refused: In place of the first that was. None has run after it.
+            Refused: In place of the metrics of a refused update. None has run after it.
         """
         if len(batches) == 1:
             yield self.update(batches[0], limits)
             return
         stacks, kinds = self._stacks.of(batches)
         keys, limits = self._next_keys(len(kinds)), self._no_limits if limits is None else limits
-        [rows] = self._together(stacks, kinds, keys, np.array(len(batches), np.int32), limits)
+        [rows] = self._loop_over(None)(keys, np.int32(len(batches)), limits, stacks, kinds)
         for batch, key, row in zip(batches, keys, rows.numpy(), strict=False):
             self.updates += 1
             inputs = {"batch": dict(batch), "key": key, "limits": limits}
             yield self._read(frozenset(batch), row, inputs.copy)
 
     def repeat(
-        self, source: Source, count: int, limits: np.ndarray | None = None
+        self, source: loops.Source, count: int, limits: np.ndarray | None = None
     ) -> Iterator[dict[str, Any]]:
         """Runs up to `source.most_updates` updates in one call, then yields each one's metrics.
 
         Raises:
-            Refused: In place of the first that was. None has run after it.
+            Refused: As in `update_all`.
         """
         keys = self._next_keys(source.most_updates)
         limits = self._no_limits if limits is None else limits
 
         def inputs(key: np.ndarray) -> dict[str, Any]:
-            batch = {name: values.numpy() for name, values in _drawn(source, key).items()}
+            batch = {name: values.numpy() for name, values in loops.batch_for(source, key).items()}
             return {"batch": batch, "key": key, "limits": limits}
 
         if self._one_by_one:
             yield from (self.update(inputs(key)["batch"], limits) for key in keys[:count])
             return
-        [rows] = self._loop_over(source)(keys, np.array(count, np.int32), limits)
+        [rows] = self._loop_over(source)(keys, np.int32(count), limits)
         for key, row in zip(keys[:count], rows.numpy(), strict=False):
             self.updates += 1
             yield self._read(source, row, functools.partial(inputs, key))
 
     def examine(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """What an `Examination` measures on the first replica's rows. It changes nothing."""
-        key, kind = seeds.key(self._seed, "examination", self.updates), frozenset(batch)
-        values = self._examination(dict(batch), key, kind=kind) or ()
-        return dict(zip(self._measured[kind], map(float, values), strict=True))
+        """Returns what an `Examination` measures on the first replica's rows. Changes nothing."""
+        key = seeds.key(self._seed, "examination", self.updates)
+        measures = self._measures(batch=dict(batch), key=key, limits=self._no_limits)
+        return {name: float(value) for name, value in measures.items()}
 
-    def appraise(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
-        """The metrics that an update on `batch` would have. It changes nothing."""
-        values = self._appraisal(dict(batch), key, kind=(kind := frozenset(batch))) or ()
-        return {name: x.numpy() for name, x in zip(self._appraised[kind], values, strict=True)}
+    def metrics_on(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
+        """Returns the metrics that an update on `batch` would have. Changes nothing."""
+        return self._metrics(batch=dict(batch), key=key, limits=self._no_limits)
 
-    def rehearse(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
-        """Compiles all that training on such batches will run. It changes nothing."""
-        with self.trying(self.state()):
+    def warm_up(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """Compiles all that training on such batches will run. Changes nothing."""
+        with self.rolled_back_to(self.state()):
             for batch in batches:
                 with contextlib.suppress(program.Refused):
                     self.update(batch)
@@ -248,22 +243,6 @@ class Learner:
                 metrics[f"{optimizer.name}_overflows"] = int(optimizer.loss_scale.overflows.numpy())
         return metrics
 
-    def stored_readings(self) -> Iterator[Reading]:
-        """Measures every replica's copy of each weight and moment."""
-        for name, weight in self.weights.items():
-            site = Site(name.partition("/")[0], "weight", f"the weight {name}")
-            yield measure(site, self.replicas.copies(weight.value))
-        trained: set[str] = set()
-        for optimizer in self.agent.optimizers:
-            is_second = not trained.isdisjoint(optimizer.weights)  # Then it answers for itself.
-            trained |= optimizer.weights.keys()
-            for moment in optimizer.moments:
-                copies = [optimizer.by_weight(c.numpy()) for c in self.replicas.copies(moment)]
-                for name in optimizer.weights:
-                    culprit = optimizer.name if is_second else name.partition("/")[0]
-                    site = Site(culprit, "moment", f"an optimiser moment of {name}")
-                    yield measure(site, [copy[name] for copy in copies])
-
     def state(self) -> dict[str, Any]:
         return {
             "updates": self.updates,
@@ -288,8 +267,8 @@ class Learner:
         self.restore({**state, "updates": self.updates, "optimizers": optimizers})
 
     @contextlib.contextmanager
-    def trying(self, state: Mapping[str, Any]) -> Iterator[None]:
-        """Within the block, the learner has rolled back to `state`."""
+    def rolled_back_to(self, state: Mapping[str, Any]) -> Iterator[None]:
+        """Rolls back to `state` for the length of the block."""
         present = self.state()
         try:
             self.roll_back(state)
@@ -310,101 +289,73 @@ class Learner:
     def _read(
         self, kind: Any, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]
     ) -> dict[str, Any]:
-        form = self._forms[kind]
-        *metrics, self.vitals, flags = (
-            values[start:stop].reshape(shape)[()] for start, stop, shape in form.layout
+        """Returns the metrics in an update's vector, or raises `Refused` if a flag is down."""
+        layout = self._layouts[kind]
+        *metrics, self.norms_and_scales, flags = (
+            values[start:stop].reshape(shape)[()] for start, stop, shape in layout.slices
         )
         if not (flags == 1).all():
-            program.require(self, form.sites, flags == 1, inputs())
-        return dict(zip(form.metrics, metrics, strict=True))
+            program.require(self, layout.sites, flags == 1, inputs())
+        return dict(zip(layout.metrics, metrics, strict=True))
 
     def _trace_loop(
-        self, source: Source, keys: tf.Tensor, count: tf.Tensor, limits: tf.Tensor
-    ) -> tf.Tensor:
-        def update(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._trace_row(_drawn(source, keys[index]), keys[index], limits, source)
-
-        return loops.until_refused([update], tf.zeros(keys.shape[:1], tf.int32), count)
-
-    def _trace_stacks(
         self,
-        stacks: list[Tensors],
-        kinds: tf.Tensor,
+        source: loops.Source | None,
         keys: tf.Tensor,
         count: tf.Tensor,
         limits: tf.Tensor,
+        stacks: Sequence[Tensors] = ({},),
+        kinds: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        def update(stack: Tensors, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._trace_row(
-                {k: rows[index] for k, rows in stack.items()}, keys[index], limits
-            )
+        """Traces `count` updates on batches from `source`, or else from `stacks`."""
 
+        def update(stack: Tensors, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            stacked = {name: rows[index] for name, rows in stack.items()}
+            batch = loops.batch_for(source, keys[index]) if source else stacked
+            row = self._trace_update([batch], keys[index], limits, source)
+            first_flag = self._layouts[source or frozenset(batch)].slices[-1][0]
+            return row, tf.reduce_all(row[first_flag:] == 1)
+
+        kinds = tf.zeros(keys.shape[:1], tf.int32) if kinds is None else kinds
         return loops.until_refused([functools.partial(update, s) for s in stacks], kinds, count)
 
-    def _trace_row(
-        self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor, source: Source | None = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """An update's results, and whether it was accepted."""
-        row = self._trace_update([batch], key, limits, source)
-        first_flag = self._forms[source or frozenset(batch)].layout[-1][0]
-        return row, tf.reduce_all(row[first_flag:] == 1)
-
     def _trace_update(
-        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor, source: Source | None = None
+        self, parts: list[Tensors], key: tf.Tensor, limits: tf.Tensor, source: Any = None
     ) -> tf.Tensor:
         """Returns one vector, since each tensor that is read back makes the host wait for a GPU."""
-        form = self._forms[source or frozenset(parts[0])] = _Form([], [], [])
+        layout = self._layouts[source or frozenset(parts[0])] = _Layout([], [], [])
 
         def work(index: int, shard: Shard) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
             checks = MODES[self._mode]()
             step, metrics = self._stage(checks, parts[index], shard, key, limits)
             proposals = map(step.proposals.get, self.agent.optimizers)
-            vitals = tf.stack([[p.norm, p.scale] if p else [np.nan] * 2 for p in proposals], axis=1)
+            norms = tf.stack([[p.norm, p.scale] if p else [np.nan] * 2 for p in proposals], axis=1)
             flags = checks.flags()
             step.commit(flags)
             metrics = {f"{o.name}_grad_norm": p.norm for o, p in step.proposals.items()} | metrics
-            form.sites[:], form.metrics[:] = checks.sites, list(metrics)
-            return list(metrics.values()), vitals, flags
+            layout.sites[:], layout.metrics[:] = checks.sites, list(metrics)
+            return list(metrics.values()), norms, flags
 
-        metrics, vitals, flags = zip(
+        metrics, norms, flags = zip(
             *self.replicas.run(work, parts, self._in_stretches), strict=True
         )
-        results = [*metrics[0], vitals[0], tf.stack(flags)]
+        results = [*metrics[0], norms[0], tf.stack(flags)]
         edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
-        form.layout[:] = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
+        layout.slices[:] = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
         return tf.concat([tf.cast(tf.reshape(x, [-1]), tf.float32) for x in results], axis=0)
 
-    def _trace_taps(self, batch: Tensors, key: tf.Tensor, limits: tf.Tensor) -> list[Taps]:
+    def _trace_dry_run(
+        self, kind: type[Checks], batch: Tensors, key: tf.Tensor, limits: tf.Tensor
+    ) -> list[Any]:
+        """Stages an update and commits nothing. Returns the replicas' checks, and their metrics."""
         parts = self.replicas.split(batch)
 
-        def work(index: int, shard: Shard) -> Taps:
-            taps = Taps()
-            self._stage(taps, parts[index], shard, key, limits)
-            return taps
+        def work(index: int, shard: Shard) -> tuple[Checks, Tensors]:
+            checks = kind()
+            with checks.watching_layers():
+                return checks, self._stage(checks, parts[index], shard, key, limits)[1]
 
-        return self.replicas.run(work, parts)
-
-    def _trace_examination(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
-        parts = self.replicas.split(batch)
-
-        def work(index: int, shard: Shard) -> Tensors:
-            examination = Examination()
-            with examination.watching_layers():
-                self._stage(examination, parts[index], shard, key, tf.constant(self._no_limits))
-            return examination.measures
-
-        measures = self.replicas.run(work, parts)[0]
-        self._measured[frozenset(batch)] = list(measures)
-        return list(measures.values())
-
-    def _trace_appraisal(self, batch: Tensors, key: tf.Tensor) -> list[tf.Tensor]:
-        parts, limits = self.replicas.split(batch), tf.constant(self._no_limits)
-        metrics = self.replicas.run(
-            lambda index, shard: self._stage(MODES["off"](), parts[index], shard, key, limits)[1],
-            parts,
-        )[0]
-        self._appraised[frozenset(batch)] = list(metrics)
-        return list(metrics.values())
+        return list(zip(*self.replicas.run(work, parts), strict=True))
 
     def _stage(
         self,
@@ -426,8 +377,3 @@ class Learner:
             tape or contextlib.nullcontext(),
         ):
             return step, self.agent.update(step, dict(batch))
-
-
-def _drawn(source: Source, key: tf.Tensor | np.ndarray) -> Tensors:
-    """The batch of the update with `key`, from random numbers other than its own."""
-    return source.draw(Noise(tf.reverse(key, [0])))

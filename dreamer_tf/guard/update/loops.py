@@ -1,9 +1,12 @@
 """Runs many updates in one call, so that a GPU does not wait for Python between them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
+
+from dreamer_tf.numerics.noise import Noise
 
 MOST_TOGETHER = 16
 _FEW = 4
@@ -11,6 +14,19 @@ _FEW = 4
 # From an update's index in the call to its row of results, and whether it was accepted.
 Update = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 Arrays = Mapping[str, np.ndarray]
+
+
+class Source(Protocol):
+    """Data that stay on the device, from which one call draws up to `most_updates` batches."""
+
+    most_updates: int
+
+    def draw(self, noise: Noise) -> dict[str, tf.Tensor]: ...
+
+
+def batch_for(source: Source, key: tf.Tensor | np.ndarray) -> dict[str, tf.Tensor]:
+    """Draws the batch of the update with `key`, from random numbers other than the update's."""
+    return source.draw(Noise(tf.reverse(key, [0])))
 
 
 def until_refused(updates: Sequence[Update], kinds: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -39,14 +55,14 @@ def until_refused(updates: Sequence[Update], kinds: tf.Tensor, count: tf.Tensor)
 
 
 class Stacks:
-    """Lays batches out for such a loop. Its shapes seldom change, since each change compiles."""
+    """Stacks batches for `until_refused`, in shapes that seldom change, since a change compiles."""
 
     def __init__(self) -> None:
         self._blanks: dict[frozenset[str], Arrays] = {}  # By the keys of every kind so far.
         self._length = _FEW
 
     def of(self, batches: Sequence[Arrays]) -> tuple[list[Arrays], np.ndarray]:
-        """For each kind, arrays `[length, ...]` with its batches in their places; and the kinds."""
+        """Returns arrays `[length, ...]` for each kind of batch, and the kind of each row."""
         self._length = MOST_TOGETHER if len(batches) > _FEW else self._length
         self._blanks |= {frozenset(batch): batch for batch in batches}
         stacks = {

@@ -30,10 +30,10 @@ class Own(Watched):
 
 
 class OwnEncoder:
-    """The network that a setting names, from `image` and `state` to features. It is made at once.
+    """Builds the user's network that a setting names, from `image` and `state` to features.
 
     Args:
-        shapes: Those of one row of each kind of input.
+        shapes: The shape of one row, for each kind of input.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class OwnEncoder:
 
 
 class OwnLoss(Watched):
-    """A term from latents `[B, T, F]` and their batch: a function, or a layer's class."""
+    """A user's loss term on latents `[B, T, F]` and their batch: a function, or a layer's class."""
 
     def __init__(
         self, source: str, latents: tf.Tensor, batch: Mapping[str, Any], rng: np.random.Generator
@@ -96,13 +96,13 @@ class OwnLoss(Watched):
 
 
 def as_given(inputs: Mapping[str, Any]) -> Any:
-    """What a user's network takes: the `image` or the `state`, or a dictionary if it has both."""
+    """Returns a user's network's input: the `image` or the `state`, or a dictionary of both."""
     return dict(inputs) if len(inputs) > 1 else next(iter(inputs.values()))
 
 
 @contextlib.contextmanager
 def seeding(rng: np.random.Generator) -> Iterator[None]:
-    """Layers that are made in this block without a seed get one from `rng`."""
+    """Seeds from `rng` the layers that are made in this block without a seed."""
     before = random.getstate()  # Keras draws its default seeds from there.
     random.seed(int(rng.integers(2**31)))
     try:

@@ -1,13 +1,11 @@
 """What an update shows of how learning is going, besides whether its numbers are finite."""
 
-import contextlib
 import statistics
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from dreamer_tf.guard.update.checks import Checks, Site
+from dreamer_tf.guard.update.checks import Block, Checks, Site
 from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal, TruncatedNormal
 from dreamer_tf.numerics.layers import noting_inputs
 
@@ -19,22 +17,22 @@ _LEAST_ROWS = 16
 
 
 class Signs:
-    """An update tells it what its tensors mean. In training, that does nothing."""
+    """Lets an update say which of its tensors a checkup should measure. Training ignores it."""
 
     def observations(self, *vectors: tf.Tensor) -> None:
-        """float32 observations `[N, ...]` at the scale at which the networks take them."""
+        """Notes float32 observations `[N, ...]` at the scale at which the networks take them."""
 
     def policy(self, *choices: Choices | None) -> None:
-        """The action distributions in the batch's states."""
+        """Notes the action distributions in the batch's states."""
 
     def values(self, values: tf.Tensor, rewards: tf.Tensor, discount: float) -> None:
-        """Value estimates, and the rewards that they should be sums of, any bonus included."""
+        """Notes value estimates, and the rewards that they should sum, any bonus included."""
 
     def posterior(self, divergence: tf.Tensor) -> None:
-        """The mean KL divergence of a world model's posterior from its prior."""
+        """Notes the mean KL divergence of a world model's posterior from its prior."""
 
     def temperature(self, values: tf.Tensor, bounds: tuple[float, float]) -> None:
-        """Learnt temperatures, and the lowest and the highest that they can be."""
+        """Notes learnt temperatures, and the lowest and the highest that they can be."""
 
 
 class Examination(Signs, Checks):
@@ -49,11 +47,9 @@ class Examination(Signs, Checks):
         self.measures: dict[str, tf.Tensor] = {}
         self._inputs: list[tf.Tensor] = []  # Of the dense layers in the module under way.
 
-    @contextlib.contextmanager
-    def watching_layers(self) -> Iterator[None]:
+    def watching_layers(self) -> Block:
         graph = tf.compat.v1.get_default_graph()  # A tensor in a loop cannot be read outside it.
-        with noting_inputs(lambda x: self._inputs.append(x) if x.graph is graph else None):
-            yield
+        return noting_inputs(lambda x: self._inputs.append(x) if x.graph is graph else None)
 
     def entering(self, module: str, inputs: Any) -> Any:
         self._inputs.clear()

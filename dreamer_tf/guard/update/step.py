@@ -26,7 +26,7 @@ class Step:
     Attributes:
         noise: The update's only source of random numbers.
         proposals: By optimiser.
-        signs: Takes what a checkup should look at.
+        signs: Takes the tensors that a checkup should measure.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Step:
         return tf.stop_gradient(self.mean(tf.abs(values), mask))
 
     def gather(self, rows: tf.Tensor) -> tf.Tensor:
-        """The whole batch's `rows`, without their gradient. The first axis is as for `Noise`."""
+        """Joins all replicas' `rows`, without their gradient. The first axis is as for `Noise`."""
         shard, rows = self._shard, tf.stop_gradient(rows)
         if shard.is_whole:
             return rows
@@ -126,7 +126,7 @@ class Step:
                 self.assign(target, rate * source.value + (1 - rate) * target.value)
 
     def staged(self) -> keras.StatelessScope:
-        """A block in which networks read what has been staged so far, not their present weights."""
+        """Returns a scope in which networks read the staged weights, not their present ones."""
         writes = list(self._assignments)
         for optimizer, proposal in self.proposals.items():
             writes += optimizer.weight_writes(proposal)
@@ -134,7 +134,7 @@ class Step:
 
     @contextlib.contextmanager
     def holding_writes(self, weights: Mapping[str, keras.Variable]) -> Iterator[None]:
-        """The block of the whole update. What layers write in it is staged at its end.
+        """Holds back what layers write during the whole update, and stages it at the end.
 
         Args:
             weights: By the names that a fault should give.
@@ -143,7 +143,7 @@ class Step:
             yield
         names, shard = {id(weight): name for name, weight in weights.items()}, self._shard
         writes = []
-        for variable, value in self._held.writes():
+        for variable, value in self._held.latest.values():
             if value.dtype.is_floating:
                 self._require_finite(names.get(id(variable), variable.path), value)
                 if not shard.is_whole:  # Each replica saw other rows, yet their copies must agree.

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import keras
 
-from dreamer_tf.guard.update.checks import Checks, Site
+from dreamer_tf.guard.update.checks import Block, Checks, Site
 
 _SEED_STATE = "seed_generator_state"  # Keras' name for that of every generator.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -22,27 +22,26 @@ _learning = contextvars.ContextVar("learning", default=False)
 
 
 @contextlib.contextmanager
-def reporting_to(checks: Checks | None) -> Iterator[None]:
-    """Within this block and thread, every `Watched` network reports to `checks`."""
-    token = _active.set(checks)
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _active.reset(token)
+        variable.reset(token)
 
 
-@contextlib.contextmanager
-def learning() -> Iterator[None]:
-    """The block in which an update is traced."""
-    token = _learning.set(True)
-    try:
-        yield
-    finally:
-        _learning.reset(token)
+def reporting_to(checks: Checks | None) -> Block:
+    """Has every `Watched` network report to `checks`, within the block and its thread."""
+    return _setting(_active, checks)
+
+
+def learning() -> Block:
+    """Marks the block in which an update is traced."""
+    return _setting(_learning, True)
 
 
 def is_learning() -> bool:
-    """What a network that serves both updates and policies should take as `training`."""
+    """Whether an update is being traced: `training` for a network that policies use too."""
     return _learning.get()
 
 
@@ -114,7 +113,7 @@ def weights_of(modules: Sequence[Watched]) -> dict[str, keras.Variable]:
 
 
 def _named_weights(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.Variable]]:
-    """The layer's own variables, then those of each layer within it."""
+    """Yields the layer's own variables by name, then those of each layer within it."""
     if not layer.trainable and any(weight.trainable for weight in layer.weights):
         raise ValueError(
             f"{path} is frozen, but holds weights that an optimiser would train. Make it without "
