@@ -66,6 +66,13 @@ class TransitionReplay:
             self._add(episode := {key: np.stack([row[key] for row in rows]) for key in self._keys})
             self._scale_by(episode)
 
+    def add(self, steps: Any, state: Any) -> None:
+        """Does nothing, since an episode joins the pool when it ends."""
+
+    def add_episode(self, id: int, name: str, episode: Episode) -> None:
+        self._add(episode := {key: episode[key] for key in self._keys})
+        self._scale_by(episode)
+
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         draws = rng.integers(2**62, size=count or self._config.batch_size)
         batch = self._transitions.sample(draws)
