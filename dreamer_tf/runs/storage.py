@@ -8,14 +8,17 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.migrations import Migrations, upgraded, version_of
+from dreamer_tf.settings.files import parse_json, read_text
 
+_Content = TypeVar("_Content")
 _UNFINISHED = ".unfinished"
 
 
@@ -61,6 +64,38 @@ def require_version(path: Path, found: Any, supported: int) -> None:
             f"{path} has format version {found}, but this dreamer-tf reads up to version "
             f"{supported}. Upgrade it to open this run."
         )
+
+
+def write_json(
+    path: Path, migrations: Migrations, content: Mapping[str, Any], indent: int | None = 2
+) -> None:
+    """Writes a JSON object atomically, with the version that `migrations` lead to."""
+    document = {"version": version_of(migrations), **content}
+    with atomic(path) as file:
+        file.write(json.dumps(document, indent=indent).encode() + b"\n")
+
+
+def read_json(
+    path: Path, migrations: Migrations, parse: Callable[[dict[str, Any]], _Content]
+) -> _Content:
+    """Returns what `parse` makes of a `write_json` file, once it is brought up to date.
+
+    Args:
+        parse: Gets the content without its version. It may index and validate freely.
+
+    Raises:
+        DamagedFile: The file is no JSON object, or a migration or `parse` finds it wrong.
+        UsageError: The file cannot be read, or its format is newer.
+    """
+    try:
+        if not isinstance(content := parse_json(read_text(path)), dict):
+            raise ValueError("it is no JSON object")
+        require_version(path, version := content.pop("version"), version_of(migrations))
+        return parse(upgraded(content, version, migrations))
+    except KeyError as error:
+        raise DamagedFile(f"it lacks {error}") from None
+    except (ValueError, TypeError) as error:
+        raise DamagedFile(str(error)) from None
 
 
 def write_arrays(

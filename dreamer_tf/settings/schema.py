@@ -1,6 +1,7 @@
 """The base of all typed settings, and the kinds of value that they hold."""
 
 import decimal
+import enum
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +11,23 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.errors import UsageError, suggestion
+
+
+class Tag(enum.Enum):
+    """Says when a setting may change, on its field: `num_units: Annotated[Size, Tag.WEIGHTS]`.
+
+    A field may have several. One with none only shapes training, and may change at any resume.
+    """
+
+    WEIGHTS = "Never changes once weights exist, since they only make sense under it."
+    EPISODES = "Never changes once episodes exist, since it decides what they hold."
+    ENVIRONMENT = "Makes another environment, so a change needs --old_episodes."
+    SCORE = "Changes what a score means, so returns compare only under one value."
+    START = "Only applies to a new run, so a resumed one refuses another value."
+    PLAYBACK = "Has an effect on a stored policy's episodes, so `evaluate` takes another value."
+    NUMERICS = "Only changes rounding or the answer to a fault, so the method stays the same."
+    CIRCUMSTANCE = "Says where a run takes place, how long it goes on or what it records."
+    COMMAND = "Holds for one command, and is never stored."
 
 
 def _not_boolean(value: Any) -> Any:
@@ -69,7 +87,7 @@ Precision = Annotated[
 
 
 def reason_of(error: Mapping[str, Any]) -> str:
-    """One of pydantic's errors as a clause, such as `it should be a valid integer`."""
+    """Returns one of pydantic's errors as a clause, such as `it should be a valid integer`."""
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return reason.partition(", unable to parse string as a")[0]
 
@@ -88,6 +106,27 @@ class Settings(pydantic.BaseModel):
             return cls.model_validate(values)
         except pydantic.ValidationError as invalid:
             raise UsageError(cls._describe(invalid.errors()[0], values)) from None
+
+    @classmethod
+    def pop_fields(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Removes this class's settings from `values`, and returns them."""
+        return {name: values.pop(name) for name in cls.model_fields if name in values}
+
+    @classmethod
+    def tagged(cls, *tags: Tag) -> list[str]:
+        """Names the settings with any of `tags`. A redefined field keeps its tags."""
+        names = (
+            name
+            for base in reversed(cls.__mro__)
+            if issubclass(base, Settings)
+            for name, field in base.model_fields.items()
+            if any(tag in field.metadata for tag in tags)
+        )
+        return list(dict.fromkeys(names))
+
+    def stored(self) -> dict[str, Any]:
+        """Returns the settings as JSON values, without those that hold for one command."""
+        return self.model_dump(mode="json", exclude=set(self.tagged(Tag.COMMAND)))
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

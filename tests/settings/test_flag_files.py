@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf import cli
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs.plots import flags as plot_flags
+from dreamer_tf.runs.plots import config as plot_config
 from dreamer_tf.settings import flag_files
 from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.exploration import command as max_command
@@ -19,7 +19,7 @@ from softlearning_tf.mlagents import command as mlagents_command
 
 READERS = {
     "seed": cli.read_config,
-    "cols": lambda words: plot_flags.read_config(["--indir", ".", *words]),
+    "cols": lambda words: plot_config.read_config(["--indir", ".", *words]),
     "num_samples": lambda words: get_parser().parse_args(["--algorithm=SAC", *words]),
 }
 each_grammar = pytest.mark.parametrize("flag", READERS)

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,8 @@ from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.engine.loop.saved import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.schema import Settings, Size, Tag
 from tests.support import ROOT
 
 # The original's flags and defaults, apart from `precision`, which depends on the device.
@@ -228,3 +231,76 @@ def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):
     RunFolder(tmp_path).save_settings("v3", parse("--agent v3 --configs atari100k").stored())
     options = parse('--env_kwargs {"difficulty":1}').environment_options
     assert options == {"repeat_action_probability": 0, "one_life": False, "difficulty": 1}
+
+
+class Sample(Settings):
+    logdir: str = "."
+    num_rollouts: int = 1
+    num_envs: int = 1
+    render: bool | None = None
+    ylim: tuple[float, float] | None = None
+    env_args: list[str] | None = None
+
+
+LINE = CommandLine(
+    [Sample],
+    ["small"],
+    Sample.model_fields,
+    aliases={"n": "num_rollouts", "dump_dir": "logdir"},
+    rest="env_args",
+    spaced=True,
+    dashed=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "words"),
+    [
+        ("-n3 a", {"num_rollouts": "3"}, ["a"]),
+        ("-n 3 --num-e=2", {"num_rollouts": "3", "num_envs": "2"}, []),
+        ("--dump-dir a", {"logdir": "a"}, []),
+        ("--render a", {"render": True}, ["a"]),
+        ("--render off a", {"render": False}, ["a"]),
+        ("--ylim 1 2 --ylim -1e3 0 -h", {"ylim": ["-1e3", "0"], "help": True}, []),
+        ("a --env-a --flagfile=b -n", {"env_args": ["--flagfile=b", "-n"]}, ["a"]),
+        ("--env_args=b a", {"env_args": ["b"]}, ["a"]),
+        ("--norender -- -a", {"render": False}, ["-a"]),
+    ],
+)
+def test_the_forms_of_the_originals_parsers(line, flags, words):
+    assert LINE.parse_with_words(line.split()) == (flags, words)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--num 1", "--num could be --num-envs or --num-rollouts"),
+        ("--nologdir", "Unknown flag --nologdir. Did you mean --logdir"),
+        ("--ylim --render", "--ylim needs a value"),
+        ("--logdir a b", "Unexpected argument 'b'. --logdir takes one value"),
+    ],
+)
+def test_a_form_that_no_original_takes_is_refused(line, message):
+    with pytest.raises(UsageError, match=message):
+        LINE.parse(line.split())
+
+
+def test_sacreds_keys_rank_below_flags():
+    words = ["with", "a", "num_envs=2", "dump_dir='x'", "ylim=None", "--num_envs=3", "--configs=b"]
+    assert LINE.parse_sacred(words) == ({"num_envs": "3", "logdir": "x", "ylim": None}, ["a", "b"])
+    with pytest.raises(UsageError, match="follow `with`"):
+        LINE.parse_sacred(["a"])
+
+
+def test_a_redefined_field_keeps_its_tags_and_a_commands_own_is_not_stored():
+    class Base(Settings):
+        units: Annotated[Size, Tag.WEIGHTS, Tag.SCORE] = 1
+        track: Annotated[str | None, Tag.COMMAND] = None
+
+    class Derived(Base):
+        units: Size = 2
+        layers: Annotated[Size | None, Tag.WEIGHTS] = None
+
+    assert Derived.tagged(Tag.WEIGHTS) == ["units", "layers"]
+    assert Derived.tagged(Tag.SCORE, Tag.COMMAND) == ["units", "track"]
+    assert Derived(track="a").stored() == {"units": 2, "layers": None}

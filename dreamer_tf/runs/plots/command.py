@@ -11,9 +11,8 @@ from typing import Any
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots import overall, table, windows
-from dreamer_tf.runs.plots.config import PlotConfig
+from dreamer_tf.runs.plots.config import PlotConfig, read_config
 from dreamer_tf.runs.plots.curves import Marks, Panel
-from dreamer_tf.runs.plots.flags import read_config
 from dreamer_tf.runs.plots.lines import Chart, charts
 from dreamer_tf.runs.plots.logs import FILES
 from dreamer_tf.runs.plots.panels import gather, methods_of

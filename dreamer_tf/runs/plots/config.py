@@ -1,21 +1,23 @@
 """The settings of `plot`. Those down to `colors` keep the original's names."""
 
 import functools
-import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from dreamer_tf.runs.plots.estimates import Statistic
-from dreamer_tf.settings.schema import Amount, Settings, Size
+from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.schema import Amount, Settings, Size, UserPath
 
+_USAGE = """\
+Draws the runs in metrics.jsonl and progress.csv files: a panel for each task, with the mean and
+deviation over seeds for each method.
 
-def _expand_home(value: Any) -> str:
-    if value == "":
-        raise ValueError("it should be a path")
-    return os.path.expanduser(value)
+usage: dreamer plot --indir DIR [DIR ...] [--bins 3e4] [--scores PATH] [--flag value ...]
+       dreamer plot --indir DIR --table [--statistic iqm --overall] [--csv FILE]
+"""
 
 
 def _two(words: Any, *, what: str = "numbers") -> Any:
@@ -38,7 +40,6 @@ def _paired(words: Any) -> Any:
 
 _TWO = pydantic.BeforeValidator(_two)
 _NAMES = pydantic.BeforeValidator(functools.partial(_two, what="names"))
-Location = Annotated[Path, pydantic.BeforeValidator(_expand_home)]
 Inches = Annotated[float, pydantic.Field(ge=1, le=50)]
 Ticks = Annotated[Size, pydantic.Field(ge=2, le=100)]
 Span = Annotated[
@@ -47,17 +48,11 @@ Span = Annotated[
 Pairs = Annotated[tuple[tuple[str, str], ...], pydantic.BeforeValidator(_paired)]
 Patterns = tuple[re.Pattern[str], ...]
 
-# The flags that take several words.
-LISTS = (
-    "indir", "tasks", "methods", "baselines", "size", "xlim", "ylim", "labels", "palette",
-    "colors", "scores", "window", "yaxis", "normalize",
-)  # fmt: skip
-
 
 class PlotConfig(Settings):
-    indir: tuple[Location, ...] = ()
+    indir: tuple[UserPath, ...] = ()
     """DIR ...: run folders, or folders with runs at any depth."""
-    outdir: Location | None = None
+    outdir: UserPath | None = None
     """Where curves.png and curves.pdf go. Unset: ./plots."""
     subdir: bool = True
     """Write into a folder within --outdir, named like the first --indir."""
@@ -97,7 +92,7 @@ class PlotConfig(Settings):
     """A Matplotlib colour map, or several colours. Unset: tab10, or turbo for over ten methods."""
     colors: Pairs = ()
     """NAME COLOUR ...: the colour of a method or baseline."""
-    scores: tuple[Location, ...] = ()
+    scores: tuple[UserPath, ...] = ()
     """PATH ...: .json or .json.gz files of baselines, or folders of them."""
     statistic: Statistic | None = None
     """Show this over seeds, with a 95% bootstrap interval. Unset: the mean and deviation."""
@@ -105,7 +100,7 @@ class PlotConfig(Settings):
     """Add a panel and rows for all tasks together. Without --statistic, that is the mean."""
     normalize: Annotated[tuple[str, str], _NAMES] | None = None
     """ZERO ONE: two baselines of --scores, whose scores are 0 and 1 for --overall."""
-    csv: Location | None = None
+    csv: UserPath | None = None
     """Also write the numbers to this file: the table's, or else the curves'."""
     table: bool = False
     """Print each method's result within --window. Draws only if --outdir is given."""
@@ -132,3 +127,13 @@ class PlotConfig(Settings):
     def _with_intervals_over_tasks(cls, values: Any) -> Any:
         """A deviation over the seeds of different tasks would mean nothing."""
         return {"statistic": "mean", **values} if values.get("overall") else values
+
+
+def read_config(arguments: Sequence[str]) -> PlotConfig | None:
+    """Returns the settings, or prints the help and returns None."""
+    line = CommandLine([PlotConfig], spaced=True)
+    given = line.parse(arguments, advice="Folders go after --indir.")
+    if given.pop("help", False):
+        print(_USAGE, line.help(), sep="\n")
+        return None
+    return PlotConfig.from_values(given)
