@@ -143,7 +143,7 @@ class Collector:
         if self._rows.counts[id] > 1 and (is_flawed or not is_lost):
             steps, score = Steps.from_columns(self._rows.read(id)), float(self._scores[id])
             trajectory = new.Trajectory(id, episode, steps, score, int(self.lengths[id]), is_lost)
-        self._rows.drop(id, keeps_last=not is_last)
+        self._rows.drop(np.array([id]), keeps_last=not is_last)
         if is_last:
             self.is_open[id] = self.lengths[id] = 0
         if is_lost:
@@ -165,7 +165,7 @@ class ArenaCollector(Collector):
 
     Attributes:
         count: Calls of `step` so far.
-        ended: The episodes that the last one ended or cut.
+        began, ended: The first rows that the last one took, and the episodes that it ended or cut.
     """
 
     def __init__(
@@ -186,6 +186,7 @@ class ArenaCollector(Collector):
         self.is_open, self.lengths = np.zeros(arena.size, bool), np.zeros(arena.size, int)
         self._everyone, self._first_seed = np.arange(arena.size).tobytes(), 0
         self.count = 0
+        self.began: Steps | None = None
         self.ended: list[new.Trajectory] = []
 
     def begin(self) -> Steps | None:
@@ -199,7 +200,7 @@ class ArenaCollector(Collector):
     def step(self) -> Steps | None:
         """Advances every episode, and returns the rows that follow, unless all are lost."""
         self.ended = []
-        self.begin()
+        self.began = self.begin()
         decision = self.decide()
         steps = self._advance(*decision) if decision else None
         self.count += 1

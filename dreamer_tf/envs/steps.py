@@ -172,11 +172,13 @@ class OpenEpisodes:
         places = self._places[id, : self.counts[id]][start:stop]
         return {key: column.take(places, 0) for key, column in self._columns.items()}
 
-    def drop(self, id: int, keeps_last: bool = False) -> None:
-        count = int(self.counts[id]) - keeps_last
-        self._used -= count
-        self._free[self._used : self._used + count] = self._places[id, :count]
-        self._places[id, 0], self.counts[id] = self._places[id, count * keeps_last], keeps_last
+    def drop(self, ids: np.ndarray, keeps_last: bool = False) -> None:
+        """Frees the rows of these episodes, or all but the newest of each."""
+        for id in ids.tolist():
+            count = int(self.counts[id]) - keeps_last
+            self._used -= count
+            self._free[self._used : self._used + count] = self._places[id, :count]
+            self._places[id, 0], self.counts[id] = self._places[id, count * keeps_last], keeps_last
 
     def _write(self, places: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
         for key, values in columns.items():

@@ -18,6 +18,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from dreamer_tf.envs.goals import INFO
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 
@@ -42,6 +43,16 @@ def field(key: str) -> str:
 def key_of(name: str) -> str:
     """The inverse of `field`."""
     return urllib.parse.unquote(name[4:]) if name.startswith("obs_") else name
+
+
+def episode_of(steps: Steps) -> Episode:
+    """Returns the rows as they are stored. Their observations must be prepared, and by field."""
+    reward = np.where(steps.is_flawed, 0, steps.reward)  # float32 may not hold a flawed one.
+    columns = zip(TRANSITION_KEYS, (steps.action, reward, steps.discount), strict=True)
+    episode = steps.observation | {key: np.asarray(x, np.float32) for key, x in columns}
+    if INFO in steps.info[-1]:
+        episode[INFO] = np.array([info.get(INFO, b"{}") for info in steps.info])
+    return episode
 
 
 class Entry(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import RunError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Episode, EpisodeFiles, Episodes
@@ -15,7 +16,7 @@ _DRAWS_PER_LOAD = 16  # Rows that are sampled for each one that is loaded.
 
 
 class EpisodeCache:
-    """Episodes are loaded when they are first drawn.
+    """Draws episodes, and loads each when it is first drawn.
 
     If not all fit, those in a `RotatingWindow` are drawn from, which moves on at a steady pace.
 
@@ -80,7 +81,7 @@ class EpisodeCache:
         )
 
     def rotate(self, sampled_rows: int) -> None:
-        """Call it after each batch."""
+        """Moves the window on by a batch's share, if the episodes do not all fit."""
         if self._rows > self.capacity and not self._newest:
             self.turn = (self.turn + sampled_rows / _DRAWS_PER_LOAD / self._rows) % 1
             if self._window is not None:
@@ -121,6 +122,15 @@ class StoreReplay:
 
     _store: EpisodeCache
 
+    def add(self, steps: Steps, state: Any) -> None:
+        """Does nothing, since only finished episodes are replayed."""
+
+    def add_episode(self, id: int, name: str, episode: Episode) -> None:
+        """Does nothing, since the store has it."""
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        """Does nothing, since an update changes no episode."""
+
     def rotate(self, sampled_rows: int) -> None:
         self._store.rotate(sampled_rows)
 
@@ -137,7 +147,7 @@ class EpisodeStore(EpisodeCache):
     files: EpisodeFiles
 
     def add(self, episode: Episode) -> str:
-        """Returns its file's name."""
+        """Stores an episode, and returns its file's name."""
         entry = self.files.add(episode)
         self._usable.append(entry)
         self.count, self.transitions = self.count + 1, self.transitions + entry.rows - 1

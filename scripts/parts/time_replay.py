@@ -69,9 +69,10 @@ def evenness(store: EpisodeStore, config: DreamerConfig) -> None:
 
 def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
     runtime.start()
+    from dreamer_tf import seeds
     from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
     from dreamer_tf.engine.driver import finished
-    from dreamer_tf.engine.loop import feed
+    from dreamer_tf.engine.updates import run_updates
     from dreamer_tf.guard.update.learner import Learner
 
     method = DreamerMethod(config, SPACES)
@@ -82,7 +83,8 @@ def update_times(stores: list[EpisodeStore], config: DreamerConfig) -> None:
 
     def one_round(store: EpisodeStore) -> float:
         replay = method.replay(store)
-        updates = feed.run_updates(replay, learner, 0, UPDATES, update_all)
+        draw = lambda n: replay.sample(seeds.generator(0, "replay", n))  # noqa: E731
+        updates = run_updates(learner, UPDATES, draw, update_all, replay, prefetches=True)
         return seconds(lambda: finished(updates))
 
     rounds = [[one_round(store) for store in stores] for _ in range(ROUNDS + 1)][1:]

@@ -27,14 +27,14 @@ class Budget:
         self._row = sum(s.prepared_bytes for s in sensors) + 4 * (spaces.actions.size + 2)
 
     def cache_of(self, dataset: Dataset, share: float) -> EpisodeCache:
-        """It takes as much of `share` as it needs, and rotates through what does not fit."""
+        """Opens a dataset in up to `share` of the memory. It rotates through what does not fit."""
         rows, _ = self._config.replay_rows(share * self._total, self._row)
         self._left -= share * min(1, dataset.rows / max(rows, 1))
         rows = min(rows, dataset.rows)
         return EpisodeCache(dataset, self._keys, rows, self._config.seed, bounds=self.bounds)
 
     def store_of(self, files: EpisodeFiles) -> EpisodeStore:
-        """It takes the rest."""
+        """Opens the run's own episodes in the rest of the memory."""
         rows, newest = self._config.replay_rows(self._left * self._total, self._row)
         return EpisodeStore(files, self._keys, rows, self._config.seed, newest, self.bounds)
 
@@ -59,7 +59,7 @@ class Mixture:
             replay.refresh({name: x[rows] if np.ndim(x) else x for name, x in results.items()})
 
     def _parts(self) -> list[tuple[Replay, slice]]:
-        """It holds through a round of updates, since no episode is added within one."""
+        """Each replay's rows of a batch. They hold through a round, since it adds no episode."""
         edge = self._wanted if self._own.can_sample else self._size
         parts = (self._recorded, slice(0, edge)), (self._own, slice(edge, self._size))
         return [(replay, rows) for replay, rows in parts if rows.stop > rows.start]

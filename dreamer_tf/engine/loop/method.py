@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from dreamer_tf.deploy.serving import Dynamics
+from dreamer_tf.engine import updates
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.goals import ScoreGoals
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.learner import Agent
 from dreamer_tf.replay.episode_files import Episode
@@ -33,30 +35,31 @@ class Moves(NamedTuple):
     state: Any
 
 
-class Batches(Protocol):
-    """What updates draw from."""
+class Batches(updates.Replay, Protocol):
+    """A source of batches for updates."""
 
     def sample(self, rng: np.random.Generator) -> Batch:
         """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
 
-    def rotate(self, sampled_rows: int) -> None:
-        """Moves on through episodes that do not all fit in memory. No draw may be under way."""
-
-    def refresh(self, results: Mapping[str, Any]) -> None:
-        """Gets what the update made of each batch, in their order; nothing if it was refused."""
-
 
 class Replay(Batches, Stateful, Protocol):
-    """Its batches are bounded by its store's `bounds`."""
+    """An agent's replay. Its batches are bounded by its store's `bounds`."""
 
     @property
     def can_sample(self) -> bool: ...
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
-        """`count` takes the place of the batch size."""
+        """Draws a batch, of `count` rows if that is given."""
 
-    def follow(self, moves: Moves) -> None:
-        """Sees episodes grow, before the store has them."""
+    def add(self, steps: Steps, state: Any) -> None:
+        """Sees episodes grow, before the store has them. First rows come in calls of their own.
+
+        Args:
+            state: The policy's, `[envs, S]`, after the actions; None if they were random.
+        """
+
+    def add_episode(self, id: int, name: str, episode: Episode) -> None:
+        """Gets the episode that the store has just taken from environment `id`, and its file."""
 
 
 class Schedule(Stateful, Protocol):
@@ -102,18 +105,18 @@ class Method(Protocol):
 
     @property
     def sampling_policy(self) -> Policy:
-        """Samples the actor, without exploration. It is the one that is exported."""
+        """The policy that is exported: it samples the actor, without exploration."""
 
     @property
     def dynamics(self) -> Dynamics | None:
-        """Its world model, if it has one."""
+        """The agent's world model, if it has one."""
 
     @property
     def initial_metrics(self) -> Mapping[str, float]:
-        """What `explore` reports, for log lines from before the first action."""
+        """The metrics of `explore`, for log lines from before the first action."""
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
-        """That of the run's own episodes, which the schedule looks at."""
+        """Builds the replay of the run's own episodes, which the schedule looks at."""
 
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
@@ -130,7 +133,7 @@ class Method(Protocol):
         """Readies the training policy for `step`, and returns metrics on its exploration."""
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        """What the model predicts, as uint8 `[T, H, W, 3]` by name."""
+        """Renders the model's predictions, as uint8 `[T, H, W, 3]` by name."""
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         """Reads the original program's checkpoint: returns its step and weights."""

@@ -1,12 +1,11 @@
 """The offline schedule: updates from a dataset alone. Its steps are updates."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.loop import feed
 from dreamer_tf.engine.loop.method import Batches, Replay
 from dreamer_tf.engine.loop.trainer import AgentTrainer
 
@@ -14,7 +13,7 @@ _HELD_OUT_BATCHES = 4
 
 
 class OfflineTrainer(AgentTrainer):
-    """A simulator, if there is one, only evaluates."""
+    """Learns from a dataset alone. A simulator, if there is one, only evaluates."""
 
     @property
     def is_done(self) -> bool:
@@ -38,19 +37,16 @@ class OfflineTrainer(AgentTrainer):
             gaps = (every - self.step % every for every in (config.log_every, config.eval_every))
             batch = yield from self._run_updates(min(self.end - self.step, *gaps))
             if self._is_over or self.step % config.log_every == 0:
-                self._means.add(self._held_out_losses())
+                self.means.add(self._held_out_losses())
                 self._log(batch)
 
     def state(self) -> dict[str, Any]:
-        """`step` stays the count of environment steps, from which an online run goes on."""
-        return super().state() | {
-            "step": self._carried.get("step", 0),
-            "offline_updates": self.step,
-        }
+        """The checkpoint. Its `step` stays that of the environment, for an online run."""
+        return super().state() | {"step": self._carried["step"], "offline_updates": self.step}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        super().restore(state)
-        self.step = state.get("offline_updates", 0)
+    def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
+        super().restore(state, fresh)
+        self.step = state["offline_updates"] or 0
 
     @property
     def _is_over(self) -> bool:
@@ -68,7 +64,7 @@ class OfflineTrainer(AgentTrainer):
         self._fit_bounds_to(learnt)
         self._data = self.budget.cache_of(learnt, 1 - share)
         replay = self.method.recorded(self._data, self._score_goals)
-        self._parts |= {"dataset": self._data, "dataset_replay": replay}
+        self.parts |= {"dataset": self._data, "dataset_replay": replay}
         self._held_out: Replay | None = None
         if held_out.entries:
             cache = self.budget.cache_of(held_out, share)
@@ -79,7 +75,7 @@ class OfflineTrainer(AgentTrainer):
         if self.is_new:
             self.method.calibrate(self._data)
             self.is_new = False
-        if "offline_updates" not in self._carried and not self._is_introduced:
+        if self._carried["offline_updates"] is None and not self._is_introduced:
             self.step = 0  # The original's checkpoint brings its count of environment steps.
         self.guard.start()
         count = self._held_out_count
@@ -91,14 +87,14 @@ class OfflineTrainer(AgentTrainer):
         self.console.start_progress(self.step, self.end)
 
     def _held_out_losses(self) -> dict[str, float]:
-        """On the same batches and random numbers each time, so that the lines compare."""
+        """The mean losses on held-out episodes, with the same batches and noise each time."""
         if not (self._held_out and self.config.log_scalars):
             return {}
         results, seed = [], self.config.seed
         for number in range(_HELD_OUT_BATCHES):
             batch = self._held_out.sample(seeds.generator(seed, "held out", number))
-            batch = feed.marked(batch, self.config.marks_of(0))
-            results.append(self.learner.appraise(batch, seeds.key(seed, "held out", number)))
+            key = seeds.key(seed, "held out", number)
+            results.append(self.learner.appraise(self._flagged(batch, 0), key))
             self._held_out.refresh(results[-1])
         names = (name for name in results[0] if name.endswith("_loss"))
         return {f"held_out/{k}": statistics.fmean(each[k] for each in results) for k in names}

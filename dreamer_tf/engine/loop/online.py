@@ -2,29 +2,45 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dreamer_tf import events, seeds
 from dreamer_tf.engine.callbacks import Callbacks
-from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
-from dreamer_tf.engine.loop.method import Batches, Moves
+from dreamer_tf.engine.loop.method import Batches
 from dreamer_tf.engine.loop.report import Report
-from dreamer_tf.engine.loop.rows import episode_of
-from dreamer_tf.engine.loop.trainer import AgentTrainer, info_of
+from dreamer_tf.engine.loop.trainer import AgentTrainer
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
 from dreamer_tf.guard.update.acting import PolicyRunner
-from dreamer_tf.replay.episode_files import EpisodeFiles, field
+from dreamer_tf.replay.episode_files import EpisodeFiles, episode_of, field
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.every import Every
 from dreamer_tf.runs.folder import RunFolder
+
+
+class Collected(NamedTuple):
+    """What one step of the training environments has brought.
+
+    Attributes:
+        steps, state: For `Replay.add`.
+        open_actions: The actions in the episodes that are under way.
+        timings: Further metrics of an episode that has ended.
+    """
+
+    steps: list[Steps]
+    state: Any
+    ended: list[Trajectory]
+    open_actions: int
+    timings: dict[str, float]
 
 
 class OnlineTrainer(AgentTrainer):
@@ -50,16 +66,12 @@ class OnlineTrainer(AgentTrainer):
             super().run(report, callbacks, check_stop)
 
     def collect(self) -> None:
-        collector, policy = self._collector, self._policy
-        if policy:
-            self._means.add(self.method.explore(self.step))
-        collector.step()
-        moved = {trajectory.seat.simulator: trajectory.steps for trajectory in collector.moved}
-        opened = sum(trajectory.length for trajectory in collector.open.values())
-        self._absorb(collector.ended, moved, policy.state if policy else None, opened, {})
+        if self._policy:
+            self.means.add(self.method.explore(self.step))
+        self._absorb(self._collected(self._collector.step()))
 
     def due(self) -> Work[None]:
-        """A run ends with an evaluation and a checkpoint."""
+        """Ends the prefill, updates and evaluates. A run ends with an evaluation and a save."""
         if not self._is_prefilled:
             if self._stored_steps < self._least_steps:
                 return
@@ -83,9 +95,9 @@ class OnlineTrainer(AgentTrainer):
         self.store.files.flush()
         if self._is_prefilled:
             super().save(cause)
-        elif self._env_faults:
+        elif self.env_faults:
             self.checkpoints.directory.mkdir(exist_ok=True)
-            checkpoints.write(self.checkpoints.prefill, {"env_faults": self._env_faults})
+            checkpoints.write(self.checkpoints.prefill, {"env_faults": self.env_faults})
 
     @property
     def _pool(self) -> EnvironmentPool:
@@ -114,7 +126,7 @@ class OnlineTrainer(AgentTrainer):
         if not self.checkpoints.paths():  # Or else the newest has counted most of them.
             self._count_stored_episodes()
         self._replay = self.method.replay(self.store, self._score_goals)
-        self._parts |= {
+        self.parts |= {
             "schedule": self.method.schedule,
             "evaluations": self._evaluations,
             "log_lines": self._log_lines,
@@ -124,7 +136,7 @@ class OnlineTrainer(AgentTrainer):
         if not self._data:
             return self._replay
         recorded = self.method.recorded(self._data, self._score_goals)
-        self._parts |= {"dataset": self._data, "dataset_replay": recorded}
+        self.parts |= {"dataset": self._data, "dataset_replay": recorded}
         return Mixture(self._replay, recorded, config.batch_size, config.dataset_share)
 
     def _episode_files(self) -> EpisodeFiles:
@@ -136,7 +148,7 @@ class OnlineTrainer(AgentTrainer):
         return files
 
     def _count_stored_episodes(self) -> None:
-        """Adds to the bounds those that they have not seen, as after a kill."""
+        """Adds to the bounds the episodes that they have not seen, as after a kill."""
         files = self.store.files
         for entry in files.entries[self._counted["episodes"] :]:
             self.bounds.add(files.read(entry, self._bounded_keys) or {})
@@ -148,7 +160,7 @@ class OnlineTrainer(AgentTrainer):
         self._count_stored_episodes()
         with contextlib.suppress(FileNotFoundError, storage.DamagedFile):
             faults = checkpoints.read(self.checkpoints.prefill)["env_faults"]
-            self._earlier_env_faults = max(self._earlier_env_faults, faults)
+            self.earlier_env_faults = max(self.earlier_env_faults, faults)
         self._allow_for_missing_episodes()
         self.step = self._stored_steps  # Episodes that were open at the last stop start again.
         prefilled = self._dropped + config.prefill_steps
@@ -169,39 +181,37 @@ class OnlineTrainer(AgentTrainer):
     def _training_runner(self) -> PolicyRunner:
         return self._runner(self.method.training_policy, self._pool)
 
-    def _training_collector(self, act: Act, seed: int) -> PoolCollector:
+    def _training_collector(self, act: Act, seed: int) -> ArenaCollector:
         return self._collector_of(self._pool, act, seed, lambda _: (self.step,))
 
-    def _absorb(
-        self,
-        ended: Iterable[Trajectory[Any]],
-        moved: Mapping[int, list[Any]],
-        state: Any,
-        opened: int,
-        timings: Mapping[str, float],
-    ) -> None:
-        """Stores and logs what one step has brought.
+    def _collected(self, steps: Steps | None) -> Collected:
+        collector, state = self._collector, self._policy and self._policy.state
+        rows = list(filter(None, (collector.began, steps)))
+        return Collected(rows, state, collector.ended, int(collector.lengths.sum()), {})
 
-        Args:
-            moved, state: As in `Moves`.
-            opened: Actions in the episodes that are under way.
-            timings: Further metrics of an episode that has ended.
-        """
-        stored, told = {}, []
-        for trajectory in ended:
-            name = self.store.add(episode := episode_of(trajectory))
-            stored[trajectory.seat.simulator] = name, trajectory.steps
+    def _absorb(self, collected: Collected) -> None:
+        """Stores and logs what one step has brought."""
+        stored, told = [], []
+        for steps in collected.steps:
+            self._replay.add(steps, collected.state)
+        for trajectory in collected.ended:
+            name = self.store.add(episode := episode_of(trajectory.steps))
+            stored.append((trajectory.id, name, episode))
             with self._updating:
                 self.bounds.add({k: episode[k] for k in self._bounded_keys}, f"the episode {name}")
                 self._counted["episodes"] += 1
-            kind, info = "cut" if trajectory.is_cut else "train", {**info_of(trajectory), **timings}
+            kind, info = (
+                "cut" if trajectory.is_cut else "train",
+                trajectory.info | collected.timings,
+            )
             self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
             if trajectory.has_score:
                 told.append(
                     events.Episode(self._stored_steps, trajectory.score, trajectory.length, info)
                 )
-        self._replay.follow(Moves(moved, stored, state))
-        self.step = self._stored_steps + opened * self.config.action_repeat
+        for each in stored:  # Once the bounds have seen them all.
+            self._replay.add_episode(*each)
+        self.step = self._stored_steps + collected.open_actions * self.config.action_repeat
         for event in told:
             self._callbacks.tell(event)
 

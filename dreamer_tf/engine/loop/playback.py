@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,18 @@ import tensorflow as tf
 
 from dreamer_tf import signals
 from dreamer_tf.deploy.serving import Deterministic, Input, Serving
-from dreamer_tf.engine.collector import PoolCollector, Trajectory
 from dreamer_tf.engine.driver import finished
-from dreamer_tf.engine.evaluation import Scored, play
+from dreamer_tf.engine.evaluation import Film, Scored, play
 from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.method import Method
 from dreamer_tf.engine.loop.recording import Recording
-from dreamer_tf.engine.loop.rows import collector_of_rows
+from dreamer_tf.engine.loop.trainer import episode_collector
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.envs.pool import EnvironmentPool, Outcome
+from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.sensors import ObservationSpec, viewable
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.guard.update.acting import Policy, PolicyRunner
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
@@ -53,18 +54,18 @@ class Player:
         config = self.config
         when = "" if config.offline else f" of step {self.step}"
         Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
-        film = _Film(pool, self.spaces, rolling=options.video is not None)
+        film = Film(pool, _observed_frame(pool, self.spaces))
+        film.is_rolling = options.video is not None
         recording = options.record and Recording(options.record, config.action_repeat)
         earlier = (recording.earlier,) if recording and recording.earlier else ()
-        collector: PoolCollector = collector_of_rows(
+        collector = episode_collector(
             pool,
-            self.spaces.image_sides,
+            self.spaces,
             self.bounds.before(self._runner(options.policy, pool.size)),
             config.seed,
-            lambda: (collector.count, *earlier),  # A further recording plays other episodes.
+            lambda its: (its.count, *earlier),  # A further recording plays other episodes.
+            lambda steps: film(Recording.keep_raw(steps) if recording else steps),
             episodes=options.episodes,
-            watch=film.add,
-            keeps_raw=bool(options.record),
         )
         with contextlib.ExitStack() as stack:
             if recording:
@@ -73,7 +74,7 @@ class Player:
             if check_stop:
                 stack.callback(pool.halt, config.seed)
 
-            def take(episode: Trajectory[Any]) -> None:
+            def take(episode: Trajectory) -> None:
                 if recording:
                     recording.add(episode, pool.actions)
 
@@ -128,24 +129,17 @@ class Player:
         return self._runners[kind, size]
 
 
-class _Film:
-    """The first environment's first episode: the image that is observed, or else its rendering."""
+def _observed_frame(
+    pool: EnvironmentPool, spaces: Spec
+) -> Callable[[Mapping[str, np.ndarray]], np.ndarray] | None:
+    """Returns a `Film`'s function that shows the first image, or None if none is observed."""
+    if (key := next(iter(spaces.images), None)) is None:
+        return None
+    sensor = ObservationSpec.of(key, pool.observation_spaces[key], spaces.image_sides)
 
-    def __init__(self, pool: EnvironmentPool, spaces: Spec, rolling: bool) -> None:
-        self.rolling = rolling
-        self.frames: list[np.ndarray] = []
-        given, sides = pool.observation_spaces, spaces.image_sides
-        self._pool, self._images = (
-            pool,
-            {k: ObservationSpec.of(k, given[k], sides) for k in spaces.images},
-        )
+    def frame(observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        raw = observation[key]
+        is_rgb = raw.dtype == np.uint8 and raw.shape[2:] == (3,) and not sensor.height_axis
+        return raw if is_rgb else viewable(sensor.prepared(raw[None]))[0]
 
-    def add(self, index: int, outcome: Outcome) -> None:
-        if index or not self.rolling:
-            return
-        self.rolling = not outcome.is_last
-        for key, sensor in self._images.items():
-            raw = outcome.observation[key]
-            is_rgb = raw.dtype == np.uint8 and raw.shape[2:] == (3,) and not sensor.height_axis
-            return self.frames.append(raw if is_rgb else viewable(sensor.prepared(raw[None]))[0])
-        self.frames.append(np.array(self._pool.render(0)))
+    return frame

@@ -1,40 +1,35 @@
 """The online schedule for a robot: `--updates_when between_episodes` and `concurrent`."""
 
 import collections
+import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
+import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.engine import real_time
-from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.loop import feed, versions
-from dreamer_tf.engine.loop.method import Batch
-from dreamer_tf.engine.loop.online import OnlineTrainer
+from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop.online import Collected, OnlineTrainer
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.guard.update.watched import weights_of, widen
 from dreamer_tf.replay.episode_files import Entry, Episode
 from dreamer_tf.replay.episodes import EpisodeCache
 
+_SWITCH_SECONDS = 2e-4  # Python's 5 ms would be paid each time that acting takes its lock back.
 _BLANK_ROWS = 4
 _LONGEST_CYCLE = 1000  # Updates, within which every kind of update comes.
-
-
-class _Move(NamedTuple):
-    """What a step has brought: a new row, unless it was flawed, and perhaps its episode's end."""
-
-    rows: Sequence[Episode]
-    state: Any
-    ended: Sequence[Trajectory[Any]]
-    timings: Mapping[str, float]
 
 
 class _GivenUp(Exception):
@@ -43,7 +38,7 @@ class _GivenUp(Exception):
 
 @dataclasses.dataclass
 class _Blank:
-    """`Episodes` with a single one."""
+    """An `Episodes` that holds one blank episode, to rehearse updates on."""
 
     episode: Episode
     entries = (Entry(1, "blank", _BLANK_ROWS),)
@@ -54,53 +49,44 @@ class _Blank:
 
 
 class BetweenEpisodesTrainer(OnlineTrainer):
-    """`collect` plays a whole episode, and only queues its steps. All else waits for its end."""
+    """Plays a whole episode in `collect`, and only queues its steps. All else waits for its end."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._moves = collections.deque[_Move]()
-        self._rows: list[Episode] = []  # Those of the open episode that replay has seen.
-        self._stopwatch = real_time.Stopwatch()
+        self._queue = collections.deque[Collected]()
+        self._stopwatch = _Stopwatch()
         self._acting, self._first_step = self.method, 0
 
     def collect(self) -> None:
         self._compile()
-        collector, policy, self._first_step = self._collector, self._policy, self.step
-        if policy:
-            self._means.add(self._acting.explore(self.step))
-        queued = 0
+        collector, self._first_step = self._collector, self.step
+        if self._policy:
+            self.means.add(self._acting.explore(self.step))
 
-        def queue() -> None:
-            nonlocal queued
-            rows = collector.moved[0].steps[queued:] if collector.moved else []
-            queued += len(rows)
-            timings = {} if collector.open else self._stopwatch.take()
-            self._moves.append(_Move(rows, policy and policy.state, list(collector.ended), timings))
+        def queue(steps: Steps | None) -> None:
+            timings = {} if collector.is_open[0] else self._stopwatch.take()
+            self._queue.append(self._collected(steps)._replace(timings=timings))
             after_step()
-            if collector.open:
+            if collector.is_open[0]:
                 self._check_stop()
 
         try:
             with self._during_episode() as after_step, contextlib.suppress(_GivenUp):
-                self._play_in_real_time(collector, queue)
+                self._play_in_real_time(self._pool, collector, queue)
         finally:
-            collector.abandon(list(collector.open))
-            self._absorb_moves()
-            self._rows, self.step = [], self._stored_steps
-        self._recover()
+            collector.abandon()
+            self._absorb_queue()
+            self.step = self._stored_steps
+        self._recover_at_rest()
 
     @contextlib.contextmanager
     def _during_episode(self) -> Iterator[Callable[[], None]]:
         """Yields what to call after each step."""
         yield lambda: None
 
-    def _absorb_moves(self) -> None:
-        while self._moves:
-            move = self._moves.popleft()
-            self._rows += move.rows
-            moved = {0: self._rows} if move.rows else {}
-            opened = len(self._rows) - 1 if move.rows and not move.ended else 0
-            self._absorb(move.ended, moved, move.state, opened, move.timings)
+    def _absorb_queue(self) -> None:
+        while self._queue:
+            self._absorb(self._queue.popleft())
             if self._is_prefilled:  # Step by step, so that they earn what they would with `due`.
                 self.method.schedule.advance(self.step)
 
@@ -130,17 +116,17 @@ class BetweenEpisodesTrainer(OnlineTrainer):
         batch = self.method.recorded(cache, is_held_out=True).sample(
             seeds.generator(0, "rehearsal")
         )
-        kinds = dict.fromkeys(map(config.marks_of, range(_LONGEST_CYCLE)))
-        self.learner.rehearse(batches := [feed.marked(batch, marks) for marks in kinds])
+        kinds = {config.marks_of(number): number for number in range(_LONGEST_CYCLE)}
+        self.learner.rehearse(batches := [self._flagged(batch, n) for n in kinds.values()])
         if config.log_images:
             self.method.videos(batches[0], seeds.key(0, "rehearsal"))
 
     def _training_runner(self) -> PolicyRunner:
         return self._runner(self._acting.training_policy, self._pool)
 
-    def _training_collector(self, act: Act, seed: int) -> PoolCollector:
-        def live_step(collector: PoolCollector) -> tuple[int]:
-            actions = collector.first.length if collector.first else 0
+    def _training_collector(self, act: Act, seed: int) -> ArenaCollector:
+        def live_step(collector: ArenaCollector) -> tuple[int]:
+            actions = int(collector.lengths[0])
             return (self._first_step + actions * self.config.action_repeat,)
 
         timed, arrival = self._stopwatch.timed(act), self._stopwatch.note_arrival
@@ -167,29 +153,29 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
         def after_step() -> None:
             self._has_moved.set()
             raise_its_failure()
-            if self._needs_rest and self._collector.open:
+            if self._needs_rest and self._collector.is_open[0]:
                 raise _GivenUp
 
         self._publish()
         self._is_acting, self._needs_rest = True, False
         try:
-            with real_time.beside(self._learn_beside, self._has_moved.set) as raise_its_failure:
+            with _beside(self._learn_beside, self._has_moved.set) as raise_its_failure:
                 yield after_step
         finally:
             self._is_acting = False
 
     @property
-    def _env_faults(self) -> int:
-        """The learner must not take a step that is under way for a hang."""
+    def env_faults(self) -> int:
+        """The faults so far. While the robot acts, a step that is under way is no hang."""
         if not self._is_acting:
-            return super()._env_faults
-        return self._earlier_env_faults + sum(pool.lost for pool in self.envs.pools)
+            return super().env_faults
+        return self.earlier_env_faults + sum(pool.lost for pool in self.envs.pools)
 
     def _learn_beside(self, is_over: threading.Event) -> None:
         self._is_at_rest = is_over
         while not is_over.is_set():
             self._has_moved.clear()
-            self._absorb_moves()
+            self._absorb_queue()
             self._driver.pause("collecting")
             if self._is_prefilled:
                 with contextlib.closing(self._learn()) as work:
@@ -197,7 +183,7 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
                         if is_over.is_set():
                             return
                         self._driver.pause(activity)
-            if not (self._moves or is_over.is_set()):
+            if not (self._queue or is_over.is_set()):
                 self._has_moved.wait()
 
     def _await_rest(self) -> None:
@@ -211,12 +197,12 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
         super()._compile()
 
     def _catch_up(self) -> Work[None]:
-        """Updates may lag by an episode. Beyond that the robot waits, so the train ratio holds."""
+        """Runs the updates that lag by more than an episode, so that the train ratio holds."""
         yield from self._learn(self._deadline - self.learner.updates)
         self._deadline = self.learner.updates + self.method.schedule.owed
 
-    def _update(self, batches: Sequence[Batch]) -> Sequence[Mapping[str, Any]]:
-        results = super()._update(batches)
+    def update(self, batches: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+        results = super().update(batches)
         if self._is_acting and not self._needs_rest:
             self._publish()
         return results
@@ -232,3 +218,67 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
             if policy.reads(weight.value):
                 weight.assign(self.learner.weights[name].value)
         return tf.zeros([])
+
+
+@contextlib.contextmanager
+def _beside(
+    work: Callable[[threading.Event], None], wake: Callable[[], None]
+) -> Iterator[Callable[[], None]]:
+    """Runs `work` in a thread, until the block's end sets the event that it gets, and `wake`s it.
+
+    Yields:
+        A function that raises what `work` has raised, if anything.
+    """
+    is_over, interval = threading.Event(), sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with concurrent.futures.ThreadPoolExecutor(1, "learner") as thread:
+        working = thread.submit(contextvars.copy_context().run, work, is_over)
+        try:
+            yield lambda: working.result() if working.done() else None
+        finally:
+            is_over.set()
+            wake()
+            sys.setswitchinterval(interval)
+    working.result()
+
+
+class _Stopwatch:
+    """Times each action from the arrival of its observation.
+
+    Attributes:
+        lock: Held while acting. Whoever changes the policy's weights must hold it too.
+        renewed: When they last changed, if they do so during an episode.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.renewed: float | None = None
+        self._arrived = 0.0
+        self._latencies: list[float] = []
+        self._ages: list[float] = []
+
+    def note_arrival(self, steps: Steps) -> Steps:
+        self._arrived = time.monotonic()
+        return steps
+
+    def timed(self, act: Act) -> Act:
+        def timed_act(
+            observations: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray
+        ) -> np.ndarray | None:
+            with self.lock:
+                actions = act(observations, is_first, key)
+                now = time.monotonic()
+                self._latencies.append(now - self._arrived)
+                self._ages += [] if self.renewed is None else [now - self.renewed]
+            return actions
+
+        return timed_act
+
+    def take(self) -> dict[str, float]:
+        """The metrics of the actions since the last call."""
+        latencies, ages, self._latencies, self._ages = self._latencies or [0], self._ages, [], []
+        metrics = {
+            "latency_ms": 1000 * statistics.fmean(latencies),
+            "latency_max_ms": 1000 * max(latencies),
+        }
+        return metrics | ({"policy_age": statistics.fmean(ages)} if ages else {})

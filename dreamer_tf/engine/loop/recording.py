@@ -6,12 +6,9 @@ import itertools
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay import episode_files
 from dreamer_tf.replay.datasets.sources import npz_files, run_of
@@ -46,14 +43,21 @@ class Recording:
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "recording")
         self._writes: list[concurrent.futures.Future[None]] = []
 
-    def add(self, trajectory: Trajectory[Any], actions: Actions) -> None:
-        """Its rows must have kept their `raw` observations, which they then let go.
+    @staticmethod
+    def keep_raw(steps: Steps) -> Steps:
+        """A collector's `convert` that keeps the raw observations in `extras`, for `add`."""
+        return steps.replace(extras=steps.observation)
 
-        As in replay, an episode is cut before a reading that is not finite.
+    def add(self, trajectory: Trajectory, actions: Actions) -> None:
+        """Writes an episode, which then lets its raw observations go.
+
+        As in replay, it is cut before a reading that is not finite.
         """
-        rows = list(itertools.takewhile(lambda row: not row.is_flawed, trajectory.steps))
-        if rows[1:]:
-            self._writes.append(self._writer.submit(self._write, rows, actions))
+        steps = trajectory.steps
+        raw = {episode_files.field(key): x for key, x in steps.extras.items()}
+        steps.extras = {}
+        if len(sound := steps.replace(observation=raw)[steps.is_flawed.cumsum() == 0]) > 1:
+            self._writes.append(self._writer.submit(self._write, sound, actions))
 
     def close(self) -> None:
         """Waits for the files, and raises what went wrong."""
@@ -61,12 +65,8 @@ class Recording:
         for write in self._writes:
             write.result()
 
-    def _write(self, rows: list[Any], actions: Actions) -> None:
-        arrays = {
-            episode_files.field(key): np.stack([row.raw[key] for row in rows])
-            for key in rows[0].raw
-        }
-        arrays |= {k: np.stack([row[k] for row in rows]) for k in episode_files.TRANSITION_KEYS}
+    def _write(self, steps: Steps, actions: Actions) -> None:
+        arrays = episode_files.episode_of(steps)
         arrays["action"] = actions.in_units(arrays["action"])
         arrays["action"][0] = 0
         path = next(self._paths)
@@ -78,8 +78,6 @@ class Recording:
             self.copies += 1
         else:
             draft.rename(path)
-        for row in rows:
-            row.raw = {}
 
 
 def _checksums(path: Path) -> frozenset[tuple[str, int, int]]:

@@ -3,14 +3,13 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.engine.evaluation import describe_return
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -19,7 +18,7 @@ from dreamer_tf.runs.trackers import Mirror
 
 
 class Report:
-    """Lines, keys and tags are the original's.
+    """Writes a run's episodes and metrics, with the original's lines, keys and tags.
 
     Args:
         image: The field that evaluation videos show, if any.
@@ -47,12 +46,12 @@ class Report:
     def episode(
         self,
         kind: str,
-        trajectory: Trajectory[Any],
+        trajectory: Trajectory,
         info: Mapping[str, float],
         step: int,
         episodes: int,
     ) -> None:
-        """`kind` is `train`, `cut` or `test`, and `episodes` counts the training episodes."""
+        """Reports an episode of the `kind` train, cut or test, after so many training `episodes`."""
         score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
         metrics = {f"{kind}/return": score} if trajectory.has_score else {f"{kind}/unscored": 1.0}
         metrics |= {f"{kind}/length": length, "episodes": episodes}
@@ -61,7 +60,7 @@ class Report:
             metrics[f"{kind}/{'info/' * is_ours}{key}"] = value
         self._line(step, "sim", metrics)
         if kind == "test" and self._image:
-            frames = np.stack([row[self._image] for row in trajectory.steps])
+            frames = trajectory.steps.observation[self._image]
             self._video(step, "sim/test/video", viewable(frames))
         steps = length * self._action_repeat
         self._console.say(
@@ -75,7 +74,7 @@ class Report:
         counts: Mapping[str, int],
         videos: Mapping[str, np.ndarray],
     ) -> None:
-        """`counts` are those of the guard. The console shows only those above zero."""
+        """Reports a log line. Of the guard's `counts`, the console shows those above zero."""
         now = time.monotonic()
         if self._last_line:
             last_step, last_time = self._last_line

@@ -3,56 +3,93 @@
 import abc
 import contextlib
 import dataclasses
-import math
+import gc
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dreamer_tf import events, seeds
-from dreamer_tf.engine import real_time
 from dreamer_tf.engine.callbacks import Callbacks
-from dreamer_tf.engine.collector import Act, PoolCollector, Trajectory
+from dreamer_tf.engine.collector import Act, ArenaCollector, Convert
 from dreamer_tf.engine.driver import Driver, Work
-from dreamer_tf.engine.evaluation import last_scalars, mean_scalars, play
-from dreamer_tf.engine.loop import feed
+from dreamer_tf.engine.evaluation import mean_scalars, play
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.experience import Budget
 from dreamer_tf.engine.loop.method import Batch, Batches, Method
 from dreamer_tf.engine.loop.old_episodes import dropped_steps
-from dreamer_tf.engine.loop.pools import Environments
 from dreamer_tf.engine.loop.report import Report
-from dreamer_tf.engine.loop.rows import collector_of_rows
-from dreamer_tf.engine.status import Overview
-from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.pool import EnvironmentPool, Outcome
+from dreamer_tf.engine.trainer import Environments, Trainer
+from dreamer_tf.engine.updates import run_updates
+from dreamer_tf.envs.arena import Arena
+from dreamer_tf.envs.goals import INFO, Goals, Scores, encoded_info
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.sensors import ObservationSpec
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Info, Steps, Trajectory, scalars_of
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.update.acting import Policy, PolicyRunner
 from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.episode_files import Episode, field
-from dreamer_tf.runs import checkpoints
-from dreamer_tf.runs.checkpoints import Checkpoints, Stateful
+from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.metrics import Means
 
 _SECONDS_PER_WEEK = 7 * 24 * 3600
+# What only some schedules have. A checkpoint holds None until one of them has run.
+_OPTIONAL = (
+    "schedule", "evaluations", "log_lines", "store", "replay", "dataset", "dataset_replay",
+    "offline_updates",
+)  # fmt: skip
+
+
+def episode_collector(
+    arena: Arena,
+    spaces: Spec,
+    act: Act,
+    seed: int,
+    counters: Callable[[ArenaCollector], tuple[int, ...]],
+    watch: Convert = lambda steps: steps,
+    **options: Any,
+) -> ArenaCollector:
+    """Builds a collector whose observations are as episodes store them: prepared, and by field.
+
+    Args:
+        counters: Decide a step's random numbers, so they must differ from step to step.
+        watch: Gets the steps first, with their raw observations.
+        options: Further ones of the `ArenaCollector`.
+    """
+    given = arena.observation_spaces.items()
+    sensors = {key: ObservationSpec.of(key, space, spaces.image_sides) for key, space in given}
+
+    def prepared(steps: Steps) -> Steps:
+        raw = (steps := watch(steps)).observation
+        steps.observation = {field(key): x.prepared(raw[key]) for key, x in sensors.items()}
+        return steps
+
+    collector: ArenaCollector = ArenaCollector(
+        arena,
+        act,
+        lambda id: seeds.integer(seed, f"{arena.role} episode", id, *counters(collector)),
+        lambda: seeds.key(seed, f"{arena.role} action", *counters(collector)),
+        convert=prepared,
+        **options,
+    )
+    return collector
 
 
 @dataclasses.dataclass
-class AgentTrainer(abc.ABC):
-    """Trains a `Method`. With a schedule's `collect` and `due`, it is the driver's `Trainer`.
+class AgentTrainer(Trainer):
+    """Trains a `Method`. Each schedule adds its replay, `collect` and `due`.
 
     Attributes:
-        step: The run's progress.
         is_new: Whether the weights are new, and not from a checkpoint of any run.
-        has_loaded_weights: Whether the run began with the weights of another.
         evaluated: Stored steps and updates at the last evaluation.
         tell: Takes a line for each evaluation, to show a sweep's progress.
     """
@@ -69,13 +106,14 @@ class AgentTrainer(abc.ABC):
     tell: Callable[[str], None]
     on_gpu: bool
 
+    step = 0
+
     def __post_init__(self) -> None:
-        self.step, self.is_new, self.has_loaded_weights = 0, True, False
-        self.learner = self.guard.learner
+        self.learner, self.bounds, self.is_new = self.guard.learner, self.budget.bounds, True
+        Trainer.__init__(self, AGENT_SYSTEM, {"": self.guard}, self.envs, bounds=self.bounds)
+        self.parts["means"] = self.means
         self.evaluated: list[int] | None = None
-        self._earlier_env_faults = 0
         self._last_score: float | None = None
-        self._means, self.bounds = Means(), self.budget.bounds
         # What the bounds have seen: so many of the run's episodes since a drop, and its dataset.
         self._counted = {
             "episodes": 0,
@@ -84,13 +122,8 @@ class AgentTrainer(abc.ABC):
         }
         numbers = (key for key, sensor in self.spaces.sensors.items() if sensor.kind == "numbers")
         self._bounded_keys = [*map(field, numbers), REWARD]
-        self._parts: dict[str, Stateful] = {
-            "learner": self.learner,
-            "guard": self.guard,
-            "means": self._means,
-            "bounds": self.bounds,
-        }
-        self._carried: dict[str, Any] = {}  # What another schedule has left in the checkpoint.
+        # What another schedule has left in the checkpoint.
+        self._carried: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"step": 0}
         self._runners: dict[str, PolicyRunner] = {}  # Those that have acted, by name.
         self._refusals: list[Refused] = []  # Actions that wait for the robot to be at rest.
         self._updating = threading.RLock()  # So that no other thread saves half an update.
@@ -98,24 +131,9 @@ class AgentTrainer(abc.ABC):
         self._is_introduced = False
         self._batches = self._open_replay()
 
-    @property
-    @abc.abstractmethod
-    def is_done(self) -> bool: ...
-
-    @property
-    @abc.abstractmethod
-    def end(self) -> int:
-        """The `step` at which the run is done."""
-
-    @abc.abstractmethod
-    def collect(self) -> None: ...
-
-    @abc.abstractmethod
-    def due(self) -> Work[None]: ...
-
     @abc.abstractmethod
     def _open_replay(self) -> Batches:
-        """Also adds the schedule's own `_parts`."""
+        """Opens what updates draw from, and adds the schedule's own `parts`."""
 
     @abc.abstractmethod
     def _begin(self) -> None: ...
@@ -128,14 +146,15 @@ class AgentTrainer(abc.ABC):
 
     def reopen(self, config: LoopConfig, envs: Environments, console: Console) -> None:
         """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
-        self._earlier_env_faults, before = self._env_faults, self.envs.training
+        self.earlier_env_faults, before = self.env_faults, self.envs.training
         if before and envs.training:
             envs.training.monotony = envs.training.constant_check = before.constant_check
         self.config = self.config.model_copy(update=config.model_dump(include={"steps", "updates"}))
-        self.envs, self.console = envs, console
+        self.envs = self.simulators = envs
+        self.console = console
 
     def run(self, report: Report, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
-        """Call it once any stored state is loaded."""
+        """Trains to the end. Any stored state must be loaded by now."""
         self._report, self._check_stop = report, check_stop
         self._callbacks, self.guard.listener = callbacks, callbacks.tell
         for pool in self.envs.pools:
@@ -160,30 +179,20 @@ class AgentTrainer(abc.ABC):
                 raise
             self.console.warn(f"The last checkpoint is saved, but a callback failed: {error!r}")
 
-    def overview(self, is_final: bool) -> Overview:
-        pools = self.envs.training, self.envs.evaluation
-        return Overview.of_pools(self.end, {"": self.guard}, pools, self._env_faults, is_final)
-
     def state(self) -> dict[str, Any]:
-        parts = {name: part.state() for name, part in self._parts.items()}
-        return (
-            self._carried
-            | parts
-            | {
-                "settings": self.config.stored(),
-                "spaces": self.spaces.stored(),
-                "step": self.step,
-                "evaluated": self.evaluated,
-                "last_score": self._last_score,
-                "env_faults": self._env_faults,
-                "loaded": self.has_loaded_weights,
-                "counted": dict(self._counted),
-            }
-        )
+        own = {
+            "settings": self.config.stored(),
+            "spaces": self.spaces.stored(),
+            "step": self.step,
+            "evaluated": self.evaluated,
+            "last_score": self._last_score,
+            "counted": dict(self._counted),
+        }
+        return self._carried | super().state() | own
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
-        self._earlier_env_faults, self._last_score = state["env_faults"], state.get("last_score")
+        self._last_score = state["last_score"]
         # Statistics of other data stay as they were fitted to the present ones.
         before, stale = state["counted"], set()
         if before["dropped_steps"] != self._counted["dropped_steps"]:
@@ -192,19 +201,33 @@ class AgentTrainer(abc.ABC):
             stale = {"bounds"}
         else:
             self._counted = dict(before)
-        checkpoints.restore_parts({k: v for k, v in self._parts.items() if k not in stale}, state)
-        self._carried = {k: v for k, v in state.items() if k not in (*self._parts, "score")}
+        unused = (name for name in _OPTIONAL if state[name] is None)
+        super().restore(state, {*fresh, *stale, *unused})
+        self._carried = {k: state[k] for k in (*_OPTIONAL, "step") if k not in self.parts}
 
-    @property
-    def _env_faults(self) -> int:
-        return self._earlier_env_faults + sum(pool.faults for pool in self.envs.pools)
+    def update(self, batches: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+        started, traces = time.monotonic(), self.learner.compiled.traces
+        with self._updating:
+            results = super().update(batches)
+            self._count_updates(len(results))
+        # The first of each kind includes compilation, and a refused one its diagnosis.
+        if not self._is_timed and results[0] and traces == self.learner.compiled.traces:
+            self._is_timed = True
+            self._warn_if_slow(time.monotonic() - started)
+        for metrics in filter(None, results) if self._callbacks else ():
+            self._callbacks.tell(events.Update(self.step, _scalars(metrics)))
+        return results
+
+    def note_metrics(self, metrics: Mapping[str, Any]) -> None:
+        if self.config.log_scalars:
+            self.means.add(_scalars(metrics))
 
     def _score_goals(self, goals: Goals) -> Scores:
         assert self.envs.goals
         return self.envs.goals.score_goals(goals)
 
     def _fit_bounds_to(self, dataset: Dataset) -> None:
-        """Counts its episodes, and then names the outliers among them all."""
+        """Adds the dataset's episodes to the bounds, and then names the outliers among them all."""
         extremes, self._counted["dataset_rows"] = [], dataset.rows
         for entry in dataset.entries:
             self.bounds.add(episode := dataset.read(entry, self._bounded_keys))
@@ -234,7 +257,7 @@ class AgentTrainer(abc.ABC):
         }
 
     def _rehearse(self, policy: PolicyRunner) -> None:
-        """Compiles it, unless it is. The state that this leaves is dropped as an episode begins."""
+        """Compiles the policy, if need be. The state that this leaves goes as an episode begins."""
         if not policy.compiled.traces:
             with contextlib.suppress(Refused):
                 policy(self._blank_observations(1), np.ones(1, bool), seeds.key(0, "rehearsal"))
@@ -244,39 +267,42 @@ class AgentTrainer(abc.ABC):
         pool: EnvironmentPool,
         act: Act,
         seed: int,
-        counters: Callable[[PoolCollector], tuple[int, ...]],
-        episodes: float = math.inf,
-        watch: Callable[[int, Outcome], None] = lambda index, outcome: None,
-    ) -> PoolCollector:
-        def with_faults() -> tuple[int, ...]:
+        counters: Callable[[ArenaCollector], tuple[int, ...]],
+        **options: Any,
+    ) -> ArenaCollector:
+        def with_faults(collector: ArenaCollector) -> tuple[int, ...]:
             # A lost episode takes the step back. Its successor must get other random numbers.
             step, *others = counters(collector)
-            return step + ((self._env_faults + self.guard.faults) << 64), *others
+            return step + ((self.env_faults + self.guard.faults) << 64), *others
 
-        def recover(refused: Refused) -> None:
-            self._refusals.append(refused)
-            if not self.config.is_real_time:
-                self._recover()
+        def whole(info: Info) -> Info:
+            return {**scalars_of(info), INFO: encoded_info(info)}
 
-        collector = collector_of_rows(
-            pool,
-            self.spaces.image_sides,
-            self.bounds.before(act),
-            seed,
-            with_faults,
-            recover,
-            episodes,
-            watch,
-            keeps_info=self.config.replay_asks_environment,
-        )
-        return collector
+        options["recover"] = self._refusals.append if self.config.is_real_time else self.recover
+        options["keep_info"] = whole if self.config.replay_asks_environment else scalars_of
+        act = self.bounds.before(act)
+        return episode_collector(pool, self.spaces, act, seed, with_faults, **options)
 
-    def _recover(self) -> None:
+    def _play_in_real_time(
+        self, pool: EnvironmentPool, collector: ArenaCollector, after_step: Callable[[Any], None]
+    ) -> None:
+        """Plays one episode in a pool of one, and halts that however the episode ends.
+
+        Args:
+            after_step: Gets what each `collector.step` returns. It must be quick, and may raise.
+        """
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():  # A pass over TensorFlow's graphs can take a good part of a second.
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.callback(pool.halt, seeds.integer(self.config.seed, "halt"))
+            after_step(collector.step())
+            while collector.is_open[0]:
+                after_step(collector.step())
+
+    def _recover_at_rest(self) -> None:
         while self._refusals:
-            self.guard.recover(self._refusals.pop(), self.step)
-
-    def _play_in_real_time(self, collector: PoolCollector, after_step: Callable[[], None]) -> None:
-        real_time.play_episode(collector, seeds.integer(self.config.seed, "halt"), after_step)
+            self.recover(self._refusals.pop())
 
     def _evaluate(self, step: int, episodes: int) -> Work[None]:
         """Runs the evaluation episodes, if any are wanted, then saves.
@@ -286,7 +312,7 @@ class AgentTrainer(abc.ABC):
         """
         played = yield from self._played()
         for trajectory in played:
-            self._report.episode("test", trajectory, info_of(trajectory), step, episodes)
+            self._report.episode("test", trajectory, trajectory.info, step, episodes)
         scores = [trajectory.score for trajectory in played if trajectory.has_score]
         self._note_evaluation()
         self.evaluated = [step, self.learner.updates]
@@ -300,67 +326,52 @@ class AgentTrainer(abc.ABC):
         if scores:
             self._callbacks.tell(events.Evaluation(step, scores, mean_scalars(played)))
 
-    def _note_evaluation(self) -> None:  # noqa: B027
-        """Called when its episodes are played, before the checkpoint."""
+    def _note_evaluation(self) -> None:
+        """Notes that an evaluation's episodes are played, before its checkpoint."""
 
-    def _played(self) -> Work[list[Trajectory[Any]]]:
+    def _played(self) -> Work[list[Trajectory]]:
         config, count = self.config, self.config.evaluation_episodes
         if not (count and (pool := self.envs.evaluation)):
             return []
         with pool.evaluating():
             policy = self._runner(self.method.evaluation_policy, pool)
             collector = self._collector_of(
-                pool, policy, config.seed, lambda its: (self.step, its.count), count
+                pool, policy, config.seed, lambda its: (self.step, its.count), episodes=count
             )
             if not config.is_real_time:
                 return (yield from play(collector, count))
-        played: list[Trajectory[Any]] = []
+        played: list[Trajectory] = []
         while len(played) < count:
             yield "evaluating"
             self._rehearse(policy)
             with pool.evaluating():
-                self._play_in_real_time(collector, self._check_stop)
+                self._play_in_real_time(pool, collector, lambda _: self._check_stop())
             played += collector.ended
-            self._recover()
+            self._recover_at_rest()
         return played
 
     def _run_updates(self, count: int) -> Work[Batch]:
-        """Returns the last batch."""
-        config = self.config
-        return feed.run_updates(
-            self._batches,
-            self.learner,
-            config.seed,
-            count,
-            self._update,
-            config.marks_of,
-            ahead=not config.replay_asks_environment,
-        )
+        """Runs so many updates, and returns the last batch."""
 
-    def _update(self, batches: Sequence[Batch]) -> Sequence[Mapping[str, Any]]:
-        started, rewards = time.monotonic(), [batch["reward"] for batch in batches]
-        traces = self.learner.compiled.traces
-        with self._updating:
-            results = self.guard.update_all(batches, self.step, rewards)
-            self._count_updates(len(results))
-        # The first of each kind includes compilation, and a refused one its diagnosis.
-        if not self._is_timed and results[0] and traces == self.learner.compiled.traces:
-            self._is_timed = True
-            self._warn_if_slow(time.monotonic() - started)
-        for metrics in filter(None, results):
-            scalars = {name: float(x) for name, x in metrics.items() if not np.ndim(x)}
-            self._means.add(scalars if self.config.log_scalars else {})
-            if self._callbacks:
-                self._callbacks.tell(events.Update(self.step, scalars))
-        return results
+        def draw(number: int) -> Batch:
+            batch = self._batches.sample(seeds.generator(self.config.seed, "replay", number))
+            return self._flagged(batch, number)
+
+        prefetches = not self.config.replay_asks_environment
+        return run_updates(self.learner, count, draw, self.update, self._batches, prefetches)
+
+    def _flagged(self, batch: Batch, number: int) -> Batch:
+        """Adds the keys by which the agent chooses the kind of the update of that number."""
+        flags = self.config.marks_of(number)
+        return batch | {flag: np.ones(len(batch["reward"]), bool) for flag in flags}
 
     def _log(self, batch: Batch | None) -> None:
         config = self.config
         initial = {} if config.offline else self.method.initial_metrics
-        metrics, counts = {**initial, **self._means.take()}, {}
+        metrics, counts = {**initial, **self.means.take()}, {}
         if config.log_scalars:
             metrics |= self.learner.scaling_metrics()
-            counts = self.guard.counts() | {"env_faults": self._env_faults}
+            counts = self.fault_counts()
         key = seeds.key(config.seed, "video", self.learner.updates)
         videos = self.method.videos(batch, key) if batch and config.log_images else {}
         self._report.training(self.step, metrics, counts, videos)
@@ -374,5 +385,5 @@ class AgentTrainer(abc.ABC):
             )
 
 
-def info_of(trajectory: Trajectory[Any]) -> dict[str, float]:
-    return last_scalars(row.info for row in trajectory.steps)
+def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(x) for name, x in metrics.items() if not np.ndim(x)}

@@ -1,11 +1,8 @@
 """Dreamer's replay: a uniformly drawn episode, then a stretch of it."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from dreamer_tf.engine.loop.method import Batch, Moves
+from dreamer_tf.engine.loop.method import Batch
 from dreamer_tf.replay.episodes import EpisodeCache, StoreReplay
 
 
@@ -23,12 +20,6 @@ class SequenceReplay(StoreReplay):
     @property
     def can_sample(self) -> bool:
         return self._store.count > 0
-
-    def follow(self, moves: Moves) -> None:
-        """Only finished episodes are replayed."""
-
-    def refresh(self, results: Mapping[str, Any]) -> None:
-        """No latent is stored."""
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         batch_size, length = count or self._shape[0], self._shape[1]

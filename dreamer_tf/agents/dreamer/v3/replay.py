@@ -1,34 +1,20 @@
 """DreamerV3's replay: windows that run across the ends of episodes, each with a stored context."""
 
 import collections
-import dataclasses
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from dreamer_tf.engine.loop.method import Batch, Moves
-from dreamer_tf.replay.episode_files import Episode
+from dreamer_tf.engine.loop.method import Batch
+from dreamer_tf.envs.steps import OpenEpisodes, Steps, grown
+from dreamer_tf.replay.episode_files import Episode, episode_of
 from dreamer_tf.replay.episodes import EpisodeCache, StoreReplay
 
 _MOST_QUEUED = 1024  # Windows; more pile up only if less is replayed than collected.
-
-_Place = tuple[Hashable, int]  # An episode, and a row in it.
-
-
-class _Window(NamedTuple):
-    places: list[_Place]
-    arrays: Episode
-
-
-@dataclasses.dataclass
-class _Stream:
-    """One environment's open episode, and its rows that no queued window holds yet."""
-
-    key: Hashable = None
-    rows: Sequence[Episode] = ()
-    unqueued: list[tuple[_Place, Episode]] = dataclasses.field(default_factory=list)
+# A row's place is its episode's start, a multiple of `_SPAN`, plus its time in that episode.
+_PLACE, _SPAN = "replay/place", 2**32
 
 
 class StreamReplay(StoreReplay):
@@ -43,54 +29,59 @@ class StreamReplay(StoreReplay):
     def __init__(self, store: EpisodeCache, batch_size: int, length: int, latent_size: int) -> None:
         self._store, self._batch_size, self._size = store, batch_size, length + 1
         self._latent_size = latent_size
-        self._streams = collections.defaultdict[int, _Stream](_Stream)
-        self._queue = collections.deque[list[tuple[_Place, Episode]]](maxlen=_MOST_QUEUED)
-        self._serials = itertools.count()
-        self._keys: dict[str, Hashable] = {}  # By file name, those that episodes had while open.
-        self._latents = collections.OrderedDict[_Place, bytes]()
-        self._lent = collections.deque[list[_Place]]()  # The rows of each batch under way.
+        # By environment: its open episode, and its rows that no queued window holds yet.
+        self._open, self._unqueued = OpenEpisodes(), OpenEpisodes()
+        self._starts = np.zeros(0, np.int64)
+        self._firsts: Steps | None = None  # They count once an action has followed them.
+        self._queue = collections.deque[Episode](maxlen=_MOST_QUEUED)
+        self._new_starts = itertools.count(0, _SPAN)
+        self._stored_starts = collections.defaultdict[str, int](self._new_starts.__next__)
+        self._latents = collections.OrderedDict[int, bytes]()  # By place.
+        self._lent = collections.deque[np.ndarray]()  # The places of each batch under way.
 
     @property
     def rows(self) -> int:
-        opened = sum(len(stream.rows) for stream in self._streams.values())
-        return self._store.transitions + self._store.count + opened
+        return self._store.transitions + self._store.count + int(self._open.counts.sum())
 
     @property
     def can_sample(self) -> bool:
-        streams = self._streams.values()
-        return self._store.count > 0 or any(len(s.rows) >= self._size for s in streams)
+        return self._store.count > 0 or bool((self._open.counts >= self._size).any())
 
-    def follow(self, moves: Moves) -> None:
-        for index, rows in moves.episodes.items():
-            stream, newest = self._streams[index], len(rows) - 1
-            is_new = rows is not stream.rows
-            if is_new:
-                stream.key, stream.rows = next(self._serials), rows
-            for t in range(newest - is_new, newest + 1):
-                stream.unqueued.append(((stream.key, t), rows[t]))
-                if len(stream.unqueued) == self._size:
-                    self._queue.append(stream.unqueued)
-                    stream.unqueued = []
-        for index, (name, _) in moves.stored.items():
-            self._keys[name], self._streams[index].rows = self._streams[index].key, ()
-        if moves.state is not None:  # It follows the row on which each has just acted.
-            places = [(self._streams[i].key, len(rows) - 2) for i, rows in moves.episodes.items()]
-            self._keep(places, np.asarray(moves.state)[list(moves.episodes), : self._latent_size])
+    def add(self, steps: Steps, state: Any) -> None:
+        if steps.is_first[0]:
+            self._firsts = steps
+            return
+        windows = []
+        if self._firsts and (firsts := self._firsts[np.isin(self._firsts.id, steps.id)]):
+            self._starts = grown(self._starts, firsts.id.max() + 1)
+            self._starts[firsts.id] = [next(self._new_starts) for _ in firsts.id]
+            self._open.drop(firsts.id[firsts.id < len(self._open.counts)])
+            windows += self._append(firsts, self._starts[firsts.id])
+        self._firsts, places = None, self._starts[steps.id] + self._open.counts[steps.id]
+        windows += self._append(steps, places)
+        self._queue.extend(window for _, window in sorted(windows, key=lambda pair: pair[0]))
+        if state is not None:  # It follows the row on which each has just acted.
+            self._keep(places - 1, np.asarray(state)[steps.id, : self._latent_size])
+
+    def add_episode(self, id: int, name: str, episode: Episode) -> None:
+        self._stored_starts[name] = int(self._starts[id])
+        self._open.drop(np.array([id]))
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         windows = [
-            self._stacked(self._queue.popleft()) if self._queue else self._drawn(rng)
+            self._queue.popleft() if self._queue else self._drawn(rng)
             for _ in range(count or self._batch_size)
         ]
-        self._lent.append([place for window in windows for place in window.places[1:]])
-        batch = {key: np.stack([w.arrays[key][1:] for w in windows]) for key in self._store.keys}
+        places = np.stack([window[_PLACE] for window in windows])
+        self._lent.append(places[:, 1:].ravel())
+        batch = {key: np.stack([window[key][1:] for window in windows]) for key in self._store.keys}
         batch = self._store.bounds.apply(batch)
-        is_first = np.array([[t == 0 for _, t in window.places[1:]] for window in windows])
+        is_first = places[:, 1:] % _SPAN == 0
         is_terminal = batch["discount"] == 0
         is_last = is_terminal | np.pad(is_first[:, 1:], [(0, 0), (0, 1)])
         context = np.zeros((len(windows), self._latent_size), np.float32)
-        for row, window in enumerate(windows):
-            if latent := self._latents.get(window.places[0]):
+        for row, place in enumerate(places[:, 0].tolist()):
+            if latent := self._latents.get(place):
                 context[row] = np.frombuffer(latent, np.float16)
             else:
                 is_first[row, 0] = True
@@ -101,33 +92,38 @@ class StreamReplay(StoreReplay):
         if results:
             self._keep(places, results["latents"].reshape(len(places), -1))
 
-    def _keep(self, places: Sequence[_Place], latents: np.ndarray) -> None:
-        for place, latent in zip(places, latents.astype(np.float16), strict=True):
+    def _append(self, steps: Steps, places: np.ndarray) -> list[tuple[int, Episode]]:
+        """Adds a row to each open episode, and returns the windows that it completes, by id."""
+        stored = episode_of(steps)
+        rows = {key: stored[key] for key in self._store.keys} | {_PLACE: places}
+        self._open.add(steps.id, rows)
+        self._unqueued.add(steps.id, rows)
+        full = steps.id[self._unqueued.counts[steps.id] == self._size]
+        windows = [(id, self._unqueued.read(id)) for id in full.tolist()]
+        self._unqueued.drop(full)
+        return windows
+
+    def _keep(self, places: np.ndarray, latents: np.ndarray) -> None:
+        for place, latent in zip(places.tolist(), latents.astype(np.float16), strict=True):
             self._latents[place] = latent.tobytes()
             self._latents.move_to_end(place)
         while len(self._latents) > self._store.capacity:
             self._latents.popitem(last=False)
 
-    def _drawn(self, rng: np.random.Generator) -> _Window:
-        streams, size = self._streams.values(), self._size
-        counts = [max(0, len(stream.rows) - size + 1) for stream in streams]
-        start = int(rng.integers(sum(counts) + self._store.reach))
-        for stream, count in zip(streams, counts, strict=True):
-            if start < count:
-                times = range(start, start + size)
-                return self._stacked([((stream.key, t), stream.rows[t]) for t in times])
-            start -= count
+    def _drawn(self, rng: np.random.Generator) -> Episode:
+        counts = np.maximum(0, self._open.counts - self._size + 1)  # Windows in open episodes.
+        ends = counts.cumsum()
+        start = int(rng.integers(counts.sum() + self._store.reach))
+        if (id := int(ends.searchsorted(start, "right"))) < len(counts):
+            start -= ends[id] - counts[id]
+            return self._open.read(id, start, start + self._size)
 
-        places: list[_Place] = []
         parts: list[Episode] = []
-        while missing := size - len(places):
+        while missing := self._size - sum(len(part[_PLACE]) for part in parts):
             name, episode = self._store.draw(rng, by_length=not parts)
-            rows, key = len(episode["reward"]), self._keys.get(name, name)
+            rows = len(episode["reward"])
             start = 0 if parts else int(rng.integers(rows))
-            places += [(key, t) for t in range(start, min(rows, start + missing))]
-            parts.append({k: array[start : start + missing] for k, array in episode.items()})
-        return _Window(places, {k: np.concatenate([part[k] for part in parts]) for k in parts[0]})
-
-    def _stacked(self, rows: Sequence[tuple[_Place, Episode]]) -> _Window:
-        arrays = {key: np.array([row[key] for _, row in rows]) for key in self._store.keys}
-        return _Window([place for place, _ in rows], arrays)
+            places = self._stored_starts[name] + np.arange(start, min(rows, start + missing))
+            part = {key: array[start : start + missing] for key, array in episode.items()}
+            parts.append(part | {_PLACE: places})
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
