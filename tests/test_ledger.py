@@ -17,10 +17,12 @@ from dreamer_tf import Agent
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.engine.loop.recording import Recording
-from dreamer_tf.engine.loop.rows import collector_of_rows, episode_of
+from dreamer_tf.engine.loop.trainer import episode_collector
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.replay.bounds import OutlierBounds
+from dreamer_tf.replay.episode_files import episode_of
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from tests import ledger
@@ -90,18 +92,18 @@ def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat
     task = Task(ledger.make, repeat, observation="state", options=options)
     pool = EnvironmentPool(task.open, role, copies, parallel="none", timeout=60, warn=pytest.fail)
     with contextlib.closing(pool), contextlib.closing(Recording(folder, repeat)) as recording:
-        collector = collector_of_rows(
+        collector = episode_collector(
             pool,
-            (64, 64),
+            Spec.of(pool.observation_spaces, pool.actions),
             lambda *_: pool.actions.random(copies, rng),
             seed,
-            lambda: (collector.count,),
+            lambda its: (its.count,),
+            Recording.keep_raw,
             episodes=12,
-            keeps_raw=True,
         )
         episodes = finished(play(collector, 12, lambda e: recording.add(e, pool.actions)))
     assert sorted(episode.score for episode in episodes) == scores(ledger.finished())
-    ledger.require_same_episodes(list(map(episode_of, episodes)), ledger.finished(), repeat)
+    ledger.require_same_episodes([episode_of(e.steps) for e in episodes], ledger.finished(), repeat)
     files = [dict(np.load(path)) for path in folder.glob("*.npz")]
     ledger.require_same_episodes(files, ledger.finished(), repeat)
 

@@ -51,7 +51,7 @@ class Report:
         step: int,
         episodes: int,
     ) -> None:
-        """Reports an episode of the `kind` train, cut or test, after so many training `episodes`."""
+        """Reports a `train`, `cut` or `test` episode, after so many training `episodes`."""
         score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
         metrics = {f"{kind}/return": score} if trajectory.has_score else {f"{kind}/unscored": 1.0}
         metrics |= {f"{kind}/length": length, "episodes": episodes}

@@ -8,7 +8,7 @@ import pytest
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.agents.dreamer.v3.schedule import Ratio
-from dreamer_tf.engine.loop.method import Moves
+from dreamer_tf.envs.steps import Steps
 from tests.support import make_episode, open_store
 
 
@@ -20,14 +20,16 @@ def collected(directory, lengths, steps, batch_size=1, **options):
     def moves():
         for tag, length in enumerate(lengths):
             episode = make_episode(length, tag, terminal=tag % 2)
-            rows = [{key: array[0] for key, array in episode.items()}]
-            for t in range(1, length):
-                rows.append({key: array[t] for key, array in episode.items()})
-                stored = {0: (store.add(episode), rows)} if t == length - 1 else {}
-                yield Moves({0: rows}, stored, np.float32([[tag, t - 1, 99]]))
+            for t in range(length):
+                row = {key: array[t : t + 1] for key, array in episode.items()}
+                step = Steps.of([0], {"image": row.pop("image")}, is_first=np.array([not t]), **row)
+                replay.add(step, np.float32([[tag, t - 1, 99]]))
+                if t == length - 1:
+                    replay.add_episode(0, store.add(episode), episode)
+                if t:
+                    yield
 
-    for move in itertools.islice(moves(), steps):
-        replay.follow(move)
+    list(itertools.islice(moves(), steps))
     return replay
 
 
