@@ -1,20 +1,26 @@
 """The real transitions, their statistics, and the files that hold them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.runs import storage, trees
+from dreamer_tf.runs import migrations, storage, trees
+from dreamer_tf.runs.migrations.max_ import BUFFER
 
-VERSION = 1
 STATE = "state"  # The one key of an observation.
 FIELDS = ("states", "actions", "deltas")
 
 Arrays = dict[str, np.ndarray]
+
+
+def state_spec(size: int, actions: Actions) -> Spec:
+    """Describes an environment as MAX sees it: with one flat state."""
+    return Spec({STATE: ObservationSpec("numbers", (size,))}, actions)
 
 
 class Buffer:
@@ -40,17 +46,17 @@ class Buffer:
         self._squares += change * (row - self._mean)
 
     def transitions(self) -> Arrays:
-        """Oldest first."""
+        """Returns the transitions by field, oldest first."""
         return self._by_field(self._rows[self._slots()])
 
     def loose_ends(self) -> np.ndarray:
-        """For each transition, whether the next one does not start where it has ended."""
+        """Flags each transition that the next one does not continue."""
         states, _, deltas = self.transitions().values()
         joins = np.isclose((states + deltas)[:-1], states[1:], rtol=1e-4, atol=1e-5).all(axis=1)
         return np.append(~joins, True)
 
     def bounded(self, bounds: OutlierBounds) -> "Buffer":
-        """Itself, or if it holds outliers, a copy with the transitions as learning reads them."""
+        """Returns the buffer as learning reads it: itself, or a copy with its outliers bounded."""
         raw = self.transitions()
         rows = bounds.apply(raw | {STATE: raw["states"]})
         if rows[STATE] is raw["states"] and rows["deltas"] is raw["deltas"]:
@@ -61,7 +67,7 @@ class Buffer:
         return copy
 
     def moments(self) -> tuple[Arrays, Arrays]:
-        """Each dimension's mean, and its standard deviation as a population."""
+        """Returns each dimension's mean and population standard deviation, by field."""
         return self._by_field(self._mean), self._by_field(np.sqrt(self._squares / self.added))
 
     def state(self) -> dict[str, Any]:
@@ -69,22 +75,23 @@ class Buffer:
         return self.transitions() | totals
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """A smaller buffer keeps the newest."""
+        """Restores the statistics, and as many of the newest transitions as fit."""
         rows = np.concatenate([state[field] for field in FIELDS], axis=1)[-len(self._rows) :]
         self.added, self.size = state["added"], len(rows)
         self._rows[self._slots()] = rows
         self._mean[:], self._squares[:] = state["mean"], state["squares"]
 
     def save(self, path: Path, origin: Mapping[str, Any]) -> None:
-        """`origin` holds the settings without which the transitions would mean something else."""
-        trees.write(path, VERSION, self.state() | {"origin": origin}, compress=True)
+        """Writes a buffer file. `origin` holds the settings that its transitions depend on."""
+        version = migrations.version_of(BUFFER)
+        trees.write(path, version, self.state() | {"origin": origin}, compress=True)
 
     @classmethod
     def load(cls, path: Path, origin: Mapping[str, Any]) -> "Buffer":
         if not path.is_file():
             raise UsageError(f"There is no buffer_file {path}. Name a file such as 2000.buffer.")
         try:
-            state = trees.read(path)
+            state = trees.read(path, BUFFER)
             count, state_size = state["states"].shape
             buffer = cls(count, state_size, state["actions"].shape[1])
             buffer.restore(state)
@@ -109,16 +116,20 @@ class Buffer:
 
 
 def epoch(
-    transitions: Arrays, members: int, batch_size: int, rng: np.random.Generator
-) -> Iterator[Arrays]:
-    """Batches `[members, batch_size, ...]`, and `valid`, which marks what pads a lone short one.
+    transitions: Arrays, members: int, batch_size: int, rng: np.random.Generator, first: int = 0
+) -> tuple[int, Callable[[int], Arrays]]:
+    """Returns the number of batches, and a function that gives each by its number from `first`.
 
-    Each member's rows mix all the permutations, so it sees repeats, as in a bootstrap.
+    A batch is `[members, batch_size, ...]`, and `valid` is false where a lone one is padded. Each
+    member's rows mix all the permutations, so it sees repeats, as in a bootstrap.
     """
     count = len(transitions["states"])
     table = np.stack([rng.permutation(count) for _ in range(members)], axis=1)
     valid = np.arange(batch_size) < count
-    for start in range(0, max(1, count - batch_size + 1), batch_size):
-        indices = table[start : start + batch_size].reshape(members, -1)
+
+    def draw(number: int) -> Arrays:
+        indices = table[(number - first) * batch_size :][:batch_size].reshape(members, -1)
         indices = np.pad(indices, [(0, 0), (0, batch_size - indices.shape[1])], "edge")
-        yield {field: rows[indices] for field, rows in transitions.items()} | {"valid": valid}
+        return {field: rows[indices] for field, rows in transitions.items()} | {"valid": valid}
+
+    return max(1, count // batch_size), draw

@@ -75,7 +75,7 @@ def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None
 
 
 def _assignment(word: str) -> tuple[str, Any]:
-    """Numbers and booleans stay text, as a flag's do. A dictionary may be written as in Python."""
+    """Reads `key=value`. Numbers and booleans stay text; a dictionary may be written in Python."""
     key, _, text = (part.strip() for part in word.partition("="))
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if isinstance(literal := ast.literal_eval(text), str | dict | None):

@@ -101,7 +101,7 @@ class MaxConfig(GuardConfig):
     """Let a GPU multiply float32 numbers faster, with 10 bits of mantissa."""
 
     ensemble_size: Size = 32
-    """Dynamics models in the ensemble."""
+    """EnsembleDynamics models in the ensemble."""
     n_hidden: Size = 512
     """Width of the dynamics models' layers."""
     n_layers: Annotated[Count, pydantic.Field(ge=2)] = 4
@@ -216,7 +216,7 @@ class MaxConfig(GuardConfig):
 
     @property
     def origin(self) -> dict[str, Any]:
-        """What a buffer's transitions depend on."""
+        """The settings that a buffer's transitions depend on."""
         return {"env_name": self.env_name, "squash_actions": self.squash_actions}
 
     @property
@@ -251,6 +251,6 @@ class MaxConfig(GuardConfig):
         return super()._describe(error, values).removeprefix("--")
 
 
-def spell(setting: str) -> str:
-    """A setting as the guard's advice should spell it."""
+def flag_name(setting: str) -> str:
+    """Returns MAX's key for a setting that the guard's advice names."""
     return {"model_lr": "learning_rate", "critic_lr": "policy_lr"}.get(setting, setting)

@@ -19,7 +19,7 @@ _VIEWS = {
 
 
 def coverage(env_name: str, space: gym.spaces.Box, states: np.ndarray) -> float:
-    """The ant's open cells that hold a state, and otherwise those of a 20×20 grid.
+    """Counts the cells that hold a state: of the ant's maze, and otherwise of a 20×20 grid.
 
     With more than two dimensions it is the mean over the pairs (0, 1), (2, 3) and so on.
     """
@@ -35,7 +35,7 @@ def coverage(env_name: str, space: gym.spaces.Box, states: np.ndarray) -> float:
 
 
 def draw(path: Path, env_name: str, space: gym.spaces.Box, states: np.ndarray, last: int) -> None:
-    """Two dimensions of the states, coloured by their step, of which `last` is the newest."""
+    """Plots two dimensions of the states, coloured by their step, of which `last` is the newest."""
     from matplotlib.figure import Figure  # It takes a second to import.
     from matplotlib.patches import Rectangle
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, watch, weights_of
@@ -43,12 +44,10 @@ class _Scale(keras.Layer):
 class Normalizer(Watched):
     """A frozen copy of the buffer's statistics. No optimiser owns its weights."""
 
-    def __init__(self, state_size: int, action_size: int) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__("normalizer")
-        sizes = state_size, action_size, state_size
-        self.actions, self.deltas, self.states = (
-            _Scale(field, sizes[FIELDS.index(field)]) for field in sorted(FIELDS)
-        )
+        self.actions = _Scale("actions", spec.actions.size)
+        self.deltas, self.states = (_Scale(name, spec.state_size) for name in ("deltas", "states"))
 
     @watch
     def apply(self, field: str, values: tf.Tensor) -> tf.Tensor:
@@ -59,11 +58,11 @@ class Normalizer(Watched):
 
 
 class _Members(keras.layers.EinsumDense):
-    """`[E, N, I]` to `[E, N, O]`: a dense layer for each member, as one batched product."""
+    """A dense layer for each member, as one batched product from `[E, N, I]` to `[E, N, O]`."""
 
     def __init__(self, members: int, inputs: int, outputs: int, **options: object) -> None:
         shape = (members, None, outputs)
-        zeros = {"kernel_initializer": "zeros", "bias_axes": "eo"}  # See `Dynamics.new_weights`.
+        zeros = {"kernel_initializer": "zeros", "bias_axes": "eo"}  # `new_weights` fills them.
         super().__init__("eni,eio->eno", shape[1:], **zeros, **options)
         self.build((members, None, inputs))
 
@@ -75,19 +74,19 @@ class _Members(keras.layers.EinsumDense):
 
 
 class Ensemble(Watched):
-    """Normalised states and actions `[E, N, d + A]` to float32 `[E, N, 2 d]`."""
+    """Maps normalised states and actions `[E, N, d + A]` to float32 Gaussians `[E, N, 2 d]`."""
 
-    def __init__(self, config: MaxConfig, state_size: int, action_size: int) -> None:
+    def __init__(self, config: MaxConfig, spec: Spec) -> None:
         super().__init__("ensemble")
         activations: Mapping[str, Network] = ACTIVATIONS | {"leaky_relu": leaky_relu}
         members, activation = config.ensemble_size, activations[config.non_linearity]
-        sizes = [state_size + action_size, *[config.n_hidden] * config.n_layers]
+        sizes = [spec.state_size + spec.actions.size, *[config.n_hidden] * config.n_layers]
         self.stack = [
             *(
                 _Members(members, *pair, activation=activation, name=f"h{index}")
                 for index, pair in enumerate(itertools.pairwise(sizes))
             ),
-            _Members(members, config.n_hidden, 2 * state_size, dtype="float32", name="hout"),
+            _Members(members, config.n_hidden, 2 * spec.state_size, dtype="float32", name="hout"),
         ]
         self.built = True
 
@@ -95,13 +94,12 @@ class Ensemble(Watched):
         return chained(self.stack)(inputs)
 
 
-class Dynamics:
+class EnsembleDynamics:
     """The ensemble between raw states and actions, as an agent that a `Learner` can fit."""
 
-    def __init__(self, config: MaxConfig, state_size: int, action_size: int) -> None:
-        self.config, self.sizes = config, (state_size, action_size)
-        self.normalizer = Normalizer(*self.sizes)
-        self.ensemble = Ensemble(config, *self.sizes)
+    def __init__(self, config: MaxConfig, spec: Spec) -> None:
+        self.config, self.normalizer = config, Normalizer(spec)
+        self.ensemble = Ensemble(config, spec)
         self.modules = [self.normalizer, self.ensemble]
         rule = rules.TorchAdam(config.grad_clip, config.weight_decay)
         self.optimizer = Optimizer(
@@ -115,7 +113,7 @@ class Dynamics:
         self.optimizers = [self.optimizer]
 
     def predict(self, states: tf.Tensor, actions: tf.Tensor) -> Prediction:
-        """Every member's prediction, from raw states and actions `[N, ...]`."""
+        """Returns every member's prediction, from raw states and actions `[N, ...]`."""
         inputs = self._inputs(states, actions)[None]
         return self._predict(tf.tile(inputs, [self.config.ensemble_size, 1, 1]))
 
@@ -132,7 +130,7 @@ class Dynamics:
         return {"loss": step.minimize(self.optimizer, {"model_loss": loss})}
 
     def new_weights(self, buffer: Buffer, rng: np.random.Generator) -> Arrays:
-        """An untrained ensemble, with the present statistics of `buffer`."""
+        """Draws an untrained ensemble's weights, and adds the present statistics of `buffer`."""
         weights = self._statistics(buffer)
         for name, weight in self.optimizer.weights.items():
             activation = "linear" if "/hout/" in name else self.config.non_linearity
@@ -169,7 +167,7 @@ class Dynamics:
 
 
 def data_range(buffer: Buffer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The lowest and the highest of each dimension of the states, and its deviation or else 1."""
+    """Returns each state dimension's lowest and highest value, and its deviation or else 1."""
     transitions, deviation = buffer.transitions(), buffer.moments()[1]["states"]
     states = np.concatenate([transitions["states"], transitions["states"] + transitions["deltas"]])
     return states.min(axis=0), states.max(axis=0), np.where(deviation < _CONSTANT, 1, deviation)

@@ -16,15 +16,15 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
 from dreamer_tf.envs import registry, rendering
-from dreamer_tf.envs.actions import VectorActions
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import ObservationSpec, reading
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
+from dreamer_tf.envs.spec import ObservationSpec, describe_observations
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
+from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError, suggestion
-from softlearning_tf.exploration.buffer import STATE as STATE
+from softlearning_tf.exploration.buffer import STATE, state_spec
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH, MaxConfig
 
 OPEN_CELLS = ((0, 0), (2, 0), (4, 0), (4, 2), (4, 4), (2, 4), (0, 4))  # Centres, 2 apart.
@@ -35,37 +35,52 @@ _BASES = {  # Each with its time limit.
     ANT: ("Ant-v5", 300),
     CAR: ("MountainCarContinuous-v0", 500),
 }
-_FILM_SIDE = 480
-_READING = "reading"  # In `metadata`.
+_VIDEO_SIDE = 480
+_DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY"}
+_READING = "reading"  # The key in `metadata` of the sentence on how observations are read.
 
 
-def start_environment(config: MaxConfig, role: str, warn: Callable[[str], None]) -> EnvironmentPool:
-    """One environment behind the guard's checks. For `exploration`, it prints how keys are read."""
-    shown = config.render and role == "exploration"
-    mode = "human" if shown else "rgb_array" if config.record else None
-    if shown and config.record:
-        raise UsageError("render and record exclude each other.")
-    if shown and sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
-        raise UsageError("render needs a display. record=True saves videos instead.")
-    pool = EnvironmentPool(
-        functools.partial(open_environment, config, mode),
-        role,
-        size=1,
-        parallel="none",
-        timeout=config.env_timeout,
-        warn=warn,
-        max_faults=config.max_env_faults,
-        checked=config.check_numerics != "off",
-        has_rewards=False,
-    )
-    sizes = {"d_state": pool.observation_spaces[STATE].shape[0], "d_action": pool.actions.size}
-    for key, size in sizes.items():
-        if getattr(config, key) not in (None, size):
-            pool.close()
-            raise UsageError(f"{config.env_name} has {key}={size}, not {getattr(config, key)}.")
-    if role == "exploration" and config.env_name not in _BASES:
-        print(pool.metadata[_READING])
-    return pool
+# From a state, an action and the next state, to a task's reward and whether the episode ends.
+Score = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[float, bool]]
+
+
+class MaxEnvironment(EnvironmentPool):
+    """One environment behind the guard's checks. For `exploration`, it prints how keys are read.
+
+    Attributes:
+        task: Pays the rewards. With none, they are 0.
+    """
+
+    def __init__(self, config: MaxConfig, role: str, warn: Callable[[str], None]) -> None:
+        shown = config.render and role == "exploration"
+        mode = "human" if shown else "rgb_array" if config.record else None
+        if shown and config.record:
+            raise UsageError("render and record exclude each other.")
+        if shown and sys.platform == "linux" and not _DISPLAYS & set(os.environ):
+            raise UsageError("render needs a display. record=True saves videos instead.")
+        self.task: Score | None = None
+        super().__init__(
+            lambda: _TaskRewards(open_environment(config, mode), lambda: self.task),
+            role,
+            size=1,
+            parallel="none",
+            timeout=config.env_timeout,
+            warn=warn,
+            max_faults=config.max_env_faults,
+            checked=config.check_numerics != "off",
+            has_rewards=False,
+        )
+        self.state_space = self.observation_spaces[STATE]
+        self.spec = state_spec(self.state_space.shape[0], self.actions)
+        for key, size in {"d_state": self.spec.state_size, "d_action": self.actions.size}.items():
+            if getattr(config, key) not in (None, size):
+                self.close()
+                raise UsageError(f"{config.env_name} has {key}={size}, not {getattr(config, key)}.")
+        if role == "exploration" and config.env_name not in _BASES:
+            print(self.metadata[_READING])
+
+
+start_environment = MaxEnvironment
 
 
 def code_of(env_name: str, env_kwargs: Mapping[str, Any] | None = None) -> Code:
@@ -89,7 +104,7 @@ def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
         return _NoisyStates(env, config.env_noise_stdev, exact_end=name == CAR)
 
     task = Task(
-        _simulator(name, config.seed or 0, rendering.View(render_mode, _FILM_SIDE, _FILM_SIDE)),
+        _simulator(name, config.seed or 0, rendering.View(render_mode, _VIDEO_SIDE, _VIDEO_SIDE)),
         observation=None,
         keys=config.observation_keys,
         options=config.env_kwargs,
@@ -101,7 +116,7 @@ def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
 
 
 def _task_name(env_name: str) -> str:
-    """A Gymnasium id needs no prefix, even if its module's name begins like one."""
+    """Adds `gym_` to a Gymnasium id, even if its module's name begins like another prefix."""
     module = env_name.rpartition(":")[0]
     is_id = env_name in gym.registry or (module and registry.find_module(module))
     return env_name if env_name.startswith(PREFIXES) and not is_id else f"gym_{env_name}"
@@ -170,6 +185,24 @@ class _Body(gym.Wrapper[Any, Any, Any, Any]):
         return self._describe(velocity, self._simulator.data.qpos, self._simulator.data.qvel)
 
 
+class _TaskRewards(gym.Wrapper[Any, Any, Any, Any]):
+    """Pays the reward of the present task, if any, and ends the episode where that task ends."""
+
+    def __init__(self, env: Env, task: Callable[[], Score | None]) -> None:
+        super().__init__(env)
+        self._task = task
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._seen, info = self.env.reset(**options)
+        return self._seen, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        state, task = self._seen[STATE], self._task()
+        self._seen, _, terminated, truncated, info = self.env.step(action)
+        reward, ends = task(state, action, self._seen[STATE]) if task else (0.0, False)
+        return self._seen, reward, terminated or ends, truncated, info
+
+
 class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
     """Joins the observations into one state, with images only if there is nothing else.
 
@@ -182,17 +215,17 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, deviation: float, exact_end: bool) -> None:
         super().__init__(env)
         spaces: Any = env.observation_space
-        given = {key: ObservationSpec.of(key, spaces[key]) for key in sorted(spaces)}
-        self._sensors = {
-            key: sensor for key, sensor in given.items() if sensor.kind != "image"
+        given = {key: ObservationSpec.from_gym(key, spaces[key]) for key in sorted(spaces)}
+        self._parts = {
+            key: part for key, part in given.items() if part.kind != "image"
         } or {
-            key: ObservationSpec("numbers", sensor.shape, sensor.dtype)
-            for key, sensor in given.items()
+            key: ObservationSpec("numbers", part.shape, part.dtype)
+            for key, part in given.items()
         }
-        left_out = ", ".join(key for key in given if key not in self._sensors)
+        left_out = ", ".join(key for key in given if key not in self._parts)
         notice = f" MAX has no convnet, so it leaves out {left_out}." if left_out else ""
-        self.metadata = {**env.metadata, _READING: reading(self._sensors) + notice}
-        space: Any = gym.spaces.flatten_space(gym.spaces.Tuple(spaces[k] for k in self._sensors))
+        self.metadata = {**env.metadata, _READING: describe_observations(self._parts) + notice}
+        space: Any = gym.spaces.flatten_space(gym.spaces.Tuple(spaces[k] for k in self._parts))
         low, high = (bound.astype(np.float32) for bound in (space.low, space.high))
         self.observation_space = gym.spaces.Dict({STATE: gym.spaces.Box(low, high)})
         self._deviation, self._exact_end = deviation, exact_end
@@ -208,7 +241,7 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
         return self._noisy(observation), 0.0, terminated, truncated, {}
 
     def _joined(self, observation: Any) -> np.ndarray:
-        return np.concatenate([s.features(observation[key]) for key, s in self._sensors.items()])
+        return np.concatenate([s.features(observation[key]) for key, s in self._parts.items()])
 
     def _noisy(self, observation: Any) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.

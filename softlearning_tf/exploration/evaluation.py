@@ -4,21 +4,19 @@ import dataclasses
 import functools
 import math
 import statistics
-from pathlib import Path
 
 import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine import export
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration.buffer import Arrays, Buffer
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.coverage import coverage
-from softlearning_tf.exploration.environments import STATE
-from softlearning_tf.exploration.episodes import collector_of, last_transition, state_of
-from softlearning_tf.exploration.export import POLICY_MODULES, serving
+from softlearning_tf.exploration.environments import MaxEnvironment
+from softlearning_tf.exploration.episodes import TransitionCollector
+from softlearning_tf.exploration.task_policies import POLICY_MODULES, serving
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
@@ -26,7 +24,7 @@ from softlearning_tf.exploration.report import Report
 
 @dataclasses.dataclass
 class Result:
-    """`policies` holds, for each task, the weights that did best."""
+    """An evaluation's score and metrics, and for each task the weights that did best."""
 
     score: float
     metrics: dict[str, float]
@@ -44,9 +42,8 @@ class Evaluation:
     config: MaxConfig
     planner: Planner
     buffer: Buffer
-    env: EnvironmentPool
+    env: MaxEnvironment
     report: Report
-    logdir: Path
     step: int
     env_faults: int = 0
 
@@ -56,8 +53,8 @@ class Evaluation:
             for number in range(self.config.n_eval_episodes):
                 scores.append((yield from self._utility(number)))
             return Result(utility := statistics.fmean(scores), {"average_utility": utility})
-        space, states = self.env.observation_spaces[STATE], self.buffer.transitions()["states"]
-        cells = coverage(self.config.env_name, space, states)
+        states = self.buffer.transitions()["states"]
+        cells = coverage(self.config.env_name, self.env.state_space, states)
         result = Result(cells, {"coverage": cells})
         if tasks := self.planner.tasks:
             epochs, seed = self.config.evaluation_model_epochs, self._seed("fit")
@@ -82,51 +79,45 @@ class Evaluation:
         return statistics.fmean(columns[0])
 
     def _attempt(self, task: Objective, number: int) -> Work[tuple[float, float, float, Arrays]]:
-        """One plan, and one real episode."""
+        """Plans and plays an episode. Returns its score, novelty, cut rollouts and weights."""
         config, planner, seed = self.config, self.planner, self._seed(task.name, number)
-        frames: list[np.ndarray] | None = [] if config.record else None
-        collector = collector_of(
-            self.env, planner.act, lambda: seed + self.env_faults, frames, task.score
-        )
-        plan = yield from planner.plan(task, self.buffer, state_of(collector), seed)
+        env, start, self.env.task = self.env, seed + self.env_faults, task.score
+        collector = TransitionCollector(env, planner.act, lambda: start, config.record)
+        plan = yield from planner.plan(task, self.buffer, collector.current_state(), seed)
         self.report.explain(self.step, task.name, plan)
-        total, novelties = math.nan, []
-        while collector.first:
+        novelties = []
+        while collector.is_open[0]:  # The plan was for this start, so a lost episode is not redone.
             yield "evaluating"
-            collector.step()
-            for episode in collector.moved:
-                total = episode.score if episode.steps[-1].is_last else math.nan
-                novelties.append(planner.novelty_of(*last_transition(episode)))
+            if transition := collector.transition():
+                novelties.append(planner.novelty_of(*transition))
+        total = next((episode.score for episode in collector.ended if episode.has_score), math.nan)
         outcome = f"return {total:.2f}" if math.isfinite(total) else "no score"
         self.report.say("evaluate_task", f"{task.name}, episode {number}: {outcome}")
-        stem, weights = (
-            f"evaluation_{self.step}_{task.name}_{number}",
-            planner.weights(*POLICY_MODULES),
-        )
-        if frames:
-            write_video(self.logdir / f"{stem}.mp4", frames, self.env.metadata.get("render_fps"))
+        stem = self.report.folder.path / f"evaluation_{self.step}_{task.name}_{number}"
+        weights = planner.weights(*POLICY_MODULES)
+        if frames := collector.film.frames:
+            write_video(stem.with_suffix(".mp4"), frames, env.metadata.get("render_fps"))
         if config.save_eval_agents:
-            build = functools.partial(
-                serving, config, task.name, weights, self.env.actions, planner.bounds
-            )
-            export.write(export.Exportable(stem, True, build), self.logdir / f"{stem}_agent")
+            build = functools.partial(serving, config, task.name, weights, env.spec, planner.bounds)
+            policy = export.Exportable(stem.name, True, build)
+            export.write(policy, stem.with_name(f"{stem.name}_agent"))
         return total, statistics.fmean(novelties or [0]), plan.ended_early, weights
 
     def _utility(self, number: int) -> Work[float]:
-        """The summed novelty of one exploring episode, from which nothing is learnt."""
+        """Returns the summed novelty of one exploring episode, from which nothing is learnt."""
         config, planner, total = self.config, self.planner, 0.0
         start = self._seed("utility", number) + self.env_faults
-        collector = collector_of(self.env, planner.act, lambda: start)
-        collector.receive()
-        while collector.first:
+        collector = TransitionCollector(self.env, planner.act, lambda: start)
+        collector.begin()
+        while collector.is_open[0]:
             t = collector.count
             if t == 0 or (config.model_train_freq and t % config.model_train_freq == 0):
                 seed = self._seed("utility", number, t)
                 yield from planner.fit(self.buffer, config.exploring_model_epochs, seed)
-                yield from planner.plan(planner.exploring, self.buffer, state_of(collector), seed)
-            collector.step()
-            for episode in collector.moved:
-                total += planner.novelty_of(*last_transition(episode))
+                state = collector.current_state()
+                yield from planner.plan(planner.exploring, self.buffer, state, seed)
+            if transition := collector.transition():
+                total += planner.novelty_of(*transition)
         self.report.say("evaluate_utility", f"episode {number + 1}: utility {total:.3f}")
         return total
 

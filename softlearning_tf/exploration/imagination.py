@@ -11,8 +11,8 @@ from dreamer_tf.guard.update.program import Compiled, Probe, Refused
 from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.exploration.buffer import Buffer
-from softlearning_tf.exploration.ensemble import Dynamics, data_range
-from softlearning_tf.exploration.objectives import Move, Objective
+from softlearning_tf.exploration.ensemble import EnsembleDynamics, data_range
+from softlearning_tf.exploration.objectives import Transitions, Objective
 from softlearning_tf.exploration.replay import as_rows
 from softlearning_tf.exploration.sac import SAC
 
@@ -20,7 +20,7 @@ _RUNAWAY = 1e6  # Deviations beyond the data. Without a bound, a state so far ou
 _SITE = Site("ensemble", "norm", "the state that the ensemble imagines")
 
 
-class Scored(NamedTuple):
+class ReplayRows(NamedTuple):
     """Transitions `[..., N]`, with `rows` for the replay. Rewards that are not `valid` are 0."""
 
     rows: tf.Tensor
@@ -28,24 +28,17 @@ class Scored(NamedTuple):
     rewards: tf.Tensor
 
 
-class Episode(NamedTuple):
-    """`scored` is `[horizon, actors]`, and `ended_early` the share of rollouts that were cut."""
-
-    scored: Scored
-    ended_early: float
-
-
 class Imagination:
-    """A state that leaves the bounds, or is not finite, ends its rollout and is never `valid`.
+    """Rolls the agent out in the ensemble. It is the guard's `Program` for one step of that.
 
-    It is also the guard's `Program` for one step of the ensemble.
+    A state that leaves the bounds, or is not finite, ends its rollout and is never `valid`.
     """
 
     name, consequence = "imagination", "Sent no action"
 
-    def __init__(self, dynamics: Dynamics, agent: SAC, xla: bool) -> None:
+    def __init__(self, dynamics: EnsembleDynamics, agent: SAC, xla: bool) -> None:
         self._dynamics, self._agent, self._config = dynamics, agent, dynamics.config
-        self._bounds = np.zeros((2, dynamics.sizes[0]), np.float32)
+        self._bounds = np.zeros((2, *dynamics.normalizer.states.mean.shape), np.float32)
         self._episodes = functools.cache(
             lambda *which: Compiled(functools.partial(self._trace_episode, *which), xla=xla)
         )
@@ -62,8 +55,11 @@ class Imagination:
 
     def episode(
         self, objective: Objective, horizon: int, start: np.ndarray, uniform: bool, key: np.ndarray
-    ) -> Episode:
-        """Rollouts from the raw state `start`, with `uniform` actions or else the agent's.
+    ) -> tuple[ReplayRows, float]:
+        """Rolls out from the raw state `start`, with `uniform` actions or else the agent's.
+
+        Returns:
+            The transitions `[horizon, actors]`, and the share of rollouts that were cut.
 
         Raises:
             Refused: There is no bound, and a rollout ran away.
@@ -78,11 +74,11 @@ class Imagination:
             inputs = {"states": states[t], "actions": actions[t], "key": keys[t]}
             raise self._runaway(inputs, np.abs(rewards))
         ended_early = strayed.any(axis=0).mean() if self._config.imagination_bound else 0.0
-        return Episode(Scored(rows, valid, rewards), float(ended_early))
+        return ReplayRows(rows, valid, rewards), float(ended_early)
 
-    def score(self, objective: Objective, *real: np.ndarray) -> Scored:
-        """`real` are raw states, actions and next states `[N, ...]`, and which are valid."""
-        return Scored(*self._scores(objective)(*real))
+    def score(self, objective: Objective, *real: np.ndarray) -> ReplayRows:
+        """Rewards `real` states, actions and next states `[N, ...]`, then which are valid."""
+        return ReplayRows(*self._scores(objective)(*real))
 
     @property
     def _only_watches(self) -> bool:
@@ -100,7 +96,7 @@ class Imagination:
     def _advance(
         self, states: tf.Tensor, actions: tf.Tensor, key: tf.Tensor
     ) -> tuple[Any, tf.Tensor]:
-        """The prediction, and next states that are each drawn from a member chosen anew."""
+        """Returns the prediction, and next states that are each drawn from a random member."""
         noise, prediction = Noise(key), self._dynamics.predict(states, actions)
         members = noise.integers(states.shape[:1], self._config.ensemble_size)
         places = tf.stack([members, tf.range(states.shape[0])], axis=1)
@@ -108,16 +104,16 @@ class Imagination:
         deltas = mean + tf.exp(0.5 * log_variance) * noise.normal(states.shape)
         return prediction, states + self._dynamics.normalizer.raw_deltas(deltas)
 
-    def _scored(self, objective: Objective, move: Move) -> Scored:
-        rewards = tf.where(move.valid, objective.reward(move), 0.0)
+    def _scored(self, objective: Objective, steps: Transitions) -> ReplayRows:
+        rewards = tf.where(steps.valid, objective.reward(steps), 0.0)
         before, after = (
-            self._dynamics.normalizer.apply("states", x) for x in (move.states, move.following)
+            self._dynamics.normalizer.apply("states", x) for x in (steps.states, steps.following)
         )
-        rows = as_rows(before, move.actions, after, rewards, objective.ends(move))
-        return Scored(rows, move.valid, rewards)
+        rows = as_rows(before, steps.actions, after, rewards, objective.ends(steps))
+        return ReplayRows(rows, steps.valid, rewards)
 
-    def _trace_score(self, objective: Objective, *real: tf.Tensor) -> Scored:
-        return self._scored(objective, Move(*real, self._dynamics.predict(*real[:2])))  # type: ignore[call-arg]
+    def _trace_score(self, objective: Objective, *real: tf.Tensor) -> ReplayRows:
+        return self._scored(objective, Transitions(*real, self._dynamics.predict(*real[:2])))  # type: ignore[call-arg]
 
     def _trace_episode(
         self,
@@ -137,14 +133,14 @@ class Imagination:
             actions = tf.where(uniform, 2 * noise.uniform(actions.shape) - 1, actions)
             prediction, following = self._advance(states, actions, key)
             near = _within(following, bounds)
-            move = Move(
+            steps = Transitions(
                 states, actions, following, running & near if bounded else running, prediction
             )
-            rows, valid, rewards = self._scored(objective, move)
+            rows, valid, rewards = self._scored(objective, steps)
             sound = near & tf.math.is_finite(rewards)
             if bounded:
                 valid, rewards = valid & sound, tf.where(sound, rewards, 0.0)
-            carry = tf.where(valid[:, None], following, states), valid & ~objective.ends(move)
+            carry = tf.where(valid[:, None], following, states), valid & ~objective.ends(steps)
             return carry, (rows, valid, rewards, running & ~sound, states, actions)
 
         first = tf.tile(start[None], [actors, 1]), tf.ones([actors], tf.bool)

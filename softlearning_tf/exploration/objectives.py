@@ -14,7 +14,7 @@ from softlearning_tf.exploration.ensemble import HIGHEST_LOG_VARIANCE, Normalize
 _FLAG = 0.45
 
 
-class Move(NamedTuple):
+class Transitions(NamedTuple):
     """Raw transitions `[N, ...]`, real or imagined. Rows that are not `valid` may hold anything."""
 
     states: tf.Tensor
@@ -26,16 +26,18 @@ class Move(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Rewards `[N]`, and the rows after which an episode is over."""
+    """What a plan seeks: it gives transitions rewards `[N]`, and says which end an episode."""
 
     name: str
-    reward: Callable[[Move], tf.Tensor]
-    ends: Callable[[Move], tf.Tensor] = lambda move: tf.zeros_like(move.valid)
+    reward: Callable[[Transitions], tf.Tensor]
+    ends: Callable[[Transitions], tf.Tensor] = lambda steps: tf.zeros_like(steps.valid)
 
     def score(self, *transition: np.ndarray) -> tuple[float, bool]:
-        """A task's reward for one state, action and next state, and whether it is the last."""
-        move = Move(*(tf.constant(part[None]) for part in (*transition, np.array(True))))
-        return float(self.reward(move)[0]), bool(self.ends(move)[0])
+        """Returns the reward for one state, action and next state, and whether it is the last."""
+        if not np.isfinite(transition[-1]).all():  # A comparison in the reward could hide it.
+            return math.nan, False
+        steps = Transitions(*(tf.constant(part[None]) for part in (*transition, np.array(True))))
+        return float(self.reward(steps)[0]), bool(self.ends(steps)[0])
 
 
 def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:
@@ -54,46 +56,46 @@ def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:
 
 
 def novelty(config: MaxConfig) -> Objective:
-    """What the metrics report, whatever the measure in use."""
-    return Objective("novelty", lambda move: renyi_divergence(move.prediction, config.renyi_decay))
+    """Returns the Jensen-Rényi utility, which the metrics report whatever the measure in use."""
+    return Objective("novelty", lambda steps: renyi_divergence(steps.prediction, config.renyi_decay))
 
 
 def utility(config: MaxConfig, normalizer: Normalizer) -> Objective:
-    def cp_stdev(move: Move) -> tf.Tensor:
+    def cp_stdev(steps: Transitions) -> tf.Tensor:
         everyone = tf.ones([config.ensemble_size], tf.bool)
-        deviations = _sample_deviation(move.prediction.mean, everyone)
+        deviations = _sample_deviation(steps.prediction.mean, everyone)
         return tf.reduce_sum(deviations * normalizer.deltas.deviation.value, axis=-1)
 
-    def traj_stdev(move: Move) -> tf.Tensor:
-        deltas = normalizer.apply("deltas", move.following - move.states)
-        return tf.fill(move.valid.shape, tf.reduce_sum(_sample_deviation(deltas, move.valid)))
+    def traj_stdev(steps: Transitions) -> tf.Tensor:
+        deltas = normalizer.apply("deltas", steps.following - steps.states)
+        return tf.fill(steps.valid.shape, tf.reduce_sum(_sample_deviation(deltas, steps.valid)))
 
-    def pred_err(move: Move) -> tf.Tensor:
-        expected = move.states + normalizer.raw_deltas(tf.reduce_mean(move.prediction.mean, 0))
-        errors = (expected - move.following) / normalizer.states.deviation.value
+    def pred_err(steps: Transitions) -> tf.Tensor:
+        expected = steps.states + normalizer.raw_deltas(tf.reduce_mean(steps.prediction.mean, 0))
+        errors = (expected - steps.following) / normalizer.states.deviation.value
         return tf.reduce_sum(tf.square(errors), axis=-1)
 
     measures = {"cp_stdev": cp_stdev, "traj_stdev": traj_stdev, "pred_err": pred_err}
     measure = measures.get(config.utility_measure, novelty(config).reward)
     penalty = config.utility_action_norm_penalty
-    return Objective("exploration", lambda move: measure(move) - penalty * _effort(move))
+    return Objective("exploration", lambda steps: measure(steps) - penalty * _effort(steps))
 
 
 def tasks(env_name: str) -> list[Objective]:
-    def at_flag(move: Move) -> tf.Tensor:
-        return move.following[:, 0] > _FLAG
+    def at_flag(steps: Transitions) -> tf.Tensor:
+        return steps.following[:, 0] > _FLAG
 
     return {
         CHEETAH: [
-            Objective("running", lambda move: move.following[:, 0] - 0.1 * _effort(move)),
-            Objective("flipping", lambda move: move.following[:, 12] - 0.1 * _effort(move)),
+            Objective("running", lambda steps: steps.following[:, 0] - 0.1 * _effort(steps)),
+            Objective("flipping", lambda steps: steps.following[:, 12] - 0.1 * _effort(steps)),
         ],
         CAR: [Objective("capture_flag", lambda m: tf.where(at_flag(m), 100.0, 0.0), at_flag)],
     }.get(env_name, [])
 
 
-def _effort(move: Move) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(move.actions), axis=-1)
+def _effort(steps: Transitions) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(steps.actions), axis=-1)
 
 
 def _sample_deviation(values: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:

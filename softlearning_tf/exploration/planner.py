@@ -1,8 +1,7 @@
 """Fits a new ensemble, and trains a new agent inside it. Both reuse their variables and graphs."""
 
-import dataclasses
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.deploy.serving import Deterministic
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.updates import run_updates
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.acting import PolicyRunner
@@ -21,30 +22,18 @@ from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch
-from softlearning_tf.exploration.config import AGENT, MaxConfig, spell
-from softlearning_tf.exploration.ensemble import Dynamics
-from softlearning_tf.exploration.environments import STATE
-from softlearning_tf.exploration.imagination import Imagination, Scored
+from softlearning_tf.exploration.config import AGENT, MaxConfig, flag_name
+from softlearning_tf.exploration.ensemble import EnsembleDynamics
+from softlearning_tf.exploration.buffer import STATE
+from softlearning_tf.exploration.imagination import Imagination, ReplayRows
 from softlearning_tf.exploration.objectives import Objective
-from softlearning_tf.exploration.replay import Replay
-from softlearning_tf.exploration.sac import SAC, Acting
+from softlearning_tf.exploration.replay import DeviceReplay
+from softlearning_tf.exploration.sac import SAC, PlannerPolicy
 
 _CHUNK = 1024  # Real transitions that are scored together.
 _MOST_UPDATES = 100  # In one call, which no signal can interrupt.
 _FREE_UPDATES = 100  # On real steps: the original's number, too few for errors to compound.
 _NO_REWARDS = np.zeros(1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Watcher:
-    """Where a planner's messages go.
-
-    Attributes:
-        detail: Gets a verbosity, and a line that needs it.
-    """
-
-    detail: Callable[[int, str], None] = lambda *_: None
-    warn: Callable[[str], None] = print
 
 
 class Plan(NamedTuple):
@@ -54,7 +43,7 @@ class Plan(NamedTuple):
     ended_early: float
 
 
-class _Style(NamedTuple):
+class _PlanSettings(NamedTuple):
     horizon: int
     episodes: int
     alpha: float
@@ -66,8 +55,8 @@ class Planner:
     """Holds one ensemble and one agent, in the current Keras precision.
 
     Args:
-        sizes: Of a state and of an action.
-        capacity: Of the buffer.
+        capacity: The buffer's.
+        log: Gets a line of detail, and the verbosity that it needs.
 
     Attributes:
         step: The run's, for the guard's reports.
@@ -77,35 +66,35 @@ class Planner:
     def __init__(
         self,
         config: MaxConfig,
-        sizes: tuple[int, int],
+        spec: Spec,
         capacity: int,
         incidents: Path,
-        watcher: Watcher,
+        log: Callable[[str, int], None] = lambda line, verbosity: None,
+        warn: Callable[[str], None] = print,
         xla: bool = False,
     ) -> None:
-        self._config, self._watcher, self.step = config, watcher, 0
+        self._config, self._log, self.step = config, log, 0
         self.bounds = OutlierBounds(0)
-        self.dynamics = Dynamics(config, *sizes)
-        self.agent = SAC(config, self.dynamics.normalizer, sizes)
+        self.dynamics = EnsembleDynamics(config, spec)
+        self.agent = SAC(config, self.dynamics.normalizer, spec)
         self.tasks, self.novelty = objectives.tasks(config.env_name), objectives.novelty(config)
         utility = objectives.utility(config, self.dynamics.normalizer)
         self.exploring = self.novelty if config.benchmark_utility else utility
         self.imagination = Imagination(self.dynamics, self.agent, xla)
         mode = config.check_numerics
+        recipe = {"agent": AGENT, "settings": config.stored(), "spaces": spec.to_json()}
 
-        def guard(part: str, agent: Dynamics | SAC) -> Guard:
-            recipe = {"agent": AGENT, "settings": config.stored(), "sizes": sizes, "part": part}
-            setting = GuardContext(
-                incidents, None, recipe, "softlearning diagnose", watcher.warn, spell
-            )
-            return Guard(Learner(agent, 0, mode=mode, xla=xla), config, setting)
+        def guard(part: str, agent: EnsembleDynamics | SAC) -> Guard:
+            own = recipe | {"part": part}
+            context = GuardContext(incidents, None, own, "softlearning diagnose", warn, flag_name)
+            return Guard(Learner(agent, 0, mode=mode, xla=xla), config, context)
 
         self.guards = {"model": guard("model", self.dynamics), "agent": guard("agent", self.agent)}
-        self.policy = PolicyRunner(Deterministic(Acting(self.agent)), 1, mode=mode)
-        styles = map(self._style, [self.exploring, *self.tasks])
-        rows = capacity + config.policy_actors * max(s.horizon * s.episodes for s in styles)
-        self.replay = Replay(
-            min(rows, config.policy_replay_size), sizes, config.policy_batch_size, _MOST_UPDATES
+        self.policy = PolicyRunner(Deterministic(PlannerPolicy(self.agent)), 1, mode=mode)
+        plans = map(self._settings_for, [self.exploring, *self.tasks])
+        rows = capacity + config.policy_actors * max(s.horizon * s.episodes for s in plans)
+        self.replay = DeviceReplay(
+            min(rows, config.policy_replay_size), spec, config.policy_batch_size, _MOST_UPDATES
         )
         self._value = Compiled(lambda x: self.agent.value(self.agent.normalizer.apply("states", x)))
         self._weights = weights_of([*self.dynamics.modules, *self.agent.modules])
@@ -114,29 +103,36 @@ class Planner:
         """Makes a new ensemble. Returns the mean loss of its last epoch."""
         buffer = buffer.bounded(self.bounds)
         config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
-        losses: list[float] = []
+        results: list[dict[str, Any]] = []  # Of the epoch's updates. A refused one has no metrics.
+
+        def update(batches: Sequence[Arrays]) -> list[dict[str, Any]]:
+            results.extend(tried := guard.update_all(batches, self.step, [_NO_REWARDS]))
+            return tried
+
+        def loss() -> float:
+            return _mean([float(metrics["loss"]) for metrics in results if metrics])
 
         def work() -> Iterator[str]:
-            number, metrics = 0, dict[str, Any]()
-            while number < epochs or not metrics:  # A model that ends on a fault is not finished.
-                number, rng = number + 1, seeds.generator(seed, "epoch", guard.learner.updates)
-                losses.clear()
-                for batch in epoch(transitions, config.ensemble_size, config.batch_size, rng):
-                    if metrics := guard.update(batch, self.step, _NO_REWARDS):
-                        losses.append(float(metrics["loss"]))
-                    yield f"fitting, epoch {number} of {epochs}"
-                self._watcher.detail(2, f"epoch {number}: loss {_mean(losses):.3f}")
+            number, learner, sizes = 0, guard.learner, (config.ensemble_size, config.batch_size)
+            while number < epochs or not results[-1]:  # One that ends on a fault is not finished.
+                number, rng = number + 1, seeds.generator(seed, "epoch", learner.updates)
+                results.clear()
+                count, draw = epoch(transitions, *sizes, rng, first=learner.updates)
+                activity = f"fitting, epoch {number} of {epochs}"
+                yield from (activity for _ in run_updates(learner, count, draw, update))
+                yield activity
+                self._log(f"epoch {number}: loss {loss():.3f}", 2)
 
         weights = self.dynamics.new_weights(buffer, seeds.generator(seed, "weights"))
         yield from self._train(guard, seed, weights, work)
-        return _mean(losses)
+        return loss()
 
     def plan(
         self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int
     ) -> Work[Plan]:
         """Makes a new agent that seeks `objective` from the real state `start`."""
         buffer = buffer.bounded(self.bounds)
-        config, guard, style = self._config, self.guards["agent"], self._style(objective)
+        config, guard, settings = self._config, self.guards["agent"], self._settings_for(objective)
         returns: list[float] = []
         cuts: list[float] = []
         best: Arrays = {}
@@ -144,27 +140,27 @@ class Planner:
         def work() -> Iterator[str]:
             del returns[:], cuts[:]
             self.replay.clear()
-            self.replay.alpha.assign(style.alpha)
+            self.replay.alpha.assign(settings.alpha)
             if config.buffer_reuse:
                 largest = max(map(self._remember, real))
-                free = min(style.reactive_updates, _FREE_UPDATES)
+                free = min(settings.reactive_updates, _FREE_UPDATES)
                 yield from self._learn(free, largest, "real steps")
-                if more := style.reactive_updates - free:
+                if more := settings.reactive_updates - free:
                     self._replace_replay(_ending_with_the_data(real, buffer))
                     yield from self._learn(more, largest, "real steps", in_sample=True)
                     self._replace_replay(real)
-            if not style.keeps_real:
+            if not settings.keeps_real:
                 self.replay.clear()
-            for number in range(style.episodes):
+            for number in range(settings.episodes):
                 uniform = number < config.policy_warm_up_episodes
                 key = seeds.key(seed, "imagination", number, guard.learner.updates)
-                scored, cut = self._imagine(objective, style.horizon, start, uniform, key)
+                scored, cut = self._imagine(objective, settings.horizon, start, uniform, key)
                 largest, rewards = self._remember(scored), np.mean(scored.rewards, axis=1)
                 returns.append(float(rewards.sum()))
                 cuts.append(cut)
                 self._report(number + 1, rewards, cut)
-                updates = 0 if uniform else config.policy_active_updates * style.horizon
-                yield from self._learn(updates, largest, f"episode {number + 1}/{style.episodes}")
+                updates = 0 if uniform else config.policy_active_updates * settings.horizon
+                yield from self._learn(updates, largest, f"episode {number + 1}/{settings.episodes}")
                 if config.use_best_policy and returns[-1] == max(returns):
                     best.update(self.weights("policy", "value"))
 
@@ -180,7 +176,7 @@ class Planner:
         return Plan(returns, _mean(cuts) if cuts else 0.0)
 
     def act(self, state: np.ndarray) -> np.ndarray | None:
-        """The agent's action, or None if the guard has refused it."""
+        """Returns the agent's action, or None if the guard has refused it."""
         try:
             seen = self.bounds.apply({STATE: state[None]})
             return self.policy(seen, np.ones(1, bool), np.zeros(2, np.int64))[0]
@@ -205,15 +201,15 @@ class Planner:
         for name, values in weights.items():
             self._weights[name].assign(values)
 
-    def _style(self, objective: Objective) -> _Style:
+    def _settings_for(self, objective: Objective) -> _PlanSettings:
         c = self._config
         if objective is self.exploring:
             episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
             horizon, alpha = c.policy_explore_horizon, c.policy_explore_alpha
-            return _Style(horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False)
+            return _PlanSettings(horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False)
         horizon, alpha = c.policy_exploit_horizon, c.policy_exploit_alpha
         updates = c.task_reactive_updates
-        return _Style(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)
+        return _PlanSettings(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)
 
     def _train(
         self, guard: Guard, seed: int, weights: Arrays, work: Callable[[], Iterator[str]]
@@ -239,42 +235,42 @@ class Planner:
                 self.guards["agent"].repeat(self.replay, count, self.step, rewards)
             yield f"planning, {activity}"
 
-    def _scored(self, objective: Objective, buffer: Buffer) -> Iterator[Scored]:
-        """The real transitions, in chunks of one size."""
+    def _scored(self, objective: Objective, buffer: Buffer) -> Iterator[ReplayRows]:
+        """Yields the real transitions with their rewards, in chunks of one size."""
         states, actions, deltas = buffer.transitions().values()
         for start in range(0, buffer.size, _CHUNK):
             rows = np.arange(start, start + _CHUNK)
             real = (x.take(rows, axis=0, mode="clip") for x in (states, actions, states + deltas))
             yield self.imagination.score(objective, *real, rows < buffer.size)
 
-    def _imagine(self, *arguments: Any) -> tuple[Scored, float]:
+    def _imagine(self, *arguments: Any) -> tuple[ReplayRows, float]:
         try:
             return self.imagination.episode(*arguments)
         except Refused as refused:
-            self.guards["model"].recover(refused, self.step)  # It has a remedy, so this raises.
+            self.guards["model"].recover(refused, self.step)  # It has advice, so this raises.
             raise
 
-    def _remember(self, scored: Scored) -> float:
-        """Returns the largest reward's size."""
+    def _remember(self, scored: ReplayRows) -> float:
+        """Adds the rows to the replay, and returns the largest magnitude of their rewards."""
         self.replay.add(scored.rows, scored.valid)
         largest = float(tf.reduce_max(tf.abs(scored.rewards)))
         self.replay.largest_reward.assign(max(float(self.replay.largest_reward), largest))
         return largest
 
-    def _replace_replay(self, chunks: Iterable[Scored]) -> None:
+    def _replace_replay(self, chunks: Iterable[ReplayRows]) -> None:
         self.replay.clear()
         for scored in chunks:
             self._remember(scored)
 
     def _report(self, number: int, rewards: np.ndarray, cut: float) -> None:
         for t, reward in enumerate(rewards, start=1):
-            self._watcher.detail(3, f"imagined step {t}: mean reward {reward:.4g}")
+            self._log(f"imagined step {t}: mean reward {reward:.4g}", 3)
         line = f"imagined episode {number}: return {rewards.sum():.4g}, {cut:.0%} ended early"
-        self._watcher.detail(1, line)
+        self._log(line, 1)
 
 
-def _ending_with_the_data(real: Iterable[Scored], buffer: Buffer) -> Iterator[Scored]:
-    """A step counts as terminal if none goes on from it, since nothing corrects the value there."""
+def _ending_with_the_data(real: Iterable[ReplayRows], buffer: Buffer) -> Iterator[ReplayRows]:
+    """Makes each step terminal that no other continues, since nothing corrects the value there."""
     loose = buffer.loose_ends()
     for number, scored in enumerate(real):
         rows = np.array(scored.rows)

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.numerics.noise import Noise
@@ -11,25 +12,23 @@ from dreamer_tf.numerics.noise import Noise
 def as_rows(
     states: tf.Tensor, actions: tf.Tensor, following: tf.Tensor, rewards: tf.Tensor, ends: tf.Tensor
 ) -> tf.Tensor:
-    """`[N, width]`, from normalised states."""
+    """Packs transitions, whose states are normalised, into rows `[N, width]`."""
     scalars = tf.stack([rewards, tf.cast(ends, tf.float32)], axis=1)
     return tf.concat([states, actions, following, scalars], axis=1)
 
 
-class Replay:
-    """A ring from which a `Learner` draws uniformly.
+class DeviceReplay:
+    """A ring from which a `Learner` draws uniformly. Every batch also carries the attributes.
 
     Attributes:
-        alpha: The temperature, which every batch carries.
-        in_sample: Whether values may rest only on the stored actions. Every batch carries it too.
-        largest_reward: Since it was cleared. Likewise.
+        alpha: The temperature.
+        in_sample: Whether values may rest only on the stored actions.
+        largest_reward: The largest magnitude of a reward since the replay was cleared.
     """
 
-    def __init__(
-        self, capacity: int, sizes: tuple[int, int], batch_size: int, most_updates: int
-    ) -> None:
+    def __init__(self, capacity: int, spec: Spec, batch_size: int, most_updates: int) -> None:
         self.most_updates, self._batch_size, self._capacity = most_updates, batch_size, capacity
-        self._columns = [*sizes, sizes[0], 1, 1]
+        self._columns = [spec.state_size, spec.actions.size, spec.state_size, 1, 1]
         self._rows = tf.Variable(tf.zeros([capacity, sum(self._columns)]), trainable=False)
         self._added, self._size = 0, tf.Variable(0, dtype=tf.int64, trainable=False)
         self.alpha = tf.Variable(0.0, trainable=False)

@@ -15,10 +15,12 @@ _LARGE_SHARE = 0.5
 
 
 class Report:
+    """Writes the console lines, `metrics.jsonl` and the TensorBoard events of a run."""
+
     def __init__(self, config: MaxConfig, folder: RunFolder, console: Console) -> None:
         self._config, self._console, self.warn = config, console, console.warn
         self._file, self._board = MetricsFile(folder.metrics), Board(folder.path)
-        self._explained: set[str] = set()
+        self.folder, self._explained = folder, set[str]()
 
     def say(self, function: str, message: str, verbosity: int = 0) -> None:
         if verbosity <= self._config.verbosity:
@@ -30,7 +32,7 @@ class Report:
         self._board.scalars(step, "", metrics)
 
     def exploring_plan(self, step: int, number: int, plan: Plan) -> None:
-        """TensorBoard shows its improvement against `number`."""
+        """Logs a plan's returns. TensorBoard shows its improvement against the plan's `number`."""
         if not plan.returns:
             return
         self.metrics(step, {"explore_ended_early": plan.ended_early})
@@ -47,7 +49,7 @@ class Report:
         self._board.scalars(number, "", metrics)
 
     def explain(self, step: int, purpose: str, plan: Plan) -> None:
-        """Once for each purpose, if most rollouts were cut."""
+        """Warns, once for each purpose, if most of a plan's rollouts were cut."""
         if plan.ended_early > _LARGE_SHARE and purpose not in self._explained:
             self._explained.add(purpose)
             self._console.warn(

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import weights_of
@@ -17,7 +18,7 @@ from softlearning_tf.algorithms.networks import MLP, leaky_relu
 from softlearning_tf.exploration.buffer import Arrays
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer
-from softlearning_tf.exploration.environments import STATE
+from softlearning_tf.exploration.buffer import STATE
 
 _SLACK = 2  # Since the entropy's share of a value is bounded only on average.
 
@@ -25,9 +26,10 @@ _SLACK = 2  # Since the entropy's share of a value is bounded only on average.
 class SAC:
     """The planner's Soft Actor-Critic. Its networks read normalised states, and raw actions."""
 
-    def __init__(self, config: MaxConfig, normalizer: Normalizer, sizes: tuple[int, int]) -> None:
+    def __init__(self, config: MaxConfig, normalizer: Normalizer, spec: Spec) -> None:
         self.config, self.normalizer = config, normalizer
-        (states, actions), rng = sizes, np.random.default_rng(0)  # See `new_weights`.
+        states, actions = spec.state_size, spec.actions.size
+        rng = np.random.default_rng(0)  # Each plan starts from `new_weights`.
 
         def network(name: str, inputs: int, outputs: int = 1) -> MLP:
             return MLP(name, [inputs, *[config.policy_n_hidden] * 2, outputs], rng, leaky_relu)
@@ -50,7 +52,7 @@ class SAC:
         return TanhNormal(loc, tf.exp(-20 + 11 * (tf.tanh(raw) + 1)))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Besides transitions `[N, ...]`, the batch holds the temperature `alpha`.
+        """Trains on transitions `[N, ...]` at the batch's temperature `alpha`.
 
         With `in_sample`, a state is worth no more than its stored action. A real state has only
         that one, so nothing corrects the critics elsewhere, and the policy would climb their errors
@@ -76,7 +78,7 @@ class SAC:
         stored = self._values(states, batch["actions"])
         critic_losses = {f"Q_{index}_loss": error(q, returns) for index, q in enumerate(stored)}
         capped = tf.minimum(soft_value, tf.minimum(*stored))
-        worth = tf.where(batch.get("in_sample", False), capped, soft_value)
+        worth = tf.where(batch["in_sample"], capped, soft_value)
         critic_losses["value_loss"] = error(self.value(states)[:, 0], worth)
         # On the mean before the tanh, so that it can pull a saturated one back.
         penalty = step.mean(tf.square(choices.loc) + tf.square(tf.math.log(choices.scale)))
@@ -102,13 +104,12 @@ class SAC:
         return [critic(both)[:, 0] for critic in self.critics]
 
 
-class Acting:
-    """The agent as the guard's `Policy`, on raw states. Without noise it gives the median."""
+class PlannerPolicy:
+    """The agent as a `Policy` on raw states, with the environment's extra tanh if `squashed`."""
 
     inputs = (STATE,)
 
     def __init__(self, agent: SAC, squashed: bool = False) -> None:
-        """`squashed` adds the tanh that the environment's wrapper would apply."""
         self._agent, self._squashed = agent, squashed
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
