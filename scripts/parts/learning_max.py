@@ -15,7 +15,7 @@ from dreamer_tf.runs.summary import summary
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import CAR
-from softlearning_tf.exploration.environments import start_environment
+from softlearning_tf.exploration.environments import MaxEnvironment
 
 REPORTED_LOSSES = {50: -1.1, 200: -3.9}  # By epochs.
 REPORTED_RUN = ["max_explore", "env_noise_stdev=0.02", "n_exploration_steps=256"]
@@ -49,19 +49,18 @@ def max_losses(root: Path, words: list[str]) -> learning.Verdict:
     runtime.set_precision(config.precision or "32")
     from dreamer_tf import seeds
     from dreamer_tf.engine.driver import finished
-    from softlearning_tf.exploration.episodes import collector_of, last_transition
-    from softlearning_tf.exploration.planner import Planner, Watcher
+    from softlearning_tf.exploration.episodes import TransitionCollector
+    from softlearning_tf.exploration.planner import Planner
 
     seed, buffer = config.seed or 0, Buffer(config.n_warm_up_steps, 19, 6)
-    env, rng = start_environment(config, "exploration", print), seeds.generator(seed, "actions")
-    collector = collector_of(
+    env, rng = MaxEnvironment(config, "exploration", print), seeds.generator(seed, "actions")
+    collector = TransitionCollector(
         env, lambda _: env.actions.random(1, rng)[0], lambda: int(rng.integers(2**31))
     )
     while buffer.size < buffer.capacity:
-        collector.step()
-        for episode in collector.moved:
-            buffer.add(*last_transition(episode))
-    planner = Planner(config, buffer.sizes, buffer.capacity, root, Watcher())
+        if transition := collector.transition():
+            buffer.add(*transition)
+    planner = Planner(config, env.spec, buffer.capacity, root)
     losses = {epochs: finished(planner.fit(buffer, epochs, seed)) for epochs in REPORTED_LOSSES}
     line = ", ".join(f"{loss:.2f} after {epochs} epochs" for epochs, loss in losses.items())
     return line, all(abs(losses[n] - reported) <= 0.4 for n, reported in REPORTED_LOSSES.items())

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from time_update import ROUNDS, beside_peak, hardware_line, spread
 
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.numerics import runtime
-from softlearning_tf.exploration.buffer import Buffer
+from softlearning_tf.exploration.buffer import Buffer, state_spec
 from softlearning_tf.exploration.command import read_config
 
 SIZES = 19, 6  # The cheetah's.
@@ -21,12 +22,13 @@ def main() -> None:
     runtime.start()
     runtime.set_precision(config.precision or "32")
     from dreamer_tf.engine.driver import finished
-    from softlearning_tf.exploration.planner import Planner, Watcher
+    from softlearning_tf.exploration.planner import Planner
 
     rng, buffer = np.random.default_rng(0), Buffer(config.batch_size, *SIZES)
     for _ in range(buffer.capacity):
         buffer.add(*(rng.normal(size=size) for size in (*SIZES, SIZES[0])))
-    planner = Planner(config, SIZES, buffer.capacity, Path(), Watcher())
+    spec = state_spec(SIZES[0], Actions.from_sizes(SIZES[1]))
+    planner = Planner(config, spec, buffer.capacity, Path())
     finished(planner.fit(buffer, 1, 0))
     weights = planner.dynamics.optimizer.weights
     first, *rest = (math.prod(w.shape) for name, w in weights.items() if name.endswith("kernel"))

@@ -10,14 +10,20 @@ import pydantic
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import Keys, Keywords
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, UserPath
+from dreamer_tf.settings.schema import (
+    Amount,
+    Count,
+    Positive,
+    Precision,
+    Share,
+    Size,
+    Tag,
+    UserPath,
+)
 
 AGENT = "max"
 CHEETAH, ANT, CAR = "MagellanHalfCheetah-v2", "MagellanAnt-v2", "MagellanSparseMountainCar-v0"
 MODES = ("max_exploration", "random_exploration", "exploitation")  # By precedence.
-LOCAL_KEYS = (
-    "logdir", "self_dir", "device", "disable_cuda", "omp_num_threads", "render", "env_timeout",
-)  # fmt: skip
 
 _INFINITY = re.compile(r"""(np\.|math\.)?inf(inity)?|float\(["']?inf["']?\)|none""", re.IGNORECASE)
 
@@ -28,6 +34,8 @@ def _none_if_infinite(value: Any) -> Any:
 
 
 _OrInfinite = pydantic.BeforeValidator(_none_if_infinite)
+_OrEmpty = pydantic.BeforeValidator(lambda value: value or None)
+_Device = Annotated[str, pydantic.Field(pattern=r"^(cpu|cuda(:\d\d?)?)$")]
 
 
 class MaxConfig(GuardConfig):
@@ -37,25 +45,25 @@ class MaxConfig(GuardConfig):
     """Explore with uniform actions: random_explore."""
     exploitation: bool = False
     """Only evaluate a buffer: exploit."""
-    buffer_file: Annotated[UserPath | None, pydantic.BeforeValidator(lambda v: v or None)] = None
+    buffer_file: Annotated[UserPath | None, _OrEmpty, Tag.EPISODES] = None
     """The buffer that exploit evaluates. Unset: it collects n_exploration_steps random steps."""
-    benchmark_utility: bool = False
+    benchmark_utility: Annotated[bool, Tag.EPISODES] = False
     """For exploit: measure the novelty of exploring episodes, and not the tasks' returns."""
     ant_coverage: bool = False
     """Score the ant by the cells of its maze. That is also done without it."""
     seed: Count | None = None
     """Decides every random number. Unset: it is drawn, and kept for resuming."""
 
-    env_name: str = CHEETAH
+    env_name: Annotated[str, Tag.EPISODES] = CHEETAH
     """MagellanHalfCheetah-v2, MagellanAnt-v2, MagellanSparseMountainCar-v0, a Gymnasium id,
     perhaps as module:id, or a task such as dmc_cartpole_swingup or py_<module>:<function>."""
-    env_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    env_kwargs: Annotated[Keywords, Tag.ENVIRONMENT] = pydantic.Field(default_factory=dict)
     """The environment's keyword arguments, as JSON."""
-    observation_keys: Keys | None = None
+    observation_keys: Annotated[Keys | None, Tag.EPISODES] = None
     """The observation keys that make up the state, separated by commas. Unset: all but images."""
-    env_noise_stdev: Amount = 0.0
+    env_noise_stdev: Annotated[Amount, Tag.ENVIRONMENT] = 0.0
     """Standard deviation of Gaussian noise on every observation."""
-    squash_actions: bool = False
+    squash_actions: Annotated[bool, Tag.EPISODES] = False
     """An extra tanh on actions, in the model and the environment, as in the paper's runs."""
     n_warm_up_steps: Size = 256
     """Steps of uniform actions."""
@@ -72,14 +80,14 @@ class MaxConfig(GuardConfig):
     d_action: Size | None = None
     """The size of an action. If given, it must be the environment's."""
 
-    logdir: UserPath | None = None
+    logdir: Annotated[UserPath | None, Tag.COMMAND] = None
     """The run folder, also called dump_dir. Giving it again resumes the run. Unset:
     <self_dir>/logs/<time>_<process id>."""
-    self_dir: UserPath | None = None
+    self_dir: Annotated[UserPath | None, Tag.COMMAND] = None
     """Unset: the current folder."""
     verbosity: Count = 0
     """1 prints imagined episodes, 2 each epoch's loss too, and 3 each imagined step's reward."""
-    render: bool = False
+    render: Annotated[bool, Tag.COMMAND] = False
     """Show exploring on the screen."""
     record: bool = False
     """Save each real episode as an MP4."""
@@ -87,26 +95,28 @@ class MaxConfig(GuardConfig):
     """Save the policy of each evaluation episode as a SavedModel."""
     checkpoint_frequency: Size = 2000
     """Steps between checkpoints and buffer files."""
-    disable_cuda: bool = False
+    disable_cuda: Annotated[bool, Tag.COMMAND] = False
     """Use the CPU."""
-    device: Annotated[str, pydantic.Field(pattern=r"^(cpu|cuda(:\d\d?)?)$")] | None = None
+    device: Annotated[_Device | None, Tag.COMMAND] = None
     """cpu, cuda or cuda:1. Unset: the first GPU, if there is one."""
-    omp_num_threads: Size | None = None
+    omp_num_threads: Annotated[Size | None, Tag.COMMAND] = None
     """Threads for each operation on a CPU. Unset: as many as pay."""
-    precision: Precision | None = None
+    precision: Annotated[Precision | None, Tag.NUMERICS] = None
     """16 is loss-scaled float16. Unset: 16 on a GPU, and otherwise 32."""
     deterministic: bool = False
     """Makes a GPU repeat its results, at some cost in speed."""
-    tf32: bool = False
+    tf32: Annotated[bool, Tag.NUMERICS] = False
     """Let a GPU multiply float32 numbers faster, with 10 bits of mantissa."""
 
-    ensemble_size: Size = 32
+    ensemble_size: Annotated[Size, Tag.WEIGHTS] = 32
     """EnsembleDynamics models in the ensemble."""
-    n_hidden: Size = 512
+    n_hidden: Annotated[Size, Tag.WEIGHTS] = 512
     """Width of the dynamics models' layers."""
-    n_layers: Annotated[Count, pydantic.Field(ge=2)] = 4
+    n_layers: Annotated[Count, pydantic.Field(ge=2), Tag.WEIGHTS] = 4
     """Hidden layers of each dynamics model."""
-    non_linearity: Literal["swish", "leaky_relu", "tanh", "linear"] = "swish"
+    non_linearity: Annotated[Literal["swish", "leaky_relu", "tanh", "linear"], Tag.WEIGHTS] = (
+        "swish"
+    )
     """Activation of the dynamics models."""
     exploring_model_epochs: Size = 50
     """Epochs of each fit while exploring."""
@@ -139,7 +149,7 @@ class MaxConfig(GuardConfig):
     """Updates on the real transitions, at the start of a plan."""
     policy_active_updates: Count = 1
     """Updates for each step of an imagined episode."""
-    policy_n_hidden: Size = 256
+    policy_n_hidden: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the planner's networks."""
     policy_lr: Amount = 1e-3
     """Learning rate of the policy and its critics."""
@@ -241,10 +251,15 @@ class MaxConfig(GuardConfig):
     def has_small_layers(self) -> bool:
         return max(self.n_hidden, self.policy_n_hidden) <= 128
 
+    @classmethod
+    def local_keys(cls) -> set[str]:
+        """Names the settings that hold for one command or machine, and are not stored."""
+        return {*cls.tagged(Tag.COMMAND), "env_timeout"}
+
     def stored(self) -> dict[str, Any]:
         """The settings as JSON values, without one machine's own and without unused options."""
         unused = {key for key in ("env_kwargs", "observation_keys") if not getattr(self, key)}
-        return self.model_dump(mode="json", exclude={*LOCAL_KEYS, *unused})
+        return self.model_dump(mode="json", exclude=self.local_keys() | unused)
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

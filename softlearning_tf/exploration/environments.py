@@ -80,9 +80,6 @@ class MaxEnvironment(EnvironmentPool):
             print(self.metadata[_READING])
 
 
-start_environment = MaxEnvironment
-
-
 def code_of(env_name: str, env_kwargs: Mapping[str, Any] | None = None) -> Code:
     return Code.of_task(_task_name(env_name), {"env_name": env_name, "env_kwargs": env_kwargs})
 
@@ -216,11 +213,8 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         spaces: Any = env.observation_space
         given = {key: ObservationSpec.from_gym(key, spaces[key]) for key in sorted(spaces)}
-        self._parts = {
-            key: part for key, part in given.items() if part.kind != "image"
-        } or {
-            key: ObservationSpec("numbers", part.shape, part.dtype)
-            for key, part in given.items()
+        self._parts = {key: part for key, part in given.items() if part.kind != "image"} or {
+            key: ObservationSpec("numbers", part.shape, part.dtype) for key, part in given.items()
         }
         left_out = ", ".join(key for key in given if key not in self._parts)
         notice = f" MAX has no convnet, so it leaves out {left_out}." if left_out else ""

@@ -16,10 +16,10 @@ from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.coverage import coverage
 from softlearning_tf.exploration.environments import MaxEnvironment
 from softlearning_tf.exploration.episodes import TransitionCollector
-from softlearning_tf.exploration.task_policies import POLICY_MODULES, serving
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
+from softlearning_tf.exploration.task_policies import POLICY_MODULES, serving
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.ensemble import EnsembleDynamics, data_range
-from softlearning_tf.exploration.objectives import Transitions, Objective
+from softlearning_tf.exploration.objectives import Objective, Transitions
 from softlearning_tf.exploration.replay import as_rows
 from softlearning_tf.exploration.sac import SAC
 

@@ -21,10 +21,9 @@ from dreamer_tf.guard.update.program import Compiled, Refused
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.exploration import objectives
-from softlearning_tf.exploration.buffer import Arrays, Buffer, epoch
+from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer, epoch
 from softlearning_tf.exploration.config import AGENT, MaxConfig, flag_name
 from softlearning_tf.exploration.ensemble import EnsembleDynamics
-from softlearning_tf.exploration.buffer import STATE
 from softlearning_tf.exploration.imagination import Imagination, ReplayRows
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.replay import DeviceReplay
@@ -160,7 +159,9 @@ class Planner:
                 cuts.append(cut)
                 self._report(number + 1, rewards, cut)
                 updates = 0 if uniform else config.policy_active_updates * settings.horizon
-                yield from self._learn(updates, largest, f"episode {number + 1}/{settings.episodes}")
+                yield from self._learn(
+                    updates, largest, f"episode {number + 1}/{settings.episodes}"
+                )
                 if config.use_best_policy and returns[-1] == max(returns):
                     best.update(self.weights("policy", "value"))
 
@@ -206,7 +207,9 @@ class Planner:
         if objective is self.exploring:
             episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
             horizon, alpha = c.policy_explore_horizon, c.policy_explore_alpha
-            return _PlanSettings(horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False)
+            return _PlanSettings(
+                horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False
+            )
         horizon, alpha = c.policy_exploit_horizon, c.policy_exploit_alpha
         updates = c.task_reactive_updates
         return _PlanSettings(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)

@@ -15,10 +15,9 @@ from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.networks import MLP, leaky_relu
-from softlearning_tf.exploration.buffer import Arrays
+from softlearning_tf.exploration.buffer import STATE, Arrays
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer
-from softlearning_tf.exploration.buffer import STATE
 
 _SLACK = 2  # Since the entropy's share of a value is bounded only on average.
 

@@ -24,7 +24,7 @@ from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration.buffer import Buffer, state_spec
-from softlearning_tf.exploration.config import AGENT, LOCAL_KEYS, MODES, MaxConfig, flag_name
+from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig, flag_name
 from softlearning_tf.exploration.environments import MaxEnvironment, code_of
 
 _TOO_LARGE = (
@@ -52,7 +52,9 @@ def train(config: MaxConfig) -> None:
         buffer = _buffer(config, exploring.spec, state)
         device = session.start_device(config.workload)
         config = config.model_copy(update={"precision": session.options.precision})
-        is_scored = state and config.mode == "exploitation" and state["progress"]["best"] is not None
+        is_scored = (
+            state and config.mode == "exploitation" and state["progress"]["best"] is not None
+        )
         if is_scored and state["settings"] != config.stored():
             raise UsageError(f"{folder.path} holds a finished exploit. Give another --logdir.")
 
@@ -67,7 +69,7 @@ def train(config: MaxConfig) -> None:
             trainer.restore(state)
             report.say("resume", f"from step {trainer.step}")
         folder.save_settings(AGENT, config.stored())
-        local = config.model_dump(include=set(LOCAL_KEYS), exclude_defaults=True)
+        local = config.model_dump(include=config.local_keys(), exclude_defaults=True)
         command = shlex.join(["softlearning", "max", *(f"--{k}={v}" for k, v in local.items())])
         session.resume_advice = f"Resume with: {command}"
         session.console.start_progress(trainer.step, config.n_exploration_steps)
@@ -168,7 +170,9 @@ class MaxRun(StoredRun):
             "max planner": lambda: SmokeTest(SAC(config, Normalizer(spec), spec), planned),
         }
 
-    def _environment(self, record: bool = False) -> contextlib.AbstractContextManager[MaxEnvironment]:
+    def _environment(
+        self, record: bool = False
+    ) -> contextlib.AbstractContextManager[MaxEnvironment]:
         config, flags = self._config.model_copy(update={"record": record}), self.flags
         consent.require(code_of(config.env_name, config.env_kwargs), flags.logdir, flags.allow_code)
         return contextlib.closing(MaxEnvironment(config, "evaluation", Console().warn))

@@ -16,8 +16,7 @@ from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration import coverage
-from softlearning_tf.exploration.buffer import Arrays, Buffer
-from softlearning_tf.exploration.buffer import STATE
+from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer
 from softlearning_tf.exploration.config import AGENT, MaxConfig
 from softlearning_tf.exploration.environments import MaxEnvironment
 from softlearning_tf.exploration.episodes import TransitionCollector

@@ -46,7 +46,7 @@ def pool_of(system, task, options, warn=pytest.fail, **settings):
         pool = sac.start_environment(config, "training", None, variant.run_params, warn)
     elif system == "max":
         config = MaxConfig(max_exploration=True, env_name=task, env_kwargs=options, seed=0)
-        pool = exploration.start_environment(config, "exploration", warn)
+        pool = exploration.MaxEnvironment(config, "exploration", warn)
     else:
         opener = find_task(TaskConfig(task=task, env_kwargs=options, **settings), 0).open
         pool = EnvironmentPool(opener, "training", 1, parallel="none", timeout=60, warn=warn)

@@ -2,10 +2,18 @@
 
 import numpy as np
 
-from softlearning_tf.exploration.buffer import Buffer
+from dreamer_tf.envs.spec import Actions
+from softlearning_tf.exploration.buffer import Buffer, epoch, state_spec
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import CAR
-from softlearning_tf.exploration.planner import Planner, Watcher
+from softlearning_tf.exploration.planner import Planner
+
+SPEC = state_spec(2, Actions.from_sizes(1))  # The mountain car's.
+
+
+def batches_of(*arguments):
+    count, draw = epoch(*arguments)
+    return list(map(draw, range(count)))
 
 
 def make_config(*named, **keys):
@@ -22,4 +30,4 @@ def make_buffer(count=30, sizes=(2, 1), seed=0):
 
 
 def make_planner(incidents, xla=False, warn=print, **keys):
-    return Planner(make_config(**keys), (2, 1), 30, incidents, Watcher(warn=warn), xla)
+    return Planner(make_config(**keys), SPEC, 30, incidents, warn=warn, xla=xla)

@@ -222,6 +222,6 @@ def test_a_policy_with_no_update_is_exported_only_on_request_and_with_no_simulat
     assert run(tmp_path, words) == 0
     assert "it made no update" in capsys.readouterr().err
     assert not (tmp_path / "export").exists()
-    monkeypatch.delattr(system, "start_environment")
+    monkeypatch.setattr(system, "MaxEnvironment", None)
     assert cli.main(["export", str(tmp_path)]) == 0
     assert (tmp_path / "export/capture_flag/saved_model.pb").exists()

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import trees
-from softlearning_tf.exploration.buffer import Buffer, epoch
+from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
 from softlearning_tf.exploration.coverage import coverage
-from softlearning_tf.exploration.environments import open_environment, start_environment
-from softlearning_tf.exploration.episodes import collector_of, state_of
-from tests.exploration.support import make_buffer, make_config
+from softlearning_tf.exploration.environments import MaxEnvironment, open_environment
+from softlearning_tf.exploration.episodes import TransitionCollector
+from tests.exploration.support import batches_of, make_buffer, make_config
 from tests.support import flat
 
 ORIGIN = {"env_name": CAR, "squash_actions": False}
@@ -40,11 +40,11 @@ def test_the_ring_keeps_the_newest_and_the_statistics_cover_all(capacity, count)
 
 def test_an_epoch_is_a_bootstrap():
     rng = np.random.default_rng(0)
-    [batch] = epoch({"states": np.arange(256)}, 32, 256, rng)
+    [batch] = batches_of({"states": np.arange(256)}, 32, 256, rng)
     assert (np.bincount(batch["states"].ravel()) == 32).all()
     assert np.mean([len(set(rows)) / 256 for rows in batch["states"]]) == pytest.approx(0.64, 0.02)
-    assert len(list(epoch({"states": np.arange(700)}, 2, 256, rng))) == 2
-    [short] = epoch({"states": np.arange(9)}, 2, 256, rng)
+    assert len(batches_of({"states": np.arange(700)}, 2, 256, rng)) == 2
+    [short] = batches_of({"states": np.arange(9)}, 2, 256, rng)
     assert (np.bincount(short["states"][:, short["valid"]].ravel()) == [2] * 9).all()
 
 
@@ -129,15 +129,15 @@ def test_coverage_counts_cells_of_each_pair():
 
 
 def test_an_open_episode_is_repeated_from_its_seed_and_actions():
-    with contextlib.closing(start_environment(make_config(), "exploration", print)) as env:
+    with contextlib.closing(MaxEnvironment(make_config(), "exploration", print)) as env:
         first, again, other = (
-            collector_of(env, lambda _: np.ones(1, "f"), lambda: 3) for _ in range(3)
+            TransitionCollector(env, lambda _: np.ones(1, "f"), lambda: 3) for _ in range(3)
         )
         first.step()
         again.restore(first.state())
         other.restore(first.state() | {"seed": 4})
-        assert (state_of(again) == state_of(first)).all()
-        assert (state_of(other) != state_of(first)).any()
+        assert (again.current_state() == first.current_state()).all()
+        assert (other.current_state() != first.current_state()).any()
 
 
 @pytest.mark.parametrize("at", [0, 40, 99])

@@ -12,10 +12,10 @@ from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import rules
 from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.config import CHEETAH
-from softlearning_tf.exploration.ensemble import Dynamics, Normalizer, Prediction
-from softlearning_tf.exploration.objectives import Move, renyi_divergence
+from softlearning_tf.exploration.ensemble import EnsembleDynamics, Normalizer, Prediction
+from softlearning_tf.exploration.objectives import Transitions, renyi_divergence
 from softlearning_tf.exploration.sac import SAC
-from tests.exploration.support import make_buffer, make_config
+from tests.exploration.support import SPEC, make_buffer, make_config
 from tests.support import ConstantNoise, relative_error
 
 
@@ -51,13 +51,13 @@ def test_renyi_is_not_clipped_at_zero():
 
 
 def test_the_cheetahs_tasks():
-    move = Move(None, tf.fill([1, 6], 0.5), 7 + tf.range(19.0)[None], tf.ones([1], bool))
+    move = Transitions(None, tf.fill([1, 6], 0.5), 7 + tf.range(19.0)[None], tf.ones([1], bool))
     rewards = {task.name: float(task.reward(move)[0]) for task in objectives.tasks(CHEETAH)}
     assert rewards == pytest.approx({"running": 7 - 0.15, "flipping": 19 - 0.15})
 
 
 def fresh_dynamics(**keys):
-    dynamics, buffer = Dynamics(make_config(**keys), 2, 1), make_buffer()
+    dynamics, buffer = EnsembleDynamics(make_config(**keys), SPEC), make_buffer()
     learner = Learner(dynamics, 0, eager=True)
     learner.restart(0, dynamics.new_weights(buffer, np.random.default_rng(0)))
     return dynamics, learner, buffer.transitions()
@@ -80,7 +80,7 @@ def test_other_utilities_ignore_rows_that_are_not_valid(measure):
 
     def of_first(count):
         real = data["states"], data["actions"], following, np.arange(30) < count
-        return reward(Move(*map(tf.constant, real), predicted)).numpy()[:count]
+        return reward(Transitions(*map(tf.constant, real), predicted)).numpy()[:count]
 
     assert relative_error(of_first(20), expected[:20]) < 1e-4
     assert np.isfinite(of_first(1)).all()
@@ -173,11 +173,12 @@ def sac_batch(seed=0):
     rng = np.random.default_rng(seed)
     shapes = {"states": (6, 2), "following": (6, 2), "actions": (6, 1), "rewards": (6,)}
     batch = {key: rng.normal(size=shape).astype(np.float32) for key, shape in shapes.items()}
-    return batch | {"ends": np.arange(6) % 3 == 0, "alpha": np.array(0.4, np.float32)}
+    batch |= {"ends": np.arange(6) % 3 == 0, "in_sample": np.array(False)}
+    return batch | {"alpha": np.array(0.4, np.float32)}
 
 
 def test_a_bootstrapped_value_is_bounded_by_the_rewards():
-    agent = SAC(make_config(), Normalizer(2, 1), (2, 1))
+    agent = SAC(make_config(), Normalizer(SPEC), SPEC)
     learner = Learner(agent, 0, eager=True)
     weights = {name: np.zeros(weight.shape) for name, weight in learner.weights.items()}
     learner.load_weights(weights | {"value_target/hout/bias": [1e9]})
@@ -188,7 +189,7 @@ def test_a_bootstrapped_value_is_bounded_by_the_rewards():
 
 @pytest.mark.parametrize(("xla", "in_sample"), [(False, False), (True, False), (False, True)])
 def test_the_agents_losses_and_target(xla, in_sample):
-    agent = SAC(make_config(), Normalizer(2, 1), (2, 1))
+    agent = SAC(make_config(), Normalizer(SPEC), SPEC)
     learner = Learner(agent, 0, xla=xla, noise=ConstantNoise)
     learner.restart(0, agent.new_weights(np.random.default_rng(0)))
     first = learner.state()["weights"]

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.engine.diagnosis import diagnose
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.diagnose import incidents
+from dreamer_tf.guard.recover.report import reproduce
 from dreamer_tf.guard.update.program import Compiled, Refused
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from softlearning_tf.exploration import system
-from softlearning_tf.exploration.buffer import epoch
+from softlearning_tf.exploration.buffer import state_spec
 from softlearning_tf.exploration.planner import Plan
-from softlearning_tf.exploration.replay import Replay
+from softlearning_tf.exploration.replay import DeviceReplay
 from softlearning_tf.exploration.report import Report
-from tests.exploration.support import make_buffer, make_config, make_planner
+from softlearning_tf.exploration.system import MaxRun
+from tests.exploration.support import SPEC, batches_of, make_buffer, make_config, make_planner
 from tests.exploration.test_maths import sac_batch
 from tests.faults import Injector, check_matrix
 from tests.support import flat, noise, read_metrics
@@ -108,7 +108,7 @@ def test_verbosity_shows_details_up_to_its_level(tmp_path, capsys):
 
 
 def test_replay_draws_only_what_was_added_and_is_still_there():
-    replay = Replay(5, (1, 1), 200, 1)
+    replay = DeviceReplay(5, state_spec(1, SPEC.actions), 200, 1)
     for values, expected in [([1, 2, np.nan], {1, 2}), (range(3, 11), {6, 7, 8, 9, 10})]:
         rows = np.repeat(np.float32(values)[:, None], 5, axis=1)
         replay.add(rows, np.isfinite(rows[:, 0]))
@@ -158,7 +158,7 @@ def test_a_loop_of_updates_equals_single_ones_and_ends_at_a_fault(tmp_path, xla)
 @pytest.mark.slow
 def test_every_module_is_named(tmp_path):
     model, agent = (guard.learner for guard in make_planner(tmp_path).guards.values())
-    batch = next(epoch(make_buffer().transitions(), 3, 24, np.random.default_rng(0)))
+    batch = batches_of(make_buffer().transitions(), 3, 24, np.random.default_rng(0))[0]
     injector = Injector(model)
     assert check_matrix(injector, batch, ["ensemble"]) == 2 * 6
     assert check_matrix(injector, batch, ["normalizer"], ["forward", "first weight"]) == 2 * 2
@@ -185,4 +185,6 @@ def test_a_rollback_begins_the_fit_again_and_endless_faults_stop_it(tmp_path):
     with pytest.raises(Unrecoverable, match="ensemble/h0/bias"):
         fit()
     incident = incidents.read(tmp_path / "0001-step0")
-    assert "Reproduced: the weight ensemble/h0/bias" in diagnose(incident, system.rebuild(incident))
+    assert "Reproduced: the weight ensemble/h0/bias" in reproduce(
+        incident, *MaxRun.rebuild(incident)
+    )

@@ -14,7 +14,6 @@ from dreamer_tf.runs import checkpoints, migrations, storage, trees
 from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_REPORT
 
 VERSION = migrations.version_of(INCIDENT)
-_HEADER = {"version": migrations.version_of(INCIDENT_REPORT)}
 _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")
 
@@ -29,7 +28,8 @@ class Incidents:
         """Adds a line to `log.jsonl`, which lists every intervention."""
         self._directory.mkdir(parents=True, exist_ok=True)
         with (self._directory / "log.jsonl").open("a") as file:
-            file.write(json.dumps({**_HEADER, **entry}) + "\n")
+            version = migrations.version_of(INCIDENT_REPORT)
+            file.write(json.dumps({"version": version, **entry}) + "\n")
 
     def add(self, report: Mapping[str, Any], replay: Mapping[str, Any]) -> Path | None:
         """Writes a new folder and returns it, unless there is no room for one."""
@@ -43,10 +43,7 @@ class Incidents:
         folder.mkdir(parents=True)
         trees.write(folder / _REPLAY, VERSION, replay)
         _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
-        with storage.atomic(folder / _REPORT) as file:
-            file.write(
-                json.dumps({**_HEADER, **report}, indent=1, allow_nan=False).encode() + b"\n"
-            )
+        storage.write_json(folder / _REPORT, INCIDENT_REPORT, report, indent=1)
         return folder
 
 
