@@ -1,6 +1,7 @@
 import collections
 import compileall
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -36,8 +37,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+MARKERS = {
+    "grappler": "optimises graphs, as a user's run does",
+    "no_xla": "runs as plain graphs what XLA would compile",
+    "eager": "like no_xla, and traces no update: quicker for fewer than about eight of them",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-size", action="store_true", help="run the docs' examples as printed, for scores"
+    )
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "grappler: optimises graphs as a user's run does")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 def pytest_collection_modifyitems(items):
@@ -51,6 +66,22 @@ support = importlib.import_module("tests.support")
 _EXPORT, _WRITE_ONNX = export.export, unity_export.write_onnx
 
 
+def _under_markers(module, name, markers, **forced):
+    """Makes a class take `forced` in place of its arguments, in tests with one of `markers`."""
+    kind = getattr(importlib.import_module(module), name)
+    initialise = kind.__init__
+
+    @functools.wraps(initialise)
+    def changed(self, *arguments, **given):
+        initialise(self, *arguments, **given | (forced if markers & {*support.MARKERS} else {}))
+
+    kind.__init__ = changed
+
+
+_under_markers("dreamer_tf.guard.update.program", "Compiled", {"no_xla", "eager"}, xla=False)
+_under_markers("dreamer_tf.guard.update.learner", "Learner", {"eager"}, eager=True)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Leaves out exports and Grappler, which outlast a tiny run, unless a marker asks for them.
@@ -59,7 +90,9 @@ def pytest_runtest_setup(item):
     """
     import tensorflow as tf
 
-    support.MARKERS[:] = filter(item.get_closest_marker, ("exports", "grappler"))
+    support.MARKERS[:] = filter(item.get_closest_marker, ("exports", *MARKERS))
+    if item.config.getoption("--full-size"):
+        support.MARKERS[:] = "exports", "grappler"
     options = {"disable_meta_optimizer": "grappler" not in support.MARKERS}
     tf.config.optimizer.set_experimental_options(options)
 

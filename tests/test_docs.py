@@ -1,86 +1,153 @@
-"""The manual's examples, as they are printed."""
+"""The manual's examples, in this process. With `--full-size`, all must also reach their scores."""
 
+import importlib
 import os
 import re
-import subprocess
+import shlex
 import sys
-from pathlib import Path
+from unittest import mock
 
 import flag_tables
 import imageio.v2 as imageio
 import pytest
 
+from dreamer_tf import cli as dreamer
+from softlearning_tf import cli as softlearning
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAMS = {"dreamer": dreamer, "softlearning": softlearning}
+ONE_UPDATE = "--steps 20 --prefill 20 --pretrain 1 --horizon 2 --log_images false"
+# What stands for what in each page's examples, unless they run at full size.
+SMALLER = {
+    "export": {"--configs debug": f"--configs debug {ONE_UPDATE}", "--episodes 10": "--episodes 1"},
+    "robots": {
+        "--updates 1000": "--updates 2 --num_units 8 --policy_units 8 --mlp_layers 1",
+        "period=0.05": "period=0.005",
+        "--steps 60": "--steps 20 --updates_per_action 0.1 --update_burst 1",
+    },
+    "dreamer-v3": {"--configs debug": "--configs debug --steps 100 --train_ratio 4 --horizon 2"},
+    "max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
+    "mlagents": {"max_steps: 300": "max_steps: 150", "batch_size: 32": "batch_size: 128"},
+    "api": {
+        '"seed": 1}': '"seed": 1, "prefill": 20, "time_limit": 20, "pretrain": 1, "horizon": 2}',
+        "steps=400": "steps=20",
+        '"eval_every": 1000': '"eval_every": 10, "time_limit": 10, "prefill": 10, "log_every": 10',
+        '"track"': '"updates_per_action": 0.2, "eval_episodes": 1, "track"',
+        "event.score < -400": "event.step < 20",
+    },
+    "world-model": {
+        '"prefill": 4000, "pretrain": 700': '"prefill": 200, "pretrain": 1, "eval_episodes": 0',
+        "steps=4000": "steps=200",
+        "range(200)": "range(2)",
+        "--video": "--episodes 1 --video",
+    },
+    "own-code": {
+        "--configs debug": f"--configs debug {ONE_UPDATE} --time_limit 20 --steps 21 --log_every 1",
+        '"eval_episodes": 8': '"eval_episodes": 1, "prefill": 100',
+        "steps=1500": "steps=110",
+        "steps=200_000": "steps=130",
+    },
+}
 
 
-def run_examples(page, folder):
-    """A block that starts with a file name is saved. Every other block is run."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    shown = ""
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.S):
-        if name := re.match(r"# (\w+\.(py|yaml))", code):
-            (folder / name[1]).write_text(code)
-            continue
-        result = subprocess.run(
-            [*{"sh": ["bash", "-e"], "python": [sys.executable]}[language], "-c", code],
-            cwd=folder,
-            env=os.environ | {"PATH": path},
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr
-        shown += result.stderr + result.stdout
-    return shown
+@pytest.fixture
+def is_full_size(request):
+    return request.config.getoption("--full-size")
+
+
+@pytest.fixture
+def run_examples(is_full_size, tmp_path, monkeypatch, capsys):
+    """Runs a page's blocks, but saves those that start with a file name. Returns their output."""
+
+    def run(page):
+        blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+        for old, new in {} if is_full_size else SMALLER.get(page, {}).items():
+            assert any(old in code for _, code in blocks), old
+            blocks = [(language, code.replace(old, new)) for language, code in blocks]
+        for language, code in blocks:
+            if name := re.match(r"# (\w+\.(py|yaml))", code):
+                (tmp_path / name[1]).write_text(code)
+                importlib.invalidate_caches()
+            elif language == "sh":
+                for program, *words in map(shlex.split, code.replace("\\\n", "").splitlines()):
+                    assert PROGRAMS[program].main(words) == 0
+            else:
+                exec(code, {"__name__": "__main__"})
+        shown = capsys.readouterr()
+        return shown.err + shown.out
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(os.environ, WANDB_ERROR_REPORTING="false"):
+        yield run
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
 
 
 @pytest.mark.slow
+@pytest.mark.grappler
+def test_the_tutorial_learns_to_arrive(run_examples, tmp_path):
+    assert re.fullmatch(r"Arrived after \d+ steps\.", run_examples("tutorial").splitlines()[-1])
+    assert (tmp_path / "plots/reach/curves.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.eager
 @pytest.mark.parametrize(
     ("page", "last_line", "made"),
     [
-        ("tutorial", r"Arrived after \d+ steps\.", "plots/reach/curves.png"),
         ("export", r"Return \d+\.0", "pole.mp4"),
-        ("robots", r"The cart is 0\.0\d m from its goal\.", "policy/policy.onnx"),
-        ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/export"),
-        ("max", "flipping: Mean return .* 2 episodes.", "logs/check/export/running"),
+        ("robots", r"The cart is \d\.\d\d m from its goal\.", "policy/policy.onnx"),
+        ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/checkpoints"),
+        ("max", "flipping: Mean return .* episodes?.", "logs/check/checkpoints"),
         ("mlagents", "Pole: Mean return .* 10 episodes.", "pole.demo"),
     ],
 )
-def test_examples_run(page, last_line, made, tmp_path):
-    assert re.fullmatch(last_line, run_examples(f"docs/{page}.md", tmp_path).splitlines()[-1])
+def test_examples_run(page, last_line, made, run_examples, is_full_size, tmp_path):
+    line = (shown := run_examples(page)).splitlines()[-1]
+    assert re.fullmatch(last_line, line)
+    assert "learnt nothing" not in shown
     assert (tmp_path / made).exists()
+    if is_full_size and page == "robots":
+        assert line.startswith("The cart is 0.0")
 
 
 @pytest.mark.slow
-def test_the_control_loop_runs_and_a_tracked_run_stops_early(tmp_path):
-    shown = run_examples("docs/api.md", tmp_path)
-    assert re.search(r"^Return -\d+.*\nExported the policy of step 400 to pendulum$", shown, re.M)
+@pytest.mark.eager
+def test_the_control_loop_runs_and_a_tracked_run_stops_early(run_examples, is_full_size, tmp_path):
+    shown = run_examples("api")
+    assert re.search(r"^Return -\d+.*\nExported the policy of step \d+ to pendulum$", shown, re.M)
     *earlier, last = map(float, re.findall(r"^Step \d+ scores (\S+)", shown, re.M))
-    assert max(earlier) < -400 <= last
-    assert int(shown.split()[-1]) < 10_000
+    assert int(shown.split()[-1]) <= (9999 if is_full_size else 20)
     [record] = tmp_path.glob("logdir/early/wandb/offline-run-*/*.wandb")
     assert all(name in record.read_bytes() for name in (b"test/return", b"Q_loss", b"num_units"))
+    if is_full_size:
+        assert max(earlier) < -400 <= last
 
 
 @pytest.mark.slow
-def test_planning_in_the_model_beats_random_actions(tmp_path):
-    shown = run_examples("docs/world-model.md", tmp_path)
+@pytest.mark.eager
+def test_planning_in_the_model_beats_random_actions(run_examples, is_full_size, tmp_path):
+    shown = run_examples("world-model")
     [(random, planned)] = re.findall(r"Random actions score (\S+), and planned ones (\S+)", shown)
-    assert float(random) < -900 < -600 < float(planned)
     [(model, still)] = re.findall(r"^5 .* (\S+) \((\S+)\)$", shown, re.M)
-    assert float(model) < 0.7 * float(still)  # The errors of the reward.
     assert len(imageio.mimread(tmp_path / "pendulum.mp4", memtest=False)) == 30
+    if is_full_size:
+        assert float(random) < -900 < -600 < float(planned)
+        assert float(model) < 0.7 * float(still)  # The errors of the reward.
 
 
 @pytest.mark.slow
-def test_a_users_dqn_recovers_from_a_nan_and_solves_cartpole(tmp_path):
-    shown = run_examples("docs/own-code.md", tmp_path)
+@pytest.mark.eager
+def test_a_users_dqn_recovers_from_a_nan_and_solves_cartpole(run_examples, is_full_size, tmp_path):
+    shown = run_examples("own-code")
     assert "extra_loss" in shown
     assert len((tmp_path / "dqn.py").read_text().splitlines()) < 80
     assert re.search(r"Fault at .*the weight q/.*kernel is not finite.*\n.*\n.*Rolled back", shown)
-    assert "reached --stop_at_return 500" in shown  # In eight episodes of eight.
-    assert float(shown.split()[-1]) >= 300
+    if is_full_size:
+        assert "reached --stop_at_return 500" in shown  # In eight episodes of eight.
+        assert float(shown.split()[-1]) >= 300
 
 
 def test_the_flag_tables_are_those_of_the_settings():
