@@ -38,7 +38,7 @@ class Checkpoint:
     def read(cls, path: Path, system: str) -> Self:
         """Raises `DamagedFile` unless it is whole, and refuses a file of anything but `system`."""
         state = checkpoints.read(path)
-        if state.get("system", "guard" in state and system) != system:  # MOVING
+        if state.get("system") != system:
             raise UsageError(f"{path} is no checkpoint that {system} has written.")
         return cls(path, state)
 
@@ -62,7 +62,7 @@ class Checkpoint:
     def spec(self) -> Spec | None:
         """None if the checkpoint does not describe its environment."""
         stored = self.state and self.state["spaces"]
-        return Spec.from_stored(stored) if stored else None
+        return Spec.from_json(stored) if stored else None
 
     @property
     def has_learnt(self) -> bool:
@@ -78,7 +78,7 @@ class Checkpoint:
     def require_spec(self, spec: Spec) -> None:
         """Refuses an environment that the weights cannot serve."""
         if own := self.spec:
-            spec.require_like(own, f"the weights in {self.path} are for")
+            spec.require_compatible(own, f"the weights in {self.path} are for")
 
     def require_weights_of(self, learner: "Learner") -> None:
         """Refuses weights with other names or shapes than the learner's."""

@@ -48,6 +48,11 @@ class Environments(NamedTuple):
     def pools(self) -> list[EnvironmentPool]:
         return list(dict.fromkeys(filter(None, self)))
 
+    def with_goals(self, pool: EnvironmentPool, seed: int) -> "Environments":
+        """Adds `pool` as `goals`. It is reset, since an environment may need that to answer."""
+        pool.begin([0], lambda _: seed)
+        return self._replace(goals=pool)
+
     @property
     def faults(self) -> int:
         return sum(pool.faults for pool in self.pools)
@@ -57,7 +62,7 @@ class Environments(NamedTuple):
         return next((pool.streaks.latest for pool in self.pools if pool.streaks.latest), "")
 
     def symptoms(self, is_final: bool) -> Symptoms:
-        return self.training.monotony.symptoms(is_final) if self.training else {}
+        return self.training.constant_check.symptoms(is_final) if self.training else {}
 
 
 class TrainingState(abc.ABC):

@@ -5,7 +5,7 @@ from typing import Any
 from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.guard.update import graphs
+from dreamer_tf.guard.update.program import forget_graphs
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas
@@ -44,7 +44,7 @@ class Built:
         """Has updates traced anew if other layers or weights are frozen than at the last call."""
         if self._traced != (trainable := self._trainable()):
             self._traced = trainable
-            graphs.forget_all()
+            forget_graphs()
 
     def _trainable(self) -> list[bool]:
         return [part.trainable for part in self._parts()]

@@ -12,12 +12,10 @@ from dreamer_tf.engine.options import require_choice
 from dreamer_tf.envs import factories
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.episode_files import EpisodeFiles
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import migrations, storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings.files import parse_json, read_text
 
-VERSION = 1  # Of the record.
 RECORD = "environment.json"
 _DROPPED = "episodes-until-step"
 
@@ -47,7 +45,6 @@ class OldEpisodes:
         self._config, self._console, self._folder = config, console, RunFolder(config.logdir)
         self._drops = self.has_other_factory = False
         self._record: dict[str, Any] = {
-            "version": VERSION,
             "env_kwargs": config.stored()["env_kwargs"],
             "factory": factory or {"name": config.task},
             "has_dropped": config.old_episodes == "drop",
@@ -73,8 +70,7 @@ class OldEpisodes:
         if aside:
             self._console.say(f"Replay starts empty. The old episodes are now in {aside}.")
         if not self._config.offline:
-            with storage.atomic(self._folder.path / RECORD) as file:
-                file.write(json.dumps(self._record, indent=2).encode() + b"\n")
+            storage.write_json(self._folder.path / RECORD, migrations.ENVIRONMENT, self._record)
 
     def _compare(self, saved: Mapping[str, Any]) -> None:
         config, now, path = self._config, self._record, self._folder.path / RECORD
@@ -101,13 +97,14 @@ class OldEpisodes:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    try:
-        record = parse_json(read_text(path))
-        storage.require_version(path, record["version"], VERSION)
+    def parse(record: Mapping[str, Any]) -> dict[str, Any]:
         known = {key: dict(record[key]) for key in ("env_kwargs", "factory")}
         return known | {"has_dropped": record["has_dropped"]}
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"Cannot read {path}: {error!r}. Mend it, or remove it.") from None
+
+    try:
+        return storage.read_json(path, migrations.ENVIRONMENT, parse)
+    except storage.DamagedFile as error:
+        raise UsageError(f"Cannot read {path}: {error}. Mend it, or remove it.") from None
 
 
 def _presumed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping[str, Any]:

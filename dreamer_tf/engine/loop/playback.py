@@ -18,9 +18,9 @@ from dreamer_tf.engine.loop.method import Method
 from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.engine.loop.trainer import episode_collector
 from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.envs.images import viewable
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import ObservationSpec, viewable
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.guard.update.acting import Policy, PolicyRunner
 from dreamer_tf.guard.update.watched import weights_of
@@ -31,11 +31,11 @@ from dreamer_tf.runs.console import Console
 
 
 class Player:
-    """A method in float32, with the graphs that it has traced so far.
+    """An agent's `Method` in float32, with the graphs that it has traced so far.
 
     Attributes:
-        step: That of its weights.
-        bounds: Those through which it sees observations.
+        step: The step of its weights.
+        bounds: The outlier bounds through which it sees observations.
     """
 
     def __init__(self, method: Method, config: LoopConfig, spaces: Spec, step: int) -> None:
@@ -45,12 +45,12 @@ class Player:
 
     @classmethod
     def new(cls, config: LoopConfig, spaces: Spec) -> "Player":
-        """With weights that are yet to be loaded."""
+        """Builds a player whose weights are yet to be loaded."""
         with runtime.in_float32():
             return cls(versions.build(config.fitted_to(spaces), spaces), config, spaces, 0)
 
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
-        """The pool's spaces must fit."""
+        """Plays episodes in `pool`, whose spaces must fit, and films or records them if asked."""
         config = self.config
         when = "" if config.offline else f" of step {self.step}"
         Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
@@ -88,7 +88,7 @@ class Player:
         return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
 
     def serving(self) -> tuple[Serving, dict[str, Any]]:
-        """With the details for an export's description."""
+        """Returns what an export computes, and the details for its description."""
         inputs = [
             Input(
                 key,
@@ -100,7 +100,7 @@ class Player:
                     range(a, a + n) for a, n in zip(sensor.starts, sensor.counts, strict=True)
                 ),
             )
-            for key, sensor in self.spaces.sensors.items()
+            for key, sensor in self.spaces.observations.items()
         ]
         config, method = self.config, self.method
         details = {
@@ -135,7 +135,7 @@ def _observed_frame(
     """Returns a `Film`'s function that shows the first image, or None if none is observed."""
     if (key := next(iter(spaces.images), None)) is None:
         return None
-    sensor = ObservationSpec.of(key, pool.observation_spaces[key], spaces.image_sides)
+    sensor = ObservationSpec.from_gym(key, pool.observation_spaces[key], spaces.image_sides)
 
     def frame(observation: Mapping[str, np.ndarray]) -> np.ndarray:
         raw = observation[key]

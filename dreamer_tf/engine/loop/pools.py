@@ -7,8 +7,7 @@ from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments as Environments
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import reading
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Spec, describe_observations
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
 from dreamer_tf.runs.console import Console
 
@@ -32,14 +31,13 @@ def open_all(
         envs = envs._replace(evaluation=envs.training)
     elif size and envs.training:
         envs = envs._replace(evaluation=(pool := opened(other, "evaluation", size)))
-        spaces.require_like(spaces_like(spaces, pool, other), "in evaluation it has")
+        spaces.require_compatible(spaces_like(spaces, pool, other), "in evaluation it has")
     if config.replay_asks_environment and config.is_real_time:  # It is asked only while at rest.
         envs = envs._replace(goals=envs.pools[0])
     elif config.replay_asks_environment:
-        envs = envs._replace(goals=(pool := opened(task, "hindsight", 1)))
-        pool.reset({0: config.seed})
+        envs = envs.with_goals(opened(task, "hindsight", 1), config.seed)
     if is_users(config.task):
-        say(reading(spaces.sensors))
+        say(describe_observations(spaces.observations))
     return envs, spaces
 
 
@@ -74,7 +72,9 @@ def start(
 
 def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:
     """The pool's spaces, with images resized as in `trained`."""
-    return Spec.of(pool.observation_spaces, pool.actions, task.observation, trained.image_sides)
+    return Spec.from_gym(
+        pool.observation_spaces, pool.actions, task.observation, trained.image_sides
+    )
 
 
 def spaces_of(
@@ -82,10 +82,10 @@ def spaces_of(
 ) -> Spec:
     """Returns the pool's spec. `say` gets the notice on resized images, if there is one."""
     given = pool.observation_spaces, pool.actions, task.observation
-    spaces = Spec.of(*given)
+    spaces = Spec.from_gym(*given)
     if not spaces.images:
         return spaces
     sides, notice = config.image_sides({sensor.raw_sides for sensor in spaces.images.values()})
     if say and notice:
         say(notice)
-    return Spec.of(*given, sides)
+    return Spec.from_gym(*given, sides)

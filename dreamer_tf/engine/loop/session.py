@@ -19,8 +19,7 @@ from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.factories import Fingerprint
-from dreamer_tf.envs.sensors import reading
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Spec, describe_observations
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.numerics import runtime
@@ -101,7 +100,7 @@ class AgentSession(Session):
             program.trainer = None  # The other schedule starts from its checkpoint.
         if trainer := program.trainer:
             self._open(task, reads_data=False)
-            self._spec.require_like(trainer.spaces, "the agent is for")
+            self._spec.require_compatible(trainer.spaces, "the agent is for")
             self.options.start()
             self.lock()
             trainer.reopen(self.config, self._envs, self.console)
@@ -130,7 +129,7 @@ class AgentSession(Session):
             self._envs, self._spec = pools.open_all(task, config, self, say)
         else:
             self._envs, (self.config, self._spec) = Environments(), inferred(config, sources, say)
-            say(reading(self._spec.sensors))
+            say(describe_observations(self._spec.sensors))
         if sources and reads_data:
             repeat = self.config.action_repeat
             self._dataset = data = Dataset.of(sources, self._spec, repeat, self.check_stop, say)
@@ -188,7 +187,7 @@ class AgentSession(Session):
             replicas=built.replicas,
             together=device.gpu and config.updates_are_small(spec),
         )
-        recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.stored()}
+        recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.to_json()}
         context = GuardContext(
             folder.incidents, folder.snapshots, recipe, _diagnose_command(), warn, config.spell
         )

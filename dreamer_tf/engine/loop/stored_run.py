@@ -19,8 +19,7 @@ from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.stored_run import StoredRun
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import AUTO
@@ -133,7 +132,7 @@ class AgentRun(StoredRun):
 
         config = versions.config_from(versions.with_switches(incident["recipe"]["settings"]))
         runtime.set_precision(config.precision or "32")
-        method = versions.build(config, Spec.from_stored(incident["recipe"]["spaces"]))
+        method = versions.build(config, Spec.from_json(incident["recipe"]["spaces"]))
         method.explore(incident["step"])
         evaluating = min(config.envs, config.evaluation_episodes)
         runners = [
@@ -172,7 +171,7 @@ def walker_spaces(config: LoopConfig) -> Spec:
     seen: dict[str, Any] = {"image": Box(0, 255, (64, 64, 3), np.uint8)}
     if config.wanted_observation == "state":
         seen = {"state": Box(-1, 1, (24,))}
-    return Spec.of(seen, Actions.of(Box(-1, 1, (6,))))
+    return Spec.from_gym(seen, Actions.from_gym(Box(-1, 1, (6,))))
 
 
 def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:

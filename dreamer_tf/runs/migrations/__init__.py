@@ -79,3 +79,4 @@ def _all_2(state: State) -> State:
 
 
 CHECKPOINT: Migrations = [_all_2]
+ENVIRONMENT: Migrations = []  # environment.json
