@@ -11,26 +11,25 @@ import json
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from dreamer_tf.envs import registry
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.settings.schema import Settings
-
-VERSION = 1  # Of a record.
+from dreamer_tf.runs.migrations.settings import CONSENT
+from dreamer_tf.settings.schema import Settings, Tag
 
 
 class Consent(Settings):
     """The flag that gives consent. It is no part of any run's settings, which could then set it."""
 
-    allow_code: bool = False
+    allow_code: Annotated[bool, Tag.COMMAND] = False
     """Run the module or player that a stored run names, and remember that you trust it."""
 
     @classmethod
     def taken_from(cls, values: dict[str, Any]) -> bool:
         """Removes the flag from `values`, and returns it."""
-        return cls.from_values({"allow_code": values.pop("allow_code", False)}).allow_code
+        return cls.from_values(cls.pop_fields(values)).allow_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,19 +47,14 @@ class Code:
     is_built_in: bool = False
 
     @classmethod
-    def of_gym_id(cls, name: str, settings: Mapping[str, Any]) -> "Code":
-        """`name` is an id of Gymnasium's registry, perhaps after `module:`."""
-        module, _, identifier = name.rpartition(":")
-        return cls(settings, module, not module and registry.is_built_in(identifier))
-
-    @classmethod
     def of_task(cls, task: str, settings: Mapping[str, Any]) -> "Code":
-        """`task` is a name such as `dmc_walker_walk` or `py_module:function`."""
+        """Describes the code of a task such as `dmc_walker_walk` or `py_module:function`."""
         kind, _, name = task.partition("_")
+        module, _, identifier = name.rpartition(":")
         if kind == "gym":
-            return cls.of_gym_id(name, settings)
+            return cls(settings, module, not module and registry.is_built_in(identifier))
         if kind == "py":
-            return cls(settings, name.rpartition(":")[0])
+            return cls(settings, module)
         return cls(settings, is_built_in=True)
 
     @property
@@ -119,9 +113,8 @@ def remember(code: Code) -> None:
         with contextlib.suppress(OSError):
             if not _has_record(path := _record_of(code, file)):
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with storage.atomic(path) as record:
-                    facts = {"version": VERSION, "settings": code.given, "file": file}
-                    record.write(_text(facts).encode() + b"\n")
+                facts = {"settings": json.loads(_text(code.given)), "file": file}
+                storage.write_json(path, CONSENT, facts, indent=None)
 
 
 def _is_recorded(code: Code) -> bool:
@@ -130,11 +123,11 @@ def _is_recorded(code: Code) -> bool:
 
 def _has_record(path: Path) -> bool:
     try:
-        version = json.loads(path.read_bytes())["version"]
-    except (OSError, ValueError, LookupError, TypeError):
+        return storage.read_json(path, CONSENT, lambda _: True)
+    except storage.UnknownVersion:
+        raise
+    except (storage.DamagedFile, UsageError):
         return False
-    storage.require_version(path, version, VERSION)
-    return True
 
 
 def _record_of(code: Code, file: str | None) -> Path:

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 from learning_mlagents import free_port
 
-from dreamer_tf import Agent, RunError, cli, consent
+from dreamer_tf import Agent, RunError, cli
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli as softlearning
 from tests.softlearning import support as sac
@@ -268,7 +268,7 @@ def test_a_stored_record_still_counts(tmp_path, capsys):
 def test_a_newer_record_is_refused_and_a_damaged_one_counts_for_nothing(tmp_path, capsys):
     dreamer_run()
     assert runs_it("dreamer evaluate run --allow_code")
-    newer = json.dumps({"version": consent.VERSION + 1})
+    newer = json.dumps({"version": 2})
     for text, message in (("{", "--allow_code"), (newer, "format version 2")):
         for path in tmp_path.glob("state/dreamer-tf/allowed/*"):
             path.write_text(text)

@@ -9,20 +9,20 @@ import pydantic
 
 from dreamer_tf.consent import Consent
 from dreamer_tf.errors import UsageError
-from dreamer_tf.settings.schema import Count, Listed, Settings, Size, UserPath
+from dreamer_tf.settings.schema import Count, Listed, Settings, Size, Tag, UserPath
 
 
 class Resuming(Settings):
     """The flag that decides on a run's old episodes. It is no part of any run's settings."""
 
-    old_episodes: Literal["keep", "drop"] | None = None
+    old_episodes: Annotated[Literal["keep", "drop"] | None, Tag.COMMAND] = None
     """On resuming in another environment, as with other env_kwargs: whether the earlier episodes
     stay in replay. Dropping deletes no file. No run stores it."""
 
     @classmethod
     def choice_in(cls, values: dict[str, Any]) -> str | None:
         """Removes the flag from `values`, and returns it."""
-        return cls.from_values({"old_episodes": values.pop("old_episodes", None)}).old_episodes
+        return cls.from_values(cls.pop_fields(values)).old_episodes
 
 
 def require_choice(

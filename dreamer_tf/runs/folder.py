@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,11 +13,9 @@ import filelock
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
-from dreamer_tf.settings.files import parse_json, read_text
+from dreamer_tf.runs.migrations.settings import SETTINGS
 
-# Version 2 of both only adds settings, files and metrics, so version 1 is read as it is.
-VERSION = 2  # Of settings.json, and with it of the folder's layout and metrics.jsonl.
-EXPERIMENT_VERSION = 2  # Of SAC's and SQL's experiment.json and trial.json, layout and results.
+EXPERIMENT_VERSION = 2  # MOVING
 # Settings that say where a run takes place, how long it goes on and what it records.
 CIRCUMSTANCES = (
     "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
@@ -103,20 +100,17 @@ class RunFolder:
             raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
 
     def saved(self) -> tuple[str | None, dict[str, Any]]:
-        """The agent's name too."""
+        """Returns the agent and the settings of the last start, or None and `{}`."""
         if not self._settings.is_file():
             return None, {}
         try:
-            document = parse_json(read_text(self._settings))
-            storage.require_version(self._settings, document["version"], VERSION)
-            return document.get("agent"), dict(document["settings"])
-        except (ValueError, KeyError, TypeError) as error:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            return storage.read_json(
+                self._settings, SETTINGS, lambda file: (file["agent"], dict(file["settings"]))
+            )
+        except storage.DamagedFile as problem:
             raise UsageError(
                 f"Cannot read {self._settings}: {problem}. Mend it, or remove it and use flags."
             ) from None
 
     def save_settings(self, agent: str, settings: Mapping[str, Any]) -> None:
-        document = {"version": VERSION, "agent": agent, "settings": settings}
-        with storage.atomic(self._settings) as file:
-            file.write(json.dumps(document, indent=2).encode() + b"\n")
+        storage.write_json(self._settings, SETTINGS, {"agent": agent, "settings": settings})

@@ -1,7 +1,6 @@
 """`status.json`: where a run stands, as its trainer last wrote it."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,9 +10,8 @@ import pydantic
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
-from dreamer_tf.settings.files import parse_json, read_text
+from dreamer_tf.runs.migrations.settings import STATUS
 
-VERSION = 2  # Version 1 also lists the rows that were set aside, which no longer matters.
 NAME = "status.json"
 
 
@@ -27,7 +25,7 @@ class Finding(pydantic.BaseModel):
 
 
 class Status(pydantic.BaseModel):
-    """`outcome` stays `running` if the trainer is killed.
+    """Where a run stands. `outcome` stays `running` if the trainer is killed.
 
     Attributes:
         cause: Why it has stopped.
@@ -50,23 +48,19 @@ class Status(pydantic.BaseModel):
 
 
 def read(folder: Path) -> Status | None:
-    """None if there is no file. A damaged one counts as none, since the trainer writes it anew."""
+    """Returns the run's status, or None. A damaged one counts as none, since it is rewritten."""
     path = folder / NAME
     if not path.is_file():
         return None
     try:
-        document = parse_json(read_text(path))
-        storage.require_version(path, document["version"], VERSION)
-        return Status.model_validate(document)
-    except (ValueError, KeyError, TypeError):
+        return storage.read_json(path, STATUS, Status.model_validate)
+    except storage.DamagedFile:
         Console().warn(f"{path} is damaged, and is left out.")
         return None
 
 
 def write(folder: Path, status: Status) -> None:
-    with storage.atomic(folder / NAME) as file:
-        document = {"version": VERSION, **status.model_dump()}
-        file.write(json.dumps(document, indent=1).encode() + b"\n")
+    storage.write_json(folder / NAME, STATUS, status.model_dump(), indent=1)
 
 
 @contextlib.contextmanager

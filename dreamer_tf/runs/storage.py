@@ -26,6 +26,10 @@ class DamagedFile(Exception):
     """A file is cut short, or does not hold what was written."""
 
 
+class UnknownVersion(UsageError):
+    """A file's format version is not one that this release reads."""
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """A file that appears under `path` whole or not at all."""
@@ -58,9 +62,9 @@ def set_aside(path: Path, stem: str = "", suffix: str = ".damaged") -> Path:
 
 def require_version(path: Path, found: Any, supported: int) -> None:
     if not isinstance(found, int):
-        raise UsageError(f"{path} has the format version {found!r}, which is no whole number.")
+        raise UnknownVersion(f"{path} has the format version {found!r}, which is no whole number.")
     if found > supported:
-        raise UsageError(
+        raise UnknownVersion(
             f"{path} has format version {found}, but this dreamer-tf reads up to version "
             f"{supported}. Upgrade it to open this run."
         )

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import io
-import json
 import math
 import os
 import queue
@@ -13,6 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,8 +20,8 @@ import filelock
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
+from dreamer_tf.runs.migrations.settings import TRACKER
 
-VERSION = 1  # Of `<tracker>.json`, which holds the id under which a resumed run goes on.
 PATIENCE = 60  # Seconds that the end of a run waits for a tracker.
 _MOST_WAITING = 100  # Messages, beyond which videos are left out.
 _PROJECT = "dreamer-tf"
@@ -153,20 +153,13 @@ class Mirror:
     def _feed(self, folder: Path, settings: Mapping[str, Any]) -> None:
         record, method = folder / f"{self._name}.json", ""
         try:
-            tracker = _TRACKERS[self._name](folder.absolute(), settings, _id_in(record))
-            with storage.atomic(record) as file:
-                file.write(json.dumps({"version": VERSION, "id": tracker.id}).encode() + b"\n")
+            # The record holds the id under which a resumed run goes on.
+            earlier = record.exists() and storage.read_json(record, TRACKER, itemgetter("id"))
+            tracker = _TRACKERS[self._name](folder.absolute(), settings, earlier or None)
+            storage.write_json(record, TRACKER, {"id": tracker.id}, indent=None)
             while method != "close":
                 method, arguments = self._messages.get()
                 getattr(tracker, method)(*arguments)
         except Exception as error:
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             self._warn(f"The run goes on without {self._name}, which has failed: {reason}")
-
-
-def _id_in(record: Path) -> str | None:
-    if not record.exists():
-        return None
-    stored = json.loads(record.read_bytes())
-    storage.require_version(record, stored["version"], VERSION)
-    return stored["id"]

@@ -20,6 +20,7 @@ class Tag(enum.Enum):
     """
 
     WEIGHTS = "Never changes once weights exist, since they only make sense under it."
+    INHERITED = "Unless it is given, a run takes it from the one whose weights it starts with."
     EPISODES = "Never changes once episodes exist, since it decides what they hold."
     ENVIRONMENT = "Makes another environment, so a change needs --old_episodes."
     SCORE = "Changes what a score means, so returns compare only under one value."
@@ -127,6 +128,11 @@ class Settings(pydantic.BaseModel):
     def stored(self) -> dict[str, Any]:
         """Returns the settings as JSON values, without those that hold for one command."""
         return self.model_dump(mode="json", exclude=set(self.tagged(Tag.COMMAND)))
+
+    def changed_since(self, before: Mapping[str, Any], *tags: Tag) -> list[str]:
+        """Names the settings with any of `tags` that have other values than the stored `before`."""
+        now = self.stored()
+        return [name for name in self.tagged(*tags) if name in before and before[name] != now[name]]
 
     @classmethod
     def _describe(cls, error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

@@ -7,7 +7,6 @@ folder, and a search resumes as its runs do.
 import dataclasses
 import functools
 import importlib.util
-import json
 import math
 import shlex
 import statistics
@@ -24,15 +23,14 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps
+from dreamer_tf.runs.migrations.settings import SEARCH_TRIAL
 from dreamer_tf.runs.plots.curves import binned
 from dreamer_tf.runs.plots.logs import UNSCORED, Log
-from dreamer_tf.settings.files import parse_json, read_text
 from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.sweep.methods import require_free
 from dreamer_tf.sweep.space import Range, settings_of, space_of, texts_of
 from dreamer_tf.sweep.trials import Trial, trials_of
 
-VERSION = 1
 _AT_RANDOM, _BEFORE_PRUNING = 5, 3  # Trials.
 _MOST_PROPOSALS = 100
 _NOT_IN_A_PRESET = ("logdir", "seed", "track", "allow_code")
@@ -90,10 +88,15 @@ class Search:
             for value in values:
                 _require_scores(command.resumed_config({}, chosen | {key: value}), options)
         search._runs("unused", {})
-        goal = search._goal()
+        goal, now = search._goal(), command.resumed_config({}, chosen).stored()
+        now |= goal
         for index, record in search._records().items():
-            if (record.space, record.goal) != (search.space, goal):
-                changed = [k for k in record.goal | goal if record.goal.get(k) != goal.get(k)]
+            changed = [
+                key
+                for key in record.goal | goal
+                if key not in search.space and (key, now.get(key)) not in record.goal.items()
+            ]
+            if changed or record.space != search.space:
                 raise UsageError(
                     f"{search._path(index)} was begun with another --{[*changed, 'search'][0]}. "
                     "For another search, give another --logdir or --method."
@@ -151,19 +154,18 @@ class Search:
             number = path.stem.rpartition("_")[2]
             if number.isdecimal() and path == self._path(int(number)):
                 try:
-                    document = parse_json(read_text(path))
-                    storage.require_version(path, document["version"], VERSION)
-                    records[int(number)] = Record.model_validate(document)
-                except (ValueError, KeyError, TypeError):
+                    record = storage.read_json(path, SEARCH_TRIAL, Record.model_validate)
+                    records[int(number)] = record
+                except storage.DamagedFile:
                     raise UsageError(
                         f"{path} is damaged. Remove it, and that trial's runs."
                     ) from None
         return records
 
     def _save(self, index: int, record: Record) -> None:
-        with storage.atomic(self._path(index)) as file:
-            document = {"version": VERSION, **record.model_dump(mode="json")}
-            file.write(json.dumps(document, indent=1).encode() + b"\n")
+        storage.write_json(
+            self._path(index), SEARCH_TRIAL, record.model_dump(mode="json"), indent=1
+        )
 
     def _runs(self, name: str, settings: Mapping[str, Any]) -> dict[str, Trial]:
         """By task and seed. With remedies, a score would not be that of the settings."""

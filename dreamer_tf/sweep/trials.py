@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.engine.loop import assembly, command, system, versions
+from dreamer_tf.engine.loop import assembly, command, system
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.saved import Saved
 from dreamer_tf.errors import UsageError
@@ -99,7 +99,7 @@ def _checked(values: Mapping[str, Any]) -> Trial:
 
 def _require_same_method(config: LoopConfig, path: Path, saved: Mapping[str, Any]) -> None:
     """A lone run may change its settings on the way. In a table, that would mix two methods."""
-    saved, given = map(versions.with_switches, (saved, config.stored()))
+    given = config.stored()
     for key in saved.keys() & given.keys() - {"seed", *config.INCIDENTAL_SETTINGS}:
         if saved[key] != given[key]:
             raise UsageError(

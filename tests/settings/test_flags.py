@@ -216,7 +216,7 @@ def test_a_stored_runs_own_command_changes_none_of_its_settings():
     again = parse(f"--logdir {logdir} --task gym_CartPole-v1 --configs debug").stored()
     defaults = parse("--task gym_CartPole-v1").stored()
     assert all(again[name] == defaults[name] for name in again.keys() - stored.keys())
-    assert "keep_shorter_limit" not in again
+    assert again["keep_shorter_limit"] is False
     assert again["time_limit"] == stored["time_limit"]
 
 

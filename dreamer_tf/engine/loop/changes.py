@@ -37,7 +37,7 @@ def require_same(
     config: LoopConfig, saved: Mapping[str, Any], names: Collection[str], what: str
 ) -> None:
     """Refuses other values of the settings `names` than those that `what` was made with."""
-    given, saved = map(versions.with_switches, (config.stored(), saved))
+    given = config.stored()
     of_the_task = ("task", "camera", "render_quality") if saved.get("task") == NO_TASK else ()
     for name in (name for name in names if name not in of_the_task):
         if name in saved and saved[name] != given[name]:
@@ -64,7 +64,7 @@ def require_stored(
     config: LoopConfig, names: Collection[str], stored: Sequence[Mapping[str, Any]], verb: str
 ) -> None:
     """Refuses each of the settings `names`, unless one of the `stored` has the same value."""
-    known = [versions.config_from(versions.with_switches(each)) for each in stored if each]
+    known = [versions.config_from(each) for each in stored if each]
     for name in names:
         if all(getattr(config, name) != getattr(each, name, None) for each in known):
             raise UsageError(

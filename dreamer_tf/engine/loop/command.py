@@ -13,6 +13,9 @@ from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
+from dreamer_tf.settings.schema import Tag
+
+_NEVER_STORED = LoopConfig.tagged(Tag.COMMAND)
 
 
 def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,13 +57,14 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
 
 
 def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The switches and action bounds that a new run's first weights need, unless they are given."""
+    """Returns the settings that a new run takes from its first weights, unless they are given."""
     try:
         source = AgentCheckpoint.find(config.logdir, str(path.absolute()), lambda _: None)
     except UsageError:  # Loading the weights names what is wrong.
         return {}
-    names = (config.SWITCHES.keys() & config.WEIGHT_SETTINGS) - chosen.keys()
-    settings = {name: source.settings.get(name, config.SWITCHES[name]) for name in names}
+    names = {*config.tagged(Tag.INHERITED), "normalize_observations"} - chosen.keys()  # MOVING
+    names &= type(config).model_fields.keys()  # MOVING
+    settings = {name: value for name, value in source.settings.items() if name in names}
     needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
     if source.spec and needs_bounds and not config.action_bounds:
         settings["action_bounds"] = source.spec.actions.bounds
@@ -92,10 +96,7 @@ def _code_of(settings: Mapping[str, Any], factory: Factory | None = None) -> con
     """A `factory` runs in place of the task, so it is what goes on record."""
     task = task_name_of(factory) if factory else str(settings.get("task"))
     parts = {"task": task} | {key: settings.get(key) for key in ("env_kwargs", "eval_env_kwargs")}
-    kind, _, name = task.partition("_")
-    if kind == "gym":
-        return consent.Code.of_gym_id(name, parts)
-    return consent.Code(parts, name.rpartition(":")[0], is_built_in=kind != "py")
+    return consent.Code.of_task(task, parts)
 
 
 def resumed_config(
@@ -111,7 +112,7 @@ def resumed_config(
         )
     settings = {name: value for name, value in chosen.items() if name != "allow_code"}
     # A run has no say in where anything is written or sent.
-    stored = {**versions.with_switches(saved), "logdir": ".", "track": (), "old_episodes": None}
+    stored = {name: saved[name] for name in saved if name not in _NEVER_STORED}
     if stored.get("devices") == "all":  # See `EVERY_GPU`.
         del stored["devices"]
     if _leaves_offline(stored, chosen):
@@ -133,7 +134,7 @@ def resumed_config(
     kept: dict[str, Any] = {}
     is_repeated = "time_limit" in chosen and config.time_limit == saved.get("time_limit")
     if config.keep_shorter_limit and is_repeated:
-        kept["keep_shorter_limit"] = stored["keep_shorter_limit"]  # The limit stays as it began.
+        kept["keep_shorter_limit"] = saved.get("keep_shorter_limit", False)  # It stays as it began.
     if not is_users(config.task):  # Its options may be a preset's, such as Atari's rules.
         merged = overlaid(stored, settings)
         kept |= {name: merged[name] for name in ("env_kwargs", "eval_env_kwargs") if name in merged}

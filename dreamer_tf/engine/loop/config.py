@@ -24,6 +24,7 @@ from dreamer_tf.settings.schema import (
     Repeated,
     Share,
     Size,
+    Tag,
     UserPath,
 )
 
@@ -55,19 +56,7 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
-    # Stored only while on. A run that does not list one has this value, whatever the default is.
-    SWITCHES: ClassVar[Mapping[str, Any]] = {
-        "keep_shorter_limit": False,
-        "render_quality": "full",
-        "action_bounds": None,
-        "dataset": (),
-        "dataset_share": 0.5,
-        "dataset_done": None,
-        "offline": False,
-        "updates": None,
-        "cloning": None,
-        "updates_when": "due",
-    }
+    SWITCHES: ClassVar[Mapping[str, Any]] = {}  # MOVING
     CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
     # A sweep may be resumed with other values of these.
     INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
@@ -77,55 +66,56 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         *GuardConfig.model_fields,
     )
 
-    agent: str
-    logdir: UserPath = Path()
+    agent: Annotated[str, Tag.WEIGHTS]
+    logdir: Annotated[UserPath, Tag.COMMAND] = Path()
     """The run folder. If it holds a run, that run is resumed."""
-    init_from: UserPath | None = None
+    init_from: Annotated[UserPath | None, Tag.START] = None
     """Another run's folder or checkpoint, with whose weights a new run starts and acts."""
-    seed: Count = 0
+    seed: Annotated[Count, Tag.PLAYBACK] = 0
     """Seeds weights, environments, actions and replay."""
-    steps: Count = 5_000_000
+    steps: Annotated[Count, Tag.CIRCUMSTANCE] = 5_000_000
     """Environment steps to collect, action repeat included."""
-    stop_at_return: pydantic.FiniteFloat | None = None
+    stop_at_return: Annotated[pydantic.FiniteFloat | None, Tag.CIRCUMSTANCE] = None
     """End the run after an evaluation whose mean return is at least this."""
-    eval_every: Size = 10_000
+    eval_every: Annotated[Size, Tag.CIRCUMSTANCE] = 10_000
     """Steps between evaluations; offline, updates."""
-    eval_episodes: Count | None = None
+    eval_episodes: Annotated[Count | None, Tag.CIRCUMSTANCE] = None
     """Episodes in an evaluation; 0 opens no simulator for it. Unset: one for each of envs."""
-    log_every: Size = 1000
+    log_every: Annotated[Size, Tag.CIRCUMSTANCE] = 1000
     """Steps between lines of training metrics; offline, updates."""
-    log_scalars: bool = True
+    log_scalars: Annotated[bool, Tag.CIRCUMSTANCE] = True
     """Log losses, entropies and gradient norms."""
-    log_images: bool = True
+    log_images: Annotated[bool, Tag.CIRCUMSTANCE] = True
     """Log a GIF of the model's predictions."""
-    track: Annotated[tuple[Literal["wandb", "mlflow"], ...], Listed] = ()
+    track: Annotated[tuple[Literal["wandb", "mlflow"], ...], Listed, Tag.COMMAND] = ()
     """Also send settings, metrics and videos to these, separated by commas. No run stores it."""
-    gpu_growth: bool = True
+    gpu_growth: Annotated[bool, Tag.CIRCUMSTANCE, Tag.PLAYBACK] = True
     """Take GPU memory as needed, instead of all at once."""
-    precision: Precision | None = None
-    """Loss-scaled float16, bfloat16 or float32. Unset: 32 on a CPU and 16 on a GPU, or for V3 bf16
-    if the GPU has it."""
-    tf32: bool = False
+    precision: Annotated[Precision | None, Tag.NUMERICS] = None
+    """Loss-scaled float16, bfloat16 or float32. Unset: 32 on a CPU and 16 on a GPU."""
+    tf32: Annotated[bool, Tag.NUMERICS, Tag.PLAYBACK] = False
     """Let a GPU multiply float32 numbers faster, with 10 bits of mantissa."""
-    devices: str = AUTO
+    devices: Annotated[str, Tag.CIRCUMSTANCE] = AUTO
     """auto (the first GPU, or else the CPU) or cpu; or those that share each batch: all GPUs, or a
     list such as 0,1 for GPUs or cpu:0,cpu:1 for logical CPUs."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Tag.PLAYBACK] = False
     """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
 
-    envs: Size = 1
+    envs: Annotated[Size, Tag.PLAYBACK] = 1
     """Environments that collect side by side; up to as many again evaluate."""
-    parallel: Literal["none", "thread", "process"] = "none"
+    parallel: Annotated[Literal["none", "thread", "process"], Tag.CIRCUMSTANCE, Tag.PLAYBACK] = (
+        "none"
+    )
     """Where environments run: in the trainer's thread, or each in a thread or process."""
     prefill: Count = 5000
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 50
     """Sequences in a batch."""
-    replay_memory: Positive | None = None
+    replay_memory: Annotated[Positive | None, Tag.CIRCUMSTANCE] = None
     """GB of episodes to keep in memory. Unset: half of what the job's limit leaves."""
     replay_when_full: Literal["rotate", "newest"] = "rotate"
     """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
-    updates_when: Literal["due", "between_episodes", "concurrent"] = "due"
+    updates_when: Annotated[Literal["due", "between_episodes", "concurrent"], Tag.PLAYBACK] = "due"
     """due updates between two steps. For a robot, the others never hold up a step: they update
     between episodes, or beside them. They use one environment, for evaluation too."""
 
@@ -138,11 +128,11 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     """What a dataset's done means where nothing else says: a real end, or a time limit."""
     offline: bool = False
     """Learn from the dataset alone. With no task, open no simulator."""
-    updates: Size | None = None
+    updates: Annotated[Size | None, Tag.CIRCUMSTANCE] = None
     """Updates of an offline run."""
     cloning: Amount | None = None
-    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset: 0.4,
-    or for V3 5."""
+    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset:
+    0.4."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -217,10 +207,14 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         """Then no other thread may draw a batch, since a simulator belongs to one."""
         return False
 
-    def stored(self) -> dict[str, Any]:
-        """The settings as JSON values, without those that hold for one start alone."""
-        off = (name for name, value in self.SWITCHES.items() if getattr(self, name) == value)
-        return self.model_dump(mode="json", exclude={"logdir", "track", "old_episodes", *off})
+    def used_in_evaluation(self, policy: str) -> list[str]:
+        """Names the settings that have an effect on an evaluation with that `--policy`."""
+        return self.tagged(Tag.PLAYBACK)
+
+    @classmethod
+    def spent_at_the_start(cls, saved: Mapping[str, Any]) -> list[str]:
+        """Names the settings that have no more effect on a run with weights and those settings."""
+        return cls.tagged(Tag.START)
 
     def fitted_to(self, spaces: Spec) -> Self:
         return self.for_discrete_actions() if spaces.actions.discrete else self

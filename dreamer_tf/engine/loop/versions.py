@@ -44,9 +44,8 @@ def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
     return agent
 
 
-def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's stored settings, with the switches that they leave out because they are off."""
-    return {**CONFIGS[named_in(saved)].SWITCHES, **saved} if saved else {}
+def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:  # MOVING
+    return dict(saved)
 
 
 def config_from(values: Mapping[str, Any]) -> LoopConfig:

@@ -2,6 +2,8 @@ from typing import Any
 
 import numpy as np
 
+from dreamer_tf.runs.migrations.settings import with_switches
+
 
 def checkpoint_2(state: dict[str, Any]) -> dict[str, Any]:
     """Every guard lists its remedies, and MAX describes its spaces as the other systems do."""
@@ -28,6 +30,8 @@ def _incident_2(incident: dict[str, Any]) -> dict[str, Any]:
         recipe["spaces"] = _max_spaces(states, actions)
         if "alpha" in (batch := incident["inputs"].get("batch", {})):
             batch.setdefault("in_sample", np.array(False))
+    if "settings" in recipe:
+        recipe["settings"] = with_switches(recipe["agent"], recipe["settings"])
     return {"remedies": [], "advice": advice} | incident
 
 
