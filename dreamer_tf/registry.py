@@ -14,16 +14,16 @@ class Agent(NamedTuple):
 
 
 _V1, _V3 = "dreamer_tf.agents.dreamer.v1", "dreamer_tf.agents.dreamer.v3"
-_PLAIN = "softlearning_tf.algorithms.plain"
+_SOFT = "softlearning_tf.algorithms"
 AGENTS = {
     "v1": Agent(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
     "v3": Agent(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
-    "sac": Agent(f"{_PLAIN}.config:PlainSACConfig", f"{_PLAIN}.method:PlainMethod"),
-    "sql": Agent(f"{_PLAIN}.config:PlainSQLConfig", f"{_PLAIN}.method:PlainMethod"),
-    "xqc": Agent(f"{_PLAIN}.config:PlainXQCConfig", f"{_PLAIN}.method:PlainMethod"),
+    "sac": Agent(f"{_SOFT}.flags:SACFlags", f"{_SOFT}.method:FlagMethod"),
+    "sql": Agent(f"{_SOFT}.flags:SQLFlags", f"{_SOFT}.method:FlagMethod"),
+    "xqc": Agent(f"{_SOFT}.flags:XQCFlags", f"{_SOFT}.method:FlagMethod"),
 }
 DEFAULT_AGENT = "v1"
-USERS_AGENT = Agent(f"{_PLAIN}.own_config:OwnConfig", f"{_PLAIN}.own:OwnMethod")
+USERS_AGENT = Agent(f"{_SOFT}.flags:OwnFlags", f"{_SOFT}.own:OwnMethod")
 ENTRY_POINTS = "dreamer_tf.agents"  # The group in which installed packages list their agents.
 
 AGENT_SYSTEM = "dreamer"  # The system that trains all of the above.

@@ -5,7 +5,6 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import pydantic
 
@@ -14,12 +13,13 @@ from dreamer_tf.engine.evaluation import describe_return, describe_returns
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.video import write_video
-from dreamer_tf.settings.schema import Count, Size
+from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.schema import Count, Size, UserPath
 from dreamer_tf.verbs import VERBS
-from softlearning_tf.algorithms.config import View
 from softlearning_tf.experiments import examples, launch, plan
-from softlearning_tf.experiments.flags import Parser, get_parser
-from softlearning_tf.experiments.system import VIDEO_VIEW, Simulation, simulate
+from softlearning_tf.experiments.flags import get_parser
+from softlearning_tf.experiments.system import VIDEO_VIEW, TrialRun
+from softlearning_tf.experiments.variant import View
 from softlearning_tf.exploration import command as max_command
 from softlearning_tf.mlagents import command as mlagents_command
 
@@ -47,10 +47,30 @@ a run, a trial or a checkpoint. Add --help for a command's flags. For instance:
 
   softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
 
-_CODE_FLAGS = (
-    ("example", str, None, "The module that registers the environment."),
-    ("allow-code", bool, False, Consent.model_fields["allow_code"].description or ""),
-)
+_SIMULATE_USAGE = """\
+Prints a policy's returns, and saves videos.
+
+usage: softlearning simulate_policy CHECKPOINT [flags]
+"""
+
+
+class _SimulateFlags(Consent):
+    max_path_length: Size | None = None
+    """Steps in a rollout. Unset: its own limit, at most 1000."""
+    num_rollouts: Size = 10
+    """Rollouts."""
+    render_kwargs: pydantic.Json[View] = pydantic.Field(
+        default_factory=View, validate_default=False
+    )
+    """JSON: mode, width, height, camera_id."""
+    video_save_path: UserPath | None = None
+    """A folder for one video of each rollout."""
+    deterministic: bool = False
+    """Take the policy's median action, and not a sample."""
+    seed: Count = 0
+    """Seeds the environment and the actions."""
+    example: str | None = None
+    """The module that registers the environment."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,50 +124,37 @@ def _launch_in_cloud(words: Sequence[str]) -> None:
 
 
 def _simulate_policy(words: Sequence[str]) -> None:
-    parser = Parser(
-        [
-            (
-                "max-path-length l",
-                Size,
-                None,
-                "Steps in a rollout. Unset: its own limit, at most 1000.",
-            ),
-            ("num-rollouts n", Size, 10, "Rollouts."),
-            ("render-kwargs r", pydantic.Json[View], "{}", "JSON: mode, width, height, camera_id."),
-            ("video-save-path", str, None, "A folder for one video of each rollout."),
-            ("deterministic", bool, False, "Take the policy's median action, and not a sample."),
-            ("seed", Count, 0, "Seeds the environment and the actions."),
-            *_CODE_FLAGS,
-        ],
-        prog="softlearning simulate_policy",
-    )
-    parser.add_argument("checkpoint_path", type=_path)
-    args = parser.parse_args(words)
-    videos, view = args.video_save_path and _path(args.video_save_path), args.render_kwargs
+    short = {"l": "max_path_length", "n": "num_rollouts", "r": "render_kwargs"}
+    abbreviated = [*_SimulateFlags.model_fields, "help"]
+    line = CommandLine([_SimulateFlags], None, abbreviated, aliases=short, dashed=True)
+    flags, paths = line.parse_with_words(words)
+    if flags.pop("help", False):
+        print(_SIMULATE_USAGE, line.help(), sep="\n")
+        return
+    if len(paths) != 1:
+        raise UsageError("simulate_policy takes one checkpoint folder.")
+    args = _SimulateFlags.from_values(flags)
+    videos, view = args.video_save_path, args.render_kwargs
     if view.mode == "human" and videos:
         raise UsageError("Videos need the mode rgb_array, not human.")
     has_display = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
     if view.mode == "human" and not has_display:
         print("There is no display, so nothing is shown. --video-save-path saves videos.")
     shown = videos or (view.mode == "human" and has_display)
-    view = VIDEO_VIEW.model_copy(update=view.model_dump(exclude_unset=True)) if shown else None
+    seen = VIDEO_VIEW.model_copy(update=view.model_dump(exclude_unset=True)) if shown else None
     if args.example:
         examples.load(args.example)
-    counts = args.num_rollouts, args.max_path_length
-    options = {name: getattr(args, name) for name in ("deterministic", "seed", "allow_code")}
-    simulation, returns = Simulation(args.checkpoint_path, *counts, view=view, **options), []
-    for number, (_, [episode], frames, rate) in enumerate(
-        simulate(simulation, lambda _: bool(videos))
-    ):
+    run = TrialRun({"logdir": paths[0], "seed": args.seed, "allow_code": args.allow_code})
+    count, returns = args.num_rollouts, []
+    rollouts = run.rollouts(
+        count, args.deterministic, args.max_path_length, seen, count * bool(videos)
+    )
+    for number, (_, [episode], frames, rate) in enumerate(rollouts):
         returns.append(episode.score)
         print(f"Rollout {number}: {describe_return(episode.score)} in {episode.length} steps.")
         if videos:
             write_video(videos / f"episode_{number}.mp4", frames, rate)
     print(describe_returns(returns))
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {

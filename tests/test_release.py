@@ -24,7 +24,7 @@ from dreamer_tf.engine.loop import system
 from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
-from softlearning_tf.algorithms.config import Variant
+from softlearning_tf.experiments.variant import Variant
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import CAR
 from softlearning_tf.mlagents import demos

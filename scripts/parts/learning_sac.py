@@ -13,20 +13,19 @@ import learning
 import numpy as np
 from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
-from softlearning_tf.experiments.folders import TrialCheckpoints
+from dreamer_tf.envs.steps import Trajectory
 from softlearning_tf.experiments.multi_goal import GOALS
-from softlearning_tf.experiments.sampler import Episode
-from softlearning_tf.experiments.system import Simulation, simulate
+from softlearning_tf.experiments.system import TrialRun
 
 EPISODES = 20
 CHEETAH_STEPS, CHEETAH_WARMUP = 40_000, 10_000
 
 
-def rollouts(trial: Path, count: int, length: int, deterministic: bool) -> list[Episode]:
+def rollouts(trial: Path, count: int, length: int, deterministic: bool) -> list[Trajectory]:
     """Of the final policy."""
     print(f"The guard's counts: {rows_of(trial)[-1]['guard']}")
-    simulation = Simulation(TrialCheckpoints(trial).paths()[-1], count, length, deterministic)
-    return [rollout.episodes[0] for rollout in simulate(simulation)]
+    played = TrialRun({"logdir": trial}).rollouts(count, deterministic, length, None, 0)
+    return [rollout.episodes[0] for rollout in played]
 
 
 def score(trial: Path, length: int) -> float:
@@ -47,7 +46,7 @@ def multi_goal(runs: dict[int, Path], flags: list[str]) -> bool:
     counts = {}
     for seed, root in runs.items():
         paths = rollouts(train(root, [*task, f"--seed={seed}"], {}), 100, 30, False)
-        ends = [p.steps[-1].observation["observations"] for p in paths if p.steps[-1].is_terminal]
+        ends = [p.steps.observation["observations"][-1] for p in paths if p.steps.is_terminal[-1]]
         goals = collections.Counter(np.linalg.norm(GOALS - end, axis=1).argmin() for end in ends)
         counts[seed] = [goals[np.intp(goal)] for goal in range(len(GOALS))]
     for seed, reached in counts.items():

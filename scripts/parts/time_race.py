@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from sac_runs import PEERS_PYTHON
 
 from dreamer_tf import cli
-from softlearning_tf.algorithms.plain.config import PlainXQCConfig
+from softlearning_tf.algorithms.flags import XQCFlags
 
 GOAL, EVAL_EVERY, EPISODES = 800, 4000, 3
 OURS = "xqc"
@@ -52,7 +52,7 @@ def command_of(name: str, seed: int, logdir: str) -> list[object]:
             f"--logdir={logdir}",
         ]
     ours = cli.read_config(FLAGS)
-    assert isinstance(ours, PlainXQCConfig)
+    assert isinstance(ours, XQCFlags)
     widths = {"pi": ours.policy_units, "qf": ours.num_units}
     small = {
         "net_arch": {part: [width] * ours.mlp_layers for part, width in widths.items()},

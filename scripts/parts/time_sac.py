@@ -17,8 +17,9 @@ from sac_runs import HALF_CHEETAH, peer
 from time_update import hardware_line, spread
 
 from softlearning_tf.experiments import examples
+from softlearning_tf.experiments.folders import TrialSession
 from softlearning_tf.experiments.plan import make_plan
-from softlearning_tf.experiments.runner import ExperimentRunner, Surroundings
+from softlearning_tf.experiments.runner import ExperimentRunner
 
 WARMUP = 1000
 STEPS = 500  # A turn. They are short, so that all three meet the same state of the machine.
@@ -34,7 +35,7 @@ def our_runner(folder: Path, flags: list[str]) -> ExperimentRunner:
     example = examples.load(name)
     args = example.get_parser().parse_args([*words, "--seed=0", *flags])
     [trial] = make_plan(name, example, args, print).trials
-    return ExperimentRunner(trial.variant, Surroundings(folder))
+    return ExperimentRunner(trial.variant, TrialSession(folder))
 
 
 def main() -> None:

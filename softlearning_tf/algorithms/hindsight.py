@@ -7,18 +7,13 @@ import numpy as np
 
 from dreamer_tf.envs.goals import INFO, Goals, ScoreGoals, Scores
 from dreamer_tf.errors import UsageError
-from softlearning_tf.algorithms.pool import (
-    NEXT_OBSERVATIONS,
-    OBSERVATIONS,
-    Arrays,
-    ReplayPool,
-)
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
 
 Strategy = Literal["future", "final", "episode", "random"]
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 # Rows whose computed reward is not the usual one. A sparse task's usual row tells nothing.
-_LEAST_TELLING, _ENOUGH = 10, 1000
+_LEAST_EVIDENCE, _ENOUGH = 10, 1000
 
 
 def require_goals(observed: Collection[str], advice: str) -> None:
@@ -40,15 +35,13 @@ class Hindsight:
             its last, after any of its rows, or after any row of the pool.
     """
 
-    def __init__(
-        self, pool: ReplayPool, strategy: Strategy, share: float, score: ScoreGoals
-    ) -> None:
-        self._pool, self._strategy, self._share, self._score = pool, strategy, share, score
-        self._telling, self._products = 0, np.zeros((3, 3))
+    def __init__(self, strategy: Strategy, share: float, score: ScoreGoals) -> None:
+        self._strategy, self._share, self._score = strategy, share, score
+        self._evidence, self._products = 0, np.zeros((3, 3))
 
-    def sample(self, draws: np.ndarray) -> Arrays:
-        """As `ReplayPool.sample`."""
-        pool, rng = self._pool, np.random.default_rng(draws[:4].tolist())
+    def sample(self, pool: ReplayPool, draws: np.ndarray) -> Arrays:
+        """Returns a row for each large random number, as `ReplayPool.sample` does."""
+        rng = np.random.default_rng(draws[:4].tolist())
         batch = pool.take(numbers := pool.drawn(draws))
         first, last = pool.episodes_of(numbers)
         if self._strategy == "random":
@@ -60,7 +53,7 @@ class Hindsight:
         chosen = {key: values[rows] for key, values in batch.items()}
         achieved = chosen[NEXT_OBSERVATIONS + ACHIEVED]
         infos = chosen.get(INFO, np.zeros(len(rows), "S1"))
-        paid, ended = self._as_it_was(chosen, achieved, infos)
+        paid, ended = self._real_scores(chosen, achieved, infos)
         self._check(paid, others := chosen["reward"] - paid)
         goals = pool.following(sources[rows], OBSERVATIONS + ACHIEVED)
         rewards, ends = self._score(Goals(achieved, goals, infos))
@@ -70,7 +63,7 @@ class Hindsight:
             batch["is_terminal"][rows] = ends | (chosen["is_terminal"] & ~ended)
         return batch
 
-    def _as_it_was(self, batch: Arrays, achieved: np.ndarray, infos: np.ndarray) -> Scores:
+    def _real_scores(self, batch: Arrays, achieved: np.ndarray, infos: np.ndarray) -> Scores:
         """The scores for the real goal. Where a step has changed that, it is the one that fits."""
         before, after = batch[OBSERVATIONS + DESIRED], batch[NEXT_OBSERVATIONS + DESIRED]
         paid, ended = self._score(Goals(achieved, before, infos))
@@ -82,15 +75,15 @@ class Hindsight:
 
     def _check(self, paid: np.ndarray, others: np.ndarray) -> None:
         """Refuses further rewards that follow the goal's, as when a wrapper scales them."""
-        if self._telling > _ENOUGH:
+        if self._evidence > _ENOUGH:
             return
-        self._telling += int((paid != np.median(paid)).sum())
+        self._evidence += int((paid != np.median(paid)).sum())
         rows = np.stack([np.ones_like(paid), paid, others], dtype=float)
         self._products += rows @ rows.T
         moments = self._products / self._products[0, 0]
         (own, shared), (_, further) = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
-        is_told = self._telling >= _LEAST_TELLING and further > 1e-4 * own  # Beyond rounding.
-        if is_told and shared**2 > 0.98 * own * further:
+        is_certain = self._evidence >= _LEAST_EVIDENCE and further > 1e-4 * own  # Beyond rounding.
+        if is_certain and shared**2 > 0.98 * own * further:
             row = np.argmax(np.abs(others))
             raise UsageError(
                 f"The environment's compute_reward gives {paid[row]:.4g} for a step that paid "

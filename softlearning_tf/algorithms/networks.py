@@ -1,7 +1,7 @@
 """Feed-forward networks. Hidden layers follow the Keras mixed-precision policy."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -17,8 +17,13 @@ from dreamer_tf.numerics.layers import (
     seeded,
 )
 from dreamer_tf.numerics.noise import Noise
+from softlearning_tf.algorithms.config import ConvnetConfig
 
 Observations = Mapping[str, tf.Tensor]
+# `batch` also advances the running statistics, if the network keeps any.
+Statistics = Literal["batch", "running"]
+
+_EPSILON = 1e-3
 
 
 class MLP(Watched):
@@ -32,7 +37,7 @@ class MLP(Watched):
         activation: str | Network = "relu",
         output_activation: str = "linear",
     ) -> None:
-        """`sizes` are those of the input, the hidden layers and the output."""
+        """`sizes` are the widths of the input, the hidden layers and the output."""
         super().__init__(name)
         inputs, *hidden, outputs = sizes
         inner = activation if callable(activation) else ACTIVATIONS[activation]
@@ -48,23 +53,14 @@ class MLP(Watched):
 
 
 class ConvEncoder(Watched):
-    """Maps images `[N, H, W, C]` to flat float32 features.
+    """Maps images `[N, H, W, C]` to flat float32 features."""
 
-    Args:
-        blocks: Each one's filters, kernel size and stride.
-        normalization: `layer`, `group`, `instance` or None.
-        pool: Whether blocks shrink the image by average pooling, and not by their convolution.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        blocks: Sequence[tuple[int, int, int]],
-        normalization: str | None,
-        pool: bool,
-        rng: np.random.Generator,
-    ) -> None:
+    def __init__(self, name: str, config: ConvnetConfig, rng: np.random.Generator) -> None:
         super().__init__(name)
+        blocks = zip(
+            config.conv_filters, config.conv_kernel_sizes, config.conv_strides, strict=True
+        )
+        normalization, pool = config.normalization_type, config.downsampling_type == "pool"
         stack: list[keras.Layer] = []
         for i, (filters, size, stride) in enumerate(blocks):
             stack.append(
@@ -83,6 +79,98 @@ class ConvEncoder(Watched):
         return flattened(tf.cast(hidden, tf.float32))
 
 
+@tf.custom_gradient
+def _by_batch(
+    rows: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor
+) -> tuple[tuple[tf.Tensor, ...], Callable[..., tuple[tf.Tensor, ...]]]:
+    """Returns the normalised rows, their mean and variance. A derived gradient takes longer."""
+    mean = tf.reduce_mean(rows, axis=0)
+    centred = rows - mean
+    variance = tf.reduce_mean(tf.square(centred), axis=0)
+    inverse = tf.math.rsqrt(variance + _EPSILON)
+
+    def gradients(upstream: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        count = tf.cast(tf.shape(rows)[0], tf.float32)
+        total, along = tf.reduce_sum(upstream, axis=0), tf.reduce_sum(upstream * centred, axis=0)
+        rest = upstream - centred * (along * tf.square(inverse) / count) - total / count
+        return rest * (scale * inverse), along * inverse, total
+
+    return (centred * (scale * inverse) + shift, mean, variance), gradients
+
+
+class BatchNorm(keras.layers.Layer):
+    """Normalises `[N, width]` in float32. With no `momentum`, it keeps no running statistics."""
+
+    def __init__(self, width: int, momentum: float | None, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self._momentum = momentum
+        self.scale = self.add_weight((width,), "ones", name="scale")
+        self.shift = self.add_weight((width,), "zeros", name="shift")
+        if momentum:
+            self.mean = self.add_weight((width,), "zeros", trainable=False, name="mean")
+            self.variance = self.add_weight((width,), "ones", trainable=False, name="variance")
+
+    def call(self, rows: tf.Tensor, statistics: Statistics) -> tf.Tensor:
+        scale, shift = tf.convert_to_tensor(self.scale), tf.convert_to_tensor(self.shift)
+        if statistics == "running":
+            factor = scale * tf.math.rsqrt(self.variance + _EPSILON)
+            return (rows - self.mean) * factor + shift
+        normed, mean, variance = _by_batch(rows, scale, shift)
+        if self._momentum and self.trainable:
+            for running, value in ((self.mean, mean), (self.variance, variance)):
+                running.assign(running + (1 - self._momentum) * (value - running))
+        return normed
+
+
+class NormedMLP(Watched):
+    """Maps `[N, inputs]` to float32 `[N, outputs]`. It normalises its input and each hidden layer.
+
+    Its kernels begin with columns of length 1.
+
+    Args:
+        sizes: The widths of the input, the hidden layers and the output.
+        momentum: Of the running statistics; None if only a batch's statistics are used.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sizes: Sequence[int],
+        rng: np.random.Generator,
+        activation: str,
+        momentum: float | None,
+    ) -> None:
+        super().__init__(name)
+        inputs, *hidden, outputs = sizes
+        self._activation = ACTIVATIONS[activation]
+        self.norms = [BatchNorm(n, momentum, f"norm{i}") for i, n in enumerate(sizes[:-1])]
+        self.hidden = [
+            Dense(n, use_bias=False, name=f"h{i}", kernel_initializer=_orthogonal(rng))
+            for i, n in enumerate(hidden)
+        ]
+        self.last = Dense(
+            outputs, dtype="float32", name="hout", kernel_initializer=_orthogonal(rng)
+        )
+        self(tf.zeros([1, inputs]), statistics="running" if momentum else "batch")
+
+    def call(
+        self, inputs: tf.Tensor, statistics: Statistics, rows: slice | None = None
+    ) -> tf.Tensor:
+        """All rows count for the batch's statistics, and only `rows` get an output."""
+        hidden = self.norms[0](inputs, statistics=statistics)
+        for layer, norm in zip(self.hidden, self.norms[1:], strict=True):
+            hidden = self._activation(norm(layer(hidden), statistics=statistics))
+        return self.last(hidden[rows] if rows else hidden)
+
+
+def _orthogonal(rng: np.random.Generator) -> Callable[..., np.ndarray]:
+    def initial(shape: tuple[int, int], dtype: str) -> np.ndarray:
+        left, _, right = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+        return (left @ right).astype(dtype)
+
+    return initial
+
+
 def leaky_relu(values: tf.Tensor) -> tf.Tensor:
     """The leaky ReLU with PyTorch's slope."""
     return tf.nn.leaky_relu(values, 0.01)
@@ -99,7 +187,7 @@ def shifted(images: tf.Tensor, height_axis: int, most: int, noise: Noise) -> tf.
 
 
 def as_float(values: tf.Tensor) -> tf.Tensor:
-    """float32. uint8 images `[N, H, W, C]` are mapped to [-1, 1]."""
+    """Casts to float32. uint8 images `[N, H, W, C]` are mapped to [-1, 1]."""
     floats = tf.cast(values, tf.float32)
     return (
         2 * (floats / 255 - 0.5) if values.dtype == tf.uint8 and values.shape.rank == 4 else floats

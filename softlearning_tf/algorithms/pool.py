@@ -1,20 +1,26 @@
 """A ring of transitions, in which each observation is stored once."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dreamer_tf import hardware
 
 Arrays = dict[str, np.ndarray]
+_Column = TypeVar("_Column")
 
 OBSERVATIONS, NEXT_OBSERVATIONS = "observations/", "next_observations/"
 DISCOUNTS = "discounts"
 
 
+def part_of(batch: Mapping[str, _Column], prefix: str) -> dict[str, _Column]:
+    """The columns whose keys begin with `prefix`, without it."""
+    return {k.removeprefix(prefix): v for k, v in batch.items() if k.startswith(prefix)}
+
+
 class ReplayPool:
-    """Takes whole episodes, so a row's next observation is in the next row unless it is the last.
+    """Holds whole episodes, so a row's next observation is in the next row unless it is the last.
 
     Attributes:
         added: Rows so far, overwritten ones included. Row r lies at r modulo `max_size`.
@@ -33,7 +39,7 @@ class ReplayPool:
         return min(self.added - self._first, self.max_size)
 
     def warn_of_memory(self, row_bytes: float, setting: str, warn: Callable[[str], None]) -> None:
-        """Memory is only taken as rows are written, so a pool that is too large fails late."""
+        """Warns of a pool that is too large. It would fail late, as its rows are written."""
         if (needed := row_bytes * self.max_size) > 0.8 * hardware.memory_bytes():
             warn(
                 f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
@@ -41,7 +47,7 @@ class ReplayPool:
             )
 
     def add_episode(self, observations: Arrays, transitions: Arrays) -> None:
-        """`observations` are `[T + 1, ...]`, and `transitions`, such as the actions, `[T, ...]`."""
+        """Appends `observations` `[T + 1, ...]` and `transitions`, such as actions, `[T, ...]`."""
         columns = {OBSERVATIONS + key: rows[:-1] for key, rows in observations.items()}
         length = len(next(iter(transitions.values())))
         self.extend(
@@ -93,7 +99,7 @@ class ReplayPool:
         return rows
 
     def episodes_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first row that is still here, and the last, of each one's episode."""
+        """The first remaining row and the last row of the episode of each of these rows."""
         index, oldest = np.searchsorted(self._ends, numbers), self.added - self.size
         first = np.where(index > 0, self._ends[index - 1] + 1, oldest)
         return np.maximum(first, oldest), self._ends[index]

@@ -6,39 +6,36 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from softlearning_tf.algorithms.actor_critic import (
     ActorCritic,
+    Blueprint,
     Critic,
     GaussianPolicy,
-    Spaces,
-    cloning_term,
-    discounts_in,
     lowest,
-    part_of,
 )
-from softlearning_tf.algorithms.config import SACConfig, Variant
-from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 
 
 class SAC:
     """Soft Actor-Critic. With no `target_entropy`, the temperature stays at 1."""
 
-    def __init__(self, config: SACConfig, variant: Variant, spaces: Spaces) -> None:
+    def __init__(self, config: SACConfig, blueprint: Blueprint) -> None:
         self.config = config
-        self.networks = networks = ActorCritic(variant, spaces, GaussianPolicy, Critic)
+        self.networks = networks = ActorCritic(blueprint, GaussianPolicy, Critic)
         self.temperature = Temperature()
         target = config.target_entropy
-        self.target_entropy = -spaces.action_size if target == "auto" else target
+        self.target_entropy = -blueprint.spec.actions.size if target == "auto" else target
         self.modules = [*networks.modules, self.temperature]
-        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
+        self.optimizers = list(networks.optimizers)
         if self.target_entropy is not None:
             self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Each stage reads the weights that the one before has staged, and draws new actions.
 
-        Besides transitions `[N, ...]`, the batch holds `tau`, which is 0 while the targets rest.
+        The batch is one of `Transitions`, with rows `[N, ...]`.
         """
-        batch = self.networks.augmented(batch, step.noise)
+        batch = self.networks.prepared(batch, step.noise)
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():
@@ -48,7 +45,7 @@ class SAC:
             with step.staged():
                 _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
         metrics |= self._learn_temperature(step, log_probs, alpha)
-        step.follow(self.networks.target_pairs, batch["tau"])
+        self.networks.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
@@ -56,11 +53,11 @@ class SAC:
         following = part_of(batch, NEXT_OBSERVATIONS)
         actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
         future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
-        future = tf.where(batch["terminals"], 0.0, future)
-        target = config.reward_scale * batch["rewards"] + discounts_in(batch, config) * future
+        future = tf.where(batch["is_terminal"], 0.0, future)
+        target = config.reward_scale * batch["reward"] + batch[DISCOUNTS] * future
         bonus = tf.abs(tf.reduce_mean(alpha * log_probs))
         step.signs.values(
-            future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount
+            future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
         )
         return networks.fit_critics(step, batch, target, step.mean)
 
@@ -75,17 +72,17 @@ class SAC:
         # The paper takes the minimum; the original's code, the mean.
         value = lowest(values) if self.config.actor_Q == "min" else tf.reduce_mean(values, axis=0)
         loss = step.mean(alpha * log_probs - value)
-        terms, metrics = cloning_term(step, batch, actions, value)
+        terms, metrics = networks.cloning_term(step, batch, actions, value)
         total = step.minimize(networks.policy_optimizer, {"policy_loss": loss} | terms)
-        return {"policy_loss-mean": total} | metrics, log_probs
+        return {"policy_loss": total} | metrics, log_probs
 
     def _learn_temperature(self, step: Step, log_probs: tf.Tensor, alpha: tf.Tensor) -> Tensors:
         if self.target_entropy is None:
-            return {"alpha": alpha, "alpha_loss-mean": tf.zeros([])}
+            return {"alpha": alpha, "alpha_loss": tf.zeros([])}
         step.signs.temperature(alpha, BOUNDS)
         # The factor is α and not its logarithm, as in the original.
         loss = -alpha * tf.stop_gradient(step.mean(log_probs) + self.target_entropy)
         # Every replica has this same loss, and their gradients are summed: so take the mean.
         step.minimize(self.optimizers[-1], {"alpha_loss": step.mean(loss)})
         with step.staged():
-            return {"alpha": self.temperature.value(), "alpha_loss-mean": loss}
+            return {"alpha": self.temperature.value(), "alpha_loss": loss}

@@ -8,17 +8,14 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics import cloning
 from softlearning_tf.algorithms.actor_critic import (
-    CLONING,
     ActorCritic,
+    Blueprint,
     Critic,
     GaussianPolicy,
-    Spaces,
-    discounts_in,
     lowest,
-    part_of,
 )
-from softlearning_tf.algorithms.config import SQLConfig, Variant
-from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.config import SQLConfig
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 
 _LEAST_BANDWIDTH = 1e-3
 _LEVELS = 2**23  # Of a particle's entries: as fine a grid as float32 holds exactly.
@@ -41,27 +38,27 @@ def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf
 
 
 class SQL:
-    """The temperature is 1, so `reward_scale` plays its part. Losses are sums over the batch."""
+    """Soft Q-Learning. `reward_scale` acts as its temperature, and losses sum over the batch."""
 
-    def __init__(self, config: SQLConfig, variant: Variant, spaces: Spaces) -> None:
-        self.config, self._action_size = config, spaces.action_size
-        self.networks = networks = ActorCritic(variant, spaces, GaussianPolicy, Critic)
-        self.modules = networks.modules
-        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
+    def __init__(self, config: SQLConfig, blueprint: Blueprint) -> None:
+        self.config, self._action_size = config, blueprint.spec.actions.size
+        self._cloning = blueprint.config.cloning
+        self.networks = networks = ActorCritic(blueprint, GaussianPolicy, Critic)
+        self.modules, self.optimizers = networks.modules, networks.optimizers
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Takes the batches of `SAC.update`."""
-        batch = self.networks.augmented(batch, step.noise)
+        batch = self.networks.prepared(batch, step.noise)
         metrics = self._learn_critics(step, batch)
         with step.staged():
-            metrics["policy_loss-mean"] = self._learn_policy(step, batch)
+            metrics["policy_loss"] = self._learn_policy(step, batch)
         if self.config.train_Q:
-            step.follow(self.networks.target_pairs, batch["tau"])
+            self.networks.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors) -> Tensors:
         config, networks, size = self.config, self.networks, self._action_size
-        rows, count = batch["rewards"].shape[0], config.value_n_particles
+        rows, count = batch["reward"].shape[0], config.value_n_particles
         # All rows share the particles, on every replica. `uniform` would split them among those.
         levels = tf.cast(step.noise.integers([count, size], _LEVELS), tf.float32)
         particles = tf.tile(2 * (levels + 0.5) / _LEVELS - 1, [rows, 1])
@@ -69,11 +66,11 @@ class SQL:
         values = lowest([Q(following, particles, count) for Q in networks.targets])
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
-        future = tf.where(batch["terminals"], 0.0, future - math.log(count) + size * math.log(2))
-        target = config.reward_scale * batch["rewards"] + discounts_in(batch, config) * future
+        future = tf.where(batch["is_terminal"], 0.0, future - math.log(count) + size * math.log(2))
+        target = config.reward_scale * batch["reward"] + batch[DISCOUNTS] * future
         bonus = size * math.log(2)
         step.signs.values(
-            future, tf.abs(config.reward_scale * batch["rewards"]) + bonus, config.discount
+            future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
         )
         return networks.fit_critics(step, batch, target, tf.reduce_sum)
 
@@ -91,9 +88,9 @@ class SQL:
             values = lowest([Q(observations, points, sizes[0]) for Q in networks.critics])
             # The tanh's stretch; the 1e-6 keeps it finite at ±1.
             density = values + tf.reduce_sum(tf.math.log(1 - tf.square(points) + 1e-6), axis=1)
-            if CLONING in batch:
-                errors = cloning.squared_errors(points, tf.repeat(batch["actions"], sizes[0], 0))
-                density -= batch[CLONING] * step.magnitude(values) * errors
+            if self._cloning:
+                errors = cloning.squared_errors(points, tf.repeat(batch["action"], sizes[0], 0))
+                density -= self._cloning * step.magnitude(values) * errors
         slopes = tf.reshape(tape.gradient(density, points), fixed.shape)
 
         direction = tf.stop_gradient(stein_direction(fixed, slopes, moved))

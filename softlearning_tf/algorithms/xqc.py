@@ -8,25 +8,10 @@ from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.actor_critic import (
-    ActorCritic,
-    Features,
-    Spaces,
-    cloning_term,
-    discounts_in,
-    lowest,
-    part_of,
-)
-from softlearning_tf.algorithms.config import (
-    TRAINS_ACTOR,
-    VALUE_BOUND,
-    NetworkConfig,
-    Variant,
-    XQCConfig,
-)
-from softlearning_tf.algorithms.networks import Observations
-from softlearning_tf.algorithms.normed import NormedMLP, Statistics
-from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.actor_critic import ActorCritic, Blueprint, Features, lowest
+from softlearning_tf.algorithms.config import TRAINS_ACTOR, VALUE_BOUND, XQCConfig
+from softlearning_tf.algorithms.networks import NormedMLP, Observations, Statistics
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 
 ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
@@ -34,16 +19,16 @@ _MOMENTUM = 0.99
 
 
 class NormedPolicy:
-    """A tanh-squashed Gaussian."""
+    """A tanh-squashed Gaussian policy with batch norm."""
 
-    def __init__(self, variant: Variant, spaces: Spaces, rng: np.random.Generator) -> None:
-        config, algorithm = variant.policy_params.config, variant.algorithm_params.config
+    def __init__(self, blueprint: Blueprint) -> None:
+        config, algorithm = blueprint.config.policy, blueprint.config.algorithm
         assert isinstance(algorithm, XQCConfig)
-        self.features = Features("policy", config, spaces, rng)
-        sizes = [self.features.size, *config.hidden_layer_sizes, 2 * spaces.action_size]
+        self.features = Features("policy", config, blueprint)
+        sizes = [self.features.size, *config.hidden_layer_sizes, 2 * blueprint.spec.actions.size]
         # The published code also advances the statistics in the updates that skip the actor.
         momentum = _MOMENTUM**algorithm.policy_delay
-        self.head = NormedMLP("policy", sizes, rng, config.activation, momentum)
+        self.head = NormedMLP("policy", sizes, blueprint.rng, config.activation, momentum)
         self.modules: list[Watched] = [*self.features.modules, self.head]
 
     def __call__(
@@ -55,15 +40,14 @@ class NormedPolicy:
 
 
 class CategoricalCritic:
-    """A distribution over `ATOMS`. A target uses only the statistics of its batch."""
+    """A Q-function that gives a distribution over `ATOMS`. A target uses batch statistics alone."""
 
-    def __init__(
-        self, name: str, config: NetworkConfig, spaces: Spaces, rng: np.random.Generator
-    ) -> None:
-        self.features = Features(name, config, spaces, rng)
-        sizes = [self.features.size + spaces.action_size, *config.hidden_layer_sizes, len(ATOMS)]
+    def __init__(self, name: str, blueprint: Blueprint) -> None:
+        config, actions = blueprint.config.critic, blueprint.spec.actions.size
+        self.features = Features(name, config, blueprint)
+        sizes = [self.features.size + actions, *config.hidden_layer_sizes, len(ATOMS)]
         momentum = None if name.endswith("_target") else _MOMENTUM
-        self.head = NormedMLP(name, sizes, rng, config.activation, momentum)
+        self.head = NormedMLP(name, sizes, blueprint.rng, config.activation, momentum)
         self.modules: list[Watched] = [*self.features.modules, self.head]
 
     def __call__(self, observations: Observations, actions: tf.Tensor) -> tf.Tensor:
@@ -98,45 +82,46 @@ def projected(masses: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
 
 
 class XQC:
-    """Its batches hold rewards that are divided by a `ReturnScale`."""
+    """XQC's update. The rewards of its batches must be divided by a `ReturnScale`."""
 
-    def __init__(self, config: XQCConfig, variant: Variant, spaces: Spaces) -> None:
-        self.config = config
+    def __init__(self, config: XQCConfig, blueprint: Blueprint) -> None:
+        self.config, span = config, config.lr_decay_updates
+        self.decay_updates = blueprint.config.decay_span if span is None else span
         self.networks = networks = ActorCritic(
-            variant, spaces, NormedPolicy, CategoricalCritic, unit_kernels=True
+            blueprint, NormedPolicy, CategoricalCritic, unit_kernels=True
         )
         self.temperature = Temperature(first=config.initial_alpha)
         target = config.target_entropy
-        self.target_entropy = -spaces.action_size / 2 if target == "auto" else target
+        self.target_entropy = -blueprint.spec.actions.size / 2 if target == "auto" else target
         self.modules = [*networks.modules, self.temperature]
-        self.optimizers = [*networks.critic_optimizers, networks.policy_optimizer]
+        self.optimizers = list(networks.optimizers)
         if self.target_entropy is not None:
             self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """The batch is as for SAC. Actor and temperature learn only if it has `TRAINS_ACTOR`."""
-        batch, alpha = self.networks.augmented(batch, step.noise), self.temperature.value()
+        """Trains the critics, and if the batch has `TRAINS_ACTOR`, also actor and temperature."""
+        batch, alpha = self.networks.prepared(batch, step.noise), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         if TRAINS_ACTOR in batch:
             metrics |= self._learn_actor(step, batch, alpha)
-        step.follow(self.networks.target_pairs, batch["tau"])
+        self.networks.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
-        networks, count = self.networks, batch["rewards"].shape[0]
+        networks, count = self.networks, batch["reward"].shape[0]
         observations, following = part_of(batch, OBSERVATIONS), part_of(batch, NEXT_OBSERVATIONS)
         actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
         # One batch of both, so that a value and its target are normalised alike.
         joint = (
             {key: tf.concat([rows, following[key]], 0) for key, rows in observations.items()},
-            tf.stop_gradient(tf.concat([batch["actions"], actions], 0)),
+            tf.stop_gradient(tf.concat([batch["action"], actions], 0)),
         )
         futures = tf.nn.softmax(
             tf.stack([Q.logits(*joint, "batch", slice(count, None)) for Q in networks.targets], 1)
         )
         future = tf.gather(futures, tf.argmin(_value(futures), axis=1), batch_dims=1)
-        discounts = tf.where(batch["terminals"], 0.0, discounts_in(batch, self.config))[:, None]
-        rewards = self.config.reward_scale * batch["rewards"][:, None]
+        discounts = tf.where(batch["is_terminal"], 0.0, batch[DISCOUNTS])[:, None]
+        rewards = self.config.reward_scale * batch["reward"][:, None]
         places = rewards + discounts * (ATOMS - alpha * log_probs[:, None])
         target = tf.stop_gradient(projected(future, places))
 
@@ -147,8 +132,8 @@ class XQC:
             losses.append(self._minimize(step, optimizer, loss))
             values.append(_value(tf.nn.softmax(logits)))
         return {
-            "Q_value-mean": step.mean(tf.stack(values)),
-            "Q_loss-mean": tf.reduce_mean(losses),
+            "Q_value": step.mean(tf.stack(values)),
+            "Q_loss": tf.reduce_mean(losses),
             "clipped_atoms": step.mean(tf.cast(tf.abs(places) > VALUE_BOUND, tf.float32)),
         }
 
@@ -158,7 +143,7 @@ class XQC:
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         with step.staged():
             value = lowest([Q(observations, actions) for Q in networks.critics])
-        terms, metrics = cloning_term(step, batch, actions, value)
+        terms, metrics = networks.cloning_term(step, batch, actions, value)
         loss = step.mean(alpha * log_probs - value)
         loss = self._minimize(step, networks.policy_optimizer, loss, **terms)
         entropy, alpha_loss = -tf.stop_gradient(step.mean(log_probs)), tf.zeros([])
@@ -167,7 +152,7 @@ class XQC:
             alpha_loss = alpha * (entropy - self.target_entropy)
             # Every replica has this same loss, and their gradients are summed: so take the mean.
             self._minimize(step, self.optimizers[-1], step.mean(alpha_loss))
-        metrics |= {"policy_loss-mean": loss, "alpha_loss-mean": alpha_loss}
+        metrics |= {"policy_loss": loss, "alpha_loss": alpha_loss}
         return metrics | {"alpha": alpha, "entropy": entropy}
 
     def _minimize(
@@ -175,7 +160,7 @@ class XQC:
     ) -> tf.Tensor:
         """Stages a step at a rate that falls linearly to a tenth, by the optimiser's own steps."""
         rate = None
-        if updates := self.config.decay_updates:
+        if updates := self.decay_updates:
             done = tf.minimum(tf.cast(optimizer.count, tf.float32) / updates, 1)
             rate = optimizer.learning_rate * (1 - 0.9 * done)
         return step.minimize(optimizer, {f"{optimizer.name}_loss": loss} | others, rate)

@@ -1,6 +1,8 @@
 """The original's environment options, on top of the shared opener."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -8,24 +10,25 @@ import numpy as np
 from PIL import Image
 
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.actions import Actions, VectorActions
 from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import ObservationSpec, reading
 from dreamer_tf.envs.simulators import Env
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, describe_observations
 from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError, suggestion
-from softlearning_tf.algorithms.config import (
+from softlearning_tf.algorithms.config import is_bytes
+from softlearning_tf.experiments.simulators import simulator_of
+from softlearning_tf.experiments.variant import (
     LONGEST_PATH,
     EnvironmentConfig,
     EnvironmentOptions,
     RunParams,
     View,
 )
-from softlearning_tf.experiments.simulators import simulator_of
 
 PIXELS = "pixels"
-RAW_SPACES = "raw_observation_spaces"  # In `metadata`.
+_RAW = "raw_observations"  # In `metadata`: the `ObservationSpec` of each key that is kept.
 _BARE_KEY = "observations"
 
 
@@ -37,12 +40,12 @@ def start_environment(
     warn: Callable[[str], None],
     view: View | None = None,
 ) -> EnvironmentPool:
-    """One environment behind the guard's checks. With a `view`, it can render.
+    """Opens one environment behind the guard's checks. With a `view`, it can render.
 
     For the role `training`, it prints how each key of a user's task is read.
     """
     pool = EnvironmentPool(
-        _task(config, max_path_length, run.seed, view).open,
+        _task(config, max_path_length, run, view).open,
         role,
         size=1,
         parallel="none",
@@ -52,26 +55,16 @@ def start_environment(
         checked=run.check_numerics != "off",
     )
     if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
-        raw = pool.metadata[RAW_SPACES]
-        numbers = {
-            key: ObservationSpec("numbers", box.shape, box.dtype.name) for key, box in raw.items()
-        }
-        print(reading(numbers | (images_among(raw, config.kwargs) if run.find_images else {})))
+        print(describe_observations(pool.metadata[_RAW]))
     return pool
 
 
-def images_among(
-    raw: Mapping[str, gym.spaces.Box], options: EnvironmentOptions
-) -> dict[str, ObservationSpec]:
-    """The layout of each image. Rescaled or clipped, one that travels as floats is no image."""
-    is_adjusted = options.rescale_observation_range or options.observation_clip
-    sensors = {
-        k: ObservationSpec.of(k, box) for k, box in raw.items() if is_image(box) or not is_adjusted
-    }
-    return {key: sensor for key, sensor in sensors.items() if sensor.kind == "image"}
+def spec_of(pool: EnvironmentPool) -> Spec:
+    """The raw observations that `start_environment` keeps, with categories already one-hot."""
+    return Spec(pool.metadata[_RAW], pool.actions)
 
 
-def _task(config: EnvironmentConfig, length: int | None, seed: int, view: View | None) -> Task:
+def _task(config: EnvironmentConfig, length: int | None, run: RunParams, view: View | None) -> Task:
     """The environment keeps its own limit unless a length, or `unwrap_time_limit`, is given."""
     options = config.kwargs
     is_asked = bool(length) or "unwrap_time_limit" in options.model_fields_set
@@ -87,16 +80,16 @@ def _task(config: EnvironmentConfig, length: int | None, seed: int, view: View |
     def finish(env: Env) -> Env:
         if shown.mode == "rgb_array":
             first_frame(env)
-        env = _with_unit_actions(_Observations(env, config, view), config)
+        env = _with_unit_actions(_Observations(env, config, view, run.find_images), config)
         return gym.wrappers.TimeLimit(env, length or LONGEST_PATH)
 
     return Task(
-        simulator_of(config, shown, seed, unwrap=is_asked and options.unwrap_time_limit),
+        simulator_of(config, shown, run.seed, unwrap=is_asked and options.unwrap_time_limit),
         observation=None,
         keys=keys,
         options=options.model_extra or {},
         name=config.domain,
-        seed=seed,
+        seed=run.seed,
         bare_key=_BARE_KEY,
         finish=finish,
     )
@@ -110,7 +103,7 @@ def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
         return gym.wrappers.TransformAction(
             env, lambda action: np.clip(action.reshape(space.shape), space.low, space.high), space
         )
-    if None in (*(actions := Actions.of(space)).low, *actions.high):
+    if None in (*(actions := Actions.from_gym(space)).low, *actions.high):
         raise UsageError(
             f"{config.domain} has infinite action bounds, to which [-1, 1] cannot be mapped. Bound "
             "them, or set its kwargs.rescale_action_range to null to send actions as they are."
@@ -121,7 +114,9 @@ def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
 class _Observations(gym.Wrapper[Any, Any, Any, Any]):
     """Images stay uint8 `[H, W, C]`, and all else becomes flat float32."""
 
-    def __init__(self, env: Env, config: EnvironmentConfig, view: View | None) -> None:
+    def __init__(
+        self, env: Env, config: EnvironmentConfig, view: View | None, finds_images: bool
+    ) -> None:
         super().__init__(env)
         self._options, self._view = config.kwargs, view
         self._suite = config.universe == "dm_control"
@@ -131,25 +126,26 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
             shape = (pixels.render_kwargs.height, pixels.render_kwargs.width, 3)
             given = {} if pixels.pixels_only else given
             given[PIXELS] = gym.spaces.Box(0, 255, shape, np.uint8)
-        self._spaces: dict[str, gym.spaces.Box] = {}
-        self._sensors: dict[str, ObservationSpec] = {}
+        self._given: dict[str, ObservationSpec] = {}
+        self._kept: dict[str, ObservationSpec] = {}
         for key in (*(self._options.observation_keys or given), *(self._options.goal_keys or ())):
             if key not in given:
                 raise UsageError(
                     f"{config.domain} has no observation {key}.{suggestion(key, given)}"
                 )
-            part, self._sensors[key] = given[key], ObservationSpec.of(key, given[key])
-            if not isinstance(part, gym.spaces.Box):  # The networks get it one-hot.
-                part = gym.spaces.Box(0, 1, (self._sensors[key].size,))
-            if self._options.rescale_observation_range and not part.is_bounded():
-                raise UsageError(
-                    f"rescale_observation_range needs finite bounds, which {key} lacks."
-                )
-            self._spaces[key] = part
-        self.metadata = {**env.metadata, RAW_SPACES: self._spaces}
-        self._dropped = [key for key in given if key not in self._spaces]
+            self._given[key] = ObservationSpec.from_gym(key, given[key])
+            if not isinstance(box := given[key], gym.spaces.Box):  # The networks get it one-hot.
+                box = gym.spaces.Box(0, 1, (self._given[key].size,))
+            self._kept[key] = _described(key, box, self._options, finds_images)
+        self.metadata = {**env.metadata, _RAW: self._kept}
+        self._dropped = [key for key in given if key not in self._kept]
         self.observation_space = gym.spaces.Dict(
-            {key: as_observed(part) for key, part in self._spaces.items()}
+            {
+                key: given[key]
+                if is_bytes(each)
+                else gym.spaces.Box(-np.inf, np.inf, (math.prod(each.shape),))
+                for key, each in self._kept.items()
+            }
         )
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -171,40 +167,47 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         return np.asarray(frame.resize((view.width, view.height)))
 
     def _converted(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if (pixels := self._options.pixel_wrapper_kwargs) and PIXELS in self._spaces:
+        if (pixels := self._options.pixel_wrapper_kwargs) and PIXELS in self._kept:
             values = {**values, PIXELS: self._frame(pixels.render_kwargs)}
         return {
             key: np.asarray(values[key], np.uint8)
-            if is_image(space)
-            else self._vector(self._sensors[key].features(values[key]), space)
-            for key, space in self._spaces.items()
+            if is_bytes(each)
+            else self._vector(self._given[key].features(values[key]), each)
+            for key, each in self._kept.items()
         }
 
-    def _vector(self, value: Any, space: gym.spaces.Box) -> np.ndarray:
+    def _vector(self, value: Any, spec: ObservationSpec) -> np.ndarray:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
             vector = np.asarray(value, np.float32)
-        changed = adjusted(vector, space, self._options, np.clip)
+        changed = adjusted(vector, spec, self._options, np.clip)
         if changed is vector:
             return vector
         return np.where(np.isfinite(vector), changed, vector).astype(np.float32)  # Hide no inf.
 
 
 def adjusted(
-    vectors: Any, space: gym.spaces.Box, options: EnvironmentOptions, clip: Callable[..., Any]
+    vectors: Any, spec: ObservationSpec, options: EnvironmentOptions, clip: Callable[..., Any]
 ) -> Any:
     """Rescales and clips flat float32 arrays or tensors, with the `clip` of their library."""
     if wanted := options.rescale_observation_range:
-        low, high = (bound.ravel().astype(np.float32) for bound in (space.low, space.high))
+        low, high = np.array(spec.bounds, np.float32)
         vectors = wanted[0] + (wanted[1] - wanted[0]) * clip((vectors - low) / (high - low), 0, 1)
     if limit := options.observation_clip:
         vectors = clip(vectors, -limit, limit)
     return vectors
 
 
-def as_observed(raw: gym.spaces.Box) -> gym.spaces.Box:
-    """The space in which the networks get an observation."""
-    return raw if is_image(raw) else gym.spaces.Box(-np.inf, np.inf, (raw.low.size,))
-
-
-def is_image(space: gym.spaces.Box) -> bool:
-    return space.dtype == np.uint8 and len(space.shape) == 3
+def _described(
+    key: str, box: gym.spaces.Box, options: EnvironmentOptions, finds_images: bool
+) -> ObservationSpec:
+    """Describes a raw observation. Rescaled or clipped, one that travels as floats is no image."""
+    spec = ObservationSpec.from_gym(key, box, sides=None)
+    is_adjusted = options.rescale_observation_range or options.observation_clip
+    if not finds_images or (is_adjusted and not is_bytes(spec)):
+        spec = ObservationSpec("numbers", spec.shape, spec.dtype)
+    if not options.rescale_observation_range:
+        return spec
+    if not box.is_bounded():
+        raise UsageError(f"rescale_observation_range needs finite bounds, which {key} lacks.")
+    low, high = (tuple(side.ravel().tolist()) for side in (box.low, box.high))
+    return dataclasses.replace(spec, bounds=(low, high))

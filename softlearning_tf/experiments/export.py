@@ -1,88 +1,57 @@
-"""A Gaussian policy outside its run: rebuilt from weights, or written as a SavedModel."""
+"""A trial's policy outside its run: rebuilt from a checkpoint, or as an export serves it."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping
-from pathlib import Path
+import math
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import tensorflow as tf
 
+from dreamer_tf import registry
 from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.errors import UsageError
+from dreamer_tf.engine.stored_run import Checkpoint
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
-from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.actor_critic import Acting, Actor, Spaces
-from softlearning_tf.algorithms.agents import policy_of
-from softlearning_tf.algorithms.config import AGENT, EnvironmentOptions, Variant
-from softlearning_tf.experiments import environments, folders, legacy
-from softlearning_tf.experiments.interface import Interface
+from dreamer_tf.runs.checkpoints import require_same_weights
+from softlearning_tf.algorithms.actor_critic import Acting
+from softlearning_tf.algorithms.config import is_bytes
+from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.experiments import environments, legacy
+from softlearning_tf.experiments.variant import EnvironmentOptions, Variant
 
 
-def policy_from(
-    source: Path | Mapping[str, np.ndarray], variant: Variant, interface: Interface
-) -> Actor:
-    """The policy in float32, from weights or a checkpoint folder, ours or the original's."""
-    spaces = Spaces.of(interface)
-    try:
-        return _loaded(source, variant, spaces)
-    except UsageError:
-        if not spaces.images:
-            raise
-    # A checkpoint from before images were found has flattened them.
-    return _loaded(source, variant, dataclasses.replace(spaces, images={}))
-
-
-def _loaded(source: Path | Mapping[str, np.ndarray], variant: Variant, spaces: Spaces) -> Actor:
+def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> Acting:
+    """Builds the policy of a checkpoint, ours or the original's, in float32."""
     with runtime.in_float32():
-        policy = policy_of(variant, spaces)
-    weights = weights_of(policy.modules)
+        actor = SoftMethod.actor(variant.agent, spec)
+    weights = weights_of(actor.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-    stored = _read(source, shapes) if isinstance(source, Path) else source
-    own = {name: stored[name] for name in shapes if name in stored}
-    checkpoints.require_same_weights(own, shapes, Path("the checkpoint"))
+    stored = (
+        checkpoint.weights if checkpoint.state else legacy.read_weights(checkpoint.path, shapes)
+    )
+    stored = {name: array for name, array in stored.items() if name.startswith("policy")}
+    require_same_weights(stored, shapes, checkpoint.path)
     for name, weight in weights.items():
         weight.assign(stored[name])
-    return policy
+    return Acting(actor, deterministic)
 
 
-def serving(
-    source: Path | Mapping[str, np.ndarray],
-    variant: Variant,
-    interface: Interface,
-    bounds: OutlierBounds,
-) -> tuple[Serving, dict[str, Any]]:
-    """`interface` is that of the training environment."""
-    policy = policy_from(source, variant, interface)
+def serving(checkpoint: Checkpoint, variant: Variant, spec: Spec) -> tuple[Serving, dict[str, Any]]:
+    """Returns what an export computes, and its details. `spec` is the training environment's."""
+    policy = policy_of(checkpoint, variant, spec, deterministic=False)
     options = variant.environment_params.training.kwargs
     inputs = [
-        Input(key, key, box.shape, box.dtype, functools.partial(_prepared, box.space(), options))
-        for key, box in interface.observations.items()
-        if key in policy.features.keys
+        Input(key, key, each.shape, each.dtype, functools.partial(_prepared, each, options))
+        for key, each in spec.observations.items()
+        if key in policy.inputs
     ]
     rescaled = options.rescale_action_range is not None
-    acting = Acting(policy, deterministic=False)
-    served = Serving(acting, inputs, interface.actions, rescaled, limits=bounds.limits)
-    details = {"action_repeat": 1, "agent": AGENT, "settings": variant.model_dump()}
-    return served, details
+    served = Serving(policy, inputs, spec.actions, rescaled, limits=checkpoint.bounds().limits)
+    return served, {"action_repeat": 1, "agent": registry.TRIALS, "settings": variant.model_dump()}
 
 
-def _prepared(space: gym.spaces.Box, options: EnvironmentOptions, raw: tf.Tensor) -> tf.Tensor:
-    if environments.is_image(space):
+def _prepared(spec: ObservationSpec, options: EnvironmentOptions, raw: tf.Tensor) -> tf.Tensor:
+    if is_bytes(spec):
         return raw
-    vectors = tf.reshape(tf.cast(raw, tf.float32), [-1, space.low.size])
-    return environments.adjusted(vectors, space, options, tf.clip_by_value)
-
-
-def _read(folder: Path, shapes: dict[str, tuple[int, ...]]) -> Mapping[str, np.ndarray]:
-    if legacy.is_legacy(folder):
-        stored = legacy.read_weights(folder, shapes)
-    else:
-        stored = checkpoints.named(folder / folders.STATE)["learner"]["weights"]
-    stored = {name: array for name, array in stored.items() if name.startswith("policy")}
-    checkpoints.require_same_weights(stored, shapes, folder)
-    return stored
+    vectors = tf.reshape(tf.cast(raw, tf.float32), [-1, math.prod(spec.shape)])
+    return environments.adjusted(vectors, spec, options, tf.clip_by_value)

@@ -1,19 +1,25 @@
-"""The checkpoint folders of a trial, and the JSON files beside them."""
+"""A trial's folder: the session that writes it, its checkpoints, and their JSON files."""
 
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from dreamer_tf import registry
+from dreamer_tf.engine.session import Session
+from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.checkpoints import Series
-from dreamer_tf.runs.folder import EXPERIMENT_VERSION
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.migrations.sac import EXPERIMENT
+from dreamer_tf.runs.sweeps import Link
 from dreamer_tf.settings.files import parse_json, read_text
+from softlearning_tf.experiments.variant import Variant
 
-VERSION = EXPERIMENT_VERSION
 PARAMS, STATE, POOL = "params.json", "state.npz", "replay_pool.npz"
 RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
 FINISHED = ".finished"  # In a trial's folder.
@@ -21,7 +27,27 @@ FINISHED = ".finished"  # In a trial's folder.
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+class TrialSession(Session):
+    """The session of a trial, through which the trial and its runner tell each other things.
+
+    Attributes:
+        save_extra: Has the trial write an extra checkpoint.
+        saves_extra: Set by the trial while it does so.
+        is_finished: Set by the runner when a checkpoint leaves it nothing to do.
+        old_episodes: Whether a pool from another environment is kept or dropped.
+    """
+
+    def __init__(
+        self, folder: Path, link: Link | None = None, old_episodes: str | None = None
+    ) -> None:
+        advice = "Lower the batch_size, the networks' sizes or the pool's."
+        super().__init__(RunFolder(folder), link=link, memory_advice=advice)
+        self.save_extra: Callable[[Exception | None], None] = lambda _: None
+        self.saves_extra, self.is_finished, self.old_episodes = False, False, old_episodes
+
+
+def read_params(path: Path) -> dict[str, Any]:
+    """Reads a variant, which has the original's form and so no version."""
     try:
         document = parse_json(read_text(path))
     except ValueError as error:
@@ -31,31 +57,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def read_versioned(path: Path, *keys: str) -> dict[str, Any]:
-    """The file must hold `keys`."""
-    document = read_json(path)
-    storage.require_version(path, document.get("version", 0), VERSION)
-    if missing := [key for key in keys if key not in document]:
-        raise UsageError(f"Cannot read {path}: it lacks {missing[0]!r}.")
-    return document
+def write_params(path: Path, variant: Mapping[str, Any]) -> None:
+    """Writes a variant as the original does. A value that JSON lacks is shown as text."""
+    with storage.atomic(path) as file:
+        file.write(json.dumps(variant, indent=2, sort_keys=True, default=repr).encode() + b"\n")
 
 
 def read_record(checkpoint: Path) -> tuple[int, float]:
-    """The iterations and the seconds up to a checkpoint of ours."""
-    try:
-        record = read_json(checkpoint / RECORD)
-    except UsageError as error:
-        raise storage.DamagedFile(str(error)) from None
-    storage.require_version(checkpoint / RECORD, record.get("version", 0), VERSION)
-    if not {"iteration", "seconds"} <= record.keys():
-        raise storage.DamagedFile(f"{RECORD} lacks its iteration or seconds")
-    return record["iteration"], record["seconds"]
-
-
-def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    """Writes JSON in the form of the original's `params.json`. Any other value is shown as text."""
-    with storage.atomic(path) as file:
-        file.write(json.dumps(document, indent=2, sort_keys=True, default=repr).encode() + b"\n")
+    """Returns the iterations and the seconds up to a checkpoint of ours."""
+    return storage.read_json(checkpoint / RECORD, EXPERIMENT, itemgetter("iteration", "seconds"))
 
 
 class TrialCheckpoints(Series):
@@ -83,19 +93,41 @@ class TrialCheckpoints(Series):
                 shutil.rmtree(stale)
 
 
-def is_checkpoint(folder: Path) -> bool:
-    """Whether the folder is a checkpoint, ours or the original's."""
-    return (folder / RECORD).is_file() or (folder / "policy.index").is_file()
+def is_original(checkpoint: Path) -> bool:
+    return (checkpoint / "policy.index").is_file()
 
 
-def variant_of(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's variant. Ours hold `params.json`; the original's have it in their parent."""
-    if not is_checkpoint(checkpoint):
-        trials = [checkpoint, *sorted(path.parent for path in checkpoint.glob(f"*/{PARAMS}"))]
+def require_checkpoint(folder: Path) -> None:
+    """Refuses a folder that is no checkpoint, ours or the original's, or is of a newer version."""
+    if (folder / RECORD).is_file():
+        try:
+            read_record(folder)
+        except storage.DamagedFile as error:
+            raise UsageError(f"Cannot read {folder / RECORD}: {error}.") from None
+    elif not is_original(folder):
+        trials = [folder, *sorted(path.parent for path in folder.glob(f"*/{PARAMS}"))]
         inside = next(filter(None, (TrialCheckpoints(trial).paths() for trial in trials)), None)
         hint = f" Did you mean {inside[-1]}?" if inside else ""
-        raise UsageError(f"{checkpoint} is not a checkpoint folder.{hint}")
-    if (checkpoint / RECORD).is_file():
-        read_versioned(checkpoint / RECORD)
+        raise UsageError(f"{folder} is not a checkpoint folder.{hint}")
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Raises `DamagedFile` unless it is whole. The original's weights stay in their folder."""
+    state = {} if is_original(folder) else Checkpoint.read(folder / STATE, registry.TRIALS).state
+    return Checkpoint(folder, state)
+
+
+def params_of(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's variant. Ours hold `params.json`; the original's have it in their parent."""
+    require_checkpoint(checkpoint)
     own = checkpoint / PARAMS
-    return read_json(own if own.is_file() else checkpoint.resolve().parent / PARAMS)
+    return read_params(own if own.is_file() else checkpoint.resolve().parent / PARAMS)
+
+
+def stored_variant(checkpoint: Checkpoint) -> Variant:
+    """The variant that builds a checkpoint's networks. The original's give no image a convnet."""
+    variant = Variant.from_values(params_of(checkpoint.path))
+    if checkpoint.state and checkpoint.state["finds_images"]:
+        return variant
+    run = variant.run_params.model_copy(update={"find_images": False})
+    return variant.model_copy(update={"run_params": run})

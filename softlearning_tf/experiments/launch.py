@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import ray_tune, sweeps
+from dreamer_tf.runs import ray_tune, storage, sweeps
 from dreamer_tf.runs.folder import locked
-from softlearning_tf.experiments import folders, upload
+from dreamer_tf.runs.migrations.sac import EXPERIMENT
+from softlearning_tf.experiments import upload
 from softlearning_tf.experiments.plan import RECORD, Plan
 
 
@@ -57,7 +58,7 @@ def launch(plan: Plan, args: argparse.Namespace, say: Callable[[str], None]) -> 
     resources = _resources_per_trial(args)
 
     with locked(plan.folder, "--local-dir"):
-        folders.write_json(plan.folder / RECORD, plan.record)
+        storage.write_json(plan.folder / RECORD, EXPERIMENT, plan.record)
         say(f"Experiment {plan.folder}")
         if not on_ray:
             sweeps.run_in_turn(jobs, rules)

@@ -14,10 +14,6 @@ _DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias
 _LOG_ALPHA = "_alpha/_pretransformed_input"
 
 
-def is_legacy(folder: Path) -> bool:
-    return (folder / "policy.index").is_file()
-
-
 def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
     """Reads the weights of the modules that both `shapes` and `folder` have."""
     weights: dict[str, np.ndarray] = {}

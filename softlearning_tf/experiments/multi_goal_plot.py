@@ -9,30 +9,30 @@ from matplotlib.figure import Figure
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.experiments.multi_goal import EDGE, GOALS
-from softlearning_tf.experiments.sampler import arrays_of
-from softlearning_tf.experiments.trainer import Trainer
+from softlearning_tf.experiments.trainer import TrialTrainer
 
 _STATES = ((-2.5, 0.0), (0.0, 0.0), (2.5, 2.5), (-2.5, -2.5))
 _SAMPLED_PATHS = 30
 
 
-def save_plot(path: pathlib.Path, trainer: Trainer) -> None:
+def save_plot(path: pathlib.Path, trainer: TrialTrainer) -> None:
     figure = Figure(figsize=(11, 5.4), layout="constrained")
     panels = figure.subplot_mosaic("PPab;PPcd")
-    plane, networks = panels["P"], trainer.agent.networks
+    plane, networks = panels["P"], trainer.programs.agent.networks
 
     xs, grid = _grid(EDGE, 100)
     distances = np.square(grid[:, None] - GOALS).sum(axis=2).min(axis=1)
     plane.contour(xs, xs, distances.reshape(100, 100), 20, colors="0.8", linewidths=0.6)
-    sampled = [
-        finished(trainer.rollout(trainer.agent.sampling, "plot", n)) for n in range(_SAMPLED_PATHS)
-    ]
+    rollouts = (
+        trainer.rollout(trainer.programs.sampling, "plot", n) for n in range(_SAMPLED_PATHS)
+    )
+    sampled = [finished(rollout).episodes[0] for rollout in rollouts]
     for label, color, paths in (
         ("sampled", "C0", sampled),
         ("evaluation", "C1", trainer.evaluation_paths),
     ):
         for number, episode in enumerate(paths):
-            positions = arrays_of(episode)[0]["observations"]
+            positions = episode.steps.observation["observations"]
             plane.plot(*positions.T, color=color, lw=1, alpha=0.7, label=None if number else label)
     plane.plot(*GOALS.T, "o", color="C3", label="goals")
     plane.set(title=f"Paths after {trainer.counters.steps} steps", aspect="equal")

@@ -1,6 +1,7 @@
 """Turns an example and its flags into trials. Writes nothing of an experiment."""
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import glob
@@ -17,16 +18,17 @@ from typing import Any
 
 from dreamer_tf import consent, seeds
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import checkpoints, storage
+from dreamer_tf.runs import storage
+from dreamer_tf.runs.migrations.sac import EXPERIMENT
 from dreamer_tf.settings.files import parse_json
-from softlearning_tf.algorithms.config import RunParams, Variant
 from softlearning_tf.experiments import folders, search
 from softlearning_tf.experiments.runner import ExperimentRunner
 from softlearning_tf.experiments.simulators import check_name, code_of, original_names, task_name
 from softlearning_tf.experiments.trial import Trial
+from softlearning_tf.experiments.variant import RunParams, Variant
 
 RECORD = "experiment.json"
-_RECORDED = ("restore", "seed", "id", "entropy", "date")
+_RECORDED = ("restore", "seed", "id", "entropy", "date", "trials")
 _ALGORITHM = ("algorithm_params", "config")
 _TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
 _RUN_FLAGS = (
@@ -41,12 +43,11 @@ _RUN_FLAGS = (
 _SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _NAME_BYTES = 130
-_SMALLEST_IMAGE = 8 * 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """An experiment.
+    """The trials of an experiment, and its folder.
 
     Attributes:
         spec: The variant, with its open values.
@@ -96,13 +97,11 @@ def make_plan(
         )
         latest = [restore, *folders.TrialCheckpoints(place).paths()][-1]
         if typed and latest:
-            _require_same_task(variant, latest)
-            if _may_flatten_images(latest):
-                variant["run_params"].setdefault("find_images", False)
+            _fit_to_checkpoint(variant, latest)
         parts = variant, trainable, example_name, restore, upload, args.old_episodes
         trials.append(Trial(name, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
-    if (known := record.setdefault("trials", names)) != names[: len(known)]:
+    if (known := record["trials"]) != names[: len(known)]:
         raise UsageError(
             f"These flags make other trials than those in {folder}. Give that experiment's seeds "
             "and grids, or another --exp-name."
@@ -149,7 +148,7 @@ def _variants(
 def _with_flags(
     spec: search.Spec, args: argparse.Namespace, grids: list[tuple[search.Key, Any]], typed: bool
 ) -> search.Spec:
-    """`typed` variants are validated later, which is when a new key of theirs is judged."""
+    """Applies the flags to a variant. If it is `typed`, validation later judges any new key."""
     if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
         raise UsageError("get_variant_spec should return a dictionary with run_params.")
     values: dict[search.Key, Any] = {
@@ -199,36 +198,23 @@ def _validate(variant: Mapping[str, Any], say: Callable[[str], None]) -> None:
         consent.remember(code_of(config))  # A variant comes from the user, and never from a run.
 
 
-def _require_same_task(variant: Mapping[str, Any], checkpoint: Path) -> None:
-    """The original's checkpoints give only weights, so they may start any task."""
+def _fit_to_checkpoint(variant: Mapping[str, Any], checkpoint: Path) -> None:
+    """Refuses another task, and leaves images without a convnet if the checkpoint's have none.
+
+    The original's checkpoints give only weights, so they may start any task.
+    """
     if not (checkpoint / folders.RECORD).is_file():
         return
-    try:
-        before = Variant.from_values(folders.variant_of(checkpoint))
-    except (OSError, UsageError):  # Resuming names what is wrong.
-        return
-    old, new = (
-        task_name(each.environment_params.training)
-        for each in (before, Variant.from_values(variant))
-    )
-    if old != new:
-        raise UsageError(f"{checkpoint} was trained on {old}, so it cannot resume on {new}.")
-
-
-def _may_flatten_images(checkpoint: Path) -> bool:
-    """Whether its networks were built without `find_images`, where that may have mattered."""
-    try:
-        state = checkpoints.read(checkpoint / folders.STATE)
-        run = folders.variant_of(checkpoint).get("run_params", {})
-    except (OSError, storage.DamagedFile, UsageError):  # Resuming names what is wrong.
-        return False
-    if "find_images" in run:
-        return not run["find_images"]
-    if "spaces" not in state:
-        first_layer = state["learner"]["weights"].get("policy/h0/kernel", ())
-        return len(first_layer) >= _SMALLEST_IMAGE
-    boxes = state["spaces"]["observations"].values()
-    return any(len(box["shape"]) > 1 and "image" not in box for box in boxes)
+    tasks = [task_name(Variant.from_values(variant).environment_params.training)]
+    with contextlib.suppress(OSError, storage.DamagedFile, UsageError):  # Resuming names it.
+        before = Variant.from_values(folders.params_of(checkpoint))
+        tasks.append(task_name(before.environment_params.training))
+        if not folders.stored_variant(folders.read_checkpoint(checkpoint)).run_params.find_images:
+            variant["run_params"].setdefault("find_images", False)
+    if tasks[-1] != tasks[0]:
+        raise UsageError(
+            f"{checkpoint} was trained on {tasks[-1]}, so it cannot resume on {tasks[0]}."
+        )
 
 
 def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
@@ -245,10 +231,10 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             )
         pattern = f"{_STAMP}-{glob.escape(_folder_name(args.exp_name))}/{RECORD}"
         if found := sorted(root.glob(pattern)):
-            return found[-1].parent, folders.read_versioned(found[-1], *_RECORDED)
+            return found[-1].parent, _read_record(found[-1])
     elif args.restore:
         restore = os.path.abspath(os.path.expanduser(args.restore))
-        stored = folders.variant_of(Path(restore)).get("run_params", {}).get("seed")
+        stored = folders.params_of(Path(restore)).get("run_params", {}).get("seed")
         seed = stored if seed is None else seed
     for delay in itertools.count():  # Commands that start together each get a second.
         stamp = f"{now + datetime.timedelta(seconds=delay):%Y-%m-%dT%H-%M-%S}"
@@ -256,13 +242,20 @@ def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         if args.restore == "auto" or not folder.exists():
             break
     return folder, {
-        "version": folders.VERSION,
         "restore": restore,
         "seed": seed,
         "id": secrets.token_hex(16),
         "entropy": secrets.randbits(32) if args.seed is None else args.seed,
         "date": f"{now:%Y-%m-%d_%H-%M-%S}",
+        "trials": [],
     }
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        return storage.read_json(path, EXPERIMENT, lambda record: {k: record[k] for k in _RECORDED})
+    except storage.DamagedFile as error:
+        raise UsageError(f"Cannot read {path}: {error}.") from None
 
 
 def _trial_name(template: str, identifier: str, variant: Mapping[str, Any]) -> str:

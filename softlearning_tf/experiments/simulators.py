@@ -10,8 +10,8 @@ from dreamer_tf.consent import Code
 from dreamer_tf.envs import registry, rendering
 from dreamer_tf.envs.simulators import PREFIXES, Simulator, find_simulator, suite_names
 from dreamer_tf.errors import UsageError
-from softlearning_tf.algorithms.config import NOT_PORTED, EnvironmentConfig, not_ported
 from softlearning_tf.experiments.multi_goal import MultiGoal
+from softlearning_tf.experiments.variant import NOT_PORTED, EnvironmentConfig, not_ported
 
 
 def original_names(universe: str, domain: str, task: str) -> tuple[str, str, str]:

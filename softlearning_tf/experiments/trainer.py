@@ -1,40 +1,44 @@
-"""The schedule of the SAC family: a warm-up, then epochs that each end with an evaluation."""
+"""softlearning's schedule: a warm-up, then epochs that each end with an evaluation."""
 
 import contextlib
 import dataclasses
 import functools
-import pathlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf import seeds
+from dreamer_tf import registry, seeds
 from dreamer_tf.engine.collector import Act
-from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.status import Overview
-from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.engine.driver import Work, finished
+from dreamer_tf.engine.evaluation import Scored
+from dreamer_tf.engine.trainer import Environments, Trainer
+from dreamer_tf.engine.updates import Batch, run_updates
+from dreamer_tf.envs.goals import INFO, encoded_info
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.guard.recover.report import GuardContext
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
-from dreamer_tf.runs.checkpoints import Stateful, restore_parts
-from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.metrics import Means
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.algorithms.actor_critic import part_of
-from softlearning_tf.algorithms.agents import Agent
-from softlearning_tf.algorithms.config import VALUE_BOUND, Variant, XQCConfig
+from softlearning_tf.algorithms.actor_critic import TAU
 from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
-from softlearning_tf.algorithms.pool import OBSERVATIONS, ReplayPool
-from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.algorithms.pool import OBSERVATIONS, part_of
+from softlearning_tf.algorithms.replay import Transitions
 from softlearning_tf.algorithms.sql import SQL
-from softlearning_tf.algorithms.transitions import Transitions
-from softlearning_tf.experiments import sampler, summaries
+from softlearning_tf.experiments import episodes
+from softlearning_tf.experiments.episodes import Summary
+from softlearning_tf.experiments.folders import TrialSession
+from softlearning_tf.experiments.variant import Variant, flag_name
 
-_BATCH_NAMES = {"action": "actions", "reward": "rewards", "is_terminal": "terminals"}
+_MEANS = ("Q_value", "Q_loss", "policy_loss", "alpha_loss")  # Their columns end in "-mean".
 # The original's columns. There are no hooks here, so theirs stay 0.
 _TIMES = (
     "epoch_before_hook",
@@ -67,90 +71,114 @@ class Counters:
     episodes: int = 0
     best_return: float | None = None
     last_return: float | None = None
-    paths: list[summaries.Summary] = dataclasses.field(default_factory=list)
+    paths: list[Summary] = dataclasses.field(default_factory=list)
 
 
-@dataclasses.dataclass
-class Trainer:
-    """The driver's `Trainer`. It can stop, and be restored, between any two steps.
+class Programs:
+    """A variant's method, with its update and its policies compiled."""
+
+    def __init__(self, variant: Variant, spec: Spec, xla: bool = False) -> None:
+        run = variant.run_params
+        runtime.set_precision(run.precision)
+        method = SoftMethod(variant.agent, spec)
+        self.agent, mode, eager = method.agent, run.check_numerics, bool(run.run_eagerly)
+        self.learner = Learner(
+            self.agent, run.seed, mode=mode, xla=xla, eager=eager, together=xla and not spec.images
+        )
+        fused = variant.agent.workload(bool(spec.images)).compiles_policy(run.precision)
+        self.sampling, self.deterministic = (
+            PolicyRunner(getattr(method, f"{role}_policy"), 1, f"{role} policy", mode, eager, fused)
+            for role in ("training", "evaluation")
+        )
+
+
+class TrialTrainer(Trainer):
+    """Trains a variant. It can stop, and be restored, between any two steps.
+
+    Its state holds all but the pool.
 
     Attributes:
-        save: Writes an extra checkpoint.
-        goals: Says what other goals would have paid, for hindsight.
         rows: The results of an epoch that has ended, until they are taken.
-        evaluation_paths: Those of the last epoch.
+        evaluation_paths: The episodes of the last evaluation.
     """
 
-    variant: Variant
-    agent: Agent
-    guard: Guard
-    training: EnvironmentPool
-    evaluation: EnvironmentPool | None
-    videos: pathlib.Path
-    console: Console
-    save: Callable[[Exception | None], None]
-    goals: EnvironmentPool | None = None
+    def __init__(
+        self, variant: Variant, spec: Spec, envs: Environments, session: TrialSession, xla: bool
+    ) -> None:
+        run, folder, warn = variant.run_params, session.folder.path, session.console.warn
+        self.variant, self.spec, self.envs, self._session = variant, spec, envs, session
+        self.config, self._seed = variant.algorithm_params.config, run.seed
+        self.programs = Programs(variant, spec, xla)
+        self.learner = self.programs.learner
+        options = {"environment_params": {"training": {"kwargs"}, "evaluation": {"kwargs"}}}
+        recipe = {
+            "agent": registry.TRIALS,
+            "variant": variant.model_dump(mode="json", exclude=options),
+            "spaces": spec.to_json(),
+        }
+        places = folder / "incidents", folder / "healthy"
+        context = GuardContext(*places, recipe, "softlearning diagnose", warn, flag_name)
+        self.guard = Guard(self.learner, run, context)
+        super().__init__(registry.TRIALS, {"": self.guard}, envs)
 
-    def __post_init__(self) -> None:
-        self.config, self._seed = self.variant.algorithm_params.config, self.variant.run_params.seed
-        self.pool = ReplayPool(self.variant.replay_pool_params.config.max_size)
-        factor, hindsight = self.variant.run_params.outlier_factor, None
-        self.bounds = OutlierBounds(factor, self.training.observation_spaces, self.console.warn)
-        if (her := self.variant.hindsight) and self.goals:
+        assert envs.training
+        observed, hindsight = envs.training.observation_spaces, None
+        if (her := variant.hindsight) and envs.goals:
             advice = "Name it in environment_params.training.kwargs.observation_keys."
-            require_goals(self.training.observation_spaces, advice)
-            hindsight = Hindsight(
-                self.pool, her.type, her.resampling_probability, self.goals.score_goals
-            )
-        self._transitions = Transitions(
-            self.pool, self.bounds, self.config.discount, self.config.n_step, hindsight
+            require_goals(observed, advice)
+            hindsight = Hindsight(her.type, her.resampling_probability, envs.goals.score_goals)
+        self.bounds = OutlierBounds(run.outlier_factor, observed, warn)
+        size, is_xqc = variant.replay_pool_params.config.max_size, variant.algorithm == "XQC"
+        self._replay = Transitions(
+            size, self.bounds, self.config.discount, self.config.n_step, hindsight, is_xqc
         )
-        self.counters = Counters()
-        self.rows: list[dict[str, Any]] = []
-        self.evaluation_paths: list[sampler.Episode] = []
-        self._means = Means()
-        self._times = dict.fromkeys(_TIMES, 0.0)
-        self._earlier_env_faults, self._step_counts = 0, False
-        self._collector = sampler.collector_of(
-            self.training,
+        self.pool, self.counters = self._replay.pool, Counters()
+        self._collector = episodes.collector_of(
+            envs.training,
             self._act,
             lambda: seeds.key(self._seed, "sample", self.counters.samples),
-            self._recover,
-            keeps_info=bool(hindsight),
+            recover=self.recover,
+            keep_info=_for_hindsight if hindsight else episodes.numbers_in,
         )
-        self._parts: dict[str, Stateful] = {
-            "learner": self.agent.learner,
-            "guard": self.guard,
-            "means": self._means,
-            "bounds": self.bounds,
-            "sampler": self._collector,
-        }
-        self._return_scale = None
-        if isinstance(self.config, XQCConfig):
-            self._return_scale = ReturnScale(self.config.discount, VALUE_BOUND)
-            self._parts["return_scale"] = self._return_scale
+        self.parts |= {"means": self.means, "bounds": self.bounds, "sampler": self._collector}
+        if self._replay.return_scale:
+            self.parts["return_scale"] = self._replay.return_scale
+        self.rows: list[dict[str, Any]] = []
+        self.evaluation_paths: list[Trajectory] = []
+        self._times, self._step_counts = dict.fromkeys(_TIMES, 0.0), False
 
     @property
     def step(self) -> int:
         return self.counters.steps
 
     @property
+    def end(self) -> int:
+        return self.config.steps
+
+    @property
     def is_done(self) -> bool:
         """Whether the last epoch has been reported."""
-        return self.counters.steps_before_epoch >= self.config.steps
+        return self.counters.steps_before_epoch >= self.end
 
     def state(self) -> dict[str, Any]:
-        """All but the pool."""
-        counters = dataclasses.asdict(self.counters) | {"env_faults": self._env_faults}
-        return {"counters": counters, **{name: part.state() for name, part in self._parts.items()}}
+        return super().state() | {
+            "counters": dataclasses.asdict(self.counters),
+            "spaces": self.spec.to_json(),
+            "finds_images": self.variant.run_params.find_images,
+        }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        counters = dict(state["counters"])
-        self._earlier_env_faults, self.counters = counters.pop("env_faults"), Counters(**counters)
-        restore_parts(self._parts, state)
+    def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
+        self.counters = Counters(**state["counters"])
+        super().restore(state, fresh)
         if self.bounds.is_empty and self.pool.size:
             rows = self.pool.since(0)["columns"]
             self.bounds.add({**part_of(rows, OBSERVATIONS), REWARD: rows["reward"]})
+
+    def save(self, cause: Exception | None = None) -> None:
+        self._session.save_extra(cause)
+
+    def rewards_of(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self.config.reward_scale * batch["reward"]
 
     def collect(self) -> None:
         counters = self.counters
@@ -159,24 +187,18 @@ class Trainer:
         with self._timed("sample" if self._step_counts else None):
             self._collector.step()
             for episode in self._collector.ended:
-                observations, transitions = sampler.arrays_of(episode)
-                self._transitions.add_episode(observations, transitions)
-                rewards = np.append(np.float32(0), transitions["reward"])  # As rows are numbered.
-                counters.episodes += 1
-                self.bounds.add(observations | {REWARD: rewards}, f"episode {counters.episodes}")
-                if self._return_scale:
-                    self._return_scale.add_episode(self.bounds.bounded(REWARD, rewards[1:]))
+                self._store(episode.steps)
         for episode in self._collector.ended:
             with self._timed("training_paths"):
-                summary = summaries.of_path(episode)
+                summary = episodes.summary_of(episode)
             if self._step_counts:
                 counters.paths.append(summary)
-            if (score := summary.get("reward")) is not None:
-                best = score if counters.best_return is None else counters.best_return
-                counters.last_return, counters.best_return = score, max(best, score)
+            if episode.has_score:
+                best = episode.score if counters.best_return is None else counters.best_return
+                counters.last_return, counters.best_return = episode.score, max(best, episode.score)
 
     def due(self) -> Work[None]:
-        """The updates of the last step, and at the end of an epoch its evaluation and its row."""
+        """Runs the last step's updates, and at the end of an epoch evaluates and reports it."""
         config, counters = self.config, self.counters
         if self._step_counts:
             self._step_counts = False
@@ -192,43 +214,37 @@ class Trainer:
             counters.epoch, counters.steps_before_epoch = counters.epoch + 1, counters.steps
             counters.paths, self._times = [], dict.fromkeys(_TIMES, 0.0)
 
-    def overview(self, is_final: bool) -> Overview:
-        pools = self.training, self.evaluation
-        return Overview.of_pools(
-            self.config.steps, {"": self.guard}, pools, self._env_faults, is_final
-        )
-
-    def rollout(
-        self, act: Act, purpose: str, number: int, frames: list[np.ndarray] | None = None
-    ) -> Work[sampler.Episode]:
-        """One episode in the evaluation environment."""
-        assert self.evaluation
+    def rollout(self, act: Act, purpose: str, number: int, is_filmed: bool = False) -> Work[Scored]:
+        """Plays one episode in the evaluation environment."""
+        assert self.envs.evaluation
         # With the faults, or a resumed run would repeat an episode that had hung.
-        epoch = self.counters.epoch + (self._env_faults << 64)
+        epoch = self.counters.epoch + (self.env_faults << 64)
         key_at = functools.partial(seeds.key, self._seed, purpose, epoch, number)
-        return sampler.rollout(
-            self.evaluation, self.bounds.before(act), key_at, self._recover, frames
-        )
+        bounded = self.bounds.before(act)
+        return episodes.rollout(self.envs.evaluation, bounded, key_at, self.recover, is_filmed)
 
     @property
     def _is_warming_up(self) -> bool:
         """Actions are uniform until the pool is full enough. A restored run may need them again."""
         return self.pool.size < min(self.config.num_warmup_samples, self.pool.max_size)
 
-    @property
-    def _env_faults(self) -> int:
-        pools = filter(None, (self.training, self.evaluation))
-        return self._earlier_env_faults + sum(pool.faults for pool in pools)
-
     def _act(
         self, seen: Mapping[str, np.ndarray], is_first: np.ndarray, key: np.ndarray
     ) -> np.ndarray:
         if self._step_counts:
-            return self.agent.sampling(self.bounds.apply(seen), is_first, key)
-        return self.training.actions.random(1, np.random.default_rng(key))
+            return self.programs.sampling(self.bounds.apply(seen), is_first, key)
+        return self.spec.actions.random(1, np.random.default_rng(key))
 
-    def _recover(self, refused: Refused) -> None:
-        self.guard.recover(refused, self.counters.steps)
+    def _store(self, steps: Steps) -> None:
+        rewards = steps.reward.astype(np.float32)
+        discounts = np.where(steps.is_terminal, 0, steps.discount).astype(np.float32)
+        columns = {"action": steps.action[1:], "reward": rewards[1:], "discount": discounts[1:]}
+        if self.variant.hindsight:
+            columns[INFO] = np.array([info[INFO] for info in steps.info[1:]])
+        self._replay.add_episode(steps.observation, columns)
+        self.counters.episodes += 1
+        self.bounds.add(steps.observation | {REWARD: rewards}, f"episode {self.counters.episodes}")
+        self._replay.count_returns(rewards[1:])
 
     def _learn(self) -> None:
         config, step = self.config, self.counters.steps
@@ -236,55 +252,52 @@ class Trainer:
             return
         tau = np.array(0 if step % config.target_update_interval else config.tau, np.float32)
 
-        def draw(number: int) -> dict[str, np.ndarray]:
-            draws = seeds.draws(config.batch_size, self._seed, "replay", number)
-            rows = self._transitions.sample(draws)
-            batch = {_BATCH_NAMES.get(key, key): x for key, x in rows.items()} | {"tau": tau}
-            if self._return_scale:
-                batch["rewards"] /= self._return_scale.divisor
-            return batch | dict.fromkeys(config.marks_of(number), np.array(True))
+        def draw(number: int) -> Batch:
+            batch = self._replay.sample(
+                seeds.draws(config.batch_size, self._seed, "replay", number)
+            )
+            if scale := self._replay.return_scale:
+                batch["reward"] /= scale.divisor
+            return batch | {TAU: tau} | dict.fromkeys(config.update_flags(number), np.array(True))
 
-        learner = self.agent.learner
-        end = learner.updates + config.n_train_repeat
-        while numbers := range(learner.updates, end)[: learner.most_together]:
-            batches = [draw(number) for number in numbers]
-            rewards = [config.reward_scale * batch["rewards"] for batch in batches]
-            for metrics in self.guard.update_all(batches, step, rewards):
-                self._means.add(metrics)
+        # No checkpoint holds a count of owed updates, so a step's are never interrupted.
+        finished(run_updates(self.learner, config.n_train_repeat, draw, self.update))
 
     def _evaluate(self) -> Work[None]:
         epoch, every = self.counters.epoch, self.config.video_save_frequency
-        filmed = every > 0 and (epoch == 0 or (epoch + 1) % every == 0)
+        is_filmed = every > 0 and (epoch == 0 or (epoch + 1) % every == 0)
         self.evaluation_paths = []
         for number in range(self.config.eval_n_episodes):
-            frames: list[np.ndarray] | None = [] if filmed else None
-            path = yield from self.rollout(self.agent.deterministic, "evaluation", number, frames)
-            self.evaluation_paths.append(path)
-            if frames and self.evaluation:
-                name = f"evaluation_path_{epoch}_{number}.mp4"
-                write_video(self.videos / name, frames, self.evaluation.metadata.get("render_fps"))
+            act = self.programs.deterministic
+            _, played, frames, rate = yield from self.rollout(act, "evaluation", number, is_filmed)
+            self.evaluation_paths += played
+            if frames:
+                name = f"videos/evaluation_path_{epoch}_{number}.mp4"
+                write_video(self._session.folder.path / name, frames, rate)
 
     def _row(self) -> dict[str, Any]:
-        counters, algorithm = self.counters, self.agent.algorithm
-        names = ["Q_value-mean", "Q_loss-mean", "policy_loss-mean"]
+        counters, agent = self.counters, self.programs.agent
         row: dict[str, Any] = {}
-        if not isinstance(algorithm, SQL):
-            names += ["alpha", "alpha_loss-mean"]
-            row["alpha"] = float(algorithm.temperature.value())
+        update: dict[str, float | None] = dict.fromkeys(("Q_value", "Q_loss", "policy_loss"))
+        if not isinstance(agent, SQL):
+            update |= dict.fromkeys(("alpha", "alpha_loss"))
+            row["alpha"] = float(agent.temperature.value())
+        update |= self.means.take()
         with self._timed("training_metrics"):
-            training = summaries.of_paths(counters.paths)
+            training = episodes.epoch_statistics(counters.paths)
         with self._timed("evaluation_metrics"):
-            evaluation = summaries.of_paths([summaries.of_path(p) for p in self.evaluation_paths])
+            summaries = list(map(episodes.summary_of, self.evaluation_paths))
+            evaluation = episodes.epoch_statistics(summaries)
         return row | {
             "epoch": counters.epoch,
             "timestep": counters.steps - counters.steps_before_epoch,
             "total_timestep": counters.steps,
-            "num_train_steps": self.agent.learner.updates,
+            "num_train_steps": self.learner.updates,
             "done": counters.steps >= self.config.steps,
             "policy": self._policy_statistics(),
             "evaluation": evaluation,
             "training": training,
-            "update": dict.fromkeys(names) | self._means.take(),
+            "update": {name + "-mean" * (name in _MEANS): x for name, x in update.items()},
             "times": self._times,
             "sampler": {
                 "pool-size": self.pool.size,
@@ -293,24 +306,20 @@ class Trainer:
                 "episodes": counters.episodes,
                 "total-samples": counters.samples,
             },
-            "guard": {
-                **self.guard.counts(),
-                "env_faults": self._env_faults,
-                **self.agent.learner.scaling_metrics(),
-            },
+            "guard": self.fault_counts() | self.learner.scaling_metrics(),
         }
 
     def _policy_statistics(self) -> dict[str, float | None]:
         if not self.pool.size:
-            return summaries.of_policy(*np.zeros((4, 0)))
+            return episodes.policy_statistics(*np.zeros((4, 0)))
         rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
         batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
-        batch = self.bounds.apply(batch, OBSERVATIONS)
-        choices = self.agent.networks.policy(
-            tf.nest.map_structure(tf.constant, part_of(batch, OBSERVATIONS))
-        )
+        seen = self.bounds.apply(part_of(batch, OBSERVATIONS))
+        choices = self.programs.agent.networks.policy(tf.nest.map_structure(tf.constant, seen))
         drawn = choices.sample_with_log_prob(Noise(rng.integers(2**62, size=2)))
-        return summaries.of_policy(*(t.numpy() for t in (choices.loc, choices.scale, *drawn)))
+        return episodes.policy_statistics(
+            *(t.numpy() for t in (choices.loc, choices.scale, *drawn))
+        )
 
     @contextlib.contextmanager
     def _timed(self, name: str | None) -> Iterator[None]:
@@ -318,3 +327,7 @@ class Trainer:
         yield
         if name:
             self._times[name] += time.perf_counter() - start
+
+
+def _for_hindsight(info: Mapping[str, Any]) -> dict[str, Any]:
+    return episodes.numbers_in(info) | {INFO: encoded_info(info)}

@@ -1,6 +1,5 @@
 """Runs one trial in its folder, in this process, with or without Ray around it."""
 
-import contextlib
 import dataclasses
 import datetime
 import json
@@ -13,18 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.engine.driver import saving_on_failure
-from dreamer_tf.engine.export import export_finished_run
-from dreamer_tf.errors import Interrupted, SimulatorError, Unrecoverable, UsageError
+from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.numerics import runtime
-from dreamer_tf.runs import checkpoints
-from dreamer_tf.runs.console import Console
+from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import locked
-from dreamer_tf.runs.status import ending_with_remedies
+from dreamer_tf.runs.migrations.sac import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
 from softlearning_tf.algorithms import archive
 from softlearning_tf.experiments import examples, folders, upload
 from softlearning_tf.experiments.results import Results, flat
-from softlearning_tf.experiments.runner import ExperimentRunner, Surroundings
+from softlearning_tf.experiments.runner import ExperimentRunner
 
 _EXTRA_KEPT = 2
 _FREE_TO_CHANGE = ("restore", "host_name", "n_epochs", "total_steps", "checkpoint_frequency")
@@ -32,7 +29,7 @@ _FREE_TO_CHANGE = ("restore", "host_name", "n_epochs", "total_steps", "checkpoin
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """Call it to train. It goes on from the newest checkpoint in `folder`, or else from `restore`.
+    """A variant that trains when called: from the newest checkpoint in `folder`, or `restore`.
 
     Attributes:
         trainable: A class with the methods of `ExperimentRunner`, or a function of the variant and
@@ -54,12 +51,8 @@ class Trial:
     old_episodes: str | None = None
 
     def __call__(self, link: Link) -> None:
-        with (
-            ending_with_remedies(self.folder),
-            locked(self.folder, "--local-dir"),
-            contextlib.ExitStack() as stack,
-        ):
-            _Attempt(self, link, stack).run()
+        with locked(self.folder, "--local-dir"):  # It outlasts the session, which exports last.
+            _Attempt(self, link).run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank_trial, (self.example,), vars(self)
@@ -72,16 +65,12 @@ def _blank_trial(example: str) -> Trial:
 
 
 class _Attempt:
-    def __init__(self, trial: Trial, link: Link, stack: contextlib.ExitStack) -> None:
-        self._trial, self._link, self._stack = trial, link, stack
-        self._console = stack.enter_context(contextlib.closing(Console()))
-        self._surroundings = Surroundings(
-            trial.folder,
-            self._console,
-            link.check_stop,
-            self._save_extra,
-            old_episodes=trial.old_episodes,
-        )
+    """One start of a trial, which does for its trainable what Ray Tune would."""
+
+    def __init__(self, trial: Trial, link: Link) -> None:
+        self._trial, self._link = trial, link
+        self._session = folders.TrialSession(trial.folder, link, trial.old_episodes)
+        self._session.save_extra, self._console = self._save_extra, self._session.console
         self._checkpoints = folders.TrialCheckpoints(trial.folder)
         self._last_extra: Path | None = None
         self._settings = trial.variant["run_params"]
@@ -89,42 +78,44 @@ class _Attempt:
         self._iterations_here, self._seconds_here = 0, 0.0
 
     def run(self) -> None:
+        with self._session:
+            has_trained = self._train()
+        if has_trained:
+            (self._trial.folder / folders.FINISHED).touch()
+            self._upload()
+        if has_trained and isinstance(self._trial.trainable, type):
+            self._checkpoints.prune_extra(0)
+            archive.remove_chunks(self._trial.folder)
+
+    def _train(self) -> bool:
+        """Returns False if there was nothing to do."""
         trial = self._trial
         is_class = isinstance(trial.trainable, type)
-        can_go_on = is_class and issubclass(trial.trainable, ExperimentRunner)
-        can_go_on = can_go_on and bool(self._checkpoints.paths())
+        is_runner = is_class and issubclass(trial.trainable, ExperimentRunner)
+        can_go_on = is_runner and self._checkpoints.paths()
         if (trial.folder / folders.FINISHED).exists() and not can_go_on:
             self._console.say("It had already finished.")
-            return
+            return False
         if not is_class:
             self._open_results()
             trial.trainable(trial.variant, self._reporter)
-            self._finish()
-            return
+            return True
         self._restore()
-        if self._surroundings.finished:
+        if self._session.is_finished:
             self._console.say("It had already finished. Raise --total-steps to go on.")
-            return
+            return False
         self._open_results()
         try:
             with saving_on_failure(self._save_extra, self._console):
-                self._train()
-        except Interrupted as stop:
-            if not self._last_extra:
-                raise
-            advice = f"To go on, add --restore {shlex.quote(str(self._last_extra))}"
-            raise Interrupted(stop.received, advice) from None
+                self._run_epochs()
         except (Unrecoverable, SimulatorError) as error:
             saved = f"\n  Saved: {self._last_extra}" if self._last_extra else ""
             raise type(error)(f"{error}{saved}") from None
-        if isinstance(self._runner, ExperimentRunner):
-            export_finished_run([self._runner._exportable], trial.folder / "export")
-        self._finish()
-        self._checkpoints.prune_extra(0)
-        archive.remove_chunks(trial.folder)
+        if is_runner:
+            self._session.policies = lambda: [self._runner._exportable()]
+        return True
 
-    def _train(self) -> None:
-        """Takes the trainable's epochs, as Ray Tune would."""
+    def _run_epochs(self) -> None:
         every, done = self._settings.get("checkpoint_frequency"), False
         while not done:
             self._link.check_stop()
@@ -138,10 +129,6 @@ class _Attempt:
                 if done:
                     self._console.say(f"Saved {checkpoint}")
 
-    def _finish(self) -> None:
-        (self._trial.folder / folders.FINISHED).touch()
-        self._upload()
-
     def _restore(self) -> None:
         trial = self._trial
         if checkpoint := self._checkpoints.to_resume(self._console.warn, self._load):
@@ -153,19 +140,19 @@ class _Attempt:
             return
         self._console.say(f"Restored {checkpoint}")
         if (checkpoint / folders.PARAMS).is_file():
-            self._warn_of_changes(folders.read_json(checkpoint / folders.PARAMS))
+            self._warn_of_changes(folders.read_params(checkpoint / folders.PARAMS))
 
     def _build(self) -> None:
         trial = self._trial
         self._runner: Any
         if issubclass(trial.trainable, ExperimentRunner):
-            self._runner = trial.trainable(trial.variant, self._surroundings)
+            self._runner = trial.trainable(trial.variant, self._session)
         else:
             self._runner = trial.trainable(config=trial.variant)
-        self._stack.callback(self._runner.cleanup)
+        self._session.callback(self._runner.cleanup)
 
     def _load(self, checkpoint: Path) -> Path:
-        """Into a new trainable, since a damaged checkpoint may have been loaded in part."""
+        """Loads into a new trainable, since a damaged checkpoint may have been loaded in part."""
         self._build()
         if (checkpoint / folders.RECORD).is_file():
             self._iteration, self._seconds = folders.read_record(checkpoint)
@@ -184,10 +171,9 @@ class _Attempt:
 
     def _open_results(self) -> None:
         trial = self._trial
-        folders.write_json(trial.folder / folders.PARAMS, trial.variant)
+        folders.write_params(trial.folder / folders.PARAMS, trial.variant)
         runtime.import_tensorflow()
-        self._results = Results(trial.folder, trial.variant, self._iteration)
-        self._stack.callback(self._results.close)
+        self._results = self._session.opened(Results(trial.folder, trial.variant, self._iteration))
         self._clock = time.monotonic()
 
     def _reporter(self, **row: Any) -> None:
@@ -222,23 +208,20 @@ class _Attempt:
 
     def _save_extra(self, cause: Exception | None) -> None:
         """Saves within an epoch, with the replay and under a name of its own."""
-        self._last_extra = None
-        self._last_extra = self._save(extra=True)
+        self._last_extra, self._session.resume_advice = None, ""
+        self._last_extra = folder = self._save(extra=True)
+        self._session.resume_advice = f"To go on, add --restore {shlex.quote(str(folder))}"
         self._checkpoints.prune_extra(_EXTRA_KEPT)
 
     def _save(self, extra: bool) -> Path:
         trial, folder = self._trial, self._checkpoints.next_folder(self._iteration, extra)
         folder.mkdir(exist_ok=True)
-        self._surroundings.saves_extra = extra
+        self._session.saves_extra = extra
         if isinstance(self._runner.save_checkpoint(str(folder)), Mapping):
             raise UsageError("save_checkpoint should write into its folder, not return the state.")
-        folders.write_json(folder / folders.PARAMS, trial.variant)
-        record = {
-            "version": folders.VERSION,
-            "iteration": self._iteration,
-            "seconds": self._seconds,
-        }
-        folders.write_json(folder / folders.RECORD, record)
+        folders.write_params(folder / folders.PARAMS, trial.variant)
+        record = {"iteration": self._iteration, "seconds": self._seconds}
+        storage.write_json(folder / folders.RECORD, EXPERIMENT, record)
         self._upload()
         return folder
 

@@ -46,13 +46,13 @@ class Reference:
         return float(value), gradients
 
     def fit_critics(self, batch, s, future, reduce):
-        c, a = self.config, batch["actions"].astype(np.float64)
-        y = c.reward_scale * batch["rewards"].astype(np.float64)
-        y += c.discount * (1 - batch["terminals"]) * future.numpy()
+        c, a = self.config, batch["action"].astype(np.float64)
+        y = c.reward_scale * batch["reward"].astype(np.float64)
+        y += batch["discounts"] * (1 - batch["is_terminal"]) * future.numpy()
         before = self.values(s, a).numpy()
         for i in range(2):
             self.descend(f"Q_{i}", c.Q_lr, lambda i=i: reduce((self.values(s, a)[i] - y) ** 2 / 2))
-        return {"Q_value-mean": before.mean(), "Q_loss-mean": ((before - y) ** 2 / 2).mean()}
+        return {"Q_value": before.mean(), "Q_loss": ((before - y) ** 2 / 2).mean()}
 
     def move_targets(self, tau):
         for name, target in self.weights.items():
@@ -73,10 +73,10 @@ class Reference:
             join = {"mean": tf.reduce_mean, "min": tf.reduce_min}[c.actor_Q]
             return tf.reduce_mean(alpha * log_pi - join(self.values(s, a), axis=0))
 
-        metrics["policy_loss-mean"], _ = self.descend("policy", c.policy_lr, actor_loss)
+        metrics["policy_loss"], _ = self.descend("policy", c.policy_lr, actor_loss)
         log_pi = self.act(s)[1] if c.alpha_policy == "new" else log_pi
-        gap = log_pi.numpy() - batch["actions"].shape[1]
-        metrics["alpha_loss-mean"], _ = self.descend(
+        gap = log_pi.numpy() - batch["action"].shape[1]
+        metrics["alpha_loss"], _ = self.descend(
             "temperature", c.alpha_lr, lambda: tf.reduce_mean(-tf.exp(log_alpha) * gap)
         )
         self.move_targets(float(batch["tau"]))
@@ -84,7 +84,7 @@ class Reference:
 
     def sql(self, batch):
         c, (s, s2) = self.config, states(batch)
-        (rows, d), count = batch["actions"].shape, c.value_n_particles
+        (rows, d), count = batch["action"].shape, c.value_n_particles
         total = 0
         for a in 2 * self.draw("uniform", (count, d)) - 1:
             total += tf.exp(tf.reduce_min(self.values(s2, np.tile(a, (rows, 1)), "_target"), 0))
@@ -101,7 +101,7 @@ class Reference:
 
         before = {name: weight.numpy() for name, weight in self.weights.items()}
         _, gradients = self.descend("policy", c.policy_lr, policy_loss)
-        metrics["policy_loss-mean"] = sum(np.sum(before[k] * g) for k, g in gradients.items())
+        metrics["policy_loss"] = sum(np.sum(before[k] * g) for k, g in gradients.items())
         self.move_targets(float(batch["tau"]))
         return metrics
 
@@ -168,13 +168,13 @@ class XQCReference(Reference):
         log_alpha, rows = self.weights["temperature/alpha/log"], len(s)
         alpha = math.exp(log_alpha.numpy())
         a2, log_pi = self.act(s2)
-        joint = np.vstack([np.hstack([s, batch["actions"]]), np.hstack([s2, a2])])
+        joint = np.vstack([np.hstack([s, batch["action"]]), np.hstack([s2, a2])])
         futures = [tf.nn.softmax(self.network(f"Q_{i}_target", joint, True))[rows:] for i in (0, 1)]
         target, clipped = np.zeros((rows, 101)), 0
         for n in range(rows):
             masses = min((future[n].numpy() for future in futures), key=lambda p: p @ z)
-            discount = batch["discounts"][n] * (not batch["terminals"][n])
-            places = c.reward_scale * batch["rewards"][n] + discount * (
+            discount = batch["discounts"][n] * (not batch["is_terminal"][n])
+            places = c.reward_scale * batch["reward"][n] + discount * (
                 z - alpha * log_pi[n].numpy()
             )
             clipped += np.mean(np.abs(places) > 5) / rows
@@ -186,7 +186,7 @@ class XQCReference(Reference):
             return -tf.reduce_sum(target * tf.nn.log_softmax(logits)) / rows
 
         losses = [self.descend(Q, c.Q_lr, lambda Q=Q: critic_loss(Q)) for Q in ("Q_0", "Q_1")]
-        metrics = {"Q_loss-mean": np.mean(losses), "clipped_atoms": clipped}
+        metrics = {"Q_loss": np.mean(losses), "clipped_atoms": clipped}
 
         def actor_loss():
             a, log_pi = self.act(s, by_batch=True)
@@ -196,9 +196,9 @@ class XQCReference(Reference):
             return tf.reduce_mean(alpha * log_pi - tf.reduce_min(values, axis=0))
 
         if "trains_actor" in batch:
-            metrics["policy_loss-mean"] = self.descend("policy", c.policy_lr, actor_loss)
-            gap = metrics["entropy"] + batch["actions"].shape[1] / 2
-            metrics["alpha_loss-mean"] = self.descend(
+            metrics["policy_loss"] = self.descend("policy", c.policy_lr, actor_loss)
+            gap = metrics["entropy"] + batch["action"].shape[1] / 2
+            metrics["alpha_loss"] = self.descend(
                 "temperature", c.alpha_lr, lambda: tf.exp(log_alpha) * gap
             )
         self.move_targets(float(batch["tau"]))

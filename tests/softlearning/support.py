@@ -8,15 +8,16 @@ import sys
 
 import numpy as np
 
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from softlearning_tf import cli
-from softlearning_tf.algorithms.actor_critic import Spaces
-from softlearning_tf.algorithms.agents import Agent
-from softlearning_tf.algorithms.config import Variant
+from softlearning_tf.experiments.trainer import Programs
+from softlearning_tf.experiments.variant import Variant
 from tests.support import ROOT
 
 LEGACY = ROOT / "tests/data/softlearning"
-STATE = Spaces({"speed": (2,), "angle": (3,)}, {"speed": "float32", "angle": "float32"}, 2)
-BOTH = Spaces({"angle": (3,), "pixels": (8, 8, 3)}, {"angle": "float32", "pixels": "uint8"}, 2)
+_ANGLE, _ACTIONS = {"angle": ObservationSpec("numbers", (3,))}, Actions.from_sizes(2)
+STATE = Spec({"speed": ObservationSpec("numbers", (2,))} | _ANGLE, _ACTIONS)
+BOTH = Spec(_ANGLE | {"pixels": ObservationSpec("image", (8, 8, 3), "uint8")}, _ACTIONS)
 CONVNET = {
     "class_name": "convnet_preprocessor",
     "config": {
@@ -41,9 +42,9 @@ SMALL = [
 LOCAL = ["run_example_local", "examples.development", "--algorithm=SAC", *SMALL]
 
 
-def make_agent(algorithm="SAC", spaces=STATE, xla=False, run=None, **config):
+def make_agent(algorithm="SAC", spec=STATE, xla=False, run=None, **config):
     network = {"hidden_layer_sizes": [8, 6]}
-    if "pixels" in spaces.shapes:
+    if "pixels" in spec.observations:
         network["preprocessors"] = {"pixels": CONVNET}
     values = {
         "environment_params": {"training": {"domain": "none"}},
@@ -54,22 +55,23 @@ def make_agent(algorithm="SAC", spaces=STATE, xla=False, run=None, **config):
         "sampler_params": {"class_name": "SimpleSampler"},
         "run_params": run or {},
     }
-    return Agent(Variant.from_values(values), spaces, xla)
+    return Programs(Variant.from_values(values), spec, xla)
 
 
-def make_batch(spaces=STATE, seed=0, rows=6, tau=0.1):
+def make_batch(spec=STATE, seed=0, rows=6, tau=0.1):
     rng = np.random.default_rng(seed)
     batch = {
-        f"{prefix}/{key}": rng.integers(256, size=(rows, *shape), dtype=np.uint8)
+        f"{prefix}/{key}": rng.integers(256, size=(rows, *each.shape), dtype=np.uint8)
         if key == "pixels"
-        else rng.normal(size=(rows, *shape)).astype(np.float32)
+        else rng.normal(size=(rows, *each.shape)).astype(np.float32)
         for prefix in ("observations", "next_observations")
-        for key, shape in spaces.shapes.items()
+        for key, each in spec.observations.items()
     }
     return batch | {
-        "actions": rng.uniform(-1, 1, (rows, spaces.action_size)).astype(np.float32),
-        "rewards": rng.normal(size=rows).astype(np.float32),
-        "terminals": np.arange(rows) % 3 == 0,
+        "action": rng.uniform(-1, 1, (rows, spec.actions.size)).astype(np.float32),
+        "reward": rng.normal(size=rows).astype(np.float32),
+        "is_terminal": np.arange(rows) % 3 == 0,
+        "discounts": np.linspace(0.5, 1, rows, dtype=np.float32),
         "tau": np.array(tau, np.float32),
     }
 

@@ -5,11 +5,11 @@ import pytest
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import UsageError
 from softlearning_tf import cli
-from softlearning_tf.algorithms.config import EnvironmentConfig, RunParams, Variant
 from softlearning_tf.experiments.environments import start_environment
+from softlearning_tf.experiments.episodes import collector_of, rollout
 from softlearning_tf.experiments.multi_goal import MultiGoal
-from softlearning_tf.experiments.sampler import arrays_of, collector_of, rollout
 from softlearning_tf.experiments.simulators import check_name
+from softlearning_tf.experiments.variant import EnvironmentConfig, RunParams, Variant
 from tests.softlearning.support import LEGACY
 from tests.softlearning.test_command import planned
 
@@ -44,11 +44,11 @@ def opened(domain="Counter", task="v3", universe="gym", length=5, warn=pytest.fa
 
 def episode(env, action=0.0):
     actions = np.full((1, env.actions.size), action, np.float32)
-    return arrays_of(finished(rollout(env, lambda *_: actions, lambda _: np.ones(2, int))))
+    return finished(rollout(env, lambda *_: actions, lambda _: np.ones(2, int))).episodes[0].steps
 
 
 def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
-    assert episode(opened())[0]["t"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
+    assert episode(opened()).observation["t"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -61,37 +61,42 @@ def test_an_environment_that_reuses_its_dictionary_is_stored_step_by_step():
     ],
 )
 def test_only_a_real_end_is_terminal(options, terminals):
-    assert (episode(opened(**options))[1]["discount"] == 0).tolist() == terminals
+    assert episode(opened(**options)).is_terminal[1:].tolist() == terminals
 
 
 @pytest.mark.parametrize(("unwrap", "length"), [(True, 1010), (False, 1000)])
 def test_the_control_suites_time_limit_bootstraps(unwrap, length):
     source = opened("pendulum", "swingup", "dm_control", 1010, unwrap_time_limit=unwrap)
-    assert episode(source)[1]["discount"].tolist() == [1] * length
+    steps = episode(source)
+    assert (steps.discount[1:].tolist(), steps.is_terminal.any()) == ([1] * length, False)
 
 
 @pytest.mark.parametrize(("action", "sent"), [(-1, 0), (0.5, 7.5), (3, 10)])
 def test_actions_are_mapped_to_the_bounds_and_stored_as_chosen(action, sent):
-    _, transitions = episode(opened(), action)
-    assert (transitions["reward"][0], transitions["action"][0, 0]) == (sent, action)
+    steps = episode(opened(), action)
+    assert (steps.reward[1], steps.action[1, 0]) == (sent, action)
 
 
 def test_infinite_action_bounds_are_named_and_can_be_passed_through():
     with pytest.raises(UsageError, match=r"infinite action bounds.*rescale_action_range to null"):
         opened(high=np.inf)
-    assert episode(opened(high=np.inf, rescale_action_range=None), 0.5)[1]["reward"][0] == 0.5
+    assert episode(opened(high=np.inf, rescale_action_range=None), 0.5).reward[1] == 0.5
 
 
 def test_an_environment_that_draws_from_numpys_global_generator_is_seeded(monkeypatch):
     monkeypatch.setattr(Counter, "step", lambda self, _: (self._seen, np.random.rand(), 0, 0, {}))
-    first, second = (episode(opened())[1]["reward"].tolist() for _ in range(2))
+    first, second = (episode(opened()).reward[1:].tolist() for _ in range(2))
     assert first == second
     assert len(set(first)) == 5
 
 
 def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
-    assert episode(opened(gain=1e6, observation_clip=4))[0]["t"][:3, 0].tolist() == [0, 4, 4]
-    rescaled = episode(opened(gain=5, rescale_observation_range=(-1, 1)))[0]["t"]
+    assert episode(opened(gain=1e6, observation_clip=4)).observation["t"][:3, 0].tolist() == [
+        0,
+        4,
+        4,
+    ]
+    rescaled = episode(opened(gain=5, rescale_observation_range=(-1, 1))).observation["t"]
     assert rescaled[:4, 0].tolist() == [-1, 0, 1, 1]
     warnings = []
     source = opened(gain=np.inf, observation_clip=4, warn=warnings.append)
@@ -109,7 +114,7 @@ def test_spikes_are_clipped_or_rescaled_but_an_infinity_is_still_a_fault():
 )
 def test_pixels_have_the_size_that_was_asked_for(names, only, keys):
     pixels = {"pixels_only": only, "render_kwargs": {"width": 24, "height": 16}}
-    observations, _ = episode(opened(*names, pixel_wrapper_kwargs=pixels))
+    observations = episode(opened(*names, pixel_wrapper_kwargs=pixels)).observation
     assert sorted(observations) == keys
     assert (observations["pixels"].shape, observations["pixels"].dtype) == ((6, 16, 24, 3), "uint8")
     assert np.ptp(observations["pixels"]) > 0
@@ -145,7 +150,7 @@ def test_what_cannot_work_is_named(options, message):
 
 def test_a_mujoco_task_leaves_nothing_in_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert episode(opened("HalfCheetah"))[0]["observations"].shape == (6, 17)
+    assert episode(opened("HalfCheetah")).observation["observations"].shape == (6, 17)
     assert not list(tmp_path.iterdir())
 
 
@@ -172,7 +177,7 @@ def test_only_the_user_lengthens_an_environments_own_limit(flags, length):
     for config in dict(variant.environment_params).values():
         limit = variant.sampler_params.config.max_path_length
         source = start_environment(config, "training", limit, RunParams(), pytest.fail)
-        assert len(episode(source)[1]["reward"]) == length
+        assert len(episode(source).reward[1:]) == length
 
 
 def test_simulate_policy_keeps_the_environments_limit_unless_told(capsys):

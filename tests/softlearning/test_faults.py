@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_sac_names_every_module():
-    injector = Injector(make_agent(spaces=BOTH).learner)
+    injector = Injector(make_agent(spec=BOTH).learner)
     trained = ["policy", "Q_0", "Q_1"]
     networks = [*trained, "Q_0_target", "Q_1_target"]
     assert {*injector.names} == {*networks, *(f"{n}_encoder" for n in networks), "temperature"}

@@ -11,8 +11,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf import cli
 from softlearning_tf.algorithms.hindsight import Hindsight
-from softlearning_tf.algorithms.pool import ReplayPool
-from softlearning_tf.algorithms.transitions import Transitions
+from softlearning_tf.algorithms.replay import Transitions
 from tests.deploy.support import dreamer
 from tests.support import read_metrics
 
@@ -47,13 +46,13 @@ class Slide(gym.Env):
 
 def relabelled(env, episodes, strategy="future", share=1.0, size=1000, count=4000):
     """A batch from `episodes`, which are observations and steps, and the pool that holds them."""
-    her = Hindsight(pool := ReplayPool(size), strategy, share, functools.partial(scores_of, env))
-    transitions = Transitions(pool, OutlierBounds(0), 0.9, hindsight=her)
+    her = Hindsight(strategy, share, functools.partial(scores_of, env))
+    transitions = Transitions(size, OutlierBounds(0), 0.9, hindsight=her)
     for observations, steps in episodes:
         transitions.add_episode(observations, steps)
-    before = pool.since(0)
+    before = transitions.pool.since(0)
     batch = transitions.sample(np.random.default_rng(0).integers(2**62, size=count))
-    np.testing.assert_equal(pool.since(0), before)
+    np.testing.assert_equal(transitions.pool.since(0), before)
     return batch
 
 

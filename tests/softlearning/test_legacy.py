@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
-from softlearning_tf.algorithms.actor_critic import GaussianPolicy, Spaces
-from softlearning_tf.algorithms.config import Variant
+from softlearning_tf.algorithms.method import SoftMethod
 from softlearning_tf.experiments import legacy
+from softlearning_tf.experiments.variant import Variant
 from tests.softlearning.support import CONFIG, LEGACY, params, table, train
 
 CHECKPOINT = LEGACY / "checkpoint_4"
@@ -19,8 +20,8 @@ DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
 
 def test_the_originals_policy_gives_its_recorded_outputs():
     variant = Variant.from_values(params(LEGACY))
-    spaces = Spaces({"observations": (3,)}, {"observations": "float32"}, 1)
-    policy = GaussianPolicy(variant, spaces, np.random.default_rng(0))
+    spec = Spec({"observations": ObservationSpec("numbers", (3,))}, Actions.from_sizes(1))
+    policy = SoftMethod.actor(variant.agent, spec)
     weights = weights_of(policy.modules)
     stored = legacy.read_weights(CHECKPOINT, {k: tuple(w.shape) for k, w in weights.items()})
     for name, weight in weights.items():

@@ -5,17 +5,18 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from dreamer_tf.engine.loop import command, system, versions
+from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.episodes import EpisodeStore
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.config import spell
+from softlearning_tf.experiments.variant import flag_name
 from tests.own_envs import floats
 from tests.softlearning.support import make_agent, make_batch
-from tests.softlearning.test_plain import settings, spaces_of
+from tests.softlearning.test_agents import settings, spaces_of
 from tests.support import open_store
 
 ROWS = 400
@@ -61,12 +62,16 @@ def inputs(tmp_path_factory):
         method = versions.build(settings(num_units=2, mlp_layers=1, critics=1), spaces)
     method.replay(store)
     method.calibrate(store)
-    assert not any(weight.trainable for weight in weights_of([method.agent.scaler]).values())
+    assert not any(
+        weight.trainable for weight in weights_of([method.agent.networks.scaler]).values()
+    )
 
     def of(name, readings):
         observation = {k: np.repeat(rows[:1], len(readings), 0) for k, rows in columns.items()}
         observation[name] = np.float32(readings).reshape(observation[name].shape)
-        given = method.agent.inputs({k: tf.constant(rows) for k, rows in observation.items()})
+        given = method.agent.networks.inputs(
+            {k: tf.constant(rows) for k, rows in observation.items()}
+        )
         return given[name].numpy().squeeze()
 
     return of
@@ -100,9 +105,9 @@ def test_categories_stay_one_hot(inputs):
 @pytest.mark.parametrize("agent", ["sac", "sql"])
 def test_only_a_run_that_began_with_the_normaliser_resumes_with_it(agent):
     stored = settings(agent).stored()
-    assert command.resumed_config(stored, {}).has_scaler
+    assert command.resumed_config(stored, {}).agent_config.normalize_observations
     del stored["normalize_observations"]
-    assert not command.resumed_config(stored, {}).has_scaler
+    assert not command.resumed_config(stored, {}).agent_config.normalize_observations
 
 
 @pytest.mark.parametrize("has_scaler", [False, True])
@@ -110,9 +115,9 @@ def test_a_new_run_and_an_incident_follow_the_run_that_they_come_from(has_scaler
     stored = settings(num_units=2, normalize_observations=has_scaler).stored()
     checkpoints.write(source := tmp_path / "source.npz", {"settings": stored, "step": 0})
     flags = {"agent": "sac", "logdir": tmp_path / "new", "init_from": source}
-    assert command.training_config(flags).has_scaler == has_scaler
-    recipe = {"settings": stored, "spaces": spaces_of(x=floats(1)).stored()}
-    learner = system.rebuild({"recipe": recipe, "step": 0})[0]
+    assert command.training_config(flags).agent_config.normalize_observations == has_scaler
+    recipe = {"settings": stored, "spaces": spaces_of(x=floats(1)).to_json()}
+    learner = AgentRun.rebuild({"recipe": recipe, "step": 0})[0]
     assert ("scaler/features/mean" in learner.weights) == has_scaler
 
 
@@ -139,7 +144,7 @@ def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
         observations = dict.fromkeys(
             ("observations/x", "next_observations/x"), size * rows.pop("x")
         )
-        return rows | observations | {"is_terminal": np.zeros(8, bool)}
+        return rows | observations | {"is_terminal": np.zeros(8, bool), "discounts": rows["reward"]}
 
     large, small = advice_for(Learner(method.agent, 0), config.spell, map(batch, (-2000, 2)))
     assert "scale is too large: an entry averages 2000 " in large
@@ -150,5 +155,5 @@ def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
 def test_a_variant_is_advised_to_use_its_own_rescaling():
     batch = make_batch()
     batch["observations/speed"] *= 1000
-    [advice] = advice_for(make_agent("SQL").learner, spell, [batch])
+    [advice] = advice_for(make_agent("SQL").learner, flag_name, [batch])
     assert "kwargs.rescale_observation_range" in advice

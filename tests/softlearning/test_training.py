@@ -151,7 +151,7 @@ def test_a_finished_run_without_checkpoints_is_left_alone(tmp_path, capsys):
 def test_a_signal_during_a_plot_loses_no_row(tmp_path, monkeypatch):
     def save_plot(path, trainer):
         os.kill(os.getpid(), signal.SIGTERM)
-        finished(trainer.rollout(trainer.agent.sampling, "plot", 0))
+        finished(trainer.rollout(trainer.programs.sampling, "plot", 0))
 
     monkeypatch.setattr(multi_goal_plot, "save_plot", save_plot)
     command = ["run_example_local", "examples.multi_goal", "--set=run_params.plot_frequency=1"]

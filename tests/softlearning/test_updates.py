@@ -30,7 +30,7 @@ SQL = RATES | {"value_n_particles": 5, "kernel_n_particles": 7, "kernel_update_r
 def test_updates_match_a_float64_reference(algorithm, config, how):
     agent = make_agent(algorithm, xla=how == "xla", run={"run_eagerly": how == "eager"}, **config)
     learner = agent.learner
-    reference = Reference(learner.state()["weights"], agent.algorithm.config, None)
+    reference = Reference(learner.state()["weights"], agent.agent.config, None)
     for update in range(3):
         noise = Noise(seeds.key(0, "update", update))
         reference.draw = lambda kind, shape, n=noise: np.float64(getattr(n, kind)(shape))

@@ -10,24 +10,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.loop import versions
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
 from softlearning_tf import cli
-from softlearning_tf.algorithms.config import XQCConfig
-from softlearning_tf.algorithms.plain.replay import TransitionReplay
-from softlearning_tf.algorithms.pool import ReplayPool
+from softlearning_tf.algorithms.replay import TransitionReplay, Transitions
 from softlearning_tf.algorithms.return_scale import ReturnScale
-from softlearning_tf.algorithms.transitions import Transitions
 from softlearning_tf.algorithms.xqc import ATOMS, projected
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
 from tests.softlearning.reference import XQCReference
 from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_batch, train
-from tests.softlearning.test_plain import SMALL, newest, settings, spaces_of, task
+from tests.softlearning.test_agents import SMALL, newest, settings, spaces_of, task
 from tests.support import make_episode, noise, open_store, read_metrics, relative_error
 
+TINY = {"num_units": 1, "policy_units": 1, "mlp_layers": 1, "critics": 1}
 ACTOR = {"trains_actor": np.array(True)}
 
 
@@ -37,12 +36,11 @@ def test_updates_match_a_float64_reference(how):
     run = {"run_eagerly": how == "eager"}
     agent = make_agent("XQC", xla=how == "xla", run=run, reward_scale=2, initial_alpha=0.3, **rates)
     learner = agent.learner
-    reference = XQCReference(learner.state()["weights"], agent.algorithm.config, None)
+    reference = XQCReference(learner.state()["weights"], agent.agent.config, None)
     for update, marks in enumerate([ACTOR, {}, ACTOR]):
         draws = Noise(seeds.key(0, "update", update))
         reference.draw = lambda kind, shape, n=draws: np.float64(getattr(n, kind)(shape))
         batch = make_batch(seed=update, rows=12) | marks
-        batch["discounts"] = np.linspace(0.5, 1, 12, dtype=np.float32)
         expected, metrics = reference.xqc(batch), learner.update(batch)
         assert {name: metrics[name] for name in expected} == pytest.approx(
             expected, rel=2e-4, abs=1e-4
@@ -67,12 +65,10 @@ def test_a_projection_keeps_the_mass_and_the_clipped_mean(seed, discount, reward
 
 @pytest.mark.slow
 def test_values_and_kernels_stay_bounded_under_any_reward_and_rate():
-    learner = make_agent("XQC", spaces=BOTH, Q_lr=1, policy_lr=1).learner
+    learner = make_agent("XQC", spec=BOTH, Q_lr=1, policy_lr=1).learner
     for seed in range(30):
-        metrics = learner.update(
-            make_batch(BOTH, seed) | ACTOR | {"rewards": np.full(6, 1e30, "f")}
-        )
-    assert (metrics["Q_value-mean"], metrics["clipped_atoms"]) == pytest.approx((5, 1), abs=0.01)
+        metrics = learner.update(make_batch(BOTH, seed) | ACTOR | {"reward": np.full(6, 1e30, "f")})
+    assert (metrics["Q_value"], metrics["clipped_atoms"]) == pytest.approx((5, 1), abs=0.01)
     kernels = [
         w for k, w in learner.state()["weights"].items() if "kernel" in k and "target" not in k
     ]
@@ -97,7 +93,7 @@ def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
     for optimizer in injector.learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(8)
     metrics = injector.learner.update(batch)
-    for name in ("Q_loss-mean", "entropy", "Q_0_grad_norm"):
+    for name in ("Q_loss", "entropy", "Q_0_grad_norm"):
         assert metrics[name] == pytest.approx(expected[name], rel=tolerance, abs=tolerance / 10)
     assert check_matrix(injector, batch, ["Q_1"], ["forward"]) == 2
 
@@ -176,8 +172,7 @@ def test_a_resumed_scale_has_seen_each_episode_once_whatever_still_fits(tmp_path
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=6), st.integers(2, 5), st.integers(5, 40))
 def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, steps, size):
-    pool, rows = ReplayPool(size), []
-    transitions = Transitions(pool, OutlierBounds(0), 0.5, steps)
+    transitions, rows = Transitions(size, OutlierBounds(0), 0.5, steps), []
     for episode, length in enumerate(lengths):
         rewards = np.arange(len(rows), len(rows) + length, dtype=np.float32)
         ends = (rewards == rewards[-1]) & bool(episode % 2)
@@ -186,7 +181,7 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
         columns = {"action": rewards, "reward": rewards, "discount": discounts}
         transitions.add_episode({"x": seen[:, None]}, columns)
         rows += zip([episode] * length, rewards, discounts, seen[1:], strict=True)
-    batch = transitions.sample(np.arange(pool.size))
+    batch = transitions.sample(np.arange(transitions.pool.size))
     for i, first in enumerate(batch["observations/x"][:, 0].astype(int)):
         span = [row for row in rows[first:][:steps] if row[0] == rows[first][0]]
         weights = np.cumprod([1, *(0.5 * row[2] for row in span)])
@@ -195,18 +190,10 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
         assert batch["discounts"][i] * (not batch["is_terminal"][i]) == weights[-1]
 
 
-@pytest.mark.parametrize("algorithm", ["SAC", "SQL"])
-def test_a_rows_own_discount_replaces_the_setting(algorithm):
-    run, batch = {"run_eagerly": True}, make_batch()
-    expected = make_agent(algorithm, run=run, discount=0.25).learner.update(batch)
-    batch["discounts"] = np.full(6, 0.25, np.float32)
-    assert make_agent(algorithm, run=run).learner.update(batch) == expected
-
-
 def test_each_image_is_a_crop_of_itself_with_its_edge_repeated():
     batch = make_batch(BOTH, rows=200)
-    networks = make_agent(spaces=BOTH, image_shift=2).networks
-    moved = networks.augmented({key: tf.constant(rows) for key, rows in batch.items()}, noise())
+    networks = make_agent(spec=BOTH, image_shift=2).agent.networks
+    moved = networks.prepared({key: tf.constant(rows) for key, rows in batch.items()}, noise())
     places = []
     for key in ("observations/pixels", "next_observations/pixels"):
         padded = np.pad(batch[key], [(0, 0), (2, 2), (2, 2), (0, 0)], mode="edge")
@@ -236,12 +223,13 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     ],
 )
 def test_rates_fall_over_the_updates_of_the_run(flags, updates):
-    variant = settings("xqc", **flags).variant(spaces_of(x=floats(1)))
-    assert variant.algorithm_params.config.decay_updates == updates
+    method = versions.build(settings("xqc", **flags, **TINY), spaces_of(x=floats(1)))
+    assert method.agent.decay_updates == updates
 
 
 def test_a_variants_rates_fall_over_its_epochs():
-    assert XQCConfig(n_epochs=120, epoch_length=25_000, n_train_repeat=2).decay_updates == 6e6
+    agent = make_agent("XQC", n_epochs=120, epoch_length=25_000, n_train_repeat=2).agent
+    assert agent.decay_updates == 6e6
 
 
 @pytest.mark.exports

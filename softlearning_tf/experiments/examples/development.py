@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
-from softlearning_tf.algorithms.config import LONGEST_PATH
 from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.experiments.runner import ExperimentRunner
 from softlearning_tf.experiments.search import count_of, sample_from
+from softlearning_tf.experiments.variant import LONGEST_PATH
 
 __all__ = ["ExperimentRunner", "get_parser", "get_trainable_class", "get_variant_spec"]
 

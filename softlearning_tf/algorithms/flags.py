@@ -1,4 +1,7 @@
-"""The flags of `dreamer --agent sac`, `sql` and `xqc`. Most defaults are the originals'."""
+"""The flags of `dreamer --agent sac`, `sql`, `xqc` and `<module>:<class>`.
+
+Most defaults are the originals'. Reading them imports neither TensorFlow nor a user's agent.
+"""
 
 import math
 import re
@@ -9,27 +12,27 @@ import pydantic
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.start import Workload
-from dreamer_tf.envs.config import NO_TASK, ObservationKind
+from dreamer_tf.envs.config import NO_TASK, Keywords, ObservationKind
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.replay.episode_files import field
 from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Precision, Share, Size
 from softlearning_tf.algorithms.config import (
+    TRAINS_ACTOR,
+    AgentConfig,
+    Alpha,
     Lookahead,
-    PoolConfig,
+    PolicyConfig,
     SACConfig,
     SQLConfig,
-    Variant,
     XQCConfig,
-    actor_marks,
     decay_span,
 )
 
 _SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
-_CONVOLUTIONS = 3
+_UNKNOWN_WIDTH = 1024  # Of a user's networks. It leaves the threads alone, and XLA off on a CPU.
 
 
-class TransitionConfig(LoopConfig):
+class TransitionFlags(LoopConfig):
     """The flags of every agent that learns from single transitions."""
 
     observation: ObservationKind | None = None
@@ -50,7 +53,7 @@ class TransitionConfig(LoopConfig):
     """Updates for each action that an environment takes after the prefill; may be a fraction."""
     update_burst: Size = 1
     """Updates wait until so many are due. In a row, they run faster."""
-    replay_capacity: Size = PoolConfig().max_size
+    replay_capacity: Size = 1_000_000
     """Only so many of the newest transitions are replayed, if replay_memory holds them."""
     replay_when_full: Literal["newest"] = "newest"
     """A full replay drops its oldest transitions. Their files stay."""
@@ -77,14 +80,14 @@ class TransitionConfig(LoopConfig):
     def replay_asks_environment(self) -> bool:
         return self.hindsight > 0
 
-    def updates_are_small(self, spaces: Spec) -> bool:
-        return not spaces.images
+    def updates_are_small(self, spec: Spec) -> bool:
+        return not spec.images
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
         return min(memory // row_bytes, self.replay_capacity), True
 
 
-class PlainConfig(TransitionConfig):
+class SoftFlags(TransitionFlags):
     """The flags that the SAC family shares."""
 
     WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = (
@@ -94,15 +97,7 @@ class PlainConfig(TransitionConfig):
         "cnn_depth",
         "critics",
     )
-    # The flags that a variant's `algorithm_params` take under the same name.
-    ALGORITHM_SETTINGS: ClassVar[tuple[str, ...]] = (
-        "batch_size",
-        "discount",
-        "policy_lr",
-        "Q_lr",
-        "n_step",
-        "image_shift",
-    )
+    ALGORITHM: ClassVar[SACConfig | SQLConfig | XQCConfig]  # Its keys take the flags of their name.
 
     critics: Annotated[Size, pydantic.Field(le=100)] = 2
     """Q-functions. A target takes the lowest."""
@@ -125,41 +120,25 @@ class PlainConfig(TransitionConfig):
     """Learning rate of the Q-functions."""
 
     @property
-    def has_scaler(self) -> bool:
-        return False
-
-    def variant(self, spaces: Spec) -> Variant:
-        """These flags as the variant from which softlearning builds its networks and losses.
-
-        Its `reward_scale` stays 1, since replay scales the rewards.
-        """
-        convnet = {
-            "class_name": "convnet_preprocessor",
-            "config": {
-                "conv_filters": [self.cnn_depth] * _CONVOLUTIONS,
-                "normalization_type": "layer",
-            },
-        }
-        actor, critic = (
-            {
-                "hidden_layer_sizes": [units] * self.mlp_layers,
-                "preprocessors": dict.fromkeys(map(field, spaces.images), convnet),
-            }
+    def agent_config(self) -> AgentConfig:
+        """An unset flag keeps the algorithm's default. Replay, not the loss, scales rewards."""
+        names = type(self.ALGORITHM).model_fields.keys() - {"reward_scale"}
+        policy, critic = (
+            PolicyConfig(hidden_layer_sizes=(units,) * self.mlp_layers)
             for units in (getattr(self, "policy_units", self.num_units), self.num_units)
         )
-        return Variant.from_values(
-            {
-                "environment_params": {"training": {"domain": self.task}},
-                "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": actor},
-                "Q_params": {
-                    "class_name": "ensemble_feedforward_Q_function",
-                    "config": critic | {"N": self.critics},
-                },
-                "algorithm_params": {"class_name": self.agent.upper(), "config": self._algorithm()},
-                "replay_pool_params": {"class_name": "SimpleReplayPool"},
-                "sampler_params": {"class_name": "SimpleSampler"},
-                "run_params": {"seed": self.seed},
-            }
+        online = decay_span(self.steps, self.updates_per_action / self.action_repeat)
+        return AgentConfig(
+            self.ALGORITHM.model_copy(update=self.model_dump(include=names, exclude_none=True)),
+            policy,
+            critic,
+            self.critics,
+            self.seed,
+            decay_span=max(online, self.updates or 0),
+            image_depth=self.cnn_depth,
+            normalize_observations=getattr(self, "normalize_observations", False),
+            feature_extractor=self.feature_extractor,
+            cloning=self.cloning_weight,
         )
 
     def for_discrete_actions(self) -> Self:
@@ -177,46 +156,35 @@ class PlainConfig(TransitionConfig):
         """The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
         return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
 
-    def workload(self, spaces: Spec) -> Workload:
-        return self.variant(spaces).workload(bool(spaces.images))
+    def workload(self, spec: Spec) -> Workload:
+        return self.agent_config.workload(bool(spec.images))
 
-    def least_memory(self, spaces: Spec) -> int:
+    def least_memory(self, spec: Spec) -> int:
         """Counts the hidden weights with their gradients and moments, and large activations."""
         weights = (1 + self.critics) * (self.mlp_layers - 1) * self.num_units**2
-        first_maps = len(spaces.images) * self.cnn_depth * math.prod(spaces.image_sides) // 4
+        first_maps = len(spec.images) * self.cnn_depth * math.prod(spec.image_sides) // 4
         activations = 2 * self.batch_size * (self.mlp_layers * self.num_units + first_maps)
         return 16 * weights + activations * (4 if self.precision == "32" else 2)
 
-    def _algorithm(self) -> dict[str, Any]:
-        """The settings that have a value. An unset one keeps the variant's default."""
-        return self.model_dump(include=set(self.ALGORITHM_SETTINGS), exclude_none=True)
 
-
-class _ScaledConfig(PlainConfig):
+class _NormalizingFlags(SoftFlags):
     """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
 
-    WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "normalize_observations")
+    WEIGHT_SETTINGS = (*SoftFlags.WEIGHT_SETTINGS, "normalize_observations")
     SWITCHES: ClassVar[Mapping[str, Any]] = {
-        **PlainConfig.SWITCHES,
+        **SoftFlags.SWITCHES,
         "normalize_observations": False,
     }
 
     normalize_observations: bool = True
     """Standardise all but images by the prefill or the dataset, and bound them."""
 
-    @property
-    def has_scaler(self) -> bool:
-        return self.normalize_observations
-
 
 _Entropy = Annotated[float, pydantic.Field(ge=-1e6, le=1e6)]
 
 
-class PlainSACConfig(_ScaledConfig):
-    ALGORITHM_SETTINGS = (
-        *PlainConfig.ALGORITHM_SETTINGS,
-        *("alpha_lr", "target_entropy", "actor_Q", "alpha_policy"),
-    )
+class SACFlags(_NormalizingFlags):
+    ALGORITHM = _SAC
 
     agent: Literal["sac"] = "sac"
     """sac is Soft Actor-Critic."""
@@ -231,12 +199,9 @@ class PlainSACConfig(_ScaledConfig):
     a pass."""
 
 
-class PlainXQCConfig(PlainConfig):
-    WEIGHT_SETTINGS = (*PlainConfig.WEIGHT_SETTINGS, "policy_units")
-    ALGORITHM_SETTINGS = (
-        *PlainConfig.ALGORITHM_SETTINGS,
-        *("alpha_lr", "target_entropy", "initial_alpha", "policy_delay"),
-    )
+class XQCFlags(SoftFlags):
+    WEIGHT_SETTINGS = (*SoftFlags.WEIGHT_SETTINGS, "policy_units")
+    ALGORITHM = _XQC
 
     agent: Literal["xqc"] = "xqc"
     """xqc is SAC with batch norm, kernels of unit length, and categorical Q-functions."""
@@ -258,7 +223,7 @@ class PlainXQCConfig(PlainConfig):
     """Pixels by which the images of a batch are shifted at most, at random."""
     alpha_lr: Amount = _XQC.alpha_lr
     """Learning rate of the temperature."""
-    initial_alpha: Annotated[float, pydantic.Field(ge=1e-8, le=1e3)] = _XQC.initial_alpha
+    initial_alpha: Alpha = _XQC.initial_alpha
     """The temperature at the start."""
     target_entropy: _Entropy | None = None
     """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""
@@ -274,21 +239,11 @@ class PlainXQCConfig(PlainConfig):
         return suite if task.startswith("dmc_") else super().defaults_for(task)
 
     def marks_of(self, update: int) -> tuple[str, ...]:
-        return actor_marks(update, self.policy_delay)
-
-    def _algorithm(self) -> dict[str, Any]:
-        if (span := self.lr_decay_updates) is None:
-            online = decay_span(self.steps, self.updates_per_action / self.action_repeat)
-            span = max(online, self.updates or 0)
-        return super()._algorithm() | {"lr_decay_updates": span}
+        return () if update % self.policy_delay else (TRAINS_ACTOR,)
 
 
-class PlainSQLConfig(_ScaledConfig):
-    ALGORITHM_SETTINGS = (
-        *PlainConfig.ALGORITHM_SETTINGS,
-        "value_n_particles",
-        "kernel_n_particles",
-    )
+class SQLFlags(_NormalizingFlags):
+    ALGORITHM = _SQL
 
     agent: Literal["sql"] = "sql"
     """sql is Soft Q-Learning. Its temperature is 1, so reward_scale sets how much it explores."""
@@ -296,3 +251,33 @@ class PlainSQLConfig(_ScaledConfig):
     """Uniform actions from which the soft value of the next observation is estimated."""
     kernel_n_particles: Annotated[Count, pydantic.Field(ge=3)] = _SQL.kernel_n_particles
     """Actions that the policy samples for each observation in its Stein update."""
+
+
+class OwnFlags(TransitionFlags):
+    """The flags of a user's `Algorithm`."""
+
+    agent: str
+    """<module>:<class> of a dreamer_tf.Algorithm, or the name of its entry point."""
+    agent_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    """Further keyword arguments of that class, as JSON."""
+    observation: ObservationKind | None = None
+    """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
+    prefill: Count = 1000
+    """Steps of random actions before training starts; at least one episode."""
+    batch_size: Size = 64
+    """Transitions in a batch."""
+    cloning: Annotated[float, pydantic.Field(ge=0, le=0)] | None = None
+    """Cannot be set, since your agent's losses are its own."""
+
+    @property
+    def wanted_observation(self) -> ObservationKind | None:
+        return super(TransitionFlags, self).wanted_observation
+
+    def spell(self, setting: str) -> str:
+        """No flag sets the rate of a user's optimiser."""
+        from dreamer_tf.guard.diagnose import advice
+
+        return advice.in_words(setting) if setting.endswith("_lr") else super().spell(setting)
+
+    def workload(self, spec: Spec) -> Workload:
+        return Workload(_UNKNOWN_WIDTH, _UNKNOWN_WIDTH, bool(spec.images))

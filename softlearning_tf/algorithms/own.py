@@ -10,29 +10,27 @@ from gymnasium import spaces as gym_spaces
 from dreamer_tf import own_code, seeds
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.deploy.serving import Deterministic, one_hots
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.algorithm import Algorithm, Parts
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.own import as_given, seeding
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.algorithms.actor_critic import part_of
-from softlearning_tf.algorithms.plain.method import TransitionMethod
-from softlearning_tf.algorithms.plain.own_config import OwnConfig
-from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.flags import OwnFlags
+from softlearning_tf.algorithms.method import TransitionMethod
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 
 
 class OwnMethod(TransitionMethod):
-    """Implements `Method`."""
+    """The `Method` of `--agent <module>:<class>`."""
 
-    def __init__(self, config: OwnConfig, spaces: Spec) -> None:
+    def __init__(self, config: OwnFlags, spec: Spec) -> None:
         super().__init__(config)
-        fields, actions = Fields(spaces), spaces.actions
+        fields, actions = Fields(spec), spec.actions
         with seeding(seeds.generator(config.seed, "weights")):
             algorithm = _made(config, _observation_space(fields), _action_space(actions))
-        self.agent = _Agent(Parts.of(algorithm), fields, actions, config.discount)
+        self.agent = _Agent(Parts.of(algorithm), fields, actions)
         self._steps = steps = tf.Variable(0.0, trainable=False)
         self.training_policy = _Policy(
             lambda seen, noise: algorithm.explore(seen, noise, steps.read_value()), fields, actions
@@ -48,9 +46,9 @@ class OwnMethod(TransitionMethod):
 class _Agent:
     """Gives the algorithm the batches of `TransitionReplay`, under the documented keys."""
 
-    def __init__(self, parts: Parts, fields: Fields, actions: Actions, discount: float) -> None:
+    def __init__(self, parts: Parts, fields: Fields, actions: Actions) -> None:
         self.modules, self.optimizers = parts.modules, parts.optimizers
-        self._parts, self._fields, self._actions, self._discount = parts, fields, actions, discount
+        self._parts, self._fields, self._actions = parts, fields, actions
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         action, counts = batch["action"], self._actions.counts
@@ -61,7 +59,7 @@ class _Agent:
             "observation": as_given(self._fields.joined(part_of(batch, OBSERVATIONS))),
             "action": action,
             "reward": batch["reward"],
-            "discount": tf.where(batch["is_terminal"], 0.0, batch.get(DISCOUNTS, self._discount)),
+            "discount": tf.where(batch["is_terminal"], 0.0, batch[DISCOUNTS]),
             "next_observation": as_given(self._fields.joined(part_of(batch, NEXT_OBSERVATIONS))),
         }
         return self._parts.update(step, given)
@@ -95,7 +93,7 @@ class _Policy:
         return tf.where(tf.math.is_finite(action), tf.clip_by_value(action, -1, 1), action), state
 
 
-def _made(config: OwnConfig, *spaces: gym_spaces.Space[Any]) -> Algorithm:
+def _made(config: OwnFlags, *spaces: gym_spaces.Space[Any]) -> Algorithm:
     kind = own_code.load("agent", config.agent)
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise UsageError(f"--agent {config.agent} should be a subclass of dreamer_tf.Algorithm.")

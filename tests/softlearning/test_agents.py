@@ -13,17 +13,15 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 import dreamer_tf
 from dreamer_tf import cli
 from dreamer_tf.engine.loop import versions
-from dreamer_tf.engine.loop.method import Moves
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics.replicas import Replicas
 from dreamer_tf.runs import checkpoints, ray_tune
 from dreamer_tf.runs.plots.search import find_runs
 from dreamer_tf.settings import presets
-from softlearning_tf.algorithms.plain.replay import TransitionReplay
-from softlearning_tf.algorithms.plain.schedule import PerAction
+from softlearning_tf.algorithms.method import PerAction
+from softlearning_tf.algorithms.replay import TransitionReplay
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.own_envs import floats, pixels
 from tests.support import (
@@ -47,7 +45,7 @@ def settings(agent="sac", **flags):
 
 
 def spaces_of(**observations):
-    return Spec.of(observations, Actions.of(Box(-1, 1, (2,))))
+    return Spec.from_gym(observations, Actions.from_gym(Box(-1, 1, (2,))))
 
 
 def newest(logdir):
@@ -63,9 +61,7 @@ def test_transitions_pair_each_action_with_its_observations_and_only_a_real_end_
     store.files.flush()
     store = open_store(tmp_path / "episodes", capacity=100)
     replay = TransitionReplay(store, settings(batch_size=200, reward_scale=2))
-    rows = [{key: column[t] for key, column in episodes[1].items()} for t in range(3)]
-    replay.follow(Moves({5: rows[:2]}, {}, None))
-    replay.follow(Moves({5: rows}, {5: (store.add(episodes[1]), rows)}, None))
+    replay.add_episode(5, store.add(episodes[1]), episodes[1])
 
     batch = replay.sample(np.random.default_rng(0))
 
@@ -127,7 +123,7 @@ def test_categories_reach_the_networks_as_one_hot_and_only_images_are_convolved(
     agent = versions.build(config, spaces).agent
     observation = {"a": [6.0], "b": [[1.0, 0.0]], "eye": np.zeros((1, 64, 64, 3), np.uint8)}
 
-    inputs = agent.inputs({key: tf.constant(value) for key, value in observation.items()})
+    inputs = agent.networks.inputs({key: tf.constant(value) for key, value in observation.items()})
 
     assert inputs["a"].numpy().tolist() == [[0, 1, 0]]
     assert inputs["b"].numpy().tolist() == [[0, 1, 1, 0]]
@@ -142,6 +138,7 @@ def test_two_replicas_make_the_update_of_one(agent):
     shapes = {"observations/x": (5, 3), "next_observations/x": (5, 3), "action": (5, 2)}
     batch = {k: rng.uniform(-1, 1, v).astype(np.float32) for k, v in shapes.items()}
     batch |= {"reward": np.arange(5, dtype=np.float32), "is_terminal": np.arange(5) == 1}
+    batch["discounts"] = np.full(5, 0.9, np.float32)
     results, options = [], {}
     if agent == "xqc":  # Each replica normalises by its own rows, so both get the same ones.
         batch = {k: np.concatenate([v, v]) for k, v in batch.items()}
@@ -214,11 +211,11 @@ def test_discrete_actions_are_refused_in_one_line_before_a_folder_is_made(tmp_pa
     assert not (tmp_path / "run").exists()
 
 
-def test_flags_reach_the_variant_and_the_defaults_are_those_of_softlearning():
+def test_flags_reach_the_algorithm_and_the_defaults_are_those_of_softlearning():
     state, image = spaces_of(x=floats(3)), spaces_of(x=pixels(9, 9, 3))
     default = settings(task="dmc_cheetah_run")
     assert (default.wanted_observation, default.action_repeat) == ("state", 1)
-    assert default.variant(state).algorithm_params.config.target_entropy == "auto"
+    assert default.agent_config.algorithm.target_entropy == "auto"
     assert (default.workload(state).is_small, default.workload(image).is_small) == (True, False)
     assert settings(observation_keys="image").wanted_observation is None
     for agent, own in {
@@ -226,9 +223,9 @@ def test_flags_reach_the_variant_and_the_defaults_are_those_of_softlearning():
         "sql": {"value_n_particles": 5, "kernel_n_particles": 3},
     }.items():
         flags = own | {"discount": 0.5, "policy_lr": 0.1, "Q_lr": 0.2}
-        variant = settings(agent, num_units=7, mlp_layers=3, **flags).variant(state)
-        assert variant.algorithm_params.config.model_dump(include=set(flags)) == flags
-        assert variant.Q_params.config.hidden_layer_sizes == (7, 7, 7)
+        config = settings(agent, num_units=7, mlp_layers=3, **flags).agent_config
+        assert config.algorithm.model_dump(include=set(flags)) == flags
+        assert config.critic.hidden_layer_sizes == (7, 7, 7)
 
 
 @pytest.mark.parametrize("agent", ["sac", "sql", "xqc"])

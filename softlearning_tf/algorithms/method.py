@@ -1,0 +1,173 @@
+"""The one wiring of SAC, SQL and XQC, and what the trainer of `dreamer --agent` needs besides."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import seeds
+from dreamer_tf.engine.updates import Batch
+from dreamer_tf.envs.goals import ScoreGoals
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.episode_files import field
+from dreamer_tf.replay.episodes import EpisodeCache
+from softlearning_tf.algorithms.actor_critic import Acting, Actor, Blueprint, GaussianPolicy
+from softlearning_tf.algorithms.config import AgentConfig, SACConfig, XQCConfig
+from softlearning_tf.algorithms.flags import SoftFlags, TransitionFlags
+from softlearning_tf.algorithms.hindsight import ACHIEVED, DESIRED
+from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.replay import RecordedTransitions, TransitionReplay
+from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.sac import SAC
+from softlearning_tf.algorithms.sql import SQL
+from softlearning_tf.algorithms.xqc import XQC, NormedPolicy
+
+_CALIBRATION_EPISODES = 200
+
+
+class SoftMethod:
+    """SAC, SQL or XQC with its policies, in the current precision. It learns from `Transitions`.
+
+    `dreamer --agent` and softlearning's trials both train it, each by its own schedule.
+
+    Args:
+        spec: As `Blueprint` takes it.
+    """
+
+    def __init__(self, config: AgentConfig, spec: Spec) -> None:
+        algorithm, blueprint = config.algorithm, Blueprint(config, spec)
+        self.agent: SAC | SQL | XQC
+        if isinstance(algorithm, XQCConfig):
+            self.agent = XQC(algorithm, blueprint)
+        elif isinstance(algorithm, SACConfig):
+            self.agent = SAC(algorithm, blueprint)
+        else:
+            self.agent = SQL(algorithm, blueprint)
+        policy, inputs = self.agent.networks.policy, self.agent.networks.inputs
+        self.training_policy = self.sampling_policy = Acting(policy, False, inputs)
+        self.evaluation_policy = Acting(policy, True, inputs)
+
+    @staticmethod
+    def actor(config: AgentConfig, spec: Spec) -> Actor:
+        """Builds the policy's network alone, for stored weights."""
+        kind = NormedPolicy if isinstance(config.algorithm, XQCConfig) else GaussianPolicy
+        return kind(Blueprint(config, spec))
+
+
+class PerAction:
+    """Schedules `updates_per_action` updates for each action from `prefill` to `steps`.
+
+    A step earns them once, however often a run resumes. So episodes that were stored after the
+    last checkpoint are made up for, and the steps of a lost episode earn none a second time.
+
+    Args:
+        can_sample: Whether replay holds a transition. Until it does, updates are put off.
+    """
+
+    has_rounds = False
+
+    def __init__(self, config: TransitionFlags, can_sample: Callable[[], bool]) -> None:
+        self.owed, self.end = 0, config.steps
+        self._config, self._can_sample = config, can_sample
+        self._counted = config.prefill_steps  # The last step that has earned its updates.
+        self._credit = 0.0  # Updates that are earned but not yet owed, times the action repeat.
+
+    def advance(self, step: int) -> None:
+        config = self._config
+        new = max(0, min(step, self.end) - self._counted)
+        self._counted += new
+        self._credit += self.owed * config.action_repeat + new * config.updates_per_action
+        due = int(self._credit // config.action_repeat) if self._can_sample() else 0
+        self.owed = due if due >= config.update_burst or step >= self.end else 0
+        self._credit -= self.owed * config.action_repeat
+
+    def rewind(self, step: int) -> None:
+        self._counted = min(self._counted, step)
+
+    def inherit(self, step: int) -> None:
+        """Does nothing, since no checkpoint of the original Dreamer is read."""
+
+    def updates_in(self, steps: int) -> int:
+        return int(steps / self._config.action_repeat * self._config.updates_per_action)
+
+    def state(self) -> dict[str, Any]:
+        return {"owed": self.owed, "counted": self._counted, "credit": self._credit}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.owed, self._counted, self._credit = state["owed"], state["counted"], state["credit"]
+
+
+class TransitionMethod:
+    """The schedule and replay of `--agent`, for every agent that learns from transitions."""
+
+    dynamics = None
+
+    def __init__(self, config: TransitionFlags) -> None:
+        self._config = config
+        self.schedule = PerAction(config, lambda: bool(config.dataset) or self._replay.can_sample)
+        self._scales: list[ReturnScale] = []
+        self.initial_metrics: Mapping[str, float] = {}
+
+    def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> TransitionReplay:
+        self._replay = TransitionReplay(store, self._config, score, self._scales)
+        return self._replay
+
+    def recorded(
+        self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
+    ) -> TransitionReplay:
+        return RecordedTransitions(store, self._config, score, self._scales, is_held_out)
+
+    def batch_of(self, steps: Callable[..., Batch]) -> Batch:
+        size = self._config.batch_size
+        now, following = steps(size), steps(size)
+        batch = {"action": now.pop("action"), "reward": now.pop("reward")}
+        for key, values in now.items():
+            batch |= {OBSERVATIONS + key: values, NEXT_OBSERVATIONS + key: following[key]}
+        batch[DISCOUNTS] = np.full(size, self._config.discount, np.float32)
+        flags = dict.fromkeys(self._config.marks_of(0), np.ones(size, bool))
+        return batch | flags | {"is_terminal": np.zeros(size, bool)}
+
+    def calibrate(self, store: EpisodeCache) -> None:
+        """Does nothing, unless the agent normalises its observations."""
+
+    def explore(self, step: int) -> Mapping[str, float]:
+        return {}
+
+    def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
+        return {}
+
+    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
+        raise UsageError(f"{path} is of the original Dreamer, which is --agent v1.")
+
+
+class FlagMethod(SoftMethod, TransitionMethod):
+    """The `Method` of `--agent sac`, `sql` and `xqc`."""
+
+    def __init__(self, config: SoftFlags, spec: Spec) -> None:
+        stored = {
+            field(key): dataclasses.replace(
+                each,
+                shape=each.prepared_shape,
+                dtype="uint8" if each.is_image else "float32",
+                height_axis=0,
+            )
+            for key, each in spec.observations.items()
+        }
+        SoftMethod.__init__(self, config.agent_config, Spec(stored, spec.actions))
+        TransitionMethod.__init__(self, config)
+
+    def calibrate(self, store: EpisodeCache) -> None:
+        """Fits the scaler to the store's files, since the pool has taken the store's memory."""
+        if not (scaler := self.agent.networks.scaler):
+            return
+        files, vectors = store.files, self.agent.networks.vectors
+        order = seeds.generator(self._config.seed, "calibration").permutation(len(files.entries))
+        episodes = (files.read(files.entries[i], [*vectors]) for i in order[:_CALIBRATION_EPISODES])
+        # Hindsight puts achieved goals in the place of desired ones, which may never vary.
+        goals = [k for k in (ACHIEVED, DESIRED) if k in vectors and vectors[k].kind == "numbers"]
+        is_pair = len({vectors[name].size for name in goals}) == 1
+        bounded = map(store.bounds.apply, filter(None, episodes))
+        scaler.calibrate(bounded, goals if is_pair else ())

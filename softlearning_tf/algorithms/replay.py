@@ -1,0 +1,219 @@
+"""The SAC family's replay: n-step or relabelled transitions, with their outliers bounded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dreamer_tf import seeds
+from dreamer_tf.envs.goals import INFO, ScoreGoals
+from dreamer_tf.envs.steps import Steps
+from dreamer_tf.replay.bounds import REWARD, OutlierBounds
+from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry, Episode
+from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore
+from softlearning_tf.algorithms.config import VALUE_BOUND
+from softlearning_tf.algorithms.flags import TransitionFlags
+from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
+from softlearning_tf.algorithms.pool import (
+    DISCOUNTS,
+    NEXT_OBSERVATIONS,
+    OBSERVATIONS,
+    Arrays,
+    ReplayPool,
+)
+from softlearning_tf.algorithms.return_scale import ReturnScale
+
+_ENV_DISCOUNTS = "env_discounts"  # The environment's own. In a terminal row it is 1, and unused.
+
+
+class Transitions:
+    """Writes raw episodes to a pool, and samples what learning reads of them.
+
+    A batch holds `observations/*`, `next_observations/*`, `action`, `reward`, `is_terminal`, and
+    as `DISCOUNTS` the factor on the value of what follows a row that is not terminal.
+
+    Args:
+        n_step: Each row of a batch stands for so many steps, but ends with its episode.
+        hindsight: It needs `n_step` to be 1.
+        scales_returns: Whether it has a `return_scale`, by which XQC's rewards must be divided.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        bounds: OutlierBounds,
+        discount: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        scales_returns: bool = False,
+    ) -> None:
+        self.pool, self._bounds, self._hindsight = ReplayPool(capacity), bounds, hindsight
+        self._discount, self._n_step = np.float32(discount), n_step
+        self.return_scale = ReturnScale(discount, VALUE_BOUND) if scales_returns else None
+
+    def add_episode(self, observations: Arrays, steps: Arrays) -> None:
+        """Stores `T + 1` observations with `T` of `action`, `reward`, `discount` and any `INFO`."""
+        is_terminal = steps["discount"] == 0
+        columns = {
+            "action": steps["action"],
+            "reward": steps["reward"],
+            "is_terminal": is_terminal,
+            _ENV_DISCOUNTS: np.where(is_terminal, np.float32(1), steps["discount"]),
+        }
+        if self._hindsight:
+            columns[INFO] = steps.get(INFO, np.zeros(len(is_terminal), "S1"))
+        self.pool.add_episode(observations, columns)
+
+    def count_returns(self, rewards: np.ndarray) -> None:
+        """Shows an episode's rewards to the `return_scale`, once the bounds have seen them."""
+        if self.return_scale:
+            self.return_scale.add_episode(self._bounds.bounded(REWARD, rewards))
+
+    def sample(self, draws: np.ndarray) -> Arrays:
+        """Returns a row for each large random number."""
+        pool, bounds = self.pool, self._bounds
+        first = last = pool.drawn(draws)
+        later_rewards, discounts = [], self._discount * pool.column(_ENV_DISCOUNTS, first)
+        for _ in range(self._n_step - 1):
+            goes_on = ~(pool.is_last(last) | pool.column("is_terminal", last))
+            last = last + goes_on
+            rewards = bounds.bounded(REWARD, pool.column("reward", last))
+            later_rewards.append(np.where(goes_on, discounts * rewards, 0))
+            discounts[goes_on] *= self._discount * pool.column(_ENV_DISCOUNTS, last)[goes_on]
+        if self._hindsight:
+            batch = self._hindsight.sample(pool, draws)
+        else:
+            batch = pool.take(first, last) | {"is_terminal": pool.column("is_terminal", last)}
+        batch["reward"] = sum(later_rewards, bounds.bounded(REWARD, batch["reward"]))
+        batch = {key: rows for key, rows in batch.items() if key not in (_ENV_DISCOUNTS, INFO)}
+        return bounds.apply(batch, OBSERVATIONS, NEXT_OBSERVATIONS) | {DISCOUNTS: discounts}
+
+
+class TransitionReplay:
+    """Keeps `Transitions` in step with the episode files of a run of `--agent`.
+
+    Rewards are scaled here, since the guard judges gradients by those of the batch.
+
+    Args:
+        store: Its capacity goes to the pool, so that no episode is in memory twice.
+        scales: XQC's return scales, of all the run's replays. The largest divisor holds for each.
+        is_held_out: Whether its episodes stay out of the scales.
+    """
+
+    def __init__(
+        self,
+        store: EpisodeCache,
+        config: TransitionFlags,
+        score: ScoreGoals | None = None,
+        scales: list[ReturnScale] | None = None,
+        is_held_out: bool = False,
+    ) -> None:
+        self._store, self._keys, self._files, self._config = store, store.keys, store.files, config
+        capacity = max(1, int(store.capacity))
+        store.capacity, hindsight = 0, None
+        if config.hindsight and score:
+            observed = [key for key in store.keys if key not in TRANSITION_KEYS]
+            require_goals(observed, "Check --task and --observation_keys.")
+            hindsight = Hindsight("future", config.hindsight, score)
+            self._keys += (INFO,) * isinstance(store, EpisodeStore)
+        is_scaled = config.agent == "xqc" and not is_held_out
+        self._transitions = Transitions(
+            capacity, store.bounds, config.discount, config.n_step, hindsight, is_scaled
+        )
+        self.pool, self._returns = self._transitions.pool, self._transitions.return_scale
+        self._scales = [] if scales is None else scales
+        self._scales += filter(None, [self._returns])
+        self._fill()
+
+    @property
+    def can_sample(self) -> bool:
+        return self.pool.size > 0
+
+    def add(self, steps: Steps, state: Any) -> None:
+        """Does nothing, since an episode joins the pool when it ends."""
+
+    def add_episode(self, id: int, name: str, episode: Episode) -> None:
+        self._add(episode := {key: episode[key] for key in self._keys})
+        self._transitions.count_returns(episode["reward"][1:])
+
+    def sample(self, rng: np.random.Generator, count: int = 0) -> Arrays:
+        draws = rng.integers(2**62, size=count or self._config.batch_size)
+        batch = self._transitions.sample(draws)
+        divisor = max((scale.divisor for scale in self._scales), default=1)
+        batch["reward"] *= self._config.reward_scale / divisor
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        return self._returns.state() if self._returns else {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._returns:  # It has also seen episodes that no longer fit, and none that are newer.
+            self._returns.restore(state)
+            for entry in self._files.entries[self._returns.episodes :]:
+                if episode := self._files.read(entry, self._keys):
+                    self._transitions.count_returns(episode["reward"][1:])
+            self._returns.episodes = len(self._files.entries)
+
+    def refresh(self, results: Mapping[str, Any]) -> None:
+        """Does nothing, since an update changes no transition."""
+
+    def rotate(self, sampled_rows: int) -> None:
+        """Does nothing, since the pool holds the newest."""
+
+    def _fill(self) -> None:
+        for episode in self._last_that_fit(self._files.entries):
+            self._add(episode)
+            self._transitions.count_returns(episode["reward"][1:])
+
+    def _last_that_fit(self, entries: Sequence[Entry]) -> Iterator[Episode]:
+        first, rows = len(entries), 0
+        while first and rows < self.pool.max_size:
+            first -= 1
+            rows += entries[first].rows - 1
+        for entry in entries[first:]:
+            if entry.rows > 1 and (episode := self._files.read(entry, self._keys)):
+                yield episode
+
+    def _add(self, episode: Episode) -> None:
+        """Adds an episode, whose row t + 1 holds the action taken on the observation of row t."""
+        steps = {key: episode[key][1:] for key in episode.keys() & {*TRANSITION_KEYS, INFO}}
+        observations = {key: rows for key, rows in episode.items() if key not in steps}
+        self._transitions.add_episode(observations, steps)
+
+
+class RecordedTransitions(TransitionReplay):
+    """A dataset's transitions. If they do not fit, episodes pass through the pool in random order.
+
+    What the pool holds follows from the store's turn alone, so a resumed run has the same.
+    """
+
+    def rotate(self, sampled_rows: int) -> None:
+        if self._store.transitions > self.pool.max_size:
+            self._store.rotate(sampled_rows)
+            self._follow_turn()
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Follows the store's turn, which must have been restored."""
+        self.rotate(0)
+
+    def _fill(self) -> None:
+        entries = self._files.entries
+        order = seeds.generator(self._config.seed, "dataset order").permutation(len(entries))
+        self._ring, self._place = [entries[index] for index in order], 0
+        for entry in self._ring if self._returns else ():  # It keeps the last ones, so shuffled.
+            if episode := self._files.read(entry, ["reward"]):
+                self._transitions.count_returns(episode["reward"][1:])
+        for episode in self._last_that_fit(self._ring):
+            self._add(episode)
+        self.rotate(0)
+
+    def _follow_turn(self) -> None:
+        count = len(self._ring)
+        passed = (int(self._store.turn * count) - self._place) % count
+        coming = [self._ring[(self._place + n) % count] for n in range(passed)]
+        self._place = (self._place + passed) % count
+        for episode in self._last_that_fit(coming):
+            self._add(episode)
