@@ -1,13 +1,14 @@
-"""The normaliser of observations other than images, which v1, SAC and SQL fit to their prefill."""
+"""The normaliser of observations other than images, which an agent fits to its prefill."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.features import Fields, symexp, symlog
+from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.replay.episode_files import Episode
 
@@ -18,9 +19,12 @@ _FAR = 30  # Median absolute deviations, which are 20 standard deviations of a G
 class Scaler(Watched):
     """Standardises `[..., features]`, then takes a symmetric logarithm, for what outgrows that."""
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, observations: Mapping[str, ObservationSpec] | Fields) -> None:
         super().__init__("scaler")
-        self.features, self._sensors = _Standardise(fields.features), list(fields.others.items())
+        if isinstance(observations, Fields):  # TEMPORARY
+            observations = observations.others
+        self._observations = list(observations.items())
+        self.features = _Standardise(sum(each.size for each in observations.values()))
         self.built = True
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
@@ -35,7 +39,7 @@ class Scaler(Watched):
         Args:
             alike: Fields of one size that share their statistics.
         """
-        sizes = {name: sensor.size for name, sensor in self._sensors if sensor.kind == "numbers"}
+        sizes = {name: each.size for name, each in self._observations if each.kind == "numbers"}
         rows: dict[str, list[np.ndarray]] = {name: [] for name in sizes}
         for episode in episodes:
             for name, size in sizes.items():
@@ -44,8 +48,8 @@ class Scaler(Watched):
                 rows[name].append(values[::stride].copy())  # A view would keep all rows alive.
         rows |= {name: [part for other in alike for part in rows[other]] for name in alike}
         moments: list[tuple[float, float]] = []
-        for name, sensor in self._sensors:
-            parts = rows.get(name) or [np.zeros((1, sensor.size))]
+        for name, each in self._observations:
+            parts = rows.get(name) or [np.zeros((1, each.size))]
             moments += map(_usual_moments, np.concatenate(parts).T)
         mean, deviation = np.transpose(moments)
         self.features.mean.assign(mean)

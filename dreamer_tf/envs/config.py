@@ -2,14 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
+from dreamer_tf.envs.images import DEFAULT_SIDES, Sides
 from dreamer_tf.settings.files import parse_json
-from dreamer_tf.settings.schema import Settings, Size
+from dreamer_tf.settings.schema import Settings, Size, Tag
 
 ObservationKind = Literal["image", "state", "both"]
 NO_TASK = "none"  # Of a run that learns from recorded data, and opens no simulator.
@@ -29,7 +30,7 @@ def _json_object(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    """Separated by commas, or else a JSON list, which can hold any name."""
+    """Parses names that are separated by commas, or a JSON list, which can hold any name."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
@@ -53,10 +54,12 @@ def _bounds(value: Any) -> Any:
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 Keywords = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
 Keys = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
+_GivenBounds = Annotated[Bounds | None, pydantic.BeforeValidator(_bounds)]
+_Camera = Annotated[str, pydantic.Field(coerce_numbers_to_str=True)]
 
 
 def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """A preset's values under those of a later preset, or of the flags.
+    """Merges the values of a later preset, or of the flags, over those of a preset.
 
     The environment's options merge key by key. A time limit is meant as it is given, whatever the
     one before it was.
@@ -74,28 +77,32 @@ def is_users(task: str) -> bool:
 
 
 class TaskConfig(Settings):
-    task: str = "dmc_walker_walk"
+    task: Annotated[str, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = "dmc_walker_walk"
     """dmc_<domain>_<task>, atari_<game>, gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
-    env_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    env_kwargs: Annotated[Keywords, Tag.PLAYBACK, Tag.SCORE, Tag.ENVIRONMENT] = pydantic.Field(
+        default_factory=dict
+    )
     """The environment's keyword arguments, as JSON. They merge into a preset's, key by key."""
-    eval_env_kwargs: Keywords = pydantic.Field(default_factory=dict)
+    eval_env_kwargs: Annotated[Keywords, Tag.PLAYBACK, Tag.SCORE] = pydantic.Field(
+        default_factory=dict
+    )
     """The keyword arguments that differ in evaluation."""
-    observation: ObservationKind | None = None
+    observation: Annotated[ObservationKind | None, Tag.PLAYBACK] = None
     """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
-    observation_keys: Keys | None = None
+    observation_keys: Annotated[Keys | None, Tag.PLAYBACK] = None
     """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
-    camera: Annotated[str, pydantic.Field(coerce_numbers_to_str=True)] | None = None
+    camera: Annotated[_Camera | None, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = None
     """The number or name of a MuJoCo camera. Unset: the task's own."""
-    render_quality: Literal["full", "draft"] = "full"
+    render_quality: Annotated[Literal["full", "draft"], Tag.PLAYBACK, Tag.EPISODES] = "full"
     """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU."""
-    action_repeat: Size = 2
+    action_repeat: Annotated[Size, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = 2
     """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
-    action_bounds: Annotated[Bounds | None, pydantic.BeforeValidator(_bounds)] = None
+    action_bounds: Annotated[_GivenBounds, Tag.PLAYBACK, Tag.EPISODES] = None
     """Keeps continuous actions within [lowest, highest], each a number or a list. Unset: the
     environment's bounds, or with no task the dataset's."""
-    time_limit: Size | None = 1000
+    time_limit: Annotated[Size | None, Tag.PLAYBACK, Tag.SCORE] = 1000
     """Steps after which an episode is cut off. For gym_ and py_ tasks the default is their own."""
-    keep_shorter_limit: bool = False
+    keep_shorter_limit: Annotated[bool, Tag.PLAYBACK, Tag.SCORE] = False
     """Let time_limit shorten the environment's own limit, but not lengthen it. Built-in presets set
     this, and giving time_limit clears it."""
 
@@ -120,3 +127,7 @@ class TaskConfig(Settings):
         """The kind to observe. None leaves it to the environment and `observation_keys`."""
         free = self.observation_keys or is_users(self.task)
         return self.observation or (None if free else "image")
+
+    def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
+        """The size at which images of these sizes are seen, and a notice if that may surprise."""
+        return DEFAULT_SIDES, None

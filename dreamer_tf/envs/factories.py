@@ -52,7 +52,7 @@ def compare(before: Fingerprint, now: Fingerprint) -> tuple[list[str], list[str]
 
 
 def _imported_name(thing: Any) -> str | None:
-    """`module:name`, if a module other than the running script holds it under its own name."""
+    """Returns `module:name` if a module other than the running script holds `thing` so."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", "")
     is_held = getattr(sys.modules.get(module or ""), name, None) is thing
     return f"{module}:{name}" if is_held and module != "__main__" else None
@@ -88,7 +88,7 @@ def _globals_of(code: types.CodeType) -> Iterator[str]:
 
 
 def _described(value: Any, outer: tuple[Any, ...]) -> Any:
-    """Nested lists whose `repr` is the same in every process. `outer` holds what contains it."""
+    """Describes a value, within those of `outer`, as lists with one `repr` in every process."""
     if isinstance(value, (*_PLAIN, np.generic, gym.Space, types.ModuleType)):
         return value.__name__ if isinstance(value, types.ModuleType) else repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

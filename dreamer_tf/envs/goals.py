@@ -15,7 +15,7 @@ _LARGEST_KEPT = 256  # Entries of an array in `info`. A larger one is likely an 
 
 
 class Goals(NamedTuple):
-    """`[N, ...]` each. `infos` are those of the steps, encoded, and may be empty."""
+    """Goals to score, `[N, ...]` each, with the steps' encoded `infos`, which may be empty."""
 
     achieved: np.ndarray
     desired: np.ndarray
@@ -38,6 +38,7 @@ def encoded_info(info: Mapping[str, Any]) -> bytes:
 
 
 def scores_of(env: gym.Env[Any, Any], goals: Goals) -> Scores:
+    """Calls the environment's `compute_reward`, and its `compute_terminated` if it has one."""
     if not env.has_wrapper_attr("compute_reward"):
         raise UsageError("Hindsight needs an environment that has compute_reward.")
     achieved, desired, _ = goals
@@ -68,7 +69,7 @@ def scores_of(env: gym.Env[Any, Any], goals: Goals) -> Scores:
 
 
 def _row_by_row(function: Callable[..., Any], goals: Goals) -> list[Any]:
-    """Calls it as `step` does, with each row's own `info`."""
+    """Calls `function` as `step` does, with each row's own `info`."""
 
     def with_arrays(node: dict[str, Any]) -> dict[str, Any]:
         for key, value in node.items():

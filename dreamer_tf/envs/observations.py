@@ -17,8 +17,9 @@ _OVERSHOOT = 0.01  # Of white. Filters and rounding take float images a little o
 
 
 class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
-    """Nested keys are joined by `/`. A bare array is called `bare_key`, `image` or `state`.
+    """Flattens and checks observations, and keeps those that are asked for.
 
+    Nested keys are joined by `/`. A bare array is called `bare_key`, `image` or `state`.
     If an image is asked for and there is none, a rendered frame is added. Outside `ActionRepeat`,
     only the frames that are used are rendered. With `image` the state stays, for the record.
     Every observation's shape, and an image's type and range, must be those of its space.
@@ -61,9 +62,6 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
         self._whites = {
             key: ObservationSpec.from_gym(key, s).white for key, s in spaces.items() if is_image(s)
         }
-        self._unchecked = {
-            key for key, space in spaces.items() if not isinstance(space, ArraySpace)
-        }
         self.observation_space = gym.spaces.Dict(list(spaces.items()))
         self.metadata = {**env.metadata, PATHS: self._paths}
 
@@ -72,18 +70,19 @@ class FlatObservations(gym.ObservationWrapper[Any, Any, Any]):
 
     def _entry(self, observation: Any, key: str) -> Any:
         value: Any = self.env.render() if key == self._rendered else observation
-        shape = self._spaces[key].shape or ()
+        space = self._spaces[key]
         try:
             value = at(value, self._paths.get(key, ()))
         except (LookupError, TypeError):
             raise self._mismatch(key, "is missing") from None
-        if key in self._unchecked:  # Whoever would learn from it refuses it by name.
+        if not isinstance(space, ArraySpace):  # Whoever would learn from it refuses it by name.
             return value
         try:
             values = np.asarray(value)
         except ValueError:
             raise self._mismatch(key, "has parts of unequal shapes") from None
-        fits = values.shape == shape or values.squeeze().shape == _squeezed(shape)
+        shape = space.shape or ()
+        fits = values.shape == shape or squeezed(values.shape) == squeezed(shape)
         if not fits or values.dtype.kind not in "biuf":
             raise self._mismatch(key, f"has the shape {values.shape} and the type {values.dtype}")
         values = values.reshape(shape)
@@ -133,5 +132,5 @@ def flat_key(path: KeyPath, space: gym.Space[Any], bare_key: str | None = None) 
     return "/".join(map(str, path)) or bare_key or (RENDERED if is_image(space) else "state")
 
 
-def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)

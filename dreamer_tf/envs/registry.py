@@ -28,9 +28,9 @@ def find_module(name: str) -> str | None:
     """Where the top-level package of that module lies, if anywhere. Imports nothing."""
     top = module_name(name).partition(".")[0]
     spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
-    return (
-        (spec.origin or next(iter(spec.submodule_search_locations or ()), None)) if spec else None
-    )
+    if spec is None:
+        return None
+    return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
 
 
 def import_module(name: str) -> types.ModuleType:
@@ -46,7 +46,7 @@ def import_module(name: str) -> types.ModuleType:
 
 
 def usable_ids() -> list[str]:
-    """Gymnasium also lists retired MuJoCo versions, with an entry point that only raises."""
+    """The registered ids, without retired MuJoCo versions, whose entry points only raise."""
     return [
         name
         for name, spec in gym.registry.items()
@@ -86,7 +86,7 @@ def is_built_in(asked: str) -> bool:
 
 
 def entry_point(identifier: str, renders: bool) -> Any:
-    """What makes that environment. Gymnasium's own draw only if asked, and else load no OpenGL."""
+    """Imports an id's class or function. Unless it `renders`, Gymnasium's own load no OpenGL."""
     source = gym.spec(identifier).entry_point
     draws = renders or not is_built_in(identifier)
     if draws:
@@ -125,7 +125,7 @@ def _adapted(creator: Any, identifier: str, /, **options: Any) -> gym.Env[Any, A
 
 @contextlib.contextmanager
 def plain_refusals(name: str) -> Iterator[None]:
-    """While the environment `name` opens, a wrong keyword or a missing package is one line."""
+    """Turns a wrong keyword or a missing package into a `UsageError` while `name` opens."""
     try:
         yield
     except TypeError as error:
@@ -138,6 +138,6 @@ def plain_refusals(name: str) -> Iterator[None]:
 
 
 def _warn_for_mujoco(text: str) -> None:
-    """MuJoCo itself would leave a log in the current folder, and chide Gymnasium's own models."""
+    """Prints a warning of MuJoCo, which would write a log file, unless it is on a deprecation."""
     if "is deprecated" not in text:
         print(f"Warning: MuJoCo: {text}", file=sys.stderr)

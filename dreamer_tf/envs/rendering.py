@@ -49,7 +49,7 @@ _egl_index: str | None = None
 
 
 class View(NamedTuple):
-    """What is to be drawn. The size, the camera and the quality reach only MuJoCo.
+    """Says which frames to draw. The size, the camera and the quality reach only MuJoCo.
 
     Attributes:
         mode: `rgb_array`, `human`, or None if we ask for no frames.
@@ -107,7 +107,7 @@ def is_software() -> bool:
 
 
 def missing_backend() -> str:
-    """A line to add to a crash of a user's code, if that had to do without a backend."""
+    """Returns a line to add to a crash of a user's code, if that had to do without a backend."""
     return f"\nIf it tried to draw with MuJoCo: {_failure}" if _failure else ""
 
 
@@ -158,7 +158,7 @@ def _variable(name: str, value: str | None) -> Iterator[None]:
         os.environ.update({name: before} if before else {})
 
 
-def aimed(env: Any, view: View, resize: bool = False) -> Any:
+def with_view(env: Any, view: View, resize: bool = False) -> Any:
     """Returns `env`, with the camera of `view` if it draws with Gymnasium's MuJoCo renderer.
 
     Args:
@@ -186,7 +186,7 @@ def aimed(env: Any, view: View, resize: bool = False) -> Any:
 
 
 def _keep_in_own_context(renderer: Any) -> None:
-    """Gymnasium draws, and frees its buffers, in any current GL context. That blackens others."""
+    """Keeps a renderer in its GL context. Gymnasium uses any current one, and blackens others."""
     render, close = renderer.render, renderer.close
 
     def render_here(*arguments: Any, **options: Any) -> Any:
@@ -205,13 +205,13 @@ def _keep_in_own_context(renderer: Any) -> None:
 
 
 def coarsen(model: Any) -> None:
-    """`model` is MuJoCo's, and must not have been drawn yet."""
+    """Lowers the visual quality of a MuJoCo model, which must not have been drawn yet."""
     quality = model.vis.quality
     quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 256, 8, 4, 1
 
 
 def require_camera(camera: int | str, model: Any) -> None:
-    """`model` is MuJoCo's. Gymnasium would answer an unknown name with the free camera."""
+    """Refuses a camera that a MuJoCo model lacks. Gymnasium would take the free one instead."""
     names = [model.camera(index).name for index in range(model.ncam)]
     if camera not in (*names, *range(-1, model.ncam)):
         known = "".join(f", {index} ({name})" for index, name in enumerate(names))
@@ -250,7 +250,7 @@ def _rebind() -> None:
 
 
 def _try(backend: str) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Draws one frame with `backend` in a subprocess, and returns what went wrong, or None."""
     global _renderer, _egl_index
     try:
         result = subprocess.run(

@@ -1,4 +1,4 @@
-"""From a task's name to a way of opening its bare simulator, in this process or another."""
+"""Turns a task's name into a function that opens its bare simulator, in this process or another."""
 
 import functools
 from collections.abc import Callable
@@ -25,10 +25,10 @@ _KINDS = "dmc_<domain>_<task>, atari_<game>, gym_<id> or py_<module>:<function>"
 def find_simulator(
     task: str, seed: int, view: View, limit: int | None = None, factory: Factory | None = None
 ) -> Simulator:
-    """Raises a `UsageError` with the nearest match if there is no such task.
+    """Returns what opens that task's simulator, or raises a `UsageError` with the nearest match.
 
     Args:
-        seed: Fixes what the Control Suite draws once.
+        seed: Fixes what the Control Suite draws once, such as the `lqr` systems.
         limit: Replaces the time limit with which a Gymnasium id is registered; -1 removes it.
         factory: Takes the place of what `task` names.
     """
@@ -55,22 +55,28 @@ def find_simulator(
 def suite_names(task: str, view: View) -> tuple[str, str]:
     """The Control Suite's domain and task for a name such as `dmc_cup_catch`."""
     rendering.load_dm_control(renders=bool(view.mode))
-    from dreamer_tf.envs.adapters import control_suite
+    from dm_control import suite
 
-    if task not in (known := control_suite.tasks()):
+    known = {f"dmc_{domain}_{name}": (domain, name) for domain, name in suite.ALL_TASKS}
+    # `cup` is the original's short form.
+    known |= {name.replace("ball_in_cup", "cup"): pair for name, pair in known.items()}
+    if task not in known:
         raise UsageError(f"Unknown task {task}.{suggestion(task, known)}")
     return known[task]
 
 
 def _open_suite(names: tuple[str, str], seed: int, view: View, /, **options: Any) -> Env:
+    """Opens a task of the Control Suite. Its camera is number 0, or 2 for the quadruped."""
     rendering.load_dm_control(renders=bool(view.mode))
-    from dreamer_tf.envs.adapters import control_suite
+    from dm_control import suite
 
-    return control_suite.load(*names, seed, options, view)
+    env = suite.load(*names, task_kwargs={"random": seed, **options})
+    is_followed = view.camera is None and names[0] == "quadruped"
+    return foreign.DeepMindEnv(env, view._replace(camera=2) if is_followed else view)
 
 
 def _open_atari(game: str, view: View, /, **options: Any) -> Env:
-    return rendering.aimed(atari.load(game, options), view)
+    return rendering.with_view(atari.load(game, options), view)
 
 
 def _open_registered(name: str, view: View, limit: int | None, /, **options: Any) -> Env:
@@ -78,7 +84,7 @@ def _open_registered(name: str, view: View, limit: int | None, /, **options: Any
     env = registry.make(identifier, {"max_episode_steps": limit, **options}, view.mode)
     has_size = bool({"width", "height"} & options.keys())
     gives_image = any(is_image(space) for _, space in leaves(env.observation_space))
-    return rendering.aimed(env, view, resize=not (has_size or gives_image))
+    return rendering.with_view(env, view, resize=not (has_size or gives_image))
 
 
 def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) -> Env:
@@ -90,10 +96,11 @@ def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) ->
     # An adapter to Gymnasium may pass on the attributes of the `dm_env` within it.
     if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
         return foreign.DeepMindEnv(env, view)
-    return rendering.aimed(foreign.AnyGym(env, task), view)
+    return rendering.with_view(foreign.AnyGym(env, task), view)
 
 
 def _function(name: str) -> Factory:
+    """Imports `module:function`."""
     module_name, _, attribute = name.rpartition(":")
     if not module_name:
         raise UsageError(f"Write py_{name} as py_<module>:<function>.")

@@ -1,15 +1,17 @@
-"""The one opener: a simulator with the wrappers and checks that every system needs."""
+"""Opens a task's simulator with the wrappers and checks that every system needs."""
 
 import contextlib
 import dataclasses
 import math
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import copies, global_seeds, registry, rendering
+from dreamer_tf.envs import registry, rendering, wrappers
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.images import IMAGE_SIDE, is_image
@@ -18,11 +20,27 @@ from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame
 from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
 from dreamer_tf.envs.simulators import Factory as Factory
 from dreamer_tf.envs.spec import require_simple_actions
-from dreamer_tf.envs.wrappers import ActionRepeat, PlainSteps, VectorActions
 from dreamer_tf.errors import UsageError
 
 DEFAULT_TIME_LIMIT = 1000
-_FILM_SIDE = 240
+_VIDEO_SIDE = 240
+
+# The open copies of this process, by the id of their innermost environment.
+_OPEN = weakref.WeakValueDictionary[int, "_SeparateCopy"]()
+_LOCK = threading.Lock()
+
+# The attributes in which the normalising wrappers of Gymnasium and the old Gym keep their averages.
+_STATISTICS = {
+    "obs_rms": (
+        "so evaluations and exports would see other observations than training",
+        "Remove it, since the agents scale observations themselves (ML-Agents with normalize: "
+        "true, a softlearning variant with rescale_observation_range)",
+    ),
+    "return_rms": (
+        "so scores would not be the environment's own, and would differ from copy to copy",
+        "Remove it, or scale the rewards by a fixed number",
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +53,7 @@ class Task:
         keep_shorter_limit: Whether the environment's own holds if it is the shorter.
         evaluation_options: The `options` that differ in evaluation.
         renderer: The OpenGL backend, if one is loaded.
-        filmed: Whether it must be able to render, unless it observes an image.
+        records_video: Whether it must be able to render, unless it observes an image.
         seed: Of the global random generators, while it opens.
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
@@ -51,7 +69,7 @@ class Task:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     evaluation_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     renderer: str | None = None
-    filmed: bool = False
+    records_video: bool = False
     name: str = "The environment"
     keep_shorter_limit: bool = False
     seed: int = 0
@@ -61,6 +79,8 @@ class Task:
     obeys_masks: bool = False
     takes_any_actions: bool = False
 
+    filmed = property(lambda self: self.records_video)  # TEMPORARY
+
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
         return dataclasses.replace(
@@ -69,27 +89,28 @@ class Task:
 
     def open(self) -> Env:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
-        global_seeds.seed_for_opening(self.seed)
+        copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
+        wrappers.seed_globals(seeds.integer(self.seed, "copy", copy) if copy else self.seed)
         with registry.plain_refusals(self.name):
-            bare = copies.SeparateCopy(self.simulator(**self.options), self.name)
+            bare = _SeparateCopy(self.simulator(**self.options), self.name)
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
-            copies.require_fixed_statistics(bare, self.name)
+            _require_fixed_statistics(bare, self.name)
             own = foreign.own_time_limit(bare)
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            env: Env = ActionMasks(PlainSteps(bare), self.name, self.obeys_masks)
-            env = ActionRepeat(env, self.action_repeat)
+            env: Env = ActionMasks(wrappers.PlainSteps(bare), self.name, self.obeys_masks)
+            env = wrappers.ActionRepeat(env, self.action_repeat)
             env = FlatObservations(env, self.observation, self.keys, self.bare_key)
             assert isinstance(env.observation_space, gym.spaces.Dict)
-            if self.filmed and not any(map(is_image, env.observation_space.values())):
+            if self.records_video and not any(map(is_image, env.observation_space.values())):
                 first_frame(bare)
             actions = math.ceil((limit or DEFAULT_TIME_LIMIT) / self.action_repeat)
             env = self.finish(env) if self.finish else gym.wrappers.TimeLimit(env, actions)
             if not self.takes_any_actions:  # After `finish`, whose own refusal says more.
                 require_simple_actions(bare.action_space)
-            env = env if self.finish else VectorActions(env, self.action_bounds)
+            env = env if self.finish else wrappers.VectorActions(env, self.action_bounds)
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()
         return env
@@ -101,29 +122,30 @@ def task_name_of(factory: Factory) -> str:
 
 
 def find_task(
-    config: TaskConfig, seed: int, factory: Factory | None = None, *, filmed: bool = False
+    config: TaskConfig,
+    seed: int,
+    factory: Factory | None = None,
+    *,
+    records_video: bool = False,
+    filmed: bool = False,
 ) -> Task:
-    """Raises a `UsageError` with the nearest match if there is no such task.
+    """Returns the task that `config` names, or raises a `UsageError` with the nearest match.
 
     Args:
         factory: Takes the place of what `config.task` names.
     """
     if config.task == NO_TASK and not factory:
         raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
+    records_video |= filmed  # TEMPORARY
     wanted, keys = config.wanted_observation, config.observation_keys
     sees_frames = wanted != "state" and bool(wanted or RENDERED in (keys or ()))
     camera: int | str | None = config.camera
     if config.camera and config.camera.removeprefix("-").isdecimal():
         camera = int(config.camera)
-    renders = sees_frames or filmed
-    side = IMAGE_SIDE if sees_frames else _FILM_SIDE
-    view = rendering.View(
-        "rgb_array" if renders else None,
-        side,
-        side,
-        camera,
-        is_draft=config.render_quality == "draft",
-    )
+    renders = sees_frames or records_video
+    side = IMAGE_SIDE if sees_frames else _VIDEO_SIDE
+    mode, is_draft = "rgb_array" if renders else None, config.render_quality == "draft"
+    view = rendering.View(mode, side, side, camera, is_draft=is_draft)
     limit = None if config.keep_shorter_limit else config.time_limit
     simulator = find_simulator(config.task, seed, view, limit, factory)
     if config.task.startswith("gym_") and not factory:
@@ -140,9 +162,44 @@ def find_task(
         config.environment_options,
         config.eval_env_kwargs,
         rendering.backend_in_use() if may_draw else None,
-        filmed,
+        records_video,
         config.task,
         config.keep_shorter_limit,
         seed,
         action_bounds=config.action_bounds,
     )
+
+
+class _SeparateCopy(gym.Wrapper[Any, Any, Any, Any]):
+    """Refuses an environment that another copy holds, under any wrappers, until that is closed."""
+
+    def __init__(self, env: gym.Env[Any, Any], name: str) -> None:
+        super().__init__(env)
+        self._id = id(foreign.layers(env)[-1])
+        with _LOCK:
+            if _OPEN.setdefault(self._id, self) is not self:
+                raise UsageError(
+                    f"{name} returned an environment that is already open, so the episodes of its "
+                    "copies, in training or in evaluation, would mix. Create the environment "
+                    "inside the function, so that each call returns a new object."
+                )
+
+    def close(self) -> None:
+        with _LOCK:  # First, since a simulator that has crashed may fail to close.
+            if _OPEN.get(self._id) is self:
+                del _OPEN[self._id]
+        super().close()
+
+
+def _require_fixed_statistics(env: gym.Env[Any, Any], name: str) -> None:
+    """Refuses a wrapper whose running statistics are not frozen. No run stores or exports them."""
+    for layer in foreign.layers(env):
+        own = getattr(layer, "__dict__", {})
+        for attribute, (harm, remedy) in _STATISTICS.items():
+            if own.get(attribute) is not None and own.get("_update_running_mean", True):
+                can_freeze = "_update_running_mean" in own  # The old Gym's cannot.
+                freeze = " Or freeze it, with update_running_mean = False." if can_freeze else ""
+                raise UsageError(
+                    f"{type(layer).__name__} in {name} keeps running statistics, {harm}. "
+                    f"{remedy}.{freeze}"
+                )

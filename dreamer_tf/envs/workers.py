@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 
 from dreamer_tf import signals
-from dreamer_tf.envs import global_seeds, goals, rendering
+from dreamer_tf.envs import goals, rendering, wrappers
 from dreamer_tf.envs.faults import watchdog
 from dreamer_tf.errors import RunError, SimulatorError, UsageError
 
@@ -99,11 +99,11 @@ class _Host:
         """Returns the result, a `Diverged`, a `Crashed`, or a `RunError` to raise as it is."""
         try:
             if request == "open":
-                global_seeds.COPY.set(arguments[0])
+                wrappers.COPY.set(arguments[0])
                 try:
                     self._env = self._opener()
                 finally:
-                    global_seeds.COPY.set(0)
+                    wrappers.COPY.set(0)
                 env = self._env
                 return env.observation_space, env.action_space, env.metadata
             assert self._env is not None

@@ -1,19 +1,30 @@
-"""The wrappers that every task gets around its rewards and actions."""
+"""The wrappers that every task gets around its seeds, rewards and actions."""
 
+import contextvars
+import random
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+from dreamer_tf.envs.adapters.foreign import Step
 from dreamer_tf.envs.config import Bounds
-from dreamer_tf.envs.global_seeds import seed_globals
 from dreamer_tf.envs.spec import Actions
 from dreamer_tf.errors import UsageError
 
+# How many environments the pool has opened before the one that is opening now.
+COPY = contextvars.ContextVar("copy", default=0)
+
+
+def seed_globals(seed: int) -> None:
+    """Seeds `random` and `np.random`, from which many environments draw in spite of their seed."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
 
 class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
-    """The reward becomes a float, and `info` a dictionary whose `discount`, if any, is one too.
+    """Makes the reward a float, and `info` a dictionary whose `discount`, if any, is one too.
 
     The seed of an episode also seeds the global random generators.
     """
@@ -23,7 +34,7 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
             seed_globals(seed)
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = info or {}
         if "discount" in info:
@@ -46,7 +57,7 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._count = count
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         total, earlier, info = 0.0, 1.0, dict[str, Any]()
         for _ in range(self._count):
             earlier *= info.get("discount", 1.0)

@@ -27,7 +27,7 @@ def check_name(game: str) -> None:
 
 
 def load(game: str, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
-    """One frame a step, with sticky actions and the minimal action set."""
+    """Opens a game at one frame a step, with sticky actions and the minimal action set."""
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

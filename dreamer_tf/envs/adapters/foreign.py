@@ -19,7 +19,7 @@ Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes each form that spaces, `reset`, `step` and `render` have had, from any class.
+    """Adapts each form that spaces, `reset`, `step` and `render` have had, from any class.
 
     Args:
         origin: Names what has returned `env`.
@@ -83,7 +83,7 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class DeepMindEnv(gym.Env[Any, Any]):
-    """Floats are observed as float32. `render` draws a frame if the environment has `physics`."""
+    """Adapts a `dm_env`. Floats are observed as float32, and `render` needs its `physics`."""
 
     render_mode = "rgb_array"
 
@@ -130,7 +130,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
-    """Empty for native code that declares no signature."""
+    """The parameters of a function, or none for native code that declares no signature."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):

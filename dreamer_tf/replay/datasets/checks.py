@@ -1,4 +1,4 @@
-"""Checks a recorded file against a run's spaces, and makes it the rows that a run stores."""
+"""Checks a recorded file against a run's spec, and makes it the rows that a run stores."""
 
 import dataclasses
 import itertools
@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from dreamer_tf.envs.observations import squeezed
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.replay.datasets.roles import Role, marks_episodes, role_of
+from dreamer_tf.replay.datasets.roles import Role, is_boundary, role_of
 from dreamer_tf.replay.datasets.sources import Recorded, Source
 from dreamer_tf.replay.episode_files import RESERVED, Episode, field
 
@@ -26,7 +27,7 @@ class Rows:
         reads_keys: Whether to read those, or only the rest.
 
     Attributes:
-        marks: The names of the arrays that say where episodes begin or end.
+        boundaries: The names of the arrays that say where episodes begin or end.
         is_first: Whether each row begins an episode.
         episodes: The rows of each episode that has a step.
     """
@@ -43,14 +44,15 @@ class Rows:
                 hint = suggestion(key, present) or f" It has {', '.join(present) or 'nothing'}."
                 raise UsageError(f"{name} lacks the key {key}.{hint}")
         others = (key for key in present if key in RESERVED or key not in observed.values())
-        marks = list(filter(marks_episodes, others))
-        self.recorded: Recorded = source.read(name, [*self._names.values(), *marks])
-        self.marks = marks if self.recorded.is_plain else []
-        self._names |= {key: key for key in self.marks if role_of(key) != "episode"}
+        boundaries = list(filter(is_boundary, others))
+        self.recorded: Recorded = source.read(name, [*self._names.values(), *boundaries])
+        self.boundaries = boundaries if self.recorded.is_plain else []
+        self._names |= {key: key for key in self.boundaries if role_of(key) != "episode"}
         self.arrays = {key: self.recorded.arrays[known] for key, known in self._names.items()}
         for key, array in self.arrays.items():
             if array.dtype.kind not in "biuf" or not (array.ndim and array.size):
-                raise self.flaw(key, f"should be rows of numbers, but is {_described(array)}")
+                found = f"of the type {array.dtype} and the shape {array.shape}"
+                raise self.flaw(key, f"should be rows of numbers, but is {found}")
         self.count = len(self.arrays["reward"])
         for key, array in self.arrays.items():
             if len(array) != self.count:
@@ -69,8 +71,8 @@ class Rows:
             raise UsageError(f"{name} has no step, since that takes two rows of one episode.")
 
     def named(self, *roles: Role) -> list[str]:
-        """The names of the `marks` that have one of these roles."""
-        return [key for key in self.marks if role_of(key) in roles]
+        """The names of the `boundaries` that have one of these roles."""
+        return [key for key in self.boundaries if role_of(key) in roles]
 
     def marked(self, *roles: Role) -> np.ndarray:
         """Whether each row is marked by an array that has one of these roles."""
@@ -92,7 +94,7 @@ class Rows:
         return UsageError(f"In {self.name}, {self._names[key]} {problem}.")
 
     def require(self, key: str, is_sound: np.ndarray, problem: str) -> None:
-        """`is_sound` has a flag for each entry of the array."""
+        """Refuses the first entry of the array `key` for which `is_sound` is false."""
         if not is_sound.all():
             values = self.arrays[key].reshape(self.count, -1)
             row, entry = divmod(int(np.argmin(is_sound)), values.shape[1])
@@ -100,52 +102,52 @@ class Rows:
             raise self.flaw(key, f"has {values[row, entry]:g} in {place} which {problem}")
 
     def shaped(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Axes of length 1 do not matter."""
+        """The array `key` with rows of that shape, from which only axes of length 1 may differ."""
         array = self.arrays[key]
-        if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        if squeezed(array.shape[1:]) != squeezed(shape):
             problem = f"has rows of the shape {array.shape[1:]}, but this run needs {shape}"
             raise self.flaw(key, problem)
         return array.reshape(self.count, *shape)
 
 
-def checked(rows: Rows, spaces: Spec, action_repeat: int) -> Episode:
+def checked(rows: Rows, spec: Spec, action_repeat: int) -> Episode:
     """All rows of a file as a run stores them. The first flaw is raised with its key and row."""
     name, source = rows.name, rows.source
     if (repeat := rows.recorded.action_repeat) not in (None, action_repeat):
         raise UsageError(
             f"{name} was recorded with --action_repeat {repeat}, but this run has {action_repeat}."
         )
-    episode = {field(k): _observations(rows, field(k), s) for k, s in spaces.observations.items()}
-    theirs = source.spaces.actions if source.spaces else spaces.actions
+    episode = {field(k): _observations(rows, field(k), s) for k, s in spec.observations.items()}
+    theirs = source.spec.actions if source.spec else spec.actions
     return episode | {
-        "action": _actions(rows, spaces.actions, theirs),
+        "action": _actions(rows, spec.actions, theirs),
         "reward": rows.shaped("reward", ()).astype(np.float32),
         "discount": _discounts(rows),
     }
 
 
-def _observations(rows: Rows, key: str, sensor: ObservationSpec) -> np.ndarray:
+def _observations(rows: Rows, key: str, observed: ObservationSpec) -> np.ndarray:
     array = rows.arrays[key]
-    if sensor.kind == "image" and rows.recorded.is_stored:
-        sensor = ObservationSpec("image", sensor.prepared_shape, "uint8", sides=sensor.sides)
-    elif sensor.kind == "image" and array.ndim == len(sensor.shape) + 1:  # Any size is resized.
-        axis, shape = sensor.height_axis, list(sensor.shape)
+    if observed.is_image and rows.recorded.is_stored:
+        observed = ObservationSpec("image", observed.prepared_shape, "uint8", sides=observed.sides)
+    elif observed.is_image and array.ndim == len(observed.shape) + 1:  # Any size is resized.
+        axis, shape = observed.height_axis, list(observed.shape)
         shape[axis : axis + 2] = array.shape[axis + 1 : axis + 3]
         if math.prod(shape) == math.prod(array.shape[1:]):
-            sensor = dataclasses.replace(sensor, shape=tuple(shape))
-    array = rows.shaped(key, sensor.shape)
-    if sensor.kind == "categories":
-        _require_choices(rows, key, np.array(sensor.starts), np.array(sensor.counts))
-    if sensor.kind == "image" and not (array.dtype == np.uint8 and sensor.white == 255):
-        if array.dtype.kind == "f" and not sensor.dtype.startswith("float"):
-            raise rows.flaw(key, f"is {array.dtype}, but this run needs {sensor.dtype} images")
-        is_pixel = np.abs(array / sensor.white - 0.5) <= 0.5 + _SLACK
-        rows.require(key, is_pixel, f"is no pixel from 0 to {sensor.white}")
-    return sensor.prepared(array.astype(sensor.dtype) if sensor.kind == "image" else array)
+            observed = dataclasses.replace(observed, shape=tuple(shape))
+    array = rows.shaped(key, observed.shape)
+    if observed.kind == "categories":
+        _require_choices(rows, key, np.array(observed.starts), np.array(observed.counts))
+    if observed.is_image and not (array.dtype == np.uint8 and observed.white == 255):
+        if array.dtype.kind == "f" and not observed.dtype.startswith("float"):
+            raise rows.flaw(key, f"is {array.dtype}, but this run needs {observed.dtype} images")
+        is_pixel = np.abs(array / observed.white - 0.5) <= 0.5 + _SLACK
+        rows.require(key, is_pixel, f"is no pixel from 0 to {observed.white}")
+    return observed.prepared(array.astype(observed.dtype) if observed.is_image else array)
 
 
 def _actions(rows: Rows, ours: Actions, theirs: Actions) -> np.ndarray:
-    """`theirs` are those of the run that stored the episode."""
+    """A file's actions as vectors of `ours`. `theirs` are those of the run that stored it."""
     if rows.recorded.is_stored:
         vectors = rows.shaped("action", (ours.size,)).astype(np.float32)
         if ours.counts != theirs.counts:
@@ -220,7 +222,3 @@ def unclear_ends(rows: Rows) -> np.ndarray:
     if "discount" in rows.arrays:  # A fraction may be the logger's own discount factor.
         is_unclear &= rows.shaped("discount", ()) % 1 != 0
     return is_unclear
-
-
-def _described(array: np.ndarray) -> str:
-    return f"of the type {array.dtype} and the shape {array.shape}"

@@ -11,7 +11,7 @@ import numpy as np
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets.checks import Rows, checked, unclear_ends
-from dreamer_tf.replay.datasets.roles import marks_episodes
+from dreamer_tf.replay.datasets.roles import is_boundary
 from dreamer_tf.replay.datasets.sources import Source, files_of
 from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
 
@@ -27,12 +27,12 @@ class _Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Implements `Episodes`."""
+    """All checked episodes of a run's sources. It implements `Episodes`."""
 
     entries: Sequence[Entry]
     _places: Mapping[str, _Place]
     _unpacked: np.ndarray
-    _spaces: Spec
+    _spec: Spec
     _action_repeat: int
     directory = "the dataset"
 
@@ -40,7 +40,7 @@ class Dataset:
     def of(
         cls,
         sources: Sequence[Source],
-        spaces: Spec,
+        spec: Spec,
         action_repeat: int,
         check_stop: Callable[[], None] = lambda: None,
         say: Callable[[str], None] = lambda _: None,
@@ -50,8 +50,8 @@ class Dataset:
         with contextlib.closing(_Unpacked()) as unpacked:
             for source, name in files_of(sources):
                 check_stop()
-                rows = Rows(source, name, spaces.observations)
-                arrays = checked(rows, spaces, action_repeat)
+                rows = Rows(source, name, spec.observations)
+                arrays = checked(rows, spec, action_repeat)
                 ends.add(rows, arrays["discount"])
                 if len(rows.episodes) == 1:
                     places[name] = _Place(source, rows.episodes[0])
@@ -68,7 +68,7 @@ class Dataset:
             Entry(number, name, place.rows.stop - place.rows.start)
             for number, (name, place) in enumerate(places.items(), start=1)
         ]
-        return cls(entries, places, table, spaces, action_repeat)
+        return cls(entries, places, table, spec, action_repeat)
 
     @property
     def rows(self) -> int:
@@ -90,8 +90,8 @@ class Dataset:
         source, span = self._places[entry.name]
         if not source:
             return {key: np.array(self._unpacked[key][span]) for key in keys}
-        rows = Rows(source, entry.name, self._spaces.observations)
-        arrays = checked(rows, self._spaces, self._action_repeat)
+        rows = Rows(source, entry.name, self._spec.observations)
+        arrays = checked(rows, self._spec, self._action_repeat)
         return {key: arrays[key][span] for key in keys}
 
 
@@ -130,11 +130,11 @@ class _Unpacked:
 
 
 class _Ends:
-    """What the user should know of how the files' ends and discounts were read."""
+    """Collects the notices on how the files' ends and discounts were read."""
 
     def __init__(self) -> None:
         self.needs_done, self._real = False, 0
-        self._marks: set[str] = set()
+        self._boundaries: set[str] = set()
         self._notices: dict[str, str] = {}
 
     def add(self, rows: Rows, discounts: np.ndarray) -> None:
@@ -142,15 +142,15 @@ class _Ends:
         if not rows.recorded.is_plain:
             return
         self.needs_done |= bool(unclear_ends(rows).any())
-        self._marks.update(rows.marks)
-        for key in filter(marks_episodes, rows.recorded.arrays):
-            if key not in (*rows.marks, *RESERVED):
+        self._boundaries.update(rows.boundaries)
+        for key in filter(is_boundary, rows.recorded.arrays):
+            if key not in (*rows.boundaries, *RESERVED):
                 self._notices[key] = f"{key} is an observation, so it splits no file and ends none."
         if (fractions := discounts[discounts % 1 != 0]).size:
             notice = f"{rows.name} has a discount of {fractions[0]:g}, which multiplies --discount."
             self._notices.setdefault("discount", notice)
 
     def notices(self, episodes: int) -> list[str]:
-        read = f"Episodes are marked by {', '.join(sorted(self._marks))}."
+        read = f"Episodes are marked by {', '.join(sorted(self._boundaries))}."
         kinds = f"Real ends: {self._real}. Time limits: {episodes - self._real}."
-        return [f"{read} {kinds}"] * bool(self._marks) + list(self._notices.values())
+        return [f"{read} {kinds}"] * bool(self._boundaries) + list(self._notices.values())

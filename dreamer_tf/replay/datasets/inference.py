@@ -1,18 +1,22 @@
-"""The spaces of a run that has no task, and so only its data to go by."""
+"""Infers the spec of a run that has no task from its data."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.checks import Rows
 from dreamer_tf.replay.datasets.roles import is_clock, role_of
 from dreamer_tf.replay.datasets.sources import Source, files_of
 from dreamer_tf.replay.episode_files import RESERVED, field, key_of
+
+Config = TypeVar("Config", bound=TaskConfig)
 
 _MOST_CHOICES = 256
 _FAR = 10  # Times as far from the median as all other actions.
@@ -23,12 +27,13 @@ _FAR_WITHOUT_SPREAD = 500  # Above a byte or an angle in degrees, and below an e
 
 
 def inferred(
-    config: LoopConfig, sources: Sequence[Source], say: Callable[[str], None]
-) -> tuple[LoopConfig, Spec]:
-    """The spaces, and the settings with which any later task is seen and driven alike."""
-    source = next((source for source in sources if source.spaces), sources[0])
+    config: Config, sources: Sequence[Source], say: Callable[[str], None]
+) -> tuple[Config, Spec]:
+    """Returns the settings under which a later task would match the data, and the data's spec."""
+    source = next((source for source in sources if source.spec), sources[0])
     name = source.names[0]
-    present = source.spaces.observations if source.spaces else _keys_in(source, name)
+    in_file = (key_of(key) for key in source.keys(name) if key not in RESERVED)
+    present = list(source.spec.observations if source.spec else in_file)
     for key in config.observation_keys or ():
         if key not in present:
             hint = suggestion(key, present) or f" There are: {', '.join(present)}."
@@ -37,28 +42,24 @@ def inferred(
     if not config.observation_keys and source.read(name, ()).is_plain:
         keys = _unasked_inputs(source, name, keys, say)
     rows = Rows(source, name, keys)
-    if source.spaces:
-        sensors, actions = {k: source.spaces.observations[k] for k in keys}, source.spaces.actions
+    if source.spec:
+        found, actions = {k: source.spec.observations[k] for k in keys}, source.spec.actions
     else:
-        sensors = {
+        found = {
             key: ObservationSpec.from_gym(key, _space_of(rows.arrays[field(key)])) for key in keys
         }
         actions = _actions_in(rows, sources, keys, bool(config.action_bounds), say)
-    sensors = _wanted(sensors, config, name, say)
+    found = _wanted(found, config, name, say)
     actions = actions.within(config.action_bounds) if config.action_bounds else actions
 
-    changes: dict[str, object] = {"observation_keys": tuple(sensors)}
+    changes: dict[str, object] = {"observation_keys": tuple(found)}
     if rows.recorded.action_repeat and config.action_repeat == 1:
         changes["action_repeat"] = rows.recorded.action_repeat
     changes["action_bounds"] = config.action_bounds or actions.bounds
     kind = "discrete actions" if actions.discrete else "actions"
     low, high = (_listed(side) for side in (actions.low, actions.high))
     say(f"The {kind} go from {low} to {high}.")
-    return config.model_copy(update=changes), Spec(sensors, actions)
-
-
-def _keys_in(source: Source, name: str) -> list[str]:
-    return [key_of(key) for key in source.keys(name) if key not in RESERVED]
+    return config.model_copy(update=changes), Spec(found, actions)
 
 
 def _unasked_inputs(
@@ -67,13 +68,13 @@ def _unasked_inputs(
     """The keys of a plain file, without those that no robot could supply when it acts."""
     rows = Rows(source, name, ordinary := [key for key in keys if not role_of(key)])
     inputs = [key for key in ordinary if not is_clock(rows.arrays[field(key)][rows.episodes[0]])]
-    if others := [key for key in keys if key not in (*inputs, *rows.marks)]:
+    if others := [key for key in keys if key not in (*inputs, *rows.boundaries)]:
         say(f"Not taken as observations: {', '.join(others)}. --observation_keys can name them.")
     return inputs
 
 
 def _space_of(rows: np.ndarray) -> Box:
-    """Floats count as an image if they have a colour axis and lie within [0, 1]."""
+    """An array's space. Floats are an image if they have a colour axis and lie in [0, 1]."""
     if rows.dtype == np.uint8:
         return Box(0, 255, rows.shape[1:], np.uint8)
     if rows.ndim > 3 and rows.dtype.kind == "f" and 0 <= rows.min() <= rows.max() <= 1:
@@ -82,21 +83,21 @@ def _space_of(rows: np.ndarray) -> Box:
 
 
 def _wanted(
-    sensors: Mapping[str, ObservationSpec],
-    config: LoopConfig,
+    found: Mapping[str, ObservationSpec],
+    config: TaskConfig,
     name: str,
     say: Callable[[str], None],
 ) -> dict[str, ObservationSpec]:
-    """Those that `--observation` asks for, with images at the size that the agent sees."""
+    """The observations that `--observation` asks for, with images at the agent's size."""
     wanted = config.wanted_observation
-    kinds = {key: "image" if s.kind == "image" else "state" for key, s in sensors.items()}
+    kinds = {key: "image" if s.kind == "image" else "state" for key, s in found.items()}
     for kind in ("image", "state") if wanted == "both" else filter(None, [wanted]):
         if kind not in kinds.values():
             raise UsageError(f"--observation {wanted} needs the {kind}, but {name} has none.")
     if not kinds:
         raise UsageError(f"{name} has no observation.")
-    kept = {key: sensors[key] for key in kinds if wanted in (None, "both", kinds[key])}
-    if images := {key: sensor for key, sensor in kept.items() if sensor.kind == "image"}:
+    kept = {key: found[key] for key in kinds if wanted in (None, "both", kinds[key])}
+    if images := {key: each for key, each in kept.items() if each.kind == "image"}:
         sides, notice = config.image_sides({image.raw_sides for image in images.values()})
         kept |= {key: dataclasses.replace(image, sides=sides) for key, image in images.items()}
         if notice:
@@ -112,40 +113,22 @@ def _actions_in(
     say: Callable[[str], None],
 ) -> Actions:
     """The range of all recorded actions. Whole numbers are choices, unless the user gave bounds."""
-    shape, is_whole = first.arrays["action"].shape[1:], True
+    shape = first.arrays["action"].shape[1:]
     if is_bounded:
         return Actions.from_gym(Box(-np.inf, np.inf, shape))
-    files, taken = files_of(sources), []
-    for source, name in files:
+    taken, row_numbers = [], {}
+    for source, name in files_of(sources):
         if (rows := Rows(source, name, keys, reads_keys=False)).recorded.is_stored:
             raise UsageError(
                 f"{name} is a run's episode, and without that run's checkpoint the units of "
                 "its actions are unknown. Give its --task, or its --action_bounds."
             )
         taken.append(rows.shaped("action", shape)[~rows.is_first])
-        is_whole &= taken[-1].dtype.kind != "f"
+        row_numbers[name] = np.flatnonzero(~rows.is_first)
     actions = np.concatenate(taken)
-    starts = np.cumsum([0, *map(len, taken)])
-    for entry, values in enumerate(actions.reshape(len(actions), -1).T):
-        if (far := _far_from_the_rest(values.astype(float))).size:
-            number = int(np.searchsorted(starts, far[0], "right")) - 1
-            rows = Rows(*files[number], keys, reads_keys=False)
-            row = np.flatnonzero(~rows.is_first)[far[0] - starts[number]]
-            place, rest = (
-                f"row {row}" + f", entry {entry}" * (actions[0].size > 1),
-                np.delete(values, far),
-            )
-            problem = (
-                f"In {rows.name}, action has {values[far[0]]:g} in {place}, far from the usual "
-                f"{rest.min():g} to {rest.max():g}."
-            )
-            if len(far) <= max(_LONE, len(values) // _LONE_AMONG):
-                raise UsageError(
-                    f"{problem} Correct it, or if it is real, give --action_bounds or a --task."
-                )
-            say(f"{problem} Since {len(far)} rows are that far, they count as real.")
+    _check_far_actions(actions.reshape(len(actions), -1), row_numbers, say)
     low, high = actions.min(axis=0), actions.max(axis=0)
-    if not is_whole:
+    if any(part.dtype.kind == "f" for part in taken):
         return Actions.from_gym(
             Box(np.asarray(low, np.float32), np.asarray(high, np.float32), shape)
         )
@@ -158,6 +141,27 @@ def _actions_in(
     return Actions.from_gym(
         MultiDiscrete(counts, start=start) if shape else Discrete(counts, start=start)
     )
+
+
+def _check_far_actions(
+    actions: np.ndarray, row_numbers: Mapping[str, np.ndarray], say: Callable[[str], None]
+) -> None:
+    """Refuses a lone far value in `actions` `[N, entries]`, which are those rows of those files."""
+    for entry, values in enumerate(actions.T):
+        if not (far := _far_from_the_rest(values.astype(float))).size:
+            continue
+        places = ((name, row) for name, rows in row_numbers.items() for row in rows)
+        (name, row), rest = next(itertools.islice(places, far[0], None)), np.delete(values, far)
+        place = f"row {row}" + f", entry {entry}" * (actions.shape[1] > 1)
+        problem = (
+            f"In {name}, action has {values[far[0]]:g} in {place}, far from the usual "
+            f"{rest.min():g} to {rest.max():g}."
+        )
+        if len(far) <= max(_LONE, len(values) // _LONE_AMONG):
+            raise UsageError(
+                f"{problem} Correct it, or if it is real, give --action_bounds or a --task."
+            )
+        say(f"{problem} Since {len(far)} rows are that far, they count as real.")
 
 
 def _far_from_the_rest(values: np.ndarray) -> np.ndarray:

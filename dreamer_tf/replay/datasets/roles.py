@@ -1,4 +1,4 @@
-"""What the arrays of a user's log are for, by the names that loggers usually give them."""
+"""Tells what the arrays of a user's log are for, by the names that loggers usually give them."""
 
 import functools
 import re
@@ -30,7 +30,7 @@ def role_of(name: str) -> Role | None:
     return next((role for role, names in _NAMES.items() if re.fullmatch(names, words)), None)
 
 
-def marks_episodes(name: str) -> bool:
+def is_boundary(name: str) -> bool:
     """Whether an array of that name says where episodes begin or end."""
     return role_of(name) not in (None, "next", "time")
 

@@ -1,4 +1,4 @@
-"""Where recorded episodes come from: `.npz` files, another run, or Minari. None is changed."""
+"""Reads recorded episodes from `.npz` files, another run or Minari, and changes none of them."""
 
 import contextlib
 import importlib.util
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dreamer_tf.engine.loop.config import MINARI, LoopConfig
 from dreamer_tf.envs.observations import flat_key
 from dreamer_tf.envs.spec import ArraySpace, Spec, at, leaves, require_simple_actions
 from dreamer_tf.errors import UsageError
@@ -18,6 +17,8 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+
+MINARI = "minari:"  # Begins the name of a source that is no path.
 
 
 class Recorded(NamedTuple):
@@ -41,29 +42,22 @@ class Source(Protocol):
 
     Attributes:
         names: The files' names.
-        spaces: None unless the source declares them.
+        spec: None unless the source declares its spaces.
+        declared: The Gymnasium spaces of its observations, if it has them.
         done: The value of `--dataset_done`.
     """
 
-    @property
-    def names(self) -> Sequence[str]: ...
-
-    @property
-    def spaces(self) -> Spec | None: ...
-
-    @property
-    def declared(self) -> Mapping[str, Any]:
-        """The Gymnasium spaces of its observations, if it has them."""
-
-    @property
-    def done(self) -> str | None: ...
+    names: Sequence[str]
+    spec: Spec | None
+    declared: Mapping[str, Any]
+    done: str | None
 
     def keys(self, name: str) -> Collection[str]: ...
 
     def read(self, name: str, keys: Collection[str]) -> Recorded: ...
 
 
-def open_sources(config: LoopConfig, say: Callable[[str], None]) -> list[Source]:
+def open_sources(config: Any, say: Callable[[str], None]) -> list[Source]:  # TEMPORARY
     return [open_source(name, config.dataset_done, say) for name in config.dataset]
 
 
@@ -98,21 +92,21 @@ def npz_files(top: Path, say: Callable[[str], None] = lambda _: None) -> list[Pa
 
 
 def run_of(path: Path) -> RunFolder | None:
-    """The run whose folder, or whose folder of episodes, that is."""
+    """The run to which `path` leads, as its folder or its folder of episodes, or None."""
     folder = RunFolder(path.parent if path.name == "episodes" else path)
     return folder if folder.metrics.is_file() or folder.saved()[0] else None
 
 
-class _Files:
+class _Files(Source):
     def __init__(self, path: Path, done: str | None, say: Callable[[str], None]) -> None:
         if not path.exists():
             raise UsageError(f"There is no --dataset {path}.")
-        self.declared: Mapping[str, Any] = {}
-        self._run, self.spaces, self._repeat, self.done = run_of(path), None, None, done
+        self.spec, self.declared, self.done = None, {}, done
+        self._run, self._repeat = run_of(path), None
         if run := self._run:
             path, self._repeat = run.episodes, run.saved_settings().get("action_repeat")
-            state = Checkpoints(run.checkpoints).newest(Console().warn) or {}
-            self.spaces = Spec.from_json(state["spaces"]) if "spaces" in state else None
+            state = Checkpoints(run.checkpoints).newest(Console().warn)
+            self.spec = Spec.from_json(state["spaces"]) if state and state["spaces"] else None
         files = npz_files(path, say) if path.is_dir() else [path] * path.exists()
         self.names = list(map(str, files))
         if not files:
@@ -130,7 +124,7 @@ class _Files:
         return Recorded(arrays, is_stored, header.get("action_repeat", self._repeat), is_plain)
 
 
-class _Minari:
+class _Minari(Source):
     def __init__(self, name: str, done: str | None) -> None:
         if not importlib.util.find_spec("minari"):
             raise UsageError(f"{name} needs an extra: pip install '.[minari]' in the checkout.")
@@ -148,10 +142,9 @@ class _Minari:
             self._data = data = minari.load_dataset(identifier)
         parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
         self._paths = {key: path for key, path, _ in parts}
-        supported = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
-        self.declared = supported
+        self.declared = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
         require_simple_actions(data.action_space)
-        self.spaces = Spec.from_gym(supported, data.action_space)
+        self.spec = Spec.from_gym(self.declared, data.action_space)
         self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
         self.names, self.done = list(self._indices), done
         if not self.names:
@@ -161,7 +154,7 @@ class _Minari:
         return [*map(episode_files.field, self._paths), *episode_files.TRANSITION_KEYS]
 
     def read(self, name: str, keys: Collection[str]) -> Recorded:
-        """Minari has one action fewer than observations, so a row of zeros goes first."""
+        """Reads an episode. Minari has one action fewer than observations, so zeros go first."""
         with _naming_damage(name):
             episode = self._data[self._indices[name]]
         arrays = {
