@@ -218,7 +218,8 @@ class Optimizer:
         for key, variable in self._scalars().items():
             variable.assign(state[key])
         for number, moment in enumerate(self.moments, start=1):
-            moment.assign(flatten(state[f"moment{number}/{key}"] for key in self.weights))
+            parts = [np.ravel(state[f"moment{number}/{key}"]) for key in self.weights]
+            moment.assign(np.concatenate(parts))
 
     def _scalars(self) -> dict[str, tf.Variable]:
         scaling = self.loss_scale.variables()

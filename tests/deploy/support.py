@@ -1,19 +1,40 @@
 """Small runs on the environments of `tests.own_envs`, and episodes of their exports."""
 
+import atexit
+import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
+import pytest
 
 from dreamer_tf import cli
-from tests.support import ROOT, as_arguments
+from dreamer_tf.engine.start import Workload
+from dreamer_tf.guard.update.learner import Learner
+from tests.support import ROOT, as_arguments, once
 
 SMALL = {
     "configs": "debug", "prefill": 20, "steps": 40, "train_every": 20, "eval_every": 20,
     "log_every": 20, "horizon": 2, "cnn_depth": 1, "actor_lr": 0.01,
 }  # fmt: skip
+FEW_UPDATES = {"pretrain": 1, "train_steps": 1, "batch_size": 2, "batch_length": 3}
+
+
+@contextlib.contextmanager
+def eagerly():
+    """Runs that start in this block trace no update, and compile no policy with XLA.
+
+    Tracing a tiny update takes as long as eight eager ones.
+    """
+    real = Learner.__init__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "__init__", lambda *a, **k: real(*a, **k | {"eager": True}))
+        patch.setattr(Workload, "compiles_policy", lambda *_: False)
+        yield
 
 
 def dreamer(*words, **flags):
@@ -24,26 +45,59 @@ def dreamer(*words, **flags):
 
 def train(logdir, kind, **flags):
     task = f"gym_tests.own_envs:{kind}-v0"
-    assert dreamer(logdir=logdir, task=task, **SMALL | flags) == 0
+    assert dreamer(logdir=logdir, task=task, **SMALL | FEW_UPDATES | flags) == 0
     return logdir
+
+
+FLAGS_BY_KIND = {
+    "Wide": {"precision": 16},
+    "Brief": {"dense_act": "swish", "eval_episodes": 3},
+    "Camera": {"envs": 2},
+    "Keys": {"envs": 2, "parallel": "process"},
+    "Nested": {"precision": "bf16"},
+}
+
+
+@once
+def exported(folder, kind):
+    """A run of Dreamer in `run`, which has been resumed once, and its `export`."""
+    with eagerly():
+        logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
+        assert dreamer(logdir=logdir, steps=60, log_images=False) == 0
+    assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0
 
 
 def logged_actions(path):
     return np.array([json.loads(line) for line in path.read_text().splitlines()])
 
 
-def driven(export, kind, log):
-    """The actions of a whole episode, in a process that cannot import this project."""
-    words = [export, f"tests.own_envs:{kind}-v0", json.dumps({"log": str(log)})]
-    result = subprocess.run(
-        [sys.executable, ROOT / "tests/deploy/drive.py", *words],
+@functools.cache
+def _driver():
+    """One process for all episodes, since importing TensorFlow outlasts each; and its stderr."""
+    errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    process = subprocess.Popen(
+        [sys.executable, ROOT / "tests/deploy/drive.py"],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=errors,
         text=True,
     )
-    assert result.returncode == 0, result.stderr
-    assert "WARNING:absl" not in result.stderr
-    assert "WARNING:tensorflow" not in result.stderr
+    atexit.register(process.communicate)
+    return process, errors
+
+
+def driven(export, kind, log):
+    """The actions of a whole episode, in a process that cannot import this project."""
+    process, errors = _driver()
+    request = [str(export), f"tests.own_envs:{kind}-v0", {"log": str(log)}]
+    print(json.dumps(request), file=process.stdin, flush=True)
+    answer = process.stdout.readline()
+    errors.seek(0)
+    printed = errors.read()
+    if answer != "done\n" or "WARNING:absl" in printed or "WARNING:tensorflow" in printed:
+        _driver.cache_clear()
+        pytest.fail(printed)
     return logged_actions(log)
 
 

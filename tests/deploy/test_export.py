@@ -14,18 +14,16 @@ from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.errors import NumericalFault
 from softlearning_tf import cli as softlearning
-from tests.deploy.support import dreamer, driven, files_of, logged_actions, train
+from tests.deploy.support import dreamer, driven, exported, files_of, logged_actions
 from tests.softlearning import support as sac
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, image_spaces
-
-pytestmark = pytest.mark.exports
 
 ROWS = 4
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("keys"), "Keys") / "export"
+def folder():
+    return exported.folder("Keys") / "export"
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +161,7 @@ def test_softlearnings_original_exports_its_recorded_actions(tmp_path):
     assert np.flatnonzero(~result["valid"]).tolist() == [0]
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_a_finished_softlearning_trial_has_an_export_that_acts_as_it_does(tmp_path):
     options = "--set=environment_params.training.kwargs"

@@ -11,11 +11,25 @@ import tensorflow as tf
 
 from dreamer_tf.envs.wrappers import PlainSteps
 from dreamer_tf.runs import checkpoints
-from tests.deploy.support import SMALL, dreamer, driven, files_of, logged_actions, train
+from tests.deploy.support import (
+    FEW_UPDATES,
+    FLAGS_BY_KIND,
+    SMALL,
+    dreamer,
+    driven,
+    eagerly,
+    exported,
+    logged_actions,
+    train,
+)
 from tests.own_envs import KINDS
-from tests.support import read_metrics
+from tests.support import read_metrics, snapshot
 
-pytestmark = pytest.mark.exports
+
+@pytest.fixture(scope="module", autouse=True)
+def _eager_updates():
+    with eagerly():
+        yield
 
 
 def weights(path):
@@ -37,40 +51,32 @@ def run(reference, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "flags"),
-    [
-        ("Wide", {"precision": 16}),
-        ("Brief", {"dense_act": "swish"}),
-        ("Camera", {"envs": 2}),
-        ("Keys", {"envs": 2, "parallel": "process"}),
-        ("Nested", {"precision": "bf16"}),
-    ],
-)
-def test_train_resume_evaluate_and_export(kind, flags, tmp_path, capsys):
-    logdir = train(tmp_path / "run", kind, **flags)
-    first = checkpoints.read(newest(logdir))
-    assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
-    assert checkpoints.read(newest(logdir))["learner"]["updates"] > first["learner"]["updates"]
-    assert "Load checkpoint" in capsys.readouterr().out
+@pytest.mark.parametrize("kind", FLAGS_BY_KIND)
+def test_train_resume_evaluate_and_export(kind, tmp_path, capsys):
+    logdir = exported(tmp_path, kind) / "run"
+    *_, first, second = checkpoints.Checkpoints(logdir / "checkpoints").paths()
+    updates = [checkpoints.read(path)["learner"]["updates"] for path in (first, second)]
+    assert 0 < updates[0] < updates[1]
+    assert "Load checkpoint" in exported.printed(kind)
 
-    log, before = tmp_path / "evaluated", files_of(logdir)
+    log, before = tmp_path / "evaluated", snapshot(logdir)
     options = {"episodes": 1, "policy": "deterministic", "eval_env_kwargs": {"log": str(log)}}
     assert dreamer("evaluate", logdir=logdir, **options) == 0
-    assert dreamer("export", logdir=logdir, export_dir=tmp_path / "out") == 0
-    assert files_of(logdir) == before
+    assert snapshot(logdir) == before
 
     expected = logged_actions(log)
     assert len(expected) == KINDS[kind][2]
     assert len(np.unique(expected, axis=0)) > 1 or expected.dtype.kind == "i"
-    actual = driven(tmp_path / "out", kind, tmp_path / "driven")
+    actual = driven(tmp_path / "export", kind, tmp_path / "driven")
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert f"Mean return {expected.sum():.1f}," in capsys.readouterr().out
 
 
+@pytest.mark.exports
 @pytest.mark.slow
 def test_atari_trains_and_its_export_takes_whole_frames(tmp_path):
-    assert dreamer(logdir=tmp_path, task="atari_pong", **SMALL | {"time_limit": 20}) == 0
+    flags = SMALL | FEW_UPDATES | {"time_limit": 20, "log_images": False}
+    assert dreamer(logdir=tmp_path, task="atari_pong", **flags) == 0
     assert any(line.get("image_loss", 0) > 0 for line in read_metrics(tmp_path))
     assert np.load(next((tmp_path / "episodes").iterdir()))["image"].shape == (11, 64, 64, 3)
     description = json.loads((tmp_path / "export/policy.json").read_text())
@@ -87,7 +93,6 @@ def test_a_users_task_has_its_own_defaults_and_logs_its_info(reference):
     assert episodes[0]["test/is_success"] == 1
     stored = np.load(next((reference / "episodes").iterdir()))
     assert stored["discount"].tolist() == [1, 1, 1, 0]
-    assert (reference / "export/saved_model.pb").is_file()
 
 
 def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsys):
@@ -100,8 +105,9 @@ def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsy
     assert "Mean is_success 1." in out
 
 
+@pytest.mark.exports
 def test_a_video_lasts_to_the_end_of_the_first_environments_episode(tmp_path, capsys):
-    flags = SMALL | {"pretrain": 0, "train_steps": 0, "steps": 20}
+    flags = SMALL | {"pretrain": 0, "train_steps": 0, "steps": 20, "log_images": False}
     assert dreamer(logdir=tmp_path, task="py_tests.own_envs:Uneven", **flags) == 0
     out, err = capsys.readouterr()
     assert "Observing image as a 8×8 image." in out
@@ -118,6 +124,8 @@ def exported_step(run):
     return json.loads((run / "export/policy.json").read_text())["step"]
 
 
+@pytest.mark.exports
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_worse_ones_and_so_does_its_export(run, monkeypatch, capsys):
     best = (run / "checkpoints/best.npz").read_bytes()
     step = checkpoints.read(run / "checkpoints/best.npz")["step"]
@@ -142,6 +150,8 @@ def test_the_best_checkpoint_is_chosen_anew_under_other_options(run, capsys):
     assert [path.read_bytes() for path in run.glob("checkpoints/best-*")] == [best]
 
 
+@pytest.mark.exports
+@pytest.mark.slow
 def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference, tmp_path):
     options = {"eval_episodes": 0, "eval_env_kwargs": {"unknown": 1}, "train_steps": 0}
     logdir = train(tmp_path, "Brief", init_from=reference, pretrain=0, seed=1, **options)
@@ -172,11 +182,11 @@ def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference
 )
 def test_refusals_are_one_line_and_change_nothing(run, words, message, capsys, monkeypatch):
     monkeypatch.chdir(run)
-    before = files_of(run)
+    before = snapshot(run)
     assert dreamer(*words.split()) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
-    assert files_of(run) == before
+    assert snapshot(run) == before
 
 
 def test_init_from_another_kind_of_task_is_refused(reference, tmp_path, capsys):
@@ -185,8 +195,9 @@ def test_init_from_another_kind_of_task_is_refused(reference, tmp_path, capsys):
     assert "discrete [100], but the weights in" in capsys.readouterr().err
 
 
-def test_an_export_calls_a_category_that_does_not_exist_invalid(reference):
-    model = tf.saved_model.load(str(reference / "export"))
+@pytest.mark.slow
+def test_an_export_calls_a_category_that_does_not_exist_invalid():
+    model = tf.saved_model.load(str(exported.folder("Brief") / "export"))
     states = np.array([1, 2, 6, 7, -1, 2**40 + 2])  # The space has 2 to 6.
     valid = model.serving_default(states, model.initial_state(len(states)))["valid"]
     assert valid.numpy().tolist() == [False, True, True, False, False, False]

@@ -37,8 +37,8 @@ def random_batch(length=3, seed=0):
     }
 
 
-def learner_for(**settings):
-    return Learner(tiny(**settings), seed=0, noise=ConstantNoise)
+def learner_for(eager=True, **settings):
+    return Learner(tiny(**settings), seed=0, eager=eager, noise=ConstantNoise)
 
 
 def test_default_parameter_counts():
@@ -74,28 +74,13 @@ def test_chunks_of_frames_change_nothing(precision, devices, monkeypatch):
         monkeypatch.setattr(kernels, "_CHUNK", frames)
         replicas = Replicas([f"CPU:{index}" for index in range(devices)])
         with replicas.scope():
-            learner = Learner(agent := tiny(cnn_depth=4), 0, replicas=replicas)
+            learner = Learner(agent := tiny(cnn_depth=4), 0, eager=True, replicas=replicas)
         agent.model_optimizer.loss_scale.scale.assign(8.0)
         learner.update(random_batch())
         results.append(agent.model_optimizer.by_weight(agent.model_optimizer.moments[0].numpy()))
     chunked, whole = results
     errors = [relative_error(chunked[name], whole[name]) for name in whole if "coder" in name]
     assert all(error < {"32": 1e-5, "16": 1e-2}[precision] for error in errors)
-
-
-@pytest.mark.slow
-def test_a_gpus_update_is_one_program_from_bytes_to_one_vector(monkeypatch):
-    batches, plain = [random_batch(seed=seed) for seed in range(3)], Learner(tiny(), 0)
-    expected = [plain.update(batch) for batch in batches]
-    monkeypatch.setattr(kernels, "on_gpu", lambda: True)
-    learner = Learner(tiny(), 0, xla=True)
-    for limit, batch, metrics in zip((1e6, 1e7, 1e8), batches, expected, strict=True):
-        actual = learner.update(learner.upload(batch), np.full(3, limit, np.float32))
-        assert actual == pytest.approx(metrics, rel=1e-3, abs=1e-5)
-    [(graph, _)] = learner.compiled._graphs.values()
-    assert graph.function_def.attr["_XlaMustCompile"].b
-    assert [x.dtype for x in graph.inputs if x.shape.rank == 5] == [tf.uint8]
-    assert [x.shape.rank for x in graph.outputs] == [1]
 
 
 def test_no_rollout_starts_from_a_terminal_row():

@@ -67,11 +67,11 @@ class Recorded(agent_module.Dreamer):
         return values
 
 
-def errors_of_update(run, precision, xla=False):
+def errors_of_update(run, precision, **options):
     """The relative error of every recorded value."""
     runtime.set_precision(precision)
     config = DreamerConfig.from_values(LEGACY_FLAGS[run])
-    learner = Learner(Recorded(config, image_spaces(6)), seed=0, xla=xla, noise=ConstantNoise)
+    learner = Learner(Recorded(config, image_spaces(6)), seed=0, noise=ConstantNoise, **options)
     shapes = {name: tuple(weight.shape) for name, weight in learner.weights.items()}
     learner.load_weights(legacy.read_variables(LEGACY / run / "variables.pkl", config, shapes)[1])
     for optimizer in learner.agent.optimizers:
@@ -88,20 +88,21 @@ def errors_of_update(run, precision, xla=False):
     return {key: relative_error(actual[key], value) for key, value in expected.items()}
 
 
+@pytest.mark.grappler
 @pytest.mark.parametrize(
-    ("run", "xla"),
-    [("plain", False), ("pcont", False), pytest.param("pcont", True, marks=pytest.mark.slow)],
+    ("run", "how"),
+    [("plain", "eager"), ("pcont", "graph"), pytest.param("pcont", "xla", marks=pytest.mark.slow)],
 )
-def test_float32_reproduces_every_value_of_the_original(run, xla, monkeypatch):
-    monkeypatch.setattr(kernels, "on_gpu", lambda: xla)  # With XLA, the kernels of a GPU.
-    errors = errors_of_update(run, "32", xla)
+def test_float32_reproduces_every_value_of_the_original(run, how, monkeypatch):
+    monkeypatch.setattr(kernels, "on_gpu", lambda: how == "xla")  # The kernels of a GPU.
+    errors = errors_of_update(run, "32", xla=how == "xla", eager=how == "eager")
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
 
 @pytest.mark.parametrize("run", ["plain", pytest.param("pcont", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("precision", "epsilon"), [("16", 2.0**-10), ("bf16", 2.0**-7)])
 def test_16_bit_formats_agree_to_their_precision(run, precision, epsilon):
-    errors = errors_of_update(run, precision)
+    errors = errors_of_update(run, precision, eager=True)
     # The actor loss is a mean of returns of both signs, and ReLUs switch on or off with rounding.
     limits = {key: 40 if "grad" in key or key == "actor_loss" else 6 for key in errors}
     assert {key: e / epsilon for key, e in errors.items() if not e < limits[key] * epsilon} == {}

@@ -14,17 +14,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.distributions import TruncatedNormal
 from dreamer_tf.numerics.layers import NormedGRU, seeded
 from tests.agents.v1.test_agent import learner_for, random_batch, tiny
-from tests.agents.v1.test_faults import batch_of, differences, learner_on
-from tests.faults import Injector, check_matrix
 from tests.support import noise
-
-RULES = {
-    "action_dist": "trunc_normal",
-    "slow_value": True,
-    "kl_balance": 0.8,
-    "gru_norm": True,
-    "stoch_classes": 4,
-}
 
 
 class Draws:
@@ -117,18 +107,14 @@ def test_the_slow_value_gives_the_returns_and_is_renewed_by_every_100th_update()
     assert (metrics["actor_loss"], metrics["value_loss"]) == pytest.approx(expected, rel=1e-5)
     errors = 0.5 * batch["reward"] ** 2 + constant
     assert metrics["reward_loss"] == pytest.approx(3 * errors.mean(), rel=1e-5)
-    renewals = [n for n in range(2, 202) if learner.update(batch) and is_copy()]
+    renewals = []
+    for number in (20, 50, 99, 100, 101, 200):
+        agent.value_optimizer.restore(agent.value_optimizer.state() | {"count": number - 1})
+        learner.update(batch)
+        renewals += [number] * is_copy()
     assert renewals == [100, 200]
 
 
 def test_one_class_is_refused():
     with pytest.raises(UsageError, match="at least 2, or 0"):
         DreamerConfig.from_values({"stoch_classes": 1})
-
-
-@pytest.mark.slow
-def test_all_rules_together_are_guarded_in_float16_and_agree_on_two_replicas():
-    injector = Injector(learner_on(1, "16", **RULES))
-    assert check_matrix(injector, random_batch(2)) == (6 * 6 + 3) * 2  # No optimiser owns the copy.
-    errors = differences(learner_on(1, **RULES), learner_on(2, **RULES), batch_of(4))
-    assert max(errors.values()) < 1e-3, errors

@@ -5,7 +5,6 @@ from gymnasium.spaces import Box, Discrete
 
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
-from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
@@ -16,10 +15,10 @@ TINY = {
     "deter_size": 16, "blocks": 4, "hidden_size": 5, "stoch_size": 3, "classes": 4, "num_units": 6,
     "mlp_layers": 1, "cnn_depth": 4, "horizon": 2, "warmup": 0, "model_lr": 1e-2,
 }  # fmt: skip
-STATE = Spec.of({"speed": floats(3)}, Actions.of(floats(2)))
-EVERYTHING = Spec.of(
+STATE = Spec.from_gym({"speed": floats(3)}, floats(2))
+EVERYTHING = Spec.from_gym(
     {"eye": pixels(32, 16, 2), "gear": Discrete(3), "speed": floats(3)},
-    Actions.of(Box(-1, 1, (2,))),
+    Box(-1, 1, (2,)),
     sides=(32, 16),
 )
 
@@ -47,7 +46,7 @@ def batch_for(spaces=STATE, rows=2, length=4):
     """The first sequence ends for real in its second row, and the others by a time limit."""
     rng, shape = np.random.default_rng(0), (rows, length)
     batch = {}
-    for key, sensor in spaces.sensors.items():
+    for key, sensor in spaces.observations.items():
         full = (*shape, *sensor.prepared_shape)
         if sensor.kind == "numbers":
             batch[key] = rng.normal(0, 30, full).astype("f")

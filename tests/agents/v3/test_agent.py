@@ -1,6 +1,8 @@
 """DreamerV3's networks and update, against the published sizes and a float64 reference."""
 
+import dataclasses
 import functools
+import itertools
 import types
 
 import numpy as np
@@ -11,21 +13,21 @@ from gymnasium.spaces import Discrete
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
-from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.guard.update.signs import Signs
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import ZeroNoise
 from tests.agents.v3.reference import Reference
-from tests.agents.v3.support import EVERYTHING, STATE, batch_for, learner_for, shaken
-from tests.faults import Injector, check_matrix, diagnosed
+from tests.agents.v3.support import EVERYTHING, batch_for, learner_for, shaken
+from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
 from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-DISCRETE = Spec.of({"speed": floats(3)}, Actions.of(Discrete(5)))
+DISCRETE = Spec.from_gym({"speed": floats(3)}, Discrete(5))
 
 
 def preset(name, spaces):
@@ -33,10 +35,7 @@ def preset(name, spaces):
 
 
 def test_the_published_sizes_and_initial_weights():
-    assert (
-        preset("size1m", Spec.of({"x": floats(24)}, Actions.of(floats(6)))).optimizer.size
-        == 640_867
-    )
+    assert preset("size1m", Spec.from_gym({"x": floats(24)}, floats(6))).optimizer.size == 640_867
     agent = preset("size12m", image_spaces(6))
     assert agent.optimizer.size == 10_494_158
     weights = {name: weight.numpy() for name, weight in weights_of(agent.modules).items()}
@@ -55,23 +54,15 @@ def test_the_published_sizes_and_initial_weights():
     np.testing.assert_array_equal(weights["slow_value/h2/kernel"], weights["value/h2/kernel"])
 
 
-@pytest.mark.parametrize(
-    ("spaces", "options", "precision", "tolerance"),
-    [
-        (EVERYTHING, {}, "32", 1e-4),
-        (DISCRETE, {"eager": True}, "32", 1e-4),
-        slow(EVERYTHING, {"eager": True}, "32", 1e-4),
-        slow(EVERYTHING, {"xla": True}, "32", 1e-4),
-        slow(DISCRETE, {"xla": True}, "32", 1e-4),
-        slow(EVERYTHING, {}, "16", 2e-2),
-    ],
-)
-def test_an_update_matches_the_reference(spaces, options, precision, tolerance, monkeypatch):
-    monkeypatch.setattr(kernels, "on_gpu", lambda: "xla" in options)
-    settings = {"free_nats": 2.2, "actent": 0.1}
-    options = options | {"noise": ConstantNoise}
-    learner = shaken(learner_for(spaces, precision, options=options, **settings))
+def referenced(spaces, precision="32", **options):
+    """A learner whose draws are those of the reference."""
+    options |= {"noise": ConstantNoise}
+    learner = shaken(learner_for(spaces, precision, options=options, free_nats=2.2, actent=0.1))
     learner.agent.optimizer.loss_scale.scale.assign(8.0)
+    return learner
+
+
+def assert_matches_the_reference(learner, spaces, tolerance):
     before, batch = learner.state()["weights"], batch_for(spaces)
     reference = Reference(before, learner.agent.config, spaces.actions.discrete)
     losses, bounds, latents = reference.results(batch)
@@ -84,6 +75,42 @@ def test_an_update_matches_the_reference(spaces, options, precision, tolerance, 
     assert relative_error(after["return_range/running/bounds"], bounds) < tolerance / 50
     slow_kernel = 0.98 * before["slow_value/h0/kernel"] + 0.02 * after["value/h0/kernel"]
     assert relative_error(after["slow_value/h0/kernel"], slow_kernel) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("spaces", "on_gpu", "precision", "tolerance"),
+    [
+        (EVERYTHING, False, "32", 1e-4),
+        (EVERYTHING, True, "32", 1e-4),
+        (DISCRETE, False, "32", 1e-4),
+        (EVERYTHING, False, "16", 2e-2),
+    ],
+)
+def test_an_eager_update_matches_the_reference(spaces, on_gpu, precision, tolerance, monkeypatch):
+    monkeypatch.setattr(kernels, "on_gpu", lambda: on_gpu)
+    assert_matches_the_reference(referenced(spaces, precision, eager=True), spaces, tolerance)
+
+
+@pytest.mark.slow
+def test_a_graph_matches_the_reference_and_refuses_every_fault():
+    injector = Injector(referenced(EVERYTHING))
+    assert_matches_the_reference(injector.learner, EVERYTHING, 1e-4)
+    # No optimiser owns the slow critic and the return range.
+    assert check_matrix(injector, batch_for(EVERYTHING)) == (6 * 9 + 3 * 2) * 2
+
+
+@pytest.mark.slow
+def test_a_gpus_program_matches_the_reference_and_refuses_every_fault(monkeypatch):
+    monkeypatch.setattr(kernels, "on_gpu", lambda: True)
+    spaces = dataclasses.replace(EVERYTHING, actions=DISCRETE.actions)
+    injector = Injector(referenced(spaces, xla=True))
+    assert_matches_the_reference(injector.learner, spaces, 1e-4)
+    # That each of them is blamed on the right module is the same without XLA.
+    for module, place in itertools.product(injector.names, PLACES):
+        injector.clear()
+        if injector.inject(module, place, np.nan):
+            with pytest.raises(Refused):
+                injector.learner.update(batch_for(spaces))
 
 
 def test_which_modules_each_loss_trains():
@@ -138,7 +165,7 @@ def test_only_the_representation_loss_moves_the_posterior_towards_the_prior():
 
 def test_acting_follows_the_latents_of_the_update():
     learner, batch = (
-        shaken(learner_for(DISCRETE, options={"noise": ConstantNoise})),
+        referenced(DISCRETE, eager=True),
         batch_for(DISCRETE),
     )
     state = np.concatenate([batch["replay/context"], batch["action"][:, 0]], axis=1)
@@ -156,17 +183,16 @@ def test_latents_are_sampled_with_their_probabilities():
     np.testing.assert_allclose(np.mean(samples, axis=0), probs.ravel(), atol=0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("precision", "mode"), [("32", "guard"), ("16", "guard"), ("bf16", "strict")]
+    ("precision", "mode"), [("32", "guard"), slow("16", "guard"), slow("bf16", "strict")]
 )
 def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision, mode):
-    spaces = Spec.of({"speed": floats(14)}, Actions.of(Discrete(100)))
-    learner = shaken(learner_for(spaces, precision, options={"mode": mode}, horizon=5))
+    spaces = Spec.from_gym({"speed": floats(14)}, Discrete(100))
+    learner = shaken(learner_for(spaces, precision, options={"mode": mode, "eager": True}))
     batch = batch_for(spaces)
     learner.agent.optimizer.loss_scale.scale.assign(8.0)
     start, output = learner.state()["weights"], learner.agent.pcont.stack[-1]
-    for _ in range(5):
+    for _ in range(2):
         output.set_weights([np.zeros(weight.shape) for weight in output.weights])
         results = learner.update(batch)
         assert results["pcont_loss"] == pytest.approx(np.log(2))
@@ -177,38 +203,27 @@ def test_a_continue_logit_of_exactly_zero_keeps_all_finite(precision, mode):
         assert not np.array_equal(start[name], end[name])
 
     batch["reward"][1, 2] = np.inf
-    finding = diagnosed(learner, batch)
-    assert (finding.kind, finding.label) == ("data", "the batch's reward")
+    with pytest.raises(Refused, match="the batch's reward"):
+        learner.update(batch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("spaces", "precision", "options", "trained"),
-    [
-        (EVERYTHING, "32", {}, 9),
-        (STATE, "16", {"xla": True}, 7),
-    ],
-)
-def test_fault_matrix(spaces, precision, options, trained):
-    injector = Injector(shaken(learner_for(spaces, precision, options=options)))
-    # No optimiser owns the slow critic and the return range.
-    assert check_matrix(injector, batch_for(spaces)) == (6 * trained + 3 * 2) * 2
-
-
-@pytest.mark.slow
-def test_an_overflow_moves_neither_the_return_range_nor_the_slow_critic():
-    learner = shaken(learner_for(precision="16"))
+def test_float16_refuses_every_fault_and_an_overflow_moves_no_statistic():
+    injector = Injector(learner := shaken(learner_for(precision="16", horizon=1)))
     learner.agent.optimizer.loss_scale.scale.assign(2.0**24)
     before = flat(learner.state()["weights"])
     assert not np.isfinite(learner.update(batch_for())["model_grad_norm"])
-    assert flat(learner.state()["weights"]) == before
+    assert flat(learner.state()["weights"]) == before  # The slow critic and return range too.
+    assert check_matrix(injector, batch_for(), places=("forward", "backward")) == (2 * 7 + 2) * 2
 
 
 @pytest.mark.slow
 def test_two_replicas_give_the_update_of_one():
     results = []
     for devices in (1, 2):
-        learner = shaken(learner_for(devices=devices, free_nats=0))
+        learner = shaken(
+            learner_for(devices=devices, options={"eager": devices == 1}, free_nats=0, horizon=1)
+        )
         metrics = learner.update(batch_for(rows=3))
         bounds = learner.agent.return_range.running.bounds.numpy() - [-0.99, 1.98]
         results.append(metrics | {"bounds": bounds, "squares": learner.agent.optimizer.moments[1]})

@@ -11,7 +11,6 @@ from gymnasium.spaces import Discrete
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
-from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update import acting
 from dreamer_tf.guard.update.learner import Learner
@@ -84,10 +83,11 @@ class Official:
         with np.load(DATA / f"{case}.npz") as file:
             self._arrays = dict(file)
         self.config = DreamerV3Config(model_lr=1e-3, **settings)
-        self.agent = DreamerV3(self.config, Spec.of(self.observations, Actions.of(action)))
+        self.agent = DreamerV3(self.config, Spec.from_gym(self.observations, action))
         self.modules, self.optimizers = self.agent.modules, self.agent.optimizers
         self._draws = [tf.Variable(draws) for draws in self._update_draws("update1")]
-        self.learner = Learner(self, 0, noise=lambda *_: Recorded(self._draws))
+        eager = self.config.horizon > 4  # Tracing takes longer with every imagined step.
+        self.learner = Learner(self, 0, eager=eager, noise=lambda *_: Recorded(self._draws))
 
         before = self.tensors("before")
         self.columns, parts = {}, {}
@@ -196,6 +196,7 @@ def official(built):
     return built
 
 
+@pytest.mark.grappler
 @pytest.mark.slow
 def test_two_updates_match_the_official_code(official):
     learner = official.learner

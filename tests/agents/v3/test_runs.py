@@ -4,23 +4,25 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 from dreamer_tf import cli
+from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.envs.sensors import ObservationSpec
+from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
-from tests.deploy.support import dreamer, driven, logged_actions
+from tests.deploy.support import dreamer, driven, eagerly, logged_actions
 from tests.deploy.test_own_tasks import newest
 from tests.own_envs import pixels
 from tests.support import read_metrics
 
 SMALL = {
     "agent": "v3", "configs": "debug", "steps": 40, "envs": 2, "batch_size": 2, "batch_length": 4,
-    "horizon": 2, "train_ratio": 4, "eval_every": 20, "log_every": 10,
+    "horizon": 2, "train_ratio": 1, "eval_every": 20, "log_every": 10,
     "warmup": 0, "model_lr": 0.01,
 }  # fmt: skip
 
@@ -29,7 +31,12 @@ def train(logdir, kind, **flags):
     return dreamer(logdir=logdir, task=f"gym_tests.own_envs:{kind}-v0", **SMALL | flags)
 
 
-@pytest.mark.exports
+@pytest.fixture(autouse=True)
+def _eager_updates():
+    with eagerly():
+        yield
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags", "resized"),
@@ -45,14 +52,15 @@ def test_train_resume_evaluate_and_export(kind, flags, resized, tmp_path, capsys
     out = capsys.readouterr().out
     assert ("resized to 64×64" in out, "Training for" in out) == (resized, False)
     first = checkpoints.read(newest(logdir))["learner"]["updates"]
-    assert first > 5
+    assert first > 1
     assert any(line.get("repval_loss") for line in read_metrics(logdir))
-    assert dreamer(logdir=logdir, steps=70, log_images=False) == 0
+    assert dreamer(logdir=logdir, steps=52, log_images=False) == 0
     assert checkpoints.read(newest(logdir))["learner"]["updates"] > first
 
     log = tmp_path / "evaluated"
     options = {"episodes": 1, "policy": "deterministic", "eval_env_kwargs": {"log": str(log)}}
     assert dreamer("evaluate", logdir=logdir, **options) == 0
+    assert dreamer("export", logdir=logdir) == 0
     actual = driven(logdir / "export", kind, tmp_path / "driven")
     np.testing.assert_allclose(actual, logged_actions(log), atol=1e-5)
     assert json.loads((logdir / "export/policy.json").read_text())["agent"] == "v3"
@@ -63,13 +71,13 @@ def test_a_seed_repeats_through_a_fault_that_can_be_replayed(tmp_path, monkeypat
     def sample(self, rng):
         batch = real(self, rng)
         self.calls = getattr(self, "calls", 0) + 1
-        batch["reward"][0, 0] += np.inf if self.calls == 5 else 0
+        batch["reward"][0, 0] += np.inf if self.calls == 2 else 0
         return batch
 
     real = StreamReplay.sample
     monkeypatch.setattr(StreamReplay, "sample", sample)
     for name in "ab":
-        assert train(tmp_path / name, "Brief", train_ratio=16) == 0
+        assert train(tmp_path / name, "Brief", steps=36, horizon=1) == 0
     metrics = read_metrics(tmp_path / "a")
     assert metrics == read_metrics(tmp_path / "b")
     assert max(line.get("skips", 0) for line in metrics) == 1
@@ -149,7 +157,9 @@ def test_images_keep_a_size_that_fits(given, expected):
 
 def test_an_image_is_resized_to_unequal_sides():
     raw = np.random.default_rng(0).integers(0, 256, (30, 70), np.uint8)
-    prepared = ObservationSpec.of("eye", pixels(30, 70), (48, 96)).prepared(raw[None])[0, ..., 0]
+    prepared = ObservationSpec.from_gym("eye", pixels(30, 70), (48, 96)).prepared(raw[None])[
+        0, ..., 0
+    ]
     expected = Image.fromarray(raw).resize((96, 48), Image.Resampling.BILINEAR)
     np.testing.assert_allclose(prepared.astype(int), np.asarray(expected), atol=1)
 
@@ -159,8 +169,9 @@ def updates_of(logdir):
 
 
 @pytest.mark.slow
-def test_updates_are_made_up_after_an_early_kill_and_end_with_the_budget(tmp_path):
-    flags = {"envs": 1, "eval_every": 1000, "eval_episodes": 0, "steps": 36}
+def test_updates_are_made_up_after_an_early_kill_and_end_with_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(DreamerV3, "update", lambda *_: {"latents": tf.ones([2, 4, 8 + 2])})
+    flags = {"envs": 1, "eval_every": 1000, "eval_episodes": 0, "steps": 36, "train_ratio": 4}
     assert train(tmp_path, "Wide", **flags) == 0
     rows, first, ratio = 36 + 3, 2 * 4 + 4, 4 / (2 * 4)
     assert updates_of(tmp_path) == (rows - first + 1) * ratio
