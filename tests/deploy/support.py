@@ -63,7 +63,7 @@ def exported(folder, kind):
     """A run of Dreamer in `run`, which has been resumed once, and its `export`."""
     with eagerly():
         logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
-        assert dreamer(logdir=logdir, steps=60, log_images=False) == 0
+        assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
     assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0
 
 

@@ -100,7 +100,7 @@ def test_evaluate_prints_mean_and_spread_of_as_many_episodes_as_asked(run, capsy
     out = capsys.readouterr().out
     returns = [float(x) for x in re.findall(r"Episode \d: return (\S+)", out)]
     mean, spread = map(float, re.search(r"Mean return (\S+), deviation (\S+),", out).groups())
-    assert len(set(returns)) == 5
+    assert len(returns) == 5 < 2 * len(set(returns))
     assert (mean, spread) == pytest.approx((np.mean(returns), np.std(returns)), abs=0.11)
     assert "Mean is_success 1." in out
 

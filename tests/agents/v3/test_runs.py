@@ -54,7 +54,7 @@ def test_train_resume_evaluate_and_export(kind, flags, resized, tmp_path, capsys
     first = checkpoints.read(newest(logdir))["learner"]["updates"]
     assert first > 1
     assert any(line.get("repval_loss") for line in read_metrics(logdir))
-    assert dreamer(logdir=logdir, steps=52, log_images=False) == 0
+    assert dreamer(logdir=logdir, steps=60, log_images=False) == 0
     assert checkpoints.read(newest(logdir))["learner"]["updates"] > first
 
     log = tmp_path / "evaluated"
