@@ -4,7 +4,9 @@ This is the only place that sums rewards into a score. Python runs once for each
 trajectory that ends, and never for each agent.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -117,11 +119,7 @@ class Collector:
         ids, firsts = steps.id, np.count_nonzero(steps.is_first)
         if firsts:
             self._begin(ids[steps.is_first])
-        moved = steps if not firsts else steps[~steps.is_first] if firsts < len(ids) else None
-        if moved:
-            with np.errstate(all="ignore"):  # An evaluation keeps rewards that are not finite.
-                self._scores[moved.id] += moved.reward
-            self.lengths[moved.id] += 1
+        self.lengths[ids[~steps.is_first] if firsts else ids] += 1
         self._rows.add(ids, steps.columns())
         if (lasts := np.count_nonzero(steps.is_last)) < len(ids):
             self._waiting.append(steps[np.flatnonzero(~steps.is_last)] if lasts else steps)
@@ -141,9 +139,12 @@ class Collector:
             return None
         episode, trajectory = int(self.episodes[id]), None
         if self._rows.counts[id] > 1 and (is_flawed or not is_lost):
-            steps, score = Steps.from_columns(self._rows.read(id)), float(self._scores[id])
-            trajectory = new.Trajectory(id, episode, steps, score, int(self.lengths[id]), is_lost)
-        self._rows.drop(np.array([id]), keeps_last=not is_last)
+            steps = Steps.from_columns(self._rows.read(id))
+            # One by one, so that the sum does not depend on where the episode is split.
+            score = functools.reduce(operator.add, steps.reward[1:].tolist(), self._scores.item(id))
+            trajectory = new.Trajectory(id, episode, steps, score, self.lengths.item(id), is_lost)
+            self._scores[id] = score
+        self._rows.drop(id, keeps_last=not is_last)
         if is_last:
             self.is_open[id] = self.lengths[id] = 0
         if is_lost:
@@ -194,8 +195,8 @@ class ArenaCollector(Collector):
         room = min(self.arena.size, self._wanted) - np.count_nonzero(self.is_open)
         if room <= 0:
             return None
-        idle = np.flatnonzero(~self.is_open)[: int(room)]
-        return self.add(self.arena.begin(idle, self._noted_seed))[0] or None
+        idle = np.flatnonzero(~self.is_open)
+        return self.add(self.arena.begin(idle, self._noted_seed, int(room)))[0] or None
 
     def step(self) -> Steps | None:
         """Advances every episode, and returns the rows that follow, unless all are lost."""

@@ -70,8 +70,10 @@ class Arena(abc.ABC):
         return self.lost
 
     @abc.abstractmethod
-    def begin(self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor) -> Steps:
-        """Gives up these copies' episodes, and returns the first rows of all that can begin one."""
+    def begin(
+        self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor, most: int | None = None
+    ) -> Steps:
+        """Begins episodes in the `most` first of these idle copies that can, and returns them."""
 
     def step(self, ids: Any, actions: np.ndarray, keep: KeepInfo = scalars_of) -> Steps:
         """Advances the copies `ids`, in ascending order, by actions `[N, A]`.

@@ -80,9 +80,11 @@ class EnvironmentPool(Arena):
     def faults(self) -> int:
         return self.lost + self._is_waiting
 
-    def begin(self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor) -> Steps:
+    def begin(
+        self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor, most: int | None = None
+    ) -> Steps:
         """Resets these environments, with other seeds if that fails."""
-        wanted, parts = {id: seed_for(id) for id in map(int, ids)}, []
+        wanted, parts = {id: seed_for(id) for id in map(int, ids[:most])}, []
         while wanted:
             self._times[list(wanted)] = 0
             for id, reply in self._open(wanted.keys() - self._workers.keys()).items():
@@ -153,24 +155,24 @@ class EnvironmentPool(Arena):
                 stack.callback(self._close, index, self._warn)
 
     def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
-        replies = self._ask("step", dict(zip(ids.tolist(), actions, strict=True)))
-        is_lost = [not self._has_answered(*item) for item in replies.items()]
-        rows = [
-            self._blank_reply() if lost else reply
-            for lost, reply in zip(is_lost, replies.values(), strict=True)
-        ]
-        seen, rewards, terminated, truncated, infos = zip(*rows, strict=True)
-        discounts = [x.get("discount", not end) for x, end in zip(infos, terminated, strict=True)]
-        is_terminal = np.array(terminated, bool)
+        replies = self._ask("step", {id: actions[row] for row, id in enumerate(ids.tolist())})
+        rows = []
+        for id, reply in replies.items():
+            is_lost = not self._has_answered(id, reply)
+            seen, reward, terminated, truncated, info = self._blank_reply() if is_lost else reply
+            numbers = reward, info.get("discount", not terminated)
+            rows.append((seen, info, numbers, (terminated or truncated, terminated, is_lost)))
+        observations, infos, all_numbers, all_flags = zip(*rows, strict=True)
+        numbers_of, flags = np.array(all_numbers, float), np.array(all_flags, bool)
         return Steps.of(
             ids,
-            _stacked(seen),
+            _stacked(observations),
             action=actions,
-            reward=np.array(rewards, float),
-            discount=np.array(discounts, float),
-            is_last=is_terminal | np.array(truncated, bool),
-            is_terminal=is_terminal,
-            is_lost=np.array(is_lost),
+            reward=numbers_of[:, 0],
+            discount=numbers_of[:, 1],
+            is_last=flags[:, 0],
+            is_terminal=flags[:, 1],
+            is_lost=flags[:, 2],
             mask=self._masks(infos),
             info=objects(map(keep, infos)),
         )
@@ -188,12 +190,10 @@ class EnvironmentPool(Arena):
 
     def _masks(self, infos: Sequence[Info]) -> np.ndarray:
         masks = self._all_allowed[: len(infos)]
-        if given := {row: x[MASK] for row, x in enumerate(infos) if x.get(MASK) is not None}:
-            masks, choices = masks.copy(), masks.shape[1]
-            for row, mask in given.items():
-                if len(allowed := np.hstack(mask)) != choices:
-                    raise UsageError(f"The action mask has {len(allowed)} entries, not {choices}.")
-                masks[row] = allowed
+        for row, info in enumerate(infos):
+            if info.get(MASK) is not None:
+                masks = masks.copy() if masks.base is not None else masks
+                masks[row] = self.actions.flat_mask(info[MASK])
         return masks
 
     def _close(self, index: int, warn: Callable[[str], None]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ class Steps:
 
     def columns(self) -> dict[Any, np.ndarray]:
         """Every array by its field's name, or by a pair such as `("observation", key)`."""
-        columns: dict[Any, np.ndarray] = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        columns: dict[Any, np.ndarray] = dict(zip(_PLAIN_FIELDS, _plain(self), strict=False))
         for key, column in self.observation.items():
             columns["observation", key] = column
         for key, column in self.extras.items():
@@ -100,6 +101,7 @@ class Steps:
 
 
 _PLAIN_FIELDS = [field.name for field in dataclasses.fields(Steps)][:-2]
+_plain = operator.attrgetter(*_PLAIN_FIELDS)
 
 
 class Trajectory(NamedTuple):
@@ -135,50 +137,66 @@ class Trajectory(NamedTuple):
 class OpenEpisodes:
     """The rows of the episodes under way. They share one table, which grows to their peak sum.
 
-    Attributes:
-        counts: By id, the rows that are held.
+    Batches enter the table together when it is next read, since NumPy is slow on a single row.
     """
 
     def __init__(self) -> None:
-        self.counts = np.zeros(0, int)
+        self._pending: list[tuple[np.ndarray, Mapping[Any, np.ndarray]]] = []
         self._columns: dict[Any, np.ndarray] = {}
+        self._counts = np.zeros(0, int)
         self._places = np.zeros((0, 1), int)  # By id and time, a row of the columns.
         self._free, self._used = np.zeros(0, int), 0  # `_free[_used:]` are the unused rows.
 
+    @property
+    def counts(self) -> np.ndarray:
+        """By id, the rows that are held."""
+        if self._pending:
+            self._enter(*zip(*self._pending, strict=True))
+            self._pending = []
+        return self._counts
+
     def add(self, ids: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
-        """Appends a row to the episode of each id."""
-        start, end = self._used, self._used + len(ids)
-        if end > len(self._free):
-            self._free = np.append(self._free, np.arange(len(self._free), 2 * end))
-            self._columns = {key: grown(x, 2 * end) for key, x in self._columns.items()}
-        places = self._free[start:end]
-        try:
-            times = self.counts[ids]
-            self._places[ids, times] = places
-        except IndexError:  # Cheaper than finding the largest id and time at every step.
-            self.counts = grown(self.counts, ids.max() + 1)
-            more = len(self.counts) - len(self._places), self.counts.max() + 1
-            self._places = np.pad(self._places, [(0, more[0]), (0, more[1])])
-            return self.add(ids, columns)
-        self.counts[ids], self._used = times + 1, end
-        self._write(places, columns)
+        """Appends a row to the episode of each id. Every call must have the same keys."""
+        self._pending.append((ids, columns))
 
     def amend(self, ids: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
         """Sets these columns in the newest row of each id."""
-        self._write(self._places[ids, self.counts[ids] - 1], columns)
+        times = self.counts[ids] - 1
+        self._write(self._places[ids, times], columns)
 
     def read(self, id: int, start: int = 0, stop: int | None = None) -> dict[Any, np.ndarray]:
         """Returns a copy of an episode's rows."""
-        places = self._places[id, : self.counts[id]][start:stop]
+        count = self.counts[id]
+        places = self._places[id, :count][start:stop]
         return {key: column.take(places, 0) for key, column in self._columns.items()}
 
-    def drop(self, ids: np.ndarray, keeps_last: bool = False) -> None:
-        """Frees the rows of these episodes, or all but the newest of each."""
-        for id in ids.tolist():
-            count = int(self.counts[id]) - keeps_last
+    def drop(self, id: int, keeps_last: bool = False) -> None:
+        """Frees an episode's rows, or all but the newest."""
+        if id < len(self.counts):
+            count = int(self._counts[id]) - keeps_last
             self._used -= count
             self._free[self._used : self._used + count] = self._places[id, :count]
-            self._places[id, 0], self.counts[id] = self._places[id, count * keeps_last], keeps_last
+            self._places[id, 0], self._counts[id] = self._places[id, count * keeps_last], keeps_last
+
+    def _enter(self, batch_ids: Sequence[np.ndarray], batches: Sequence[Mapping[Any, Any]]) -> None:
+        ids = np.concatenate(batch_ids)
+        order, added = ids.argsort(kind="stable"), np.bincount(ids, minlength=len(self._counts))
+        self._counts = grown(self._counts, len(added)) + added
+        # In that order, the rows of an id lie together, and the last of them is its newest.
+        ids = ids[order]
+        times = np.arange(len(ids)) + (self._counts - added.cumsum())[ids]
+        (size, span), longest = self._places.shape, self._counts.max()
+        if len(added) > size or longest > span:
+            self._places = np.pad(
+                self._places, [(0, len(added) - size), (0, longest * (longest > span))]
+            )
+        start, self._used = self._used, self._used + len(ids)
+        if self._used > len(self._free):
+            self._free = np.append(self._free, np.arange(len(self._free), 2 * self._used))
+            self._columns = {key: grown(x, len(self._free)) for key, x in self._columns.items()}
+        places = self._free[start : self._used]
+        self._places[ids, times] = places[order]
+        self._write(places, {key: np.concatenate([x[key] for x in batches]) for key in batches[0]})
 
     def _write(self, places: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
         for key, values in columns.items():
@@ -207,6 +225,8 @@ def objects(items: Iterable[Any]) -> np.ndarray:
 
 def scalars_of(info: Info) -> dict[str, float]:
     """The finite scalars of an `info` that are worth logging."""
+    if not info:
+        return {}
     values = (
         (key, x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
         for key, x in info.items()

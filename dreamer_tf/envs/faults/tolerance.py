@@ -1,5 +1,6 @@
 """What counts as an environment's fault, and how many of them a run bears."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -32,11 +33,16 @@ def flawed_rows(columns: Iterable[np.ndarray]) -> list[int]:
     """The rows of arrays `[N, ...]` in which `flaw_in` would find something."""
     rows: set[int] = set()
     for column in columns:
-        # The sum of squares clears a sound array in one quick call.
-        if column.dtype.kind == "f" and not float(np.vdot(column, column)) < 1e76:
+        if column.dtype.kind == "f" and not _norm(column) < 1e38:  # One call clears a sound array.
             is_sound = (np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
             rows.update(np.flatnonzero(~is_sound).tolist())
     return sorted(rows)
+
+
+def _norm(values: np.ndarray) -> float:
+    if values.size <= 32:  # NumPy is slow on a few numbers.
+        return math.hypot(*values.ravel().tolist())
+    return math.sqrt(np.vdot(values, values))
 
 
 class FaultStreaks:

@@ -54,8 +54,9 @@ class StreamReplay(StoreReplay):
         windows = []
         if self._firsts and (firsts := self._firsts[np.isin(self._firsts.id, steps.id)]):
             self._starts = grown(self._starts, firsts.id.max() + 1)
-            self._starts[firsts.id] = [next(self._new_starts) for _ in firsts.id]
-            self._open.drop(firsts.id[firsts.id < len(self._open.counts)])
+            for id in firsts.id.tolist():
+                self._starts[id] = next(self._new_starts)
+                self._open.drop(id)  # The rows of a lost episode.
             windows += self._append(firsts, self._starts[firsts.id])
         self._firsts, places = None, self._starts[steps.id] + self._open.counts[steps.id]
         windows += self._append(steps, places)
@@ -65,7 +66,7 @@ class StreamReplay(StoreReplay):
 
     def add_episode(self, id: int, name: str, episode: Episode) -> None:
         self._stored_starts[name] = int(self._starts[id])
-        self._open.drop(np.array([id]))
+        self._open.drop(id)
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         windows = [
@@ -100,7 +101,8 @@ class StreamReplay(StoreReplay):
         self._unqueued.add(steps.id, rows)
         full = steps.id[self._unqueued.counts[steps.id] == self._size]
         windows = [(id, self._unqueued.read(id)) for id in full.tolist()]
-        self._unqueued.drop(full)
+        for id, _ in windows:
+            self._unqueued.drop(id)
         return windows
 
     def _keep(self, places: np.ndarray, latents: np.ndarray) -> None:
