@@ -9,6 +9,8 @@ import zlib
 
 import numpy as np
 
+_LOW_BITS = np.array(2**62 - 1)
+
 
 def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
     """An independent generator for each combination of the arguments."""
@@ -22,9 +24,9 @@ def integer(seed: int, purpose: str, *counters: int) -> int:
 
 
 def draws(count: int, seed: int, purpose: str, *counters: int) -> np.ndarray:
-    """int64 `[count]`, below 2⁶². For what every step needs, since a generator is slow to make."""
+    """Random int64 `[count]` below 2⁶², for each step's needs: a generator is slow to make."""
     stream = hashlib.shake_128(" ".join(map(str, (seed, purpose, *counters))).encode())
-    return np.frombuffer(stream.digest(8 * count), "<i8") & (2**62 - 1)
+    return np.frombuffer(stream.digest(8 * count), "<i8") & _LOW_BITS
 
 
 def key(seed: int, purpose: str, *counters: int) -> np.ndarray:

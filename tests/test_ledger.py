@@ -94,7 +94,7 @@ def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat
     with contextlib.closing(pool), contextlib.closing(Recording(folder, repeat)) as recording:
         collector = episode_collector(
             pool,
-            Spec.of(pool.observation_spaces, pool.actions),
+            Spec.from_gym(pool.observation_spaces, pool.actions),
             lambda *_: pool.actions.random(copies, rng),
             seed,
             lambda its: (its.count,),

@@ -18,7 +18,7 @@ from dreamer_tf.engine.old_collector import PoolCollector as PoolCollector
 from dreamer_tf.engine.old_collector import Trajectory as Trajectory
 from dreamer_tf.envs import steps as new
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.steps import OpenEpisodes, Steps, grown, scalars_of
+from dreamer_tf.envs.steps import OpenEpisodes, Steps, grown, has_any, scalars_of
 from dreamer_tf.guard.update.program import Refused
 
 # Observations `[N, ...]` by name, `is_first` `[N]` and a noise key, to actions `[N, A]`.
@@ -37,8 +37,8 @@ class Collector:
         horizon: The most actions in a trajectory. A longer episode comes in parts.
 
     Attributes:
-        is_open, episodes, lengths: By id: whether an episode is under way, its number, and its
-            actions so far, which are 0 if there is none.
+        is_open, episodes: By id, whether an episode is under way, and its number.
+        open_actions: The actions so far in all that are under way.
     """
 
     def __new__(cls, *arguments: Any, **_: Any) -> Any:
@@ -55,10 +55,14 @@ class Collector:
     ) -> None:
         self._act, self._recover, self._convert = act, recover, convert
         self._forget, self._horizon = forget, horizon
-        self.is_open, self._scores = np.zeros(0, bool), np.zeros(0)
-        self.episodes, self.lengths = np.zeros((2, 0), int)
+        self.is_open, self.episodes, self.open_actions = np.zeros(0, bool), np.zeros(0, int), 0
+        self._scores, self._lengths = np.zeros(0), np.zeros(0, int)  # Of earlier parts, by id.
         self._rows, self._begun = OpenEpisodes(), 0
         self._waiting: list[Steps] = []
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.open_actions]  # TEMPORARY
 
     @property
     def waiting(self) -> Steps | None:
@@ -73,14 +77,14 @@ class Collector:
         Returns:
             The rows that are not lost, converted, and the trajectories that have ended.
         """
-        has_losses = np.count_nonzero(steps.is_lost)
+        has_losses = has_any(steps.is_lost)
         sound = steps[~steps.is_lost] if has_losses else steps
         if len(sound):
             sound = self._join(self._convert(sound) if self._convert else sound)
         is_due = sound.is_last
         if self._horizon < math.inf:
             is_due = is_due | (self._rows.counts[sound.id] > self._horizon)
-        if not (has_losses or np.count_nonzero(is_due)):
+        if not (has_losses or has_any(is_due)):
             return sound, []
         is_over, is_last = steps.is_lost.copy(), steps.is_lost.copy()
         is_over[~steps.is_lost], is_last[~steps.is_lost] = is_due, sound.is_last
@@ -116,37 +120,42 @@ class Collector:
             self._end(id, is_last=True, is_lost=True, is_flawed=False)
 
     def _join(self, steps: Steps) -> Steps:
-        ids, firsts = steps.id, np.count_nonzero(steps.is_first)
-        if firsts:
-            self._begin(ids[steps.is_first])
-        self.lengths[ids[~steps.is_first] if firsts else ids] += 1
-        self._rows.add(ids, steps.columns())
-        if (lasts := np.count_nonzero(steps.is_last)) < len(ids):
-            self._waiting.append(steps[np.flatnonzero(~steps.is_last)] if lasts else steps)
+        self.open_actions += len(steps)
+        if has_any(steps.is_first):
+            self._begin(steps.id[steps.is_first])
+        self._rows.add(steps.id, steps.columns())
+        if not has_any(steps.is_last):
+            self._waiting.append(steps)
+        elif len(rows := np.flatnonzero(~steps.is_last)):
+            self._waiting.append(steps[rows])
         return steps
 
     def _begin(self, ids: np.ndarray) -> None:
-        tables = self.is_open, self.episodes, self.lengths, self._scores
-        size = ids.max() + 1
-        self.is_open, self.episodes, self.lengths, self._scores = (grown(x, size) for x in tables)
+        if (size := max(ids.tolist()) + 1) > len(self.episodes):
+            tables = self.is_open, self.episodes, self._lengths, self._scores
+            self.is_open, self.episodes, self._lengths, self._scores = (
+                grown(x, size) for x in tables
+            )
         self.abandon(ids[self.is_open[ids]])
-        self.is_open[ids], self._scores[ids] = True, 0
-        self.episodes[ids] = self._begun + np.arange(len(ids))
+        self.is_open[ids], self.episodes[ids] = True, np.arange(self._begun, self._begun + len(ids))
         self._begun += len(ids)
+        self.open_actions -= len(ids)
 
     def _end(self, id: int, is_last: bool, is_lost: bool, is_flawed: bool) -> new.Trajectory | None:
         if id >= len(self.is_open) or not self.is_open[id]:
             return None
-        episode, trajectory = int(self.episodes[id]), None
-        if self._rows.counts[id] > 1 and (is_flawed or not is_lost):
+        episode, actions = self.episodes.item(id), self._rows.counts.item(id) - 1
+        score, length, trajectory = self._scores.item(id), self._lengths.item(id) + actions, None
+        if actions and (is_flawed or not is_lost):
             steps = Steps.from_columns(self._rows.read(id))
             # One by one, so that the sum does not depend on where the episode is split.
-            score = functools.reduce(operator.add, steps.reward[1:].tolist(), self._scores.item(id))
-            trajectory = new.Trajectory(id, episode, steps, score, self.lengths.item(id), is_lost)
-            self._scores[id] = score
+            score = functools.reduce(operator.add, steps.reward[1:].tolist(), score)
+            trajectory = new.Trajectory(id, episode, steps, score, length, is_lost)
         self._rows.drop(id, keeps_last=not is_last)
+        self._scores[id], self._lengths[id] = (0, 0) if is_last else (score, length)
         if is_last:
-            self.is_open[id] = self.lengths[id] = 0
+            self.is_open[id] = False
+            self.open_actions -= length
         if is_lost:
             others = (part[part.id != id] if id in part.id else part for part in self._waiting)
             self._waiting = list(filter(None, others))
@@ -184,7 +193,7 @@ class ArenaCollector(Collector):
         super().__init__(self._act_for_all, recover, convert)
         self.arena, self._policy, self._seed_for, self._key = arena, act, seed_for, key
         self._keep_info, self._wanted = keep_info, episodes
-        self.is_open, self.lengths = np.zeros(arena.size, bool), np.zeros(arena.size, int)
+        self.is_open = np.zeros(arena.size, bool)
         self._everyone, self._first_seed = np.arange(arena.size).tobytes(), 0
         self.count = 0
         self.began: Steps | None = None
@@ -192,7 +201,7 @@ class ArenaCollector(Collector):
 
     def begin(self) -> Steps | None:
         """Begins the episodes that are due, and returns their first rows. `step` does it too."""
-        room = min(self.arena.size, self._wanted) - np.count_nonzero(self.is_open)
+        room = min(self.arena.size, self._wanted) - self.is_open.tobytes().count(1)
         if room <= 0:
             return None
         idle = np.flatnonzero(~self.is_open)
@@ -248,5 +257,6 @@ class ArenaCollector(Collector):
             self.abandon(ids)  # Or a resumed run would repeat what led to the failure.
             raise
         steps, self.ended = self.add(steps)
-        self._wanted -= sum(not episode.is_cut for episode in self.ended)
+        for episode in self.ended:
+            self._wanted -= not episode.is_cut
         return steps

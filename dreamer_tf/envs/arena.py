@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults.readings import MOST_MENDED, ConstantCheck, FiniteCheck
 from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in, flawed_rows
-from dreamer_tf.envs.sensors import height_axis
-from dreamer_tf.envs.steps import Info, Steps, scalars_of
+from dreamer_tf.envs.images import height_axis
+from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.steps import Info, Steps, has_any, scalars_of
 from dreamer_tf.errors import NumericalFault
 
 SeedFor = Callable[[int], int]  # The seed of the episode that the copy of this id begins now.
@@ -61,7 +61,7 @@ class Arena(abc.ABC):
         self._checked, self._has_rewards = checked, has_rewards
         self._most_mended = 0 if is_robot else MOST_MENDED
         self._check = self._finite_check()
-        self._times = np.zeros(size, int)  # By id, the steps of its episode.
+        self._clock, self._starts = 0, np.zeros(size, int)  # Steps now, and as episodes began.
         self._names = [f"{role} environment {first_number + id}" for id in range(size)]
 
     @property
@@ -89,9 +89,11 @@ class Arena(abc.ABC):
         for row in flawed_rows([actions]):
             flaw = flaw_in({"the action": actions[row]})
             raise NumericalFault(f"{self._place(ids[row])}, {flaw}.")
-        self._times[ids] += 1
+        self._clock += 1
+        if len(ids) < self.size:  # The others' episodes get no longer.
+            self._starts += np.bincount(ids, minlength=self.size) == 0
         steps = self._judged(self._advance(ids, actions, keep))
-        if np.count_nonzero(steps.is_last):
+        if has_any(steps.is_last):
             self.streaks.end(ids[steps.is_last & ~steps.is_flawed])
         return steps
 
@@ -114,13 +116,13 @@ class Arena(abc.ABC):
 
     def _describe(self, observations: Mapping[str, Any], actions: gym.Space[Any]) -> None:
         """Takes the spaces of one copy, once they are known."""
-        self.observation_spaces, self.actions = dict(observations), Actions.of(actions)
+        self.observation_spaces, self.actions = dict(observations), Actions.from_gym(actions)
         images = [key for key, space in observations.items() if height_axis(space) is not None]
         self.constant_check = ConstantCheck(images, has_rewards=self._has_rewards)
         self._all_allowed = np.ones((self.size, sum(self.actions.counts)), bool)
 
     def _first_rows(self, ids: Any, observation: dict[str, np.ndarray], **columns: Any) -> Steps:
-        self._times[ids] = 0
+        self._starts[ids] = self._clock
         action = np.zeros((len(ids), self.actions.size), np.float32)
         is_first = np.ones(len(ids), bool)
         return self._judged(Steps.of(ids, observation, action=action, is_first=is_first, **columns))
@@ -132,7 +134,7 @@ class Arena(abc.ABC):
     def _judged(self, steps: Steps) -> Steps:
         if not self._checked:
             return steps
-        if np.count_nonzero(steps.is_lost):  # Such rows hold no readings.
+        if has_any(steps.is_lost):  # Such rows hold no readings.
             parts = steps[steps.is_lost], self._judged(steps[~steps.is_lost])
             return (steps := Steps.concatenate(parts))[np.argsort(steps.id)]
         self.constant_check.look(steps)
@@ -143,7 +145,7 @@ class Arena(abc.ABC):
             if fault.outcome == "mended":
                 self.streaks.tell(self._blame(id, fault.flaw), fault.consequence)
                 continue
-            if self._times[id] > USEFUL_STEPS:
+            if self._clock - self._starts[id] > USEFUL_STEPS:
                 self.streaks.end(id)
             self.streaks.add(id, self._blame(id, fault.flaw), fault.consequence)
         return steps
@@ -152,4 +154,4 @@ class Arena(abc.ABC):
         return f"{self._place(id)}, {flaw}. The fault is the simulator's, not the agent's."
 
     def _place(self, id: int) -> str:
-        return f"In the {self._names[id]}, at step {self._times[id]} of an episode"
+        return f"In the {self._names[id]}, at step {self._clock - self._starts[id]} of an episode"

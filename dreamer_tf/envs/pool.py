@@ -12,7 +12,7 @@ from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
 from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.goals import Goals, Scores
 from dreamer_tf.envs.masks import MASK
-from dreamer_tf.envs.steps import Info, Steps, objects, scalars_of
+from dreamer_tf.envs.steps import Info, Steps, has_any, objects, scalars_of
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
 from dreamer_tf.errors import UsageError
 
@@ -86,7 +86,7 @@ class EnvironmentPool(Arena):
         """Resets these environments, with other seeds if that fails."""
         wanted, parts = {id: seed_for(id) for id in map(int, ids[:most])}, []
         while wanted:
-            self._times[list(wanted)] = 0
+            self._starts[list(wanted)] = self._clock
             for id, reply in self._open(wanted.keys() - self._workers.keys()).items():
                 if isinstance(reply, Crashed):
                     self._note_crash(id, reply)
@@ -95,7 +95,7 @@ class EnvironmentPool(Arena):
                 seen, infos = zip(*((x, info or {}) for x, info in replies.values()), strict=True)
                 self.reset_infos.update(zip(replies, infos, strict=True))
                 steps = self._first_rows(list(replies), _stacked(seen), mask=self._masks(infos))
-                parts.append(steps[~steps.is_lost] if np.count_nonzero(steps.is_lost) else steps)
+                parts.append(steps[~steps.is_lost] if has_any(steps.is_lost) else steps)
             failed = wanted.keys() - {id for part in parts for id in part.id.tolist()}
             wanted = {id: seeds.integer(wanted[id], "again") for id in sorted(failed)}
         return Steps.concatenate(parts)

@@ -209,6 +209,11 @@ class OpenEpisodes:
             column[places] = values
 
 
+def has_any(flags: np.ndarray) -> bool:
+    """`flags.any()` for booleans, at a twentieth of its cost on a few."""
+    return 1 in flags.tobytes()
+
+
 def grown(table: np.ndarray, rows: int) -> np.ndarray:
     """Returns `table` with zeros added, if it has fewer `rows`."""
     if len(table) >= rows:

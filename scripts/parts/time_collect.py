@@ -75,7 +75,10 @@ def collecting(arena: Arena, calls: int) -> float:
     """Times the collector of `--agent`. Only transitions count as steps."""
     rng = seeds.generator(0, "actions")
     actions = itertools.cycle([arena.actions.random(arena.size, rng) for _ in range(101)])
-    act, spec = OutlierBounds(1e4).before(lambda *_: next(actions)), Spec.of({}, arena.actions)
+    act, spec = (
+        OutlierBounds(1e4).before(lambda *_: next(actions)),
+        Spec({}, arena.actions),
+    )
     collector = episode_collector(arena, spec, act, 0, lambda its: (its.count,))
     result = microseconds(lambda: len(collector.step() or ()), calls)
     arena.close()

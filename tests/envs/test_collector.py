@@ -49,7 +49,7 @@ def test_episodes_end_in_the_order_of_their_rows_and_a_lost_one_is_forgotten():
     assert (sound.id.tolist(), forgotten) == ([0, 3], [2])
     collector.add(rows([0], [0], is_first=[0]))
     assert collector.waiting.id.tolist() == [3, 0]
-    assert collector.lengths.tolist() == [0, 0, 0, 2]
+    assert collector.open_actions == 2
 
 
 def test_an_observation_that_turns_from_integers_to_floats_is_not_rounded():

@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 
 from dreamer_tf import signals
-from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import Interrupted, NumericalFault, SimulatorError, Unrecoverable
 from tests.support import ROOT
 from tests.toy import Lamp
 
-PUSH = np.ones(1, np.float32)
+
+def push(pool, *ids):
+    return pool.step(ids, np.ones((len(ids), 1), np.float32))
 
 
 @contextlib.contextmanager
@@ -25,30 +27,32 @@ def started(parallel="none", size=2, repeat=1, limit=4, timeout=60, warn=pytest.
     task = Task(functools.partial(Lamp, **lamp), repeat, limit)
     pool = EnvironmentPool(task.open, "toy", size, parallel=parallel, timeout=timeout, warn=warn)
     with contextlib.closing(pool):
-        pool.reset(dict.fromkeys(range(size), 0))
+        pool.begin(range(size), lambda _: 0)
         yield pool
 
 
 @pytest.mark.parametrize("parallel", ["none", "thread", "process"])
 def test_repeat_sums_rewards_and_stops_at_a_real_end(parallel):
     with started(parallel, repeat=3, limit=100, length=7) as pool:
-        outcomes = [pool.step({0: PUSH, 1: -PUSH / 2}) for _ in range(3)]
-    assert [(o[0].reward, o[1].reward) for o in outcomes] == [(3, -1.5), (3, -1.5), (1, -0.5)]
-    assert [(o[0].discount, o[0].is_last) for o in outcomes] == [(1, False), (1, False), (0, True)]
-    assert [o[0].observation["sensor"][0] for o in outcomes] == [3, 6, 7]
+        steps = Steps.concatenate([pool.step([0, 1], np.float32([[1], [-0.5]])) for _ in range(3)])
+    assert steps.reward.tolist() == [3, -1.5, 3, -1.5, 1, -0.5]
+    assert steps.discount.tolist() == [1, 1, 1, 1, 0, 0]
+    assert steps.is_last.tolist() == steps.is_terminal.tolist() == [0, 0, 0, 0, 1, 1]
+    assert steps.observation["sensor"][::2, 0].tolist() == [3, 6, 7]
 
 
 def test_the_time_limit_ends_an_episode_with_discount_one():
     with started(repeat=2, limit=5) as pool:
-        outcomes = [pool.step({0: PUSH})[0] for _ in range(3)]
-    assert [(o.discount, o.is_last) for o in outcomes] == [(1, False), (1, False), (1, True)]
+        steps = Steps.concatenate([push(pool, 0) for _ in range(3)])
+    assert (steps.discount.tolist(), steps.is_last.tolist()) == ([1, 1, 1], [0, 0, 1])
+    assert not steps.is_terminal.any()
 
 
 def test_discrete_actions_are_one_hot():
     with started(discrete=True) as pool:
-        outcomes = pool.step(dict(enumerate(np.eye(2))))
+        steps = pool.step([0, 1], np.eye(2))
         random = pool.actions.random(100, np.random.default_rng(0))
-    assert (outcomes[0].reward, outcomes[1].reward) == (-1, 1)
+    assert (steps.reward.tolist(), steps.mask.tolist()) == ([-1, 1], [[True, True]] * 2)
     assert set(map(tuple, random)) == {(0, 1), (1, 0)}
 
 
@@ -56,9 +60,9 @@ def test_discrete_actions_are_one_hot():
 def test_a_bad_action_reaches_no_simulator(bad):
     with started() as pool:
         with pytest.raises(NumericalFault, match=r"toy environment 1.* the action is not finite"):
-            pool.step({0: PUSH, 1: PUSH * bad})
-        outcomes = pool.step({0: PUSH, 1: PUSH})
-    assert [outcome.observation["sensor"][0] for outcome in outcomes.values()] == [1, 1]
+            pool.step([0, 1], np.float32([[1], [bad]]))
+        steps = push(pool, 0, 1)
+    assert steps.observation["sensor"][:, 0].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +77,12 @@ def test_a_bad_action_reaches_no_simulator(bad):
 def test_a_fault_of_the_simulator_costs_one_episode_and_a_warning(fault, parallel, message):
     warnings = []
     with started(parallel, fault=fault, fault_at=2, warn=warnings.append) as pool:
-        pool.step({1: PUSH})
-        outcomes = pool.step({0: PUSH, 1: PUSH})
-        assert (outcomes[0].reward, pool.faults) == (1, 1)
-        assert outcomes[1] is None if fault == "physics" else isinstance(outcomes[1], Cut)
-        pool.reset({1: 0})
-        assert pool.step({1: PUSH})[1].reward == 1
+        push(pool, 1)
+        steps = push(pool, 0, 1)
+        assert (steps.reward[0], steps.is_lost.tolist(), pool.faults) == (1, [0, 1], 1)
+        assert steps.is_flawed.tolist() == [False, fault != "physics"]
+        pool.begin([1], lambda _: 0)
+        assert push(pool, 1).reward[0] == 1
     [warning] = warnings
     assert f"toy environment 1, at step 2 of an episode, {message}" in warning
 
@@ -86,16 +90,16 @@ def test_a_fault_of_the_simulator_costs_one_episode_and_a_warning(fault, paralle
 def test_a_bad_first_observation_is_replaced():
     warnings = []
     with started(size=1, fault="reset", warn=warnings.append) as pool:
-        assert pool.step({0: PUSH})[0].observation["sensor"][0] == 1
+        assert push(pool, 0).observation["sensor"][0][0] == 1
     assert "at step 0 of an episode, the observation sensor" in warnings[0]
 
 
 def test_repeated_faults_of_the_simulator_stop_the_run():
     with started(size=1, fault="physics", fault_at="always", warn=len) as pool:
         for _ in range(10):
-            pool.step({0: PUSH}), pool.reset({0: 0})
+            push(pool, 0), pool.begin([0], int)
         with pytest.raises(Unrecoverable, match="11 episodes in a row"):
-            pool.step({0: PUSH})
+            push(pool, 0)
 
 
 @pytest.mark.parametrize(
@@ -110,22 +114,23 @@ def test_repeated_faults_of_the_simulator_stop_the_run():
 def test_a_crash_costs_one_episode_and_the_simulator_opens_again(parallel, fault, event):
     warnings = []
     with started(parallel, fault=fault, fault_at=2, warn=warnings.append) as pool:
-        pool.step({1: PUSH})
-        outcomes = pool.step({0: PUSH, 1: PUSH})
-        assert (outcomes[0].reward, outcomes[1], pool.faults) == (1, None, 1)
-        pool.reset({1: 0})
-        assert pool.step({1: PUSH})[1].reward == 1
-        assert pool.step({1: PUSH})[1] is None  # Only a new lamp has its second step now.
+        push(pool, 1)
+        steps = push(pool, 0, 1)
+        assert (steps.reward[0], steps.is_lost.tolist(), pool.faults) == (1, [0, 1], 1)
+        assert not steps.is_flawed.any()
+        pool.begin([1], lambda _: 0)
+        assert push(pool, 1).reward[0] == 1
+        assert push(pool, 1).is_lost[0]  # Only a new lamp has its second step now.
     assert f"environment 1, at step 2 of an episode, the simulator {event}." in warnings[0]
 
 
 @pytest.mark.parametrize("failing", ["__init__", "reset"])
 def test_a_simulator_that_stays_broken_stops_the_run_with_its_traceback(failing, monkeypatch):
     with started(size=1, fault="raise", fault_at=1, warn=len) as pool:
-        pool.step({0: PUSH})
+        push(pool, 0)
         monkeypatch.setattr(Lamp, failing, lambda *_, **__: {}["plug"])
         with pytest.raises(SimulatorError, match=r"(?s)11 episodes in a row.*test_pool\.py.*plug"):
-            pool.reset({0: 0})
+            pool.begin([0], int)
 
 
 @pytest.mark.parametrize(("parallel", "timeout"), [("none", 1), ("thread", 1), ("process", 6)])
@@ -135,7 +140,7 @@ def test_a_stuck_simulator_times_out_by_name_and_is_not_waited_for_again(
     monkeypatch.setattr(Lamp, "close", lambda _: time.sleep(30))
     expected, start = pytest.raises(SimulatorError, match="environment 0 gave no"), time.monotonic()
     with started(parallel, size=1, timeout=timeout, fault="hang", fault_at=1) as pool, expected:
-        pool.step({0: PUSH})
+        push(pool, 0)
     assert time.monotonic() - start < 25
 
 
@@ -150,8 +155,8 @@ task = Task(lambda: Lamp(fault="native", fault_at=1), 1, 4)
 pool = EnvironmentPool(task.open, "toy", 1, parallel="none", timeout=int(sys.argv[1]), warn=print)
 with signals.deferred(), signals.last_resort(lambda: print("outer")):
     with signals.last_resort(lambda: print("saved")):
-        pool.reset({0: 0})
-        pool.step({0: pool.actions.scaling()[0]})
+        pool.begin([0], int)
+        pool.step([0], pool.actions.scaling()[0][None])
 """
 
 
@@ -176,12 +181,12 @@ def test_a_hang_in_native_code_saves_and_ends_the_process(timeout, status, line)
 def test_workers_see_no_gpu_outlast_stop_signals_and_end_with_the_pool(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with started("process", size=1, fault="introspect", fault_at=1) as pool:
-        pid, hidden = pool.step({0: PUSH})[0].observation["sensor"]
+        pid, hidden = push(pool, 0).observation["sensor"][0]
         assert hidden
         assert pid != os.getpid()
         for number in signals.STOP_SIGNALS:
             os.kill(int(pid), number)
-        assert pool.step({0: PUSH})[0].reward == 1
+        assert push(pool, 0).reward[0] == 1
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), signal.SIGCONT)
 
@@ -189,8 +194,8 @@ def test_workers_see_no_gpu_outlast_stop_signals_and_end_with_the_pool(monkeypat
 def test_blank_frames_are_a_finding():
     with started(fault="blank", limit=1000) as pool:
         for _ in range(200):
-            pool.step({0: PUSH})
-    finding = pool.monotony.symptoms(is_final=False)["constant_observation"]
+            push(pool, 0)
+    finding = pool.constant_check.symptoms(is_final=False)["constant_observation"]
     assert finding.evidence == "At each of 202 steps, the observation image was blank."
 
 
@@ -198,9 +203,9 @@ def test_blank_frames_are_a_finding():
 def test_a_signal_ends_a_stuck_step_but_no_sound_one(parallel):
     with signals.deferred(), started(parallel, size=1, fault="hang", fault_at=2) as pool:
         signal.raise_signal(signal.SIGTERM)
-        assert pool.step({0: PUSH})[0].reward == 1
+        assert push(pool, 0).reward[0] == 1
         with pytest.raises(Interrupted, match="SIGTERM"):
-            pool.step({0: PUSH})
+            push(pool, 0)
 
 
 def test_only_a_late_second_ctrl_c_is_not_held_back(monkeypatch):

@@ -22,8 +22,8 @@ class Budget:
     ) -> None:
         self.bounds = bounds
         self._config, self._total, self._left = config, memory, 1.0
-        self._keys = list(map(field, spaces.sensors))
-        sensors = spaces.sensors.values()
+        self._keys = list(map(field, spaces.observations))
+        sensors = spaces.observations.values()
         self._row = sum(s.prepared_bytes for s in sensors) + 4 * (spaces.actions.size + 2)
 
     def cache_of(self, dataset: Dataset, share: float) -> EpisodeCache:

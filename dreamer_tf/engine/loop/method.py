@@ -12,7 +12,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.guard.update.acting import Policy
-from dreamer_tf.guard.update.learner import Agent
+from dreamer_tf.guard.update.learner import Trainable
 from dreamer_tf.replay.episode_files import Episode
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs.checkpoints import Stateful
@@ -92,7 +92,7 @@ class Method(Protocol):
     """An agent with its own way of acting, replaying and scheduling."""
 
     @property
-    def agent(self) -> Agent: ...
+    def agent(self) -> Trainable: ...
 
     @property
     def schedule(self) -> Schedule: ...

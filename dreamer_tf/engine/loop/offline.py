@@ -94,7 +94,7 @@ class OfflineTrainer(AgentTrainer):
         for number in range(_HELD_OUT_BATCHES):
             batch = self._held_out.sample(seeds.generator(seed, "held out", number))
             key = seeds.key(seed, "held out", number)
-            results.append(self.learner.appraise(self._flagged(batch, 0), key))
+            results.append(self.learner.metrics_on(self._flagged(batch, 0), key))
             self._held_out.refresh(results[-1])
         names = (name for name in results[0] if name.endswith("_loss"))
         return {f"held_out/{k}": statistics.fmean(each[k] for each in results) for k in names}

@@ -142,8 +142,10 @@ class OnlineTrainer(AgentTrainer):
     def _episode_files(self) -> EpisodeFiles:
         spaces, folder = self.spaces, RunFolder(self.config.logdir)
         files = EpisodeFiles(folder.episodes, folder.episode_index, self.console.warn)
-        given = Spec.of(self._pool.observation_spaces, spaces.actions, None, spaces.image_sides)
-        shapes = {field(key): sensor.prepared_shape for key, sensor in given.sensors.items()}
+        given = Spec.from_gym(
+            self._pool.observation_spaces, spaces.actions, None, spaces.image_sides
+        )
+        shapes = {field(key): sensor.prepared_shape for key, sensor in given.observations.items()}
         files.require(shapes, spaces.actions.size)
         return files
 
@@ -187,7 +189,7 @@ class OnlineTrainer(AgentTrainer):
     def _collected(self, steps: Steps | None) -> Collected:
         collector, state = self._collector, self._policy and self._policy.state
         rows = list(filter(None, (collector.began, steps)))
-        return Collected(rows, state, collector.ended, int(collector.lengths.sum()), {})
+        return Collected(rows, state, collector.ended, collector.open_actions, {})
 
     def _absorb(self, collected: Collected) -> None:
         """Stores and logs what one step has brought."""

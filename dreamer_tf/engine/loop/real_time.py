@@ -117,7 +117,7 @@ class BetweenEpisodesTrainer(OnlineTrainer):
             seeds.generator(0, "rehearsal")
         )
         kinds = {config.marks_of(number): number for number in range(_LONGEST_CYCLE)}
-        self.learner.rehearse(batches := [self._flagged(batch, n) for n in kinds.values()])
+        self.learner.warm_up(batches := [self._flagged(batch, n) for n in kinds.values()])
         if config.log_images:
             self.method.videos(batches[0], seeds.key(0, "rehearsal"))
 
@@ -126,8 +126,7 @@ class BetweenEpisodesTrainer(OnlineTrainer):
 
     def _training_collector(self, act: Act, seed: int) -> ArenaCollector:
         def live_step(collector: ArenaCollector) -> tuple[int]:
-            actions = int(collector.lengths[0])
-            return (self._first_step + actions * self.config.action_repeat,)
+            return (self._first_step + collector.open_actions * self.config.action_repeat,)
 
         timed, arrival = self._stopwatch.timed(act), self._stopwatch.note_arrival
         return self._collector_of(self._pool, timed, seed, live_step, watch=arrival)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dreamer_tf.engine.evaluation import describe_return
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.images import viewable
 from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console

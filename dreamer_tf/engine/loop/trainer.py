@@ -27,8 +27,7 @@ from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.envs.arena import Arena
 from dreamer_tf.envs.goals import INFO, Goals, Scores, encoded_info
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.sensors import ObservationSpec
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Info, Steps, Trajectory, scalars_of
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.recover.recovery import Guard
@@ -66,7 +65,9 @@ def episode_collector(
         options: Further ones of the `ArenaCollector`.
     """
     given = arena.observation_spaces.items()
-    sensors = {key: ObservationSpec.of(key, space, spaces.image_sides) for key, space in given}
+    sensors = {
+        key: ObservationSpec.from_gym(key, space, spaces.image_sides) for key, space in given
+    }
 
     def prepared(steps: Steps) -> Steps:
         raw = (steps := watch(steps)).observation
@@ -120,7 +121,9 @@ class AgentTrainer(Trainer):
             "dataset_rows": 0,
             "dropped_steps": dropped_steps(self.config.logdir),
         }
-        numbers = (key for key, sensor in self.spaces.sensors.items() if sensor.kind == "numbers")
+        numbers = (
+            key for key, sensor in self.spaces.observations.items() if sensor.kind == "numbers"
+        )
         self._bounded_keys = [*map(field, numbers), REWARD]
         # What another schedule has left in the checkpoint.
         self._carried: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"step": 0}
@@ -182,7 +185,7 @@ class AgentTrainer(Trainer):
     def state(self) -> dict[str, Any]:
         own = {
             "settings": self.config.stored(),
-            "spaces": self.spaces.stored(),
+            "spaces": self.spaces.to_json(),
             "step": self.step,
             "evaluated": self.evaluated,
             "last_score": self._last_score,
@@ -253,7 +256,7 @@ class AgentTrainer(Trainer):
     def _blank_observations(self, rows: int) -> Episode:
         return {
             field(key): np.zeros((rows, *s.prepared_shape), "uint8" if s.kind == "image" else "f4")
-            for key, s in self.spaces.sensors.items()
+            for key, s in self.spaces.observations.items()
         }
 
     def _rehearse(self, policy: PolicyRunner) -> None:

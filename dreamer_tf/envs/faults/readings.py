@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dreamer_tf.envs.faults.tolerance import flaw_in, flawed_rows
-from dreamer_tf.envs.steps import Steps, grown
+from dreamer_tf.envs.steps import Steps, grown, has_any
 from dreamer_tf.symptoms import Symptom, Symptoms
 
 MOST_MENDED = 3  # Steps in a row.
@@ -133,9 +133,9 @@ class ConstantCheck:
             if key not in self._varied:
                 self._compare(key, values)
         if self._has_rewards and None not in self._varied:
-            rewards = steps.reward[~steps.is_first]
+            rewards = steps.reward[~steps.is_first] if has_any(steps.is_first) else steps.reward
             # A constant reward still teaches to put off, or to seek, an episode's end.
-            teaches = bool(np.count_nonzero(steps.reward[steps.is_terminal]))
+            teaches = has_any(steps.is_terminal) and bool(steps.reward[steps.is_terminal].any())
             self._compare(None, rewards, teaches)
 
     def symptoms(self, is_final: bool) -> Symptoms:
@@ -168,6 +168,6 @@ class ConstantCheck:
     def _compare(self, key: str | None, values: np.ndarray, is_varied: bool = False) -> None:
         if len(values):
             first = self._constant.setdefault(key, values[0])
-            if is_varied or np.count_nonzero(values != first):
+            if is_varied or has_any(values != first):
                 self._varied.add(key)
                 del self._constant[key]
