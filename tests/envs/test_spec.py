@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.vector.utils import batch_space, iterate
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, at, leaves
@@ -16,7 +16,6 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.migrations import spec as migrations
 from tests.own_envs import floats, pixels
 
-seeded = settings(derandomize=True, max_examples=60, deadline=None)
 SHAPES = st.sampled_from([(1,), (3,), (2, 2)])
 STARTS = st.integers(-3, 3)
 
@@ -63,14 +62,12 @@ class Echo(gym.Env):
         return np.zeros(1, "f"), 0.0, False, False, {}
 
 
-@seeded
 @given(st.dictionaries(st.text(), ARRAYS | IMAGES), nested(ARRAYS), st.booleans())
 def test_a_spec_survives_json(observations, actions, has_mask):
     spec = Spec.from_gym(observations, actions, has_mask=has_mask)
     assert Spec.from_json(json.loads(json.dumps(spec.to_json(), allow_nan=False))) == spec
 
 
-@seeded
 @given(nested(ARRAYS), st.sampled_from([1, 100]))
 def test_any_vectors_become_actions_that_the_space_contains(space, scale):
     actions, batched = Actions.from_gym(space), batch_space(space, 7)
@@ -83,7 +80,6 @@ def test_any_vectors_become_actions_that_the_space_contains(space, scale):
         assert space.contains(env.unwrapped.last)
 
 
-@seeded
 @given(nested(ARRAYS))
 def test_sampled_actions_survive_flat_vectors(space):
     actions, batched = Actions.from_gym(space), batch_space(space, 7)
@@ -95,7 +91,6 @@ def test_sampled_actions_survive_flat_vectors(space):
         np.testing.assert_allclose(again, at(values, path), atol=1e-5, strict=True)
 
 
-@seeded
 @given(nested(CHOICES))
 def test_branches_are_one_hot_as_in_gymnasium(space):
     batched = batch_space(space, 3)
@@ -125,7 +120,6 @@ def test_random_actions_are_uniform_among_the_allowed():
         actions.flat_mask([1, 1, 1])
 
 
-@seeded
 @given(ARRAYS)
 def test_features_are_flat_as_in_gymnasium(space):
     space.seed(0)

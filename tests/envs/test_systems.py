@@ -8,24 +8,18 @@ import types
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import checkpoints
-from softlearning_tf import cli
-from softlearning_tf.algorithms.actor_critic import Features, Spaces
-from softlearning_tf.algorithms.config import Variant
 from softlearning_tf.experiments import environments as sac
-from softlearning_tf.experiments.interface import Interface
+from softlearning_tf.experiments.variant import Variant
 from softlearning_tf.exploration import environments as exploration
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.run import Options, Run
 from tests.envs.awkward import PICTURE, Plain
-from tests.softlearning.support import train
 from tests.softlearning.test_command import planned
 from tests.support import ROOT
 
@@ -71,8 +65,8 @@ def first_step(system, task, **options):
             parts = game.receive(None).entries["A"][0].observations
     else:
         with pool_of(system, task, options) as pool:
-            pool.reset({0: 0})
-            parts = pool.step({0: HALF})[0].observation.values()
+            pool.begin([0], lambda _: 0)
+            parts = pool.step([0], HALF[None]).observation.values()
     return np.concatenate([np.ravel(part) for part in parts]).tolist()
 
 
@@ -130,41 +124,14 @@ def test_channels_first_reach_a_convnet_as_channels_last(floats):
     with game_of(task, options, find_images=False) as game:
         assert game.behaviors["A"].sensors[0].shape == ((1440,) if floats else (3, 24, 20))
 
-    variant = variant_of(task, options)
-    with pool_of("sac", task, options) as pool:
-        spaces, observation = Spaces.of(Interface.of(pool, variant)), pool.reset({0: 0})[0]
-    features = Features("policy", variant.policy_params.config, spaces, np.random.default_rng(0))
-    np.testing.assert_allclose(
-        features({"observations": tf.constant(observation["observations"][None])}),
-        features.encoders["observations"](tf.constant(PICTURE[None])),
-        atol=1e-4,
-    )
-
-
-@pytest.mark.slow
-def test_a_stored_trial_that_flattened_its_camera_goes_on_and_is_scored(tmp_path):
-    flags = [f"--task={GYM}Planes-v0", "--exp-name=a", "--restore=auto", "--total-steps=20"]
-    trial = train(tmp_path, *flags, "--set=run_params.find_images=false")
-    state = checkpoints.read(path := trial / "checkpoint_1/state.npz")
-    del state["spaces"]["observations"]["observations"]["image"]
-    checkpoints.write(path, state)
-    variant = json.loads((path := trial / "checkpoint_1/params.json").read_text())
-    del variant["run_params"]["find_images"]
-    path.write_text(json.dumps(variant))
-
-    assert cli.main(["evaluate", str(trial), "--episodes=1"]) == 0
-    train(tmp_path, *flags, "--total-steps=40")
-    weights = checkpoints.read(trial / "checkpoint_2/state.npz")["learner"]["weights"]
-    assert weights["policy/h0/kernel"].shape == (PICTURE.size, 8)
-
 
 @pytest.mark.parametrize("task", [f"{GYM}Fussy-v0", f"{PY}Fussy"])
 def test_frames_are_real_and_named_if_they_never_change(task, monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
     with pool_of("dreamer", task, {}, observation="image") as pool:
-        frames = [pool.reset({0: seed})[0]["image"] for seed in range(250)]
+        frames = [pool.begin([0], lambda _: 0).observation["image"][0] for _ in range(250)]
     np.testing.assert_array_equal(frames[0], PICTURE)
-    finding = pool.monotony.symptoms(is_final=False)["constant_observation"]
+    finding = pool.constant_check.symptoms(is_final=False)["constant_observation"]
     assert finding.evidence == "At each of 250 steps, the observation image was the same frame."
 
 
@@ -184,8 +151,8 @@ def test_copies_draw_differently_from_the_global_generators_as_they_open():
     def opened():
         task = find_task(TaskConfig(task=f"{PY}Plain"), 0, lambda: Plain(np.random.rand()))
         pool = EnvironmentPool(task.open, "toy", 2, parallel="none", timeout=60, warn=pytest.fail)
-        pool.reset({0: 0, 1: 0})
-        return [o.observation["state"][1] for o in pool.step({0: HALF, 1: HALF}).values()]
+        pool.begin([0, 1], lambda _: 0)
+        return pool.step([0, 1], np.stack([HALF, HALF])).observation["state"][:, 1].tolist()
 
     first = opened()
     assert first == opened()

@@ -15,7 +15,6 @@ from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.experience import Budget, Mixture
-from dreamer_tf.engine.loop.method import Moves
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
@@ -24,7 +23,7 @@ from dreamer_tf.replay.datasets.inference import inferred
 from dreamer_tf.replay.datasets.sources import open_source
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
-from softlearning_tf.algorithms.plain.replay import RecordedTransitions, TransitionReplay
+from softlearning_tf.algorithms.replay import RecordedTransitions, TransitionReplay
 from tests.support import ROOT, open_files
 
 ARM = Actions.from_gym(Box(np.float32([0, -5]), np.float32([10, -4])))
@@ -284,7 +283,7 @@ def test_the_data_fills_its_share_of_a_batch_once_the_run_has_an_episode(large, 
     mixture = Mixture(own, recorded, 20, 0.25)
     assert (numbers_in(mixture.sample(rng)) >= 0).tolist() == [True] * 20
     row = {"state": np.full(1000, -1.0), "action": np.zeros(1), "reward": 0.0, "discount": 1.0}
-    own.follow(Moves({}, {0: ("name", [row, row])}, None))
+    own.add_episode(0, "name", {key: np.array([value, value]) for key, value in row.items()})
     assert (numbers_in(mixture.sample(rng)) >= 0).tolist() == [True] * 5 + [False] * 15
 
 

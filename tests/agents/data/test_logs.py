@@ -9,13 +9,12 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from dreamer_tf.engine.loop.recording import Recording
-from dreamer_tf.engine.loop.rows import Row
-from dreamer_tf.envs.pool import Outcome
 from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.datasets.inference import inferred
-from dreamer_tf.replay.datasets.sources import open_sources
+from dreamer_tf.replay.datasets.sources import open_source
 from dreamer_tf.runs import storage
 from tests.agents.data.test_datasets import settings
 
@@ -33,7 +32,7 @@ LAST = REAL | LIMIT
 def opened(*paths, spaces=None, **flags):
     """The dataset as a run opens it, its spaces, and what the run says."""
     config, said = settings("v1", dataset=list(map(str, paths)), **flags), []
-    sources = open_sources(config, said.append)
+    sources = [open_source(name, config.dataset_done, said.append) for name in config.dataset]
     spaces = spaces or inferred(config, sources, said.append)[1]
     return Dataset.of(sources, spaces, 1, say=said.append), spaces, "\n".join(said)
 
@@ -247,10 +246,9 @@ def record(folder, *rewards):
     """One episode for each reward, of a task that observes something named `done`."""
     recording = Recording(folder, 1)
     for reward in rewards:
-        rows = [Row({}, np.eye(2)[1], Outcome({}, x, 1, False, False, {})) for x in (0, reward)]
-        for row in rows:
-            row.raw = {"done": np.ones(1)}
-        recording.add(types.SimpleNamespace(steps=rows), Actions.from_gym(Discrete(2)))
+        rows = {"action": np.eye(2)[[1, 1]], "reward": np.array([0.0, reward])}
+        steps = Steps.of([0, 0], {}, **rows, extras={"done": np.ones((2, 1))})
+        recording.add(types.SimpleNamespace(steps=steps), Actions.from_gym(Discrete(2)))
     recording.close()
     return recording
 
