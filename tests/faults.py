@@ -48,6 +48,12 @@ class Injector:
         self._amounts.assign(tf.zeros_like(self._amounts))
         self.learner.restore(self._healthy)
 
+    def undo(self):
+        """Takes the last fault back. After a refused update, that does what `clear` does."""
+        variable, values = self._before
+        variable.assign(values)
+        self.learner.updates = self._healthy["updates"]
+
     def inject(self, module, place, value, replica=None):
         """Returns False if the module has no such place, as a target network has no moments."""
         learner = self.learner
@@ -64,6 +70,7 @@ class Injector:
         else:
             variable, entry = self._amounts, 2 * self.names.index(module) + (place == "backward")
         values = np.array(variable.numpy())
+        self._before = variable, values.copy()
         values.flat[entry] = value
         (variable if replica is None else learner.replicas.copies(variable)[replica]).assign(values)
         return True
@@ -79,12 +86,12 @@ def stored(learner):
 
 
 def diagnosed(learner, batch, limits=None):
-    """Requires that the next update is refused and changes nothing. Returns the finding."""
+    """Requires that the next update is refused and changes nothing. Returns the cause."""
     before = stored(learner)
     with pytest.raises(Refused) as refusal:
         learner.update(batch, limits)
     assert stored(learner) == before
-    return Rerun(learner, learner, refusal.value.inputs).finding({})
+    return Rerun(learner, learner, refusal.value.inputs).cause({})
 
 
 def check_matrix(injector, batch, modules=None, places=PLACES):
@@ -92,10 +99,10 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
     learner, wrong, cases = injector.learner, {}, 0
     traces = learner.compiled.traces
     float16 = bool(learner.scaling_metrics())
+    injector.clear()
     for module, place, value in itertools.product(
         modules or injector.names, places, (np.nan, np.inf)
     ):
-        injector.clear()
         if not injector.inject(module, place, value):
             continue
         expected = {"forward": ("forward", "output"), "backward": ("backward", "gradient")}.get(
@@ -107,9 +114,10 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
             for optimizer in learner.agent.optimizers:
                 optimizer.loss_scale.scale.assign(loss_scale.FLOOR)
             expected = ("overflow", "gradient")
-        finding, cases = diagnosed(learner, batch), cases + 1
-        if (finding.culprit, finding.kind, finding.tensor) != (module, *expected):
-            wrong[module, place, value] = finding
+        cause, cases = diagnosed(learner, batch), cases + 1
+        if (cause.culprit, cause.kind, cause.tensor) != (module, *expected):
+            wrong[module, place, value] = cause
+        injector.clear() if expected[0] == "overflow" else injector.undo()
     assert wrong == {}
     injector.clear()
     learner.update(batch)

@@ -35,6 +35,7 @@ def _none_if_infinite(value: Any) -> Any:
 
 _OrInfinite = pydantic.BeforeValidator(_none_if_infinite)
 _OrEmpty = pydantic.BeforeValidator(lambda value: value or None)
+_Activation = Literal["swish", "leaky_relu", "tanh", "linear"]
 _Device = Annotated[str, pydantic.Field(pattern=r"^(cpu|cuda(:\d\d?)?)$")]
 
 
@@ -109,14 +110,12 @@ class MaxConfig(GuardConfig):
     """Let a GPU multiply float32 numbers faster, with 10 bits of mantissa."""
 
     ensemble_size: Annotated[Size, Tag.WEIGHTS] = 32
-    """EnsembleDynamics models in the ensemble."""
+    """Dynamics models in the ensemble."""
     n_hidden: Annotated[Size, Tag.WEIGHTS] = 512
     """Width of the dynamics models' layers."""
     n_layers: Annotated[Count, pydantic.Field(ge=2), Tag.WEIGHTS] = 4
     """Hidden layers of each dynamics model."""
-    non_linearity: Annotated[Literal["swish", "leaky_relu", "tanh", "linear"], Tag.WEIGHTS] = (
-        "swish"
-    )
+    non_linearity: Annotated[_Activation, Tag.WEIGHTS] = "swish"
     """Activation of the dynamics models."""
     exploring_model_epochs: Size = 50
     """Epochs of each fit while exploring."""

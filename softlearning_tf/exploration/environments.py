@@ -40,8 +40,8 @@ _DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY"}
 _READING = "reading"  # The key in `metadata` of the sentence on how observations are read.
 
 
-# From a state, an action and the next state, to a task's reward and whether the episode ends.
-Score = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[float, bool]]
+# From an action and the state that followed, to a task's reward and whether the episode ends.
+Score = Callable[[np.ndarray, np.ndarray], tuple[float, bool]]
 
 
 class MaxEnvironment(EnvironmentPool):
@@ -189,15 +189,10 @@ class _TaskRewards(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._task = task
 
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        self._seen, info = self.env.reset(**options)
-        return self._seen, info
-
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        state, task = self._seen[STATE], self._task()
-        self._seen, _, terminated, truncated, info = self.env.step(action)
-        reward, ends = task(state, action, self._seen[STATE]) if task else (0.0, False)
-        return self._seen, reward, terminated or ends, truncated, info
+        observation, _, terminated, truncated, info = self.env.step(action)
+        reward, ends = task(action, observation[STATE]) if (task := self._task()) else (0.0, False)
+        return observation, reward, terminated or ends, truncated, info
 
 
 class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):

@@ -32,11 +32,11 @@ class Objective:
     reward: Callable[[Transitions], tf.Tensor]
     ends: Callable[[Transitions], tf.Tensor] = lambda steps: tf.zeros_like(steps.valid)
 
-    def score(self, *transition: np.ndarray) -> tuple[float, bool]:
-        """Returns the reward for one state, action and next state, and whether it is the last."""
-        if not np.isfinite(transition[-1]).all():  # A comparison in the reward could hide it.
+    def score(self, action: np.ndarray, following: np.ndarray) -> tuple[float, bool]:
+        """Returns a task's reward for one real step, and whether that ends the episode."""
+        if not np.isfinite(following).all():  # A comparison in the reward could hide it.
             return math.nan, False
-        steps = Transitions(*(tf.constant(part[None]) for part in (*transition, np.array(True))))
+        steps = Transitions(None, tf.constant(action[None]), tf.constant(following[None]), [True])
         return float(self.reward(steps)[0]), bool(self.ends(steps)[0])
 
 

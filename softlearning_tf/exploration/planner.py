@@ -47,19 +47,18 @@ class _PlanSettings(NamedTuple):
     episodes: int
     alpha: float
     reactive_updates: int
-    keeps_real: bool
 
 
 class Planner:
     """Holds one ensemble and one agent, in the current Keras precision.
 
     Args:
-        capacity: The buffer's.
+        capacity: The most transitions in a buffer.
         log: Gets a line of detail, and the verbosity that it needs.
 
     Attributes:
-        step: The run's, for the guard's reports.
-        bounds: For the real states, and their changes. The trainer replaces and fills them.
+        step: The run's step, for the guard's reports.
+        bounds: Outlier bounds for real states and their changes, which the trainer sets and fills.
     """
 
     def __init__(
@@ -138,17 +137,16 @@ class Planner:
 
         def work() -> Iterator[str]:
             del returns[:], cuts[:]
-            self.replay.clear()
+            largest = self._replace_replay(real)
             self.replay.alpha.assign(settings.alpha)
             if config.buffer_reuse:
-                largest = max(map(self._remember, real))
                 free = min(settings.reactive_updates, _FREE_UPDATES)
                 yield from self._learn(free, largest, "real steps")
                 if more := settings.reactive_updates - free:
                     self._replace_replay(_ending_with_the_data(real, buffer))
                     yield from self._learn(more, largest, "real steps", in_sample=True)
                     self._replace_replay(real)
-            if not settings.keeps_real:
+            if objective is self.exploring:  # Only a task's plan goes on with the real steps.
                 self.replay.clear()
             for number in range(settings.episodes):
                 uniform = number < config.policy_warm_up_episodes
@@ -159,9 +157,8 @@ class Planner:
                 cuts.append(cut)
                 self._report(number + 1, rewards, cut)
                 updates = 0 if uniform else config.policy_active_updates * settings.horizon
-                yield from self._learn(
-                    updates, largest, f"episode {number + 1}/{settings.episodes}"
-                )
+                activity = f"episode {number + 1}/{settings.episodes}"
+                yield from self._learn(updates, largest, activity)
                 if config.use_best_policy and returns[-1] == max(returns):
                     best.update(self.weights("policy", "value"))
 
@@ -207,12 +204,9 @@ class Planner:
         if objective is self.exploring:
             episodes = c.policy_explore_episodes if c.exploration_mode == "active" else 0
             horizon, alpha = c.policy_explore_horizon, c.policy_explore_alpha
-            return _PlanSettings(
-                horizon, episodes, alpha, c.policy_reactive_updates, keeps_real=False
-            )
+            return _PlanSettings(horizon, episodes, alpha, c.policy_reactive_updates)
         horizon, alpha = c.policy_exploit_horizon, c.policy_exploit_alpha
-        updates = c.task_reactive_updates
-        return _PlanSettings(horizon, c.policy_exploit_episodes, alpha, updates, keeps_real=True)
+        return _PlanSettings(horizon, c.policy_exploit_episodes, alpha, c.task_reactive_updates)
 
     def _train(
         self, guard: Guard, seed: int, weights: Arrays, work: Callable[[], Iterator[str]]
@@ -260,10 +254,9 @@ class Planner:
         self.replay.largest_reward.assign(max(float(self.replay.largest_reward), largest))
         return largest
 
-    def _replace_replay(self, chunks: Iterable[ReplayRows]) -> None:
+    def _replace_replay(self, chunks: Iterable[ReplayRows]) -> float:
         self.replay.clear()
-        for scored in chunks:
-            self._remember(scored)
+        return max(map(self._remember, chunks), default=0.0)
 
     def _report(self, number: int, rewards: np.ndarray, cut: float) -> None:
         for t, reward in enumerate(rewards, start=1):

@@ -21,8 +21,9 @@ from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.diagnose import incidents
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.runs import checkpoints, trees
+from dreamer_tf.runs import checkpoints, migrations, trees
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.runs.migrations.max_ import INCIDENT
 from softlearning_tf import cli as softlearning
 from softlearning_tf.exploration import environments
 from softlearning_tf.exploration.config import CAR
@@ -206,7 +207,7 @@ def work(tmp_path_factory):
         edit(top / "their_trial/checkpoint_1/params.json", f"environment_params {role}", task)
     incident = incidents.read(top / "incident")
     incident["recipe"]["settings"]["encoder"] = "absent:Encoder"
-    trees.write(top / "incident/replay.npz", incidents.VERSION, incident)
+    trees.write(top / "incident/replay.npz", migrations.version_of(INCIDENT), incident)
     files = {"seed.flags": "--seed 1", "cpu.flags": "--devices cpu", "json.flags": "--json"}
     for name, text in (files | {"seed.yaml": "seed: 1", "cpu.yaml": "devices: cpu"}).items():
         (top / name).write_text(text)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.exploration import system
+from softlearning_tf.exploration import environments, system
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import ANT, CAR
 from softlearning_tf.exploration.sac import SAC
@@ -27,10 +27,12 @@ def merged(logdir):
     return {key: value for line in read_metrics(logdir) for key, value in line.items()}
 
 
+pytestmark = pytest.mark.no_xla  # Compiling would take longer than these runs.
+
+
 @pytest.fixture
-def _without_xla(monkeypatch):
-    """Compiling would take longer than these runs."""
-    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
+def _short_car(monkeypatch):
+    monkeypatch.setitem(environments._BASES, CAR, (environments._BASES[CAR][0], 25))
 
 
 def test_the_grammar(tmp_path):
@@ -77,7 +79,7 @@ def test_bad_input_gets_one_line_and_no_folder(words, message, tmp_path, capsys)
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
+@pytest.mark.grappler
 def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
     words = "max_explore env_name=Pendulum-v1 action_noise_stdev=3 env_noise_stdev=0.1"
     words += (
@@ -114,12 +116,15 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.exports
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
+@pytest.mark.usefixtures("_short_car")
 def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkeypatch, capsys):
     agents, build = [], SAC.__init__
     monkeypatch.setattr(SAC, "__init__", lambda self, *a: agents.append(self) or build(self, *a))
     car = f"paper env_name={CAR} exploration_mode=reactive utility_measure=traj_stdev"
-    assert run(tmp_path / "explore", f"max_explore {car}") == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(system.MaxRun, "policies", lambda _: [])  # The next run's export is checked.
+        assert run(tmp_path / "explore", f"max_explore {car} record=True") == 0
+    assert [path.name for path in tmp_path.glob("explore/exploration_*")] == ["exploration_0.mp4"]
     buffer = tmp_path / "explore/40.buffer"
     assert (
         run(tmp_path, f"exploit {car} buffer_file={buffer} record=True save_eval_agents=True") == 0
@@ -142,7 +147,6 @@ def test_the_car_explores_reactively_and_its_policy_is_deployed(tmp_path, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
 def test_a_fit_that_ends_on_a_fault_is_never_planned_in(tmp_path, capsys):
     assert run(tmp_path, "max_explore env_name=Pendulum-v1 learning_rate=1e30 max_rollbacks=0") == 3
     assert "Lower learning_rate" in capsys.readouterr().err.split("Fault at")[-1]
@@ -167,7 +171,6 @@ def test_an_error_leaves_a_checkpoint_and_a_shorter_warm_up_is_evaluated(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
 def test_benchmark_utility_sums_novelty(tmp_path):
     words = "exploit env_name=Pendulum-v1 benchmark_utility=True renyi_decay=0 model_train_freq=100"
     assert run(tmp_path, f"{words} utility_action_norm_penalty=1e3") == 0
@@ -182,7 +185,6 @@ REPORTED = (
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
 def test_the_reported_failure(tmp_path, capsys):
     assert run(tmp_path / "free", f"{REPORTED} imagination_bound=inf") == 3
     message = capsys.readouterr().err
@@ -214,7 +216,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_sound_ones_stay(tmp_path):
 
 @pytest.mark.exports
 @pytest.mark.slow
-@pytest.mark.usefixtures("_without_xla")
+@pytest.mark.usefixtures("_short_car")
 def test_a_policy_with_no_update_is_exported_only_on_request_and_with_no_simulator(
     tmp_path, monkeypatch, capsys
 ):

@@ -2,17 +2,22 @@
 
 import contextlib
 import gzip
+import itertools
 import pickle
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import Continuous_MountainCarEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dreamer_tf.engine.driver import finished
+from dreamer_tf.engine.evaluation import play
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import trees
+from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
 from softlearning_tf.exploration.coverage import coverage
@@ -120,6 +125,38 @@ def test_noise_never_hides_that_the_car_has_reached_the_flag():
         observation, _, terminated, *_ = env.step(np.ones(1, np.float32))
         assert terminated
         assert observation["state"][0] > 0.45
+
+
+def scored_episode(config, task, policy):
+    with contextlib.closing(MaxEnvironment(config, "evaluation", print)) as env:
+        env.task = task.score
+        [episode] = finished(play(TransitionCollector(env, policy, lambda: 0), 1))
+    return episode
+
+
+def test_a_task_pays_through_the_environment_and_may_end_its_episode():
+    running, _ = objectives.tasks(CHEETAH)
+    episode = scored_episode(make_config(env_name=CHEETAH), running, lambda _: np.ones(6, "f") / 2)
+    speeds = episode.steps.observation["state"][1:, 0]
+    assert episode.score == pytest.approx(speeds.sum() - 100 * 0.15, abs=1e-3)
+
+    [flag] = objectives.tasks(CAR)  # So much noise shows the flag long before the car is there.
+    episode = scored_episode(make_config(env_noise_stdev=1), flag, lambda _: np.zeros(1, "f"))
+    positions = episode.steps.observation["state"][1:, 0]
+    assert (positions > 0.45).tolist() == [False] * (episode.length - 1) + [True]
+    assert episode.score == 100
+
+
+def test_a_state_that_is_not_finite_leaves_a_task_with_no_score(monkeypatch):
+    step, times = Continuous_MountainCarEnv.step, itertools.count()
+
+    def glitching(car, action):
+        state, *rest = step(car, action)
+        return state * (np.nan if next(times) == 3 else 1), *rest
+
+    monkeypatch.setattr(Continuous_MountainCarEnv, "step", glitching)
+    episode = scored_episode(make_config(), *objectives.tasks(CAR), lambda _: np.zeros(1, "f"))
+    assert (episode.length, episode.has_score) == (500, False)
 
 
 def test_coverage_counts_cells_of_each_pair():

@@ -187,7 +187,10 @@ def test_a_bootstrapped_value_is_bounded_by_the_rewards():
     assert learner.update(batch)["Q_0_loss"] == pytest.approx((target**2).mean() / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize(("xla", "in_sample"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("xla", "in_sample"),
+    [(False, False), pytest.param(True, False, marks=pytest.mark.slow), (False, True)],
+)
 def test_the_agents_losses_and_target(xla, in_sample):
     agent = SAC(make_config(), Normalizer(SPEC), SPEC)
     learner = Learner(agent, 0, xla=xla, noise=ConstantNoise)

@@ -15,6 +15,9 @@ from dreamer_tf.numerics.optimizer import Optimizer
 from tests.faults import stored
 from tests.support import flat
 
+pytestmark = pytest.mark.grappler  # Its rewrites could hide a NaN.
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
 HEALTHY = {"x": np.full((4, 1), 0.5, np.float32)}
 
 
@@ -79,7 +82,8 @@ def assert_refused(learner, batch, culprit):
 
 
 every_mode = pytest.mark.parametrize(
-    ("precision", "xla"), [(p, xla) for p in ("32", "16", "bf16") for xla in (False, True)]
+    ("precision", "xla"),
+    [(p, False) for p in ("32", "16", "bf16")] + [slow(p, True) for p in ("32", "16", "bf16")],
 )
 
 
@@ -128,7 +132,7 @@ def test_a_huge_finite_gradient_is_clipped():
     assert learner.agent.actor.layer.kernel.numpy().item() == pytest.approx(0.9, rel=1e-3)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, slow(True)])
 def test_overflow_skips_one_optimiser_and_is_a_fault_at_the_floor(xla):
     learner = fresh("16", xla)
     learner.agent.gradient_factor.assign(np.inf)
@@ -184,7 +188,7 @@ def test_a_restored_learner_continues_bit_for_bit():
     assert second.compiled.traces == 1
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, slow(True)])
 def test_updates_that_share_a_call_are_those_of_single_calls_up_to_a_refusal(xla):
     batches = [
         {"x": HEALTHY["x"] * n} | ({"mark": np.ones(4, bool)} if n % 2 else {}) for n in range(6)

@@ -327,6 +327,15 @@ def test_bundles_are_bounded_and_keep_the_first(tmp_path):
     assert [warning.count("\n") for warning in run.warnings] == [4, 0] * 4
 
 
+def test_an_incident_of_version_1_gets_what_it_lacks(tmp_path):
+    Run(tmp_path, max_incidents=1).train(x=np.nan)
+    new = incidents.read(folder := tmp_path / "incidents/0001-step0")
+    old = {key: x for key, x in new.items() if key not in ("advice", "remedies")}
+    trees.write(folder / "replay.npz", 1, old | {"remedy": "Set a bound."})
+    told = reproduce(incidents.read(folder), Learner(Regression(), 0))
+    assert ("Reproduced: the batch's x" in told, told.endswith("Try: Set a bound.")) == (True, True)
+
+
 def test_a_folder_that_cannot_be_replayed_is_refused_by_name(tmp_path):
     Run(tmp_path, max_incidents=1).train(x=np.nan)
     folder = tmp_path / "incidents/0001-step0"

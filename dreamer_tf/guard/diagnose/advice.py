@@ -1,9 +1,9 @@
-"""Puts a finding into words: what happened, and what to try."""
+"""Puts a fault's root cause into words: what happened, and what to try."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from dreamer_tf.guard.diagnose.diagnosis import HUGE, Finding
+from dreamer_tf.guard.diagnose.diagnosis import HUGE, RootCause
 from dreamer_tf.guard.update.learner import BATCH
 
 # From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
@@ -21,10 +21,6 @@ class Suggestion(NamedTuple):
     text: str
     cure: Cure | None = None
 
-    @property
-    def words(self) -> str:
-        return self.text
-
 
 def in_words(setting: str) -> str:
     """Names a setting that no flag sets, such as `learning rate of actor`."""
@@ -36,27 +32,27 @@ def as_flag(setting: str) -> str:
     return f"--{setting}"
 
 
-def headline(finding: Finding) -> str:
+def headline(cause: RootCause) -> str:
     """Puts a fault in one clause, such as `the output of decoder is not finite`."""
     problem = {
         "divergence": "has diverged",
         "overflow": "is not finite even at the smallest loss scale",
-    }.get(finding.kind, "is not finite")
-    where = f" on replica {', '.join(map(str, finding.replicas))}" if finding.replicas else ""
-    return f"{finding.label} {problem}{where}"
+    }.get(cause.kind, "is not finite")
+    where = f" on replica {', '.join(map(str, cause.replicas))}" if cause.replicas else ""
+    return f"{cause.label} {problem}{where}"
 
 
-def evidence(finding: Finding) -> str:
+def evidence(cause: RootCause) -> str:
     """Says what broke first, and how large it and its inputs were."""
-    if not finding.recurred:
-        why = NOT_RECURRED if finding.recurred is False else "The replay ran out of memory."
+    if not cause.recurred:
+        why = NOT_RECURRED if cause.recurred is False else "The replay ran out of memory."
         return f"{why} This is the check that failed; the cause may lie before it."
-    reading, sentences = finding.reading, [f"{finding.culprit} broke first."]
-    if finding.tensor == "input":
-        sentences = [f"It broke on the way to {finding.culprit}, outside any module."]
-    if finding.healthy_size is not None:
+    reading, sentences = cause.reading, [f"{cause.culprit} broke first."]
+    if cause.tensor == "input":
+        sentences = [f"It broke on the way to {cause.culprit}, outside any module."]
+    if cause.healthy_size is not None:
         sentences.append(
-            f"It reaches {reading['size']:.3g}, against {finding.healthy_size:.3g} at the last "
+            f"It reaches {reading['size']:.3g}, against {cause.healthy_size:.3g} at the last "
             "healthy snapshot."
         )
     elif reading["entries"] == 1:
@@ -66,23 +62,23 @@ def evidence(finding: Finding) -> str:
             f"Of {reading['entries']:,} entries, {reading['nans']:,} are NaN and "
             f"{reading['infinities']:,} infinite."
         )
-    if finding.went_in:
-        label, size = max(finding.went_in.items(), key=lambda item: item[1])
+    if cause.went_in:
+        label, size = max(cause.went_in.items(), key=lambda item: item[1])
         sentences.append(f"What went in reaches {size:.3g} ({label}).")
-        if finding.first_huge not in (None, label):
-            sentences.append(f"Huge values began in {finding.first_huge}.")
+        if cause.first_huge not in (None, label):
+            sentences.append(f"Huge values began in {cause.first_huge}.")
     return " ".join(sentences)
 
 
-def suggestion(finding: Finding, float16: bool, flag_name: FlagNamer) -> Suggestion:
-    lower_rate = f"Lower {flag_name(f'{finding.optimizer}_lr')}" if finding.optimizer else None
+def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggestion:
+    lower_rate = f"Lower {flag_name(f'{cause.optimizer}_lr')}" if cause.optimizer else None
     lower_rate = lower_rate or "Lower the learning rates"
     wider = f"{flag_name('precision')} bf16 or 32"
-    went_in = max(finding.went_in.values(), default=0)
-    if finding.recurred is None:
+    went_in = max(cause.went_in.values(), default=0)
+    if cause.recurred is None:
         return Suggestion("Replay it on a machine with more memory.")
-    if not finding.recurred or (finding.kind == "state" and finding.replicas):
-        device = "the device of that replica" if finding.replicas else "the hardware"
+    if not cause.recurred or (cause.kind == "state" and cause.replicas):
+        device = "the device of that replica" if cause.replicas else "the hardware"
         return Suggestion(
             f"The same numbers gave two results, so suspect {device}, its driver or XLA. "
             f"{flag_name('check_numerics')} strict runs without XLA, and checks every module."
@@ -91,7 +87,7 @@ def suggestion(finding: Finding, float16: bool, flag_name: FlagNamer) -> Suggest
         "Scale the environment's observations and rewards down. If only a few are huge, set "
         f"{flag_name('outlier_factor')} to 1e4 or less, but not 0."
     )
-    match finding.kind:
+    match cause.kind:
         case "data":
             return Suggestion(BAD_DATA)
         case "state":
@@ -104,7 +100,7 @@ def suggestion(finding: Finding, float16: bool, flag_name: FlagNamer) -> Suggest
                 f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}.",
                 "precision",
             )
-        case "divergence" if finding.tensor == "data":
+        case "divergence" if cause.tensor == "data":
             return scale_down
         case "divergence":
             return Suggestion(
@@ -120,22 +116,22 @@ def suggestion(finding: Finding, float16: bool, flag_name: FlagNamer) -> Suggest
                 f"float16 ends at {_FLOAT16_MAX}. Scale what goes in down, or use {wider}.",
                 "precision",
             )
-        case _ if went_in > HUGE and (finding.first_huge or "").startswith(BATCH):
+        case _ if went_in > HUGE and (cause.first_huge or "").startswith(BATCH):
             return scale_down
         case _ if went_in > HUGE:
             return Suggestion(f"What went in was already huge. {lower_rate}.", "rate")
         case "backward":
             return Suggestion(
-                f"{finding.culprit} has finite values but no finite slope there. Look in it for a "
+                f"{cause.culprit} has finite values but no finite slope there. Look in it for a "
                 "root, logarithm or division at 0."
             )
-        case _ if finding.tensor == "input":
-            return Suggestion(f"Check the arithmetic that makes {finding.label} from what went in.")
+        case _ if cause.tensor == "input":
+            return Suggestion(f"Check the arithmetic that makes {cause.label} from what went in.")
         case _ if float16:
             return Suggestion(
                 f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}.",
                 "precision",
             )
     return Suggestion(
-        f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {finding.culprit}."
+        f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {cause.culprit}."
     )

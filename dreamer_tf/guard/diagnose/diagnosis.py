@@ -27,7 +27,7 @@ _KINDS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class RootCause:
     """Where a fault began.
 
     Attributes:
@@ -75,7 +75,7 @@ class Rerun:
         """Whether the first thing to fail was the limit on a gradient norm."""
         return self._first is not None and self._readings[self._first].site.tensor == "norm"
 
-    def finding(self, healthy_sizes: Mapping[str, float]) -> Finding | None:
+    def cause(self, healthy_sizes: Mapping[str, float]) -> RootCause | None:
         """Returns the first fault, if any. Only a divergence needs a healthy rerun's `sizes`."""
         if self._first is None:
             return None
@@ -91,7 +91,7 @@ class Rerun:
         reading = self._readings[index]
         hit = failure.failed
         huge = (r.site for r in self._readings[:index] if r.size > HUGE)
-        return Finding(
+        return RootCause(
             kind,
             *reading.site,
             replicas=hit if len(hit) < self._learner.replicas.count else (),
@@ -129,13 +129,10 @@ class Rerun:
         return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
 
 
-Replay = Rerun
-
-
 class Diagnosis(NamedTuple):
-    """A finding, and the size of every tensor: now and, in a divergence, when healthy."""
+    """A root cause, and the size of every tensor: now and, in a divergence, when healthy."""
 
-    finding: Finding
+    cause: RootCause
     sizes: dict[str, float]
     healthy_sizes: dict[str, float]
 
@@ -145,7 +142,9 @@ def diagnose(
 ) -> Diagnosis:
     """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with."""
     hit = refused.replicas if len(refused.replicas) < learner.replicas.count else ()
-    unconfirmed = Finding(_KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit)
+    unconfirmed = RootCause(
+        _KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit
+    )
     healthy_sizes = {}
     try:
         rerun = Rerun(learner, refused.program, refused.inputs)
@@ -154,7 +153,7 @@ def diagnose(
                 healthy_sizes = Rerun(learner, refused.program, refused.inputs).sizes
     except _NO_MEMORY:
         return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
-    return Diagnosis(rerun.finding(healthy_sizes) or unconfirmed, rerun.sizes, healthy_sizes)
+    return Diagnosis(rerun.cause(healthy_sizes) or unconfirmed, rerun.sizes, healthy_sizes)
 
 
 def _stored_readings(learner: Learner) -> Iterator[Reading]:

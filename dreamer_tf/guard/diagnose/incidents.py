@@ -13,7 +13,6 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, migrations, storage, trees
 from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_REPORT
 
-VERSION = migrations.version_of(INCIDENT)
 _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")
 
@@ -41,7 +40,7 @@ class Incidents:
             shutil.rmtree(self._directory / name)
         folder = self._directory / f"{older[-1][0] + 1 if older else 1:04d}-step{report['step']}"
         folder.mkdir(parents=True)
-        trees.write(folder / _REPLAY, VERSION, replay)
+        trees.write(folder / _REPLAY, migrations.version_of(INCIDENT), replay)
         _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
         storage.write_json(folder / _REPORT, INCIDENT_REPORT, report, indent=1)
         return folder
@@ -54,8 +53,7 @@ def read(folder: Path) -> dict[str, Any]:
         inside = sorted([*folder.glob(f"*/{_REPLAY}"), *folder.glob(f"incidents/*/{_REPLAY}")])
         hint = f" Did you mean {inside[0].parent}?" if inside else ""
         raise UsageError(f"{folder} is not an incident folder: it has no {_REPLAY}.{hint}")
-    incident = checkpoints.named(path, lambda file: trees.read(file, INCIDENT))
-    return incident | {"remedy": incident["advice"]}
+    return checkpoints.named(path, lambda file: trees.read(file, INCIDENT))
 
 
 def _plot(path: Path, title: str, optimizers: Sequence[str], history: Sequence[Any]) -> None:

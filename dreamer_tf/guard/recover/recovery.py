@@ -10,12 +10,12 @@ from dreamer_tf.errors import NumericalFault, Unrecoverable
 from dreamer_tf.events import Fault
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.guard.diagnose import advice
-from dreamer_tf.guard.diagnose.diagnosis import Finding, diagnose
+from dreamer_tf.guard.diagnose.diagnosis import RootCause, diagnose
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.monitor.health import Health, Levels
 from dreamer_tf.guard.recover import remedies
 from dreamer_tf.guard.recover.report import GuardContext, Reporter
-from dreamer_tf.guard.recover.snapshots import Snapshots, StartOnly
+from dreamer_tf.guard.recover.snapshots import Snapshots
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.loops import Source
 from dreamer_tf.guard.update.program import Refused
@@ -52,10 +52,7 @@ class Guard:
         self.learner, self._config, self._context = learner, config, context
         self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
         self._on = config.check_numerics != "off"
-        kept = max(1, config.max_rollbacks)
-        self._snapshots = (
-            Snapshots(context.snapshots, kept, context.warn) if context.snapshots else StartOnly()
-        )
+        self._snapshots = Snapshots(context.snapshots, max(1, config.max_rollbacks), context.warn)
         self._reporter = Reporter(context, config.max_incidents)
         self.remedies = remedies.Remedies(learner, context.flag_name)
         self.checkup = Checkup(learner, context.flag_name)
@@ -160,11 +157,11 @@ class Guard:
         in_force = remedies.as_stored(self.remedies.in_force)
         state = {"learner": self.learner.state(), "remedies": in_force}
         diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
-        finding = diagnosis.finding
-        suggestion = advice.suggestion(finding, bool(self.learner.scaling_metrics()), flag_name)
-        remedy = self.remedies.propose(suggestion.cure, finding.optimizer, step)
+        cause = diagnosis.cause
+        suggestion = advice.suggestion(cause, bool(self.learner.scaling_metrics()), flag_name)
+        remedy = self.remedies.propose(suggestion.cure, cause.optimizer, step)
         has_returned = self._ledger.last_cure == suggestion.cure
-        action, done = self._intervene(refused, finding, remedy if has_returned else None)
+        action, done = self._intervene(refused, cause, remedy if has_returned else None)
         if action in ("rollback", "remedy"):
             self._ledger.last_cure = suggestion.cure
         facts = self._facts(step, action)
@@ -232,7 +229,7 @@ class Guard:
             before = self.checkup.collapse(learner.examine(batch))
         for name, symptom in collapse.items():
             if symptom and name not in before:
-                _, done = self._roll_back(remedy, cause="A learning rate is unusually high")
+                _, done = self._roll_back(remedy, reason="A learning rate is unusually high")
                 facts = self._facts(step, "remedy")
                 self._context.warn(message := self._reporter.collapse(name, symptom, facts, done))
                 return self.listener(Fault(step, "remedy", message))
@@ -242,7 +239,7 @@ class Guard:
         return facts | ({"remedy": self.remedies.history[-1].change} if action == "remedy" else {})
 
     def _intervene(
-        self, refused: Refused, finding: Finding, remedy: remedies.Remedy | None
+        self, refused: Refused, cause: RootCause, remedy: remedies.Remedy | None
     ) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
         if refused.advice:
@@ -250,8 +247,8 @@ class Guard:
         config, ledger, now = self._config, self._ledger, self.learner.updates
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
         # Another batch cannot mend stored numbers, nor a growth that has lasted.
-        hopeless = finding.kind == "state" or (
-            finding.kind == "divergence" and self.health.has_lasted()
+        hopeless = cause.kind == "state" or (
+            cause.kind == "divergence" and self.health.has_lasted()
         )
         if not (
             hopeless
@@ -269,7 +266,7 @@ class Guard:
         return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
 
     def _roll_back(
-        self, remedy: remedies.Remedy | None, cause: str = "The fault had returned"
+        self, remedy: remedies.Remedy | None, reason: str = "The fault had returned"
     ) -> tuple[str, str]:
         """Returns to a healthy snapshot. With a remedy, which has its own limit, that is free."""
         config, ledger = self._config, self._ledger
@@ -297,7 +294,7 @@ class Guard:
             self.before_remedy()
             self.remedies.apply(remedy)
             return "remedy", (
-                f"Rolled back to the weights of update {target}. {cause}, so the "
+                f"Rolled back to the weights of update {target}. {reason}, so the "
                 f"run goes on with a remedy: {remedy.change}. To keep the settings as given, set "
                 f"{self._context.flag_name('remedies')} to False."
             )

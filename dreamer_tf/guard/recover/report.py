@@ -62,18 +62,16 @@ class Reporter:
         health: Health,
     ) -> str:
         """Returns the message. `state` holds the `learner` and its `remedies` at the fault."""
-        finding, sizes, healthy_sizes = diagnosis
-        headline = advice.headline(finding)
-        opening = self._opening(
-            headline, {**facts, "kind": finding.kind, "culprit": finding.culprit}
-        )
+        cause, sizes, healthy_sizes = diagnosis
+        headline = advice.headline(cause)
+        opening = self._opening(headline, {**facts, "kind": cause.kind, "culprit": cause.culprit})
         if facts["action"] == "skip" and headline == self.last_headline:
             return f"{opening} {done}"
         self.last_headline = headline
 
-        evidence, to_try = advice.evidence(finding), refused.advice or suggestion
+        evidence, to_try = advice.evidence(cause), refused.advice or suggestion
         report = {
-            **dataclasses.asdict(finding),
+            **dataclasses.asdict(cause),
             **facts,
             "headline": headline,
             "evidence": evidence,
@@ -138,12 +136,12 @@ def reproduce(
     [program] = (each for each in candidates if each.name == incident["program"])
     learner.restore(incident["learner"])
     Remedies(learner, flag_name := flag_name or advice.as_flag).restore(incident["remedies"])
-    finding = Rerun(learner, program, incident["inputs"]).finding(incident["healthy_sizes"])
+    cause = Rerun(learner, program, incident["inputs"]).cause(incident["healthy_sizes"])
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
-    if finding is None:
+    if cause is None:
         return f"{recorded}\n{advice.NOT_RECURRED}"
-    suggestion = advice.suggestion(finding, bool(learner.scaling_metrics()), flag_name)
+    suggestion = advice.suggestion(cause, bool(learner.scaling_metrics()), flag_name)
     return (
-        f"{recorded}\nReproduced: {advice.headline(finding)}.\n"
-        f"  Found: {advice.evidence(finding)}\n  Try: {incident['advice'] or suggestion.text}"
+        f"{recorded}\nReproduced: {advice.headline(cause)}.\n"
+        f"  Found: {advice.evidence(cause)}\n  Try: {incident['advice'] or suggestion.text}"
     )

@@ -14,14 +14,20 @@ class Snapshots:
     """Keeps learner states as files in the checkpoint format, named by their update.
 
     A snapshot starts as the candidate, and is healthy only once the updates after it were.
+
+    Args:
+        directory: None for a learner that lives briefly. Only its first state is kept, in memory.
     """
 
-    def __init__(self, directory: Path, kept: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, directory: Path | None, kept: int, warn: Callable[[str], None]) -> None:
         self._directory, self._kept, self._warn = directory, kept, warn
+        self._in_memory: dict[str, Any] | None = None
 
     def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
         """Drops snapshots later than the starting state, which becomes one if none is left."""
-        self._directory.mkdir(parents=True, exist_ok=True)
+        if not self._directory:
+            self._in_memory = {"learner": learner_state, "levels": dict(levels)}
+            return
         storage.remove_unfinished(self._directory)
         now = learner_state["updates"]
         for path in (*self._paths(_HEALTHY), *self._paths(_CANDIDATE)):
@@ -62,31 +68,14 @@ class Snapshots:
             except storage.DamagedFile as error:
                 self._warn(f"The snapshot {path} is damaged ({error}).")
                 storage.set_aside(path)
-        return None
+        return self._in_memory
 
     def _paths(self, suffix: str) -> list[Path]:
-        found = (path for path in self._directory.glob(f"*{suffix}") if path.stem.isdecimal())
-        return sorted(found, key=lambda path: int(path.stem))
+        found = self._directory.glob(f"*{suffix}") if self._directory else ()
+        return sorted((path for path in found if path.stem.isdecimal()), key=lambda x: int(x.stem))
 
     def _write(self, suffix: str, learner_state: Mapping[str, Any], levels: Levels) -> None:
-        path = self._directory / f"{learner_state['updates']:09d}{suffix}"
-        self._directory.mkdir(parents=True, exist_ok=True)
-        checkpoints.write(path, {"learner": learner_state, "levels": levels})
-
-
-class StartOnly:
-    """The snapshots of a learner that lives briefly: only its first state, in memory."""
-
-    def __init__(self) -> None:
-        self._start: dict[str, Any] | None = None
-
-    def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
-        self._start = {"learner": learner_state, "levels": dict(levels)}
-
-    def newest_healthy(self) -> dict[str, Any] | None:
-        return self._start
-
-    def _ignore(self, *_: Any) -> None:
-        """Does nothing, since there are no later snapshots."""
-
-    propose = promote = discard_candidate = distrust = _ignore
+        if self._directory:
+            path = self._directory / f"{learner_state['updates']:09d}{suffix}"
+            self._directory.mkdir(parents=True, exist_ok=True)
+            checkpoints.write(path, {"learner": learner_state, "levels": levels})

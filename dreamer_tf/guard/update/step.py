@@ -7,7 +7,6 @@ import keras
 import tensorflow as tf
 
 from dreamer_tf.guard.update.checks import Checks, Site
-from dreamer_tf.guard.update.held import HeldWrites
 from dreamer_tf.guard.update.signs import Signs
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
@@ -42,7 +41,7 @@ class Step:
         self.proposals: dict[Optimizer, Proposal] = {}
         self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
-        self._held = HeldWrites(w for optimizer in limits for w in optimizer.weights.values())
+        self._held = _HeldWrites(w for optimizer in limits for w in optimizer.weights.values())
 
     def mean(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
         """The mean over the whole batch of `values` where `mask` is true; 0 if it never is.
@@ -130,7 +129,7 @@ class Step:
         writes = list(self._assignments)
         for optimizer, proposal in self.proposals.items():
             writes += optimizer.weight_writes(proposal)
-        return self._held.scope(writes)
+        return _Scope(self._held, writes)
 
     @contextlib.contextmanager
     def holding_writes(self, weights: Mapping[str, keras.Variable]) -> Iterator[None]:
@@ -139,7 +138,7 @@ class Step:
         Args:
             weights: By the names that a fault should give.
         """
-        with self._held.scope():
+        with _Scope(self._held, []):
             yield
         names, shard = {id(weight): name for name, weight in weights.items()}, self._shard
         writes = []
@@ -173,3 +172,64 @@ class Step:
     def _require_finite(self, name: str, value: tf.Tensor) -> None:
         site = Site(name.partition("/")[0], "step", f"the new value of {name}")
         self._checks.require(site, sum_is_finite(value))
+
+
+class _HeldWrites:
+    """Holds what Keras layers write in forward passes, such as batch norm's statistics.
+
+    Args:
+        trained: The weights that optimisers own.
+
+    Attributes:
+        latest: Each variable that was written, with its last value, by the variable's `id`.
+    """
+
+    def __init__(self, trained: Iterable[keras.Variable]) -> None:
+        self._trained = set(map(id, trained))
+        self._graph = tf.compat.v1.get_default_graph()
+        self.latest: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
+
+    def hold(self, variable: keras.Variable, value: tf.Tensor) -> None:
+        if id(variable) in self._trained:
+            raise ValueError(
+                f"The update writes {variable.path} directly, but an optimiser trains that weight. "
+                "Compute the changed value in the layer, and do not assign it."
+            )
+        if tf.compat.v1.get_default_graph() is not self._graph:
+            raise ValueError(
+                f"The update writes {variable.path} within a TensorFlow loop, branch or function, "
+                "where the guard cannot hold it back. Call that layer outside, or unroll the loop."
+            )
+        # Reading a variable passes no gradient to what was written, so neither may this.
+        self.latest[id(variable)] = variable, tf.stop_gradient(value)
+
+    def read(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
+        """Returns the held value of `variable`, or else its own."""
+        if id(variable) in self.latest:
+            return self.latest[id(variable)][1]
+        own = variable._value  # Its public `value` would ask the scope again.
+        if own is None:
+            raise ValueError(
+                f"The update creates {variable.path}, which would be neither trained nor saved. "
+                "Call each network once before making the optimisers."
+            )
+        return own
+
+
+class _Scope(keras.StatelessScope):
+    """Sends writes to `held`. Layers read `staged`, or else what is held.
+
+    It answers every read, since Keras' regularisers expect that.
+    """
+
+    def __init__(self, held: _HeldWrites, staged: list[Write]) -> None:
+        super().__init__(staged, collect_losses=True)
+        self._held = held
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        self._held.hold(*update)
+        self.state_mapping.pop(id(update[0]), None)
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | tf.Variable:
+        staged = super().get_current_value(variable)
+        return self._held.read(variable) if staged is None else staged
