@@ -68,11 +68,11 @@ class MaxConfig(GuardConfig):
     """An extra tanh on actions, in the model and the environment, as in the paper's runs."""
     n_warm_up_steps: Size = 256
     """Steps of uniform actions."""
-    n_exploration_steps: Size = 20000
+    n_exploration_steps: Annotated[Size, Tag.CIRCUMSTANCE] = 20000
     """Steps in all."""
-    eval_freq: Size = 2000
+    eval_freq: Annotated[Size, Tag.CIRCUMSTANCE] = 2000
     """Steps between evaluations."""
-    n_eval_episodes: Size = 3
+    n_eval_episodes: Annotated[Size, Tag.CIRCUMSTANCE] = 3
     """Evaluation episodes for each task, each with a plan of its own."""
     data_buffer_size: Size | None = None
     """Transitions that are kept. Unset: all."""
@@ -86,15 +86,15 @@ class MaxConfig(GuardConfig):
     <self_dir>/logs/<time>_<process id>."""
     self_dir: Annotated[UserPath | None, Tag.COMMAND] = None
     """Unset: the current folder."""
-    verbosity: Count = 0
+    verbosity: Annotated[Count, Tag.CIRCUMSTANCE] = 0
     """1 prints imagined episodes, 2 each epoch's loss too, and 3 each imagined step's reward."""
     render: Annotated[bool, Tag.COMMAND] = False
     """Show exploring on the screen."""
-    record: bool = False
+    record: Annotated[bool, Tag.CIRCUMSTANCE] = False
     """Save each real episode as an MP4."""
-    save_eval_agents: bool = False
+    save_eval_agents: Annotated[bool, Tag.CIRCUMSTANCE] = False
     """Save the policy of each evaluation episode as a SavedModel."""
-    checkpoint_frequency: Size = 2000
+    checkpoint_frequency: Annotated[Size, Tag.CIRCUMSTANCE] = 2000
     """Steps between checkpoints and buffer files."""
     disable_cuda: Annotated[bool, Tag.COMMAND] = False
     """Use the CPU."""
