@@ -60,7 +60,7 @@ def write(
         },
         "state_size": state_size,
         "action_size": actions.size,
-        "action_space": dataclasses.asdict(actions),
+        "action_space": {k: v for k, v in dataclasses.asdict(actions).items() if v or k != "parts"},
         **details,
         **({"files": list(files.values())} if files else {}),
     }

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.checks import Checks, Site
 from dreamer_tf.guard.update.watched import reporting_to
@@ -114,7 +114,7 @@ class Serving:
 
         valid = checks.valid()
         first = np.zeros(self.actions.size, np.float32)
-        first[np.cumsum(self._parts)[:-1]] = 1
+        first[np.cumsum([self.actions.continuous, *self.actions.counts])[:-1]] = 1
         action = tf.where(valid[:, None], action, first)
         if self.rescaled:
             action = tf.clip_by_value(action, -1, 1)
@@ -137,30 +137,26 @@ class Serving:
 
     def from_environment(self, values: tf.Tensor) -> tf.Tensor:
         """The inverse of `for_environment`. What no action maps to becomes NaN."""
-        centre, radius, low, _ = self.actions.scaling()
-        values = tf.cast(tf.reshape(values, [-1, len(low)]), tf.float64)
-        if self.actions.discrete:
-            return one_hots(values - low, self.actions.counts)
-        vectors = tf.clip_by_value((values - centre) / np.where(radius, radius, 1), -1, 1)
-        return tf.where(tf.math.is_finite(values), tf.cast(vectors, tf.float32), np.nan)
-
-    @property
-    def _parts(self) -> list[int]:
-        """The sizes of an action's continuous part, which may be 0, and of its one-hot ones."""
-        return [self.actions.size - sum(self.actions.counts), *self.actions.counts]
+        centre, radius, *_ = self.actions.scaling()
+        values = tf.cast(tf.reshape(values, [-1, len(centre)]), tf.float64)
+        columns, counts = (values - centre) / np.where(radius, radius, 1), self.actions.counts
+        plain, chosen = tf.split(columns, [self.actions.continuous, len(counts)], axis=1)
+        clipped = tf.cast(tf.clip_by_value(plain, -1, 1), tf.float32)
+        plain = tf.where(tf.math.is_finite(plain), clipped, np.nan)
+        return tf.concat([plain, one_hots(chosen, counts)], axis=1) if counts else plain
 
     def for_environment(self, action: tf.Tensor) -> tf.Tensor:
-        """Maps an action to the environment's bounds, as `VectorActions` does."""
+        """Maps vectors `[N, A]` to the environment's actions, as `Actions.in_units` does."""
         actions = self.actions
         centre, radius, low, high = actions.scaling()
-        if actions.discrete:
-            plain, *parts = tf.split(action, self._parts, axis=1)
-            columns = plain, tf.stack([tf.argmax(part, axis=1) for part in parts], axis=1)
-            values = low + tf.concat([tf.cast(x, self.widest) for x in columns], axis=1)
-        else:
-            values = tf.cast(action, self.widest)
-            values = values * radius + centre if self.rescaled else values
-            values = tf.minimum(tf.maximum(values, low), high)
+        columns = [action]
+        if actions.counts:
+            plain, *branches = tf.split(action, [actions.continuous, *actions.counts], axis=1)
+            columns = [plain, tf.stack([tf.argmax(each, axis=1) for each in branches], axis=1)]
+        values = tf.concat([tf.cast(part, self.widest) for part in columns], axis=1)
+        if self.rescaled or actions.counts:
+            values = values * radius + centre
+        values = tf.minimum(tf.maximum(values, low), high)
         if not actions.dtype.startswith("float"):
             values = tf.round(values)
         return tf.reshape(tf.cast(values, actions.dtype), [-1, *actions.shape])

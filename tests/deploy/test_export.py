@@ -6,12 +6,14 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 from dreamer_tf import Agent
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.errors import NumericalFault
 from softlearning_tf import cli as softlearning
 from tests.deploy.support import dreamer, driven, exported, files_of, logged_actions
@@ -108,6 +110,26 @@ def test_a_finite_reading_that_overflows_in_a_network_is_refused():
     agent = Agent.load(ROOT / "tests/data/release/v1")  # It has no outlier bounds.
     with pytest.raises(NumericalFault, match=r"in row 1, .* a network's output is not finite"):
         agent.predict([[0, 0, 0, 0], [3e38] * 4])
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        Box(np.float32([0, -5, -np.inf]), np.float32([10, -4, 3])),
+        MultiDiscrete([3, 2], start=[1, -4]),
+        Tuple([Box(2, 4, (2,)), Discrete(3, start=5)]),
+    ],
+    ids=["continuous", "discrete", "hybrid"],
+)
+def test_actions_are_converted_as_for_an_environment_and_back(space):
+    actions = Actions.from_gym(space)
+    serving, vectors = Serving(None, [], actions), actions.random(9, np.random.default_rng(0))
+    expected = actions.in_units(vectors)
+    expected = np.column_stack(expected) if actions.parts else expected
+    np.testing.assert_allclose(serving.for_environment(tf.constant(vectors)), expected, rtol=1e-6)
+    np.testing.assert_allclose(serving.from_environment(tf.constant(expected)), vectors, atol=1e-5)
+    unknown = serving.from_environment(tf.constant(np.full(expected.shape, np.inf)))
+    assert np.isnan(unknown).all()
 
 
 def test_weights_that_are_not_finite_never_replace_an_export(folder, tmp_path):

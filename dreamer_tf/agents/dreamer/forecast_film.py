@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
 
-from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.images import viewable
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs.video import write_video
@@ -27,7 +27,7 @@ def write(path: Path, forecast: "Forecast", spaces: Spec) -> None:
     figure = Figure(figsize=(8, 6), dpi=100, layout="constrained")
     canvas: Any = FigureCanvasAgg(figure)
     above, below = figure.subfigures(2, height_ratios=[3, 2], squeeze=False).flat
-    keys = [*spaces.images, *(key for key in spaces.sensors if key not in spaces.images)]
+    keys = [*spaces.images, *(key for key in spaces.observations if key not in spaces.images)]
     names = {key: field(key) for key in keys[:_MOST_KEYS]} | {"reward": "reward"}
     scene = (
         _images(above, forecast, field(keys[0]))

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from dreamer_tf.engine.loop import system
 from dreamer_tf.engine.options import EvaluationOptions, Video
-from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.runs.console import Console
@@ -92,7 +92,7 @@ def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
     serving, _ = player.serving()
     # Episodes hold observations and actions as the networks take them.
     inputs = [dataclasses.replace(i, prepare=tf.identity, categories=()) for i in serving.inputs]
-    vectors = Actions.of(Box(-1, 1, (serving.actions.size,)))
+    vectors = Actions.from_gym(Box(-1, 1, (serving.actions.size,)))
     foresight = WorldModelServing(dataclasses.replace(serving, inputs=inputs, actions=vectors))
     actions = tf.constant(windows["action"])
     seen = [tf.constant(windows[i.field][:, :context]) for i in inputs]
@@ -113,7 +113,7 @@ def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
 
 def _table(forecast: Forecast, player: "Player") -> list[str]:
     count, horizon = forecast.truth["reward"].shape
-    names = {key: field(key) for key in player.spaces.sensors} | {"reward": "reward"}
+    names = {key: field(key) for key in player.spaces.observations} | {"reward": "reward"}
     errors = [forecast.errors(name) for name in names.values()]
     rows = [["Horizon", *names]] + [
         [str(h), *(f"{model[h - 1]:.3g} ({still[h - 1]:.3g})" for model, still in errors)]

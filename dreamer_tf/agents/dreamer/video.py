@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.sensors import viewable
+from dreamer_tf.envs.images import viewable
 from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.numerics.layers import swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise

@@ -1,6 +1,7 @@
 """Dreamer's settings, with the names and defaults of the original's flags."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -10,9 +11,10 @@ from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Share, Size
+from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Share, Size, Tag
 
 ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
+ActorKind = Literal["tanh_normal", "trunc_normal", "onehot"]
 
 
 class DreamerConfig(LoopConfig):
@@ -40,27 +42,27 @@ class DreamerConfig(LoopConfig):
     clip_rewards: Literal["none", "tanh"] = "none"
     """Squashes the rewards that are learnt from."""
 
-    deter_size: Size = 200
+    deter_size: Annotated[Size, Tag.WEIGHTS] = 200
     """Size of the recurrent state."""
-    stoch_size: Size = 30
+    stoch_size: Annotated[Size, Tag.WEIGHTS] = 30
     """Size of the stochastic state."""
-    stoch_classes: Annotated[Count, pydantic.Field(le=2048)] = 0
+    stoch_classes: Annotated[Count, pydantic.Field(le=2048), Tag.WEIGHTS] = 0
     """Makes the stochastic state categorical variables with so many classes; 0 is Gaussian."""
-    gru_norm: bool = False
+    gru_norm: Annotated[bool, Tag.WEIGHTS] = False
     """Use DreamerV2's GRU, whose gates are layer-normalised."""
-    num_units: Size = 400
+    num_units: Annotated[Size, Tag.WEIGHTS] = 400
     """Width of the actor and of the reward, value and pcont heads."""
-    dense_act: ActivationName = "elu"
+    dense_act: Annotated[ActivationName, Tag.WEIGHTS] = "elu"
     """Activation of the actor and the heads."""
-    cnn_act: ActivationName = "relu"
+    cnn_act: Annotated[ActivationName, Tag.WEIGHTS] = "relu"
     """Activation of the encoder and the decoder."""
-    cnn_depth: Size = 32
+    cnn_depth: Annotated[Size, Tag.WEIGHTS] = 32
     """Filters in the encoder's first layer."""
     encoder: ObjectName | None = None
     """<module>:<function> that returns a Keras model, to take the place of the encoders."""
     extra_loss: ObjectName | None = None
     """<module>:<function or layer> for a further loss term, from the latents and their batch."""
-    pcont: bool = False
+    pcont: Annotated[bool, Tag.WEIGHTS] = False
     """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
     the default is true."""
     free_nats: Amount = 3.0
@@ -85,7 +87,7 @@ class DreamerConfig(LoopConfig):
     """Steps between rounds of updates."""
     train_steps: Count = 100
     """Updates in a round."""
-    pretrain: Count = 100
+    pretrain: Annotated[Count, Tag.START] = 100
     """Updates in the first round."""
     model_lr: Amount = 6e-4
     """Learning rate of the world model."""
@@ -104,12 +106,12 @@ class DreamerConfig(LoopConfig):
     """The lambda of the lambda-return."""
     horizon: Annotated[Count, pydantic.Field(ge=2)] = 15
     """Imagined steps."""
-    slow_value: bool = False
+    slow_value: Annotated[bool, Tag.WEIGHTS] = False
     """Bootstrap from a copy of the value head, which is renewed every 100 updates."""
-    action_dist: Literal["tanh_normal", "trunc_normal", "onehot"] = "tanh_normal"
+    action_dist: Annotated[ActorKind, Tag.WEIGHTS] = "tanh_normal"
     """The actor's distribution. trunc_normal is DreamerV2's, whose mean and deviation are
     bounded."""
-    action_init_std: Positive = 5.0
+    action_init_std: Annotated[Positive, Tag.WEIGHTS] = 5.0
     """The actor's initial deviation, before the tanh."""
     expl: Literal["additive_gaussian", "completely_random", "epsilon_greedy"] = "additive_gaussian"
     """Kind of exploration noise."""
@@ -147,6 +149,16 @@ class DreamerConfig(LoopConfig):
             raise ValueError("it should be at least 2, or 0 for a Gaussian state")
         return classes
 
+    def used_in_evaluation(self, policy: str) -> list[str]:
+        noise = ["eval_noise", "expl"] if self.eval_noise else ["eval_noise"]
+        return super().used_in_evaluation(policy) + (noise if policy == "mode" else [])
+
+    @classmethod
+    def spent_at_the_start(cls, saved: Mapping[str, Any]) -> list[str]:
+        """A run that has only learnt offline has its first round of updates still to come."""
+        names = super().spent_at_the_start(saved)
+        return [name for name in names if name != "pretrain" or not saved.get("offline")]
+
     def for_discrete_actions(self) -> Self:
         """The settings with a one-hot actor and ε-greedy exploration, unless they were set."""
         fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}
@@ -159,9 +171,7 @@ class DreamerConfig(LoopConfig):
         return config
 
     def workload(self, spaces: Spec) -> Workload:
-        rows = (
-            self.batch_size * self.batch_length * self.horizon
-        )  # The heads see all imagined rows.
+        rows = self.batch_size * self.batch_length * self.horizon  # The heads see them all.
         return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
 
     def least_memory(self, spaces: Spec) -> int:

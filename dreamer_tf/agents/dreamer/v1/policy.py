@@ -8,7 +8,7 @@ import tensorflow as tf
 from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.rssm import State
-from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Actions
 from dreamer_tf.numerics.distributions import one_hot_argmax
 from dreamer_tf.numerics.noise import Noise
 

@@ -1,16 +1,25 @@
 """DreamerV3's settings. The defaults are those of the official code, at the size 200m."""
 
 import math
-from collections.abc import Mapping, Set
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Set
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.start import Workload
-from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
+from dreamer_tf.envs.images import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Share, Size
+from dreamer_tf.settings.schema import (
+    Amount,
+    Count,
+    ObjectName,
+    Positive,
+    Precision,
+    Share,
+    Size,
+    Tag,
+)
 
 IMAGE_BLOCKS = 8  # Of the decoder's first map, whatever `blocks` is.
 IMAGE_STRIDE = 16  # Four halvings.
@@ -26,10 +35,14 @@ class DreamerV3Config(LoopConfig):
     PREFERS_BFLOAT16 = True
     HAS_WORLD_MODEL = True
     CLONING = 5.0
-    SWITCHES: ClassVar[Mapping[str, Any]] = {**LoopConfig.SWITCHES, "full_atari": False}
 
     agent: Literal["v3"] = "v3"
     """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
+    precision: Precision | None = None
+    """Loss-scaled float16, bfloat16 or float32. Unset: 32 on a CPU, and on a GPU bf16 if it has
+    that, or else 16."""
+    cloning: Amount | None = None
+    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset: 5."""
     action_repeat: Size = 1
     """Steps for which each action is held. For atari_ tasks the default is 4."""
     time_limit: Size | None = 1000
@@ -51,23 +64,23 @@ class DreamerV3Config(LoopConfig):
     replay_capacity: Size = 5_000_000
     """Only so many of the newest rows are replayed, if replay_memory holds them."""
 
-    deter_size: Size = 8192
+    deter_size: Annotated[Size, Tag.WEIGHTS] = 8192
     """Size of the recurrent state."""
-    blocks: Size = 8
+    blocks: Annotated[Size, Tag.WEIGHTS] = 8
     """Groups into which the recurrent state is cut."""
-    hidden_size: Size = 1024
+    hidden_size: Annotated[Size, Tag.WEIGHTS] = 1024
     """Width of the layers within the RSSM."""
-    stoch_size: Size = 32
+    stoch_size: Annotated[Size, Tag.WEIGHTS] = 32
     """Categorical variables in the stochastic state."""
-    classes: Annotated[Count, pydantic.Field(ge=2, le=2048)] = 64
+    classes: Annotated[Count, pydantic.Field(ge=2, le=2048), Tag.WEIGHTS] = 64
     """Classes of each."""
-    num_units: Size = 1024
+    num_units: Annotated[Size, Tag.WEIGHTS] = 1024
     """Width of the heads, and of the encoder and decoder of a state."""
-    mlp_layers: Size = 3
+    mlp_layers: Annotated[Size, Tag.WEIGHTS] = 3
     """Hidden layers of the actor, the critic, and the encoder and decoder of a state."""
-    cnn_depth: Annotated[Size, pydantic.Field(multiple_of=2)] = 64
+    cnn_depth: Annotated[Size, pydantic.Field(multiple_of=2), Tag.WEIGHTS] = 64
     """The convolutions have 2, 3, 4 and 4 times so many filters."""
-    bins: Annotated[Count, pydantic.Field(ge=3)] = 255
+    bins: Annotated[Count, pydantic.Field(ge=3), Tag.WEIGHTS] = 255
     """Two-hot bins of the reward head and the critic; an odd number."""
     unimix: Annotated[Positive, pydantic.Field(lt=1)] = 0.01
     """Uniform share in the distribution of the stochastic state."""
@@ -148,9 +161,7 @@ class DreamerV3Config(LoopConfig):
         return (self.replay_capacity, True) if self.replay_capacity <= rows else (rows, newest)
 
     def workload(self, spaces: Spec) -> Workload:
-        rows = (
-            self.batch_size * self.batch_length * self.horizon
-        )  # The heads see all imagined rows.
+        rows = self.batch_size * self.batch_length * self.horizon  # The heads see them all.
         return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
 
     def least_memory(self, spaces: Spec) -> int:
