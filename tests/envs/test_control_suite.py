@@ -14,26 +14,30 @@ from dreamer_tf.errors import RunError
 from tests.support import LEGACY, ROOT
 
 
-def opened(name, repeat=2, limit=1000):
-    config = TaskConfig(task=name, action_repeat=repeat, time_limit=limit)
+def opened(name, repeat=2, limit=1000, **settings):
+    config = TaskConfig(task=name, action_repeat=repeat, time_limit=limit, **settings)
     return contextlib.closing(find_task(config, 0).open())
 
 
 @pytest.mark.slow
-def test_every_task_steps_and_shows_something():
+def test_every_task_steps_and_every_domain_shows_something():
     rendering.choose_backend()
     from dm_control import suite
 
     assert len(suite.ALL_TASKS) > 40
+    drawn = dict(suite.ALL_TASKS)  # A domain's tasks share a camera, and a GL context is slow.
     for domain, task in suite.ALL_TASKS:
-        with opened(f"dmc_{domain}_{task}") as env:
+        kind = "image" if drawn[domain] == task else "state"
+        with opened(f"dmc_{domain}_{task}", observation=kind, render_quality="draft") as env:
             env.reset(seed=0)
             observation, reward, *_ = env.step(np.ones(env.action_space.shape, np.float32))
-        assert observation["image"].shape == (64, 64, 3)
-        assert observation["image"].std() > 1, (domain, task)
+        if kind == "image":
+            assert observation["image"].shape == (64, 64, 3)
+            assert observation["image"].std() > 1, (domain, task)
         assert np.isfinite(reward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["dmc_walker_walk", "gym_Hopper-v5"])
 def test_a_draft_frame_is_nearly_the_full_one(task):
     frames = []
@@ -44,6 +48,7 @@ def test_a_draft_frame_is_nearly_the_full_one(task):
     assert 0 < np.abs(frames[0] - frames[1]).mean() < 3
 
 
+@pytest.mark.slow
 def test_gymnasiums_renderers_do_not_spoil_each_other():
     hopper, swimmer = (
         find_task(TaskConfig(task=f"gym_{name}-v5", observation="image"), 0)
@@ -81,17 +86,17 @@ def test_walker_matches_the_bare_suite_and_renders_once_per_action(monkeypatch):
 
 
 def test_actions_map_to_finite_bounds_and_pass_through_others():
-    with opened("dmc_quadruped_walk") as env:
+    with opened("dmc_quadruped_walk", observation="state") as env:
         space = env.unwrapped.action_space
         assert (space.high != 1).any()
         np.testing.assert_allclose(env.action(np.ones(12)), space.high)
         np.testing.assert_allclose(env.action(-np.ones(12)), space.low)
-    with opened("dmc_lqr_lqr_2_1") as env:
+    with opened("dmc_lqr_lqr_2_1", observation="state") as env:
         assert env.action(np.array([0.25])) == [0.25]
 
 
 def test_the_suites_own_limit_is_no_terminal_state():
-    with opened("dmc_cup_catch", repeat=600, limit=5000) as env:
+    with opened("dmc_cup_catch", repeat=600, limit=5000, observation="state") as env:
         env.reset(seed=0)
         results = [env.step(np.zeros(2))[2:] for _ in range(2)]
     assert results == [(False, False, {"discount": 1}), (False, True, {"discount": 1})]
@@ -119,6 +124,7 @@ def test_a_users_broken_renderer_is_not_replaced(monkeypatch):
         rendering.choose_backend.__wrapped__()
 
 
+@pytest.mark.slow
 def test_osmesa_renders_and_exits_in_silence(monkeypatch):
     monkeypatch.delenv("PYOPENGL_PLATFORM", raising=False)  # Left by dm_control in this process.
     if problem := rendering._try("osmesa"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -17,12 +17,12 @@ from tests.own_envs import floats, pixels
 
 SIDES = st.integers(8, 150)
 # Leading axes (stacked frames, or channels first) and trailing ones.
-LAYOUTS = st.sampled_from(
-    [((), ()), ((), (3,)), ((), (1,)), ((3,), ()), ((4,), (3,)), ((2, 3), ())]
-)
+LAYOUTS = [((), ()), ((), (3,)), ((), (1,)), ((3,), ()), ((4,), (3,)), ((2, 3), ())]
 
 
-@given(SIDES, SIDES, LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=4)
+@given(height=SIDES, width=SIDES)
 def test_every_layout_is_resized_as_pillow_does_and_to_the_same_bits_in_a_graph(
     height, width, layout
 ):

@@ -159,6 +159,7 @@ def test_copies_draw_differently_from_the_global_generators_as_they_open():
     assert first[0] != first[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "camera"),
     [("", True), ("import mujoco", True), ("rendering._try = lambda _: 'no OpenGL'", False)],

@@ -195,6 +195,7 @@ def test_a_camera_has_a_number_or_a_name():
     assert frames[0] != frames[1] == frames[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["dmc_walker_walk", "gym_Hopper-v5"])
 def test_state_loads_no_opengl_and_an_image_can_still_follow(task, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", rendering.choose_backend())
@@ -211,6 +212,7 @@ env.close()
     assert (result.stdout.split(), result.stderr) == ([b"False", b"True", b"True"], b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["dmc_cartpole_balance", "py_mine:make"])
 def test_a_factory_can_render_with_dm_control_after_a_look_at_a_state(first, tmp_path, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
@@ -276,6 +278,7 @@ def test_no_preset_lengthens_an_environments_own_limit(agent, tmp_path):
             assert episode(env, np.zeros(1))[0] * env.get_wrapper_attr("_count") == length, words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "actions", "image", "sticky", "lives"),
     [

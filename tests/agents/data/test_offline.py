@@ -10,6 +10,8 @@ from dreamer_tf.runs.plots.logs import Log
 from tests.support import flat, read_metrics
 from tests.toy import Aim
 
+pytestmark = pytest.mark.no_xla
+
 TASK = "py_tests.agents.data.test_offline:Wide"
 TINY = {"num_units": 16, "batch_size": 16}
 DREAMER = {"deter_size": 8, "stoch_size": 2, "batch_length": 3, "horizon": 2, "log_images": False}
@@ -76,6 +78,7 @@ def test_cloning_keeps_the_policy_near_data_that_it_could_beat(flags, loss, data
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning(
     data, tmp_path, capsys
 ):
