@@ -1,9 +1,10 @@
-"""The networks that the SAC family shares: a Gaussian policy, critics, and their slow copies."""
+"""What the SAC family shares: a policy, critics with slow copies, and their optimisers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
+from numpy.random import Generator
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.features import Fields, flat
@@ -18,7 +19,6 @@ from dreamer_tf.numerics import cloning, runtime
 from dreamer_tf.numerics.distributions import Normal, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from dreamer_tf.replay.episode_files import key_of
 from softlearning_tf.algorithms.config import AgentConfig, ConvnetConfig, NetworkConfig, is_bytes
 from softlearning_tf.algorithms.networks import (
     MLP,
@@ -29,6 +29,7 @@ from softlearning_tf.algorithms.networks import (
     shifted,
 )
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, part_of
+from softlearning_tf.algorithms.temperature import Temperature
 
 TAU = "tau"  # A batch with this key moves the targets by its value, and not by the setting.
 
@@ -112,52 +113,36 @@ class Features:
         return values if values.dtype == tf.uint8 else 2 * (values / image.white - 0.5)
 
 
-class Actor(Protocol):
-    features: Features
-    modules: list[Watched]
+class Network:
+    """`Features`, then a head. Any but the one named `policy` is a critic, and takes actions."""
 
-    def __call__(self, observations: Observations, /) -> TanhNormal | Normal: ...
+    VALUES = 1  # The outputs of a critic.
 
-
-class QFunction(Protocol):
-    features: Features
-    modules: list[Watched]
-
-    def __call__(self, observations: Observations, actions: tf.Tensor, /) -> tf.Tensor: ...
-
-
-_Actor = TypeVar("_Actor", bound=Actor)
-_Critic = TypeVar("_Critic", bound=QFunction)
-
-
-class _Network:
-    """Features, then an MLP that takes so many further `inputs`."""
-
-    def __init__(
-        self, name: str, config: NetworkConfig, blueprint: Blueprint, inputs: int, outputs: int
-    ) -> None:
-        self.features = Features(name, config, blueprint)
-        sizes = [self.features.size + inputs, *config.hidden_layer_sizes, outputs]
-        self.head = MLP(name, sizes, blueprint.rng, config.activation, config.output_activation)
+    def __init__(self, name: str, blueprint: Blueprint) -> None:
+        is_policy, actions = name == "policy", blueprint.spec.actions.size
+        config = blueprint.config.policy if is_policy else blueprint.config.critic
+        self.features, self._config = Features(name, config, blueprint), blueprint.config
+        inputs = self.features.size + (0 if is_policy else actions)
+        sizes = [inputs, *config.hidden_layer_sizes, 2 * actions if is_policy else self.VALUES]
+        self.head = self._head(name, sizes, blueprint.rng, config)
         self.modules: list[Watched] = [*self.features.modules, self.head]
 
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError
 
-class GaussianPolicy(_Network):
-    def __init__(self, blueprint: Blueprint) -> None:
-        config = blueprint.config.policy
-        super().__init__("policy", config, blueprint, 0, 2 * blueprint.spec.actions.size)
-        self._family = TanhNormal if config.squash else Normal
+    def _head(self, name: str, sizes: list[int], rng: Generator, config: NetworkConfig) -> Watched:
+        return MLP(name, sizes, rng, config.activation, config.output_activation)
 
+
+class GaussianPolicy(Network):
     def __call__(self, observations: Observations, repeat: int = 1) -> TanhNormal | Normal:
         """The action distribution, with `repeat` neighbouring rows for each observation."""
         loc, spread = tf.split(_repeated(self.head(self.features(observations)), repeat), 2, axis=1)
-        return self._family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
+        family = TanhNormal if self._config.policy.squash else Normal
+        return family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
 
 
-class Critic(_Network):
-    def __init__(self, name: str, blueprint: Blueprint) -> None:
-        super().__init__(name, blueprint.config.critic, blueprint, blueprint.spec.actions.size, 1)
-
+class Critic(Network):
     def __call__(
         self, observations: Observations, actions: tf.Tensor, repeat: int = 1
     ) -> tf.Tensor:
@@ -166,8 +151,12 @@ class Critic(_Network):
         return tf.squeeze(self.head(tf.concat([features, actions], axis=1)), axis=1)
 
 
-class ActorCritic(Generic[_Actor, _Critic]):
-    """An agent's networks and their optimisers, in the current Keras precision.
+_Policy = TypeVar("_Policy", bound=Network)
+_Critic = TypeVar("_Critic", bound=Network)
+
+
+class ActorCritic(Generic[_Policy, _Critic]):
+    """An algorithm's networks and optimisers, in the current precision. A subclass adds `update`.
 
     The targets start as copies of the critics.
 
@@ -175,25 +164,21 @@ class ActorCritic(Generic[_Actor, _Critic]):
         scaler: None if observations are not normalised, or all are images.
     """
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        actor: Callable[[Blueprint], _Actor],
-        critic: Callable[[str, Blueprint], _Critic],
-        unit_kernels: bool = False,
-    ) -> None:
+    POLICY: type[_Policy]
+    CRITIC: type[_Critic]
+    UNIT_KERNELS = False
+
+    def __init__(self, blueprint: Blueprint) -> None:
         config, spec = blueprint.config, blueprint.spec
+        self.config: Any = config.algorithm
+        self.action_size, self.cloning = spec.actions.size, config.cloning
         names = [f"Q_{i}" for i in range(config.critics)]
-        self.policy = actor(blueprint)
-        self.critics = [critic(name, blueprint) for name in names]
-        self.targets = [critic(f"{name}_target", blueprint) for name in names]
+        self.policy = self.POLICY("policy", blueprint)
+        self.critics = [self.CRITIC(name, blueprint) for name in names]
+        self.targets = [self.CRITIC(f"{name}_target", blueprint) for name in names]
         self.vectors = {key: each for key, each in spec.observations.items() if not each.is_image}
         is_scaled = config.normalize_observations and self.vectors
-        self.scaler = (
-            Scaler(Fields(Spec({key_of(k): v for k, v in self.vectors.items()}, spec.actions)))
-            if is_scaled
-            else None
-        )
+        self.scaler = Scaler(self.vectors) if is_scaled else None
         critics = [module for Q in self.critics for module in Q.modules]
         targets = [module for target in self.targets for module in target.modules]
         self.modules = present(self.scaler, *self.policy.modules, *critics, *targets)
@@ -204,34 +189,43 @@ class ActorCritic(Generic[_Actor, _Critic]):
         ]
         self._target_pairs = [pair for pair in self._copies if pair[1].trainable]
 
-        self._config, self._cloning = config.algorithm, config.cloning
-        options: dict[str, Any] = {"float16": runtime.is_float16(), "unit_kernels": unit_kernels}
-        self.critic_optimizers = [
-            Optimizer(name, weights_of(Q.modules), self._config.Q_lr, **options)
-            for name, Q in zip(names, self.critics, strict=True)
+        options: dict[str, Any] = {
+            "float16": runtime.is_float16(),
+            "unit_kernels": self.UNIT_KERNELS,
+        }
+        rates = [*[self.config.Q_lr] * len(names), self.config.policy_lr]
+        self.optimizers = [
+            Optimizer(network.head.name, weights_of(network.modules), rate, **options)
+            for network, rate in zip((*self.critics, self.policy), rates, strict=True)
         ]
-        self.policy_optimizer = Optimizer(
-            "policy", weights_of(self.policy.modules), self._config.policy_lr, **options
-        )
-        self.optimizers = [*self.critic_optimizers, self.policy_optimizer]
+        *self.critic_optimizers, self.policy_optimizer = self.optimizers
         self.reset_targets()
+
+    def update(self, step: Step, batch: Tensors) -> Tensors:
+        """Stages one update on a batch `[N, ...]` of `Transitions`, and returns its metrics."""
+        raise NotImplementedError
+
+    def add_temperature(self, first: float, usual_entropy: float) -> None:
+        """Adds `temperature`. It is learnt, by the last optimiser, if there is a target entropy."""
+        self.temperature, target = Temperature(first=first), self.config.target_entropy
+        self.target_entropy = usual_entropy if target == "auto" else target
+        self.modules.append(self.temperature)
+        if target is not None:
+            self.optimizers.append(self.temperature.new_optimizer("alpha", self.config.alpha_lr))
 
     def inputs(self, observations: Observations) -> Tensors:
         """What the networks read: categories are one-hot, and the scaler has normalised vectors."""
-        vectors = self.vectors
-        if not self.scaler:
-            hot = {
-                key: flat(observations[key], each) for key, each in vectors.items() if each.counts
-            }
-            return {**observations, **hot}
-        state = tf.concat([flat(observations[key], each) for key, each in vectors.items()], -1)
-        state = tf.clip_by_value(self.scaler(state), -_LARGEST_INPUT, _LARGEST_INPUT)
-        parts = tf.split(state, [each.size for each in vectors.values()], axis=1)
-        return {**observations, **dict(zip(vectors, parts, strict=True))}
+        names = [key for key, each in self.vectors.items() if self.scaler or each.counts]
+        vectors = [flat(observations[key], self.vectors[key]) for key in names]
+        if self.scaler:
+            state = self.scaler(tf.concat(vectors, -1))
+            state = tf.clip_by_value(state, -_LARGEST_INPUT, _LARGEST_INPUT)
+            vectors = tf.split(state, [each.size for each in self.vectors.values()], axis=1)
+        return {**observations, **dict(zip(names, vectors, strict=True))}
 
     def prepared(self, batch: Tensors, noise: Noise) -> Tensors:
         """The batch with `inputs` for its observations, and convolved images shifted at random."""
-        batch, most = dict(batch), self._config.image_shift
+        batch, most = dict(batch), self.config.image_shift
         for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
             batch |= {prefix + key: x for key, x in self.inputs(part_of(batch, prefix)).items()}
         layouts = self.policy.features.image_layouts | self.critics[0].features.image_layouts
@@ -243,11 +237,7 @@ class ActorCritic(Generic[_Actor, _Critic]):
         return batch
 
     def fit_critics(
-        self,
-        step: Step,
-        batch: Tensors,
-        target: tf.Tensor,
-        reduce: Callable[[tf.Tensor], tf.Tensor],
+        self, step: Step, batch: Tensors, target: tf.Tensor, reduce: Callable[..., tf.Tensor]
     ) -> Tensors:
         """Stages a step of each critic on `reduce` of half its squared errors. Returns metrics."""
         observations = part_of(batch, OBSERVATIONS)
@@ -262,14 +252,14 @@ class ActorCritic(Generic[_Actor, _Critic]):
         self, step: Step, batch: Tensors, actions: tf.Tensor, values: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
         """The policy's further loss terms and their metrics: none unless it is to clone."""
-        if not self._cloning:
+        if not self.cloning:
             return {}, {}
         error = step.mean(cloning.squared_errors(actions, batch["action"]))
-        term = self._cloning * step.magnitude(values) * error
+        term = self.cloning * step.magnitude(values) * error
         return {"cloning_loss": term}, {"cloning_loss": error}
 
     def move_targets(self, step: Step, batch: Tensors) -> None:
-        step.follow(self._target_pairs, batch.get(TAU, tf.constant(self._config.tau)))
+        step.follow(self._target_pairs, batch.get(TAU, tf.constant(self.config.tau)))
 
     def reset_targets(self) -> None:
         for target, source in self._copies:
@@ -277,11 +267,11 @@ class ActorCritic(Generic[_Actor, _Critic]):
 
 
 class Acting:
-    """An `Actor` as the guard's `Policy`, which reads observations through `prepare`."""
+    """A policy's network as the guard's `Policy`, which reads observations through `prepare`."""
 
     def __init__(
         self,
-        policy: Actor,
+        policy: Network,
         deterministic: bool,
         prepare: Callable[[Observations], Observations] = dict,
     ) -> None:

@@ -5,7 +5,6 @@ Most defaults are the originals'. Reading them imports neither TensorFlow nor a 
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -15,7 +14,16 @@ from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import NO_TASK, Keywords, ObservationKind
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Precision, Share, Size
+from dreamer_tf.settings.schema import (
+    Amount,
+    Count,
+    ObjectName,
+    Positive,
+    Precision,
+    Share,
+    Size,
+    Tag,
+)
 from softlearning_tf.algorithms.config import (
     TRAINS_ACTOR,
     AgentConfig,
@@ -90,22 +98,15 @@ class TransitionFlags(LoopConfig):
 class SoftFlags(TransitionFlags):
     """The flags that the SAC family shares."""
 
-    WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = (
-        "agent",
-        "num_units",
-        "mlp_layers",
-        "cnn_depth",
-        "critics",
-    )
     ALGORITHM: ClassVar[SACConfig | SQLConfig | XQCConfig]  # Its keys take the flags of their name.
 
-    critics: Annotated[Size, pydantic.Field(le=100)] = 2
+    critics: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
     """Q-functions. A target takes the lowest."""
-    num_units: Size = 256
+    num_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy and of the Q-functions."""
-    mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 2
+    mlp_layers: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
     """Hidden layers of the policy and of each Q-function."""
-    cnn_depth: Size = 64
+    cnn_depth: Annotated[Size, Tag.WEIGHTS] = 64
     """Filters in each of the three convolutions that encode an image."""
     feature_extractor: ObjectName | None = None
     """<module>:<function> that returns a Keras model, through which each network sees."""
@@ -170,13 +171,7 @@ class SoftFlags(TransitionFlags):
 class _NormalizingFlags(SoftFlags):
     """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
 
-    WEIGHT_SETTINGS = (*SoftFlags.WEIGHT_SETTINGS, "normalize_observations")
-    SWITCHES: ClassVar[Mapping[str, Any]] = {
-        **SoftFlags.SWITCHES,
-        "normalize_observations": False,
-    }
-
-    normalize_observations: bool = True
+    normalize_observations: Annotated[bool, Tag.WEIGHTS, Tag.INHERITED] = True
     """Standardise all but images by the prefill or the dataset, and bound them."""
 
 
@@ -200,7 +195,6 @@ class SACFlags(_NormalizingFlags):
 
 
 class XQCFlags(SoftFlags):
-    WEIGHT_SETTINGS = (*SoftFlags.WEIGHT_SETTINGS, "policy_units")
     ALGORITHM = _XQC
 
     agent: Literal["xqc"] = "xqc"
@@ -213,7 +207,7 @@ class XQCFlags(SoftFlags):
     """Updates for each action that an environment takes after the prefill; may be a fraction."""
     num_units: Size = 512
     """Width of the hidden layers of the Q-functions."""
-    policy_units: Size = 256
+    policy_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy."""
     mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 4
     """Hidden layers of the policy and of each Q-function."""
@@ -223,7 +217,7 @@ class XQCFlags(SoftFlags):
     """Pixels by which the images of a batch are shifted at most, at random."""
     alpha_lr: Amount = _XQC.alpha_lr
     """Learning rate of the temperature."""
-    initial_alpha: Alpha = _XQC.initial_alpha
+    initial_alpha: Annotated[Alpha, Tag.START] = _XQC.initial_alpha
     """The temperature at the start."""
     target_entropy: _Entropy | None = None
     """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""

@@ -14,18 +14,28 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.replay.episodes import EpisodeCache
-from softlearning_tf.algorithms.actor_critic import Acting, Actor, Blueprint, GaussianPolicy
+from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
 from softlearning_tf.algorithms.config import AgentConfig, SACConfig, XQCConfig
 from softlearning_tf.algorithms.flags import SoftFlags, TransitionFlags
 from softlearning_tf.algorithms.hindsight import ACHIEVED, DESIRED
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.replay import RecordedTransitions, TransitionReplay
-from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.replay import RecordedTransitions, ReturnScale, TransitionReplay
 from softlearning_tf.algorithms.sac import SAC
 from softlearning_tf.algorithms.sql import SQL
-from softlearning_tf.algorithms.xqc import XQC, NormedPolicy
+from softlearning_tf.algorithms.xqc import XQC
 
 _CALIBRATION_EPISODES = 200
+
+
+def algorithm_of(config: AgentConfig) -> type[SAC | SQL | XQC]:
+    algorithm = config.algorithm
+    return (
+        SAC
+        if isinstance(algorithm, SACConfig)
+        else XQC
+        if isinstance(algorithm, XQCConfig)
+        else SQL
+    )
 
 
 class SoftMethod:
@@ -38,23 +48,9 @@ class SoftMethod:
     """
 
     def __init__(self, config: AgentConfig, spec: Spec) -> None:
-        algorithm, blueprint = config.algorithm, Blueprint(config, spec)
-        self.agent: SAC | SQL | XQC
-        if isinstance(algorithm, XQCConfig):
-            self.agent = XQC(algorithm, blueprint)
-        elif isinstance(algorithm, SACConfig):
-            self.agent = SAC(algorithm, blueprint)
-        else:
-            self.agent = SQL(algorithm, blueprint)
-        policy, inputs = self.agent.networks.policy, self.agent.networks.inputs
-        self.training_policy = self.sampling_policy = Acting(policy, False, inputs)
-        self.evaluation_policy = Acting(policy, True, inputs)
-
-    @staticmethod
-    def actor(config: AgentConfig, spec: Spec) -> Actor:
-        """Builds the policy's network alone, for stored weights."""
-        kind = NormedPolicy if isinstance(config.algorithm, XQCConfig) else GaussianPolicy
-        return kind(Blueprint(config, spec))
+        self.agent = agent = algorithm_of(config)(Blueprint(config, spec))
+        self.training_policy = self.sampling_policy = Acting(agent.policy, False, agent.inputs)
+        self.evaluation_policy = Acting(agent.policy, True, agent.inputs)
 
 
 class PerAction:
@@ -161,9 +157,9 @@ class FlagMethod(SoftMethod, TransitionMethod):
 
     def calibrate(self, store: EpisodeCache) -> None:
         """Fits the scaler to the store's files, since the pool has taken the store's memory."""
-        if not (scaler := self.agent.networks.scaler):
+        if not (scaler := self.agent.scaler):
             return
-        files, vectors = store.files, self.agent.networks.vectors
+        files, vectors = store.files, self.agent.vectors
         order = seeds.generator(self._config.seed, "calibration").permutation(len(files.entries))
         episodes = (files.read(files.entries[i], [*vectors]) for i in order[:_CALIBRATION_EPISODES])
         # Hindsight puts achieved goals in the place of desired ones, which may never vary.

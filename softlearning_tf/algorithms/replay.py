@@ -1,5 +1,8 @@
 """The SAC family's replay: n-step or relabelled transitions, with their outliers bounded."""
 
+import collections
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +10,9 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.goals import INFO, ScoreGoals
-from dreamer_tf.envs.steps import Steps
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry, Episode
-from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore
+from dreamer_tf.replay.episodes import EpisodeCache, EpisodeStore, StoreReplay
 from softlearning_tf.algorithms.config import VALUE_BOUND
 from softlearning_tf.algorithms.flags import TransitionFlags
 from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
@@ -21,9 +23,59 @@ from softlearning_tf.algorithms.pool import (
     Arrays,
     ReplayPool,
 )
-from softlearning_tf.algorithms.return_scale import ReturnScale
 
 _ENV_DISCOUNTS = "env_discounts"  # The environment's own. In a terminal row it is 1, and unused.
+_WINDOW = 1000  # Episodes with a reward.
+_RARE = 200  # What comes in fewer than one of so many episodes does not count as recurring.
+_SPIKE = 3  # Times the largest return that recurs.
+
+
+class ReturnScale:
+    """The divisor that keeps XQC's returns within its critics' support.
+
+    It follows G ← γG + r through each episode, and is the deviation of G.
+    As in FlashSAC, the divisor is also large enough to bring every G within ±`bound`. Both are
+    taken over the newest episodes that had a reward, without those whose G is a lone spike. The
+    critics clip such a G to their support, where it still attracts or deters.
+
+    Attributes:
+        episodes: How many it has seen.
+    """
+
+    def __init__(self, discount: float, bound: float) -> None:
+        self._discount, self._bound = discount, bound
+        self.episodes = 0
+        # For each episode: its steps, the sums of G and of G², and the largest |G|.
+        self._window = collections.deque[tuple[float, ...]]([(0, 0, 0, 0)], _WINDOW)
+        self._divisor: float | None = None
+
+    @property
+    def divisor(self) -> float:
+        if self._divisor is None:
+            rows = np.array(self._window)
+            peaks = np.sort(rows[rows[:, 3] > 0, 3])
+            if len(peaks) > 1:
+                rows = rows[rows[:, 3] <= _SPIKE * peaks[-max(len(peaks) // _RARE, 2)]]
+            mean, square = rows[:, 1:3].sum(axis=0) / max(rows[:, 0].sum(), 1)
+            deviation = math.sqrt(max(square - mean**2, 0) + 1e-8)
+            self._divisor = max(deviation, float(rows[:, 3].max()) / self._bound)
+        return self._divisor
+
+    def add_episode(self, rewards: np.ndarray) -> None:
+        self.episodes, self._divisor = self.episodes + 1, None
+        returns = list(itertools.accumulate(rewards.tolist(), lambda g, r: self._discount * g + r))
+        if peak := max(map(abs, returns), default=0):
+            self._window.append((len(returns), sum(returns), sum(g * g for g in returns), peak))
+        else:  # It pushes no episode out, or the divisor would vanish while rewards stay away.
+            steps, total, squares, peak = self._window[-1]
+            self._window[-1] = steps + len(returns), total, squares, peak
+
+    def state(self) -> dict[str, Any]:
+        return {"episodes": self.episodes, "window": list(map(list, self._window))}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.episodes, self._divisor = state["episodes"], None
+        self._window = collections.deque(map(tuple, state["window"]), _WINDOW)
 
 
 class Transitions:
@@ -89,7 +141,7 @@ class Transitions:
         return bounds.apply(batch, OBSERVATIONS, NEXT_OBSERVATIONS) | {DISCOUNTS: discounts}
 
 
-class TransitionReplay:
+class TransitionReplay(StoreReplay):
     """Keeps `Transitions` in step with the episode files of a run of `--agent`.
 
     Rewards are scaled here, since the guard judges gradients by those of the batch.
@@ -129,11 +181,8 @@ class TransitionReplay:
     def can_sample(self) -> bool:
         return self.pool.size > 0
 
-    def add(self, steps: Steps, state: Any) -> None:
-        """Does nothing, since an episode joins the pool when it ends."""
-
     def add_episode(self, id: int, name: str, episode: Episode) -> None:
-        self._add(episode := {key: episode[key] for key in self._keys})
+        self._add({key: episode[key] for key in self._keys})
         self._transitions.count_returns(episode["reward"][1:])
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Arrays:
@@ -153,9 +202,6 @@ class TransitionReplay:
                 if episode := self._files.read(entry, self._keys):
                     self._transitions.count_returns(episode["reward"][1:])
             self._returns.episodes = len(self._files.entries)
-
-    def refresh(self, results: Mapping[str, Any]) -> None:
-        """Does nothing, since an update changes no transition."""
 
     def rotate(self, sampled_rows: int) -> None:
         """Does nothing, since the pool holds the newest."""

@@ -13,29 +13,22 @@ from softlearning_tf.algorithms.actor_critic import (
 )
 from softlearning_tf.algorithms.config import SACConfig
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
-from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.temperature import BOUNDS
 
 
-class SAC:
+class SAC(ActorCritic[GaussianPolicy, Critic]):
     """Soft Actor-Critic. With no `target_entropy`, the temperature stays at 1."""
 
-    def __init__(self, config: SACConfig, blueprint: Blueprint) -> None:
-        self.config = config
-        self.networks = networks = ActorCritic(blueprint, GaussianPolicy, Critic)
-        self.temperature = Temperature()
-        target = config.target_entropy
-        self.target_entropy = -blueprint.spec.actions.size if target == "auto" else target
-        self.modules = [*networks.modules, self.temperature]
-        self.optimizers = list(networks.optimizers)
-        if self.target_entropy is not None:
-            self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
+    POLICY, CRITIC = GaussianPolicy, Critic
+    config: SACConfig
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self.add_temperature(first=1, usual_entropy=-self.action_size)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Each stage reads the weights that the one before has staged, and draws new actions.
-
-        The batch is one of `Transitions`, with rows `[N, ...]`.
-        """
-        batch = self.networks.prepared(batch, step.noise)
+        """Each stage reads the weights that the one before has staged, and draws new actions."""
+        batch = self.prepared(batch, step.noise)
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():
@@ -43,37 +36,36 @@ class SAC:
         metrics |= actor_metrics
         if self.config.alpha_policy == "new" and self.target_entropy is not None:
             with step.staged():
-                _, log_probs = self.networks.policy(observations).sample_with_log_prob(step.noise)
+                _, log_probs = self.policy(observations).sample_with_log_prob(step.noise)
         metrics |= self._learn_temperature(step, log_probs, alpha)
-        self.networks.move_targets(step, batch)
+        self.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
-        config, networks = self.config, self.networks
-        following = part_of(batch, NEXT_OBSERVATIONS)
-        actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
-        future = lowest([Q(following, actions) for Q in networks.targets]) - alpha * log_probs
+        config, following = self.config, part_of(batch, NEXT_OBSERVATIONS)
+        actions, log_probs = self.policy(following).sample_with_log_prob(step.noise)
+        future = lowest([Q(following, actions) for Q in self.targets]) - alpha * log_probs
         future = tf.where(batch["is_terminal"], 0.0, future)
         target = config.reward_scale * batch["reward"] + batch[DISCOUNTS] * future
         bonus = tf.abs(tf.reduce_mean(alpha * log_probs))
         step.signs.values(
             future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
         )
-        return networks.fit_critics(step, batch, target, step.mean)
+        return self.fit_critics(step, batch, target, step.mean)
 
     def _learn_actor(
         self, step: Step, batch: Tensors, alpha: tf.Tensor
     ) -> tuple[Tensors, tf.Tensor]:
         """Returns metrics, and the log-probabilities of the actions in the loss."""
-        networks, observations = self.networks, part_of(batch, OBSERVATIONS)
-        step.signs.policy(choices := networks.policy(observations))
+        observations = part_of(batch, OBSERVATIONS)
+        step.signs.policy(choices := self.policy(observations))
         actions, log_probs = choices.sample_with_log_prob(step.noise)
-        values = [Q(observations, actions) for Q in networks.critics]
+        values = [Q(observations, actions) for Q in self.critics]
         # The paper takes the minimum; the original's code, the mean.
         value = lowest(values) if self.config.actor_Q == "min" else tf.reduce_mean(values, axis=0)
         loss = step.mean(alpha * log_probs - value)
-        terms, metrics = networks.cloning_term(step, batch, actions, value)
-        total = step.minimize(networks.policy_optimizer, {"policy_loss": loss} | terms)
+        terms, metrics = self.cloning_term(step, batch, actions, value)
+        total = step.minimize(self.policy_optimizer, {"policy_loss": loss} | terms)
         return {"policy_loss": total} | metrics, log_probs
 
     def _learn_temperature(self, step: Step, log_probs: tf.Tensor, alpha: tf.Tensor) -> Tensors:

@@ -9,7 +9,6 @@ from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics import cloning
 from softlearning_tf.algorithms.actor_critic import (
     ActorCritic,
-    Blueprint,
     Critic,
     GaussianPolicy,
     lowest,
@@ -37,33 +36,29 @@ def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf
     return tf.reduce_mean(kernel * (slopes[:, :, None] - 2 * offsets / bandwidth), axis=1)
 
 
-class SQL:
+class SQL(ActorCritic[GaussianPolicy, Critic]):
     """Soft Q-Learning. `reward_scale` acts as its temperature, and losses sum over the batch."""
 
-    def __init__(self, config: SQLConfig, blueprint: Blueprint) -> None:
-        self.config, self._action_size = config, blueprint.spec.actions.size
-        self._cloning = blueprint.config.cloning
-        self.networks = networks = ActorCritic(blueprint, GaussianPolicy, Critic)
-        self.modules, self.optimizers = networks.modules, networks.optimizers
+    POLICY, CRITIC = GaussianPolicy, Critic
+    config: SQLConfig
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Takes the batches of `SAC.update`."""
-        batch = self.networks.prepared(batch, step.noise)
+        batch = self.prepared(batch, step.noise)
         metrics = self._learn_critics(step, batch)
         with step.staged():
             metrics["policy_loss"] = self._learn_policy(step, batch)
         if self.config.train_Q:
-            self.networks.move_targets(step, batch)
+            self.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors) -> Tensors:
-        config, networks, size = self.config, self.networks, self._action_size
+        config, size = self.config, self.action_size
         rows, count = batch["reward"].shape[0], config.value_n_particles
         # All rows share the particles, on every replica. `uniform` would split them among those.
         levels = tf.cast(step.noise.integers([count, size], _LEVELS), tf.float32)
         particles = tf.tile(2 * (levels + 0.5) / _LEVELS - 1, [rows, 1])
         following = part_of(batch, NEXT_OBSERVATIONS)
-        values = lowest([Q(following, particles, count) for Q in networks.targets])
+        values = lowest([Q(following, particles, count) for Q in self.targets])
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
         future = tf.where(batch["is_terminal"], 0.0, future - math.log(count) + size * math.log(2))
@@ -72,29 +67,28 @@ class SQL:
         step.signs.values(
             future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
         )
-        return networks.fit_critics(step, batch, target, tf.reduce_sum)
+        return self.fit_critics(step, batch, target, tf.reduce_sum)
 
     def _learn_policy(self, step: Step, batch: Tensors) -> tf.Tensor:
-        observations = part_of(batch, OBSERVATIONS)
-        networks, count = self.networks, self.config.kernel_n_particles
+        observations, count = part_of(batch, OBSERVATIONS), self.config.kernel_n_particles
         sizes = [count - self.config.moved_particles, self.config.moved_particles]
-        step.signs.policy(choices := networks.policy(observations, count))
+        step.signs.policy(choices := self.policy(observations, count))
         actions, _ = choices.sample_with_log_prob(step.noise)
-        fixed, moved = tf.split(tf.reshape(actions, [-1, count, self._action_size]), sizes, axis=1)
+        fixed, moved = tf.split(tf.reshape(actions, [-1, count, self.action_size]), sizes, axis=1)
 
-        points = tf.stop_gradient(tf.reshape(fixed, [-1, self._action_size]))
+        points = tf.stop_gradient(tf.reshape(fixed, [-1, self.action_size]))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(points)
-            values = lowest([Q(observations, points, sizes[0]) for Q in networks.critics])
+            values = lowest([Q(observations, points, sizes[0]) for Q in self.critics])
             # The tanh's stretch; the 1e-6 keeps it finite at ±1.
             density = values + tf.reduce_sum(tf.math.log(1 - tf.square(points) + 1e-6), axis=1)
-            if self._cloning:
+            if self.cloning:
                 errors = cloning.squared_errors(points, tf.repeat(batch["action"], sizes[0], 0))
-                density -= self._cloning * step.magnitude(values) * errors
+                density -= self.cloning * step.magnitude(values) * errors
         slopes = tf.reshape(tape.gradient(density, points), fixed.shape)
 
         direction = tf.stop_gradient(stein_direction(fixed, slopes, moved))
-        optimizer = networks.policy_optimizer
+        optimizer = self.policy_optimizer
         step.minimize(optimizer, {"policy_loss": -tf.reduce_sum(direction * moved)})
         # The original logs the weights times their gradient.
         gradients = step.proposals[optimizer].gradients

@@ -2,34 +2,36 @@
 
 import numpy as np
 import tensorflow as tf
+from numpy.random import Generator
 
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.actor_critic import ActorCritic, Blueprint, Features, lowest
-from softlearning_tf.algorithms.config import TRAINS_ACTOR, VALUE_BOUND, XQCConfig
+from softlearning_tf.algorithms.actor_critic import ActorCritic, Blueprint, Network, lowest
+from softlearning_tf.algorithms.config import TRAINS_ACTOR, VALUE_BOUND, NetworkConfig, XQCConfig
 from softlearning_tf.algorithms.networks import NormedMLP, Observations, Statistics
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
-from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.temperature import BOUNDS
 
 ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
 _MOMENTUM = 0.99
 
 
-class NormedPolicy:
-    """A tanh-squashed Gaussian policy with batch norm."""
+class _NormedNetwork(Network):
+    VALUES = len(ATOMS)
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        config, algorithm = blueprint.config.policy, blueprint.config.algorithm
-        assert isinstance(algorithm, XQCConfig)
-        self.features = Features("policy", config, blueprint)
-        sizes = [self.features.size, *config.hidden_layer_sizes, 2 * blueprint.spec.actions.size]
-        # The published code also advances the statistics in the updates that skip the actor.
-        momentum = _MOMENTUM**algorithm.policy_delay
-        self.head = NormedMLP("policy", sizes, blueprint.rng, config.activation, momentum)
-        self.modules: list[Watched] = [*self.features.modules, self.head]
+    def _head(self, name: str, sizes: list[int], rng: Generator, config: NetworkConfig) -> Watched:
+        algorithm, momentum = self._config.algorithm, None if "_target" in name else _MOMENTUM
+        if name == "policy" and isinstance(algorithm, XQCConfig):
+            # The published code also advances the statistics in the updates that skip the actor.
+            momentum = _MOMENTUM**algorithm.policy_delay
+        return NormedMLP(name, sizes, rng, config.activation, momentum)
+
+
+class NormedPolicy(_NormedNetwork):
+    """A tanh-squashed Gaussian policy with batch norm."""
 
     def __call__(
         self, observations: Observations, statistics: Statistics = "running"
@@ -39,16 +41,8 @@ class NormedPolicy:
         return TanhNormal(loc, tf.exp(tf.clip_by_value(log_scale, -10, 2)))
 
 
-class CategoricalCritic:
+class CategoricalCritic(_NormedNetwork):
     """A Q-function that gives a distribution over `ATOMS`. A target uses batch statistics alone."""
-
-    def __init__(self, name: str, blueprint: Blueprint) -> None:
-        config, actions = blueprint.config.critic, blueprint.spec.actions.size
-        self.features = Features(name, config, blueprint)
-        sizes = [self.features.size + actions, *config.hidden_layer_sizes, len(ATOMS)]
-        momentum = None if name.endswith("_target") else _MOMENTUM
-        self.head = NormedMLP(name, sizes, blueprint.rng, config.activation, momentum)
-        self.modules: list[Watched] = [*self.features.modules, self.head]
 
     def __call__(self, observations: Observations, actions: tf.Tensor) -> tf.Tensor:
         """Values `[N]`, by the running statistics."""
@@ -81,43 +75,38 @@ def projected(masses: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     return tf.reshape(sums, [rows, count])
 
 
-class XQC:
+class XQC(ActorCritic[NormedPolicy, CategoricalCritic]):
     """XQC's update. The rewards of its batches must be divided by a `ReturnScale`."""
 
-    def __init__(self, config: XQCConfig, blueprint: Blueprint) -> None:
-        self.config, span = config, config.lr_decay_updates
+    POLICY, CRITIC, UNIT_KERNELS = NormedPolicy, CategoricalCritic, True
+    config: XQCConfig
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self.add_temperature(self.config.initial_alpha, usual_entropy=-self.action_size / 2)
+        span = self.config.lr_decay_updates
         self.decay_updates = blueprint.config.decay_span if span is None else span
-        self.networks = networks = ActorCritic(
-            blueprint, NormedPolicy, CategoricalCritic, unit_kernels=True
-        )
-        self.temperature = Temperature(first=config.initial_alpha)
-        target = config.target_entropy
-        self.target_entropy = -blueprint.spec.actions.size / 2 if target == "auto" else target
-        self.modules = [*networks.modules, self.temperature]
-        self.optimizers = list(networks.optimizers)
-        if self.target_entropy is not None:
-            self.optimizers.append(self.temperature.new_optimizer("alpha", config.alpha_lr))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Trains the critics, and if the batch has `TRAINS_ACTOR`, also actor and temperature."""
-        batch, alpha = self.networks.prepared(batch, step.noise), self.temperature.value()
+        batch, alpha = self.prepared(batch, step.noise), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         if TRAINS_ACTOR in batch:
             metrics |= self._learn_actor(step, batch, alpha)
-        self.networks.move_targets(step, batch)
+        self.move_targets(step, batch)
         return metrics
 
     def _learn_critics(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
-        networks, count = self.networks, batch["reward"].shape[0]
+        count = batch["reward"].shape[0]
         observations, following = part_of(batch, OBSERVATIONS), part_of(batch, NEXT_OBSERVATIONS)
-        actions, log_probs = networks.policy(following).sample_with_log_prob(step.noise)
+        actions, log_probs = self.policy(following).sample_with_log_prob(step.noise)
         # One batch of both, so that a value and its target are normalised alike.
         joint = (
             {key: tf.concat([rows, following[key]], 0) for key, rows in observations.items()},
             tf.stop_gradient(tf.concat([batch["action"], actions], 0)),
         )
         futures = tf.nn.softmax(
-            tf.stack([Q.logits(*joint, "batch", slice(count, None)) for Q in networks.targets], 1)
+            tf.stack([Q.logits(*joint, "batch", slice(count, None)) for Q in self.targets], 1)
         )
         future = tf.gather(futures, tf.argmin(_value(futures), axis=1), batch_dims=1)
         discounts = tf.where(batch["is_terminal"], 0.0, batch[DISCOUNTS])[:, None]
@@ -126,7 +115,7 @@ class XQC:
         target = tf.stop_gradient(projected(future, places))
 
         values, losses = [], []
-        for Q, optimizer in zip(networks.critics, networks.critic_optimizers, strict=True):
+        for Q, optimizer in zip(self.critics, self.critic_optimizers, strict=True):
             logits = Q.logits(*joint, "batch", slice(count))
             loss = step.mean(tf.nn.softmax_cross_entropy_with_logits(target, logits))
             losses.append(self._minimize(step, optimizer, loss))
@@ -138,14 +127,14 @@ class XQC:
         }
 
     def _learn_actor(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
-        networks, observations = self.networks, part_of(batch, OBSERVATIONS)
-        step.signs.policy(choices := networks.policy(observations, "batch"))
+        observations = part_of(batch, OBSERVATIONS)
+        step.signs.policy(choices := self.policy(observations, "batch"))
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         with step.staged():
-            value = lowest([Q(observations, actions) for Q in networks.critics])
-        terms, metrics = networks.cloning_term(step, batch, actions, value)
+            value = lowest([Q(observations, actions) for Q in self.critics])
+        terms, metrics = self.cloning_term(step, batch, actions, value)
         loss = step.mean(alpha * log_probs - value)
-        loss = self._minimize(step, networks.policy_optimizer, loss, **terms)
+        loss = self._minimize(step, self.policy_optimizer, loss, **terms)
         entropy, alpha_loss = -tf.stop_gradient(step.mean(log_probs)), tf.zeros([])
         if self.target_entropy is not None:
             step.signs.temperature(alpha, BOUNDS)

@@ -13,9 +13,9 @@ from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import require_same_weights
-from softlearning_tf.algorithms.actor_critic import Acting
+from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
 from softlearning_tf.algorithms.config import is_bytes
-from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.algorithms.method import algorithm_of
 from softlearning_tf.experiments import environments, legacy
 from softlearning_tf.experiments.variant import EnvironmentOptions, Variant
 
@@ -23,7 +23,7 @@ from softlearning_tf.experiments.variant import EnvironmentOptions, Variant
 def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> Acting:
     """Builds the policy of a checkpoint, ours or the original's, in float32."""
     with runtime.in_float32():
-        actor = SoftMethod.actor(variant.agent, spec)
+        actor = algorithm_of(variant.agent).POLICY("policy", Blueprint(variant.agent, spec))
     weights = weights_of(actor.modules)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     stored = (

@@ -18,7 +18,7 @@ _SAMPLED_PATHS = 30
 def save_plot(path: pathlib.Path, trainer: TrialTrainer) -> None:
     figure = Figure(figsize=(11, 5.4), layout="constrained")
     panels = figure.subplot_mosaic("PPab;PPcd")
-    plane, networks = panels["P"], trainer.programs.agent.networks
+    plane, networks = panels["P"], trainer.programs.agent
 
     xs, grid = _grid(EDGE, 100)
     distances = np.square(grid[:, None] - GOALS).sum(axis=2).min(axis=1)

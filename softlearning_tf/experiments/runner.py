@@ -134,7 +134,7 @@ class ExperimentRunner:
             folder, {k: tuple(w.shape) for k, w in learner.weights.items()}
         )
         learner.load_some_weights(weights)
-        self._trainer.programs.agent.networks.reset_targets()
+        self._trainer.programs.agent.reset_targets()
         self._trainer.has_loaded_weights = True
         names = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
         self._session.console.say(f"Took the original's weights of {names}. All else starts anew.")
@@ -175,8 +175,7 @@ class ExperimentRunner:
             spec.require_compatible(spec_of(pool), "in evaluation it has")
             envs = envs._replace(evaluation=pool)
         if variant.hindsight:
-            envs = envs._replace(goals=(pool := opened("hindsight")))
-            pool.begin([0], lambda _: run.seed)
+            envs = envs.with_goals(opened("hindsight"), run.seed)
         return envs, spec
 
     def _warn_of_settings(self, variant: Variant, spec: Spec) -> None:

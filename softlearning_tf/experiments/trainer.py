@@ -315,7 +315,7 @@ class TrialTrainer(Trainer):
         rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
         batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
         seen = self.bounds.apply(part_of(batch, OBSERVATIONS))
-        choices = self.programs.agent.networks.policy(tf.nest.map_structure(tf.constant, seen))
+        choices = self.programs.agent.policy(tf.nest.map_structure(tf.constant, seen))
         drawn = choices.sample_with_log_prob(Noise(rng.integers(2**62, size=2)))
         return episodes.policy_statistics(
             *(t.numpy() for t in (choices.loc, choices.scale, *drawn))

@@ -123,11 +123,11 @@ def test_categories_reach_the_networks_as_one_hot_and_only_images_are_convolved(
     agent = versions.build(config, spaces).agent
     observation = {"a": [6.0], "b": [[1.0, 0.0]], "eye": np.zeros((1, 64, 64, 3), np.uint8)}
 
-    inputs = agent.networks.inputs({key: tf.constant(value) for key, value in observation.items()})
+    inputs = agent.inputs({key: tf.constant(value) for key, value in observation.items()})
 
     assert inputs["a"].numpy().tolist() == [[0, 1, 0]]
     assert inputs["b"].numpy().tolist() == [[0, 1, 1, 0]]
-    for network in (agent.networks.policy, *agent.networks.critics):
+    for network in (agent.policy, *agent.critics):
         assert network.features.size == 3 + 4 + 8 * 8 * 2
 
 

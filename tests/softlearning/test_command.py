@@ -161,7 +161,7 @@ def test_auto_remembers_the_checkpoint_and_the_seeds_that_a_sweep_began_with(tmp
     flags = [f"--local-dir={tmp_path}", "--exp-name=a", "--num-samples=2"]
     first = plan_of(parsed("--algorithm=SAC", *flags, f"--restore={LEGACY / 'checkpoint_4'}"))
     first.folder.mkdir(parents=True)
-    (first.folder / "experiment.json").write_text(json.dumps(first.record))
+    (first.folder / "experiment.json").write_text(json.dumps({"version": 2, **first.record}))
     again = [(trial.folder, trial.restore) for trial in planned(*flags, "--restore=auto")]
     assert again == [(trial.folder, LEGACY / "checkpoint_4") for trial in first.trials]
 

@@ -21,7 +21,7 @@ DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
 def test_the_originals_policy_gives_its_recorded_outputs():
     variant = Variant.from_values(params(LEGACY))
     spec = Spec({"observations": ObservationSpec("numbers", (3,))}, Actions.from_sizes(1))
-    policy = SoftMethod.actor(variant.agent, spec)
+    policy = SoftMethod(variant.agent, spec).agent.policy
     weights = weights_of(policy.modules)
     stored = legacy.read_weights(CHECKPOINT, {k: tuple(w.shape) for k, w in weights.items()})
     for name, weight in weights.items():

@@ -62,16 +62,12 @@ def inputs(tmp_path_factory):
         method = versions.build(settings(num_units=2, mlp_layers=1, critics=1), spaces)
     method.replay(store)
     method.calibrate(store)
-    assert not any(
-        weight.trainable for weight in weights_of([method.agent.networks.scaler]).values()
-    )
+    assert not any(weight.trainable for weight in weights_of([method.agent.scaler]).values())
 
     def of(name, readings):
         observation = {k: np.repeat(rows[:1], len(readings), 0) for k, rows in columns.items()}
         observation[name] = np.float32(readings).reshape(observation[name].shape)
-        given = method.agent.networks.inputs(
-            {k: tf.constant(rows) for k, rows in observation.items()}
-        )
+        given = method.agent.inputs({k: tf.constant(rows) for k, rows in observation.items()})
         return given[name].numpy().squeeze()
 
     return of

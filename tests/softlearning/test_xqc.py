@@ -15,8 +15,7 @@ from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
 from softlearning_tf import cli
-from softlearning_tf.algorithms.replay import TransitionReplay, Transitions
-from softlearning_tf.algorithms.return_scale import ReturnScale
+from softlearning_tf.algorithms.replay import ReturnScale, TransitionReplay, Transitions
 from softlearning_tf.algorithms.xqc import ATOMS, projected
 from tests.deploy.support import dreamer, driven, logged_actions
 from tests.faults import PLACES, Injector, check_matrix
@@ -192,7 +191,7 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
 
 def test_each_image_is_a_crop_of_itself_with_its_edge_repeated():
     batch = make_batch(BOTH, rows=200)
-    networks = make_agent(spec=BOTH, image_shift=2).agent.networks
+    networks = make_agent(spec=BOTH, image_shift=2).agent
     moved = networks.prepared({key: tf.constant(rows) for key, rows in batch.items()}, noise())
     places = []
     for key in ("observations/pixels", "next_observations/pixels"):
