@@ -73,6 +73,6 @@ class PoolArchive:
 
 
 def remove_chunks(root: Path) -> None:
-    """A finished run needs none."""
+    """Removes the chunks of extra checkpoints, which a finished run does not need."""
     if (root / _CHUNKS).is_dir():
         shutil.rmtree(root / _CHUNKS)

@@ -122,7 +122,7 @@ class SoftFlags(TransitionFlags):
 
     @property
     def agent_config(self) -> AgentConfig:
-        """An unset flag keeps the algorithm's default. Replay, not the loss, scales rewards."""
+        """The agent that the flags describe. Its `reward_scale` stays 1, since replay scales."""
         names = type(self.ALGORITHM).model_fields.keys() - {"reward_scale"}
         policy, critic = (
             PolicyConfig(hidden_layer_sizes=(units,) * self.mlp_layers)
@@ -154,7 +154,7 @@ class SoftFlags(TransitionFlags):
         )
 
     def spell(self, setting: str) -> str:
-        """The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
+        """Names a setting's flag. The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
         return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
 
     def workload(self, spec: Spec) -> Workload:
@@ -268,7 +268,7 @@ class OwnFlags(TransitionFlags):
         return super(TransitionFlags, self).wanted_observation
 
     def spell(self, setting: str) -> str:
-        """No flag sets the rate of a user's optimiser."""
+        """Names a setting's flag. None sets the rate of a user's optimiser."""
         from dreamer_tf.guard.diagnose import advice
 
         return advice.in_words(setting) if setting.endswith("_lr") else super().spell(setting)

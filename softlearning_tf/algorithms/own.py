@@ -1,4 +1,4 @@
-"""A user's `Algorithm`, assembled for the shared trainer."""
+"""Trains a user's `Algorithm` as an agent of `dreamer --agent`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -66,7 +66,7 @@ class _Agent:
 
 
 class _Policy:
-    """`act` or `explore` as the guard's `Policy`. It needs no state."""
+    """The algorithm's `act` or `explore` as the guard's `Policy`, which needs no state."""
 
     def __init__(
         self, act: Callable[[Any, Noise], tf.Tensor], fields: Fields, actions: Actions

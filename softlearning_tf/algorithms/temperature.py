@@ -26,7 +26,7 @@ class _Scale(keras.Layer):
 
 
 class Temperature(Watched):
-    """α, in float32. There may be several, each starting at `first`."""
+    """The temperature α in float32, or several of them. Each starts at `first`."""
 
     def __init__(self, shape: tuple[int, ...] = (), first: float = 1.0) -> None:
         super().__init__("temperature")

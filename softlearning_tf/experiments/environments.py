@@ -65,7 +65,7 @@ def spec_of(pool: EnvironmentPool) -> Spec:
 
 
 def _task(config: EnvironmentConfig, length: int | None, run: RunParams, view: View | None) -> Task:
-    """The environment keeps its own limit unless a length, or `unwrap_time_limit`, is given."""
+    """The environment's recipe. Its time limit holds, unless `length` or an option lifts it."""
     options = config.kwargs
     is_asked = bool(length) or "unwrap_time_limit" in options.model_fields_set
     pixels, shown = options.pixel_wrapper_kwargs, rendering.View()
@@ -112,7 +112,7 @@ def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
 
 
 class _Observations(gym.Wrapper[Any, Any, Any, Any]):
-    """Images stay uint8 `[H, W, C]`, and all else becomes flat float32."""
+    """Keeps the chosen observations: uint8 `[H, W, C]` as it is, and others as flat float32."""
 
     def __init__(
         self, env: Env, config: EnvironmentConfig, view: View | None, finds_images: bool

@@ -12,8 +12,10 @@ from dreamer_tf.envs.goals import INFO
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.guard.update.program import Refused
+from softlearning_tf.experiments.results import flat
 
 Summary = dict[str, float]
+_NUMERIC = int | float | np.generic | np.ndarray
 
 
 def collector_of(
@@ -29,10 +31,10 @@ def rollout(
     act: Act,
     key_at: Callable[[int], np.ndarray],
     recover: Callable[[Refused], None] | None = None,
-    is_filmed: bool = False,
+    has_video: bool = False,
 ) -> Work[Scored]:
     """Plays one episode. One that is lost starts again, with the keys of later steps."""
-    film = Film(pool) if is_filmed else None
+    film = Film(pool) if has_video else None
     collector: ArenaCollector = collector_of(
         pool, act, lambda: key_at(collector.count), recover=recover, convert=film, episodes=1
     )
@@ -40,17 +42,11 @@ def rollout(
     return Scored("", played, film.frames[1:] if film else (), pool.metadata.get("render_fps"))
 
 
-def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The numbers and numeric arrays of a step's `info`, each as a flat array."""
-    numbers: dict[str, Any] = {}
-    for key, value in info.items():
-        if isinstance(value, Mapping):
-            numbers |= numbers_in(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float | np.generic | np.ndarray):
-            array = np.array(value).ravel()
-            if array.size and array.dtype.kind in "biuf":
-                numbers[f"{prefix}{key}"] = array
-    return numbers
+    leaves = flat(info).items()
+    arrays = {k: np.array(x).ravel() for k, x in leaves if isinstance(x, _NUMERIC)}
+    return {key: x for key, x in arrays.items() if x.size and x.dtype.kind in "biuf"}
 
 
 def _statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float | None]:

@@ -25,12 +25,10 @@ def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministi
     with runtime.in_float32():
         actor = algorithm_of(variant.agent).POLICY("policy", Blueprint(variant.agent, spec))
     weights = weights_of(actor.modules)
-    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-    stored = (
-        checkpoint.weights if checkpoint.state else legacy.read_weights(checkpoint.path, shapes)
-    )
+    path, shapes = checkpoint.path, {name: tuple(w.shape) for name, w in weights.items()}
+    stored = checkpoint.weights if checkpoint.state else legacy.read_weights(path, weights)
     stored = {name: array for name, array in stored.items() if name.startswith("policy")}
-    require_same_weights(stored, shapes, checkpoint.path)
+    require_same_weights(stored, shapes, path)
     for name, weight in weights.items():
         weight.assign(stored[name])
     return Acting(actor, deterministic)

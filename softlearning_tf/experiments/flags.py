@@ -162,7 +162,7 @@ def _converted(name: str, text: str) -> Any:
 
 
 def _setting(text: str) -> tuple[tuple[str, ...], Any]:
-    """`a.b=value`. The value is JSON or a Python literal, or else text."""
+    """Reads `a.b=value`. The value is JSON or a Python literal, or else text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise UsageError(

@@ -1,6 +1,7 @@
 """A trial's folder: the session that writes it, its checkpoints, and their JSON files."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.checkpoints import Series
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.runs.migrations.sac import EXPERIMENT
+from dreamer_tf.runs.migrations.settings import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
 from dreamer_tf.settings.files import parse_json, read_text
 from softlearning_tf.experiments.variant import Variant
@@ -24,6 +25,7 @@ PARAMS, STATE, POOL = "params.json", "state.npz", "replay_pool.npz"
 RECORD = "trial.json"  # Written last, so a checkpoint without it is unfinished.
 FINISHED = ".finished"  # In a trial's folder.
 
+_LEVELS = 5  # Universe, domain, task, experiment and trial.
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 
 
@@ -57,8 +59,12 @@ def read_params(path: Path) -> dict[str, Any]:
     return document
 
 
+def as_stored(variant: Mapping[str, Any]) -> dict[str, Any]:
+    """The variant as `params.json` holds it: a value that JSON lacks becomes text."""
+    return json.loads(json.dumps(variant, default=repr))
+
+
 def write_params(path: Path, variant: Mapping[str, Any]) -> None:
-    """Writes a variant as the original does. A value that JSON lacks is shown as text."""
     with storage.atomic(path) as file:
         file.write(json.dumps(variant, indent=2, sort_keys=True, default=repr).encode() + b"\n")
 
@@ -84,7 +90,7 @@ class TrialCheckpoints(Series):
         return folder.with_name(f"{folder.name}_stop{number}") if extra else folder
 
     def prune_extra(self, kept: int) -> None:
-        """Leaves so many extra ones, and any with an export or rows that later ones may need."""
+        """Removes extra checkpoints but the newest `kept`, and any with an export or a pool."""
         extra = [path for path in self.paths() if "_stop" in path.name]
         folders = self.directory.glob("checkpoint_*_stop*")
         unfinished = [p for p in folders if _CHECKPOINT.fullmatch(p.name) and p not in extra]
@@ -131,3 +137,26 @@ def stored_variant(checkpoint: Checkpoint) -> Variant:
         return variant
     run = variant.run_params.model_copy(update={"find_images": False})
     return variant.model_copy(update={"run_params": run})
+
+
+def upload_target(place: str) -> tuple[Any, str]:
+    """The file system and the path that `--upload-dir` names, from the pyarrow that Ray brings."""
+    from pyarrow import fs
+
+    if "://" not in place:
+        return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(place))
+    try:
+        return fs.FileSystem.from_uri(place)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot use --upload-dir {place}: {error}") from None
+
+
+def upload(trial: Path, place: str) -> None:
+    """Copies a trial's folder below `place`."""
+    from pyarrow import fs
+
+    remote, root = upload_target(place)
+    path = Path(root, *trial.parts[-_LEVELS:])
+    for folder in filter(Path.is_dir, (trial, *trial.rglob("*"))):
+        remote.create_dir(str(path / folder.relative_to(trial)))
+    fs.copy_files(str(trial), str(path), destination_filesystem=remote)

@@ -9,8 +9,8 @@ from typing import Any
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune, storage, sweeps
 from dreamer_tf.runs.folder import locked
-from dreamer_tf.runs.migrations.sac import EXPERIMENT
-from softlearning_tf.experiments import upload
+from dreamer_tf.runs.migrations.settings import EXPERIMENT
+from softlearning_tf.experiments import folders
 from softlearning_tf.experiments.plan import RECORD, Plan
 
 
@@ -34,7 +34,7 @@ def claim(plan: Plan, args: argparse.Namespace) -> bool:
         raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
     _resources_per_trial(args)  # So that a bad one leaves no folder.
     if plan.trials[0].upload:
-        upload.target_of(plan.trials[0].upload)
+        folders.upload_target(plan.trials[0].upload)
     try:
         plan.folder.mkdir(parents=True, exist_ok=args.restore == "auto")
     except OSError as error:

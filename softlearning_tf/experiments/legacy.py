@@ -1,7 +1,9 @@
 """Reads the original's checkpoints: TensorFlow files and JSON, and never a pickle."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,18 +16,18 @@ _DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias
 _LOG_ALPHA = "_alpha/_pretransformed_input"
 
 
-def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """Reads the weights of the modules that both `shapes` and `folder` have."""
+def read_weights(folder: Path, ours: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Reads the weights of the modules that both `ours` and `folder` have."""
     weights: dict[str, np.ndarray] = {}
-    for module in dict.fromkeys(name.partition("/")[0] for name in shapes):
+    for module in dict.fromkeys(name.partition("/")[0] for name in ours):
         prefix = folder / module.replace("_", "-")
         if prefix.with_suffix(".index").is_file():
             found = _mlp(module, prefix)
-            own = {name: shape for name, shape in shapes.items() if name.startswith(f"{module}/")}
+            own = {k: tuple(w.shape) for k, w in ours.items() if k.startswith(f"{module}/")}
             require_same_weights(found, own, folder)
             weights |= found
     algorithm = folder / "algorithm/checkpoint-1"
-    if "temperature/alpha/log" in shapes and algorithm.with_suffix(".index").is_file():
+    if "temperature/alpha/log" in ours and algorithm.with_suffix(".index").is_file():
         log_alpha = _tensors(algorithm).get(_LOG_ALPHA)
         weights |= {} if log_alpha is None else {"temperature/alpha/log": log_alpha}
     for name, array in weights.items():

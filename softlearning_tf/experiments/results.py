@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,13 @@ _INFOS = "/environment_infos/"
 
 
 class Results:
-    """Keeps the first `rows` rows that either file has, and adds to them.
-
-    New columns may come late.
-    """
+    """Appends rows, perhaps with new columns, to the first `rows` that either file has."""
 
     def __init__(self, folder: Path, variant: Mapping[str, Any], rows: int) -> None:
         from dreamer_tf.runs.board import Board  # It imports TensorFlow.
 
-        self._json, self._csv, self._variant = (
-            folder / "result.json",
-            folder / "progress.csv",
-            variant,
-        )
+        self._json, self._csv = folder / "result.json", folder / "progress.csv"
+        self._variant = variant
         self._rows = self._recovered(folder / DROPPED, rows)
         self._columns: list[str] = []
         self._write_table()
@@ -55,7 +49,7 @@ class Results:
         self._board.close()
 
     def _recovered(self, dropped: Path, count: int) -> list[dict[str, Any]]:
-        """The cells of the rows that stay. All others, unreadable ones too, go to `dropped`."""
+        """Returns the first `count` rows' cells. Others, unreadable ones too, go to `dropped`."""
         lines = self._json.read_bytes().splitlines() if self._json.exists() else []
         records = [(line, *_from_line(line)) for line in lines if line.strip()]
         kept = [line for line, number, _ in records if number <= count]
@@ -105,7 +99,7 @@ def _number_of(cells: Mapping[Any, Any]) -> float:
 
 
 def _as_cells(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """A spreadsheet would run a name or a text that begins like a formula."""
+    """Quotes a name or a text that begins like a formula, which a spreadsheet would run."""
 
     def quoted(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value
@@ -120,13 +114,10 @@ def _as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def flat(row: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(_leaves(row, ""))
-
-
-def _leaves(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value
+def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dictionaries, under their keys joined by `/`."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        leaves |= flat(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+    return leaves

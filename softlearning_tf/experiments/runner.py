@@ -129,13 +129,11 @@ class ExperimentRunner:
     def _load_original(self, folder: Path) -> None:
         from softlearning_tf.experiments import legacy
 
-        learner = self._trainer.learner
-        weights = legacy.read_weights(
-            folder, {k: tuple(w.shape) for k, w in learner.weights.items()}
-        )
-        learner.load_some_weights(weights)
-        self._trainer.programs.agent.reset_targets()
-        self._trainer.has_loaded_weights = True
+        trainer = self._trainer
+        weights = legacy.read_weights(folder, trainer.learner.weights)
+        trainer.learner.load_some_weights(weights)
+        trainer.programs.agent.reset_targets()
+        trainer.has_loaded_weights = True
         names = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
         self._session.console.say(f"Took the original's weights of {names}. All else starts anew.")
 
@@ -143,13 +141,8 @@ class ExperimentRunner:
         """Refuses a pool from another environment, unless the user has said what to do with it."""
         if not (checkpoint / folders.PARAMS).is_file():  # The user's own program has saved it.
             return False
-        old, new = (
-            json.loads(json.dumps(each, default=repr))["environment_params"]["training"].get(
-                "kwargs"
-            )
-            or {}
-            for each in (folders.params_of(checkpoint), self.config)
-        )
+        variants = folders.params_of(checkpoint), folders.as_stored(self.config)
+        old, new = (each["environment_params"]["training"].get("kwargs") or {} for each in variants)
         changes = [f"--env_kwargs '{json.dumps(old)}'"] * (old != new)
         # A trial that goes on in place would write over the files of the pool.
         is_in_place, choice = checkpoint.parent == self.logdir, self._session.old_episodes
@@ -162,9 +155,8 @@ class ExperimentRunner:
         length, warn = variant.sampler_params.config.max_path_length, self._session.console.warn
 
         def opened(role: str, view: View | None = None) -> EnvironmentPool:
-            pool = start_environment(
-                variant.environment_params.of(role), role, length, run, warn, view
-            )
+            config = variant.environment_params.of(role)
+            pool = start_environment(config, role, length, run, warn, view)
             return self._open.enter_context(contextlib.closing(pool))
 
         envs = Environments(training := opened("training"))

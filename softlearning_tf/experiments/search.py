@@ -33,7 +33,7 @@ def grid_search(values: Sequence[Any]) -> dict[str, Any]:
 
 
 def count_of(value: Any) -> int:
-    """`value` as a whole number above 0. One that cannot work is left for validation to name."""
+    """Reads a whole number above 0. One that cannot work gives 1, and validation names it."""
     try:
         return max(1, int(float(value)))
     except (TypeError, ValueError, ArithmeticError):

@@ -1,4 +1,4 @@
-"""Between the original's universe, domain and task, and the task names that all systems share."""
+"""Translates between the original's universe, domain and task, and our one task name."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from softlearning_tf.experiments.variant import NOT_PORTED, EnvironmentConfig, n
 
 
 def original_names(universe: str, domain: str, task: str) -> tuple[str, str, str]:
-    """The three as they are, unless `task` is a whole name, such as `dmc_walker_walk`."""
+    """Returns universe, domain and task, into which it splits a name like `dmc_walker_walk`."""
     if not task.startswith(PREFIXES):
         return universe, domain, task
     kind, _, name = task.partition("_")
@@ -57,7 +57,7 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
 
 
 def code_of(config: EnvironmentConfig) -> Code:
-    """What opening it runs. Our own options, such as the keys to observe, never reach that."""
+    """The code that opening the environment runs. Options such as `goal_keys` never reach it."""
     name = task_name(config) if config.universe == "py" else f"{config.domain}-{config.task}"
     settings = {"environment": name, "kwargs": config.kwargs.model_extra}
     if config.domain == "MultiGoal":
@@ -79,7 +79,7 @@ def task_name(config: EnvironmentConfig) -> str:
 
 
 def _installed_task(config: EnvironmentConfig, say: Callable[[str], None] = lambda _: None) -> str:
-    """The original also registers ids with and without a hyphen between domain and task."""
+    """The installed task's name. The original's ids may lack the hyphen before the task."""
     if config.universe != "gym":
         return task_name(config)
     module, _, identifier = task_name(config).removeprefix("gym_").rpartition(":")

@@ -43,16 +43,16 @@ class TrialRun(StoredRun):
 
     def play(self, options: EvaluationOptions) -> list[Scored]:
         length = self.variant.sampler_params.config.max_path_length
-        view, filmed = (VIDEO_VIEW, 1) if options.video else (None, 0)
+        view, videos = (VIDEO_VIEW, 1) if options.video else (None, 0)
         each = list(
-            self.rollouts(options.episodes, options.policy != "sample", length, view, filmed)
+            self.rollouts(options.episodes, options.policy != "sample", length, view, videos)
         )
         return [each[0]._replace(episodes=[rollout.episodes[0] for rollout in each])]
 
     def rollouts(
-        self, count: int, deterministic: bool, length: int | None, view: View | None, filmed: int
+        self, count: int, deterministic: bool, length: int | None, view: View | None, videos: int
     ) -> Iterator[Scored]:
-        """Yields episodes of the evaluation environment one by one, the first `filmed` with frames.
+        """Yields episodes of the evaluation environment one by one, the first `videos` with frames.
 
         Args:
             length: The most steps in each. None keeps the environment's own limit.
@@ -69,7 +69,7 @@ class TrialRun(StoredRun):
             act = self.checkpoint.bounds().before(PolicyRunner(policy, 1))
             for number in range(count):
                 key_at = functools.partial(seeds.key, self.flags.seed, "simulation", number)
-                yield finished(episodes.rollout(pool, act, key_at, is_filmed=number < filmed))
+                yield finished(episodes.rollout(pool, act, key_at, has_video=number < videos))
 
     def policies(self) -> list[Exportable]:
         if not (spec := self.checkpoint.spec):

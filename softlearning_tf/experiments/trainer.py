@@ -214,14 +214,14 @@ class TrialTrainer(Trainer):
             counters.epoch, counters.steps_before_epoch = counters.epoch + 1, counters.steps
             counters.paths, self._times = [], dict.fromkeys(_TIMES, 0.0)
 
-    def rollout(self, act: Act, purpose: str, number: int, is_filmed: bool = False) -> Work[Scored]:
+    def rollout(self, act: Act, purpose: str, number: int, has_video: bool = False) -> Work[Scored]:
         """Plays one episode in the evaluation environment."""
         assert self.envs.evaluation
         # With the faults, or a resumed run would repeat an episode that had hung.
         epoch = self.counters.epoch + (self.env_faults << 64)
         key_at = functools.partial(seeds.key, self._seed, purpose, epoch, number)
         bounded = self.bounds.before(act)
-        return episodes.rollout(self.envs.evaluation, bounded, key_at, self.recover, is_filmed)
+        return episodes.rollout(self.envs.evaluation, bounded, key_at, self.recover, has_video)
 
     @property
     def _is_warming_up(self) -> bool:
@@ -265,11 +265,11 @@ class TrialTrainer(Trainer):
 
     def _evaluate(self) -> Work[None]:
         epoch, every = self.counters.epoch, self.config.video_save_frequency
-        is_filmed = every > 0 and (epoch == 0 or (epoch + 1) % every == 0)
+        has_video = every > 0 and (epoch == 0 or (epoch + 1) % every == 0)
         self.evaluation_paths = []
         for number in range(self.config.eval_n_episodes):
             act = self.programs.deterministic
-            _, played, frames, rate = yield from self.rollout(act, "evaluation", number, is_filmed)
+            _, played, frames, rate = yield from self.rollout(act, "evaluation", number, has_video)
             self.evaluation_paths += played
             if frames:
                 name = f"videos/evaluation_path_{epoch}_{number}.mp4"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import json
 import os
 import shlex
 import socket
@@ -16,10 +15,10 @@ from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import locked
-from dreamer_tf.runs.migrations.sac import EXPERIMENT
+from dreamer_tf.runs.migrations.settings import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
 from softlearning_tf.algorithms import archive
-from softlearning_tf.experiments import examples, folders, upload
+from softlearning_tf.experiments import examples, folders
 from softlearning_tf.experiments.results import Results, flat
 from softlearning_tf.experiments.runner import ExperimentRunner
 
@@ -34,7 +33,7 @@ class Trial:
     Attributes:
         trainable: A class with the methods of `ExperimentRunner`, or a function of the variant and
             a reporter.
-        example: The module that it came from, which may register environments.
+        example: The module that the variant came from, which may register environments.
         upload: A URI or a folder, below which the folder is copied after each checkpoint.
         old_episodes: Whether a pool from another environment is kept or dropped.
     """
@@ -160,7 +159,7 @@ class _Attempt:
         return checkpoint
 
     def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
-        old, new = flat(before), flat(json.loads(json.dumps(self._trial.variant, default=repr)))
+        old, new = flat(before), flat(folders.as_stored(self._trial.variant))
         changes = [
             f"{key.replace('/', '.')} from {old.get(key)} to {new.get(key)}"
             for key in sorted({*old, *new})
@@ -228,7 +227,7 @@ class _Attempt:
     def _upload(self) -> None:
         if self._trial.upload:
             try:
-                upload.mirror(self._trial.folder, self._trial.upload)
+                folders.upload(self._trial.folder, self._trial.upload)
             except (OSError, UsageError) as error:
                 self._console.warn(f"Cannot copy the trial to --upload-dir: {error}")
 

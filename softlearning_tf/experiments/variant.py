@@ -68,7 +68,7 @@ class PixelConfig(Settings):
 
 
 class EnvironmentOptions(Settings):
-    """Any other key goes to the environment itself."""
+    """An environment's `kwargs`. Any key that is not listed goes to the environment itself."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 

@@ -23,7 +23,7 @@ def test_the_originals_policy_gives_its_recorded_outputs():
     spec = Spec({"observations": ObservationSpec("numbers", (3,))}, Actions.from_sizes(1))
     policy = SoftMethod(variant.agent, spec).agent.policy
     weights = weights_of(policy.modules)
-    stored = legacy.read_weights(CHECKPOINT, {k: tuple(w.shape) for k, w in weights.items()})
+    stored = legacy.read_weights(CHECKPOINT, weights)
     for name, weight in weights.items():
         weight.assign(stored[name])
     recorded = np.load(LEGACY / "policy_io.npz")

@@ -58,11 +58,3 @@ def _of_network_inputs(spaces: State) -> State:
     }
     actions = {"shape": [size], "dtype": "float32", "low": [-1] * size, "high": [1] * size}
     return {"observations": observations, "actions": actions}
-
-
-def _experiment_2(record: State) -> State:
-    """Version 2 only adds to a trial's folder. An early experiment did not list its trials."""
-    return {"trials": []} | record
-
-
-EXPERIMENT = [_experiment_2]  # experiment.json and trial.json, with the layout and the results.

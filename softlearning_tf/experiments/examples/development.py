@@ -163,7 +163,7 @@ def _preprocessors(spec: Any) -> dict[str, Any] | None:
 
 
 def _critic_preprocessors(spec: Any) -> list[Any] | None:
-    """The second entry is that of the action."""
+    """The preprocessors of the observations, and none for the action."""
     own = spec.policy_params.config.preprocessors
     return [own, None] if own else None
 
