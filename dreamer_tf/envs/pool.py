@@ -11,9 +11,9 @@ from dreamer_tf import seeds
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
 from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.masks import MASK
 from dreamer_tf.envs.steps import Info, Steps, has_any, objects, scalars_of
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
+from dreamer_tf.envs.wrappers import MASK
 from dreamer_tf.errors import UsageError
 
 Observation = dict[str, np.ndarray]

@@ -10,6 +10,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import gymnasium as gym
+import numpy as np
+
 from dreamer_tf.envs.images import IMAGE_SIDE
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.numerics.devices import parse_devices
@@ -156,6 +159,26 @@ def _variable(name: str, value: str | None) -> Iterator[None]:
     finally:
         os.environ.pop(name, None)
         os.environ.update({name: before} if before else {})
+
+
+def first_frame(env: gym.Env[Any, Any]) -> np.ndarray:
+    """Switches rendering on, and tries it."""
+    frame: Any = None
+    if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"
+    env.reset(seed=0)
+    try:
+        frame = env.render()
+    except NotImplementedError:
+        pass
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"The environment cannot render: {error}") from None
+    if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.ndim not in (2, 3):
+        raise UsageError(
+            "The environment cannot render: its render() returns no array of bytes. It needs "
+            "the render mode rgb_array to be learnt from as an image, and for videos."
+        )
+    return frame
 
 
 def with_view(env: Any, view: View, resize: bool = False) -> Any:

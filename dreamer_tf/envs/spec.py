@@ -6,6 +6,7 @@ one-hot for each branch. A branch is one choice among several, as a `Discrete` i
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -142,6 +143,10 @@ class ActionPart:
     dtype: str
     column: int
 
+    @property
+    def columns(self) -> slice:
+        return slice(self.column, self.column + math.prod(self.shape))
+
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
@@ -226,8 +231,13 @@ class Actions:
 
     def branches(self, vectors: np.ndarray) -> list[np.ndarray]:
         """Each branch's `[..., count]`, of vectors `[..., size]` or masks `[..., sum(counts)]`."""
-        stops = vectors.shape[-1] - sum(self.counts) + np.cumsum(self.counts, dtype=int)
-        return [vectors[..., stop - n : stop] for stop, n in zip(stops, self.counts, strict=True)]
+        return [vectors[..., columns] for columns in self._branch_columns]
+
+    @functools.cached_property
+    def _branch_columns(self) -> list[slice]:
+        """Counted from the end, so that they fit both vectors and masks."""
+        edges = itertools.accumulate(self.counts, initial=-sum(self.counts))
+        return [slice(start, stop or None) for start, stop in itertools.pairwise(edges)]
 
     def random(
         self, count: int, rng: np.random.Generator, masks: np.ndarray | None = None
@@ -280,14 +290,12 @@ class Actions:
         """
         centre, radius, low, high = self._scaling
         if self.counts:
-            chosen = [branch.argmax(axis=1) for branch in self.branches(vectors)]
-            vectors = np.column_stack([vectors[:, : self.continuous], *chosen])
+            chosen = [branch.argmax(axis=1, keepdims=True) for branch in self.branches(vectors)]
+            vectors = np.concatenate([vectors[:, : self.continuous], *chosen], axis=1)
         columns = np.minimum(np.maximum(centre + radius * vectors, low), high)
         if not self.parts:
-            return _as_array(columns, self.shape, self.dtype)
-        return _nested(
-            {p.path: _as_array(columns[:, p.column :], p.shape, p.dtype) for p in self.parts}
-        )
+            return _as_array(columns, self)
+        return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})
 
     def as_vectors(self, values: Any) -> np.ndarray:
         """The inverse of `in_units`, for actions within the bounds."""
@@ -430,6 +438,11 @@ def at(nested: Any, path: KeyPath) -> Any:
     return functools.reduce(operator.getitem, path, nested)
 
 
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape without its axes of length 1."""
+    return tuple(length for length in shape if length != 1)
+
+
 def _can_be_rebuilt(space: gym.Space[Any]) -> bool:
     """Whether the paths of its arrays tell all of a space: nothing is empty, and keys are names."""
     if isinstance(space, Dict):
@@ -474,8 +487,6 @@ def _all_choices(counts: tuple[int, ...]) -> np.ndarray:
     return np.array([choice for count in counts for choice in range(count)])
 
 
-def _as_array(columns: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """The first of float64 `columns` `[N, M]`, as `[N, *shape]` of that type."""
-    values = columns[:, : math.prod(shape)]
-    values = values if dtype.startswith("float") else values.round()
-    return values.astype(dtype).reshape(-1, *shape)
+def _as_array(columns: np.ndarray, like: Actions | ActionPart) -> np.ndarray:
+    values = columns if like.dtype.startswith("float") else columns.round()
+    return values.astype(like.dtype).reshape(-1, *like.shape)

@@ -15,8 +15,6 @@ from dreamer_tf.envs import registry, rendering, wrappers
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.images import IMAGE_SIDE, is_image
-from dreamer_tf.envs.masks import ActionMasks
-from dreamer_tf.envs.observations import RENDERED, FlatObservations, first_frame
 from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
 from dreamer_tf.envs.simulators import Factory as Factory
 from dreamer_tf.envs.spec import require_simple_actions
@@ -100,12 +98,12 @@ class Task:
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            env: Env = ActionMasks(wrappers.PlainSteps(bare), self.name, self.obeys_masks)
+            env: Env = wrappers.ActionMasks(wrappers.PlainSteps(bare), self.name, self.obeys_masks)
             env = wrappers.ActionRepeat(env, self.action_repeat)
-            env = FlatObservations(env, self.observation, self.keys, self.bare_key)
+            env = wrappers.FlatObservations(env, self.observation, self.keys, self.bare_key)
             assert isinstance(env.observation_space, gym.spaces.Dict)
             if self.records_video and not any(map(is_image, env.observation_space.values())):
-                first_frame(bare)
+                rendering.first_frame(bare)
             actions = math.ceil((limit or DEFAULT_TIME_LIMIT) / self.action_repeat)
             env = self.finish(env) if self.finish else gym.wrappers.TimeLimit(env, actions)
             if not self.takes_any_actions:  # After `finish`, whose own refusal says more.
@@ -138,7 +136,7 @@ def find_task(
         raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
     records_video |= filmed  # TEMPORARY
     wanted, keys = config.wanted_observation, config.observation_keys
-    sees_frames = wanted != "state" and bool(wanted or RENDERED in (keys or ()))
+    sees_frames = wanted != "state" and bool(wanted or wrappers.RENDERED in (keys or ()))
     camera: int | str | None = config.camera
     if config.camera and config.camera.removeprefix("-").isdecimal():
         camera = int(config.camera)

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dreamer_tf.envs.observations import squeezed
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, squeezed
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.roles import Role, is_boundary, role_of
 from dreamer_tf.replay.datasets.sources import Recorded, Source
