@@ -22,7 +22,6 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.migrations.settings import EXPERIMENT
 from dreamer_tf.settings.files import parse_json
 from softlearning_tf.experiments import folders, search
-from softlearning_tf.experiments.flags import ExampleFlags
 from softlearning_tf.experiments.runner import ExperimentRunner
 from softlearning_tf.experiments.simulators import check_name, code_of, original_names, task_name
 from softlearning_tf.experiments.trial import Trial
@@ -32,8 +31,14 @@ RECORD = "experiment.json"
 _RECORDED = ("restore", "seed", "id", "entropy", "date", "trials")
 _ALGORITHM = ("algorithm_params", "config")
 _TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
-# The flags that set a key of `run_params`.
-_RUN_FLAGS = [name for name in ExampleFlags.model_fields if name in RunParams.model_fields]
+_RUN_FLAGS = (
+    "checkpoint_frequency",
+    "checkpoint_at_end",
+    "checkpoint_replay_pool",
+    "run_eagerly",
+    "precision",
+    "check_numerics",
+)
 # What `--restore auto` turns on, unless a flag says otherwise.
 _SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
@@ -147,7 +152,7 @@ def _with_flags(
     if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
         raise UsageError("get_variant_spec should return a dictionary with run_params.")
     values: dict[search.Key, Any] = {
-        ("run_params", name): getattr(args, name) for name in _RUN_FLAGS if name != "seed"
+        ("run_params", name): getattr(args, name) for name in _RUN_FLAGS
     }
     values[(*_ALGORITHM, "video_save_frequency")] = args.video_save_frequency
     values[_TOTAL] = args.total_steps
