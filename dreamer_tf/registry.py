@@ -37,6 +37,15 @@ SYSTEMS = {
 }
 LOAD_EXAMPLE = "softlearning_tf.experiments.examples:load"  # Imports what `--example` names.
 
+# What `plot`, `sweep` and messages must know of the agents and systems.
+FAMILIES = {"v1": "dreamer", "v3": "dreamer"}  # The versions of one method, with its name.
+TASK_SETTINGS = {"max": "env_name", "mlagents": "options.task"}  # Where that is not `task`.
+OTHER_CONFIGS = {"max": "softlearning_tf.exploration.config:MaxConfig"}  # Whose tags `plot` reads.
+PRESET_COMMANDS = {"max": "softlearning max"}  # Where that is not `--agent`.
+PER_BEHAVIOR = "mlagents"  # The system whose logs lie one folder below its settings.json.
+TRIAL_AGENTS = "SAC or SQL"  # What a message calls the agent of a folder of `TRIALS`.
+OFFICIAL = "DreamerV3"  # The method whose official program's logs `plot` reads too.
+
 
 def entry_point(agent: str) -> importlib.metadata.EntryPoint | None:
     """That of the installed package which offers the agent, if any."""
