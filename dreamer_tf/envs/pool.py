@@ -74,7 +74,7 @@ class EnvironmentPool(Arena):
             observations, actions, self.metadata = replies[0]
             self._describe(observations, actions)
             stack.pop_all()
-        self.monotony = self.constant_check
+        self.monotony = self.constant_check  # TEMPORARY
 
     @property
     def faults(self) -> int:

@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from dreamer_tf import cli, hardware
 from dreamer_tf.engine import driver
-from dreamer_tf.engine.loop import assembly
-from dreamer_tf.envs.tasks import Task
+from dreamer_tf.engine.loop.session import AgentSession, Program, replay_bytes
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
@@ -32,8 +31,8 @@ TINY = {
 
 def run(logdir, flags=TINY, lamp=None, **more):
     config = cli.read_config(as_arguments({"logdir": logdir} | flags | more))
-    task = Task(functools.partial(Lamp, **lamp or {}), config.action_repeat, config.time_limit)
-    assembly.train(config, task, None, owns_process=False)
+    with AgentSession(config) as session:
+        session.train(Program(functools.partial(Lamp, **lamp or {})))
 
 
 def saved(logdir):
@@ -192,7 +191,7 @@ def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsy
 def test_replay_takes_half_of_what_the_run_leaves(limit, share, gpu, expected, monkeypatch):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 1e9 * limit)
     config, device = cli.read_config(["--precision=32"]), runtime.Device(gpu, "")
-    cap = assembly._replay_bytes(config, image_spaces(), share, device)
+    cap = replay_bytes(config, image_spaces(), share, device)
     assert cap / 1e9 == pytest.approx(expected, abs=0.03)
 
 

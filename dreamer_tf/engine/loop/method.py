@@ -1,38 +1,25 @@
 """What the trainer of `--agent` needs from an agent."""
 
-from collections.abc import Callable, Mapping, Sequence
+import abc
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
 from dreamer_tf.deploy.serving import Dynamics
 from dreamer_tf.engine import updates
-from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.steps import Steps
+from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.learner import Trainable
+from dreamer_tf.registry import DEFAULT_AGENT
 from dreamer_tf.replay.episode_files import Episode
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs.checkpoints import Stateful
 
-Batch = dict[str, np.ndarray]
-Config = TypeVar("Config", bound=LoopConfig)
-
-
-class Moves(NamedTuple):
-    """One step of the training environments, by their indices.
-
-    Attributes:
-        episodes: The rows so far of each that has moved: one list for as long as an episode lasts.
-        stored: The file name and the rows of each that has ended, or was cut without moving.
-        state: The policy's, `[envs, S]`, after it has acted; None for random actions.
-    """
-
-    episodes: Mapping[int, Sequence[Episode]]
-    stored: Mapping[int, tuple[str, Sequence[Episode]]]
-    state: Any
+Batch = updates.Batch
 
 
 class Batches(updates.Replay, Protocol):
@@ -62,7 +49,7 @@ class Replay(Batches, Stateful, Protocol):
         """Gets the episode that the store has just taken from environment `id`, and its file."""
 
 
-class Schedule(Stateful, Protocol):
+class Schedule(Stateful):
     """Decides how many updates the collected steps have earned.
 
     Attributes:
@@ -71,12 +58,17 @@ class Schedule(Stateful, Protocol):
         end: The step at which training ends, for now.
     """
 
-    has_rounds: bool
+    has_rounds = False
     end: int
     owed: int
 
+    @abc.abstractmethod
     def advance(self, step: int) -> None:
         """Adds what has fallen due up to `step`."""
+
+    @abc.abstractmethod
+    def updates_in(self, steps: int) -> int:
+        """Estimates how many updates so many more steps will earn."""
 
     def rewind(self, step: int) -> None:
         """Moves the schedule back, so that the steps after `step` earn updates again."""
@@ -84,56 +76,49 @@ class Schedule(Stateful, Protocol):
     def inherit(self, step: int) -> None:
         """Continues from the original program's checkpoint of `step`."""
 
-    def updates_in(self, steps: int) -> int:
-        """About how many updates so many more steps will earn."""
 
+class Method(abc.ABC):
+    """An agent with its own way of acting, replaying and scheduling.
 
-class Method(Protocol):
-    """An agent with its own way of acting, replaying and scheduling."""
+    Attributes:
+        sampling_policy: Samples the actor, without exploration. It is the one that is exported.
+        dynamics: The world model, if there is one.
+        initial_metrics: Those of `explore`, for log lines from before the first action.
+    """
 
-    @property
-    def agent(self) -> Trainable: ...
+    agent: Trainable
+    schedule: Schedule
+    training_policy: Policy
+    evaluation_policy: Policy
+    sampling_policy: Policy
+    dynamics: Dynamics | None = None
+    initial_metrics: Mapping[str, float] = {}
 
-    @property
-    def schedule(self) -> Schedule: ...
-
-    @property
-    def training_policy(self) -> Policy: ...
-
-    @property
-    def evaluation_policy(self) -> Policy: ...
-
-    @property
-    def sampling_policy(self) -> Policy:
-        """The policy that is exported: it samples the actor, without exploration."""
-
-    @property
-    def dynamics(self) -> Dynamics | None:
-        """The agent's world model, if it has one."""
-
-    @property
-    def initial_metrics(self) -> Mapping[str, float]:
-        """The metrics of `explore`, for log lines from before the first action."""
-
+    @abc.abstractmethod
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
         """Builds the replay of the run's own episodes, which the schedule looks at."""
 
+    @abc.abstractmethod
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
     ) -> Replay:
-        """A replay of episodes to which none are added. Held-out ones feed no statistic."""
+        """Builds a replay of episodes to which none are added. Held-out ones feed no statistic."""
 
+    @abc.abstractmethod
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
-        """A batch with no replay. `steps` gives observations, actions and rewards of any shape."""
+        """Builds a batch without a replay. `steps` gives random rows of any leading shape."""
 
-    def calibrate(self, store: EpisodeCache) -> None:
+    def calibrate(self, store: EpisodeCache) -> None:  # noqa: B027
         """Fits new weights to the scale of the first episodes."""
 
     def explore(self, step: int) -> Mapping[str, float]:
         """Readies the training policy for `step`, and returns metrics on its exploration."""
+        return {}
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
         """Renders the model's predictions, as uint8 `[T, H, W, 3]` by name."""
+        return {}
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         """Reads the original program's checkpoint: returns its step and weights."""
+        raise UsageError(f"{path} is of the original Dreamer, which is --agent {DEFAULT_AGENT}.")

@@ -12,7 +12,7 @@ from dreamer_tf.engine.callbacks import Callbacks
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
-from dreamer_tf.engine.loop.method import Batches, Moves
+from dreamer_tf.engine.loop.method import Batches
 from dreamer_tf.engine.loop.report import Report
 from dreamer_tf.engine.loop.trainer import AgentTrainer
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -194,8 +194,7 @@ class OnlineTrainer(AgentTrainer):
     def _absorb(self, collected: Collected) -> None:
         """Stores and logs what one step has brought."""
         stored, told = [], []
-        is_old = hasattr(self._replay, "follow") and not hasattr(self._replay, "add_episode")
-        for steps in () if is_old else collected.steps:
+        for steps in collected.steps:
             self._replay.add(steps, collected.state)
         for trajectory in collected.ended:
             name = self.store.add(episode := episode_of(trajectory.steps))
@@ -213,13 +212,6 @@ class OnlineTrainer(AgentTrainer):
                     events.Episode(self._stored_steps, trajectory.score, trajectory.length, info)
                 )
         for each in stored:  # Once the bounds have seen them all.
-            if is_old:
-                rows = [
-                    dict(zip(each[2], row, strict=True))
-                    for row in zip(*each[2].values(), strict=True)
-                ]
-                self._replay.follow(Moves({}, {0: (each[1], rows)}, None))  # type: ignore[attr-defined]
-                continue
             self._replay.add_episode(*each)
         self.step = self._stored_steps + collected.open_actions * self.config.action_repeat
         for event in told:

@@ -151,7 +151,7 @@ class AgentTrainer(Trainer):
         """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
         self.earlier_env_faults, before = self.env_faults, self.envs.training
         if before and envs.training:
-            envs.training.monotony = envs.training.constant_check = before.constant_check
+            envs.training.constant_check = before.constant_check
         self.config = self.config.model_copy(update=config.model_dump(include={"steps", "updates"}))
         self.envs = self.simulators = envs
         self.console = console
