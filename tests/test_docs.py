@@ -26,7 +26,7 @@ SMALLER = {
         "period=0.05": "period=0.005",
         "--steps 60": "--steps 20 --updates_per_action 0.1 --update_burst 1",
     },
-    "dreamer-v3": {"--configs debug": "--configs debug --steps 100 --train_ratio 4 --horizon 2"},
+    "dreamer-v3": {"debug": "debug --steps 40 --envs 1 --batch_size 2 --train_ratio 1 --horizon 2"},
     "max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
     "mlagents": {"max_steps: 300": "max_steps: 150", "batch_size: 32": "batch_size: 128"},
     "api": {

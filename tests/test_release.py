@@ -25,13 +25,15 @@ from dreamer_tf.runs import checkpoints, status, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
 from softlearning_tf.experiments.variant import Variant
+from softlearning_tf.exploration import environments
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import CAR
 from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.config import Document
 from tests.mlagents.support import command
-from tests.support import ROOT, flat
+from tests.support import ROOT, flat, snapshot
 
+pytestmark = pytest.mark.no_xla
 STORED = ROOT / "tests/data/release"
 LATER = ROOT / "tests/data/later"
 RECENT = ROOT / "tests/data/571b119"
@@ -48,6 +50,7 @@ GO_ON = (
     "--set algorithm_params.config.num_warmup_samples=10 "
     "--set sampler_params.config.max_path_length=10"
 )
+EXPORTS = pytest.mark.exports
 HELPS = {
     dreamer: [
         "",
@@ -124,14 +127,13 @@ def test_the_public_surface_is_the_pinned_one():
     assert surface() == json.loads((STORED.parent / "surface.json").read_text())
 
 
-@pytest.mark.exports
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "program", "resume", "sign", "score"),
     [
-        ("v1", dreamer, "--logdir v1", "Load checkpoint after", "9.0"),
+        pytest.param("v1", dreamer, "--logdir v1", "Load checkpoint after", "9.0", marks=EXPORTS),
         ("v3", dreamer, "--logdir v3", "Load checkpoint after", "10.3"),
-        ("max", softlearning, "max --logdir max", "from step 40", "0.0"),
+        pytest.param("max", softlearning, "max --logdir max", "from step 40", "0.0", marks=EXPORTS),
         (
             "mlagents",
             softlearning,
@@ -141,6 +143,7 @@ def test_the_public_surface_is_the_pinned_one():
         ),
     ],
 )
+@pytest.mark.eager
 def test_a_stored_run_resumes_and_scores_as_it_did(
     name, program, resume, sign, score, tmp_path, monkeypatch, capsys
 ):
@@ -167,6 +170,7 @@ def test_a_stored_run_resumes_and_scores_as_it_did(
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_stored_trial_goes_on_and_scores_as_it_did(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(STORED / "sac", "sac")
@@ -204,6 +208,7 @@ def test_a_stored_incident_of_dreamer_replays(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_stored_run_of_xqc_scores_as_it_did_and_goes_on_with_its_recording(tmp_path, capsys):
     run = shutil.copytree(LATER / "xqc", tmp_path / "xqc")
     assert status.read(run).outcome == "finished"
@@ -216,6 +221,7 @@ def test_a_stored_run_of_xqc_scores_as_it_did_and_goes_on_with_its_recording(tmp
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_stored_run_of_self_play_resumes_with_its_lesson_and_snapshots(tmp_path, capsys):
     shutil.copytree(LATER / "poca", tmp_path / "poca")
     player = ["--games", "Duel", "--agents", "2"]
@@ -225,10 +231,6 @@ def test_a_stored_run_of_self_play_resumes_with_its_lesson_and_snapshots(tmp_pat
     assert len(new["self_play"]["snapshots"]) == 2
     for key in ("learner", "self_play"):
         assert flat(new[key]) == flat(old[key])
-
-
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -242,11 +244,11 @@ def recent(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", json.loads((RECENT / "actions.json").read_text()))
 def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
-    before, known = files_in(recent), json.loads((RECENT / "actions.json").read_text())[name]
+    before, known = snapshot(recent), json.loads((RECENT / "actions.json").read_text())[name]
     agent = dreamer_tf.Agent.load(RECENT_TRIAL if name == "trials" else name, allow_code=True)
     actions, _ = agent.predict(known["observations"], deterministic=True)
     np.testing.assert_allclose(actions, known["actions"], rtol=1e-4, atol=1e-5)
-    assert files_in(recent) == before
+    assert snapshot(recent) == before
 
 
 @pytest.mark.slow
@@ -254,20 +256,22 @@ def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
     ("name", "updates"),
     {"v1": 5, "v3": 5, "sac": 10, "sql": 10, "xqc": 20, "hindsight": 10, "aside": 10}.items(),
 )
+@pytest.mark.eager
 def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, recent, capsys):
     old = checkpoints.read(recent / name / "checkpoints/000002-step30.npz")
-    episodes = files_in(recent / name / "episodes")
+    episodes = snapshot(recent / name / "episodes", times=False)
     upgrade = ["--outlier_factor=1e4"] * (name == "aside")  # It was 0.
     assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code", *upgrade]) == 0
     new = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step40.npz")))
     assert new["learner"]["updates"] == old["learner"]["updates"] + updates
-    assert episodes.items() < files_in(recent / name / "episodes").items()
+    assert episodes.items() < snapshot(recent / name / "episodes", times=False).items()
     assert capsys.readouterr().err == ""
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_an_offline_run_of_571b119_learns_on_from_its_dataset(recent, capsys):
-    dataset = files_in(recent / "dataset")
+    dataset = snapshot(recent / "dataset")
     assert dreamer.main(["--logdir=offline", "--updates=12"]) == 0
     assert (
         checkpoints.read(recent / "offline/checkpoints/000002-step12.npz")["learner"]["updates"]
@@ -275,10 +279,11 @@ def test_an_offline_run_of_571b119_learns_on_from_its_dataset(recent, capsys):
     )
     shown = capsys.readouterr()
     assert ("30 steps in 3 episodes" in shown.out, "Load checkpoint" in shown.out) == (True, True)
-    assert (files_in(recent / "dataset"), shown.err) == (dataset, "")
+    assert (snapshot(recent / "dataset"), shown.err) == (dataset, "")
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_trial_of_571b119_learns_on_from_its_pool(recent):
     assert softlearning.main(GO_ON.replace("--local-dir sac", "--local-dir trials").split()) == 0
     old, new = ((root / RECENT_TRIAL / "result.json").read_text() for root in (RECENT, recent))
@@ -296,6 +301,7 @@ def test_a_run_of_max_of_571b119_explores_on(recent, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("trainer", "behavior"), [("ppo", "Pole"), ("sac", "Pendulum")])
+@pytest.mark.eager
 def test_a_run_of_mlagents_of_571b119_learns_on(trainer, behavior, recent, capsys):
     config, name = recent / f"{trainer}.yaml", f"mlagents_{trainer}"
     config.write_text(config.read_text().replace("max_steps: 40", "max_steps: 80"))
@@ -397,6 +403,7 @@ def test_every_system_takes_a_checkpoint_a_policy_and_a_video(
     run, checkpoint, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(STORED)
+    monkeypatch.setitem(environments._BASES, CAR, (environments._BASES[CAR][0], 10))  # Steps.
     means = []
     for policy in ("mode", "sample"):
         video = tmp_path / f"{policy}.mp4"

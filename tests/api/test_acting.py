@@ -25,7 +25,7 @@ from tests.own_envs import KINDS
 from tests.support import ROOT
 from tests.test_release import STORED, TRIAL
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 CASES = [("v1", "Nested"), ("v3", "Arm")]
 PEERS = ROOT / ".venv/sac/lib" / f"python3.{sys.version_info.minor}/site-packages"
 

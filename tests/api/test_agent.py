@@ -10,6 +10,8 @@ from tests.deploy.support import SMALL, files_of
 from tests.own_envs import Drawn
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.no_xla
+
 
 def make_env(bonus=0):
     return Drawn("Brief", bonus=bonus)

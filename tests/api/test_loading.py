@@ -12,7 +12,7 @@ from tests.deploy.support import dreamer, files_of
 from tests.support import read_metrics
 from tests.test_release import LATER, STORED
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 TINY = {"agent": "sac", "configs": "debug", "prefill": 20, "critics": 1, "mlp_layers": 1}
 
 

@@ -19,6 +19,7 @@ from tests.own_envs import Drawn
 from tests.support import flat, read_metrics
 from tests.toy import Aim
 
+pytestmark = pytest.mark.no_xla
 MODULE = "tests.api.parts"
 OWN = {"task": "py_tests.toy:Aim", "prefill": 20, "steps": 60, "batch_size": 8, "log_every": 20}
 

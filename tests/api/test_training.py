@@ -15,6 +15,7 @@ from tests.deploy.support import dreamer
 from tests.support import ROOT, flat, read_metrics
 from tests.toy import Aim
 
+pytestmark = pytest.mark.no_xla
 SAC = {"agent": "sac", "configs": "debug", "prefill": 20, "eval_every": 40, "log_every": 20}
 
 

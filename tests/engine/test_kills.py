@@ -6,12 +6,12 @@ from dreamer_tf.engine import driver
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.mlagents import coordinator, export
+from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.trainer import Trainer
 from tests.mlagents.support import command, write_config
 from tests.softlearning.support import LOCAL, learnt, train, trials_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
 
 class Kill(BaseException):
@@ -58,7 +58,6 @@ def test_a_finished_trial_without_its_chunks_says_that_it_has_no_pool(
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatch):
-    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     flags = [write_config(tmp_path, ["Pole"]), "--task=gym_CartPole-v1", "--seed=0"]
     kill_at(50)

@@ -10,12 +10,11 @@ import pytest
 from dreamer_tf import cli as dreamer
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.exploration import system
-from softlearning_tf.mlagents import coordinator, export
+from softlearning_tf.mlagents import export
 from tests.mlagents.support import write_config
 from tests.softlearning.support import LOCAL, trials_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
 
 class Wide(gym.Env):
@@ -58,8 +57,6 @@ for _name in ("Wide", "Twin"):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Runs a system until step 10, or resumes it, which then stops at once."""
-    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
-    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     monkeypatch.setattr(
         Console, "progress", lambda _, step, __: step >= 10 and signal.raise_signal(signal.SIGTERM)
@@ -131,7 +128,6 @@ def test_a_resumed_run_does_not_repeat_the_episode_that_hung(
     folder = "--local-dir" if name == "sac" else "--logdir"
     words = [*LOCAL * (name == "sac"), *words.split(), f"{task}gym_ResumedCursed-v0"]
     words.append(f"{folder}={tmp_path}")
-    monkeypatch.setattr(system, "uses_xla", lambda *_: False)
     Cursed.made, Cursed.cursed, Cursed.seed = 0, cursed, None
     assert program.main(words) == 1
     assert "gave no answer" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.folder import locked
 from tests.support import ROOT, read_metrics
 
+pytestmark = pytest.mark.no_xla
 AIM = "--task py_tests.toy:Aim --eval_episodes 0 --steps 340 --prefill 40 --seed 0"
 SAC = "--agent sac --num_units 32 --batch_size 64"
 V1 = "--configs debug --steps 60 --pretrain 300"

@@ -27,10 +27,11 @@ from dreamer_tf.runs.migrations.max_ import INCIDENT
 from softlearning_tf import cli as softlearning
 from softlearning_tf.exploration import environments
 from softlearning_tf.exploration.config import CAR
+from tests.support import snapshot
 from tests.test_consent import edit
 from tests.test_release import LATER, STORED, TRIAL, flags_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 OWN, OTHERS = ("xqc", "v1", "v3"), ("trial", "max", "mlagents")
 ODD = f"--task py_{__name__}:Odd"
 FAULTY = f"""evaluate xqc --episodes 1 {ODD} --env_kwargs '{{"fault": "%s"}}'"""
@@ -176,12 +177,6 @@ class Odd(gym.Env):
         return seen, 1, False, False, {}
 
 
-def contents(folder):
-    """Every file and folder below, with its bytes and the time of its last change."""
-    paths = (folder, *folder.rglob("*"))
-    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
-
-
 @pytest.fixture(autouse=True)
 def _short_episodes_for_max(monkeypatch):
     monkeypatch.setitem(environments._BASES, CAR, (environments._BASES[CAR][0], 5))
@@ -218,7 +213,7 @@ def work(tmp_path_factory):
 def outcome(work, tmp_path_factory):
     """Runs a command, checks that no run has changed, and returns all that it has done."""
     runs = [path for path in work.iterdir() if path.is_dir()]
-    before, start = [contents(run) for run in runs], runtime.start
+    before, start = [snapshot(run) for run in runs], runtime.start
 
     @functools.cache
     def outcome(command):
@@ -247,7 +242,7 @@ def outcome(work, tmp_path_factory):
         made = sorted(set(work.iterdir()) - known)
         for path in made:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        assert [contents(run) for run in runs] == before, f"{command} has changed a run."
+        assert [snapshot(run) for run in runs] == before, f"{command} has changed a run."
         return status, err.getvalue(), out.getvalue(), noted, made
 
     return outcome
@@ -310,21 +305,13 @@ def test_reading_changes_no_run(command, outcome):
     assert outcome(command)[0] == 0
 
 
-def test_the_check_sees_additions_changes_and_deletions(tmp_path):
-    file, seen = tmp_path / "a", []
-    for change in (file.touch, lambda: file.write_text("b"), file.unlink, file.mkdir):
-        change()
-        assert contents(tmp_path) not in seen
-        seen.append(contents(tmp_path))
-
-
 @pytest.mark.parametrize("run", ["xqc", *OTHERS])
 def test_a_loaded_agent_keeps_its_weights_whatever_the_folder_gets(
     run, work, tmp_path, monkeypatch
 ):
     folder, actions, step = shutil.copytree(work / run, tmp_path / run), [], PlainSteps.step
     monkeypatch.setattr(PlainSteps, "step", lambda e, x: actions.append(str(x)) or step(e, x))
-    before, agent = contents(folder), Agent.load(folder)
+    before, agent = snapshot(folder), Agent.load(folder)
     seen = np.full({"max": 2, "mlagents": 4}.get(run, 3), 0.1, np.float32)
 
     def acts(agent):
@@ -333,7 +320,7 @@ def test_a_loaded_agent_keeps_its_weights_whatever_the_folder_gets(
         return actions.copy(), str(agent.predict(seen, deterministic=True)[0])
 
     first = acts(agent)
-    assert contents(folder) == before
+    assert snapshot(folder) == before
     for path in folder.rglob("*.npz"):
         with contextlib.suppress(Exception):  # Episodes and pools hold no weights.
             state = checkpoints.read(path)
