@@ -59,7 +59,7 @@ class Overview(NamedTuple):
     ) -> "Overview":
         """`pools` are those for training and for evaluation."""
         latest = next((pool.streaks.latest for pool in pools if pool and pool.streaks.latest), "")
-        symptoms = pools[0].monotony.symptoms(is_final) if pools[0] else {}
+        symptoms = pools[0].constant_check.symptoms(is_final) if pools[0] else {}
         return cls(total, guards, symptoms, env_faults, latest)
 
 

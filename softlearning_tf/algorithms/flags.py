@@ -153,9 +153,9 @@ class SoftFlags(TransitionFlags):
             "discrete. Use --agent v1 or v3."
         )
 
-    def spell(self, setting: str) -> str:
+    def flag_name(self, setting: str) -> str:
         """Names a setting's flag. The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
-        return super().spell(re.sub(r"^Q_\d+_", "Q_", setting))
+        return super().flag_name(re.sub(r"^Q_\d+_", "Q_", setting))
 
     def workload(self, spec: Spec) -> Workload:
         return self.agent_config.workload(bool(spec.images))
@@ -232,7 +232,7 @@ class XQCFlags(SoftFlags):
         suite = {"action_repeat": 2, "prefill": 10_000, "discount": 0.99}
         return suite if task.startswith("dmc_") else super().defaults_for(task)
 
-    def marks_of(self, update: int) -> tuple[str, ...]:
+    def update_flags(self, update: int) -> tuple[str, ...]:
         return () if update % self.policy_delay else (TRAINS_ACTOR,)
 
 
@@ -267,11 +267,11 @@ class OwnFlags(TransitionFlags):
     def wanted_observation(self) -> ObservationKind | None:
         return super(TransitionFlags, self).wanted_observation
 
-    def spell(self, setting: str) -> str:
+    def flag_name(self, setting: str) -> str:
         """Names a setting's flag. None sets the rate of a user's optimiser."""
         from dreamer_tf.guard.diagnose import advice
 
-        return advice.in_words(setting) if setting.endswith("_lr") else super().spell(setting)
+        return advice.in_words(setting) if setting.endswith("_lr") else super().flag_name(setting)
 
     def workload(self, spec: Spec) -> Workload:
         return Workload(_UNKNOWN_WIDTH, _UNKNOWN_WIDTH, bool(spec.images))

@@ -123,7 +123,7 @@ class TransitionMethod:
         for key, values in now.items():
             batch |= {OBSERVATIONS + key: values, NEXT_OBSERVATIONS + key: following[key]}
         batch[DISCOUNTS] = np.full(size, self._config.discount, np.float32)
-        flags = dict.fromkeys(self._config.marks_of(0), np.ones(size, bool))
+        flags = dict.fromkeys(self._config.update_flags(0), np.ones(size, bool))
         return batch | flags | {"is_terminal": np.zeros(size, bool)}
 
     def calibrate(self, store: EpisodeCache) -> None:

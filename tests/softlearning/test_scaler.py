@@ -142,7 +142,7 @@ def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
         )
         return rows | observations | {"is_terminal": np.zeros(8, bool), "discounts": rows["reward"]}
 
-    large, small = advice_for(Learner(method.agent, 0), config.spell, map(batch, (-2000, 2)))
+    large, small = advice_for(Learner(method.agent, 0), config.flag_name, map(batch, (-2000, 2)))
     assert "scale is too large: an entry averages 2000 " in large
     assert "--normalize_observations" in large
     assert small == "Start anew with a lower --policy_lr."

@@ -208,7 +208,7 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     suite, gym = settings("xqc"), settings("xqc", task="gym_Hopper-v5")
     assert (suite.action_repeat, suite.prefill, suite.discount) == (2, 10_000, 0.99)
     assert (gym.action_repeat, gym.prefill, gym.discount) == (1, 5000, 0.995)
-    assert [bool(gym.marks_of(update)) for update in range(4)] == [True, False, False, True]
+    assert [bool(gym.update_flags(update)) for update in range(4)] == [True, False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dreamer_tf.guard.update.program import forget_graphs
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas
-from dreamer_tf.runs.folder import CIRCUMSTANCES
+from dreamer_tf.settings.schema import Tag
 
 
 class Built:
@@ -63,5 +63,7 @@ def _recipe(config: LoopConfig, device: runtime.Device) -> object:
 
     The spaces bring the bounds of the actions.
     """
-    settings = config.model_dump(exclude={*CIRCUMSTANCES, "logdir", "action_bounds"})
+    settings = config.model_dump(
+        exclude={*config.tagged(Tag.CIRCUMSTANCE), "logdir", "action_bounds"}
+    )
     return settings, device.replicas if device.replicas[1:] else ()

@@ -13,9 +13,10 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.registry import AGENT_SYSTEM
+from dreamer_tf.registry import AGENT_SYSTEM, is_users
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings.schema import Tag
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.loop.method import Method
@@ -56,6 +57,13 @@ class AgentCheckpoint(Checkpoint):
             return f"the policy of update {self.state['learner']['updates']}"
         return f"the policy of step {self.state['step']}" if self.state else "the original's policy"
 
+    def require_settings(self, config: LoopConfig, tag: Tag) -> None:
+        """Refuses other values of the settings with `tag`. A user's class may have moved."""
+        names = config.tagged(tag)
+        if is_users(config.agent) and is_users(self.settings.get("agent")):
+            names = [name for name in names if name != "agent"]
+        require_same(config, self.settings, names, f"weights in {self.path}")
+
     def weights_for(
         self, config: LoopConfig, spec: Spec, method: "Method"
     ) -> tuple[int, Mapping[str, np.ndarray]]:
@@ -65,7 +73,7 @@ class AgentCheckpoint(Checkpoint):
         if not self.state:
             return method.original_weights(self.path)
         self.require_spec(spec)
-        require_same(config, self.settings, config.WEIGHT_SETTINGS, f"weights in {self.path}")
+        self.require_settings(config, Tag.WEIGHTS)
         own, bounds = self.spec and self.spec.actions.bounds, spec.actions.bounds
         is_given = config.action_bounds or self.settings.get("action_bounds")
         # Under other bounds, the policy's actions would mean something else.

@@ -1,7 +1,7 @@
 """The settings that all agents of `--agent` share."""
 
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -10,10 +10,10 @@ import pydantic
 from dreamer_tf.engine.options import Resuming
 from dreamer_tf.engine.start import DeviceOptions, Workload
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
-from dreamer_tf.envs.sensors import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import AUTO, EVERY_GPU, parse_devices
+from dreamer_tf.replay.datasets.sources import MINARI
 from dreamer_tf.runs.folder import CIRCUMSTANCES
 from dreamer_tf.settings.schema import (
     Amount,
@@ -27,8 +27,6 @@ from dreamer_tf.settings.schema import (
     Tag,
     UserPath,
 )
-
-MINARI = "minari:"
 
 
 def _located(name: Any) -> Any:
@@ -191,7 +189,7 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
 
     @property
     def prefill_steps(self) -> int:
-        """Those before training starts."""
+        """The steps of random actions before training starts."""
         return 0 if self.dataset else self.prefill
 
     @property
@@ -204,7 +202,7 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
 
     @property
     def replay_asks_environment(self) -> bool:
-        """Then no other thread may draw a batch, since a simulator belongs to one."""
+        """Whether drawing a batch calls a simulator, so that no other thread may draw one."""
         return False
 
     def used_in_evaluation(self, policy: str) -> list[str]:
@@ -227,24 +225,20 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         """
         return self
 
-    def spell(self, setting: str) -> str:
-        """The flag for a setting in the guard's advice, such as `<optimiser>_lr`."""
+    def flag_name(self, setting: str) -> str:
+        """Returns the flag for a setting in the guard's advice, such as `<optimiser>_lr`."""
         return f"--{setting}"
-
-    def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
-        """The size at which images of these sizes are seen, and a notice if that may surprise."""
-        return DEFAULT_SIDES, None
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
         """How many rows replay holds in so many bytes, and whether they are the newest."""
         return memory // row_bytes, self.replay_when_full == "newest"
 
-    def marks_of(self, update: int) -> tuple[str, ...]:
+    def update_flags(self, update: int) -> tuple[str, ...]:
         """Keys for the batch of that update, by which the agent chooses a kind of update."""
         return ()
 
     def updates_are_small(self, spaces: Spec) -> bool:
-        """Whether all that are due may share a call. No batch may then depend on an update."""
+        """Whether all updates that are due may share a call. No batch may then depend on one."""
         return False
 
     def workload(self, spaces: Spec) -> Workload:
@@ -256,5 +250,5 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         return 0
 
     def update_memory(self, spaces: Spec) -> int:
-        """Gradients and scratch space about double that."""
+        """The bytes that an update is likely to need, with gradients and scratch space."""
         return 2 * self.least_memory(spaces)

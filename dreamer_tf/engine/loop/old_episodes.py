@@ -15,6 +15,7 @@ from dreamer_tf.replay.episode_files import EpisodeFiles
 from dreamer_tf.runs import migrations, storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings.schema import Tag
 
 RECORD = "environment.json"
 _DROPPED = "episodes-until-step"
@@ -74,7 +75,7 @@ class OldEpisodes:
 
     def _compare(self, saved: Mapping[str, Any]) -> None:
         config, now, path = self._config, self._record, self._folder.path / RECORD
-        require_same(config, saved, config.EPISODE_SETTINGS, f"episodes in {config.logdir}")
+        require_same(config, saved, config.tagged(Tag.EPISODES), f"episodes in {config.logdir}")
         before = _read(path) if path.is_file() else _presumed(saved, now)
         differing, unknown = factories.compare(before["factory"] or now["factory"], now["factory"])
         self.has_other_factory = bool(differing)

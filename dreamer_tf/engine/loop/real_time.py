@@ -116,7 +116,7 @@ class BetweenEpisodesTrainer(OnlineTrainer):
         batch = self.method.recorded(cache, is_held_out=True).sample(
             seeds.generator(0, "rehearsal")
         )
-        kinds = {config.marks_of(number): number for number in range(_LONGEST_CYCLE)}
+        kinds = {config.update_flags(number): number for number in range(_LONGEST_CYCLE)}
         self.learner.warm_up(batches := [self._flagged(batch, n) for n in kinds.values()])
         if config.log_images:
             self.method.videos(batches[0], seeds.key(0, "rehearsal"))

@@ -28,11 +28,12 @@ from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.datasets.inference import inferred
-from dreamer_tf.replay.datasets.sources import open_sources
+from dreamer_tf.replay.datasets.sources import open_source
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs import checkpoints, storage, trackers
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.sweeps import Link
+from dreamer_tf.settings.schema import Tag
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.loop.built import Built
@@ -124,7 +125,8 @@ class AgentSession(Session):
     def _open(self, task: Task | None, reads_data: bool) -> None:
         """Opens the environments, and checks the dataset."""
         config, say = self.config, self._notices.append
-        sources, self._dataset = open_sources(config, say), None
+        sources = [open_source(name, config.dataset_done, say) for name in config.dataset]
+        self._dataset = None
         if task:
             self._envs, self._spec = pools.open_all(task, config, self, say)
         else:
@@ -189,7 +191,7 @@ class AgentSession(Session):
         )
         recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.to_json()}
         context = GuardContext(
-            folder.incidents, folder.snapshots, recipe, _diagnose_command(), warn, config.spell
+            folder.incidents, folder.snapshots, recipe, _diagnose_command(), warn, config.flag_name
         )
         schedules: dict[str, type[AgentTrainer]] = {
             "due": online.OnlineTrainer,
@@ -218,9 +220,9 @@ class AgentSession(Session):
         config, folder, console = self.config, self.folder, self.console
         fitting = config, self._spec, trainer.method
         if newest := AgentCheckpoint.to_resume(trainer.checkpoints, AGENT_SYSTEM, console.warn):
-            what = f"weights in {config.logdir}"
-            changes.require_same(config, newest.settings, config.EPISODE_SETTINGS, what)
-            dataclasses.replace(newest, path=config.logdir).weights_for(*fitting)
+            newest = dataclasses.replace(newest, path=config.logdir)  # Messages name the run.
+            newest.require_settings(config, Tag.EPISODES)
+            newest.weights_for(*fitting)
             trainer.has_loaded_weights = newest.state["loaded"]
             trainer.restore(newest.state)
             console.say(f"Load checkpoint after {trainer.learner.updates} updates.")

@@ -24,6 +24,7 @@ from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import AUTO
 from dreamer_tf.runs.console import Console
+from dreamer_tf.settings.schema import Tag
 
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
@@ -69,7 +70,7 @@ class AgentRun(StoredRun):
         return [self.played(options)[1]]
 
     def policies(self) -> list[Exportable]:
-        self._require_same(self.config.EPISODE_SETTINGS)
+        self.checkpoint.require_settings(self.config, Tag.EPISODES)
         if self.checkpoint.spec:  # Or else the flags choose the environment that describes it.
             self._use_only(changes.in_export(self.checkpoint.settings), "export")
         return [self.policy()]
@@ -78,7 +79,7 @@ class AgentRun(StoredRun):
         self, options: EvaluationOptions, player: "Player | None" = None
     ) -> tuple["Player", Scored]:
         """Evaluates the checkpoint, or the `player` that already holds its weights."""
-        config, task = self.config, self._task(filmed=options.video is not None)
+        config, task = self.config, self._task(records_video=options.video is not None)
         self.start()
         size = min(config.envs, options.episodes)
         pool = pools.start(task.for_evaluation(), "evaluation", size, config, Console())
@@ -112,10 +113,10 @@ class AgentRun(StoredRun):
 
     def spec(self) -> Spec:
         """Opens an environment only if the checkpoint does not describe it."""
-        self._require_same(self.config.EPISODE_SETTINGS)
+        self.checkpoint.require_settings(self.config, Tag.EPISODES)
         if spec := self.checkpoint.spec:
             return spec
-        task = self._task(filmed=False)
+        task = self._task(records_video=False)
         with contextlib.closing(pools.start(task, "training", 1, self.config, Console())) as pool:
             return pools.spaces_of(pool, task, self.config)
 
@@ -130,7 +131,7 @@ class AgentRun(StoredRun):
         from dreamer_tf.guard.update.acting import PolicyRunner
         from dreamer_tf.guard.update.learner import Learner
 
-        config = versions.config_from(versions.with_switches(incident["recipe"]["settings"]))
+        config = versions.config_from(incident["recipe"]["settings"])
         runtime.set_precision(config.precision or "32")
         method = versions.build(config, Spec.from_json(incident["recipe"]["spaces"]))
         method.explore(incident["step"])
@@ -139,27 +140,23 @@ class AgentRun(StoredRun):
             PolicyRunner(method.training_policy, config.envs, "training policy"),
             PolicyRunner(method.evaluation_policy, evaluating, "evaluation policy"),
         ]
-        return Rebuilt(Learner(method.agent, config.seed), runners, config.spell)
+        return Rebuilt(Learner(method.agent, config.seed), runners, config.flag_name)
 
     @staticmethod
     def smoke_tests() -> SmokeTests:
         small = {agent: {"agent": agent, "configs": "debug"} for agent in registry.AGENTS}
         return {agent: functools.partial(smoke_test, flags) for agent, flags in small.items()}
 
-    def _task(self, filmed: bool) -> Task:
+    def _task(self, records_video: bool) -> Task:
         config, source = self.config, self.checkpoint.path
         command.require_consent(config, self._chosen, self._stored, source, self._factory)
-        return find_task(config, config.seed, self._factory, filmed=filmed)
-
-    def _require_same(self, names: Collection[str]) -> None:
-        what = f"weights in {self.checkpoint.path}"
-        changes.require_same(self.config, self.checkpoint.settings, names, what)
+        return find_task(config, config.seed, self._factory, records_video=records_video)
 
     def _use_only(self, used: Collection[str], verb: str) -> None:
         """Keeps the flags and presets' values that are `used`. Other flags must be as stored."""
         if not self.checkpoint.settings:  # The original has stored none.
             return
-        self._require_same(self.config.WEIGHT_SETTINGS)
+        self.checkpoint.require_settings(self.config, Tag.WEIGHTS)
         idle = [name for name in self._given if name not in (*used, "configs")]
         changes.require_stored(self.config, idle, (self._stored, self._last_start), verb)
         self._chosen = {name: value for name, value in self._chosen.items() if name in used}

@@ -365,7 +365,7 @@ class AgentTrainer(Trainer):
 
     def _flagged(self, batch: Batch, number: int) -> Batch:
         """Adds the keys by which the agent chooses the kind of the update of that number."""
-        flags = self.config.marks_of(number)
+        flags = self.config.update_flags(number)
         return batch | {flag: np.ones(len(batch["reward"]), bool) for flag in flags}
 
     def _log(self, batch: Batch | None) -> None:
