@@ -14,8 +14,7 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.episode_files import EpisodeFiles
 from dreamer_tf.replay.episodes import EpisodeStore
@@ -102,7 +101,7 @@ class ConstantNoise(Noise):
 def image_spaces(actions=2):
     """A 64×64 image, and a Box of so many actions or else the given space."""
     space = Box(-1, 1, (actions,)) if isinstance(actions, int) else actions
-    return Spec.of({"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(space))
+    return Spec.from_gym({"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.from_gym(space))
 
 
 def noise(seed=0):

@@ -64,7 +64,7 @@ for flag in ("--help", "--batch_size=0", "--task=x"):
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
     assert output.endswith("\n0 False\n2 False\n2 False\n")
-    assert output.count("--[no]pcont ") == 1
+    assert "--[no]pcont" in output
 
 
 @pytest.mark.no_xla

@@ -20,8 +20,7 @@ import dreamer_tf
 import softlearning_tf
 from dreamer_tf import cli as dreamer
 from dreamer_tf.api.world_model import WorldModel
-from dreamer_tf.engine.loop import system
-from dreamer_tf.runs import checkpoints, status, trackers
+from dreamer_tf.runs import checkpoints, status, storage, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
 from softlearning_tf.experiments.variant import Variant
@@ -212,7 +211,8 @@ def test_a_stored_incident_of_dreamer_replays(capsys):
 def test_a_stored_run_of_xqc_scores_as_it_did_and_goes_on_with_its_recording(tmp_path, capsys):
     run = shutil.copytree(LATER / "xqc", tmp_path / "xqc")
     assert status.read(run).outcome == "finished"
-    ids = [trackers._id_in(run / f"{name}.json") for name in ("wandb", "mlflow")]
+    records = [run / f"{name}.json" for name in ("wandb", "mlflow")]
+    ids = [storage.read_json(path, trackers.TRACKER, dict)["id"] for path in records]
     assert ids == ["b7876d3ce1684d24a139e14c5519f81e", "512fbd80f21e48abbde46531d44867e1"]
     assert dreamer.main(["evaluate", str(run), "--episodes=1"]) == 0
     assert "Mean return -78.3," in capsys.readouterr().out
@@ -403,7 +403,7 @@ def test_every_system_takes_a_checkpoint_a_policy_and_a_video(
     run, checkpoint, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(STORED)
-    monkeypatch.setitem(environments._BASES, CAR, (environments._BASES[CAR][0], 10))  # Steps.
+    monkeypatch.setitem(environments._BASES, CAR, (environments._BASES[CAR][0], 60))  # Steps.
     means = []
     for policy in ("mode", "sample"):
         video = tmp_path / f"{policy}.mp4"
@@ -426,11 +426,10 @@ def test_spellings_that_no_help_lists_stay(capsys):
 
 
 def test_only_evaluate_and_export_take_a_folder_after_their_flags(monkeypatch, capsys):
-    seen = []
-    monkeypatch.setattr(system, "evaluate", lambda flags, _: seen.append(flags) or [])
-    for words in ("--epi 1 run", "run --logdir other"):
+    monkeypatch.chdir(STORED)
+    for words in ("--epi 1 v1", "v1 --logdir absent --episodes 1"):
         assert dreamer.main(["evaluate", *words.split()]) == 0
-    assert seen == [{"logdir": "run"}] * 2
+        assert capsys.readouterr().out.endswith("in 1 episode.\n")
     assert dreamer.main(["sweep", "--seeds", "0", "1"]) == 2
     assert "Unexpected argument '1'" in capsys.readouterr().err
 

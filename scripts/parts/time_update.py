@@ -18,19 +18,18 @@ from gymnasium.spaces import Box
 from peak_memory import peak_bytes
 
 from dreamer_tf import cli, hardware
-from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop import stored_run
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.faults.constant_check import ConstantCheck
-from dreamer_tf.envs.faults.finite_check import REWARD, FiniteCheck
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.faults.readings import ConstantCheck, FiniteCheck
+from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 
 ACTION_SIZE = 6  # walker_walk's.
-SPACES = Spec.of(
-    {"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.of(Box(-1, 1, (ACTION_SIZE,)))
+SPACES = Spec.from_gym(
+    {"image": Box(0, 255, (64, 64, 3), np.uint8)}, Actions.from_gym(Box(-1, 1, (ACTION_SIZE,)))
 )
 MATRIX_SIDE = 3072
 ROUNDS = 7
@@ -77,16 +76,14 @@ def standard_error(values: list[float]) -> float:
 
 def check_seconds() -> float:
     """For one step with an image and a walker's state."""
-    rng, check, monotony = np.random.default_rng(0), FiniteCheck(), ConstantCheck(["image"])
-    image = np.zeros((64, 64, 3), np.uint8)
-    steps = [
-        {"image": image, "state": rng.standard_normal(24, np.float32), REWARD: rng.random()}
-        for _ in range(5000)
-    ]
+    rng, finite, constant = np.random.default_rng(0), FiniteCheck(), ConstantCheck(["image"])
+    image = np.zeros((1, 64, 64, 3), np.uint8)
+    states = rng.standard_normal((5000, 1, 24), np.float32)
+    steps = [Steps.of([0], {"image": image, "state": x}, reward=rng.random(1)) for x in states]
     start = time.perf_counter()
     for step in steps:
-        check.look(0, step)
-        monotony.look(step)
+        finite(step)
+        constant.look(step)
     return (time.perf_counter() - start) / len(steps)
 
 
@@ -118,7 +115,7 @@ def measure(config: LoopConfig) -> None:
     print(f"Device {device.name}, precision {precision}, TensorFlow {tf.__version__}", flush=True)
     start = time.perf_counter()
     runtime.reserve_memory(config.update_memory(SPACES))
-    agent, batch = system.smoke_test(config.stored())
+    agent, batch = stored_run.smoke_test(config.stored())
     learner = Learner(agent, config.seed, mode=config.check_numerics, xla=device.gpu)
     learner.update(batch)
     first_done = time.perf_counter() - start
@@ -142,7 +139,7 @@ def measure(config: LoopConfig) -> None:
 
     if precision != "32":
         runtime.set_precision("32")
-        wide = Learner(system.smoke_test(config.stored()).agent, config.seed, xla=device.gpu)
+        wide = Learner(stored_run.smoke_test(config.stored()).agent, config.seed, xla=device.gpu)
         pairs = [
             [seconds(partial(x.update, batch)) for x in (wide, learner)] for _ in range(ROUNDS + 1)
         ]

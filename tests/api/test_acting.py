@@ -14,8 +14,7 @@ import tensorflow as tf
 from dreamer_tf import Agent, RunError
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.engine.loop import command, versions
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.episode_files import field
@@ -44,17 +43,17 @@ def stored(tmp_path_factory):
         values = {"agent": agent, "configs": "debug", "task": f"gym_tests.own_envs:{kind}-v0"}
         config = versions.config_from(command.with_presets(values))
         config = config.model_copy(update={"observation": "both"})
-        spaces = Spec.of(flat_spaces(kind), Actions.of(KINDS[kind][1]))
+        spaces = Spec.from_gym(flat_spaces(kind), Actions.from_gym(KINDS[kind][1]))
         config = config.for_discrete_actions() if spaces.actions.discrete else config
         rng, modules = np.random.default_rng(0), versions.build(config, spaces).agent.modules
         weights = {
             name: np.float32(w.numpy() + rng.normal(0, 0.2, w.shape))
             for name, w in weights_of(modules).items()
         }
-        state = {"settings": config.stored(), "spaces": spaces.stored(), "step": 1}
+        state = {"settings": config.stored(), "spaces": spaces.to_json(), "step": 1}
         bounds, numbers = (
             OutlierBounds(1e4),
-            (x for x in spaces.sensors.items() if x[1].kind == "numbers"),
+            (x for x in spaces.observations.items() if x[1].kind == "numbers"),
         )
         bounds.add({field(key): np.ones((9, *sensor.shape)) for key, sensor in numbers})
         state["bounds"] = bounds.state()
@@ -135,7 +134,7 @@ def test_decoding_undoes_what_the_networks_are_given():
     spaces |= {
         key: gym.spaces.Box(0, 255, (64, 64, n), np.uint8) for key, n in (("c", 1), ("d", 3))
     }
-    fields = Fields(Spec.of(spaces, Actions.of(gym.spaces.Discrete(2))))
+    fields = Fields(Spec.from_gym(spaces, Actions.from_gym(gym.spaces.Discrete(2))))
     given = {key: np.stack([space.sample() for _ in range(3)]) for key, space in spaces.items()}
     prepared = {key: tf.constant(x if x.ndim == 4 else np.float32(x)) for key, x in given.items()}
     for key, values in fields.split(fields.joined(prepared)).items():

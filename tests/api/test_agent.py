@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError
-from tests.deploy.support import SMALL, files_of
+from tests.deploy.support import SMALL
 from tests.own_envs import Drawn
-from tests.support import read_metrics
+from tests.support import read_metrics, snapshot
 
 pytestmark = pytest.mark.no_xla
 
@@ -17,10 +17,15 @@ def make_env(bonus=0):
     return Drawn("Brief", bonus=bonus)
 
 
-@pytest.mark.exports
+@pytest.mark.eager
 @pytest.mark.slow
 def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path):
-    config = SMALL | {"env_kwargs": {"bonus": 100}, "precision": 16}
+    config = SMALL | {
+        "env_kwargs": {"bonus": 100},
+        "precision": 16,
+        "pretrain": 1,
+        "train_steps": 1,
+    }
     first, second = Agent(config, make_env), Agent(config | {"logdir": tmp_path / "run"}, make_env)
     first.train()
     second.train()
@@ -41,14 +46,14 @@ def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path
         assert (change * (first.predict(4, deterministic=True)[0] - action) > 0).all()
         bias.assign(kept)
     first.save(tmp_path / "saved/agent")
-    before = files_of(tmp_path)
+    before = snapshot(tmp_path, times=False)
     loaded = Agent.load(tmp_path / "saved/agent", make_env)
     assert loaded.evaluate(2, policy="sample") == returns
     assert Agent.load(tmp_path / "run", make_env).evaluate(2, policy="sample") == returns
 
     loaded.train(steps=60)
     assert not np.allclose(loaded.evaluate(2, policy="sample"), returns)
-    assert files_of(tmp_path) == before
+    assert snapshot(tmp_path, times=False) == before
     scratch = first.logdir
     del first
     assert not scratch.exists()

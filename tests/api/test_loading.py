@@ -8,12 +8,13 @@ import pytest
 
 from dreamer_tf import Agent, RunError
 from dreamer_tf.runs import checkpoints
-from tests.deploy.support import dreamer, files_of
-from tests.support import read_metrics
+from tests.deploy.support import dreamer
+from tests.support import read_metrics, snapshot
 from tests.test_release import LATER, STORED
 
-pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
+pytestmark = pytest.mark.no_xla
 TINY = {"agent": "sac", "configs": "debug", "prefill": 20, "critics": 1, "mlp_layers": 1}
+TINY["updates_per_action"] = 0.1
 
 
 class Wage(gym.Env):
@@ -55,12 +56,13 @@ def learner(logdir):
 
 
 @pytest.mark.parametrize("part", ["", "checkpoints/best.npz"])
+@pytest.mark.eager
 def test_another_logdir_starts_a_run_there_and_leaves_the_source(part, run, tmp_path):
-    before, new = files_of(run), tmp_path / "new"
+    before, new = snapshot(run, times=False), tmp_path / "new"
     for steps in (20, 30):  # As a script that runs again.
         Agent.load(run / part, Wage, config={"logdir": new, "updates_per_action": 0}).train(steps)
     np.testing.assert_equal(learner(new)["weights"], learner(run)["weights"])
-    assert (wages(new / "episodes"), files_of(run)) == ([1] * 3, before)
+    assert (wages(new / "episodes"), snapshot(run, times=False)) == ([1] * 3, before)
     for source, config, message in [
         (LATER / "xqc", {"logdir": new}, "did not start from"),
         (new, {"logdir": run}, "did not start from"),
@@ -71,9 +73,10 @@ def test_another_logdir_starts_a_run_there_and_leaves_the_source(part, run, tmp_
     ]:
         with pytest.raises(RunError, match=message):
             Agent.load(source, config=config)
-    assert files_of(run) == before
+    assert snapshot(run, times=False) == before
 
 
+@pytest.mark.eager
 def test_a_behavior_is_used_or_refused(run):
     for source, message in (
         (run, "takes no behavior"),
@@ -83,14 +86,16 @@ def test_a_behavior_is_used_or_refused(run):
             Agent.load(source, behavior="other")
 
 
+@pytest.mark.eager
 def test_given_options_beat_those_stored_for_evaluation(run, capsys):
     for flags, score in (({}, 20), ({"env_kwargs": {"wage": 5}}, 50)):
         assert dreamer("evaluate", run, episodes=1, **flags) == 0
         assert f"Mean return {score}.0," in capsys.readouterr().out
 
 
+@pytest.mark.eager
 def test_a_resume_refuses_another_world_or_start_and_changes_nothing(run, capsys):
-    before = files_of(run)
+    before = snapshot(run, times=False)
     for flags, message in [
         ({"env_kwargs": {"wage": -1}}, "Give --old_episodes keep"),
         ({"init_from": LATER / "xqc"}, "only applies to a new run"),
@@ -100,9 +105,10 @@ def test_a_resume_refuses_another_world_or_start_and_changes_nothing(run, capsys
         assert message in capsys.readouterr().err
     with pytest.raises(RunError, match="another factory"):
         Agent.load(run, lambda wage=-1: Wage(wage)).train(60)
-    assert files_of(run) == before
+    assert snapshot(run, times=False) == before
 
 
+@pytest.mark.eager
 def test_old_episodes_are_kept_if_asked_and_that_holds_for_one_resume(run):
     def resumed(pay, **config):
         return Agent.load(run, lambda **_: Wage(pay), config=config | {"updates_per_action": 0})
@@ -115,20 +121,21 @@ def test_old_episodes_are_kept_if_asked_and_that_holds_for_one_resume(run):
         resumed(3).train(70)
 
 
+@pytest.mark.eager
 def test_dropped_episodes_move_aside_once_and_the_counts_go_on(run):
-    old = {path.name: content for path, content in files_of(run / "episodes").items()}
+    old = snapshot(run / "episodes", times=False)
     config = {"env_kwargs": {"wage": -1}, "old_episodes": "drop"}
     for steps in (70, 80):  # The same command again drops nothing.
         Agent.load(run, Wage, config=config).train(steps)
-    aside = files_of(run / "episodes-until-step40")
-    assert {path.name: content for path, content in aside.items()} == old
+    assert snapshot(run / "episodes-until-step40", times=False) == old
     assert wages(run / "episodes") == [-1] * 4
     lines = read_metrics(run)
     assert [x["step"] for x in lines if "train/return" in x] == list(range(10, 90, 10))
     assert [x["test/return"] for x in lines if "test/return" in x][-1] == -10
-    assert learner(run)["updates"] == 80 - TINY["prefill"]
+    assert learner(run)["updates"] == (80 - TINY["prefill"]) // 10
 
 
+@pytest.mark.eager
 def test_a_run_without_a_record_resumes_and_says_what_it_cannot_know(tmp_path, capsys):
     run = shutil.copytree(LATER / "xqc", tmp_path / "xqc")
     Agent.load(run, lambda: gym.make("Pendulum-v1")).train(30)
@@ -136,6 +143,7 @@ def test_a_run_without_a_record_resumes_and_says_what_it_cannot_know(tmp_path, c
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])
+@pytest.mark.slow
 def test_a_loaded_agent_keeps_its_models_and_what_is_frozen_stays(precision, run):
     agent = Agent.load(run, Wage, config={"precision": precision})
     models, seen = agent.models, np.ones(1, "f")
@@ -159,6 +167,7 @@ def test_a_loaded_agent_keeps_its_models_and_what_is_frozen_stays(precision, run
     assert agent.predict(seen, deterministic=True)[0] > 0.99
 
 
+@pytest.mark.eager
 def test_train_gives_an_offline_run_its_number_of_updates(trained):
     agent = Agent(TINY | {"offline": True, "dataset": trained})
     assert agent.train(3)[-1]["step"] == 3

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError, events, own_code
-from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop.stored_run import smoke_test
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from tests.api import parts
@@ -48,7 +48,7 @@ def test_own_parts_are_seeded_trained_and_blamed(agent, precision):
         flags["horizon"] = 2
     else:
         flags |= {"feature_extractor": f"{MODULE}:Encoder", "critics": 1, "mlp_layers": 1}
-    (model, batch), twin = system.smoke_test(flags), system.smoke_test(flags).agent
+    (model, batch), twin = smoke_test(flags), smoke_test(flags).agent
     learner = Learner(model, 0)
     before = flat(learner.state()["weights"])
     assert flat(Learner(twin, 0).state()["weights"]) == before
@@ -67,6 +67,7 @@ def test_own_parts_are_seeded_trained_and_blamed(agent, precision):
 
 @pytest.mark.exports
 @pytest.mark.slow
+@pytest.mark.eager
 def test_parts_that_no_module_holds_are_saved_resumed_and_exported(tmp_path):
     own = {"encoder": lambda: parts.Encoder(), "extra_loss": parts.InverseModel}
     small = {k: v for k, v in SMALL.items() if k not in ("train_every", "actor_lr", "cnn_depth")}

@@ -17,6 +17,7 @@ from tests.toy import Aim
 
 pytestmark = pytest.mark.no_xla
 SAC = {"agent": "sac", "configs": "debug", "prefill": 20, "eval_every": 40, "log_every": 20}
+SAC |= {"critics": 1, "mlp_layers": 1}
 
 
 class Scoring(Aim):
@@ -71,7 +72,7 @@ def test_callbacks_hear_of_everything_and_can_stop_the_run():
         if isinstance(event, events.Update) and updates == 30:
             with pytest.raises(RunError, match="cannot train"):
                 agent.train()
-            (bias := agent.models["Q_1"].weights[-1]).assign(bias * np.nan)
+            (bias := agent.models["Q_0"].weights[-1]).assign(bias * np.nan)
         return np.bool_(updates < 50)
 
     agent.train(1000, [heard.append, meddle])
@@ -85,7 +86,7 @@ def test_callbacks_hear_of_everything_and_can_stop_the_run():
     assert len(by_kind["Update"]) == 50
     faults = {e.action: e.message for e in by_kind["Fault"]}
     assert "not finite" in faults["end episode"]
-    assert "Q_1/hout/bias" in faults["rollback"]
+    assert "Q_0/hout/bias" in faults["rollback"]
     assert checkpoints.read(heard[-1].path)["learner"]["updates"] == 51
     assert status.read(agent.logdir).cause == "A callback has stopped the run."
     assert agent.train(120)[-1]["step"] >= 120

@@ -12,7 +12,7 @@ from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import export
 from tests.mlagents.support import write_config
-from tests.softlearning.support import LOCAL, trials_in
+from tests.softlearning.support import CONFIG, LOCAL, trials_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
@@ -77,6 +77,7 @@ def start(tmp_path, monkeypatch):
         elif name == "sac":
             saved = [path for trial in trials_in(run) for path in trial.glob("checkpoint_*")]
             words = [*LOCAL, f"--task={task}", f"--local-dir={run}"]
+            words += [f"--set={CONFIG}.num_warmup_samples=30"]  # So that it makes no update.
             words += [f"--restore={min(saved)}"] if saved else []
         else:
             words = ["mlagents", write_config(tmp_path), f"--task={task}", f"--results-dir={run}"]
@@ -86,6 +87,7 @@ def start(tmp_path, monkeypatch):
     return start
 
 
+@pytest.mark.eager
 @pytest.mark.parametrize("name", ["sac", "max", "mlagents"])
 def test_options_may_change_if_asked_but_not_the_task_or_its_spaces(name, start, capsys):
     assert start(name) == 128 + signal.SIGTERM
@@ -114,19 +116,24 @@ def test_max_goes_on_with_its_open_episode_only_if_that_repeats(repeats, start, 
     assert ("does not repeat" in capsys.readouterr().out) == (repeats == "false")
 
 
+@pytest.mark.eager
 @pytest.mark.parametrize("cursed", [0, 1], ids=["training", "evaluation"])
 @pytest.mark.parametrize("name", ["dreamer", "sac", "max"])
 def test_a_resumed_run_does_not_repeat_the_episode_that_hung(
     name, cursed, tmp_path, monkeypatch, capsys
 ):
     program, words = {
-        "dreamer": (dreamer, "--agent=sac --configs=debug --steps=30 --prefill=14 --env_timeout=1"),
+        "dreamer": (dreamer, "--agent=sac --configs=debug --steps=30 --prefill=28 --env_timeout=1"),
         "sac": (cli, "--exp-name=a --restore=auto --max-failures=0 --set=run_params.env_timeout=1"),
         "max": (cli, "max with exploit debug benchmark_utility=True env_timeout=1"),
     }[name]
     task = "env_name=" if name == "max" else "--task="
     folder = "--local-dir" if name == "sac" else "--logdir"
-    words = [*LOCAL * (name == "sac"), *words.split(), f"{task}gym_ResumedCursed-v0"]
+    words = [
+        *[*LOCAL, "--total-steps=7"] * (name == "sac"),
+        *words.split(),
+        f"{task}gym_ResumedCursed-v0",
+    ]
     words.append(f"{folder}={tmp_path}")
     Cursed.made, Cursed.cursed, Cursed.seed = 0, cursed, None
     assert program.main(words) == 1

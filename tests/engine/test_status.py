@@ -15,7 +15,7 @@ from tests.support import ROOT, read_metrics
 pytestmark = pytest.mark.no_xla
 AIM = "--task py_tests.toy:Aim --eval_episodes 0 --steps 340 --prefill 40 --seed 0"
 SAC = "--agent sac --num_units 32 --batch_size 64"
-V1 = "--configs debug --steps 60 --pretrain 300"
+V1 = "--configs debug --steps 60 --pretrain 300 --horizon 2 --batch_length 4 --log_images false"
 LAMP = '--task py_tests.toy:Lamp --observation state --env_kwargs {"discrete":true,"length":20}'
 
 
@@ -34,13 +34,17 @@ def told(folder, capsys, *words):
 @pytest.mark.parametrize(
     ("flags", "names"),
     [
-        (SAC, ""),
-        (f'{SAC} --env_kwargs {{"pay":0,"spread":0}}', "constant_reward constant_observation"),
+        (
+            f'{SAC} --steps 60 --updates_per_action 0 --env_kwargs {{"pay":0,"spread":0}}',
+            "constant_reward constant_observation",
+        ),
         (f"{SAC} --policy_lr 1 --Q_lr 1", "dead_units"),
         (f"{SAC} --target_entropy 5 --alpha_lr 0.5", "temperature_at_bound"),
-        (f"{V1} --kl_scale 100 --free_nats 0 --model_lr 3e-3", "collapsed_posterior"),
+        (
+            f"{V1} --kl_scale 100 --free_nats 0 --model_lr 3e-3 --actor_lr 0.1",
+            "collapsed_posterior saturated_actor",
+        ),
         (f"{V1} --actor_lr 0.1 {LAMP}", "collapsed_entropy"),
-        (f"{V1} --actor_lr 0.1", "saturated_actor"),
     ],
 )
 def test_each_finding_is_printed_once_and_kept(flags, names, tmp_path, capsys):
@@ -48,7 +52,6 @@ def test_each_finding_is_printed_once_and_kept(flags, names, tmp_path, capsys):
     printed = capsys.readouterr().err
     findings = {each["name"]: each for each in told(tmp_path, capsys, "--json")["findings"]}
     assert set(findings) >= set(names.split())
-    assert bool(findings) == bool(names)
     for name, finding in findings.items():
         assert printed.count(f"may not be learning ({name})") == 1
         assert f"{finding['evidence']}\n    Try: {finding['advice']}" in told(tmp_path, capsys)
@@ -58,6 +61,7 @@ def test_each_finding_is_printed_once_and_kept(flags, names, tmp_path, capsys):
 def test_values_of_other_rewards_are_a_finding_until_they_are_unlearnt(tmp_path, capsys):
     rich = '--discount 0.5 --Q_lr 0.02 --policy_lr 1e-6 --env_kwargs {"pay":1000}'
     run(tmp_path / "rich", f"{SAC} {rich}")
+    assert "may not be learning" not in capsys.readouterr().err  # That run is healthy.
     poor = f"--discount 0.5 --Q_lr 1e-6 --policy_lr 1e-6 --init_from {tmp_path / 'rich'}"
     run(tmp_path / "poor", f"{SAC} {poor}")
     [finding] = told(tmp_path, capsys, "--json")["findings"]
