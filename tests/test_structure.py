@@ -20,7 +20,7 @@ MAY_NAME_SYSTEMS = (
 )
 # `dreamer` is also the command's and the package's name, and `max` a reduction.
 SYSTEM = re.compile(
-    r"(?i:softlearning|ml-?agents|dreamer_?v\d|(?<![a-z])(unity|sac|sql|xqc|ppo|poca)(?![a-z]))"
+    r"(?i:softlearning|ml-?agents|dreamer_?v[13]|(?<![a-z])(unity|sac|sql|xqc|ppo|poca)(?![a-z]))"
     r"|\bMAX\b|(?<![\w-])[vV][13]\b|agents\.dreamer"
 )
 

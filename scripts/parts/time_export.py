@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from dreamer_tf.engine.loop import command, system, versions
+from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.numerics import runtime
 
 AGENTS = {
@@ -49,7 +49,7 @@ def main() -> None:
 
     for title, flags in AGENTS.items():
         config = versions.config_from(command.with_presets(flags))
-        serving, details = Player.new(config, system.walker_spaces(config)).serving()
+        serving, details = Player.new(config, stored_run.walker_spaces(config)).serving()
         with tempfile.TemporaryDirectory() as folder:
             saved_model.write(serving, Path(folder), details, formats=("onnx", "litert"))
             print(f"{title}: {'; '.join(cells(Path(folder)))}", flush=True)

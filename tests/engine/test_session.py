@@ -54,7 +54,7 @@ def test_a_signal_stops_a_run_and_the_same_command_ends_it_alike(name, tmp_path,
     expected, number = whole.folder(), signal.Signals[name]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Console, "progress", lambda _, at, __: at >= 6 and signal.raise_signal(number)
+            Console, "progress", lambda _, n, __: n >= 6 and signal.raise_signal(number)
         )
         assert train(tmp_path) == 128 + number
     [line] = capsys.readouterr().err.splitlines()

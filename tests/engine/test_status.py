@@ -35,7 +35,7 @@ def told(folder, capsys, *words):
     ("flags", "names"),
     [
         (
-            f'{SAC} --steps 60 --updates_per_action 0 --env_kwargs {{"pay":0,"spread":0}}',
+            f'{SAC} --updates_per_action 0 --env_kwargs {{"pay":0,"spread":0}}',
             "constant_reward constant_observation",
         ),
         (f"{SAC} --policy_lr 1 --Q_lr 1", "dead_units"),
