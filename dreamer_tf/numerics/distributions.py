@@ -159,6 +159,11 @@ class OneHot:
         return tf.reduce_sum(_by_part(of_part, self.logits, self._counts), axis=1)
 
 
+def squared_errors(actions: tf.Tensor, recorded: tf.Tensor) -> tf.Tensor:
+    """TD3+BC's behaviour-cloning term (Fujimoto and Gu, 2021), `[..., A]` to its mean `[...]`."""
+    return tf.reduce_mean(tf.square(actions - recorded), axis=-1)
+
+
 def straight_through(probs: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
     """One-hot samples along the last axis, with the gradient of `probs`.
 

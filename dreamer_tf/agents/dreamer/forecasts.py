@@ -1,24 +1,34 @@
 """`dreamer imagine`: how far a world model's predictions drift from the truth, by horizon."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, Video
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.images import viewable
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import NumericalFault, UsageError
-from dreamer_tf.replay.episode_files import Episode, field
+from dreamer_tf.replay.episode_files import Episode, episode_of, field
+from dreamer_tf.runs import video
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Settings, Size
 
 if TYPE_CHECKING:
+    from matplotlib.figure import SubFigure
+
     from dreamer_tf.engine.loop.playback import Player
 
 _MOST_WINDOWS = 64
+_SHOWN = 6  # In the video: sequences of images, or entries of a state.
+_MOST_KEYS = 3
+_RATE = 5
+
+_Drawer = Callable[[int], None]  # Shows so many predicted steps.
 
 
 class ImagineOptions(Settings):
@@ -36,7 +46,7 @@ class ImagineOptions(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Forecast:
-    """Sequences `[N, horizon, ...]` by field, with `reward`.
+    """True and predicted sequences `[N, horizon, ...]`, by field and for the `reward`.
 
     Attributes:
         last_seen: `[N, 1, ...]`: the rows after which the predictions begin.
@@ -55,25 +65,22 @@ class Forecast:
 
 
 def show(flags: Mapping[str, Any], options: ImagineOptions) -> None:
-    saved, config = system.opened(flags, options.checkpoint)
-    if not config.HAS_WORLD_MODEL:  # Before any episode.
+    """Plays a run's episodes, and prints its world model's errors on them."""
+    run = AgentRun(flags, options.checkpoint)
+    if not run.config.HAS_WORLD_MODEL:  # Before any episode.
         raise UsageError("This agent has no world model. Only v1 and v3 have one.")
-    player, scored = system.played(flags, EvaluationOptions(episodes=options.episodes), saved)
-    from dreamer_tf.engine.loop.rows import episode_of
-
-    episodes = [episode_of(trajectory) for trajectory in scored.episodes]
+    player, scored = run.played(EvaluationOptions(episodes=options.episodes))
+    episodes = [episode_of(trajectory.steps) for trajectory in scored.episodes]
     forecast, say = _forecast(player, _windows(episodes, options), options.context), Console().say
     for line in _table(forecast, player):
         say(line)
     if options.video:
-        from dreamer_tf.agents.dreamer import forecast_film
-
-        forecast_film.write(options.video, forecast, player.spaces)
+        _write_video(options.video, forecast, player.spaces)
         say(f"Saved {options.video}")
 
 
 def _windows(episodes: Sequence[Episode], options: ImagineOptions) -> Episode:
-    """Sequences `[N, context + horizon, ...]`, spread evenly over the episodes."""
+    """Cuts sequences `[N, context + horizon, ...]`, spread evenly over the episodes."""
     lengths = [len(episode["reward"]) for episode in episodes]
     if max(lengths) <= options.context:
         raise UsageError(f"No episode had more than {max(lengths)} observations. Lower --context.")
@@ -93,13 +100,13 @@ def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
     # Episodes hold observations and actions as the networks take them.
     inputs = [dataclasses.replace(i, prepare=tf.identity, categories=()) for i in serving.inputs]
     vectors = Actions.from_gym(Box(-1, 1, (serving.actions.size,)))
-    foresight = WorldModelServing(dataclasses.replace(serving, inputs=inputs, actions=vectors))
+    model = WorldModelServing(dataclasses.replace(serving, inputs=inputs, actions=vectors))
     actions = tf.constant(windows["action"])
     seen = [tf.constant(windows[i.field][:, :context]) for i in inputs]
-    start = tf.zeros([len(actions), foresight.latents.shape[1]])
-    observed = foresight.observe(seen, actions[:, :context], start)
+    start = tf.zeros([len(actions), model.latents.shape[1]])
+    observed = model.observe(seen, actions[:, :context], start)
     horizon = tf.constant(actions.shape[1] - context)
-    results = foresight.imagine(observed["latent"], actions[:, context:], horizon, decode=True)
+    results = model.imagine(observed["latent"], actions[:, context:], horizon, decode=True)
     if not np.all(observed["valid"] & results["valid"]):
         raise NumericalFault("The world model's predictions are not finite.")
     names = [*(i.field for i in inputs), "reward"]
@@ -124,3 +131,84 @@ def _table(forecast: Forecast, player: "Player") -> list[str]:
         f"Mean absolute error over {count} sequences; in brackets, that of the last seen.",
         *("".join(map(str.ljust, row, widths)).rstrip() for row in rows),
     ]
+
+
+def _write_video(path: Path, forecast: Forecast, spec: Spec) -> None:
+    """Draws the predictions beside the truth, above their error by horizon."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6), dpi=100, layout="constrained")
+    canvas: Any = FigureCanvasAgg(figure)
+    above, below = figure.subfigures(2, height_ratios=[3, 2], squeeze=False).flat
+    keys = [*spec.images, *(key for key in spec.observations if key not in spec.images)]
+    names = {key: field(key) for key in keys[:_MOST_KEYS]} | {"reward": "reward"}
+    scene = (
+        _images(above, forecast, field(keys[0])) if spec.images else _states(above, forecast, keys)
+    )
+    drawers, frames = [scene, _errors(below, forecast, names)], []
+    for steps in range(1, forecast.truth["reward"].shape[1] + 1):
+        for draw in drawers:
+            draw(steps)
+        above.suptitle(f"{steps} step{'s' * (steps > 1)} after the last observation", size=11)
+        canvas.draw()
+        figure.set_layout_engine("none")
+        frames.append(np.array(canvas.buffer_rgba())[..., :3])
+    video.write_video(path, frames, _RATE)
+
+
+def _images(panel: "SubFigure", forecast: Forecast, name: str) -> _Drawer:
+    count = len(forecast.truth[name])
+    shown = np.linspace(0, count - 1, min(count, _SHOWN)).astype(int)
+    rows = [
+        np.concatenate(viewable(x[name][shown]), 2) for x in (forecast.truth, forecast.predicted)
+    ]
+    strips, axes = np.concatenate(rows, axis=1), panel.subplots()  # [T, 2 H, N W, 3]
+    picture = axes.imshow(strips[0])
+    axes.set_xticks([])
+    axes.set_yticks([strips.shape[1] / 4, 3 * strips.shape[1] / 4], ["Truth", "Model"])
+    return lambda steps: picture.set_data(strips[steps - 1])
+
+
+def _states(panel: "SubFigure", forecast: Forecast, keys: list[str]) -> _Drawer:
+    """Plots the first entries of the middle sequence."""
+    middle, horizon = len(forecast.truth["reward"]) // 2, forecast.truth["reward"].shape[1]
+    times, curves = np.arange(1, horizon + 1), []
+    for key in keys:
+        truth, model = (
+            rows[field(key)][middle].reshape(horizon, -1).T
+            for rows in (forecast.truth, forecast.predicted)
+        )
+        curves += [(f"{key}[{n}]", *pair) for n, pair in enumerate(zip(truth, model, strict=True))]
+    lines: list[tuple[Any, np.ndarray]] = []
+    for number, (title, truth, model) in enumerate(curves[:_SHOWN], start=1):
+        axes = panel.add_subplot(1 + (len(curves) > 3), min(len(curves), 3), number)
+        axes.plot(times, truth, color="black", linewidth=1, label="Truth")
+        lines.append((axes.plot(times, model, ".-", markersize=3, label="Model")[0], model))
+        axes.set_title(title, size=9)
+    panel.axes[0].legend(fontsize=8)
+
+    def draw(steps: int) -> None:
+        for line, values in lines:
+            line.set_data(times[:steps], values[:steps])
+
+    return draw
+
+
+def _errors(panel: "SubFigure", forecast: Forecast, names: dict[str, str]) -> _Drawer:
+    cursors = []
+    for axes, (title, name) in zip(panel.subplots(1, len(names)), names.items(), strict=True):
+        model, still = forecast.errors(name)
+        times = np.arange(1, len(model) + 1)
+        axes.plot(times, model, label="Model")
+        axes.plot(times, still, "--", color="grey", label="Last seen")
+        axes.set(xlabel="Horizon", ylim=0)
+        axes.set_title(f"Error of {title}", size=9)
+        cursors.append(axes.axvline(1, color="black", linewidth=0.8))
+    panel.axes[0].legend(fontsize=8)
+
+    def draw(steps: int) -> None:
+        for cursor in cursors:
+            cursor.set_xdata([steps, steps])
+
+    return draw

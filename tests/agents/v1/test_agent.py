@@ -7,8 +7,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v1.policy import DreamerPolicy, exploration_amount, explore
-from dreamer_tf.agents.dreamer.v1.video import open_loop_video
+from dreamer_tf.agents.dreamer.v1.method import DreamerMethod, explore
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.learner import Learner
@@ -21,8 +20,12 @@ TINY = {"deter_size": 8, "stoch_size": 3, "num_units": 8, "cnn_depth": 1, "horiz
 KEY = np.array([1, 2])
 
 
+def method_for(actions=2, **settings):
+    return DreamerMethod(DreamerConfig(**TINY | settings), image_spaces(actions))
+
+
 def tiny(actions=2, **settings):
-    return Dreamer(DreamerConfig(**TINY | settings), image_spaces(actions))
+    return method_for(actions, **settings).agent
 
 
 def random_batch(length=3, seed=0):
@@ -110,7 +113,7 @@ def test_clipped_rewards_and_decay_by_name():
 
 
 def test_a_new_episode_forgets_even_a_nan_state():
-    policy = DreamerPolicy(tiny(), sample=True, amount=0.3)
+    policy = method_for(eval_noise=0.3).evaluation_policy
     runner, observation = PolicyRunner(policy, 2), {"image": random_batch()["image"][:, 0]}
     first = runner(observation, np.array([True, True]), KEY)
     second = runner(observation, np.array([True, False]), KEY)
@@ -121,9 +124,9 @@ def test_a_new_episode_forgets_even_a_nan_state():
 
 
 def test_nan_logits_give_no_action_though_their_argmax_is_finite():
-    agent = tiny(Discrete(2), action_dist="onehot")
-    agent.actor.stack[-1].bias.assign([np.nan, 0])
-    runner = PolicyRunner(DreamerPolicy(agent, sample=False, amount=None), 2)
+    method = method_for(Discrete(2), action_dist="onehot")
+    method.agent.actor.stack[-1].bias.assign([np.nan, 0])
+    runner = PolicyRunner(method.evaluation_policy, 2)
     with pytest.raises(NumericalFault, match="the output of actor"):
         runner({"image": random_batch()["image"][:, 0]}, np.array([True, True]), KEY)
 
@@ -152,20 +155,21 @@ def test_each_part_of_an_action_is_explored_on_its_own():
 
 
 def test_exploration_halves_down_to_its_floor():
-    config = DreamerConfig(expl_amount=0.4, expl_decay=100, expl_min=0.05)
-    amounts = [exploration_amount(config, step) for step in (0, 100, 200, 10**9)]
+    method = method_for(expl_amount=0.4, expl_decay=100, expl_min=0.05)
+    amounts = [method.explore(step)["expl_amount"] for step in (0, 100, 200, 10**9)]
     assert amounts == pytest.approx([0.4, 0.2, 0.1, 0.05])
 
 
 def test_the_open_loop_video_sees_only_five_frames():
-    agent, batch = tiny(cnn_depth=4), random_batch(7)
+    method, batch = method_for(cnn_depth=4), random_batch(7)
+    agent = method.agent
     for layer in (*agent.encoder.stack, *agent.decoder.stack[2:]):
         layer.kernel.assign(3 * layer.kernel)  # Or every picture rounds to the same grey.
 
     def model_panel(blanked):
         images = batch["image"].copy()
         images[:, blanked] = 0
-        video = open_loop_video(agent, batch | {"image": images}, tf.constant(KEY)).numpy()
+        video = method.videos(batch | {"image": images}, KEY)["openl"]
         np.testing.assert_array_equal(video[:, :64], np.concatenate(images, axis=2))
         return video[:, 64:128]
 

@@ -4,8 +4,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents.dreamer.returns import lambda_returns
-from dreamer_tf.agents.dreamer.v1 import losses
+from dreamer_tf.agents.dreamer.agent import lambda_returns
+from dreamer_tf.agents.dreamer.v1.agent import gaussian_loss
 
 
 @given(horizon=st.integers(2, 9), mixing=st.floats(0, 1), seed=st.integers(0, 99))
@@ -27,4 +27,4 @@ def test_lambda_returns_are_the_weighted_mean_of_n_step_returns(horizon, mixing,
 
 def test_a_perfect_image_costs_the_constant_alone():
     image = tf.ones([1, 1, 64, 64, 3])
-    assert float(losses.gaussian_loss(image, image)[0, 0]) == pytest.approx(11_292, abs=0.1)
+    assert float(gaussian_loss(image, image)[0, 0]) == pytest.approx(11_292, abs=0.1)

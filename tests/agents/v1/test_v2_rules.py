@@ -8,8 +8,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents.dreamer.v1.beliefs import Categorical, Gaussian, divergence
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.rssm import Categorical, Gaussian, divergence
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.distributions import TruncatedNormal
 from dreamer_tf.numerics.layers import NormedGRU, seeded

@@ -11,8 +11,8 @@ import tensorflow as tf
 from gymnasium.spaces import Discrete
 
 from dreamer_tf import cli
+from dreamer_tf.agents.dreamer.method import LatentPolicy
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
-from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.program import Refused
@@ -169,7 +169,7 @@ def test_acting_follows_the_latents_of_the_update():
         batch_for(DISCRETE),
     )
     state = np.concatenate([batch["replay/context"], batch["action"][:, 0]], axis=1)
-    action, after = DreamerV3Policy(learner.agent)(
+    action, after = LatentPolicy(learner.agent)(
         {"speed": tf.constant(batch["speed"][:, 0])}, state, ZeroNoise()
     )
     assert relative_error(after[:, :-5], learner.update(batch)["latents"][:, 0]) < 1e-5

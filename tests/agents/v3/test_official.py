@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
+from dreamer_tf.agents.dreamer.method import LatentPolicy
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
-from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update import acting
 from dreamer_tf.guard.update.learner import Learner
@@ -246,7 +246,7 @@ def test_acting_matches_the_official_code(official, monkeypatch):
     rows = official.under("acting")
     draws = {key: tf.Variable(rows[key][0]) for key in ("noise/posterior", "noise/action")}
     monkeypatch.setattr(acting, "Noise", lambda key: Recorded(draws.values()))
-    runner = acting.PolicyRunner(DreamerV3Policy(official.agent), 1)
+    runner = acting.PolicyRunner(LatentPolicy(official.agent), 1)
     actions, latents = [], []
     for t in range(len(rows["action"])):
         for key, variable in draws.items():

@@ -1,5 +1,6 @@
 """Dreamer's update: learn a world model from replay, then behaviour from its imagination."""
 
+import math
 from collections.abc import Mapping
 
 import keras
@@ -7,20 +8,18 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer import own_parts
-from dreamer_tf.agents.dreamer.returns import lambda_returns
-from dreamer_tf.agents.dreamer.v1.beliefs import divergence
+from dreamer_tf.agents.dreamer.agent import WorldModelAgent, lambda_returns
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v1.losses import gaussian_loss, survival_weights
 from dreamer_tf.agents.dreamer.v1.networks import Actor, Decoder, Encoder, Head
-from dreamer_tf.agents.dreamer.v1.preprocessing import Preprocessor
-from dreamer_tf.agents.dreamer.v1.rssm import RSSM, State
+from dreamer_tf.agents.dreamer.v1.rssm import RSSM, Belief, State, divergence
+from dreamer_tf.agents.scaler import Scaler
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, present, weights_of
-from dreamer_tf.numerics import cloning, runtime
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.kernels import half_sum_of_squares
 from dreamer_tf.numerics.layers import as_rows
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -28,40 +27,39 @@ from dreamer_tf.numerics.optimizer import Optimizer
 _SLOW_VALUE_UPDATES = 100
 
 
-class Dreamer:
+class Dreamer(WorldModelAgent):
     """The networks, their three optimisers and the update, in the current Keras precision."""
 
-    def __init__(self, config: DreamerConfig, spaces: Spec) -> None:
-        self.config, self.actions = config, spaces.actions
-        self.senses = senses = Preprocessor(spaces)
+    rssm: RSSM
+    actor: Actor
+
+    def __init__(self, config: DreamerConfig, spec: Spec) -> None:
+        stoch_size = config.stoch_size * (config.stoch_classes or 1)
+        super().__init__(config, spec, stoch_size + config.deter_size)
+        self.config, fields, own = config, self.fields, self.own_encoder
         rng = seeds.generator(config.seed, "weights")
-        self.own_encoder = own = own_parts.encoder_from(config.encoder, senses.fields, config.seed)
-        self.encoder = Encoder(config, rng) if senses.channels and not own else None
+        self.scaler = Scaler(fields.others) if fields.features else None
+        self.encoder = Encoder(config, rng) if fields.channels and not own else None
         self.rssm = RSSM(config, rng)
-        self.decoder = Decoder(config, senses.channels, rng) if senses.channels else None
+        self.decoder = Decoder(config, fields.channels, rng) if fields.channels else None
         self.reward = Head("reward", 2, config, rng)
         self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
         self.actor = Actor(config, self.actions, rng)
         self.value = Head("value", 3, config, rng)
         self.slow_value = Head("slow_value", 3, config, rng) if config.slow_value else None
         self.state_encoder = self.state_decoder = None
-        if senses.features and not own:
+        if fields.features and not own:
             self.state_encoder = Head("state_encoder", 2, config, rng, (config.num_units,))
-        if senses.features:
-            self.state_decoder = Head("state_decoder", 2, config, rng, (senses.features,))
+        if fields.features:
+            self.state_decoder = Head("state_decoder", 2, config, rng, (fields.features,))
         predictors = present(self.decoder, self.state_decoder, self.reward, self.pcont)
-        sizes = self.rssm.stoch_size + self.rssm.deter_size, self.actions.size
-        self.extra_loss = own_parts.loss_from(config.extra_loss, senses.fields, *sizes, config.seed)
         encoders = [own.module] if own else present(self.encoder, self.state_encoder)
         world_model = present(*encoders, self.rssm, *predictors, self.extra_loss)
-        self.modules = present(senses.scaler, *world_model, self.actor, self.value, self.slow_value)
+        self.modules = present(self.scaler, *world_model, self.actor, self.value, self.slow_value)
 
-        embedding = self.embed(
-            {k: tf.zeros([1, *shape]) for k, shape in senses.fields.shapes.items()}
-        )
-        self.rssm.build_for(embedding.shape[1], self.actions.size)
+        self._build_rssm()
         for module in present(*predictors, self.actor, self.value, self.slow_value):
-            module(self.rssm.initial(1).features)
+            module(tf.zeros([1, self.latent_size]))
         for slow, weight in self._slow_pairs():
             slow.assign(weight)
 
@@ -81,26 +79,16 @@ class Dreamer:
         behaviour_metrics = self._learn_behaviour(step, batch, State(*map(step.detach, states)))
         return model_metrics | behaviour_metrics
 
-    def embed(self, sensed: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """What `senses` gives, to embeddings `[..., E]`."""
-        if self.own_encoder:
-            return self.own_encoder({k: x + 0.5 if k == "image" else x for k, x in sensed.items()})
-        encoders = {"image": self.encoder, "state": self.state_encoder}
-        parts = [encoder(sensed[name]) for name, encoder in encoders.items() if encoder]
-        return tf.concat([tf.cast(part, parts[-1].dtype) for part in parts], axis=-1)
-
     def _learn_model(self, step: Step, batch: Tensors) -> tuple[State, Tensors]:
         config, valid = self.config, batch["valid"]
-        sensed = self.senses(batch)
+        inputs = self.preprocess(batch)
         rewards = tf.tanh(batch["reward"]) if config.clip_rewards == "tanh" else batch["reward"]
 
-        states, posterior, prior = self.rssm.observe(
-            self.rssm.initial(valid.shape[0]), batch["action"], self.embed(sensed), step.noise
-        )
+        states, posterior, prior = self.observe(batch, inputs, step.noise)
         features = states.features
         decoders = {"image": self.decoder, "state": self.state_decoder}
         losses = {
-            f"{name}_loss": step.mean(gaussian_loss(decoder(features), sensed[name]), valid)
+            f"{name}_loss": step.mean(gaussian_loss(decoder(features), inputs[name]), valid)
             for name, decoder in decoders.items()
             if decoder
         }
@@ -110,7 +98,7 @@ class Dreamer:
             continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
             surprise = -continues.log_prob(config.discount * batch["discount"])
             losses["pcont_loss"] = config.pcont_scale * step.mean(surprise, valid)
-        losses |= own_parts.extra_term(self.extra_loss, self.senses.fields, step, features, batch)
+        losses |= self._extra_term(step, features, batch)
         kl = step.mean(divergence(posterior, prior, config.kl_balance), valid)
         step.signs.posterior(kl)
         div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
@@ -150,7 +138,8 @@ class Dreamer:
         step.minimize(self.value_optimizer, {"value_loss": value_loss})
         terms, cloned = {"actor_loss": actor_loss}, {}
         if weight := config.cloning_weight:
-            cloned["cloning_loss"] = error = self._cloning_error(step, batch, states)
+            error = self._cloning_error(step, states.features, batch["action"], batch["valid"])
+            cloned["cloning_loss"] = error
             terms["cloning_loss"] = weight * step.magnitude(returns, alive) * error
         step.minimize(self.actor_optimizer, terms)
         if self.slow_value:
@@ -168,12 +157,6 @@ class Dreamer:
             **cloned,
         }
 
-    def _cloning_error(self, step: Step, batch: Tensors, states: State) -> tf.Tensor:
-        """Row t + 1 holds the action that was taken in the state of row t."""
-        choices = self.actor.distribution(as_rows(states.features[:, :-1]))
-        errors = cloning.errors(choices, as_rows(batch["action"][:, 1:]), step.noise)
-        return step.mean(errors, as_rows(batch["valid"][:, 1:]))
-
     def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
         """Features `[N, F]` of the `horizon` states that follow `state` under the actor.
 
@@ -186,6 +169,41 @@ class Dreamer:
             state = self.rssm.imagine(state, action, noise)
             features.append(state.features)
         return features[1:]
+
+    def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
+        """Centres the `image` in [-0.5, 0.5], and scales the `state` to about unit size."""
+        inputs = {"image": self.fields.pixels(observation) - 0.5} if self.fields.images else {}
+        if self.scaler:
+            inputs["state"] = self.scaler(self.fields.state(observation))
+        return inputs
+
+    def embed(self, inputs: Tensors) -> tf.Tensor:
+        if self.own_encoder:
+            return self.own_encoder({k: x + 0.5 if k == "image" else x for k, x in inputs.items()})
+        encoders = {"image": self.encoder, "state": self.state_encoder}
+        parts = [encoder(inputs[name]) for name, encoder in encoders.items() if encoder]
+        return tf.concat([tf.cast(part, parts[-1].dtype) for part in parts], axis=-1)
+
+    def observe(
+        self, batch: Tensors, inputs: Tensors, noise: Noise
+    ) -> tuple[State, Belief, Belief]:
+        start = self.rssm.split(tf.zeros([batch["action"].shape[0], self.latent_size]))
+        return self.rssm.observe(start, batch["action"], self.embed(inputs), noise)
+
+    def reconstruct(self, latents: tf.Tensor) -> Tensors:
+        joined = {"image": self.decoder(latents) + 0.5} if self.decoder else {}
+        if self.state_decoder and self.scaler:
+            joined["state"] = self.scaler.inverse(self.state_decoder(latents))
+        return joined
+
+    def outcomes(self, latents: tf.Tensor) -> Tensors:
+        reward = self.reward(latents)
+        if self.config.clip_rewards == "tanh":
+            reward = tf.atanh(tf.clip_by_value(reward, -1 + 1e-6, 1 - 1e-6))
+        goes_on = tf.ones_like(reward)
+        if self.pcont and self.config.discount:  # It has learnt their product.
+            goes_on = tf.minimum(tf.sigmoid(self.pcont(latents)) / self.config.discount, 1)
+        return {"reward": reward, "continue": goes_on, "value": self.value(latents)}
 
     def _slow_pairs(self) -> list[tuple[keras.Variable, keras.Variable]]:
         slow = self.slow_value.weights if self.slow_value else []
@@ -201,3 +219,18 @@ class Dreamer:
             decay_pattern=self.config.weight_decay_pattern,
             float16=runtime.is_float16(),
         )
+
+
+def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
+
+    In closed form, because TFP's general one takes five more passes over a batch of images.
+    """
+    event_size = math.prod(mean.shape[2:])
+    errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
+    return half_sum_of_squares(errors) + 0.5 * event_size * math.log(2 * math.pi)
+
+
+def survival_weights(discounts: tf.Tensor) -> tf.Tensor:
+    """w_0 = 1 and w_t = c_0 … c_t-1, `[H - 1, N]`. Constant, or losses would shrink them."""
+    return tf.stop_gradient(tf.math.cumprod(discounts, axis=0, exclusive=True))

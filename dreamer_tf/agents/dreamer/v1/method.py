@@ -1,44 +1,42 @@
-"""Dreamer, assembled for the shared trainer."""
+"""Dreamer as the shared trainer runs it: how it explores, when it trains, and on what."""
 
-import functools
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer.v1 import legacy, video
+from dreamer_tf.agents.dreamer.method import LatentPolicy, WorldModelMethod
+from dreamer_tf.agents.dreamer.v1 import legacy
 from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v1.dynamics import DreamerDynamics
-from dreamer_tf.agents.dreamer.v1.policy import DreamerPolicy, exploration_amount
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
-from dreamer_tf.agents.dreamer.v1.schedule import Rounds
-from dreamer_tf.agents.dreamer.video import Recorder
 from dreamer_tf.engine.loop.method import Batch
 from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.guard.update.watched import weights_of
+from dreamer_tf.numerics.distributions import one_hot_argmax
+from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.episodes import EpisodeCache
+from dreamer_tf.runs.every import Every
 
 _CALIBRATION_EPISODES = 200
 
 
-class DreamerMethod:
-    """Implements `Method`."""
+class DreamerMethod(WorldModelMethod):
+    """Dreamer's `Method`. It explores around a sample of the actor, and evaluates its mode."""
 
-    def __init__(self, config: DreamerConfig, spaces: Spec) -> None:
-        self.agent = Dreamer(config, spaces)
-        self.dynamics = DreamerDynamics(self.agent)
+    def __init__(self, config: DreamerConfig, spec: Spec) -> None:
+        self.agent = self.dynamics = Dreamer(config, spec)
+        super().__init__(self.agent)
         self.schedule = Rounds(config)
         self.initial_metrics = {"expl_amount": 0.0}
         self._amount = tf.Variable(0.0, trainable=False)
-        policy = functools.partial(DreamerPolicy, self.agent)
-        self.training_policy = policy(sample=True, amount=self._amount)
-        self.evaluation_policy = policy(sample=False, amount=config.eval_noise or None)
-        self.sampling_policy = policy(sample=True, amount=None)
-        self._video = Recorder(functools.partial(video.open_loop_video, self.agent))
+        self.training_policy = LatentPolicy(self.agent, self._exploring)
+        self.evaluation_policy = LatentPolicy(self.agent, self._evaluating)
 
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
@@ -50,26 +48,81 @@ class DreamerMethod:
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         valid = np.ones((self.agent.config.batch_size, self.agent.config.batch_length), bool)
-        flags = {
-            "valid": valid,
-            "is_first": ~valid,
-            "is_terminal": ~valid,
-            "discount": valid.astype(np.float32),
-        }
-        return steps(*valid.shape) | flags
+        flags = {"valid": valid, "is_first": ~valid, "is_terminal": ~valid}
+        return steps(*valid.shape) | flags | {"discount": valid.astype(np.float32)}
 
     def calibrate(self, store: EpisodeCache) -> None:
-        rng = seeds.generator(self.agent.config.seed, "calibration")
-        self.agent.senses.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
+        if scaler := self.agent.scaler:
+            rng = seeds.generator(self.agent.config.seed, "calibration")
+            scaler.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
 
     def explore(self, step: int) -> Mapping[str, float]:
-        amount = exploration_amount(self.agent.config, step)
+        config = self.agent.config
+        decay = math.pow(0.5, step / config.expl_decay) if config.expl_decay else 1.0
+        amount = max(config.expl_min, config.expl_amount * decay)
         self._amount.assign(amount, read_value=False)
         return {"expl_amount": amount}
-
-    def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        return self._video(batch, key) if self.agent.decoder else {}
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}
         return legacy.read_variables(path, self.agent.config, shapes)
+
+    def _exploring(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
+        actions = self.agent.actor.distribution(latents).sample(noise)
+        return explore(self.agent.config.expl, actions, self._amount, noise, self.agent.actions)
+
+    def _evaluating(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
+        config, actions = self.agent.config, self.agent.actor.distribution(latents).mode(noise)
+        if not config.eval_noise:
+            return actions
+        return explore(config.expl, actions, config.eval_noise, noise, self.agent.actions)
+
+
+def explore(
+    kind: str, actions: tf.Tensor, amount: tf.Variable | float, noise: Noise, space: Actions
+) -> tf.Tensor:
+    """Disturbs each row of `actions` (`[N, A]`) on its own, and each of its one-hot parts."""
+    shape = tf.shape(actions)
+    if kind == "additive_gaussian":
+        return tf.clip_by_value(actions + amount * noise.normal(shape), -1, 1)
+    draws = noise.uniform(shape)
+    if kind == "completely_random":
+        return one_hot_argmax(draws, space.counts) if space.discrete else 2 * draws - 1
+    counts = space.counts or (space.size,)
+    replaced = tf.repeat(noise.uniform([shape[0], len(counts)]) < amount, counts, axis=1)
+    return tf.where(replaced, one_hot_argmax(draws, counts), actions)
+
+
+class Rounds:
+    """Dreamer's `Schedule`: `pretrain` updates, then `train_steps` every `train_every` steps.
+
+    Rounds that passed after a checkpoint, but whose episodes were stored, are made up.
+    """
+
+    has_rounds = True
+
+    def __init__(self, config: DreamerConfig) -> None:
+        self.owed, self.end = 0, config.steps
+        self._config = config
+        self._rounds = Every(config.train_every)
+
+    def advance(self, step: int) -> None:
+        size = self._config.pretrain if self._rounds.last is None else self._config.train_steps
+        self.owed += size * self._rounds.take(step)
+
+    def rewind(self, step: int) -> None:
+        self._rounds.rewind(step)
+
+    def updates_in(self, steps: int) -> int:
+        return steps // self._config.train_every * self._config.train_steps
+
+    def inherit(self, step: int) -> None:
+        """Continues from the original's checkpoint as the original would: with one round."""
+        self._rounds.last, self.owed = step, self._config.train_steps
+
+    def state(self) -> dict[str, Any]:
+        return {"owed": self.owed, "rounds": self._rounds.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.owed = state["owed"]
+        self._rounds.restore(state["rounds"])

@@ -1,18 +1,76 @@
-"""The recurrent state-space model."""
+"""The recurrent state-space model, and its float32 beliefs about the stochastic state."""
 
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+import tensorflow_probability as tfp
 
-from dreamer_tf.agents.dreamer.v1.beliefs import Belief, Categorical, Gaussian
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.guard.update.watched import Watched, watch
+from dreamer_tf.numerics.distributions import straight_through
 from dreamer_tf.numerics.kernels import elu
 from dreamer_tf.numerics.layers import GRU, Dense, NormedGRU, seeded, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.replicas import scan
+
+
+class Gaussian(NamedTuple):
+    """Dreamer's belief. Both parts are `[..., stoch_size]`."""
+
+    mean: tf.Tensor
+    std: tf.Tensor
+
+    @classmethod
+    def from_outputs(cls, outputs: tf.Tensor) -> "Gaussian":
+        mean, spread = tf.split(outputs, 2, axis=-1)
+        return cls(mean, tf.nn.softplus(spread) + 0.1)  # The floor bounds the KL divergence.
+
+    def sample(self, draws: tf.Tensor) -> tf.Tensor:
+        """Samples the state, from standard normal `draws`."""
+        return self.mean + self.std * draws
+
+    @property
+    def distribution(self) -> tfp.distributions.Distribution:
+        return tfp.distributions.Independent(tfp.distributions.Normal(self.mean, self.std), 1)
+
+
+class Categorical(NamedTuple):
+    """DreamerV2's belief. `logits` are `[..., variables, classes]`."""
+
+    logits: tf.Tensor
+
+    @classmethod
+    def from_outputs(cls, outputs: tf.Tensor, classes: int) -> "Categorical":
+        variables = outputs.shape[-1] // classes
+        return cls(tf.reshape(outputs, [-1, *outputs.shape[1:-1], variables, classes]))
+
+    def sample(self, draws: tf.Tensor) -> tf.Tensor:
+        """Samples one-hots, in the flat shape of the uniform `draws`."""
+        probs = tf.nn.softmax(self.logits)
+        choices = straight_through(probs, tf.reshape(draws, tf.shape(probs)))
+        return tf.reshape(choices, [-1, *draws.shape[1:]])
+
+    @property
+    def distribution(self) -> tfp.distributions.Distribution:
+        return tfp.distributions.Independent(tfp.distributions.Categorical(self.logits), 1)
+
+
+Belief = Gaussian | Categorical
+
+
+def divergence(posterior: Belief, prior: Belief, balance: float | None) -> tf.Tensor:
+    """KL(posterior ‖ prior). With `balance`, the prior gets that share of its usual gradient, and
+    the posterior the rest of its own."""
+    if balance is not None:
+        posterior, prior = _damped(posterior, 1 - balance), _damped(prior, balance)
+    return posterior.distribution.kl_divergence(prior.distribution)
+
+
+def _damped(belief: Belief, share: float) -> Belief:
+    held = [tf.stop_gradient(part) for part in belief]
+    return type(belief)(*(h + share * (part - h) for part, h in zip(belief, held, strict=True)))
 
 
 class State(NamedTuple):
@@ -33,6 +91,7 @@ class RSSM(Watched):
         super().__init__("rssm")
         self.classes, self.deter_size = config.stoch_classes, config.deter_size
         self.stoch_size = config.stoch_size * (self.classes or 1)
+        self.packed_size = self.stoch_size + self.deter_size
         outputs = self.stoch_size * (1 if self.classes else 2)
         orthogonal = keras.initializers.Orthogonal(seed=int(rng.integers(2**31)))
         self.img1 = Dense(self.deter_size, activation=elu, **seeded("img1", rng))
@@ -54,10 +113,14 @@ class RSSM(Watched):
             layer.build((None, self.deter_size))
         self.built = True
 
-    def initial(self, batch_size: int | tf.Tensor) -> State:
-        return State(
-            tf.zeros([batch_size, self.stoch_size]), tf.zeros([batch_size, self.deter_size])
-        )
+    def split(self, features: tf.Tensor) -> State:
+        """Returns the state that has these `features`, `[N, F]`."""
+        return State(*tf.split(features, [self.stoch_size, self.deter_size], axis=1))
+
+    unpacked = split  # A policy carries the features as they are.
+
+    def packed(self, state: State) -> tf.Tensor:
+        return state.features
 
     @watch
     def observe(
@@ -92,6 +155,11 @@ class RSSM(Watched):
         priors = self._belief(tf.reshape(prior, [-1, length, self.img3.units]))
         return states, posteriors, priors
 
+    def filter(self, state: State, action: tf.Tensor, embedding: tf.Tensor, noise: Noise) -> State:
+        """Takes one step of `observe`, on `[N, ...]`."""
+        states, _, _ = self.observe(state, action[:, None], embedding[:, None], noise)
+        return State(*(part[:, 0] for part in states))
+
     @watch
     def imagine(self, state: State, action: tf.Tensor, noise: Noise) -> State:
         """Samples the state `[N, ...]` that follows `action` (`[N, A]`), from the prior."""
@@ -105,7 +173,7 @@ class RSSM(Watched):
         return Gaussian.from_outputs(outputs)
 
     def _draws(self, rows: list[tf.Tensor | int], noise: Noise) -> tf.Tensor:
-        """What a belief's `sample` takes."""
+        """Draws the noise that a belief's `sample` takes."""
         return (noise.uniform if self.classes else noise.normal)([*rows, self.stoch_size])
 
     def _advance(self, state: State, action: tf.Tensor) -> tf.Tensor:

@@ -6,18 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer import own_parts
-from dreamer_tf.agents.dreamer.returns import lambda_returns
-from dreamer_tf.agents.dreamer.v3 import losses, preprocessing
+from dreamer_tf.agents.dreamer.agent import WorldModelAgent, lambda_returns
+from dreamer_tf.agents.dreamer.v3 import losses
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.agents.dreamer.v3.networks import MLP, Actor, Decoder, Encoder, ReturnRange
 from dreamer_tf.agents.dreamer.v3.rssm import RSSM, State
-from dreamer_tf.agents.features import Fields
+from dreamer_tf.agents.features import flat, symexp, symlog
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import present, weights_of
-from dreamer_tf.numerics import cloning, rules, runtime
+from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.layers import as_rows, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
@@ -25,12 +24,15 @@ from dreamer_tf.numerics.optimizer import Optimizer
 _SLOW_RATE = 0.02
 
 
-class DreamerV3:
+class DreamerV3(WorldModelAgent):
     """The networks, their optimiser and the update, in the current Keras precision."""
 
-    def __init__(self, config: DreamerV3Config, spaces: Spec) -> None:
-        self.config, self.actions = config, spaces.actions
-        self.fields = fields = Fields(spaces)
+    rssm: RSSM
+    actor: Actor
+
+    def __init__(self, config: DreamerV3Config, spec: Spec) -> None:
+        super().__init__(config, spec, config.deter_size + config.stoch_size * config.classes)
+        self.config, fields, own = config, self.fields, self.own_encoder
         self.two_hot = losses.TwoHot(config.bins)
         rng = seeds.generator(config.seed, "weights")
         depth, width = config.mlp_layers, config.num_units
@@ -41,10 +43,9 @@ class DreamerV3:
         }
 
         self.encoder = self.decoder = self.state_encoder = self.state_decoder = None
-        self.own_encoder = own = own_parts.encoder_from(config.encoder, fields, config.seed)
         if fields.images:
             self.encoder = None if own else Encoder(config, rng)
-            self.decoder = Decoder(config, (*spaces.image_sides, fields.channels), rng)
+            self.decoder = Decoder(config, (*spec.image_sides, fields.channels), rng)
         if fields.others:
             self.state_encoder = None if own else MLP("state_encoder", depth, width, rng)
             self.state_decoder = MLP("state_decoder", depth, width, rng, fields.features)
@@ -58,16 +59,13 @@ class DreamerV3:
         heads = present(
             self.decoder, self.state_decoder, self.reward, self.pcont, self.actor, self.value
         )
-        sizes = config.deter_size + config.stoch_size * config.classes, self.actions.size
-        self.extra_loss = own_parts.loss_from(config.extra_loss, fields, *sizes, config.seed)
         encoders = [own.module] if own else [self.state_encoder, self.encoder]
         trained = present(*encoders, self.rssm, *heads, self.extra_loss)
         self.modules = [*trained, self.slow_value, self.return_range]
 
-        embedding = self.embed({k: tf.zeros([1, *shape]) for k, shape in fields.shapes.items()})
-        self.rssm.build_for(embedding.shape[1], self.actions.size)
+        self._build_rssm()
         for module in (*heads, self.slow_value):
-            module(tf.zeros([1, sizes[0]]))
+            module(tf.zeros([1, self.latent_size]))
         self.slow_value.set_weights(self.value.get_weights())
 
         weights = weights_of(trained)
@@ -76,24 +74,6 @@ class DreamerV3:
             "model", weights, config.model_lr, rule=rule, float16=runtime.is_float16()
         )
         self.optimizers = [self.optimizer]
-
-    def _fused_heads(self, names: Iterable[str]) -> dict[int, Sequence[int]]:
-        """The widths of the heads in each fused weight, by its position in `names`.
-
-        The official code has a layer for each head, and so clips each one's gradient by itself.
-        """
-        widths: dict[str, Sequence[int]] = {
-            "actor/hout": self.actor.heads,
-            "state_decoder/hout": [sensor.size for sensor in self.fields.others.values()],
-        }
-        layers = (name.rpartition("/")[0] for name in names)
-        return {index: widths[layer] for index, layer in enumerate(layers) if layer in widths}
-
-    def embed(self, sensed: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        if self.own_encoder:
-            return self.own_encoder(sensed)
-        encoders = {"state": self.state_encoder, "image": self.encoder}
-        return tf.concat([net(sensed[name]) for name, net in encoders.items() if net], axis=-1)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update from sequences `[B, T, ...]` that follow their context.
@@ -104,9 +84,10 @@ class DreamerV3:
         states, model_losses, model_metrics = self._model_losses(step, batch)
         bounds, behaviour_losses, metrics = self._behaviour_losses(step, batch, states)
         terms = {name: step.mean(rows) for name, rows in (model_losses | behaviour_losses).items()}
-        terms |= own_parts.extra_term(self.extra_loss, self.fields, step, states.features, batch)
+        terms |= self._extra_term(step, states.features, batch)
         if config.cloning_weight:
-            terms["cloning_loss"] = self._cloning_error(step, batch, states)
+            recorded = batch["action"], ~batch["is_first"]
+            terms["cloning_loss"] = self._cloning_error(step, states.features, *recorded)
         scales = {
             **self._reconstruction_scales,
             "dyn_loss": config.dyn_scale,
@@ -126,17 +107,14 @@ class DreamerV3:
         return model_metrics | terms | {"model_loss": loss} | metrics | {"latents": latents}
 
     def _model_losses(self, step: Step, batch: Tensors) -> tuple[State, Tensors, Tensors]:
-        config, sensed = self.config, preprocessing.sensed(self.fields, batch)
-        start = self.rssm.unpacked(batch["replay/context"])
-        states, posterior, prior = self.rssm.observe(
-            start, batch["action"], self.embed(sensed), batch["is_first"], step.noise
-        )
+        config, inputs = self.config, self.preprocess(batch)
+        states, posterior, prior = self.observe(batch, inputs, step.noise)
         features, rows = states.features, {}
         if self.decoder:
-            rows["image_loss"] = preprocessing.image_loss(self.decoder(features), sensed["image"])
+            rows["image_loss"] = losses.image_loss(self.decoder(features), inputs["image"])
         if self.state_decoder:
             outputs = self.state_decoder(features)
-            rows["state_loss"] = preprocessing.state_loss(self.fields, outputs, sensed["state"])
+            rows["state_loss"] = losses.state_loss(self.fields, outputs, inputs["state"])
         continues = config.discount * batch["discount"]
         rows |= {
             "reward_loss": self.two_hot.loss(self.reward(features), batch["reward"]),
@@ -184,16 +162,13 @@ class DreamerV3:
         metrics = {"action_ent": step.mean(entropy), "imagined_return": step.mean(returns)}
         return bounds, rows, metrics | {"return_scale": scale}
 
-    def _cloning_error(self, step: Step, batch: Tensors, states: State) -> tf.Tensor:
-        """Row t + 1 holds the action that was taken in the state of row t, unless it is a first."""
-        choices = self.actor.distribution(tf.stop_gradient(as_rows(states.features[:, :-1])))
-        errors = cloning.errors(choices, as_rows(batch["action"][:, 1:]), step.noise)
-        return step.mean(errors, ~as_rows(batch["is_first"][:, 1:]))
-
     def _replay_value_loss(
         self, batch: Tensors, states: State, imagined: tf.Tensor, slow_values: tf.Tensor
     ) -> tf.Tensor:
-        """`[T - 1, B]`, from `imagined` returns `[T, B]`. Its gradient reaches the world model."""
+        """The critic's loss `[T - 1, B]` on replayed rows, which also trains the world model.
+
+        Its returns bootstrap from the `imagined` ones, `[T, B]`.
+        """
         config = self.config
         rewards, discounts, is_last = (
             tf.transpose(batch[name]) for name in ("reward", "discount", "is_last")
@@ -213,3 +188,49 @@ class DreamerV3:
             state = self.rssm.imagine(state, actions[-1], noise)
             features.append(state.features)
         return tf.stop_gradient(tf.stack(features)), tf.stop_gradient(tf.stack(actions))
+
+    def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
+        """Returns the `image` in [0, 1], and the `state` as symlogs and one-hots."""
+        inputs = {"image": self.fields.pixels(observation)} if self.fields.images else {}
+        if self.fields.others:
+            parts = ((flat(observation[name], s), s) for name, s in self.fields.others.items())
+            inputs["state"] = tf.concat([x if s.counts else symlog(x) for x, s in parts], axis=-1)
+        return inputs
+
+    def embed(self, inputs: Tensors) -> tf.Tensor:
+        if self.own_encoder:
+            return self.own_encoder(inputs)
+        encoders = {"state": self.state_encoder, "image": self.encoder}
+        return tf.concat([net(inputs[name]) for name, net in encoders.items() if net], axis=-1)
+
+    def observe(
+        self, batch: Tensors, inputs: Tensors, noise: Noise
+    ) -> tuple[State, tf.Tensor, tf.Tensor]:
+        start, embeddings = self.rssm.unpacked(batch["replay/context"]), self.embed(inputs)
+        return self.rssm.observe(start, batch["action"], embeddings, batch["is_first"], noise)
+
+    def reconstruct(self, latents: tf.Tensor) -> Tensors:
+        joined = {"image": tf.sigmoid(self.decoder(latents))} if self.decoder else {}
+        if self.state_decoder:
+            joined["state"] = symexp(self.state_decoder(latents))
+        return joined
+
+    def outcomes(self, latents: tf.Tensor) -> Tensors:
+        discounted = tf.sigmoid(self.pcont(latents)[:, 0])
+        return {
+            "reward": self.two_hot.mean(self.reward(latents)),
+            "continue": tf.minimum(discounted / (self.config.discount or 1), 1),
+            "value": self.two_hot.mean(self.value(latents)),
+        }
+
+    def _fused_heads(self, names: Iterable[str]) -> dict[int, Sequence[int]]:
+        """The widths of the heads in each fused weight, by its position in `names`.
+
+        The official code has a layer for each head, and so clips each one's gradient by itself.
+        """
+        widths: dict[str, Sequence[int]] = {
+            "actor/hout": self.actor.heads,
+            "state_decoder/hout": [each.size for each in self.fields.others.values()],
+        }
+        layers = (name.rpartition("/")[0] for name in names)
+        return {index: widths[layer] for index, layer in enumerate(layers) if layer in widths}

@@ -3,6 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.agents.features import Fields
+from dreamer_tf.numerics.distributions import OneHot
+from dreamer_tf.numerics.kernels import half_sum_of_squares
+
 
 class TwoHot:
     """A distribution over `count` bins that are even in symlog space, out to ±4.85e8."""
@@ -34,6 +38,27 @@ class TwoHot:
         places += count * tf.range(tf.shape(places)[0])[:, None]
         dense = tf.math.unsorted_segment_sum(weights, places, tf.size(logits))
         return -tf.reduce_sum(tf.reshape(dense, logits.shape) * tf.nn.log_softmax(logits), axis=-1)
+
+
+def image_loss(logits: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    """The squared error `[B, T]` of images. `pixels` are in [0, 1]; the encoder centres them."""
+    errors = tf.reshape(tf.sigmoid(logits) - pixels, [*logits.shape[:2], -1])
+    return 2 * half_sum_of_squares(errors)
+
+
+def state_loss(fields: Fields, outputs: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+    """The sum `[B, T]` of the numbers' squared errors and the categories' cross-entropies."""
+    specs, losses = fields.others.values(), []
+    predictions, targets = (
+        tf.split(tf.reshape(x, [-1, fields.features]), [s.size for s in specs], axis=1)
+        for x in (outputs, state)
+    )
+    for spec, prediction, target in zip(specs, predictions, targets, strict=True):
+        if spec.counts:
+            losses.append(-OneHot(prediction, spec.counts).log_prob(target))
+        else:
+            losses.append(tf.reduce_sum(tf.square(prediction - target), axis=1))
+    return tf.reshape(tf.reduce_sum(tf.stack(losses), axis=0), outputs.shape[:2])
 
 
 def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

@@ -1,39 +1,31 @@
-"""DreamerV3, assembled for the shared trainer."""
+"""DreamerV3 as the shared trainer runs it: how it acts, when it trains, and on what."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dreamer_tf.agents.dreamer import video
-from dreamer_tf.agents.dreamer.v3 import preprocessing
+from dreamer_tf.agents.dreamer.method import WorldModelMethod
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
-from dreamer_tf.agents.dreamer.v3.dynamics import DreamerV3Dynamics
-from dreamer_tf.agents.dreamer.v3.policy import DreamerV3Policy
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.agents.dreamer.v3.schedule import Ratio
 from dreamer_tf.engine.loop.method import Batch
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.update.learner import Tensors
-from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.episodes import EpisodeCache
 
 
-class DreamerV3Method:
-    """Implements `Method`."""
+class DreamerV3Method(WorldModelMethod):
+    """DreamerV3's `Method`. It always samples the actor, and adds no noise."""
 
-    def __init__(self, config: DreamerV3Config, spaces: Spec) -> None:
-        self.agent = DreamerV3(config, spaces)
-        self.dynamics = DreamerV3Dynamics(self.agent)
+    def __init__(self, config: DreamerV3Config, spec: Spec) -> None:
+        self.agent = self.dynamics = DreamerV3(config, spec)
+        super().__init__(self.agent)
         self.schedule = Ratio(config, lambda: self._replay.rows)
         self.initial_metrics: Mapping[str, float] = {}
-        policy = DreamerV3Policy(self.agent)
-        self.training_policy = self.evaluation_policy = self.sampling_policy = policy
-        self._video = video.Recorder(self._open_loop)
+        self.training_policy = self.evaluation_policy = self.sampling_policy
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
         self._replay = self.recorded(store)
@@ -42,14 +34,13 @@ class DreamerV3Method:
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
     ) -> StreamReplay:
-        config = self.agent.config
-        latent_size = config.deter_size + config.stoch_size
+        config, latent_size = self.agent.config, self.agent.rssm.packed_size
         return StreamReplay(store, config.batch_size, config.batch_length, latent_size)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         config = self.agent.config
         never = np.zeros((config.batch_size, config.batch_length), bool)
-        context = np.ones((config.batch_size, config.deter_size + config.stoch_size), np.float32)
+        context = np.ones((config.batch_size, self.agent.rssm.packed_size), np.float32)
         flags = {"is_first": never, "is_last": never, "discount": np.ones(never.shape, np.float32)}
         return steps(*never.shape) | flags | {"replay/context": context}
 
@@ -59,22 +50,55 @@ class DreamerV3Method:
     def explore(self, step: int) -> Mapping[str, float]:
         return {}
 
-    def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        return self._video(batch, key) if self.agent.decoder else {}
-
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         raise UsageError(f"{path} is of the original Dreamer, which is --agent v1.")
 
-    def _open_loop(self, batch: Tensors, key: tf.Tensor) -> tf.Tensor:
-        agent, rssm = self.agent, self.agent.rssm
-        assert agent.decoder
-        sensed = preprocessing.sensed(agent.fields, batch)
-        seen, _, _ = rssm.observe(
-            rssm.unpacked(batch["replay/context"]),
-            batch["action"][:, : video.SEEN],
-            agent.embed({name: rows[:, : video.SEEN] for name, rows in sensed.items()}),
-            batch["is_first"][:, : video.SEEN],
-            Noise(key),
-        )
-        features = video.continued(seen, rssm.imagine, batch["action"], key)
-        return video.panels(sensed["image"], tf.sigmoid(agent.decoder(features)))
+
+class Ratio:
+    """DreamerV3's `Schedule`: `train_ratio` rows are replayed for each one that is collected.
+
+    Updates start once there is a window for each batch row, with no catching up; with a dataset, at
+    once. Steps beyond the run's `steps`, which only finish its last episodes, earn nothing.
+
+    Args:
+        rows: Counts the rows that can be replayed, the first of each episode included.
+    """
+
+    has_rounds = False
+
+    def __init__(self, config: DreamerV3Config, rows: Callable[[], int]) -> None:
+        self.owed, self.end = 0, config.steps
+        self._config, self._rows = config, rows
+        self._batch = config.batch_size * config.batch_length
+        self._counted: int | None = None
+        self._earned = 0.0  # Rows to replay, short of a batch.
+        self._may_be_behind = False
+
+    def advance(self, step: int) -> None:
+        config = self._config
+        rows = self._rows() - max(0, step - self.end) // config.action_repeat
+        first = 1 if config.dataset else self._batch + config.envs * config.batch_length
+        if self._may_be_behind:  # Episodes that were stored after the checkpoint earn theirs.
+            self._counted, self._may_be_behind = first - 1, False
+        if rows < first:
+            self.owed, self._counted = 0, None
+            return
+        new = 1 if self._counted is None else max(0, rows - self._counted)
+        batches, self._earned = divmod(self._earned + new * config.train_ratio, self._batch)
+        self.owed, self._counted = self.owed + int(batches), rows
+
+    def rewind(self, step: int) -> None:
+        """`advance` sees by itself that rows are gone."""
+
+    def inherit(self, step: int) -> None:
+        """No original's checkpoint is read."""
+
+    def updates_in(self, steps: int) -> int:
+        return int(steps / self._config.action_repeat * self._config.train_ratio / self._batch)
+
+    def state(self) -> dict[str, Any]:
+        return {"owed": self.owed, "counted": self._counted, "earned": self._earned}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.owed, self._counted, self._earned = state["owed"], state["counted"], state["earned"]
+        self._may_be_behind = self._counted is None

@@ -1,5 +1,6 @@
 """The recurrent state-space model: a block GRU, and categorical latents."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +27,16 @@ class State(NamedTuple):
 
 
 class RSSM(Watched):
-    """Distributions are probabilities `[..., stoch_size, classes]`, with their uniform share."""
+    """Filters observed sequences, and predicts the next state from an action.
+
+    Distributions are probabilities `[..., stoch_size, classes]`, with their uniform share.
+    """
 
     def __init__(self, config: DreamerV3Config, rng: np.random.Generator) -> None:
         super().__init__("rssm")
         self.deter_size, self.blocks, self.unimix = config.deter_size, config.blocks, config.unimix
         self.latent = (config.stoch_size, config.classes)
+        self.packed_size = config.deter_size + config.stoch_size
         width, logits = config.hidden_size, config.stoch_size * config.classes
         self.from_deter, self.from_stoch, self.from_action = (
             units(name, 1, width, rng) for name in ("deter", "stoch", "action")
@@ -46,20 +51,24 @@ class RSSM(Watched):
 
     def build_for(self, embedding_size: int, action_size: int) -> None:
         """Creates the weights."""
-        start = self.unpacked(tf.zeros([1, self.deter_size + self.latent[0]]))
+        start = self.unpacked(tf.zeros([1, self.packed_size]))
         action, noise = tf.zeros([1, action_size]), Noise(tf.zeros([2], tf.int64))
         self.filter(
             self.imagine(start, action, noise), action, tf.zeros([1, embedding_size]), noise
         )
         self.built = True
 
+    def split(self, features: tf.Tensor) -> State:
+        """Returns the state that has these `features`, `[N, F]`."""
+        return State(*tf.split(features, [self.deter_size, math.prod(self.latent)], axis=1))
+
     def packed(self, state: State) -> tf.Tensor:
-        """`[..., deter_size + stoch_size]`, with each class as its number from 1."""
+        """Packs a state as `[..., packed_size]`, with each class as its number from 1."""
         parts = tf.reshape(state.stoch, [-1, *state.stoch.shape[1:-1], *self.latent])
         return tf.concat([state.deter, tf.cast(tf.argmax(parts, axis=-1) + 1, tf.float32)], axis=-1)
 
     def unpacked(self, packed: tf.Tensor) -> State:
-        """The state from `[N, deter_size + stoch_size]`. Zeros give that of a start."""
+        """Returns the state that was packed as `[N, packed_size]`. Zeros give that of a start."""
         deter, numbers = tf.split(packed, [self.deter_size, self.latent[0]], axis=1)
         # Not `one_hot`, since ONNX would read the -1 of a start as the last class.
         is_chosen = numbers[..., None] == np.arange(1, self.latent[1] + 1, dtype=np.float32)
@@ -103,7 +112,7 @@ class RSSM(Watched):
 
     @watch
     def filter(self, state: State, action: tf.Tensor, embedding: tf.Tensor, noise: Noise) -> State:
-        """One step of `observe`, on `[N, ...]`."""
+        """Takes one step of `observe`, on `[N, ...]`."""
         deter = self._advance(state, self._encoded(action))
         both = tf.concat([deter, tf.cast(embedding, tf.float32)], axis=1)
         probs = self._probs(chained(self.posterior)(both))
@@ -137,4 +146,4 @@ class RSSM(Watched):
         return self._flat(straight_through(probs, draws))
 
     def _flat(self, parts: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(parts, [-1, self.latent[0] * self.latent[1]])
+        return tf.reshape(parts, [-1, math.prod(self.latent)])
