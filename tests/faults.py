@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dreamer_tf.guard.diagnose.diagnosis import Rerun
 from dreamer_tf.guard.update.program import Refused
-from dreamer_tf.numerics import loss_scale
+from dreamer_tf.numerics.optimizer import LEAST_SCALE
 from tests.support import flat
 
 PLACES = ("forward", "backward", "first weight", "last weight", "first moment", "second moment")
@@ -112,7 +112,7 @@ def check_matrix(injector, batch, modules=None, places=PLACES):
             learner.update(batch)  # Above the floor it is routine overflow.
             assert not np.isfinite(learner.norms_and_scales[0]).all()
             for optimizer in learner.agent.optimizers:
-                optimizer.loss_scale.scale.assign(loss_scale.FLOOR)
+                optimizer.loss_scale.scale.assign(LEAST_SCALE)
             expected = ("overflow", "gradient")
         cause, cases = diagnosed(learner, batch), cases + 1
         if (cause.culprit, cause.kind, cause.tensor) != (module, *expected):

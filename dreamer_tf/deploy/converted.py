@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy.folder import FILES
-from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.deploy.signatures import Acting, function_of
+from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 
@@ -26,14 +25,14 @@ _STEPS = 3
 
 
 def write(serving: Serving, kind: str, directory: Path) -> None:
-    """Raises a `RunError` if it cannot be converted, or the file acts otherwise."""
-    reference = Acting(serving)
-    acting = Acting(_in_float32(serving)) if kind == "litert" else reference
-    function = function_of(lambda given: _renamed(acting(given)), acting.specs)
+    """Writes the file of that `kind`. Raises a `RunError` if that fails, or it acts otherwise."""
+    reference = Signature(serving)
+    signature = Signature(_in_float32(serving)) if kind == "litert" else reference
+    function = function_of(lambda given: _renamed(signature(given)), signature.specs)
     try:
         with runtime.quiet_stderr(), contextlib.redirect_stdout(io.StringIO()):
-            content, run = {"onnx": _onnx, "litert": _litert}[kind](function, acting)
-            flaw = _difference(run, reference, acting.specs)
+            content, run = {"onnx": _onnx, "litert": _litert}[kind](function, signature)
+            flaw = _difference(run, reference, signature.specs)
     except Exception as error:
         reason = " ".join(str(error).split())
         raise RunError(f"Cannot convert this policy to {kind}: {reason:.400}") from error
@@ -43,12 +42,12 @@ def write(serving: Serving, kind: str, directory: Path) -> None:
 
 
 def _renamed(results: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """In ONNX, an input and an output cannot share a name."""
+    """Calls the new state `next_state`, since ONNX lets no input and output share a name."""
     return {"next_state" if name == "state" else name: x for name, x in results.items()}
 
 
 def _in_float32(serving: Serving) -> Serving:
-    """LiteRT has no float64."""
+    """Replaces float64 by float32 in `serving`, since LiteRT has no float64."""
 
     def narrow(part: Any) -> Any:
         return dataclasses.replace(part, dtype=part.dtype.replace("float64", "float32"))
@@ -57,7 +56,7 @@ def _in_float32(serving: Serving) -> Serving:
     return dataclasses.replace(serving, inputs=inputs, actions=actions, widest=tf.float32)
 
 
-def _onnx(function: Any, acting: Acting) -> tuple[bytes, Runner]:
+def _onnx(function: Any, signature: Signature) -> tuple[bytes, Runner]:
     import onnxruntime
     import tf2onnx
 
@@ -76,7 +75,7 @@ def _onnx(function: Any, acting: Acting) -> tuple[bytes, Runner]:
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     handlers: dict[str, Any] = {"SelectV2": (select, []), "Log1p": (log1p, []), "Erfc": (erfc, [])}
-    specs = list(acting.specs.values())
+    specs = list(signature.specs.values())
     model, _ = tf2onnx.convert.from_function(function, specs, _OPSET, custom_op_handlers=handlers)
     # With any handler, it also declares a domain of its own, which no operator here is from.
     standard = [opset for opset in model.opset_import if not opset.domain]
@@ -88,7 +87,7 @@ def _onnx(function: Any, acting: Acting) -> tuple[bytes, Runner]:
     return content, lambda given: dict(zip(names, session.run(names, given), strict=True))
 
 
-def _litert(function: Any, acting: Acting) -> tuple[bytes, Runner]:
+def _litert(function: Any, signature: Signature) -> tuple[bytes, Runner]:
     from ai_edge_litert.interpreter import Interpreter
 
     graph, owner = function.get_concrete_function(), tf.Module()
@@ -98,7 +97,9 @@ def _litert(function: Any, acting: Acting) -> tuple[bytes, Runner]:
     return content, lambda given: run(**given)
 
 
-def _difference(run: Runner, reference: Acting, specs: Mapping[str, tf.TensorSpec]) -> str | None:
+def _difference(
+    run: Runner, reference: Signature, specs: Mapping[str, tf.TensorSpec]
+) -> str | None:
     """Compares a few steps on random observations, then with a NaN in each input in turn."""
     rng, expect = np.random.default_rng(0), function_of(reference, reference.specs)
     given: Arrays = {}

@@ -1,7 +1,6 @@
 """An export's folder, which appears whole and replaces nothing but an earlier export."""
 
 import contextlib
-import json
 import re
 import shutil
 import tempfile
@@ -11,9 +10,9 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
+from dreamer_tf.runs.migrations.exports import EXPORT
 
-DESCRIPTION = "policy.json"
-VERSION = 1  # Of the description, and with it of the signatures.
+DESCRIPTION = "policy.json"  # Its version covers the signatures too.
 FILES = {"onnx": "policy.onnx", "litert": "policy.tflite"}  # By format.
 _PARTS = re.compile(
     r"policy\.json|saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
@@ -22,21 +21,19 @@ _FOLDERS = ("assets", "variables")
 
 
 def description_in(directory: Path) -> dict[str, Any]:
-    """Empty if there is none of ours that can be read."""
+    """Returns the up-to-date description of the export in `directory`, or `{}` if there is none."""
     try:
-        description = dict(json.loads((directory / DESCRIPTION).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        description = storage.read_json(directory / DESCRIPTION, EXPORT, dict)
+    except storage.UnknownVersion:
+        raise
+    except (storage.DamagedFile, UsageError):
         return {}
-    storage.require_version(directory / DESCRIPTION, description.get("version", 0), VERSION)
-    return description if {"version", "inputs", "action_space"} <= description.keys() else {}
+    return description if {"inputs", "action_space", "chosen", "files"} <= set(description) else {}
 
 
 def is_chosen(directory: Path) -> bool:
-    """Whether it holds an export for which the user named the checkpoint or the folder."""
-    description = description_in(directory)
-    # Where that is not recorded, an export from before its run's end cannot have been automatic.
-    is_early = description.get("step", 0) < description.get("settings", {}).get("steps", 0)
-    return bool(description.get("chosen", is_early))
+    """Whether `directory` holds an export for which the user named the checkpoint or the folder."""
+    return bool((description := description_in(directory)) and description["chosen"])
 
 
 def require_free(directory: Path) -> None:
@@ -84,8 +81,8 @@ def replacing(directory: Path) -> Iterator[Path]:
 
 
 def _parts_in(directory: Path) -> Iterator[Path]:
-    """The files and folders whose names and kinds are those that an export has."""
-    converted = description_in(directory).get("files", ())  # A user may have made such files too.
+    """Yields the files and folders that belong to the export in `directory`."""
+    converted = description_in(directory)["files"]  # A user may have made such files too.
     for path in directory.rglob("*"):
         name = path.relative_to(directory).as_posix()
         is_ours = _PARTS.fullmatch(name) or (name in FILES.values() and name in converted)

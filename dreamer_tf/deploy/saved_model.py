@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy import converted, folder
-from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.deploy.signatures import Acting, function_of
+from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
 from dreamer_tf.deploy.world_model import WorldModelServing
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import kernels
+from dreamer_tf.runs.migrations import version_of
+from dreamer_tf.runs.migrations.exports import EXPORT
 
 
 def write(
@@ -24,12 +25,12 @@ def write(
     world_model: bool = False,
     formats: Sequence[str] = (),
 ) -> None:
-    """`details` are JSON values for the description. Each of `formats` adds its file.
+    """Writes an export, with a file for each of `formats`, and `details` in its description.
 
     Raises:
         NumericalFault: A weight is not finite. Nothing is written.
     """
-    act = Acting(serving)
+    act = Signature(serving)
     inputs, specs, state_size = act.inputs, act.specs, act.state_size
     model = tf.Module()
     model.serving_default = function_of(act, specs)
@@ -43,9 +44,9 @@ def write(
             lambda given: {"state": first(given["batch_size"])}, count
         )
     if world_model:
-        signatures |= _world_model(foresight := WorldModelServing(serving), inputs)
+        signatures |= _world_model(served := WorldModelServing(serving), inputs)
         model.observe, model.imagine = signatures["observe"], signatures["imagine"]
-        details = {**details, "latent_size": foresight.latents.shape[1]}
+        details = {**details, "latent_size": served.latents.shape[1]}
     used = (function.get_concrete_function().variables for function in signatures.values())
     model.weights = list({id(weight): weight for some in used for weight in some}.values())
     for weight in model.weights:
@@ -54,15 +55,16 @@ def write(
 
     actions, files = serving.actions, {k: folder.FILES[k] for k in formats if k in folder.FILES}
     description = {
-        "version": folder.VERSION,
+        "version": version_of(EXPORT),
         "inputs": {
             name: {"key": i.key, "shape": i.shape, "dtype": i.dtype} for name, i in inputs.items()
         },
         "state_size": state_size,
         "action_size": actions.size,
         "action_space": {k: v for k, v in dataclasses.asdict(actions).items() if v or k != "parts"},
+        "files": list(files.values()),
+        "chosen": False,
         **details,
-        **({"files": list(files.values())} if files else {}),
     }
     with folder.replacing(directory) as new:
         try:
@@ -75,26 +77,26 @@ def write(
         (new / folder.DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def _world_model(foresight: WorldModelServing, inputs: Mapping[str, Input]) -> dict[str, Any]:
-    """The signatures `observe` and `imagine`."""
+def _world_model(served: WorldModelServing, inputs: Mapping[str, Input]) -> dict[str, Any]:
+    """Builds the signatures `observe` and `imagine`."""
     names = {f"decoded/{i.field}": name for name, i in inputs.items()}
 
     @kernels.portable()
     def observe(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        start = tf.zeros([tf.shape(given["actions"])[0], foresight.latents.shape[1]])
-        return foresight.observe([given[name] for name in inputs], given["actions"], start)
+        start = tf.zeros([tf.shape(given["actions"])[0], served.latents.shape[1]])
+        return served.observe([given[name] for name in inputs], given["actions"], start)
 
     @kernels.portable()
     def imagine(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        results = foresight.imagine(given["start"], given["actions"], given["horizon"], decode=True)
+        results = served.imagine(given["start"], given["actions"], given["horizon"], decode=True)
         return {names.get(key, key): values for key, values in results.items()}
 
-    pairs = zip(inputs, foresight.observations, strict=True)
+    pairs = zip(inputs, served.observations, strict=True)
     seen = {name: tf.TensorSpec.from_spec(spec, name) for name, spec in pairs}
-    actions, horizon = foresight.actions, tf.TensorSpec([], tf.int32, "horizon")
+    actions, horizon = served.actions, tf.TensorSpec([], tf.int32, "horizon")
     return {
         "observe": function_of(observe, seen | {"actions": actions}),
         "imagine": function_of(
-            imagine, {"start": foresight.latents, "actions": actions, "horizon": horizon}
+            imagine, {"start": served.latents, "actions": actions, "horizon": horizon}
         ),
     }

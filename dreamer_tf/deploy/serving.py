@@ -1,6 +1,9 @@
 """A policy between raw observations and the environment's own actions, with a check on each row."""
 
 import dataclasses
+import inspect
+import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +14,7 @@ from dreamer_tf.envs.spec import Actions
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.checks import Checks, Site
 from dreamer_tf.guard.update.watched import reporting_to
+from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import Limit
 
@@ -24,7 +28,7 @@ class Input:
         prepare: Makes a raw batch into what the policy reads.
         is_possible: Says for each row of a raw batch whether the environment could have given it.
         default: Fills it if a caller of `predict` gives none.
-        categories: Those of each entry, if it holds any.
+        categories: The range of each entry, if they are categories.
     """
 
     key: str
@@ -58,20 +62,20 @@ class Dynamics(Protocol):
         """The latents after `actions`, given the prepared observation to which they led."""
 
     def advance(self, latents: tf.Tensor, actions: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """The same, predicted without the observation."""
+        """The latents after `actions`, predicted without an observation."""
 
     def choose(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """The actor's actions."""
+        """Samples the actor's actions."""
 
     def outcomes(self, latents: tf.Tensor) -> dict[str, tf.Tensor]:
-        """`reward`, `continue` and `value`, each `[N]`."""
+        """Predicts `reward`, `continue` and `value`, each `[N]`."""
 
     def decode(self, latents: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The prepared observations, by field."""
+        """Reconstructs the prepared observations, by field."""
 
 
 class Deterministic:
-    """`policy` with all noise at zero."""
+    """A `Policy` that acts as `policy` does with all noise at zero."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -85,12 +89,12 @@ class Deterministic:
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
-    """What an export computes.
+    """What an export computes: a policy from raw observations to the environment's actions.
 
     Attributes:
         rescaled: Whether [-1, 1] maps to the action's bounds. Otherwise it is only clipped to them.
         widest: The type in which that is done.
-        limits: By field, those of the run's outlier bounds.
+        limits: The run's outlier bounds, by field.
     """
 
     policy: Policy
@@ -104,7 +108,7 @@ class Serving:
     def __call__(
         self, raw: Sequence[tf.Tensor], state: tf.Tensor, noise: Noise
     ) -> dict[str, tf.Tensor]:
-        """`raw` follows the order of `inputs`."""
+        """Acts on `raw` observations, which follow the order of `inputs`."""
         checks = RowFlags()
         checks.note(state)
         observation = self.prepared(raw, checks)
@@ -126,7 +130,7 @@ class Serving:
         }
 
     def prepared(self, raw: Sequence[tf.Tensor], checks: "RowFlags") -> dict[str, tf.Tensor]:
-        """What the networks read. It is checked before clipping or resizing can hide anything."""
+        """Prepares observations, and checks them before clipping or resizing can hide anything."""
         checks.note([tf.cast(x, tf.float32) for x in raw if x.dtype.is_floating])
         pairs = list(zip(self.inputs, raw, strict=True))
         checks.rows += [i.are_categories(x) for i, x in pairs if i.categories]
@@ -163,7 +167,7 @@ class Serving:
 
 
 def one_hots(indices: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
-    """`[N, parts]` to `[N, sum(counts)]`. A part whose index is out of range becomes NaN."""
+    """Encodes `[N, parts]` as `[N, sum(counts)]`. An index out of range becomes NaNs."""
     parts = []
     for column, count in zip(tf.unstack(indices, len(counts), axis=1), counts, strict=True):
         is_chosen = tf.cast(column[:, None], tf.float32) == np.arange(count, dtype=np.float32)
@@ -191,3 +195,57 @@ class RowFlags(Checks):
                 # A comparison, since converters would turn `is_finite` into arithmetic.
                 flags, axes = tf.abs(tensor) <= tensor.dtype.max, list(range(1, tensor.shape.rank))
                 self.rows.append(tf.reduce_all(flags, axis=axes) if axes else flags)
+
+
+class Signature:
+    """A `Serving` as a function of the named tensors of `specs`. With a `seed`, it samples.
+
+    Attributes:
+        inputs: The observations, by their tensors' names.
+    """
+
+    def __init__(self, serving: Serving) -> None:
+        self.serving, self.inputs = serving, _named(serving)
+        self.state_size = serving.policy.initial_state(1).shape[1]
+        forms = {name: (i.shape, i.dtype) for name, i in self.inputs.items()}
+        forms |= {"state": ((self.state_size,), "float32")} if self.state_size else {}
+        self.specs = {
+            k: tf.TensorSpec([None, *shape], dtype, k) for k, (shape, dtype) in forms.items()
+        }
+
+    def __call__(self, given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        raw = [given[name] for name in self.inputs]
+        state = given["state"] if self.state_size else tf.zeros([tf.shape(raw[0])[0], 0])
+        # A `Noise` counts its draws in the key's second half.
+        noise = Noise(tf.stack([given["seed"], 0])) if "seed" in given else ZeroNoise()
+        with kernels.portable():
+            results = self.serving(raw, state, noise)
+        return {name: x for name, x in results.items() if self.state_size or name != "state"}
+
+
+def _named(serving: Serving) -> dict[str, Input]:
+    """Names each input `obs_<key>`, with `_` for what no name may hold. Plain keys choose first."""
+
+    def plain(key: str) -> str:
+        return re.sub(r"\W", "_", key, flags=re.ASCII)
+
+    names: dict[str, str] = {}
+    for key in sorted((i.key for i in serving.inputs), key=lambda key: plain(key) != key):
+        suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+        candidates = (f"obs_{plain(key)}{suffix}" for suffix in suffixes)
+        names[key] = next(name for name in candidates if name not in names.values())
+    return {names[i.key]: i for i in serving.inputs}
+
+
+def function_of(
+    body: Callable[[dict[str, tf.Tensor]], Any], specs: Mapping[str, tf.TensorSpec]
+) -> Any:
+    """A `tf.function` with one named parameter for each of `specs`."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in specs])
+
+    def function(*args: tf.Tensor, **kwargs: tf.Tensor) -> Any:
+        return body(signature.bind(*args, **kwargs).arguments)
+
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return tf.function(function, input_signature=list(specs.values()), autograph=False)

@@ -1,6 +1,6 @@
 """A world model between raw sequences and the environment's units, with a check on each row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -12,7 +12,7 @@ from dreamer_tf.numerics.noise import Noise, ZeroNoise
 
 
 class WorldModelServing:
-    """Its graphs take any batch size and length. Without a `seed`, all their noise is zero.
+    """Serves `Dynamics` on sequences of any batch size and length. Without a `seed`, noise is zero.
 
     Attributes:
         observations, actions, latents: The specs of their arguments.
@@ -20,7 +20,7 @@ class WorldModelServing:
 
     def __init__(self, serving: Serving) -> None:
         if not serving.dynamics:
-            raise UsageError("This agent has no world model. Only v1 and v3 have one.")
+            raise UsageError("This agent has no world model.")
         self._serving, self._dynamics, actions = serving, serving.dynamics, serving.actions
         self.observations = [tf.TensorSpec([None, None, *i.shape], i.dtype) for i in serving.inputs]
         self.actions = tf.TensorSpec([None, None, *actions.shape], actions.dtype, "actions")
@@ -33,7 +33,7 @@ class WorldModelServing:
         start: tf.Tensor,
         seed: tf.Tensor | None = None,
     ) -> dict[str, tf.Tensor]:
-        """The `latent` after the last row, and `valid`. No action leads away from a zero start."""
+        """Returns the last row's `latent`, and `valid`. No action leads away from a zero start."""
         is_first = tf.reduce_all(start == 0, axis=1, keepdims=True)
 
         def advance(t: tf.Tensor, latents: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
@@ -46,7 +46,7 @@ class WorldModelServing:
             return [t + 1, _like(after, latents), _like(valid & checks.valid(), valid)]
 
         first = [tf.constant(0), start, tf.ones_like(is_first[:, 0])]
-        _, latents, valid = tf.while_loop(_below(tf.shape(actions)[1]), advance, first)
+        _, latents, valid = tf.while_loop(lambda t, *_: t < tf.shape(actions)[1], advance, first)
         return {"latent": latents, "valid": valid}
 
     def imagine(
@@ -81,7 +81,7 @@ class WorldModelServing:
 
         sizes, checks = [dynamics.latent_size, serving.actions.size], RowFlags()
         first = [tf.constant(0), start, tf.TensorArray(tf.float32, horizon)]
-        history = tf.while_loop(_below(horizon), advance, first)[-1].stack()
+        history = tf.while_loop(lambda t, *_: t < horizon, advance, first)[-1].stack()
         rows = tf.reshape(swap_batch_and_time(history), [-1, sum(sizes)])
         latents, taken = tf.split(rows, sizes, axis=1)
         with reporting_to(checks):
@@ -96,12 +96,8 @@ class WorldModelServing:
 
 
 def _noise(seed: tf.Tensor | None, t: tf.Tensor) -> Noise:
-    """A `Noise` counts its draws in the low bits of its key's second half."""
+    """The noise of step `t`. It counts its draws in the low bits of its key's second half."""
     return ZeroNoise() if seed is None else Noise(tf.stack([seed, tf.cast(t, tf.int64) * 2**32]))
-
-
-def _below(end: tf.Tensor) -> Callable[..., tf.Tensor]:
-    return lambda t, *_: t < end
 
 
 def _like(values: tf.Tensor, other: tf.Tensor) -> tf.Tensor:

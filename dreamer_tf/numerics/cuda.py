@@ -107,7 +107,7 @@ def _remove_link(path: Path) -> None:
 
 
 def _card_names() -> list[str]:
-    """Those that CUDA sees, in its order."""
+    """The names of the cards that CUDA sees, in its order."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -120,13 +120,13 @@ def _card_names() -> list[str]:
 
 
 def _package_folder(name: str) -> Path | None:
-    """That of one of pip's `nvidia-*` packages."""
+    """The folder of one of pip's `nvidia-*` packages, if it is installed."""
     spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec(f"nvidia.{name}")
     return Path(next(iter(spec.submodule_search_locations or ()))) if spec else None
 
 
 def _add_flag(variable: str, flag: str, value: Path | str) -> None:
-    """Unless the user has given it, or has named a file of flags in the variable."""
+    """Appends a flag to the variable, unless the user has given it or named a file of flags."""
     given = os.environ.get(variable, "").strip()
     if flag not in given and given[:2] in ("", "--"):
         os.environ[variable] = f"{given} {flag}='{value}'".lstrip()

@@ -78,7 +78,7 @@ class TanhNormal:
         return self._squash.forward(self.loc)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        """`[N]`, for actions from elsewhere. Finite at exactly ±1."""
+        """The log-probabilities `[N]` of actions from elsewhere. They are finite at exactly ±1."""
         return self._log_prob_before_tanh(self._squash.inverse(actions)[:, None])[:, 0]
 
     def mode(self, noise: Noise) -> tf.Tensor:
@@ -88,7 +88,7 @@ class TanhNormal:
         return self._squash.forward(tf.gather(raw, likeliest, batch_dims=1))
 
     def entropy(self, noise: Noise) -> tf.Tensor:
-        """Estimated from 100 samples, `[N]`."""
+        """Estimates the entropy `[N]` from 100 samples."""
         return -tf.reduce_mean(self._log_prob_before_tanh(self._many_before_tanh(noise)), axis=1)
 
     def _many_before_tanh(self, noise: Noise) -> tf.Tensor:
@@ -96,7 +96,7 @@ class TanhNormal:
         return self.loc[:, None] + self.scale[:, None] * draws
 
     def _log_prob_before_tanh(self, raw: tf.Tensor) -> tf.Tensor:
-        """`[N, S, A]` to `[N, S]`. Own samples skip the inverse, whose clip has no gradient."""
+        """Scores `[N, S, A]` as `[N, S]`. It skips the inverse, whose clip has no gradient."""
         normal = tfp.distributions.Normal(self.loc[:, None], self.scale[:, None])
         stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
         return tf.reduce_sum(normal.log_prob(raw) - stretch, axis=-1)

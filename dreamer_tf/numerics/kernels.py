@@ -1,7 +1,6 @@
 """Matrix products and convolutions, chosen by the hardware's features.
 
-Each computes what its stock TensorFlow counterpart does. Convolutions have channels last and,
-unless they say otherwise, stride 2 and no padding.
+Each computes what its stock TensorFlow counterpart does. Convolutions have channels last.
 """
 
 import contextlib
@@ -39,7 +38,7 @@ def on_gpu() -> bool:
 def in_chunks(
     network: Callable[[tf.Tensor], tf.Tensor], frames: tf.Tensor, recompute: bool = False
 ) -> tf.Tensor:
-    """`network(frames)`. A CPU takes some hundreds at a time, since large arrays fragment memory.
+    """Runs `network` on `frames`; on a CPU in chunks, since large arrays fragment memory.
 
     Args:
         recompute: Whether it then keeps nothing in between for the gradient. What that needs is
@@ -79,26 +78,20 @@ def _accumulated_in_float32(kernel: Kernel) -> Kernel:
 
 @_accumulated_in_float32
 def matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """`[N, I]` times `[I, O]`."""
+    """Multiplies `[N, I]` by `[I, O]`."""
     return tf.matmul(inputs, weights)
 
 
 @_accumulated_in_float32
 def block_matmul(inputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """`[N, G, I]` times `[G, I, O]`, group by group, to `[N, G, O]`."""
+    """Multiplies `[N, G, I]` by `[G, I, O]`, group by group, to `[N, G, O]`."""
     return tf.transpose(tf.matmul(tf.transpose(inputs, [1, 0, 2]), weights), [1, 0, 2])
-
-
-@_accumulated_in_float32
-def convolve(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
-    """`[N, S, S, I]` and filters `[K, K, I, O]` to `[N, S', S', O]`, S' = (S - K) // 2 + 1."""
-    return tf.nn.conv2d(images, filters, strides=2, padding="VALID")
 
 
 def convolve_padded(
     images: tf.Tensor, filters: tf.Tensor, stride: int, padding: str = "SAME"
 ) -> tf.Tensor:
-    """`[N, H, W, I]` and filters `[K, K, I, O]` to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`.
+    """Convolves `[N, H, W, I]` with `[K, K, I, O]`, to `[N, ⌈H / stride⌉, ⌈W / stride⌉, O]`.
 
     With the padding `VALID`, the sides are first K - 1 shorter.
     """
@@ -122,7 +115,7 @@ def convolve_upsampled(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
 
 
 def _as_pixels(blocks: tf.Tensor) -> tf.Tensor:
-    """`[N, H, W, 4 C]`, with 2×2 pixels in the channels of each, to `[N, 2 H, 2 W, C]`."""
+    """Unfolds `[N, H, W, 4 C]`, whose channels hold 2×2 pixels, to `[N, 2 H, 2 W, C]`."""
     _, height, width, channels = blocks.shape
     rows = tf.transpose(tf.reshape(blocks, [-1, width, 2, channels // 2]), [0, 2, 1, 3])
     return tf.reshape(rows, [-1, 2 * height, 2 * width, channels // 4])
@@ -147,7 +140,7 @@ def norm_silu(inputs: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
 
 @_accumulated_in_float32
 def convolve_transposed(images: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
-    """Images `[N, S, S, I]` and filters `[K, K, O, I]` to `[N, S', S', O]`, S' = 2 (S - 1) + K."""
+    """A transposed convolution at stride 2, of `[N, S, S, I]` by `[K, K, O, I]`, unpadded."""
     size, _, outputs, inputs = filters.shape
     side = 2 * (images.shape[1] - 1) + size
     if images.shape[1] == 1:  # One pixel in: a matrix product, at a fraction of the time.
@@ -195,7 +188,7 @@ def half_sum_of_squares(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tens
 
 
 def add_bias(inputs: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    """Along the last axis. The gradient is a long sum, which a 16-bit accumulator would ruin."""
+    """Adds along the last axis. The gradient is a long sum, which 16 bits would ruin."""
     if on_gpu():
         return tf.nn.bias_add(inputs, bias)
     # A CPU's bfloat16 instructions serve products only.

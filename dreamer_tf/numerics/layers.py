@@ -1,4 +1,7 @@
-"""Keras layers, with Keras' weights and initialisers, that compute through `kernels`."""
+"""Keras layers, with Keras' weights and initialisers, that compute through `kernels`.
+
+The stock ones take up to a hundred times as long in 16 bits on a CPU, and sum in 16 bits there.
+"""
 
 import contextlib
 import contextvars
@@ -40,7 +43,7 @@ def noting_inputs(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
 
 
 def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
-    """A layer's name, and Keras' default kernel initialiser with a seed of its own."""
+    """Returns a layer's arguments: its name, and Keras' default kernel initialiser, seeded."""
     initializer = keras.initializers.GlorotUniform(seed=int(rng.integers(2**31)))
     return {"name": name, "kernel_initializer": initializer}
 
@@ -61,7 +64,7 @@ def on_rows(
 
 
 def as_rows(sequences: tf.Tensor) -> tf.Tensor:
-    """`[B, T, ...]` to `[B * T, ...]`."""
+    """Reshapes `[B, T, ...]` to `[B * T, ...]`."""
     return tf.reshape(sequences, [-1, *sequences.shape[2:]])
 
 
@@ -105,17 +108,6 @@ class Dense(keras.layers.Dense):
         return self.activation(product)
 
 
-class Downsample(keras.layers.Conv2D):
-    """A convolution with stride 2 and no padding."""
-
-    def __init__(self, filters: int, kernel_size: int, **kwargs: Any) -> None:
-        super().__init__(filters, kernel_size, strides=2, data_format="channels_last", **kwargs)
-
-    def call(self, images: tf.Tensor) -> tf.Tensor:
-        product = kernels.convolve(images, tf.convert_to_tensor(self.kernel))
-        return self.activation(kernels.add_bias(product, tf.convert_to_tensor(self.bias)))
-
-
 class PaddedConvolution(keras.layers.Conv2D):
     """A convolution that divides height and width by its stride, rounding up, unless `valid`."""
 
@@ -128,7 +120,7 @@ class PaddedConvolution(keras.layers.Conv2D):
         product = kernels.convolve_padded(
             images, tf.convert_to_tensor(self.kernel), self.strides[0], self.padding.upper()
         )
-        return kernels.add_bias(product, tf.convert_to_tensor(self.bias))
+        return self.activation(kernels.add_bias(product, tf.convert_to_tensor(self.bias)))
 
 
 class Upsample(keras.layers.Conv2DTranspose):
@@ -179,7 +171,7 @@ class NormedGRU(keras.layers.Layer):
 
 
 def gated(state: tf.Tensor, gates: tf.Tensor) -> tf.Tensor:
-    """The next state, from `gates` that are three times as wide along the last axis."""
+    """A GRU's next state, from `gates` that are three times as wide along the last axis."""
     reset, candidate, update = tf.split(gates, 3, axis=-1)
     # Unlike in Keras' GRU, the reset gate scales the candidate's whole pre-activation.
     return state + tf.sigmoid(update - 1) * (tf.tanh(tf.sigmoid(reset) * candidate) - state)

@@ -53,7 +53,7 @@ class Noise:
 
 
 class ZeroNoise(Noise):
-    """Every draw is the median, so that a sample is the centre of its distribution."""
+    """Noise whose every draw is the median, so that a sample is its distribution's centre."""
 
     def __init__(self) -> None:
         super().__init__(None)

@@ -16,11 +16,56 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.numerics import rules
-from dreamer_tf.numerics.loss_scale import LossScale
 from dreamer_tf.numerics.replicas import WHOLE, Shard
 from dreamer_tf.numerics.rules import flatten
 
 Write = tuple[keras.Variable | tf.Variable, tf.Tensor]
+
+_FIRST_SCALE = 2.0**15
+# Without a floor, endless overflow would halve the scale to 0 and turn the weights into NaN.
+LEAST_SCALE = 2.0**-10
+_MOST_SCALE = 2.0**24
+_GROWTH_INTERVAL = 2000
+
+
+class LossScale:
+    """A dynamic factor on the loss, which keeps float16 gradients from underflowing.
+
+    It halves on overflow, and doubles after 2000 updates without one.
+
+    Args:
+        dynamic: Whether the networks compute in float16. Otherwise the loss is not scaled, and no
+            non-finite gradient counts as overflow.
+    """
+
+    def __init__(self, dynamic: bool) -> None:
+        self.dynamic = dynamic
+        self.scale = tf.Variable(_FIRST_SCALE, trainable=False)
+        self.clean_updates = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.overflows = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def variables(self) -> dict[str, tf.Variable]:
+        """The scale's variables, by the names under which they are stored."""
+        return {name: getattr(self, name) for name in ("scale", "clean_updates", "overflows")}
+
+    def factor(self) -> tf.Tensor:
+        return self.scale.read_value() if self.dynamic else tf.constant(1.0)
+
+    def can_shrink(self) -> tf.Tensor:
+        """Whether a non-finite gradient is routine overflow rather than a fault."""
+        return self.scale > LEAST_SCALE if self.dynamic else tf.constant(False)
+
+    def adjusted(self, gradient_finite: tf.Tensor) -> list[Write]:
+        """Returns each of its variables with its next value."""
+        if not self.dynamic:
+            return []
+        clean = tf.where(gradient_finite, self.clean_updates + 1, 0)
+        change = tf.where(gradient_finite, tf.where(clean >= _GROWTH_INTERVAL, 2.0, 1.0), 0.5)
+        return [
+            (self.scale, tf.clip_by_value(self.scale * change, LEAST_SCALE, _MOST_SCALE)),
+            (self.clean_updates, clean % _GROWTH_INTERVAL),
+            (self.overflows, self.overflows + tf.cast(~gradient_finite, tf.int64)),
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +116,7 @@ class Optimizer:
     their number.
 
     Args:
-        name: Such as `model`.
+        name: Its name in metrics and checkpoints, such as `model`.
         weights: By name, such as `encoder/h1/kernel`. It takes the trainable ones, each once.
         clip: The largest global norm; 0 turns clipping off.
         decay: Before each step, weights are multiplied by 1 - `decay`, if `decay_pattern` is found
@@ -120,7 +165,7 @@ class Optimizer:
 
     @property
     def count(self) -> tf.Tensor:
-        """The steps that it has taken."""
+        """The number of steps that the optimiser has taken."""
         return self._count.read_value()
 
     @property
@@ -166,7 +211,7 @@ class Optimizer:
         count: tf.Tensor,
         old_moments: list[tf.Tensor],
     ) -> tuple[Any, ...]:
-        """The fields of a `Proposal` from `norm` on."""
+        """Computes the fields of a `Proposal` from `norm` on."""
         gradient = flatten(scaled) / scale if self.loss_scale.dynamic else flatten(scaled)
         clipped, norm = rules.clip_by_norm(shard.total(gradient), self._clip)
         finite = tf.math.is_finite(norm)  # Its sum of squares hides neither NaN nor infinity.
@@ -183,14 +228,14 @@ class Optimizer:
         return norm, finite, _select(fits, after, before), moments, _select(fits, count + 1, count)
 
     def weight_writes(self, proposal: Proposal) -> list[Write]:
-        """Each weight with its next value, unless it has been frozen since."""
+        """Pairs each weight with its next value, unless it has been frozen since."""
         pairs = zip(self.weights.values(), tf.split(proposal.weights, self._sizes), strict=True)
         return [
             (weight, tf.reshape(part, weight.shape)) for weight, part in pairs if weight.trainable
         ]
 
     def state_writes(self, proposal: Proposal) -> list[Write]:
-        """Each of the optimiser's own variables with its next value."""
+        """Pairs each of the optimiser's own variables with its next value."""
         return [
             *zip(self.moments, proposal.moments, strict=True),
             (self._count, proposal.count),
@@ -208,7 +253,7 @@ class Optimizer:
             variable.assign(tf.zeros_like(variable))
 
     def state(self) -> dict[str, Any]:
-        """Counters, and the moments by weight name, so that no file depends on the flat order."""
+        """Returns counters, and the moments by weight name, so no file depends on their order."""
         state = {key: variable.numpy() for key, variable in self._scalars().items()}
         for number, moment in enumerate(self.moments, start=1):
             state |= {f"moment{number}/{k}": v for k, v in self.by_weight(moment.numpy()).items()}

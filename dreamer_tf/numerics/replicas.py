@@ -62,7 +62,7 @@ class Replicas:
         return self._strategy.experimental_local_results(variable) if self._strategy else [variable]
 
     def split(self, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """Each replica's rows of arrays or tensors. 50 on four become 12, 13, 12 and 13."""
+        """Cuts a batch into each replica's rows. 50 on four become 12, 13, 12 and 13."""
         if not self._strategy:
             return [batch]
         size = next(iter(batch.values())).shape[0]
@@ -70,7 +70,7 @@ class Replicas:
         return [{key: rows[start:stop] for key, rows in batch.items()} for start, stop in edges]
 
     def send(self, batch: Mapping[str, np.ndarray]) -> list[dict[str, tf.Tensor]]:
-        """`split`, with each part copied to its device. Images stay uint8."""
+        """Splits a batch, and copies each part to its device. Images stay uint8."""
         parts = []
         for device, part in zip(self._devices, self.split(batch), strict=True):
             with tf.device(device):

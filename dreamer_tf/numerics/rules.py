@@ -23,12 +23,12 @@ def flatten(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
 
 
 def all_finite(values: tf.Tensor) -> tf.Tensor:
-    """A scalar flag. Unlike `check_numerics` and `reduce_max`, this sees every NaN under XLA."""
+    """Whether all values are finite. Under XLA, `check_numerics` and `reduce_max` miss NaNs."""
     return tf.reduce_all(tf.math.is_finite(values))
 
 
 def sum_is_finite(*tensors: tf.Tensor) -> tf.Tensor:
-    """Several times faster than `all_finite`. No healthy float32 tensor overflows its sum."""
+    """Like `all_finite`, but several times faster. No healthy float32 tensor overflows its sum."""
     return tf.math.is_finite(functools.reduce(tf.add, map(tf.reduce_sum, tensors)))
 
 
@@ -54,20 +54,27 @@ def adam(
     count: tf.Tensor,
     learning_rate: float,
     weights: Sequence[tf.Tensor] = (),
+    as_torch: bool = False,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Keras' Adam at update `count` (1, 2, …): what to subtract, and the new moments."""
-    mean, square = _adam_moments(gradient, *moments)
-    mean_weight, square_weight = _total_weights(count)
-    rate = learning_rate * tf.sqrt(square_weight) / mean_weight
-    return rate * mean / (tf.sqrt(square) + _EPSILON), [mean, square]
+    """Keras' Adam at update `count` (1, 2, …): returns what to subtract, and the new moments.
+
+    Args:
+        as_torch: Whether ε is PyTorch's 1e-8, which is added after the correction for bias.
+    """
+    (mean, square), (mean_weight, square_weight) = moments, _total_weights(count)
+    mean += (gradient - mean) * (1 - _BETA_1)
+    square += (tf.square(gradient) - square) * (1 - _BETA_2)
+    root = tf.sqrt(square_weight)
+    rate, epsilon = learning_rate * root / mean_weight, 1e-8 * root if as_torch else _EPSILON
+    return rate * mean / (tf.sqrt(square) + epsilon), [mean, square]
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchAdam:
-    """PyTorch's Adam, whose ε of 1e-8 is added after the correction for bias.
+    """PyTorch's Adam, with its clipping by value and its coupled weight decay.
 
     Attributes:
-        limit: Of each entry of the gradient; 0 for none.
+        limit: The bound on each entry of the gradient; 0 for none.
         decay: This share of each weight is then added to its gradient.
     """
 
@@ -86,16 +93,12 @@ class TorchAdam:
             gradient = tf.clip_by_value(gradient, -self.limit, self.limit)
         if self.decay:
             gradient += self.decay * flatten(weights)
-        mean, square = _adam_moments(gradient, *moments)
-        mean_weight, square_weight = _total_weights(count)
-        root = tf.sqrt(square_weight)
-        rate = learning_rate * root / mean_weight
-        return rate * mean / (tf.sqrt(square) + 1e-8 * root), [mean, square]
+        return adam(gradient, moments, count, learning_rate, as_torch=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class LaProp:
-    """Adaptive clipping, then normalisation before momentum. The second moment is kept × 2⁸⁰.
+    """LaProp with adaptive clipping. It normalises before momentum, and keeps its squares × 2⁸⁰.
 
     Attributes:
         clip: The largest norm of each weight's gradient, as a share of the weight's own.
@@ -150,13 +153,6 @@ class LaProp:
 def _joined(heads: Sequence[tf.Tensor]) -> tf.Tensor:
     """The flat vector that `LaProp._by_head` cut into `heads`."""
     return heads[0] if len(heads) == 1 else tf.reshape(tf.concat(heads, axis=1), [-1])
-
-
-def _adam_moments(gradient: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> list[tf.Tensor]:
-    return [
-        mean + (gradient - mean) * (1 - _BETA_1),
-        square + (tf.square(gradient) - square) * (1 - _BETA_2),
-    ]
 
 
 def _total_weights(count: tf.Tensor) -> list[tf.Tensor]:

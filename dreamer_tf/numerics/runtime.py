@@ -26,8 +26,7 @@ class Device:
     """Where a run computes.
 
     Attributes:
-        gpu: Whether it is a GPU.
-        name: For the console.
+        name: The device's name on the console.
         problem: Why a GPU that is present is not used.
         replicas: TensorFlow's names of the devices that share each batch.
         capability: A GPU's compute capability.
@@ -106,7 +105,7 @@ def configure_environment() -> None:
 
 
 def claim_process() -> None:
-    """A command calls it. Unlike a library, that may hide GPUs and leave parts of Keras out."""
+    """Marks the process as a command's, which may hide GPUs and leave parts of Keras out."""
     _process.is_a_command = True
 
 
@@ -219,7 +218,7 @@ def in_float32() -> Iterator[None]:
 
 @contextlib.contextmanager
 def settings_restored() -> Iterator[None]:
-    """The settings that hold for a whole process are ours within the block, and only there."""
+    """Applies our process-wide settings within the block, and restores the program's after it."""
     before = _Globals.present() if "keras" in sys.modules else _Globals()
     if ours := _process.ours:
         ours._replace(deterministic=ours.deterministic or before.deterministic).apply()

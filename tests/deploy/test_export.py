@@ -57,7 +57,7 @@ def test_the_description_names_inputs_spaces_and_settings(folder):
         "obs_a_b": "a_b",
         "obs_a_b_2": "a/b",
     }
-    assert (description["version"], description["action_repeat"]) == (1, 1)
+    assert (description["version"], description["action_repeat"]) == (2, 1)
     assert description["action_space"]["counts"] == [3, 2]
     assert description["state_size"] == 4 + 16 + 5
     assert description["settings"]["task"] == "gym_tests.own_envs:Keys-v0"

@@ -60,6 +60,6 @@ def test_a_stop_between_the_two_renames_leaves_the_earlier_export(export, monkey
 
 def test_an_export_of_the_first_release_is_the_users_if_it_is_from_before_the_end(export):
     assert not folder.is_chosen(export)
-    description = folder.description_in(export) | {"step": 25}
+    description = json.loads((export / "policy.json").read_text()) | {"step": 25}
     (export / "policy.json").write_text(json.dumps(description))
     assert folder.is_chosen(export)

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dreamer_tf.agents.dreamer.v1.preprocessing import Preprocessor
+from dreamer_tf.agents.features import Fields
+from dreamer_tf.agents.scaler import Scaler
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels
@@ -53,25 +54,25 @@ def test_other_arrays_are_numbers(space):
     assert ObservationSpec.from_gym("x", space).kind == "numbers"
 
 
-def preprocessor_of(**observations):
-    return Preprocessor(Spec.from_gym(observations, Actions.from_gym(floats(1))))
+def fields_of(**observations):
+    return Fields(Spec.from_gym(observations, Actions.from_gym(floats(1))))
 
 
 @given(st.integers(-6, 9), st.integers(-1000, 1000))
 def test_features_of_any_scale_and_offset_reach_the_model_alike(exponent, offset):
     unit = np.random.default_rng(0).normal(size=500)
     rows = np.stack([unit, (unit + offset) * 10.0**exponent, np.full(500, 7)], 1).astype("f")
-    preprocess = preprocessor_of(x=floats(3))
-    preprocess.calibrate([{"x": part, "reward": part[:, 0]} for part in np.split(rows, [3, 10])])
+    scaler = Scaler(fields_of(x=floats(3)).others)
+    scaler.calibrate([{"x": part, "reward": part[:, 0]} for part in np.split(rows, [3, 10])])
     standard = (unit - unit.mean()) / unit.std()
     expected = np.sign(standard) * np.log1p(np.abs(standard))
-    result = preprocess({"x": tf.constant(rows)})["state"]
+    result = scaler(tf.constant(rows))
     np.testing.assert_allclose(result, np.stack([expected, expected, 0 * unit], 1), atol=1e-3)
 
 
 def test_categories_are_one_hot_from_their_start():
-    preprocess = preprocessor_of(a=Discrete(3, start=-1), b=MultiDiscrete([2, 2], start=[5, 0]))
-    result = preprocess({"a": tf.constant([1.0]), "b": tf.constant([[5.0, 1.0]])})["state"]
+    fields = fields_of(a=Discrete(3, start=-1), b=MultiDiscrete([2, 2], start=[5, 0]))
+    result = fields.state({"a": tf.constant([1.0]), "b": tf.constant([[5.0, 1.0]])})
     assert (result.numpy() > 0).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
 
 

@@ -16,7 +16,7 @@ from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.recover.report import GuardContext, reproduce
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import weights_of
-from dreamer_tf.numerics import loss_scale, rules, runtime
+from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.runs import trees
 from dreamer_tf.verbs import VERBS
@@ -293,7 +293,7 @@ def test_overflow_that_never_ends_stops_at_the_floor_and_stops_the_run(tmp_path)
 
 
 def test_without_the_floor_endless_overflow_goes_unnoticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(loss_scale, "FLOOR", 0.0)
+    monkeypatch.setattr("dreamer_tf.numerics.optimizer.LEAST_SCALE", 0.0)
     monkeypatch.setitem(globals(), "compiled_once", compiled_once.__wrapped__)
     run = Run(tmp_path, "16")
     run.injector.inject("head", "backward", np.inf)

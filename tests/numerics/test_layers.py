@@ -44,9 +44,9 @@ def test_upsample_is_a_transposed_convolution(side, size, filters):
     assert_same_layer(layers.Upsample(filters, size), stock, [randn(2, side, side, 5)])
 
 
-def test_downsample_is_a_convolution():
+def test_an_unpadded_convolution_is_the_stock_one():
     stock = keras.layers.Conv2D(4, 4, strides=2)
-    assert_same_layer(layers.Downsample(4, 4), stock, [randn(2, 9, 9, 3)])
+    assert_same_layer(layers.PaddedConvolution(4, 4, 2, "valid"), stock, [randn(2, 9, 9, 3)])
 
 
 def test_gru_is_the_keras_cell():
@@ -66,7 +66,8 @@ def test_dense_and_activations_match_keras(name):
 @pytest.mark.parametrize("count", [3, 4, 11])
 def test_chunks_give_the_values_and_gradients_of_the_whole(count, recompute, monkeypatch):
     monkeypatch.setattr(kernels, "_CHUNK", 3)
-    network = keras.Sequential([layers.Downsample(4, 4, activation="relu"), layers.Upsample(2, 4)])
+    halve = layers.PaddedConvolution(4, 4, 2, "valid", activation="relu")
+    network = keras.Sequential([halve, layers.Upsample(2, 4)])
     inputs = [randn(count, 8, 8, 3)]
     network(*inputs)
     chunked = functools.partial(kernels.in_chunks, network, recompute=recompute)

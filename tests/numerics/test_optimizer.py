@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf.numerics import rules
-from dreamer_tf.numerics.loss_scale import LossScale
-from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.numerics.optimizer import LossScale, Optimizer
 
 CLIPS = {xla: tf.function(rules.clip_by_norm, jit_compile=xla) for xla in (False, True)}
 

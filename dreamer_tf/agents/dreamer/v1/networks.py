@@ -17,18 +17,26 @@ from dreamer_tf.envs.spec import Actions
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal, TruncatedNormal
-from dreamer_tf.numerics.layers import ACTIVATIONS, Dense, Downsample, Upsample, on_rows, seeded
+from dreamer_tf.numerics.layers import (
+    ACTIVATIONS,
+    Dense,
+    PaddedConvolution,
+    Upsample,
+    on_rows,
+    seeded,
+)
 
 
 class Encoder(Watched):
-    """Images `[..., 64, 64, C]` in [-0.5, 0.5] to embeddings `[..., 32 * cnn_depth]`."""
+    """Maps images `[..., 64, 64, C]` in [-0.5, 0.5] to embeddings `[..., 32 * cnn_depth]`."""
 
     def __init__(self, config: DreamerConfig, rng: np.random.Generator) -> None:
         super().__init__("encoder")
         depth, activation = config.cnn_depth, ACTIVATIONS[config.cnn_act]
         self.size, self.activation = 32 * depth, activation
+        halve = functools.partial(PaddedConvolution, kernel_size=4, stride=2, padding="valid")
         self.stack = [
-            Downsample(depth * 2**i, 4, activation=function, **seeded(f"h{i + 1}", rng))
+            halve(depth * 2**i, activation=function, **seeded(f"h{i + 1}", rng))
             for i, function in enumerate([activation, None, activation, activation])
         ]
 
@@ -40,7 +48,7 @@ class Encoder(Watched):
 
 
 class Decoder(Watched):
-    """Features `[..., F]` to the float32 mean of the image, `[..., 64, 64, channels]`."""
+    """Maps features `[..., F]` to the float32 mean of the image, `[..., 64, 64, channels]`."""
 
     def __init__(self, config: DreamerConfig, channels: int, rng: np.random.Generator) -> None:
         super().__init__("decoder")
@@ -62,7 +70,7 @@ class Decoder(Watched):
 
 
 class Head(Watched):
-    """Features `[..., F]` to float32 `[..., *shape]`, through `depth` hidden layers."""
+    """Maps features `[..., F]` to float32 `[..., *shape]`, through `depth` hidden layers."""
 
     def __init__(
         self,

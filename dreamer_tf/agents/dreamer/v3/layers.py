@@ -11,14 +11,14 @@ from dreamer_tf.numerics.layers import Dense, PaddedConvolution
 
 
 def seeded(name: str, rng: np.random.Generator, outscale: float = 1.0) -> dict[str, Any]:
-    """A layer's name, and a truncated normal kernel with the deviation `outscale` / √fan_in."""
+    """Returns a layer's arguments: its name, and a truncated normal of `outscale` / √fan_in."""
     seed = int(rng.integers(2**31))
     normal = outscale and keras.initializers.VarianceScaling(outscale**2, "fan_in", seed=seed)
     return {"name": name, "kernel_initializer": normal or "zeros"}
 
 
 def units(name: str, count: int, width: int, rng: np.random.Generator) -> list[keras.Layer]:
-    """`count` times a product, a norm and SiLU."""
+    """Returns `count` hidden layers, each a product, a norm and SiLU."""
     names = [f"{name}{index}" for index in range(count)]
     return [layer for n in names for layer in (Dense(width, **seeded(n, rng)), NormSilu(n))]
 
@@ -39,7 +39,7 @@ class NormSilu(keras.layers.Layer):
 
 
 class BlockDense(keras.layers.Layer):
-    """`[N, G, I]` to `[N, G, units / G]`: each group maps to its own."""
+    """A block-diagonal dense layer, which maps `[N, G, I]` to `[N, G, units / G]`."""
 
     def __init__(self, units: int, name: str, kernel_initializer: Any) -> None:
         super().__init__(name=name)

@@ -19,7 +19,7 @@ _DEPTHS = (2, 3, 4, 4)
 
 
 class Encoder(Watched):
-    """Images `[..., H, W, C]` in [0, 1] to embeddings `[..., H W cnn_depth / 64]`."""
+    """Maps images `[..., H, W, C]` in [0, 1] to embeddings `[..., H W cnn_depth / 64]`."""
 
     def __init__(self, config: DreamerV3Config, rng: np.random.Generator) -> None:
         super().__init__("encoder")
@@ -40,7 +40,7 @@ class Encoder(Watched):
 
 
 class Decoder(Watched):
-    """Features `[..., F]` to float32 images `[..., *shape]`, before their sigmoid."""
+    """Maps features `[..., F]` to float32 images `[..., *shape]`, before their sigmoid."""
 
     def __init__(
         self, config: DreamerV3Config, shape: tuple[int, int, int], rng: np.random.Generator
@@ -76,7 +76,7 @@ class Decoder(Watched):
 
 
 class MLP(Watched):
-    """`[..., F]` to float32 `[..., size]`, or without a `size`, to the last hidden layer."""
+    """Maps `[..., F]` to float32 `[..., size]`, or without a `size`, to the last hidden layer."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class MLP(Watched):
 
 
 class Actor(MLP):
-    """Features to a distribution over actions.
+    """Maps features to a distribution over actions.
 
     Attributes:
         heads: The widths of the last layer's parts: the logits, or the mean and the deviation.
