@@ -12,7 +12,7 @@ from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from softlearning_tf import cli
 from softlearning_tf.experiments.trainer import Programs
 from softlearning_tf.experiments.variant import Variant
-from tests.support import ROOT
+from tests.support import ROOT, once
 
 LEGACY = ROOT / "tests/data/softlearning"
 _ANGLE, _ACTIONS = {"angle": ObservationSpec("numbers", (3,))}, Actions.from_sizes(2)
@@ -40,6 +40,7 @@ SMALL = [
     f"--set={CONFIG}.num_warmup_samples=14",
 ]
 LOCAL = ["run_example_local", "examples.development", "--algorithm=SAC", *SMALL]
+SAVING = ["--checkpoint-frequency=1", "--checkpoint-replay-pool=yes"]
 
 
 def make_agent(algorithm="SAC", spec=STATE, xla=False, run=None, **config):
@@ -80,6 +81,17 @@ def train(root, *flags, command=LOCAL):
     """In this process. Returns the newest trial's folder."""
     assert cli.main([*command, f"--local-dir={root}", *flags]) == 0
     return max(trials_in(root), key=lambda trial: (trial / "params.json").stat().st_mtime_ns)
+
+
+@once
+def _whole(folder):
+    train(folder, *SAVING, "--exp-name=job")
+
+
+def whole_trial():
+    """A trial that was never stopped, with all its checkpoints and pools. Do not change it."""
+    [trial] = trials_in(_whole.folder())
+    return trial
 
 
 def launch(*words, env=None, **options):

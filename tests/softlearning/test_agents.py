@@ -1,4 +1,4 @@
-"""`dreamer --agent sac` and `--agent sql`."""
+"""`dreamer --agent sac`, `sql` and `xqc`."""
 
 import json
 import shutil
@@ -146,11 +146,13 @@ def test_two_replicas_make_the_update_of_one(agent):
     for replicas in (Replicas(), Replicas(["CPU:0", "CPU:1"])):
         with replicas.scope():
             method = versions.build(config, spaces_of(x=floats(3)))
-        results.append(Learner(method.agent, 0, replicas=replicas, **options).update(batch))
+        learner = Learner(method.agent, 0, replicas=replicas, eager=not results, **options)
+        results.append(learner.update(batch))
     for name, expected in results[0].items():
         assert relative_error(results[1][name], expected) < 1e-4, name
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_sac_makes_up_updates_after_a_kill_and_a_new_run_can_start_from_it(tmp_path, capsys):
     logdir, early = tmp_path / "run", tmp_path / "early"
@@ -178,11 +180,13 @@ def test_sac_makes_up_updates_after_a_kill_and_a_new_run_can_start_from_it(tmp_p
     assert len(set(other.evaluate(3, policy="sample"))) == 3
 
 
+@pytest.mark.eager
 @pytest.mark.exports
 @pytest.mark.slow
 def test_sql_from_an_image_and_a_state_is_swept_plotted_and_exported(tmp_path, monkeypatch):
     monkeypatch.setattr(ray_tune, "is_installed", lambda: False)
     flags = {"agent": "sql", "task": task("Arm"), "observation": "both", **SMALL}
+    flags["updates_per_action"] = 0.125
     assert dreamer("sweep", logdir=tmp_path / "sweep", seeds=0, **flags) == 0
     [run] = find_runs([tmp_path / "sweep"])
     logdir, log = run.log.parent, tmp_path / "evaluated"
@@ -195,6 +199,7 @@ def test_sql_from_an_image_and_a_state_is_swept_plotted_and_exported(tmp_path, m
     assert json.loads((logdir / "export/policy.json").read_text())["agent"] == "sql"
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_the_guard_and_diagnose_advise_a_flag_that_exists(tmp_path, capsys):
     flags = {"divergence_norm": 1e-9, "max_skips": 0, "max_rollbacks": 0, **SMALL}

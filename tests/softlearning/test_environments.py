@@ -1,19 +1,26 @@
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import checkpoints, trees
 from softlearning_tf import cli
-from softlearning_tf.experiments.environments import start_environment
+from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.experiments.environments import spec_of, start_environment
 from softlearning_tf.experiments.episodes import collector_of, rollout
 from softlearning_tf.experiments.multi_goal import MultiGoal
 from softlearning_tf.experiments.simulators import check_name
 from softlearning_tf.experiments.variant import EnvironmentConfig, RunParams, Variant
-from tests.softlearning.support import LEGACY
+from tests.envs.awkward import PICTURE
+from tests.softlearning.support import CONFIG, LEGACY, train
 from tests.softlearning.test_command import planned
 
 OPTIONS = "environment_params.training.kwargs"
+PLANES = "--task=gym_tests.envs.awkward:AwkwardPlanes-v0"  # A camera whose channels come first.
 
 
 class Counter(gym.Env):
@@ -184,3 +191,36 @@ def test_simulate_policy_keeps_the_environments_limit_unless_told(capsys):
     for words, length in (([], 200), (["-l300"], 300)):
         assert cli.main(["simulate_policy", str(LEGACY / "checkpoint_4"), "-n1", *words]) == 0
         assert f"in {length} steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_channels_first_reach_a_convnet_as_channels_last(floats):
+    [trial] = planned(PLANES, f"--env_kwargs={json.dumps({'floats': floats})}")
+    variant = Variant.from_values(trial.variant)
+    pool = start_environment(variant.environment_params.training, "training", 1, RunParams(), print)
+    features = SoftMethod(variant.agent, spec_of(pool)).agent.policy.features
+    np.testing.assert_allclose(
+        features({"observations": tf.constant(episode(pool).observation["observations"][:1])}),
+        features.encoders["observations"](tf.constant(PICTURE[None])),
+        atol=1e-4,
+    )
+
+
+@pytest.mark.no_xla
+def test_a_trial_of_version_1_that_flattened_its_camera_goes_on_and_is_scored(tmp_path):
+    flags = [PLANES, "--exp-name=a", "--restore=auto", f"--set={CONFIG}.n_train_repeat=0"]
+    trial = train(tmp_path, *flags, "--total-steps=20", "--set=run_params.find_images=false")
+    state = checkpoints.read(path := trial / "checkpoint_1/state.npz")
+    [box] = state["spaces"]["observations"].values()
+    boxes = {"observations": {key: box[key] for key in ("shape", "dtype", "bounds")}}
+    state["spaces"] = {"observations": boxes, "actions": state["spaces"]["actions"]}
+    state["counters"]["env_faults"] = state.pop("env_faults")
+    trees.write(path, 1, {k: v for k, v in state.items() if k not in ("system", "finds_images")})
+    variant = json.loads((path := trial / "checkpoint_1/params.json").read_text())
+    del variant["run_params"]["find_images"]
+    path.write_text(json.dumps(variant))
+
+    assert cli.main(["evaluate", str(trial), "--episodes=1"]) == 0
+    train(tmp_path, *flags, "--total-steps=40")
+    weights = checkpoints.read(trial / "checkpoint_2/state.npz")["learner"]["weights"]
+    assert weights["policy/h0/kernel"].shape == (PICTURE.size, 8)

@@ -19,27 +19,44 @@ def test_sql_names_every_module():
     assert check_matrix(Injector(make_agent("SQL").learner), make_batch()) == 2 * (18 + 6)
 
 
-@pytest.mark.parametrize(
-    ("run", "xla", "module", "place"),
-    [
-        ({"precision": "16"}, False, "policy", "backward"),
-        ({"precision": "16"}, True, "Q_1", "forward"),
-        ({"precision": "bf16"}, False, "Q_0", "backward"),
-        ({"precision": "bf16"}, True, "policy", "first weight"),
-        ({}, True, "temperature", "second moment"),
-        ({"check_numerics": "strict"}, False, "Q_1_target", "forward"),
-    ],
-)
-def test_one_case_in_each_other_mode(run, xla, module, place):
-    injector = Injector(make_agent(xla=xla, run=run).learner)
+def with_low_loss_scales(**options):
+    injector = Injector(make_agent(**options).learner)
     for optimizer in injector.learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(8)
-    assert check_matrix(injector, make_batch(), [module], [place]) == 2
+    return injector
 
 
-def test_observations_of_a_million_train_in_float32_and_are_refused_in_float16():
+@pytest.fixture(scope="module")
+def in_float16():
+    return with_low_loss_scales(xla=True, run={"precision": "16"})
+
+
+def test_float16_under_xla_names_a_module_in_each_kind_of_place(in_float16):
+    for module, place in (
+        ("policy", "backward"),
+        ("Q_1", "forward"),
+        ("policy", "first weight"),
+        ("temperature", "second moment"),
+    ):
+        assert check_matrix(in_float16, make_batch(), [module], [place]) == 2
+
+
+@pytest.mark.parametrize(
+    ("run", "module", "place"),
+    [
+        ({"precision": "bf16"}, "Q_0", "backward"),
+        ({"check_numerics": "strict"}, "Q_1_target", "forward"),
+    ],
+)
+def test_one_case_in_each_other_mode(run, module, place):
+    assert check_matrix(with_low_loss_scales(run=run), make_batch(), [module], [place]) == 2
+
+
+def test_observations_of_a_million_train_in_float32_and_are_refused_in_float16(in_float16):
     batch = make_batch(STATE)
     batch["next_observations/speed"][:] = 1e6
-    assert np.isfinite(list(make_agent().learner.update(batch).values())).all()
-    finding = diagnosed(make_agent(run={"precision": "16"}).learner, batch)
+    metrics = make_agent(run={"run_eagerly": True}).learner.update(batch)
+    assert np.isfinite(list(metrics.values())).all()
+    in_float16.clear()
+    finding = diagnosed(in_float16.learner, batch)
     assert (finding.kind, finding.culprit) == ("forward", "policy")

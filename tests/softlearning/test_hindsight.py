@@ -145,6 +145,7 @@ def test_rewards_must_come_by_the_row():
         scores_of(gym.Env(), goals)
 
 
+@pytest.mark.no_xla
 @pytest.mark.slow
 def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, monkeypatch):
     sampled, sample = [], Hindsight.sample

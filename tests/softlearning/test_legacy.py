@@ -54,6 +54,7 @@ def test_a_cut_checkpoint_of_the_original_gets_one_line(tmp_path, capsys):
     assert line.startswith("Cannot read")
 
 
+@pytest.mark.eager
 def test_the_default_run_has_the_originals_variant_and_columns_and_takes_its_weights(tmp_path):
     flags = ["--total-steps=1", f"--set={CONFIG}.policy_lr=0", f"--restore={CHECKPOINT}"]
     trial = train(tmp_path, *flags, command=DEFAULTS)

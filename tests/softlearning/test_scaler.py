@@ -12,7 +12,8 @@ from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.episodes import EpisodeStore
-from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs import checkpoints, migrations
+from dreamer_tf.runs.migrations.settings import SETTINGS
 from softlearning_tf.experiments.variant import flag_name
 from tests.own_envs import floats
 from tests.softlearning.support import make_agent, make_batch
@@ -101,17 +102,19 @@ def test_categories_stay_one_hot(inputs):
 @pytest.mark.parametrize("agent", ["sac", "sql"])
 def test_only_a_run_that_began_with_the_normaliser_resumes_with_it(agent):
     stored = settings(agent).stored()
-    assert command.resumed_config(stored, {}).agent_config.normalize_observations
-    del stored["normalize_observations"]
-    assert not command.resumed_config(stored, {}).agent_config.normalize_observations
+    assert command.resumed_config(stored, {}).normalize_observations
+    del stored["normalize_observations"]  # As in a run from before the normaliser.
+    document = migrations.upgraded({"agent": agent, "settings": stored}, 1, SETTINGS)
+    assert not command.resumed_config(document["settings"], {}).normalize_observations
 
 
 @pytest.mark.parametrize("has_scaler", [False, True])
 def test_a_new_run_and_an_incident_follow_the_run_that_they_come_from(has_scaler, tmp_path):
     stored = settings(num_units=2, normalize_observations=has_scaler).stored()
-    checkpoints.write(source := tmp_path / "source.npz", {"settings": stored, "step": 0})
+    state = {"system": "dreamer", "settings": stored, "step": 0, "spaces": None}
+    checkpoints.write(source := tmp_path / "source.npz", state)
     flags = {"agent": "sac", "logdir": tmp_path / "new", "init_from": source}
-    assert command.training_config(flags).agent_config.normalize_observations == has_scaler
+    assert command.training_config(flags).normalize_observations == has_scaler
     recipe = {"settings": stored, "spaces": spaces_of(x=floats(1)).to_json()}
     learner = AgentRun.rebuild({"recipe": recipe, "step": 0})[0]
     assert ("scaler/features/mean" in learner.weights) == has_scaler

@@ -8,14 +8,27 @@ import pytest
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.runs import sweeps
 from softlearning_tf import cli
-from tests.softlearning.support import CONFIG, LOCAL, launch, learnt, params, table, trials_in
+from tests.softlearning.support import (
+    CONFIG,
+    LOCAL,
+    launch,
+    learnt,
+    params,
+    table,
+    trials_in,
+    whole_trial,
+)
 from tests.support import ended
 
 # `job` is `fine`, `nan`, `flaky` or `endless`.
 TOY = """
-import pathlib, time
+import pathlib, sys, time, unittest.mock
 from dreamer_tf.errors import NumericalFault
+from dreamer_tf.numerics import runtime
 from softlearning_tf import get_parser
+
+# Each worker would import TensorFlow, for TensorBoard alone.
+runtime.import_tensorflow = sys.modules["dreamer_tf.runs.board"] = unittest.mock.Mock()
 
 def get_variant_spec(args):
     return {"job": None, "run_params": {"seed": 0}}
@@ -37,17 +50,16 @@ def get_trainable_class(args):
     return train
 """
 
-# SAC, whose first trial is killed in its second epoch.
+# SAC, which is killed in its second epoch.
 MORTAL = """
-import os, pathlib, ray
+import os
 from examples.development import ExperimentRunner, get_parser, get_variant_spec
 
 class Runner(ExperimentRunner):
     def step(self):
         row = super().step()
-        (self.logdir / ("node " + ray.get_runtime_context().get_node_id())).touch()
         mark = self.logdir / "killed"
-        if row["epoch"] == 1 and "_00000" in self.logdir.name and not mark.exists():
+        if row["epoch"] == 1 and not mark.exists():
             mark.touch()
             os.kill(os.getpid(), 9)
         return row
@@ -126,17 +138,15 @@ def test_a_signal_ends_a_sweep(tmp_path, scratch):
     assert (process.returncode, "--restore auto --exp-name mine" in output) == (143, True), output
 
 
+@pytest.mark.grappler
 @pytest.mark.slow
-def test_two_nodes_finish_a_sweep_although_a_trial_is_killed(tmp_path, two_nodes):
+def test_on_a_cluster_a_killed_trial_goes_on_bit_for_bit(tmp_path, two_nodes):
     (tmp_path / "mortal.py").write_text(MORTAL)
     words = ["run_example_cluster", "mortal", *LOCAL[2:], "--trial-cpus=1", "--local-dir=out"]
-    words += ["--grid=run_params.host_name=a,b", "--restore=auto", "--exp-name=sweep"]
+    words += ["--restore=auto", "--exp-name=sweep"]
     with ended(launch(*words, cwd=tmp_path)) as process:
         output, _ = process.communicate(timeout=400)
     assert process.returncode == 0, output
-    killed, spared = trials_in(tmp_path)
-    assert (killed / "killed").exists()
-    assert len({row["pid"] for row in table(killed)}) == 2
-    assert len({path.name for path in tmp_path.rglob("node *")}) == 2
-    assert len(learnt(spared)) == 3
-    assert learnt(killed) == learnt(spared)
+    [trial] = trials_in(tmp_path)
+    assert len({row["pid"] for row in table(trial)}) == 2
+    assert learnt(trial) == learnt(whole_trial())

@@ -13,10 +13,19 @@ from dreamer_tf.engine.driver import finished
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from softlearning_tf.experiments import multi_goal_plot
-from tests.softlearning.support import CONFIG, LOCAL, learnt, make_agent, table, train, trials_in
+from tests.softlearning.support import (
+    CONFIG,
+    LOCAL,
+    SAVING,
+    learnt,
+    make_agent,
+    table,
+    train,
+    trials_in,
+    whole_trial,
+)
 from tests.support import flat
 
-SAVING = ["--checkpoint-frequency=1", "--checkpoint-replay-pool=yes"]
 AUTO = ["--restore=auto", "--exp-name=job"]
 
 
@@ -46,9 +55,9 @@ def script(monkeypatch):
     return lambda at_step: monkeypatch.setattr(Scripted, "at_step", at_step)
 
 
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole"), *SAVING, "--exp-name=job")
+@pytest.fixture
+def whole():
+    return whole_trial()
 
 
 def state(trial, number=3):
@@ -73,16 +82,16 @@ def test_the_output_has_the_originals_layout(whole):
     assert [event.step for event in events] == [1, 2, 3]
 
 
+@pytest.mark.grappler
+@pytest.mark.slow
 def test_a_restored_run_continues_bit_for_bit(whole, tmp_path):
     resumed = train(tmp_path, *SAVING, f"--restore={whole / 'checkpoint_1'}")
     assert learnt(resumed) == learnt(whole)[1:]
     assert state(resumed) == state(whole)
 
 
-@pytest.mark.parametrize(
-    ("number", "step"),
-    [(signal.SIGTERM, 45), pytest.param(signal.SIGUSR1, 5, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 45), (signal.SIGUSR1, 5)])
 def test_a_signal_saves_and_the_same_command_goes_on_in_place(
     whole, tmp_path, script, capsys, number, step
 ):
@@ -117,7 +126,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsy
     assert (trial / "checkpoint_3.damaged" / file).read_bytes() == b""
 
 
-@pytest.mark.exports
+@pytest.mark.slow
 def test_a_damaged_pool_file_costs_no_checkpoint_and_a_chosen_export_stays(whole, tmp_path, capsys):
     shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
     [trial] = trials_in(tmp_path)
@@ -159,12 +168,14 @@ def test_a_signal_during_a_plot_loses_no_row(tmp_path, monkeypatch):
     assert len(table(*trials_in(tmp_path))) == 1
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_without_a_saved_pool_the_warm_up_runs_again_and_the_last_epoch_may_be_short(tmp_path):
-    first = train(tmp_path / "a", "--algorithm=SQL", "--total-steps=20")
-    flags = ["--algorithm=SQL", "--total-steps=25", f"--restore={first / 'checkpoint_1'}"]
+    flags = ["--algorithm=SQL", f"--set={CONFIG}.epoch_length=3"]
+    first = train(tmp_path / "a", *flags, "--total-steps=3")
+    flags += ["--total-steps=5", f"--restore={first / 'checkpoint_1'}"]
     [row] = table(train(tmp_path / "b", *flags))
-    assert (row["timestep"], row["num_train_steps"], row["sampler/pool-size"]) == ("5", "25", "14")
+    assert (row["timestep"], row["num_train_steps"], row["sampler/pool-size"]) == ("2", "5", "14")
 
 
 def test_a_newer_checkpoint_and_other_sizes_are_refused_by_name(whole, tmp_path, capsys):
@@ -188,10 +199,12 @@ def test_an_epoch_with_no_update_and_no_episode_has_a_row_and_no_export(tmp_path
     assert "has learnt nothing" in capsys.readouterr().err
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_huge_observations_in_float16_stop_the_run_once_with_the_cause(tmp_path, capsys):
     gain = "--set=environment_params.training.kwargs.gain=1e6"
     flags = [f"--local-dir={tmp_path}", "--domain=Scripted", gain, "--precision=16"]
+    flags.append("--total-steps=5")
     assert cli.main([*LOCAL, *flags, "--set=run_params.max_rollbacks=0"]) == 3
     errors = capsys.readouterr().err
     assert "policy broke first" in errors
@@ -204,6 +217,7 @@ def test_huge_observations_in_float16_stop_the_run_once_with_the_cause(tmp_path,
     assert table(train(tmp_path, *flags, clip))[-1]["guard/skips"] == "0"
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_pixels_and_state_train_together_and_are_filmed(tmp_path, capsys):
     view = {"pixels_only": False, "render_kwargs": {"width": 16, "height": 16}}
@@ -211,7 +225,7 @@ def test_pixels_and_state_train_together_and_are_filmed(tmp_path, capsys):
         tmp_path,
         *["--universe", "dm_control", "--domain", "cartpole", "--task", "balance"],
         f"--set=environment_params.training.kwargs.pixel_wrapper_kwargs={json.dumps(view)}",
-        "--video-save-frequency=3",
+        *["--video-save-frequency=3", "--total-steps=3", f"--set={CONFIG}.epoch_length=1"],
     )
     weights = checkpoints.read(trial / "checkpoint_3/state.npz")["learner"]["weights"]
     assert weights["policy/h0/kernel"].shape == (2 * 2 * 64 + 5, 8)
@@ -228,15 +242,17 @@ def test_pixels_and_state_train_together_and_are_filmed(tmp_path, capsys):
     assert b"ftyp" in (tmp_path / "my films/episode_1.mp4").read_bytes()[:12]
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_multi_goal_saves_its_plot(tmp_path):
     command = ["run_example_local", "examples.multi_goal", "--algorithm=SQL", "--total-steps=200"]
-    trial = train(tmp_path, command=command)
+    trial = train(tmp_path, f"--set={CONFIG}.train_every_n_steps=50", command=command)
     assert trial.parts[-4:-2] == ("MultiGoal", "Default-v0")
     assert np.ptp(Image.open(trial / "plots/epoch_1.png")) > 0
     assert table(trial)[-1]["evaluation/environment_infos/pos-range-mean"]
 
 
+@pytest.mark.slow
 def test_debug_runs_eagerly_in_its_own_folder_and_learns_the_same(whole, tmp_path):
     flags = ["--total-steps=20", "--set=replay_pool_params.config.max_size=60"]
     trial = train(tmp_path, *flags, command=["run_example_debug", *LOCAL[1:]])

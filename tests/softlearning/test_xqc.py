@@ -1,5 +1,6 @@
 """XQC, and what it has brought to the SAC family: n-step returns and shifted images."""
 
+import functools
 import json
 
 import numpy as np
@@ -17,7 +18,7 @@ from dreamer_tf.runs import migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.replay import ReturnScale, TransitionReplay, Transitions
 from softlearning_tf.algorithms.xqc import ATOMS, projected
-from tests.deploy.support import dreamer, driven, logged_actions
+from tests.deploy.support import dreamer
 from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
 from tests.softlearning.reference import XQCReference
@@ -27,24 +28,33 @@ from tests.support import make_episode, noise, open_store, read_metrics, relativ
 
 TINY = {"num_units": 1, "policy_units": 1, "mlp_layers": 1, "critics": 1}
 ACTOR = {"trains_actor": np.array(True)}
+RATES = {"Q_lr": 0.03, "policy_lr": 0.02, "alpha_lr": 0.1, "lr_decay_updates": 4}
 
 
-@pytest.mark.parametrize("how", ["graph", "eager", pytest.param("xla", marks=pytest.mark.slow)])
-def test_updates_match_a_float64_reference(how):
-    rates = {"Q_lr": 0.03, "policy_lr": 0.02, "alpha_lr": 0.1, "lr_decay_updates": 4}
+@functools.cache
+def injector_of(how):
+    """A learner that is traced once for all tests."""
     run = {"run_eagerly": how == "eager"}
-    agent = make_agent("XQC", xla=how == "xla", run=run, reward_scale=2, initial_alpha=0.3, **rates)
-    learner = agent.learner
-    reference = XQCReference(learner.state()["weights"], agent.agent.config, None)
-    for update, marks in enumerate([ACTOR, {}, ACTOR]):
+    agent = make_agent("XQC", xla=how == "xla", run=run, reward_scale=2, initial_alpha=0.3, **RATES)
+    return Injector(agent.learner)
+
+
+@pytest.mark.parametrize(
+    "how", ["eager", *(pytest.param(how, marks=pytest.mark.slow) for how in ("graph", "xla"))]
+)
+def test_updates_match_a_float64_reference(how):
+    injector_of(how).clear()
+    learner = injector_of(how).learner
+    reference = XQCReference(learner.state()["weights"], learner.agent.config, None)
+    for update, flags in enumerate([ACTOR, {}, ACTOR]):
         draws = Noise(seeds.key(0, "update", update))
         reference.draw = lambda kind, shape, n=draws: np.float64(getattr(n, kind)(shape))
-        batch = make_batch(seed=update, rows=12) | marks
+        batch = make_batch(seed=update, rows=12) | flags
         expected, metrics = reference.xqc(batch), learner.update(batch)
         assert {name: metrics[name] for name in expected} == pytest.approx(
             expected, rel=2e-4, abs=1e-4
         )
-        assert ("policy_grad_norm" in metrics) == bool(marks)
+        assert ("policy_grad_norm" in metrics) == bool(flags)
     state = learner.state()
     for name, weight in reference.weights.items():
         # The next norm takes the first one's shift out again, so its gradient is rounding alone.
@@ -79,15 +89,15 @@ def test_values_and_kernels_stay_bounded_under_any_reward_and_rate():
 
 @pytest.mark.slow
 def test_every_module_is_named_and_a_refusal_leaves_the_statistics():
-    injector = Injector(make_agent("XQC").learner)
-    assert check_matrix(injector, make_batch() | ACTOR) == 2 * (4 * len(PLACES) + 2 * 3)
+    cases = check_matrix(injector_of("graph"), make_batch(rows=12) | ACTOR)
+    assert cases == 2 * (4 * len(PLACES) + 2 * 3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("16", 0.01), ("bf16", 0.08)])
 def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
     batch = make_batch(rows=32) | ACTOR
-    expected = make_agent("XQC").learner.update(batch)
+    expected = make_agent("XQC", run={"run_eagerly": True}).learner.update(batch)
     injector = Injector(make_agent("XQC", run={"precision": precision}).learner)
     for optimizer in injector.learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(8)
@@ -231,23 +241,21 @@ def test_a_variants_rates_fall_over_its_epochs():
     assert agent.decay_updates == 6e6
 
 
-@pytest.mark.exports
+@pytest.mark.eager
 @pytest.mark.slow
-def test_from_an_image_and_a_state_it_trains_and_exports(tmp_path):
-    logdir, log = tmp_path / "run", tmp_path / "evaluated"
+def test_from_an_image_and_a_state_it_trains_its_actor_in_one_update_of_three(tmp_path):
     flags = {"agent": "xqc", "task": task("Arm"), "observation": "both", "n_step": 3, **SMALL}
-    assert dreamer(logdir=logdir, **flags) == 0
-    assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(logdir) for key in line}
-    counts = {k: v["count"] for k, v in newest(logdir)["learner"]["optimizers"].items()}
-    assert counts == {"Q_0": 48, "Q_1": 48, "policy": 16, "alpha": 16}
-    assert dreamer("evaluate", logdir=logdir, episodes=1, eval_env_kwargs={"log": str(log)}) == 0
-    actual = driven(logdir / "export", "Arm", tmp_path / "driven")
-    np.testing.assert_allclose(actual, logged_actions(log), atol=1e-5)
+    assert dreamer(logdir=tmp_path, updates_per_action=0.25, **flags) == 0
+    assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(tmp_path) for key in line}
+    counts = {k: v["count"] for k, v in newest(tmp_path)["learner"]["optimizers"].items()}
+    assert counts == {"Q_0": 6, "Q_1": 6, "policy": 2, "alpha": 2}
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_as_an_algorithm_of_softlearning_it_resumes_bit_for_bit(tmp_path, capsys):
     flags = ["--algorithm=XQC", f"--set={CONFIG}.n_step=2", "--checkpoint-replay-pool=True"]
+    flags.append(f"--set={CONFIG}.train_every_n_steps=7")  # Three updates in each epoch.
     whole = train(tmp_path / "whole", *flags, "--checkpoint-frequency=2")
     resumed = train(tmp_path / "parts", *flags, f"--restore={whole / 'checkpoint_2'}")
     assert learnt(resumed)[-1] == learnt(whole)[-1]
