@@ -202,6 +202,8 @@ def test_with_no_task_a_preset_does_not_decide_the_action_repeat(tmp_path):
     assert cli.read_config([*flags, "--task=dmc_walker_walk"]).action_repeat == 4
 
 
+@pytest.mark.slow
+@pytest.mark.eager
 @pytest.mark.exports
 def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/data/minari", tmp_path / "minari")

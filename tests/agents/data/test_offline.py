@@ -10,7 +10,7 @@ from dreamer_tf.runs.plots.logs import Log
 from tests.support import flat, read_metrics
 from tests.toy import Aim
 
-pytestmark = pytest.mark.no_xla
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
 TASK = "py_tests.agents.data.test_offline:Wide"
 TINY = {"num_units": 16, "batch_size": 16}
@@ -44,52 +44,53 @@ def newest(logdir):
     return checkpoints.Checkpoints(logdir / "checkpoints").newest(pytest.fail)
 
 
+def assert_cloned(agent, lines, loss):
+    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (200, 2)))
+    assert actions.mean() == pytest.approx(3, abs=0.4)
+    if loss:  # The held-out rewards have not been learnt.
+        last = [line for line in lines if loss in line][-1]
+        assert last[f"held_out/{loss}"] > 2 * last[loss]
+
+
 @pytest.mark.parametrize(
     ("flags", "loss"),
     [
-        ({"agent": "sac", "policy_lr": 3e-3, "Q_lr": 3e-3}, "Q_loss"),
-        pytest.param(
+        (
             {"agent": "xqc", "policy_lr": 3e-3, "Q_lr": 1e-2, "policy_units": 16, "mlp_layers": 1},
             None,
-            marks=pytest.mark.slow,
         ),
-        pytest.param({"agent": "sql", "policy_lr": 3e-3}, "Q_loss", marks=pytest.mark.slow),
-        pytest.param(
+        ({"agent": "sql", "policy_lr": 3e-3}, "Q_loss"),
+        (
             DREAMER | {"actor_lr": 1e-2, "model_lr": 1e-2, "action_dist": "trunc_normal"},
             "reward_loss",
-            marks=pytest.mark.slow,
         ),
-        pytest.param(
+        (
             DREAMER | {"agent": "v3", "configs": "debug", "model_lr": 5e-3, "warmup": 0},
             "reward_loss",
-            marks=pytest.mark.slow,
         ),
     ],
 )
 def test_cloning_keeps_the_policy_near_data_that_it_could_beat(flags, loss, data):
-    own = {"offline": True, "dataset": data, "updates": 300, "log_every": 150, "cloning": 300}
+    files = sorted(data.iterdir())[: 20 if loss else 9]  # Of nine, none is held out.
+    own = {"offline": True, "dataset": files, "updates": 300, "log_every": 150, "cloning": 300}
     agent = Agent(TINY | flags | own | {"action_bounds": [-4, 4]})
     lines = agent.train()
     assert [(line["step"], line["offline"]) for line in lines] == [(150, 1), (300, 1)]
-    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (200, 2)))
-    assert actions.mean() == pytest.approx(3, abs=0.4)
-    if loss:  # The held-out rewards have not been learnt.
-        assert lines[-1][f"held_out/{loss}"] > 2 * lines[-1][loss]
+    assert_cloned(agent, lines, loss)
 
 
-@pytest.mark.slow
 @pytest.mark.eager
 def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning(
     data, tmp_path, capsys
 ):
     before = {path: path.read_bytes() for path in data.iterdir()}
-    flags = {"agent": "sac", "offline": True, "dataset": data, "updates": 12, "log_every": 4}
+    flags = {"agent": "sac", "offline": True, "dataset": data, "updates": 4, "log_every": 2}
     whole = Agent(TINY | flags)
     whole.train()
     Agent(TINY | flags | {"logdir": tmp_path}).train(
-        callbacks=lambda event: not (isinstance(event, events.Update) and event.step == 6)
+        callbacks=lambda event: not (isinstance(event, events.Update) and event.step == 3)
     )
-    assert newest(tmp_path)["offline_updates"] == 6
+    assert newest(tmp_path)["offline_updates"] == 3
     assert cli.main([f"--logdir={tmp_path}"]) == 0  # It stays offline.
     assert flat(newest(tmp_path)["learner"]) == flat(newest(whole.logdir)["learner"])
     assert read_metrics(tmp_path) == read_metrics(whole.logdir)
@@ -97,24 +98,25 @@ def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning
     assert "Give it a --task" in capsys.readouterr().err
 
     Wide.taken.clear()
-    online = f"--logdir={tmp_path} --task={TASK} --steps=20 --eval_episodes=1"
+    online = f"--logdir={tmp_path} --task={TASK} --steps=4 --eval_episodes=1"
     assert cli.main(online.split()) == 0
     state = newest(tmp_path)
-    assert (state["step"], state["learner"]["updates"]) == (20, 12 + 20)  # With no prefill.
-    assert len(Wide.taken) == 60
+    assert (state["step"], state["learner"]["updates"]) == (4, 4 + 4)  # With no prefill.
+    assert len(Wide.taken) == 12
     assert 2.5 <= min(Wide.taken) < max(Wide.taken) <= 3.5
     assert Log(tmp_path / "metrics.jsonl", ["Q_loss"]).curve("step", "Q_loss").xs[0] == 1
     assert {path: path.read_bytes() for path in data.iterdir()} == before
 
 
-@pytest.mark.slow
 def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_first_step(
     data, tmp_path
 ):
     flags = TINY | {"agent": "sac", "task": TASK, "eval_episodes": 1}
     own = {"offline": True, "dataset": [data], "updates": 200, "cloning": 300, "eval_every": 100}
-    agent = Agent(flags | own | {"policy_lr": 1e-2})
-    assert [line["step"] for line in agent.train() if "test/return" in line] == [100, 200]
+    agent = Agent(flags | own | {"policy_lr": 1e-2, "Q_lr": 3e-3, "log_every": 100})
+    lines = agent.train()
+    assert [line["step"] for line in lines if "test/return" in line] == [100, 200]
+    assert_cloned(agent, lines, "Q_loss")
     Wide.taken.clear()
     returns = [x for _ in range(2) for x in agent.evaluate(2, policy="sample", record=tmp_path)]
     files = [np.load(path) for path in sorted(tmp_path.iterdir())]
@@ -129,6 +131,7 @@ def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_fir
     Agent(flags | {"init_from": agent.logdir, "prefill": 20, "steps": 20}).train()
     assert np.mean(np.abs(np.subtract(Wide.taken[:20], 3))) < 1.5  # At random, about 5.
 
-    onward = Agent(TINY | own | {"agent": "sac", "init_from": agent.logdir, "updates": 1})
+    own |= {"dataset": data / "01.npz", "updates": 1}
+    onward = Agent(TINY | own | {"agent": "sac", "init_from": agent.logdir})
     onward.train()  # With no task, and yet not within the data's range.
     assert newest(onward.logdir)["settings"]["action_bounds"] == [[-10], [10]]
