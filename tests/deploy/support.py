@@ -1,7 +1,6 @@
 """Small runs on the environments of `tests.own_envs`, and episodes of their exports."""
 
 import atexit
-import contextlib
 import functools
 import json
 import os
@@ -13,8 +12,6 @@ import numpy as np
 import pytest
 
 from dreamer_tf import cli
-from dreamer_tf.engine.start import Workload
-from dreamer_tf.guard.update.learner import Learner
 from tests.support import ROOT, as_arguments, once
 
 SMALL = {
@@ -22,19 +19,6 @@ SMALL = {
     "log_every": 20, "horizon": 2, "cnn_depth": 1, "actor_lr": 0.01,
 }  # fmt: skip
 FEW_UPDATES = {"pretrain": 1, "train_steps": 1, "batch_size": 2, "batch_length": 3}
-
-
-@contextlib.contextmanager
-def eagerly():
-    """Runs that start in this block trace no update, and compile no policy with XLA.
-
-    Tracing a tiny update takes as long as eight eager ones.
-    """
-    real = Learner.__init__
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "__init__", lambda *a, **k: real(*a, **k | {"eager": True}))
-        patch.setattr(Workload, "compiles_policy", lambda *_: False)
-        yield
 
 
 def dreamer(*words, **flags):
@@ -60,10 +44,9 @@ FLAGS_BY_KIND = {
 
 @once
 def exported(folder, kind):
-    """A run of Dreamer in `run`, which has been resumed once, and its `export`."""
-    with eagerly():
-        logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
-        assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
+    """A run of Dreamer in `run`, which has been resumed once, and its `export`. Mark a test `eager`."""
+    logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
+    assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
     assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0
 
 

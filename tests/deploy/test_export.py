@@ -20,6 +20,8 @@ from tests.deploy.support import dreamer, driven, exported, files_of, logged_act
 from tests.softlearning import support as sac
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, image_spaces
 
+pytestmark = pytest.mark.eager
+
 ROWS = 4
 
 
@@ -191,6 +193,8 @@ def test_a_finished_softlearning_trial_has_an_export_that_acts_as_it_does(tmp_pa
         tmp_path / "runs",
         "--domain=tests.own_envs:Arm",
         "--task=v0",
+        "--total-steps=3",
+        f"--set={sac.CONFIG}.epoch_length=3",
         "--precision=16",
         "--set=policy_params.config.hidden_layer_sizes=[64]",
         f"{options}.observation_clip=0.5",

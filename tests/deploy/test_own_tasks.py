@@ -17,7 +17,6 @@ from tests.deploy.support import (
     SMALL,
     dreamer,
     driven,
-    eagerly,
     exported,
     logged_actions,
     train,
@@ -25,11 +24,7 @@ from tests.deploy.support import (
 from tests.own_envs import KINDS
 from tests.support import read_metrics, snapshot
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _eager_updates():
-    with eagerly():
-        yield
+pytestmark = pytest.mark.eager
 
 
 def weights(path):

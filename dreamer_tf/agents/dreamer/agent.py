@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
@@ -28,9 +27,7 @@ class WorldModelAgent(abc.ABC):
     rssm: Any
     actor: Any
 
-    def __init__(
-        self, config: DreamerConfig | DreamerV3Config, spec: Spec, latent_size: int
-    ) -> None:
+    def __init__(self, config: WorldModelConfig, spec: Spec, latent_size: int) -> None:
         self.actions, self.fields, self.latent_size = spec.actions, Fields(spec), latent_size
         self.own_encoder = self.extra_loss = None
         if source := config.encoder:

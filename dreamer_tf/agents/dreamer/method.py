@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.agent import WorldModelAgent
-from dreamer_tf.engine.loop.method import Batch
+from dreamer_tf.engine.loop.method import Batch, Method
 from dreamer_tf.envs.images import viewable
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.program import Compiled
@@ -43,7 +43,7 @@ class LatentPolicy:
         return action, tf.concat([rssm.packed(posterior), action], axis=1)
 
 
-class WorldModelMethod:
+class WorldModelMethod(Method):
     """The part of a `Method` that follows from its agent alone."""
 
     def __init__(self, agent: WorldModelAgent) -> None:

@@ -15,10 +15,12 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
-from tests.deploy.support import dreamer, driven, eagerly, logged_actions
+from tests.deploy.support import dreamer, driven, logged_actions
 from tests.deploy.test_own_tasks import newest
 from tests.own_envs import pixels
 from tests.support import read_metrics
+
+pytestmark = pytest.mark.eager
 
 SMALL = {
     "agent": "v3", "configs": "debug", "steps": 40, "envs": 2, "batch_size": 2, "batch_length": 4,
@@ -29,12 +31,6 @@ SMALL = {
 
 def train(logdir, kind, **flags):
     return dreamer(logdir=logdir, task=f"gym_tests.own_envs:{kind}-v0", **SMALL | flags)
-
-
-@pytest.fixture(autouse=True)
-def _eager_updates():
-    with eagerly():
-        yield
 
 
 @pytest.mark.slow

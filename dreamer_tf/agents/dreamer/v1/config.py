@@ -6,35 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.settings.schema import Amount, Count, ObjectName, Positive, Share, Size, Tag
+from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size, Tag
 
 ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
 ActorKind = Literal["tanh_normal", "trunc_normal", "onehot"]
 
 
-class DreamerConfig(LoopConfig):
-    HAS_WORLD_MODEL = True
-    WEIGHT_SETTINGS = (
-        "agent",
-        "deter_size",
-        "stoch_size",
-        "num_units",
-        "dense_act",
-        "cnn_act",
-        "cnn_depth",
-        "pcont",
-        "action_dist",
-        "action_init_std",
-        "stoch_classes",
-        "gru_norm",
-        "slow_value",
-    )
-
+class DreamerConfig(WorldModelConfig):
     agent: Literal["v1"] = "v1"
     """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
     eval_noise: Amount = 0.0
@@ -58,10 +41,6 @@ class DreamerConfig(LoopConfig):
     """Activation of the encoder and the decoder."""
     cnn_depth: Annotated[Size, Tag.WEIGHTS] = 32
     """Filters in the encoder's first layer."""
-    encoder: ObjectName | None = None
-    """<module>:<function> that returns a Keras model, to take the place of the encoders."""
-    extra_loss: ObjectName | None = None
-    """<module>:<function or layer> for a further loss term, from the latents and their batch."""
     pcont: Annotated[bool, Tag.WEIGHTS] = False
     """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
     the default is true."""
@@ -170,15 +149,15 @@ class DreamerConfig(LoopConfig):
             )
         return config
 
-    def workload(self, spaces: Spec) -> Workload:
+    def workload(self, spec: Spec) -> Workload:
         rows = self.batch_size * self.batch_length * self.horizon  # The heads see them all.
-        return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
+        return Workload(rows, max(self.num_units, self.deter_size), bool(spec.images))
 
-    def least_memory(self, spaces: Spec) -> int:
+    def least_memory(self, spec: Spec) -> int:
         """Counts only activations that the backward pass of the larger stage must keep."""
         # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
         convolutions = (2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
-        channels = sum(sensor.size for sensor in spaces.images.values())
+        channels = sum(each.size for each in spec.images.values())
         model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
         behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
         value_bytes = 4 if self.precision == "32" else 2

@@ -14,7 +14,7 @@ from dreamer_tf.agents.dreamer.v1 import legacy
 from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
-from dreamer_tf.engine.loop.method import Batch
+from dreamer_tf.engine.loop.method import Batch, Schedule
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.guard.update.watched import weights_of
@@ -28,6 +28,8 @@ _CALIBRATION_EPISODES = 200
 
 class DreamerMethod(WorldModelMethod):
     """Dreamer's `Method`. It explores around a sample of the actor, and evaluates its mode."""
+
+    agent: Dreamer
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
         self.agent = self.dynamics = Dreamer(config, spec)
@@ -93,7 +95,7 @@ def explore(
     return tf.where(replaced, one_hot_argmax(draws, counts), actions)
 
 
-class Rounds:
+class Rounds(Schedule):
     """Dreamer's `Schedule`: `pretrain` updates, then `train_steps` every `train_every` steps.
 
     Rounds that passed after a checkpoint, but whose episodes were stored, are made up.

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.images import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.settings.schema import (
     Amount,
     Count,
-    ObjectName,
     Positive,
     Precision,
     Share,
@@ -26,14 +25,9 @@ IMAGE_STRIDE = 16  # Four halvings.
 _ATARI_SIDES = (96, 96)
 
 
-class DreamerV3Config(LoopConfig):
-    WEIGHT_SETTINGS = (
-        "agent", "deter_size", "blocks", "hidden_size", "stoch_size", "classes", "num_units",
-        "mlp_layers", "cnn_depth", "bins",
-    )  # fmt: skip
+class DreamerV3Config(WorldModelConfig):
     LEAST_PREFILL = 0
     PREFERS_BFLOAT16 = True
-    HAS_WORLD_MODEL = True
     CLONING = 5.0
 
     agent: Literal["v3"] = "v3"
@@ -84,10 +78,6 @@ class DreamerV3Config(LoopConfig):
     """Two-hot bins of the reward head and the critic; an odd number."""
     unimix: Annotated[Positive, pydantic.Field(lt=1)] = 0.01
     """Uniform share in the distribution of the stochastic state."""
-    encoder: ObjectName | None = None
-    """<module>:<function> that returns a Keras model, to take the place of the encoders."""
-    extra_loss: ObjectName | None = None
-    """<module>:<function or layer> for a further loss term, from the latents and their batch."""
 
     free_nats: Amount = 1.0
     """Floor on each row's KL divergence."""
@@ -160,16 +150,16 @@ class DreamerV3Config(LoopConfig):
         rows, newest = super().replay_rows(memory, row_bytes + latent)
         return (self.replay_capacity, True) if self.replay_capacity <= rows else (rows, newest)
 
-    def workload(self, spaces: Spec) -> Workload:
+    def workload(self, spec: Spec) -> Workload:
         rows = self.batch_size * self.batch_length * self.horizon  # The heads see them all.
-        return Workload(rows, max(self.num_units, self.deter_size), bool(spaces.images))
+        return Workload(rows, max(self.num_units, self.deter_size), bool(spec.images))
 
-    def least_memory(self, spaces: Spec) -> int:
+    def least_memory(self, spec: Spec) -> int:
         """Counts the recurrent weights with their gradients and moments, and large activations."""
         deter = self.deter_size
         weights = deter * (4 * deter // self.blocks + 6 * self.hidden_size + 4 * self.num_units)
         row = self.horizon * (deter + 4 * self.mlp_layers * self.num_units + 4 * self.bins)
-        if spaces.images:
-            row += 5 * self.cnn_depth * math.prod(spaces.image_sides)
+        if spec.images:
+            row += 5 * self.cnn_depth * math.prod(spec.image_sides)
         value_bytes = 4 if self.precision == "32" else 2
         return 16 * weights + self.batch_size * self.batch_length * row * value_bytes

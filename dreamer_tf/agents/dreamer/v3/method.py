@@ -1,7 +1,6 @@
 """DreamerV3 as the shared trainer runs it: how it acts, when it trains, and on what."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,21 @@ from dreamer_tf.agents.dreamer.method import WorldModelMethod
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.engine.loop.method import Batch
+from dreamer_tf.engine.loop.method import Batch, Schedule
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.episodes import EpisodeCache
 
 
 class DreamerV3Method(WorldModelMethod):
     """DreamerV3's `Method`. It always samples the actor, and adds no noise."""
 
+    agent: DreamerV3
+
     def __init__(self, config: DreamerV3Config, spec: Spec) -> None:
         self.agent = self.dynamics = DreamerV3(config, spec)
         super().__init__(self.agent)
         self.schedule = Ratio(config, lambda: self._replay.rows)
-        self.initial_metrics: Mapping[str, float] = {}
         self.training_policy = self.evaluation_policy = self.sampling_policy
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
@@ -44,17 +43,8 @@ class DreamerV3Method(WorldModelMethod):
         flags = {"is_first": never, "is_last": never, "discount": np.ones(never.shape, np.float32)}
         return steps(*never.shape) | flags | {"replay/context": context}
 
-    def calibrate(self, store: EpisodeCache) -> None:
-        """Symlog needs no statistics."""
 
-    def explore(self, step: int) -> Mapping[str, float]:
-        return {}
-
-    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
-        raise UsageError(f"{path} is of the original Dreamer, which is --agent v1.")
-
-
-class Ratio:
+class Ratio(Schedule):
     """DreamerV3's `Schedule`: `train_ratio` rows are replayed for each one that is collected.
 
     Updates start once there is a window for each batch row, with no catching up; with a dataset, at
@@ -63,8 +53,6 @@ class Ratio:
     Args:
         rows: Counts the rows that can be replayed, the first of each episode included.
     """
-
-    has_rounds = False
 
     def __init__(self, config: DreamerV3Config, rows: Callable[[], int]) -> None:
         self.owed, self.end = 0, config.steps
@@ -75,6 +63,7 @@ class Ratio:
         self._may_be_behind = False
 
     def advance(self, step: int) -> None:
+        """It sees by itself when rows are gone, so the schedule needs no `rewind`."""
         config = self._config
         rows = self._rows() - max(0, step - self.end) // config.action_repeat
         first = 1 if config.dataset else self._batch + config.envs * config.batch_length
@@ -86,12 +75,6 @@ class Ratio:
         new = 1 if self._counted is None else max(0, rows - self._counted)
         batches, self._earned = divmod(self._earned + new * config.train_ratio, self._batch)
         self.owed, self._counted = self.owed + int(batches), rows
-
-    def rewind(self, step: int) -> None:
-        """`advance` sees by itself that rows are gone."""
-
-    def inherit(self, step: int) -> None:
-        """No original's checkpoint is read."""
 
     def updates_in(self, steps: int) -> int:
         return int(steps / self._config.action_repeat * self._config.train_ratio / self._batch)
