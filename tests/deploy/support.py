@@ -44,7 +44,7 @@ FLAGS_BY_KIND = {
 
 @once
 def exported(folder, kind):
-    """A run of Dreamer in `run`, which has been resumed once, and its `export`. Mark a test `eager`."""
+    """A `run` of Dreamer that was resumed once, and its `export`. It is for `eager` tests."""
     logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
     assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
     assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0

@@ -107,10 +107,11 @@ def test_a_gpus_program_matches_the_reference_and_refuses_every_fault(monkeypatc
     assert_matches_the_reference(injector.learner, spaces, 1e-4)
     # That each of them is blamed on the right module is the same without XLA.
     for module, place in itertools.product(injector.names, PLACES):
-        injector.clear()
         if injector.inject(module, place, np.nan):
             with pytest.raises(Refused):
                 injector.learner.update(batch_for(spaces))
+            injector.undo()
+    injector.learner.update(batch_for(spaces))
 
 
 def test_which_modules_each_loss_trains():

@@ -1,6 +1,7 @@
 """`--agent v3` through the commands."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.update.probe import Probe
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
@@ -72,8 +74,10 @@ def test_a_seed_repeats_through_a_fault_that_can_be_replayed(tmp_path, monkeypat
 
     real = StreamReplay.sample
     monkeypatch.setattr(StreamReplay, "sample", sample)
-    for name in "ab":
-        assert train(tmp_path / name, "Brief", steps=36, horizon=1) == 0
+    with monkeypatch.context() as patch:  # The runs skip their own diagnoses, which are slow.
+        patch.setattr(Probe, "__call__", mock.Mock(side_effect=MemoryError))
+        for name in "ab":
+            assert train(tmp_path / name, "Brief", steps=36, horizon=1) == 0
     metrics = read_metrics(tmp_path / "a")
     assert metrics == read_metrics(tmp_path / "b")
     assert max(line.get("skips", 0) for line in metrics) == 1
