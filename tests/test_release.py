@@ -317,7 +317,7 @@ def test_a_run_of_mlagents_of_571b119_learns_on(trainer, behavior, recent, capsy
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
     assert softlearning.main(["diagnose", str(STORED / "incident")]) == 0
     assert "Reproduced: the output of ensemble is not finite" in capsys.readouterr().out
-    assert len(list(demos.read(STORED / "pole.demo").transitions("realigned"))) == 10
+    assert len(demos.read(STORED / "pole.demo").transitions("realigned")["dones"]) == 10
     buffer = Buffer.load(STORED / "max/40.buffer", {"env_name": CAR, "squash_actions": False})
     assert buffer.size == 40
     for path in STORED.glob("**/healthy/*.npz"):

@@ -1,50 +1,28 @@
 """Runs a policy for however many agents ask, with a few graphs, and keeps their memories."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.envs.steps import Steps, grown
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import OutlierBounds
-from softlearning_tf.algorithms.parts.pool import Arrays
-from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MEMORIES, masks_of, stacked
-
-
-class _WithExtras:
-    """A policy whose action is followed by what its trainer must know of the decision.
-
-    Attributes:
-        widths: Those of the extras, in their order.
-    """
-
-    def __init__(self, policy: Policy, deterministic: bool) -> None:
-        self._policy, self._deterministic = policy, deterministic
-        self.inputs, self.initial_state = policy.inputs, policy.initial_state
-        count, branches = policy.behavior.continuous, policy.behavior.branches
-        widths = {ENTROPIES: 1, MEMORIES: policy.memory_size}
-        widths |= {} if policy.is_sac else {DRAWS: count, LOG_PROBS: count + len(branches)}
-        self.widths = {key: width for key, width in widths.items() if width}
-
-    def __call__(
-        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        choices, following = self._policy.decide(observation, state)
-        drawn = choices.draw(ZeroNoise() if self._deterministic else noise)
-        extras = {ENTROPIES: choices.entropy()[:, None], MEMORIES: state, DRAWS: drawn[0]}
-        if LOG_PROBS in self.widths:
-            extras[LOG_PROBS] = choices.separate_log_probs(*drawn)
-        return tf.concat([choices.action(*drawn), *map(extras.get, self.widths)], 1), following
+from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MEMORIES, masks_of
 
 
 class Acting:
-    """Agents are padded to a power of two. Each episode's memory starts from zeros."""
+    """Decides for any number of agents, padded to a power of two. Memories start from zeros.
+
+    It is also the guard's `Policy`, whose action is followed by what a trainer must know of it.
+
+    Attributes:
+        extras: By name, the columns that follow the action in a decision.
+    """
 
     def __init__(
         self,
@@ -53,38 +31,41 @@ class Acting:
         mode: Mode = "guard",
         bounds: OutlierBounds | None = None,
     ) -> None:
+        self.policy, self._deterministic = policy, deterministic
+        self.inputs, self.initial_state = policy.inputs, policy.initial_state
+        self.runner_for = functools.cache(lambda size: PolicyRunner(self, size, mode=mode))
         self._bounds = bounds or OutlierBounds(0)
-        self.policy, self._noting = policy, _WithExtras(policy, deterministic)
-        self.runner_for = functools.cache(lambda size: PolicyRunner(self._noting, size, mode=mode))
-        self._memories: dict[int, np.ndarray] = {}  # By episode.
-        self._blank = np.zeros(policy.memory_size, np.float32)
+        self._memories = np.zeros((0, policy.memory_size), np.float32)  # By id.
+        actions, widths = policy.spec.actions, {ENTROPIES: 1, MEMORIES: policy.memory_size}
+        if not policy.is_sac:
+            widths |= {DRAWS: actions.continuous, LOG_PROBS: len(actions.low)}
+        ends = zip(widths.items(), actions.size + np.cumsum([*widths.values()]), strict=True)
+        self.extras = {key: slice(end - width, end) for (key, width), end in ends if width}
 
-    def __call__(self, trajectories: Sequence[Trajectory[Entry]], key: np.ndarray) -> np.ndarray:
-        """Returns the actions, and appends to each trajectory's `extras`.
+    def decide(self, steps: Steps, key: np.ndarray) -> np.ndarray:
+        """Returns each row's action, followed by its `extras`.
 
         Raises:
             Refused: An action rests on a number that is not finite.
         """
-        size = 1 << (len(trajectories) - 1).bit_length()
-        padded = [*trajectories, *[trajectories[0]] * (size - len(trajectories))]
-        runner, entries = self.runner_for(size), [trajectory.steps[-1] for trajectory in padded]
+        count, size = len(steps), 1 << (len(steps) - 1).bit_length()
+        runner, rows = self.runner_for(size), np.arange(size)
+        rows[count:] = 0
+        seen = self._bounds.apply(steps.observation) | masks_of(steps)
         if self.policy.memory_size:
-            runner.state = np.array([self._memories.get(t.episode, self._blank) for t in padded])
-        rows = runner(
-            self._bounds.apply(stacked(entries)) | masks_of(entries), np.zeros(size, bool), key
-        )
+            self._memories = grown(self._memories, steps.id.max() + 1)
+            runner.state = self._memories[steps.id[rows]]
+        decisions = runner({k: x[rows] for k, x in seen.items()}, steps.is_first[rows], key)
         if self.policy.memory_size:
-            episodes = (trajectory.episode for trajectory in trajectories)
-            self._memories.update(zip(episodes, runner.state.numpy(), strict=False))
-        width = self.policy.behavior.action_size
-        for trajectory, extras in zip(trajectories, rows[:, width:], strict=False):
-            trajectory.extras.append(extras)
-        return rows[: len(trajectories), :width]
+            self._memories[steps.id] = runner.state.numpy()[:count]
+        return decisions[:count]
 
-    def extras_of(self, trajectory: Trajectory[Entry]) -> Arrays:
-        """A row for each of its actions, by column."""
-        rows, widths = np.array(trajectory.extras[: len(trajectory.actions)]), self._noting.widths
-        return dict(zip(widths, np.split(rows, np.cumsum([*widths.values()]), 1), strict=False))
-
-    def forget(self, episode: int) -> None:
-        self._memories.pop(episode, None)
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        choices, following = self.policy.decide(observation, state)
+        drawn = choices.draw(ZeroNoise() if self._deterministic else noise)
+        extras = {ENTROPIES: choices.entropy()[:, None], MEMORIES: state, DRAWS: drawn[0]}
+        if LOG_PROBS in self.extras:
+            extras[LOG_PROBS] = choices.separate_log_probs(*drawn)
+        return tf.concat([choices.action(*drawn), *map(extras.get, self.extras)], 1), following

@@ -3,9 +3,9 @@
 import tensorflow as tf
 
 from dreamer_tf import seeds
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Method
@@ -18,11 +18,11 @@ from softlearning_tf.mlagents.sac.losses import SAC
 
 
 class Agent:
-    """Made in the current Keras precision."""
+    """A behaviour's networks and optimisers, in the current Keras precision."""
 
-    def __init__(self, config: BehaviorConfig, behavior: Behavior, seed: int) -> None:
+    def __init__(self, config: BehaviorConfig, spec: Spec, seed: int) -> None:
         rng, self.config = seeds.generator(seed, "weights"), config
-        self.policy = Policy(config, behavior, rng)
+        self.policy = Policy(config, spec, rng)
         self.signals = RewardSignals(config.reward_signals, self.policy, rng)
         self.method: Method = (
             SAC(config, self.policy, self.signals, rng)
@@ -45,18 +45,17 @@ class Agent:
 
     def _clone(self, step: Step, batch: Tensors) -> Tensors:
         """Fits the action that would be sent. Each sequence starts with a blank memory."""
-        policy, behavior = self.policy, self.policy.behavior
+        policy, actions = self.policy, self.policy.spec.actions
         expert, length = Rows.of(batch, policy, DEMO), self.config.network_settings.sequence_length
         memory = Memory(policy.initial_state(expert.actions.shape[0] // length), length)
         choices, loss = policy.choices(policy.normalized(expert.inputs), None, memory), 0.0
-        values, chosen = tf.split(expert.actions, [behavior.continuous, -1], axis=1)
+        values, chosen = tf.split(expert.actions, [actions.continuous, -1], axis=1)
         valid = batch[VALID][:, None] if VALID in batch else True
         if choices.continuous:
             sent = choices.in_bounds(choices.continuous.sample(step.noise))
             loss += step.mean(tf.square(sent - values), valid)
         if choices.discrete:
-            loss -= step.mean(choices.discrete.log_prob(chosen)[:, None], valid) / len(
-                behavior.branches
-            )
+            log_probs = choices.discrete.log_prob(chosen)[:, None]
+            loss -= step.mean(log_probs, valid) / len(actions.counts)
         loss = step.minimize(self._cloning, {"cloning": loss}, batch[CLONING_RATE])
         return {"Losses/Pretraining Loss": loss}

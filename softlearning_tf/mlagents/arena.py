@@ -1,27 +1,121 @@
-"""Games as an arena. A game cannot be reset, so a spoilt episode is played out idly."""
+"""Steps a run's games together. A game cannot be reset, so a spoilt episode is played out idly."""
 
 import collections
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.arena import AgentId
-from dreamer_tf.envs.faults.constant_check import ConstantCheck
-from dreamer_tf.envs.faults.finite_check import REWARD, Fault, FiniteCheck
-from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, Cut, FaultStreaks, flaw_in
+from dreamer_tf.engine.collector import Collector
+from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck
+from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, Trajectory, grown
 from dreamer_tf.errors import NumericalFault, UsageError
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Game, Statistic, short_name, team_of
-from softlearning_tf.mlagents.groups import Groups
-from softlearning_tf.mlagents.parameters import Sampler
+from dreamer_tf.symptoms import Symptoms
+from softlearning_tf.mlagents.games import AGENT_ID, TEAM, Game, Statistic, short_name, team_of
+from softlearning_tf.mlagents.groups import GROUP, Groups, ungrouped
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
+_LABEL = "observation {}"
 
-_Reports = list[tuple[AgentId, Entry | Cut | None]]
+
+class Actor(Protocol):
+    """Acts for one behaviour through its collector, and takes the trajectories."""
+
+    collector: Collector
+
+    def take(self, trajectory: Trajectory) -> None: ...
+
+
+class Behavior:
+    """The agents of one behaviour, in all games and teams, under small ids that are used again.
+
+    Attributes:
+        teams: Those on which it has appeared.
+        needs_rewards: Whether the game's rewards are all that it learns from.
+        times: By id, the rows of the episode so far. If that is spoilt, minus those since then.
+        actions: By id, the latest.
+    """
+
+    def __init__(self, spec: Spec, is_scored: bool) -> None:
+        self.spec, self.teams, self.needs_rewards = spec, set[int](), True
+        self.finite_check = FiniteCheck(is_scored, label=_LABEL)
+        self.constant_check = ConstantCheck(spec.images, _LABEL)
+        self.times, self.actions = np.zeros(0, int), np.zeros((0, spec.actions.size), np.float32)
+        self.free_ids: list[int] = []
+        self._new_ids = itertools.count()
+
+    def new_id(self) -> int:
+        id = self.free_ids.pop() if self.free_ids else next(self._new_ids)
+        self.times, self.actions = grown(self.times, id + 1), grown(self.actions, id + 1)
+        self.times[id] = self.actions[id] = 0
+        return id
+
+    def decide(self, collector: Collector) -> None:
+        """Asks for the actions of those who wait. Without any, their episodes are spoilt."""
+        if waiting := collector.waiting:
+            if decision := collector.decide():
+                self.actions[waiting.id] = decision[1]
+            else:
+                self.times[waiting.id] = -1
+
+
+class _Team:
+    """The agents that one game reports under one full name."""
+
+    def __init__(self, behavior: Behavior, number: int) -> None:
+        self.behavior, self._number, self.groups = behavior, number, Groups()
+        self._ids = collections.defaultdict[int, int](behavior.new_id)  # By the game's own.
+        self._waiting: Steps | None = None
+        behavior.teams.add(number)
+
+    def read(self, steps: Steps) -> Steps:
+        """Completes a game's rows, with the last ones first. Those of spoilt episodes go."""
+        if ends := np.count_nonzero(steps.is_last):
+            steps = steps[np.argsort(~steps.is_last, kind="stable")]
+        behavior, agents = self.behavior, steps.id.tolist()
+        ended = [self._ids.pop(x) if x in self._ids else behavior.new_id() for x in agents[:ends]]
+        ids = np.array(ended + [self._ids[agent] for agent in agents[ends:]])
+        times = behavior.times[ids]
+        named = {AGENT_ID: steps.id, TEAM: np.full(len(ids), self._number)}
+        is_spoilt, is_first = (times < 0) & (times > -_MOST_IGNORED), times <= 0
+        steps = steps.replace(
+            id=ids,
+            is_first=is_first,
+            action=np.where(is_first[:, None], 0, behavior.actions[ids]),
+            extras=ungrouped(len(ids)) | steps.extras | named,
+        )
+        behavior.times[ids] = np.where(is_spoilt, times - 1, np.maximum(times, 0) + 1)
+        behavior.free_ids += ended
+        self._waiting = steps[ends:] if ends else steps
+        return steps[~is_spoilt] if np.count_nonzero(is_spoilt) else steps
+
+    def answer(self) -> np.ndarray | None:
+        """Returns the actions for its last report. Idle ones take the first choice allowed."""
+        steps, self._waiting = self._waiting, None
+        if not steps:
+            return None
+        actions, is_idle = self.behavior.actions[steps.id], self.behavior.times[steps.id] < 0
+        if np.count_nonzero(steps.extras[GROUP]):
+            self.groups.note(steps[~is_idle], actions[~is_idle])
+        if np.count_nonzero(is_idle):
+            zeros = np.zeros((len(steps), self.behavior.spec.actions.continuous))
+            actions[is_idle] = np.hstack([zeros, steps.mask])[is_idle]
+        return actions
+
+    def lose(self) -> Steps:
+        """Returns a lost row for each open episode, and forgets them."""
+        ids = list(self._ids.values())
+        self.behavior.free_ids += ids
+        self._ids.clear()
+        self.groups.pending.clear()
+        return Steps.of(ids, {}, is_lost=np.ones(len(ids), bool))
 
 
 class GameArena:
-    """A seat's behaviour is the short name, and its agent the full name with the agent's id.
+    """Checks what the games report, hands it to each behaviour's actor, and answers them.
 
     Args:
         max_faults: Steps in a row on which a game may spoil episodes; one more stops the run.
@@ -31,9 +125,8 @@ class GameArena:
 
     Attributes:
         behaviors: By short name, those that have reported so far.
-        teams: Those on which each has appeared.
-        monotonies: What is known of each one's readings.
-        statistics: The games' own, of the last `receive`.
+        statistics: The games' own, of the last step.
+        count: Calls of `step` so far.
     """
 
     def __init__(
@@ -44,156 +137,113 @@ class GameArena:
         while_waiting: Callable[[], None] = lambda: None,
         is_scored: bool = False,
     ) -> None:
-        self._games, self._while_waiting = games, while_waiting
-        self._checks_reports = max_faults is not None
-        self.streaks = FaultStreaks(len(games), max_faults or 0, warn)
-        self._check = FiniteCheck(is_scored)
-        self.monotonies: dict[str, ConstantCheck] = {}
+        self.games, self._while_waiting, self._is_scored = games, while_waiting, is_scored
+        self._is_checked = max_faults is not None
+        self._streaks = FaultStreaks(len(games), max_faults or 0, warn)
         self.behaviors: dict[str, Behavior] = {}
-        self.teams = collections.defaultdict[str, set[int]](set)
         self.statistics: list[Statistic] = []
-        self._groups = Groups()
-        self._spoilt = 0
-        self._introduced: set[tuple[int, str]] = set()
-        self._lengths: dict[AgentId, int] = {}  # The decisions of each sound episode.
-        self._ignored: dict[AgentId, int] = {}  # And those of each spoilt one, since its fault.
-        self._waiting: list[tuple[AgentId, Entry]] = []
-        self._received: _Reports | None = None
+        self.count = self._spoilt = 0
+        self._teams: list[dict[str, _Team]] = [{} for _ in games]  # By full name.
+        self._received: list[tuple[int, str, Steps]] | None = None
 
     @property
     def faults(self) -> int:
         """Episodes that a game has spoilt, and times that one has crashed."""
-        return self._spoilt + sum(game.faults for game in self._games)
+        return self._spoilt + sum(game.faults for game in self.games)
 
     @property
-    def spaces(self) -> Mapping[str, Any]:
-        """The games' `spaces`, which they all share."""
-        return self._games[0].spaces
+    def latest_fault(self) -> str:
+        return self._streaks.latest
 
-    def look_ahead(self) -> None:
-        """Waits for the games' first reports, so that `behaviors` is known, and keeps them."""
-        self._received = self.receive()
+    def symptoms(self, is_final: bool) -> Symptoms:
+        found: Symptoms = {}
+        for name, behavior in self.behaviors.items():
+            for key, symptom in behavior.constant_check.symptoms(is_final).items():
+                if key != "constant_reward" or behavior.needs_rewards:
+                    named = symptom and symptom._replace(evidence=f"{name}: {symptom.evidence}")
+                    found[key] = found.get(key) or named
+        return found
 
-    def receive(self) -> _Reports:
-        if self._received is not None:
-            reports, self._received = self._received, None
-            return reports
-        self.statistics = []
-        return [report for index in range(len(self._games)) for report in self._read(index)]
+    def receive(self) -> list[tuple[int, str, Steps]]:
+        """Waits for the reports of the next `step`: each game's index, a short name, and rows."""
+        if self._received is None:
+            self.statistics = []
+            self._received = [x for index in range(len(self.games)) for x in self._read(index)]
+        return self._received
 
-    def send(self, actions: Mapping[AgentId, np.ndarray]) -> _Reports:
-        """An agent that has no action here gets an idle one."""
-        answers: list[dict[str, list[np.ndarray]]] = [{} for _ in self._games]
-        for seat, entry in self._waiting:
-            if (action := actions.get(seat)) is None:
-                action = self.behaviors[seat.behavior].idle(entry.allowed)
-            else:
-                self._groups.note(seat, entry, action)
-            answers[seat.simulator].setdefault(seat.agent[0], []).append(action)
-        self._waiting = []
-        stacked = [{name: np.array(rows) for name, rows in answer.items()} for answer in answers]
-        for answer in stacked:
+    def step(self, actor_for: Callable[[str], Actor]) -> None:
+        """Gives an action to every agent that awaits one."""
+        received, self._received = self.receive(), None
+        for index, name, steps in received:
+            actor = actor_for(name)
+            for trajectory in actor.collector.add(steps)[1]:
+                actor.take(trajectory)
+                if not trajectory.is_cut:  # The game has given experience again.
+                    self._streaks.end(index)
+        for name in dict.fromkeys(name for _, name, steps in received if not steps.is_last.all()):
+            self.behaviors[name].decide(actor_for(name).collector)
+        answers = [
+            {name: rows for name, team in teams.items() if (rows := team.answer()) is not None}
+            for teams in self._teams
+        ]
+        for answer in answers:
             if flaw := flaw_in({f"For {name}, an action": rows for name, rows in answer.items()}):
                 raise NumericalFault(f"{flaw}.")
-        for game, answer in zip(self._games, stacked, strict=True):
+        for game, answer in zip(self.games, answers, strict=True):
             game.send(answer)
-        return []
+        self.count += 1
 
-    def abandon(self, seats: Collection[AgentId]) -> None:
-        for seat in seats:
-            self._lengths.pop(seat, None)
-            self._ignored[seat] = 1
-            self._check.forget(seat)
-
-    def change(self, parameters: Mapping[str, Sampler], reset: bool) -> None:
-        """Sends new values to every game. A `reset` costs all open episodes."""
-        for game in self._games:
-            game.set_parameters(parameters)
-            if reset:
-                game.reset()
-
-    def note_sound(self, seat: AgentId) -> None:
-        """Ends its game's streak of faults, since that has given experience again."""
-        self.streaks.end(seat.simulator)
-
-    def _read(self, index: int) -> _Reports:
-        report = self._games[index].receive(self._while_waiting)
-        flaws: list[tuple[str, Fault]] = []
+    def _read(self, index: int) -> list[tuple[int, str, Steps]]:
+        report, teams = self.games[index].receive(self._while_waiting), self._teams[index]
         self.statistics += [x for x in report.statistics if index == 0 or x.kind != "latest"]
-        reports: _Reports = []
-        if report.is_fresh:
-            reports += [(seat, None) for seat in self._lengths if seat.simulator == index]
-            for seat, _ in reports:
-                self._check.forget(seat)
-            self._lengths = {s: n for s, n in self._lengths.items() if s.simulator != index}
-            self._ignored = {s: n for s, n in self._ignored.items() if s.simulator != index}
-        for name, entries in report.entries.items():
-            self._introduce(index, name)
-            # An id may end one episode and begin the next in the same step.
-            for entry in sorted(entries, key=lambda entry: not entry.done):
-                seat = AgentId(index, short_name(name), (name, entry.agent))
-                length, ignored = self._lengths.get(seat, 0), self._ignored.pop(seat, 0)
-                counts, count = self._lengths, length + 1
-                if 0 < ignored < _MOST_IGNORED:
-                    counts, count = self._ignored, ignored + 1
-                elif fault := self._fault_in(seat, entry):
-                    flaws.append((f"agent {entry.agent} of {name}, at step {length}", fault))
-                    reports.append((seat, _in_place_of(entry, fault)))
-                    if fault.outcome != "mended":
-                        counts, count = self._ignored, 1
-                else:
-                    reports.append((seat, entry))
-                self._lengths.pop(seat, None)
-                if not entry.done:
-                    counts[seat] = count
-                    self._waiting.append((seat, entry))
+        found = [(name, team.lose()) for name, team in teams.items()] if report.is_fresh else []
+        flaws: list[tuple[str, int, Fault]] = []
+        for name, rows in report.steps.items():
+            team = teams.get(name) or self._introduce(index, name)
+            if (steps := team.read(rows)) and self._is_checked:
+                steps = _checked(steps, team.behavior, name, flaws)
+            found.append((name, team.groups.with_mates(steps)))
         if flaws:
             self._tell(index, flaws)
-        return self._groups.with_mates(reports)
+        return [(index, short_name(name), steps) for name, steps in found if steps]
 
-    def _fault_in(self, seat: AgentId, entry: Entry) -> Fault | None:
-        if not self._checks_reports:
-            return None
-        readings: dict[str, Any] = {_label(i): x for i, x in enumerate(entry.observations)}
-        if seat in self._lengths or entry.reward:  # An episode's first report has no reward.
-            readings[REWARD] = entry.reward
-        self.monotonies[seat.behavior].look(readings, entry.done and not entry.interrupted)
-        return self._check.look(seat, readings, entry.done)
-
-    def _tell(self, index: int, flaws: Sequence[tuple[str, Fault]]) -> None:
+    def _tell(self, index: int, flaws: Sequence[tuple[str, int, Fault]]) -> None:
         self._spoilt += len(flaws)
-        (place, fault), others = flaws[0], f" (and {len(flaws) - 1} more)" if flaws[1:] else ""
+        (agent, time, fault), others = flaws[0], f" (and {len(flaws) - 1} more)" * (len(flaws) > 1)
         blame = (
-            f"In {self._games[index].name}, {place} of an episode: {fault.flaw}{others}. The fault "
-            "is the game's."
+            f"In {self.games[index].name}, {agent}, at step {time} of an episode: "
+            f"{fault.flaw}{others}. The fault is the game's."
         )
         if fault.outcome == "mended":
-            return self.streaks.tell(blame, fault.consequence)
-        if any(fault.sound_steps >= USEFUL_STEPS for _, fault in flaws):
-            self.streaks.end(index)
-        self.streaks.add(index, blame, fault.consequence)
+            return self._streaks.tell(blame, fault.consequence)
+        if any(time > USEFUL_STEPS for _, time, _ in flaws):
+            self._streaks.end(index)
+        self._streaks.add(index, blame, fault.consequence)
 
-    def _introduce(self, index: int, full_name: str) -> None:
-        if (index, full_name) not in self._introduced:
-            self._introduced.add((index, full_name))
-            self.teams[short_name(full_name)].add(team_of(full_name))
-            behavior = self._games[index].behaviors[full_name]
-            known = self.behaviors.setdefault(short_name(full_name), behavior)
-            images = [_label(i) for i, sensor in enumerate(behavior.sensors) if sensor.is_image]
-            self.monotonies.setdefault(short_name(full_name), ConstantCheck(images))
-            if (behavior.outline, behavior.sensors) != (known.outline, known.sensors):
-                raise UsageError(
-                    f"{full_name} has {behavior.outline}; other agents {known.outline}."
-                )
+    def _introduce(self, index: int, full_name: str) -> _Team:
+        spec, name = self.games[index].specs[full_name], short_name(full_name)
+        behavior = self.behaviors.setdefault(name, Behavior(spec, self._is_scored))
+        if spec != behavior.spec:
+            raise UsageError(
+                f"{full_name} has {spec.outline}; other agents {behavior.spec.outline}."
+            )
+        return self._teams[index].setdefault(full_name, _Team(behavior, team_of(full_name)))
 
 
-def _label(sensor: int) -> str:
-    return f"observation {sensor}"
-
-
-def _in_place_of(entry: Entry, fault: Fault) -> Entry | Cut | None:
-    if fault.outcome in ("cut", "dropped"):
-        return Cut() if fault.outcome == "cut" else None
-    observations = [fault.readings[_label(index)] for index in range(len(entry.observations))]
-    reward, done = fault.readings.get(REWARD, 0.0), entry.done or fault.outcome == "ended"
-    return entry._replace(observations=observations, reward=reward, done=done, is_flawed=True)
+def _checked(
+    steps: Steps, behavior: Behavior, name: str, flaws: list[tuple[str, int, Fault]]
+) -> Steps:
+    """Returns the rows, with flawed ones lost or mended. Adds those to `flaws`, with their time."""
+    behavior.constant_check.look(steps)
+    steps, faults = behavior.finite_check(steps)
+    for fault in faults:
+        id, agent = steps.id[fault.row], steps.extras[AGENT_ID][fault.row]
+        flaws.append((f"agent {agent} of {name}", behavior.times[id] - 1, fault))
+        if fault.outcome != "mended":
+            behavior.times[id] = -1
+    # A task's image that is not finite cannot be bytes, and makes floats of the rows beside it.
+    for key, image in behavior.spec.images.items():
+        if (values := steps.observation[key]).dtype != image.dtype:
+            pixels = np.nan_to_num(values).clip(0, 255).astype(image.dtype)
+            steps = steps.replace(observation=steps.observation | {key: pixels})
+    return steps

@@ -6,11 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.layers import Dense, chained
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.attention import Attention, embedding, layer_norm, on_members
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
 from softlearning_tf.mlagents.visual import image_encoder
 
@@ -25,8 +25,8 @@ def joined(*parts: tf.Tensor | None) -> tf.Tensor:
 class Encoder:
     """Joins the vector, each image's code, and what attention makes of the entities."""
 
-    def __init__(self, build: Builder, settings: config.Network, behavior: Behavior) -> None:
-        blank = Inputs.blank(behavior)
+    def __init__(self, build: Builder, settings: config.Network, spec: Spec) -> None:
+        blank = Inputs.blank(spec)
         self._images = [
             image_encoder(build, f"image{index}", settings, image.shape[1:])
             for index, image in enumerate(blank.images)
@@ -87,15 +87,15 @@ class Body:
         self,
         build: Builder,
         settings: config.Network,
-        behavior: Behavior,
+        spec: Spec,
         normalize: bool = False,
         action_size: int = 0,
     ) -> None:
-        size, units = Inputs.blank(behavior).vector.shape[1], settings.hidden_units
+        size, units = Inputs.blank(spec).vector.shape[1], settings.hidden_units
         self.statistics = build.add(Statistics(size)) if normalize and size else None
-        self._encoder = Encoder(build, settings, behavior)
+        self._encoder = Encoder(build, settings, spec)
         is_hyper = settings.goal_conditioning_type == "hyper"
-        self._goals = _goal_columns(behavior, units) if is_hyper else []
+        self._goals = _goal_columns(spec, units) if is_hyper else []
         plain = settings.num_layers - bool(self._goals)
         self._hidden = chained([build.hidden(f"h{index}", units) for index in range(plain)])
         if self._goals:
@@ -113,17 +113,16 @@ class Body:
         return self._last(hidden, joined(*parts))
 
 
-def _goal_columns(behavior: Behavior, units: int) -> list[tuple[int, int]]:
+def _goal_columns(spec: Spec, units: int) -> list[tuple[int, int]]:
     """Where each goal begins in an `Encoder`'s result, and its width. Entities have no place."""
-    goals = [sensor for sensor in behavior.sensors if sensor.is_goal]
+    everything = spec.observations.values()
+    goals = [sensor for sensor in everything if sensor.is_goal]
     if goals[1:] and any(len(sensor.shape) == 2 for sensor in goals):
         raise UsageError(
             "The game has a goal of variable length beside another goal. To treat both as ordinary "
             "observations, set goal_conditioning_type: none in each network_settings."
         )
-    sensors = [
-        sensor for rank in (1, 3) for sensor in behavior.sensors if len(sensor.shape) == rank
-    ]
+    sensors = [sensor for rank in (1, 3) for sensor in everything if len(sensor.shape) == rank]
     sizes = [units if sensor.is_image else sensor.shape[0] for sensor in sensors]
     places = zip(sensors, np.cumsum([0, *sizes]).tolist(), sizes, strict=False)
     return [(start, size) for sensor, start, size in places if sensor.is_goal and size]

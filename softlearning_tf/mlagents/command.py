@@ -1,21 +1,23 @@
 """`softlearning mlagents`: the flags of `mlagents-learn` and its YAML, to a `Run`."""
 
+import json
 import os
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent
-from dreamer_tf.engine.options import Resuming
+from dreamer_tf.engine.options import Resuming, require_choice
 from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
-from softlearning_tf.mlagents import demos, document, resuming, system
+from softlearning_tf.mlagents import demos, document, system
 from softlearning_tf.mlagents.config import (
     AGENT,
     CheckpointSettings,
@@ -42,7 +44,17 @@ _BLOCKS: dict[str, type[Settings]] = {
     "engine_settings": EngineSettings,
     "checkpoint_settings": CheckpointSettings,
 }
+_RENAMED = {"env": "env_path", "load": "resume"}
 _TASK_OPTIONS = ("task", "behavior", "env_kwargs", "observation", "observation_keys")
+# `record` plays in float32, and has no guard but that of its games.
+_TRAINING_FLAGS = {
+    *GuardConfig.model_fields,
+    "precision",
+    "tf32",
+    "old_episodes",
+    "initialize_from",
+}
+_TRAINING_FLAGS -= {"max_env_faults", "env_timeout"}
 
 
 class _Others(Settings):
@@ -80,25 +92,22 @@ _ABBREVIATED = {
 def main(words: Sequence[str]) -> None:
     is_recording = "record" in words[:1]
     kinds: list[type[Settings]] = [*_BLOCKS.values(), Options, consent.Consent, _Others, _Recording]
-    line = CommandLine([*kinds, Resuming], None, _ABBREVIATED)
-    flags, paths = _parsed(line, words[is_recording:] or ["--help"])
+    line = CommandLine([*kinds, Resuming], None, _ABBREVIATED, rest="env_args", dashed=True)
+    flags, paths = line.parse_with_words(words[is_recording:] or ["--help"])
     if flags.pop("help", False):
-        dashed = re.sub(r"--[\w\[\]]+", lambda flag: flag[0].replace("_", "-"), line.help())
-        print(_USAGE, dashed, sep="\n")
-        return
-    recording = _take(flags, _Recording)
+        return print(_USAGE, line.help(), sep="\n")
+    recording = _Recording.pop_fields(flags)
     if not is_recording:
         if recording:
             raise UsageError(f"--{min(recording)} is for `softlearning mlagents record`.")
-        system.train(read_run(flags, paths))
-        return
-    resuming.require_no_training_flags(flags)
+        return system.train(read_run(flags, paths))
+    if unused := _TRAINING_FLAGS & flags.keys():
+        raise UsageError(f"--{min(unused)} has no effect on record. Leave it out.")
     wanted = _Recording.from_values(recording)
     if not wanted.demo or wanted.demo.suffix != ".demo":
         raise UsageError("record needs --demo, with a file name that ends in .demo.")
-    if wanted.demo.exists() and not flags.pop("force", False):
+    if not flags.pop("force", False) and wanted.demo.exists():
         raise UsageError(f"{wanted.demo} exists. Give another name, or --force.")
-    flags.pop("force", None)
     system.record(read_run(flags | {"inference": True}, paths), wanted.demo, wanted.episodes)
 
 
@@ -108,13 +117,9 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     old_episodes = Resuming.choice_in(flags)
     if paths[1:]:
         raise UsageError(f"Unexpected argument {paths[1]!r}. Give one YAML file.")
-    others, allowed = _take(flags, _Others), consent.Consent.taken_from(flags)
-    flags |= {
-        new: others.pop(old)
-        for old, new in (("env", "env_path"), ("load", "resume"))
-        if old in others
-    }
-    given = {block: _take(flags, kind) for block, kind in _BLOCKS.items()}
+    others, allowed = _Others.pop_fields(flags), consent.Consent.taken_from(flags)
+    flags |= {new: others.pop(old) for old, new in _RENAMED.items() if old in others}
+    given = {block: kind.pop_fields(flags) for block, kind in _BLOCKS.items()}
     for block, kind in _BLOCKS.items():
         kind.from_values(given[block])  # So that an error names the flag.
     source = Path(os.path.expanduser(paths[0])) if paths else "The run's settings"
@@ -129,21 +134,16 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
         chosen = document.validated(document.merged(saved["document"], given), source)
     if not chosen.behaviors and chosen.default_settings is None:
         raise UsageError("The YAML needs `behaviors:`, with a block for each.")
-    settings, before = chosen.env_settings, saved.get("document", {}).get("env_settings", {})
-    seed = settings.seed if settings.seed >= 0 else before.get("seed", secrets.randbelow(10000))
-    earlier = dict(saved.get("options", {}), deterministic=False)
+    settings, before = chosen.env_settings, saved["options"] if saved else {}
+    if (seed := settings.seed) < 0:
+        seed = saved["document"]["env_settings"]["seed"] if saved else secrets.randbelow(10000)
+    earlier = before | {"deterministic": False}
     if "env_path" in given["env_settings"] or settings.env_path:
         earlier = {key: value for key, value in earlier.items() if key not in _TASK_OPTIONS}
     options = Options.from_values(earlier | flags)
     _require_one_device(options.devices)
-    trained_on = saved.get("options", {}).get("task")
-    if trained_on and options.task not in (None, trained_on) and not start.inference:
-        raise UsageError(
-            f"{results.path} was trained on {trained_on}, so it cannot resume on {options.task}. "
-            "To start from its weights, give another --run-id and --initialize-from."
-        )
-    if not start.inference:
-        resuming.require_same_task(results, saved.get("options", {}), options, old_episodes)
+    if saved and not start.inference:
+        _require_same_task(results, Options.from_values(before), options, old_episodes)
     player = None if options.task else settings.env_path and settings.env_path.absolute()
     settings = settings.model_copy(update={"seed": seed, "env_path": player})
     chosen = chosen.model_copy(update={"checkpoint_settings": start, "env_settings": settings})
@@ -155,18 +155,6 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
     consent.require(code_of(run.stored()), results.path, allowed, named, stored)
     _check(run, "env_path" in given["env_settings"])
     return run
-
-
-def _parsed(line: CommandLine, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    cut = next((i for i, word in enumerate(words) if re.fullmatch("--env[-_]ar?g?s?", word)), None)
-    flags, paths = line.parse_with_words(words[:cut])
-    if cut is not None or "env_args" in flags:
-        flags["env_args"] = [flags["env_args"]] if cut is None else list(words[cut + 1 :])
-    return flags, paths
-
-
-def _take(flags: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    return {name: flags.pop(name) for name in kind.model_fields if name in flags}
 
 
 def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> CheckpointSettings:
@@ -190,8 +178,39 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
         if Path(source) == Path(settings.run_id) and not settings.inference:
             raise UsageError("--initialize-from names the run that --force would overwrite.")
     if resume:
-        source = resuming.same_source(Results(path), source, "initialize_from" in given)
+        source = _same_source(Results(path), source, "initialize_from" in given)
     return settings.model_copy(update={"resume": resume, "initialize_from": source})
+
+
+def _same_source(results: Results, source: str | None, is_a_flag: bool) -> str | None:
+    """Returns `source` if the run was initialised from it, as when --resume joins its command.
+
+    Another is refused as a flag. In a YAML file it gives way, as in the original.
+    """
+    path = results.path / "configuration.yaml"
+    last = read_yaml(path) if source and path.is_file() else {}
+    if not source or last.get("checkpoint_settings", {}).get("initialize_from") == source:
+        return source
+    problem = f"{source} only applies to a new run, but {results.path} is resumed."
+    if is_a_flag:
+        raise UsageError(f"--initialize-from {problem} Leave it out, or give another --run-id.")
+    Console().warn(f"initialize_from: {problem}")
+    return None
+
+
+def _require_same_task(
+    results: Results, before: Options, options: Options, old_episodes: str | None
+) -> None:
+    """Refuses another task, and other arguments of it unless its episodes may be mixed."""
+    if before.task and options.task not in (None, before.task):
+        raise UsageError(
+            f"{results.path} was trained on {before.task}, so it cannot resume on {options.task}. "
+            "To start from its weights, give another --run-id and --initialize-from."
+        )
+    kwargs = before.env_kwargs
+    changes = [f"--env-kwargs '{json.dumps(kwargs)}'"] * (kwargs != options.env_kwargs)
+    anew = "another --run-id with --initialize-from to take the weights alone"
+    require_choice(old_episodes, results.path, changes, anew)
 
 
 def _require_one_device(devices: str) -> None:

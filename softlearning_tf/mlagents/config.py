@@ -14,15 +14,15 @@ HEADS = 4  # Of every attention block.
 
 Pairing = Literal["realigned", "aligned", "original"]
 ImageOrder = Literal["channels_last", "channels_first"]
-Course = Literal["constant", "linear"]
+Schedule = Literal["constant", "linear"]
 _Natural = Annotated[Count, pydantic.Field(lt=2**31)]
 
 
 class Hyperparameters(Block):
-    """What the three trainers share."""
+    """The hyperparameters that the three trainers share."""
 
     learning_rate: Amount = 3e-4
-    learning_rate_schedule: Course
+    learning_rate_schedule: Schedule
     batch_size: Size
     buffer_size: Size
 
@@ -34,7 +34,7 @@ class Hyperparameters(Block):
 
 
 class SACSettings(Hyperparameters):
-    learning_rate_schedule: Course = "constant"
+    learning_rate_schedule: Schedule = "constant"
     batch_size: Size = 128
     buffer_size: Size = 50000
     buffer_init_steps: Count = 0
@@ -46,23 +46,23 @@ class SACSettings(Hyperparameters):
 
 
 class OnPolicySettings(Hyperparameters):
-    """POCA's, and all but one of PPO's."""
+    """The hyperparameters of POCA, and all but one of PPO's."""
 
-    learning_rate_schedule: Course = "linear"
+    learning_rate_schedule: Schedule = "linear"
     batch_size: Size = 1024
     buffer_size: Size = 10240
     beta: Amount = 5e-3
     epsilon: Amount = 0.2
     lambd: Share = 0.95
     num_epoch: Size = 3
-    beta_schedule: Course = "linear"
-    epsilon_schedule: Course = "linear"
+    beta_schedule: Schedule = "linear"
+    epsilon_schedule: Schedule = "linear"
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _following_the_rate(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and (course := values.get("learning_rate_schedule")):
-            return {"beta_schedule": course, "epsilon_schedule": course, **values}
+        if isinstance(values, Mapping) and (schedule := values.get("learning_rate_schedule")):
+            return {"beta_schedule": schedule, "epsilon_schedule": schedule, **values}
         return values
 
 
@@ -231,6 +231,10 @@ class BehaviorConfig(Block):
             return max(1, self.max_steps // self.keep_checkpoints)
         return self.checkpoint_interval
 
+    def end_of(self, schedule: Schedule) -> int:
+        """The step at which a setting reaches its last value, or 0 if it is constant."""
+        return self.max_steps if schedule == "linear" else 0
+
 
 class EnvSettings(Block):
     env_path: UserPath | None = None
@@ -323,8 +327,8 @@ class Document(Block):
         return self
 
 
-def spell(setting: str) -> str:
-    """A setting as the guard's advice should spell it."""
+def flag_name(setting: str) -> str:
+    """How a user writes a setting, for the guard's advice."""
     owner, _, rest = setting.rpartition("_")
     if rest != "lr":
         return f"--{setting.replace('_', '-')}"

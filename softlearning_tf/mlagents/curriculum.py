@@ -52,13 +52,15 @@ class _Course:
 
 
 class Curriculum:
-    """All of a run's parameters. Lessons without a seed count up from the run's, in file order."""
+    """All of a run's parameters. Lessons without a seed count up from the run's, in file order.
 
-    def __init__(self, document: Document) -> None:
-        parameters, seeds = (
-            document.environment_parameters or {},
-            itertools.count(document.env_settings.seed),
-        )
+    Args:
+        stored: The `state` of a run that is resumed.
+    """
+
+    def __init__(self, document: Document, stored: Mapping[str, Any]) -> None:
+        parameters = document.environment_parameters or {}
+        seeds = itertools.count(document.env_settings.seed)
         capacities: dict[str, int] = {}
         for lesson in (x for parameter in parameters.values() for x in lessons_of(parameter)):
             if criteria := lesson.completion_criteria:
@@ -76,6 +78,11 @@ class Curriculum:
             for name, parameter in parameters.items()
         }
         self.taught = [name for name, each in parameters.items() if isinstance(each, Lessons)]
+        for name in self._courses.keys() & stored.keys():
+            course = self._courses[name]
+            course.begin(stored[name]["lesson"])
+            course.returns.extend(stored[name]["returns"])
+            course.measure = stored[name]["measure"]
 
     @property
     def numbers(self) -> dict[str, int]:
@@ -117,17 +124,6 @@ class Curriculum:
 
     def state(self) -> dict[str, Any]:
         return {
-            name: {
-                "lesson": course.number,
-                "returns": list(course.returns),
-                "measure": course.measure,
-            }
-            for name, course in self._courses.items()
+            name: {"lesson": each.number, "returns": list(each.returns), "measure": each.measure}
+            for name, each in self._courses.items()
         }
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        for name in self._courses.keys() & state.keys():
-            course, stored = self._courses[name], state[name]
-            course.begin(stored["lesson"])
-            course.returns.extend(stored["returns"])
-            course.measure = stored["measure"]

@@ -2,9 +2,6 @@
 
 import dataclasses
 import io
-import itertools
-import math
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +10,14 @@ from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from dreamer_tf import hardware
+from dreamer_tf.envs.faults.tolerance import flawed_rows
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from softlearning_tf.mlagents.behavior import Behavior, Entry
+from softlearning_tf.algorithms.pool import OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.config import ImageOrder, Pairing
+from softlearning_tf.mlagents.rows import row_bytes
 from softlearning_tf.mlagents.unity import codec
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 
@@ -24,29 +25,36 @@ VERSION = 1  # Unity imports no other.
 _BRAIN_OFFSET = 33
 _NAME_LENGTH = 16
 
-Record = tuple[Entry, np.ndarray | None]
-
 
 @dataclasses.dataclass(frozen=True)
 class Demo:
-    """One file. `meta` is its summary, as the recorder wrote it."""
+    """A `.demo` file. `meta` is its summary, as the recorder wrote it.
+
+    Attributes:
+        steps: A row for each record, with the action that is stored beside it.
+        has_action: Whether there is one.
+    """
 
     meta: Any
-    brain_name: str
-    behavior: Behavior
-    records: list[Record]
+    spec: Spec
+    steps: Steps
+    has_action: np.ndarray
 
-    def transitions(self, pairing: Pairing) -> Iterator[tuple[Entry, np.ndarray, float, bool]]:
-        """Each report with the action that was taken on it, its reward, and whether it was final.
+    def transitions(self, pairing: Pairing) -> Arrays:
+        """Returns `observations/<index>`, and the `actions`, `rewards` and `dones` that followed.
 
-        Unity's recorder stores with each report the action that came before it.
+        Unity's recorder stores with each report the action that came before it. `is_first` marks
+        the rows with which an episode or the file begins.
         """
-        for (entry, own), (after, following) in zip(self.records, self.records[1:], strict=False):
-            action = following if pairing == "realigned" else own
-            if action is not None and pairing == "original":
-                yield entry, action, after.reward, after.done
-            elif action is not None and not entry.done:
-                yield entry, action, after.reward, after.done and not after.interrupted
+        steps, shift, is_original = self.steps, int(pairing == "realigned"), pairing == "original"
+        rows = np.arange(len(steps) - 1)
+        rows = rows[self.has_action[rows + shift] & (is_original | ~steps.is_last[rows])]
+        return {OBSERVATIONS + key: x[rows] for key, x in steps.observation.items()} | {
+            "actions": steps.action[rows + shift],
+            "rewards": steps.reward[rows + 1].astype(np.float32),
+            "dones": (steps.is_last if is_original else steps.is_terminal)[rows + 1],
+            "is_first": steps.is_last[rows - 1] | (rows == rows[:1]),
+        }
 
 
 def files_in(path: Path) -> list[Path]:
@@ -59,7 +67,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
-    """`order` is that of uncompressed images, which no file states."""
+    """Reads a file. `order` is that of uncompressed images, which no file states."""
     if not path.is_file():  # A device has no size, and may have no end.
         raise UsageError(f"The demonstration {path} is not a file.")
     if path.stat().st_size > hardware.memory_bytes() / 4:
@@ -70,54 +78,36 @@ def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
         raise UsageError(f"Cannot use the demonstration {path}: {error}.") from None
 
 
-def load(
-    path: Path, pairing: Pairing, behavior: Behavior, order: ImageOrder = "channels_last"
-) -> dict[str, np.ndarray]:
-    """Loads a file or folder as `observations/<index>`, `actions`, `rewards` and `dones`.
-
-    `is_first` marks the rows with which an episode or a file begins.
-    """
-    rows: list[tuple[Any, ...]] = []
+def load(path: Path, pairing: Pairing, spec: Spec, order: ImageOrder = "channels_last") -> Arrays:
+    """Returns the `transitions` of a file or of a folder, with images of the game's types."""
+    parts = []
     for file in files_in(path):
         demo = read(file, order)
-        if demo.behavior.outline != behavior.outline:
-            raise UsageError(
-                f"{file} has {demo.behavior.outline}; the game has {behavior.outline}."
-            )
-        reports = [entry for entry, _ in demo.records]
-        firsts, count = {id(b) for a, b in itertools.pairwise(reports) if a.done}, len(rows)
-        for entry, *rest in demo.transitions(pairing):
-            rest.append(id(entry) in firsts or len(rows) == count)
-            dtypes = (sensor.dtype for sensor in behavior.sensors)
-            rows.append((*map(_converted, entry.observations, dtypes), *rest))
-    if not rows:
+        spec.require_compatible(demo.spec, f"{file} has")
+        parts.append(rows := demo.transitions(pairing))
+        for key, image in spec.images.items():
+            rows[OBSERVATIONS + key] = _converted(rows[OBSERVATIONS + key], image.dtype)
+    if not any(len(rows["dones"]) for rows in parts):
         raise UsageError(f"The demonstrations in {path} hold no transition.")
-    *observations, actions, rewards, dones, is_first = map(np.array, zip(*rows, strict=True))
-    arrays = {f"observations/{index}": values for index, values in enumerate(observations)}
-    arrays |= {"actions": actions, "rewards": rewards.astype(np.float32)}
-    return arrays | {"dones": dones, "is_first": is_first}
+    return {key: np.concatenate([rows[key] for rows in parts]) for key in parts[0]}
 
 
-def write(path: Path, brain_name: str, behavior: Behavior, records: Sequence[Record]) -> None:
-    """Each record's action is the one that led to its report, as in Unity's recorder."""
-    episodes = 1 + sum(entry.done for entry, _ in records)
-    reward = sum(entry.reward for entry, _ in records) / episodes
-    meta = Meta(api_version=VERSION, steps=len(records), episodes=episodes, mean_reward=reward)
+def write(path: Path, brain_name: str, spec: Spec, steps: Steps) -> None:
+    """Writes each row with the action that led to it, as Unity's recorder does."""
+    episodes, actions = 1 + np.count_nonzero(steps.is_last), spec.actions
+    reward = sum(steps.reward.tolist()) / episodes
+    meta = Meta(api_version=VERSION, steps=len(steps), episodes=episodes, mean_reward=reward)
     room = min(_NAME_LENGTH, _BRAIN_OFFSET - meta.ByteSize() - 3)
     meta.name = path.stem.encode("ascii", "replace").decode()[:room]
-    branches = {"branch_count": len(behavior.branches), "branches": behavior.branches}
-    brain = Brain(name=brain_name, actions={"continuous": behavior.continuous, **branches})
+    branches = {"branch_count": len(actions.counts), "branches": actions.counts}
+    brain = Brain(name=brain_name, actions={"continuous": actions.continuous, **branches})
     stream = io.BytesIO()
     proto.serialize_length_prefixed(meta, stream)
     stream.write(bytes(_BRAIN_OFFSET - stream.tell()))
     proto.serialize_length_prefixed(brain, stream)
-    for entry, action in records:
-        pair, idle = (
-            Pair(),
-            behavior.flat_action([0] * behavior.continuous, [0] * len(behavior.branches)),
-        )
-        codec.write_entry(entry, behavior, pair.info)
-        codec.write_action(idle if action is None else action, behavior, pair.action)
+    for row, action in enumerate(codec.action_messages(steps.action, actions)):
+        pair = Pair(action=action)
+        codec.write_step(steps, row, spec, pair.info)
         proto.serialize_length_prefixed(pair, stream)
     with storage.atomic(path) as file:
         file.write(stream.getvalue())
@@ -130,19 +120,23 @@ def _parsed(path: Path, stream: io.BytesIO, order: ImageOrder) -> Demo:
     brain = _frame(Brain, stream, "its behaviour")
     if meta.steps < 1:
         raise Malformed("it has no records; Unity writes their number when the recording ends")
-    records: list[Record] = []
-    for number in range(1, meta.steps + 1):  # Other bytes may follow.
-        pair = _frame(Pair, stream, f"record {number} of {meta.steps}")
-        if not records:
-            behavior = codec.behavior_of(brain, pair.info, order)
-            _require_room(behavior, meta.steps)
-        entry = codec.entry_of(pair.info, behavior, order)
-        action = codec.action_of(pair.action, behavior)
-        numbers = (*entry.observations, np.float32(entry.reward), 0 if action is None else action)
-        if not all(np.isfinite(values).all() for values in numbers):
-            raise Malformed(f"record {number} holds a number that is not finite")
-        records.append((entry, action))
-    return Demo(meta, brain.name, behavior, records)
+    pairs = [_frame(Pair, stream, f"record 1 of {meta.steps}")]
+    spec = codec.read_spec(brain, pairs[0].info, order)
+    # A small file of PNGs can hold more pixels than any machine.
+    size = meta.steps * (row_bytes(spec) + 5 * spec.actions.size)
+    if size > hardware.memory_bytes() / 4:
+        raise Malformed(
+            f"its {meta.steps:,} records take {size / 1e9:.0f} GB, over a quarter of memory"
+        )
+    for number in range(2, meta.steps + 1):  # Other bytes may follow.
+        pairs.append(_frame(Pair, stream, f"record {number} of {meta.steps}"))
+    steps = codec.read_steps([pair.info for pair in pairs], spec, order)
+    stored = [codec.read_action(pair.action, spec.actions) for pair in pairs]
+    actions = np.array([np.zeros(spec.actions.size, "f") if x is None else x for x in stored])
+    for row in flawed_rows([*steps.observation.values(), steps.reward, actions]):
+        raise Malformed(f"record {row + 1} holds a number that is not finite")
+    has_action = np.array([action is not None for action in stored])
+    return Demo(meta, spec, steps.replace(action=actions), has_action)
 
 
 def _frame(kind: Any, stream: io.BytesIO, what: str) -> Any:
@@ -154,17 +148,8 @@ def _frame(kind: Any, stream: io.BytesIO, what: str) -> Any:
     raise Malformed(f"{what} is cut short or damaged")
 
 
-def _require_room(behavior: Behavior, records: int) -> None:
-    """A small file of PNGs can hold more pixels than any machine."""
-    row = sum(math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in behavior.sensors)
-    if (size := records * (row + 5 * behavior.action_size)) > hardware.memory_bytes() / 4:
-        raise Malformed(
-            f"its {records:,} records take {size / 1e9:.0f} GB, over a quarter of memory"
-        )
-
-
 def _converted(values: np.ndarray, dtype: str) -> np.ndarray:
-    """An image may be compressed in the game and not in the file, or the other way round."""
+    """Returns images as `dtype`: the game may compress them and the file not, or the reverse."""
     if values.dtype == dtype:
         return values
     return (values / 255 if dtype == "float32" else (255 * values.clip(0, 1)).round()).astype(dtype)

@@ -1,6 +1,5 @@
 """A policy outside its run: as a SavedModel, or as the ONNX file that Unity loads."""
 
-import dataclasses
 import functools
 import importlib.util
 import logging
@@ -12,12 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.replay.bounds import Limit, OutlierBounds
 from dreamer_tf.runs import storage
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import MASKS
@@ -26,20 +24,11 @@ NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install '.[onnx]' in 
 _OPSET, _MODEL_VERSION = 9, 3
 
 
-@dataclasses.dataclass(frozen=True)
-class _Hybrid(Actions):
-    """The game's action is the continuous values, then each branch's index."""
-
-    @property
-    def size(self) -> int:
-        return self.shape[0] - len(self.counts) + sum(self.counts)
-
-
 def policy_from(state: Mapping[str, Any]) -> Policy:
     """A checkpoint's policy, in float32."""
     config = BehaviorConfig.model_validate(state["config"])
     with runtime.in_float32():
-        policy = Policy(config, Behavior.from_stored(state["behavior"]), np.random.default_rng(0))
+        policy = Policy(config, Spec.from_json(state["spaces"]), np.random.default_rng(0))
     for name, weight in weights_of(policy.modules).items():
         weight.assign(state["learner"]["weights"][name])
     return policy
@@ -47,19 +36,16 @@ def policy_from(state: Mapping[str, Any]) -> Policy:
 
 def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
     policy = policy_from(state)
-    behavior = policy.behavior
-    shapes = [(sensor.shape, sensor.dtype) for sensor in behavior.sensors]
-    inputs = [
-        Input(k, k, *shape, lambda x: x) for k, shape in zip(policy.inputs, shapes, strict=False)
-    ]
-    if branches := behavior.branches:
+    spec = policy.spec
+    inputs = [Input(k, k, x.shape, x.dtype, lambda x: x) for k, x in spec.observations.items()]
+    if branches := spec.actions.counts:
         allows = functools.partial(_allows_an_action, branches)
         inputs.append(
             Input(MASKS, MASKS, (sum(branches),), "float32", lambda x: x, allows, default=1)
         )
     details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
     limits = OutlierBounds.from_state(state["bounds"]).limits
-    return Serving(policy, inputs, _actions_of(behavior), limits=limits), details
+    return Serving(policy, inputs, spec.actions, limits=limits), details
 
 
 def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:
@@ -78,18 +64,19 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
 
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     policy = policy_from(state)
-    behavior = policy.behavior
+    actions = policy.spec.actions
     shapes = {
-        f"obs_{index}": np.roll(sensor.shape, sensor.is_image).tolist()  # Images are [C, H, W].
-        for index, sensor in enumerate(behavior.sensors)
+        f"obs_{key}": np.roll(sensor.shape, sensor.is_image).tolist()  # Images are [C, H, W].
+        for key, sensor in policy.spec.observations.items()
     }
-    if behavior.branches:
-        shapes[MASKS] = [sum(behavior.branches)]
+    if actions.counts:
+        shapes[MASKS] = [sum(actions.counts)]
     if policy.memory_size:
         shapes["recurrent_in"] = [1, policy.memory_size]
     specs = [tf.TensorSpec([None, *shape], tf.float32, name) for name, shape in shapes.items()]
     limits = OutlierBounds.from_state(state["bounds"]).limits_met  # So most files are as Unity's.
-    function = tf.function(lambda *inputs: _unity_outputs(policy, limits, inputs), autograph=False)
+    barracuda = state["barracuda"]
+    function = tf.function(lambda *x: _unity_outputs(policy, limits, barracuda, x), autograph=False)
     with kernels.portable():
         model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
     model.producer_name = "dreamer-tf"  # For tf2onnx, package 2 would take an obsolete importer.
@@ -100,10 +87,10 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
         "version_number": [_MODEL_VERSION],
         "memory_size": [policy.memory_size],
     }
-    if behavior.continuous:
-        constants["continuous_action_output_shape"] = [behavior.continuous]
-    if behavior.branches:
-        constants["discrete_action_output_shape"] = [behavior.branches]
+    if actions.continuous:
+        constants["continuous_action_output_shape"] = [actions.continuous]
+    if actions.counts:
+        constants["discrete_action_output_shape"] = [actions.counts]
     for name, values in constants.items():  # Unity reads these without running the model.
         tensor = onnx.numpy_helper.from_array(np.array(values, np.float32), name)
         model.graph.node.append(onnx.helper.make_node("Constant", [], [name], value=tensor))
@@ -151,11 +138,11 @@ def _bounded(values: tf.Tensor, limit: Limit) -> tf.Tensor:
 
 
 def _unity_outputs(
-    policy: Policy, limits: Mapping[str, Limit], inputs: tuple[tf.Tensor, ...]
+    policy: Policy, limits: Mapping[str, Limit], barracuda: bool, inputs: tuple[tf.Tensor, ...]
 ) -> dict[str, tf.Tensor]:
     """The outputs that Unity reads, by name."""
     given = zip(policy.inputs, inputs, strict=False)
-    seen = {key: _as_trained(x, policy.behavior.barracuda) for key, x in given}
+    seen = {key: _as_trained(x, barracuda) for key, x in given}
     seen |= {key: _bounded(seen[key], limits[key]) for key in seen.keys() & limits.keys()}
     size, outputs = policy.memory_size, {}
     choices, state = policy.decide(seen, tf.reshape(inputs[-1], [-1, size]) if size else None)
@@ -174,14 +161,3 @@ def _unity_outputs(
         likeliest = [tf.argmax(branch, axis=1) for branch in logs]
         outputs["deterministic_discrete_actions"] = tf.stack(likeliest, axis=1)
     return outputs
-
-
-def _actions_of(behavior: Behavior) -> Actions:
-    count, branches = behavior.continuous, behavior.branches
-    if behavior.env_actions:
-        return behavior.env_actions
-    if not branches:
-        return Actions((count,), "float32", (-1,) * count, (1,) * count)
-    size = count + len(branches)  # `low` is what is added to each column.
-    dtype = "float32" if count else "int32"
-    return _Hybrid((size,), dtype, (0,) * size, (None,) * size, branches)

@@ -1,64 +1,128 @@
-"""Tells each member of a group what its mates did during its last decision."""
+"""What the other members of an agent's group did during its decisions. Imports no TensorFlow."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from dreamer_tf.envs.arena import AgentId
-from softlearning_tf.mlagents.behavior import Entry, Mate
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, objects
+from softlearning_tf.algorithms.pool import Arrays
+
+# Among the `extras` of steps: the group's id or 0, and the part of the reward that was paid to it.
+GROUP, GROUP_REWARD = "group", "group_reward"
+# And there too: a tuple of `Mate`s, and their own rewards since the agent's last decision.
+MATES, MATES_REWARD = "mates", "mates_reward"
+MATE = "mates/"  # In a batch, before these keys and those of observations. All are `[N, K, ...]`.
+MATE_ACTIONS, PRESENT = f"{MATE}actions", f"{MATE}present"
+
+
+class Mate(NamedTuple):
+    """Another member of an agent's group, during that agent's last decision.
+
+    Attributes:
+        observation, action: Those of the mate's own decision.
+        following: Its newest observation.
+    """
+
+    observation: Arrays
+    action: np.ndarray
+    following: Arrays
+    done: bool
 
 
 @dataclasses.dataclass
 class _Decision:
-    """One that has been sent, and on whose outcome its agent has not reported yet."""
+    """A decision that has been sent, and on whose outcome its agent has not reported yet."""
 
-    entry: Entry
-    action: np.ndarray
+    group: int
+    mate: Mate
     mates_reward: float = 0.0
 
 
 class Groups:
-    """Mates share a game, a full behaviour name and a group id, and have a decision pending."""
+    """The groups of one team in one game. Only those with a decision pending count as mates."""
 
     def __init__(self) -> None:
-        self._pending: dict[AgentId, _Decision] = {}
+        self.pending: dict[int, _Decision] = {}  # By id.
 
-    def note(self, seat: AgentId, entry: Entry, action: np.ndarray) -> None:
-        if entry.group:
-            self._pending[seat] = _Decision(entry, action)
+    def note(self, steps: Steps, actions: np.ndarray) -> None:
+        """Takes the rows that are answered with these actions."""
+        for row in np.flatnonzero(groups := steps.extras[GROUP]).tolist():
+            seen = _observation_in(steps, row)
+            mate = Mate(seen, actions[row], seen, False)
+            self.pending[steps.id[row]] = _Decision(groups[row], mate)
 
-    def with_mates(self, reports: Sequence[tuple[AgentId, Any]]) -> list[tuple[AgentId, Any]]:
-        """One message's reports. Each member hears of a mate's reward once, whatever their pace."""
-        if not self._pending:
-            return list(reports)
-        outcomes: dict[AgentId, Entry] = {}
-        for seat, report in reports:  # An id's first report ends its decision; a second is new.
-            if seat in self._pending and seat not in outcomes:
-                if isinstance(report, Entry):
-                    outcomes[seat] = report
-                else:
-                    del self._pending[seat]
-        groups: dict[Any, dict[AgentId, Mate]] = {}
-        for seat, decision in self._pending.items():
-            newest = outcomes.get(seat, decision.entry)
-            mate = Mate(
-                decision.entry.observations, decision.action, newest.observations, newest.done
-            )
-            groups.setdefault(self._group_of(seat), {})[seat] = mate
-        for seat, outcome in outcomes.items():
-            for other in groups[self._group_of(seat)]:
-                self._pending[other].mates_reward += outcome.own_reward if other != seat else 0
-        joined = []
-        for seat, report in reports:
-            if seat in self._pending and outcomes.get(seat) is report:
-                members = groups[self._group_of(seat)]
-                mates = tuple(mate for other, mate in members.items() if other != seat)
-                paid = self._pending.pop(seat).mates_reward
-                report = outcomes[seat]._replace(mates=mates, mates_reward=paid)
-            joined.append((seat, report))
-        return joined
+    def with_mates(self, steps: Steps) -> Steps:
+        """Fills in one report. Each member hears of a mate's reward once, whatever their pace."""
+        if not (pending := self.pending):
+            return steps
+        for id in steps.id[steps.is_lost]:
+            pending.pop(id, None)
+        members = collections.defaultdict[int, list[int]](list)
+        for id, decision in pending.items():
+            members[decision.group].append(id)
+        rows = {id: row for row, id in enumerate(steps.id) if id in pending}
+        others = {id: [x for x in members[pending[id].group] if x != id] for id in rows}
+        own_rewards = steps.reward - steps.extras[GROUP_REWARD]
+        for id, row in rows.items():
+            following, done = _observation_in(steps, row), steps.is_last[row]
+            pending[id].mate = pending[id].mate._replace(following=following, done=done)
+            for other in others[id]:
+                pending[other].mates_reward += own_rewards[row]
+        mates, rewards = steps.extras[MATES].copy(), np.zeros(len(steps))
+        for id, row in rows.items():
+            mates[row] = tuple(pending[other].mate for other in others[id])
+        for id, row in rows.items():
+            rewards[row] = pending.pop(id).mates_reward
+        return steps.replace(extras=steps.extras | {MATES: mates, MATES_REWARD: rewards})
 
-    def _group_of(self, seat: AgentId) -> tuple[int, str, int]:
-        return seat.simulator, seat.agent[0], self._pending[seat].entry.group
+
+@functools.lru_cache(256)
+def ungrouped(count: int) -> Arrays:
+    """The `extras` of so many agents that are in no group."""
+    rewards = dict.fromkeys((GROUP_REWARD, MATES_REWARD), np.zeros(count))
+    return rewards | {GROUP: np.zeros(count, int), MATES: objects([()] * count)}
+
+
+def mates_are_done(steps: Steps) -> bool:
+    """Whether none of the agent's group plays on after the last of its `steps`."""
+    return all(mate.done for mate in steps.extras[MATES][-1])
+
+
+def mate_columns(mates: Sequence[Sequence[Mate]], spec: Spec, places: int) -> Arrays:
+    """Returns a row for the mates of each decision, and one for what followed the last.
+
+    Args:
+        places: `K`. Those that no mate takes are zeros.
+    """
+    rows = [*mates, [mate._replace(observation=mate.following) for mate in mates[-1]]]
+    shape = len(rows), places
+    seen = {MATE + k: np.zeros((*shape, *s.shape), s.dtype) for k, s in spec.observations.items()}
+    actions, present = np.zeros((*shape, spec.actions.size), "f"), np.zeros(shape, "f")
+    for row, group in enumerate(rows):
+        for place, mate in enumerate(group):
+            actions[row, place], present[row, place] = mate.action, 1
+            for key, values in mate.observation.items():
+                seen[MATE + key][row, place] = values
+    return seen | {MATE_ACTIONS: actions, PRESENT: present}
+
+
+def with_equal_places(parts: Sequence[Arrays]) -> list[Arrays]:
+    """Gives every part as many places for mates as the widest has."""
+    places = max(part[PRESENT].shape[1] if PRESENT in part else 0 for part in parts)
+
+    def padded(key: str, values: np.ndarray) -> np.ndarray:
+        if not key.startswith(MATE) or values.shape[1] == places:
+            return values
+        widths = [(0, 0), (0, places - values.shape[1]), *[(0, 0)] * (values.ndim - 2)]
+        return np.pad(values, widths)
+
+    return [{key: padded(key, values) for key, values in part.items()} for part in parts]
+
+
+def _observation_in(steps: Steps, row: int) -> Arrays:
+    return {key: values[row] for key, values in steps.observation.items()}

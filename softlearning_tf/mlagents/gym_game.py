@@ -9,21 +9,22 @@ import numpy as np
 from gymnasium.spaces import Tuple, flatten_space
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.evaluation import last_scalars
-from dreamer_tf.envs import sensors
-from dreamer_tf.envs.actions import VectorActions
-from dreamer_tf.envs.masks import MASK
-from dreamer_tf.envs.observations import PATHS
-from dreamer_tf.envs.pool import EnvironmentPool, Observation, Outcome
+from dreamer_tf.envs.faults.tolerance import flawed_rows
+from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spec import ObservationSpec, describe_observations
+from dreamer_tf.envs.steps import Steps, objects
 from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.wrappers import PATHS, VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
-from softlearning_tf.mlagents.behavior import FRAME, Behavior, Entry, ObservationSpec, Report
+from softlearning_tf.mlagents.games import FRAME, Report, sensor, spec_of
 from softlearning_tf.mlagents.parameters import Sampler
+
+_Group = dict[str, ObservationSpec]  # One image, or the arrays that are joined into one vector.
 
 
 class GymGame:
-    """Each image is a sensor, as is all else below one outermost key. Action masks are obeyed.
+    """Plays a task. Each image is a sensor, as is all else below one outermost key.
 
     Args:
         find_images: Whether images of any layout and type are images, and not only uint8
@@ -32,6 +33,8 @@ class GymGame:
     Attributes:
         reading: A sentence that says how each key is read.
     """
+
+    barracuda = False
 
     def __init__(
         self,
@@ -45,7 +48,6 @@ class GymGame:
     ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
-        self._is_filmed = task.filmed
         self._pool = EnvironmentPool(
             dataclasses.replace(task, seed=self._seed, finish=VectorActions, obeys_masks=True).open,
             "task's",
@@ -54,22 +56,23 @@ class GymGame:
             timeout=limits.env_timeout,
             warn=warn,
             max_faults=limits.max_env_faults,
-            checked=False,  # The collector checks the numbers of every kind of game.
+            checked=False,  # The arena checks the numbers of every kind of game.
             first_number=index,
         )
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
-            self._groups = _groups(self._pool, find_images, only_images=task.observation == "image")
-            self.reading = sensors.reading({k: s for part in self._groups for k, s in part.items()})
-            own, seen = self._pool.actions, tuple(map(_sensor_of, self._groups))
-            self._behavior = Behavior(seen, 0 if own.discrete else own.size, own.counts, own)
-            self.spaces: Mapping[str, Any] = {
-                str(index): flatten_space(Tuple(self._pool.observation_spaces[k] for k in group))
-                for index, group in enumerate(self._groups)
-                if not seen[index].is_image
+            groups = _groups(self._pool, find_images, only_images=task.observation == "image")
+            self.reading = describe_observations({k: x for part in groups for k, x in part.items()})
+            self._spec = spec_of(map(_sensor_of, groups), self._pool.actions)
+            self._groups = dict(zip(self._spec.observations, groups, strict=True))
+            self.boxes: Mapping[str, Any] = {
+                key: flatten_space(Tuple(self._pool.observation_spaces[k] for k in group))
+                for key, group in self._groups.items()
+                if key not in self._spec.images
             }
-            self.behaviors = {behavior_name: self._behavior}
-            self._entries, self._is_fresh = [self._reset()], False
+            self.specs = {behavior_name: self._spec}
+            self._renders = task.records_video and not self._spec.images
+            self._steps, self._is_fresh = self._reset(), False
             stack.pop_all()
 
     @property
@@ -78,107 +81,74 @@ class GymGame:
         return self._pool.faults
 
     def receive(self, while_waiting: Callable[[], None]) -> Report:
-        return Report({self._behavior_name: self._entries}, is_fresh=self._is_fresh)
+        return Report({self._behavior_name: self._steps}, is_fresh=self._is_fresh)
 
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
-        [action] = actions[self._behavior_name]
-        outcome = self._pool.step({0: action})[0]
-        self._entries, self._is_fresh = [], outcome is None
-        if isinstance(outcome, Outcome):
-            observation, reward, discount, done, is_terminal, info, _ = outcome
-            if 0 < discount < 1:
-                raise UsageError(
-                    f'The task gave {discount:g} as info["discount"], which this trainer cannot '
-                    "use. Take `dreamer --agent sac`, or remove that key with a wrapper."
-                )
-            self._entries = [self._entry(observation, info, reward, done, done and not is_terminal)]
-        if not isinstance(outcome, Outcome) or outcome.is_last:
-            self._entries.append(self._reset())
+        steps = self._pool.step([0], actions[self._behavior_name])
+        self._is_fresh = bool(steps.is_lost[0])
+        if 0 < (discount := steps.discount[0]) < 1:
+            raise UsageError(
+                f'The task gave {discount:g} as info["discount"], which this trainer cannot '
+                "use. Take `dreamer --agent sac`, or remove that key with a wrapper."
+            )
+        parts = [] if self._is_fresh else [self._sensed(steps)]
+        if self._is_fresh or steps.is_last[0]:
+            parts.append(self._reset())
+        self._steps = Steps.concatenate(parts)
 
-    def set_parameters(self, changed: Mapping[str, Sampler]) -> None:
-        """A task has none."""
-
-    def reset(self) -> None:
-        """With no parameters and no other team, there is nothing to start anew for."""
+    def change(self, parameters: Mapping[str, Sampler], reset: bool) -> None:
+        """Does nothing, since a task has no parameters and no other team."""
 
     def close(self) -> None:
         self._pool.close()
 
-    def _reset(self) -> Entry:
+    def _reset(self) -> Steps:
         self._episodes, self._is_sound = self._episodes + 1, True
-        observation = self._pool.reset({0: seeds.integer(self._seed, "reset", self._episodes)})[0]
-        return self._entry(observation, self._pool.reset_infos[0])
+        seed = seeds.integer(self._seed, "reset", self._episodes)
+        return self._sensed(self._pool.begin([0], lambda _: seed))
 
-    def _entry(
-        self,
-        observation: Observation,
-        info: Mapping[str, Any],
-        reward: float = 0,
-        done: bool = False,
-        interrupted: bool = False,
-    ) -> Entry:
-        behavior = self._behavior
+    def _sensed(self, steps: Steps) -> Steps:
+        """The task's row with the sensors' observations, and its frame while it is on video."""
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            observations = [_values_of(group, observation) for group in self._groups]
-        allowed = np.ones(sum(behavior.branches), bool)
-        if info.get(MASK) is not None:
-            allowed = np.hstack(info[MASK]).astype(bool)
-            if len(allowed) != sum(behavior.branches):
-                raise UsageError(
-                    f"The action mask has {len(allowed)} entries, not {sum(behavior.branches)}."
-                )
-        kept: dict[str, Any] = last_scalars([info])
-        if self._is_filmed and not any(s.is_image for s in behavior.sensors):
-            kept[FRAME] = self._pool.render(0)
-            self._is_sound &= bool(np.isfinite(np.hstack([*observations, reward])).all())
-            self._is_filmed = not (done and self._is_sound)  # Until one episode is not dropped.
-        return Entry(
-            0, observations, float(reward), bool(done), bool(interrupted), allowed, info=kept
-        )
-
-
-_Group = dict[
-    str, sensors.ObservationSpec
-]  # One image, or the arrays that are joined into one vector.
+            seen = {key: _values_of(x, steps.observation) for key, x in self._groups.items()}
+        if self._renders:
+            steps = steps.replace(info=objects([steps.info[0] | {FRAME: self._pool.render(0)}]))
+            self._is_sound &= not flawed_rows([*seen.values(), steps.reward])
+            self._renders = not (steps.is_last[0] and self._is_sound)  # Until one is not dropped.
+        return steps.replace(observation=seen)
 
 
 def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
     """The keys of each sensor, in the order of their outermost keys, and then a rendered frame."""
     paths, groups = pool.metadata[PATHS], dict[Any, _Group]()
-    for key in sorted(
-        pool.observation_spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])
-    ):
-        sensor, path = (
-            sensors.ObservationSpec.of(key, pool.observation_spaces[key]),
-            paths.get(key, ()),
-        )
-        if only_images and sensor.kind != "image":
+    spaces = pool.observation_spaces
+    for key in sorted(spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])):
+        spec, path = ObservationSpec.from_gym(key, spaces[key]), paths.get(key, ())
+        if only_images and not spec.is_image:
             continue
-        if sensor.kind != "categories" and not (find_images and sensor.kind == "image"):
+        if spec.kind != "categories" and not (find_images and spec.is_image):
             # Small grids count too, for which there is the match3 encoder.
-            is_image = sensor.dtype == "uint8" and len(sensor.shape) == 3 and len(path) < 2
-            sensor = sensors.ObservationSpec(
-                "image" if is_image else "numbers", sensor.shape, sensor.dtype
-            )
-        groups.setdefault(key if sensor.kind == "image" else path[:1], {})[key] = sensor
+            is_image = spec.dtype == "uint8" and len(spec.shape) == 3 and len(path) < 2
+            spec = ObservationSpec("image" if is_image else "numbers", spec.shape, spec.dtype)
+        groups.setdefault(key if spec.is_image else path[:1], {})[key] = spec
     return list(groups.values())
 
 
 def _sensor_of(group: _Group) -> ObservationSpec:
     first = next(iter(group.values()))
-    if first.kind == "image":
-        return ObservationSpec((*first.raw_sides, first.size), "uint8")
-    return ObservationSpec((sum(sensor.size for sensor in group.values()),))
+    if first.is_image:
+        return sensor((*first.raw_sides, first.size), "uint8")
+    return sensor((sum(spec.size for spec in group.values()),))
 
 
-def _values_of(group: _Group, observation: Observation) -> np.ndarray:
+def _values_of(group: _Group, observation: Mapping[str, np.ndarray]) -> np.ndarray:
     key, first = next(iter(group.items()))
-    if first.kind != "image":
-        parts = [sensor.features(observation[key]) for key, sensor in group.items()]
-        return np.concatenate(parts, dtype=np.float32)
-    image = first.channels_last(observation[key][None])[0]
+    if not first.is_image:
+        parts = [spec.features(observation[key]) for key, spec in group.items()]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+    images = first.channels_last(observation[key])
     if first.dtype != "uint8":
-        if not np.isfinite(image).all():
-            return image  # For the collector to name.
-        image = np.clip(np.round(image * (255 / first.white)), 0, 255)
-    return image.astype(np.uint8)
+        if not np.isfinite(images).all():
+            return images  # For the arena to name.
+        images = np.clip(np.round(images * (255 / first.white)), 0, 255)
+    return images.astype(np.uint8)

@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Body
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.memory import Memory, Recurrence
@@ -45,12 +45,12 @@ class Critic(Watched):
     """A Q network takes the continuous action, and has an output for each discrete one."""
 
     def __init__(
-        self, name: str, config: BehaviorConfig, behavior: Behavior, rng: np.random.Generator
+        self, name: str, config: BehaviorConfig, spec: Spec, rng: np.random.Generator
     ) -> None:
         super().__init__(name)
         build, is_q, settings = Builder(rng), name.startswith("Q"), config.network_settings
-        body = Body(build, settings, behavior, action_size=behavior.continuous * is_q)
-        recurrence, size = Recurrence(build, settings), sum(behavior.branches) * is_q
+        body = Body(build, settings, spec, action_size=spec.actions.continuous * is_q)
+        recurrence, size = Recurrence(build, settings), sum(spec.actions.counts) * is_q
         heads = [build.head(signal, size or 1) for signal in config.reward_signals.on]
 
         def network(inputs: Inputs, memory: Memory | None, action: tf.Tensor | None) -> Tensors:
@@ -60,8 +60,8 @@ class Critic(Watched):
             return outputs | {"values": tf.stack(values, 1) if is_q else tf.concat(values, 1)}
 
         self.stack, self._network = build.layers, network
-        action = tf.zeros([1, behavior.continuous * is_q])
-        self.of(Inputs.blank(behavior), Memory.blank(settings.memory_size), action)
+        action = tf.zeros([1, spec.actions.continuous * is_q])
+        self.of(Inputs.blank(spec), Memory.blank(settings.memory_size), action)
 
     @watch
     def of(self, inputs: Inputs, memory: Memory | None, action: tf.Tensor | None = None) -> Tensors:

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution
-from softlearning_tf.mlagents.behavior import Behavior
 
 
 class Inputs(NamedTuple):
@@ -35,8 +35,8 @@ class Inputs(NamedTuple):
         return cls(vector, images, [x for x in floats if len(x.shape) == 3])
 
     @classmethod
-    def blank(cls, behavior: Behavior) -> "Inputs":
-        return cls.of([tf.zeros([1, *sensor.shape]) for sensor in behavior.sensors])
+    def blank(cls, spec: Spec) -> "Inputs":
+        return cls.of([tf.zeros([1, *sensor.shape]) for sensor in spec.observations.values()])
 
 
 class Statistics(keras.Layer):

@@ -1,21 +1,21 @@
 """Plays a run's stored policies for some episodes, and changes nothing."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.collector import Actor, Collector, Trajectory
+from dreamer_tf.engine.collector import Collector
+from dreamer_tf.engine.stored_run import Checkpoint
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
-from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.console import Console
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.arena import GameArena
-from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.mlagents.coordinator import require_fit
 from softlearning_tf.mlagents.export import policy_from
+from softlearning_tf.mlagents.results import shared_state
 from softlearning_tf.mlagents.run import Run
 
 _MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some agents never end.
@@ -24,66 +24,52 @@ _MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some ag
 class Playback:
     """Acts for a behaviour, and keeps the first episodes to begin: the first to end are short."""
 
-    def __init__(self, run: Run, state: Mapping[str, Any], behavior: Behavior, wanted: int) -> None:
-        policy = policy_from(require_fit(state, behavior, run.results.path))
-        deterministic = (
-            run.options.deterministic or state["config"]["network_settings"]["deterministic"]
-        )
-        bounds = OutlierBounds.from_state(state["bounds"])
-        self.behavior, self._act = behavior, Acting(policy, deterministic, bounds=bounds)
-        self._seed, self._decisions, self._wanted = run.seed, 0, wanted
-        self.forget = self._act.forget
-        self.episodes: list[Trajectory[Entry]] = []
-        self._ended = 0
+    def __init__(self, run: Run, checkpoint: Checkpoint, spec: Spec, wanted: int) -> None:
+        checkpoint.require_spec(spec)
+        policy, settings = policy_from(checkpoint.state), checkpoint.state["config"]
+        deterministic = run.options.deterministic or settings["network_settings"]["deterministic"]
+        self._acting = Acting(policy, deterministic, bounds=checkpoint.bounds())
+        self.spec, self.collector = spec, Collector(self._act)
+        self._seed, self._wanted = run.seed, wanted
+        self.episodes: list[Trajectory] = []
+        self._decisions = self._ended = 0
 
-    def is_done(self, open_episodes: Iterable[int]) -> bool:
+    @property
+    def is_done(self) -> bool:
         if len(self.episodes) < self._wanted:
             return False
-        awaits = self.episodes and min(open_episodes, default=math.inf) < self.episodes[-1].episode
+        oldest = min(self.collector.episodes[self.collector.is_open], default=math.inf)
+        awaits = self.episodes and oldest < self.episodes[-1].episode
         return not awaits or self._ended > _MOST_PASSED + self._wanted
 
-    def act(self, trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
-        self._decisions += 1
-        return self._act(trajectories, seeds.key(self._seed, "playback", self._decisions))
-
-    def take(self, trajectory: Trajectory[Entry]) -> None:
+    def take(self, trajectory: Trajectory) -> None:
         self._ended += 1
-        self.forget(trajectory.episode)
-        self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)[
-            : self._wanted
-        ]
+        self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)
+        del self.episodes[self._wanted :]
+
+    def _act(self, steps: Steps) -> np.ndarray:
+        self._decisions += 1
+        key = seeds.key(self._seed, "playback", self._decisions)
+        return self._acting.decide(steps, key)[:, : self.spec.actions.size]
 
 
 def play(
-    run: Run, states: Mapping[str, Mapping[str, Any]], episodes: int, names: Sequence[str]
+    run: Run, checkpoints: Mapping[str, Checkpoint], episodes: int, names: Collection[str]
 ) -> dict[str, Playback]:
-    """Plays until each of `names` that the game has shown has finished so many `episodes`.
-
-    Args:
-        states: A checkpoint for each behaviour of the game.
-    """
+    """Plays until each of `names` that the game has shown has finished so many `episodes`."""
     console, played = Console(), dict[str, Playback]()
 
-    def actor_for(name: str) -> Actor[Entry]:
-        if name not in states:
+    def actor_for(name: str) -> Playback:
+        if name not in checkpoints:
             raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
-        playback = Playback(run, states[name], arena.behaviors[name], episodes * (name in names))
-        played[name] = playback
+        if name not in played:
+            wanted = episodes * (name in names)
+            played[name] = Playback(run, checkpoints[name], arena.behaviors[name].spec, wanted)
+        return played[name]
 
-        def take(trajectory: Trajectory[Entry]) -> None:
-            playback.take(trajectory)
-            arena.note_sound(trajectory.seat)
-
-        return Actor(playback.act, take, forget=playback.forget)
-
-    def is_done(name: str) -> bool:
-        return played[name].is_done(
-            t.episode for s, t in collector.open.items() if s.behavior == name
-        )
-
-    with run.games(console, None, 2**32, states.values()) as games:
+    shared = shared_state(checkpoint.state for checkpoint in checkpoints.values())
+    with run.games(console, None, 2**32, shared["curriculum"]) as games:
         arena = GameArena(games, console.warn, run.options.max_env_faults, is_scored=True)
-        collector = Collector(arena, actor_for)
-        while not (played.keys() & names and all(map(is_done, played))):
-            collector.step()
+        while not (played.keys() & names and all(each.is_done for each in played.values())):
+            arena.step(actor_for)
     return {name: playback for name, playback in played.items() if name in names}

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.watched import Watched, present, watch
 from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.mlagents import config
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Body
 from softlearning_tf.mlagents.memory import Memory, Recurrence
 from softlearning_tf.mlagents.networks import Builder, Inputs, Normalizer, Stored
@@ -31,19 +32,17 @@ class Choices:
         memory: After each row, if there is any.
     """
 
-    def __init__(
-        self, outputs: Mapping[str, tf.Tensor], behavior: Behavior, masks: tf.Tensor | None
-    ) -> None:
+    def __init__(self, outputs: Tensors, spec: Spec, masks: tf.Tensor | None) -> None:
         self.continuous: TanhNormal | Normal | None = None
-        self.discrete, self.log_probs, self._branches = None, [], behavior.branches
+        self.discrete, self.log_probs, self._branches = None, [], spec.actions.counts
         self.features, self.memory = outputs["features"], outputs.get("memory")
         if "gaussian" in outputs:
             # With stated sizes, since Unity's package 2 imports no `Split` that lacks them.
-            loc, log_scale = tf.split(outputs["gaussian"], [behavior.continuous] * 2, axis=1)
+            loc, log_scale = tf.split(outputs["gaussian"], [spec.actions.continuous] * 2, axis=1)
             self.continuous = TanhNormal(loc, tf.exp(tf.clip_by_value(log_scale, -20, 2)))
         elif "mean" in outputs:
             self.continuous = Normal(outputs["mean"], outputs["scale"])
-        if branches := behavior.branches:
+        if branches := spec.actions.counts:
             logits = outputs["logits"]
             if masks is not None:
                 logits = tf.where(masks > 0, logits, tf.fill(tf.shape(logits), _FORBIDDEN))
@@ -89,17 +88,17 @@ class Choices:
 
 class _Actor(Watched):
     def __init__(
-        self, settings: config.Network, behavior: Behavior, rng: np.random.Generator, is_sac: bool
+        self, settings: config.Network, spec: Spec, rng: np.random.Generator, is_sac: bool
     ) -> None:
         super().__init__("policy")
-        build, count = Builder(rng), behavior.continuous
-        body, recurrence = Body(build, settings, behavior), Recurrence(build, settings)
+        build, count = Builder(rng), spec.actions.continuous
+        body, recurrence = Body(build, settings, spec), Recurrence(build, settings)
         log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
         sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
-        sizes["logits"] = sum(behavior.branches), 0.1
+        sizes["logits"] = sum(spec.actions.counts), 0.1
         heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
 
-        def network(inputs: Inputs, memory: Memory | None) -> dict[str, tf.Tensor]:
+        def network(inputs: Inputs, memory: Memory | None) -> Tensors:
             outputs = recurrence(body(inputs), memory)
             outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
             if log_sigma:
@@ -107,25 +106,25 @@ class _Actor(Watched):
             return outputs
 
         self.stack, self._network = build.layers, network
-        self.outputs_for(Inputs.blank(behavior), Memory.blank(settings.memory_size))
+        self.outputs_for(Inputs.blank(spec), Memory.blank(settings.memory_size))
 
     @watch
-    def outputs_for(self, inputs: Inputs, memory: Memory | None) -> dict[str, tf.Tensor]:
+    def outputs_for(self, inputs: Inputs, memory: Memory | None) -> Tensors:
         return self._network(inputs, memory)
 
 
 class Policy:
-    """The actor. It is also the guard's `Policy`, whose observations are named by their index."""
+    """The actor with its normaliser. It is also the `Policy` that an export serves."""
 
-    def __init__(self, config: config.BehaviorConfig, behavior: Behavior, rng: np.random.Generator):
-        settings, size = config.network_settings, Inputs.blank(behavior).vector.shape[1]
-        self.behavior, self.memory_size = behavior, settings.memory_size
+    def __init__(self, config: config.BehaviorConfig, spec: Spec, rng: np.random.Generator):
+        settings, size = config.network_settings, Inputs.blank(spec).vector.shape[1]
+        self.spec, self.memory_size = spec, settings.memory_size
         self.is_sac = config.trainer_type == "sac"
         self.normalizer = Normalizer(size) if settings.normalize and size else None
-        self.actor = _Actor(settings, behavior, rng, self.is_sac)
+        self.actor = _Actor(settings, spec, rng, self.is_sac)
         self.modules = present(self.normalizer, self.actor)
-        self.keys = [str(index) for index in range(len(behavior.sensors))]
-        self.inputs = (*self.keys, *([MASKS] if behavior.branches else []))
+        self.keys = list(spec.observations)
+        self.inputs = (*self.keys, *([MASKS] if spec.has_mask else []))
 
     def raw(self, batch: Mapping[str, tf.Tensor], prefix: str = "") -> Inputs:
         return Inputs.of([batch[prefix + key] for key in self.keys])
@@ -141,7 +140,7 @@ class Policy:
         self, inputs: Inputs, masks: tf.Tensor | None = None, memory: Memory | None = None
     ) -> Choices:
         """The action distributions, from normalised inputs."""
-        return Choices(self.actor.outputs_for(inputs, memory), self.behavior, masks)
+        return Choices(self.actor.outputs_for(inputs, memory), self.spec, masks)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
         return tf.zeros([batch_size, self.memory_size])

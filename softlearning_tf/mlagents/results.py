@@ -1,11 +1,12 @@
 """The run folder, in the original's layout. Imports no TensorFlow."""
 
+import contextlib
 import json
 import re
 import shutil
 import time
 import urllib.parse
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ import yaml
 from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, status, storage
-from dreamer_tf.runs.folder import RunFolder
-from softlearning_tf.algorithms.parts import archive
+from dreamer_tf.runs.folder import RunFolder, locked
+from softlearning_tf.algorithms import archive
 from softlearning_tf.mlagents.config import AGENT
 
 _UNSAFE = re.compile(
@@ -25,19 +26,14 @@ _STATUS_VERSION = "0.3.0"  # The original's.
 
 
 def file_name(behavior: str) -> str:
-    """A game chooses the name, so what could make it a path is written as in a URL."""
+    """A behaviour's name in files. A game chooses it, so unsafe parts are written as in a URL."""
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", behavior) or "%"
-
-
-def has_learnt(state: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint's weights have been updated, or came from another run."""
-    return bool(state["learner"]["updates"] or state.get("loaded"))
 
 
 def shared_state(states: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     """What the newest of the behaviours' checkpoints holds of the whole run."""
-    found = (state["run"] for state in states if "run" in state)
-    return max(found, key=lambda shared: shared["game_steps"], default={})
+    start = {"curriculum": {}, "league": {"teams": []}, "game_steps": 0}
+    return max((state["run"] for state in states), key=lambda x: x["game_steps"], default=start)
 
 
 class BehaviorFiles(checkpoints.Series):
@@ -87,14 +83,22 @@ class BehaviorFiles(checkpoints.Series):
 
 
 class Results(RunFolder):
+    """The folder `<results-dir>/<run-id>`."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.logs = path / "run_logs"
         self._status = self.logs / "training_status.json"
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with locked(self.path, "--results-dir"):
+            self.logs.mkdir(exist_ok=True)
+            yield
+
     @property
     def holds_a_run(self) -> bool:
-        """A start that failed before any game answered leaves none."""
+        """Whether a run has begun here. A start that failed before any game answered has not."""
         return any(path.name not in ("run_logs", ".lock") for path in self.path.glob("*"))
 
     def stored(self) -> dict[str, Any]:
@@ -135,7 +139,7 @@ class Results(RunFolder):
         final: bool,
         more: Mapping[str, Mapping[str, float]],
     ) -> None:
-        """Lists the new one in `training_status.json`, with the others that are still there.
+        """Lists a new checkpoint in `training_status.json`, with the others that are still there.
 
         Args:
             more: Further entries, by the name of their behaviour or parameter.
@@ -164,7 +168,7 @@ class Results(RunFolder):
         self._write(self._status, status | {"metadata": versions})
 
     def save_timers(self, seconds: Mapping[str, tuple[float, int]], total: float) -> None:
-        """`seconds` holds each activity's time and count."""
+        """Writes `timers.json`. `seconds` holds each activity's time and count."""
         children = {k: {"total": t, "count": n, "self": t} for k, (t, n) in seconds.items()}
         rest = total - sum(t for t, _ in seconds.values())
         root = {"name": "root", "total": total, "count": 1, "self": rest, "children": children}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, watch, weights_of
@@ -12,9 +13,8 @@ from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.distributions import OneHot
 from dreamer_tf.numerics.layers import chained
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import config
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Body
 from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
 from softlearning_tf.mlagents.policy import Policy
@@ -70,19 +70,19 @@ def _absorb(step: Step, body: Body, inputs: Inputs) -> None:
 class _Dynamics(Watched):
     """Curiosity's features, and its inverse and forward models."""
 
-    def __init__(self, settings: config.Network, behavior: Behavior, rng: np.random.Generator):
+    def __init__(self, settings: config.Network, spec: Spec, rng: np.random.Generator):
         super().__init__("curiosity")
         build = Builder(rng)
-        self.body = Body(build, settings, behavior, settings.normalize)
+        self.body = Body(build, settings, spec, settings.normalize)
         self._inverse, self._forward = (
             chained([build.hidden(f"{name}_hidden", 256), build.head(name, size)])
             for name, size in (
-                ("inverse", behavior.action_size),
+                ("inverse", spec.actions.size),
                 ("forward", settings.hidden_units),
             )
         )
-        self.stack, blank = build.layers, Inputs.blank(behavior)
-        self.guesses(blank, blank, tf.zeros([1, behavior.action_size]))
+        self.stack, blank = build.layers, Inputs.blank(spec)
+        self.guesses(blank, blank, tf.zeros([1, spec.actions.size]))
 
     @watch
     def guesses(self, inputs: Inputs, following: Inputs, actions: tf.Tensor) -> list[tf.Tensor]:
@@ -95,9 +95,9 @@ class _Dynamics(Watched):
 class Curiosity:
     """Pathak et al., 2017."""
 
-    def __init__(self, settings: config.Learnt, behavior: Behavior, rng: np.random.Generator):
-        self._strength, self._behavior = settings.strength, behavior
-        self._dynamics = _Dynamics(settings.network_settings, behavior, rng)
+    def __init__(self, settings: config.Learnt, spec: Spec, rng: np.random.Generator):
+        self._strength, self._spec = settings.strength, spec
+        self._dynamics = _Dynamics(settings.network_settings, spec, rng)
         self.modules: list[Watched] = [self._dynamics]
         self.optimizer = new_optimizer("curiosity", self.modules, settings.learning_rate)
 
@@ -106,9 +106,9 @@ class Curiosity:
         return tf.where(self.optimizer.has_stepped, capped, 0.0)
 
     def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
-        (guessed, surprise), count = self._surprise(rows), self._behavior.continuous
+        (guessed, surprise), count = self._surprise(rows), self._spec.actions.continuous
         errors = tf.reduce_sum(tf.square(guessed - rows.actions)[:, :count], axis=1)
-        if branches := self._behavior.branches:
+        if branches := self._spec.actions.counts:
             errors -= OneHot(guessed[:, count:], branches).log_prob(rows.actions[:, count:])
         forward, inverse = step.mean(surprise), step.mean(errors)
         terms = {"curiosity_forward_loss": 2 * forward, "curiosity_inverse_loss": 8 * inverse}
@@ -125,11 +125,11 @@ class Curiosity:
 class _Discriminator(Watched):
     """VAIL's σ is learnt as its logarithm, which keeps it positive."""
 
-    def __init__(self, settings: config.GAIL, behavior: Behavior, rng: np.random.Generator):
+    def __init__(self, settings: config.GAIL, spec: Spec, rng: np.random.Generator):
         super().__init__("gail")
         build, network = Builder(rng), settings.network_settings
-        width = (behavior.action_size + 1) * settings.use_actions
-        body = self.body = Body(build, network, behavior, network.normalize, width)
+        width = (spec.actions.size + 1) * settings.use_actions
+        body = self.body = Body(build, network, spec, network.normalize, width)
         bottleneck = build.head("latent", _LATENT, 0.1, glorot=False) if settings.use_vail else None
         if bottleneck:
             self.log_sigma = build.add(Stored("log_sigma", [_LATENT]))
@@ -144,7 +144,7 @@ class _Discriminator(Watched):
             return [head(hidden)[:, 0], latent]
 
         self.stack, self._judge = build.layers, judge
-        self.judge(Inputs.blank(behavior), tf.zeros([1, width]), tf.zeros([]))
+        self.judge(Inputs.blank(spec), tf.zeros([1, width]), tf.zeros([]))
 
     @watch
     def judge(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
@@ -166,8 +166,8 @@ class _Discriminator(Watched):
 class GAIL:
     """Ho and Ermon, 2016; with `use_vail`, Peng et al., 2018."""
 
-    def __init__(self, settings: config.GAIL, behavior: Behavior, rng: np.random.Generator):
-        self._settings, self._network = settings, _Discriminator(settings, behavior, rng)
+    def __init__(self, settings: config.GAIL, spec: Spec, rng: np.random.Generator):
+        self._settings, self._network = settings, _Discriminator(settings, spec, rng)
         self.modules: list[Watched] = [self._network]
         self.optimizer = new_optimizer("gail", self.modules, settings.learning_rate)
 
@@ -223,13 +223,13 @@ class GAIL:
 
 class _Features(Watched):
     def __init__(
-        self, name: str, settings: config.Network, behavior: Behavior, rng: np.random.Generator
+        self, name: str, settings: config.Network, spec: Spec, rng: np.random.Generator
     ) -> None:
         super().__init__(name)
         build = Builder(rng)
-        self.body = Body(build, settings, behavior, settings.normalize)
+        self.body = Body(build, settings, spec, settings.normalize)
         self.stack = build.layers
-        self.of(Inputs.blank(behavior))
+        self.of(Inputs.blank(spec))
 
     @watch
     def of(self, inputs: Inputs) -> tf.Tensor:
@@ -239,11 +239,10 @@ class _Features(Watched):
 class RND:
     """Burda et al., 2018."""
 
-    def __init__(self, settings: config.RND, behavior: Behavior, rng: np.random.Generator):
+    def __init__(self, settings: config.RND, spec: Spec, rng: np.random.Generator):
         self._strength = settings.strength
         self._learnt, self._frozen = (
-            _Features(name, settings.network_settings, behavior, rng)
-            for name in ("rnd", "rnd_target")
+            _Features(name, settings.network_settings, spec, rng) for name in ("rnd", "rnd_target")
         )
         self.modules: list[Watched] = [self._learnt, self._frozen]
         self.optimizer = new_optimizer("rnd", [self._learnt], settings.learning_rate)
@@ -270,7 +269,7 @@ class RewardSignals:
     def __init__(self, signals: config.Signals, policy: Policy, rng: np.random.Generator) -> None:
         self._signals, self._policy = signals.on, policy
         self.learnt: dict[str, RewardModule] = {
-            name: _MODULES[name](settings, policy.behavior, rng)
+            name: _MODULES[name](settings, policy.spec, rng)
             for name, settings in self._signals.items()
             if name in _MODULES
         }

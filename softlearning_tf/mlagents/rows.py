@@ -1,13 +1,15 @@
 """The columns of a batch, and how rows are cut into sequences. Imports no TensorFlow."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
-from softlearning_tf.mlagents.behavior import Entry
-from softlearning_tf.mlagents.poca.mates import MATES
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.groups import MATE
 
 MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
 VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.
@@ -19,22 +21,20 @@ DEMO = "demo/"  # Before the keys of demonstrated rows.
 RATE, CLONING_RATE = "rate", "cloning_rate"  # A batch with neither trains the reward modules.
 
 
-def stacked(entries: Sequence[Entry]) -> Arrays:
-    """The observations, by their index."""
-    columns = zip(*(entry.observations for entry in entries), strict=True)
-    return {str(index): np.array(column) for index, column in enumerate(columns)}
+def row_bytes(spec: Spec) -> int:
+    """The size of one agent's observations."""
+    return sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spec.observations.values())
 
 
-def bounded(batch: Arrays, bounds: OutlierBounds) -> Arrays:
+def bounded(batch: Mapping[str, np.ndarray], bounds: OutlierBounds) -> Arrays:
     """The batch as learning reads it."""
-    prefixes = OBSERVATIONS, NEXT_OBSERVATIONS, MATES, DEMO + OBSERVATIONS, DEMO + NEXT_OBSERVATIONS
+    prefixes = OBSERVATIONS, NEXT_OBSERVATIONS, MATE, DEMO + OBSERVATIONS, DEMO + NEXT_OBSERVATIONS
     rewards = {"rewards": bounds.bounded(REWARD, batch["rewards"])} if "rewards" in batch else {}
     return bounds.apply(batch, *prefixes) | rewards
 
 
-def masks_of(entries: Sequence[Entry]) -> Arrays:
-    masks = np.array([entry.allowed for entry in entries], np.float32)
-    return {MASKS: masks} if masks.size else {}
+def masks_of(steps: Steps) -> Arrays:
+    return {MASKS: steps.mask.astype(np.float32)} if steps.mask.size else {}
 
 
 def sequences(first: np.ndarray, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,14 +47,14 @@ def sequences(first: np.ndarray, last: np.ndarray, length: int) -> tuple[np.ndar
 
 
 def cut(starts: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """`sequences` that cover `count` rows, of trajectories that begin at `starts`."""
+    """Returns `sequences` that cover `count` rows, of trajectories that begin at `starts`."""
     ends = np.append(starts[1:], count)
     first = np.concatenate([np.arange(*edges, length) for edges in zip(starts, ends, strict=True)])
     return sequences(first, np.append(first[1:], count) - 1, length)
 
 
 def without_filler(batch: Arrays) -> Arrays:
-    """For what learns from single rows: real ones take the filler's places, in turn."""
+    """Puts real rows in the filler's places, in turn, for what learns from single rows."""
     if VALID not in batch:
         return batch
     rows = np.resize(np.flatnonzero(batch[VALID]), len(batch[VALID]))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Precision
-from softlearning_tf.mlagents.behavior import Game
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.curriculum import Curriculum
+from softlearning_tf.mlagents.games import Game
 from softlearning_tf.mlagents.gym_game import GymGame
-from softlearning_tf.mlagents.results import Results, shared_state
+from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.unity.player import EDITOR_PORT, Player
 
 
@@ -66,12 +66,12 @@ def code_of(stored: Mapping[str, Any]) -> Code:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """The document's seed is settled. If it is `filmed`, a task must be able to render."""
+    """A run's settings, with a settled seed. If it `records_video`, its task must render."""
 
     document: Document
     options: Options
     results: Results
-    filmed: bool = False
+    records_video: bool = False
 
     @property
     def seed(self) -> int:
@@ -88,19 +88,14 @@ class Run:
 
     @contextlib.contextmanager
     def games(
-        self,
-        console: Console,
-        logs: Path | None,
-        start: int = 0,
-        states: Iterable[Mapping[str, Any]] = (),
+        self, console: Console, logs: Path | None, start: int, lessons: Mapping[str, Any]
     ) -> Iterator[list[Game]]:
-        """Starts them, in the lessons of the checkpoints `states`.
+        """Starts the games, in the `lessons` of a curriculum's state.
 
         Args:
             start: Tells a resumed run's Gymnasium episodes from those that it has had.
         """
-        curriculum = Curriculum(self.document)
-        curriculum.restore(shared_state(states).get("curriculum", {}))
+        parameters = Curriculum(self.document, lessons).values
         settings, options = self.document.env_settings, self.options
         task = self._task(options.task) if options.task else None
         with contextlib.ExitStack() as stack:
@@ -114,7 +109,7 @@ class Run:
                 else:
                     games.append(Player(self.document, index, logs, console.warn))
                 stack.callback(games[-1].close)
-                games[-1].set_parameters(curriculum.values)
+                games[-1].change(parameters, reset=False)
             if task:
                 console.say(f"[INFO] {game.reading}")
             if not (task or settings.env_path):
@@ -132,7 +127,7 @@ class Run:
             action_repeat=1,
             time_limit=None,
         )
-        return find_task(config, self.seed, filmed=self.filmed)
+        return find_task(config, self.seed, records_video=self.records_video)
 
     def task_behavior(self) -> str:
         """The behaviour that --task is."""

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.guard.update.watched import weights_of
 from softlearning_tf.mlagents.acting import Acting
-from softlearning_tf.mlagents.behavior import Entry, team_of
 from softlearning_tf.mlagents.config import SelfPlaySettings
+from softlearning_tf.mlagents.games import TEAM
+from softlearning_tf.mlagents.groups import mates_are_done
 
 Weights = dict[str, np.ndarray]
+OPPONENT = "opponent"  # Among the `extras` of steps: the `Rating` that a decision was up against.
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,7 +34,7 @@ class Snapshot:
 
 
 @dataclasses.dataclass
-class _Marks:
+class _Counters:
     """Rows that the opponents have played, and the count at which each event last happened."""
 
     ghost_steps: int = 0
@@ -46,13 +48,13 @@ class League:
     """A run's teams, in the order in which they get to learn.
 
     Args:
-        teams_of: Those on which a behaviour has appeared so far.
+        teams_of: Returns the teams on which a behaviour has appeared so far.
+        queue: The order that a resumed run had.
     """
 
-    def __init__(self, teams_of: Callable[[str], Iterable[int]]) -> None:
-        self.teams_of = teams_of
+    def __init__(self, teams_of: Callable[[str], Iterable[int]], queue: Sequence[int]) -> None:
+        self.teams_of, self._queue = teams_of, list(queue)
         self.members: dict[str, SelfPlay] = {}
-        self._queue: list[int] = []
 
     @property
     def learning(self) -> int:
@@ -76,9 +78,6 @@ class League:
 
     def state(self) -> dict[str, Any]:
         return {"teams": list(self._queue)}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._queue = list(state["teams"])
 
 
 class SelfPlay:
@@ -106,76 +105,70 @@ class SelfPlay:
         self._name, self._settings, self._league, self._seed = name, settings, league, seed
         self._learner, self._step = learner, step
         self._ghosts = collections.defaultdict[int, Acting](new_ghost)
-        self.rating, self._marks = Rating(settings.initial_elo), _Marks()
+        self.rating, self._counters = Rating(settings.initial_elo), _Counters()
         self.snapshots = collections.deque[Snapshot](maxlen=settings.window)
         self.opponents: dict[int, Snapshot] = {}
         self._faced = collections.defaultdict[int, collections.Counter[Rating]](collections.Counter)
         self._refused: Snapshot | None = None
 
     def start(self) -> None:
-        """Call it once the learner has the weights that it starts or resumes with."""
+        """Joins the league. Call it once the learner has its first or resumed weights."""
         self._league.members[self._name] = self
         if not self.snapshots:
-            self._marks.changed_at = self._step()
+            self._counters.changed_at = self._step()
             self._take_snapshot()
 
-    def act(self, trajectories: Sequence[Trajectory[Entry]], key: np.ndarray) -> np.ndarray:
-        teams = np.array([team_of(trajectory.seat.agent[0]) for trajectory in trajectories])
-        learning, opposing = self._league.learning, self._league.opposing()
-        actions = np.zeros((len(teams), self._learner.policy.behavior.action_size), np.float32)
-        for number, team in enumerate(sorted(set(teams.tolist()))):
-            some = [trajectories[row] for row in np.flatnonzero(teams == team).tolist()]
+    def decide(self, steps: Steps, key: np.ndarray) -> np.ndarray:
+        """As `Acting.decide`, with each team's own policy."""
+        teams, learning, decisions = steps.extras[TEAM], self._league.learning, []
+        for number, team in enumerate(np.unique(teams).tolist()):
             if team != learning and team not in self.opponents:
                 self._swap(team)
             acting = self._learner if team == learning else self._ghosts[team]
             try:
-                actions[teams == team] = acting(some, key ^ [number, 0])
+                decisions.append(acting.decide(steps[teams == team], key ^ [number, 0]))
             except Refused:
                 self._refused = self.opponents.get(team)
                 raise
-            if team == learning and opposing:
-                for trajectory in some:
-                    self._faced[trajectory.episode][opposing] += 1
-        return actions
+        return np.concatenate(decisions)[np.argsort(np.argsort(teams, kind="stable"))]
 
-    def is_learnt_from(self, trajectory: Trajectory[Entry]) -> bool:
+    def is_learnt_from(self, trajectory: Trajectory) -> bool:
         """Whether it is the learning team's. If it is, and ends a match, that is rated."""
-        if team_of(trajectory.seat.agent[0]) != self._league.learning:
-            self._marks.ghost_steps += len(trajectory.actions)
+        steps = trajectory.steps
+        if steps.extras[TEAM][0] != self._league.learning:
+            self._counters.ghost_steps += len(steps) - 1
             return False
-        last, faced = trajectory.steps[-1], self._faced.get(trajectory.episode)
-        if faced and last.done and not last.interrupted and last.mates_are_done:
+        (faced := self._faced[trajectory.episode]).update(filter(None, steps.extras[OPPONENT][:-1]))
+        if faced and steps.is_terminal[-1] and mates_are_done(steps):
             [(opposing, _)] = faced.most_common(1)  # It may have been swapped since.
             if opposing is not self.rating:
                 lead = np.clip((opposing.elo - self.rating.elo) / 400, -30, 30)
-                change = float((np.sign(last.reward) + 1) / 2 - 1 / (1 + 10**lead))
+                change = float((np.sign(steps.reward[-1]) + 1) / 2 - 1 / (1 + 10**lead))
                 self.rating.elo, opposing.elo = self.rating.elo + change, opposing.elo - change
         return True
 
     def forget(self, episode: int) -> None:
         self._faced.pop(episode, None)
-        for ghost in self._ghosts.values():
-            ghost.forget(episode)
 
     def has_had_its_turn(self) -> bool:
-        if is_over := self._step() - self._marks.changed_at > self._settings.steps_for_each_team:
-            self._marks.changed_at = self._step()
+        if is_over := self._step() - self._counters.changed_at > self._settings.steps_for_each_team:
+            self._counters.changed_at = self._step()
         return is_over
 
     def advance(self, teams_changed: bool) -> None:
-        marks, refused, self._refused = self._marks, self._refused, None
+        counters, refused, self._refused = self._counters, self._refused, None
         if refused and refused in self.snapshots:
             self.snapshots.remove(refused)
-        if not self.snapshots or self._step() - marks.saved_at > self._settings.save_steps:
+        if not self.snapshots or self._step() - counters.saved_at > self._settings.save_steps:
             self._take_snapshot()
-        is_due = marks.ghost_steps - marks.swapped_at > self._settings.swap_steps
+        is_due = counters.ghost_steps - counters.swapped_at > self._settings.swap_steps
         if teams_changed or refused or is_due:
-            marks.swapped_at, self.opponents = marks.ghost_steps, {}
+            counters.swapped_at, self.opponents = counters.ghost_steps, {}
             for team in sorted(set(self._league.teams_of(self._name)) - {self._league.learning}):
                 self._swap(team)
 
     def state(self) -> dict[str, Any]:
-        """An opponent is stored as its place among the snapshots, or else whole."""
+        """Returns the checkpoint's part. An opponent is its place among the snapshots, or whole."""
 
         def stored(snapshot: Snapshot) -> dict[str, Any]:
             is_latest = snapshot.rating is self.rating
@@ -184,7 +177,7 @@ class SelfPlay:
         ring = list(self.snapshots)
         return {
             "elo": self.rating.elo,
-            "marks": dataclasses.asdict(self._marks),
+            "counters": dataclasses.asdict(self._counters),
             "snapshots": {str(place): stored(snapshot) for place, snapshot in enumerate(ring)},
             "opponents": {
                 str(team): ring.index(opponent) if opponent in ring else stored(opponent)
@@ -197,7 +190,7 @@ class SelfPlay:
             rating = self.rating if stored["elo"] is None else Rating(stored["elo"])
             return Snapshot(dict(stored["weights"]), rating)
 
-        self.rating.elo, self._marks = state["elo"], _Marks(**state["marks"])
+        self.rating.elo, self._counters = state["elo"], _Counters(**state["counters"])
         self.snapshots.extend(ring := list(map(snapshot, state["snapshots"].values())))
         for team, stored in state["opponents"].items():
             self._field(int(team), ring[stored] if isinstance(stored, int) else snapshot(stored))
@@ -206,12 +199,12 @@ class SelfPlay:
         return {k: weight.numpy() for k, weight in weights_of(self._learner.policy.modules).items()}
 
     def _take_snapshot(self) -> None:
-        self._marks.saved_at = self._step()
+        self._counters.saved_at = self._step()
         self.snapshots.append(Snapshot(self._latest(), Rating(self.rating.elo)))
 
     def _swap(self, team: int) -> None:
-        self._marks.swaps += 1
-        rng = seeds.generator(self._seed, "opponent", self._marks.swaps)
+        self._counters.swaps += 1
+        rng = seeds.generator(self._seed, "opponent", self._counters.swaps)
         if rng.random() < self._settings.play_against_latest_model_ratio:
             self._field(team, Snapshot(self._latest(), self.rating))
         else:

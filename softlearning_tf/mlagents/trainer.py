@@ -1,16 +1,20 @@
 """Trains one behaviour: takes its experience, runs the updates that are due, and saves."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import yaml
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.collector import Actor, Trajectory
-from dreamer_tf.engine.driver import Work
-from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.engine.collector import Collector
+from dreamer_tf.engine.driver import Work, finished
+from dreamer_tf.engine.stored_run import Checkpoint
+from dreamer_tf.engine.trainer import TrainingState
+from dreamer_tf.engine.updates import run_updates
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.recover.report import GuardContext
@@ -19,25 +23,35 @@ from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs import checkpoints, storage
-from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.metrics import MetricsFile
+from softlearning_tf.algorithms.pool import Arrays
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.behavior import Behavior, Entry
-from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, spell
+from softlearning_tf.mlagents.arena import GameArena
+from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
 from softlearning_tf.mlagents.curriculum import Curriculum
+from softlearning_tf.mlagents.imitation import Demonstrations
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.ppo.schedule import Rollouts
-from softlearning_tf.mlagents.results import has_learnt
-from softlearning_tf.mlagents.rows import ENTROPIES
+from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, RATE, bounded
 from softlearning_tf.mlagents.run import Run
-from softlearning_tf.mlagents.sac.schedule import Replay
-from softlearning_tf.mlagents.self_play import League, SelfPlay
-from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger, Summaries
-from softlearning_tf.mlagents.updates import Schedule, Updates
-from softlearning_tf.mlagents.values import ValueEstimator
+from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
+from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger
+from softlearning_tf.mlagents.values import Evaluated, ValueEstimator
+
+_LAST_RATE = 1e-10
+
+
+@dataclasses.dataclass
+class Counters:
+    """`step` counts the decisions that have reached the trainer. SAC's two counts start at 1."""
+
+    step: int = 0
+    decisions: int = 0
+    sac_updates: int = 1
+    signal_updates: int = 1
+    summarized_at: int = 0
+    saved_at: int = 0
 
 
 @dataclasses.dataclass
@@ -53,176 +67,189 @@ class Shared:
         return parts | {"game_steps": self.game_steps}
 
 
-class Trainer:
-    """Trains one behaviour. It writes nothing until `start`; with --inference, only incidents."""
+class BehaviorTrainer(TrainingState):
+    """Trains one behaviour. A subclass keeps the experience, and decides when to learn from it.
+
+    It writes nothing until `start`; with --inference, only incidents.
+    """
 
     def __init__(
         self,
         run: Run,
         name: str,
         config: BehaviorConfig,
-        behavior: Behavior,
+        arena: GameArena,
         xla: bool,
         console: Console,
-        spaces: Mapping[str, Any],
         shared: Shared,
     ) -> None:
-        self.name, self.config, self.behavior, self._run = name, config, behavior, run
-        self._voice, self.files, self._shared = (
-            BehaviorLogger(name, console),
-            run.results.files(name),
-            shared,
-        )
-        self._seed = seed = seeds.integer(run.seed, f"behaviour {name}")
-        self.agent, mode = Agent(config, behavior, seed), run.options.check_numerics
-        together = kernels.on_gpu() and not any(sensor.is_image for sensor in behavior.sensors)
+        self.name, self.config, self.spec = name, config, arena.behaviors[name].spec
+        self._run, self._shared, self._game = run, shared, arena.games[0]
+        self.files, self.counters = run.results.files(name), Counters()
+        self.seed = seed = seeds.integer(run.seed, f"behaviour {name}")
+        self.log = log = BehaviorLogger(name, config, console)
+        self.agent, mode = Agent(config, self.spec, seed), run.options.check_numerics
+        together = kernels.on_gpu() and not self.spec.images
         self.learner = Learner(self.agent, seed, mode=mode, xla=xla, together=together)
+        self.bounds = bounds = OutlierBounds(run.options.outlier_factor, self._game.boxes, log.warn)
         deterministic = config.network_settings.deterministic or run.options.deterministic
-        self.bounds = bounds = OutlierBounds(run.options.outlier_factor, spaces, self._voice.warn)
-        self._acting = Acting(self.agent.policy, deterministic, mode, bounds)
-        self._appraise = ValueEstimator(self.agent, mode, xla, bounds)
-        recipe = {
-            "agent": AGENT,
-            "precision": run.options.precision,
-            "deterministic": deterministic,
-        }
+        acting = functools.partial(Acting, deterministic=deterministic, mode=mode, bounds=bounds)
+        self._acting = acting(self.agent.policy)
+        self._estimator = ValueEstimator(self.agent, mode, xla, bounds)
+        recipe = self._identity() | {"agent": AGENT, "deterministic": deterministic}
+        recipe["precision"] = run.options.precision
         where = self.files.incidents, None if run.is_inference else self.files.snapshots
-        setting = GuardContext(
-            *where, recipe | self._identity(), "softlearning diagnose", self._voice.warn, spell
+        context = GuardContext(*where, recipe, "softlearning diagnose", log.warn, flag_name)
+        self.guard = Guard(self.learner, run.options, context)
+        super().__init__(AGENT, {"": self.guard}, arena, bounds=bounds)
+        self.demos = Demonstrations(config, self.spec, seed)
+        self.collector = Collector(
+            self.act, self.recover, forget=self._forget, horizon=config.time_horizon
         )
-        self.guard = Guard(self.learner, run.options, setting)
-        signals, kind = list(config.reward_signals.on), config.trainer_type
-        self.summaries = Summaries(self._voice, signals, has_groups=kind == "poca")
-        self.updates = Updates(config, behavior, self.guard, seed, self.summaries.means, bounds)
-        self.counters = self.updates.counters
-        self.schedule: Schedule = (
-            Replay(self.updates, self.files, self._voice)
-            if kind == "sac"
-            else Rollouts(self.updates)
-        )
-        self._logs: tuple[Board, MetricsFile] | None = None
-        self._has_loaded_weights = self._has_dropped_one = False
-        self.earlier_env_faults = self.env_faults = 0
-        self._parts: dict[str, checkpoints.Stateful] = {"bounds": bounds}
+        self._has_dropped_one = False
 
         def new_ghost() -> Acting:
             with runtime.in_float32():  # A remedy for float16 would not reach it.
-                return Acting(
-                    Policy(config, behavior, np.random.default_rng(0)), deterministic, mode, bounds
-                )
+                return acting(Policy(config, self.spec, np.random.default_rng(0)))
 
         self.self_play = None
-        if config.self_play:
-            self._parts["self_play"] = self.self_play = SelfPlay(
-                name,
-                config.self_play,
-                shared.league,
-                self._acting,
-                new_ghost,
-                lambda: self.counters.step,
-                seed,
+        if settings := config.self_play:
+            self.parts["self_play"] = self.self_play = SelfPlay(
+                name, settings, shared.league, self._acting, new_ghost, lambda: self.step, seed
             )
+
+    @abc.abstractmethod
+    def add(self, evaluated: Evaluated, extras: Arrays) -> None:
+        """Keeps a trajectory's experience. `extras` are those of its decisions."""
+
+    @abc.abstractmethod
+    def due_updates(self) -> Work[None]:
+        """Runs the updates that have fallen due. Unless it `is_training`, they are not owed."""
+
+    @abc.abstractmethod
+    def experience(self, is_needed: bool, is_complete: bool = False) -> dict[str, Any]:
+        """What a checkpoint holds of the experience. It `is_needed` for an exact resume."""
+
+    @abc.abstractmethod
+    def restore_experience(self, state: Mapping[str, Any], is_usable: bool) -> None:
+        """Takes a whole checkpoint, whose counters are already in place."""
+
+    @property
+    def step(self) -> int:
+        return self.counters.step
 
     @property
     def is_training(self) -> bool:
-        return not self._run.is_inference and self.counters.step < self.config.max_steps
+        return not self._run.is_inference and self.step < self.config.max_steps
+
+    @property
+    def is_cloning(self) -> bool:
+        cloning = self.config.behavioral_cloning
+        return bool(cloning and not 0 < cloning.steps <= self.step)
 
     def start(self) -> None:
-        """Call it once any stored state is loaded."""
+        """Begins to write. Call it once any stored state is loaded."""
         if not self._run.is_inference:
             self.files.path.mkdir(exist_ok=True)
             storage.remove_unfinished(self.files.path)
             self.files.set_damaged_aside()
-            self._logs = Board(self.files.path), MetricsFile(self.files.path / "metrics.jsonl")
-            text = yaml.safe_dump(self._identity()["config"], sort_keys=False)
-            self._logs[0].text(0, "Hyperparameters", f"```\n{text}```")
-            self.schedule.start()
+            self.log.open(self.files.path)
         if self.self_play:
             self.self_play.start()
         self.guard.start()
 
-    def actor(self, on_experience: Callable[[AgentId], None]) -> Actor[Entry]:
-        """How the collector reaches it. `on_experience` hears of each sound trajectory."""
-
-        def take(trajectory: Trajectory[Entry]) -> None:
-            self.take(trajectory)
-            if not trajectory.is_cut:
-                on_experience(trajectory.seat)
-
-        return Actor(self.act, take, self._recover, self._forget, self.config.time_horizon)
-
-    def act(self, trajectories: Sequence[Trajectory[Entry]]) -> np.ndarray:
+    def act(self, steps: Steps) -> np.ndarray:
+        """Returns the actions, and has the collector keep what else is known of each decision."""
         self.counters.decisions += 1
-        key = seeds.key(self._seed, "action", self.counters.decisions)
-        return (self.self_play.act if self.self_play else self._acting)(trajectories, key)
+        key, extras = seeds.key(self.seed, "action", self.counters.decisions), {}
+        if self.self_play:
+            extras[OPPONENT] = np.full(len(steps), self._shared.league.opposing())
+        decisions = (self.self_play or self._acting).decide(steps, key)
+        extras |= {name: decisions[:, columns] for name, columns in self._acting.extras.items()}
+        self.collector.note(steps.id, extras)
+        return decisions[:, : self.spec.actions.size]
 
-    def take(self, trajectory: Trajectory[Entry]) -> None:
+    def take(self, trajectory: Trajectory) -> None:
         if not self.self_play or self.self_play.is_learnt_from(trajectory):
             self._learn_from(trajectory)
-        if trajectory.is_cut or trajectory.steps[-1].done:
+        if trajectory.is_cut or trajectory.steps.is_last[-1]:
             self._forget(trajectory.episode)
 
     def due(self) -> Work[None]:
         """Does the updates and the summary that have fallen due."""
         config, counters = self.config, self.counters
-        yield from self.schedule.due(self.is_training)
-        if (due := counters.step - counters.step % config.summary_freq) > counters.summarized_at:
+        yield from self.due_updates()
+        if (due := self.step - self.step % config.summary_freq) > counters.summarized_at:
             counters.summarized_at, lessons = due, self._shared.curriculum.numbers
             more = {f"Environment/Lesson Number/{name}": n for name, n in lessons.items()}
-            counts = self.guard.counts() | {"env_faults": self.env_faults}
-            more |= {f"Guard/{key}": count for key, count in counts.items()}
-            training = not self._run.is_inference and due <= config.max_steps
-            self.summaries.write(due, training, more, self._logs)
+            more |= {f"Guard/{key}": count for key, count in self.fault_counts().items()}
+            self.log.write(due, not self._run.is_inference and due <= config.max_steps, more)
 
-    def save_if_due(self) -> None:
-        counters, interval = self.counters, self.config.steps_between_checkpoints
-        if self.is_training and counters.step // interval > counters.saved_at // interval:
-            self.save(final=False)
+    def update(self, batches: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+        return super().update([bounded(batch, self.bounds) for batch in batches])
+
+    def rewards_of(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+        extrinsic = self.config.reward_signals.extrinsic
+        return batch.get("rewards", np.zeros(1)) * (extrinsic.strength if extrinsic else 0)
+
+    def note_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self.log.means.add({k if "/" in k else f"Guard/{k}": v for k, v in metrics.items()})
+
+    def scheduled(self, first: float, last: float, end: int) -> np.ndarray:
+        """A setting's present value, in a line until step `end`. With 0, it stays at `first`."""
+        share = min(self.step / end, 1) if end else 0
+        return np.array(first + share * (last - first), np.float32)
+
+    def rate(self) -> Arrays:
+        settings = self.config.hyperparameters
+        end = self.config.end_of(settings.learning_rate_schedule)
+        first = settings.learning_rate
+        return {RATE: self.scheduled(first, min(first, _LAST_RATE), end)}
+
+    def clone(self) -> None:
+        """Runs all passes of behavioural cloning over the demonstrations."""
+        cloning, learner = self.config.behavioral_cloning, self.learner
+        assert cloning
+        first = cloning.strength * self.config.hyperparameters.learning_rate
+        rate = {CLONING_RATE: self.scheduled(first, min(first, _LAST_RATE), cloning.steps)}
+        for _ in range(cloning.num_epoch or 3):
+            count, draw = self.demos.cloning_pass(learner.updates, rate)
+            finished(run_updates(learner, count, draw, self.update))
 
     def state(self) -> dict[str, Any]:
-        return self._identity() | {
-            "counters": dataclasses.asdict(self.counters),
-            "learner": self.learner.state(),
-            "guard": self.guard.state(),
-            "loaded": self._has_loaded_weights,
-            "env_faults": self.env_faults,
-            "run": self._shared.state(),
-            **{name: part.state() for name, part in self._parts.items()},
-        }
+        own = {"counters": dataclasses.asdict(self.counters), "run": self._shared.state()}
+        return super().state() | self._identity() | own | {"barracuda": self._game.barracuda}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        vars(self.counters).update(state["counters"])
-        if (kind := state["config"]["trainer_type"]) != self.config.trainer_type:
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Goes on from its own checkpoint. With --inference, it only takes the weights."""
+        checkpoint.require_spec(self.spec)
+        state, before = checkpoint.state, BehaviorConfig.model_validate(checkpoint.state["config"])
+        self.counters = Counters(**state["counters"])
+        if before.trainer_type != self.config.trainer_type:
             raise UsageError(
-                f"{self.files.path} was trained with trainer_type {kind}, so it cannot go on with "
-                f"{self.config.trainer_type}."
+                f"{self.files.path} was trained with trainer_type {before.trainer_type}, so it "
+                f"cannot go on with {self.config.trainer_type}."
             )
         if self._run.is_inference:
-            if self.self_play and "self_play" in state:
+            if self.self_play and before.self_play:
                 self.self_play.rating.elo = state["self_play"]["elo"]
-            return self.initialize(state, self.files.path)
-        shapes = {name: tuple(weight.shape) for name, weight in self.learner.weights.items()}
-        checkpoints.require_same_weights(state["learner"]["weights"], shapes, self.files.path)
+            return self.initialize(checkpoint)
+        checkpoint.require_weights_of(self.learner)
         # Cloning may have been switched on or off, which changes no weight.
-        fresh = self.learner.state()["optimizers"]
-        self.learner.restore(
-            state["learner"] | {"optimizers": fresh | state["learner"]["optimizers"]}
-        )
-        is_same = fresh.keys() == state["learner"]["optimizers"].keys()
-        self.guard.restore(
-            state["guard"] | ({} if is_same else {"health": self.guard.health.state()})
-        )
-        before = BehaviorConfig.model_validate(state["config"]).network_settings
-        if not (fits := before.sequence_length == self.config.network_settings.sequence_length):
-            self._voice.warn("sequence_length has changed, so the buffer fills anew.")
-        self.schedule.restore(state, with_experience=fits)
-        checkpoints.restore_parts(self._parts, state)
-        self.earlier_env_faults = self.env_faults = state.get("env_faults", 0)
-        self._has_loaded_weights = state.get("loaded", False)
+        fresh, stored = self.learner.state()["optimizers"], state["learner"]["optimizers"]
+        parts = {"learner": state["learner"] | {"optimizers": fresh | stored}}
+        if fresh.keys() != stored.keys():
+            parts["guard"] = state["guard"] | {"health": self.guard.health.state()}
+        self.restore({**state, **parts}, fresh=() if before.self_play else ["self_play"])
+        length = self.config.network_settings.sequence_length
+        if not (fits := before.network_settings.sequence_length == length):
+            self.log.warn("sequence_length has changed, so the buffer fills anew.")
+        self.restore_experience(state, is_usable=fits)
 
-    def initialize(self, state: Mapping[str, Any], source: Any) -> None:
+    def initialize(self, checkpoint: Checkpoint) -> None:
         """Takes the policy's weights, which must fit, and those of other modules that do."""
-        stored, mine = state["learner"]["weights"], self.learner.state()["weights"]
+        checkpoint.require_spec(self.spec)
+        stored, mine, source = checkpoint.weights, self.learner.state()["weights"], checkpoint.path
 
         def of_modules(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
             return {k: v for k, v in weights.items() if k.partition("/")[0] in modules}
@@ -236,87 +263,81 @@ class Trainer:
             if theirs == ours:
                 mine |= of_modules(stored, module.name)
             elif not self._run.is_inference:
-                self._voice.warn(f"{source} has no {module.name} that fits, so that starts anew.")
+                self.log.warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
         if self._run.is_inference:
-            self.bounds.restore(state["bounds"])
-        self._has_loaded_weights = has_learnt(state)
+            self.bounds.restore(checkpoint.state["bounds"])
+        self.has_loaded_weights = checkpoint.has_learnt
+
+    def save_if_due(self) -> None:
+        interval = self.config.steps_between_checkpoints
+        if self.is_training and self.step // interval > self.counters.saved_at // interval:
+            self.save(final=False)
 
     def save_extra(self) -> None:
         """Writes `checkpoint.npz` with the replay, and keeps the one before in case of damage."""
         if self.files.checkpoint.exists():
             with storage.atomic(self.files.previous) as file:
                 file.write(self.files.checkpoint.read_bytes())
-        checkpoints.write(self.files.checkpoint, self.state() | self.schedule.experience(True))
+        checkpoints.write(self.files.checkpoint, self.state() | self.experience(True))
 
     def save(self, final: bool, with_replay: bool = False) -> None:
         """Writes a numbered checkpoint too. A `final` one with no replay ends a complete run."""
-        files, step = self.files, self.counters.step
+        files, step = self.files, self.step
         self.counters.saved_at = step
-        is_complete = final and not with_replay
-        state = self.state() | ({} if is_complete else self.schedule.experience(with_replay))
+        state = self.state() | self.experience(with_replay, final and not with_replay)
         for path in (files.at(step), files.checkpoint):
             checkpoints.write(path, state)
         files.previous.unlink(missing_ok=True)
         files.prune(self.config.keep_checkpoints, step)
         if not with_replay:
-            self.schedule.after_checkpoint(final)
-        if export.has_onnx() and has_learnt(state):
-            export.write_onnx(state, files.at(step, ".onnx"), *([files.onnx] if final else []))
-            shown = files.onnx if final else files.at(step, ".onnx")
-            self._voice.console.say(f"[INFO] Exported {shown}")
+            self.after_checkpoint(final)
+        if export.has_onnx() and Checkpoint(files.checkpoint, state).has_learnt:
+            models = [files.at(step, ".onnx"), *[files.onnx] * final]
+            export.write_onnx(state, *models)
+            self.log.console.say(f"[INFO] Exported {models[-1]}")
         more: dict[str, dict[str, float]] = {
             name: {"lesson_num": number} for name, number in self._shared.curriculum.numbers.items()
         }
         if self.self_play:
             more[self.name] = {"elo": self.self_play.rating.elo}
-        self._run.results.record_checkpoint(self.name, step, self.summaries.reward, final, more)
+        self._run.results.record_checkpoint(self.name, step, self.log.reward, final, more)
 
-    def close(self) -> None:
-        if self._logs:
-            self._logs[0].close()
+    def after_checkpoint(self, final: bool) -> None:
+        """Follows a scheduled checkpoint, or the `final` one of a complete run."""
 
-    def _learn_from(self, trajectory: Trajectory[Entry]) -> None:
-        learns, normalizer = self.is_training, self.agent.policy.normalizer
-        self.counters.step += len(trajectory.actions)
-        self.summaries.score(trajectory)
-        if trajectory.steps[-1].done:
+    def _learn_from(self, trajectory: Trajectory) -> None:
+        steps, learns = trajectory.steps, self.is_training
+        self.counters.step += len(steps) - 1
+        self.log.score(trajectory)
+        if steps.is_last[-1]:
             self._shared.curriculum.note(self.name, trajectory.score)
         if learns:
-            steps, indices = trajectory.steps, enumerate(self.behavior.sensors)
-            seen = {
-                str(i): np.array([s.observations[i] for s in steps])
-                for i, x in indices
-                if not x.is_image
-            }
-            paid = np.array([0, *(step.reward for step in steps[1:])], np.float32)
-            source = f"the trajectory that ends at step {self.counters.step}"
-            self.bounds.add(seen | {REWARD: paid}, source)
-            if normalizer:
-                vectors = (x[:-1] for x in self.bounds.apply(seen).values() if x.ndim == 2)
-                normalizer.absorb(np.hstack(list(vectors)))
+            seen = {key: x for key, x in steps.observation.items() if key not in self.spec.images}
+            paid = np.append(0, steps.reward[1:]).astype(np.float32)
+            self.bounds.add(seen | {REWARD: paid}, f"the trajectory that ends at step {self.step}")
+            if normalizer := self.agent.policy.normalizer:
+                vectors = [x[:-1] for x in self.bounds.apply(seen).values() if x.ndim == 2]
+                normalizer.absorb(np.hstack(vectors))
         try:
-            appraised = self._appraise(trajectory)
+            evaluated = self._estimator(trajectory)
         except Refused as refused:
             self._has_dropped_one = True
-            return self._recover(refused)
+            return self.recover(refused)
         if self._has_dropped_one:
             self._has_dropped_one = False
             self.guard.end_streak()
-        extras = self._acting.extras_of(trajectory)
+        extras = {name: steps.extras[name][:-1] for name in self._acting.extras}
         if learns:
-            self.schedule.add(appraised, extras)
-        self.summaries.add(trajectory, appraised, float(extras[ENTROPIES].mean()))
+            self.add(evaluated, extras)
+        self.log.add(trajectory, evaluated, float(extras[ENTROPIES].mean()))
         if self.self_play:
-            self.summaries.means.add({ELO: self.self_play.rating.elo})
-
-    def _recover(self, refused: Refused) -> None:
-        self.guard.recover(refused, self.counters.step)
+            self.log.means.add({ELO: self.self_play.rating.elo})
 
     def _forget(self, episode: int) -> None:
-        for part in (self._acting, self._appraise, self.summaries, self.self_play):
+        for part in (self._estimator, self.log, self.self_play):
             if part:
                 part.forget(episode)
 
     def _identity(self) -> dict[str, Any]:
-        return {"config": self.config.model_dump(mode="json"), "behavior": self.behavior.stored()}
+        return {"config": self.config.model_dump(mode="json"), "spaces": self.spec.to_json()}

@@ -6,26 +6,25 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.engine.collector import Trajectory
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.checks import Site
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.mlagents import groups
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.behavior import Entry
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.poca.losses import POCA
-from softlearning_tf.mlagents.poca.mates import MATE_ACTIONS, MATES, PRESENT, mate_columns
-from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, bounded, masks_of, stacked
+from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, bounded, masks_of
 
 _CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observation take one.
 _NO_KEY = np.zeros(2, np.int64)
 
 
-class Appraised(NamedTuple):
-    """A trajectory of T decisions.
+class Evaluated(NamedTuple):
+    """A trajectory of T decisions, with its rewards and values.
 
     Attributes:
         rows: `[T, ...]`, with the raw observations before and after each.
@@ -41,7 +40,7 @@ class Appraised(NamedTuple):
 
 
 class _Program:
-    """An appraisal in the form of a policy, which the guard can check and diagnose.
+    """The estimates in the form of a policy, which the guard can check and diagnose.
 
     Its rows are one sequence, and its state is the critic's memory.
     """
@@ -52,7 +51,7 @@ class _Program:
         if "curiosity" in agent.signals.learnt:
             self.inputs += tuple(NEXT_OBSERVATIONS + key for key in keys)
         if isinstance(agent.method, POCA):
-            self.inputs += MATE_ACTIONS, PRESENT, *(MATES + key for key in keys)
+            self.inputs += groups.MATE_ACTIONS, groups.PRESENT, *(groups.MATE + key for key in keys)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
         return tf.zeros([batch_size, self._agent.method.memory_size])
@@ -70,14 +69,12 @@ class _Program:
 
 class _Runner(PolicyRunner):
     # The networks answer for their own outputs, which leaves the rewards.
-    consequence, result = (
-        "Dropped the trajectory",
-        Site("batch", "data", "a reward times its strength"),
-    )
+    result = Site("batch", "data", "a reward times its strength")
+    consequence = "Dropped the trajectory"
 
 
 class ValueEstimator:
-    """Keeps the critic's memory of each episode, from one of its trajectories to the next."""
+    """Evaluates trajectories, and carries the critic's memory from each to its episode's next."""
 
     def __init__(
         self,
@@ -91,51 +88,44 @@ class ValueEstimator:
         self.runner = _Runner(_Program(agent), 1, "appraisal", mode, xla=xla)
         self._memories: dict[int, np.ndarray] = {}  # By episode.
 
-    def __call__(self, trajectory: Trajectory[Entry]) -> Appraised:
+    def __call__(self, trajectory: Trajectory) -> Evaluated:
         """Raises `Refused` if a reward or an estimate is not finite."""
         method, signals = self._agent.method, len(self._agent.config.reward_signals.on)
-        columns, count = self._columns(trajectory), len(trajectory.actions)
+        columns, count = self._columns(trajectory.steps), len(trajectory.steps) - 1
         start = self._memories.pop(trajectory.episode, np.zeros(method.memory_size, np.float32))
         self.runner.state, inputs = start[None], bounded(columns, self._bounds)
-        results = np.concatenate(
-            [
-                self.runner(
-                    {
-                        k: x.take(np.arange(at, at + self._chunk), 0, mode="clip")
-                        for k, x in inputs.items()
-                    },
-                    np.zeros(1, bool),
-                    _NO_KEY,
-                )
-                for at in range(0, count + 1, self._chunk)
-            ]
-        )[: count + 1]
+        chunks = []
+        for at in range(0, count + 1, self._chunk):
+            taken = np.arange(at, at + self._chunk)
+            chunk = {key: x.take(taken, 0, mode="clip") for key, x in inputs.items()}
+            chunks.append(self.runner(chunk, np.zeros(1, bool), _NO_KEY))
+        results = np.concatenate(chunks)[: count + 1]
         edges = signals * np.arange(1, len(method.estimates) + 2)
         rewards, *estimates, memories = np.split(results, edges, axis=1)
         rows = {key: values[:count] for key, values in columns.items()}
         if method.memory_size:
             rows[CRITIC_MEMORIES] = np.vstack([start, memories[: count - 1]])
             self._memories[trajectory.episode] = memories[count - 1]
-        group_plays_on = isinstance(method, POCA) and not trajectory.steps[-1].mates_are_done
+        group_plays_on = isinstance(method, POCA) and not groups.mates_are_done(trajectory.steps)
         has_ended = bool(rows["dones"][-1]) and not group_plays_on
         named = dict(zip(method.estimates, estimates, strict=True))
-        return Appraised(rows, rewards[:count], named, has_ended)
+        return Evaluated(rows, rewards[:count], named, has_ended)
 
     def forget(self, episode: int) -> None:
         self._memories.pop(episode, None)
 
-    def _columns(self, trajectory: Trajectory[Entry]) -> Arrays:
-        """Those that an estimate reads have a last row for what followed the trajectory."""
-        method, (_, *reports) = self._agent.method, trajectory.steps
-        columns = masks_of(trajectory.steps) | {
-            "actions": np.array(trajectory.actions),
-            "rewards": np.array([report.reward for report in reports], np.float32),
-            "dones": np.array([report.done and not report.interrupted for report in reports]),
+    def _columns(self, steps: Steps) -> Arrays:
+        """Returns a batch. What an estimate reads has a last row, for what followed the steps."""
+        columns = masks_of(steps) | {
+            "actions": steps.action[1:],
+            "rewards": steps.reward[1:].astype(np.float32),
+            "dones": steps.is_terminal[1:],
         }
-        for key, values in stacked(trajectory.steps).items():
+        for key, values in steps.observation.items():
             columns |= {OBSERVATIONS + key: values, NEXT_OBSERVATIONS + key: values[1:]}
-        if isinstance(method, POCA):
-            largest = method.note_group(1 + max(len(report.mates) for report in reports))
-            columns |= mate_columns(reports, self._agent.policy.behavior, max(1, largest - 1))
-            columns["rewards"] += np.array([report.mates_reward for report in reports], np.float32)
+        if isinstance(method := self._agent.method, POCA):
+            mates = list(steps.extras[groups.MATES][1:])
+            largest = method.note_group(1 + max(map(len, mates)))
+            columns |= groups.mate_columns(mates, self._agent.policy.spec, max(1, largest - 1))
+            columns["rewards"] += steps.extras[groups.MATES_REWARD][1:].astype(np.float32)
         return columns

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics.layers import Network, chained
-from softlearning_tf.algorithms.parts.networks import flattened, leaky_relu
+from softlearning_tf.algorithms.networks import flattened, leaky_relu
 from softlearning_tf.mlagents import config
 from softlearning_tf.mlagents.networks import Builder
 

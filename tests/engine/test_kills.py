@@ -7,7 +7,7 @@ from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.trainer import Trainer
+from softlearning_tf.mlagents.sac.trainer import SACTrainer
 from tests.mlagents.support import command, write_config
 from tests.softlearning.support import LOCAL, learnt, train, trials_in
 
@@ -63,7 +63,7 @@ def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatc
     kill_at(50)
     with pytest.raises(Kill):
         command(tmp_path, *flags)
-    folder, sizes, start = tmp_path / "ppo/Pole", [], Trainer.start
+    folder, sizes, start = tmp_path / "ppo/Pole", [], SACTrainer.start
     step = checkpoints.read(folder / "checkpoint.npz")["counters"]["step"]
     assert 50 - 7 <= step < 50  # Experience comes in parts of seven steps.
     assert not list(folder.glob("Pole-*"))
@@ -71,7 +71,7 @@ def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatc
     if damaged:
         (folder / "checkpoint.npz").write_bytes(b"")
     monkeypatch.setattr(
-        Trainer, "start", lambda self: sizes.append(self.schedule.pool.size) or start(self)
+        SACTrainer, "start", lambda self: sizes.append(self.pool.size) or start(self)
     )
     assert command(tmp_path, *flags, "--resume") == 0
     assert (sizes, (folder / "replay").exists()) == ([before if damaged else step], False)

@@ -53,7 +53,7 @@ def game_of(task, options, warn=pytest.fail, **flags):
     run = Run(
         Document.model_validate(values), Options(task=task, env_kwargs=options, **flags), None
     )
-    with run.games(types.SimpleNamespace(say=print, warn=warn), None) as [game]:
+    with run.games(types.SimpleNamespace(say=print, warn=warn), None, 0, {}) as [game]:
         yield game
 
 
@@ -62,7 +62,7 @@ def first_step(system, task, **options):
     if system == "mlagents":
         with game_of(task, options) as game:
             game.send({"A": HALF[None]})
-            parts = game.receive(None).entries["A"][0].observations
+            parts = game.receive(None).steps["A"][:1].observation.values()
     else:
         with pool_of(system, task, options) as pool:
             pool.begin([0], lambda _: 0)
@@ -120,7 +120,7 @@ def test_an_observation_unlike_its_space_is_named(system, options, message):
 def test_channels_first_reach_a_convnet_as_channels_last(floats):
     task, options = f"{GYM}Planes-v0", {"floats": floats}
     with game_of(task, options) as game:
-        np.testing.assert_array_equal(game.receive(None).entries["A"][0].observations, [PICTURE])
+        np.testing.assert_array_equal(game.receive(None).steps["A"].observation["0"], [PICTURE])
     with game_of(task, options, find_images=False) as game:
         assert game.behaviors["A"].sensors[0].shape == ((1440,) if floats else (3, 24, 20))
 
@@ -142,7 +142,7 @@ def test_a_game_whose_simulator_crashed_starts_afresh():
         for action in (1, 0.5):
             game.send({"A": np.float32([[action]])})
             reports.append(game.receive(None))
-        seen = [(r.is_fresh, e.observations[0][1]) for r in reports for e in r.entries["A"]]
+        seen = [(r.is_fresh, x[1]) for r in reports for x in r.steps["A"].observation["0"]]
         assert (seen, game.faults) == ([(True, 0), (False, 0.5)], 1)
     assert "KeyError: 'plug'" in warnings[0]
 

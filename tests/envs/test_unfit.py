@@ -121,7 +121,7 @@ def test_mlagents_gets_the_mask_of_each_decision_in_any_form(form):
     masks = []
     with game_of(f"{PY}masked", {"form": form}) as game:
         for _ in range(4):
-            masks.append(game.receive(None).entries["A"][-1].allowed.tolist())
+            masks.append(game.receive(None).steps["A"].mask[-1].tolist())
             game.send({"A": np.float32([[1, 0, 1, 0, 0]])})
     assert masks == [[1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1], [1, 0, 1, 0, 0]]
 

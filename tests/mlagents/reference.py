@@ -14,9 +14,9 @@ def log_softmaxes(logits, branches):
 
 
 class Reference:
-    def __init__(self, weights, behavior, batch):
+    def __init__(self, weights, spec, batch):
         self.w = {name: values.astype(float) for name, values in weights.items()}
-        self.count, self.branches, self.batch = behavior.continuous, behavior.branches, batch
+        self.count, self.branches, self.batch = spec.actions.continuous, spec.actions.counts, batch
 
     def inputs(self, prefix):
         """The vectors, then the one image, flat."""

@@ -1,37 +1,42 @@
 """Small behaviours, demos, configurations and commands."""
 
+import types
+
 import numpy as np
 import pytest
 import yaml
 from learning_mlagents import free_port, write_player
 
-from dreamer_tf.engine.collector import Trajectory
 from dreamer_tf.engine.driver import finished
-from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.engine.stored_run import Checkpoint
+from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.steps import Steps, objects
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
+from softlearning_tf.mlagents.arena import Behavior, GameArena
 from softlearning_tf.mlagents.command import read_run
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.document import merged
+from softlearning_tf.mlagents.games import AGENT_ID, TEAM, sensor, spec_of
+from softlearning_tf.mlagents.groups import MATES, ungrouped
+from softlearning_tf.mlagents.ppo.trainer import OnPolicyTrainer
+from softlearning_tf.mlagents.sac.trainer import SACTrainer
 from softlearning_tf.mlagents.self_play import League
-from softlearning_tf.mlagents.trainer import Shared, Trainer
+from softlearning_tf.mlagents.trainer import Shared
 from tests.support import ROOT
 
 SAMPLES = ROOT.parent / "shared/mlagents"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="Unity's sample files are absent")
 
-HYBRID = Behavior(
-    (
-        ObservationSpec((3,)),
-        ObservationSpec((5, 6, 4), "uint8"),
-        ObservationSpec((0,)),
-        ObservationSpec((2,)),
-    ),
-    2,
-    (3, 2),
-)
+
+def described(sensors, continuous, branches):
+    return spec_of(sensors, Actions.from_sizes(continuous, branches))
+
+
+HYBRID_SENSORS = sensor((3,)), sensor((5, 6, 4), "uint8"), sensor((0,)), sensor((2,))
+HYBRID = described(HYBRID_SENSORS, 2, (3, 2))
+WON = {"is_last": True, "is_terminal": True}
 TINY = {
     "trainer_type": "sac",
     "max_steps": 100,
@@ -46,31 +51,51 @@ TINY_PPO = TINY | {
 }
 
 
-def observations_for(behavior, rng, *rows):
+def observations_for(spec, rng, *rows):
     return [
         rng.integers(256, size=(*rows, *s.shape), dtype=np.uint8)
         if s.dtype == "uint8"
         else rng.random((*rows, *s.shape), np.float32)
-        for s in behavior.sensors
+        for s in spec.observations.values()
     ]
 
 
-def random_action(behavior, rng):
-    choices = [rng.integers(count) for count in behavior.branches]
-    return behavior.flat_action(rng.uniform(-1, 1, behavior.continuous), choices)
+def flat_action(spec, values, choices):
+    parts = (np.arange(n) == x for n, x in zip(spec.actions.counts, choices, strict=True))
+    return np.concatenate([values, *parts]).astype(np.float32)
 
 
-def write_demo(path, behavior, episodes=((3, False), (2, True))):
+def random_action(spec, rng):
+    choices = [rng.integers(count) for count in spec.actions.counts]
+    return flat_action(spec, rng.uniform(-1, 1, spec.actions.continuous), choices)
+
+
+def row(spec, seen, id=0, team=0, mates=(), extras=None, **fields):
+    """The `Steps` of one agent, as the arena gives them."""
+    own = {"action": np.zeros(spec.actions.size, "f"), "mask": [True] * sum(spec.actions.counts)}
+    columns = {key: np.array([value]) for key, value in (own | fields).items()}
+    named = {AGENT_ID: id, TEAM: team, **(extras or {})}
+    extras = ungrouped(1) | {k: np.array([x]) for k, x in named.items()} | {MATES: objects([mates])}
+    observation = {str(index): np.array([x]) for index, x in enumerate(seen)}
+    return Steps.of([id], observation, extras=extras, **columns)
+
+
+def write_demo(path, spec, episodes=((3, False), (2, True))):
     """Episodes of so many steps, cut by a time limit or not. Record t has the reward t."""
-    rng, records = np.random.default_rng(0), []
+    rng, rows = np.random.default_rng(0), []
     for length, interrupted in episodes:
         for t in range(length + 1):
-            ends, allowed = t == length, rng.random(sum(behavior.branches)) < 0.8
-            seen = observations_for(behavior, rng)
-            entry = Entry(1, seen, float(len(records)), ends, ends and interrupted, allowed)
-            records.append((entry, random_action(behavior, rng) if t else None))
-    demos.write(path, "Game?team=0", behavior, records)
-    return records
+            fields = {
+                "mask": rng.random(sum(spec.actions.counts)) < 0.8,
+                "reward": float(len(rows)),
+            }
+            fields |= {"is_last": t == length, "is_terminal": t == length and not interrupted}
+            seen = observations_for(spec, rng)
+            rows.append(
+                row(spec, seen, **fields, **({"action": random_action(spec, rng)} if t else {}))
+            )
+    demos.write(path, "Game?team=0", spec, steps := Steps.concatenate(rows))
+    return steps
 
 
 def write_config(folder, names=("Follow",), settings=None, **top):
@@ -80,34 +105,58 @@ def write_config(folder, names=("Follow",), settings=None, **top):
     return path
 
 
-def trainer_for(config, name, behavior, teams=(0,)):
+def trainer_for(config, name, spec, teams=(0,)):
     """`config` is a YAML file."""
     flags = {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}
     run = read_run(flags, [str(config)])
     run.results.logs.mkdir(parents=True, exist_ok=True)
-    shared = Shared(Curriculum(run.document), League(lambda _: teams))
-    settings = run.document.behaviors[name]
-    return Trainer(run, name, settings, behavior, False, Console(), {}, shared)
+    shared = Shared(Curriculum(run.document, {}), League(lambda _: teams, []))
+    arena = GameArena([types.SimpleNamespace(boxes={}, barracuda=False, faults=0)], print, 0)
+    arena.behaviors[name], settings = Behavior(spec, False), run.document.behaviors[name]
+    kind = SACTrainer if settings.trainer_type == "sac" else OnPolicyTrainer
+    return kind(run, name, settings, arena, False, Console(), shared)
 
 
-def played(trainer, steps, episode=0, team=0, rng=None, **last):
-    """A trajectory of the trainer's own actions on random observations, each of which pays 1."""
-    behavior, rng = trainer.behavior, rng or np.random.default_rng(0)
-    allowed = np.ones(sum(behavior.branches), bool)
-    trajectory = Trajectory(
-        AgentId(0, trainer.name, (f"{trainer.name}?team={team}", 0)), episode, []
-    )
-    for step in range(steps + 1):
-        trajectory.steps.append(Entry(0, observations_for(behavior, rng), 1, False, False, allowed))
-        if step < steps:
-            trajectory.actions.extend(trainer.act([trajectory]))
-    trajectory.steps[-1] = trajectory.steps[-1]._replace(**last)
-    return trajectory
+def resume(trainer, path):
+    """Returns the checkpoint's state."""
+    trainer.resume(checkpoint := Checkpoint.read(path, "mlagents"))
+    return checkpoint.state
+
+
+def played(trainer, steps, id=0, team=0, goes_on=False, seen=None, **last):
+    """A trajectory of the trainer's own actions on random observations, each of which pays 1.
+
+    It begins an episode, unless the agent's last one `goes_on`. `last` is for its last row.
+    """
+    spec, collector, rng = trainer.spec, trainer.collector, np.random.default_rng(0)
+    seen = seen or [observations_for(spec, rng) for _ in range(steps + 1)]
+    collector._horizon = steps
+    if goes_on:
+        collector._waiting = [row(spec, seen[0], id, team)]
+    else:
+        collector.add(row(spec, seen[0], id, team, is_first=True))
+    for step in range(1, steps + 1):
+        _, [action] = collector.decide()
+        fields = {"action": action, "reward": 1.0} | (last if step == steps else {})
+        _, ended = collector.add(row(spec, seen[step], id, team, **fields))
+    collector._waiting = []  # So that no later call acts for this agent.
+    return ended[0]
 
 
 def feed(trainer, steps, **options):
     trainer.take(played(trainer, steps, **options))
     finished(trainer.due())
+
+
+def noting(trainer, batches):
+    """Stands in for the trainer's `update`, and only keeps the batches."""
+
+    def update(some):
+        batches.extend(some)
+        trainer.learner.updates += len(some)
+        return [{}] * len(some)
+
+    return update
 
 
 def command(folder, *words, player=None):

@@ -12,26 +12,26 @@ import tensorflow as tf
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import BehaviorConfig
+from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.policy import Policy
-from tests.mlagents.support import observations_for
+from tests.mlagents.support import described, observations_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.exports]
 
-SENSORS = ObservationSpec((6, 7, 3)), ObservationSpec((5, 3)), ObservationSpec((2,), is_goal=True)
+SENSORS = sensor((6, 7, 3)), sensor((5, 3)), sensor((2,), is_goal=True)
 NETWORK = {"hidden_units": 8, "vis_encode_type": "match3", "memory": {"memory_size": 6}}
 
 
 def written(path, sensors=SENSORS, network=NETWORK, trainer="ppo"):
     """Returns a policy of package 2 with random weights, and writes its file."""
     config = BehaviorConfig(trainer_type=trainer, network_settings=network)
-    behavior, rng = Behavior(sensors, 2, (3, 2), barracuda=True), np.random.default_rng(0)
+    spec, rng = described(sensors, 2, (3, 2)), np.random.default_rng(0)
     weights = {
         name: np.float32(weight.numpy() + rng.normal(0, 0.05, weight.shape))
-        for name, weight in weights_of(Policy(config, behavior, rng).modules).items()
+        for name, weight in weights_of(Policy(config, spec, rng).modules).items()
     }
-    state = {"config": config.model_dump(mode="json"), "behavior": behavior.stored()}
+    state = {"config": config.model_dump(mode="json"), "spaces": spec.to_json(), "barracuda": True}
     (bounds := OutlierBounds(1e4)).add({"2": np.float32([[1, 1]] * 50 + [[1e9, 1]])})
     state |= {"learner": {"weights": weights}, "bounds": bounds.state()}
     export.write_onnx(state, path)
@@ -85,7 +85,7 @@ def test_barracuda_folds_no_noise_into_a_constant(exported):
 
 def test_the_file_acts_as_the_policy_on_what_package_2_writes(exported):
     (policy, path), rng = exported, np.random.default_rng(1)
-    image, entities, goal = observations_for(policy.behavior, rng, 4)
+    image, entities, goal = observations_for(policy.spec, rng, 4)
     entities[0, 2:] = entities[1] = 0
     goal[0, 0], raw = 2, goal.copy()
     raw[0, 0] = 1e30  # An outlier, which training has read as 2.

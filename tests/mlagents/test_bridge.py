@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from learning_mlagents import free_port, write_player
 
-from dreamer_tf.engine.collector import Actor, Collector
+from dreamer_tf.engine.collector import Collector
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from softlearning_tf.mlagents.arena import GameArena
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.unity import connection, packages
 from softlearning_tf.mlagents.unity.player import Player
@@ -21,18 +20,15 @@ from softlearning_tf.mlagents.unity.player import Player
 class Scripted:
     """Takes random actions among those that are allowed."""
 
-    def __init__(self, behavior):
-        self.behavior, self.rng = behavior, np.random.default_rng(0)
+    def __init__(self, spec):
+        self.actions, self.rng = spec.actions, np.random.default_rng(0)
         self.taken, self.forgotten = [], []
-        self.actor = Actor(self.act, self.taken.append, forget=self.forgotten.append, horizon=5)
+        self.take = self.taken.append
+        self.collector = Collector(self.act, forget=self.forgotten.append, horizon=5)
 
-    def act(self, trajectories):
-        behavior, rng = self.behavior, self.rng
-        entries = [trajectory.steps[-1] for trajectory in trajectories]
-        assert all(np.isfinite(x).all() for entry in entries for x in entry.observations)
-        scores = (entry.allowed + rng.random(entry.allowed.shape) for entry in entries)
-        values = rng.uniform(-1, 1, (len(entries), behavior.continuous))
-        return np.array(list(map(behavior.flat_action, values, map(behavior.choices, scores))))
+    def act(self, steps):
+        assert all(np.isfinite(x).all() for x in steps.observation.values())
+        return self.actions.random(len(steps), self.rng, steps.mask)
 
 
 def start(folder, arguments, index=0, warn=pytest.fail, engine=None, **settings):
@@ -46,25 +42,22 @@ def collecting(players, warn=pytest.fail):
     arena, controllers = GameArena(players, warn, 2), {}
 
     def actor_for(name):
-        return controllers.setdefault(name, Scripted(arena.behaviors[name])).actor
+        return controllers.setdefault(name, Scripted(arena.behaviors[name].spec))
 
-    return Collector(arena, actor_for), arena, controllers
+    return lambda: arena.step(actor_for), arena, controllers
 
 
 def play(players, steps, warn=pytest.fail):
-    collector, arena, controllers = collecting(players, warn)
-    return controllers, [collector.step() or arena.statistics for _ in range(steps)]
+    step, arena, controllers = collecting(players, warn)
+    return controllers, [step() or arena.statistics for _ in range(steps)]
 
 
 def assert_follows(trajectory):
     """By the game's own rules, each report is what the stored action led to."""
-    entries = trajectory.steps
-    for before, action, after in zip(entries[:-1], trajectory.actions, entries[1:], strict=True):
-        moved = (before.observations[0] + 0.25 * action).clip(-1, 1)
-        assert np.allclose(after.observations[0], moved, atol=1e-6)
-        assert after.reward == pytest.approx(
-            max(0, 1 - np.linalg.norm(after.observations[1])), abs=1e-5
-        )
+    steps, (places, offsets) = trajectory.steps, trajectory.steps.observation.values()
+    assert np.allclose(places[1:], (places[:-1] + 0.25 * steps.action[1:]).clip(-1, 1), atol=1e-6)
+    paid = np.maximum(0, 1 - np.linalg.norm(offsets[1:], axis=1))
+    assert steps.reward[1:] == pytest.approx(paid, abs=1e-5)
 
 
 def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
@@ -76,20 +69,16 @@ def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
         controllers, statistics = play([first, second], 64)
     assert statistics[9] == [("Game/Tick", 9, "latest")]
     follow, grid, camera = (controllers[name].taken for name in ("Follow", "Grid", "Camera"))
-    assert {len(part.actions) for part in follow} == {5}
+    assert {len(part.steps) - 1 for part in follow} == {5}
     for trajectory in follow:
         assert_follows(trajectory)
-    ends = [part for part in follow if part.steps[-1].done]
-    assert [(part.length, part.steps[-1].interrupted) for part in ends] == [(20, True)] * 2 * (
-        3 + 1 + 1
-    )
-    rewards = (
-        e.reward for part in follow if part.episode == ends[0].episode for e in part.steps[1:]
-    )
-    assert ends[0].score == pytest.approx(sum(rewards))
-    for entry in (entry for part in grid for entry in part.steps):
-        assert entry.allowed[[0, 3]].tolist() == (entry.observations[0] > -1).tolist()
-    before, after = (entry.observations[0] for entry in camera[0].steps[:2])
+    ends = [part for part in follow if part.steps.is_last[-1]]
+    assert [(part.length, part.steps.is_terminal[-1]) for part in ends] == [(20, False)] * 10
+    parts = (part.steps for part in follow if part.episode == ends[0].episode)
+    assert ends[0].score == pytest.approx(sum(steps.reward[1:].sum() for steps in parts))
+    for steps in (part.steps for part in grid):
+        assert np.array_equal(steps.mask[:, [0, 3]], steps.observation["0"] > -1)
+    before, after = camera[0].steps.observation["0"][:2]
     assert after.shape == (50, 50, 12)
     assert (after[..., :9] == before[..., 3:]).all()
     assert after[..., 9].sum() == 36 * 255
@@ -108,7 +97,7 @@ def test_a_nan_cuts_one_episode_of_one_agent(tmp_path):
     [warning] = warnings
     assert "agent 0 of Follow?team=0" in warning
     assert "observation 1 is not finite" in warning
-    assert sum(len(part.actions) for part in controller.taken) == 80 - 14
+    assert sum(len(part.steps) - 1 for part in controller.taken) == 80 - 14
     for trajectory in controller.taken:
         assert_follows(trajectory)
     endless = pytest.raises(Unrecoverable, match="3 episodes in a row")
@@ -120,17 +109,17 @@ def test_a_player_that_dies_costs_only_its_open_episodes(tmp_path):
     warnings = []
     dying = start(tmp_path, "--agents 1 --fail-at 13", 1, warnings.append)
     with start(tmp_path, "--agents 1") as healthy, dying as mortal:
-        collector, arena, controllers = collecting([healthy, mortal])
+        step, arena, controllers = collecting([healthy, mortal])
         for _ in range(26):
-            collector.step()
+            step()
         with pytest.raises(SimulatorError, match=r"status 3.*--restarts-rate-limit-n 1"):
-            collector.step()
+            step()
     assert warnings == [
         "Player 1 exited with status 3. Its open episodes are dropped, and it may start again."
     ]
     [controller] = controllers.values()
     assert (controller.forgotten, arena.faults) == ([1], 2)
-    assert [part.length for part in controller.taken if part.steps[-1].done] == [20]
+    assert [part.length for part in controller.taken if part.steps.is_last[-1]] == [20]
     for trajectory in controller.taken:
         assert_follows(trajectory)
 
@@ -200,12 +189,12 @@ def test_a_player_of_package_2_gets_its_own_order_of_entities_and_is_told(tmp_pa
     arguments = "--games Swarm Follow --agents 1 --package 2.0.1"
     with start(tmp_path, arguments, warn=warnings.append) as player:
         play([player], 3)
-    assert Behavior.from_stored(player.behaviors["Swarm?team=0"].stored()).barracuda
+    assert player.barracuda
     [warning] = warnings
     assert warning.startswith("Swarm runs on Unity's package '2.0.1'")
     assert "scrambled entities: after such an upgrade, --resume" in warning
 
-    swarm, follow = (player.behaviors[f"{name}?team=0"] for name in ("Swarm", "Follow"))
+    swarm, follow = (player.specs[f"{name}?team=0"] for name in ("Swarm", "Follow"))
     assert "only package 2 or later" in packages.onnx_warning("1.9.1-preview", "A", follow)
     for version in ("3.0.0-exp.1", "10.0.0"):
         assert not packages.uses_barracuda(version)
@@ -216,7 +205,7 @@ def test_a_player_of_package_2_gets_its_own_order_of_entities_and_is_told(tmp_pa
 def test_an_uncompressed_image_is_the_one_that_a_png_shows(package, order, tmp_path):
     def first_image(arguments):
         with start(tmp_path, f"--games Camera --agents 1 {arguments}") as player:
-            return player.receive(lambda: None).entries["Camera?team=0"][0].observations[0]
+            return player.receive(lambda: None).steps["Camera?team=0"].observation["0"][0]
 
     expected = first_image("") / 255
     assert expected.any()

@@ -108,7 +108,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         ),
         (SAC + "environment_parameters: {p: {sampler_typ: 1}}", "", "Did you mean sampler_type?"),
         (SAC + "curriculum: {}", "", "belong under environment_parameters"),
-        (SAC, "--res", "could be --restarts_rate_limit_n or"),
+        (SAC, "--res", "could be --restarts-rate-limit-n or"),
         ("default: {trainer: sac}", "", "flat format"),
         (
             SAC + "    reward_signals: {rnd: {network_settings: {hiden_units: 1}}}",
@@ -133,7 +133,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         (SAC, "--devices cpu:0,cpu:1", "can use only one device"),
         (SAC, "--devices cuda", "--devices cuda is not understood"),
         (SAC, "--num-envs 0", "cannot be '0'"),
-        (SAC, "--run-di a", "Did you mean --run_id"),
+        (SAC, "--run-di a", "Did you mean --run-id"),
         (SAC, "--run-id ../a", "must name a folder within"),
         (SAC, "--resume", "There is no run in"),
         (SAC, "--initialize-from b", "There is no run b"),

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.mlagents import coordinator, export
+from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.curriculum import Curriculum
-from softlearning_tf.mlagents.trainer import Trainer
+from softlearning_tf.mlagents.trainer import BehaviorTrainer
 from tests.mlagents.support import command, write_config
 from tests.support import read_metrics
 
@@ -24,9 +24,9 @@ def lessons(*criteria, behavior="A"):
     }
 
 
-def curriculum_of(**parameters):
+def curriculum_of(stored=None, **parameters):
     settings = {"env_settings": {"seed": 7}, "behaviors": {"A": {}, "B": {}}}
-    return Curriculum(Document(environment_parameters=parameters, **settings))
+    return Curriculum(Document(environment_parameters=parameters, **settings), stored or {})
 
 
 def episodes_needed(curriculum, scores):
@@ -59,16 +59,16 @@ def test_each_parameter_has_its_own_evidence_and_each_lesson_a_seed():
     assert curriculum.advance({"A": 1, "B": 1}) == {}
     curriculum.note("A", 9)
     assert curriculum.advance({"A": 1}) == {"quick": False}
-    again = curriculum_of(slow=lessons(slow), quick=lessons({}, {"threshold": 1}))
-    again.restore(json.loads(json.dumps(curriculum.state())))
+    stored = json.loads(json.dumps(curriculum.state()))
+    again = curriculum_of(stored, slow=lessons(slow), quick=lessons({}, {"threshold": 1}))
     again.note("A", 0)
     assert (again.advance({"A": 0.5}), again.advance({"A": 0.6})) == ({}, {"slow": True})
     assert again.numbers == {"slow": 1, "quick": 1}
 
 
 @pytest.mark.slow
+@pytest.mark.no_xla
 def test_lessons_reach_the_player_and_survive_a_kill(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     first, second = ({"measure": "progress", "threshold": share} for share in (0.2, 0.7))
     parameters = {
@@ -77,7 +77,7 @@ def test_lessons_reach_the_player_and_survive_a_kill(tmp_path, monkeypatch, caps
     }
     settings = {"trainer_type": "ppo", "max_steps": 200, "checkpoint_interval": 100}
     config = write_config(tmp_path, settings=settings, environment_parameters=parameters)
-    save = Trainer.save
+    save = BehaviorTrainer.save
 
     def copying(trainer, final, **options):
         """What a kill would leave just after the first checkpoint."""
@@ -90,7 +90,7 @@ def test_lessons_reach_the_player_and_survive_a_kill(tmp_path, monkeypatch, caps
             map(json.loads, (tmp_path / run / "run_logs/Player-0.log").read_text().splitlines())
         )
 
-    monkeypatch.setattr(Trainer, "save", copying)
+    monkeypatch.setattr(BehaviorTrainer, "save", copying)
     assert command(tmp_path, config, player=["--agents", "2"]) == 0
     assert "Parameter level is in the lesson L2: constant, value 3.0." in capsys.readouterr().out
     changes = [(line["parameters"], line["reset"]) for line in sent("ppo")[1:]]

@@ -14,12 +14,19 @@ from PIL import Image
 
 from dreamer_tf.errors import UsageError
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.curriculum import Curriculum
+from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.unity import codec, images, side_channels
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
-from tests.mlagents.support import HYBRID, SAMPLES, needs_samples, write_demo
+from tests.mlagents.support import (
+    HYBRID,
+    HYBRID_SENSORS,
+    SAMPLES,
+    described,
+    needs_samples,
+    write_demo,
+)
 
 STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 
@@ -41,8 +48,8 @@ STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 )
 def test_unitys_demos_give_the_originals_figures(name, summary, reward, means, actions):
     demo = demos.read(path := SAMPLES / f"{name}.demo")
-    assert (len(demo.records), demo.meta.episodes, demo.meta.mean_reward) == pytest.approx(summary)
-    rows = demos.load(path, "original", demo.behavior)
+    assert (len(demo.steps), demo.meta.episodes, demo.meta.mean_reward) == pytest.approx(summary)
+    rows = demos.load(path, "original", demo.spec)
     assert len(rows["dones"]) == summary[0] - 1
     assert rows["dones"].sum() == summary[1] - 1
     assert rows["rewards"].sum() == pytest.approx(reward, abs=1e-3)
@@ -58,36 +65,28 @@ def test_unitys_demos_give_the_originals_figures(name, summary, reward, means, a
 def test_realigned_actions_explain_the_platforms_rotation():
     demo = demos.read(SAMPLES / "test.demo")
     for pairing, low, high in [("realigned", 0.95, 1), ("aligned", 0, 0.3)]:
-        entries, actions, *_ = zip(*demo.transitions(pairing), strict=True)
-        after = [
-            b for (a, _), (b, _) in zip(demo.records, demo.records[1:], strict=False) if not a.done
-        ]
-        turns = [
-            b.observations[0][0] - a.observations[0][0]
-            for a, b in zip(entries, after, strict=False)
-        ]
-        assert low < abs(np.corrcoef(turns, np.array(actions)[: len(turns), 0])[0, 1]) <= high
+        rows, rotations = demo.transitions(pairing), demo.steps.observation["0"][:, 0]
+        turns = np.diff(rotations)[~demo.steps.is_last[:-1]]
+        assert low < abs(np.corrcoef(turns, rows["actions"][:, 0])[0, 1]) <= high
 
 
 def test_pairings_and_folders(tmp_path):
-    records = write_demo(tmp_path / "a much too long name.demo", HYBRID)
+    steps = write_demo(tmp_path / "a much too long name.demo", HYBRID)
     write_demo(tmp_path / "b.demo", HYBRID)
     demo = demos.read(tmp_path / "a much too long name.demo")
-    assert (demo.behavior, demo.meta.name) == (HYBRID, "a much too long ")
+    assert (demo.spec, demo.meta.name) == (HYBRID, "a much too long ")
     assert (demo.meta.api_version, demo.meta.episodes, demo.meta.mean_reward) == (1, 3, 7)
-    assert all(
-        (a.allowed == b.allowed).all() for (a, _), (b, _) in zip(demo.records, records, strict=True)
-    )
+    assert np.array_equal(demo.steps.mask, steps.mask)
     rows = demos.load(tmp_path, "realigned", HYBRID)
     assert rows["rewards"].tolist() == [1, 2, 3, 5, 6] * 2
     assert rows["dones"].tolist() == [0, 0, 1, 0, 0] * 2
     assert rows["is_first"].tolist() == [1, 0, 0, 1, 0] * 2
-    assert (rows["observations/1"][3] == records[4][0].observations[1]).all()
-    assert (rows["actions"][3] == records[5][1]).all()
-    assert (demos.load(tmp_path, "aligned", HYBRID)["actions"][4] == records[5][1]).all()
+    assert (rows["observations/1"][3] == steps.observation["1"][4]).all()
+    assert (rows["actions"][3] == steps.action[5]).all()
+    assert (demos.load(tmp_path, "aligned", HYBRID)["actions"][4] == steps.action[5]).all()
     assert demos.load(tmp_path, "original", HYBRID)["dones"].tolist() == [0, 0, 1, 0, 0, 1] * 2
-    with pytest.raises(UsageError, match=r"2 continuous actions .* the game has .* 1 continuous"):
-        demos.load(tmp_path, "realigned", Behavior(HYBRID.sensors, 1, (3, 2)))
+    with pytest.raises(UsageError, match=r"actions \[1\] and .*name.demo has .* actions \[2\] and"):
+        demos.load(tmp_path, "realigned", described(HYBRID_SENSORS, 1, (3, 2)))
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +121,8 @@ def png(pixels):
 
 def decoded(**observation):
     info = Pair(info={"observations": [observation]}).info
-    behavior = codec.behavior_of(Brain(old_sizes=[2], old_is_continuous=1), info, "channels_last")
-    return codec.entry_of(info, behavior, "channels_last").observations[0]
+    spec = codec.read_spec(Brain(old_sizes=[2], old_is_continuous=1), info, "channels_last")
+    return codec.read_steps([info], spec, "channels_last").observation["0"][0]
 
 
 PIXELS = 3 * np.arange(2 * 4 * 6).reshape(2, 4, 6)
@@ -168,9 +167,7 @@ def test_observations_that_are_refused(observation, message):
 
 
 def test_a_demo_too_large_for_memory_or_too_new_is_refused(tmp_path):
-    write_demo(
-        path := tmp_path / "a.demo", Behavior((ObservationSpec((64, 64, 3), "uint8"),), 1, ())
-    )
+    write_demo(path := tmp_path / "a.demo", described((sensor((64, 64, 3), "uint8"),), 1, ()))
     rest = path.read_bytes()[33:]
     for meta, message in [(Meta(steps=2**31 - 1), "GB"), (Meta(api_version=2), "format version 2")]:
         proto.serialize_length_prefixed(meta, head := io.BytesIO())
@@ -187,7 +184,7 @@ def test_the_opening_messages():
     }
     document = Document(environment_parameters=parameters, env_settings={"seed": 40})
     data = side_channels.engine_messages(document.engine_settings)
-    data += side_channels.parameter_messages(Curriculum(document).values)
+    data += side_channels.parameter_messages(Curriculum(document, {}).values)
     engine = "2c3451e9 7e4f ea11 b238784f4387d1f7 0c000000 00000000 54000000 54000000"
     assert data.startswith(bytes.fromhex(engine))
     channel = "1e894c53 0f81 ea11 a9d0822485860400"

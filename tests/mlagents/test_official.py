@@ -4,88 +4,100 @@ import numpy as np
 import pytest
 import yaml
 
-from dreamer_tf.engine.collector import Trajectory
-from dreamer_tf.envs.arena import AgentId
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.update.learner import Learner
 from softlearning_tf.mlagents import demos
-from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
-from softlearning_tf.mlagents.groups import Groups
+from softlearning_tf.mlagents.games import sensor
+from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD, Groups
 from softlearning_tf.mlagents.policy import SPAN
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut
 from tests.data.mlagents import cases
-from tests.mlagents.support import trainer_for
+from tests.mlagents.support import described, flat_action, row, trainer_for
 from tests.support import ROOT, ConstantNoise, relative_error
 
 TOLERANCE = 1e-5
 
 
-def trajectories(case, behavior):
+def trajectories(case, trainer):
     """Mates come from `Groups`, which gets each step's reports as one message."""
-    kind, ending = case["settings"]["trainer_type"], case["ending"]
-    has_memory, groups = "memory" in case["settings"]["network_settings"], Groups()
+    kind, ending, spec = case["settings"]["trainer_type"], case["ending"], trainer.spec
+    groups, ids, decided = Groups(), {}, []
 
-    def entry(who, time, done=False):
-        own, group = cases.rewards(who, time - 1) if time else (0, 0)
-        allowed = cases.decision(who, time, case["actions"])[3]
-        seen, is_cut = cases.observations(who, time), done and ending == "time limit"
-        return Entry(0, seen, own + group, done, is_cut, allowed, group, group=kind == "poca")
+    def decision(who, time):
+        draws, choices, log_probs, _, memory = cases.decision(who, time, case["actions"])
+        action = flat_action(spec, draws if kind == "sac" else draws / SPAN, choices)
+        return action, {
+            "entropies": [0],
+            "memories": memory[:6],
+            "draws": draws,
+            "log_probs": log_probs,
+        }
 
-    def seat(who):
-        return AgentId(0, "A", ("A?team=0", who))
+    def report(who, time, done=False):
+        own, group = map(float, cases.rewards(who, time - 1) if time else (0, 0))
+        return row(
+            spec,
+            cases.observations(who, time),
+            ids.setdefault(who, len(ids)),
+            extras={GROUP: kind == "poca", GROUP_REWARD: group},
+            action=decision(who, max(0, time - 1))[0],
+            reward=own + group,
+            is_last=done,
+            is_terminal=done and ending != "time limit",
+            mask=cases.decision(who, time, case["actions"])[3],
+        )
 
-    part = Trajectory(seat("agent"), 0, [entry("agent", 0)])
+    rows = [report("agent", 0)]
     for time in range(total := sum(cases.LENGTHS)):
         members = [*cases.mates(time, ending), ("agent", time + 1 == total)]
         for who, _ in members:
-            draws, choices, log_probs, _, memory = cases.decision(who, time, case["actions"])
-            action = behavior.flat_action(draws if kind == "sac" else draws / SPAN, choices)
-            groups.note(seat(who), entry(who, time), action)
-        reports = groups.with_mates([(seat(who), entry(who, time + 1, x)) for who, x in members])
-        part.steps.append(reports[-1][1])
-        part.actions.append(action)
-        own = [] if kind == "sac" else [draws, log_probs]
-        part.extras.append(np.hstack([[0], memory[: 6 * has_memory], *own], dtype="f"))
+            groups.note(report(who, time), decision(who, time)[0][None])
+        message = Steps.concatenate([report(who, time + 1, done) for who, done in members])
+        rows.append(groups.with_mates(message)[-1:])
+        decided.append(decision("agent", time)[1])
         if time + 1 in np.cumsum(cases.LENGTHS):
-            yield part
-            part = Trajectory(part.seat, 0, part.steps[-1:])
+            steps, decided = Steps.concatenate(rows), [*decided, decided[-1]]
+            extras = {key: np.float32([each[key] for each in decided]) for key in decided[0]}
+            yield Trajectory(0, 0, steps.replace(extras=steps.extras | extras), 0.0, time + 1)
+            rows, decided = rows[-1:], []
 
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_a_case_gives_the_originals_figures(name, tmp_path, monkeypatch):
     case, expected = cases.CASES[name], dict(np.load(ROOT / f"tests/data/mlagents/{name}.npz"))
     monkeypatch.setattr(demos, "files_in", lambda _: [])
-    monkeypatch.setattr(demos, "load", lambda *_: {})
+    monkeypatch.setattr(demos, "load", lambda *_, **__: {})
     (config := tmp_path / "a.yaml").write_text(
         yaml.safe_dump({"behaviors": {"A": case["settings"]}})
     )
-    sensors = (
-        ObservationSpec(shape, is_goal=i == cases.GOAL) for i, shape in enumerate(cases.SHAPES)
-    )
-    trainer = trainer_for(config, "A", Behavior(tuple(sensors), *case["actions"]))
+    sensors = (sensor(shape, is_goal=i == cases.GOAL) for i, shape in enumerate(cases.SHAPES))
+    trainer = trainer_for(config, "A", described(tuple(sensors), *case["actions"]))
     learner = Learner(trainer.agent, 0, eager=True, noise=ConstantNoise)
     for key, weight in learner.weights.items():
         if not any(part in key for part in ("statistics", "temperature", "largest_group")):
             weight.assign(cases.weight(key, tuple(weight.shape)))
     if curiosity := trainer.agent.signals.learnt.get("curiosity"):
         curiosity.optimizer.restore(curiosity.optimizer.state() | {"count": 1})
-    trainer._appraise.runner.compiled._eager = True
+    trainer._estimator.runner.compiled._eager = True
 
-    for trajectory in trajectories(case, trainer.behavior):
+    for trajectory in trajectories(case, trainer):
         trainer.take(trajectory)
     if trainer.config.trainer_type == "sac":
         rows, valid = cut(np.array([0, 6]), 9, trainer.config.network_settings.sequence_length)
-        batch = trainer.schedule.pool.take(rows.ravel()) | {VALID: valid.ravel()}
+        batch = trainer.pool.take(rows.ravel()) | {VALID: valid.ravel()}
         found = {"rewards": trainer.agent.signals.rewards(batch).numpy()}
-        batch |= trainer.updates.rate()
+        batch |= trainer.rate()
         del expected["Losses/Policy Loss"]  # It differs on purpose.
     else:
-        batch = trainer.schedule._joined() | trainer.schedule._scalars()
+        batch = trainer.joined() | trainer.scalars()
         found = batch | {"rewards": batch["signal_rewards"]}
     found = {key: found[key][batch[VALID]] for key in expected.keys() & found.keys()}
     found |= learner.update(batch)
     optimizer = trainer.agent.optimizers[0]
     for key, moment in optimizer.state().items():  # After one step, a tenth of the gradient.
-        found[key.removeprefix("moment1/")] = 10 * moment * max(1, learner.vitals[0, 0] / 100)
+        found[key.removeprefix("moment1/")] = (
+            10 * moment * max(1, learner.norms_and_scales[0, 0] / 100)
+        )
     if curiosity:
         rows = {key: values for key, values in batch.items() if key != "rate"}
         found |= learner.update(rows | {DEMO + k: v for k, v in rows.items() if "next" not in k})

@@ -15,42 +15,43 @@ from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.loops import Stacks
 from dreamer_tf.numerics import runtime
-from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.behavior import Behavior, Mate, ObservationSpec
-from softlearning_tf.mlagents.ppo.schedule import lambda_returns
+from softlearning_tf.mlagents.games import sensor
+from softlearning_tf.mlagents.groups import MATES, Mate
+from softlearning_tf.mlagents.ppo.losses import lambda_returns
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut, without_filler
 from tests.faults import Injector, check_matrix
 from tests.mlagents.support import (
     SAMPLES,
+    described,
     feed,
+    flat_action,
     needs_samples,
+    noting,
     observations_for,
     played,
+    resume,
     trainer_for,
     write_config,
     write_demo,
 )
 from tests.support import flat
 
-PLAIN = Behavior((ObservationSpec((2,)),), 1, (2,))
-RICH = Behavior(
-    (ObservationSpec((3, 2)), ObservationSpec((2,), is_goal=True), ObservationSpec((0,))), 2, (3, 3)
-)
+PLAIN = described((sensor((2,)),), 1, (2,))
+RICH = described((sensor((3, 2)), sensor((2,), is_goal=True), sensor((0,))), 2, (3, 3))
 MEMORY = {"network_settings": {"memory": {"sequence_length": 4, "memory_size": 6}}}
 
 
-def made(folder, behavior=PLAIN, kind="ppo", **settings):
+def made(folder, spec=PLAIN, kind="ppo", **settings):
     settings = {"trainer_type": kind, "max_steps": 1000, "summary_freq": 1000} | settings
-    return trainer_for(write_config(folder, settings=settings), "Follow", behavior)
+    return trainer_for(write_config(folder, settings=settings), "Follow", spec)
 
 
 def with_mates(trajectory, count):
-    seen, action = trajectory.steps[0].observations, trajectory.actions[0]
-    trajectory.steps[-1] = trajectory.steps[-1]._replace(
-        mates=(Mate(seen, action, seen, False),) * count
-    )
+    steps = trajectory.steps
+    seen = {key: values[0] for key, values in steps.observation.items()}
+    steps.extras[MATES][-1] = (Mate(seen, steps.action[1], seen, False),) * count
     return trajectory
 
 
@@ -86,13 +87,13 @@ def test_a_round(tmp_path, monkeypatch):
         **MEMORY,
     )
     batches = []
-    monkeypatch.setattr(trainer.updates, "run", lambda some, *_: batches.extend(some) or len(some))
+    monkeypatch.setattr(trainer, "update", noting(trainer, batches))
     feed(trainer, 7)
     feed(trainer, 9)
     assert batches == []  # With filler, these are the 20 rows that the buffer must exceed.
     feed(trainer, 1)
     *learnt, cloning = batches
-    assert (len(learnt), trainer.schedule.parts) == (2 * 3 * 2, [])
+    assert (len(learnt), trainer.buffer) == (2 * 3 * 2, [])
     first_pass = {
         key: np.concatenate([x[key] for x in learnt[:6:2]]) for key in ("advantages", VALID)
     }
@@ -111,10 +112,10 @@ def test_a_round(tmp_path, monkeypatch):
 
 def test_each_episode_has_its_own_memories(tmp_path):
     trainer = made(tmp_path, hyperparameters={"buffer_size": 99}, **MEMORY)
-    for episode, done in ((0, False), (1, False), (0, True), (0, False)):
-        trainer.take(played(trainer, 4, episode, done=done, interrupted=done))
+    for id, goes_on in ((0, False), (1, False), (0, True), (0, False)):
+        trainer.take(played(trainer, 4, id, goes_on=goes_on, is_last=goes_on))
     for key in ("memories", "critic_memories"):
-        starts = [part[key][0].any() for part in trainer.schedule.parts]
+        starts = [part[key][0].any() for part in trainer.buffer]
         assert starts == [False, False, True, False]
 
 
@@ -130,7 +131,7 @@ def test_a_trainer_that_is_stopped_among_its_updates_goes_on_alike(kind, tmp_pat
     for _ in range(2):
         next(work)
     unbroken.save_extra()
-    resumed.restore(state := checkpoints.read(unbroken.files.checkpoint))
+    state = resume(resumed, unbroken.files.checkpoint)
     finished(work)
     finished(resumed.due())
     assert flat(resumed.state()) == flat(unbroken.state())
@@ -149,7 +150,7 @@ def test_a_fault_names_its_module(kind, shared, tmp_path):
     trainer = made(tmp_path, RICH if is_rich else PLAIN, kind, **settings)
     trainer.take(with_mates(played(trainer, 8), 2))
     injector = Injector(Learner(trainer.agent, 0))
-    batch = trainer.schedule.parts[0] | trainer.schedule._scalars()
+    batch = trainer.buffer[0] | trainer.scalars()
     assert check_matrix(injector, batch, ["policy", "value"] if is_rich else ["value"]) == 12 * (
         1 + is_rich
     )
@@ -159,7 +160,7 @@ def test_updates_that_share_a_call_follow_a_group_that_grows(tmp_path):
     trainer, stacks = made(tmp_path, kind="poca"), Stacks()
     for mates in (1, 3):
         trainer.take(with_mates(played(trainer, 2), mates))
-        [stack], _ = stacks.of(trainer.schedule.parts[-1:])
+        [stack], _ = stacks.of(trainer.buffer[-1:])
         assert stack["mates/present"][0].tolist() == [[0] * mates, [1] * mates]
 
 
@@ -168,24 +169,24 @@ def test_an_outlier_is_bounded_and_a_broken_critic_rolled_back(tmp_path, capsys)
     trainer = made(tmp_path, reward_signals={"extrinsic": {"strength": 2}})
     trainer.start()
     trainer.take(played(trainer, 24))
-    trainer.schedule.parts[0]["observations/0"][5, 1] = 1e30
+    trainer.buffer[0]["observations/0"][5, 1] = 1e30
     finished(trainer.due())
     assert (trainer.guard.faults, trainer.learner.updates) == (0, 6)
     feed(trainer, 1, reward=3e38)
-    assert trainer.schedule.parts.pop()["signal_rewards"] < 1000
+    assert trainer.buffer.pop()["signal_rewards"] < 1000
     assert "reward is 3e+38 in row 1" in capsys.readouterr().err
     trainer.bounds.limits, trainer.bounds.add = {}, lambda *_: None
 
     for _ in range(5):  # They are not in a row.
         feed(trainer, 1, reward=3e38)
         feed(trainer, 1)
-    assert (trainer.guard.rollbacks, len(trainer.schedule.parts)) == (0, 5)
+    assert (trainer.guard.rollbacks, len(trainer.buffer)) == (0, 5)
     assert "a reward times its strength is not finite" in capsys.readouterr().err
 
     trainer.learner.weights["value/h0/bias"].assign(np.full(8, np.nan))
     for _ in range(2):
         feed(trainer, 7)
-    assert (trainer.guard.rollbacks, len(trainer.schedule.parts)) == (1, 1)
+    assert (trainer.guard.rollbacks, len(trainer.buffer)) == (1, 1)
     assert "value broke first" in capsys.readouterr().err
     assert cli.main(["diagnose", str(max(trainer.files.incidents.glob("0*")))]) == 0
     assert "Reproduced: the weight value/h0/bias" in capsys.readouterr().out
@@ -197,7 +198,7 @@ def test_float16_learns_through_attention_a_goal_and_memory(tmp_path):
     trainer = made(tmp_path, RICH, "poca", **MEMORY)
     trainer.agent.optimizers[0].loss_scale.scale.assign(16)
     trainer.take(with_mates(played(trainer, 8), 1))
-    metrics = trainer.learner.update(trainer.schedule.parts[0] | trainer.schedule._scalars())
+    metrics = trainer.learner.update(trainer.buffer[0] | trainer.scalars())
     assert np.isfinite(list(metrics.values())).all()
 
 
@@ -208,13 +209,11 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
     for weight in trainer.learner.weights.values():
         weight.assign(weight + rng.normal(0, 0.3, weight.shape))
     trainer.learner.weights["policy/mean/bias"].assign([0, 9])
-    trainer._acting._noting._deterministic = True
-    trajectory = played(trainer, 0)
-    for count in (3, 1, 0, 2):
-        seen = observations_for(RICH, rng)
+    trainer._acting._deterministic = True
+    observed = [observations_for(RICH, rng) for _ in range(5)]
+    for seen, count in zip(observed, (3, 1, 0, 2), strict=False):
         seen[0][count:] = 0
-        trajectory.steps.append(trajectory.steps[0]._replace(observations=seen))
-        trajectory.actions.extend(trainer.act([trajectory]))
+    actions = played(trainer, 4, seen=observed).steps.action[1:]
 
     export.write_onnx(state := trainer.state(), tmp_path / "a.onnx")
     onnx.checker.check_model(model := onnx.load(tmp_path / "a.onnx"))
@@ -227,11 +226,11 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path / "saved"))
     memory, carried, masks = np.zeros((1, 1, 6), "f"), loaded.initial_state(1), np.ones((1, 6), "f")
     names = "deterministic_continuous_actions", "deterministic_discrete_actions", "memory_size"
-    for entry, action in zip(trajectory.steps[1:], trajectory.actions, strict=True):
-        seen = {f"obs_{index}": x[None] for index, x in enumerate(entry.observations)}
+    for observation, action in zip(observed, actions, strict=False):
+        seen = {f"obs_{index}": x[None] for index, x in enumerate(observation)}
         given = seen | {"action_masks": masks, "recurrent_in": memory}
         values, choices, size, memory = session.run([*names, "recurrent_out"], given)
-        assert RICH.flat_action(values[0], choices[0]) == pytest.approx(action, abs=1e-5)
+        assert flat_action(RICH, values[0], choices[0]) == pytest.approx(action, abs=1e-5)
         assert (size.tolist(), memory.shape, action[1]) == ([6], (1, 1, 6), 1)
         answer = loaded.serving_default(**seen, obs_action_masks=masks, state=carried)
         assert answer["action"][0].numpy() == pytest.approx(action, abs=1e-5)
@@ -242,7 +241,7 @@ def test_both_exports_remember_as_the_agent_does(tmp_path):
 @pytest.mark.slow
 def test_sacs_onnx_file_states_the_sizes_of_its_split(tmp_path):
     export.write_onnx(
-        made(tmp_path, Behavior((ObservationSpec((2,)),), 2, ()), "sac").state(), tmp_path / "a"
+        made(tmp_path, described((sensor((2,)),), 2, ()), "sac").state(), tmp_path / "a"
     )
     [split] = (node for node in onnx.load(tmp_path / "a").graph.node if node.op_type == "Split")
     assert [list(each.ints) for each in split.attribute if each.name == "split"] == [[2, 2]]
@@ -251,11 +250,11 @@ def test_sacs_onnx_file_states_the_sizes_of_its_split(tmp_path):
 @pytest.mark.slow
 @needs_samples
 def test_unitys_imitation_sample_trains(tmp_path):
-    behavior = Behavior((ObservationSpec((105,)),) * 2, 0, (7,))
-    write_demo(demo := tmp_path / "a.demo", behavior, [(130, False)])
+    spec = described((sensor((105,)),) * 2, 0, (7,))
+    write_demo(demo := tmp_path / "a.demo", spec, [(130, False)])
     text = (SAMPLES / "imitation_PushBlock.yaml").read_text()
     (config := tmp_path / "a.yaml").write_text(re.sub(r"Project/.*\.demo", str(demo), text))
-    trainer = trainer_for(config, "PushBlock", behavior)
+    trainer = trainer_for(config, "PushBlock", spec)
     trajectory = played(trainer, 64)
     for _ in range(trainer.config.hyperparameters.buffer_size // 64 + 1):
         trainer.take(trajectory)

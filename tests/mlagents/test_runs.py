@@ -17,37 +17,39 @@ from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
-from softlearning_tf.mlagents import coordinator, demos, document, export, system
-from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
+from softlearning_tf.mlagents import demos, document, export, system
+from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.results import Results
-from softlearning_tf.mlagents.trainer import Trainer
-from softlearning_tf.mlagents.updates import Updates
+from softlearning_tf.mlagents.sac.trainer import SACTrainer
 from tests.mlagents.support import (
     SAMPLES,
     command,
+    described,
     feed,
     needs_samples,
+    noting,
+    resume,
     trainer_for,
     write_config,
     write_demo,
 )
-from tests.support import flat, read_metrics
+from tests.support import flat, read_metrics, snapshot
 from tests.test_release import STORED
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
-FOLLOW = Behavior((ObservationSpec((2,)), ObservationSpec((2,))), 2, ())
-
-
-@pytest.fixture(autouse=True)
-def _without_xla(monkeypatch):
-    """Compiling would take longer than these runs."""
-    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
+FOLLOW = described((sensor((2,)), sensor((2,))), 2, ())
 
 
 @pytest.fixture
 def _without_onnx(monkeypatch):
     monkeypatch.setattr(export, "has_onnx", lambda: False)
+
+
+def untouched(run):
+    """A `snapshot` without what a refused start may write: the lock, and its player's log."""
+    written = ".lock", "run_logs", "run_logs/Player-0.log"
+    return {path: facts for path, facts in snapshot(run).items() if path not in written}
 
 
 def newest(run, name="Follow"):
@@ -95,13 +97,13 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
         )
         == 0
     )
-    assert len(demos.read(demo).records) == 20 * 21
+    assert len(demos.read(demo).steps) == 20 * 21
     cloning = {"max_steps": 1500, "reward_signals": {"extrinsic": {"strength": 0}}}
     cloning |= {"behavioral_cloning": {"demo_path": str(demo), "num_epoch": 1}}
     cloning |= {"hyperparameters": {"init_entcoef": 0.001, "steps_per_update": 5}}
     config = write_config(tmp_path, settings=document.merged(settings, cloning))
     assert command(tmp_path, config, "--run-id=b", "--seed=0", player=[]) == 0
-    [scored] = system.evaluate({"logdir": tmp_path / "b"}, EvaluationOptions(episodes=16))
+    [scored] = system.UnityRun({"logdir": tmp_path / "b"}).evaluate(EvaluationOptions(episodes=16))
     assert np.mean([episode.score for episode in scored.episodes]) > 14
 
 
@@ -111,7 +113,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
     settings = {"network_settings": {"normalize": True}, "reward_signals": {"rnd": {}}}
     config, run, states = write_config(tmp_path, ["Pole"], settings), tmp_path / "a", []
     task = [config, "--task=gym_CartPole-v1", "--num-envs=2"]
-    start = Trainer.start
+    start = SACTrainer.start
 
     def progress(_, step, activity):
         if step > 70 and len(states) != 2 and activity == "collecting":
@@ -119,7 +121,7 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
 
     monkeypatch.setattr(Console, "progress", progress)
     monkeypatch.setattr(
-        Trainer, "start", lambda t: states.append((t.state(), t.schedule.pool.size)) or start(t)
+        SACTrainer, "start", lambda t: states.append((t.state(), t.pool.size)) or start(t)
     )
     assert command(tmp_path, *task, "--run-id=a") == 143
     stopped = newest(run, "Pole")
@@ -129,16 +131,14 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
     assert command(tmp_path, "--run-id=a", "--resume") == 0
     assert flat(states[1][0]) == flat({k: v for k, v in stopped.items() if "replay" not in k})
     assert 51 <= states[1][1] <= 64
-    trained, files = newest(run, "Pole"), {p: p.stat().st_mtime_ns for p in run.rglob("*")}
+    trained, files = newest(run, "Pole"), untouched(run)
     assert trained["counters"]["step"] >= 100
 
     assert command(tmp_path, "--run-id=a", "--inference") == 143
     write_config(tmp_path, ["Pole"], {"max_steps": 1, "network_settings": {"hidden_units": 9}})
     assert command(tmp_path, *task, "--run-id=a", "--resume") == 2
     assert command(tmp_path, config, "--run-id=a", "--force", player=["--fail-at", "0"]) == 1
-    assert {
-        p: p.stat().st_mtime_ns for p in files if p.is_file() and p.name != ".lock"
-    }.items() <= files.items()
+    assert untouched(run) == files
 
     write_config(tmp_path, ["Pole"], {"max_steps": 1, "network_settings": {"normalize": True}})
     assert command(tmp_path, *task, "--run-id=b", "--initialize-from=a") == 0
@@ -160,7 +160,7 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
     """Beside another behaviour, for 5 updates. `scripts/learn unity_reported` does 500."""
     write_demo(
         demo := tmp_path / "a.demo",
-        Behavior((ObservationSpec((50, 50, 12), "uint8"), ObservationSpec((9,))), 2, ()),
+        described((sensor((50, 50, 12), "uint8"), sensor((9,))), 2, ()),
         [(16, True)],
     )
     settings = reported_settings(demo) | {"max_steps": 600, "summary_freq": 600}
@@ -168,14 +168,14 @@ def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch,
     (tmp_path / "config.yaml").write_text(
         yaml.safe_dump({"behaviors": {"Camera": settings, "Grid": small}})
     )
-    update = Updates.for_modules
+    update = SACTrainer._for_modules
 
-    def spoiling(updates, *arguments):
-        if updates.counters.signal_updates == 20:
-            updates.guard.learner.weights["gail/estimate/bias"].assign([np.nan])
-        return update(updates, *arguments)
+    def spoiling(trainer, *arguments):
+        if trainer.counters.signal_updates == 20:
+            trainer.learner.weights["gail/estimate/bias"].assign([np.nan])
+        return update(trainer, *arguments)
 
-    monkeypatch.setattr(Updates, "for_modules", spoiling)
+    monkeypatch.setattr(SACTrainer, "_for_modules", spoiling)
     flags = ["--seed=0", "--max-lifetime-restarts=0"]
     assert (
         command(tmp_path, tmp_path / "config.yaml", *flags, player=["--games", "Camera", "Grid"])
@@ -207,7 +207,7 @@ def test_the_schedule(tmp_path, monkeypatch):
         },
     }
     trainer, batches = trainer_for(write_config(tmp_path, settings=settings), "Follow", FOLLOW), []
-    monkeypatch.setattr(trainer.updates, "run", lambda some, *_: batches.extend(some) or len(some))
+    monkeypatch.setattr(trainer, "update", noting(trainer, batches))
 
     def updates_after(steps):
         batches.clear()
@@ -224,7 +224,7 @@ def test_the_schedule(tmp_path, monkeypatch):
         2,
     )
     assert updates_after(40) == (pytest.approx([0.003] * 80), [], 10)
-    assert trainer.schedule.pool.size == int(0.8 * 64)
+    assert trainer.pool.size == int(0.8 * 64)
 
 
 @pytest.mark.usefixtures("_without_onnx")
@@ -234,7 +234,7 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
     unbroken.start()
     feed(unbroken, 70)
     unbroken.save(final=True, with_replay=True)
-    resumed.restore(state := newest(tmp_path / "ppo"))
+    state = resume(resumed, unbroken.files.checkpoint)
     for trainer in (unbroken, resumed):
         feed(trainer, 30)
     assert flat(resumed.state()) == flat(unbroken.state()) != flat(state)
@@ -242,10 +242,8 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
     for period, expected in [(1, 10), (35, 1)]:
         write_config(tmp_path, settings={"hyperparameters": {"steps_per_update": period}})
         trainer, batches = trainer_for(config, "Follow", FOLLOW), []
-        monkeypatch.setattr(
-            trainer.updates, "run", lambda new, to=batches: to.extend(new) or len(new)
-        )
-        trainer.restore(state)
+        monkeypatch.setattr(trainer, "update", noting(trainer, batches))
+        resume(trainer, unbroken.files.checkpoint)
         feed(trainer, 10)
         assert len(batches) == expected
 
@@ -257,17 +255,17 @@ def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkey
 
 @needs_samples
 @pytest.mark.parametrize(
-    ("name", "behavior"),
+    ("name", "spec"),
     [
-        ("3DBall", Behavior((ObservationSpec((8,)),), 2, ())),
-        ("GridWorld", Behavior((ObservationSpec((64, 84, 3), "uint8"),), 0, (5,))),
-        ("Pyramids", Behavior((*[ObservationSpec((56,))] * 3, ObservationSpec((4,))), 0, (5,))),
+        ("3DBall", described((sensor((8,)),), 2, ())),
+        ("GridWorld", described((sensor((64, 84, 3), "uint8"),), 0, (5,))),
+        ("Pyramids", described((*[sensor((56,))] * 3, sensor((4,))), 0, (5,))),
     ],
 )
-def test_unitys_configurations_train(name, behavior, tmp_path):
+def test_unitys_configurations_train(name, spec, tmp_path):
     text = (SAMPLES / f"sac_{name}.yaml").read_text()
     (config := tmp_path / "a.yaml").write_text(re.sub(r"Project/.*/Demos", str(SAMPLES), text))
-    trainer = trainer_for(config, name, behavior)
+    trainer = trainer_for(config, name, spec)
     feed(trainer, max(64, trainer.config.hyperparameters.buffer_init_steps) + 31)
     assert all(state["count"] >= 3 for state in trainer.learner.state()["optimizers"].values())
     assert trainer.guard.faults == 0
@@ -308,8 +306,8 @@ def test_only_a_policy_that_has_learnt_is_exported_and_force_leaves_other_files(
 
 @pytest.mark.exports
 def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
-    behavior = Behavior((ObservationSpec((1,)),), 1, (3, 2))
-    trainer = trainer_for(write_config(tmp_path), "Follow", behavior)
+    spec = described((sensor((1,)),), 1, (3, 2))
+    trainer = trainer_for(write_config(tmp_path), "Follow", spec)
     saved_model.write(export.serving(trainer.state())[0], tmp_path / "export", {})
     model = tf.saved_model.load(str(tmp_path / "export"))
     masks = np.float32([[0, 0, 1, 0, 1], [0, 0, 0, 1, 1], [1, 1, 1, 0, 0], [0] * 5])
@@ -320,14 +318,14 @@ def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
 
 @pytest.mark.parametrize("order", [None, "channels_first"])
 def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
-    behavior = Behavior((ObservationSpec((5, 6, 3)),), 1, ())
-    [(first, _), *_] = write_demo(demo := tmp_path / "a.demo", behavior)
-    floats = first.observations[0].ravel()  # As they stand in the file.
+    spec = described((sensor((5, 6, 3)),), 1, ())
+    steps = write_demo(demo := tmp_path / "a.demo", spec)
+    floats = steps.observation["0"][0].ravel()  # As they stand in the file.
     expected = floats.reshape(3, 5, 6).transpose(1, 2, 0) if order else floats.reshape(5, 6, 3)
     settings = {
         "network_settings": {"vis_encode_type": "fully_connected"},
         "behavioral_cloning": {"demo_path": str(demo)}
         | ({"demo_image_order": order} if order else {}),
     }
-    trainer = trainer_for(write_config(tmp_path, settings=settings), "Follow", behavior)
-    assert np.array_equal(trainer.updates.demos["observations/0"][0], expected)
+    trainer = trainer_for(write_config(tmp_path, settings=settings), "Follow", spec)
+    assert np.array_equal(trainer.demos.cloned["observations/0"][0], expected)

@@ -8,58 +8,70 @@ import pytest
 import yaml
 
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.envs.arena import AgentId
-from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.mlagents import coordinator, export, system
-from softlearning_tf.mlagents.behavior import Behavior, Entry, Mate, ObservationSpec
-from softlearning_tf.mlagents.groups import Groups
-from tests.mlagents.support import command, played, trainer_for, write_config
+from softlearning_tf.mlagents import export, system
+from softlearning_tf.mlagents.games import sensor
+from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD, MATES, MATES_REWARD, Groups, Mate
+from tests.mlagents.support import (
+    WON,
+    command,
+    described,
+    played,
+    resume,
+    row,
+    trainer_for,
+    write_config,
+)
 from tests.support import flat, read_metrics
 
-PLAIN = Behavior((ObservationSpec((2,)),), 1, ())
+PLAIN = described((sensor((2,)),), 1, ())
 
 
-def seat(who, game=0, team=0):
-    return AgentId(game, "A", (f"A?team={team}", who))
+def member(id, seen, reward=0.0, group=1, **fields):
+    extras = {GROUP: group, GROUP_REWARD: 100.0}
+    return row(PLAIN, [f"{seen:3}"], id, extras=extras, reward=reward + 100, **fields)
 
 
-def entry(seen, reward=0.0, done=False, group=1):
-    return Entry(0, [seen], reward + 100, done, False, np.zeros(0), 100.0, group=group)
+def mates_in(steps, row=0):
+    """Each mate's observation, action, newest observation and end."""
+    mates = steps.extras[MATES][row]
+    return [(m.observation["0"].strip(), m.action, m.following["0"].strip(), m.done) for m in mates]
 
 
 def test_each_reward_of_a_mate_counts_once_whatever_its_pace():
-    groups = Groups()
-    for other in (seat("x", game=1), seat("x", team=1)):
-        groups.note(other, entry("x"), "x")
-    groups.note(seat("y"), entry("y", group=2), "y")
-    groups.note(seat("slow"), entry("s0"), "sa0")
-    heard = []
-    for tick, slow in enumerate([None, entry("s1", 5), None, entry("s2", 7, done=True), None]):
-        groups.note(seat("quick"), entry(f"q{tick}"), f"qa{tick}")
-        reports = [(seat("quick"), entry(f"q{tick + 1}", 1)), *[(seat("slow"), slow)] * bool(slow)]
-        heard.append([report for _, report in groups.with_mates(reports)])
-        if slow and not slow.done:
-            groups.note(seat("slow"), slow, "sa1")
-    assert [[x.mates_reward for x in step] for step in heard] == [[0], [5, 2], [0], [7, 2], [0]]
-    assert [step[0].mates for step in heard] == [
-        (Mate(["s0"], "sa0", ["s0"], False),),
-        (Mate(["s0"], "sa0", ["s1"], False),),
-        (Mate(["s1"], "sa1", ["s1"], False),),
-        (Mate(["s1"], "sa1", ["s2"], True),),
-        (),
+    groups, heard, quick, slow = Groups(), [], 0, 1
+    groups.note(member(2, "y", group=2), ["y"])
+    groups.note(member(slow, "s0"), ["sa0"])
+    reports = [None, member(slow, "s1", 5), None, member(slow, "s2", 7, is_last=True), None]
+    for tick, report in enumerate(reports):
+        groups.note(member(quick, f"q{tick}"), [f"qa{tick}"])
+        message = [member(quick, f"q{tick + 1}", 1), *filter(None, [report])]
+        heard.append(groups.with_mates(Steps.concatenate(message)))
+        if report and not report.is_last[0]:
+            groups.note(report, ["sa1"])
+    assert [x.extras[MATES_REWARD].tolist() for x in heard] == [[0], [5, 2], [0], [7, 2], [0]]
+    assert list(map(mates_in, heard)) == [
+        [("s0", "sa0", "s0", False)],
+        [("s0", "sa0", "s1", False)],
+        [("s1", "sa1", "s1", False)],
+        [("s1", "sa1", "s2", True)],
+        [],
     ]
 
 
-def test_a_reset_or_a_new_episode_inherits_no_mate():
+def test_a_lost_or_a_new_episode_inherits_no_mate():
     groups = Groups()
-    for who in "abc":
-        groups.note(seat(who), entry(who), who)
-    reports = [(seat("a"), None), (seat("b"), entry("b1", done=True))]
-    reports += [(seat(who), entry("new", 9)) for who in "ab"]
-    lost, ended, *fresh = (report for _, report in groups.with_mates(reports))
-    assert (lost, [mate.action for mate in ended.mates], ended.mates_reward) == (None, ["c"], 0)
-    assert [report.mates for report in fresh] == [(), ()]
+    for id, who in enumerate("abc"):
+        groups.note(member(id, who), [who])
+    message = [member(0, "a1", 9, is_lost=True), member(1, "b1", is_last=True), member(3, "new", 9)]
+    steps = groups.with_mates(Steps.concatenate(message))
+    assert [mates_in(steps, row) for row in range(3)] == [[], [("c", "c", "c", False)], []]
+    assert not steps.extras[MATES_REWARD].any()
+
+
+def acted(trainer, id, team):
+    return played(trainer, 1, id, team).steps.action[1]
 
 
 def rivals(folder, **settings):
@@ -78,32 +90,31 @@ def test_turns_snapshots_and_ratings(tmp_path):
     assert (league.learning, trainer.counters.step, play.opponents) == (3, 0, {7: first})
 
     first.rating.elo = 1600  # The learner is then expected to win one match in 11.
-    for episode, last in enumerate(
-        [{"interrupted": True}, {"mates": (Mate([], 0, [], False),)}, {}]
-    ):
-        trainer.take(played(trainer, 2, episode + 1, team=3, done=True, **last))
+    for last in ({"is_last": True}, WON | {"mates": (Mate({}, 0, {}, False),)}, WON):
+        trainer.take(played(trainer, 2, 1, team=3, **last))
     assert (play.rating.elo, first.rating.elo) == pytest.approx((1200 + 10 / 11, 1600 - 10 / 11))
 
     trainer.learner.weights["policy/mean/bias"].assign([50])
     assert not league.advance()
-    assert played(trainer, 1, 5, team=3).actions[0] == 1 > played(trainer, 1, 6, team=7).actions[0]
-    match = played(trainer, 15, 7, team=3, done=True, reward=-1.0)
+    assert acted(trainer, 5, team=3) == 1 > acted(trainer, 6, team=7)
+    match = played(trainer, 15, 7, team=3, reward=-1.0, **WON)
     play._field(7, play.snapshots[1])  # Too late to be credited.
     before = first.rating.elo
     trainer.take(match)
     assert first.rating.elo > before
     assert league.advance()
     assert (league.learning, list(play.opponents), first in play.snapshots) == (7, [3], False)
-    assert played(trainer, 1, 8, team=3).actions[0] == 1
+    assert acted(trainer, 8, team=3) == 1
 
-    checkpoints.write(tmp_path / "state.npz", trainer.state())
+    checkpoints.write(tmp_path / "state.npz", trainer.state() | trainer.experience(False))
     resumed = rivals(tmp_path, play_against_latest_model_ratio=0, **settings)
-    resumed.restore(state := checkpoints.read(tmp_path / "state.npz"))
-    resumed._shared.league.restore(state["run"]["league"])
+    resumed._shared.league._queue = resume(resumed, tmp_path / "state.npz")["run"]["league"][
+        "teams"
+    ]
     resumed.start()
     assert not resumed._shared.league.advance()
     assert flat(resumed.state()) == flat(trainer.state())
-    assert played(resumed, 1, 9, team=3).actions[0] == 1
+    assert acted(resumed, 9, team=3) == 1
 
 
 def test_the_latest_policy_is_no_measure_and_a_broken_snapshot_is_dropped(tmp_path):
@@ -111,22 +122,22 @@ def test_the_latest_policy_is_no_measure_and_a_broken_snapshot_is_dropped(tmp_pa
     trainer.start()
     play = trainer.self_play
     played(trainer, 1, 0, team=7)
-    trainer.take(played(trainer, 2, 1, team=3, done=True))
+    trainer.take(played(trainer, 2, 1, team=3, **WON))
     assert play.rating.elo == 1200
 
     [broken] = play.snapshots
     broken.weights["policy/mean/bias"] = np.float32([np.inf])
     play._field(7, broken)
-    with pytest.raises(Refused):
-        played(trainer, 1, 2, team=7)
+    trainer.collector.add(row(PLAIN, [np.zeros(2, "f")], 2, team=7, is_first=True))
+    assert (trainer.collector.decide(), trainer.guard.faults) == (None, 1)
     trainer._shared.league.advance()
     assert broken not in play.snapshots
-    assert np.isfinite(played(trainer, 1, 3, team=7).actions).all()
+    assert np.isfinite(acted(trainer, 3, team=7)).all()
 
 
 @pytest.mark.slow
+@pytest.mark.no_xla
 def test_groups_and_two_behaviours_in_self_play_through_the_bridge(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(coordinator, "uses_xla", lambda *_: False)
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     settings = {"trainer_type": "poca", "max_steps": 150, "summary_freq": 150}
     document = yaml.safe_load(
@@ -153,5 +164,5 @@ def test_groups_and_two_behaviours_in_self_play_through_the_bridge(tmp_path, mon
     status = json.loads((run / "run_logs/training_status.json").read_text())
     assert status["Left"]["elo"] == states["Left"]["self_play"]["elo"] != 1200
     assert (run / "run_logs/Player-0.log").read_text().count('"reset": true') >= 2
-    scored = system.evaluate({"logdir": run}, EvaluationOptions(episodes=2))
+    scored = system.UnityRun({"logdir": run}).evaluate(EvaluationOptions(episodes=2))
     assert sorted(each.name for each in scored) == ["Crew", "Left", "Right"]

@@ -1,7 +1,5 @@
 """The three kinds of update against float64, their faults, the encoders, and both exports."""
 
-import dataclasses
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,13 +13,20 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.behavior import Behavior, ObservationSpec
 from softlearning_tf.mlagents.config import BehaviorConfig
+from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.networks import Normalizer
 from softlearning_tf.mlagents.policy import Policy
 from tests.faults import Injector, check_matrix, diagnosed
 from tests.mlagents.reference import Reference
-from tests.mlagents.support import HYBRID, observations_for, random_action
+from tests.mlagents.support import (
+    HYBRID,
+    HYBRID_SENSORS,
+    described,
+    flat_action,
+    observations_for,
+    random_action,
+)
 from tests.support import ConstantNoise, noise, relative_error
 
 SIGNALS = {"extrinsic": (0.9, 2), "curiosity": (0.8, 0.1), "gail": (0.7, 0.5), "rnd": (0.6, 0.3)}
@@ -44,9 +49,9 @@ def make_config(vail=True, **network):
     )
 
 
-def make_learner(behavior, config, **options):
+def make_learner(spec, config, **options):
     """With no weight at its first, special value."""
-    learner, rng = Learner(Agent(config, behavior, 0), 0, **options), np.random.default_rng(0)
+    learner, rng = Learner(Agent(config, spec, 0), 0, **options), np.random.default_rng(0)
     weights = learner.state()["weights"]
     spread = {name: 0.03 if "image" in name else 0.3 for name in weights}
     learner.load_weights(
@@ -55,18 +60,18 @@ def make_learner(behavior, config, **options):
     return learner
 
 
-def make_batches(behavior):
+def make_batches(spec):
     """For SAC, the reward modules and cloning."""
     rng, rows = np.random.default_rng(1), {}
     for prefix in ("", "next_", "demo/"):
-        for index, values in enumerate(observations_for(behavior, rng, 6)):
+        for index, values in enumerate(observations_for(spec, rng, 6)):
             rows[f"{prefix}observations/{index}"] = values
     for prefix in ("", "demo/"):
-        rows[f"{prefix}actions"] = np.array([random_action(behavior, rng) for _ in range(6)])
+        rows[f"{prefix}actions"] = np.array([random_action(spec, rng) for _ in range(6)])
         rows[f"{prefix}dones"] = rng.permutation(6) < 2
     rows["rewards"] = rng.normal(size=6).astype(np.float32)
-    if behavior.branches:
-        chosen = rows["actions"][:, behavior.continuous :]
+    if spec.actions.counts:
+        chosen = rows["actions"][:, spec.actions.continuous :]
         rows["action_masks"] = np.maximum(chosen, rng.random(chosen.shape) < 0.6)
     demo = {key: values for key, values in rows.items() if key.startswith("demo/")}
     own = {key: values for key, values in rows.items() if key not in demo}
@@ -83,14 +88,12 @@ def make_batches(behavior):
     ],
 )
 def test_each_loss_matches_float64(continuous, branches, mode):
-    behavior = dataclasses.replace(HYBRID, continuous=continuous, branches=branches)
-    learner = make_learner(
-        behavior, make_config(bool(branches)), noise=ConstantNoise, **{mode: True}
-    )
-    sac, signals, cloning = make_batches(behavior)
+    spec = described(HYBRID_SENSORS, continuous, branches)
+    learner = make_learner(spec, make_config(bool(branches)), noise=ConstantNoise, **{mode: True})
+    sac, signals, cloning = make_batches(spec)
 
     def reference():
-        return Reference(learner.state()["weights"], behavior, signals)
+        return Reference(learner.state()["weights"], spec, signals)
 
     def check(batch, expected, changed):
         before, metrics = learner.state()["weights"], learner.update(batch)
@@ -105,11 +108,13 @@ def test_each_loss_matches_float64(continuous, branches, mode):
         """After one step, Adam's first moment is a tenth of the clipped gradient."""
         nudge = 1e-4 * np.random.default_rng(0).normal(size=weights[name].shape)
         up, down = (
-            loss(Reference(weights | {name: weights[name] + x}, behavior, signals))
+            loss(Reference(weights | {name: weights[name] + x}, spec, signals))
             for x in (nudge, -nudge)
         )
         moment = learner.state()["optimizers"][optimizer][f"moment1/{name}"]
-        norm = learner.vitals[0, [o.name for o in learner.agent.optimizers].index(optimizer)]
+        norm = learner.norms_and_scales[
+            0, [o.name for o in learner.agent.optimizers].index(optimizer)
+        ]
         assert 10 * max(1, norm / 100) * (moment * nudge).sum() == pytest.approx(
             (up - down) / 2, rel=5e-3
         )
@@ -218,10 +223,10 @@ def convolutions(*layers):
 )
 def test_encoders_take_their_smallest_image(kind, side, weights, features):
     def policy(side):
-        behavior = Behavior((ObservationSpec((side, side, 4), "uint8"),), 1, ())
+        spec = described((sensor((side, side, 4), "uint8"),), 1, ())
         return Policy(
             BehaviorConfig(trainer_type="sac", network_settings={"vis_encode_type": kind}),
-            behavior,
+            spec,
             np.random.default_rng(0),
         )
 
@@ -234,14 +239,14 @@ def test_encoders_take_their_smallest_image(kind, side, weights, features):
 
 def test_a_goal_of_variable_length_must_be_the_only_one():
     goals, rng = (
-        (ObservationSpec((3, 2), is_goal=True), ObservationSpec((2,), is_goal=True)),
+        (sensor((3, 2), is_goal=True), sensor((2,), is_goal=True)),
         np.random.default_rng(0),
     )
     with pytest.raises(UsageError, match="goal of variable length"):
-        Policy(BehaviorConfig(), Behavior(goals, 1, ()), rng)
+        Policy(BehaviorConfig(), described(goals, 1, ()), rng)
     plain = BehaviorConfig(network_settings={"goal_conditioning_type": "none"})
     for config, sensors in ((plain, goals), (BehaviorConfig(), goals[:1])):
-        layers = Policy(config, Behavior(sensors, 1, ()), rng).actor.stack
+        layers = Policy(config, described(sensors, 1, ()), rng).actor.stack
         assert not any("goal" in layer.name for layer in layers)
 
 
@@ -251,20 +256,21 @@ def test_a_goal_of_variable_length_must_be_the_only_one():
     ("kind", "continuous", "branches"), [("resnet", 2, (3, 2)), ("match3", 0, (4,))]
 )
 def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
-    sensors = (ObservationSpec((3,)), ObservationSpec((15, 16, 4), "uint8"), ObservationSpec((2,)))
-    behavior = Behavior(sensors, continuous, branches)
+    sensors = (sensor((3,)), sensor((15, 16, 4), "uint8"), sensor((2,)))
+    spec = described(sensors, continuous, branches)
     config = BehaviorConfig(
         trainer_type="sac", network_settings=NETWORK | {"vis_encode_type": kind}
     )
-    learner, rng = make_learner(behavior, config), np.random.default_rng(0)
+    learner, rng = make_learner(spec, config), np.random.default_rng(0)
     state = {
         "config": config.model_dump(),
-        "behavior": behavior.stored(),
+        "spaces": spec.to_json(),
+        "barracuda": False,
         "learner": learner.state(),
         "bounds": OutlierBounds(0).state(),
     }
-    seen = [np.repeat(x, 100, axis=0) for x in observations_for(behavior, rng, 8)]
-    some = [random_action(behavior, rng)[continuous:] for _ in range(16)]
+    seen = [np.repeat(x, 100, axis=0) for x in observations_for(spec, rng, 8)]
+    some = [random_action(spec, rng)[continuous:] for _ in range(16)]
     masks = np.repeat(np.maximum(some[:8], some[8:]), 100, axis=0)
     policy = learner.agent.policy
     choices = policy.choices(
@@ -289,7 +295,7 @@ def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
     assert out["discrete_action_output_shape"].tolist() == [list(branches)]
     assert out["discrete_actions"].dtype == out["deterministic_discrete_actions"].dtype == np.int64
     assert (out["deterministic_discrete_actions"] == likeliest).all()
-    drawn = np.array([behavior.flat_action([], row) for row in out["discrete_actions"]])
+    drawn = np.array([flat_action(spec, [], row) for row in out["discrete_actions"]])
     assert (drawn <= masks).all()
     assert np.abs(drawn.mean(0) - np.exp(np.hstack(choices.log_probs)).mean(0)).max() < 0.07
     nodes = model.graph.node  # With one seed for all, the branches would draw the same numbers.

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.layers import as_rows, chained
-from softlearning_tf.algorithms.parts.pool import OBSERVATIONS
+from softlearning_tf.algorithms.pool import OBSERVATIONS
 from softlearning_tf.mlagents.attention import Attention, embedding, on_members
-from softlearning_tf.mlagents.behavior import Behavior
 from softlearning_tf.mlagents.bodies import Encoder, joined
 from softlearning_tf.mlagents.config import BehaviorConfig
+from softlearning_tf.mlagents.groups import MATE, MATE_ACTIONS, PRESENT
 from softlearning_tf.mlagents.memory import Memory, Recurrence
 from softlearning_tf.mlagents.networks import Builder, Inputs, Stored
-from softlearning_tf.mlagents.poca.mates import MATE_ACTIONS, MATES, PRESENT
 from softlearning_tf.mlagents.policy import SPAN, Policy
 from softlearning_tf.mlagents.ppo.losses import OnPolicy
 from softlearning_tf.mlagents.rows import VALID
@@ -30,11 +30,11 @@ class GroupCritic(Watched):
         largest: Holds the size of the largest group so far.
     """
 
-    def __init__(self, config: BehaviorConfig, behavior: Behavior, rng: np.random.Generator):
+    def __init__(self, config: BehaviorConfig, spec: Spec, rng: np.random.Generator):
         super().__init__("value")
         build, settings = Builder(rng), config.network_settings
         width, gain = settings.hidden_units, math.sqrt(0.125 / settings.hidden_units)
-        encoder = Encoder(build, settings, behavior)
+        encoder = Encoder(build, settings, spec)
         passive, active = (embedding(build, name, width) for name in ("member", "acting_member"))
         attention = Attention(build, "group", width)
         hidden = chained([build.hidden(f"h{i}", width, gain) for i in range(settings.num_layers)])
@@ -60,9 +60,9 @@ class GroupCritic(Watched):
             return {key: tf.concat(tf.split(rows, 2), axis=1) for key, rows in outputs.items()}
 
         self.stack, self._network, self.largest = build.layers, network, largest
-        pair = Inputs.of([tf.zeros([2, *sensor.shape]) for sensor in behavior.sensors])
+        pair = Inputs.of([tf.zeros([2, *sensor.shape]) for sensor in spec.observations.values()])
         blank = Memory.blank(2 * settings.memory_size)
-        self.of(pair, tf.zeros([1, 1, behavior.action_size]), tf.ones([1, 2]), blank)
+        self.of(pair, tf.zeros([1, 1, spec.actions.size]), tf.ones([1, 2]), blank)
 
     @watch
     def of(
@@ -79,12 +79,12 @@ class GroupCritic(Watched):
 
 
 class POCA(OnPolicy):
-    """A batch also has the columns of `mates`, and the `baselines` from when its rows arrived."""
+    """POCA's losses. A batch also has `mate_columns`, and its rows' first `baselines`."""
 
     estimates: Sequence[str] = ("Value Estimate", "Baseline Estimate")
 
     def __init__(self, config: BehaviorConfig, policy: Policy, rng: np.random.Generator) -> None:
-        self._critic = GroupCritic(config, policy.behavior, rng)
+        self._critic = GroupCritic(config, policy.spec, rng)
         super().__init__(config, policy, self._critic)
         self.memory_size = 2 * policy.memory_size
 
@@ -96,13 +96,13 @@ class POCA(OnPolicy):
         return max(size, largest)
 
     def estimate(self, batch: Tensors, memory: Memory | None) -> Tensors:
-        policy, behavior = self._policy, self._policy.behavior
+        policy, actions = self._policy, self._policy.spec.actions
         groups = [
-            as_rows(tf.concat([batch[OBSERVATIONS + key][:, None], batch[MATES + key]], axis=1))
-            for key in policy.keys
-            if behavior.sensors[int(key)].shape != (0,)
+            as_rows(tf.concat([batch[OBSERVATIONS + key][:, None], batch[MATE + key]], axis=1))
+            for key, sensor in policy.spec.observations.items()
+            if sensor.shape != (0,)
         ]
-        scales = [SPAN] * behavior.continuous + [1.0] * sum(behavior.branches)  # As it was drawn.
+        scales = [SPAN] * actions.continuous + [1.0] * sum(actions.counts)  # As it was drawn.
         present = tf.pad(batch[PRESENT], [[0, 0], [1, 0]], constant_values=1)
         inputs = policy.normalized(Inputs.of(groups))
         return self._critic.of(inputs, batch[MATE_ACTIONS] * scales, present, memory)

@@ -9,7 +9,7 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.distributions import Normal
-from softlearning_tf.algorithms.parts.pool import OBSERVATIONS
+from softlearning_tf.algorithms.pool import OBSERVATIONS
 from softlearning_tf.mlagents.config import BehaviorConfig, PPOSettings
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Critic
@@ -27,6 +27,25 @@ from softlearning_tf.mlagents.rows import (
 )
 
 _MOST_LOG_RATIO = 20.0  # An infinite ratio would make even a clipped term's gradient NaN.
+
+
+def lambda_returns(
+    rewards: np.ndarray, values: np.ndarray, gammas: np.ndarray, lambd: float
+) -> np.ndarray:
+    """Returns `[T, K]` for `rewards` `[T, K]` and `values` `[T + 1, K]`: GAE plus the values."""
+    returns = np.vstack([rewards + gammas * (1 - lambd) * values[1:], values[-1:]], dtype=float)
+    for row in reversed(range(len(rewards))):
+        returns[row] += gammas * lambd * returns[row + 1]
+    return returns[:-1]
+
+
+def clipped_objective(
+    log_ratios: tf.Tensor, advantages: tf.Tensor, epsilon: tf.Tensor
+) -> tf.Tensor:
+    """PPO's surrogate for each of `log_ratios`, with which `advantages` broadcast."""
+    ratios = tf.exp(tf.minimum(log_ratios, _MOST_LOG_RATIO))
+    clipped = tf.clip_by_value(ratios, 1 - epsilon, 1 + epsilon)
+    return tf.minimum(ratios * advantages, clipped * advantages)
 
 
 class OnPolicy:
@@ -50,21 +69,18 @@ class OnPolicy:
         raise NotImplementedError
 
     def baseline_loss(self, step: Step, batch: Tensors, baselines: tf.Tensor) -> tf.Tensor | None:
-        """That of the estimates beyond the values, if there are any."""
+        """The loss of the estimates beyond the values, if there are any."""
         return None
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         policy, valid, epsilon = self._policy, batch[VALID][:, None], batch["epsilon"]
         inputs = policy.seen(batch, OBSERVATIONS)
-        choices = policy.choices(
-            inputs, batch.get(MASKS), Memory.stored(batch, MEMORIES, self._length)
-        )
-        chosen = batch["actions"][:, policy.behavior.continuous :]
+        memory = Memory.stored(batch, MEMORIES, self._length)
+        choices = policy.choices(inputs, batch.get(MASKS), memory)
+        chosen = batch["actions"][:, policy.spec.actions.continuous :]
         change = choices.separate_log_probs(batch.get(DRAWS), chosen) - batch[LOG_PROBS]
-        ratios = tf.exp(tf.minimum(change, _MOST_LOG_RATIO))
-        advantages = batch["advantages"][:, None]
-        clipped = tf.clip_by_value(ratios, 1 - epsilon, 1 + epsilon)
-        policy_loss = -step.mean(tf.minimum(ratios * advantages, clipped * advantages), valid)
+        objective = clipped_objective(change, batch["advantages"][:, None], epsilon)
+        policy_loss = -step.mean(objective, valid)
 
         estimates = self.estimate(batch, Memory.stored(batch, CRITIC_MEMORIES, self._length))
         values, baselines = tf.split(estimates["values"], [self._signals, -1], axis=1)
@@ -111,7 +127,7 @@ class PPO(OnPolicy):
         assert isinstance(config.hyperparameters, PPOSettings)
         is_shared = config.hyperparameters.shared_critic
         self._critic = (
-            _Heads(config, rng) if is_shared else Critic("value", config, policy.behavior, rng)
+            _Heads(config, rng) if is_shared else Critic("value", config, policy.spec, rng)
         )
         super().__init__(config, policy, self._critic)
 

@@ -9,8 +9,8 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.rules import TorchAdam
-from softlearning_tf.algorithms.parts.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.parts.temperature import BOUNDS, Temperature
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Critic
@@ -20,7 +20,7 @@ from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, MASKS, MEMORIES, RATE
 
 
 class SAC:
-    """The temperatures are that of the continuous part, if there is one, then each branch's."""
+    """SAC's critics and losses, with a temperature for the continuous part and for each branch."""
 
     estimates: Sequence[str] = ("Value",)
 
@@ -31,17 +31,17 @@ class SAC:
         signals: RewardSignals,
         rng: np.random.Generator,
     ) -> None:
-        behavior, settings = policy.behavior, config.hyperparameters
+        spec, settings = policy.spec, config.hyperparameters
         assert isinstance(settings, SACSettings)
-        self._policy, self._behavior, self._signals = policy, behavior, signals
+        self._policy, self._actions, self._signals = policy, spec.actions, signals
         self.memory_size, self._length = policy.memory_size, config.network_settings.sequence_length
         *self.critics, self.value, self.target = (
-            Critic(name, config, behavior, rng) for name in ("Q1", "Q2", "value", "value_target")
+            Critic(name, config, spec, rng) for name in ("Q1", "Q2", "value", "value_target")
         )
         self._pairs = list(zip(self.target.weights, self.value.weights, strict=True))
         for slow, weight in self._pairs:
             slow.assign(weight)
-        count = bool(behavior.continuous) + len(behavior.branches)
+        count = bool(spec.actions.continuous) + len(spec.actions.counts)
         self.temperature = Temperature((count,), settings.init_entcoef)
         self.modules = [*self.critics, self.value, self.target, self.temperature]
         self.optimizers = [
@@ -56,7 +56,7 @@ class SAC:
         return self.value.of(self._policy.seen(batch, OBSERVATIONS), memory)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        policy, count, branches = self._policy, self._behavior.continuous, self._behavior.branches
+        policy, count, branches = self._policy, self._actions.continuous, self._actions.counts
         inputs, following = (policy.seen(batch, key) for key in (OBSERVATIONS, NEXT_OBSERVATIONS))
         masks, rate, alphas = batch.get(MASKS), batch[RATE], self.temperature.value()
         rewards = self._signals.rewards(batch)
@@ -81,11 +81,8 @@ class SAC:
         entropies, targets, shares = [], [], []
         if isinstance(choices.continuous, TanhNormal):
             drawn, log_prob = choices.continuous.sample_with_log_prob(step.noise)
-            entropies, targets, shares = (
-                [-log_prob],
-                [tf.fill(log_prob.shape, -float(count))],
-                [1.0],
-            )
+            entropies, shares = [-log_prob], [1.0]
+            targets = [tf.fill(log_prob.shape, -float(count))]
         if branches:
             allowed = (tf.reduce_sum(mask, axis=1) for mask in tf.split(masks, branches, axis=1))
             entropies += choices.branch_entropies()
@@ -98,9 +95,8 @@ class SAC:
         bonus = tf.reduce_sum(shares * alphas * entropy, axis=1, keepdims=True)
         soft_value = expected + bonus
         step.signs.policy(choices.continuous, choices.discrete)
-        step.signs.values(
-            expected, tf.abs(rewards) + tf.abs(tf.reduce_mean(bonus)), max(self._gammas)
-        )
+        paid = tf.abs(rewards) + tf.abs(tf.reduce_mean(bonus))
+        step.signs.values(expected, paid, max(self._gammas))
         step.signs.temperature(alphas, BOUNDS)
 
         def error(values: tf.Tensor, goal: tf.Tensor) -> tf.Tensor:
@@ -110,14 +106,11 @@ class SAC:
         q1, q2 = (error(values, returns) for values in Q_values(taken, chosen))
         value_loss, policy_loss = error(value["values"], soft_value), -mean(soft_value)
         excess = tf.stop_gradient(shares * (entropy - wanted))
+        temperature_loss = mean(tf.reduce_sum(tf.math.log(alphas) * excess, 1, keepdims=True))
         losses = (
             {"Q1_loss": q1, "Q2_loss": q2, "value_loss": value_loss},
             {"policy_loss": policy_loss},
-            {
-                "temperature_loss": mean(
-                    tf.reduce_sum(tf.math.log(alphas) * excess, 1, keepdims=True)
-                )
-            },
+            {"temperature_loss": temperature_loss},
         )
         for optimizer, terms in zip(self.optimizers, losses, strict=True):
             step.minimize(optimizer, terms, rate)
@@ -138,6 +131,6 @@ class SAC:
 
     def _weighted(self, values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
         """Q's mean over the branches, under one-hots or probabilities: `[N, signals]`."""
-        if weights is None or not self._behavior.branches:
+        if weights is None or not self._actions.counts:
             return values[..., 0]
-        return tf.reduce_sum(values * weights[:, None], axis=2) / len(self._behavior.branches)
+        return tf.reduce_sum(values * weights[:, None], axis=2) / len(self._actions.counts)

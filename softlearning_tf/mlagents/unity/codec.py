@@ -1,12 +1,16 @@
-"""Between messages and behaviours, entries and actions. What cannot be used is `Malformed`."""
+"""Converts between Unity's messages and specs, steps and actions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from softlearning_tf.mlagents.behavior import Behavior, Entry, ObservationSpec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.config import ImageOrder
+from softlearning_tf.mlagents.games import AGENT_ID, sensor, spec_of
+from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD
 from softlearning_tf.mlagents.unity import images
 from softlearning_tf.mlagents.unity.messages import Malformed
 
@@ -16,8 +20,8 @@ _GOAL = 1
 _ENTITIES = [4, 1]  # As dimension properties: of variable size, and of none.
 
 
-def behavior_of(brain: Any, info: Any, order: ImageOrder) -> Behavior:
-    """Observations are described only by an agent's report."""
+def read_spec(brain: Any, info: Any, order: ImageOrder) -> Spec:
+    """Describes a behaviour. Only an agent's report, `info`, tells its observations."""
     continuous, branches = brain.actions.continuous, tuple(brain.actions.branches)
     if not (continuous or branches):
         old = tuple(brain.old_sizes)
@@ -28,59 +32,73 @@ def behavior_of(brain: Any, info: Any, order: ImageOrder) -> Behavior:
             f"it has {continuous} continuous actions and the branches {list(branches[:20])}, but "
             f"there must be from 1 to {MOST_ACTIONS:,} in all"
         )
-    sensors = tuple(_sensor_of(observation, order) for observation in info.observations)
-    entries = sum(math.prod(sensor.shape) for sensor in sensors)
+    sensors = [_sensor_of(observation, order) for observation in info.observations]
+    entries = sum(math.prod(each.shape) for each in sensors)
     if not 0 < entries <= MOST_ENTRIES:
         raise Malformed(f"an agent observes {entries:,} numbers, not from 1 to {MOST_ENTRIES:,}")
-    return Behavior(sensors, continuous, branches)
+    return spec_of(sensors, Actions.from_sizes(continuous, branches))
 
 
-def entry_of(info: Any, behavior: Behavior, order: ImageOrder) -> Entry:
-    if len(info.observations) != len(behavior.sensors):
-        raise Malformed("the number of observations changes")
-    pairs = zip(info.observations, behavior.sensors, strict=True)
-    observations = [_values_of(observation, sensor, order) for observation, sensor in pairs]
-    allowed = np.ones(sum(behavior.branches), bool)
-    if info.forbidden and behavior.branches:
-        if len(info.forbidden) != len(allowed):
-            raise Malformed(f"a mask has {len(info.forbidden)} entries, for {len(allowed)} actions")
-        allowed = ~np.array(info.forbidden, bool)
-    reward = info.reward + info.group_reward
-    ending = info.done, info.interrupted
-    return Entry(
-        info.id, observations, reward, *ending, allowed, info.group_reward, group=info.group
-    )
+def read_steps(infos: Sequence[Any], spec: Spec, order: ImageOrder) -> Steps:
+    """Returns a row for each of the agents' reports. Its reward includes the group's."""
+    choices = sum(spec.actions.counts)
+    mask = np.ones((len(infos), choices), bool)
+    for row, info in enumerate(infos):
+        if len(info.observations) != len(spec.observations):
+            raise Malformed("the number of observations changes")
+        if info.forbidden and choices:
+            if len(info.forbidden) != choices:
+                raise Malformed(f"a mask has {len(info.forbidden)} entries, for {choices} actions")
+            mask[row] = np.logical_not(info.forbidden)
+    observation = {
+        key: np.array([_values_of(info.observations[int(key)], each, order) for info in infos])
+        for key, each in spec.observations.items()
+    }
+    fields = ((x.id, x.group, x.reward, x.group_reward, x.done, x.interrupted) for x in infos)
+    ids, groups, own, shared, done, interrupted = map(np.array, zip(*fields, strict=True))
+    is_terminal = done & ~interrupted
+    ending = {"is_last": done, "is_terminal": is_terminal, "discount": 1.0 - is_terminal}
+    extras = {GROUP: groups, GROUP_REWARD: shared}
+    with np.errstate(invalid="ignore"):  # A reward that is not finite is named later.
+        return Steps.of(ids, observation, reward=own + shared, mask=mask, extras=extras, **ending)
 
 
-def action_of(message: Any, behavior: Behavior) -> np.ndarray | None:
-    """The message's action, or None if it is empty."""
-    values, choices = list(message.continuous), list(message.discrete)
+def read_action(message: Any, actions: Actions) -> np.ndarray | None:
+    """Returns the message's action as a vector, or None if it is empty."""
+    values, choices, counts = list(message.continuous), list(message.discrete), actions.counts
     if not (values or choices):
-        old = list(message.old_actions)
-        if not old:
+        if not (old := list(message.old_actions)):
             return None
-        values, choices = old[: behavior.continuous], old[behavior.continuous :]
-    if (len(values), len(choices)) != (behavior.continuous, len(behavior.branches)):
+        values, choices = old[: actions.continuous], old[actions.continuous :]
+    if (len(values), len(choices)) != (actions.continuous, len(counts)):
         raise Malformed("an action has the wrong size")
-    if any(choice not in range(n) for choice, n in zip(choices, behavior.branches, strict=True)):
-        raise Malformed(f"the action {choices} is not among the branches {list(behavior.branches)}")
-    return behavior.flat_action(values, choices)
+    if any(choice not in range(n) for choice, n in zip(choices, counts, strict=True)):
+        raise Malformed(f"the action {choices} is not among the branches {list(counts)}")
+    one_hots = (np.arange(n) == choice for choice, n in zip(choices, counts, strict=True))
+    return np.concatenate([values, *one_hots]).astype(np.float32)
 
 
-def write_action(action: np.ndarray, behavior: Behavior, message: Any) -> None:
-    values, choices = action[: behavior.continuous].tolist(), behavior.choices(action)
-    message.continuous.extend(values)
-    message.discrete.extend(choices)
-    message.old_actions.extend([*values, *choices])
+def action_messages(vectors: np.ndarray, actions: Actions) -> list[dict[str, Any]]:
+    """Returns the fields of an `Action` message for each of `vectors` `[N, A]`."""
+    values = vectors[:, : actions.continuous].tolist()
+    choices = [branch.argmax(axis=1).tolist() for branch in actions.branches(vectors)]
+    return [
+        {"continuous": continuous, "discrete": discrete, "old_actions": continuous + discrete}
+        for continuous, *discrete in zip(values, *choices, strict=True)
+    ]
 
 
-def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
-    info.id, info.reward, info.group_reward = entry.agent, entry.own_reward, entry.group_reward
-    info.done, info.interrupted = entry.done, entry.interrupted
-    info.forbidden.extend((~entry.allowed).tolist())
-    for values, sensor in zip(entry.observations, behavior.sensors, strict=True):
-        observation = info.observations.add(type=_GOAL * sensor.is_goal)
-        if sensor.is_image:
+def write_step(steps: Steps, row: int, spec: Spec, info: Any) -> None:
+    """Fills in an agent's report, `info`, from one row."""
+    shared = steps.extras[GROUP_REWARD][row]
+    info.id, info.group_reward = steps.extras[AGENT_ID][row], shared
+    info.reward, info.done = steps.reward[row] - shared, bool(steps.is_last[row])
+    info.interrupted = info.done and not steps.is_terminal[row]
+    info.forbidden.extend((~steps.mask[row]).tolist())
+    for key, each in spec.observations.items():
+        observation = info.observations.add(type=_GOAL * each.is_goal)
+        values = steps.observation[key][row]
+        if each.is_image:
             images.encode(values, observation)
         else:
             observation.shape.extend(values.shape)
@@ -90,26 +108,25 @@ def write_entry(entry: Entry, behavior: Behavior, info: Any) -> None:
 
 def _sensor_of(observation: Any, order: ImageOrder) -> ObservationSpec:
     shape, is_goal = tuple(observation.shape), observation.type == _GOAL
+    if len(shape) == 3 and min(shape) > 0:
+        dtype = "uint8" if observation.compression else "float32"
+        return sensor(images.shape_of(observation, order), dtype, is_goal)
     if len(shape) == 2 and min(shape) > 0:
         if list(observation.dimension_properties) != _ENTITIES:
             raise Malformed(
                 f"an observation {list(shape)} is not of variable length, as a buffer is"
             )
-        return ObservationSpec(shape, "float32", is_goal)
-    if len(shape) == 3 and min(shape) > 0:
-        dtype = "uint8" if observation.compression else "float32"
-        return ObservationSpec(images.shape_of(observation, order), dtype, is_goal)
-    if len(shape) != 1 or shape[0] < 0:
+    elif len(shape) != 1 or shape[0] < 0:
         raise Malformed(f"an observation has the shape {list(shape[:9])}")
-    return ObservationSpec(shape, "float32", is_goal)
+    return sensor(shape, is_goal=is_goal)
 
 
-def _values_of(observation: Any, sensor: ObservationSpec, order: ImageOrder) -> np.ndarray:
-    if sensor.dtype == "uint8":
-        return images.decode(observation, sensor.shape)
+def _values_of(observation: Any, spec: ObservationSpec, order: ImageOrder) -> np.ndarray:
+    if spec.dtype == "uint8":
+        return images.decode(observation, spec.shape)
     values = np.array(observation.floats.data, np.float32)
-    if values.size != math.prod(sensor.shape):
-        raise Malformed(f"an observation {list(sensor.shape)} has {values.size} numbers")
-    if sensor.is_image:
-        return images.uncompressed(values, sensor.shape, order)
-    return values.reshape(sensor.shape)
+    if values.size != math.prod(spec.shape):
+        raise Malformed(f"an observation {list(spec.shape)} has {values.size} numbers")
+    if spec.is_image:
+        return images.uncompressed(values, spec.shape, order)
+    return values.reshape(spec.shape)

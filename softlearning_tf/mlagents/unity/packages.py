@@ -2,7 +2,7 @@
 
 import re
 
-from softlearning_tf.mlagents.behavior import Behavior
+from dreamer_tf.envs.spec import Spec
 
 _REMEDY = "--resume with the new player to write the file again."
 
@@ -16,7 +16,7 @@ def uses_barracuda(package_version: str) -> bool:
     return release_of(package_version) < (3,)
 
 
-def onnx_warning(package_version: str, name: str, behavior: Behavior) -> str | None:
+def onnx_warning(package_version: str, name: str, spec: Spec) -> str | None:
     """Says where the ONNX file of the behaviour `name` would fail, given its player's package."""
     opening = f"{name} runs on Unity's package {package_version!r}"
     if release_of(package_version) < (2,):
@@ -24,7 +24,8 @@ def onnx_warning(package_version: str, name: str, behavior: Behavior) -> str | N
             f"{opening}. It can be trained, but only package 2 or later can use its ONNX file. "
             f"Upgrade the package, then {_REMEDY}"
         )
-    if uses_barracuda(package_version) and any(len(s.shape) == 2 for s in behavior.sensors):
+    has_entities = any(len(each.shape) == 2 for each in spec.observations.values())
+    if uses_barracuda(package_version) and has_entities:
         return (
             f"{opening}, so its ONNX file reads a buffer sensor in that package's order. Package 3 "
             f"or later would give that file scrambled entities: after such an upgrade, {_REMEDY}"

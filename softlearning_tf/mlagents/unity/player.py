@@ -1,6 +1,5 @@
 """A Unity player or the Editor as a `Game`: the handshake, steps and bounded restarts."""
 
-import dataclasses
 import math
 import time
 import uuid
@@ -10,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import SimulatorError, UsageError
-from softlearning_tf.mlagents.behavior import Behavior, Report, short_name
 from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.games import Report, short_name
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity import codec, images, packages, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
@@ -31,16 +32,12 @@ class Player:
     """
 
     def __init__(
-        self,
-        document: Document,
-        index: int,
-        logs: Path | None,
-        warn: Callable[[str], None],
+        self, document: Document, index: int, logs: Path | None, warn: Callable[[str], None]
     ) -> None:
         self._settings = settings = document.env_settings
         self.name = f"player {index}" if settings.env_path else "the Editor"
-        self.behaviors: dict[str, Behavior] = {}
-        self.spaces: Mapping[str, object] = {}
+        self.specs: dict[str, Spec] = {}
+        self.boxes: Mapping[str, object] = {}
         self._index, self._warn = index, warn
         self._speaks_of_onnx = logs is not None and not index
         self._port = settings.base_port + index if settings.env_path else EDITOR_PORT
@@ -49,7 +46,7 @@ class Player:
         self._engine = document.engine_settings
         self._parameters: dict[str, Sampler] = {}  # For a player that starts again.
         self._unsent: dict[str, Sampler] = {}
-        self._needs_reset = False
+        self._needs_reset = self.barracuda = False
         self._brains: dict[str, Any] = {}
         self._unknown_channels: set[uuid.UUID] = set()
         self._restarts: list[float] = []
@@ -66,7 +63,7 @@ class Player:
                 if self._needs_reset:
                     self._connection.answer(self._envelope(_RESET))
                     after = self._read(self._connection.receive(while_waiting))
-                    report = Report(after.entries, [*report.statistics, *after.statistics])
+                    report = Report(after.steps, [*report.statistics, *after.statistics])
                     is_fresh, self._needs_reset = True, False
                 self._has_reported = True
                 return report._replace(is_fresh=is_fresh)
@@ -78,23 +75,20 @@ class Player:
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
         envelope = self._envelope(_STEP)
         for name, rows in actions.items():
-            messages = envelope.input.step.actions.add(key=name).value.items
-            for row in rows:
-                codec.write_action(row, self.behaviors[name], messages.add())
+            items = codec.action_messages(rows, self.specs[name].actions)
+            envelope.input.step.actions.add(key=name, value={"items": items})
         self._connection.answer(envelope)
 
-    def set_parameters(self, changed: Mapping[str, Sampler]) -> None:
-        self._parameters |= changed
-        self._unsent |= changed
-
-    def reset(self) -> None:
-        self._needs_reset = True
+    def change(self, parameters: Mapping[str, Sampler], reset: bool) -> None:
+        self._parameters |= parameters
+        self._unsent |= parameters
+        self._needs_reset |= reset
 
     def close(self) -> None:
         self._connection.close(patient=self._is_greeted)
 
     def _envelope(self, command: int, opening: bytes = b"") -> Any:
-        """Only new values go out, since a sampler that is sent again restarts its sequence."""
+        """An answer with the new parameters alone: a sampler that is sent again starts over."""
         messages, self._unsent = opening + side_channels.parameter_messages(self._unsent), {}
         return Envelope(input={"step": {"command": command, "side_channel": messages}})
 
@@ -126,6 +120,7 @@ class Player:
             )
         self._brains |= {brain.name: brain for brain in hello.brains}
         self._package, self._order = hello.package_version, images.order_of(hello.package_version)
+        self.barracuda = packages.uses_barracuda(self._package)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
         self._unsent, self._needs_reset = dict(self._parameters), False
@@ -134,29 +129,27 @@ class Player:
 
     def _read(self, output: Any) -> Report:
         self._brains |= {brain.name: brain for brain in output.init.brains}
-        entries = {}
-        for name, infos in ((item.key, item.value.items) for item in output.step.infos):
-            if infos and name not in self.behaviors:
-                if name not in self._brains:
-                    raise Malformed(f"it has not described the behaviour {name}")
-                self.behaviors[name] = self._behavior_of(name, infos[0])
-            if infos:
-                entries[name] = [
-                    codec.entry_of(info, self.behaviors[name], self._order) for info in infos
-                ]
+        infos = {item.key: item.value.items for item in output.step.infos if item.value.items}
+        steps = {name: self._steps_of(name, items) for name, items in infos.items()}
         statistics, unknown = side_channels.read(output.step.side_channel)
         for channel in sorted(unknown - self._unknown_channels):
             self._warn(f"Messages on the unknown side channel {channel} are skipped.")
         self._unknown_channels |= unknown
-        return Report(entries, statistics)
+        return Report(steps, statistics)
 
-    def _behavior_of(self, full_name: str, info: Any) -> Behavior:
-        behavior = codec.behavior_of(self._brains[full_name], info, self._order)
-        name = short_name(full_name)
-        warning = packages.onnx_warning(self._package, name, behavior)
-        if warning and self._speaks_of_onnx and name not in map(short_name, self.behaviors):
-            self._warn(warning)
-        return dataclasses.replace(behavior, barracuda=packages.uses_barracuda(self._package))
+    def _steps_of(self, full_name: str, infos: Any) -> Steps:
+        if full_name not in self.specs:
+            if full_name not in self._brains:
+                raise Malformed(f"it has not described the behaviour {full_name}")
+            spec = codec.read_spec(self._brains[full_name], infos[0], self._order)
+            warning = packages.onnx_warning(self._package, name := short_name(full_name), spec)
+            if warning and self._speaks_of_onnx and name not in map(short_name, self.specs):
+                self._warn(warning)
+            self.specs[full_name] = spec
+        steps = codec.read_steps(infos, self.specs[full_name], self._order)
+        if len(asking := steps.id[~steps.is_last].tolist()) > len(set(asking)):
+            raise Malformed(f"an agent of {full_name} asks for two actions at once")
+        return steps
 
     def _restart(self, loss: Lost) -> None:
         settings, now = self._settings, time.monotonic()

@@ -5,8 +5,8 @@ import struct
 import uuid
 from collections.abc import Mapping
 
-from softlearning_tf.mlagents.behavior import Statistic
 from softlearning_tf.mlagents.config import EngineSettings
+from softlearning_tf.mlagents.games import Statistic
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity.messages import Malformed
 
@@ -28,7 +28,7 @@ def engine_messages(engine: EngineSettings) -> bytes:
 
 
 def parameter_messages(parameters: Mapping[str, Sampler]) -> bytes:
-    """Each sampler has its seed."""
+    """Encodes samplers, each of which must have its seed."""
     payloads = (_sized(name.encode()) + _sampler(sampler) for name, sampler in parameters.items())
     return b"".join(_PARAMETERS.bytes_le + _sized(payload) for payload in payloads)
 
