@@ -3,11 +3,10 @@
 import collections
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from dreamer_tf.engine.collector import Collector
 from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck
 from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in
 from dreamer_tf.envs.spec import Spec
@@ -17,6 +16,9 @@ from dreamer_tf.symptoms import Symptoms
 from softlearning_tf.mlagents.games import AGENT_ID, TEAM, Game, Statistic, short_name, team_of
 from softlearning_tf.mlagents.groups import GROUP, Groups, ungrouped
 
+if TYPE_CHECKING:
+    from dreamer_tf.engine.collector import Collector
+
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
 _LABEL = "observation {}"
 
@@ -24,7 +26,7 @@ _LABEL = "observation {}"
 class Actor(Protocol):
     """Acts for one behaviour through its collector, and takes the trajectories."""
 
-    collector: Collector
+    collector: "Collector"
 
     def take(self, trajectory: Trajectory) -> None: ...
 
@@ -53,7 +55,7 @@ class Behavior:
         self.times[id] = self.actions[id] = 0
         return id
 
-    def decide(self, collector: Collector) -> None:
+    def decide(self, collector: "Collector") -> None:
         """Asks for the actions of those who wait. Without any, their episodes are spoilt."""
         if waiting := collector.waiting:
             if decision := collector.decide():
