@@ -5,6 +5,7 @@ from typing import Any
 
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
+from dreamer_tf.settings.schema import Tag
 
 _DEFAULT_V1 = {"encoder": 220.0, "decoder": 360.0, "imagination": 370.0}
 
@@ -13,7 +14,7 @@ def gflop(config: Any, weights: dict[str, Any]) -> dict[str, float]:
     """By part. For v1, it is known at the default sizes alone."""
     if isinstance(config, DreamerV3Config):
         return _of_v3(config, weights)
-    sizes = {"batch_size", "batch_length", "horizon", *config.WEIGHT_SETTINGS}
+    sizes = {"batch_size", "batch_length", "horizon", *config.tagged(Tag.WEIGHTS)}
     is_default = config.model_dump(include=sizes) == DreamerConfig().model_dump(include=sizes)
     return _DEFAULT_V1 if is_default else {}
 

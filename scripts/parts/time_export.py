@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop import command, stored_run, versions
 from dreamer_tf.numerics import runtime
 
 AGENTS = {

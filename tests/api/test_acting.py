@@ -51,6 +51,7 @@ def stored(tmp_path_factory):
             for name, w in weights_of(modules).items()
         }
         state = {"settings": config.stored(), "spaces": spaces.to_json(), "step": 1}
+        state |= {"system": "dreamer", "loaded": False}
         bounds, numbers = (
             OutlierBounds(1e4),
             (x for x in spaces.observations.items() if x[1].kind == "numbers"),

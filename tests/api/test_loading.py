@@ -14,7 +14,7 @@ from tests.test_release import LATER, STORED
 
 pytestmark = pytest.mark.no_xla
 TINY = {"agent": "sac", "configs": "debug", "prefill": 20, "critics": 1, "mlp_layers": 1}
-TINY["updates_per_action"] = 0.1
+TINY["updates_per_action"] = 0.125
 
 
 class Wage(gym.Env):
@@ -132,7 +132,7 @@ def test_dropped_episodes_move_aside_once_and_the_counts_go_on(run):
     lines = read_metrics(run)
     assert [x["step"] for x in lines if "train/return" in x] == list(range(10, 90, 10))
     assert [x["test/return"] for x in lines if "test/return" in x][-1] == -10
-    assert learner(run)["updates"] == (80 - TINY["prefill"]) // 10
+    assert learner(run)["updates"] == (80 - TINY["prefill"]) // 8
 
 
 @pytest.mark.eager

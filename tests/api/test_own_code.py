@@ -74,6 +74,7 @@ def test_parts_that_no_module_holds_are_saved_resumed_and_exported(tmp_path):
     config = small | {
         "agent": "v3",
         "envs": 1,
+        "train_ratio": 0.5,
         "batch_size": 2,
         "batch_length": 4,
         "log_images": False,

@@ -6,13 +6,17 @@ import pytest
 
 from dreamer_tf import signals
 from dreamer_tf.engine import driver
+from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.errors import Interrupted, RunError
 from dreamer_tf.runs.console import Console
+from dreamer_tf.runs.folder import RunFolder
 
 
 class Counting:
     """Collects three steps, with two updates after each. `events` maps a moment to a deed."""
+
+    may_write = False  # No status.json.
 
     def __init__(self, **events):
         self.step, self.log, self.events = 0, [], events
@@ -32,9 +36,6 @@ class Counting:
 
     def save(self, cause):
         self.note("save" if cause is None else f"save_{type(cause).__name__}")
-
-    def overview(self, is_final):
-        return None
 
     def note(self, moment):
         self.log.append(moment)
@@ -84,10 +85,11 @@ def test_it_saves_every_ten_minutes_also_between_updates(monkeypatch):
     assert before == ["step2", "step3"]
 
 
-def test_lack_of_memory_is_one_line_and_other_errors_pass():
-    with pytest.raises(RunError, match=r"memory.*Less"), driver.naming_lack_of_memory("Less"):
+def test_lack_of_memory_is_one_line_and_other_errors_pass(tmp_path):
+    session = Session(RunFolder(tmp_path), memory_advice="Less")
+    with pytest.raises(RunError, match=r"memory.*Less"), session.naming_lack_of_memory():
         bytearray(2**60)
-    with pytest.raises(KeyError), driver.naming_lack_of_memory("Less"):
+    with pytest.raises(KeyError), session.naming_lack_of_memory():
         raise KeyError
 
 

@@ -46,6 +46,7 @@ def test_sac_goes_on_bit_for_bit_from_one_of_a_few_extra_checkpoints(tmp_path, k
     assert not [*trial.glob("checkpoint_*_stop*"), *trial.glob("replay")]
 
 
+@pytest.mark.eager
 def test_a_finished_trial_without_its_chunks_says_that_it_has_no_pool(
     tmp_path, monkeypatch, capsys
 ):
@@ -57,6 +58,7 @@ def test_a_finished_trial_without_its_chunks_says_that_it_has_no_pool(
 
 
 @pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.eager
 def test_mlagents_resumes_with_its_replay(damaged, tmp_path, kill_at, monkeypatch):
     monkeypatch.setattr(export, "has_onnx", lambda: False)
     flags = [write_config(tmp_path, ["Pole"]), "--task=gym_CartPole-v1", "--seed=0"]

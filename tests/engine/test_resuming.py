@@ -1,5 +1,6 @@
 """What a resumed run may change, in the systems that keep their originals' commands."""
 
+import re
 import signal
 import time
 
@@ -97,7 +98,7 @@ def test_options_may_change_if_asked_but_not_the_task_or_its_spaces(name, start,
     assert "ResumedWide-v0" in line
     assert "ResumedTwin-v0" in line
     assert start(name, "Wide", '{"width": 3}', "--old_episodes=keep") == 2
-    assert "was trained on" in capsys.readouterr().err
+    assert re.search(r"was trained on|\[3\].* but the weights.*\[2\]", capsys.readouterr().err)
     assert start(name, options='{"reward": 2}') == 2
     assert "Give --old_episodes keep" in capsys.readouterr().err
     dropping = start(name, "Wide", '{"reward": 2}', "--old_episodes=drop")

@@ -53,9 +53,7 @@ def saved(folder):
 def test_a_signal_stops_a_run_and_the_same_command_ends_it_alike(name, tmp_path, capsys):
     expected, number = whole.folder(), signal.Signals[name]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Console, "progress", lambda _, n, __: n >= 6 and signal.raise_signal(number)
-        )
+        patch.setattr(Console, "progress", lambda _, n, __: n >= 6 and signal.raise_signal(number))
         assert train(tmp_path) == 128 + number
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith(f"Stopped by {name}.")
@@ -80,7 +78,7 @@ def test_a_damaged_checkpoint_gives_way_and_only_training_moves_it(damage, tmp_p
     assert train(tmp_path, "--steps=10") == 0
     assert f"Load checkpoint after {updates} update" in capsys.readouterr().out
     assert not newest.exists()
-    assert damaged in [path.read_bytes() for path in tmp_path.glob("checkpoints/*.npz?*")]
+    assert damaged in [path.read_bytes() for path in tmp_path.glob("checkpoints/*.damaged")]
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_anew(tmp_path, capsys):

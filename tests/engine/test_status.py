@@ -46,6 +46,7 @@ def told(folder, capsys, *words):
         ),
         (f"{V1} --actor_lr 0.1 {LAMP}", "collapsed_entropy"),
     ],
+    ids=["constant", "dead", "temperature", "posterior", "entropy"],
 )
 def test_each_finding_is_printed_once_and_kept(flags, names, tmp_path, capsys):
     run(tmp_path, flags, "--noremedies")

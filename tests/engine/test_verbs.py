@@ -173,7 +173,7 @@ class Odd(gym.Env):
         seen, self._steps = self.reset()[0], self._steps + 1
         if self._steps == 5:
             seen["state"] *= 1e15 if self._fault == "wild" else 1
-            time.sleep(2 * (self._fault == "slow"))
+            time.sleep(0.5 * (self._fault == "slow"))
         return seen, 1, False, False, {}
 
 
@@ -191,7 +191,7 @@ def work(tmp_path_factory):
     for name, source in (sources | {"incident": STORED / "single/incident_v1"}).items():
         shutil.copytree(source, top / name)
     state = checkpoints.read(newest := top / "theirs/checkpoints/000002-step71.npz")
-    del state["spaces"]  # So that an export opens the task too.
+    state["spaces"] = None  # So that an export opens the task too.
     state["settings"]["task"] = "py_gymnasium.envs.classic_control:CartPoleEnv"
     checkpoints.write(newest, state)
     state = checkpoints.read(newest := top / "xqc/checkpoints/000002-step30.npz")
@@ -231,7 +231,7 @@ def outcome(work, tmp_path_factory):
             patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
             spy(PlainSteps, "reset", lambda _, **given: given.get("seed"))
             spy(PlainSteps, "step", lambda _, x: (str(x), threading.current_thread().name))
-            spy(rendering, "aimed", lambda _, view, **__: view)
+            spy(rendering, "with_view", lambda _, view, *__, **___: view)
             spy(softlearning.examples, "load", lambda name: name)
             # This process has its devices already, and other tests write and run real exports.
             spy(runtime, "start", lambda *given, **_: given, lambda *_, **__: start())
