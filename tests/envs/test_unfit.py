@@ -129,7 +129,7 @@ def test_mlagents_gets_the_mask_of_each_decision_in_any_form(form):
 def test_a_refusal_is_no_fault_of_the_simulator():
     with pool_of("dreamer", f"{PY}masked", {"form": "info"}) as pool:
         with pytest.raises(UsageError, match="offers an action mask"):
-            pool.reset({0: 0})
+            pool.begin([0], lambda _: 0)
         assert pool.faults == 0
 
 

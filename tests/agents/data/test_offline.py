@@ -71,11 +71,10 @@ def assert_cloned(agent, lines, loss):
     ],
 )
 def test_cloning_keeps_the_policy_near_data_that_it_could_beat(flags, loss, data):
-    files = sorted(data.iterdir())[: 20 if loss else 9]  # Of nine, none is held out.
-    own = {"offline": True, "dataset": files, "updates": 300, "log_every": 150, "cloning": 300}
+    own = {"offline": True, "dataset": data, "updates": 200, "log_every": 100, "cloning": 300}
     agent = Agent(TINY | flags | own | {"action_bounds": [-4, 4]})
     lines = agent.train()
-    assert [(line["step"], line["offline"]) for line in lines] == [(150, 1), (300, 1)]
+    assert [(line["step"], line["offline"]) for line in lines] == [(100, 1), (200, 1)]
     assert_cloned(agent, lines, loss)
 
 
@@ -98,7 +97,7 @@ def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning
     assert "Give it a --task" in capsys.readouterr().err
 
     Wide.taken.clear()
-    online = f"--logdir={tmp_path} --task={TASK} --steps=4 --eval_episodes=1"
+    online = f"--logdir={tmp_path} --task={TASK} --steps=4 --time_limit=4 --eval_episodes=1"
     assert cli.main(online.split()) == 0
     state = newest(tmp_path)
     assert (state["step"], state["learner"]["updates"]) == (4, 4 + 4)  # With no prefill.
