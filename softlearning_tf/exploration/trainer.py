@@ -85,7 +85,7 @@ class MaxTrainer(Trainer):
     def collect(self) -> None:
         """Tries one real step."""
         progress, planner, collector = self.progress, self.planner, self._collector
-        began_at = progress.step - collector.lengths[0]
+        began_at = progress.step - collector.open_actions
         if transition := collector.transition():
             self.buffer.add(*transition)
             planner.step = progress.step = progress.step + 1

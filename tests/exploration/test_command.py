@@ -15,6 +15,7 @@ from softlearning_tf import cli
 from softlearning_tf.exploration import environments, system
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import ANT, CAR
+from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.sac import SAC
 from tests.support import flat, read_metrics
 
@@ -185,7 +186,19 @@ REPORTED = (
 
 
 @pytest.mark.slow
-def test_the_reported_failure(tmp_path, capsys):
+@pytest.mark.grappler
+def test_the_reported_failure(tmp_path, monkeypatch, capsys):
+    fit, fitted = Planner.fit, {}
+
+    def fit_once(planner, buffer, epochs, seed):
+        """Both runs fit the same ensembles to the same steps."""
+        if seed not in fitted:
+            loss = yield from fit(planner, buffer, epochs, seed)
+            fitted[seed] = loss, planner.weights("normalizer", "ensemble")
+        planner.load_weights(fitted[seed][1])
+        return fitted[seed][0]
+
+    monkeypatch.setattr(Planner, "fit", fit_once)
     assert run(tmp_path / "free", f"{REPORTED} imagination_bound=inf") == 3
     message = capsys.readouterr().err
     assert "ensemble broke first" in message

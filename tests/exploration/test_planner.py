@@ -134,7 +134,8 @@ def test_new_models_and_agents_reuse_all_and_remember_nothing(planner):
     assert census() == before
 
 
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
 def test_a_loop_of_updates_equals_single_ones_and_ends_at_a_fault(tmp_path, xla):
     planner = make_planner(tmp_path, xla, policy_batch_size=2)
     learner, rows = planner.guards["agent"].learner, np.ones((20, 7), np.float32)

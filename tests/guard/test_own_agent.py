@@ -136,6 +136,7 @@ def test_frozen_layers_are_stored_and_not_trained():
     assert list(Optimizer("net", weights_of([net]), 0.1).weights) == ["net/dense/kernel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"eager": True}, {"xla": True}, {"mode": "strict"}, {"devices": 2}, {"precision": "bf16"}],

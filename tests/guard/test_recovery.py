@@ -164,6 +164,7 @@ def test_a_rollback_brings_new_random_numbers(tmp_path):
     assert (second["loss"] == first["loss"], second["draw"] == first["draw"]) == (True, False)
 
 
+@pytest.mark.slow
 def test_scattered_faults_cause_a_rollback_once_they_pass_the_rate(tmp_path):
     run = Run(tmp_path, max_skip_rate=0.003)
     for pause in (1000, 1000, 1, 1, 1, 1):

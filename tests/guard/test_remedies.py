@@ -12,6 +12,8 @@ from dreamer_tf.guard.update.learner import Learner
 from tests.guard import test_recovery
 from tests.guard.test_recovery import Regression
 
+pytestmark = pytest.mark.slow  # Each remedy has the update traced again.
+
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):

@@ -41,9 +41,6 @@ class Trainable(Protocol):
         """
 
 
-Agent = Trainable
-
-
 class _Layout(NamedTuple):
     """The parts of the one vector that a kind of update returns: metrics, norms, then flags."""
 
@@ -115,12 +112,6 @@ class Learner:
         self._metrics = program.Nested(lambda **inputs: self._trace_dry_run(Checks, **inputs)[1][0])
 
     vitals = property(lambda self: self.norms_and_scales)
-
-    def appraise(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
-        return self.metrics_on(batch, key)
-
-    def rehearse(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
-        self.warm_up(batches)
 
     def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Copies `batch` to the devices. Another thread may call it while an update runs."""
