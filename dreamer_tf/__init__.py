@@ -1,4 +1,4 @@
-"""Dreamer, DreamerV3 and the SAC family on TensorFlow 2 and Keras 3.
+"""World-model and actor-critic agents on TensorFlow 2 and Keras 3.
 
 The supported interface is the `dreamer` command, the files that it writes, and the names in
 `__all__`. Every other module of this package is internal.
@@ -17,7 +17,7 @@ __all__ = ["Agent", "Algorithm", "RunError", "events"]
 
 
 def __getattr__(name: str) -> Any:
-    """Workers and softlearning import this package too, and need no agent."""
+    """Imports the agent when it is asked for, since workers import this package too."""
     if name == "Agent":
         from dreamer_tf.api.agent import Agent
 

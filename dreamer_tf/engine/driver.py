@@ -1,15 +1,15 @@
 """The one loop, and the one rule for stopping: a run saves by the clock, and whatever ends it."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from dreamer_tf import signals
-from dreamer_tf.engine.status import Overview, StatusWriter
-from dreamer_tf.errors import Interrupted, RunError, SimulatorError
+from dreamer_tf.engine.status import StatusWriter
+from dreamer_tf.engine.trainer import Trainer
+from dreamer_tf.errors import Interrupted, SimulatorError
 from dreamer_tf.runs.console import Console
 
 SAVE_SECONDS = 600
@@ -17,30 +17,6 @@ SAVE_SECONDS = 600
 _Result = TypeVar("_Result")
 # Work that yields a few words on itself at each safe point, where it may be saved or stopped.
 Work = Generator[str, None, _Result]
-
-
-class Trainer(Protocol):
-    """A system's replay and schedule."""
-
-    @property
-    def step(self) -> int:
-        """The run's progress, in the system's own steps."""
-
-    @property
-    def is_done(self) -> bool:
-        """Whether nothing more is to be collected."""
-
-    def collect(self) -> None:
-        """Takes one step of its collector; in real time, all those of an episode."""
-
-    def due(self) -> Work[None]:
-        """Does the updates, evaluations, reports and scheduled checkpoints that have fallen due."""
-
-    def save(self, cause: Exception | None) -> None:
-        """Writes an extra checkpoint with the replay: by the clock, or for `cause`."""
-
-    def overview(self, is_final: bool) -> Overview | None:
-        """What `status.json` should say, or None while nothing may be written."""
 
 
 class Driver:
@@ -52,12 +28,10 @@ class Driver:
     """
 
     def __init__(
-        self, trainer: Any, console: Console, check_stop: Callable[[], None], folder: Path
+        self, trainer: Trainer, console: Console, check_stop: Callable[[], None], folder: Path
     ) -> None:
         self._trainer, self._console, self._check_stop = trainer, console, check_stop
-        self._status = StatusWriter(
-            folder, getattr(trainer, "overview", lambda end: Overview.of(trainer, end)), console
-        )
+        self._status = StatusWriter(folder, trainer, console)
         self._saved_at = time.monotonic()
         self._has_begun = False
 
@@ -80,15 +54,15 @@ class Driver:
                 for activity in work:
                     self.pause(activity)
         except Exception as cause:
-            self._status.end(trainer.step, cause)
+            self._status.end(cause)
             raise
         if trainer.is_done:
-            self._status.end(trainer.step, None)
+            self._status.end(None)
 
     def pause(self, activity: str) -> None:
         """Marks a safe point: reports progress, and may save or stop."""
         self._console.progress(self._trainer.step, activity)
-        self._status.tick(self._trainer.step)
+        self._status.tick()
         self._check_stop()
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self._trainer.save(None)
@@ -112,18 +86,6 @@ def saving_on_failure(save: Callable[[Exception], None], console: Console) -> It
             yield
     except Exception as cause:
         try_to_save(cause)
-        raise
-
-
-@contextlib.contextmanager
-def naming_lack_of_memory(advice: str) -> Iterator[None]:
-    """Turns running out of memory, on the host or a device, into one line with `advice`."""
-    try:
-        yield
-    except Exception as error:
-        tf = sys.modules.get("tensorflow")
-        if isinstance(error, (MemoryError, tf.errors.ResourceExhaustedError if tf else ())):
-            raise RunError(f"Out of memory. {advice}") from None
         raise
 
 

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from dreamer_tf import signals
-from dreamer_tf.engine import start
 from dreamer_tf.engine.driver import Driver
 from dreamer_tf.engine.export import Exportable, export_finished_run
-from dreamer_tf.engine.start import DeviceOptions, Workload
+from dreamer_tf.engine.start import DeviceOptions, Workload, warnings_on
+from dreamer_tf.engine.trainer import Trainer
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import Interrupted, RunError
 from dreamer_tf.numerics import runtime
@@ -18,9 +18,6 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.status import ending_with_remedies
 from dreamer_tf.runs.sweeps import Link
-
-if TYPE_CHECKING:
-    from dreamer_tf.engine.trainer import Trainer
 
 
 class _Closable(Protocol):
@@ -84,15 +81,23 @@ class Session(contextlib.ExitStack):
             workload: None leaves the threads alone, as a program that imports this package expects.
             facts: For the same line.
         """
-        device, precision = start.start(self.options, workload, self.console, *facts)
+        if threads := self.options.threads or (workload and workload.is_small):
+            runtime.set_threads_per_operation(int(threads))
+        precision = self.options.precision_on(device := self.options.start())
         self.options = dataclasses.replace(self.options, precision=precision)
+        runtime.set_precision(precision)
+        copies = f" × {len(device.replicas)} replicas" if device.replicas[1:] else ""
+        named = f"Device {device.name}{copies}", f"precision {runtime.PRECISION_NAMES[precision]}"
+        self.console.say(f"{', '.join((*named, *facts))}.")
+        for warning in warnings_on(device):
+            self.console.warn(warning)
         return device
 
     def lock(self) -> None:
         """Creates the folder, and keeps other trainers out of it."""
         self.enter_context(self.folder.writing())
 
-    def driver(self, trainer: "Trainer") -> Driver:
+    def driver(self, trainer: Trainer) -> Driver:
         """The loop that advances `trainer`."""
         return Driver(trainer, self.console, self.check_stop, self.folder.path)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from dreamer_tf.envs import rendering
 from dreamer_tf.numerics import cuda, runtime
 from dreamer_tf.numerics.devices import AUTO
-from dreamer_tf.runs.console import Console
 
 _SMALL_PRODUCT = 256**3  # Multiplications: a layer of 256 units on a batch of 256.
 
@@ -49,31 +48,6 @@ class DeviceOptions:
 
     def precision_on(self, device: runtime.Device) -> str:
         return self.precision or device.default_precision(self.prefers_bfloat16)
-
-
-def start(
-    options: DeviceOptions,
-    workload: Workload | None,
-    console: Console,
-    *facts: str,
-) -> tuple[runtime.Device, str]:
-    """Starts TensorFlow and says where the run is. Returns the device and the precision.
-
-    Args:
-        workload: None leaves the threads alone, as a program that imports this package expects.
-        facts: For the same line.
-    """
-    if threads := options.threads or (workload and workload.is_small):
-        runtime.set_threads_per_operation(int(threads))
-    device = options.start()
-    precision = options.precision_on(device)
-    runtime.set_precision(precision)
-    copies = f" × {len(device.replicas)} replicas" if device.replicas[1:] else ""
-    named = f"Device {device.name}{copies}", f"precision {runtime.PRECISION_NAMES[precision]}"
-    console.say(f"{', '.join((*named, *facts))}.")
-    for warning in warnings_on(device):
-        console.warn(warning)
-    return device, precision
 
 
 def warnings_on(device: runtime.Device) -> Iterator[str]:

@@ -139,26 +139,7 @@ class StoredRun(abc.ABC):
 
 def system_of(agent: str) -> type[StoredRun]:
     """The system whose run folders and incidents name that agent."""
-    name = registry.SYSTEMS[registry.system_of(agent)]
-    try:
-        return pkgutil.resolve_name(name)
-    except AttributeError:  # MOVING: until every system has its class.
-        module = pkgutil.resolve_name(name.partition(":")[0])
-
-    class Moving(StoredRun):
-        rebuild, smoke_tests = staticmethod(module.rebuild), staticmethod(module.smoke_tests)
-
-        def read(self, folder: Path, choice: str) -> None:
-            self.given = self.flags.model_dump(exclude_unset=True)
-            self.held = module.read(self.given | {"logdir": folder}, choice)
-
-        def play(self, options: EvaluationOptions) -> Sequence[Scored]:
-            return module.evaluate(self.given, options, self.held)
-
-        def policies(self) -> Sequence[Exportable]:
-            return module.policies(self.given, "latest", self.held)
-
-    return Moving
+    return pkgutil.resolve_name(registry.SYSTEMS[registry.system_of(agent)])
 
 
 def system_in(*folders: Path) -> type[StoredRun]:

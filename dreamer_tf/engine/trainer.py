@@ -2,7 +2,7 @@
 
 import abc
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +13,6 @@ from dreamer_tf.runs.metrics import Means
 from dreamer_tf.symptoms import Symptoms
 
 if TYPE_CHECKING:
-    from dreamer_tf.engine.driver import Work
     from dreamer_tf.guard.recover.recovery import Guard
     from dreamer_tf.guard.update.program import Refused
 
@@ -164,8 +163,11 @@ class Trainer(TrainingState):
         """Takes one step of its collector; in real time, all those of an episode."""
 
     @abc.abstractmethod
-    def due(self) -> "Work[None]":
-        """Does the updates, evaluations, reports and scheduled checkpoints that have fallen due."""
+    def due(self) -> Generator[str, None, None]:
+        """Does the updates, evaluations, reports and scheduled checkpoints that have fallen due.
+
+        It yields at each safe point, as the driver's `Work` does.
+        """
 
     @abc.abstractmethod
     def save(self, cause: Exception | None = None) -> None:
