@@ -17,8 +17,8 @@ from dreamer_tf import seeds
 from dreamer_tf.consent import Code
 from dreamer_tf.envs import registry, rendering
 from dreamer_tf.envs.adapters import foreign
-from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.rendering import first_frame
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
 from dreamer_tf.envs.spec import ObservationSpec, describe_observations
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task

@@ -111,8 +111,6 @@ class Learner:
         )
         self._metrics = program.Nested(lambda **inputs: self._trace_dry_run(Checks, **inputs)[1][0])
 
-    vitals = property(lambda self: self.norms_and_scales)
-
     def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Copies `batch` to the devices. Another thread may call it while an update runs."""
         if self._stays_on_host:

@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.runs.migrations import sac, spec
+from dreamer_tf.runs.migrations import mlagents, sac, spec
 from dreamer_tf.runs.migrations.settings import with_switches
 
 
@@ -33,7 +33,8 @@ def _incident_2(incident: dict[str, Any]) -> dict[str, Any]:
             batch.setdefault("in_sample", np.array(False))
     if "settings" in recipe:
         recipe["settings"] = with_switches(recipe["agent"], recipe["settings"])
-    return spec.checkpoint_2(sac.incident_2({"remedies": [], "advice": advice} | incident))
+    incident = {"remedies": [], "advice": advice} | incident
+    return spec.checkpoint_2(mlagents.incident_2(sac.incident_2(incident)))
 
 
 INCIDENT = [_incident_2]  # An incident's replay.npz.
