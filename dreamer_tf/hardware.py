@@ -8,19 +8,19 @@ from pathlib import Path
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """The processor's instruction sets as Linux names them (`avx2`); empty on other systems."""
+    """Returns the processor's instruction sets as Linux names them (`avx2`), or else none."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     return frozenset(next((line.split()[2:] for line in lines if line.startswith("flags")), []))
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's physical memory, or less in a container or a cluster job that has a limit."""
+    """Returns the physical memory, or the limit of a container or cluster job if that is less."""
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """The memory limits of this process's cgroup and of those above it, in either version."""
+    """Yields the memory limits of this process's cgroup and of those above it, in either version."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else []:
         _, controller, name = line.split(":", 2)

@@ -17,7 +17,7 @@ _FRAMES_PER_SECOND = 20
 
 
 def encode_gif(frames: np.ndarray) -> bytes:
-    """uint8 `[T, H, W, 3]` as a looping GIF."""
+    """Encodes uint8 `[T, H, W, 3]` as a looping GIF."""
     first, *rest = (
         Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames
     )
@@ -36,7 +36,7 @@ class Board:
             self._writer = tf.summary.create_file_writer(str(directory))
 
     def scalars(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
-        """What float32 cannot hold is shown as infinite."""
+        """Writes scalars. What float32 cannot hold is shown as infinite."""
         with np.errstate(over="ignore"), self._writing():
             for name, value in metrics.items():
                 tf.summary.scalar(f"{prefix}/{name}" if prefix else name, np.float32(value), step)
@@ -50,7 +50,7 @@ class Board:
             tf.summary.text(name, text, step)
 
     def video(self, step: int, name: str, frames: np.ndarray) -> bytes:
-        """`frames` is uint8 `[T, H, W, 3]`. Returns their GIF."""
+        """Writes uint8 frames `[T, H, W, 3]` as a GIF, and returns that."""
         summary = tf.compat.v1.Summary()
         image = summary.value.add(tag=f"{name}/gif").image
         _, image.height, image.width, image.colorspace = frames.shape
@@ -71,7 +71,7 @@ class Board:
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
-        """TensorFlow reports a full disk with the same exception as exhausted memory."""
+        """Rewords TensorFlow's errors, in which a full disk looks like exhausted memory."""
         try:
             yield
         except tf.errors.ResourceExhaustedError as error:

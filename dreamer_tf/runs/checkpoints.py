@@ -40,13 +40,13 @@ class Series:
         self._damaged: list[Path] = []
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Lists the checkpoints, oldest first."""
         raise NotImplementedError
 
     def newest(
         self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
     ) -> Any | None:
-        """What `load`, or else `read`, makes of the newest sound one. Changes no file."""
+        """Reads the newest sound checkpoint with `load`, or else `read`. Changes no file."""
         self._damaged = []
         for path in reversed(self.paths()):
             try:
@@ -59,7 +59,7 @@ class Series:
     def to_resume(
         self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
     ) -> Any | None:
-        """The newest sound checkpoint, or None if there is none. Refuses if all are damaged."""
+        """Reads the newest sound checkpoint, if there are any. Refuses if all are damaged."""
         if (state := self.newest(warn, load)) or not self.paths():
             return state
         raise UsageError(
@@ -70,7 +70,7 @@ class Series:
     def chosen(
         self, choice: str, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
     ) -> Any:
-        """What `load` makes of `latest` or of a path, as `--checkpoint` gives them."""
+        """Reads the checkpoint that `--checkpoint` names: `latest` or a path."""
         if choice == "latest" and (state := self.to_resume(warn, load)):
             return state
         if choice in ("latest", "best"):
@@ -79,7 +79,7 @@ class Series:
         return named(Path(os.path.expanduser(choice)), load)
 
     def set_damaged_aside(self) -> None:
-        """Renames those that `newest` has passed over, so that they do not count as kept ones."""
+        """Renames the checkpoints that `newest` has passed over, so that none counts as kept."""
         while self._damaged:
             if (path := self._damaged.pop()).exists():
                 storage.set_aside(path)
@@ -94,12 +94,12 @@ class Checkpoints(Series):
         self._best_score: float | None = None
 
     def paths(self) -> list[Path]:
-        """Oldest first. They go by serial number, since a resumed run's step can fall back."""
+        """Lists the checkpoints by serial number, since a resumed run's step can fall back."""
         found = (path for path in self.directory.glob("*") if _NAME.fullmatch(path.name))
         return sorted(found, key=_serial)
 
     def save(self, step: int, state: Mapping[str, Any]) -> Path:
-        """Raises a `NumericalFault`, and writes nothing, if an array is not finite."""
+        """Writes the next checkpoint, and removes all but the newest few."""
         self.directory.mkdir(parents=True, exist_ok=True)
         older = self.paths()
         serial = _serial(older[-1]) + 1 if older else 1
@@ -124,14 +124,14 @@ class Checkpoints(Series):
 
 
 def write(path: Path, state: Mapping[str, Any]) -> None:
-    """Raises a `NumericalFault`, and writes nothing, if an array is not finite."""
+    """Writes a checkpoint, or raises a `NumericalFault` if an array is not finite."""
     if name := trees.first_non_finite(state):
         raise NumericalFault(f"Refused to save a checkpoint: {name} is not finite.")
     trees.write(path, VERSION, state)
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Raises `DamagedFile` unless the checkpoint is whole and finite."""
+    """Reads a checkpoint. Raises `DamagedFile` unless it is whole and finite."""
     state = trees.read(path, migrations.CHECKPOINT)
     if name := trees.first_non_finite(state):
         raise storage.DamagedFile(f"{name} is not finite")
@@ -139,7 +139,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def named(path: Path, load: Callable[[Path], Any] | None = None) -> Any:
-    """What `load`, or else `read`, makes of a checkpoint for which no other can stand in."""
+    """Reads a checkpoint for which no other can stand in, with `load` or else `read`."""
     if not path.exists():
         raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
     try:

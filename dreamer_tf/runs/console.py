@@ -1,7 +1,8 @@
-"""What a run prints: plain lines, and in a terminal or notebook a progress bar below them."""
+"""What a command prints: plain lines, tables, and in a terminal a progress bar below them."""
 
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -10,6 +11,8 @@ _BAR = "{l_bar}{bar}| {n}/{total} [{rate_noinv_fmt}, {remaining} left{postfix}]"
 
 
 class Console:
+    """Prints lines and warnings without tearing the progress bar."""
+
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
 
@@ -49,6 +52,21 @@ class Console:
     def _write(self, line: str, stream: TextIO) -> None:
         with tqdm.external_write_mode(stream, nolock=True):
             print(line, file=stream, flush=True)
+
+
+def markdown(rows: Sequence[Sequence[str]], words: int) -> str:
+    """Formats a table below its header row. The first `words` columns are text, the rest numbers."""
+    rows = [[cell.replace("|", r"\|") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    justify = [str.ljust] * words + [str.rjust] * (len(widths) - words)
+    lines = (zip(justify, row, widths, strict=True) for row in rows)
+    return "\n".join(f"| {' | '.join(pad(cell, n) for pad, cell, n in line)} |" for line in lines)
+
+
+def rounded(value: float) -> str:
+    """Formats a number with one decimal, or with three digits if it is below 10."""
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 # tqdm's default lock is a semaphore, which outlives a killed run.

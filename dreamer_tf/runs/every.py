@@ -12,7 +12,7 @@ class Every:
         self.last: int | None = None
 
     def take(self, step: int) -> int:
-        """How often it has fallen due since the last call. Any excess of steps carries over."""
+        """Returns how often it has fallen due since the last call. Spare steps carry over."""
         if self.last is None:
             self.last = step
             return 1

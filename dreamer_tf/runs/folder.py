@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.registry import TRIAL_AGENTS
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.migrations.settings import SETTINGS
@@ -54,13 +55,13 @@ def is_locked(path: Path) -> bool:
 
 
 def holds_a_trial(path: Path) -> bool:
-    """Whether it is a checkpoint, a trial or an experiment in the layout of Ray Tune."""
+    """Whether the folder is a checkpoint, a trial or an experiment in the layout of Ray Tune."""
     levels, names = ("", "checkpoint_*/", "*/checkpoint_*/"), ("trial.json", "policy.index")
     return any(any(path.glob(level + name)) for level in levels for name in names)
 
 
 def folder_name(task: str) -> str:
-    """A task's, in a tree of runs."""
+    """Returns the name of a task's folder in a tree of runs."""
     return re.sub(r"[^\w.-]", "_", task)
 
 
@@ -88,14 +89,14 @@ class RunFolder:
             yield
 
     def saved_settings(self, *agents: str) -> dict[str, Any]:
-        """The settings of the last start, which must be of one of `agents`; or else empty."""
+        """Returns the settings of the last start, or `{}`. Refuses a run of none of `agents`."""
         agent, settings = self.saved()
         if agents:
             self.require_agent(agent, *agents)
         return settings
 
     def require_agent(self, saved: str | None, *agents: str) -> None:
-        agent = "SAC or SQL" if not saved and holds_a_trial(self.path) else saved
+        agent = TRIAL_AGENTS if not saved and holds_a_trial(self.path) else saved
         if agent not in (None, *agents):
             raise UsageError(f"{self.path} holds a run of {agent}, which this command cannot open.")
 

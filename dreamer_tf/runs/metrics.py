@@ -14,7 +14,7 @@ class Means:
         self._totals: dict[str, tuple[float, int]] = {}
 
     def add(self, metrics: Mapping[str, float]) -> None:
-        """A value that is not finite, the norm of an overflowed gradient, does not count."""
+        """Adds values. One that is not finite, as an overflowed gradient's norm is, is left out."""
         for name, value in metrics.items():
             total, count = self._totals.setdefault(name, (0.0, 0))
             if math.isfinite(value):
@@ -47,7 +47,7 @@ class MetricsFile:
                     file.truncate(len(content) - len(tail))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        """JSON has no NaN, so a value that is not finite is left out."""
+        """Appends a line, without the values that are not finite, since JSON has no NaN."""
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")

@@ -48,7 +48,7 @@ def is_installed() -> bool:
 
 @contextlib.contextmanager
 def started(totals: Totals) -> Iterator[None]:
-    """A Ray of our own, which stays on loopback and contacts nobody."""
+    """Starts a Ray of our own, which stays on loopback and contacts nobody."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this means loopback.
     ray = _import_ray()
     if totals.dashboard and not importlib.util.find_spec("aiohttp_cors"):
@@ -78,7 +78,7 @@ def started(totals: Totals) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """The cluster at `RAY_ADDRESS`, or else the one that runs on this node."""
+    """Joins the cluster at `RAY_ADDRESS`, or else the one that runs on this node."""
     ray = _import_ray()
     try:
         ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)
@@ -101,7 +101,7 @@ def run(
     resume: str = "",
     flag: str = "--trial-{}s",
 ) -> None:
-    """Raises a summary of the failures, if there are any.
+    """Runs the jobs on the Ray in use. Raises a summary of the failures, if there are any.
 
     Args:
         resources: `cpu` and `gpu` for each job, and `extra_cpu` and `extra_gpu` for its children.
@@ -180,7 +180,7 @@ def run(
 
 
 class _Worker:
-    """Is sent to Ray's processes, with what they must know of this one."""
+    """Runs a job in one of Ray's processes, with what that must know of this one."""
 
     def __init__(self, jobs: list[sweeps.Job], stop: Path, fail_fast: bool, cpus: float) -> None:
         from ray import cloudpickle
@@ -239,7 +239,7 @@ class _Worker:
 
 
 def _last_failure(trial: Any) -> RunError:
-    """A trial's last error, from Tune's file. Tune's own getter reads a copy that lags."""
+    """Reads a trial's last error from Tune's file. Tune's own getter reads a copy that lags."""
     from ray import cloudpickle
 
     if trial.pickled_error_file:
@@ -250,7 +250,7 @@ def _last_failure(trial: Any) -> RunError:
 
 
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Ray, unlike `os.cpu_count`, knows a container's limit."""
+    """Fills in unset resources from Ray, which unlike `os.cpu_count` knows a container's limit."""
     import ray
 
     resources = {"extra_cpu": 0, "extra_gpu": 0, **given}
@@ -270,7 +270,7 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def _require_room(
     bundles: list[dict[str, float]], flag: str, warn: Callable[[str], None] | None
 ) -> None:
-    """Tune would wait for ever."""
+    """Refuses, or warns of, resources that no node has, for which Tune would wait for ever."""
     import ray
 
     for kind in ("CPU", "GPU"):

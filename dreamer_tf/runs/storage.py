@@ -32,7 +32,7 @@ class UnknownVersion(UsageError):
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears under `path` whole or not at all."""
+    """Opens a file that appears under `path` whole or not at all."""
     unfinished = path.with_name(path.name + _UNFINISHED)
     try:
         with unfinished.open("wb") as file:

@@ -14,13 +14,28 @@ import numpy as np
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import status
+from dreamer_tf.runs.console import markdown, rounded
 from dreamer_tf.runs.folder import is_locked
+from dreamer_tf.runs.migrations import version_of
+from dreamer_tf.runs.migrations.max_ import INCIDENT_REPORT
 from dreamer_tf.runs.plots.curves import binned
-from dreamer_tf.runs.plots.logs import FILES, OFFICIAL_RETURN, UNSCORED, Log, json_rows
-from dreamer_tf.runs.tables import markdown, rounded
+from dreamer_tf.runs.plots.logs import (
+    AFTER_WARM_UP,
+    FILES,
+    OFFICIAL_RETURN,
+    UNSCORED,
+    Log,
+    json_rows,
+)
+from dreamer_tf.runs.storage import require_version
 
 CONSOLE = "console.txt"  # What a trial of a sweep has printed.
-_MARKS = (status.NAME, "settings.json", "params.json", *FILES)  # Any of them makes a run's folder.
+_RUN_FILES = (
+    status.NAME,
+    "settings.json",
+    "params.json",
+    *FILES,
+)  # Any of them makes a run's folder.
 _SCORES = ("test/return", "train/return", "coverage", "average_utility")
 _SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)  # The others are, or belong to, one mean.
 _EPISODES = 10  # Training episodes in a mean.
@@ -40,12 +55,12 @@ def _is_announced(folder: Path) -> bool:
 
 
 def runs_below(top: Path) -> list[Path]:
-    """`top` if it is a run's folder, or else those within it."""
+    """Lists `top` if it is a run's folder, or else the runs within it."""
     if not top.is_dir():
         raise UsageError(f"There is no folder {top}.")
     found = []
     for folder, children, files in os.walk(top):
-        if set(_MARKS) & set(files) or _is_announced(Path(folder)):
+        if set(_RUN_FILES) & set(files) or _is_announced(Path(folder)):
             found.append(Path(folder))
             children.clear()
         # Ray keeps its own copies of an experiment's rows.
@@ -58,7 +73,7 @@ def runs_below(top: Path) -> list[Path]:
 
 
 def summary(folder: Path) -> dict[str, Any]:
-    """JSON values. What a folder with no `status.json` cannot tell is None."""
+    """Describes a run in JSON values. What only a missing `status.json` could tell is None."""
     stored, is_live = status.read(folder), is_locked(folder)
     known = stored or status.Status()
     logs = dict(_logs(folder))
@@ -71,11 +86,10 @@ def summary(folder: Path) -> dict[str, Any]:
     elif _is_announced(folder):
         state = "not begun"
     speed = known.steps_per_second if state == "running" else None
-    findings = [
-        {"name": name, **finding.model_dump(exclude={"is_present"})}
-        for name, finding in known.findings.items()
-    ]
-    present = {name for name, finding in known.findings.items() if finding.is_present}
+    findings: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
+    for name, finding in known.findings.items():
+        facts = finding.model_dump()
+        findings[facts.pop("is_present")].append({"name": name, **facts})
     return {
         "run": str(folder),
         "state": state,
@@ -95,8 +109,8 @@ def summary(folder: Path) -> dict[str, Any]:
         "last_env_fault": known.last_env_fault,
         "incidents": list(_incidents(folder)),
         "remedies": known.remedies,
-        "findings": [finding for finding in findings if finding["name"] in present],
-        "past_findings": [finding for finding in findings if finding["name"] not in present],
+        "findings": findings[True],
+        "past_findings": findings[False],
     }
 
 
@@ -137,7 +151,7 @@ def in_words(run: Mapping[str, Any]) -> str:
 
 
 def as_table(runs: Sequence[Mapping[str, Any]], top: Path) -> str:
-    """A row for each run, with the first of its scores."""
+    """Formats a row for each run, with the first of its scores."""
     rows = [("run", "state", "findings", "step", "last", "best", "incidents", "remedies")]
     causes = []
     for run in runs:
@@ -175,7 +189,7 @@ def _progress(run: Mapping[str, Any]) -> str:
 
 
 def _owners(folder: Path) -> Iterator[tuple[str, Path]]:
-    """The run's folder and those in it, which may each be of one learner, with a label."""
+    """Yields the run's folder and those in it, which may each be of one learner, with a label."""
     yield "", folder
     yield from ((f"{child.name}: ", child) for child in sorted(folder.iterdir()) if child.is_dir())
 
@@ -188,7 +202,7 @@ def _logs(folder: Path) -> Iterator[tuple[str, Log]]:
 
 def _scores(log: Log) -> Iterator[tuple[str, dict[str, Any]]]:
     """Summarises the means of evaluations, and running means of single training episodes."""
-    step = "total_timestep" if "total_timestep" in log.columns else "step"
+    step = AFTER_WARM_UP if AFTER_WARM_UP in log.columns else "step"
     for name in dict.fromkeys(map(log.column, _SCORES)):
         if curve := log.curve(step, name):
             is_single = name in _SINGLE_EPISODES
@@ -210,10 +224,11 @@ def _incidents(folder: Path) -> Iterator[dict[str, Any]]:
     for _, owner in _owners(folder):
         if (path := owner / "incidents/log.jsonl").is_file():
             for row in json_rows(path):
-                yield {key: value for key, value in row.items() if key != "version"}
+                require_version(path, row.pop("version", 1), version_of(INCIDENT_REPORT))
+                yield row
 
 
 def as_json(runs: list[dict[str, Any]]) -> str:
-    """One run by itself; several under `runs`, with all their `findings` beside."""
+    """Formats one run by itself, or several under `runs`, with all their `findings` beside."""
     findings = [{"run": run["run"], **finding} for run in runs for finding in run["findings"]]
     return json.dumps({"runs": runs, "findings": findings} if runs[1:] else runs[0], indent=1)

@@ -31,7 +31,7 @@ class Link:
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """`retries` of a job that fails; with `fail_fast`, none, and the other jobs end too."""
+    """What follows a job's failure: `retries`, or with `fail_fast` the end of all jobs."""
 
     retries: int
     fail_fast: bool
@@ -79,7 +79,7 @@ def as_run_error(error: BaseException) -> RunError:
 
 
 def gist(error: RunError) -> str:
-    """An error's last line that is not indented, which in a traceback names the exception."""
+    """Returns an error's last line that is not indented, which in a traceback names the exception."""
     return next((line for line in reversed(str(error).splitlines()) if line[:1].strip()), "")
 
 

@@ -22,7 +22,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.migrations.settings import TRACKER
 
-PATIENCE = 60  # Seconds that the end of a run waits for a tracker.
+TIMEOUT = 60  # Seconds that the end of a run waits for a tracker.
 _MOST_WAITING = 100  # Messages, beyond which videos are left out.
 _PROJECT = "dreamer-tf"
 
@@ -142,9 +142,9 @@ class Mirror:
 
     def close(self, has_failed: bool) -> None:
         self._send("close", has_failed)
-        self._thread.join(PATIENCE)
+        self._thread.join(TIMEOUT)
         if self._thread.is_alive():
-            self._warn(f"{self._name} has not finished within {PATIENCE} s, and may lack the rest.")
+            self._warn(f"{self._name} has not finished within {TIMEOUT} s, and may lack the rest.")
 
     def _send(self, method: str, *arguments: Any) -> None:
         if self._thread.is_alive():

@@ -18,7 +18,7 @@ def write(path: Path, version: int, tree: Mapping[str, Any], *, compress: bool =
 
 
 def read(path: Path, steps: migrations.Migrations = ()) -> dict[str, Any]:
-    """The tree in its format's newest version. Raises `DamagedFile` unless the file is whole."""
+    """Reads a tree in its format's newest version. Raises `DamagedFile` unless it is whole."""
     header, arrays = storage.read_arrays(path, migrations.version_of(steps))
 
     def with_array(node: dict[str, Any]) -> Any:
@@ -32,7 +32,7 @@ def read(path: Path, steps: migrations.Migrations = ()) -> dict[str, Any]:
 
 
 def first_non_finite(tree: Mapping[str, Any]) -> str | None:
-    """The path of the first array that holds a NaN or an infinity."""
+    """Returns the path of the first array that holds a NaN or an infinity."""
     arrays: dict[str, np.ndarray] = {}
     _without_arrays(tree, "", arrays)
     floats = ((name, array) for name, array in arrays.items() if array.dtype.kind == "f")

@@ -24,7 +24,7 @@ _MOST_VALUES = 20_000  # With aliases expanded.
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """The block in which `path` is read as text. A failure becomes a `UsageError`."""
+    """Turns a failure to read `path` as text, within the block, into a `UsageError`."""
     try:
         yield
     except UnicodeDecodeError:
@@ -36,7 +36,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
-    """The text of a file, pipe or device, as UTF-8 with or without a byte-order mark.
+    """Reads a file, pipe or device as UTF-8 with or without a byte-order mark.
 
     A file whose name ends in `.gz` is unpacked.
     """
@@ -48,7 +48,7 @@ def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
 
 @functools.cache
 def _text_of_pipe(path: Path, inode: int, most_bytes: float) -> str:
-    """A pipe gives its text once, and some commands parse their arguments twice."""
+    """Reads a pipe and keeps its text, since some commands parse their arguments twice."""
     return _text(path, most_bytes)
 
 
@@ -67,7 +67,7 @@ def _text(path: Path, most_bytes: float) -> str:
 def parse_json(
     text: str, most_levels: int = MOST_LEVELS, compact: Callable[[dict[str, Any]], Any] = dict
 ) -> Any:
-    """Raises a `ValueError` that names the cause, for too many levels as well.
+    """Parses JSON. A `ValueError` names what is wrong, such as too many levels or a key twice.
 
     Args:
         compact: Gives what to keep of each object, as soon as that is read.
@@ -96,12 +96,12 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_yaml(path: Path, text_levels: float = math.inf) -> Any:
-    """What `parse_yaml` makes of a file."""
+    """Reads a file with `parse_yaml`."""
     return parse_yaml(read_text(path), path, text_levels)
 
 
 def parse_yaml(text: str, path: Path | str, text_levels: float = math.inf) -> Any:
-    """The values, within the limits, and with no key twice. None if there are none.
+    """Parses YAML within the limits, and refuses a key twice. An empty text gives None.
 
     Args:
         path: What a message calls the text.
@@ -146,7 +146,7 @@ def _values(node: yaml.Node | None, text_levels: float) -> Any:
 
 
 def _typed(node: yaml.ScalarNode) -> Any:
-    """A leading zero makes no number octal, and dates and times stay text."""
+    """Converts a scalar. A leading zero makes no number octal, and dates and times stay text."""
     if node.tag.endswith(":bool"):
         return _Loader.bool_values.get(node.value.lower(), node.value)
     if node.tag.endswith((":int", ":float")):
@@ -173,7 +173,7 @@ def _children(path: Path | str, node: yaml.Node | None) -> list[yaml.Node]:
 
 
 def _own_characters(node: yaml.Node | None) -> int:
-    """The length of a scalar, or of a mapping's keys."""
+    """Returns the length of a scalar, or of a mapping's keys."""
     if isinstance(node, yaml.MappingNode):
         return sum(len(key.value) for key, _ in node.value)
     return len(node.value) if isinstance(node, yaml.ScalarNode) else 0

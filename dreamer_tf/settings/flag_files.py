@@ -60,13 +60,11 @@ class _Reader:
         return text
 
 
-def expanded(arguments: Sequence[str], open_files: tuple[Path, ...] = ()) -> Iterator[str]:
-    return _expanded(arguments, open_files, _Reader())
-
-
-def _expanded(
-    arguments: Sequence[str], open_files: tuple[Path, ...], reader: _Reader
+def expanded(
+    arguments: Sequence[str], open_files: tuple[Path, ...] = (), reader: _Reader | None = None
 ) -> Iterator[str]:
+    """Yields the arguments, with each flag file's words in its place."""
+    reader = reader or _Reader()
     words = iter(arguments)
     for word in words:
         if not (flag := _FLAGFILE.fullmatch(word)):
@@ -82,7 +80,7 @@ def _expanded(
         if len(open_files) == _MOST_LEVELS:
             raise UsageError(f"Flag files nest at most {_MOST_LEVELS} deep, and {name} is deeper.")
         included = list(_words_in(path, reader.read(path) + "\n"))
-        yield from _expanded(included, (*open_files, identity), reader)
+        yield from expanded(included, (*open_files, identity), reader)
 
 
 def _words_in(path: Path, text: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.registry import PRESET_COMMANDS
 from dreamer_tf.settings.files import read_yaml
 
 Merge = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
@@ -39,7 +40,7 @@ def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dic
         elif preset in known:
             values = merge(values, _read(_ROOT / agent / f"{preset}.yaml"))
         elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
-            owner = "softlearning max" if owners[0] == "max" else f"--agent {owners[0]}"
+            owner = PRESET_COMMANDS.get(owners[0], f"--agent {owners[0]}")
             raise UsageError(f"The preset {preset} is for {owner}, not {agent}.")
         else:
             hint = suggestion(preset, known) or f" There are: {', '.join(known)}."
@@ -48,13 +49,13 @@ def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dic
 
 
 def _listed(presets: Sequence[str]) -> list[str]:
-    """A file's own name may hold commas."""
+    """Splits lists of presets at commas, but not the name of a file that exists."""
     parts = ([text] if is_file(text) else text.split(",") for text in presets)
     return [name.strip() for names in parts for name in names if name.strip()]
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Deeper values, such as those of `env_kwargs`, have no flag's type to explain them."""
+    """Reads a preset's values as text. Deeper ones, as in `env_kwargs`, get YAML's types."""
     values = read_yaml(path, text_levels=1)
     if not isinstance(values, dict | None):
         raise UsageError(f"{path} should hold lines such as `batch_size: 16`.")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dreamer_tf.runs.plots.command import main
-from dreamer_tf.runs.plots.estimates import estimate
+from dreamer_tf.runs.plots.curves import estimate
 from dreamer_tf.runs.plots.logs import Log
 from tests.runs.plotting import dreamer, lines, rows, trial, write
 from tests.support import ROOT

@@ -1,4 +1,4 @@
-"""`dreamer plot`."""
+"""`dreamer plot`: reads the runs, and prints the table or saves the figure."""
 
 import collections
 import csv
@@ -10,9 +10,10 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.plots import overall, table, windows
+from dreamer_tf.runs.plots import table
+from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, notices, overall
 from dreamer_tf.runs.plots.config import PlotConfig, read_config
-from dreamer_tf.runs.plots.curves import Marks, Panel
+from dreamer_tf.runs.plots.curves import Caveats, Panel
 from dreamer_tf.runs.plots.lines import Chart, charts
 from dreamer_tf.runs.plots.logs import FILES
 from dreamer_tf.runs.plots.panels import gather, methods_of
@@ -30,11 +31,11 @@ def main(arguments: Sequence[str]) -> None:
     panels = [panel for column in columns for panel in column]
     _warn_of_unknown_names(panels, config)
     if config.table or config.overall or config.aggregate != "none":
-        for notice in dict.fromkeys(x for panel in panels for x in windows.notices(panel, config)):
+        for notice in dict.fromkeys(x for panel in panels for x in notices(panel, config)):
             Console().warn(notice)
     # Baselines are scores of the first column.
     together = [
-        overall.overall(column, None if index else config.normalize) if config.overall else None
+        overall(column, None if index else config.normalize) if config.overall else None
         for index, column in enumerate(columns)
     ]
     pairs = list(zip(columns, together, strict=True))
@@ -54,18 +55,18 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _points_of(drawn: Sequence[Sequence[Chart]]) -> Iterator[table.Row]:
-    """`line` counts a method's lines; --aggregate none draws one for each run."""
+    """Yields a row for each point that is drawn. `line` numbers the lines of one method."""
     for chart in itertools.chain(*drawn):
         counts = collections.Counter[str]()
         blank = dict.fromkeys(_POINT_KEYS) | {"column": chart.column, "task": chart.title}
         for name, score in chart.levels.items():
-            yield table.Row(blank | {"method": name, "y": score}, Marks())
-        for method, xs, ys, band, marks in chart.lines:
+            yield table.Row(blank | {"method": name, "y": score}, Caveats())
+        for method, xs, ys, band, caveats in chart.lines:
             names = blank | {"method": method, "line": counts[method]}
             counts[method] += 1
             for point in zip(xs, ys, *band or (), strict=True):
                 numbers = dict(zip(_POINT_KEYS[-4:], map(float, point), strict=False))
-                yield table.Row(names | numbers, marks)
+                yield table.Row(names | numbers, caveats)
 
 
 def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[table.Row]) -> None:
@@ -74,10 +75,10 @@ def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[table.Row]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, [*keys, *Marks._fields])
+            writer = csv.DictWriter(file, [*keys, *Caveats._fields])
             writer.writeheader()
-            for cells, marks in rows:
-                writer.writerow({key: _inert(x) for key, x in (cells | marks.cells()).items()})
+            for cells, caveats in rows:
+                writer.writerow({key: _inert(x) for key, x in (cells | caveats.cells()).items()})
     except OSError as error:
         raise UsageError(f"Cannot write to --csv {path}: {error.strerror}.") from None
     print(f"Wrote {path}.")
@@ -90,15 +91,10 @@ def _inert(cell: Any) -> Any:
 
 
 def _warn_of_unknown_names(panels: Sequence[Panel], config: PlotConfig) -> None:
-    """Only warns, so that one list of labels and colours can serve several selections."""
+    """Warns, and does not refuse, so that one list of labels can serve several selections."""
     methods = methods_of(panels)
-    for flag, known in (
-        (
-            "labels",
-            [*methods, *(panel.task for panel in panels), overall.TITLE, overall.NORMALIZED],
-        ),
-        ("colors", methods),
-    ):
+    titles = [*(panel.task for panel in panels), TITLE, NORMALIZED]
+    for flag, known in (("labels", methods + titles), ("colors", methods)):
         for name, _ in getattr(config, flag):
             if name not in known:
                 Console().warn(f"--{flag}: nothing here is called {name}.{suggestion(name, known)}")

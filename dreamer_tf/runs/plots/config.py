@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from dreamer_tf.runs.plots.estimates import Statistic
+from dreamer_tf.runs.plots.curves import Statistic
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Amount, Settings, Size, UserPath
 

@@ -1,10 +1,14 @@
-"""The arithmetic of curves: bins, and mean and deviation over runs."""
+"""The arithmetic of curves: bins, and statistics over seeds and tasks."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+Statistic = Literal["mean", "median", "iqm"]
+
+_RESAMPLES = 2000
 
 
 class Curve(NamedTuple):
@@ -14,18 +18,18 @@ class Curve(NamedTuple):
     ys: np.ndarray
 
 
-class Marks(NamedTuple):
-    """The runs that a result names: those in it that had remedies, and those left out of it."""
+class Caveats(NamedTuple):
+    """The runs that a result must name: those in it that had remedies, and those left out."""
 
     remedied: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
 
     @classmethod
-    def joined(cls, marks: Iterable["Marks"]) -> "Marks":
-        return cls(*(sum(names, ()) for names in zip(*marks, strict=True)))
+    def joined(cls, caveats: Iterable["Caveats"]) -> "Caveats":
+        return cls(*(sum(names, ()) for names in zip(*caveats, strict=True)))
 
     def cells(self) -> dict[str, str]:
-        """The columns of a CSV file."""
+        """Returns the caveats as columns of a CSV file."""
         return {key: ", ".join(names) for key, names in self._asdict().items()}
 
 
@@ -54,14 +58,14 @@ class Panel:
         return dict(sorted(self.runs.items())) | self.baseline_runs
 
     def names(self, method: str) -> list[str]:
-        """The name of each of a method's `curves`: its folder, or its place in a score file."""
+        """Names each of a method's `curves`: its folder, or its place in a score file."""
         places = range(1, len(self.curves[method]) + 1)
         return self.folders.get(method) or [f"entry {place}" for place in places]
 
-    def marks(self, method: str, counted: Sequence[bool]) -> Marks:
-        """The marks of a result over those of a method's `curves` that are `counted`."""
+    def caveats(self, method: str, counted: Sequence[bool]) -> Caveats:
+        """Returns the caveats of a result over those of a method's `curves` that are `counted`."""
         pairs = list(zip(self.names(method), counted, strict=True))
-        return Marks(
+        return Caveats(
             tuple(name for name, counts in pairs if counts and name in self.remedied),
             tuple(name for name, counts in pairs if not counts),
         )
@@ -86,7 +90,7 @@ def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
 
 
 def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every x of the sorted `runs`, with the mean and the population deviation there.
+    """Returns every x of the sorted `runs`, with the mean and the population deviation there.
 
     A run counts from its first x to its last, and is interpolated between its points. Otherwise the
     mean of seeds that log at different steps would jump from one seed to the next.
@@ -100,11 +104,42 @@ def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def at(run: Curve, xs: np.ndarray) -> np.ndarray:
-    """The sorted `run`, interpolated; NaN outside it."""
+    """Interpolates the sorted `run` at `xs`, with NaN outside it."""
     return np.interp(xs, *run, left=np.nan, right=np.nan)
 
 
 def mean_within(run: Curve, start: float, stop: float) -> float:
-    """The mean of a run's evaluations within `[start, stop]`, where it must have a point."""
+    """Averages a run's evaluations within `[start, stop]`, where it must have a point."""
     [(xs, ys)] = binned([run], 0)
     return float(ys[(start <= xs) & (xs <= stop)].mean())
+
+
+class Estimate(NamedTuple):
+    """A value, and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def estimate(tasks: Sequence[Sequence[float]], statistic: Statistic) -> Estimate:
+    """Estimates a statistic over tasks by a stratified bootstrap (Agarwal et al., 2021).
+
+    Seeds are resampled within their task. The same scores always give the same interval.
+    """
+    rng, scores = np.random.default_rng(0), [np.sort(seeds) for seeds in tasks]
+    resampled = [rng.choice(seeds, (_RESAMPLES, len(seeds))) for seeds in scores]
+    low, high = np.percentile(_aggregate(resampled, statistic), [2.5, 97.5])
+    return Estimate(float(_aggregate(scores, statistic)), float(low), float(high))
+
+
+def _aggregate(tasks: Sequence[np.ndarray], statistic: Statistic) -> np.ndarray:
+    """Computes the statistic over tasks, each with its seeds along the last axis."""
+    if statistic == "iqm":
+        from scipy.stats import trim_mean  # It takes a second to import.
+
+        return trim_mean(np.concatenate(tasks, axis=-1), 0.25, axis=-1)
+    if statistic == "median" and len(tasks) == 1:
+        return np.median(tasks[0], axis=-1)
+    means = [seeds.mean(axis=-1) for seeds in tasks]
+    return np.median(means, axis=0) if statistic == "median" else np.mean(means, axis=0)

@@ -1,23 +1,25 @@
-"""Draws a panel for each task, with no display."""
+"""Draws a panel for each task, with no display, and gives each method one colour in all."""
 
+import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import CSS4_COLORS, is_color_like
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Annotation
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.plots.colors import colors_of
+from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.lines import Chart
-from dreamer_tf.runs.plots.overall import NORMALIZED, TITLE
 
 _FONT_SIZE = 8
 _STYLE: dict[Any, Any] = {
@@ -36,8 +38,8 @@ _STYLE: dict[Any, Any] = {
 
 @matplotlib.rc_context(_STYLE)
 def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: PlotConfig) -> Figure:
-    """Each group holds the charts of one column, and begins a row unless it has only one."""
-    labels, colors = dict(config.labels), colors_of(methods, config)
+    """Draws the charts. Each group is of one column, and begins a row unless it has only one."""
+    labels, colors = dict(config.labels), _colors_of(methods, config)
     if max(map(len, groups)) == 1:
         groups = [[chart for group in groups for chart in group]]
     columns = min(config.cols, max(map(len, groups)))
@@ -57,7 +59,7 @@ def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: Plot
                 own = config.ylabel if is_first else None
                 axes.set_ylabel(chart.column if own is None else own)
     charts = [chart for row in rows for chart in row]
-    remedied = {line.method for chart in charts for line in chart.lines if line.marks.remedied}
+    remedied = {line.method for chart in charts for line in chart.lines if line.caveats.remedied}
     texts = [labels.get(name, name) + " †" * (name in remedied) for name in methods]
     # The panel of all tasks would repeat the others' notes, unless those show every run.
     noted = [c for c in charts if config.aggregate == "none" or c.title not in (TITLE, NORMALIZED)]
@@ -79,7 +81,7 @@ def save(figure: Figure, folder: Path) -> list[Path]:
 
 
 def _draw_chart(axes: Axes, chart: Chart, colors: Mapping[str, Any]) -> dict[str, Line2D]:
-    """Returns a line of each method."""
+    """Draws one chart, and returns a line of each method for the legend."""
     lines = {
         name: axes.axhline(score, color=colors[name], label=name, linestyle="--", linewidth=1)
         for name, score in chart.levels.items()
@@ -120,7 +122,7 @@ def _footnotes(charts: Sequence[Chart], labels: Mapping[str, str]) -> Iterator[s
             f"on {labels.get(chart.title, chart.title)}"
             for chart in charts
             for line in chart.lines
-            for run in getattr(line.marks, kind)
+            for run in getattr(line.caveats, kind)
         )
         if runs:
             yield f"{words} {', '.join(runs)}."
@@ -129,7 +131,7 @@ def _footnotes(charts: Sequence[Chart], labels: Mapping[str, str]) -> Iterator[s
 def _legend(
     figure: Figure, lines: Sequence[Line2D], texts: Sequence[str], footnotes: Sequence[str]
 ) -> None:
-    """Below the figure, where it takes no room from the panels. Saving crops around both."""
+    """Puts the legend below the figure, where it takes no room from the panels."""
     letters = figure.get_figwidth() * 72 / (0.55 * _FONT_SIZE)  # So many fit in a line.
     columns = max(1, int(letters / (max(map(len, texts)) + 4 / 0.55)))
     legend = figure.legend(
@@ -140,3 +142,27 @@ def _legend(
         figure.add_artist(
             Annotation(text, (0.5, 0), xycoords=legend, ha="center", va="top", size="small")
         )
+
+
+def _colors_of(methods: Sequence[str], config: PlotConfig) -> dict[str, Any]:
+    chosen = dict(config.colors)
+    for color in chosen.values():
+        if not is_color_like(color):
+            raise UsageError(f"--colors: {color} is not a colour.{suggestion(color, CSS4_COLORS)}")
+    words = config.palette or ("tab10" if len(methods) <= 10 else "turbo",)
+    return dict(zip(methods, itertools.cycle(_palette(words, len(methods))))) | chosen
+
+
+def _palette(words: Sequence[str], count: int) -> Sequence[Any]:
+    if len(words) == 1 and words[0] in matplotlib.colormaps:
+        colormap = matplotlib.colormaps[words[0]]
+        # A short map lists distinct colours. A long one is a gradient, whose ends may be white.
+        places = np.arange(colormap.N) if colormap.N <= 20 else np.linspace(0.1, 0.9, count)
+        return [tuple(color) for color in colormap(places)]
+    for word in words:
+        if not is_color_like(word):
+            hint = suggestion(word, [*matplotlib.colormaps, *CSS4_COLORS])
+            raise UsageError(
+                f"--palette takes one Matplotlib colour map or several colours, not {word}.{hint}"
+            )
+    return words

@@ -7,23 +7,30 @@ from typing import NamedTuple
 import numpy as np
 
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.plots import overall
+from dreamer_tf.runs.plots.comparison import Overall, Window, tenth_before, window_of
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Curve, Marks, Panel, at, binned, spread
-from dreamer_tf.runs.plots.estimates import Statistic, estimate
-from dreamer_tf.runs.plots.windows import Window, tenth_before, window_of
+from dreamer_tf.runs.plots.curves import (
+    Caveats,
+    Curve,
+    Panel,
+    Statistic,
+    at,
+    binned,
+    estimate,
+    spread,
+)
 
 _MOST_POINTS = 200  # Of a line with intervals, since each point is resampled.
 
 
 class Line(NamedTuple):
-    """A method's, with the two edges of its `band`; or else a single run's."""
+    """The curve of a method, with the two edges of its `band`, or of a single run."""
 
     method: str
     xs: np.ndarray
     ys: np.ndarray
     band: tuple[np.ndarray, np.ndarray] | None = None
-    marks: Marks = Marks()
+    caveats: Caveats = Caveats()
 
 
 class Chart(NamedTuple):
@@ -35,10 +42,8 @@ class Chart(NamedTuple):
     levels: dict[str, float]
 
 
-def charts(
-    panels: Sequence[Panel], together: overall.Overall | None, config: PlotConfig
-) -> list[Chart]:
-    """One column's. Baselines come first, to lie below the runs."""
+def charts(panels: Sequence[Panel], together: Overall | None, config: PlotConfig) -> list[Chart]:
+    """Returns the charts of one column. Baselines come first, to lie below the runs."""
     found, windows = [], [window_of(panel, config) for panel in panels]
     for panel, window in zip(panels, windows, strict=True):
         methods = *panel.baseline_runs, *sorted(panel.runs)
@@ -51,8 +56,10 @@ def charts(
             curves = [
                 binned(list(runs), config.bins) for runs in map(itertools.compress, tasks, counted)
             ]
-            marks = Marks.joined(p.marks(name, c) for p, c in zip(panels, counted, strict=True))
-            lines.append(_estimated(name, curves, config.statistic)._replace(marks=marks))
+            caveats = Caveats.joined(
+                p.caveats(name, c) for p, c in zip(panels, counted, strict=True)
+            )
+            lines.append(_estimated(name, curves, config.statistic)._replace(caveats=caveats))
         for line in (line for line in lines if not len(line.xs)):
             Console().warn(f"{line.method} has no curve of {together.title}, which share no step.")
         if lines := [line for line in lines if len(line.xs)]:
@@ -64,9 +71,9 @@ def _lines_of(name: str, panel: Panel, window: Window, config: PlotConfig) -> It
     runs = panel.curves[name]
     if config.aggregate == "none":
         for folder, curve in zip(panel.names(name), binned(runs, config.bins), strict=True):
-            yield Line(name, curve.xs, curve.ys, marks=Marks(tuple({folder} & panel.remedied)))
+            yield Line(name, curve.xs, curve.ys, caveats=Caveats(tuple({folder} & panel.remedied)))
         return
-    marks = panel.marks(name, counted := window.in_curve(runs))
+    caveats = panel.caveats(name, counted := window.in_curve(runs))
     curves = binned(list(itertools.compress(runs, counted)), config.bins)
     ends = [curve.xs[-1] for curve in curves]
     if min(ends) < tenth_before(min(max(ends), config.xlim[1] if config.xlim else np.inf)):
@@ -75,14 +82,14 @@ def _lines_of(name: str, panel: Panel, window: Window, config: PlotConfig) -> It
             f"over fewer than its {len(curves)} seeds. --aggregate none shows each."
         )
     if config.statistic:
-        yield _estimated(name, [curves], config.statistic)._replace(marks=marks)
+        yield _estimated(name, [curves], config.statistic)._replace(caveats=caveats)
     else:
         xs, mean, deviation = spread(curves)
-        yield Line(name, xs, mean, (mean - deviation, mean + deviation), marks)
+        yield Line(name, xs, mean, (mean - deviation, mean + deviation), caveats)
 
 
 def _estimated(name: str, tasks: Sequence[Sequence[Curve]], statistic: Statistic) -> Line:
-    """Wherever each task has a run. A run counts from its first x to its last."""
+    """Estimates a line wherever each task has a run. A run counts from its first x to its last."""
     xs = np.unique(np.concatenate([run.xs for runs in tasks for run in runs]))
     for runs in tasks:
         xs = xs[np.any([(run.xs[0] <= xs) & (xs <= run.xs[-1]) for run in runs], axis=0)]

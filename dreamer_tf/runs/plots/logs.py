@@ -24,8 +24,8 @@ _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
 FILES = ("metrics.jsonl", "progress.csv", "scores.jsonl")
 
-AFTER_WARM_UP = "total_timestep"  # softlearning's count of steps since the warm-up.
-OFFICIAL_RETURN = "episode/score"  # The official DreamerV3's, which are of training episodes.
+AFTER_WARM_UP = "total_timestep"  # A progress.csv's count of steps since the warm-up.
+OFFICIAL_RETURN = "episode/score"  # The official program's returns, of training episodes.
 # For each column of returns, the one that counts the episodes that had no score.
 UNSCORED = {f"{kind}/return": f"{kind}/unscored" for kind in ("test", "train", "cut")}
 _STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
@@ -54,7 +54,7 @@ _SYNONYMS = (
 
 
 class _Column:
-    """The cells that are not empty, by the number of their row. One that is no number is NaN."""
+    """A column's cells that are not empty, by the number of their row. One that is no number is NaN."""
 
     def __init__(self) -> None:
         self.rows, self.values = array.array("I"), array.array("d")
@@ -77,13 +77,13 @@ class _Column:
 
 
 class Log:
-    """One file. Of its cells, it keeps only the steps and the `wanted` columns.
+    """One log file, of whose cells it keeps only the steps and the `wanted` columns.
 
     Args:
         warm_up: Steps before training, for a table that counts only those after them.
 
     Attributes:
-        columns: The names of all.
+        columns: The names of all its columns.
     """
 
     def __init__(self, path: Path, wanted: Iterable[str], warm_up: float = 0) -> None:
@@ -104,13 +104,11 @@ class Log:
         if warm_up and self.column("step") == AFTER_WARM_UP:
             self.columns.add("step")
             after, steps = self._cells[AFTER_WARM_UP], self._cells["step"]
-            steps.rows, steps.values = (
-                after.rows,
-                array.array("d", (x + warm_up for x in after.values)),
-            )
+            steps.rows = after.rows
+            steps.values = array.array("d", (x + warm_up for x in after.values))
 
     def column(self, name: str) -> str:
-        """This file's name for `name`, or `name` if it has none."""
+        """Returns this file's name for `name`, or `name` if it has none."""
         return next((each for each in _names_for(name) if each in self.columns), name)
 
     def is_ever_positive(self, name: str) -> bool:
@@ -120,7 +118,7 @@ class Log:
         return float(np.nansum(self._cells[self.column(name)].values))
 
     def curve(self, xaxis: str, yaxis: str) -> Curve | None:
-        """The rows in which both columns are finite, or None if there are none.
+        """Returns the rows in which both columns are finite, or None if there are none.
 
         Where the step falls back, the run was resumed, and its new rows replace those from that
         step on. Other rows have no say in this: with several environments, the steps of training
@@ -152,7 +150,7 @@ def _names_for(name: str) -> tuple[str, ...]:
 
 
 def number(value: Any) -> float:
-    """`value` if it is a finite number or the text of one, else NaN."""
+    """Returns `value` if it is a finite number or the text of one, else NaN."""
     try:
         return float(value) if math.isfinite(float(value)) else math.nan
     except (TypeError, ValueError, OverflowError):
@@ -191,7 +189,7 @@ def json_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Each row is held back until the next has come, since the last may be cut short."""
+    """Yields each row once the next has come, since the last may be cut short."""
     line, damaged, last_two = "", array.array("I"), collections.deque[dict[str, Any]](maxlen=2)
     with reading(path):
         size = path.stat().st_size

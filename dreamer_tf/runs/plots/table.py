@@ -6,12 +6,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dreamer_tf.runs.plots import overall
+from dreamer_tf.runs.console import markdown, rounded
+from dreamer_tf.runs.plots.comparison import Overall, Window, window_of
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import Curve, Marks, Panel, mean_within
-from dreamer_tf.runs.plots.estimates import estimate
-from dreamer_tf.runs.plots.windows import Window, window_of
-from dreamer_tf.runs.tables import markdown, rounded
+from dreamer_tf.runs.plots.curves import Caveats, Curve, Panel, estimate, mean_within
 
 _WORDS = ("column", "task", "method")
 
@@ -20,13 +18,11 @@ class Row(NamedTuple):
     """A row's `cells`, with None where there is no value, and the runs that it names."""
 
     cells: dict[str, Any]
-    marks: Marks
+    caveats: Caveats
 
 
-def rows_of(
-    panels: Sequence[Panel], together: overall.Overall | None, config: PlotConfig
-) -> Iterator[Row]:
-    """The rows of one column's panels."""
+def rows_of(panels: Sequence[Panel], together: Overall | None, config: PlotConfig) -> Iterator[Row]:
+    """Yields the rows of one column's panels."""
     windows = [window_of(panel, config) for panel in panels]
 
     def names(task: str, method: str, spans: Sequence[Window]) -> dict[str, Any]:
@@ -35,18 +31,18 @@ def rows_of(
         words = panels[0].column, task, method
         return dict(zip((*_WORDS, "from", "to"), (*words, *ends), strict=True))
 
-    marks = collections.defaultdict[str, list[Marks]](list)
+    caveats = collections.defaultdict[str, list[Caveats]](list)
     for panel, window in zip(panels, windows, strict=True):
         for method, runs in panel.curves.items():
-            marks[method].append(own := panel.marks(method, window.in_table(runs)))
+            caveats[method].append(own := panel.caveats(method, window.in_table(runs)))
             yield Row(names(panel.task, method, [window]) | _results([runs], [window], config), own)
         for method, score in panel.baseline_scores.items():
             results = dict.fromkeys(_results([], [], config)) | {config.statistic or "mean": score}
-            yield Row(names(panel.task, method, []) | results, Marks())
+            yield Row(names(panel.task, method, []) | results, Caveats())
     if together:
         for method, tasks in together.runs.items():
             cells = names(together.title, method, windows) | _results(tasks, windows, config)
-            yield Row(cells, Marks.joined(marks[method]))
+            yield Row(cells, Caveats.joined(caveats[method]))
 
 
 def in_markdown(rows: Sequence[Row], config: PlotConfig) -> str:
@@ -55,7 +51,7 @@ def in_markdown(rows: Sequence[Row], config: PlotConfig) -> str:
     def cell(row: Row, key: str) -> str:
         value = row.cells[key]
         if key in _WORDS:
-            is_marked = key == "method" and bool(row.marks.remedied)
+            is_marked = key == "method" and bool(row.caveats.remedied)
             return f"{labels.get(value, value)}{' †' * is_marked}"
         if value is None or key == "seeds":
             return value or "-"
@@ -64,7 +60,7 @@ def in_markdown(rows: Sequence[Row], config: PlotConfig) -> str:
     text = markdown(
         [keys, *([cell(row, key) for key in keys] for row in rows)], len({*_WORDS} & {*keys})
     )
-    if changed := dict.fromkeys(run for row in rows for run in row.marks.remedied):
+    if changed := dict.fromkeys(run for row in rows for run in row.caveats.remedied):
         text += (
             f"\n\n† Remedies changed the settings of {', '.join(changed)}. See `dreamer status`."
         )

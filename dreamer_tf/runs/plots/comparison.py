@@ -1,14 +1,18 @@
-"""The steps at which a task's runs are compared, and the seeds that are too short to count."""
+"""Decides what is compared: the steps, the seeds that count, and all tasks together."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, Panel
 
 _USUAL = 3  # So many runs that end together outweigh a single one that goes on.
+TITLE = "all tasks"
+NORMALIZED = f"{TITLE}, normalised"
 
 
 class Window(NamedTuple):
@@ -50,7 +54,7 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
     hint = " --window chooses other steps." if config.table else " --aggregate none draws it."
     where = panel.task
     if config.aggregate == "none" and not config.table:  # The task's own panel shows every run.
-        where, hint = overall.TITLE, ""
+        where, hint = TITLE, ""
     for method, runs in panel.curves.items():
         counted = window.in_table(runs) if config.table else window.in_curve(runs)
         for name, run, counts in zip(panel.names(method), runs, counted, strict=True):
@@ -65,7 +69,7 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
 
 
 def _end(ends: Sequence[float]) -> float:
-    """The full length of runs with these `ends`: the longest's, unless that is an exception."""
+    """Returns the full length of runs with these `ends`: the longest's, unless that is an exception."""
     longest, *others = sorted(ends, reverse=True)
     together = [end for end in others if end >= tenth_before(others[0])]
     is_exception = len(together) >= _USUAL and others[0] < tenth_before(longest)
@@ -74,3 +78,38 @@ def _end(ends: Sequence[float]) -> float:
 
 def tenth_before(x: float) -> float:
     return x - abs(x) / 10
+
+
+class Overall(NamedTuple):
+    """All tasks together: for each method, its runs in each of one column's panels."""
+
+    title: str
+    runs: dict[str, list[list[Curve]]]
+
+
+def overall(panels: Sequence[Panel], normalize: tuple[str, str] | None) -> Overall:
+    """Collects the methods that have every task, with the baselines `normalize` at 0 and 1."""
+    scales, runs = [_normalization(panel, normalize) for panel in panels], {}
+    for method in dict.fromkeys(name for panel in panels for name in panel.curves):
+        if lacking := [panel.task for panel in panels if method not in panel.curves]:
+            Console().warn(f"{method} is left out of {TITLE}, since it has no run on {lacking[0]}.")
+            continue
+        runs[method] = [
+            [Curve(xs, (ys - zero) / (one - zero)) for xs, ys in panel.curves[method]]
+            for panel, (zero, one) in zip(panels, scales, strict=True)
+        ]
+    if not any(panel.curves for panel in panels):
+        Console().warn("--overall needs runs or curves, and takes no baseline that is one number.")
+    return Overall(NORMALIZED if normalize else TITLE, runs)
+
+
+def _normalization(panel: Panel, names: tuple[str, str] | None) -> tuple[float, float]:
+    if not names:
+        return 0, 1
+    for name in names:
+        if name not in panel.references:
+            raise UsageError(f"--normalize: --scores has no score of {name} on {panel.task}.")
+    zero, one = (panel.references[name] for name in names)
+    if zero == one:
+        raise UsageError(f"--normalize: {' and '.join(names)} have the same score on {panel.task}.")
+    return zero, one
