@@ -63,7 +63,7 @@ class Code:
         return {name: value for name, value in self.settings.items() if value}
 
     def file(self) -> str | None:
-        """Where the module's top-level package lies, unless pip installed it. Imports nothing.
+        """Finds the module's top-level package, unless pip installed it. Imports nothing.
 
         The name that a user gave to a module of their own may also be that of a stranger's file in
         the current folder.
@@ -131,7 +131,7 @@ def _has_record(path: Path) -> bool:
 
 
 def _record_of(code: Code, file: str | None) -> Path:
-    """One file for each record, so that jobs which start together need no lock."""
+    """Returns a record's own file, so that jobs which start together need no lock."""
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):  # A relative one could lie within a run.
         state = os.path.expanduser("~/.local/state")
@@ -140,5 +140,5 @@ def _record_of(code: Code, file: str | None) -> Path:
 
 
 def _text(value: Any) -> str:
-    """JSON, in which no control character can hide a part of the code from the terminal."""
+    """Formats as JSON, in which no control character can hide code from the terminal."""
     return json.dumps(value, sort_keys=True, default=repr)

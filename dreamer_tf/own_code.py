@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import importlib.metadata
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +11,9 @@ from typing import Any
 from dreamer_tf import consent
 from dreamer_tf.envs import registry
 from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.registry import entry_point
 
 SETTINGS = ("agent", "encoder", "extra_loss", "feature_extractor")
-ENTRY_POINTS = "dreamer_tf.agents"
 
 Objects = Mapping[str, Callable[..., Any]]  # By setting.
 
@@ -22,7 +21,7 @@ _given: contextvars.ContextVar[Objects | None] = contextvars.ContextVar("given",
 
 
 def objects_in(values: Mapping[str, Any]) -> Objects:
-    """The functions and classes that a program has given in place of their names."""
+    """Returns the functions and classes that a program has given in place of their names."""
     objects = {setting: values[setting] for setting in SETTINGS if callable(values.get(setting))}
     for setting, thing in objects.items():
         if hasattr(thing, "weights") and not isinstance(thing, type):
@@ -49,12 +48,8 @@ def providing(objects: Objects) -> Iterator[None]:
         _given.reset(token)
 
 
-def entry_point(agent: str) -> importlib.metadata.EntryPoint | None:
-    return next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=agent)), None)
-
-
 def load(setting: str, name: str) -> Callable[..., Any]:
-    """The object that `module:object`, or an agent's entry point, names. `admit` it first."""
+    """Imports what `module:object`, or an agent's entry point, names. `admit` it first."""
     if given := (_given.get() or {}).get(setting):
         return given
     if setting == "agent" and (installed := entry_point(name)):

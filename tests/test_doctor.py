@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dreamer_tf import cli, systems
-from dreamer_tf.doctor import report, trials
+from dreamer_tf import cli
+from dreamer_tf.doctor import report, smoke_tests
+from dreamer_tf.engine import stored_run
 from dreamer_tf.guard.update.step import Step
 
 SOUND = {"metrics": {"loss": 2.0, "norm": 0.0}, "refused": True}
@@ -17,7 +18,7 @@ SOUND = {"metrics": {"loss": 2.0, "norm": 0.0}, "refused": True}
 def test_every_agent_is_tried_and_no_one_is_named(capsys):
     assert cli.main(["doctor"]) == 0
     shown = capsys.readouterr().out
-    assert shown.count("updates, and refuses a NaN") == len(systems.smoke_tests()) == 8
+    assert shown.count("updates, and refuses a NaN") == len(stored_run.smoke_tests()) == 8
     assert all(title in shown for title in ("Device        CPU", "Renderer", "tensorflow 2."))
     assert str(Path.home()) not in shown
 
@@ -25,7 +26,7 @@ def test_every_agent_is_tried_and_no_one_is_named(capsys):
 def test_a_guard_that_lets_a_nan_through_is_found_out(monkeypatch):
     commit = Step.commit
     monkeypatch.setattr(Step, "commit", lambda step, flags: commit(step, flags | True))
-    result = trials.tried(systems.smoke_tests()["max ensemble"](), xla=False)
+    result = smoke_tests.tried(stored_run.smoke_tests()["max ensemble"](), xla=False)
     assert report.verdict(result, None) == (False, "an update with a NaN was not refused")
 
 

@@ -1,4 +1,4 @@
-"""The doctor's report. The trials run in processes of their own, so a crash is reported too."""
+"""The doctor's report. Its smoke tests run in other processes, so a crash is reported too."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from typing import Any
 from dreamer_tf import hardware
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics.runtime import PRECISION_NAMES
+from dreamer_tf.registry import DEFAULT_AGENT, FAMILIES
 
 Result = dict[str, Any]
 
@@ -31,7 +32,7 @@ _LONGEST = 300  # Characters of an error.
 
 
 def examine(say: Callable[[str], None]) -> None:
-    """Says what it finds, line by line. Raises a `RunError` if a trial fails."""
+    """Says what it finds, line by line. Raises a `RunError` if an agent fails."""
 
     def show(title: str, text: str) -> None:
         say(f"{title:14}{anonymous(text)}")
@@ -44,20 +45,19 @@ def examine(say: Callable[[str], None]) -> None:
     failed = []
     with contextlib.ExitStack() as stack:
         references: Callable[[], Mapping[str, Result]] | None = None
-        for result in stack.enter_context(_trials()):
+        for result in stack.enter_context(_smoke_tests()):
             if "device" in result:
                 show("Device", result["device"])
                 show("Renderer", result["renderer"])
                 for warning in result["warnings"]:
                     show("Warning", warning)
                 if result["gpu"]:
-                    on_cpu = stack.enter_context(_trials("reference"))
+                    on_cpu = stack.enter_context(_smoke_tests("reference"))
                     references = functools.cache(functools.partial(_by_agent, on_cpu))
             elif "seconds" in result:
-                time = (
-                    f"{1000 * result['seconds']:.0f} ms in {PRECISION_NAMES[result['precision']]}"
-                )
-                show("Speed", f"Dreamer's default update takes {time}")
+                time, precision = 1000 * result["seconds"], PRECISION_NAMES[result["precision"]]
+                agent = FAMILIES[DEFAULT_AGENT].capitalize()
+                show("Speed", f"{agent}'s default update takes {time:.0f} ms in {precision}")
             else:
                 name = result["agent"]
                 is_sound, words = verdict(result, references and references().get(name, {}))
@@ -69,7 +69,7 @@ def examine(say: Callable[[str], None]) -> None:
 
 
 def verdict(result: Result, reference: Result | None) -> tuple[bool, str]:
-    """Whether an agent's trial has passed, and how. On a GPU, `reference` is the CPU's trial."""
+    """Says whether a smoke test has passed, and how. On a GPU, `reference` is the CPU's result."""
     if "error" in result:
         return False, " ".join(result["error"].split())[:_LONGEST]
     if not result["refused"]:
@@ -89,7 +89,7 @@ def verdict(result: Result, reference: Result | None) -> tuple[bool, str]:
 
 
 def anonymous(text: str) -> str:
-    """Without folders, or the names of the user and the host, which an error may hold."""
+    """Removes folders, and the names of the user and the host, which an error may hold."""
     text = re.sub(r"(?<![\w:.])/(?:[^\s/]+/)+", "…/", text.replace(str(Path.home()), "/home"))
     names = [platform.node()]
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
@@ -100,9 +100,9 @@ def anonymous(text: str) -> str:
 
 
 @contextlib.contextmanager
-def _trials(*arguments: str) -> Iterator[Iterator[Result]]:
-    """Starts them, and yields their results as they come."""
-    command = [sys.executable, "-P", "-m", "dreamer_tf.doctor.trials", *arguments]
+def _smoke_tests(*arguments: str) -> Iterator[Iterator[Result]]:
+    """Starts the smoke tests, and yields their results as they come."""
+    command = [sys.executable, "-P", "-m", "dreamer_tf.doctor.smoke_tests", *arguments]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,

@@ -16,7 +16,6 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.migrations.settings import SETTINGS
 
-EXPERIMENT_VERSION = 2  # MOVING
 # Settings that say where a run takes place, how long it goes on and what it records.
 CIRCUMSTANCES = (
     "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",

@@ -10,13 +10,12 @@ from dreamer_tf.runs import ray_tune, summary, sweeps
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.sweep.config import SweepConfig
-from dreamer_tf.sweep.methods import methods
 from dreamer_tf.sweep.search import Search
-from dreamer_tf.sweep.trials import trials_of
+from dreamer_tf.sweep.trials import methods, trials_of
 
 
 def run(given: Mapping[str, Any], options: SweepConfig) -> None:
-    """`given` are the trainer's flags, presets included."""
+    """Runs a sweep or a search. `given` are the trainer's flags, presets included."""
     if options.cluster and not ray_tune.is_installed():
         raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
     for one in ("task", "seed", "agent"):
@@ -29,7 +28,6 @@ def run(given: Mapping[str, Any], options: SweepConfig) -> None:
     if options.search:
         search = Search.checked(root, given, options)
         with locked(root, "--logdir"):
-            search.begin()
             try:
                 _run_jobs(search.jobs(), options.trials or 0, root, options)
             finally:  # A trial that crashes must not cost the result of the others.

@@ -74,7 +74,7 @@ class SweepConfig(Settings):
 
 
 def assignments(flag: str, words: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
-    """The key and the text of each `KEY=…`. `form` shows a message what is expected."""
+    """Yields the key and the text of each `KEY=…`. `form` shows a message what is expected."""
     seen = set()
     for word in words:
         key, equals, text = (part.strip() for part in word.partition("="))
@@ -89,7 +89,7 @@ def assignments(flag: str, words: Sequence[str], form: str) -> Iterator[tuple[st
 
 
 def listed(flag: str, key: str, text: str) -> list[Any]:
-    """The values of `[A,B]`. Each stays text, as a flag's would, unless it is a list or a map."""
+    """Reads `[A,B]`. Each value stays text, as a flag's would, unless it is a list or a map."""
     values = parse_yaml(text, f"--{flag} {key}", text_levels=1)
     if not (isinstance(values, list) and values):
         raise UsageError(f"--{flag} {key} should be a list in quotes, such as '{key}=[1,2]'.")

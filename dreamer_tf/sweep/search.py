@@ -7,12 +7,14 @@ folder, and a search resumes as its runs do.
 import dataclasses
 import functools
 import importlib.util
+import json
 import math
+import re
 import shlex
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
 import yaml
@@ -25,15 +27,62 @@ from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps
 from dreamer_tf.runs.migrations.settings import SEARCH_TRIAL
 from dreamer_tf.runs.plots.curves import binned
-from dreamer_tf.runs.plots.logs import UNSCORED, Log
-from dreamer_tf.sweep.config import SweepConfig
-from dreamer_tf.sweep.methods import require_free
-from dreamer_tf.sweep.space import Range, settings_of, space_of, texts_of
-from dreamer_tf.sweep.trials import Trial, trials_of
+from dreamer_tf.runs.plots.logs import UNSCORED, Log, number
+from dreamer_tf.sweep.config import SweepConfig, assignments, listed
+from dreamer_tf.sweep.trials import INCIDENTAL, Trial, require_free, trials_of
 
+_FORM = "'KEY=loguniform(A,B)', 'KEY=uniform(A,B)' or 'KEY=[A,B]'"
 _AT_RANDOM, _BEFORE_PRUNING = 5, 3  # Trials.
 _MOST_PROPOSALS = 100
-_NOT_IN_A_PRESET = ("logdir", "seed", "track", "allow_code")
+_NOT_IN_A_PRESET = ("seed", "logdir", "track", "allow_code")
+
+
+class Range(NamedTuple):
+    """What a search may try for a flag: a `choice` of `values`, or `(log)uniform` between two."""
+
+    kind: str
+    values: list[Any]
+
+    def distribution(self) -> Any:
+        """Returns Optuna's distribution. A choice, of any type, is drawn by its index."""
+        from optuna import distributions
+
+        if self.kind == "choice":
+            return distributions.CategoricalDistribution(range(len(self.values)))
+        is_whole = isinstance(self.values[0], int)
+        kind = distributions.IntDistribution if is_whole else distributions.FloatDistribution
+        return kind(self.values[0], self.values[1], log=self.kind == "loguniform")
+
+    def value_of(self, drawn: Any) -> Any:
+        """Returns the flag's value for a draw, with four digits, which keep a preset readable."""
+        if self.kind == "choice":
+            return self.values[drawn]
+        low, high = self.values
+        return drawn if isinstance(drawn, int) else min(max(float(f"{drawn:.4g}"), low), high)
+
+
+def _settings_of(space: Mapping[str, Range], drawn: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags' values for what Optuna has drawn."""
+    return {key: space[key].value_of(value) for key, value in drawn.items()}
+
+
+def _range_of(key: str, text: str, settings: type[LoopConfig]) -> Range:
+    """Reads one `--search`. A flag that takes whole numbers gets whole numbers."""
+    if text.startswith("["):
+        return Range("choice", listed("search", key, text))
+    found = re.fullmatch(r"((?:log)?uniform)\s*\(([^,]*),([^,]*)\)", text)
+    if not found:
+        raise UsageError(f"--search {key} cannot be {text!r}: it should be written {_FORM}.")
+    kind, low, high = found[1], number(found[2]), number(found[3])
+    if not (0 if kind == "loguniform" else -math.inf) < low < high:
+        first = "above 0 and " * (kind == "loguniform")
+        raise UsageError(f"--search {key} needs two numbers, the first {first}below the second.")
+    annotation: Any = settings.model_fields[key].annotation
+    if '"integer"' not in json.dumps(pydantic.TypeAdapter(annotation).json_schema()):
+        return Range(kind, [low, high])
+    if not (low.is_integer() and high.is_integer()):
+        raise UsageError(f"--search {key} needs whole numbers, as that flag does.")
+    return Range(kind, [int(low), int(high)])
 
 
 class Pruned(RunError):
@@ -58,7 +107,7 @@ class Record(pydantic.BaseModel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return settings_of(self.space, self.drawn)
+        return _settings_of(self.space, self.drawn)
 
     @property
     def score(self) -> float:
@@ -69,7 +118,7 @@ class Record(pydantic.BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """`chosen` are the flags of every trial, with their presets applied."""
+    """A search in `root`. `chosen` are the flags of every trial, with their presets applied."""
 
     root: Path
     chosen: dict[str, Any]
@@ -81,9 +130,13 @@ class Search:
         """Refuses what cannot work, the ends of each range included, and writes nothing."""
         if not importlib.util.find_spec("optuna"):
             raise UsageError("--search needs an extra: pip install '.[search]' in the checkout.")
-        chosen, texts = command.with_presets(given), texts_of(options.search)
+        chosen, texts = (
+            command.with_presets(given),
+            dict(assignments("search", options.search, _FORM)),
+        )
         require_free("search", texts, given, [agent := versions.named_in(chosen)])
-        search = cls(root, chosen, options, space_of(texts, versions.CONFIGS[agent]))
+        space = {key: _range_of(key, texts[key], versions.CONFIGS[agent]) for key in sorted(texts)}
+        search = cls(root, chosen, options, space)
         for key, (_, values) in search.space.items():
             for value in values:
                 _require_scores(command.resumed_config({}, chosen | {key: value}), options)
@@ -108,9 +161,6 @@ class Search:
         left = (index for index in range(self.options.trials or 0) if index not in ended)
         return {self._name(index): functools.partial(self._run, index) for index in left}
 
-    def begin(self) -> None:
-        self._path(0).parent.mkdir(exist_ok=True)
-
     def conclude(self, say: Callable[[str], None]) -> str | None:
         """Lists the trials, and writes the best one's settings as a preset; or returns why not."""
         records = self._records()
@@ -133,10 +183,10 @@ class Search:
         return None
 
     def _goal(self) -> dict[str, Any]:
-        """The flags as JSON values, without those of the machine and the logs."""
+        """Returns the flags as JSON values, without those of the machine and the logs."""
         config = command.resumed_config({}, self.chosen)
         scored = {"steps", "updates", "eval_every", "stop_at_return"}
-        free = set(config.INCIDENTAL_SETTINGS) - scored | self.space.keys()
+        free = set(config.tagged(*INCIDENTAL)) - scored | self.space.keys()
         named = {
             key: value for key, value in config.stored().items() if key in self.chosen.keys() - free
         }
@@ -163,12 +213,13 @@ class Search:
         return records
 
     def _save(self, index: int, record: Record) -> None:
+        self._path(index).parent.mkdir(exist_ok=True)
         storage.write_json(
             self._path(index), SEARCH_TRIAL, record.model_dump(mode="json"), indent=1
         )
 
     def _runs(self, name: str, settings: Mapping[str, Any]) -> dict[str, Trial]:
-        """By task and seed. With remedies, a score would not be that of the settings."""
+        """Returns a trial's runs by task and seed, without remedies, which alter the settings."""
         flags = {"remedies": False} | self.chosen | dict(settings)
         trials = trials_of(self.root, {name: flags}, self.options).values()
         return {f"{trial.config.task} {trial.config.seed}": trial for trial in trials}
@@ -196,7 +247,7 @@ class Search:
         self._save(index, record)
 
     def _proposed(self, index: int) -> dict[str, Any] | None:
-        """Those that were pruned rank below the finished ones, and those that failed below all."""
+        """Asks Optuna for new values. Pruned trials rank below finished ones, and failed last."""
         optuna = _optuna()
         seed = seeds.integer(int(self.chosen.get("seed", 0)), "search", index)
         sampler = optuna.samplers.TPESampler(n_startup_trials=_AT_RANDOM, seed=seed)
@@ -220,15 +271,15 @@ class Search:
         return next((x for x in proposals if x not in tried and self._can_work(x)), None)
 
     def _can_work(self, drawn: Mapping[str, Any]) -> bool:
-        """Not every number in a range may, as when a size must be a multiple of another."""
+        """Whether the drawn settings are valid: a size may have to be a multiple of another."""
         try:
-            command.resumed_config({}, self.chosen | settings_of(self.space, drawn))
+            command.resumed_config({}, self.chosen | _settings_of(self.space, drawn))
         except UsageError:
             return False
         return True
 
     def _pruning(self, name: str, trial: Trial, link: sweeps.Link) -> sweeps.Link:
-        """A link that stops the run once an evaluation has shown it to be behind."""
+        """Returns a link that stops the run once an evaluation has shown it to be behind."""
         is_behind = False
 
         def report(line: str) -> None:
@@ -244,7 +295,7 @@ class Search:
         return dataclasses.replace(link, report=report, check_stop=check_stop)
 
     def _is_behind(self, name: str, trial: Trial) -> bool:
-        """By the median rule, once a third of the run is done, and until its last evaluation."""
+        """Whether the median rule prunes a run, after its first third and before its end."""
         optuna, config, curve = _optuna(), trial.config, _evaluations(trial)
         last = (config.updates or config.steps) // config.eval_every
         pruner = optuna.pruners.MedianPruner(_BEFORE_PRUNING, n_warmup_steps=math.ceil(last / 3))
@@ -269,7 +320,7 @@ def _require_scores(config: LoopConfig, options: SweepConfig) -> None:
 
 
 def _evaluations(trial: Trial) -> dict[int, float]:
-    """The mean return of each so far, by its step in units of `eval_every`."""
+    """Returns the mean return of each evaluation so far, by its step in units of `eval_every`."""
     path = trial.config.logdir / "metrics.jsonl"
     curve = Log(path, ["test/return"]).curve("step", "test/return") if path.exists() else None
     if not curve:

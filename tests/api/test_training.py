@@ -119,7 +119,7 @@ def test_stop_at_return_ends_a_run_for_good_and_trackers_need_asking(tmp_path, m
 def test_a_tracker_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
     released, warnings = threading.Event(), []
     monkeypatch.setitem(trackers._TRACKERS, "wandb", lambda *_: released.wait())
-    monkeypatch.setattr(trackers, "PATIENCE", 0.1)
+    monkeypatch.setattr(trackers, "TIMEOUT", 0.1)
     mirror = trackers.Mirror("wandb", tmp_path, {}, warnings.append)
     mirror.metrics(1, {"loss": 1.0})
     mirror.close(has_failed=False)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf import systems
+from dreamer_tf.engine import stored_run
 from dreamer_tf.engine.diagnosis import SmokeTest
-from dreamer_tf.engine.loop import system as dreamer
+from dreamer_tf.engine.loop.stored_run import smoke_test as default_smoke_test
 from dreamer_tf.engine.start import warnings_on
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import NumericalFault, RunError
@@ -21,7 +21,7 @@ _TIMED_UPDATES = 10
 
 
 def results(is_reference: bool) -> Iterator[dict[str, Any]]:
-    """The machine, then each agent, then on a GPU the time. The reference uses the CPU."""
+    """Yields the machine, then each agent, then on a GPU the time. The reference uses the CPU."""
     renderer = None if is_reference else _renderer()
     device = runtime.start(devices="cpu" if is_reference else "auto")
     capability = ", compute capability {}.{}".format(*device.capability) if device.gpu else ""
@@ -31,18 +31,18 @@ def results(is_reference: bool) -> Iterator[dict[str, Any]]:
         "renderer": renderer,
         "warnings": list(warnings_on(device)),
     }
-    for name, build in systems.smoke_tests().items():
+    for name, build in stored_run.smoke_tests().items():
         try:
             yield {"agent": name, **tried(build(), device.gpu)}
         except Exception as error:  # The others may yet work, which says much about the cause.
             yield {"agent": name, "error": f"{type(error).__name__}: {error}"}
     if device.gpu:
         runtime.set_precision(precision := device.default_precision())
-        yield {"precision": precision, "seconds": _update_seconds(dreamer.smoke_test({}))}
+        yield {"precision": precision, "seconds": _update_seconds(default_smoke_test({}))}
 
 
 def tried(smoke_test: SmokeTest, xla: bool) -> dict[str, Any]:
-    """An update's metrics, and whether a NaN in a weight is refused and changes nothing."""
+    """Returns an update's metrics, and whether a NaN weight is refused and changes nothing."""
     from dreamer_tf.guard.update.learner import Learner
 
     learner, rng = Learner(smoke_test.agent, 0, xla=xla), np.random.default_rng(0)
