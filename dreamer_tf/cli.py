@@ -81,21 +81,16 @@ def _sweep(arguments: Sequence[str]) -> None:
     # Only a first word can be its folder, or the `1` of `--seeds 0 1` would become that.
     begins_with_folder = arguments and not arguments[0].startswith("-")
     given = line.parse_with_folder(arguments) if begins_with_folder else line.parse(arguments)
-    if given.pop("help", False):
-        print(_SWEEP_USAGE, CommandLine([SweepConfig, Consent], None).help(), sep="\n")
-        return
-    own = {name: given.pop(name) for name in SweepConfig.model_fields if name in given}
-    sweep.run(given, SweepConfig.from_values(own))
+    if not CommandLine([SweepConfig, Consent]).shows_help(given, _SWEEP_USAGE):
+        options = SweepConfig.from_values(SweepConfig.pop_fields(given))
+        sweep.run(given, options)
 
 
 def _imagine(arguments: Sequence[str]) -> None:
-    line = CommandLine([RunFlags, forecasts.ImagineOptions], None)
-    flags = line.parse_with_folder(arguments)
-    if flags.pop("help", False):
-        print(_IMAGINE_USAGE, line.help(), sep="\n")
-        return
-    own = {name: flags.pop(name) for name in forecasts.ImagineOptions.model_fields if name in flags}
-    forecasts.show(flags, forecasts.ImagineOptions.from_values(own))
+    line = CommandLine([RunFlags, kind := forecasts.ImagineOptions])
+    if not line.shows_help(flags := line.parse_with_folder(arguments), _IMAGINE_USAGE):
+        options = kind.from_values(kind.pop_fields(flags))
+        forecasts.show(flags, options)
 
 
 def _plot(arguments: Sequence[str]) -> None:

@@ -27,7 +27,6 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import summary
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings import flag_files
 from dreamer_tf.settings.flags import CommandLine
 
 _Options = TypeVar("_Options", bound=CheckpointChoice)
@@ -85,10 +84,8 @@ def _export(words: Sequence[str]) -> None:
 
 
 def _status(words: Sequence[str]) -> None:
-    line = CommandLine([StatusOptions], None)
-    flags = line.parse_with_folder(words)
-    if flags.pop("help", False):
-        print(_STATUS_USAGE, line.help(), sep="\n")
+    line = CommandLine([StatusOptions])
+    if line.shows_help(flags := line.parse_with_folder(words), _STATUS_USAGE):
         return
     options = StatusOptions.from_values(flags)
     runs = [summary.summary(folder) for folder in summary.runs_below(options.logdir)]
@@ -99,11 +96,10 @@ def _status(words: Sequence[str]) -> None:
 
 
 def _diagnose(words: Sequence[str]) -> None:
-    words = list(flag_files.expanded(words))
-    if {"-h", "--help"} & set(words):
+    given, words = CommandLine([Consent]).parse_with_words(words)
+    if given.pop("help", False):
         print(_DIAGNOSE_USAGE)
         return
-    given, words = CommandLine([Consent], None).parse_with_words(words)
     if len(words) != 1:
         raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
     incident = incidents.read(folder := Path(os.path.expanduser(words[0])))
@@ -129,16 +125,13 @@ def _version(_: Sequence[str]) -> None:
 def _read(
     kind: type[_Options], usage: str, words: Sequence[str]
 ) -> tuple[type[StoredRun], dict[str, Any], _Options] | None:
-    """The run's system, the other flags, and the verb's own; or None after the help."""
+    """Returns the run's system, the other flags and the verb's own, or None after the help."""
     abbreviated = [*kind.model_fields, *RunFlags.model_fields]
     line = CommandLine([kind, RunFlags, *versions.all_configs()], (), abbreviated)
     flags = line.parse_with_folder(words)
-    if flags.pop("help", False):
-        print(usage, CommandLine([RunFlags, kind], None).help(), sep="\n")
+    if CommandLine([RunFlags, kind]).shows_help(flags, usage):
         return None
-    options = kind.from_values(
-        {name: flags.pop(name) for name in kind.model_fields if name in flags}
-    )
+    options = kind.from_values(kind.pop_fields(flags))
     if "logdir" in (own := command.with_own_files(flags)):
         flags["logdir"] = own["logdir"]
     system = system_in(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from dreamer_tf import cli
-from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop import session
 from dreamer_tf.errors import Interrupted, RunError, Unrecoverable
 from dreamer_tf.runs.metrics import MetricsFile
 from tests.deploy.support import dreamer
@@ -39,7 +39,7 @@ def runs(monkeypatch):
             link.report(f"Step {step}")
 
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.setattr(system, "train", train)
+    monkeypatch.setattr(session, "train", train)
     return begun
 
 
@@ -84,12 +84,12 @@ def test_a_search_in_which_all_fail_says_why_and_one_without_optuna_names_it(
 def test_only_settings_that_can_work_are_tried_and_a_crash_costs_no_preset(
     runs, tmp_path, monkeypatch
 ):
-    def train(config, link, healthy=system.train):
+    def train(config, link, healthy=session.train):
         if config.logdir.parent.name == "m_001":
             raise RunError("Out of memory.")
         healthy(config, link)
 
-    monkeypatch.setattr(system, "train", train)
+    monkeypatch.setattr(session, "train", train)
     flags = {
         "agent": "v3",
         "tasks": "gym_Pendulum-v1",
@@ -111,7 +111,7 @@ def test_trials_rank_by_means_and_need_a_score_at_their_end(runs, tmp_path, monk
         for score in episodes[config.batch_size]:
             log.write(90, {"test/unscored": 1} if score is None else {"test/return": score})
 
-    monkeypatch.setattr(system, "train", train)
+    monkeypatch.setattr(session, "train", train)
     words = "sweep", "--search", "batch_size=[2,3,4]", "--trials=3"
     assert dreamer(*words, logdir=tmp_path, **FLAGS) == 0
     shown = capsys.readouterr().out

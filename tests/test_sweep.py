@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dreamer_tf.engine.loop import system
+from dreamer_tf.engine.loop import session
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune
 from tests.deploy.support import SMALL, dreamer, files_of
@@ -80,7 +80,7 @@ def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, mon
 
 def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.setattr(system, "train", lambda config, link: configs.append(config))
+    monkeypatch.setattr(session, "train", lambda config, link: configs.append(config))
     configs, grids = [], ["--grid", "batch_size=[2, 3]", "--grid", "horizon=[4]"]
     flags = {"logdir": tmp_path, "task": "gym_Pendulum-v1", "configs": "debug", "Q_lr": 0.5}
     assert dreamer("sweep", *grids, agents="v3,sac", seeds="0-1, 7", **flags) == 0
@@ -100,7 +100,7 @@ def test_agents_and_grids_name_their_methods_and_status_lists_them(tmp_path, mon
 def test_a_grid_over_presets_takes_the_agent_that_each_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.setattr(system, "train", lambda config, link: configs.append(config))
+    monkeypatch.setattr(session, "train", lambda config, link: configs.append(config))
     configs, grids = [], ["--grid", "Q_lr=[0.5]", "--grid", "configs=[a.yaml, b.yaml]"]
     Path("a.yaml").write_text("agent: sac")
     Path("b.yaml").write_text("agent: v3")

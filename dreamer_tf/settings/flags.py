@@ -18,7 +18,7 @@ from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings import flag_files, presets
 from dreamer_tf.settings.schema import Repeated, Settings
 
-BOOLEANS = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "false"),
 }
@@ -93,30 +93,29 @@ class CommandLine:
         text = self._flags.get_help(include_special_flags=False).split("\n", 2)[-1]
         return re.sub(r"--([\w\[\]]+)", lambda flag: self._written(flag[1]), text)
 
+    def shows_help(self, given: dict[str, Any], usage: str) -> bool:
+        """Removes `help` from the `given` flags, and if it was set prints `usage` and the flags."""
+        if is_wanted := given.pop("help", False):
+            print(usage, self.help(), sep="\n")
+        return is_wanted
+
     def parse(self, arguments: Sequence[str], advice: str = _ADVICE) -> dict[str, Any]:
         """Returns the flags that were given, by name. The last mention wins; `configs` add up.
 
         Args:
             advice: What to say to a word before the first flag.
         """
-        self._flags.unparse_flags()
-        for name, value in self.tokens(arguments, has_words=False):
+        tokens = list(self.tokens(arguments, has_words=False))
+        for name, value in tokens:
             if not name:
                 raise UsageError(f"Unexpected argument {value!r}. {advice}")
-            self._flags[name].parse(value)
             advice = f"{self._written(name)} takes one value."
-        return self._given()
+        return self._values(tokens)
 
     def parse_with_words(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         """Parses the flags, and also returns the words that belong to none."""
-        self._flags.unparse_flags()
-        words = []
-        for name, value in self.tokens(arguments, has_words=True):
-            if name:
-                self._flags[name].parse(value)
-            else:
-                words.append(value)
-        return self._given(), words
+        tokens = list(self.tokens(arguments, has_words=True))
+        return self._values(tokens), [word for name, word in tokens if not name]
 
     def parse_with_folder(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Parses the flags, and takes one word that belongs to none as `logdir`."""
@@ -175,7 +174,10 @@ class CommandLine:
         if self._rest and arguments[cut:]:
             yield self._rest, list(arguments[cut + 1 :])
 
-    def _given(self) -> dict[str, Any]:
+    def _values(self, tokens: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        self._flags.unparse_flags()
+        for name, value in (token for token in tokens if token[0]):
+            self._flags[name].parse(value)
         known = (self._flags[name] for name in self._flags)
         return {flag.name: flag.value for flag in known if flag.present}
 
@@ -230,14 +232,14 @@ class CommandLine:
         if self._flags[name].boolean:
             following = pending[0] if pending else "-"
             is_apart = following.startswith("-") or (
-                has_words and following.lower() not in BOOLEANS
+                has_words and following.lower() not in _BOOLEANS
             )
             if value is None:
                 value = "true" if is_apart else pending.pop(0)
-            if value.lower() not in BOOLEANS:
+            if value.lower() not in _BOOLEANS:
                 written = self._written(name)
                 raise UsageError(f"{written} cannot be {value!r}: it should be True or False.")
-            return BOOLEANS[value.lower()]
+            return _BOOLEANS[value.lower()]
         words, is_list = [] if value is None else [value], name in self._lists
         # Only two dashes end a value. argparse would take the `-1e3` of `--ylim -1e3 0` for a flag.
         while pending and not pending[0].startswith("--") and (is_list or not words):

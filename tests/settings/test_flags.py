@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.engine.loop.saved import require_same
+from dreamer_tf.engine.loop.changes import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.flags import CommandLine
@@ -224,7 +224,7 @@ def test_a_run_without_a_render_quality_has_the_full_one():
     stored = RunFolder(ROOT / "tests/data/release/v1").saved_settings()
     draft = parse("--task gym_CartPole-v1 --render_quality draft")
     with pytest.raises(UsageError, match="made with --render_quality full"):
-        require_same(draft, stored, draft.EPISODE_SETTINGS, "episodes")
+        require_same(draft, stored, draft.tagged(Tag.EPISODES), "episodes")
 
 
 def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):

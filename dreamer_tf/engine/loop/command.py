@@ -19,7 +19,7 @@ _NEVER_STORED = LoopConfig.tagged(Tag.COMMAND)
 
 
 def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`configs` names presets, which the other values beat."""
+    """Returns the given values over those of the presets that `configs` names."""
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
@@ -31,7 +31,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_own_files(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given values, over those of the user's own files among the presets."""
+    """Returns the given values over those of the user's own files among the presets."""
     return presets.load(versions.DEFAULT, presets.own_files(_presets_in(given))) | dict(given)
 
 
@@ -45,7 +45,7 @@ def is_true(flag: object) -> bool:
 
 
 def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
-    """`chosen` beats the settings that its `logdir` holds. Refuses code that only those name."""
+    """Resolves `chosen` over its `logdir`'s settings, and refuses code that only those name."""
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     changes.require_same_start(config, saved)
@@ -62,8 +62,7 @@ def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dic
         source = AgentCheckpoint.find(config.logdir, str(path.absolute()), lambda _: None)
     except UsageError:  # Loading the weights names what is wrong.
         return {}
-    names = {*config.tagged(Tag.INHERITED), "normalize_observations"} - chosen.keys()  # MOVING
-    names &= type(config).model_fields.keys()  # MOVING
+    names = set(config.tagged(Tag.INHERITED)) - chosen.keys()
     settings = {name: value for name, value in source.settings.items() if name in names}
     needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
     if source.spec and needs_bounds and not config.action_bounds:
@@ -93,7 +92,7 @@ def require_consent(
 
 
 def _code_of(settings: Mapping[str, Any], factory: Factory | None = None) -> consent.Code:
-    """A `factory` runs in place of the task, so it is what goes on record."""
+    """Describes the code that the settings name, or the `factory` that runs in its place."""
     task = task_name_of(factory) if factory else str(settings.get("task"))
     parts = {"task": task} | {key: settings.get(key) for key in ("env_kwargs", "eval_env_kwargs")}
     return consent.Code.of_task(task, parts)
@@ -102,7 +101,7 @@ def _code_of(settings: Mapping[str, Any], factory: Factory | None = None) -> con
 def resumed_config(
     saved: Mapping[str, Any], chosen: Mapping[str, Any], *, to_train: bool = True
 ) -> LoopConfig:
-    """`chosen` over the `saved` settings. Unless it is `to_train`, an offline run needs no end."""
+    """Resolves `chosen` over the `saved` settings. Only `to_train` must an offline run end."""
     before, now = versions.named_in(saved), versions.named_in({**saved, **chosen})
     # A user's class may move, as from a notebook into a module. Its weights must still fit.
     if saved and before != now and not (versions.is_users(before) and versions.is_users(now)):
@@ -142,7 +141,7 @@ def resumed_config(
 
 
 def _unbeaten(config: LoopConfig, repeated: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored `eval_env_kwargs` that the given `env_kwargs` do not beat.
+    """Returns the stored `eval_env_kwargs` that the given `env_kwargs` do not beat.
 
     Args:
         repeated: The run's settings, if it trains on. To repeat an option then changes nothing.
@@ -153,7 +152,7 @@ def _unbeaten(config: LoopConfig, repeated: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> bool:
-    """Resuming with `--logdir` alone must not set a robot moving, but naming its steps does."""
+    """Whether an offline run goes online: never by `--logdir` alone, lest a robot move."""
     if not stored.get("offline") or "updates" in chosen:
         return False
     if "offline" in chosen:
@@ -162,7 +161,7 @@ def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> boo
 
 
 def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the run in the chosen `logdir`. Refuses another system's folder."""
+    """Returns the settings of the run in the chosen `logdir`. Refuses another system's."""
     agent, settings = (folder := RunFolder(logdir_in(chosen))).saved()
     if not versions.is_users(agent):
         folder.require_agent(agent, *versions.CONFIGS)

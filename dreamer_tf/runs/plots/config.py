@@ -133,7 +133,4 @@ def read_config(arguments: Sequence[str]) -> PlotConfig | None:
     """Returns the settings, or prints the help and returns None."""
     line = CommandLine([PlotConfig], spaced=True)
     given = line.parse(arguments, advice="Folders go after --indir.")
-    if given.pop("help", False):
-        print(_USAGE, line.help(), sep="\n")
-        return None
-    return PlotConfig.from_values(given)
+    return None if line.shows_help(given, _USAGE) else PlotConfig.from_values(given)
