@@ -278,6 +278,7 @@ def test_a_newer_record_is_refused_and_a_damaged_one_counts_for_nothing(tmp_path
 
 @pytest.mark.exports
 @pytest.mark.slow
+@pytest.mark.eager
 def test_an_own_trial_needs_no_flag_and_anyones_exports_without_its_code(tmp_path, monkeypatch):
     options = "--set=environment_params.training.kwargs"
     flags = ["--domain=tests.own_envs:Arm", "--task=v0", "--total-steps=20", f"{options}.bonus=1"]

@@ -125,6 +125,8 @@ def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, caps
     assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags) == 0
     assert len(runs) == 1
     assert "trial_000: Q_lr=1.749e-05: return -86.98." in capsys.readouterr().out
+    assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags | {"tau": 0.5}) == 2
+    assert "begun with another --tau" in capsys.readouterr().err
     (tmp_path / "search/trial_000.json").write_text('{"version": 3}')
     assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags) == 2
     assert "version 3" in capsys.readouterr().err

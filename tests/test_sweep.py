@@ -59,6 +59,7 @@ def test_two_nodes_finish_and_plot_although_a_trial_is_killed(tmp_path, two_node
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     flags = SMALL | {"logdir": tmp_path, "tasks": BRIEF, "pretrain": 0, "train_steps": 0}
