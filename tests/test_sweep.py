@@ -206,7 +206,8 @@ def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
     """
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "SLURM_ARRAY_TASK_ID": "5", "SLURM_ARRAY_JOB_ID": "77"}
-    flags = as_arguments(SMALL | {"observation": "state", "time_limit": 20})
+    small = {"agent": "sac", "configs": "debug", "prefill": 20, "steps": 40, "time_limit": 20}
+    flags = as_arguments(small)
     command = ["bash", "-c", stand_ins + script, "job", *flags]
     assert [subprocess.call(command, cwd=tmp_path, env=env) for _ in range(2)] == [138, 0]
     assert (tmp_path / "requests").read_text() == "requeue 77_5\n"
