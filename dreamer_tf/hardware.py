@@ -15,7 +15,7 @@ def cpu_features() -> frozenset[str]:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """Returns the physical memory, or the limit of a container or cluster job if that is less."""
+    """Returns the physical memory, or a container's or cluster job's limit if that is less."""
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
 
 

@@ -55,7 +55,7 @@ class Console:
 
 
 def markdown(rows: Sequence[Sequence[str]], words: int) -> str:
-    """Formats a table below its header row. The first `words` columns are text, the rest numbers."""
+    """Formats rows below their header. The first `words` columns are text, the rest numbers."""
     rows = [[cell.replace("|", r"\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

@@ -79,7 +79,7 @@ def as_run_error(error: BaseException) -> RunError:
 
 
 def gist(error: RunError) -> str:
-    """Returns an error's last line that is not indented, which in a traceback names the exception."""
+    """Returns an error's last unindented line, which in a traceback names the exception."""
     return next((line for line in reversed(str(error).splitlines()) if line[:1].strip()), "")
 
 

@@ -201,11 +201,10 @@ class Search:
     def _records(self) -> dict[int, Record]:
         records = {}
         for path in sorted(self._path(0).parent.glob("*.json")):
-            number = path.stem.rpartition("_")[2]
-            if number.isdecimal() and path == self._path(int(number)):
+            digits = path.stem.rpartition("_")[2]
+            if digits.isdecimal() and path == self._path(index := int(digits)):
                 try:
-                    record = storage.read_json(path, SEARCH_TRIAL, Record.model_validate)
-                    records[int(number)] = record
+                    records[index] = storage.read_json(path, SEARCH_TRIAL, Record.model_validate)
                 except storage.DamagedFile:
                     raise UsageError(
                         f"{path} is damaged. Remove it, and that trial's runs."
@@ -305,8 +304,8 @@ class Search:
                 earlier = {"value": record.score, "intermediate_values": record.curves[name]}
                 study.add_trial(optuna.trial.create_trial(**earlier))
         asked = study.ask()
-        for number, score in curve.items():
-            asked.report(score, number)
+        for evaluation, score in curve.items():
+            asked.report(score, evaluation)
         return max(curve, default=last) < last and asked.should_prune()
 
 

@@ -53,6 +53,7 @@ def _search_trial_2(record: dict[str, Any]) -> dict[str, Any]:
 
 SETTINGS = [unchanged, _settings_3]  # settings.json, and with it the layout and metrics.jsonl.
 STATUS = [unchanged]  # status.json. Version 1 also lists the rows that were set aside.
+EXPERIMENT = [unchanged]  # experiment.json and trial.json, and with them the layout and results.
 SEARCH_TRIAL = [_search_trial_2]  # search/trial_000.json
 TRACKER = ()  # wandb.json and mlflow.json
 CONSENT = ()  # A record of code that the user has named.

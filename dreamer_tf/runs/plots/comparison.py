@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.plots import overall
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, Panel
 
@@ -69,7 +68,7 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
 
 
 def _end(ends: Sequence[float]) -> float:
-    """Returns the full length of runs with these `ends`: the longest's, unless that is an exception."""
+    """Returns the full length of runs with these `ends`: the longest's, unless it stands alone."""
     longest, *others = sorted(ends, reverse=True)
     together = [end for end in others if end >= tenth_before(others[0])]
     is_exception = len(together) >= _USUAL and others[0] < tenth_before(longest)

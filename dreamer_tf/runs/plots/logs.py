@@ -54,7 +54,7 @@ _SYNONYMS = (
 
 
 class _Column:
-    """A column's cells that are not empty, by the number of their row. One that is no number is NaN."""
+    """A column's filled cells, by the number of their row. One that is no number is NaN."""
 
     def __init__(self) -> None:
         self.rows, self.values = array.array("I"), array.array("d")
