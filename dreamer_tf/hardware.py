@@ -15,12 +15,12 @@ def cpu_features() -> frozenset[str]:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """Returns the physical memory, or a container's or cluster job's limit if that is less."""
+    """Returns the physical memory, or a container's or cluster job's limit if less."""
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Yields the memory limits of this process's cgroup and of those above it, in either version."""
+    """Yields the memory limits of this process's cgroup and those above it, in either version."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else []:
         _, controller, name = line.split(":", 2)

@@ -16,13 +16,6 @@ from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.migrations.settings import SETTINGS
 
-# Settings that say where a run takes place, how long it goes on and what it records.
-CIRCUMSTANCES = (
-    "steps", "eval_every", "eval_episodes", "log_every", "log_scalars", "log_images",
-    "gpu_growth", "devices", "parallel", "env_timeout", "replay_memory", "stop_at_return",
-    "updates",
-)  # fmt: skip
-
 
 @contextlib.contextmanager
 def locked(path: Path, flag: str) -> Iterator[None]:

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-from dreamer_tf.runs.folder import RunFolder
-
 CSV_HEADER = "total_timestep,evaluation/episode-reward-mean\n"
 
 
@@ -17,7 +15,8 @@ def dreamer(folder, points, **settings):
     lines = (json.dumps({"step": x, "test/return": y}) + "\n" for x, y in points)
     write(f"{folder}/metrics.jsonl", "".join(lines))
     if settings:
-        RunFolder(Path(folder)).save_settings("v1", settings)
+        document = {"version": 1, "agent": "v1", "settings": settings}  # Which may lack switches.
+        write(f"{folder}/settings.json", json.dumps(document))
 
 
 def trial(folder, points, seed=0, tau=0.005, environment=("gym", "Hopper", "v5"), **config):

@@ -14,7 +14,6 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.devices import AUTO, EVERY_GPU, parse_devices
 from dreamer_tf.replay.datasets.sources import MINARI
-from dreamer_tf.runs.folder import CIRCUMSTANCES
 from dreamer_tf.settings.schema import (
     Amount,
     Count,
@@ -43,26 +42,9 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     """An agent's settings extend these."""
 
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
-    # A run folder's episodes and weights only make sense under the values that made them.
-    EPISODE_SETTINGS: ClassVar[tuple[str, ...]] = (
-        "task",
-        "action_repeat",
-        "camera",
-        "render_quality",
-        "action_bounds",
-    )
-    WEIGHT_SETTINGS: ClassVar[tuple[str, ...]] = ()
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
-    SWITCHES: ClassVar[Mapping[str, Any]] = {}  # MOVING
     CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
-    # A sweep may be resumed with other values of these.
-    INCIDENTAL_SETTINGS: ClassVar[tuple[str, ...]] = (
-        *CIRCUMSTANCES,
-        "precision",
-        "tf32",
-        *GuardConfig.model_fields,
-    )
 
     agent: Annotated[str, Tag.WEIGHTS]
     logdir: Annotated[UserPath, Tag.COMMAND] = Path()

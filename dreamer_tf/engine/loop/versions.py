@@ -44,10 +44,6 @@ def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
     return agent
 
 
-def with_switches(saved: Mapping[str, Any]) -> dict[str, Any]:  # MOVING
-    return dict(saved)
-
-
 def config_from(values: Mapping[str, Any]) -> LoopConfig:
     kind = CONFIGS[agent := named_in(values)]
     for name in (name for name in values if name not in kind.model_fields):
