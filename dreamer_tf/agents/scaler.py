@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.features import Fields, symexp, symlog
+from dreamer_tf.agents.features import symexp, symlog
 from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.replay.episode_files import Episode
@@ -19,10 +19,8 @@ _FAR = 30  # Median absolute deviations, which are 20 standard deviations of a G
 class Scaler(Watched):
     """Standardises `[..., features]`, then takes a symmetric logarithm, for what outgrows that."""
 
-    def __init__(self, observations: Mapping[str, ObservationSpec] | Fields) -> None:
+    def __init__(self, observations: Mapping[str, ObservationSpec]) -> None:
         super().__init__("scaler")
-        if isinstance(observations, Fields):  # TEMPORARY
-            observations = observations.others
         self._observations = list(observations.items())
         self.features = _Standardise(sum(each.size for each in observations.values()))
         self.built = True

@@ -67,10 +67,6 @@ class ObservationSpec:
             return cls("image", shape, dtype, axis, max(1, int(space.high.max())), sides=sides)
         return cls("numbers", shape, dtype)
 
-    @classmethod
-    def of(cls, *arguments: Any) -> Self:  # TEMPORARY
-        return cls.from_gym(*arguments)
-
     @property
     def is_image(self) -> bool:
         return self.kind == "image"
@@ -192,10 +188,6 @@ class Actions:
             parts[path] = ActionPart(path, array.shape, array.dtype, len(low))
             low, high, counts = low + array.low, high + array.high, counts + array.counts
         return cls((len(low),), "float64", low, high, counts, tuple(map(parts.__getitem__, arrays)))
-
-    @classmethod
-    def of(cls, *arguments: Any) -> Self:  # TEMPORARY
-        return cls.from_gym(*arguments)
 
     @classmethod
     def from_sizes(cls, continuous: int, counts: Sequence[int] = ()) -> Self:
@@ -331,7 +323,7 @@ class Spec:
 
     Attributes:
         observations: Those that are learnt from, by key. Their order is kept.
-        has_mask: Whether the environment says at each step which choices are allowed.
+        has_mask: Whether the environment may forbid choices, so that a policy needs its mask.
     """
 
     observations: dict[str, ObservationSpec]
@@ -395,16 +387,6 @@ class Spec:
             raise UsageError(f"The environment has {self.outline}, but {theirs} {other.outline}.")
 
     # TEMPORARY
-    stored, require_like = to_json, require_compatible
-
-    @classmethod
-    def of(cls, *arguments: Any) -> Self:
-        return cls.from_gym(*arguments)
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return cls.from_json({"observations": stored.get("sensors"), **stored})
-
     @property
     def sensors(self) -> dict[str, ObservationSpec]:
         return self.observations

@@ -77,8 +77,6 @@ class Task:
     obeys_masks: bool = False
     takes_any_actions: bool = False
 
-    filmed = property(lambda self: self.records_video)  # TEMPORARY
-
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
         return dataclasses.replace(
@@ -120,12 +118,7 @@ def task_name_of(factory: Factory) -> str:
 
 
 def find_task(
-    config: TaskConfig,
-    seed: int,
-    factory: Factory | None = None,
-    *,
-    records_video: bool = False,
-    filmed: bool = False,
+    config: TaskConfig, seed: int, factory: Factory | None = None, *, records_video: bool = False
 ) -> Task:
     """Returns the task that `config` names, or raises a `UsageError` with the nearest match.
 
@@ -134,7 +127,6 @@ def find_task(
     """
     if config.task == NO_TASK and not factory:
         raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
-    records_video |= filmed  # TEMPORARY
     wanted, keys = config.wanted_observation, config.observation_keys
     sees_frames = wanted != "state" and bool(wanted or wrappers.RENDERED in (keys or ()))
     camera: int | str | None = config.camera

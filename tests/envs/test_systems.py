@@ -122,7 +122,7 @@ def test_channels_first_reach_a_convnet_as_channels_last(floats):
     with game_of(task, options) as game:
         np.testing.assert_array_equal(game.receive(None).steps["A"].observation["0"], [PICTURE])
     with game_of(task, options, find_images=False) as game:
-        assert game.behaviors["A"].sensors[0].shape == ((1440,) if floats else (3, 24, 20))
+        assert game.specs["A"].observations["0"].shape == ((1440,) if floats else (3, 24, 20))
 
 
 @pytest.mark.parametrize("task", [f"{GYM}Fussy-v0", f"{PY}Fussy"])

@@ -57,10 +57,6 @@ class Source(Protocol):
     def read(self, name: str, keys: Collection[str]) -> Recorded: ...
 
 
-def open_sources(config: Any, say: Callable[[str], None]) -> list[Source]:  # TEMPORARY
-    return [open_source(name, config.dataset_done, say) for name in config.dataset]
-
-
 def open_source(
     name: str, done: str | None = None, say: Callable[[str], None] = lambda _: None
 ) -> Source:

@@ -83,7 +83,7 @@ def test_a_folder_goes_from_offline_to_online_and_its_actions_keep_their_meaning
     data, tmp_path, capsys
 ):
     before = {path: path.read_bytes() for path in data.iterdir()}
-    flags = {"agent": "sac", "offline": True, "dataset": data, "updates": 4, "log_every": 2}
+    flags = {"agent": "sac", "offline": True, "dataset": data, "updates": 4, "log_every": 4}
     whole = Agent(TINY | flags)
     whole.train()
     Agent(TINY | flags | {"logdir": tmp_path}).train(

@@ -1,3 +1,0 @@
-"""TEMPORARY."""
-
-from dreamer_tf.envs.wrappers import MASK as MASK
