@@ -173,7 +173,7 @@ class Odd(gym.Env):
         seen, self._steps = self.reset()[0], self._steps + 1
         if self._steps == 5:
             seen["state"] *= 1e15 if self._fault == "wild" else 1
-            time.sleep(0.5 * (self._fault == "slow"))
+            time.sleep(2 * (self._fault == "slow"))
         return seen, 1, False, False, {}
 
 
