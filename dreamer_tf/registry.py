@@ -45,6 +45,8 @@ PRESET_COMMANDS = {"max": "softlearning max"}  # Where that is not `--agent`.
 PER_BEHAVIOR = "mlagents"  # The system whose logs lie one folder below its settings.json.
 TRIAL_AGENTS = "SAC or SQL"  # What a message calls the agent of a folder of `TRIALS`.
 OFFICIAL = "DreamerV3"  # The method whose official program's logs `plot` reads too.
+MASK_COMMAND = "softlearning mlagents --task"  # What trains on a task that has an action mask.
+SCALING = "ML-Agents with normalize: true, a softlearning variant with rescale_observation_range"
 
 
 def entry_point(agent: str) -> importlib.metadata.EntryPoint | None:

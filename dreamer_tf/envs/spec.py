@@ -386,11 +386,6 @@ class Spec:
         if self.outline != other.outline:
             raise UsageError(f"The environment has {self.outline}, but {theirs} {other.outline}.")
 
-    # TEMPORARY
-    @property
-    def sensors(self) -> dict[str, ObservationSpec]:
-        return self.observations
-
 
 def describe_observations(observations: Mapping[str, ObservationSpec]) -> str:
     """The line with which a run says how it reads each key."""

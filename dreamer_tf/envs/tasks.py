@@ -19,6 +19,7 @@ from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
 from dreamer_tf.envs.simulators import Factory as Factory
 from dreamer_tf.envs.spec import require_simple_actions
 from dreamer_tf.errors import UsageError
+from dreamer_tf.registry import SCALING
 
 DEFAULT_TIME_LIMIT = 1000
 _VIDEO_SIDE = 240
@@ -31,8 +32,7 @@ _LOCK = threading.Lock()
 _STATISTICS = {
     "obs_rms": (
         "so evaluations and exports would see other observations than training",
-        "Remove it, since the agents scale observations themselves (ML-Agents with normalize: "
-        "true, a softlearning variant with rescale_observation_range)",
+        f"Remove it, since the agents scale observations themselves ({SCALING})",
     ),
     "return_rms": (
         "so scores would not be the environment's own, and would differ from copy to copy",

@@ -15,6 +15,7 @@ from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import first_frame
 from dreamer_tf.envs.spec import Actions, ArraySpace, KeyPath, ObservationSpec, at, leaves, squeezed
 from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.registry import MASK_COMMAND
 
 MASK = "action_mask"  # In `info` and in observations. 1 allows an action.
 _METHOD = "action_masks"
@@ -94,7 +95,7 @@ class ActionMasks(gym.Wrapper[Any, Any, Any, Any]):
 
     def _require_obeyed(self, form: str, hiding: str) -> None:
         if not self._is_obeyed:
-            way = "Train with `softlearning mlagents --task`, which can, or hide"
+            way = f"Train with `{MASK_COMMAND}`, which can, or hide"
             raise UsageError(
                 f"{self._name} offers an action mask as {form}, but this agent cannot obey one. "
                 f"{way if self._is_discrete else 'Hide'} the mask with a wrapper that {hiding}."

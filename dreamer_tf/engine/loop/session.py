@@ -131,7 +131,7 @@ class AgentSession(Session):
             self._envs, self._spec = pools.open_all(task, config, self, say)
         else:
             self._envs, (self.config, self._spec) = Environments(), inferred(config, sources, say)
-            say(describe_observations(self._spec.sensors))
+            say(describe_observations(self._spec.observations))
         if sources and reads_data:
             repeat = self.config.action_repeat
             self._dataset = data = Dataset.of(sources, self._spec, repeat, self.check_stop, say)

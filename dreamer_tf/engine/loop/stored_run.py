@@ -174,7 +174,7 @@ def walker_spaces(config: LoopConfig) -> Spec:
 def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:
     """The agent that the flags describe, for the walker, with a random batch."""
     config = versions.config_from(command.with_presets(flags))
-    seen = (spaces := walker_spaces(config)).sensors
+    seen = (spaces := walker_spaces(config)).observations
     method, rng = versions.build(config, spaces), np.random.default_rng(0)
 
     def steps(*rows: int) -> "Batch":
