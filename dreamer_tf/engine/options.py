@@ -1,9 +1,9 @@
 """The flags that open a stored run, which are the same for every system."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -71,10 +71,6 @@ class EvaluationOptions(CheckpointChoice):
     record: UserPath | None = None
     """A folder to which the episodes are added, as files for --dataset."""
 
-    def require_no_recording(self) -> None:
-        if self.record:
-            raise UsageError("--record is only for runs that `dreamer` has trained.")
-
 
 class ExportOptions(CheckpointChoice):
     export_dir: UserPath | None = None
@@ -87,9 +83,7 @@ class ExportOptions(CheckpointChoice):
     @property
     def is_chosen(self) -> bool:
         """Whether it differs from what a run exports by itself, so that no run replaces it."""
-        return self.model_dump(exclude={"example"}) != ExportOptions().model_dump(
-            exclude={"example"}
-        )
+        return bool(self.model_dump(exclude={"example"}, exclude_defaults=True))
 
 
 with warnings.catch_warnings(action="ignore"):  # pydantic has a deprecated method named `json`.
@@ -109,10 +103,3 @@ class RunFlags(Consent):
     seed: Count = 0
     """Seeds the environment and the actions, so an export refuses it. Unset: the run's if dreamer
     trained it, or else 0."""
-
-    @classmethod
-    def alone(cls, flags: Mapping[str, Any]) -> Self:
-        """Reads the flags of a system that takes no others."""
-        if others := sorted(flags.keys() - cls.model_fields):
-            raise UsageError(f"--{others[0]} is only for runs that `dreamer` has trained.")
-        return cls.from_values(flags)

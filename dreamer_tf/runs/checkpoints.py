@@ -25,13 +25,6 @@ class Stateful(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
-def restore_parts(parts: Mapping[str, Stateful], state: Mapping[str, Any]) -> None:
-    """Restores each part from its entry. One that a checkpoint predates starts afresh."""
-    for name, part in parts.items():
-        if name in state:
-            part.restore(state[name])
-
-
 class Series:
     """A run's checkpoints, in any layout. A damaged one gives way to the one before."""
 

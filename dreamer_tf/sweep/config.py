@@ -40,7 +40,7 @@ class SweepConfig(Settings):
     """KEY=[A,B] runs a method for each value of a flag. Repeat it for all combinations."""
     method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] | None = None
     """The folder between task and seed; with agents, grid or search, the start of its name.
-    Unset: dreamer for v1 and v3, and otherwise the agent."""
+    Unset: dreamer for its versions, and otherwise the agent."""
     search: Annotated[tuple[str, ...], Repeated] = ()
     """KEY=loguniform(A,B), KEY=uniform(A,B) or KEY=[A,B] tunes a flag. Repeat it for more."""
     trials: Annotated[Size, pydantic.Field(le=10_000)] | None = None

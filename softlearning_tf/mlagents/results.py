@@ -107,8 +107,6 @@ class Results(RunFolder):
         for key in ("document", "options"):
             if self._settings.is_file() and not isinstance(saved.get(key), dict):
                 raise UsageError(f"Cannot read {self._settings}: it lacks {key!r}.")
-        if saved:  # A run that does not list it was built without.
-            saved["options"].setdefault("find_images", False)
         return saved
 
     def behaviors(self, *patterns: str) -> list[str]:

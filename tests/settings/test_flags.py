@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.engine.loop import versions
 from dreamer_tf.engine.loop.changes import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -225,6 +226,13 @@ def test_a_run_without_a_render_quality_has_the_full_one():
     draft = parse("--task gym_CartPole-v1 --render_quality draft")
     with pytest.raises(UsageError, match="made with --render_quality full"):
         require_same(draft, stored, draft.tagged(Tag.EPISODES), "episodes")
+
+
+def test_a_users_agent_may_move_but_ours_may_not_change():
+    own, ours = (versions.config_from({"agent": agent}) for agent in ("there:Agent", "sac"))
+    require_same(own, {"agent": "here:Agent"}, own.tagged(Tag.WEIGHTS), "weights")
+    with pytest.raises(UsageError, match="made with --agent sql"):
+        require_same(ours, {"agent": "sql"}, ours.tagged(Tag.WEIGHTS), "weights")
 
 
 def test_a_stored_game_keeps_the_rules_of_its_preset(tmp_path):

@@ -25,7 +25,9 @@ def require_same(
     config: LoopConfig, saved: Mapping[str, Any], names: Collection[str], what: str
 ) -> None:
     """Refuses other values of the settings `names` than those that `what` was made with."""
-    given, free = config.stored(), _OF_THE_TASK if saved.get("task") == NO_TASK else ()
+    given, free = config.stored(), [*_OF_THE_TASK] if saved.get("task") == NO_TASK else []
+    if versions.is_users(config.agent):  # A user's class may move. Its weights must still fit.
+        free.append("agent")
     for name in names:
         if name in saved and name not in free and saved[name] != given[name]:
             raise UsageError(

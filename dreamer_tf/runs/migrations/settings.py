@@ -1,5 +1,7 @@
 from typing import Any
 
+from dreamer_tf.runs.migrations import mlagents
+
 # Earlier releases left these settings of `--agent` out while they had these values.
 _SWITCHES = {
     "keep_shorter_limit": False,
@@ -39,8 +41,10 @@ def checkpoint_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_3(document: dict[str, Any]) -> dict[str, Any]:
-    agent = document.get("agent", "v1")
-    return {"agent": agent, "settings": with_switches(agent, dict(document["settings"]))}
+    agent, settings = document.get("agent", "v1"), dict(document["settings"])
+    if agent == "mlagents":
+        settings = mlagents.settings_3(settings)
+    return {"agent": agent, "settings": with_switches(agent, settings)}
 
 
 def _search_trial_2(record: dict[str, Any]) -> dict[str, Any]:
