@@ -10,15 +10,16 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
+from dreamer_tf.registry import AGENTS, DEFAULT_AGENT
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.sweep import command as sweep
 from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.verbs import VERBS
 
-_USAGE = """\
-Trains Dreamer, or resumes the run in --logdir. For another agent, give --agent v3, sac, sql, xqc
-or <module>:<class>, with --help too.
+_USAGE = f"""\
+Trains an agent, or resumes the run in --logdir. --agent is {DEFAULT_AGENT} unless it is given, and
+may be {", ".join(AGENTS)} or <module>:<class>. With --help, it chooses whose flags are listed.
 
 usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
        dreamer evaluate --logdir DIR --episodes 10
@@ -41,7 +42,7 @@ usage: dreamer imagine RUN [--video OUT.mp4] [--flag value ...]
 _SWEEP_USAGE = """\
 Trains each task, method and seed, into DIR/<task>/<method>/<seed>. Repeat the command to go on.
 
-usage: dreamer sweep --logdir DIR --tasks A,B --agents v3,xqc --seeds 0-4 [--grid 'KEY=[A,B]']
+usage: dreamer sweep --logdir DIR --tasks A,B --agents X,Y --seeds 0-4 [--grid 'KEY=[A,B]']
        dreamer sweep --logdir DIR --task A --search 'KEY=loguniform(A,B)' --trials 20
 
 The trainer's flags, such as --configs and --steps, go to every trial.
