@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
+from dreamer_tf.agents.dreamer.v3.method import Ratio
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.agents.dreamer.v3.schedule import Ratio
 from dreamer_tf.envs.steps import Steps
 from tests.support import make_episode, open_store
 

@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import tensorflow as tf
-from dreamer_tf.guard.update.probe import Probe
 from PIL import Image
 
 from dreamer_tf import cli
@@ -14,6 +13,7 @@ from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.update.program import Probe
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
