@@ -15,8 +15,8 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.own import OwnEncoder
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, present, weights_of
-from dreamer_tf.numerics import cloning, runtime
-from dreamer_tf.numerics.distributions import Normal, TanhNormal
+from dreamer_tf.numerics import runtime
+from dreamer_tf.numerics.distributions import Normal, TanhNormal, squared_errors
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.config import AgentConfig, ConvnetConfig, NetworkConfig, is_bytes
@@ -254,7 +254,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         """The policy's further loss terms and their metrics: none unless it is to clone."""
         if not self.cloning:
             return {}, {}
-        error = step.mean(cloning.squared_errors(actions, batch["action"]))
+        error = step.mean(squared_errors(actions, batch["action"]))
         term = self.cloning * step.magnitude(values) * error
         return {"cloning_loss": term}, {"cloning_loss": error}
 

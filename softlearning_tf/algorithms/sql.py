@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
-from dreamer_tf.numerics import cloning
+from dreamer_tf.numerics.distributions import squared_errors
 from softlearning_tf.algorithms.actor_critic import (
     ActorCritic,
     Critic,
@@ -83,7 +83,7 @@ class SQL(ActorCritic[GaussianPolicy, Critic]):
             # The tanh's stretch; the 1e-6 keeps it finite at ±1.
             density = values + tf.reduce_sum(tf.math.log(1 - tf.square(points) + 1e-6), axis=1)
             if self.cloning:
-                errors = cloning.squared_errors(points, tf.repeat(batch["action"], sizes[0], 0))
+                errors = squared_errors(points, tf.repeat(batch["action"], sizes[0], 0))
                 density -= self.cloning * step.magnitude(values) * errors
         slopes = tf.reshape(tape.gradient(density, points), fixed.shape)
 

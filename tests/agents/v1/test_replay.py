@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.agents.dreamer.v1.method import Rounds
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
-from dreamer_tf.agents.dreamer.v1.schedule import Rounds
 from tests.support import make_episode, open_store
 
 
