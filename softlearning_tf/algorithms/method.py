@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.loop.method import Method, Schedule
 from dreamer_tf.engine.updates import Batch
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.replay.episodes import EpisodeCache
 from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
@@ -49,11 +49,12 @@ class SoftMethod:
 
     def __init__(self, config: AgentConfig, spec: Spec) -> None:
         self.agent = agent = algorithm_of(config)(Blueprint(config, spec))
-        self.training_policy = self.sampling_policy = Acting(agent.policy, False, agent.inputs)
-        self.evaluation_policy = Acting(agent.policy, True, agent.inputs)
+        self.sampling_policy: Policy = Acting(agent.policy, False, agent.inputs)
+        self.training_policy: Policy = self.sampling_policy
+        self.evaluation_policy: Policy = Acting(agent.policy, True, agent.inputs)
 
 
-class PerAction:
+class PerAction(Schedule):
     """Schedules `updates_per_action` updates for each action from `prefill` to `steps`.
 
     A step earns them once, however often a run resumes. So episodes that were stored after the
@@ -62,8 +63,6 @@ class PerAction:
     Args:
         can_sample: Whether replay holds a transition. Until it does, updates are put off.
     """
-
-    has_rounds = False
 
     def __init__(self, config: TransitionFlags, can_sample: Callable[[], bool]) -> None:
         self.owed, self.end = 0, config.steps
@@ -83,9 +82,6 @@ class PerAction:
     def rewind(self, step: int) -> None:
         self._counted = min(self._counted, step)
 
-    def inherit(self, step: int) -> None:
-        """Does nothing, since no checkpoint of the original Dreamer is read."""
-
     def updates_in(self, steps: int) -> int:
         return int(steps / self._config.action_repeat * self._config.updates_per_action)
 
@@ -96,16 +92,13 @@ class PerAction:
         self.owed, self._counted, self._credit = state["owed"], state["counted"], state["credit"]
 
 
-class TransitionMethod:
+class TransitionMethod(Method):
     """The schedule and replay of `--agent`, for every agent that learns from transitions."""
-
-    dynamics = None
 
     def __init__(self, config: TransitionFlags) -> None:
         self._config = config
         self.schedule = PerAction(config, lambda: bool(config.dataset) or self._replay.can_sample)
         self._scales: list[ReturnScale] = []
-        self.initial_metrics: Mapping[str, float] = {}
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> TransitionReplay:
         self._replay = TransitionReplay(store, self._config, score, self._scales)
@@ -126,21 +119,11 @@ class TransitionMethod:
         flags = dict.fromkeys(self._config.update_flags(0), np.ones(size, bool))
         return batch | flags | {"is_terminal": np.zeros(size, bool)}
 
-    def calibrate(self, store: EpisodeCache) -> None:
-        """Does nothing, unless the agent normalises its observations."""
-
-    def explore(self, step: int) -> Mapping[str, float]:
-        return {}
-
-    def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
-        return {}
-
-    def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
-        raise UsageError(f"{path} is of the original Dreamer, which is --agent v1.")
-
 
 class FlagMethod(SoftMethod, TransitionMethod):
     """The `Method` of `--agent sac`, `sql` and `xqc`."""
+
+    agent: SAC | SQL | XQC
 
     def __init__(self, config: SoftFlags, spec: Spec) -> None:
         stored = {

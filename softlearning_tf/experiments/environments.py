@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.observations import first_frame
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.rendering import first_frame
 from dreamer_tf.envs.simulators import Env
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, describe_observations
 from dreamer_tf.envs.tasks import Task

@@ -33,6 +33,7 @@ SMALL = [
     "--seed=0",
     "--total-steps=60",
     "--set=policy_params.config.hidden_layer_sizes=[8]",
+    "--set=Q_params.class_name=feedforward_Q_function",
     "--set=Q_params.config.hidden_layer_sizes=[8]",
     "--set=sampler_params.config.max_path_length=7",
     f"--set={CONFIG}.batch_size=8",
@@ -41,16 +42,26 @@ SMALL = [
 ]
 LOCAL = ["run_example_local", "examples.development", "--algorithm=SAC", *SMALL]
 SAVING = ["--checkpoint-frequency=1", "--checkpoint-replay-pool=yes"]
+# For an example that runs in another process, which would import TensorFlow for TensorBoard alone.
+WITHOUT_TENSORBOARD = """
+import sys, unittest.mock
+from dreamer_tf.numerics import runtime
+
+runtime.import_tensorflow = sys.modules["dreamer_tf.runs.board"] = unittest.mock.Mock()
+"""
 
 
-def make_agent(algorithm="SAC", spec=STATE, xla=False, run=None, **config):
+def make_agent(algorithm="SAC", spec=STATE, xla=False, run=None, critics=2, **config):
     network = {"hidden_layer_sizes": [8, 6]}
     if "pixels" in spec.observations:
         network["preprocessors"] = {"pixels": CONVNET}
     values = {
         "environment_params": {"training": {"domain": "none"}},
         "policy_params": {"class_name": "FeedforwardGaussianPolicy", "config": network},
-        "Q_params": {"class_name": "double_feedforward_Q_function", "config": network},
+        "Q_params": {
+            "class_name": "ensemble_feedforward_Q_function",
+            "config": network | {"N": critics},
+        },
         "algorithm_params": {"class_name": algorithm, "config": config},
         "replay_pool_params": {"class_name": "SimpleReplayPool"},
         "sampler_params": {"class_name": "SimpleSampler"},
@@ -84,13 +95,13 @@ def train(root, *flags, command=LOCAL):
 
 
 @once
-def _whole(folder):
-    train(folder, *SAVING, "--exp-name=job")
+def _whole(folder, *flags):
+    train(folder, *flags, *SAVING, "--exp-name=job")
 
 
-def whole_trial():
+def whole_trial(*flags):
     """A trial that was never stopped, with all its checkpoints and pools. Do not change it."""
-    [trial] = trials_in(_whole.folder())
+    [trial] = trials_in(_whole.folder(*flags))
     return trial
 
 

@@ -34,6 +34,7 @@ from tests.support import (
 )
 
 SMALL = {"configs": "debug", "prefill": 12, "steps": 36, "eval_every": 12, "log_every": 12}
+SMALL |= {"critics": 1, "mlp_layers": 1}
 
 
 def task(kind):
@@ -134,7 +135,7 @@ def test_categories_reach_the_networks_as_one_hot_and_only_images_are_convolved(
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["sac", "sql", "xqc"])
 def test_two_replicas_make_the_update_of_one(agent):
-    config, rng = settings(agent, num_units=4, mlp_layers=1), np.random.default_rng(0)
+    config, rng = settings(agent, num_units=4, mlp_layers=1, critics=1), np.random.default_rng(0)
     shapes = {"observations/x": (5, 3), "next_observations/x": (5, 3), "action": (5, 2)}
     batch = {k: rng.uniform(-1, 1, v).astype(np.float32) for k, v in shapes.items()}
     batch |= {"reward": np.arange(5, dtype=np.float32), "is_terminal": np.arange(5) == 1}

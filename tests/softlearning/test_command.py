@@ -13,7 +13,7 @@ from softlearning_tf import cli, get_parser
 from softlearning_tf.experiments import examples
 from softlearning_tf.experiments.launch import claim
 from softlearning_tf.experiments.plan import make_plan
-from tests.softlearning.support import CONFIG, LEGACY, launch, table, trials_in
+from tests.softlearning.support import CONFIG, LEGACY, WITHOUT_TENSORBOARD, launch, table, trials_in
 from tests.support import ROOT
 
 DRY = ["run_example_dry", "examples.development", "--algorithm", "SAC"]
@@ -205,7 +205,7 @@ def get_trainable_class(args):
 
 @pytest.mark.slow
 def test_a_users_own_example_runs_from_the_current_folder(tmp_path):
-    (tmp_path / "mine.py").write_text(OWN_EXAMPLE)
+    (tmp_path / "mine.py").write_text(WITHOUT_TENSORBOARD + OWN_EXAMPLE)
     words = ["mine", "--gain=4", "--local-dir=out", "--exp-name=a", "--restore=auto"]
     for expected in ("Iteration 2", "It had already finished."):
         process = launch("run_example_local", *words, "--upload-dir=far [1]", cwd=tmp_path)

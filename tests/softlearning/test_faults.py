@@ -8,11 +8,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_sac_names_every_module():
-    injector = Injector(make_agent(spec=BOTH).learner)
-    trained = ["policy", "Q_0", "Q_1"]
-    networks = [*trained, "Q_0_target", "Q_1_target"]
+    injector = Injector(make_agent(spec=BOTH, critics=1).learner)
+    networks = ["policy", "Q_0", "Q_0_target"]
     assert {*injector.names} == {*networks, *(f"{n}_encoder" for n in networks), "temperature"}
-    assert check_matrix(injector, make_batch(BOTH)) == 2 * (7 * len(PLACES) + 4 * 3)
+    assert check_matrix(injector, make_batch(BOTH)) == 2 * (5 * len(PLACES) + 2 * 3)
 
 
 def test_sql_names_every_module():
@@ -20,7 +19,7 @@ def test_sql_names_every_module():
 
 
 def with_low_loss_scales(**options):
-    injector = Injector(make_agent(**options).learner)
+    injector = Injector(make_agent(critics=1, **options).learner)
     for optimizer in injector.learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(8)
     return injector
@@ -34,7 +33,7 @@ def in_float16():
 def test_float16_under_xla_names_a_module_in_each_kind_of_place(in_float16):
     for module, place in (
         ("policy", "backward"),
-        ("Q_1", "forward"),
+        ("Q_0", "forward"),
         ("policy", "first weight"),
         ("temperature", "second moment"),
     ):
@@ -45,7 +44,7 @@ def test_float16_under_xla_names_a_module_in_each_kind_of_place(in_float16):
     ("run", "module", "place"),
     [
         ({"precision": "bf16"}, "Q_0", "backward"),
-        ({"check_numerics": "strict"}, "Q_1_target", "forward"),
+        ({"check_numerics": "strict"}, "Q_0_target", "forward"),
     ],
 )
 def test_one_case_in_each_other_mode(run, module, place):

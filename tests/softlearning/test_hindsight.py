@@ -152,6 +152,7 @@ def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, mo
     monkeypatch.setattr(Hindsight, "sample", lambda *a: sampled.append(1) or sample(*a))
     flags = {"agent": "sac", "configs": "debug", "hindsight": 0.8, "prefill": 20, "steps": 60}
     flags |= {"task": f"py_{__name__}:Slide", "time_limit": 10, "eval_episodes": 0}
+    flags |= {"critics": 1, "mlp_layers": 1}
     for number, (more, message) in enumerate(
         [
             ({"n_step": 2}, "needs --n_step 1"),

@@ -154,5 +154,5 @@ def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
 def test_a_variant_is_advised_to_use_its_own_rescaling():
     batch = make_batch()
     batch["observations/speed"] *= 1000
-    [advice] = advice_for(make_agent("SQL").learner, flag_name, [batch])
+    [advice] = advice_for(make_agent("SQL", critics=1).learner, flag_name, [batch])
     assert "kwargs.rescale_observation_range" in advice

@@ -11,6 +11,7 @@ from softlearning_tf import cli
 from tests.softlearning.support import (
     CONFIG,
     LOCAL,
+    WITHOUT_TENSORBOARD,
     launch,
     learnt,
     params,
@@ -22,13 +23,9 @@ from tests.support import ended
 
 # `job` is `fine`, `nan`, `flaky` or `endless`.
 TOY = """
-import pathlib, sys, time, unittest.mock
+import pathlib, time
 from dreamer_tf.errors import NumericalFault
-from dreamer_tf.numerics import runtime
 from softlearning_tf import get_parser
-
-# Each worker would import TensorFlow, for TensorBoard alone.
-runtime.import_tensorflow = sys.modules["dreamer_tf.runs.board"] = unittest.mock.Mock()
 
 def get_variant_spec(args):
     return {"job": None, "run_params": {"seed": 0}}
@@ -105,7 +102,7 @@ def test_without_ray_trials_run_in_turn_and_a_cluster_names_the_extra(
 
 
 def toy_sweep(folder, scratch, jobs, *flags):
-    (folder / "toy.py").write_text(TOY)
+    (folder / "toy.py").write_text(WITHOUT_TENSORBOARD + TOY)
     words = ["run_example_local", "toy", f"--grid=job={jobs}", "--local-dir=out", "--cpus=2"]
     return ended(launch(*words, "--trial-cpus=1", f"--temp-dir={scratch}", *flags, cwd=folder))
 

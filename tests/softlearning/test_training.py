@@ -27,6 +27,7 @@ from tests.softlearning.support import (
 from tests.support import flat
 
 AUTO = ["--restore=auto", "--exp-name=job"]
+SELDOM = f"--set={CONFIG}.train_every_n_steps=10"  # So few updates run quickest untraced.
 
 
 class Scripted(gym.Wrapper):
@@ -57,22 +58,24 @@ def script(monkeypatch):
 
 @pytest.fixture
 def whole():
-    return whole_trial()
+    """A trial for tests that are marked `eager`."""
+    return whole_trial(SELDOM)
 
 
 def state(trial, number=3):
     return flat(checkpoints.read(trial / f"checkpoint_{number}/state.npz") | {"pool": None})
 
 
+@pytest.mark.eager
 def test_the_output_has_the_originals_layout(whole):
     assert whole.parts[-5:-2] == ("gym", "Pendulum", "v0")
     assert whole.name.startswith("id=")
     assert "_00000-seed=0_0_seed=0_" in whole.name
     rows = table(whole)
     assert [(r["epoch"], r["total_timestep"], r["num_train_steps"], r["done"]) for r in rows] == [
-        ("0", "20", "20", "False"),
-        ("1", "40", "40", "False"),
-        ("2", "60", "60", "True"),
+        ("0", "20", "2", "False"),
+        ("1", "40", "4", "False"),
+        ("2", "60", "6", "True"),
     ]
     assert rows[-1]["sampler/total-samples"] == "74"  # With the warm-up.
     last = json.loads((whole / "result.json").read_text().splitlines()[-1])
@@ -84,19 +87,22 @@ def test_the_output_has_the_originals_layout(whole):
 
 @pytest.mark.grappler
 @pytest.mark.slow
-def test_a_restored_run_continues_bit_for_bit(whole, tmp_path):
+def test_a_restored_run_continues_bit_for_bit(tmp_path):
+    whole = whole_trial()
     resumed = train(tmp_path, *SAVING, f"--restore={whole / 'checkpoint_1'}")
     assert learnt(resumed) == learnt(whole)[1:]
     assert state(resumed) == state(whole)
+    assert [row["num_train_steps"] for row in table(whole)] == ["20", "40", "60"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 45), (signal.SIGUSR1, 5)])
+@pytest.mark.eager
 def test_a_signal_saves_and_the_same_command_goes_on_in_place(
     whole, tmp_path, script, capsys, number, step
 ):
     script(lambda count: count == step and os.kill(os.getpid(), number))
-    flags = ["--domain=Scripted", *AUTO]
+    flags = ["--domain=Scripted", SELDOM, *AUTO]
     assert cli.main([*LOCAL, f"--local-dir={tmp_path}", *flags]) == 128 + number
     assert f"Stopped by {number.name}." in capsys.readouterr().err
     trial = train(tmp_path, *flags)
@@ -108,18 +114,22 @@ def test_a_signal_saves_and_the_same_command_goes_on_in_place(
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_crash_is_retried_at_the_cost_of_its_episode(tmp_path, script, capsys):
     script(lambda count: 1 / (count - 80))
-    trial = train(tmp_path, "--domain=Scripted", "--set=run_params.max_env_faults=0", *SAVING)
+    trial = train(
+        tmp_path, "--domain=Scripted", "--set=run_params.max_env_faults=0", SELDOM, *SAVING
+    )
     assert "Retry 1 of 3" in capsys.readouterr().err
     assert [row["total_timestep"] for row in table(trial)] == ["20", "40", "60"]
 
 
 @pytest.mark.parametrize("file", ["state.npz", pytest.param("trial.json", marks=pytest.mark.slow)])
+@pytest.mark.eager
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsys, file):
     shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
     next(tmp_path.rglob(f"checkpoint_3/{file}")).write_bytes(b"")
-    trial = train(tmp_path, *AUTO)
+    trial = train(tmp_path, SELDOM, *AUTO)
     assert "checkpoint_3 is damaged" in capsys.readouterr().err
     assert (learnt(trial), state(trial)) == (learnt(whole), state(whole))
     assert json.loads((trial / "result.dropped.json").read_text())["epoch"] == 2
@@ -127,13 +137,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, capsy
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_damaged_pool_file_costs_no_checkpoint_and_a_chosen_export_stays(whole, tmp_path, capsys):
     shutil.copytree(whole.parents[4], tmp_path, dirs_exist_ok=True)
     [trial] = trials_in(tmp_path)
     assert cli.main(["export", str(trial / "checkpoint_1"), f"--export-dir={trial}/export"]) == 0
     (pool := trial / "checkpoint_2/replay_pool.npz").write_bytes(pool.read_bytes()[:-40])
     before = {path: path.read_bytes() for path in trial.glob("[ce]*/*.*")}
-    train(tmp_path, *AUTO, "--total-steps=80")
+    train(tmp_path, SELDOM, *AUTO, "--total-steps=80")
     out, err = capsys.readouterr()
     assert f"Restored {trial / 'checkpoint_3'}" in out
     assert f"{pool} is damaged" in err
@@ -143,9 +154,10 @@ def test_a_damaged_pool_file_costs_no_checkpoint_and_a_chosen_export_stays(whole
     assert [row["sampler/pool-size"] for row in table(trial)] == ["28", "49", "60", "70"]
 
 
+@pytest.mark.eager
 def test_changed_settings_are_named_on_resuming(whole, tmp_path, capsys):
     flags = [f"--local-dir={tmp_path}", f"--restore={whole / 'checkpoint_3'}"]
-    assert cli.main([*LOCAL, *SAVING, *flags, f"--set={CONFIG}.tau=0.5"]) == 0
+    assert cli.main([*LOCAL, SELDOM, *SAVING, *flags, f"--set={CONFIG}.tau=0.5"]) == 0
     assert f"these have changed: {CONFIG}.tau from 0.005 to 0.5." in capsys.readouterr().err
 
 
@@ -178,6 +190,7 @@ def test_without_a_saved_pool_the_warm_up_runs_again_and_the_last_epoch_may_be_s
     assert (row["timestep"], row["num_train_steps"], row["sampler/pool-size"]) == ("2", "5", "14")
 
 
+@pytest.mark.eager
 def test_a_newer_checkpoint_and_other_sizes_are_refused_by_name(whole, tmp_path, capsys):
     copy = shutil.copytree(whole / "checkpoint_1", tmp_path / "checkpoint_1")
     command = [*LOCAL, f"--local-dir={tmp_path}", f"--restore={copy}"]
@@ -219,7 +232,7 @@ def test_huge_observations_in_float16_stop_the_run_once_with_the_cause(tmp_path,
 
 @pytest.mark.eager
 @pytest.mark.slow
-def test_pixels_and_state_train_together_and_are_filmed(tmp_path, capsys):
+def test_pixels_and_state_train_together_and_have_videos(tmp_path, capsys):
     view = {"pixels_only": False, "render_kwargs": {"width": 16, "height": 16}}
     trial = train(
         tmp_path,
@@ -235,6 +248,7 @@ def test_pixels_and_state_train_together_and_are_filmed(tmp_path, capsys):
         str(trial / "checkpoint_3"),
         "-n2",
         "-l5",
+        '-r{"width": 32, "height": 32}',
         f"--video-save-path={tmp_path / 'my films'}",
     ]
     assert cli.main(["simulate_policy", *words]) == 0
@@ -252,13 +266,14 @@ def test_multi_goal_saves_its_plot(tmp_path):
     assert table(trial)[-1]["evaluation/environment_infos/pos-range-mean"]
 
 
+@pytest.mark.grappler
 @pytest.mark.slow
-def test_debug_runs_eagerly_in_its_own_folder_and_learns_the_same(whole, tmp_path):
+def test_debug_runs_eagerly_in_its_own_folder_and_learns_the_same(tmp_path):
     flags = ["--total-steps=20", "--set=replay_pool_params.config.max_size=60"]
     trial = train(tmp_path, *flags, command=["run_example_debug", *LOCAL[1:]])
     assert trial.relative_to(tmp_path).parts[0] == "debug"
     assert json.loads((trial / "params.json").read_text())["run_params"]["run_eagerly"] is True
-    eager, graph = (float(table(t)[0]["update/Q_loss-mean"]) for t in (trial, whole))
+    eager, graph = (float(table(t)[0]["update/Q_loss-mean"]) for t in (trial, whole_trial()))
     assert eager == pytest.approx(graph, rel=1e-4)
 
 

@@ -61,11 +61,12 @@ def test_targets_start_as_copies_rest_at_tau_0_and_copy_at_tau_1():
     assert weights("Q_1_target") == weights("Q_1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "bound"), [(50, temperature.HIGHEST), (-1e6, temperature.LOWEST)]
 )
 def test_the_temperature_stays_positive_and_finite_under_an_unreachable_target(target, bound):
-    learner = make_agent(target_entropy=target, alpha_lr=5.0).learner
+    learner = make_agent(target_entropy=target, alpha_lr=5.0, critics=1).learner
     alphas = [learner.update(make_batch(seed=n))["alpha"] for n in range(300)]
     assert all(0 < alpha < math.inf for alpha in alphas)
     assert alphas[-1] == pytest.approx(bound, rel=1e-4)

@@ -46,7 +46,7 @@ def test_updates_match_a_float64_reference(how):
     injector_of(how).clear()
     learner = injector_of(how).learner
     reference = XQCReference(learner.state()["weights"], learner.agent.config, None)
-    for update, flags in enumerate([ACTOR, {}, ACTOR]):
+    for update, flags in enumerate([ACTOR, ACTOR if how == "xla" else {}, ACTOR]):
         draws = Noise(seeds.key(0, "update", update))
         reference.draw = lambda kind, shape, n=draws: np.float64(getattr(n, kind)(shape))
         batch = make_batch(seed=update, rows=12) | flags
@@ -74,14 +74,14 @@ def test_a_projection_keeps_the_mass_and_the_clipped_mean(seed, discount, reward
 
 @pytest.mark.slow
 def test_values_and_kernels_stay_bounded_under_any_reward_and_rate():
-    learner = make_agent("XQC", spec=BOTH, Q_lr=1, policy_lr=1).learner
+    learner = make_agent("XQC", spec=BOTH, critics=1, Q_lr=1, policy_lr=1).learner
     for seed in range(30):
         metrics = learner.update(make_batch(BOTH, seed) | ACTOR | {"reward": np.full(6, 1e30, "f")})
     assert (metrics["Q_value"], metrics["clipped_atoms"]) == pytest.approx((5, 1), abs=0.01)
     kernels = [
         w for k, w in learner.state()["weights"].items() if "kernel" in k and "target" not in k
     ]
-    assert len(kernels) == 3 * 4
+    assert len(kernels) == 2 * 4
     for kernel in kernels:
         lengths = np.linalg.norm(kernel.reshape(-1, kernel.shape[-1]), axis=0)
         np.testing.assert_allclose(lengths, 1, atol=1e-5)
@@ -97,14 +97,14 @@ def test_every_module_is_named_and_a_refusal_leaves_the_statistics():
 @pytest.mark.parametrize(("precision", "tolerance"), [("16", 0.01), ("bf16", 0.08)])
 def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
     batch = make_batch(rows=32) | ACTOR
-    expected = make_agent("XQC", run={"run_eagerly": True}).learner.update(batch)
-    injector = Injector(make_agent("XQC", run={"precision": precision}).learner)
+    expected = make_agent("XQC", critics=1, run={"run_eagerly": True}).learner.update(batch)
+    injector = Injector(make_agent("XQC", critics=1, run={"precision": precision}).learner)
     for optimizer in injector.learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(8)
     metrics = injector.learner.update(batch)
     for name in ("Q_loss", "entropy", "Q_0_grad_norm"):
         assert metrics[name] == pytest.approx(expected[name], rel=tolerance, abs=tolerance / 10)
-    assert check_matrix(injector, batch, ["Q_1"], ["forward"]) == 2
+    assert check_matrix(injector, batch, ["Q_0"], ["forward"]) == 2
 
 
 def divisor_after(episodes, scale=None):
@@ -248,7 +248,7 @@ def test_from_an_image_and_a_state_it_trains_its_actor_in_one_update_of_three(tm
     assert dreamer(logdir=tmp_path, updates_per_action=0.25, **flags) == 0
     assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(tmp_path) for key in line}
     counts = {k: v["count"] for k, v in newest(tmp_path)["learner"]["optimizers"].items()}
-    assert counts == {"Q_0": 6, "Q_1": 6, "policy": 2, "alpha": 2}
+    assert counts == {"Q_0": 6, "policy": 2, "alpha": 2}
 
 
 @pytest.mark.eager

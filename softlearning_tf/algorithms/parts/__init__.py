@@ -1,1 +1,0 @@
-"""Networks, the temperature and the replay pool, which the algorithms share."""

@@ -1,1 +1,0 @@
-from softlearning_tf.algorithms.archive import *  # noqa: F403

@@ -1,1 +1,0 @@
-from softlearning_tf.algorithms.networks import *  # noqa: F403

@@ -1,1 +1,0 @@
-from softlearning_tf.algorithms.pool import *  # noqa: F403

@@ -1,1 +1,0 @@
-from softlearning_tf.algorithms.temperature import *  # noqa: F403
