@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.deploy.serving import Input
-from dreamer_tf.envs.faults.tolerance import flaw_in
+from dreamer_tf.envs.faults.readings import flaw_in
 from dreamer_tf.errors import NumericalFault, UsageError
 
 

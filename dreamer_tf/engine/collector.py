@@ -12,13 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.engine import old_collector
-from dreamer_tf.engine.old_collector import Actor as Actor
-from dreamer_tf.engine.old_collector import PoolCollector as PoolCollector
-from dreamer_tf.engine.old_collector import Trajectory as Trajectory
-from dreamer_tf.envs import steps as new
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.steps import OpenEpisodes, Steps, grown, has_any, scalars_of
+from dreamer_tf.envs.steps import OpenEpisodes, Steps, Trajectory, grown, has_any, scalars_of
 from dreamer_tf.guard.update.program import Refused
 
 # Observations `[N, ...]` by name, `is_first` `[N]` and a noise key, to actions `[N, A]`.
@@ -41,10 +36,6 @@ class Collector:
         open_actions: The actions so far in all that are under way.
     """
 
-    def __new__(cls, *arguments: Any, **_: Any) -> Any:
-        is_old = cls is Collector and arguments and hasattr(arguments[0], "send")
-        return old_collector.Collector(*arguments) if is_old else super().__new__(cls)
-
     def __init__(
         self,
         act: Callable[[Steps], np.ndarray | None],
@@ -61,17 +52,13 @@ class Collector:
         self._waiting: list[Steps] = []
 
     @property
-    def lengths(self) -> list[int]:
-        return [self.open_actions]  # TEMPORARY
-
-    @property
     def waiting(self) -> Steps | None:
         """The rows that await an action."""
         if self._waiting[1:]:
             self._waiting = [Steps.concatenate(self._waiting)]
         return self._waiting[0] if self._waiting else None
 
-    def add(self, steps: Steps) -> tuple[Steps, list[new.Trajectory]]:
+    def add(self, steps: Steps) -> tuple[Steps, list[Trajectory]]:
         """Takes at most one row of each id. All but first and lost ones must follow an action.
 
         Returns:
@@ -141,7 +128,7 @@ class Collector:
         self._begun += len(ids)
         self.open_actions -= len(ids)
 
-    def _end(self, id: int, is_last: bool, is_lost: bool, is_flawed: bool) -> new.Trajectory | None:
+    def _end(self, id: int, is_last: bool, is_lost: bool, is_flawed: bool) -> Trajectory | None:
         if id >= len(self.is_open) or not self.is_open[id]:
             return None
         episode, actions = self.episodes.item(id), self._rows.counts.item(id) - 1
@@ -150,7 +137,7 @@ class Collector:
             steps = Steps.from_columns(self._rows.read(id))
             # One by one, so that the sum does not depend on where the episode is split.
             score = functools.reduce(operator.add, steps.reward[1:].tolist(), score)
-            trajectory = new.Trajectory(id, episode, steps, score, length, is_lost)
+            trajectory = Trajectory(id, episode, steps, score, length, is_lost)
         self._rows.drop(id, keeps_last=not is_last)
         self._scores[id], self._lengths[id] = (0, 0) if is_last else (score, length)
         if is_last:
@@ -197,7 +184,7 @@ class ArenaCollector(Collector):
         self._everyone, self._first_seed = np.arange(arena.size).tobytes(), 0
         self.count = 0
         self.began: Steps | None = None
-        self.ended: list[new.Trajectory] = []
+        self.ended: list[Trajectory] = []
 
     def begin(self) -> Steps | None:
         """Begins the episodes that are due, and returns their first rows. `step` does it too."""

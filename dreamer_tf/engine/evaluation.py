@@ -2,17 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.envs.steps import Steps, scalars_of
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.runs.video import write_video
 
 if TYPE_CHECKING:
+    from dreamer_tf.engine.collector import ArenaCollector
     from dreamer_tf.envs.pool import EnvironmentPool
 
 
@@ -25,7 +26,7 @@ class Scored(NamedTuple):
     """
 
     name: str
-    episodes: Sequence[Any]
+    episodes: Sequence[Trajectory]
     frames: Sequence[np.ndarray] = ()
     rate: float | None = None
 
@@ -59,10 +60,12 @@ class Film:
 
 
 def play(
-    collector: Any, episodes: int, take: Callable[[Any], None] = lambda episode: None
-) -> Work[list[Any]]:
+    collector: "ArenaCollector",
+    episodes: int,
+    take: Callable[[Trajectory], None] = lambda episode: None,
+) -> Work[list[Trajectory]]:
     """Steps a collector that was made for so many `episodes`, and returns them as they ended."""
-    ended: list[Any] = []
+    ended: list[Trajectory] = []
     while len(ended) < episodes:
         yield "evaluating"
         collector.step()
@@ -115,12 +118,8 @@ def describe_returns(returns: Sequence[float]) -> str:
     return " ".join(sentences)
 
 
-def mean_scalars(episodes: Sequence[Any]) -> dict[str, float]:
+def mean_scalars(episodes: Sequence[Trajectory]) -> dict[str, float]:
     """The mean over the episodes of each scalar in their `info`."""
     infos = [episode.info for episode in episodes]
     keys = dict.fromkeys(key for info in infos for key in info)
     return {key: statistics.fmean(info[key] for info in infos if key in info) for key in keys}
-
-
-def last_scalars(infos: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    return {key: value for info in infos for key, value in scalars_of(info).items()}

@@ -3,28 +3,66 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from dreamer_tf.envs.faults.readings import MOST_MENDED, ConstantCheck, FiniteCheck
-from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in, flawed_rows
+from dreamer_tf.envs.faults.readings import ConstantCheck, FiniteCheck, flaw_in, flawed_rows
 from dreamer_tf.envs.images import height_axis
 from dreamer_tf.envs.spec import Actions
 from dreamer_tf.envs.steps import Info, Steps, has_any, scalars_of
-from dreamer_tf.errors import NumericalFault
+from dreamer_tf.errors import NumericalFault, SimulatorError, Unrecoverable
 
 SeedFor = Callable[[int], int]  # The seed of the episode that the copy of this id begins now.
 KeepInfo = Callable[[Info], Info]  # What to keep of an `info`, which may change or be large.
 
+USEFUL_STEPS = 10  # An episode that is cut after so many ends a streak of faults.
+_ALL_TOLD, _THEN_EVERY = 20, 100  # Faults that get a warning.
 
-class AgentId(NamedTuple):
-    """An agent's place in an arena. Gymnasium has one nameless behaviour, and one agent in each."""
 
-    simulator: int
-    behavior: str = ""
-    agent: Any = 0
+class FaultStreaks:
+    """Counts the episodes in a row that each of `size` environments has spoilt.
+
+    Args:
+        limit: One more stops the run.
+
+    Attributes:
+        latest: What was said of the newest fault.
+        listener: Hears of each that the run outlives.
+    """
+
+    def __init__(self, size: int, limit: int, warn: Callable[[str], None]) -> None:
+        self._counts, self._limit, self._warn = np.zeros(size, int), limit, warn
+        self._total, self.latest = 0, ""
+        self.listener: Callable[[str], None] = lambda _: None
+
+    def add(self, index: int, blame: str, consequence: str, crash: str | None = None) -> None:
+        """Counts a spoilt episode. `crash` is the traceback, or "", if the simulator has failed."""
+        self._counts[index] += 1
+        self.latest = blame
+        if self._counts[index] > self._limit:
+            message = (
+                f"{blame} Stopped, since it has spoilt {self._counts[index]} episodes in a row "
+                "(max_env_faults). Mend it, then resume."
+            )
+            if crash is None:
+                raise Unrecoverable(message)
+            raise SimulatorError(f"{message}\n{crash}".rstrip())
+        self.tell(blame, consequence)
+
+    def tell(self, blame: str, consequence: str) -> None:
+        """Warns of a fault. A flaky sensor must not drown the log, so later ones are sampled."""
+        self._total, self.latest = self._total + 1, blame
+        self.listener(f"{blame} {consequence}")
+        if self._total < _ALL_TOLD:
+            self._warn(f"{blame} {consequence}")
+        elif self._total == _ALL_TOLD or self._total % _THEN_EVERY == 0:
+            more = f"That makes {self._total}; from now on, every {_THEN_EVERY}th is printed."
+            self._warn(f"{blame} {consequence} {more}")
+
+    def end(self, index: int | np.ndarray) -> None:
+        self._counts[index] = 0
 
 
 class Arena(abc.ABC):
@@ -58,8 +96,7 @@ class Arena(abc.ABC):
     ) -> None:
         self.role, self.size, self.lost = role, size, 0
         self.streaks = FaultStreaks(size, max_faults, warn)
-        self._checked, self._has_rewards = checked, has_rewards
-        self._most_mended = 0 if is_robot else MOST_MENDED
+        self._checked, self._has_rewards, self._is_robot = checked, has_rewards, is_robot
         self._check = self._finite_check()
         self._clock, self._starts = 0, np.zeros(size, int)  # Steps now, and as episodes began.
         self._names = [f"{role} environment {first_number + id}" for id in range(size)]
@@ -128,8 +165,7 @@ class Arena(abc.ABC):
         return self._judged(Steps.of(ids, observation, action=action, is_first=is_first, **columns))
 
     def _finite_check(self) -> FiniteCheck:
-        is_scored = self.role == "evaluation"
-        return FiniteCheck(is_scored, self._most_mended, has_rewards=self._has_rewards)
+        return FiniteCheck(self.role == "evaluation", not self._is_robot, self._has_rewards)
 
     def _judged(self, steps: Steps) -> Steps:
         if not self._checked:

@@ -3,38 +3,19 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.faults.tolerance import Cut
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.steps import Info, Steps, has_any, objects, scalars_of
+from dreamer_tf.envs.steps import Info, Steps, has_any, objects
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
 from dreamer_tf.envs.wrappers import MASK
 from dreamer_tf.errors import UsageError
 
 Observation = dict[str, np.ndarray]
-
-
-class Outcome(NamedTuple):
-    """What followed an action.
-
-    Attributes:
-        discount: The environment's own, or else 0 at a real end.
-        is_flawed: Whether a reading was not finite. Only an evaluation gets such a step, with a
-            stand-in for a flawed observation, and the reward as it came.
-    """
-
-    observation: Observation
-    reward: float
-    discount: float
-    is_last: bool
-    is_terminal: bool
-    info: Mapping[str, Any]
-    is_flawed: bool = False
 
 
 class EnvironmentPool(Arena):
@@ -67,14 +48,12 @@ class EnvironmentPool(Arena):
         self._copies, self._is_waiting = itertools.count(), False
         self._timeout = Timeout(timeout, None if is_robot else check_stop)
         self._workers: dict[int, Worker] = {}  # One that has crashed is absent until its reset.
-        self.reset_infos: dict[int, Mapping[str, Any]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             replies = [self._required(*item) for item in self._open(range(size)).items()]
             observations, actions, self.metadata = replies[0]
             self._describe(observations, actions)
             stack.pop_all()
-        self.monotony = self.constant_check  # TEMPORARY
 
     @property
     def faults(self) -> int:
@@ -93,57 +72,28 @@ class EnvironmentPool(Arena):
             replies = self._ask("reset", {i: s for i, s in wanted.items() if i in self._workers})
             if replies := {id: x for id, x in replies.items() if self._has_answered(id, x)}:
                 seen, infos = zip(*((x, info or {}) for x, info in replies.values()), strict=True)
-                self.reset_infos.update(zip(replies, infos, strict=True))
                 steps = self._first_rows(list(replies), _stacked(seen), mask=self._masks(infos))
                 parts.append(steps[~steps.is_lost] if has_any(steps.is_lost) else steps)
             failed = wanted.keys() - {id for part in parts for id in part.id.tolist()}
             wanted = {id: seeds.integer(wanted[id], "again") for id in sorted(failed)}
         return Steps.concatenate(parts)
 
-    def reset(self, episode_seeds: Mapping[int, int]) -> dict[int, Observation]:
-        steps = self.begin(list(episode_seeds), episode_seeds.__getitem__)
-        return {
-            id: {key: x[row, ...] for key, x in steps.observation.items()}
-            for row, id in enumerate(steps.id.tolist())
-        }
-
-    def step(self, ids: Any, actions: Any = None, keep: KeepInfo = scalars_of) -> Any:
-        if actions is not None:
-            return super().step(ids, actions, keep)
-        if not ids:
-            return {}
-        s = super().step(list(ids), np.array(list(ids.values())), lambda info: info)
-        return {
-            id: (Cut() if s.is_flawed[row] else None)
-            if s.is_lost[row]
-            else Outcome(
-                {key: x[row, ...] for key, x in s.observation.items()},
-                float(s.reward[row]),
-                float(s.discount[row]),
-                bool(s.is_last[row]),
-                bool(s.is_terminal[row]),
-                s.info[row],
-                bool(s.is_flawed[row]),
-            )
-            for row, id in enumerate(s.id.tolist())
-        }
-
     def halt(self, seed: int) -> None:
         """Brings every environment to rest by a reset. One that hangs or fails is closed."""
         try:
             if not self._is_waiting:
-                for index, reply in self._ask("reset", dict.fromkeys(self._workers, seed)).items():
-                    if not self._has_answered(index, reply) and index in self._workers:
-                        self._close(index, self._warn)
+                for id, reply in self._ask("reset", dict.fromkeys(self._workers, seed)).items():
+                    if not self._has_answered(id, reply) and id in self._workers:
+                        self._close(id, self._warn)
         finally:
             if self._is_waiting:
                 self.close()
 
-    def render(self, index: int) -> np.ndarray:
-        return self._required(index, self._ask("render", {index: None})[index])
+    def render(self, id: int) -> np.ndarray:
+        return self._required(id, self._ask("render", {id: None})[id])
 
     def score_goals(self, goals: Goals) -> Scores:
-        """The first environment's `ScoreGoals`."""
+        """Asks the first environment what these goals would have paid."""
         if 0 not in self._workers:
             self._required(0, self._open([0])[0])
         return self._required(0, self._ask("goals", {0: goals})[0])
@@ -151,8 +101,8 @@ class EnvironmentPool(Arena):
     def close(self) -> None:
         """Closes every environment. One that fails to is a warning, which hides no other error."""
         with contextlib.ExitStack() as stack:
-            for index in list(self._workers):
-                stack.callback(self._close, index, self._warn)
+            for id in list(self._workers):
+                stack.callback(self._close, id, self._warn)
 
     def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
         replies = self._ask("step", {id: actions[row] for row, id in enumerate(ids.tolist())})
@@ -179,43 +129,36 @@ class EnvironmentPool(Arena):
 
     def _blank_reply(self) -> tuple[Any, ...]:
         """Fills the row of an environment that gave no readings. Booleans widen no other's type."""
-        spaces = self.observation_spaces.items()
-        return (
-            {key: np.zeros(space.shape or (), bool) for key, space in spaces},
-            0,
-            False,
-            False,
-            {},
-        )
+        seen = {key: np.zeros(x.shape or (), bool) for key, x in self.observation_spaces.items()}
+        return seen, 0, False, False, {}
 
     def _masks(self, infos: Sequence[Info]) -> np.ndarray:
-        masks = self._all_allowed[: len(infos)]
+        masks = self._all_allowed[: len(infos)].copy()
         for row, info in enumerate(infos):
             if info.get(MASK) is not None:
-                masks = masks.copy() if masks.base is not None else masks
                 masks[row] = self.actions.flat_mask(info[MASK])
         return masks
 
-    def _close(self, index: int, warn: Callable[[str], None]) -> None:
+    def _close(self, id: int, warn: Callable[[str], None]) -> None:
         try:
-            self._workers.pop(index).close()
+            self._workers.pop(id).close()
         except Exception as error:
-            warn(f"The {self._names[index]} did not close: {error}")
+            warn(f"The {self._names[id]} did not close: {error}")
 
-    def _open(self, indices: Collection[int]) -> dict[int, Any]:
-        for index in indices:
-            name = self._names[index]
-            self._workers[index] = start_worker(self._opener, name, self._parallel, self._timeout)
-        return self._ask("open", {index: next(self._copies) for index in sorted(indices)})
+    def _open(self, ids: Collection[int]) -> dict[int, Any]:
+        for id in ids:
+            name = self._names[id]
+            self._workers[id] = start_worker(self._opener, name, self._parallel, self._timeout)
+        return self._ask("open", {id: next(self._copies) for id in sorted(ids)})
 
     def _ask(self, request: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         self._is_waiting = True  # It stays so if no answer comes, however the wait ends.
-        for index, argument in arguments.items():
-            self._workers[index].send(request, argument)
+        for id, argument in arguments.items():
+            self._workers[id].send(request, argument)
         replies, refusals = {}, []
-        for index in arguments:
+        for id in arguments:
             try:
-                replies[index] = self._workers[index].receive()
+                replies[id] = self._workers[id].receive()
             except UsageError as refusal:  # It is an answer, and so no hang to count.
                 refusals.append(refusal)
         self._is_waiting = False
@@ -223,30 +166,30 @@ class EnvironmentPool(Arena):
             raise refusals[0]
         return replies
 
-    def _required(self, index: int, reply: Any) -> Any:
+    def _required(self, id: int, reply: Any) -> Any:
         if isinstance(reply, Crashed):
-            raise reply.error(self._names[index])
+            raise reply.error(self._names[id])
         return reply
 
-    def _note_crash(self, index: int, crash: Crashed) -> None:
+    def _note_crash(self, id: int, crash: Crashed) -> None:
         self.lost += 1
-        self._close(index, warn=lambda _: None)
-        blame = f"{self._place(index)}, the simulator {crash.event}."
+        self._close(id, warn=lambda _: None)
+        blame = f"{self._place(id)}, the simulator {crash.event}."
         self.streaks.add(
-            index, blame, "The episode is dropped, and it is opened again.", crash.traceback
+            id, blame, "The episode is dropped, and it is opened again.", crash.traceback
         )
 
-    def _has_answered(self, index: int, reply: Any) -> bool:
+    def _has_answered(self, id: int, reply: Any) -> bool:
         """Whether a reset or a step gave readings. If not, it reports why."""
         if isinstance(reply, Crashed):
-            self._note_crash(index, reply)
+            self._note_crash(id, reply)
         elif isinstance(reply, Diverged):
             self.lost += 1
-            blame = self._blame(index, f"the physics broke down ({reply.reason})")
-            self.streaks.add(index, blame, "The episode is dropped.")
+            blame = self._blame(id, f"the physics broke down ({reply.reason})")
+            self.streaks.add(id, blame, "The episode is dropped.")
         return not isinstance(reply, Crashed | Diverged)
 
 
 def _stacked(observations: Sequence[Observation]) -> Observation:
-    """Always copies, since an environment may write its next observation into the same arrays."""
+    """Copies observations into a batch, since an environment may reuse its arrays."""
     return {key: np.array([seen[key] for seen in observations]) for key in observations[0]}

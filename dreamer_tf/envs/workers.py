@@ -1,7 +1,7 @@
 """Runs one environment in the caller's thread, in a thread of its own, or in a process.
 
-Gymnasium's vector environments would insert a dummy step after each episode, offer no threads,
-and cannot say which worker is stuck.
+Gymnasium's own vector environments offer no threads, take no seed for each episode, and cannot say
+which worker is stuck.
 """
 
 import contextlib
@@ -52,12 +52,12 @@ class Crashed(NamedTuple):
 
 
 class Worker(Protocol):
-    """Each `send` is followed by one `receive`. The first is `open`, with a copy's number."""
+    """Serves one environment. A `receive` follows each `send`, of which the first is `open`."""
 
     def send(self, request: str, *arguments: Any) -> None: ...
 
     def receive(self) -> Any:
-        """Raises a `SimulatorError` after the time-out, or `Interrupted` for a signal before it."""
+        """Waits for the answer. Raises `SimulatorError` at the time-out, or `Interrupted`."""
 
     def close(self) -> None: ...
 
@@ -66,26 +66,26 @@ class Timeout(NamedTuple):
     """When to stop waiting for a simulator.
 
     Attributes:
-        timeout: In seconds; 0 for none.
+        seconds: 0 for no limit.
         check_stop: May end the wait by raising a `RunError`. With None, no stop signal does either.
     """
 
-    timeout: float
+    seconds: float
     check_stop: Callable[[], None] | None
 
-    def judge(self, name: str, seconds: float) -> None:
-        """Raises if the simulator `name`, silent for `seconds`, is not to be waited for."""
+    def judge(self, name: str, silent: float) -> None:
+        """Raises if the simulator `name`, `silent` for so many seconds, is not to be waited for."""
         if self.check_stop:
             self.check_stop()
             signals.check_pending()
-        if 0 < self.timeout <= seconds:
-            raise SimulatorError(f"The {name} gave no answer in {self.timeout:g} s (env_timeout).")
+        if 0 < self.seconds <= silent:
+            raise SimulatorError(f"The {name} gave no answer in {self.seconds:g} s (env_timeout).")
 
 
-def start_worker(opener: Opener, name: str, parallel: str, patience: Timeout) -> Worker:
+def start_worker(opener: Opener, name: str, parallel: str, timeout: Timeout) -> Worker:
     if parallel == "none":
-        return _Inline(opener, name, patience)
-    return _Remote(opener, name, patience, in_process=parallel == "process")
+        return _Inline(opener, name, timeout)
+    return _Remote(opener, name, timeout, in_process=parallel == "process")
 
 
 class _Host:
@@ -137,9 +137,9 @@ def _unpack(reply: Any) -> Any:
 
 
 class _Inline:
-    def __init__(self, opener: Opener, name: str, patience: Timeout) -> None:
+    def __init__(self, opener: Opener, name: str, timeout: Timeout) -> None:
         self._host = _Host(opener)
-        self._judge = functools.partial(patience.judge, name)
+        self._judge = functools.partial(timeout.judge, name)
         self._hang: RunError | None = None
         watchdog.start()
 
@@ -166,9 +166,9 @@ class _Inline:
 
 
 class _Remote:
-    def __init__(self, opener: Opener, name: str, patience: Timeout, in_process: bool) -> None:
+    def __init__(self, opener: Opener, name: str, timeout: Timeout, in_process: bool) -> None:
         self._name = name
-        self._patience, self._is_asked = patience, False
+        self._timeout, self._is_asked = timeout, False
         context = multiprocessing.get_context("spawn")  # A fork would inherit CUDA and GL state.
         self._connection, theirs = context.Pipe()
         self._runner: threading.Thread | multiprocessing.process.BaseProcess
@@ -191,12 +191,12 @@ class _Remote:
             self._connection.send((request, *arguments))
 
     def receive(self) -> Any:
-        tick = min(1, self._patience.timeout or 1)
+        tick = min(1, self._timeout.seconds or 1)
         try:
             for ticks in itertools.count(1):  # Not the clock, since a suspended job has not hung.
                 if self._connection.poll(tick):
                     break
-                self._patience.judge(self._name, ticks * tick)
+                self._timeout.judge(self._name, ticks * tick)
             self._is_asked = False
             return _unpack(self._connection.recv())
         except (EOFError, ConnectionError):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck
-from dreamer_tf.envs.faults.tolerance import USEFUL_STEPS, FaultStreaks, flaw_in
+from dreamer_tf.envs.arena import USEFUL_STEPS, FaultStreaks
+from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck, flaw_in
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory, grown
 from dreamer_tf.errors import NumericalFault, UsageError

@@ -10,7 +10,7 @@ from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from dreamer_tf import hardware
-from dreamer_tf.envs.faults.tolerance import flawed_rows
+from dreamer_tf.envs.faults.readings import flawed_rows
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Tuple, flatten_space
 
 from dreamer_tf import seeds
-from dreamer_tf.envs.faults.tolerance import flawed_rows
+from dreamer_tf.envs.faults.readings import flawed_rows
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import ObservationSpec, describe_observations
 from dreamer_tf.envs.steps import Steps, objects

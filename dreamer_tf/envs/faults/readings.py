@@ -1,20 +1,45 @@
 """Checks of what an environment gives: readings that are not finite, or that never change."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dreamer_tf.envs.faults.tolerance import flaw_in, flawed_rows
 from dreamer_tf.envs.steps import Steps, grown, has_any
 from dreamer_tf.symptoms import Symptom, Symptoms
 
-MOST_MENDED = 3  # Steps in a row.
-
+_MOST_MENDED = 3  # Steps in a row for which the last sound observation stands in.
 _REWARD, _DISCOUNT, _OBSERVATION = "the reward", "the discount", "the observation {}"
+_FLOAT32_MAX = np.finfo(np.float32).max
 _LEAST_STEPS = 200  # Before readings count as constant.
 _SPARSE_STEPS = 5000  # For so many, a reward may merely be sparse.
+
+
+def flaw_in(values: Mapping[str, Any]) -> str | None:
+    """Describes the first entry that float32, in which replay stores it, cannot hold."""
+    for what, value in values.items():
+        entries = np.ravel(value)
+        if entries.dtype.kind == "f" and not (good := np.abs(entries) <= _FLOAT32_MAX).all():
+            entry = int(np.argmin(good))
+            return f"{what} is not finite: entry {entry} is {entries[entry]}"
+    return None
+
+
+def flawed_rows(columns: Iterable[np.ndarray]) -> list[int]:
+    """The rows of arrays `[N, ...]` in which `flaw_in` would find something."""
+    rows: set[int] = set()
+    for column in columns:
+        if column.dtype.kind == "f" and not _norm(column) < 1e38:  # One call clears a sound array.
+            is_sound = (np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
+            rows.update(np.flatnonzero(~is_sound).tolist())
+    return sorted(rows)
+
+
+def _norm(values: np.ndarray) -> float:
+    if values.size <= 32:  # NumPy is slow on a few numbers.
+        return math.hypot(*values.ravel().tolist())
+    return math.sqrt(np.vdot(values, values))
 
 
 class Fault(NamedTuple):
@@ -47,19 +72,19 @@ class FiniteCheck:
 
     Args:
         is_scored: Whether episodes are played for their score, so that they should go on.
-        most_mended: Steps in a row for which the last sound observation then stands in.
-        label: Makes an observation's key its name in messages.
+        mends: Whether an action may then be taken on a stand-in for a flawed observation.
         has_rewards: Whether anything reads the rewards. If not, they may be anything.
+        label: Makes an observation's key its name in messages.
     """
 
     def __init__(
         self,
         is_scored: bool = False,
-        most_mended: int = MOST_MENDED,
-        label: str = _OBSERVATION,
+        mends: bool = True,
         has_rewards: bool = True,
+        label: str = _OBSERVATION,
     ) -> None:
-        self._is_scored, self._most_mended = is_scored, most_mended
+        self._is_scored, self._most_mended = is_scored, _MOST_MENDED * mends
         self._label, self._has_rewards = label, has_rewards
         # If scored, by id: the last sound readings, and the steps that were mended since.
         self._sound: dict[str, np.ndarray] = {}
