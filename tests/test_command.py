@@ -140,7 +140,7 @@ def test_a_live_trainer_keeps_others_out_and_a_killed_one_does_not(tmp_path, cap
     with running_until("Start collection.", tmp_path, *flags) as process:
         assert sum(1 for _ in zip(range(6), process.stdout, strict=False)) == 6
         process.send_signal(signal.SIGSTOP)
-        assert cli.main([f"--logdir={tmp_path}", "--parallel=none"]) == 2
+        assert cli.main([f"--logdir={tmp_path}", "--parallel=none", "--steps=40"]) == 2
         assert capsys.readouterr().err == f"Another trainer is running in {tmp_path}.\n"
         assert updates(tmp_path) == 5  # Readers are welcome.
         for reader in (
