@@ -198,7 +198,7 @@ def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
         srun() {
           "$@" > output &
           if [[ ! -e requests ]]; then
-            until grep -qs "Training for" output || ! kill -0 $!; do sleep 0.1; done
+            until [[ $(find . -name '0*-step*.npz') ]] || ! kill -0 $!; do sleep 0.05; done
             kill -USR1 $!
           fi
           wait $!
@@ -206,8 +206,8 @@ def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
     """
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "SLURM_ARRAY_TASK_ID": "5", "SLURM_ARRAY_JOB_ID": "77"}
-    small = {"agent": "sac", "configs": "debug", "prefill": 20, "steps": 40, "time_limit": 20}
-    flags = as_arguments(small)
+    small = {"agent": "sac", "configs": "debug", "prefill": 20, "steps": 200, "time_limit": 20}
+    flags = as_arguments(small | {"eval_every": 20, "eval_episodes": 1})
     command = ["bash", "-c", stand_ins + script, "job", *flags]
     assert [subprocess.call(command, cwd=tmp_path, env=env) for _ in range(2)] == [138, 0]
     assert (tmp_path / "requests").read_text() == "requeue 77_5\n"

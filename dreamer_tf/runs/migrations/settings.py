@@ -41,7 +41,8 @@ def checkpoint_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_3(document: dict[str, Any]) -> dict[str, Any]:
-    agent, settings = document.get("agent", "v1"), dict(document["settings"])
+    settings = dict(document["settings"])
+    agent = document.get("agent") or settings.get("agent", "v1")
     if agent == "mlagents":
         settings = mlagents.settings_3(settings)
     return {"agent": agent, "settings": with_switches(agent, settings)}
