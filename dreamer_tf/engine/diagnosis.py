@@ -35,6 +35,6 @@ SmokeTests = Mapping[str, Callable[[], SmokeTest]]  # Small ones, by name.
 
 def diagnose(incident: Mapping[str, Any], rebuilt: Rebuilt) -> str:
     """Replays what `incidents.read` returned, and says what it finds."""
-    from dreamer_tf.guard.recover.report import reproduce
+    from dreamer_tf.guard.recover.recovery import reproduce
 
     return reproduce(incident, *rebuilt)

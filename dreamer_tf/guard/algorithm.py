@@ -11,10 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.diagnose import advice
+from dreamer_tf.guard.config import GuardConfig, GuardContext, in_words
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.own import Own
 from dreamer_tf.guard.update.step import Step
@@ -127,9 +125,8 @@ class Parts:
         """The guard of `Algorithm.learn`. Its snapshots last as long as this object."""
         self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
         folder = Path(self._scratch.name)
-        context = GuardContext(
-            folder / "incidents", folder / "snapshots", {}, "", Console().warn, advice.in_words
-        )
+        places = folder / "incidents", folder / "snapshots"
+        context = GuardContext(*places, {}, "", Console().warn, in_words)
         guard = Guard(Learner(Parts.of(self._algorithm), 0), GuardConfig(max_incidents=0), context)
         guard.start()
         return guard

@@ -1,12 +1,41 @@
-"""The guard's settings, which every agent shares. Imports no TensorFlow."""
+"""The guard's settings, and what it must know of its program. Imports no TensorFlow."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
 from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Share, Size, Tag
 
 Mode = Literal["guard", "strict", "off"]
+# From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
+FlagNamer = Callable[[str], str]
+as_flag: FlagNamer = "--{}".format
+
+
+def in_words(setting: str) -> str:
+    """Names a setting that no flag sets, such as `learning rate of actor`."""
+    optimizer = setting.removesuffix("_lr")
+    return setting if optimizer == setting else f"learning rate of {optimizer}"
+
+
+class GuardContext(NamedTuple):
+    """What the guard must know of the program that it serves.
+
+    Attributes:
+        incidents, snapshots: Folders of the guard's own. Without the second, every rollback
+            returns to the start.
+        recipe: JSON values from which the program's `diagnose` command builds the agent again.
+        diagnose: That command, as a user types it.
+    """
+
+    incidents: Path
+    snapshots: Path | None
+    recipe: Mapping[str, Any]
+    diagnose: str
+    warn: Callable[[str], None]
+    flag_name: FlagNamer = as_flag
 
 
 class GuardConfig(Settings):

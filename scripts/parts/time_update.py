@@ -106,9 +106,9 @@ def measure(config: LoopConfig) -> None:
 
     import tensorflow as tf
 
+    from dreamer_tf.guard.config import GuardContext
     from dreamer_tf.guard.monitor import checkup
     from dreamer_tf.guard.recover.recovery import Guard
-    from dreamer_tf.guard.recover.report import GuardContext
     from dreamer_tf.guard.update.learner import Learner
 
     print(hardware_line())

@@ -14,6 +14,7 @@ from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import NO_TASK, Keywords, ObservationKind
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.config import in_words
 from dreamer_tf.settings.schema import (
     Amount,
     Count,
@@ -269,9 +270,7 @@ class OwnFlags(TransitionFlags):
 
     def flag_name(self, setting: str) -> str:
         """Names a setting's flag. None sets the rate of a user's optimiser."""
-        from dreamer_tf.guard.diagnose import advice
-
-        return advice.in_words(setting) if setting.endswith("_lr") else super().flag_name(setting)
+        return in_words(setting) if setting.endswith("_lr") else super().flag_name(setting)
 
     def workload(self, spec: Spec) -> Workload:
         return Workload(_UNKNOWN_WIDTH, _UNKNOWN_WIDTH, bool(spec.images))

@@ -19,8 +19,8 @@ from dreamer_tf.engine.updates import Batch, run_updates
 from dreamer_tf.envs.goals import INFO, encoded_info
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory
+from dreamer_tf.guard.config import GuardContext
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime

@@ -1,7 +1,6 @@
 """Collects real transitions from MAX's one environment."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,14 +8,6 @@ from dreamer_tf.engine.collector import ArenaCollector
 from dreamer_tf.engine.evaluation import Film
 from softlearning_tf.exploration.buffer import STATE
 from softlearning_tf.exploration.environments import MaxEnvironment
-
-_NO_KEY = np.zeros(2, np.int64)
-
-
-class Transition(NamedTuple):
-    state: np.ndarray
-    action: np.ndarray
-    following: np.ndarray
 
 
 class TransitionCollector(ArenaCollector):
@@ -39,7 +30,7 @@ class TransitionCollector(ArenaCollector):
             env,
             lambda seen, *_: None if (action := act(seen[STATE][0])) is None else action[None],
             lambda _: seed(),
-            lambda: _NO_KEY,
+            lambda: np.zeros(2, np.int64),  # No action draws from the key.
             convert=self.film if record else None,
         )
 
@@ -49,7 +40,7 @@ class TransitionCollector(ArenaCollector):
         assert self.waiting
         return self.waiting.observation[STATE][0]
 
-    def transition(self) -> Transition | None:
-        """Takes a step. Returns None if a fault has ended the episode instead."""
+    def transition(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Steps, and returns the state, action and next state, unless a fault ends the episode."""
         state, steps = self.current_state(), self.step()
-        return Transition(state, steps.action[0], steps.observation[STATE][0]) if steps else None
+        return (state, steps.action[0], steps.observation[STATE][0]) if steps else None

@@ -4,31 +4,32 @@ import dataclasses
 import functools
 import math
 import statistics
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.engine import export
 from dreamer_tf.engine.driver import Work
+from dreamer_tf.runs import storage
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration.buffer import Arrays, Buffer
-from softlearning_tf.exploration.config import MaxConfig
-from softlearning_tf.exploration.coverage import coverage
-from softlearning_tf.exploration.environments import MaxEnvironment
+from softlearning_tf.exploration.config import ANT, CAR, CHEETAH, MaxConfig
+from softlearning_tf.exploration.environments import OPEN_CELLS, WALLS, MaxEnvironment
 from softlearning_tf.exploration.episodes import TransitionCollector
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
 from softlearning_tf.exploration.task_policies import POLICY_MODULES, serving
 
-
-@dataclasses.dataclass
-class Result:
-    """An evaluation's score and metrics, and for each task the weights that did best."""
-
-    score: float
-    metrics: dict[str, float]
-    policies: dict[str, Arrays] = dataclasses.field(default_factory=dict)
+GRID = 20
+_REACH = 5  # Of the grid along an unbounded dimension, after a signed logarithm: ±147.
+_VIEWS = {
+    CHEETAH: {0: "Forward velocity", 12: "Pitch rate"},
+    ANT: {2: "x", 3: "y"},
+    CAR: {0: "Position", 1: "Velocity"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Evaluation:
 
     Attributes:
         env_faults: The run's count. It moves the episodes' seeds, so one that hung is not repeated.
+        metrics, policies: What `run` has found: for each task, the weights that did best.
     """
 
     config: MaxConfig
@@ -45,37 +47,39 @@ class Evaluation:
     env: MaxEnvironment
     report: Report
     step: int
-    env_faults: int = 0
+    env_faults: int
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    policies: dict[str, Arrays] = dataclasses.field(default_factory=dict)
 
-    def run(self) -> Work[Result]:
-        scores = []
-        if self.config.benchmark_utility:
-            for number in range(self.config.n_eval_episodes):
+    def run(self) -> Work[float]:
+        """Returns the score: the mean utility, the tasks' mean return, or else the coverage."""
+        config, metrics, scores = self.config, self.metrics, []
+        if config.benchmark_utility:
+            for number in range(config.n_eval_episodes):
                 scores.append((yield from self._utility(number)))
-            return Result(utility := statistics.fmean(scores), {"average_utility": utility})
+            return metrics.setdefault("average_utility", statistics.fmean(scores))
         states = self.buffer.transitions()["states"]
-        cells = coverage(self.config.env_name, self.env.state_space, states)
-        result = Result(cells, {"coverage": cells})
-        if tasks := self.planner.tasks:
-            epochs, seed = self.config.evaluation_model_epochs, self._seed("fit")
-            result.metrics["exploit_loss"] = yield from self.planner.fit(self.buffer, epochs, seed)
-            for task in tasks:
-                scores.append((yield from self._solve(task, result)))
-            result.metrics["average_return"] = result.score = statistics.fmean(scores)
-        return result
+        metrics["coverage"] = coverage(config.env_name, self.env.state_space, states)
+        if not self.planner.tasks:
+            return metrics["coverage"]
+        epochs, seed = config.evaluation_model_epochs, self._seed("fit")
+        metrics["exploit_loss"] = yield from self.planner.fit(self.buffer, epochs, seed)
+        for task in self.planner.tasks:
+            scores.append((yield from self._solve(task)))
+        return metrics.setdefault("average_return", statistics.fmean(scores))
 
-    def _solve(self, task: Objective, result: Result) -> Work[float]:
-        """Adds to `result`, and returns the task's mean return."""
+    def _solve(self, task: Objective) -> Work[float]:
+        """Notes the task's metrics and best policy, and returns its mean return."""
         attempts = []
         for number in range(1, self.config.n_eval_episodes + 1):
             attempts.append((yield from self._attempt(task, number)))
         scored = [attempt for attempt in attempts if math.isfinite(attempt[0])]
         if unscored := len(attempts) - len(scored):
-            result.metrics["unscored"] = result.metrics.get("unscored", 0) + unscored
+            self.metrics["unscored"] = self.metrics.get("unscored", 0) + unscored
         *columns, policies = zip(*scored or attempts, strict=True)
         for name, values in zip(("return", "episode_novelty", "ended_early"), columns, strict=True):
-            result.metrics[f"task_{task.name}_{name}"] = statistics.fmean(values)
-        result.policies[task.name] = policies[np.argmax(columns[0])]
+            self.metrics[f"task_{task.name}_{name}"] = statistics.fmean(values)
+        self.policies[task.name] = policies[np.argmax(columns[0])]
         return statistics.fmean(columns[0])
 
     def _attempt(self, task: Objective, number: int) -> Work[tuple[float, float, float, Arrays]]:
@@ -123,3 +127,47 @@ class Evaluation:
 
     def _seed(self, purpose: str, *counters: int) -> int:
         return seeds.integer(self.config.seed or 0, f"evaluation {purpose}", self.step, *counters)
+
+
+def coverage(env_name: str, space: gym.spaces.Box, states: np.ndarray) -> float:
+    """Counts the cells that hold a state: of the ant's maze, and otherwise of a 20×20 grid.
+
+    With more than two dimensions it is the mean over the pairs (0, 1), (2, 3) and so on.
+    """
+    if env_name == ANT:
+        cells = 2 * np.floor((states[:, 2:4] + 1) / 2)
+        return len({*map(tuple, cells.tolist())} & {*OPEN_CELLS})
+    bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30) & (space.low < space.high)
+    low, high = np.where(bounded, space.low, -_REACH), np.where(bounded, space.high, _REACH)
+    values = np.where(bounded, states, np.sign(states) * np.log1p(np.abs(states)))
+    cells = np.floor(GRID * (values - low) / (high - low)).clip(0, GRID - 1)
+    pairs = (cells[:, first : first + 2] for first in range(0, cells.shape[1], 2))
+    return float(np.mean([len(np.unique(pair, axis=0)) for pair in pairs]))
+
+
+def plot_states(
+    path: Path, env_name: str, space: gym.spaces.Box, states: np.ndarray, last: int
+) -> None:
+    """Plots two dimensions of the states, coloured by their step, of which `last` is the newest."""
+    from matplotlib.figure import Figure  # It takes a second to import.
+    from matplotlib.patches import Rectangle
+
+    other = min(1, states.shape[1] - 1)
+    view = _VIEWS.get(env_name)
+    (x, x_name), (y, y_name) = view.items() if view else ((d, f"State {d}") for d in (0, other))
+    figure = Figure(figsize=(5.6, 4.4), layout="constrained")
+    axes = figure.subplots()
+    steps = np.arange(last - len(states), last) + 1
+    dots = axes.scatter(states[:, x], states[:, y], c=steps, s=4, linewidths=0)
+    figure.colorbar(dots, label="Step")
+    for wall in WALLS if env_name == ANT else ():
+        axes.add_patch(Rectangle((wall[0] - 1, wall[1] - 1), 2, 2, color="0.8", zorder=0))
+    bounds = np.array([space.low, space.high])[:, [x, y]]
+    if (np.abs(bounds) < 1e30).all():
+        axes.update_datalim(bounds)
+    axes.autoscale_view()
+    axes.locator_params(nbins=6)
+    axes.set(xlabel=x_name, ylabel=y_name, aspect="equal" if env_name == ANT else "auto")
+    axes.set_title(f"{env_name}: coverage {coverage(env_name, space, states):.3g}", size=10)
+    with storage.atomic(path) as file:
+        figure.savefig(file, format="png", dpi=110)

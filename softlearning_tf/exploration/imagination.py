@@ -1,4 +1,4 @@
-"""Episodes inside the ensemble, each in one compiled call, and kept near the data."""
+"""Imagined episodes, each one compiled call, and the replay that holds them on the device."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.checks import Site, Taps
+from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.program import Compiled, Probe, Refused
 from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.ensemble import EnsembleDynamics, data_range
 from softlearning_tf.exploration.objectives import Objective, Transitions
-from softlearning_tf.exploration.replay import as_rows
 from softlearning_tf.exploration.sac import SAC
 
 _RUNAWAY = 1e6  # Deviations beyond the data. Without a bound, a state so far out is a fault.
@@ -21,7 +22,10 @@ _SITE = Site("ensemble", "norm", "the state that the ensemble imagines")
 
 
 class ReplayRows(NamedTuple):
-    """Transitions `[..., N]`, with `rows` for the replay. Rewards that are not `valid` are 0."""
+    """Transitions `[..., N]`, whose rewards are 0 where they are not `valid`.
+
+    A row holds the normalised state, the action, the next state, the reward and whether it ends.
+    """
 
     rows: tf.Tensor
     valid: tf.Tensor
@@ -69,20 +73,17 @@ class Imagination:
             start, np.array(uniform), keys, self._bounds
         )
         strayed = strayed.numpy()
-        if strayed.any() and self._only_watches:
+        if self._config.imagination_bound:
+            return ReplayRows(rows, valid, rewards), float(strayed.any(axis=0).mean())
+        if strayed.any() and self._config.check_numerics != "off":
             t = int(strayed.any(axis=1).argmax())
             inputs = {"states": states[t], "actions": actions[t], "key": keys[t]}
             raise self._runaway(inputs, np.abs(rewards))
-        ended_early = strayed.any(axis=0).mean() if self._config.imagination_bound else 0.0
-        return ReplayRows(rows, valid, rewards), float(ended_early)
+        return ReplayRows(rows, valid, rewards), 0.0
 
     def score(self, objective: Objective, *real: np.ndarray) -> ReplayRows:
         """Rewards `real` states, actions and next states `[N, ...]`, then which are valid."""
         return ReplayRows(*self._scores(objective)(*real))
-
-    @property
-    def _only_watches(self) -> bool:
-        return not self._config.imagination_bound and self._config.check_numerics != "off"
 
     def _runaway(self, inputs: dict[str, Any], rewards: np.ndarray) -> Refused:
         refused = Refused(self, _SITE, [], inputs | {"bounds": self._bounds})
@@ -109,7 +110,8 @@ class Imagination:
         before, after = (
             self._dynamics.normalizer.apply("states", x) for x in (steps.states, steps.following)
         )
-        rows = as_rows(before, steps.actions, after, rewards, objective.ends(steps))
+        scalars = tf.stack([rewards, tf.cast(objective.ends(steps), tf.float32)], axis=1)
+        rows = tf.concat([before, steps.actions, after, scalars], axis=1)
         return ReplayRows(rows, steps.valid, rewards)
 
     def _trace_score(self, objective: Objective, *real: tf.Tensor) -> ReplayRows:
@@ -133,9 +135,8 @@ class Imagination:
             actions = tf.where(uniform, 2 * noise.uniform(actions.shape) - 1, actions)
             prediction, following = self._advance(states, actions, key)
             near = _within(following, bounds)
-            steps = Transitions(
-                states, actions, following, running & near if bounded else running, prediction
-            )
+            counts = running & near if bounded else running
+            steps = Transitions(states, actions, following, counts, prediction)
             rows, valid, rewards = self._scored(objective, steps)
             sound = near & tf.math.is_finite(rewards)
             if bounded:
@@ -160,3 +161,64 @@ class Imagination:
 def _within(states: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
     """Whether each row is within the bounds. A NaN is not."""
     return tf.reduce_all((states >= bounds[0]) & (states <= bounds[1]), axis=1)
+
+
+class DeviceReplay:
+    """A ring from which a `Learner` draws uniformly. Every batch also carries the attributes.
+
+    Attributes:
+        alpha: The temperature.
+        in_sample: Whether values may rest only on the stored actions.
+        largest_reward: The largest magnitude of a reward since the replay was cleared.
+    """
+
+    most_updates = 100  # In one call, which no signal can interrupt.
+
+    def __init__(self, capacity: int, spec: Spec, batch_size: int) -> None:
+        self._batch_size, self._capacity = batch_size, capacity
+        self._columns = [spec.state_size, spec.actions.size, spec.state_size, 1, 1]
+        self._rows = tf.Variable(tf.zeros([capacity, sum(self._columns)]), trainable=False)
+        self._added, self._size = 0, tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.alpha = tf.Variable(0.0, trainable=False)
+        self.in_sample = tf.Variable(False, trainable=False)
+        self.largest_reward = tf.Variable(0.0, trainable=False)
+        self._add = Compiled(self._trace_add)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._added
+
+    def clear(self) -> None:
+        self._added = 0
+        self._size.assign(0)
+        self.largest_reward.assign(0.0)
+
+    def add(self, rows: tf.Tensor, valid: tf.Tensor) -> None:
+        """Adds those of `rows` `[..., width]` that are `valid`."""
+        [kept] = self._add(rows, valid, np.array(self._added % self._capacity, np.int32))
+        self._added += kept.shape[0]
+        self._size.assign(min(self._added, self._capacity))
+
+    def draw(self, noise: Noise) -> Tensors:
+        size = tf.cast(self._size, tf.int32)
+        rows = self._rows.sparse_read(noise.integers([self._batch_size], size))
+        states, actions, following, rewards, ends = tf.split(rows, self._columns, axis=1)
+        return {
+            "states": states,
+            "actions": actions,
+            "following": following,
+            "rewards": rewards[:, 0],
+            "ends": ends[:, 0] > 0,
+            "alpha": self.alpha.read_value(),
+            "in_sample": self.in_sample.read_value(),
+            "largest_reward": self.largest_reward.read_value(),
+        }
+
+    def _trace_add(self, rows: tf.Tensor, valid: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+        rows = tf.boolean_mask(rows, valid)[-self._capacity :]
+        count = tf.shape(rows)[0]
+        room = tf.minimum(count, self._capacity - start)
+        # By slices. With deterministic kernels, a scatter takes the whole ring through the host.
+        self._rows[start : start + room].assign(rows[:room])
+        self._rows[: count - room].assign(rows[room:])
+        return rows

@@ -13,8 +13,8 @@ from dreamer_tf.deploy.serving import Deterministic
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.config import GuardContext
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.program import Compiled, Refused
@@ -24,13 +24,11 @@ from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer, epoch
 from softlearning_tf.exploration.config import AGENT, MaxConfig, flag_name
 from softlearning_tf.exploration.ensemble import EnsembleDynamics
-from softlearning_tf.exploration.imagination import Imagination, ReplayRows
+from softlearning_tf.exploration.imagination import DeviceReplay, Imagination, ReplayRows
 from softlearning_tf.exploration.objectives import Objective
-from softlearning_tf.exploration.replay import DeviceReplay
 from softlearning_tf.exploration.sac import SAC, PlannerPolicy
 
 _CHUNK = 1024  # Real transitions that are scored together.
-_MOST_UPDATES = 100  # In one call, which no signal can interrupt.
 _FREE_UPDATES = 100  # On real steps: the original's number, too few for errors to compound.
 _NO_REWARDS = np.zeros(1)
 
@@ -91,9 +89,8 @@ class Planner:
         self.policy = PolicyRunner(Deterministic(PlannerPolicy(self.agent)), 1, mode=mode)
         plans = map(self._settings_for, [self.exploring, *self.tasks])
         rows = capacity + config.policy_actors * max(s.horizon * s.episodes for s in plans)
-        self.replay = DeviceReplay(
-            min(rows, config.policy_replay_size), spec, config.policy_batch_size, _MOST_UPDATES
-        )
+        rows = min(rows, config.policy_replay_size)
+        self.replay = DeviceReplay(rows, spec, config.policy_batch_size)
         self._value = Compiled(lambda x: self.agent.value(self.agent.normalizer.apply("states", x)))
         self._weights = weights_of([*self.dynamics.modules, *self.agent.modules])
 
@@ -226,9 +223,9 @@ class Planner:
         self, updates: int, largest_reward: float, activity: str, in_sample: bool = False
     ) -> Iterator[str]:
         self.replay.in_sample.assign(in_sample)
-        for done in range(0, max(updates, 1), _MOST_UPDATES):
+        for done in range(0, max(updates, 1), most := self.replay.most_updates):
             if not self.replay.is_empty:
-                count, rewards = min(_MOST_UPDATES, updates - done), np.array([largest_reward])
+                count, rewards = min(most, updates - done), np.array([largest_reward])
                 self.guards["agent"].repeat(self.replay, count, self.step, rewards)
             yield f"planning, {activity}"
 

@@ -15,12 +15,11 @@ from dreamer_tf.engine.trainer import Environments, Trainer
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.exploration import coverage
 from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer
 from softlearning_tf.exploration.config import AGENT, MaxConfig
 from softlearning_tf.exploration.environments import MaxEnvironment
 from softlearning_tf.exploration.episodes import TransitionCollector
-from softlearning_tf.exploration.evaluation import Evaluation
+from softlearning_tf.exploration.evaluation import Evaluation, plot_states
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
 
@@ -89,7 +88,7 @@ class MaxTrainer(Trainer):
         if transition := collector.transition():
             self.buffer.add(*transition)
             planner.step = progress.step = progress.step + 1
-            state, following = transition.state[None], transition.following[None]
+            state, _, following = (part[None] for part in transition)
             planner.bounds.add({"deltas": following - state})
             planner.bounds.add({STATE: following}, f"step {progress.step}")
             progress.owed = self._jobs(episode_ended=not collector.is_open[0])
@@ -221,10 +220,11 @@ class MaxTrainer(Trainer):
         step = 0 if config.mode == "exploitation" else progress.step
         self._before_job["weights"] = exploring = planner.weights() if self._explores else {}
         where = self._evaluation_env, self.report, step, self.env_faults
-        result = yield from Evaluation(config, planner, self.buffer, *where).run()
+        result = Evaluation(config, planner, self.buffer, *where)
+        score = yield from result.run()
         planner.load_weights(exploring)
-        if math.isfinite(result.score):
-            progress.best = max(result.score, -math.inf if progress.best is None else progress.best)
+        if math.isfinite(score):
+            progress.best = max(score, -math.inf if progress.best is None else progress.best)
         progress.policies, progress.evaluated_at = result.policies, progress.step
         self.report.metrics(step, result.metrics | self.fault_counts())
         shown = (f"{k} {v:.4g}" for k, v in result.metrics.items() if not k.startswith("task_"))
@@ -235,7 +235,7 @@ class MaxTrainer(Trainer):
         if not config.buffer_file:
             buffer.save(path / f"{self.step}.buffer", config.origin)
         space, states = self._env.state_space, buffer.transitions()["states"]
-        coverage.draw(path / "visited.png", config.env_name, space, states, buffer.added)
+        plot_states(path / "visited.png", config.env_name, space, states, buffer.added)
 
     def _loss_scales(self) -> dict[str, Any]:
         """Returns the loss scales' variables: all of an optimiser that outlasts a fit or plan."""

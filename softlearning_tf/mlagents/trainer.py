@@ -16,8 +16,8 @@ from dreamer_tf.engine.trainer import TrainingState
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
+from dreamer_tf.guard.config import GuardContext
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import kernels, runtime

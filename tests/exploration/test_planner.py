@@ -10,13 +10,13 @@ import tensorflow as tf
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.diagnose import incidents
-from dreamer_tf.guard.recover.report import reproduce
+from dreamer_tf.guard.recover.recovery import reproduce
 from dreamer_tf.guard.update.program import Compiled, Refused
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration.buffer import state_spec
+from softlearning_tf.exploration.imagination import DeviceReplay
 from softlearning_tf.exploration.planner import Plan
-from softlearning_tf.exploration.replay import DeviceReplay
 from softlearning_tf.exploration.report import Report
 from softlearning_tf.exploration.system import MaxRun
 from tests.exploration.support import SPEC, batches_of, make_buffer, make_config, make_planner
@@ -108,7 +108,7 @@ def test_verbosity_shows_details_up_to_its_level(tmp_path, capsys):
 
 
 def test_replay_draws_only_what_was_added_and_is_still_there():
-    replay = DeviceReplay(5, state_spec(1, SPEC.actions), 200, 1)
+    replay = DeviceReplay(5, state_spec(1, SPEC.actions), 200)
     for values, expected in [([1, 2, np.nan], {1, 2}), (range(3, 11), {6, 7, 8, 9, 10})]:
         rows = np.repeat(np.float32(values)[:, None], 5, axis=1)
         replay.add(rows, np.isfinite(rows[:, 0]))

@@ -6,9 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.guard.config import GuardConfig, GuardContext
 from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import Watched, weights_of

@@ -10,10 +10,9 @@ import tensorflow as tf
 from PIL import Image
 
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
-from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.guard.config import GuardConfig, GuardContext
 from dreamer_tf.guard.diagnose import incidents
-from dreamer_tf.guard.recover.recovery import Guard
-from dreamer_tf.guard.recover.report import GuardContext, reproduce
+from dreamer_tf.guard.recover.recovery import Guard, reproduce
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import rules, runtime

@@ -7,7 +7,7 @@ import pytest
 
 from dreamer_tf.errors import Unrecoverable
 from dreamer_tf.guard.diagnose import incidents
-from dreamer_tf.guard.recover.report import reproduce
+from dreamer_tf.guard.recover.recovery import reproduce
 from dreamer_tf.guard.update.learner import Learner
 from tests.guard import test_recovery
 from tests.guard.test_recovery import Regression

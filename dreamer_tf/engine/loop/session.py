@@ -173,8 +173,8 @@ class AgentSession(Session):
         from dreamer_tf.engine.loop import offline, online, real_time
         from dreamer_tf.engine.loop.built import Built
         from dreamer_tf.engine.loop.experience import Budget
+        from dreamer_tf.guard.config import GuardContext
         from dreamer_tf.guard.recover.recovery import Guard
-        from dreamer_tf.guard.recover.report import GuardContext
         from dreamer_tf.guard.update.learner import Learner
 
         config, spec, folder, warn = self.config, self._spec, self.folder, self.console.warn

@@ -1,13 +1,11 @@
 """Puts a fault's root cause into words: what happened, and what to try."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from dreamer_tf.guard.config import FlagNamer
 from dreamer_tf.guard.diagnose.diagnosis import HUGE, RootCause
 from dreamer_tf.guard.update.learner import BATCH
 
-# From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
-FlagNamer = Callable[[str], str]
 Cure = Literal["precision", "rate"]
 
 NOT_RECURRED = "The fault did not recur on replay."
@@ -20,16 +18,6 @@ class Suggestion(NamedTuple):
 
     text: str
     cure: Cure | None = None
-
-
-def in_words(setting: str) -> str:
-    """Names a setting that no flag sets, such as `learning rate of actor`."""
-    optimizer = setting.removesuffix("_lr")
-    return setting if optimizer == setting else f"learning rate of {optimizer}"
-
-
-def as_flag(setting: str) -> str:
-    return f"--{setting}"
 
 
 def headline(cause: RootCause) -> str:

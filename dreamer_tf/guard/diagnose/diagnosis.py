@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -129,18 +129,14 @@ class Rerun:
         return own or next((r.optimizer for r in self._readings[index:] if r.optimizer), None)
 
 
-class Diagnosis(NamedTuple):
-    """A root cause, and the size of every tensor: now and, in a divergence, when healthy."""
-
-    cause: RootCause
-    sizes: dict[str, float]
-    healthy_sizes: dict[str, float]
-
-
 def diagnose(
     learner: Learner, refused: Refused, newest_healthy: Callable[[], Mapping[str, Any] | None]
-) -> Diagnosis:
-    """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with."""
+) -> tuple[RootCause, dict[str, float], dict[str, float]]:
+    """Replays the fault. `newest_healthy` reads the snapshot to compare a divergence with.
+
+    Returns:
+        The root cause, and the size of every tensor: now and, in a divergence, when healthy.
+    """
     hit = refused.replicas if len(refused.replicas) < learner.replicas.count else ()
     unconfirmed = RootCause(
         _KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit
@@ -152,8 +148,8 @@ def diagnose(
             with learner.rolled_back_to(healthy["learner"]):
                 healthy_sizes = Rerun(learner, refused.program, refused.inputs).sizes
     except _NO_MEMORY:
-        return Diagnosis(dataclasses.replace(unconfirmed, recurred=None), {}, {})
-    return Diagnosis(rerun.cause(healthy_sizes) or unconfirmed, rerun.sizes, healthy_sizes)
+        return dataclasses.replace(unconfirmed, recurred=None), {}, {}
+    return rerun.cause(healthy_sizes) or unconfirmed, rerun.sizes, healthy_sizes
 
 
 def _stored_readings(learner: Learner) -> Iterator[Reading]:

@@ -17,33 +17,32 @@ _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")
 
 
-class Incidents:
-    """Keeps at most `kept` folders: the first, which is nearest to the cause, and the newest."""
+def log(directory: Path, entry: Mapping[str, Any]) -> None:
+    """Adds a line to `log.jsonl`, which lists every intervention."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with (directory / "log.jsonl").open("a") as file:
+        file.write(json.dumps({"version": migrations.version_of(INCIDENT_REPORT), **entry}) + "\n")
 
-    def __init__(self, directory: Path, kept: int) -> None:
-        self._directory, self._kept = directory, kept
 
-    def log(self, entry: Mapping[str, Any]) -> None:
-        """Adds a line to `log.jsonl`, which lists every intervention."""
-        self._directory.mkdir(parents=True, exist_ok=True)
-        with (self._directory / "log.jsonl").open("a") as file:
-            version = migrations.version_of(INCIDENT_REPORT)
-            file.write(json.dumps({"version": version, **entry}) + "\n")
+def add(
+    directory: Path, kept: int, report: Mapping[str, Any], replay: Mapping[str, Any]
+) -> Path | None:
+    """Writes a new folder and returns it, unless there is no room for one.
 
-    def add(self, report: Mapping[str, Any], replay: Mapping[str, Any]) -> Path | None:
-        """Writes a new folder and returns it, unless there is no room for one."""
-        names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
-        older = sorted((int(name[1]), name[0]) for name in names if name)
-        if self._kept <= min(len(older), 1):
-            return None
-        for _, name in older[1 : max(1, len(older) + 2 - self._kept)]:
-            shutil.rmtree(self._directory / name)
-        folder = self._directory / f"{older[-1][0] + 1 if older else 1:04d}-step{report['step']}"
-        folder.mkdir(parents=True)
-        trees.write(folder / _REPLAY, migrations.version_of(INCIDENT), replay)
-        _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
-        storage.write_json(folder / _REPORT, INCIDENT_REPORT, report, indent=1)
-        return folder
+    At most `kept` folders stay: the first, which is nearest to the cause, and the newest.
+    """
+    names = (_NAME.fullmatch(path.name) for path in directory.glob("*"))
+    older = sorted((int(name[1]), name[0]) for name in names if name)
+    if kept <= min(len(older), 1):
+        return None
+    for _, name in older[1 : max(1, len(older) + 2 - kept)]:
+        shutil.rmtree(directory / name)
+    folder = directory / f"{older[-1][0] + 1 if older else 1:04d}-step{report['step']}"
+    folder.mkdir(parents=True)
+    trees.write(folder / _REPLAY, migrations.version_of(INCIDENT), replay)
+    _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
+    storage.write_json(folder / _REPORT, INCIDENT_REPORT, report, indent=1)
+    return folder
 
 
 def read(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dreamer_tf.guard.diagnose.advice import FlagNamer
+from dreamer_tf.guard.config import FlagNamer
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.signs import DEAD_UNITS
 from dreamer_tf.symptoms import Symptom, Symptoms

@@ -1,24 +1,26 @@
 """Trains through a learner, and answers its faults: skip, roll back, remedy, stop."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dreamer_tf.errors import NumericalFault, Unrecoverable
 from dreamer_tf.events import Fault
-from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.guard.diagnose import advice
-from dreamer_tf.guard.diagnose.diagnosis import RootCause, diagnose
+from dreamer_tf.guard.config import FlagNamer, GuardConfig, GuardContext, as_flag
+from dreamer_tf.guard.diagnose import advice, incidents
+from dreamer_tf.guard.diagnose.diagnosis import Rerun, RootCause, diagnose
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.monitor.health import Health, Levels
 from dreamer_tf.guard.recover import remedies
-from dreamer_tf.guard.recover.report import GuardContext, Reporter
 from dreamer_tf.guard.recover.snapshots import Snapshots
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.loops import Source
-from dreamer_tf.guard.update.program import Refused
+from dreamer_tf.guard.update.program import Program, Refused
 from dreamer_tf.symptoms import Symptoms
 
 _SKIP_WINDOW = 1000  # Updates.
@@ -53,13 +55,13 @@ class Guard:
         self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
         self._on = config.check_numerics != "off"
         self._snapshots = Snapshots(context.snapshots, max(1, config.max_rollbacks), context.warn)
-        self._reporter = Reporter(context, config.max_incidents)
         self.remedies = remedies.Remedies(learner, context.flag_name)
         self.checkup = Checkup(learner, context.flag_name)
         self.listener: Callable[[Fault], None] = lambda _: None
         self.before_remedy: Callable[[], None] = lambda: None
         self._ledger = _Ledger()
         self._metrics: Mapping[str, Any] = {}
+        self._last_headline = ""  # A skip that repeats it gets one line, and no folder.
 
     @property
     def faults(self) -> int:
@@ -135,7 +137,7 @@ class Guard:
             return {}
         self.health.note_rewards(rewards)
         self.health.record(learner.updates, learner.norms_and_scales, accepted=True)
-        ledger.skips_in_a_row, self._reporter.last_headline = 0, ""
+        ledger.skips_in_a_row, self._last_headline = 0, ""
         ledger.clean_updates += 1
         if ledger.clean_updates % self._config.snapshot_every == 0:
             self._take_snapshot()
@@ -148,26 +150,39 @@ class Guard:
             Unrecoverable: The limits are spent. The learner has its last healthy state.
             NumericalFault: There is no healthy state to return to.
         """
-        flag_name = self._context.flag_name
+        learner, flag_name = self.learner, self._context.flag_name
         if not self._on:
             raise NumericalFault(
                 f"Stopped at step {step}. {refused} Without {flag_name('check_numerics')} off, the "
                 "run would name the cause and recover."
             )
-        in_force = remedies.as_stored(self.remedies.in_force)
-        state = {"learner": self.learner.state(), "remedies": in_force}
-        diagnosis = diagnose(self.learner, refused, self._snapshots.newest_healthy)
-        cause = diagnosis.cause
-        suggestion = advice.suggestion(cause, bool(self.learner.scaling_metrics()), flag_name)
+        cause, sizes, healthy_sizes = diagnose(learner, refused, self._snapshots.newest_healthy)
+        suggestion = advice.suggestion(cause, bool(learner.scaling_metrics()), flag_name)
+        headline = advice.headline(cause)
+        replay = {  # What `reproduce` reads, from before the fault is answered.
+            "recipe": self._context.recipe,
+            "program": refused.program.name,
+            "inputs": refused.inputs,
+            "learner": learner.state(),
+            "remedies": remedies.as_stored(self.remedies.in_force),
+            "healthy_sizes": healthy_sizes,
+            "step": step,
+            "headline": headline,
+            "advice": refused.advice,
+        }
         remedy = self.remedies.propose(suggestion.cure, cause.optimizer, step)
         has_returned = self._ledger.last_cure == suggestion.cure
         action, done = self._intervene(refused, cause, remedy if has_returned else None)
         if action in ("rollback", "remedy"):
             self._ledger.last_cure = suggestion.cure
-        facts = self._facts(step, action)
-        message = self._reporter.fault(
-            refused, diagnosis, state, facts, done, suggestion.text, self._metrics, self.health
-        )
+        facts, message = self._log(headline, step, action, cause.kind, cause.culprit)
+        if action == "skip" and headline == self._last_headline:
+            message += f" {done}"
+        else:
+            said = {"headline": headline, "evidence": advice.evidence(cause), "done": done}
+            said["advice"] = refused.advice or suggestion.text
+            message += self._write_incident(dataclasses.asdict(cause) | facts | said, sizes, replay)
+        self._last_headline = headline
         self.listener(Fault(step, action, message))
         if action == "stop":
             raise Unrecoverable(message)
@@ -230,13 +245,48 @@ class Guard:
         for name, symptom in collapse.items():
             if symptom and name not in before:
                 _, done = self._roll_back(remedy, reason="A learning rate is unusually high")
-                facts = self._facts(step, "remedy")
-                self._context.warn(message := self._reporter.collapse(name, symptom, facts, done))
+                # It gets no folder, since it has no refused update to replay.
+                _, opening = self._log("learning has collapsed", step, "remedy", "collapse", name)
+                message = f"{opening}\n  Found: {symptom.evidence}\n  Done: {done}"
+                self._context.warn(message)
                 return self.listener(Fault(step, "remedy", message))
 
-    def _facts(self, step: int, action: str) -> dict[str, Any]:
-        facts = {"step": step, "update": self.learner.updates, "action": action}
-        return facts | ({"remedy": self.remedies.history[-1].change} if action == "remedy" else {})
+    def _log(
+        self, headline: str, step: int, action: str, kind: str, culprit: str
+    ) -> tuple[dict[str, Any], str]:
+        """Adds a fault to the log. Returns that entry, and the first sentence of its message."""
+        entry = {"step": step, "update": self.learner.updates, "action": action}
+        entry |= {"remedy": self.remedies.history[-1].change} if action == "remedy" else {}
+        entry |= {"kind": kind, "culprit": culprit}
+        with self._if_there_is_room():
+            incidents.log(self._context.incidents, entry)
+        return entry, f"Fault at step {step}, update {self.learner.updates}: {headline}."
+
+    def _write_incident(
+        self, report: dict[str, Any], sizes: Mapping[str, float], replay: Mapping[str, Any]
+    ) -> str:
+        """Writes a fault's folder, and returns the further lines of its message."""
+        context, scalars = self._context, (x for x in self._metrics.items() if not np.ndim(x[1]))
+        report |= {
+            "last_metrics": {name: float(x) for name, x in scalars if math.isfinite(x)},
+            "recipe": context.recipe,
+            "sizes": sizes,
+            "optimizers": self.health.optimizers,
+            "history": list(self.health.history),
+        }
+        lines = "\n  Found: {evidence}\n  Done: {done}\n  Try: {advice}".format_map(report)
+        with self._if_there_is_room():
+            if path := incidents.add(context.incidents, self._config.max_incidents, report, replay):
+                lines += f"\n  Replay: {context.diagnose} {shlex.quote(str(path))}"
+        return lines
+
+    @contextlib.contextmanager
+    def _if_there_is_room(self) -> Iterator[None]:
+        """Only warns if a record cannot be written, which must not hinder recovery."""
+        try:
+            yield
+        except OSError as error:
+            self._context.warn(f"Cannot record the incident: {error}.")
 
     def _intervene(
         self, refused: Refused, cause: RootCause, remedy: remedies.Remedy | None
@@ -307,3 +357,29 @@ class Guard:
     def _end_clean_stretch(self) -> None:
         self._ledger.clean_updates, self._ledger.candidate_levels = 0, None
         self._snapshots.discard_candidate()
+
+
+def reproduce(
+    incident: Mapping[str, Any],
+    learner: Learner,
+    programs: Sequence[Program] = (),
+    flag_name: FlagNamer | None = None,
+) -> str:
+    """Replays what `incidents.read` returned on a rebuilt agent, and says what it finds.
+
+    Args:
+        programs: The others beside the learner in which the fault may lie, such as policies.
+    """
+    candidates: list[Program] = [learner, *programs]
+    [program] = (each for each in candidates if each.name == incident["program"])
+    learner.restore(incident["learner"])
+    remedies.Remedies(learner, flag_name := flag_name or as_flag).restore(incident["remedies"])
+    cause = Rerun(learner, program, incident["inputs"]).cause(incident["healthy_sizes"])
+    recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
+    if cause is None:
+        return f"{recorded}\n{advice.NOT_RECURRED}"
+    suggestion = advice.suggestion(cause, bool(learner.scaling_metrics()), flag_name)
+    return (
+        f"{recorded}\nReproduced: {advice.headline(cause)}.\n"
+        f"  Found: {advice.evidence(cause)}\n  Try: {incident['advice'] or suggestion.text}"
+    )

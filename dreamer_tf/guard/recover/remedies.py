@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dreamer_tf.guard.diagnose.advice import Cure, FlagNamer
+from dreamer_tf.guard.config import FlagNamer
+from dreamer_tf.guard.diagnose.advice import Cure
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.program import forget_graphs
 from dreamer_tf.guard.update.watched import widen

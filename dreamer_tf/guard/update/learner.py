@@ -233,13 +233,9 @@ class Learner:
         return metrics
 
     def state(self) -> dict[str, Any]:
-        return {
-            "updates": self.updates,
-            "weights": {name: weight.numpy() for name, weight in self.weights.items()},
-            "optimizers": {
-                optimizer.name: optimizer.state() for optimizer in self.agent.optimizers
-            },
-        }
+        weights = {name: weight.numpy() for name, weight in self.weights.items()}
+        optimizers = {optimizer.name: optimizer.state() for optimizer in self.agent.optimizers}
+        return {"updates": self.updates, "weights": weights, "optimizers": optimizers}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.updates = state["updates"]
