@@ -1,11 +1,9 @@
 """The manual's examples, in this process. With `--full-size`, all must also reach their scores."""
 
 import importlib
-import os
 import re
 import shlex
 import sys
-from unittest import mock
 
 import flag_tables
 import imageio.v2 as imageio
@@ -26,7 +24,7 @@ SMALLER = {
         "period=0.05": "period=0.005",
         "--steps 60": "--steps 20 --updates_per_action 0.1 --update_burst 1",
     },
-    "dreamer-v3": {"debug": "debug --steps 40 --envs 1 --batch_size 2 --train_ratio 1 --horizon 2"},
+    "dreamer-v3": {"debug": "debug --steps 40 --envs 1 --batch_size 1 --train_ratio 2 --horizon 2"},
     "max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
     "mlagents": {"max_steps: 300": "max_steps: 150", "batch_size: 32": "batch_size: 128"},
     "api": {
@@ -79,8 +77,9 @@ def run_examples(is_full_size, tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    with mock.patch.dict(os.environ, WANDB_ERROR_REPORTING="false"):
-        yield run
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")  # As an example does, but only for this test.
+    yield run
     for path in tmp_path.glob("*.py"):
         sys.modules.pop(path.stem, None)
 
