@@ -68,6 +68,7 @@ def test_a_spec_survives_json(observations, actions, has_mask):
     assert Spec.from_json(json.loads(json.dumps(spec.to_json(), allow_nan=False))) == spec
 
 
+@pytest.mark.filterwarnings("ignore:.*Casting input")  # Gymnasium, on a Box of the shape ().
 @given(nested(ARRAYS), st.sampled_from([1, 100]))
 def test_any_vectors_become_actions_that_the_space_contains(space, scale):
     actions, batched = Actions.from_gym(space), batch_space(space, 7)

@@ -1,6 +1,7 @@
 """Gymnasium, factory and Atari tasks, and what is observed of them."""
 
 import contextlib
+import json
 import subprocess
 import sys
 
@@ -293,7 +294,8 @@ def test_v3_plays_atari_by_the_official_protocols(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "stored").mkdir()
     old = {"agent": "v3", "task": "atari_breakout", "action_repeat": 4, "time_limit": 108000}
-    RunFolder(tmp_path / "stored").save_settings("v3", old)
+    stored = {"version": 1, "agent": "v3", "settings": old}
+    (tmp_path / "stored/settings.json").write_text(json.dumps(stored))
     config, opening = commanded(f"--agent v3 --task atari_breakout {words}")
     assert (config.action_repeat, config.time_limit) == (4, 108_000)
     with opening as env:

@@ -1,20 +1,49 @@
 """Checks a recorded file against a run's spec, and makes it the rows that a run stores."""
 
 import dataclasses
+import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, squeezed
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.replay.datasets.roles import Role, is_boundary, role_of
-from dreamer_tf.replay.datasets.sources import Recorded, Source
+from dreamer_tf.replay.datasets.sources import Source
 from dreamer_tf.replay.episode_files import RESERVED, Episode, field
 
 _SLACK = 1e-3  # Of an action's radius, or of white: room for rounding, as to float16.
 _LAYOUT = "Row t holds an observation with the action and the reward that led to it"
+
+# `terminal` is a real end, `timeout` a time limit, and `done` and `last` are either.
+Role = Literal["first", "last", "done", "terminal", "timeout", "episode", "next", "time"]
+
+_NAMES: dict[Role, str] = {
+    "first": r"is_first|episode_starts?",
+    "last": r"is_last",
+    "done": r"(is_)?dones?",
+    "terminal": r"(is_)?(terminals?|terminateds?|terminations?)",
+    "timeout": r"(is_|time_limit_)?(truncateds?|truncations?|time_?outs?)",
+    "episode": r"episode(_ids?|_index)?",
+    "next": r"next(_.+)?|.+_next",
+    "time": r"(.+_)?((time_?)?stamps?|(date|wall|unix|epoch|sim)_?time)(_.+)?"
+    r"|(t|ts|times?|clock|date)(_(secs?|[mun]?s))?",
+}
+
+
+@functools.cache
+def role_of(name: str) -> Role | None:
+    """The role that loggers mean by an array's name, in any case, or None for an observation."""
+    words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return next((role for role, names in _NAMES.items() if re.fullmatch(names, words)), None)
+
+
+def is_boundary(name: str) -> bool:
+    """Whether an array of that name says where episodes begin or end."""
+    return role_of(name) not in (None, "next", "time")
 
 
 class Rows:
@@ -44,7 +73,7 @@ class Rows:
                 raise UsageError(f"{name} lacks the key {key}.{hint}")
         others = (key for key in present if key in RESERVED or key not in observed.values())
         boundaries = list(filter(is_boundary, others))
-        self.recorded: Recorded = source.read(name, [*self._names.values(), *boundaries])
+        self.recorded = source.read(name, [*self._names.values(), *boundaries])
         self.boundaries = boundaries if self.recorded.is_plain else []
         self._names |= {key: key for key in self.boundaries if role_of(key) != "episode"}
         self.arrays = {key: self.recorded.arrays[known] for key, known in self._names.items()}

@@ -10,8 +10,7 @@ import numpy as np
 
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.replay.datasets.checks import Rows, checked, unclear_ends
-from dreamer_tf.replay.datasets.roles import is_boundary
+from dreamer_tf.replay.datasets.checks import Rows, checked, is_boundary, unclear_ends
 from dreamer_tf.replay.datasets.sources import Source, files_of
 from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
 

@@ -11,14 +11,14 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.replay.datasets.checks import Rows
-from dreamer_tf.replay.datasets.roles import is_clock, role_of
+from dreamer_tf.replay.datasets.checks import Rows, role_of
 from dreamer_tf.replay.datasets.sources import Source, files_of
 from dreamer_tf.replay.episode_files import RESERVED, field, key_of
 
 Config = TypeVar("Config", bound=TaskConfig)
 
 _MOST_CHOICES = 256
+_EPOCH_SECONDS = 1e9  # The clock passed it in 2001.
 _FAR = 10  # Times as far from the median as all other actions.
 _LONE = 3  # So many rows are still alone, and so is one in `_LONE_AMONG`.
 _LONE_AMONG = 10_000
@@ -67,10 +67,17 @@ def _unasked_inputs(
 ) -> list[str]:
     """The keys of a plain file, without those that no robot could supply when it acts."""
     rows = Rows(source, name, ordinary := [key for key in keys if not role_of(key)])
-    inputs = [key for key in ordinary if not is_clock(rows.arrays[field(key)][rows.episodes[0]])]
+    inputs = [key for key in ordinary if not _is_clock(rows.arrays[field(key)][rows.episodes[0]])]
     if others := [key for key in keys if key not in (*inputs, *rows.boundaries)]:
         say(f"Not taken as observations: {', '.join(others)}. --observation_keys can name them.")
     return inputs
+
+
+def _is_clock(rows: np.ndarray) -> bool:
+    """Whether an array counts up from the Unix epoch, as a timestamp of any name does."""
+    times = rows.ravel()
+    is_late = times.size == len(rows) and _EPOCH_SECONDS < times[0] < times[-1]
+    return bool(is_late and (times[1:] >= times[:-1]).all())
 
 
 def _space_of(rows: np.ndarray) -> Box:
@@ -90,14 +97,14 @@ def _wanted(
 ) -> dict[str, ObservationSpec]:
     """The observations that `--observation` asks for, with images at the agent's size."""
     wanted = config.wanted_observation
-    kinds = {key: "image" if s.kind == "image" else "state" for key, s in found.items()}
+    kinds = {key: "image" if s.is_image else "state" for key, s in found.items()}
     for kind in ("image", "state") if wanted == "both" else filter(None, [wanted]):
         if kind not in kinds.values():
             raise UsageError(f"--observation {wanted} needs the {kind}, but {name} has none.")
     if not kinds:
         raise UsageError(f"{name} has no observation.")
     kept = {key: found[key] for key in kinds if wanted in (None, "both", kinds[key])}
-    if images := {key: each for key, each in kept.items() if each.kind == "image"}:
+    if images := {key: each for key, each in kept.items() if each.is_image}:
         sides, notice = config.image_sides({image.raw_sides for image in images.values()})
         kept |= {key: dataclasses.replace(image, sides=sides) for key, image in images.items()}
         if notice:

@@ -1,3 +1,0 @@
-"""TEMPORARY."""
-
-from dreamer_tf.envs.rendering import first_frame as first_frame
