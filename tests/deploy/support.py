@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from dreamer_tf import cli
-from tests.support import ROOT, as_arguments, once
+from dreamer_tf.runs import checkpoints
+from tests.support import ROOT, as_arguments, once, snapshot
 
 SMALL = {
     "configs": "debug", "prefill": 20, "steps": 40, "train_every": 20, "eval_every": 20,
@@ -33,12 +34,20 @@ def train(logdir, kind, **flags):
     return logdir
 
 
+def newest(logdir):
+    return checkpoints.Checkpoints(logdir / "checkpoints").paths()[-1]
+
+
+def updates_of(logdir):
+    return checkpoints.read(newest(logdir))["learner"]["updates"]
+
+
 FLAGS_BY_KIND = {
     "Wide": {"precision": 16},
     "Brief": {"dense_act": "swish", "eval_episodes": 3},
     "Camera": {"envs": 2},
     "Keys": {"envs": 2, "parallel": "process"},
-    "Nested": {"precision": "bf16"},
+    "Nested": {"precision": "bf16", "log_images": False},
 }
 
 
@@ -46,8 +55,12 @@ FLAGS_BY_KIND = {
 def exported(folder, kind):
     """A `run` of Dreamer that was resumed once, and its `export`. It is for `eager` tests."""
     logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
+    first = updates_of(logdir)
     assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
+    assert 0 < first < updates_of(logdir)
+    before = snapshot(logdir)
     assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0
+    assert snapshot(logdir) == before
 
 
 def logged_actions(path):

@@ -19,6 +19,7 @@ from tests.deploy.support import (
     driven,
     exported,
     logged_actions,
+    newest,
     train,
 )
 from tests.own_envs import KINDS
@@ -29,10 +30,6 @@ pytestmark = pytest.mark.eager
 
 def weights(path):
     return checkpoints.read(path)["learner"]["weights"]
-
-
-def newest(logdir):
-    return checkpoints.Checkpoints(logdir / "checkpoints").paths()[-1]
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +46,6 @@ def run(reference, tmp_path):
 @pytest.mark.parametrize("kind", FLAGS_BY_KIND)
 def test_train_resume_evaluate_and_export(kind, tmp_path, capsys):
     logdir = exported(tmp_path, kind) / "run"
-    *_, first, second = checkpoints.Checkpoints(logdir / "checkpoints").paths()
-    updates = [checkpoints.read(path)["learner"]["updates"] for path in (first, second)]
-    assert 0 < updates[0] < updates[1]
     assert "Load checkpoint" in exported.printed(kind)
 
     log, before = tmp_path / "evaluated", snapshot(logdir)
@@ -64,7 +58,8 @@ def test_train_resume_evaluate_and_export(kind, tmp_path, capsys):
     assert len(np.unique(expected, axis=0)) > 1 or expected.dtype.kind == "i"
     actual = driven(tmp_path / "export", kind, tmp_path / "driven")
     np.testing.assert_allclose(actual, expected, atol=1e-5)
-    assert f"Mean return {expected.sum():.1f}," in capsys.readouterr().out
+    mean = re.search(r"Mean return (\S+),", capsys.readouterr().out)[1]
+    assert float(mean) == pytest.approx(expected.sum(), abs=0.051)
 
 
 @pytest.mark.exports

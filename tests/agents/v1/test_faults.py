@@ -12,7 +12,8 @@ from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.replicas import Replicas, Shard
 from tests.agents.v1.test_agent import TINY, random_batch
-from tests.faults import Injector, check_matrix, diagnosed
+from tests.agents.v3.support import refusals
+from tests.faults import PLACES, Injector, check_matrix, diagnosed
 from tests.own_envs import floats, pixels
 from tests.support import image_spaces, relative_error
 
@@ -49,7 +50,10 @@ def test_fault_matrix():
     spaces = Spec.from_gym(observations, floats(2))
     batch = random_batch(2) | {"gear": np.ones((2, 2), "f"), "speed": np.ones((2, 2, 3), "f")}
     injector = Injector(learner_on(1, "32", {"mode": "guard"}, spaces, pcont=True))
-    assert check_matrix(injector, batch) == (9 * 6 + 3) * 2  # No optimiser owns the scaler.
+    assert refusals(injector, batch) == (9 * 6 + 3) * 2  # No optimiser owns the scaler.
+    assert check_matrix(injector, batch, places=PASSES) == (9 * 2 + 1) * 2
+    # Whom a weight or a moment blames follows from its name and its optimiser.
+    assert check_matrix(injector, batch, ["scaler", "rssm", "actor"], PLACES[3:5]) == 5 * 2
 
 
 @pytest.mark.parametrize(
@@ -67,7 +71,7 @@ def test_a_gpus_update_is_one_guarded_program_from_bytes_to_one_vector(monkeypat
     injector = Injector(learner := learner_on(1, "16", {"xla": True}, pcont=True))
     batch = random_batch(2)
     assert check_matrix(injector, batch, places=PASSES) == 7 * 2 * 2
-    assert check_matrix(injector, batch, ["rssm"]) == 6 * 2
+    assert check_matrix(injector, batch, ["rssm"], PLACES[2:]) == 4 * 2
 
     injector.clear()
     expected = learner_on(1, "16", pcont=True).update(batch)

@@ -1,14 +1,19 @@
 """A tiny DreamerV3, and batches for it."""
 
+import itertools
+
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Discrete
 
 from dreamer_tf.agents.dreamer.v3.agent import DreamerV3
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Learner
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.replicas import Replicas
+from tests.faults import PLACES, stored
 from tests.own_envs import floats, pixels
 
 TINY = {
@@ -40,6 +45,25 @@ def shaken(learner):
     weights["return_range/running/bounds"] = np.array([-1.0, 2.0])
     learner.load_weights(weights)
     return learner
+
+
+def refusals(injector, batch):
+    """Requires that every fault is refused and changes nothing. Returns their number.
+
+    It is `check_matrix` without the diagnoses, which take most of its time.
+    """
+    injector.clear()
+    learner, cases = injector.learner, 0
+    before = stored(learner)
+    for module, place, value in itertools.product(injector.names, PLACES, (np.nan, np.inf)):
+        if injector.inject(module, place, value):
+            with pytest.raises(Refused):
+                learner.update(batch)
+            injector.undo()
+            cases += 1
+    assert stored(learner) == before
+    learner.update(batch)
+    return cases
 
 
 def batch_for(spaces=STATE, rows=2, length=4):

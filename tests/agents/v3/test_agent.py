@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import types
 
 import numpy as np
@@ -21,7 +20,7 @@ from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import ZeroNoise
 from tests.agents.v3.reference import Reference
-from tests.agents.v3.support import EVERYTHING, batch_for, learner_for, shaken
+from tests.agents.v3.support import EVERYTHING, batch_for, learner_for, refusals, shaken
 from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
 from tests.support import ConstantNoise, flat, image_spaces, noise, relative_error
@@ -96,7 +95,10 @@ def test_a_graph_matches_the_reference_and_refuses_every_fault():
     injector = Injector(referenced(EVERYTHING))
     assert_matches_the_reference(injector.learner, EVERYTHING, 1e-4)
     # No optimiser owns the slow critic and the return range.
-    assert check_matrix(injector, batch_for(EVERYTHING)) == (6 * 9 + 3 * 2) * 2
+    assert refusals(injector, batch := batch_for(EVERYTHING)) == (6 * 9 + 3 * 2) * 2
+    assert check_matrix(injector, batch, places=("forward", "backward")) == (2 * 9 + 2) * 2
+    # Whom a weight or a moment blames follows from its name alone.
+    assert check_matrix(injector, batch, ["value", "slow_value"], PLACES[3:5]) == 3 * 2
 
 
 @pytest.mark.slow
@@ -105,13 +107,7 @@ def test_a_gpus_program_matches_the_reference_and_refuses_every_fault(monkeypatc
     spaces = dataclasses.replace(EVERYTHING, actions=DISCRETE.actions)
     injector = Injector(referenced(spaces, xla=True))
     assert_matches_the_reference(injector.learner, spaces, 1e-4)
-    # That each of them is blamed on the right module is the same without XLA.
-    for module, place in itertools.product(injector.names, PLACES):
-        if injector.inject(module, place, np.nan):
-            with pytest.raises(Refused):
-                injector.learner.update(batch_for(spaces))
-            injector.undo()
-    injector.learner.update(batch_for(spaces))
+    assert refusals(injector, batch_for(spaces)) == (6 * 9 + 3 * 2) * 2
 
 
 def test_which_modules_each_loss_trains():

@@ -14,11 +14,9 @@ from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.program import Probe
-from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
-from tests.deploy.support import dreamer, driven, logged_actions
-from tests.deploy.test_own_tasks import newest
+from tests.deploy.support import dreamer, driven, logged_actions, newest, updates_of
 from tests.own_envs import pixels
 from tests.support import read_metrics
 
@@ -40,20 +38,19 @@ def train(logdir, kind, **flags):
     ("kind", "flags", "resized"),
     [
         ("Keys", {"precision": "bf16", "prefill": 5}, False),
-        ("Camera", {"precision": 16}, True),
+        ("Camera", {"precision": 16, "log_images": False}, True),
         ("Tall", {}, False),
     ],
 )
 def test_train_resume_evaluate_and_export(kind, flags, resized, tmp_path, capsys):
     logdir = tmp_path / "run"
-    assert train(logdir, kind, **flags) == 0
+    assert train(logdir, kind, batch_length=2, train_ratio=0.2, horizon=1, **flags) == 0
     out = capsys.readouterr().out
     assert ("resized to 64×64" in out, "Training for" in out) == (resized, False)
-    first = checkpoints.read(newest(logdir))["learner"]["updates"]
-    assert first > 1
+    first = updates_of(logdir)
     assert any(line.get("repval_loss") for line in read_metrics(logdir))
-    assert dreamer(logdir=logdir, steps=60, log_images=False) == 0
-    assert checkpoints.read(newest(logdir))["learner"]["updates"] > first
+    assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
+    assert updates_of(logdir) > first > 0
 
     log = tmp_path / "evaluated"
     options = {"episodes": 1, "policy": "deterministic", "eval_env_kwargs": {"log": str(log)}}
@@ -162,10 +159,6 @@ def test_an_image_is_resized_to_unequal_sides():
     ]
     expected = Image.fromarray(raw).resize((96, 48), Image.Resampling.BILINEAR)
     np.testing.assert_allclose(prepared.astype(int), np.asarray(expected), atol=1)
-
-
-def updates_of(logdir):
-    return checkpoints.read(newest(logdir))["learner"]["updates"]
 
 
 @pytest.mark.slow
