@@ -113,7 +113,8 @@ def test_clipped_rewards_and_decay_by_name():
 
 
 def test_a_new_episode_forgets_even_a_nan_state():
-    policy = method_for(eval_noise=0.3).evaluation_policy
+    (method := method_for()).explore(0)
+    policy = method.training_policy
     runner, observation = PolicyRunner(policy, 2), {"image": random_batch()["image"][:, 0]}
     first = runner(observation, np.array([True, True]), KEY)
     second = runner(observation, np.array([True, False]), KEY)
