@@ -16,7 +16,7 @@ from dreamer_tf.runs.video import write_video
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Count, Size, UserPath
 from dreamer_tf.verbs import VERBS
-from softlearning_tf.experiments import examples, launch, plan
+from softlearning_tf.experiments import examples, plan
 from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.experiments.system import VIDEO_VIEW, TrialRun
 from softlearning_tf.experiments.variant import View
@@ -108,12 +108,12 @@ def _run_example(mode: str, words: Sequence[str]) -> None:
         args.run_eagerly = True
     say_once = functools.cache(functools.partial(print, flush=True))
     experiment = plan.make_plan(words[0], example, args, say_once)
-    while mode != "dry" and not launch.claim(experiment, args):
+    while mode != "dry" and not plan.claim(experiment, args):
         experiment = plan.make_plan(words[0], example, args, say_once)
     if mode == "dry":
-        print(launch.describe(experiment, args))
+        print(plan.describe(experiment, args))
     else:
-        launch.launch(experiment, args, say_once)
+        plan.launch(experiment, args, say_once)
 
 
 def _launch_in_cloud(words: Sequence[str]) -> None:

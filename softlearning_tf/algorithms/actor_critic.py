@@ -24,12 +24,12 @@ from softlearning_tf.algorithms.networks import (
     MLP,
     ConvEncoder,
     Observations,
+    Temperature,
     as_float,
     flattened,
     shifted,
 )
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, part_of
-from softlearning_tf.algorithms.temperature import Temperature
 
 TAU = "tau"  # A batch with this key moves the targets by its value, and not by the setting.
 

@@ -1,5 +1,6 @@
-"""Feed-forward networks. Hidden layers follow the Keras mixed-precision policy."""
+"""Feed-forward networks and SAC's temperature. Hidden layers follow the Keras precision."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.guard.update.watched import Watched
+from dreamer_tf.guard.update.watched import Watched, watch, weights_of
 from dreamer_tf.numerics.layers import (
     ACTIVATIONS,
     Dense,
@@ -17,6 +18,8 @@ from dreamer_tf.numerics.layers import (
     seeded,
 )
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+from dreamer_tf.numerics.rules import Rule, adam
 from softlearning_tf.algorithms.config import ConvnetConfig
 
 Observations = Mapping[str, tf.Tensor]
@@ -24,6 +27,8 @@ Observations = Mapping[str, tf.Tensor]
 Statistics = Literal["batch", "running"]
 
 _EPSILON = 1e-3
+# Under an entropy target that cannot be met, the logarithm would drift until exp gave 0 or inf.
+BOUNDS = LOWEST, HIGHEST = 1e-8, 1e3
 
 
 class MLP(Watched):
@@ -203,3 +208,33 @@ def _normalization(kind: str, channels: int, **options: Any) -> keras.Layer:
         return keras.layers.LayerNormalization(epsilon=1e-3, **options)
     groups = channels if kind == "instance" else int(np.gcd(32, channels))
     return keras.layers.GroupNormalization(groups, epsilon=1e-3, **options)
+
+
+class _Scale(keras.Layer):
+    """Multiplies by a positive factor."""
+
+    def __init__(self, shape: tuple[int, ...], first: float) -> None:
+        super().__init__(name="alpha", dtype="float32")
+        initializer = keras.initializers.Constant(math.log(first))
+        self.log = self.add_weight(shape=shape, initializer=initializer, name="log")
+
+    def call(self, values: tf.Tensor) -> tf.Tensor:
+        return values * tf.exp(self.log)
+
+
+class Temperature(Watched):
+    """The temperature α in float32, or several of them. Each starts at `first`."""
+
+    def __init__(self, shape: tuple[int, ...] = (), first: float = 1.0) -> None:
+        super().__init__("temperature")
+        self.alpha = _Scale(shape, first)
+        self.value()
+
+    @watch
+    def value(self) -> tf.Tensor:
+        return self.alpha(tf.ones([]))
+
+    def new_optimizer(self, name: str, learning_rate: float, rule: Rule = adam) -> Optimizer:
+        """An optimiser that keeps α within its bounds. No float16 lies on its gradient's way."""
+        bounds = (math.log(LOWEST), math.log(HIGHEST))
+        return Optimizer(name, weights_of([self]), learning_rate, rule=rule, bounds=bounds)

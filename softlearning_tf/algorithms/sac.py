@@ -12,8 +12,8 @@ from softlearning_tf.algorithms.actor_critic import (
     lowest,
 )
 from softlearning_tf.algorithms.config import SACConfig
+from softlearning_tf.algorithms.networks import BOUNDS
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
-from softlearning_tf.algorithms.temperature import BOUNDS
 
 
 class SAC(ActorCritic[GaussianPolicy, Critic]):

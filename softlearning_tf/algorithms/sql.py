@@ -7,12 +7,7 @@ import tensorflow as tf
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.distributions import squared_errors
-from softlearning_tf.algorithms.actor_critic import (
-    ActorCritic,
-    Critic,
-    GaussianPolicy,
-    lowest,
-)
+from softlearning_tf.algorithms.actor_critic import ActorCritic, Critic, GaussianPolicy, lowest
 from softlearning_tf.algorithms.config import SQLConfig
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 

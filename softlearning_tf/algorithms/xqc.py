@@ -11,9 +11,8 @@ from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.actor_critic import ActorCritic, Blueprint, Network, lowest
 from softlearning_tf.algorithms.config import TRAINS_ACTOR, VALUE_BOUND, NetworkConfig, XQCConfig
-from softlearning_tf.algorithms.networks import NormedMLP, Observations, Statistics
+from softlearning_tf.algorithms.networks import BOUNDS, NormedMLP, Observations, Statistics
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
-from softlearning_tf.algorithms.temperature import BOUNDS
 
 ATOMS = np.linspace(-VALUE_BOUND, VALUE_BOUND, 101, dtype=np.float32)
 _MOMENTUM = 0.99

@@ -1,7 +1,6 @@
 """The original's environment options, on top of the shared opener."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -111,7 +110,7 @@ def _with_unit_actions(env: Env, config: EnvironmentConfig) -> Env:
     return gym.wrappers.TransformAction(VectorActions(env), lambda a: a.clip(-1, 1), space)
 
 
-class _Observations(gym.Wrapper[Any, Any, Any, Any]):
+class _Observations(gym.ObservationWrapper[Any, Any, Any]):
     """Keeps the chosen observations: uint8 `[H, W, C]` as it is, and others as flat float32."""
 
     def __init__(
@@ -128,6 +127,7 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
             given[PIXELS] = gym.spaces.Box(0, 255, shape, np.uint8)
         self._given: dict[str, ObservationSpec] = {}
         self._kept: dict[str, ObservationSpec] = {}
+        observed: dict[str, gym.Space[Any]] = {}
         for key in (*(self._options.observation_keys or given), *(self._options.goal_keys or ())):
             if key not in given:
                 raise UsageError(
@@ -137,26 +137,17 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
             if not isinstance(box := given[key], gym.spaces.Box):  # The networks get it one-hot.
                 box = gym.spaces.Box(0, 1, (self._given[key].size,))
             self._kept[key] = _described(key, box, self._options, finds_images)
+            flat = gym.spaces.Box(-np.inf, np.inf, (box.low.size,))
+            observed[key] = box if is_bytes(self._kept[key]) else flat
         self.metadata = {**env.metadata, _RAW: self._kept}
         self._dropped = [key for key in given if key not in self._kept]
-        self.observation_space = gym.spaces.Dict(
-            {
-                key: given[key]
-                if is_bytes(each)
-                else gym.spaces.Box(-np.inf, np.inf, (math.prod(each.shape),))
-                for key, each in self._kept.items()
-            }
-        )
-
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**options)
-        return self._converted(observation), info
+        self.observation_space = gym.spaces.Dict(observed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self._suite:
             info = {key: observation[key] for key in self._dropped if key != PIXELS}
-        return self._converted(observation), float(reward), terminated, truncated, info
+        return self.observation(observation), float(reward), terminated, truncated, info
 
     def render(self) -> Any:
         assert self._view
@@ -166,7 +157,7 @@ class _Observations(gym.Wrapper[Any, Any, Any, Any]):
         frame = Image.fromarray(np.asarray(self.env.render())).convert("RGB")
         return np.asarray(frame.resize((view.width, view.height)))
 
-    def _converted(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def observation(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if (pixels := self._options.pixel_wrapper_kwargs) and PIXELS in self._kept:
             values = {**values, PIXELS: self._frame(pixels.render_kwargs)}
         return {

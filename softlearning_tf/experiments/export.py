@@ -1,23 +1,35 @@
-"""A trial's policy outside its run: rebuilt from a checkpoint, or as an export serves it."""
+"""A trial's weights outside its run: as a policy, as an export, and from the original's files.
+
+The original's checkpoints are read from TensorFlow files and JSON, and never from a pickle.
+"""
 
 import functools
 import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import registry
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.envs.spec import ObservationSpec, Spec
+from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import require_same_weights
 from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
 from softlearning_tf.algorithms.config import is_bytes
 from softlearning_tf.algorithms.method import algorithm_of
-from softlearning_tf.experiments import environments, legacy
+from softlearning_tf.experiments import environments
 from softlearning_tf.experiments.variant import EnvironmentOptions, Variant
+
+_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias)")
+_LOG_ALPHA = "_alpha/_pretransformed_input"
 
 
 def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> Acting:
@@ -26,7 +38,7 @@ def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministi
         actor = algorithm_of(variant.agent).POLICY("policy", Blueprint(variant.agent, spec))
     weights = weights_of(actor.modules)
     path, shapes = checkpoint.path, {name: tuple(w.shape) for name, w in weights.items()}
-    stored = checkpoint.weights if checkpoint.state else legacy.read_weights(path, weights)
+    stored = checkpoint.weights if checkpoint.state else original_weights(path, weights)
     stored = {name: array for name, array in stored.items() if name.startswith("policy")}
     require_same_weights(stored, shapes, path)
     for name, weight in weights.items():
@@ -53,3 +65,42 @@ def _prepared(spec: ObservationSpec, options: EnvironmentOptions, raw: tf.Tensor
         return raw
     vectors = tf.reshape(tf.cast(raw, tf.float32), [-1, math.prod(spec.shape)])
     return environments.adjusted(vectors, spec, options, tf.clip_by_value)
+
+
+def original_weights(folder: Path, ours: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Reads the weights of the modules that both `ours` and `folder` have."""
+    weights: dict[str, np.ndarray] = {}
+    for module in dict.fromkeys(name.partition("/")[0] for name in ours):
+        prefix = folder / module.replace("_", "-")
+        if prefix.with_suffix(".index").is_file():
+            found = _mlp(module, prefix)
+            own = {k: tuple(w.shape) for k, w in ours.items() if k.startswith(f"{module}/")}
+            require_same_weights(found, own, folder)
+            weights |= found
+    algorithm = folder / "algorithm/checkpoint-1"
+    if "temperature/alpha/log" in ours and algorithm.with_suffix(".index").is_file():
+        log_alpha = _tensors(algorithm).get(_LOG_ALPHA)
+        weights |= {} if log_alpha is None else {"temperature/alpha/log": log_alpha}
+    for name, array in weights.items():
+        if not np.isfinite(array).all():
+            raise NumericalFault(f"Refused {folder}: {name} is not finite.")
+    return weights
+
+
+def _mlp(module: str, prefix: Path) -> dict[str, np.ndarray]:
+    layers = {}
+    for key, array in _tensors(prefix).items():
+        if not (match := _DENSE.fullmatch(key)):
+            raise UsageError(f"Cannot read {prefix}: it holds {key}, so it is no plain MLP.")
+        layers[int(match[1]), match[2]] = array
+    last = max((number for number, _ in layers), default=0)
+    return {f"{module}/h{'out' if n == last else n}/{kind}": a for (n, kind), a in layers.items()}
+
+
+def _tensors(prefix: Path) -> dict[str, np.ndarray]:
+    try:
+        reader = tf.train.load_checkpoint(str(prefix))
+        keys = [key for key in reader.get_variable_to_shape_map() if key.endswith(_SUFFIX)]
+        return {key.removesuffix(_SUFFIX): reader.get_tensor(key) for key in keys}
+    except (tf.errors.OpError, IndexError, ValueError) as error:
+        raise UsageError(f"Cannot read {prefix}: {str(error).splitlines()[0]}") from None

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -30,22 +30,22 @@ _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 
 
 class TrialSession(Session):
-    """The session of a trial, through which the trial and its runner tell each other things.
+    """The session in which a runner trains. A trial's subclass also writes extra checkpoints.
 
     Attributes:
-        save_extra: Has the trial write an extra checkpoint.
-        saves_extra: Set by the trial while it does so.
-        is_finished: Set by the runner when a checkpoint leaves it nothing to do.
+        saves_extra: Whether the checkpoint that is being written is an extra one.
         old_episodes: Whether a pool from another environment is kept or dropped.
     """
 
-    def __init__(
-        self, folder: Path, link: Link | None = None, old_episodes: str | None = None
-    ) -> None:
+    saves_extra = False
+    old_episodes: str | None = None
+
+    def __init__(self, folder: Path, link: Link | None = None) -> None:
         advice = "Lower the batch_size, the networks' sizes or the pool's."
         super().__init__(RunFolder(folder), link=link, memory_advice=advice)
-        self.save_extra: Callable[[Exception | None], None] = lambda _: None
-        self.saves_extra, self.is_finished, self.old_episodes = False, False, old_episodes
+
+    def save_extra(self, cause: Exception | None) -> None:
+        """Saves within an epoch, with the replay and under a name of its own."""
 
 
 def read_params(path: Path) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class TrialCheckpoints(Series):
         return folder.with_name(f"{folder.name}_stop{number}") if extra else folder
 
     def prune_extra(self, kept: int) -> None:
-        """Removes extra checkpoints but the newest `kept`, and any with an export or a pool."""
+        """Removes extra checkpoints, except the newest `kept` and any with an export or a pool."""
         extra = [path for path in self.paths() if "_stop" in path.name]
         folders = self.directory.glob("checkpoint_*_stop*")
         unfinished = [p for p in folders if _CHECKPOINT.fullmatch(p.name) and p not in extra]

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.experiments.multi_goal import EDGE, GOALS
+from softlearning_tf.experiments.simulators import EDGE, GOALS
 from softlearning_tf.experiments.trainer import TrialTrainer
 
 _STATES = ((-2.5, 0.0), (0.0, 0.0), (2.5, 2.5), (-2.5, -2.5))

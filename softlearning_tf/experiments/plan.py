@@ -1,6 +1,5 @@
-"""Turns an example and its flags into trials. Writes nothing of an experiment."""
+"""Turns an example and its flags into trials, and runs them: on Ray Tune, or else in turn."""
 
-import argparse
 import contextlib
 import dataclasses
 import datetime
@@ -11,14 +10,17 @@ import math
 import os
 import re
 import secrets
-import types
+import shlex
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from dreamer_tf import consent, seeds
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import ray_tune, storage, sweeps
+from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.migrations.settings import EXPERIMENT
 from dreamer_tf.settings.files import parse_json
 from softlearning_tf.experiments import folders, search
@@ -65,12 +67,8 @@ class Plan:
         return re.sub(f"^{_STAMP}-", "", self.folder.name)
 
 
-def make_plan(
-    example_name: str,
-    example: types.ModuleType,
-    args: argparse.Namespace,
-    say: Callable[[str], None],
-) -> Plan:
+def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[str], None]) -> Plan:
+    """Plans the trials of the example of that `name`. It writes nothing."""
     args.universe, args.domain, args.task = original_names(args.universe, args.domain, args.task)
     trainable = example.get_trainable_class(args)
     typed = isinstance(trainable, type) and issubclass(trainable, ExperimentRunner)
@@ -79,9 +77,9 @@ def make_plan(
     folder, record = _place(args)
     restore = Path(record["restore"]) if record["restore"] else None
     if restore and not isinstance(trainable, type):
-        raise UsageError(f"The trainable of {example_name} is a function, so it cannot --restore.")
+        raise UsageError(f"The trainable of {name} is a function, so it cannot --restore.")
     if args.old_episodes and not typed:
-        raise UsageError(f"--old_episodes is for ExperimentRunner, which {example_name} lacks.")
+        raise UsageError(f"--old_episodes is for ExperimentRunner, which {name} lacks.")
     upload = None if args.mode == "debug" else args.upload_dir
 
     trials: list[Trial] = []
@@ -90,16 +88,16 @@ def make_plan(
         if typed:
             _validate(variant, say)
         identifier = f"{record['id'][:5]}_{len(trials):05d}"
-        name = _trial_name(args.trial_name_template, identifier, variant)
+        title = _trial_name(args.trial_name_template, identifier, variant)
         tags = _tags(chosen, variant["run_params"].get("seed"))
         place = folder / "_".join(
-            map(_folder_name, (f"{name}_{len(trials)}_{tags}", record["date"]))
+            map(_folder_name, (f"{title}_{len(trials)}_{tags}", record["date"]))
         )
         latest = [restore, *folders.TrialCheckpoints(place).paths()][-1]
         if typed and latest:
             _fit_to_checkpoint(variant, latest)
-        parts = variant, trainable, example_name, restore, upload, args.old_episodes
-        trials.append(Trial(name, identifier, record["id"], place, *parts))
+        parts = variant, trainable, name, restore, upload, args.old_episodes
+        trials.append(Trial(title, identifier, record["id"], place, *parts))
     names = [trial.folder.name for trial in trials]
     if (known := record["trials"]) != names[: len(known)]:
         raise UsageError(
@@ -110,7 +108,7 @@ def make_plan(
 
 
 def _variants(
-    base: search.Spec, args: argparse.Namespace, record: Mapping[str, Any], typed: bool
+    base: search.Spec, args: Namespace, record: Mapping[str, Any], typed: bool
 ) -> Iterator[tuple[search.Spec, dict[search.Key, Any]]]:
     """Each trial's variant, with the values that it has from grids."""
     points = []
@@ -146,7 +144,7 @@ def _variants(
 
 
 def _with_flags(
-    spec: search.Spec, args: argparse.Namespace, grids: list[tuple[search.Key, Any]], typed: bool
+    spec: search.Spec, args: Namespace, grids: list[tuple[search.Key, Any]], typed: bool
 ) -> search.Spec:
     """Applies the flags to a variant. If it is `typed`, validation later judges any new key."""
     if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
@@ -217,7 +215,7 @@ def _fit_to_checkpoint(variant: Mapping[str, Any], checkpoint: Path) -> None:
         )
 
 
-def _place(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+def _place(args: Namespace) -> tuple[Path, dict[str, Any]]:
     """The experiment's folder and record: new ones, unless `--restore auto` finds its own."""
     root = Path(os.path.expanduser(args.local_dir)).absolute()
     if args.mode == "debug":
@@ -260,7 +258,7 @@ def _read_record(path: Path) -> dict[str, Any]:
 
 def _trial_name(template: str, identifier: str, variant: Mapping[str, Any]) -> str:
     try:
-        return template.format(trial=types.SimpleNamespace(trial_id=identifier, config=variant))
+        return template.format(trial=SimpleNamespace(trial_id=identifier, config=variant))
     except (LookupError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"--trial-name-template cannot be filled in: {error!r}.") from None
 
@@ -275,3 +273,72 @@ def _folder_name(text: str) -> str:
     """One level of a path, which no user's text can leave."""
     name = text.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
     return re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", name)
+
+
+def describe(plan: Plan, args: Namespace) -> str:
+    """The plan as a dry run prints it."""
+    settings = {
+        "folder": str(plan.folder),
+        "num_samples": args.num_samples,
+        "max_failures": args.max_failures,
+        "resources_per_trial": _resources_per_trial(args),
+        "variant": plan.spec,
+    }
+    text = json.dumps(settings, indent=2, sort_keys=True, default=lambda _: "<sampled>")
+    return f"{text}\nNumber of trials: {len(plan.trials)}"
+
+
+def claim(plan: Plan, args: Namespace) -> bool:
+    """Makes the folder. False if a command that started in the same second has just taken it."""
+    if not ray_tune.is_installed() and (args.mode == "cluster" or plan.trials[0].upload):
+        needs = "run_example_cluster" if args.mode == "cluster" else "--upload-dir"
+        raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
+    _resources_per_trial(args)  # So that a bad one leaves no folder.
+    if plan.trials[0].upload:
+        folders.upload_target(plan.trials[0].upload)
+    try:
+        plan.folder.mkdir(parents=True, exist_ok=args.restore == "auto")
+    except OSError as error:
+        if plan.folder.is_dir():
+            return False
+        raise UsageError(f"Cannot write to --local-dir {plan.folder}: {error.strerror}.") from None
+    return True
+
+
+def launch(plan: Plan, args: Namespace, say: Callable[[str], None]) -> None:
+    has_ray, cluster, debug = ray_tune.is_installed(), args.mode == "cluster", args.mode == "debug"
+    if args.server_port:
+        say("--server-port has no effect, since Ray Tune no longer has a server.")
+    rules = sweeps.Rules(0 if debug else args.max_failures, args.fail_fast or debug)
+    jobs = {trial.name: trial for trial in plan.trials}
+    if len(jobs) < len(plan.trials):
+        jobs = {trial.folder.name: trial for trial in plan.trials}
+    on_ray = cluster or (has_ray and len(jobs) > 1 and not debug)
+    if len(jobs) > 1 and not has_ray:
+        say("Ray is not installed, so the trials run one after another.")
+    resources = _resources_per_trial(args)
+
+    with locked(plan.folder, "--local-dir"):
+        storage.write_json(plan.folder / RECORD, EXPERIMENT, plan.record)
+        say(f"Experiment {plan.folder}")
+        if not on_ray:
+            sweeps.run_in_turn(jobs, rules)
+            return
+        totals = ray_tune.Totals(
+            args.cpus, args.gpus, args.resources, args.temp_dir, args.include_dashboard
+        )
+        resume = f"--restore auto --exp-name {shlex.quote(plan.name)}"
+        with ray_tune.joined() if cluster else ray_tune.started(totals):
+            ray_tune.run(jobs, rules, resources, plan.folder, cluster, resume)
+
+
+def _resources_per_trial(args: Namespace) -> dict[str, Any]:
+    resources = {"cpu": None, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
+    for key, value in args.resources_per_trial.items():
+        if key not in resources:
+            raise UsageError(
+                f"--resources-per-trial has the keys {', '.join(resources)}, not {key}."
+            )
+        resources[key] = value
+    flags = {key: getattr(args, f"trial_{key}s") for key in resources}
+    return resources | {key: value for key, value in flags.items() if value is not None}

@@ -18,8 +18,8 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.archive import PoolArchive
 from softlearning_tf.algorithms.config import TemperedConfig, is_bytes
+from softlearning_tf.algorithms.pool import PoolArchive
 from softlearning_tf.experiments import folders
 from softlearning_tf.experiments.environments import spec_of, start_environment
 from softlearning_tf.experiments.folders import TrialSession
@@ -112,7 +112,6 @@ class ExperimentRunner:
         for problem in self._archive.load(folder.parent, files or []):
             console.warn(problem)
         trainer.restore(state, fresh)
-        self._session.is_finished = trainer.is_done
 
     @runtime.settings_restored()
     def export(self, directory: str | Path) -> None:
@@ -127,10 +126,10 @@ class ExperimentRunner:
         return exportable(Checkpoint(self.logdir, trainer.state()), trainer.variant, trainer.spec)
 
     def _load_original(self, folder: Path) -> None:
-        from softlearning_tf.experiments import legacy
+        from softlearning_tf.experiments.export import original_weights
 
         trainer = self._trainer
-        weights = legacy.read_weights(folder, trainer.learner.weights)
+        weights = original_weights(folder, trainer.learner.weights)
         trainer.learner.load_some_weights(weights)
         trainer.programs.agent.reset_targets()
         trainer.has_loaded_weights = True

@@ -28,13 +28,13 @@ from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms.actor_critic import TAU
+from softlearning_tf.algorithms.config import XQCConfig
 from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
 from softlearning_tf.algorithms.method import SoftMethod
 from softlearning_tf.algorithms.pool import OBSERVATIONS, part_of
 from softlearning_tf.algorithms.replay import Transitions
 from softlearning_tf.algorithms.sql import SQL
 from softlearning_tf.experiments import episodes
-from softlearning_tf.experiments.episodes import Summary
 from softlearning_tf.experiments.folders import TrialSession
 from softlearning_tf.experiments.variant import Variant, flag_name
 
@@ -71,7 +71,7 @@ class Counters:
     episodes: int = 0
     best_return: float | None = None
     last_return: float | None = None
-    paths: list[Summary] = dataclasses.field(default_factory=list)
+    paths: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
 
 class Programs:
@@ -128,7 +128,10 @@ class TrialTrainer(Trainer):
             require_goals(observed, advice)
             hindsight = Hindsight(her.type, her.resampling_probability, envs.goals.score_goals)
         self.bounds = OutlierBounds(run.outlier_factor, observed, warn)
-        size, is_xqc = variant.replay_pool_params.config.max_size, variant.algorithm == "XQC"
+        size, is_xqc = (
+            variant.replay_pool_params.config.max_size,
+            isinstance(self.config, XQCConfig),
+        )
         self._replay = Transitions(
             size, self.bounds, self.config.discount, self.config.n_step, hindsight, is_xqc
         )
@@ -310,16 +313,15 @@ class TrialTrainer(Trainer):
         }
 
     def _policy_statistics(self) -> dict[str, float | None]:
-        if not self.pool.size:
-            return episodes.policy_statistics(*np.zeros((4, 0)))
-        rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
-        batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
-        seen = self.bounds.apply(part_of(batch, OBSERVATIONS))
-        choices = self.programs.agent.policy(tf.nest.map_structure(tf.constant, seen))
-        drawn = choices.sample_with_log_prob(Noise(rng.integers(2**62, size=2)))
-        return episodes.policy_statistics(
-            *(t.numpy() for t in (choices.loc, choices.scale, *drawn))
-        )
+        drawn: Any = np.zeros((4, 0))
+        if self.pool.size:
+            rng = seeds.generator(self._seed, "statistics", self.counters.epoch)
+            batch = self.pool.sample(rng.integers(2**62, size=self.config.batch_size))
+            seen = self.bounds.apply(part_of(batch, OBSERVATIONS))
+            choices = self.programs.agent.policy(tf.nest.map_structure(tf.constant, seen))
+            noise = Noise(rng.integers(2**62, size=2))
+            drawn = choices.loc, choices.scale, *choices.sample_with_log_prob(noise)
+        return episodes.policy_statistics(*map(np.asarray, drawn))
 
     @contextlib.contextmanager
     def _timed(self, name: str | None) -> Iterator[None]:

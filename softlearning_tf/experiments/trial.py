@@ -17,7 +17,7 @@ from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.migrations.settings import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
-from softlearning_tf.algorithms import archive
+from softlearning_tf.algorithms.pool import remove_chunks
 from softlearning_tf.experiments import examples, folders
 from softlearning_tf.experiments.results import Results, flat
 from softlearning_tf.experiments.runner import ExperimentRunner
@@ -63,28 +63,26 @@ def _blank_trial(example: str) -> Trial:
     return object.__new__(Trial)
 
 
-class _Attempt:
+class _Attempt(folders.TrialSession):
     """One start of a trial, which does for its trainable what Ray Tune would."""
 
     def __init__(self, trial: Trial, link: Link) -> None:
-        self._trial, self._link = trial, link
-        self._session = folders.TrialSession(trial.folder, link, trial.old_episodes)
-        self._session.save_extra, self._console = self._save_extra, self._session.console
+        super().__init__(trial.folder, link)
+        self._trial, self.old_episodes = trial, trial.old_episodes
         self._checkpoints = folders.TrialCheckpoints(trial.folder)
         self._last_extra: Path | None = None
-        self._settings = trial.variant["run_params"]
         self._iteration, self._seconds = 0, 0.0
         self._iterations_here, self._seconds_here = 0, 0.0
 
     def run(self) -> None:
-        with self._session:
+        with self:
             has_trained = self._train()
         if has_trained:
             (self._trial.folder / folders.FINISHED).touch()
             self._upload()
         if has_trained and isinstance(self._trial.trainable, type):
             self._checkpoints.prune_extra(0)
-            archive.remove_chunks(self._trial.folder)
+            remove_chunks(self._trial.folder)
 
     def _train(self) -> bool:
         """Returns False if there was nothing to do."""
@@ -93,62 +91,59 @@ class _Attempt:
         is_runner = is_class and issubclass(trial.trainable, ExperimentRunner)
         can_go_on = is_runner and self._checkpoints.paths()
         if (trial.folder / folders.FINISHED).exists() and not can_go_on:
-            self._console.say("It had already finished.")
+            self.console.say("It had already finished.")
             return False
         if not is_class:
             self._open_results()
             trial.trainable(trial.variant, self._reporter)
             return True
         self._restore()
-        if self._session.is_finished:
-            self._console.say("It had already finished. Raise --total-steps to go on.")
+        if is_runner and self._runner._trainer.is_done:
+            self.console.say("It had already finished. Raise --total-steps to go on.")
             return False
         self._open_results()
         try:
-            with saving_on_failure(self._save_extra, self._console):
+            with saving_on_failure(self.save_extra, self.console):
                 self._run_epochs()
         except (Unrecoverable, SimulatorError) as error:
             saved = f"\n  Saved: {self._last_extra}" if self._last_extra else ""
             raise type(error)(f"{error}{saved}") from None
         if is_runner:
-            self._session.policies = lambda: [self._runner._exportable()]
+            self.policies = lambda: [self._runner._exportable()]
         return True
 
     def _run_epochs(self) -> None:
-        every, done = self._settings.get("checkpoint_frequency"), False
+        settings = self._trial.variant["run_params"]
+        every, done = settings.get("checkpoint_frequency"), False
         while not done:
-            self._link.check_stop()
+            self.check_stop()
             row = self._runner.step()
             self._record(row)
             done = bool(row.get("done"))
-            if (every and self._iteration % every == 0) or (
-                done and self._settings.get("checkpoint_at_end")
-            ):
+            is_last = done and settings.get("checkpoint_at_end")
+            if is_last or (every and self._iteration % every == 0):
                 checkpoint = self._save(extra=False)
                 if done:
-                    self._console.say(f"Saved {checkpoint}")
+                    self.console.say(f"Saved {checkpoint}")
 
     def _restore(self) -> None:
         trial = self._trial
-        if checkpoint := self._checkpoints.to_resume(self._console.warn, self._load):
+        if checkpoint := self._checkpoints.to_resume(self.console.warn, self._load):
             self._checkpoints.set_damaged_aside()
         elif trial.restore:
             checkpoint = checkpoints.named(trial.restore, self._load)
         else:
             self._build()
             return
-        self._console.say(f"Restored {checkpoint}")
+        self.console.say(f"Restored {checkpoint}")
         if (checkpoint / folders.PARAMS).is_file():
             self._warn_of_changes(folders.read_params(checkpoint / folders.PARAMS))
 
     def _build(self) -> None:
-        trial = self._trial
-        self._runner: Any
-        if issubclass(trial.trainable, ExperimentRunner):
-            self._runner = trial.trainable(trial.variant, self._session)
-        else:
-            self._runner = trial.trainable(config=trial.variant)
-        self._session.callback(self._runner.cleanup)
+        kind, variant = self._trial.trainable, self._trial.variant
+        is_runner = issubclass(kind, ExperimentRunner)
+        self._runner: Any = kind(variant, self) if is_runner else kind(config=variant)
+        self.callback(self._runner.cleanup)
 
     def _load(self, checkpoint: Path) -> Path:
         """Loads into a new trainable, since a damaged checkpoint may have been loaded in part."""
@@ -166,18 +161,18 @@ class _Attempt:
             if old.get(key) != new.get(key) and not key.endswith(_FREE_TO_CHANGE)
         ]
         if changes:
-            self._console.warn(f"Since that checkpoint, these have changed: {'; '.join(changes)}.")
+            self.console.warn(f"Since that checkpoint, these have changed: {'; '.join(changes)}.")
 
     def _open_results(self) -> None:
         trial = self._trial
         folders.write_params(trial.folder / folders.PARAMS, trial.variant)
         runtime.import_tensorflow()
-        self._results = self._session.opened(Results(trial.folder, trial.variant, self._iteration))
+        self._results = self.opened(Results(trial.folder, trial.variant, self._iteration))
         self._clock = time.monotonic()
 
     def _reporter(self, **row: Any) -> None:
         self._record(row)
-        self._link.check_stop()
+        self.check_stop()
 
     def _record(self, row: Mapping[str, Any]) -> None:
         now, seconds = datetime.datetime.now(), time.monotonic() - self._clock
@@ -196,26 +191,25 @@ class _Attempt:
             "time_total_s": self._seconds,
             "pid": os.getpid(),
             "hostname": socket.gethostname(),
-            "node_ip": self._link.node_ip,
+            "node_ip": self.link.node_ip,
             "time_since_restore": self._seconds_here,
             "timesteps_since_restore": 0,
             "iterations_since_restore": self._iterations_here,
             "trial_id": self._trial.identifier,
         }
         self._results.add({**row, **tune_columns})
-        self._link.report(_line(self._iteration, row))
+        self.link.report(_line(self._iteration, row))
 
-    def _save_extra(self, cause: Exception | None) -> None:
-        """Saves within an epoch, with the replay and under a name of its own."""
-        self._last_extra, self._session.resume_advice = None, ""
+    def save_extra(self, cause: Exception | None) -> None:
+        self._last_extra, self.resume_advice = None, ""
         self._last_extra = folder = self._save(extra=True)
-        self._session.resume_advice = f"To go on, add --restore {shlex.quote(str(folder))}"
+        self.resume_advice = f"To go on, add --restore {shlex.quote(str(folder))}"
         self._checkpoints.prune_extra(_EXTRA_KEPT)
 
     def _save(self, extra: bool) -> Path:
         trial, folder = self._trial, self._checkpoints.next_folder(self._iteration, extra)
         folder.mkdir(exist_ok=True)
-        self._session.saves_extra = extra
+        self.saves_extra = extra
         if isinstance(self._runner.save_checkpoint(str(folder)), Mapping):
             raise UsageError("save_checkpoint should write into its folder, not return the state.")
         folders.write_params(folder / folders.PARAMS, trial.variant)
@@ -229,7 +223,7 @@ class _Attempt:
             try:
                 folders.upload(self._trial.folder, self._trial.upload)
             except (OSError, UsageError) as error:
-                self._console.warn(f"Cannot copy the trial to --upload-dir: {error}")
+                self.console.warn(f"Cannot copy the trial to --upload-dir: {error}")
 
 
 def _line(iteration: int, row: Mapping[str, Any]) -> str:

@@ -193,10 +193,6 @@ class Variant(Settings):
     run_params: RunParams
 
     @property
-    def algorithm(self) -> str:
-        return self.algorithm_params.class_name
-
-    @property
     def critics(self) -> int:
         kind = self.Q_params.class_name.partition("_")[0]
         return {"feedforward": 1, "double": 2}.get(kind) or self.Q_params.config.N or 2
@@ -216,7 +212,7 @@ class Variant(Settings):
     @pydantic.model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         algorithm = self.algorithm_params.config
-        name, networks = self.algorithm, (self.policy_params, self.Q_params)
+        name, networks = self.algorithm_params.class_name, (self.policy_params, self.Q_params)
         if name != "SAC" and not self.policy_params.config.squash:
             raise ValueError(f"{name} needs policy_params.config.squash")
         if name == "XQC" and any(net.config.output_activation != "linear" for net in networks):

@@ -16,7 +16,7 @@ from dreamer_tf.deploy import folder as export_folder
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, status, storage
 from dreamer_tf.runs.folder import RunFolder, locked
-from softlearning_tf.algorithms import archive
+from softlearning_tf.algorithms.pool import remove_chunks
 from softlearning_tf.mlagents.config import AGENT
 
 _UNSAFE = re.compile(
@@ -79,7 +79,7 @@ class BehaviorFiles(checkpoints.Series):
             path.unlink(missing_ok=True)
         for folder in (self.incidents, self.snapshots):
             shutil.rmtree(folder, ignore_errors=True)
-        archive.remove_chunks(self.path)
+        remove_chunks(self.path)
 
 
 class Results(RunFolder):

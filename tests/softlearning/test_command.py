@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from dreamer_tf.errors import UsageError
 from softlearning_tf import cli, get_parser
 from softlearning_tf.experiments import examples
-from softlearning_tf.experiments.launch import claim
-from softlearning_tf.experiments.plan import make_plan
+from softlearning_tf.experiments.plan import claim, make_plan
 from tests.softlearning.support import CONFIG, LEGACY, WITHOUT_TENSORBOARD, launch, table, trials_in
 from tests.support import ROOT
 

@@ -10,7 +10,7 @@ from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints
 from softlearning_tf import cli
 from softlearning_tf.algorithms.method import SoftMethod
-from softlearning_tf.experiments import legacy
+from softlearning_tf.experiments.export import original_weights
 from softlearning_tf.experiments.variant import Variant
 from tests.softlearning.support import CONFIG, LEGACY, params, table, train
 
@@ -23,7 +23,7 @@ def test_the_originals_policy_gives_its_recorded_outputs():
     spec = Spec({"observations": ObservationSpec("numbers", (3,))}, Actions.from_sizes(1))
     policy = SoftMethod(variant.agent, spec).agent.policy
     weights = weights_of(policy.modules)
-    stored = legacy.read_weights(CHECKPOINT, weights)
+    stored = original_weights(CHECKPOINT, weights)
     for name, weight in weights.items():
         weight.assign(stored[name])
     recorded = np.load(LEGACY / "policy_io.npz")

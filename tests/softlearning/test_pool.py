@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf import hardware, seeds
 from dreamer_tf.runs import checkpoints
-from softlearning_tf.algorithms.archive import PoolArchive
-from softlearning_tf.algorithms.pool import ReplayPool
+from softlearning_tf.algorithms.pool import PoolArchive, ReplayPool
 from softlearning_tf.experiments.folders import POOL
 from tests.support import flat
 

@@ -5,7 +5,7 @@ import pytest
 
 from dreamer_tf import seeds
 from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.algorithms import temperature
+from softlearning_tf.algorithms import networks
 from tests.softlearning.reference import Reference
 from tests.softlearning.support import make_agent, make_batch
 from tests.support import flat, relative_error
@@ -62,9 +62,7 @@ def test_targets_start_as_copies_rest_at_tau_0_and_copy_at_tau_1():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "bound"), [(50, temperature.HIGHEST), (-1e6, temperature.LOWEST)]
-)
+@pytest.mark.parametrize(("target", "bound"), [(50, networks.HIGHEST), (-1e6, networks.LOWEST)])
 def test_the_temperature_stays_positive_and_finite_under_an_unreachable_target(target, bound):
     learner = make_agent(target_entropy=target, alpha_lr=5.0, critics=1).learner
     alphas = [learner.update(make_batch(seed=n))["alpha"] for n in range(300)]

@@ -184,7 +184,8 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
     transitions, rows = Transitions(size, OutlierBounds(0), 0.5, steps), []
     for episode, length in enumerate(lengths):
         rewards = np.arange(len(rows), len(rows) + length, dtype=np.float32)
-        ends = (rewards == rewards[-1]) & bool(episode % 2)
+        # An environment may also give a discount of 0 and go on.
+        ends = ((rewards == rewards[-1]) & bool(episode % 2)) | (rewards % 7 == 4)
         discounts = np.float32(np.where(ends, 0, np.where(rewards % 3, 1, 0.25)))
         seen = np.append(rewards, -1 - episode)
         columns = {"action": rewards, "reward": rewards, "discount": discounts}
@@ -193,6 +194,7 @@ def test_n_step_rows_end_with_their_episode_and_take_its_discounts(lengths, step
     batch = transitions.sample(np.arange(transitions.pool.size))
     for i, first in enumerate(batch["observations/x"][:, 0].astype(int)):
         span = [row for row in rows[first:][:steps] if row[0] == rows[first][0]]
+        span = span[: next((n + 1 for n, row in enumerate(span) if row[2] == 0), steps)]
         weights = np.cumprod([1, *(0.5 * row[2] for row in span)])
         assert batch["reward"][i] == weights[:-1] @ [row[1] for row in span]
         assert batch["next_observations/x"][i, 0] == span[-1][3]

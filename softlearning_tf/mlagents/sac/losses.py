@@ -9,8 +9,8 @@ from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.rules import TorchAdam
+from softlearning_tf.algorithms.networks import BOUNDS, Temperature
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
-from softlearning_tf.algorithms.temperature import BOUNDS, Temperature
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.memory import Memory
 from softlearning_tf.mlagents.method import Critic

@@ -13,8 +13,14 @@ from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, storage
-from softlearning_tf.algorithms import archive
-from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays, ReplayPool
+from softlearning_tf.algorithms.pool import (
+    NEXT_OBSERVATIONS,
+    OBSERVATIONS,
+    Arrays,
+    PoolArchive,
+    ReplayPool,
+    remove_chunks,
+)
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.rows import MEMORIES, RATE, VALID, row_bytes, sequences
 from softlearning_tf.mlagents.trainer import BehaviorTrainer
@@ -30,7 +36,7 @@ class SACTrainer(BehaviorTrainer):
         assert isinstance(settings, SACSettings)
         self._settings, self._network = settings, self.config.network_settings
         self.pool = ReplayPool(settings.buffer_size)
-        self._archive = archive.PoolArchive(self.pool)
+        self._archive = PoolArchive(self.pool)
 
     def start(self) -> None:
         if self.is_training:
@@ -91,7 +97,7 @@ class SACTrainer(BehaviorTrainer):
             with self._sparing_the_weights():
                 checkpoints.write(self.files.replay, stored)
         if final:
-            archive.remove_chunks(self.files.path)
+            remove_chunks(self.files.path)
 
     def restore_experience(self, state: Mapping[str, Any], is_usable: bool) -> None:
         if is_usable:
