@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamer_tf import own_code, registry
+from dreamer_tf import doctor, own_code, registry
 from dreamer_tf.consent import Consent
-from dreamer_tf.doctor import report
 from dreamer_tf.engine import diagnosis, evaluation, export
 from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.engine.loop.stored_run import AgentRun
@@ -115,7 +114,7 @@ def _doctor(words: Sequence[str]) -> None:
     elif words:
         raise UsageError("doctor takes no arguments. CUDA_VISIBLE_DEVICES chooses its GPU.")
     else:
-        report.examine(Console().say)
+        doctor.examine(Console().say)
 
 
 def _version(_: Sequence[str]) -> None:

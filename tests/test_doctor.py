@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dreamer_tf import cli
-from dreamer_tf.doctor import report, smoke_tests
+from dreamer_tf import cli, doctor
 from dreamer_tf.engine import stored_run
 from dreamer_tf.guard.update.step import Step
 
@@ -26,8 +25,8 @@ def test_every_agent_is_tried_and_no_one_is_named(capsys):
 def test_a_guard_that_lets_a_nan_through_is_found_out(monkeypatch):
     commit = Step.commit
     monkeypatch.setattr(Step, "commit", lambda step, flags: commit(step, flags | True))
-    result = smoke_tests.tried(stored_run.smoke_tests()["max ensemble"](), xla=False)
-    assert report.verdict(result, None) == (False, "an update with a NaN was not refused")
+    result = doctor.tried(stored_run.smoke_tests()["max ensemble"](), xla=False)
+    assert doctor.verdict(result, None) == (False, "an update with a NaN was not refused")
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,7 @@ def test_a_guard_that_lets_a_nan_through_is_found_out(monkeypatch):
     ],
 )
 def test_a_card_must_agree_with_the_cpu(result, reference, is_sound, words):
-    verdict = report.verdict(result, reference)
+    verdict = doctor.verdict(result, reference)
     assert (verdict[0], words in verdict[1]) == (is_sound, True)
 
 
@@ -49,4 +48,4 @@ def test_an_error_loses_its_folders_and_names(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "gpu-07")
     monkeypatch.setattr(getpass, "getuser", lambda: "ada")
     error = "ada@gpu-07: /scratch/lab/ada/env/ptxas has no adapter"
-    assert report.anonymous(error) == "…@…: …/ptxas has no adapter"
+    assert doctor.anonymous(error) == "…@…: …/ptxas has no adapter"

@@ -15,6 +15,22 @@ from dreamer_tf.runs import migrations, storage, trees
 VERSION = migrations.version_of(migrations.CHECKPOINT)
 KEPT = 3
 _NAME = re.compile(r"(\d+)-step\d+\.npz")
+_Load = Callable[[Path], Any]
+
+
+def write(path: Path, state: Mapping[str, Any]) -> None:
+    """Writes a checkpoint, or raises a `NumericalFault` if an array is not finite."""
+    if name := trees.first_non_finite(state):
+        raise NumericalFault(f"Refused to save a checkpoint: {name} is not finite.")
+    trees.write(path, VERSION, state)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Reads a checkpoint. Raises `DamagedFile` unless it is whole and finite."""
+    state = trees.read(path, migrations.CHECKPOINT)
+    if name := trees.first_non_finite(state):
+        raise storage.DamagedFile(f"{name} is not finite")
+    return state
 
 
 class Stateful(Protocol):
@@ -36,22 +52,18 @@ class Series:
         """Lists the checkpoints, oldest first."""
         raise NotImplementedError
 
-    def newest(
-        self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
-    ) -> Any | None:
-        """Reads the newest sound checkpoint with `load`, or else `read`. Changes no file."""
+    def newest(self, warn: Callable[[str], None], load: _Load = read) -> Any | None:
+        """Reads the newest sound checkpoint with `load`. Changes no file."""
         self._damaged = []
         for path in reversed(self.paths()):
             try:
-                return (load or read)(path)
+                return load(path)
             except (storage.DamagedFile, FileNotFoundError) as error:
                 warn(f"The checkpoint {path} is damaged ({error}).")
                 self._damaged.append(path)
         return None
 
-    def to_resume(
-        self, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
-    ) -> Any | None:
+    def to_resume(self, warn: Callable[[str], None], load: _Load = read) -> Any | None:
         """Reads the newest sound checkpoint, if there are any. Refuses if all are damaged."""
         if (state := self.newest(warn, load)) or not self.paths():
             return state
@@ -60,9 +72,7 @@ class Series:
             "without them."
         )
 
-    def chosen(
-        self, choice: str, warn: Callable[[str], None], load: Callable[[Path], Any] | None = None
-    ) -> Any:
+    def chosen(self, choice: str, warn: Callable[[str], None], load: _Load = read) -> Any:
         """Reads the checkpoint that `--checkpoint` names: `latest` or a path."""
         if choice == "latest" and (state := self.to_resume(warn, load)):
             return state
@@ -116,27 +126,12 @@ class Checkpoints(Series):
             self._best_score = score
 
 
-def write(path: Path, state: Mapping[str, Any]) -> None:
-    """Writes a checkpoint, or raises a `NumericalFault` if an array is not finite."""
-    if name := trees.first_non_finite(state):
-        raise NumericalFault(f"Refused to save a checkpoint: {name} is not finite.")
-    trees.write(path, VERSION, state)
-
-
-def read(path: Path) -> dict[str, Any]:
-    """Reads a checkpoint. Raises `DamagedFile` unless it is whole and finite."""
-    state = trees.read(path, migrations.CHECKPOINT)
-    if name := trees.first_non_finite(state):
-        raise storage.DamagedFile(f"{name} is not finite")
-    return state
-
-
-def named(path: Path, load: Callable[[Path], Any] | None = None) -> Any:
-    """Reads a checkpoint for which no other can stand in, with `load` or else `read`."""
+def named(path: Path, load: _Load = read) -> Any:
+    """Reads a checkpoint for which no other can stand in."""
     if not path.exists():
         raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
     try:
-        return (load or read)(path)
+        return load(path)
     except (storage.DamagedFile, OSError) as error:
         raise UsageError(f"{path} is damaged, or no checkpoint ({error}).") from None
 

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from dreamer_tf import signals
 from dreamer_tf.errors import Interrupted, RunError, UsageError
@@ -58,7 +59,7 @@ def started(totals: Totals) -> Iterator[None]:
         # even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         with (
-            _variables(HOME=home, PYTHONUSERBASE=site.getuserbase()),
+            patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()),
             signals.hidden_from_children(),
         ):
             ray.init(
@@ -155,9 +156,7 @@ def run(
         def trainable(config: Mapping[str, int]) -> None:
             worker.run(config["job"])
 
-        groups = tune.PlacementGroupFactory(
-            [bundles[0], *filter(lambda b: any(b.values()), bundles[1:])]
-        )
+        groups = tune.PlacementGroupFactory(bundles if any(bundles[1].values()) else bundles[:1])
         tune.Tuner(
             tune.with_resources(trainable, groups),
             param_space={"job": tune.grid_search(list(range(len(jobs))))},
@@ -284,18 +283,6 @@ def _require_room(
             if warn is None:
                 raise UsageError(f"{problem} Lower {flag.format(kind.lower())}.")
             warn(f"{problem} The trials wait for more nodes.")
-
-
-@contextlib.contextmanager
-def _variables(**changes: str) -> Iterator[None]:
-    """Sets environment variables for the block, and then puts all of them back."""
-    before = dict(os.environ)
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def _import_ray() -> Any:

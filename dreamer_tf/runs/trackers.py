@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import filelock
 
@@ -25,16 +25,6 @@ from dreamer_tf.runs.migrations.settings import TRACKER
 TIMEOUT = 60  # Seconds that the end of a run waits for a tracker.
 _MOST_WAITING = 100  # Messages, beyond which videos are left out.
 _PROJECT = "dreamer-tf"
-
-
-class _Tracker(Protocol):
-    id: str
-
-    def metrics(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def video(self, step: int, name: str, gif: bytes) -> None: ...
-
-    def close(self, has_failed: bool) -> None: ...
 
 
 class _WandB:
@@ -111,7 +101,7 @@ class _MLflow:
         self._client.set_terminated(self.id, "FAILED" if has_failed else "FINISHED")
 
 
-_TRACKERS: dict[str, Callable[..., _Tracker]] = {"wandb": _WandB, "mlflow": _MLflow}
+_TRACKERS: dict[str, type[_WandB | _MLflow]] = {"wandb": _WandB, "mlflow": _MLflow}
 
 
 def require_installed(names: Sequence[str]) -> None:

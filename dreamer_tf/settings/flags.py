@@ -15,7 +15,8 @@ from typing import Any
 from absl import flags
 
 from dreamer_tf.errors import UsageError, suggestion
-from dreamer_tf.settings import flag_files, presets
+from dreamer_tf.settings import presets
+from dreamer_tf.settings.files import with_flag_files
 from dreamer_tf.settings.schema import Repeated, Settings
 
 _BOOLEANS = {
@@ -160,7 +161,7 @@ class CommandLine:
             for word in arguments
         )
         cut = next((index for index, found in enumerate(takes_rest) if found), len(arguments))
-        pending = list(flag_files.expanded(arguments[:cut]))
+        pending = list(with_flag_files(arguments[:cut]))
         while pending:
             word = pending.pop(0)
             if word == "--" and has_words:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dreamer_tf import cli
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.plots import config as plot_config
-from dreamer_tf.settings import flag_files
+from dreamer_tf.settings.files import with_flag_files
 from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.exploration import command as max_command
 from softlearning_tf.mlagents import command as mlagents_command
@@ -70,7 +70,7 @@ def test_bad_files_are_named(flag, word, message):
 
 def words_of(text):
     Path("f").write_text(text)
-    return list(flag_files.expanded(["--flagfile=f"]))
+    return list(with_flag_files(["--flagfile=f"]))
 
 
 @pytest.mark.parametrize(

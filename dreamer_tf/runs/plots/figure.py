@@ -17,9 +17,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE
+from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, Chart
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.lines import Chart
 
 _FONT_SIZE = 8
 _STYLE: dict[Any, Any] = {

@@ -1,4 +1,8 @@
-"""The doctor's report. Its smoke tests run in other processes, so a crash is reported too."""
+"""`doctor`: whether training works on this machine.
+
+The smoke tests run in other processes, so that a crash is reported too. As such a program, this
+module prints lines of JSON.
+"""
 
 import contextlib
 import functools
@@ -8,16 +12,25 @@ import json
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dreamer_tf import hardware
-from dreamer_tf.errors import RunError
-from dreamer_tf.numerics.runtime import PRECISION_NAMES
+from dreamer_tf.engine import stored_run
+from dreamer_tf.engine.diagnosis import SmokeTest
+from dreamer_tf.engine.loop.stored_run import smoke_test as default_smoke_test
+from dreamer_tf.engine.start import warnings_on
+from dreamer_tf.envs import rendering
+from dreamer_tf.errors import NumericalFault, RunError
+from dreamer_tf.numerics import runtime
 from dreamer_tf.registry import DEFAULT_AGENT, FAMILIES
 
 Result = dict[str, Any]
@@ -29,6 +42,7 @@ _PACKAGES = (
 _FEATURES = {"avx2", "avx512f", "avx512_bf16", "amx_bf16"}
 _TOLERANCE = 1e-2  # Of a metric. Rounding gives far less, and a wrong kernel far more.
 _LONGEST = 300  # Characters of an error.
+_TIMED_UPDATES = 10
 
 
 def examine(say: Callable[[str], None]) -> None:
@@ -55,9 +69,12 @@ def examine(say: Callable[[str], None]) -> None:
                     on_cpu = stack.enter_context(_smoke_tests("reference"))
                     references = functools.cache(functools.partial(_by_agent, on_cpu))
             elif "seconds" in result:
-                time, precision = 1000 * result["seconds"], PRECISION_NAMES[result["precision"]]
+                precision = runtime.PRECISION_NAMES[result["precision"]]
+                milliseconds = 1000 * result["seconds"]
                 agent = FAMILIES[DEFAULT_AGENT].capitalize()
-                show("Speed", f"{agent}'s default update takes {time:.0f} ms in {precision}")
+                show(
+                    "Speed", f"{agent}'s default update takes {milliseconds:.0f} ms in {precision}"
+                )
             else:
                 name = result["agent"]
                 is_sound, words = verdict(result, references and references().get(name, {}))
@@ -102,7 +119,7 @@ def anonymous(text: str) -> str:
 @contextlib.contextmanager
 def _smoke_tests(*arguments: str) -> Iterator[Iterator[Result]]:
     """Starts the smoke tests, and yields their results as they come."""
-    command = [sys.executable, "-P", "-m", "dreamer_tf.doctor.smoke_tests", *arguments]
+    command = [sys.executable, "-P", "-m", "dreamer_tf.doctor", *arguments]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
@@ -132,3 +149,68 @@ def _versions() -> Iterator[str]:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             yield f"{name} {importlib.metadata.version(name)}"
+
+
+def _measured(is_reference: bool) -> Iterator[Result]:
+    """Yields the machine, then each agent, then on a GPU the time. The reference uses the CPU."""
+    renderer = None if is_reference else _renderer()
+    device = runtime.start(devices="cpu" if is_reference else "auto")
+    capability = ", compute capability {}.{}".format(*device.capability) if device.gpu else ""
+    yield {
+        "device": device.name + capability,
+        "gpu": device.gpu,
+        "renderer": renderer,
+        "warnings": list(warnings_on(device)),
+    }
+    for name, build in stored_run.smoke_tests().items():
+        try:
+            yield {"agent": name, **tried(build(), device.gpu)}
+        except Exception as error:  # The others may yet work, which says much about the cause.
+            yield {"agent": name, "error": f"{type(error).__name__}: {error}"}
+    if device.gpu:
+        runtime.set_precision(precision := device.default_precision())
+        yield {"precision": precision, "seconds": _update_seconds(default_smoke_test({}))}
+
+
+def tried(smoke_test: SmokeTest, xla: bool) -> dict[str, Any]:
+    """Returns an update's metrics, and whether a NaN weight is refused and changes nothing."""
+    from dreamer_tf.guard.update.learner import Learner
+
+    learner, rng = Learner(smoke_test.agent, 0, xla=xla), np.random.default_rng(0)
+    trained = [w for optimizer in smoke_test.agent.optimizers for w in optimizer.weights.values()]
+    for weight in trained:  # The same on any device, and no layer of zeros hides those before it.
+        weight.assign(rng.normal(0, 0.2, weight.shape))
+    metrics = {k: float(v) for k, v in learner.update(smoke_test.batch).items() if not np.ndim(v)}
+    trained[0].assign(np.full(trained[0].shape, np.nan))
+    before, is_refused = learner.state()["weights"], False
+    try:
+        learner.update(smoke_test.batch)
+    except NumericalFault:
+        after = learner.state()["weights"]
+        is_refused = all(np.array_equal(before[k], after[k], equal_nan=True) for k in before)
+    return {"metrics": metrics, "refused": is_refused}
+
+
+def _update_seconds(smoke_test: SmokeTest) -> float:
+    from dreamer_tf.guard.update.learner import Learner
+
+    learner, times = Learner(smoke_test.agent, 0, xla=True), []
+    for _ in range(1 + _TIMED_UPDATES):
+        start = time.perf_counter()
+        learner.update(smoke_test.batch)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def _renderer() -> str:
+    try:
+        rendering.load_dm_control(renders=True)
+    except RunError as error:
+        return f"none. {error}"
+    return str(rendering.backend_in_use())
+
+
+if __name__ == "__main__":
+    runtime.claim_process()
+    for result in _measured(is_reference=sys.argv[1:] == ["reference"]):
+        print(json.dumps(result), flush=True)

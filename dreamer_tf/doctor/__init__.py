@@ -1,1 +1,0 @@
-"""`doctor`: whether training works on this machine."""
