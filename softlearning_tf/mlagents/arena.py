@@ -1,7 +1,7 @@
 """Steps a run's games together. A game cannot be reset, so a spoilt episode is played out idly."""
 
 import collections
-import itertools
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,14 +13,24 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory, grown
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.symptoms import Symptoms
-from softlearning_tf.mlagents.games import AGENT_ID, TEAM, Game, Statistic, short_name, team_of
-from softlearning_tf.mlagents.groups import GROUP, Groups, ungrouped
+from softlearning_tf.mlagents.games import (
+    AGENT_ID,
+    GAME,
+    TEAM,
+    Game,
+    Statistic,
+    short_name,
+    team_of,
+)
+from softlearning_tf.mlagents.groups import Groups, ungrouped
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.collector import Collector
 
 _MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
 _LABEL = "observation {}"
+_Part = tuple[int, int, str, Steps]  # A game's index, a team, its full name, and their rows.
+_Flaw = tuple[str, int, Fault]  # With the agent's name, and the step of its episode.
 
 
 class Actor(Protocol):
@@ -35,85 +45,87 @@ class Behavior:
     """The agents of one behaviour, in all games and teams, under small ids that are used again.
 
     Attributes:
-        teams: Those on which it has appeared.
+        teams: By number, the full name of each on which it has appeared.
         needs_rewards: Whether the game's rewards are all that it learns from.
-        times: By id, the rows of the episode so far. If that is spoilt, minus those since then.
-        actions: By id, the latest.
     """
 
     def __init__(self, spec: Spec, is_scored: bool) -> None:
-        self.spec, self.teams, self.needs_rewards = spec, set[int](), True
-        self.finite_check = FiniteCheck(is_scored, label=_LABEL)
+        self.spec, self.teams, self.needs_rewards = spec, dict[int, str](), True
         self.constant_check = ConstantCheck(spec.images, _LABEL)
-        self.times, self.actions = np.zeros(0, int), np.zeros((0, spec.actions.size), np.float32)
-        self.free_ids: list[int] = []
-        self._new_ids = itertools.count()
+        self._finite_check, self.groups = FiniteCheck(is_scored, label=_LABEL), Groups()
+        # By game, team and the game's own id.
+        self._ids = collections.defaultdict[tuple[int, int, int], int](self._new_id)
+        self._free_ids: list[int] = []
+        # By id: the episode's rows so far, or minus those since it was spoilt; and the last action.
+        self._times, self._actions = np.zeros(0, int), np.zeros((0, spec.actions.size), np.float32)
 
-    def new_id(self) -> int:
-        id = self.free_ids.pop() if self.free_ids else next(self._new_ids)
-        self.times, self.actions = grown(self.times, id + 1), grown(self.actions, id + 1)
-        self.times[id] = self.actions[id] = 0
-        return id
+    def read(self, parts: Sequence[_Part]) -> Steps:
+        """Joins and completes the rows of each game and team. Those of spoilt episodes go."""
+        steps = Steps.concatenate([part[-1] for part in parts])
+        agents = [(game, team, agent) for game, team, _, x in parts for agent in x.id.tolist()]
+        found, ended = [], []
+        for agent, is_last in zip(agents, steps.is_last.tolist(), strict=True):
+            found.append(self._ids[agent])
+            if is_last:
+                ended.append(self._ids.pop(agent))
+        self._free_ids += ended  # Only now, so that no id has two rows.
+        ids, named = np.array(found), zip((GAME, TEAM, AGENT_ID), np.array(agents).T, strict=True)
+        times, extras = self._times[ids], ungrouped(len(ids)) | steps.extras | dict(named)
+        steps = steps.replace(id=ids, is_first=times == 0, action=self._actions[ids], extras=extras)
+        self._waiting = steps[~steps.is_last] if ended else steps
+        if not np.count_nonzero(is_spoilt := times < 0):
+            self._times[ids] = times + 1
+            return steps
+        self._times[ids] = np.where(is_spoilt, times - 1, times + 1)
+        self._times[self._times <= -_MOST_IGNORED] = 0
+        return steps[~is_spoilt]
 
-    def decide(self, collector: "Collector") -> None:
-        """Asks for the actions of those who wait. Without any, their episodes are spoilt."""
-        if waiting := collector.waiting:
-            if decision := collector.decide():
-                self.actions[waiting.id] = decision[1]
-            else:
-                self.times[waiting.id] = -1
+    def check(self, steps: Steps, flaws: dict[int, list[_Flaw]]) -> Steps:
+        """Returns the rows with flawed ones lost or mended, and adds those to each game's flaws."""
+        self.constant_check.look(steps)
+        steps, faults = self._finite_check(steps)
+        for fault in faults:
+            game, team, agent = (steps.extras[key][fault.row] for key in (GAME, TEAM, AGENT_ID))
+            id = steps.id[fault.row]
+            flaws[game].append((f"agent {agent} of {self.teams[team]}", self._times[id] - 1, fault))
+            if fault.outcome != "mended":
+                self._spoil(id)
+        # A task's image that is not finite cannot be bytes, and makes floats of the rows beside it.
+        for key, image in self.spec.images.items():
+            if (values := steps.observation[key]).dtype != image.dtype:
+                pixels = np.nan_to_num(values).clip(0, 255).astype(image.dtype)
+                steps = steps.replace(observation=steps.observation | {key: pixels})
+        return steps
 
-
-class _Team:
-    """The agents that one game reports under one full name."""
-
-    def __init__(self, behavior: Behavior, number: int) -> None:
-        self.behavior, self._number, self.groups = behavior, number, Groups()
-        self._ids = collections.defaultdict[int, int](behavior.new_id)  # By the game's own.
-        self._waiting: Steps | None = None
-        behavior.teams.add(number)
-
-    def read(self, steps: Steps) -> Steps:
-        """Completes a game's rows, with the last ones first. Those of spoilt episodes go."""
-        if ends := np.count_nonzero(steps.is_last):
-            steps = steps[np.argsort(~steps.is_last, kind="stable")]
-        behavior, agents = self.behavior, steps.id.tolist()
-        ended = [self._ids.pop(x) if x in self._ids else behavior.new_id() for x in agents[:ends]]
-        ids = np.array(ended + [self._ids[agent] for agent in agents[ends:]])
-        times = behavior.times[ids]
-        named = {AGENT_ID: steps.id, TEAM: np.full(len(ids), self._number)}
-        is_spoilt, is_first = (times < 0) & (times > -_MOST_IGNORED), times <= 0
-        steps = steps.replace(
-            id=ids,
-            is_first=is_first,
-            action=np.where(is_first[:, None], 0, behavior.actions[ids]),
-            extras=ungrouped(len(ids)) | steps.extras | named,
-        )
-        behavior.times[ids] = np.where(is_spoilt, times - 1, np.maximum(times, 0) + 1)
-        behavior.free_ids += ended
-        self._waiting = steps[ends:] if ends else steps
-        return steps[~is_spoilt] if np.count_nonzero(is_spoilt) else steps
-
-    def answer(self) -> np.ndarray | None:
-        """Returns the actions for its last report. Idle ones take the first choice allowed."""
-        steps, self._waiting = self._waiting, None
-        if not steps:
-            return None
-        actions, is_idle = self.behavior.actions[steps.id], self.behavior.times[steps.id] < 0
-        if np.count_nonzero(steps.extras[GROUP]):
-            self.groups.note(steps[~is_idle], actions[~is_idle])
-        if np.count_nonzero(is_idle):
-            zeros = np.zeros((len(steps), self.behavior.spec.actions.continuous))
-            actions[is_idle] = np.hstack([zeros, steps.mask])[is_idle]
+    def answer(self, collector: "Collector") -> np.ndarray:
+        """Returns an action for each row of the last `read` that awaits one."""
+        asking, decision, ids = collector.waiting, collector.decide(), self._waiting.id
+        if asking and decision:
+            self._actions[asking.id] = decision[1]
+            self.groups.note(asking, decision[1])
+        elif asking:
+            self._spoil(asking.id)
+        actions = self._actions[ids]
+        # A spoilt episode gets zeros, and in each branch the first choice that is allowed.
+        if np.count_nonzero(is_idle := self._times[ids] <= 0):
+            actions[is_idle, self.spec.actions.continuous :] = self._waiting.mask[is_idle]
         return actions
 
-    def lose(self) -> Steps:
-        """Returns a lost row for each open episode, and forgets them."""
-        ids = list(self._ids.values())
-        self.behavior.free_ids += ids
-        self._ids.clear()
-        self.groups.pending.clear()
+    def lose(self, game: int) -> Steps:
+        """Returns a lost row for each episode that is open in a game, and forgets them."""
+        ids = [self._ids.pop(agent) for agent in list(self._ids) if agent[0] == game]
+        self._free_ids += ids
+        self.groups.drop(ids)
         return Steps.of(ids, {}, is_lost=np.ones(len(ids), bool))
+
+    def _new_id(self) -> int:
+        id = self._free_ids.pop() if self._free_ids else len(self._times)
+        self._times, self._actions = grown(self._times, id + 1), grown(self._actions, id + 1)
+        self._times[id] = self._actions[id] = 0
+        return id
+
+    def _spoil(self, ids: np.ndarray) -> None:
+        self._times[ids], self._actions[ids] = -1, 0
 
 
 class GameArena:
@@ -145,8 +157,9 @@ class GameArena:
         self.behaviors: dict[str, Behavior] = {}
         self.statistics: list[Statistic] = []
         self.count = self._spoilt = 0
-        self._teams: list[dict[str, _Team]] = [{} for _ in games]  # By full name.
-        self._received: list[tuple[int, str, Steps]] | None = None
+        self._introduced = functools.cache(self._introduce)
+        self._received: list[tuple[str, Steps]] | None = None
+        self._parts: dict[str, list[_Part]] = {}  # Of those reports, by short name.
 
     @property
     def faults(self) -> int:
@@ -166,50 +179,53 @@ class GameArena:
                     found[key] = found.get(key) or named
         return found
 
-    def receive(self) -> list[tuple[int, str, Steps]]:
-        """Waits for the reports of the next `step`: each game's index, a short name, and rows."""
-        if self._received is None:
-            self.statistics = []
-            self._received = [x for index in range(len(self.games)) for x in self._read(index)]
+    def receive(self) -> list[tuple[str, Steps]]:
+        """Waits for the reports of the next `step`, and returns their rows by short name."""
+        if self._received is not None:
+            return self._received
+        self.statistics, self._parts, found = [], {}, []
+        for index, game in enumerate(self.games):
+            report = game.receive(self._while_waiting)
+            self.statistics += [x for x in report.statistics if index == 0 or x.kind != "latest"]
+            if report.is_fresh:
+                found += [(name, each.lose(index)) for name, each in self.behaviors.items()]
+            for full_name, rows in report.steps.items():
+                name, team = self._introduced(index, full_name)
+                self._parts.setdefault(name, []).append((index, team, full_name, rows))
+        flaws = collections.defaultdict[int, list[_Flaw]](list)
+        for name, parts in self._parts.items():
+            behavior = self.behaviors[name]
+            if (steps := behavior.read(parts)) and self._is_checked:
+                steps = behavior.check(steps, flaws)
+            found.append((name, behavior.groups.with_mates(steps)))
+        for index in sorted(flaws):
+            self._tell(index, flaws[index])
+        self._received = [(name, steps) for name, steps in found if steps]
         return self._received
 
     def step(self, actor_for: Callable[[str], Actor]) -> None:
         """Gives an action to every agent that awaits one."""
         received, self._received = self.receive(), None
-        for index, name, steps in received:
+        for name, steps in received:
             actor = actor_for(name)
             for trajectory in actor.collector.add(steps)[1]:
                 actor.take(trajectory)
-                if not trajectory.is_cut:  # The game has given experience again.
-                    self._streaks.end(index)
-        for name in dict.fromkeys(name for _, name, steps in received if not steps.is_last.all()):
-            self.behaviors[name].decide(actor_for(name).collector)
-        answers = [
-            {name: rows for name, team in teams.items() if (rows := team.answer()) is not None}
-            for teams in self._teams
-        ]
-        for answer in answers:
-            if flaw := flaw_in({f"For {name}, an action": rows for name, rows in answer.items()}):
-                raise NumericalFault(f"{flaw}.")
+                if not trajectory.is_cut:  # Its game has given experience again.
+                    self._streaks.end(trajectory.steps.extras[GAME][0])
+        answers: list[dict[str, np.ndarray]] = [{} for _ in self.games]
+        for name, parts in self._parts.items():
+            actions, end = self.behaviors[name].answer(actor_for(name).collector), 0
+            for index, _, full_name, rows in parts:
+                start, end = end, end + len(rows) - np.count_nonzero(rows.is_last)
+                if start < end:
+                    answers[index][full_name] = actions[start:end]
+            if flawed_rows([actions]):
+                raise NumericalFault(f"{flaw_in({f'For {name}, an action': actions})}.")
         for game, answer in zip(self.games, answers, strict=True):
             game.send(answer)
         self.count += 1
 
-    def _read(self, index: int) -> list[tuple[int, str, Steps]]:
-        report, teams = self.games[index].receive(self._while_waiting), self._teams[index]
-        self.statistics += [x for x in report.statistics if index == 0 or x.kind != "latest"]
-        found = [(name, team.lose()) for name, team in teams.items()] if report.is_fresh else []
-        flaws: list[tuple[str, int, Fault]] = []
-        for name, rows in report.steps.items():
-            team = teams.get(name) or self._introduce(index, name)
-            if (steps := team.read(rows)) and self._is_checked:
-                steps = _checked(steps, team.behavior, name, flaws)
-            found.append((name, team.groups.with_mates(steps)))
-        if flaws:
-            self._tell(index, flaws)
-        return [(index, short_name(name), steps) for name, steps in found if steps]
-
-    def _tell(self, index: int, flaws: Sequence[tuple[str, int, Fault]]) -> None:
+    def _tell(self, index: int, flaws: Sequence[_Flaw]) -> None:
         self._spoilt += len(flaws)
         (agent, time, fault), others = flaws[0], f" (and {len(flaws) - 1} more)" * (len(flaws) > 1)
         blame = (
@@ -222,30 +238,11 @@ class GameArena:
             self._streaks.end(index)
         self._streaks.add(index, blame, fault.consequence)
 
-    def _introduce(self, index: int, full_name: str) -> _Team:
+    def _introduce(self, index: int, full_name: str) -> tuple[str, int]:
+        """Returns the short name and the team of a behaviour that a game shows first."""
         spec, name = self.games[index].specs[full_name], short_name(full_name)
-        behavior = self.behaviors.setdefault(name, Behavior(spec, self._is_scored))
-        if spec != behavior.spec:
-            raise UsageError(
-                f"{full_name} has {spec.outline}; other agents {behavior.spec.outline}."
-            )
-        return self._teams[index].setdefault(full_name, _Team(behavior, team_of(full_name)))
-
-
-def _checked(
-    steps: Steps, behavior: Behavior, name: str, flaws: list[tuple[str, int, Fault]]
-) -> Steps:
-    """Returns the rows, with flawed ones lost or mended. Adds those to `flaws`, with their time."""
-    behavior.constant_check.look(steps)
-    steps, faults = behavior.finite_check(steps)
-    for fault in faults:
-        id, agent = steps.id[fault.row], steps.extras[AGENT_ID][fault.row]
-        flaws.append((f"agent {agent} of {name}", behavior.times[id] - 1, fault))
-        if fault.outcome != "mended":
-            behavior.times[id] = -1
-    # A task's image that is not finite cannot be bytes, and makes floats of the rows beside it.
-    for key, image in behavior.spec.images.items():
-        if (values := steps.observation[key]).dtype != image.dtype:
-            pixels = np.nan_to_num(values).clip(0, 255).astype(image.dtype)
-            steps = steps.replace(observation=steps.observation | {key: pixels})
-    return steps
+        known = self.behaviors.setdefault(name, Behavior(spec, self._is_scored))
+        if spec != known.spec:
+            raise UsageError(f"{full_name} has {spec.outline}; other agents {known.spec.outline}.")
+        known.teams[team := team_of(full_name)] = full_name
+        return name, team

@@ -10,7 +10,7 @@ from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.parameters import Sampler
 
-AGENT_ID, TEAM = "agent", "team"  # Among the `extras` of steps. The id is the game's own.
+GAME, TEAM, AGENT_ID = "game", "team", "agent"  # Among the `extras` of steps: who an agent is.
 FRAME = "rendered frame"  # In the `info` of a task's steps, while it is on video.
 
 
@@ -27,7 +27,7 @@ class Report(NamedTuple):
 
     Attributes:
         steps: By full behaviour name, such as `3DBall?team=0`, with the game's own ids. An agent
-            may end one episode and begin the next. `action` and `is_first` are left to the arena.
+            may end an episode, and then begin the next. The arena sets `action` and `is_first`.
         is_fresh: Whether the game has started anew, so that its open episodes are lost.
     """
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, objects
 from softlearning_tf.algorithms.pool import Arrays
+from softlearning_tf.mlagents.games import GAME, TEAM
 
 # Among the `extras` of steps: the group's id or 0, and the part of the reward that was paid to it.
 GROUP, GROUP_REWARD = "group", "group_reward"
@@ -38,31 +39,34 @@ class Mate(NamedTuple):
 class _Decision:
     """A decision that has been sent, and on whose outcome its agent has not reported yet."""
 
-    group: int
+    group: tuple[int, ...]
     mate: Mate
     mates_reward: float = 0.0
 
 
 class Groups:
-    """The groups of one team in one game. Only those with a decision pending count as mates."""
+    """A behaviour's groups. Mates share a game, a team and a group, and have a decision pending."""
 
     def __init__(self) -> None:
-        self.pending: dict[int, _Decision] = {}  # By id.
+        self._pending: dict[int, _Decision] = {}  # By id.
 
     def note(self, steps: Steps, actions: np.ndarray) -> None:
         """Takes the rows that are answered with these actions."""
-        for row in np.flatnonzero(groups := steps.extras[GROUP]).tolist():
+        for row in np.flatnonzero(steps.extras[GROUP]).tolist():
             seen = _observation_in(steps, row)
-            mate = Mate(seen, actions[row], seen, False)
-            self.pending[steps.id[row]] = _Decision(groups[row], mate)
+            group = tuple(steps.extras[key][row] for key in (GAME, TEAM, GROUP))
+            self._pending[steps.id[row]] = _Decision(group, Mate(seen, actions[row], seen, False))
+
+    def drop(self, ids: Iterable[int]) -> None:
+        for id in ids:
+            self._pending.pop(id, None)
 
     def with_mates(self, steps: Steps) -> Steps:
         """Fills in one report. Each member hears of a mate's reward once, whatever their pace."""
-        if not (pending := self.pending):
+        if not (pending := self._pending):
             return steps
-        for id in steps.id[steps.is_lost]:
-            pending.pop(id, None)
-        members = collections.defaultdict[int, list[int]](list)
+        self.drop(steps.id[steps.is_lost])
+        members = collections.defaultdict[tuple[int, ...], list[int]](list)
         for id, decision in pending.items():
             members[decision.group].append(id)
         rows = {id: row for row, id in enumerate(steps.id) if id in pending}

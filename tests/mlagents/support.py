@@ -18,7 +18,7 @@ from softlearning_tf.mlagents.arena import Behavior, GameArena
 from softlearning_tf.mlagents.command import read_run
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.document import merged
-from softlearning_tf.mlagents.games import AGENT_ID, TEAM, sensor, spec_of
+from softlearning_tf.mlagents.games import AGENT_ID, GAME, TEAM, sensor, spec_of
 from softlearning_tf.mlagents.groups import MATES, ungrouped
 from softlearning_tf.mlagents.ppo.trainer import OnPolicyTrainer
 from softlearning_tf.mlagents.sac.trainer import SACTrainer
@@ -74,7 +74,7 @@ def row(spec, seen, id=0, team=0, mates=(), extras=None, **fields):
     """The `Steps` of one agent, as the arena gives them."""
     own = {"action": np.zeros(spec.actions.size, "f"), "mask": [True] * sum(spec.actions.counts)}
     columns = {key: np.array([value]) for key, value in (own | fields).items()}
-    named = {AGENT_ID: id, TEAM: team, **(extras or {})}
+    named = {AGENT_ID: id, GAME: 0, TEAM: team, **(extras or {})}
     extras = ungrouped(1) | {k: np.array([x]) for k, x in named.items()} | {MATES: objects([mates])}
     observation = {str(index): np.array([x]) for index, x in enumerate(seen)}
     return Steps.of([id], observation, extras=extras, **columns)

@@ -13,6 +13,7 @@ from learning_mlagents import SMALL, reported_settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dreamer_tf.deploy import saved_model
+from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
@@ -28,6 +29,7 @@ from tests.mlagents.support import (
     feed,
     needs_samples,
     noting,
+    played,
     resume,
     trainer_for,
     write_config,
@@ -266,7 +268,10 @@ def test_unitys_configurations_train(name, spec, tmp_path):
     text = (SAMPLES / f"sac_{name}.yaml").read_text()
     (config := tmp_path / "a.yaml").write_text(re.sub(r"Project/.*/Demos", str(SAMPLES), text))
     trainer = trainer_for(config, name, spec)
-    feed(trainer, max(64, trainer.config.hyperparameters.buffer_init_steps) + 31)
+    trajectory = played(trainer, 32)
+    while trainer.step < max(128, trainer.config.hyperparameters.buffer_init_steps) + 31:
+        trainer.take(trajectory)
+    finished(trainer.due())
     assert all(state["count"] >= 3 for state in trainer.learner.state()["optimizers"].values())
     assert trainer.guard.faults == 0
 

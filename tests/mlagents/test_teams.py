@@ -11,7 +11,7 @@ from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.mlagents import export, system
-from softlearning_tf.mlagents.games import sensor
+from softlearning_tf.mlagents.games import GAME, sensor
 from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD, MATES, MATES_REWARD, Groups, Mate
 from tests.mlagents.support import (
     WON,
@@ -28,8 +28,8 @@ from tests.support import flat, read_metrics
 PLAIN = described((sensor((2,)),), 1, ())
 
 
-def member(id, seen, reward=0.0, group=1, **fields):
-    extras = {GROUP: group, GROUP_REWARD: 100.0}
+def member(id, seen, reward=0.0, group=1, game=0, **fields):
+    extras = {GAME: game, GROUP: group, GROUP_REWARD: 100.0}
     return row(PLAIN, [f"{seen:3}"], id, extras=extras, reward=reward + 100, **fields)
 
 
@@ -41,7 +41,8 @@ def mates_in(steps, row=0):
 
 def test_each_reward_of_a_mate_counts_once_whatever_its_pace():
     groups, heard, quick, slow = Groups(), [], 0, 1
-    groups.note(member(2, "y", group=2), ["y"])
+    for id, other in enumerate(("game", "team", "group"), start=2):
+        groups.note(member(id, "x", **{other: 2}), ["x"])
     groups.note(member(slow, "s0"), ["sa0"])
     reports = [None, member(slow, "s1", 5), None, member(slow, "s2", 7, is_last=True), None]
     for tick, report in enumerate(reports):

@@ -146,7 +146,8 @@ class Player:
             if warning and self._speaks_of_onnx and name not in map(short_name, self.specs):
                 self._warn(warning)
             self.specs[full_name] = spec
-        steps = codec.read_steps(infos, self.specs[full_name], self._order)
+        ends_first = sorted(infos, key=lambda info: not info.done)
+        steps = codec.read_steps(ends_first, self.specs[full_name], self._order)
         if len(asking := steps.id[~steps.is_last].tolist()) > len(set(asking)):
             raise Malformed(f"an agent of {full_name} asks for two actions at once")
         return steps
