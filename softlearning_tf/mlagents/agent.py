@@ -6,12 +6,12 @@ from dreamer_tf import seeds
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
+from dreamer_tf.guard.update.watched import Watched
 from softlearning_tf.mlagents.config import BehaviorConfig
-from softlearning_tf.mlagents.memory import Memory
-from softlearning_tf.mlagents.method import Method
-from softlearning_tf.mlagents.poca.losses import POCA
+from softlearning_tf.mlagents.networks import Memory
+from softlearning_tf.mlagents.poca import POCA
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.ppo.losses import PPO
+from softlearning_tf.mlagents.ppo.losses import PPO, OnPolicy
 from softlearning_tf.mlagents.reward_modules import RewardSignals, Rows, new_optimizer
 from softlearning_tf.mlagents.rows import CLONING_RATE, DEMO, RATE, VALID
 from softlearning_tf.mlagents.sac.losses import SAC
@@ -24,12 +24,12 @@ class Agent:
         rng, self.config = seeds.generator(seed, "weights"), config
         self.policy = Policy(config, spec, rng)
         self.signals = RewardSignals(config.reward_signals, self.policy, rng)
-        self.method: Method = (
+        self.method: SAC | OnPolicy = (
             SAC(config, self.policy, self.signals, rng)
             if config.trainer_type == "sac"
             else {"ppo": PPO, "poca": POCA}[config.trainer_type](config, self.policy, rng)
         )
-        self.modules = [*self.policy.modules, *self.method.modules]
+        self.modules: list[Watched] = [*self.policy.modules, *self.method.modules]
         self.optimizers = [*self.method.optimizers]
         for module in self.signals.learnt.values():
             self.modules += module.modules

@@ -13,15 +13,7 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory, grown
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.symptoms import Symptoms
-from softlearning_tf.mlagents.games import (
-    AGENT_ID,
-    GAME,
-    TEAM,
-    Game,
-    Statistic,
-    short_name,
-    team_of,
-)
+from softlearning_tf.mlagents.games import AGENT_ID, GAME, TEAM, Game, Statistic, split_name
 from softlearning_tf.mlagents.groups import Groups, ungrouped
 
 if TYPE_CHECKING:
@@ -216,11 +208,11 @@ class GameArena:
         for name, parts in self._parts.items():
             actions, end = self.behaviors[name].answer(actor_for(name).collector), 0
             for index, _, full_name, rows in parts:
-                start, end = end, end + len(rows) - np.count_nonzero(rows.is_last)
+                start, end = end, end + rows.is_last.tolist().count(False)
                 if start < end:
                     answers[index][full_name] = actions[start:end]
-            if flawed_rows([actions]):
-                raise NumericalFault(f"{flaw_in({f'For {name}, an action': actions})}.")
+            if flaw := flaw_in({f"For {name}, an action": actions}):
+                raise NumericalFault(f"{flaw}.")
         for game, answer in zip(self.games, answers, strict=True):
             game.send(answer)
         self.count += 1
@@ -240,9 +232,9 @@ class GameArena:
 
     def _introduce(self, index: int, full_name: str) -> tuple[str, int]:
         """Returns the short name and the team of a behaviour that a game shows first."""
-        spec, name = self.games[index].specs[full_name], short_name(full_name)
+        spec, (name, team) = self.games[index].specs[full_name], split_name(full_name)
         known = self.behaviors.setdefault(name, Behavior(spec, self._is_scored))
         if spec != known.spec:
             raise UsageError(f"{full_name} has {spec.outline}; other agents {known.spec.outline}.")
-        known.teams[team := team_of(full_name)] = full_name
+        known.teams[team] = full_name
         return name, team

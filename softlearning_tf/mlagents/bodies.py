@@ -1,6 +1,7 @@
-"""From a behaviour's observations to the features that a head reads."""
+"""From a behaviour's observations to features: encoders, attention, bodies and critics."""
 
 import math
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -8,24 +9,132 @@ import tensorflow as tf
 
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.numerics.layers import Dense, chained
-from softlearning_tf.mlagents import config
-from softlearning_tf.mlagents.attention import Attention, embedding, layer_norm, on_members
-from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
-from softlearning_tf.mlagents.visual import image_encoder
+from dreamer_tf.guard.update.learner import Tensors
+from dreamer_tf.numerics.layers import Dense, Network, chained
+from softlearning_tf.algorithms.networks import flattened, leaky_relu
+from softlearning_tf.mlagents.config import HEADS, BehaviorConfig, NetworkSettings
+from softlearning_tf.mlagents.networks import (
+    Builder,
+    Inputs,
+    Memory,
+    Module,
+    Recurrence,
+    Statistics,
+    Stored,
+)
 
+# The smallest side of an image, and each convolution's filters, size and stride.
+_ENCODERS: dict[str, tuple[int, list[tuple[int, int, int]]]] = {
+    "simple": (20, [(16, 8, 4), (32, 4, 2)]),
+    "nature_cnn": (36, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]),
+    "match3": (5, [(35, 3, 1), (144, 3, 1)]),
+    "fully_connected": (1, []),
+    "resnet": (15, []),
+}
+_RESNET_FILTERS = (16, 32, 32)
+_ABSENT = -1e6  # A key's score.
 _ENTITY_WIDTH = 128
 
 
+def image_encoder(
+    build: Builder, name: str, settings: NetworkSettings, shape: Sequence[int]
+) -> Network:
+    kind, (height, width, channels) = settings.vis_encode_type, shape
+    smallest, convolutions = _ENCODERS[kind]
+    if min(height, width) < smallest:
+        raise UsageError(
+            f"An image of {width}×{height} is too small for vis_encode_type {kind}, which needs "
+            f"{smallest}×{smallest}. Try match3 or fully_connected."
+        )
+    steps: list[Network] = []
+    for index, (filters, size, stride) in enumerate(convolutions):
+        layer = build.convolution(f"{name}_conv{index}", channels, filters, size, stride, "valid")
+        steps, channels = [*steps, layer, leaky_relu], filters
+    if kind == "resnet":
+        for index, filters in enumerate(_RESNET_FILTERS):
+            steps += _stage(build, f"{name}_stage{index}", channels, filters)
+            channels = filters
+        steps.append(tf.nn.silu)
+    activation = tf.nn.relu if kind == "resnet" else leaky_relu
+    dense = build.hidden(f"{name}_dense", settings.hidden_units, 1.41, activation)
+    return chained([*steps, flattened, dense])
+
+
+def _stage(build: Builder, name: str, inputs: int, filters: int) -> list[Network]:
+    def pool(images: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.nn.max_pool2d(tf.cast(images, tf.float32), 3, 2, "VALID"), images.dtype)
+
+    def block(number: int) -> Network:
+        first, second = (
+            build.convolution(f"{name}_block{number}{part}", filters, filters, 3, 1)
+            for part in "ab"
+        )
+        return lambda images: images + second(tf.nn.silu(first(tf.nn.silu(images))))
+
+    return [build.convolution(name, inputs, filters, 3, 1), pool, block(0), block(1)]
+
+
+def layer_norm(values: tf.Tensor) -> tf.Tensor:
+    """Normalises over the last axis, in float32, with nothing learnt."""
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:  # tf2onnx would make `reduce_mean` a pooling of images.
+        return tf.reduce_sum(rows, axis=-1, keepdims=True) / rows.shape[-1]
+
+    values = tf.cast(values, tf.float32)
+    centred = values - mean(values)
+    return centred / tf.sqrt(mean(centred * centred) + 1e-5)
+
+
+def embedding(build: Builder, name: str, width: int) -> Network:
+    """The layer that takes a member to a block of this width."""
+    return build.even(name, width, math.sqrt(0.125 / width), tf.nn.silu)
+
+
+def on_members(layer: Network, members: tf.Tensor) -> tf.Tensor:
+    """Applies `layer` to each member: `[N, E, F]` to float32 `[N, E, units]`."""
+    outputs = tf.cast(layer(tf.reshape(members, [-1, members.shape[2]])), tf.float32)
+    return tf.reshape(outputs, [-1, members.shape[1], outputs.shape[1]])
+
+
+class Attention:
+    """A residual block of self-attention, averaged over the members that are present."""
+
+    def __init__(self, build: Builder, name: str, width: int) -> None:
+        *self._maps, self._out = (
+            build.even(f"{name}_{part}", width, math.sqrt(0.125 / width))
+            for part in ("query", "key", "value", "out")
+        )
+
+    def __call__(self, members: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
+        """Maps finite `[N, E, W]`, and `[N, E]` of 0 or 1, to `[N, W]`. An empty set gives 0."""
+        (_, count, width), members = members.shape, layer_norm(members)
+        queries, keys, values = (
+            tf.transpose(
+                tf.reshape(on_members(layer, members), [-1, count, HEADS, width // HEADS]),
+                [0, 2, 1, 3],
+            )
+            for layer in self._maps
+        )
+        # The original divides by the root of the whole width, and not of a head's.
+        scores = tf.matmul(queries, keys, transpose_b=True) / math.sqrt(width)
+        # Unity's package 2 would take a reshape to these four axes for a change of layout.
+        seen = tf.expand_dims(tf.expand_dims(present, 1), 1)
+        heads = tf.matmul(tf.nn.softmax(scores * seen + _ABSENT * (1 - seen)), values)
+        joined = tf.reshape(tf.transpose(heads, [0, 2, 1, 3]), [-1, count, width])
+        outputs = layer_norm(members + on_members(self._out, joined))
+        total = tf.reduce_sum(outputs * tf.reshape(present, [-1, count, 1]), axis=1)
+        return total / (tf.reduce_sum(present, axis=1, keepdims=True) + 1e-7)
+
+
 def joined(*parts: tf.Tensor | None) -> tf.Tensor:
-    """float32 `[N, sum of widths]`."""
+    """Concatenates the parts that have columns, to float32 `[N, sum of widths]`."""
     return tf.concat([tf.cast(x, tf.float32) for x in parts if x is not None and x.shape[1]], 1)
 
 
 class Encoder:
     """Joins the vector, each image's code, and what attention makes of the entities."""
 
-    def __init__(self, build: Builder, settings: config.Network, spec: Spec) -> None:
+    def __init__(self, build: Builder, settings: NetworkSettings, spec: Spec) -> None:
         blank = Inputs.blank(spec)
         self._images = [
             image_encoder(build, f"image{index}", settings, image.shape[1:])
@@ -43,7 +152,7 @@ class Encoder:
             self.width += _ENTITY_WIDTH
 
     def __call__(self, inputs: Inputs) -> tf.Tensor:
-        """float32 `[N, width]`."""
+        """Returns float32 `[N, width]`."""
         codes = [net(image) for net, image in zip(self._images, inputs.images, strict=True)]
         if not inputs.entities:
             return joined(inputs.vector, *codes)
@@ -86,7 +195,7 @@ class Body:
     def __init__(
         self,
         build: Builder,
-        settings: config.Network,
+        settings: NetworkSettings,
         spec: Spec,
         normalize: bool = False,
         action_size: int = 0,
@@ -126,3 +235,23 @@ def _goal_columns(spec: Spec, units: int) -> list[tuple[int, int]]:
     sizes = [units if sensor.is_image else sensor.shape[0] for sensor in sensors]
     places = zip(sensors, np.cumsum([0, *sizes]).tolist(), sizes, strict=False)
     return [(start, size) for sensor, start, size in places if sensor.is_goal and size]
+
+
+def new_critic(name: str, config: BehaviorConfig, spec: Spec, rng: np.random.Generator) -> Module:
+    """Returns a network that gives `values` `[N, signals]`, and any `memory`.
+
+    A Q network also takes the continuous action, and gives `[N, signals, discrete choices or 1]`.
+    """
+    build, is_q, settings = Builder(rng), name.startswith("Q"), config.network_settings
+    width, size = spec.actions.continuous * is_q, sum(spec.actions.counts) * is_q
+    body, recurrence = Body(build, settings, spec, action_size=width), Recurrence(build, settings)
+    heads = [build.head(signal, size or 1) for signal in config.reward_signals.on]
+
+    def network(inputs: Inputs, memory: Memory | None, action: tf.Tensor | None = None) -> Tensors:
+        outputs = recurrence(body(inputs, action), memory)
+        features = outputs.pop("features")
+        values = [head(features) for head in heads]
+        return outputs | {"values": tf.stack(values, 1) if is_q else tf.concat(values, 1)}
+
+    example = Inputs.blank(spec), Memory.blank(settings.memory_size), tf.zeros([1, width])
+    return Module(name, build, network, *example)

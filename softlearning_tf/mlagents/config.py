@@ -82,7 +82,7 @@ class MemorySettings(Block):
     memory_size: Annotated[Size, pydantic.Field(multiple_of=2)] = 128
 
 
-class Network(Block):
+class NetworkSettings(Block):
     normalize: bool = False
     hidden_units: Size = 128
     num_layers: Size = 2
@@ -105,7 +105,7 @@ class Network(Block):
 class Signal(Block):
     gamma: Share = 0.99
     strength: Number = 1.0
-    network_settings: Network = Network()
+    network_settings: NetworkSettings = NetworkSettings()
 
 
 class Learnt(Signal):
@@ -201,7 +201,7 @@ class BehaviorConfig(Block):
     init_path: UserPath | None = None
     self_play: SelfPlaySettings | None = None
     hyperparameters: pydantic.SerializeAsAny[Hyperparameters] = pydantic.Field(default={})  # type: ignore[assignment]
-    network_settings: Network = Network()
+    network_settings: NetworkSettings = NetworkSettings()
     reward_signals: Signals = Signals(extrinsic=Signal())
     behavioral_cloning: Cloning | None = None
 

@@ -1,6 +1,10 @@
-"""`.demo` files: a summary, the behaviour, then records of a report and an action."""
+"""Reads and writes `.demo` files, and draws batches from them for GAIL and cloning.
+
+A file holds a summary, the behaviour, then records of a report and an action.
+"""
 
 import dataclasses
+import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -9,15 +13,16 @@ import numpy as np
 from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
-from dreamer_tf import hardware
+from dreamer_tf import hardware, seeds
+from dreamer_tf.engine.updates import Draw
 from dreamer_tf.envs.faults.readings import flawed_rows
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from softlearning_tf.algorithms.pool import OBSERVATIONS, Arrays
-from softlearning_tf.mlagents.config import ImageOrder, Pairing
-from softlearning_tf.mlagents.rows import row_bytes
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.config import BehaviorConfig, ImageOrder, Pairing
+from softlearning_tf.mlagents.rows import DEMO, VALID, cut, row_bytes, without_filler
 from softlearning_tf.mlagents.unity import codec
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 
@@ -153,3 +158,46 @@ def _converted(values: np.ndarray, dtype: str) -> np.ndarray:
     if values.dtype == dtype:
         return values
     return (values / 255 if dtype == "float32" else (255 * values.clip(0, 1)).round()).astype(dtype)
+
+
+class Demonstrations:
+    """The transitions of GAIL's `experts`, and those that are `cloned`. Either may be empty."""
+
+    def __init__(self, config: BehaviorConfig, spec: Spec, seed: int) -> None:
+        self._config, self._seed = config, seed
+        loaded = functools.cache(functools.partial(load, spec=spec))  # Both may name one file.
+        self.experts, self.cloned = (
+            loaded(x.demo_path, x.demo_pairing, order=x.demo_image_order) if x else {}
+            for x in (config.reward_signals.gail, config.behavioral_cloning)
+        )
+
+    def for_modules(self, batch: Arrays, number: int) -> Arrays:
+        """The reward modules' update `number`: the real rows of `batch`, and as many of experts."""
+        read = OBSERVATIONS, NEXT_OBSERVATIONS, "actions", "dones", "rewards", VALID
+        batch = without_filler({key: rows for key, rows in batch.items() if key.startswith(read)})
+        if not self.experts:
+            return batch
+        draws = seeds.draws(len(batch["dones"]), self._seed, "expert", number)
+        return batch | _taken(self.experts, draws % len(self.experts["dones"]))
+
+    def cloning_pass(self, first: int, rate: Arrays) -> tuple[int, Draw]:
+        """Returns how many updates a pass has, and draws their batches from number `first` on."""
+        cloning, is_first = self._config.behavioral_cloning, self.cloned["is_first"]
+        assert cloning
+        length = self._config.network_settings.sequence_length
+        rows, valid = cut(np.flatnonzero(is_first), len(is_first), length)
+        wanted = cloning.batch_size or self._config.hyperparameters.batch_size
+        count, size = len(rows), min(max(1, wanted // length), len(rows))
+        order = seeds.generator(self._seed, "cloning", first).permutation(count)
+
+        def draw(number: int) -> Arrays:
+            chosen = order[(number - first) * size :][:size]
+            filler = {VALID: valid[chosen].ravel()} if length > 1 else {}
+            return _taken(self.cloned, rows[chosen].ravel()) | filler | rate
+
+        return min(count // size, cloning.samples_per_update // (size * length) or count), draw
+
+
+def _taken(transitions: Arrays, rows: np.ndarray) -> Arrays:
+    unused = "rewards", "is_first"
+    return {DEMO + key: values[rows] for key, values in transitions.items() if key not in unused}

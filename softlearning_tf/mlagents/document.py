@@ -68,7 +68,7 @@ def behavior_config(document: Document, name: str) -> BehaviorConfig:
 
 
 def merged(base: Any, over: Any) -> Any:
-    """Block by block. One that is left empty changes nothing, unless that turns a feature off."""
+    """Merges block by block. An empty one changes nothing, unless that turns a feature off."""
     if not isinstance(base, Mapping) or not isinstance(over, Mapping | None):
         return over
     changes = {

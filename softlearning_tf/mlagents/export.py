@@ -131,7 +131,7 @@ def _as_trained(observation: tf.Tensor, barracuda: bool) -> tf.Tensor:
 
 
 def _bounded(values: tf.Tensor, limit: Limit) -> tf.Tensor:
-    """`limit` as arithmetic, since Unity's runtimes differ in their selections."""
+    """Applies `limit` by arithmetic, since Unity's runtimes differ in their selections."""
     is_outlier = tf.minimum(tf.nn.relu(tf.abs(values) - limit.threshold) * 1e6, 1)
     clipped = tf.minimum(tf.maximum(values, limit.low), limit.high)
     return is_outlier * clipped + (1 - is_outlier) * values

@@ -84,11 +84,7 @@ def spec_of(sensors: Iterable[ObservationSpec], actions: Actions) -> Spec:
     return Spec(observations, actions, has_mask=bool(actions.counts))
 
 
-def short_name(full_name: str) -> str:
-    """The behaviour's key in the YAML. Teams share a trainer."""
-    return full_name.partition("?")[0]
-
-
-def team_of(full_name: str) -> int:
-    found = re.search(r"[?&]team=(-?\d{1,10})", full_name)
-    return int(found[1]) if found else 0
+def split_name(full_name: str) -> tuple[str, int]:
+    """Returns a behaviour's key in the YAML, and its team. Teams share a trainer."""
+    team = re.search(r"[?&]team=(-?\d{1,10})", full_name)
+    return full_name.partition("?")[0], int(team[1]) if team else 0

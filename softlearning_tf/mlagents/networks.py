@@ -1,7 +1,7 @@
-"""A network's inputs, their running normalisation, and layers with the original's initialisers."""
+"""Network inputs and their normalisation, layers with the original's initialisers, and the LSTM."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,8 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.guard.update.watched import Watched
-from dreamer_tf.numerics.layers import Dense, Network, PaddedConvolution
+from dreamer_tf.guard.update.watched import Watched, watch
+from dreamer_tf.numerics.layers import (
+    Dense,
+    Network,
+    PaddedConvolution,
+    as_rows,
+    swap_batch_and_time,
+)
+from softlearning_tf.mlagents import config
 
 
 class Inputs(NamedTuple):
@@ -53,7 +60,7 @@ class Statistics(keras.Layer):
 
     @staticmethod
     def merged(weights: Sequence[Any], rows: Any, total: Callable[..., Any]) -> list[Any]:
-        """`weights` once they have seen `rows` too. `total` is the sum of their library."""
+        """Returns `weights` once they have seen `rows` too. `total` is their library's sum."""
         mean, variance, count = weights
         new_count = count + rows.shape[0]
         new_mean = mean + total(rows - mean, 0) / new_count
@@ -113,7 +120,7 @@ class Builder:
         return self.add(Dense(units, activation, name=name, kernel_initializer=initializer))
 
     def convolution(self, name: str, inputs: int, filters: int, size: int, *rest: Any) -> Network:
-        """`rest` is the stride and the padding."""
+        """A convolution of `inputs` channels. `rest` is the stride and the padding."""
         limit = 1 / math.sqrt(inputs * size * size)
         initializers = {
             f"{part}_initializer": keras.initializers.RandomUniform(-limit, limit, self.seed())
@@ -132,3 +139,89 @@ class Builder:
 
     def seed(self) -> int:
         return int(self._rng.integers(2**31))
+
+
+class Module(Watched):
+    """A function of the layers that `build` has made, which reports to the guard.
+
+    Args:
+        example: Inputs for a first call, which makes the weights.
+    """
+
+    def __init__(self, name: str, build: Builder, network: Callable[..., Any], *example: Any):
+        super().__init__(name)
+        self.stack, self._network = build.layers, network
+        self.of(*example)
+
+    @watch
+    def of(self, *inputs: Any) -> Any:
+        return self._network(*inputs)
+
+
+class Memory(NamedTuple):
+    """How rows `[P * length]` form `P` sequences, each of which starts from a vector `[P, M]`."""
+
+    start: tf.Tensor
+    length: int
+
+    @classmethod
+    def blank(cls, size: int) -> "Memory":
+        return cls(tf.zeros([1, size]), 1)
+
+    @classmethod
+    def stored(cls, batch: Mapping[str, tf.Tensor], key: str, length: int) -> "Memory | None":
+        """Reads the column with the vector that went into each row, if the batch has it."""
+        return cls(batch[key][::length], length) if key in batch else None
+
+
+class LSTM(keras.Layer):
+    """An LSTM in float32, with its gates in the order input, forget, candidate, output.
+
+    A memory vector is h followed by c. Keras' cell would multiply the inputs inside the loop, and
+    Glorot-scale all gates together.
+    """
+
+    def __init__(self, inputs: int, units: int, build: Builder) -> None:
+        super().__init__(name="lstm", dtype="float32")
+        self.units = units
+
+        def matrix(name: str, rows: int) -> keras.Variable:
+            limit = (6 / (rows + units)) ** 0.5
+            uniform = keras.initializers.RandomUniform(-limit, limit, build.seed())
+            return self.add_weight(name=name, shape=[rows, 4 * units], initializer=uniform)
+
+        self.kernel, self.recurrent = matrix("kernel", inputs), matrix("recurrent_kernel", units)
+        self.bias = self.add_weight(name="bias", shape=[4 * units], initializer="zeros")
+        self.bias.assign(np.repeat([0, 2, 0, 0], units))  # The original has two, each with a 1.
+
+    def call(self, inputs: tf.Tensor, start: tf.Tensor, length: int) -> tf.Tensor:
+        """Returns the memory after each row."""
+        # With stated sizes, since Unity's package 2 imports no `Split` that lacks them.
+        recurrent, sizes = tf.convert_to_tensor(self.recurrent), [self.units] * 4
+
+        def advance(memory: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+            output, cell = tf.split(memory, sizes[:2], axis=1)
+            keep, forget, new, show = tf.split(share + output @ recurrent, sizes, axis=1)
+            cell = tf.sigmoid(forget) * cell + tf.sigmoid(keep) * tf.tanh(new)
+            return tf.concat([tf.sigmoid(show) * tf.tanh(cell), cell], axis=1)
+
+        shares = inputs @ tf.convert_to_tensor(self.kernel) + tf.convert_to_tensor(self.bias)
+        if length == 1:
+            return advance(start, shares)
+        by_time = swap_batch_and_time(tf.reshape(shares, [-1, length, 4 * self.units]))
+        return as_rows(swap_batch_and_time(tf.scan(advance, by_time, start)))
+
+
+class Recurrence:
+    """Gives a head's `features`, and with `memory` in the settings, each row's next `memory`."""
+
+    def __init__(self, build: Builder, settings: config.NetworkSettings) -> None:
+        units = settings.memory_size // 2
+        self._lstm = build.add(LSTM(settings.hidden_units, units, build)) if units else None
+
+    def __call__(self, hidden: tf.Tensor, memory: Memory | None) -> dict[str, tf.Tensor]:
+        if not self._lstm:
+            return {"features": hidden}
+        assert memory
+        after = self._lstm(hidden, memory.start, length=memory.length)
+        return {"features": tf.slice(after, [0, 0], [-1, self._lstm.units]), "memory": after}

@@ -12,7 +12,7 @@ Number = Annotated[float, pydantic.Field(ge=-3e38, le=3e38, allow_inf_nan=False)
 
 
 class Block(Settings):
-    """A block that is left empty has its defaults."""
+    """A block of the YAML, which has its defaults if it is left empty."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -111,7 +111,7 @@ Parameter = Annotated[
 
 
 def lessons_of(parameter: Parameter) -> list[Lesson]:
-    """A sampler is a curriculum of one lesson."""
+    """Returns a parameter's lessons. A sampler is a curriculum of one."""
     if isinstance(parameter, Lessons):
         return parameter.curriculum
     return [Lesson(name="", value=parameter)]

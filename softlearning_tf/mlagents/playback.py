@@ -12,9 +12,9 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
-from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.export import policy_from
+from softlearning_tf.mlagents.policy import Acting
 from softlearning_tf.mlagents.results import shared_state
 from softlearning_tf.mlagents.run import Run
 

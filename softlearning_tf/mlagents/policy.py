@@ -1,5 +1,6 @@
-"""The policy: a Gaussian, and a masked softmax for each branch."""
+"""The policy, a Gaussian and a masked softmax for each branch, and how it acts for many agents."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -7,15 +8,26 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps, grown
+from dreamer_tf.guard.config import Mode
+from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.guard.update.learner import Tensors
-from dreamer_tf.guard.update.watched import Watched, present, watch
+from dreamer_tf.guard.update.watched import present
 from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal
-from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.mlagents import config
+from dreamer_tf.numerics.noise import Noise, ZeroNoise
+from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents.bodies import Body
-from softlearning_tf.mlagents.memory import Memory, Recurrence
-from softlearning_tf.mlagents.networks import Builder, Inputs, Normalizer, Stored
-from softlearning_tf.mlagents.rows import MASKS
+from softlearning_tf.mlagents.config import BehaviorConfig, NetworkSettings
+from softlearning_tf.mlagents.networks import (
+    Builder,
+    Inputs,
+    Memory,
+    Module,
+    Normalizer,
+    Recurrence,
+    Stored,
+)
+from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MASKS, MEMORIES, masks_of
 
 SPAN = 3.0  # PPO and POCA send clip(draw, ±SPAN) / SPAN.
 _FORBIDDEN = -1e8
@@ -64,7 +76,7 @@ class Choices:
         return values if is_squashed else tf.clip_by_value(values, -SPAN, SPAN) / SPAN
 
     def separate_log_probs(self, values: tf.Tensor | None, chosen: tf.Tensor | None) -> tf.Tensor:
-        """`[N, continuous + branches]`, for a Gaussian with no tanh."""
+        """Returns log-probabilities `[N, continuous + branches]`, for a Gaussian with no tanh."""
         columns = []
         if gaussian := self.continuous:
             errors = (values - gaussian.loc) / gaussian.scale
@@ -86,42 +98,35 @@ class Choices:
         return tf.reduce_sum(tf.stack(parts), axis=0)
 
 
-class _Actor(Watched):
-    def __init__(
-        self, settings: config.Network, spec: Spec, rng: np.random.Generator, is_sac: bool
-    ) -> None:
-        super().__init__("policy")
-        build, count = Builder(rng), spec.actions.continuous
-        body, recurrence = Body(build, settings, spec), Recurrence(build, settings)
-        log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
-        sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
-        sizes["logits"] = sum(spec.actions.counts), 0.1
-        heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
+def _new_actor(
+    settings: NetworkSettings, spec: Spec, rng: np.random.Generator, is_sac: bool
+) -> Module:
+    build, count = Builder(rng), spec.actions.continuous
+    body, recurrence = Body(build, settings, spec), Recurrence(build, settings)
+    log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
+    sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
+    sizes["logits"] = sum(spec.actions.counts), 0.1
+    heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
 
-        def network(inputs: Inputs, memory: Memory | None) -> Tensors:
-            outputs = recurrence(body(inputs), memory)
-            outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
-            if log_sigma:
-                outputs["scale"] = tf.exp(tf.zeros_like(outputs["mean"]) + log_sigma.stored.value)
-            return outputs
+    def network(inputs: Inputs, memory: Memory | None) -> Tensors:
+        outputs = recurrence(body(inputs), memory)
+        outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
+        if log_sigma:
+            outputs["scale"] = tf.exp(tf.zeros_like(outputs["mean"]) + log_sigma.stored.value)
+        return outputs
 
-        self.stack, self._network = build.layers, network
-        self.outputs_for(Inputs.blank(spec), Memory.blank(settings.memory_size))
-
-    @watch
-    def outputs_for(self, inputs: Inputs, memory: Memory | None) -> Tensors:
-        return self._network(inputs, memory)
+    return Module("policy", build, network, Inputs.blank(spec), Memory.blank(settings.memory_size))
 
 
 class Policy:
     """The actor with its normaliser. It is also the `Policy` that an export serves."""
 
-    def __init__(self, config: config.BehaviorConfig, spec: Spec, rng: np.random.Generator):
+    def __init__(self, config: BehaviorConfig, spec: Spec, rng: np.random.Generator):
         settings, size = config.network_settings, Inputs.blank(spec).vector.shape[1]
         self.spec, self.memory_size = spec, settings.memory_size
         self.is_sac = config.trainer_type == "sac"
         self.normalizer = Normalizer(size) if settings.normalize and size else None
-        self.actor = _Actor(settings, spec, rng, self.is_sac)
+        self.actor = _new_actor(settings, spec, rng, self.is_sac)
         self.modules = present(self.normalizer, self.actor)
         self.keys = list(spec.observations)
         self.inputs = (*self.keys, *([MASKS] if spec.has_mask else []))
@@ -140,7 +145,7 @@ class Policy:
         self, inputs: Inputs, masks: tf.Tensor | None = None, memory: Memory | None = None
     ) -> Choices:
         """The action distributions, from normalised inputs."""
-        return Choices(self.actor.outputs_for(inputs, memory), self.spec, masks)
+        return Choices(self.actor.of(inputs, memory), self.spec, masks)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
         return tf.zeros([batch_size, self.memory_size])
@@ -148,7 +153,7 @@ class Policy:
     def decide(
         self, observation: Mapping[str, tf.Tensor], state: tf.Tensor
     ) -> tuple[Choices, tf.Tensor]:
-        """One step: the distributions, and the next state."""
+        """Returns the distributions for one step, and the next state."""
         choices = self.choices(self.seen(observation), observation.get(MASKS), Memory(state, 1))
         return choices, choices.memory if self.memory_size else state
 
@@ -157,3 +162,54 @@ class Policy:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         choices, state = self.decide(observation, state)
         return choices.action(*choices.draw(noise)), state
+
+
+class Acting:
+    """Decides for any number of agents, padded to a power of two. Memories start from zeros.
+
+    It is also the guard's `Policy`, whose action is followed by what a trainer must know of it.
+
+    Attributes:
+        extras: By name, the columns that follow the action in a decision.
+    """
+
+    def __init__(
+        self, policy: Policy, deterministic: bool, bounds: OutlierBounds, mode: Mode = "guard"
+    ) -> None:
+        self.policy, self._deterministic, self._bounds = policy, deterministic, bounds
+        self.inputs, self.initial_state = policy.inputs, policy.initial_state
+        self.runner_for = functools.cache(lambda size: PolicyRunner(self, size, mode=mode))
+        self._memories = np.zeros((0, policy.memory_size), np.float32)  # By id.
+        actions, widths = policy.spec.actions, {ENTROPIES: 1, MEMORIES: policy.memory_size}
+        if not policy.is_sac:
+            widths |= {DRAWS: actions.continuous, LOG_PROBS: len(actions.low)}
+        ends = zip(widths.items(), actions.size + np.cumsum([*widths.values()]), strict=True)
+        self.extras = {key: slice(end - width, end) for (key, width), end in ends if width}
+
+    def decide(self, steps: Steps, key: np.ndarray) -> np.ndarray:
+        """Returns each row's action, followed by its `extras`.
+
+        Raises:
+            Refused: An action rests on a number that is not finite.
+        """
+        count, size = len(steps), 1 << (len(steps) - 1).bit_length()
+        runner, rows = self.runner_for(size), np.arange(size)
+        rows[count:] = 0
+        seen = self._bounds.apply(steps.observation) | masks_of(steps)
+        if self.policy.memory_size:
+            self._memories = grown(self._memories, steps.id.max() + 1)
+            runner.state = self._memories[steps.id[rows]]
+        decisions = runner({k: x[rows] for k, x in seen.items()}, steps.is_first[rows], key)
+        if self.policy.memory_size:
+            self._memories[steps.id] = runner.state.numpy()[:count]
+        return decisions[:count]
+
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        choices, following = self.policy.decide(observation, state)
+        drawn = choices.draw(ZeroNoise() if self._deterministic else noise)
+        extras = {ENTROPIES: choices.entropy()[:, None], MEMORIES: state, DRAWS: drawn[0]}
+        if LOG_PROBS in self.extras:
+            extras[LOG_PROBS] = choices.separate_log_probs(*drawn)
+        return tf.concat([choices.action(*drawn), *map(extras.get, self.extras)], 1), following

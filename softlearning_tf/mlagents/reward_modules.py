@@ -1,6 +1,10 @@
-"""Reward signals that are learnt: curiosity, GAIL and random network distillation."""
+"""Reward signals that are learnt: curiosity, GAIL and random network distillation.
 
-from typing import Any, NamedTuple, Protocol
+Each gives a `reward` `[N]` after its strength, and its `update` returns TensorBoard's metrics.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,8 +19,8 @@ from dreamer_tf.numerics.layers import chained
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import config
-from softlearning_tf.mlagents.bodies import Body
-from softlearning_tf.mlagents.networks import Builder, Inputs, Statistics, Stored
+from softlearning_tf.mlagents.bodies import Body, joined
+from softlearning_tf.mlagents.networks import Builder, Inputs, Module, Statistics, Stored
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import DEMO
 
@@ -41,18 +45,7 @@ class Rows(NamedTuple):
         return cls(inputs, batch[f"{prefix}actions"], batch[f"{prefix}dones"], following)
 
 
-class RewardModule(Protocol):
-    modules: list[Watched]
-    optimizer: Optimizer
-
-    def reward(self, rows: Rows) -> tf.Tensor:
-        """`[N]`, after its strength."""
-
-    def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
-        """Returns metrics under their TensorBoard tags."""
-
-
-def new_optimizer(name: str, modules: list[Watched], rate: float) -> Optimizer:
+def new_optimizer(name: str, modules: Sequence[Watched], rate: float) -> Optimizer:
     fixed = ("/statistics/", "/beta/")
     weights = {k: w for k, w in weights_of(modules).items() if not any(x in k for x in fixed)}
     rule, float16 = rules.TorchAdam(), runtime.is_float16()
@@ -67,38 +60,26 @@ def _absorb(step: Step, body: Body, inputs: Inputs) -> None:
             step.assign(weight, values)
 
 
-class _Dynamics(Watched):
-    """Curiosity's features, and its inverse and forward models."""
-
-    def __init__(self, settings: config.Network, spec: Spec, rng: np.random.Generator):
-        super().__init__("curiosity")
-        build = Builder(rng)
-        self.body = Body(build, settings, spec, settings.normalize)
-        self._inverse, self._forward = (
-            chained([build.hidden(f"{name}_hidden", 256), build.head(name, size)])
-            for name, size in (
-                ("inverse", spec.actions.size),
-                ("forward", settings.hidden_units),
-            )
-        )
-        self.stack, blank = build.layers, Inputs.blank(spec)
-        self.guesses(blank, blank, tf.zeros([1, spec.actions.size]))
-
-    @watch
-    def guesses(self, inputs: Inputs, following: Inputs, actions: tf.Tensor) -> list[tf.Tensor]:
-        """The inverse model's outputs, and the forward model's errors."""
-        now, then = (tf.cast(self.body(x), tf.float32) for x in (inputs, following))
-        inverse = self._inverse(tf.concat([now, then], axis=1))
-        return [inverse, self._forward(tf.concat([now, actions], axis=1)) - then]
-
-
 class Curiosity:
-    """Pathak et al., 2017."""
+    """Pays for a forward model's error, on an inverse model's features (Pathak et al., 2017)."""
 
     def __init__(self, settings: config.Learnt, spec: Spec, rng: np.random.Generator):
         self._strength, self._spec = settings.strength, spec
-        self._dynamics = _Dynamics(settings.network_settings, spec, rng)
-        self.modules: list[Watched] = [self._dynamics]
+        build, network, blank = Builder(rng), settings.network_settings, Inputs.blank(spec)
+        self._body = body = Body(build, network, spec, network.normalize)
+        inverse, forward = (
+            chained([build.hidden(f"{name}_hidden", 256), build.head(name, size)])
+            for name, size in (("inverse", spec.actions.size), ("forward", network.hidden_units))
+        )
+
+        def guesses(inputs: Inputs, following: Inputs, actions: tf.Tensor) -> list[tf.Tensor]:
+            """The inverse model's outputs, and the forward model's errors."""
+            now, then = (tf.cast(body(x), tf.float32) for x in (inputs, following))
+            guessed = inverse(tf.concat([now, then], axis=1))
+            return [guessed, forward(tf.concat([now, actions], axis=1)) - then]
+
+        actions = tf.zeros([1, spec.actions.size])
+        self.modules = [Module("curiosity", build, guesses, blank, blank, actions)]
         self.optimizer = new_optimizer("curiosity", self.modules, settings.learning_rate)
 
     def reward(self, rows: Rows) -> tf.Tensor:
@@ -113,17 +94,16 @@ class Curiosity:
         forward, inverse = step.mean(surprise), step.mean(errors)
         terms = {"curiosity_forward_loss": 2 * forward, "curiosity_inverse_loss": 8 * inverse}
         step.minimize(self.optimizer, terms)
-        _absorb(step, self._dynamics.body, rows.inputs)
+        _absorb(step, self._body, rows.inputs)
         return {"Losses/Curiosity Forward Loss": forward, "Losses/Curiosity Inverse Loss": inverse}
 
     def _surprise(self, rows: Rows) -> tuple[tf.Tensor, tf.Tensor]:
-        assert rows.following
-        guessed, errors = self._dynamics.guesses(rows.inputs, rows.following, rows.actions)
+        guessed, errors = self.modules[0].of(rows.inputs, rows.following, rows.actions)
         return guessed, 0.5 * tf.reduce_sum(tf.square(errors), axis=1)
 
 
 class _Discriminator(Watched):
-    """VAIL's σ is learnt as its logarithm, which keeps it positive."""
+    """Tells the expert from the policy. VAIL's σ is learnt as its logarithm, to stay positive."""
 
     def __init__(self, settings: config.GAIL, spec: Spec, rng: np.random.Generator):
         super().__init__("gail")
@@ -164,11 +144,11 @@ class _Discriminator(Watched):
 
 
 class GAIL:
-    """Ho and Ermon, 2016; with `use_vail`, Peng et al., 2018."""
+    """Pays for looking like the expert (Ho and Ermon, 2016); with `use_vail`, Peng et al., 2018."""
 
     def __init__(self, settings: config.GAIL, spec: Spec, rng: np.random.Generator):
         self._settings, self._network = settings, _Discriminator(settings, spec, rng)
-        self.modules: list[Watched] = [self._network]
+        self.modules = [self._network]
         self.optimizer = new_optimizer("gail", self.modules, settings.learning_rate)
 
     def reward(self, rows: Rows) -> tf.Tensor:
@@ -187,15 +167,13 @@ class GAIL:
         (ours, our_latent), (theirs, their_latent) = (
             network.judge(*self._seen(x), draws()) for x in (rows, expert)
         )
-        hits = tf.math.log(tf.sigmoid(theirs) + _EPSILON) + tf.math.log(
-            tf.sigmoid(-ours) + _EPSILON
-        )
+        right = [tf.math.log(tf.sigmoid(logits) + _EPSILON) for logits in (theirs, -ours)]
         inputs, action = tf.nest.map_structure(
             lambda a, b: b + noise.uniform(a.shape) * (a - b), self._seen(rows), self._seen(expert)
         )
         slope = tf.sqrt(network.squared_slope(inputs, action, draws()) + _EPSILON)
         terms = {
-            "gail_loss": -step.mean(hits),
+            "gail_loss": -step.mean(right[0] + right[1]),
             "gail_penalty": 10 * step.mean(tf.square(slope - 1)),
         }
         metrics = {
@@ -221,43 +199,32 @@ class GAIL:
         return rows.inputs, action if self._settings.use_actions else action[:, :0]
 
 
-class _Features(Watched):
-    def __init__(
-        self, name: str, settings: config.Network, spec: Spec, rng: np.random.Generator
-    ) -> None:
-        super().__init__(name)
-        build = Builder(rng)
-        self.body = Body(build, settings, spec, settings.normalize)
-        self.stack = build.layers
-        self.of(Inputs.blank(spec))
-
-    @watch
-    def of(self, inputs: Inputs) -> tf.Tensor:
-        return tf.cast(self.body(inputs), tf.float32)
-
-
 class RND:
-    """Burda et al., 2018."""
+    """Pays for the error in predicting a random network's features (Burda et al., 2018)."""
 
     def __init__(self, settings: config.RND, spec: Spec, rng: np.random.Generator):
-        self._strength = settings.strength
-        self._learnt, self._frozen = (
-            _Features(name, settings.network_settings, spec, rng) for name in ("rnd", "rnd_target")
-        )
-        self.modules: list[Watched] = [self._learnt, self._frozen]
-        self.optimizer = new_optimizer("rnd", [self._learnt], settings.learning_rate)
+        network, self._strength = settings.network_settings, settings.strength
+
+        def features(name: str) -> tuple[Body, Module]:
+            body = Body(build := Builder(rng), network, spec, network.normalize)
+            return body, Module(name, build, lambda x: joined(body(x)), Inputs.blank(spec))
+
+        self._pairs = features("rnd"), features("rnd_target")
+        self.modules = [module for _, module in self._pairs]
+        self.optimizer = new_optimizer("rnd", self.modules[:1], settings.learning_rate)
 
     def reward(self, rows: Rows) -> tf.Tensor:
         return self._strength * self._errors(rows.inputs)
 
     def update(self, step: Step, rows: Rows, expert: Rows | None) -> Tensors:
         loss = step.minimize(self.optimizer, {"rnd_loss": step.mean(self._errors(rows.inputs))})
-        for network in (self._learnt, self._frozen):
-            _absorb(step, network.body, rows.inputs)
+        for body, _ in self._pairs:
+            _absorb(step, body, rows.inputs)
         return {"Losses/RND Loss": loss}
 
     def _errors(self, inputs: Inputs) -> tf.Tensor:
-        return tf.reduce_sum(tf.square(self._learnt.of(inputs) - self._frozen.of(inputs)), axis=1)
+        learnt, frozen = (module.of(inputs) for module in self.modules)
+        return tf.reduce_sum(tf.square(learnt - frozen), axis=1)
 
 
 _MODULES: dict[str, Any] = {"curiosity": Curiosity, "gail": GAIL, "rnd": RND}
@@ -268,14 +235,14 @@ class RewardSignals:
 
     def __init__(self, signals: config.Signals, policy: Policy, rng: np.random.Generator) -> None:
         self._signals, self._policy = signals.on, policy
-        self.learnt: dict[str, RewardModule] = {
+        self.learnt: dict[str, Curiosity | GAIL | RND] = {
             name: _MODULES[name](settings, policy.spec, rng)
             for name, settings in self._signals.items()
             if name in _MODULES
         }
 
     def rewards(self, batch: Tensors) -> tf.Tensor:
-        """`[N, signals]`, after their strengths."""
+        """Returns `[N, signals]`, after their strengths."""
         rows, learnt = Rows.of(batch, self._policy), self.learnt
         columns = [
             learnt[name].reward(rows) if name in learnt else signal.strength * batch["rewards"]

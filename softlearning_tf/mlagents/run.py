@@ -82,7 +82,7 @@ class Run:
         return self.document.checkpoint_settings.inference
 
     def stored(self) -> dict[str, Any]:
-        """What a later start takes over. How this one began is left out."""
+        """Returns the settings that a later start takes over. How this one began is left out."""
         document = self.document.model_dump(mode="json", exclude={"checkpoint_settings"})
         return {"document": document, "options": self.options.model_dump(exclude={"devices"})}
 

@@ -11,10 +11,10 @@ from dreamer_tf import seeds
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.guard.update.watched import weights_of
-from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.config import SelfPlaySettings
 from softlearning_tf.mlagents.games import TEAM
 from softlearning_tf.mlagents.groups import mates_are_done
+from softlearning_tf.mlagents.policy import Acting
 
 Weights = dict[str, np.ndarray]
 OPPONENT = "opponent"  # Among the `extras` of steps: the `Rating` that a decision was up against.

@@ -21,6 +21,7 @@ from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import demos, document
@@ -170,8 +171,8 @@ class UnityRun(StoredRun):
         recipe = incident["recipe"]
         runtime.set_precision(recipe["precision"])
         from dreamer_tf.guard.update.learner import Learner
-        from softlearning_tf.mlagents.acting import Acting
         from softlearning_tf.mlagents.agent import Agent
+        from softlearning_tf.mlagents.policy import Acting
         from softlearning_tf.mlagents.values import ValueEstimator
 
         config = BehaviorConfig.model_validate(recipe["config"])
@@ -179,9 +180,9 @@ class UnityRun(StoredRun):
         learner = Learner(agent, 0)
         if incident["program"] == learner.name:
             return Rebuilt(learner, [], flag_name)
-        size = len(incident["inputs"]["is_first"])
-        runner = Acting(agent.policy, recipe["deterministic"]).runner_for(size)
-        return Rebuilt(learner, [runner, ValueEstimator(agent).runner], flag_name)
+        size, bounds = len(incident["inputs"]["is_first"]), OutlierBounds(0)
+        runner = Acting(agent.policy, recipe["deterministic"], bounds).runner_for(size)
+        return Rebuilt(learner, [runner, ValueEstimator(agent, bounds).runner], flag_name)
 
     @staticmethod
     def smoke_tests() -> SmokeTests:

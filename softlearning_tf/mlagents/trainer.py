@@ -26,13 +26,12 @@ from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms.pool import Arrays
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.acting import Acting
 from softlearning_tf.mlagents.agent import Agent
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
 from softlearning_tf.mlagents.curriculum import Curriculum
-from softlearning_tf.mlagents.imitation import Demonstrations
-from softlearning_tf.mlagents.policy import Policy
+from softlearning_tf.mlagents.demos import Demonstrations
+from softlearning_tf.mlagents.policy import Acting, Policy
 from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, RATE, bounded
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
@@ -95,7 +94,7 @@ class BehaviorTrainer(TrainingState):
         deterministic = config.network_settings.deterministic or run.options.deterministic
         acting = functools.partial(Acting, deterministic=deterministic, mode=mode, bounds=bounds)
         self._acting = acting(self.agent.policy)
-        self._estimator = ValueEstimator(self.agent, mode, xla, bounds)
+        self._estimator = ValueEstimator(self.agent, bounds, mode, xla)
         recipe = self._identity() | {"agent": AGENT, "deterministic": deterministic}
         recipe["precision"] = run.options.precision
         where = self.files.incidents, None if run.is_inference else self.files.snapshots
@@ -320,7 +319,7 @@ class BehaviorTrainer(TrainingState):
                 vectors = [x[:-1] for x in self.bounds.apply(seen).values() if x.ndim == 2]
                 normalizer.absorb(np.hstack(vectors))
         try:
-            evaluated = self._estimator(trajectory)
+            evaluated = self._estimator.evaluate(trajectory)
         except Refused as refused:
             self._has_dropped_one = True
             return self.recover(refused)

@@ -15,8 +15,8 @@ from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents import groups
 from softlearning_tf.mlagents.agent import Agent
-from softlearning_tf.mlagents.memory import Memory
-from softlearning_tf.mlagents.poca.losses import POCA
+from softlearning_tf.mlagents.networks import Memory
+from softlearning_tf.mlagents.poca import POCA
 from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, bounded, masks_of
 
 _CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observation take one.
@@ -39,34 +39,6 @@ class Evaluated(NamedTuple):
     has_ended: bool
 
 
-class _Program:
-    """The estimates in the form of a policy, which the guard can check and diagnose.
-
-    Its rows are one sequence, and its state is the critic's memory.
-    """
-
-    def __init__(self, agent: Agent) -> None:
-        self._agent, keys = agent, agent.policy.keys
-        self.inputs = "actions", "dones", "rewards", *(OBSERVATIONS + key for key in keys)
-        if "curiosity" in agent.signals.learnt:
-            self.inputs += tuple(NEXT_OBSERVATIONS + key for key in keys)
-        if isinstance(agent.method, POCA):
-            self.inputs += groups.MATE_ACTIONS, groups.PRESENT, *(groups.MATE + key for key in keys)
-
-    def initial_state(self, batch_size: int) -> tf.Tensor:
-        return tf.zeros([batch_size, self._agent.method.memory_size])
-
-    def __call__(
-        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each row's rewards, estimates, and the memory after it."""
-        rewards = self._agent.signals.rewards(batch := dict(observation))
-        found = self._agent.method.estimate(batch, Memory(state, rewards.shape[0]))
-        if "memory" not in found:
-            return tf.concat([rewards, found["values"]], axis=1), state
-        return tf.concat([rewards, found["values"], found["memory"]], axis=1), found["memory"][-1:]
-
-
 class _Runner(PolicyRunner):
     # The networks answer for their own outputs, which leaves the rewards.
     result = Site("batch", "data", "a reward times its strength")
@@ -74,22 +46,28 @@ class _Runner(PolicyRunner):
 
 
 class ValueEstimator:
-    """Evaluates trajectories, and carries the critic's memory from each to its episode's next."""
+    """Evaluates trajectories, and carries the critic's memory from each to its episode's next.
+
+    It is also a `Policy` that the guard can check and diagnose, whose rows are one sequence and
+    whose state is that memory.
+    """
 
     def __init__(
-        self,
-        agent: Agent,
-        mode: Mode = "guard",
-        xla: bool = False,
-        bounds: OutlierBounds | None = None,
+        self, agent: Agent, bounds: OutlierBounds, mode: Mode = "guard", xla: bool = False
     ) -> None:
-        self._bounds = bounds or OutlierBounds(0)
-        self._agent, self._chunk = agent, min(_CHUNK, agent.config.time_horizon + 1)
-        self.runner = _Runner(_Program(agent), 1, "appraisal", mode, xla=xla)
+        self._agent, self._bounds = agent, bounds
+        self._chunk = min(_CHUNK, agent.config.time_horizon + 1)
+        keys = agent.policy.keys
+        self.inputs = "actions", "dones", "rewards", *(OBSERVATIONS + key for key in keys)
+        if "curiosity" in agent.signals.learnt:
+            self.inputs += tuple(NEXT_OBSERVATIONS + key for key in keys)
+        if isinstance(agent.method, POCA):
+            self.inputs += groups.MATE_ACTIONS, groups.PRESENT, *(groups.MATE + key for key in keys)
+        self.runner = _Runner(self, 1, "appraisal", mode, xla=xla)
         self._memories: dict[int, np.ndarray] = {}  # By episode.
 
-    def __call__(self, trajectory: Trajectory) -> Evaluated:
-        """Raises `Refused` if a reward or an estimate is not finite."""
+    def evaluate(self, trajectory: Trajectory) -> Evaluated:
+        """Returns its rows, rewards and estimates. Raises `Refused` if one is not finite."""
         method, signals = self._agent.method, len(self._agent.config.reward_signals.on)
         columns, count = self._columns(trajectory.steps), len(trajectory.steps) - 1
         start = self._memories.pop(trajectory.episode, np.zeros(method.memory_size, np.float32))
@@ -110,6 +88,19 @@ class ValueEstimator:
         has_ended = bool(rows["dones"][-1]) and not group_plays_on
         named = dict(zip(method.estimates, estimates, strict=True))
         return Evaluated(rows, rewards[:count], named, has_ended)
+
+    def initial_state(self, batch_size: int) -> tf.Tensor:
+        return tf.zeros([batch_size, self._agent.method.memory_size])
+
+    def __call__(
+        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each row's rewards, estimates, and the memory after it."""
+        rewards = self._agent.signals.rewards(batch := dict(observation))
+        found = self._agent.method.estimate(batch, Memory(state, rewards.shape[0]))
+        if "memory" not in found:
+            return tf.concat([rewards, found["values"]], axis=1), state
+        return tf.concat([rewards, found["values"], found["memory"]], axis=1), found["memory"][-1:]
 
     def forget(self, episode: int) -> None:
         self._memories.pop(episode, None)

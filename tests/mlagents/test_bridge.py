@@ -13,8 +13,8 @@ from dreamer_tf.engine.collector import Collector
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.unity import connection, packages
-from softlearning_tf.mlagents.unity.player import Player
+from softlearning_tf.mlagents.unity import connection
+from softlearning_tf.mlagents.unity.player import Player, onnx_warning, uses_barracuda
 
 
 class Scripted:
@@ -195,10 +195,10 @@ def test_a_player_of_package_2_gets_its_own_order_of_entities_and_is_told(tmp_pa
     assert "scrambled entities: after such an upgrade, --resume" in warning
 
     swarm, follow = (player.specs[f"{name}?team=0"] for name in ("Swarm", "Follow"))
-    assert "only package 2 or later" in packages.onnx_warning("1.9.1-preview", "A", follow)
+    assert "only package 2 or later" in onnx_warning("1.9.1-preview", "A", follow)
     for version in ("3.0.0-exp.1", "10.0.0"):
-        assert not packages.uses_barracuda(version)
-        assert packages.onnx_warning(version, "A", swarm) is None
+        assert not uses_barracuda(version)
+        assert onnx_warning(version, "A", swarm) is None
 
 
 @pytest.mark.parametrize(("package", "order"), [("4.0.0", "hwc"), ("4.0.1", "chw")])

@@ -17,8 +17,9 @@ from softlearning_tf.mlagents import demos
 from softlearning_tf.mlagents.config import Document
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.games import sensor
-from softlearning_tf.mlagents.unity import codec, images, side_channels
+from softlearning_tf.mlagents.unity import codec, side_channels
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
+from softlearning_tf.mlagents.unity.player import image_order
 from tests.mlagents.support import (
     HYBRID,
     HYBRID_SENSORS,
@@ -219,9 +220,9 @@ def test_any_bytes_on_a_side_channel_are_read_or_refused(size, length, rest):
 
 def test_the_order_of_an_image_follows_the_package_version():
     for version in ("", "unknown", "1.9.1-preview", "3.0.0-exp.1", "4.0.0-pre.2", "4.0.0"):
-        assert images.order_of(version) == "channels_last"
+        assert image_order(version) == "channels_last"
     for version in ("4.0.1", "4.0.10", "4.1.0-exp.1", "10.0.0"):
-        assert images.order_of(version) == "channels_first"
+        assert image_order(version) == "channels_first"
 
 
 def test_a_demo_with_no_end_is_refused(tmp_path):

@@ -59,6 +59,7 @@ def newest(run, name="Follow"):
 
 
 @pytest.mark.exports
+@pytest.mark.grappler
 def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     settings = document.merged(SMALL, {"max_steps": 6000, "summary_freq": 2000, "time_horizon": 64})
     settings |= {"checkpoint_interval": 2500, "keep_checkpoints": 2}
@@ -230,6 +231,7 @@ def test_the_schedule(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("_without_onnx")
+@pytest.mark.grappler
 def test_a_resumed_trainer_goes_on_alike_or_from_a_new_schedule(tmp_path, monkeypatch):
     config = write_config(tmp_path, settings={"max_steps": 999, "summary_freq": 999})
     unbroken, resumed = (trainer_for(config, "Follow", FOLLOW) for _ in range(2))

@@ -11,9 +11,9 @@ from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.rules import TorchAdam
 from softlearning_tf.algorithms.networks import BOUNDS, Temperature
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
+from softlearning_tf.mlagents.bodies import new_critic
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
-from softlearning_tf.mlagents.memory import Memory
-from softlearning_tf.mlagents.method import Critic
+from softlearning_tf.mlagents.networks import Memory
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.reward_modules import RewardSignals, new_optimizer
 from softlearning_tf.mlagents.rows import CRITIC_MEMORIES, MASKS, MEMORIES, RATE, VALID
@@ -36,7 +36,7 @@ class SAC:
         self._policy, self._actions, self._signals = policy, spec.actions, signals
         self.memory_size, self._length = policy.memory_size, config.network_settings.sequence_length
         *self.critics, self.value, self.target = (
-            Critic(name, config, spec, rng) for name in ("Q1", "Q2", "value", "value_target")
+            new_critic(name, config, spec, rng) for name in ("Q1", "Q2", "value", "value_target")
         )
         self._pairs = list(zip(self.target.weights, self.value.weights, strict=True))
         for slow, weight in self._pairs:

@@ -28,7 +28,7 @@ class Lost(Exception):
 
 
 def find_executable(path: Path) -> Path:
-    """`path` may leave out its suffix, or be a `.app` bundle or a build's folder."""
+    """Finds a player. `path` may lack its suffix, or be a `.app` bundle or a build's folder."""
     names = [Path(f"{path}{suffix}") for suffix in (".x86_64", ".x86", "", ".exe", ".app")]
     inside = ("Contents/MacOS/*", "*.x86_64", "*.exe")
     candidates = [

@@ -9,27 +9,21 @@ from PIL import Image, PngImagePlugin
 
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.unity.messages import Malformed
-from softlearning_tf.mlagents.unity.packages import release_of
 
 _BETWEEN_PNGS = re.compile(rb"(?<=IEND\xaeB`\x82)(?=\x89PNG)")
 _CHANNELS_FIRST, _CHANNELS_LAST = [1, 2, 2], [2, 2, 1]  # As dimension properties.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError)
 
 
-def order_of(package_version: str) -> ImageOrder:
-    """How a player fills an uncompressed image. Until 4.0.1 it was not the order it declared."""
-    return "channels_first" if release_of(package_version) >= (4, 0, 1) else "channels_last"
-
-
 def uncompressed(values: np.ndarray, shape: tuple[int, ...], order: ImageOrder) -> np.ndarray:
-    """Flat `values` as the image `shape`, which is `[H, W, C]`."""
+    """Returns flat `values` as the image `shape`, which is `[H, W, C]`."""
     if order == "channels_last":
         return values.reshape(shape)
     return np.ascontiguousarray(np.moveaxis(values.reshape(shape[-1], *shape[:-1]), 0, -1))
 
 
 def shape_of(observation: Any, order: ImageOrder) -> tuple[int, int, int]:
-    """`[H, W, C]`. Releases before 1.0 declare that order, and later ones `[C, H, W]`."""
+    """Returns `[H, W, C]`. Releases before 1.0 declare that order, and later ones `[C, H, W]`."""
     first, middle, last = observation.shape
     properties = list(observation.dimension_properties)
     if order == "channels_first" and properties != _CHANNELS_LAST:
@@ -44,7 +38,7 @@ def shape_of(observation: Any, order: ImageOrder) -> tuple[int, int, int]:
 
 
 def decode(observation: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """uint8 `shape`. No PNG is decoded unless its header fits."""
+    """Returns uint8 pixels of that `shape`. No PNG is decoded unless its header fits."""
     height, width, channels = shape
     files, mapping = _BETWEEN_PNGS.split(observation.png), np.array(observation.channel_mapping)
     if not len(mapping):

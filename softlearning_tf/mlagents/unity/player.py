@@ -1,6 +1,7 @@
 """A Unity player or the Editor as a `Game`: the handshake, steps and bounded restarts."""
 
 import math
+import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -12,16 +13,17 @@ import numpy as np
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import SimulatorError, UsageError
-from softlearning_tf.mlagents.config import Document
-from softlearning_tf.mlagents.games import Report, short_name
+from softlearning_tf.mlagents.config import Document, ImageOrder
+from softlearning_tf.mlagents.games import Report, split_name
 from softlearning_tf.mlagents.parameters import Sampler
-from softlearning_tf.mlagents.unity import codec, images, packages, side_channels
+from softlearning_tf.mlagents.unity import codec, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
 from softlearning_tf.mlagents.unity.messages import Capabilities, Envelope, Malformed
 
 EDITOR_PORT = 5004
 _COMMUNICATION_VERSION, _PACKAGE_VERSION = "1.5.0", "1.1.0"
 _STEP, _RESET = 0, 1
+_REMEDY = "--resume with the new player to write the file again."
 
 
 class Player:
@@ -119,8 +121,8 @@ class Player:
                 f"trainer {_COMMUNICATION_VERSION}"
             )
         self._brains |= {brain.name: brain for brain in hello.brains}
-        self._package, self._order = hello.package_version, images.order_of(hello.package_version)
-        self.barracuda = packages.uses_barracuda(self._package)
+        self._package, self._order = hello.package_version, image_order(hello.package_version)
+        self.barracuda = uses_barracuda(self._package)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
         self._unsent, self._needs_reset = dict(self._parameters), False
@@ -142,8 +144,8 @@ class Player:
             if full_name not in self._brains:
                 raise Malformed(f"it has not described the behaviour {full_name}")
             spec = codec.read_spec(self._brains[full_name], infos[0], self._order)
-            warning = packages.onnx_warning(self._package, name := short_name(full_name), spec)
-            if warning and self._speaks_of_onnx and name not in map(short_name, self.specs):
+            warning = onnx_warning(self._package, name := split_name(full_name)[0], spec)
+            if warning and self._speaks_of_onnx and name not in dict(map(split_name, self.specs)):
                 self._warn(warning)
             self.specs[full_name] = spec
         ends_first = sorted(infos, key=lambda info: not info.done)
@@ -171,3 +173,34 @@ class Player:
         self._restarts.append(now)
         self._warn(f"{news} Its open episodes are dropped, and it may start again.")
         self._connection = Connection(self._port, self._command, settings.timeout_wait)
+
+
+def release_of(package_version: str) -> tuple[int, ...]:
+    """Returns `(3, 0, 0)` for `3.0.0-exp.1`. A text with no number counts as the oldest."""
+    return tuple(map(int, re.findall(r"\d{1,9}", package_version.partition("-")[0])))
+
+
+def uses_barracuda(package_version: str) -> bool:
+    return release_of(package_version) < (3,)
+
+
+def onnx_warning(package_version: str, name: str, spec: Spec) -> str | None:
+    """Says where the ONNX file of the behaviour `name` would fail, given its player's package."""
+    opening = f"{name} runs on Unity's package {package_version!r}"
+    if release_of(package_version) < (2,):
+        return (
+            f"{opening}. It can be trained, but only package 2 or later can use its ONNX file. "
+            f"Upgrade the package, then {_REMEDY}"
+        )
+    has_entities = any(len(each.shape) == 2 for each in spec.observations.values())
+    if uses_barracuda(package_version) and has_entities:
+        return (
+            f"{opening}, so its ONNX file reads a buffer sensor in that package's order. Package 3 "
+            f"or later would give that file scrambled entities: after such an upgrade, {_REMEDY}"
+        )
+    return None
+
+
+def image_order(package_version: str) -> ImageOrder:
+    """How a player fills an uncompressed image. Until 4.0.1 it was not the order it declared."""
+    return "channels_first" if release_of(package_version) >= (4, 0, 1) else "channels_last"

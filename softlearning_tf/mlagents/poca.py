@@ -6,40 +6,39 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
-from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.layers import as_rows, chained
 from softlearning_tf.algorithms.pool import OBSERVATIONS
-from softlearning_tf.mlagents.attention import Attention, embedding, on_members
-from softlearning_tf.mlagents.bodies import Encoder, joined
+from softlearning_tf.mlagents.bodies import Attention, Encoder, embedding, joined, on_members
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.groups import MATE, MATE_ACTIONS, PRESENT
-from softlearning_tf.mlagents.memory import Memory, Recurrence
-from softlearning_tf.mlagents.networks import Builder, Inputs, Stored
+from softlearning_tf.mlagents.networks import Builder, Inputs, Memory, Module, Recurrence, Stored
 from softlearning_tf.mlagents.policy import SPAN, Policy
 from softlearning_tf.mlagents.ppo.losses import OnPolicy
 from softlearning_tf.mlagents.rows import VALID
 
 
-class GroupCritic(Watched):
-    """The group's value, and the agent's baseline, which also knows the mates' actions.
+class POCA(OnPolicy):
+    """POCA's critic and losses. A batch also has `mate_columns`, and its rows' first `baselines`.
 
-    Attributes:
-        largest: Holds the size of the largest group so far.
+    The critic gives the group's value and the agent's baseline, which also knows the mates'
+    actions: `values` `[N, 2 * signals]` and any `memory` `[N, 2 * M]`, the baseline's second. It
+    takes `[N * (1 + K)]` inputs, each agent's followed by those of its `K` mates; the mates'
+    actions `[N, K, A]`; and who is present, `[N, 1 + K]` of 0 or 1.
     """
 
-    def __init__(self, config: BehaviorConfig, spec: Spec, rng: np.random.Generator):
-        super().__init__("value")
-        build, settings = Builder(rng), config.network_settings
+    estimates: Sequence[str] = ("Value Estimate", "Baseline Estimate")
+
+    def __init__(self, config: BehaviorConfig, policy: Policy, rng: np.random.Generator) -> None:
+        build, settings, spec = Builder(rng), config.network_settings, policy.spec
         width, gain = settings.hidden_units, math.sqrt(0.125 / settings.hidden_units)
         encoder = Encoder(build, settings, spec)
         passive, active = (embedding(build, name, width) for name in ("member", "acting_member"))
         attention = Attention(build, "group", width)
         hidden = chained([build.hidden(f"h{i}", width, gain) for i in range(settings.num_layers)])
         recurrence = Recurrence(build, settings)
-        largest = build.add(Stored("largest_group", [], "ones", trainable=False))
+        largest = self._largest = build.add(Stored("largest_group", [], "ones", trainable=False))
         heads = [build.head(signal, 1) for signal in config.reward_signals.on]
 
         def network(
@@ -59,38 +58,15 @@ class GroupCritic(Watched):
             outputs["values"] = tf.concat([head(features) for head in heads], axis=1)
             return {key: tf.concat(tf.split(rows, 2), axis=1) for key, rows in outputs.items()}
 
-        self.stack, self._network, self.largest = build.layers, network, largest
         pair = Inputs.of([tf.zeros([2, *sensor.shape]) for sensor in spec.observations.values()])
-        blank = Memory.blank(2 * settings.memory_size)
-        self.of(pair, tf.zeros([1, 1, spec.actions.size]), tf.ones([1, 2]), blank)
-
-    @watch
-    def of(
-        self, inputs: Inputs, actions: tf.Tensor, present: tf.Tensor, memory: Memory | None
-    ) -> Tensors:
-        """`values` `[N, 2 * signals]` and any `memory` `[N, 2 * M]`, the baseline's coming second.
-
-        Args:
-            inputs: `[N * (1 + K)]` rows: each agent's, followed by those of its `K` mates.
-            actions: The mates', `[N, K, A]`.
-            present: `[N, 1 + K]`, of 0 or 1.
-        """
-        return self._network(inputs, actions, present, memory)
-
-
-class POCA(OnPolicy):
-    """POCA's losses. A batch also has `mate_columns`, and its rows' first `baselines`."""
-
-    estimates: Sequence[str] = ("Value Estimate", "Baseline Estimate")
-
-    def __init__(self, config: BehaviorConfig, policy: Policy, rng: np.random.Generator) -> None:
-        self._critic = GroupCritic(config, policy.spec, rng)
-        super().__init__(config, policy, self._critic)
+        example = pair, tf.zeros([1, 1, spec.actions.size]), tf.ones([1, 2])
+        critic = Module("value", build, network, *example, Memory.blank(2 * settings.memory_size))
+        super().__init__(config, policy, critic)
         self.memory_size = 2 * policy.memory_size
 
     def note_group(self, size: int) -> int:
         """Returns the size of the largest group so far."""
-        weight = self._critic.largest.stored
+        weight = self._largest.stored
         if size > (largest := int(weight.numpy())):
             weight.assign(size)
         return max(size, largest)

@@ -1,1 +1,0 @@
-"""`trainer_type: poca`."""
