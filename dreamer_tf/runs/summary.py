@@ -17,7 +17,7 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.console import markdown, rounded
 from dreamer_tf.runs.folder import is_locked
 from dreamer_tf.runs.migrations import version_of
-from dreamer_tf.runs.migrations.max_ import INCIDENT_REPORT
+from dreamer_tf.runs.migrations.max_ import INCIDENT_LOG
 from dreamer_tf.runs.plots.curves import binned
 from dreamer_tf.runs.plots.logs import (
     AFTER_WARM_UP,
@@ -224,7 +224,7 @@ def _incidents(folder: Path) -> Iterator[dict[str, Any]]:
     for _, owner in _owners(folder):
         if (path := owner / "incidents/log.jsonl").is_file():
             for row in json_rows(path):
-                require_version(path, row.pop("version", 1), version_of(INCIDENT_REPORT))
+                require_version(path, row.pop("version", 1), version_of(INCIDENT_LOG))
                 yield row
 
 

@@ -34,10 +34,10 @@ _VIEWS = {
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """One evaluation. It leaves the planner with other weights, and the buffer as it was.
+    """Scores the buffer once. That leaves the planner with other weights.
 
     Attributes:
-        env_faults: The run's count. It moves the episodes' seeds, so one that hung is not repeated.
+        env_faults: The run's faults so far. They shift the seeds, so a hung episode is not redone.
         metrics, policies: What `run` has found: for each task, the weights that did best.
     """
 

@@ -51,7 +51,7 @@ class SAC:
         return TanhNormal(loc, tf.exp(-20 + 11 * (tf.tanh(raw) + 1)))
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        """Trains on transitions `[N, ...]` at the batch's temperature `alpha`.
+        """Trains on transitions `[N, ...]` at `alpha`, with values bounded by any `largest_reward`.
 
         With `in_sample`, a state is worth no more than its stored action. A real state has only
         that one, so nothing corrects the critics elsewhere, and the policy would climb their errors

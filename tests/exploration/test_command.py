@@ -208,7 +208,7 @@ def test_the_reported_failure(tmp_path, monkeypatch, capsys):
     assert cli.main(["diagnose", str(incident)]) == 0
     assert "Reproduced: the output of ensemble has diverged" in capsys.readouterr().out
 
-    assert run(tmp_path / "bounded", REPORTED) == 0
+    assert run(tmp_path / "bounded", f"{REPORTED} policy_exploit_episodes=7") == 0
     logged = merged(tmp_path / "bounded")
     assert np.isfinite([logged["task_running_return"], logged["task_flipping_return"]]).all()
     assert (logged["skips"], logged["rollbacks"]) == (0, 0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, migrations, storage, trees
-from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_REPORT
+from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_LOG
 
 _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")
@@ -21,7 +21,7 @@ def log(directory: Path, entry: Mapping[str, Any]) -> None:
     """Adds a line to `log.jsonl`, which lists every intervention."""
     directory.mkdir(parents=True, exist_ok=True)
     with (directory / "log.jsonl").open("a") as file:
-        file.write(json.dumps({"version": migrations.version_of(INCIDENT_REPORT), **entry}) + "\n")
+        file.write(json.dumps({"version": migrations.version_of(INCIDENT_LOG), **entry}) + "\n")
 
 
 def add(
@@ -41,7 +41,7 @@ def add(
     folder.mkdir(parents=True)
     trees.write(folder / _REPLAY, migrations.version_of(INCIDENT), replay)
     _plot(folder / _PLOT, report["headline"], report["optimizers"], report["history"])
-    storage.write_json(folder / _REPORT, INCIDENT_REPORT, report, indent=1)
+    storage.write_json(folder / _REPORT, INCIDENT, report, indent=1)
     return folder
 
 

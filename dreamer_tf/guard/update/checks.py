@@ -1,4 +1,4 @@
-"""What is checked while an update or a policy is traced, in each mode of the guard."""
+"""The checks that a traced update or policy makes, in each mode of the guard."""
 
 import contextlib
 import dataclasses

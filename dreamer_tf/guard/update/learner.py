@@ -224,7 +224,7 @@ class Learner:
             optimizer.reset()
 
     def scaling_metrics(self) -> dict[str, float]:
-        """In float16, each optimiser's loss scale and the updates that it has skipped so far."""
+        """Returns each float16 optimiser's loss scale, and the updates that it has skipped."""
         metrics = {}
         for optimizer in self.agent.optimizers:
             if optimizer.loss_scale.dynamic:

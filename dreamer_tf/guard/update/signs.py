@@ -1,4 +1,4 @@
-"""What an update shows of how learning is going, besides whether its numbers are finite."""
+"""Measures signs of how learning is going, such as a saturated policy or dead units."""
 
 import statistics
 from typing import Any

@@ -1,4 +1,4 @@
-"""What an agent's update is written against. It stages every change, and commits all or none."""
+"""`Step`, on which an agent's update stages every change, and which commits all or none."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping

@@ -37,6 +37,6 @@ def _incident_2(incident: dict[str, Any]) -> dict[str, Any]:
     return spec.checkpoint_2(mlagents.incident_2(sac.incident_2(incident)))
 
 
-INCIDENT = [_incident_2]  # An incident's replay.npz.
-INCIDENT_REPORT = ()  # Its report.json, and each line of incidents/log.jsonl.
+INCIDENT = [_incident_2]  # An incident's replay.npz. Its report.json, which nothing reads, too.
+INCIDENT_LOG = ()  # Each line of incidents/log.jsonl.
 BUFFER = ()  # MAX's <step>.buffer.
