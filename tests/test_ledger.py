@@ -30,6 +30,7 @@ from tests.deploy.support import dreamer
 from tests.mlagents.support import TINY, TINY_PPO
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.eager
 TASK = "gym_tests.ledger:Ledger-v0"
 CHOICES = {
     "tail": [0.3, 1, 3],
@@ -110,14 +111,23 @@ def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("agent", "repeat", "copies"),
-    [("v1", 2, 1), ("v3", 1, 2), ("sac", 1, 3), ("sql", 3, 1), ("xqc", 2, 2)],
+    ("agent", "repeat", "copies", "few_updates"),
+    [
+        ("v1", 2, 1, {"pretrain": 1, "train_steps": 1, "train_every": 100}),
+        ("v3", 1, 2, {"train_ratio": 0.2, "batch_size": 4, "batch_length": 4, "horizon": 2}),
+        ("sac", 1, 3, {"updates_per_action": 0.03}),
+        ("sql", 3, 1, {"updates_per_action": 0.1}),
+        ("xqc", 2, 2, {"updates_per_action": 0.05}),
+    ],
 )
-def test_an_agents_run(agent, repeat, copies, tmp_path, capsys):
+def test_an_agents_run(agent, repeat, copies, few_updates, tmp_path, capsys):
     run, flags = tmp_path / "run", {"agent": agent, "configs": "debug", "task": TASK}
     flags |= {"env_kwargs": drawn(agent), "action_repeat": repeat, "envs": copies}
     flags |= {"steps": 300, "prefill": 150, "eval_every": 100, "eval_episodes": 4}
-    assert dreamer(logdir=run, **flags, log_every=50, time_limit=100) == 0
+    assert (
+        dreamer(logdir=run, **flags | few_updates, log_images=False, log_every=50, time_limit=100)
+        == 0
+    )
     trained, lines = ledger.finished(range(copies)), read_metrics(run)
     tested = ledger.finished(range(copies, 2 * copies))
     for kind, pages in (("train", trained), ("test", tested)):
@@ -126,6 +136,7 @@ def test_an_agents_run(agent, repeat, copies, tmp_path, capsys):
     ledger.require_same_episodes(files, trained, repeat)
     means = [statistics.fmean(p.score for p in tested[n : n + 4]) for n in range(0, len(tested), 4)]
     assert checkpoints.read(run / "checkpoints/best.npz")["score"] == pytest.approx(max(means))
+    assert checkpoints.Checkpoints(run / "checkpoints").newest(pytest.fail)["learner"]["updates"]
     assert not any(json.loads((run / "status.json").read_text())["counts"].values())
 
     evaluated(run, capsys, "--record", tmp_path / "recorded")
@@ -142,6 +153,7 @@ def test_an_agents_run(agent, repeat, copies, tmp_path, capsys):
 def test_an_episode_with_a_reward_that_is_not_finite_has_no_score(tmp_path, capsys):
     flags = {"agent": "sac", "configs": "debug", "task": TASK, "env_kwargs": {"broken": 3}}
     flags |= {"steps": 60, "prefill": 40, "eval_every": 1000, "eval_episodes": 6}
+    flags |= {"updates_per_action": 0.1}
     assert dreamer(logdir=tmp_path, **flags) == 0
     tested, lines = ledger.finished([1]), read_metrics(tmp_path)
     sound = [page for page in tested if np.isfinite(page.score)]
@@ -230,6 +242,7 @@ def test_an_mlagents_run(trainer, tmp_path, capsys):
 def test_a_run_of_max(tmp_path):
     """It has no use for rewards, so its buffer is all that there is to compare."""
     words = f"max with max_explore debug env_name={TASK} logdir={tmp_path} seed=0 env_noise_stdev=0"
+    words += " model_train_freq=40 exploring_model_epochs=1 policy_explore_episodes=2"
     assert (
         cli.main([*words.split(), f"env_kwargs={json.dumps(drawn('max') | {'no_hit': 1e9})}"]) == 0
     )

@@ -119,10 +119,8 @@ class Collector:
 
     def _begin(self, ids: np.ndarray) -> None:
         if (size := max(ids.tolist()) + 1) > len(self.episodes):
-            tables = self.is_open, self.episodes, self._lengths, self._scores
-            self.is_open, self.episodes, self._lengths, self._scores = (
-                grown(x, size) for x in tables
-            )
+            self.is_open, self.episodes = grown(self.is_open, size), grown(self.episodes, size)
+            self._lengths, self._scores = grown(self._lengths, size), grown(self._scores, size)
         self.abandon(ids[self.is_open[ids]])
         self.is_open[ids], self.episodes[ids] = True, np.arange(self._begun, self._begun + len(ids))
         self._begun += len(ids)

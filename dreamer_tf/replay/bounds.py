@@ -24,14 +24,14 @@ _MOST_NAMED = 10  # Outliers that get a warning.
 
 
 class Limit(NamedTuple):
-    """Readings larger than `threshold` are clipped to `low` and `high`. Each is one row's shape."""
+    """Clips readings beyond `threshold` to `low` and `high`, each of one row's shape."""
 
     threshold: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
     def __call__(self, values: Any, xp: Any = np) -> Any:
-        """`xp` is NumPy, or its TensorFlow counterpart."""
+        """Returns the values with outliers clipped. `xp` is NumPy or its TensorFlow twin."""
         clipped = xp.minimum(xp.maximum(values, self.low), self.high)
         return xp.where(xp.abs(values) > self.threshold, clipped, values)
 
@@ -68,7 +68,7 @@ class OutlierBounds:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], factor: float | None = None) -> Self:
-        """Those of a checkpoint, with its own factor unless another is given."""
+        """Rebuilds a checkpoint's bounds, with its own factor unless another is given."""
         bounds = cls(state["factor"] if factor is None else factor)
         bounds._declared = dict(state["declared"])
         bounds.restore(state)
@@ -144,7 +144,7 @@ class OutlierBounds:
         return bounded
 
     def before(self, act: Callable[..., Any]) -> Callable[..., Any]:
-        """A policy that gets its first argument, the observations, bounded."""
+        """Wraps a policy, so that its first argument, the observations, comes bounded."""
         return lambda observations, *others: act(self.apply(observations), *others)
 
     def state(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class OutlierBounds:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Keeps its own factor and declared bounds."""
+        """Restores the counts. The factor and the declared bounds stay as they are."""
         self._counts, self._recurrences = dict(state["counts"]), state["recurrences"]
         self.limits = {}
         self._update(self._counts)

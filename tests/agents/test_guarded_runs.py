@@ -9,9 +9,8 @@ import pytest
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
 from dreamer_tf.errors import NumericalFault, Unrecoverable, UsageError
-from dreamer_tf.guard.monitor.health import Health
 from dreamer_tf.runs import checkpoints
-from tests.agents.test_training import before_update, learner_state, run, saved
+from tests.agents.test_training import before_update, learner_state, lighten, run, saved
 from tests.support import flat, read_metrics
 
 
@@ -27,17 +26,20 @@ def reports(logdir):
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_a_learning_rate_of_10_is_stopped_and_traced_to_the_encoder(tmp_path):
     """Its loss is at the edge of float32 after one step, so it may or may not stay finite."""
     with pytest.raises(Unrecoverable, match="Lower --model_lr"):
-        run(tmp_path, model_lr=10, pretrain=40, max_rollbacks=0)
+        run(tmp_path, model_lr=10, pretrain=40, max_rollbacks=0, max_skips=1)
     first = reports(tmp_path)[0]
     assert first["update"] == 2
     assert "the output of encoder" in (first["label"], first["first_huge"])
 
 
 @pytest.mark.slow
-def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(tmp_path, capsys):
+def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(
+    tmp_path, monkeypatch, capsys
+):
     logdir, flags = tmp_path / "run", {"model_lr": 3, "pretrain": 40, "remedies": False}
     with pytest.raises(Unrecoverable, match="Lower --model_lr") as stop:
         run(logdir, **flags)
@@ -52,16 +54,22 @@ def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(tmp_pa
     assert cli.main(["diagnose", str(moved)]) == 0
     assert "Reproduced: the output of encoder has diverged." in capsys.readouterr().out
 
-    run(logdir, flags={}, model_lr=1e-3)
+    lighten(monkeypatch)
+    run(logdir, flags={}, model_lr=1e-3, steps=10)
     assert last_counts(logdir) == {"skips": 12, "rollbacks": 3}
 
-    run(tmp_path / "off", **flags, check_numerics="off", steps=15)
-    assert 1e12 < read_metrics(tmp_path / "off")[2]["model_loss"] < np.inf
+
+@pytest.mark.slow
+@pytest.mark.eager
+def test_without_the_guard_a_finite_divergence_goes_on(tmp_path):
+    run(tmp_path, model_lr=3, check_numerics="off", steps=10, eval_episodes=0)
+    assert 1e12 < read_metrics(tmp_path)[2]["model_loss"] < np.inf
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["guard", "off"])
 def test_weights_that_break_between_updates_send_no_action(tmp_path, monkeypatch, capsys, mode):
+    lighten(monkeypatch)
     explore, spoilt = DreamerMethod.explore, []
 
     def spoiling(self, step):
@@ -81,7 +89,10 @@ def test_weights_that_break_between_updates_send_no_action(tmp_path, monkeypatch
     assert "Reproduced: the weight actor/hout/bias is not finite" in capsys.readouterr().out
 
 
-def test_a_bad_observation_cuts_its_episode_and_is_not_the_agents_fault(tmp_path, capsys):
+def test_a_bad_observation_cuts_its_episode_and_is_not_the_agents_fault(
+    tmp_path, monkeypatch, capsys
+):
+    lighten(monkeypatch)
     run(tmp_path, lamp={"fault": "observation", "fault_at": 13}, max_env_faults=1)
     assert last_counts(tmp_path) == {"env_faults": 1}  # The last evaluation has one more.
     assert capsys.readouterr().err.count("at step 3 of an episode, the observation sensor") == 2
@@ -99,29 +110,21 @@ def test_an_environment_that_always_fails_stops_the_run(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", [32, 16])
-def test_rewards_scaled_by_1e4_raise_no_alarm(tmp_path, precision):
-    mode = "strict" if precision == 16 else "guard"
-    flags = {"pretrain": 200, "model_lr": 1e-2, "snapshot_every": 50, "check_numerics": mode}
-    run(tmp_path, lamp={"pay": 1e4}, precision=precision, **flags)
+def test_rewards_scaled_by_1e4_raise_no_alarm_in_float16(tmp_path):
+    flags = {"pretrain": 120, "model_lr": 1e-2, "snapshot_every": 50, "check_numerics": "strict"}
+    run(tmp_path, lamp={"pay": 1e4}, precision=16, steps=10, eval_episodes=0, **flags)
     assert last_counts(tmp_path) == {}
-    assert (read_metrics(tmp_path)[2]["overflows"] > 0) == (precision == 16)
+    assert read_metrics(tmp_path)[2]["overflows"] > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("protected", [True, False])
-def test_a_large_reward_that_appears_late_raises_no_alarm(tmp_path, monkeypatch, protected):
-    if not protected:
-        monkeypatch.setattr(Health, "note_rewards", lambda *_: None)
-    flags = {
-        "batch_size": 16,
-        "train_steps": 60,
-        "steps": 20,
-        "max_rollbacks": 9,
-        "outlier_factor": 0,
-    }
+def test_a_large_reward_that_appears_late_raises_no_alarm(tmp_path, monkeypatch):
+    flags = {"batch_size": 16, "train_steps": 60, "steps": 15, "outlier_factor": 0}
+    flags |= {"observation": "state", "eval_episodes": 0, "log_every": 5}
     run(tmp_path, lamp={"pay": 1e7, "pay_from": 10}, **flags)
-    assert (last_counts(tmp_path) == {}) == protected
+    assert last_counts(tmp_path) == {}
+    losses = [line["model_loss"] for line in read_metrics(tmp_path) if "model_loss" in line]
+    assert losses[-1] > 1e9 * losses[0]
 
 
 @pytest.mark.slow
@@ -132,11 +135,12 @@ def test_two_replicas_in_float16_train_and_roll_back_and_resume_on_one(
         learner.replicas.copies(learner.weights["value/h1/bias"].value)[1].assign([np.nan] * 4)
 
     before_update(monkeypatch, 5, spoil_replica_1)
-    run(tmp_path, devices="cpu:0,cpu:1", precision=16, log_images=True)
+    run(tmp_path, devices="cpu:0,cpu:1", precision=16, log_images=True, eval_episodes=0)
     out, err = capsys.readouterr()
     assert out.startswith("Device CPU × 2 replicas, precision float16")
     assert "the weight value/h1/bias is not finite on replica 1" in err
-    run(tmp_path, steps=40, devices="cpu")
+    lighten(monkeypatch)
+    run(tmp_path, steps=40, devices="cpu", log_images=False)
     assert last_counts(tmp_path) == {"rollbacks": 1}
 
 

@@ -16,9 +16,10 @@ from dreamer_tf.runs.metrics import MetricsFile
 from tests.support import flat
 from tests.toy import Aim
 
+pytestmark = pytest.mark.no_xla
 LENGTH = 10
 RUN = {"steps": 50, "prefill": 10, "eval_every": 20, "eval_episodes": 1, "log_every": 5}
-SAC = {"agent": "sac", "num_units": 8, "batch_size": 4}
+SAC = {"agent": "sac", "num_units": 8, "mlp_layers": 1, "batch_size": 4}
 V3 = {"agent": "v3", "configs": "debug", "envs": 1, "batch_size": 2, "batch_length": 4}
 
 

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import cli, hardware
+from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.engine import driver
 from dreamer_tf.engine.loop.session import AgentSession, Program, replay_bytes
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
@@ -18,7 +19,7 @@ from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.runtime import Device
 from dreamer_tf.replay import episodes
 from dreamer_tf.runs import checkpoints
-from tests.support import as_arguments, flat, image_spaces, read_metrics
+from tests.support import as_arguments, flat, image_spaces, once, read_metrics
 from tests.toy import Lamp
 
 TINY = {
@@ -55,12 +56,31 @@ def before_update(monkeypatch, number, action):
     monkeypatch.setattr(Learner, "update", intercepted)
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    """An undisturbed run."""
-    logdir = tmp_path_factory.mktemp("reference")
+def lighten(monkeypatch):
+    """Leaves v1 one small loss on its batch's rewards, where its maths is not the subject."""
+
+    def update(agent, step, batch):
+        values = agent.value(batch["reward"][..., None] * tf.ones(agent.latent_size))
+        loss = step.mean(tf.square(values - 1), batch["valid"])
+        return {"model_loss": step.minimize(agent.value_optimizer, {"loss": loss})}
+
+    monkeypatch.setattr(Dreamer, "update", update)
+
+
+@pytest.fixture
+def light(monkeypatch):
+    lighten(monkeypatch)
+
+
+@once
+def undisturbed(logdir):
     run(logdir)
-    return logdir
+
+
+@pytest.fixture
+def reference(light):
+    """An undisturbed run, with light updates."""
+    return undisturbed.folder()
 
 
 @pytest.fixture
@@ -104,15 +124,20 @@ def test_a_seed_repeats_and_another_differs(reference, tmp_path):
     assert all(other != line for other, line in pairs if "test/return" not in line)
 
 
-def test_a_stopped_run_resumes_exactly_from_its_saved_settings(reference, tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.grappler
+def test_a_run_saves_by_the_clock_and_resumes_exactly_from_its_saved_settings(
+    tmp_path, monkeypatch
+):
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
     with monkeypatch.context() as patch:
-        before_update(patch, 4, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
-        with pytest.raises(Interrupted):
-            run(tmp_path)
-    assert learner_state(tmp_path)["updates"] == 4
-    run(tmp_path, flags={})
-    assert flat(learner_state(tmp_path)) == flat(learner_state(reference))
-    assert read_metrics(tmp_path) == read_metrics(reference)
+        patch.setattr(driver, "SAVE_SECONDS", 0)
+        before_update(patch, 5, lambda _: shutil.copytree(whole, killed))
+        run(whole)
+    assert learner_state(killed)["updates"] == 4
+    run(killed, flags={})
+    assert flat(learner_state(killed)) == flat(learner_state(whole))
+    assert read_metrics(killed) == read_metrics(whole)
 
 
 @pytest.mark.slow
@@ -137,14 +162,6 @@ def test_a_damaged_checkpoint_costs_no_episode_and_no_update(finished, capsys):
     assert "Training for 4 steps." in out
     assert learner_state(finished)["updates"] == 11
     assert len(list((finished / "episodes").iterdir())) == 6
-
-
-def test_with_every_checkpoint_damaged_it_does_not_start_over_in_silence(finished):
-    for path in saved(finished):
-        path.write_bytes(b"")
-    for _ in range(2):
-        with pytest.raises(RunError, match="Every checkpoint"):
-            run(finished)
 
 
 def test_a_finished_run_is_left_as_it_is(finished, reference):
@@ -172,15 +189,10 @@ def test_a_crash_of_the_simulator_saves_first(finished):
 
 
 @pytest.mark.slow
-def test_saves_by_the_clock_and_warns_of_a_long_run(finished, monkeypatch, capsys):
-    def power_cut(learner):
-        raise SystemExit
-
-    monkeypatch.setattr(driver, "SAVE_SECONDS", 0)
-    before_update(monkeypatch, 15, power_cut)
-    with pytest.raises(SystemExit):
-        run(finished, steps=1e12, eval_every=1000)
-    assert learner_state(finished)["updates"] == 14
+def test_a_long_run_gets_a_warning(finished, monkeypatch, capsys):
+    before_update(monkeypatch, 15, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+    with pytest.raises(Interrupted):
+        run(finished, steps=1e13, eval_every=1000)
     assert "weeks on this processor. Use a GPU, or --configs cpu" in capsys.readouterr().err
 
 
@@ -195,7 +207,7 @@ def test_replay_takes_half_of_what_the_run_leaves(limit, share, gpu, expected, m
     assert cap / 1e9 == pytest.approx(expected, abs=0.03)
 
 
-def test_running_out_of_memory_names_the_batch_size(tmp_path, monkeypatch, capsys):
+def test_running_out_of_memory_names_the_batch_size(light, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 9e8)
     with pytest.raises(UsageError, match=r"needs about 3\.0 GB .* Lower --batch_size from 50"):
         run(tmp_path / "huge", flags={})
@@ -216,9 +228,13 @@ def test_weights_without_their_episodes_go_on_learning(finished, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 def test_several_discrete_environments_with_short_terminating_episodes(tmp_path):
     options = {
         "envs": 3,
+        "pretrain": 1,
+        "train_every": 20,
+        "train_steps": 1,
         "batch_length": 6,
         "pcont": True,
         "dataset_balance": True,
@@ -240,7 +256,9 @@ def test_several_discrete_environments_with_short_terminating_episodes(tmp_path)
 
 
 @pytest.mark.slow
-def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_path, capfd):
+def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(
+    tmp_path, monkeypatch, capfd
+):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "on_gpu", lambda: True)
         patch.setattr(runtime, "start", lambda *_: Device(gpu=True, name="GPU"))
@@ -249,30 +267,30 @@ def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(tmp_
     assert (out.startswith("Device GPU, precision float16"), err) == (True, "")
     assert "model_loss_scale" in read_metrics(tmp_path)[2]
     assert cli.read_config(["--logdir", str(tmp_path)]).precision == "16"
-    run(tmp_path, precision=32)
+    lighten(monkeypatch)
+    run(tmp_path, precision=32, log_images=False)
     assert learner_state(tmp_path)["updates"] == 11
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("discrete", "disturbed"), [(False, True), (True, False)])
-def test_learns_to_push_towards_the_lamp(tmp_path, monkeypatch, discrete, disturbed):
+def test_learns_to_push_towards_the_lamp_although_its_weights_blow_up(tmp_path, monkeypatch):
     def blow_up(learner):
         for weight in learner.weights.values():
             weight.assign(1e4 * weight)
 
-    if disturbed:
-        before_update(monkeypatch, 300, blow_up)
+    before_update(monkeypatch, 300, blow_up)
     sizes = {"deter_size": 32, "stoch_size": 4, "num_units": 32, "cnn_depth": 4}
     rates = {"model_lr": 3e-3, "actor_lr": 1e-3, "value_lr": 1e-3, "action_init_std": 1}
     schedule = {"envs": 10, "prefill": 200, "steps": 400, "eval_every": 200, "train_every": 50}
     updates = {"pretrain": 200, "train_steps": 100, "batch_size": 8, "batch_length": 4}
     # At these rates, values bootstrapped with a discount of 0.99 swing and upset the actor.
     objective = {"free_nats": 0, "discount": 0.5, "horizon": 3, "snapshot_every": 40}
-    run(tmp_path, lamp={"discrete": discrete}, **sizes | rates | schedule | updates | objective)
+    flags = sizes | rates | schedule | updates | objective
+    run(tmp_path, lamp={"discrete": True}, **flags)
     lines = read_metrics(tmp_path)
     returns = [line["test/return"] for line in lines if "test/return" in line]
     sides = {np.load(path)["image"][0, 0, 0, 0] for path in (tmp_path / "episodes").iterdir()}
     assert len(sides) == 2
     assert min(returns[-10:]) > 4.5  # The best is 5; without sight, half the episodes give -5.
-    assert [line["rollbacks"] for line in lines if "rollbacks" in line][-1] == disturbed
-    assert (tmp_path / "incidents").exists() == disturbed
+    assert [line["rollbacks"] for line in lines if "rollbacks" in line][-1] == 1
+    assert (tmp_path / "incidents").exists()

@@ -18,13 +18,13 @@ class Budget:
     """Shares a run's replay memory among its stores, and gives them all the run's `bounds`."""
 
     def __init__(
-        self, config: LoopConfig, spaces: Spec, memory: float, bounds: OutlierBounds
+        self, config: LoopConfig, spec: Spec, memory: float, bounds: OutlierBounds
     ) -> None:
         self.bounds = bounds
         self._config, self._total, self._left = config, memory, 1.0
-        self._keys = list(map(field, spaces.observations))
-        sensors = spaces.observations.values()
-        self._row = sum(s.prepared_bytes for s in sensors) + 4 * (spaces.actions.size + 2)
+        self._keys = list(map(field, spec.observations))
+        seen = spec.observations.values()
+        self._row = sum(x.prepared_bytes for x in seen) + 4 * (spec.actions.size + 2)
 
     def cache_of(self, dataset: Dataset, share: float) -> EpisodeCache:
         """Opens a dataset in up to `share` of the memory. It rotates through what does not fit."""

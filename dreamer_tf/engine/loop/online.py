@@ -14,9 +14,8 @@ from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
 from dreamer_tf.engine.loop.method import Batches
 from dreamer_tf.engine.loop.report import Report
-from dreamer_tf.engine.loop.trainer import AgentTrainer
+from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
 from dreamer_tf.guard.update.acting import PolicyRunner
@@ -119,9 +118,8 @@ class OnlineTrainer(AgentTrainer):
         self._data: EpisodeCache | None = None
         if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
             self._fit_bounds_to(self.dataset)
-            self._data = self.budget.cache_of(
-                self.dataset, min(max(config.dataset_share, 0.1), 0.9)
-            )
+            share = min(max(config.dataset_share, 0.1), 0.9)
+            self._data = self.budget.cache_of(self.dataset, share)
         self.store = self.budget.store_of(self._episode_files())
         if not self.checkpoints.paths():  # Or else the newest has counted most of them.
             self._count_stored_episodes()
@@ -140,13 +138,10 @@ class OnlineTrainer(AgentTrainer):
         return Mixture(self._replay, recorded, config.batch_size, config.dataset_share)
 
     def _episode_files(self) -> EpisodeFiles:
-        spaces, folder = self.spaces, RunFolder(self.config.logdir)
+        folder = RunFolder(self.config.logdir)
         files = EpisodeFiles(folder.episodes, folder.episode_index, self.console.warn)
-        given = Spec.from_gym(
-            self._pool.observation_spaces, spaces.actions, None, spaces.image_sides
-        )
-        shapes = {field(key): sensor.prepared_shape for key, sensor in given.observations.items()}
-        files.require(shapes, spaces.actions.size)
+        stored = stored_observations(self._pool, self.spaces).items()
+        files.require({field(key): x.prepared_shape for key, x in stored}, self.spaces.actions.size)
         return files
 
     def _count_stored_episodes(self) -> None:
@@ -202,10 +197,8 @@ class OnlineTrainer(AgentTrainer):
             with self._updating:
                 self.bounds.add({k: episode[k] for k in self._bounded_keys}, f"the episode {name}")
                 self._counted["episodes"] += 1
-            kind, info = (
-                "cut" if trajectory.is_cut else "train",
-                trajectory.info | collected.timings,
-            )
+            kind = "cut" if trajectory.is_cut else "train"
+            info = trajectory.info | collected.timings
             self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
             if trajectory.has_score:
                 told.append(

@@ -48,9 +48,15 @@ _OPTIONAL = (
 )  # fmt: skip
 
 
+def stored_observations(arena: Arena, spec: Spec) -> dict[str, ObservationSpec]:
+    """Describes all that the arena gives, learnt from or not, with images resized as in `spec`."""
+    given = arena.observation_spaces.items()
+    return {key: ObservationSpec.from_gym(key, space, spec.image_sides) for key, space in given}
+
+
 def episode_collector(
     arena: Arena,
-    spaces: Spec,
+    spec: Spec,
     act: Act,
     seed: int,
     counters: Callable[[ArenaCollector], tuple[int, ...]],
@@ -64,14 +70,11 @@ def episode_collector(
         watch: Gets the steps first, with their raw observations.
         options: Further ones of the `ArenaCollector`.
     """
-    given = arena.observation_spaces.items()
-    sensors = {
-        key: ObservationSpec.from_gym(key, space, spaces.image_sides) for key, space in given
-    }
+    stored = stored_observations(arena, spec)
 
     def prepared(steps: Steps) -> Steps:
         raw = (steps := watch(steps)).observation
-        steps.observation = {field(key): x.prepared(raw[key]) for key, x in sensors.items()}
+        steps.observation = {field(key): x.prepared(raw[key]) for key, x in stored.items()}
         return steps
 
     collector: ArenaCollector = ArenaCollector(
@@ -121,10 +124,8 @@ class AgentTrainer(Trainer):
             "dataset_rows": 0,
             "dropped_steps": dropped_steps(self.config.logdir),
         }
-        numbers = (
-            key for key, sensor in self.spaces.observations.items() if sensor.kind == "numbers"
-        )
-        self._bounded_keys = [*map(field, numbers), REWARD]
+        seen = self.spaces.observations
+        self._bounded_keys = [*(field(k) for k in seen if seen[k].kind == "numbers"), REWARD]
         # What another schedule has left in the checkpoint.
         self._carried: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"step": 0}
         self._runners: dict[str, PolicyRunner] = {}  # Those that have acted, by name.
