@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from dreamer_tf.envs import registry
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.migrations.settings import CONSENT
+from dreamer_tf.runs.migrations import CONSENT
 from dreamer_tf.settings.schema import Settings, Tag
 
 

@@ -2,8 +2,12 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
+
+from dreamer_tf.errors import RunError
 
 __all__ = ["Episode", "Evaluation", "Event", "Fault", "Save", "Update"]
 
@@ -72,3 +76,29 @@ class Save(Event):
     """The checkpoint at `path` has been written."""
 
     path: Path
+
+
+Callback = Callable[[Event], object]
+
+
+class Halted(RunError):
+    """A callback has returned False."""
+
+
+class Callbacks:
+    """Tells a program's callbacks of each event, and stops the run if one of them asks."""
+
+    def __init__(self, functions: Sequence[Callback] = ()) -> None:
+        self._functions, self._is_halted = functions, False
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def tell(self, event: Event) -> None:
+        for function in self._functions:
+            answer = function(event)
+            self._is_halted |= isinstance(answer, bool | np.bool_) and not answer
+
+    def check_stop(self) -> None:
+        if self._is_halted:
+            raise Halted("A callback has stopped the run.")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dreamer_tf import doctor, own_code, registry
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine import diagnosis, evaluation, export
+from dreamer_tf.engine import evaluation, export
 from dreamer_tf.engine.loop import command, versions
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import (
@@ -105,7 +105,9 @@ def _diagnose(words: Sequence[str]) -> None:
     own_code.admit(incident["recipe"].get("settings", {}), given, folder)
     system = system_of(incident["recipe"]["agent"])
     runtime.start()
-    print(diagnosis.diagnose(incident, system.rebuild(incident)))
+    from dreamer_tf.guard.recover.recovery import reproduce
+
+    print(reproduce(incident, *system.rebuild(incident)))
 
 
 def _doctor(words: Sequence[str]) -> None:

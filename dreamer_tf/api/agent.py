@@ -13,7 +13,6 @@ from dreamer_tf import own_code
 from dreamer_tf.api.read_only import ReadOnlyRun
 from dreamer_tf.api.trainable import TrainableRun
 from dreamer_tf.engine import evaluation
-from dreamer_tf.engine.callbacks import Callback
 from dreamer_tf.engine.export import export
 from dreamer_tf.engine.loop import changes, command, versions
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
@@ -23,6 +22,7 @@ from dreamer_tf.engine.stored_run import system_in
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
+from dreamer_tf.events import Callback
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console

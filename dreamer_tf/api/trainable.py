@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dreamer_tf.engine.callbacks import Callback, Callbacks, Halted
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable, export_finished_run
 from dreamer_tf.engine.loop import command
@@ -19,6 +18,7 @@ from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs import factories
 from dreamer_tf.envs.tasks import Factory
 from dreamer_tf.errors import Interrupted, UsageError
+from dreamer_tf.events import Callback, Callbacks, Halted
 from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console

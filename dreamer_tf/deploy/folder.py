@@ -10,7 +10,7 @@ from typing import Any
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.migrations.exports import EXPORT
+from dreamer_tf.runs.migrations import EXPORT
 
 DESCRIPTION = "policy.json"  # Its version covers the signatures too.
 FILES = {"onnx": "policy.onnx", "litert": "policy.tflite"}  # By format.

@@ -14,8 +14,7 @@ from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
 from dreamer_tf.deploy.world_model import WorldModelServing
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import kernels
-from dreamer_tf.runs.migrations import version_of
-from dreamer_tf.runs.migrations.exports import EXPORT
+from dreamer_tf.runs.migrations import EXPORT, version_of
 
 
 def write(

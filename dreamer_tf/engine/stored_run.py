@@ -1,4 +1,4 @@
-"""Opens a stored run of any system. It changes no file, and takes no lock."""
+"""Opens a stored run or an incident of any system. It changes no file, and takes no lock."""
 
 import abc
 import dataclasses
@@ -7,12 +7,11 @@ import os
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from dreamer_tf import registry
-from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTests
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions, RunFlags
@@ -24,7 +23,31 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder, holds_a_trial
 
 if TYPE_CHECKING:
-    from dreamer_tf.guard.update.learner import Learner
+    from dreamer_tf.guard.update.learner import Learner, Trainable
+    from dreamer_tf.guard.update.program import Program
+
+
+class Rebuilt(NamedTuple):
+    """An incident's agent, built anew.
+
+    Attributes:
+        programs: The other compiled functions in which the fault may lie, such as policies.
+        flag_name: How the system's users write a setting. Unset: as a flag.
+    """
+
+    learner: "Learner"
+    programs: Sequence["Program"]
+    flag_name: Callable[[str], str] | None = None
+
+
+class SmokeTest(NamedTuple):
+    """An agent in the current Keras precision, and a random batch on which it can be updated."""
+
+    agent: "Trainable"
+    batch: Mapping[str, np.ndarray]
+
+
+SmokeTests = Mapping[str, Callable[[], SmokeTest]]  # Small ones, by name.
 
 
 @dataclasses.dataclass(frozen=True)

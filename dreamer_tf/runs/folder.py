@@ -14,7 +14,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.registry import TRIAL_AGENTS
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.migrations.settings import SETTINGS
+from dreamer_tf.runs.migrations import SETTINGS
 
 
 @contextlib.contextmanager

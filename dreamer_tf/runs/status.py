@@ -10,7 +10,7 @@ import pydantic
 from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.console import Console
-from dreamer_tf.runs.migrations.settings import STATUS
+from dreamer_tf.runs.migrations import STATUS
 
 NAME = "status.json"
 

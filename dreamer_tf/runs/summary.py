@@ -16,8 +16,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import status
 from dreamer_tf.runs.console import markdown, rounded
 from dreamer_tf.runs.folder import is_locked
-from dreamer_tf.runs.migrations import version_of
-from dreamer_tf.runs.migrations.max_ import INCIDENT_LOG
+from dreamer_tf.runs.migrations import INCIDENT_LOG, version_of
 from dreamer_tf.runs.plots.curves import binned
 from dreamer_tf.runs.plots.logs import (
     AFTER_WARM_UP,

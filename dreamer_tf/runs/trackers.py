@@ -20,7 +20,7 @@ import filelock
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.migrations.settings import TRACKER
+from dreamer_tf.runs.migrations import TRACKER
 
 TIMEOUT = 60  # Seconds that the end of a run waits for a tracker.
 _MOST_WAITING = 100  # Messages, beyond which videos are left out.

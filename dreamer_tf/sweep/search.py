@@ -25,7 +25,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
 from dreamer_tf.runs import storage, sweeps
-from dreamer_tf.runs.migrations.settings import SEARCH_TRIAL
+from dreamer_tf.runs.migrations import SEARCH_TRIAL
 from dreamer_tf.runs.plots.curves import binned
 from dreamer_tf.runs.plots.logs import UNSCORED, Log, number
 from dreamer_tf.sweep.config import SweepConfig, assignments, listed

@@ -16,7 +16,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.checkpoints import Series
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.runs.migrations.settings import EXPERIMENT
+from dreamer_tf.runs.migrations import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
 from dreamer_tf.settings.files import parse_json, read_text
 from softlearning_tf.experiments.variant import Variant

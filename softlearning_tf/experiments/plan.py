@@ -21,7 +21,7 @@ from dreamer_tf import consent, seeds
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import ray_tune, storage, sweeps
 from dreamer_tf.runs.folder import locked
-from dreamer_tf.runs.migrations.settings import EXPERIMENT
+from dreamer_tf.runs.migrations import EXPERIMENT
 from dreamer_tf.settings.files import parse_json
 from softlearning_tf.experiments import folders, search
 from softlearning_tf.experiments.runner import ExperimentRunner

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent, seeds
-from dreamer_tf.engine.diagnosis import Rebuilt
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.engine.stored_run import StoredRun
+from dreamer_tf.engine.stored_run import Rebuilt, StoredRun
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.numerics import runtime

@@ -15,7 +15,7 @@ from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import locked
-from dreamer_tf.runs.migrations.settings import EXPERIMENT
+from dreamer_tf.runs.migrations import EXPERIMENT
 from dreamer_tf.runs.sweeps import Link
 from softlearning_tf.algorithms.pool import remove_chunks
 from softlearning_tf.experiments import examples, folders

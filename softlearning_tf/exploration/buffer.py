@@ -10,7 +10,7 @@ from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations, storage, trees
-from dreamer_tf.runs.migrations.max_ import BUFFER
+from dreamer_tf.runs.migrations import BUFFER
 
 STATE = "state"  # The one key of an observation.
 FIELDS = ("states", "actions", "deltas")

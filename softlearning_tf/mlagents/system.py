@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dreamer_tf import consent
-from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTest, SmokeTests
 from dreamer_tf.engine.evaluation import Scored, describe_returns
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.start import DeviceOptions, Workload
-from dreamer_tf.engine.stored_run import Checkpoint, StoredRun
+from dreamer_tf.engine.stored_run import Checkpoint, Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.images import viewable
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.steps import Steps

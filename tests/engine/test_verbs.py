@@ -23,7 +23,7 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import checkpoints, migrations, trees
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.runs.migrations.max_ import INCIDENT
+from dreamer_tf.runs.migrations import INCIDENT
 from softlearning_tf import cli as softlearning
 from softlearning_tf.exploration import environments
 from softlearning_tf.exploration.config import CAR

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, at, leaves
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs.migrations import spec as migrations
+from dreamer_tf.runs import migrations
 from tests.own_envs import floats, pixels
 
 SHAPES = st.sampled_from([(1,), (3,), (2, 2)])
@@ -162,18 +162,18 @@ def test_each_systems_old_description_becomes_a_spec():
     spaces = {"eye": pixels(3, 20, 30), "x": floats(2)}
 
     old = {"sensors": {"eye": image, "x": state}, "actions": actions}
-    upgraded = migrations.checkpoint_2({"spaces": old})["spaces"]
+    upgraded = migrations._agent_spec(old)
     assert Spec.from_json(upgraded) == Spec.from_gym(spaces, Discrete(2))
 
     boxes = {
         "eye": {"shape": [3, 20, 30], "dtype": "uint8", "bounds": None, "image": image},
         "x": {"shape": [2], "dtype": "float32", "bounds": None},
     }
-    upgraded = migrations.of_interface({"observations": boxes, "actions": actions})
+    upgraded = migrations._trial_spec({"observations": boxes, "actions": actions})
     assert Spec.from_json(upgraded) == Spec.from_gym(spaces, Discrete(2), sides=None)
 
     sensors = [{"shape": [20, 30, 3], "dtype": "float32", "is_goal": True}]
     old = {"sensors": sensors, "continuous": 2, "branches": [3], "env_actions": None}
     camera = ObservationSpec("image", (20, 30, 3), white=1, is_goal=True)
     expected = Spec({"0": camera}, Actions.from_sizes(2, [3]), has_mask=True)
-    assert Spec.from_json(migrations.of_behavior(old)) == expected
+    assert Spec.from_json(migrations._behavior_spec(old)) == expected

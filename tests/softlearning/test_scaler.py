@@ -13,7 +13,7 @@ from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.episodes import EpisodeStore
 from dreamer_tf.runs import checkpoints, migrations
-from dreamer_tf.runs.migrations.settings import SETTINGS
+from dreamer_tf.runs.migrations import SETTINGS
 from softlearning_tf.experiments.variant import flag_name
 from tests.own_envs import floats
 from tests.softlearning.support import make_agent, make_batch

@@ -157,7 +157,8 @@ def test_the_divisor_outlasts_a_time_without_rewards(rest, episodes):
 @pytest.mark.parametrize(("largest", "divisor"), [(9000, 1800), (10, 3)])
 def test_a_divisor_of_format_1_goes_on_as_it_was_and_then_recovers(largest, divisor):
     scale = ReturnScale(0.9, 5)
-    stored = {"guard": {}, "replay": {"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]}}
+    replay = {"episodes": 7, "sums": [70, 2.0, 70 * 3.0**2, largest]}
+    stored = {"guard": {"ledger": {}}, "settings": {"agent": "xqc"}, "replay": replay}
     scale.restore(migrations.upgraded(stored, 1, migrations.CHECKPOINT)["replay"])
     assert scale.divisor == pytest.approx(divisor)
     assert divisor_after([WAGES], scale) == pytest.approx(divisor, rel=0.1)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dreamer_tf import events, seeds
-from dreamer_tf.engine.callbacks import Callbacks
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
@@ -18,6 +17,7 @@ from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
+from dreamer_tf.events import Callbacks
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.replay.episode_files import EpisodeFiles, episode_of, field
 from dreamer_tf.replay.episodes import EpisodeCache

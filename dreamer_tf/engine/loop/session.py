@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dreamer_tf import hardware, own_code
-from dreamer_tf.engine.callbacks import Callbacks, Halted
 from dreamer_tf.engine.loop import changes, pools
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
@@ -22,6 +21,7 @@ from dreamer_tf.envs.factories import Fingerprint
 from dreamer_tf.envs.spec import Spec, describe_observations
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
+from dreamer_tf.events import Callbacks, Halted
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.registry import AGENT_SYSTEM

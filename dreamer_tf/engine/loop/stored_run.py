@@ -11,14 +11,13 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dreamer_tf import registry
-from dreamer_tf.engine.diagnosis import Rebuilt, SmokeTest, SmokeTests
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.loop import changes, command, pools, versions
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.engine.stored_run import StoredRun
+from dreamer_tf.engine.stored_run import Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.numerics import runtime

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import events, seeds
-from dreamer_tf.engine.callbacks import Callbacks
 from dreamer_tf.engine.collector import Act, ArenaCollector, Convert
 from dreamer_tf.engine.driver import Driver, Work
 from dreamer_tf.engine.evaluation import mean_scalars, play
@@ -30,6 +29,7 @@ from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Info, Steps, Trajectory, scalars_of
 from dreamer_tf.errors import Unrecoverable
+from dreamer_tf.events import Callbacks
 from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.update.acting import Policy, PolicyRunner
 from dreamer_tf.guard.update.program import Refused

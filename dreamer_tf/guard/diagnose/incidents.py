@@ -11,7 +11,7 @@ import numpy as np
 
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, migrations, storage, trees
-from dreamer_tf.runs.migrations.max_ import INCIDENT, INCIDENT_LOG
+from dreamer_tf.runs.migrations import INCIDENT, INCIDENT_LOG
 
 _REPORT, _REPLAY, _PLOT = "report.json", "replay.npz", "norms.png"
 _NAME = re.compile(r"(\d+)-step\d+")

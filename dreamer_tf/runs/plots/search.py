@@ -13,8 +13,7 @@ from dreamer_tf import registry
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.folder import RunFolder, folder_name
-from dreamer_tf.runs.migrations import version_of
-from dreamer_tf.runs.migrations.settings import EXPERIMENT
+from dreamer_tf.runs.migrations import EXPERIMENT, version_of
 from dreamer_tf.runs.plots.logs import FILES, number, read_json
 from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.schema import Tag
