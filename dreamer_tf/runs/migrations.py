@@ -114,10 +114,11 @@ def _of_max(state: State) -> State:
 def _of_mlagents(state: State) -> State:
     if self_play := state.get("self_play"):
         self_play["counters"] = self_play.pop("marks")
-    behavior, shared = state.pop("behavior"), {"curriculum": {}, "league": {"teams": []}}
+    behavior = state.pop("behavior")
+    shared = {"curriculum": {}, "league": {"teams": []}, "game_steps": 0}
     experience = "replay" if state["config"]["trainer_type"] == "sac" else "rollouts"
     own = {"spaces": _behavior_spec(behavior), "barracuda": behavior.get("barracuda", False)}
-    return {"system": "mlagents", "run": shared | {"game_steps": 0}, experience: None} | state | own
+    return {"system": "mlagents", "run": shared, experience: None} | state | own
 
 
 def _return_window(scale: State) -> State:
