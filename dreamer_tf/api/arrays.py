@@ -22,11 +22,11 @@ def observed(
         if value is None and needed == [i] and not isinstance(observation, Mapping):
             value = observation
         if value is None and i.default is not None and leading is not None:
-            value = np.full((*leading, *i.shape), i.default)
+            value = np.full((*leading, *i.spec.shape), i.default)
         if value is None:
             keys = ", ".join(i.key for i in needed)
             raise UsageError(f"The observation lacks {i.key}. Give a dictionary with {keys}.")
-        array, own = checked(f"The observation {i.key}", value, i.shape, i.dtype, ranks)
+        array, own = checked(f"The observation {i.key}", value, i.spec.shape, i.spec.dtype, ranks)
         if leading not in (None, own):
             raise UsageError(
                 f"The observation {i.key} has the leading axes {own}, but {inputs[0].key} has "

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy.folder import FILES
-from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
+from dreamer_tf.deploy.serving import Serving, Signature, function_of
+from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 
@@ -52,7 +53,8 @@ def _in_float32(serving: Serving) -> Serving:
     def narrow(part: Any) -> Any:
         return dataclasses.replace(part, dtype=part.dtype.replace("float64", "float32"))
 
-    inputs, actions = list(map(narrow, serving.inputs)), narrow(serving.actions)
+    inputs = [dataclasses.replace(i, spec=narrow(i.spec)) for i in serving.inputs]
+    actions = narrow(serving.actions)
     return dataclasses.replace(serving, inputs=inputs, actions=actions, widest=tf.float32)
 
 
@@ -107,7 +109,7 @@ def _difference(
         given["state"] = reference.serving.policy.initial_state(2).numpy()
     floats = [name for name, spec in specs.items() if spec.dtype.is_floating]
     for spoiled in (*[None] * _STEPS, *floats):
-        given |= {name: _example(i, rng) for name, i in reference.inputs.items()}
+        given |= {name: _example(i.spec, rng) for name, i in reference.inputs.items()}
         fed = {name: values.copy() for name, values in given.items()}
         if spoiled:
             fed[spoiled].flat[0] = np.nan
@@ -125,9 +127,11 @@ def _difference(
     return None
 
 
-def _example(i: Input, rng: np.random.Generator) -> np.ndarray:
+def _example(spec: ObservationSpec, rng: np.random.Generator) -> np.ndarray:
     """Two observations that the environment could have given."""
-    shape = (2, *i.shape)
-    if i.categories:
-        return np.stack([rng.choice(c, 2) for c in i.categories], 1).reshape(shape).astype(i.dtype)
-    return (rng.random(shape) * (1 if i.dtype.startswith("float") else 127)).astype(i.dtype)
+    values: np.ndarray
+    if spec.counts:
+        values = spec.starts + np.stack([rng.choice(count, 2) for count in spec.counts], axis=1)
+    else:
+        values = rng.random((2, *spec.shape)) * (1 if spec.dtype.startswith("float") else 127)
+    return values.reshape(2, *spec.shape).astype(spec.dtype)

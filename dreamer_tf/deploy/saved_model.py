@@ -56,7 +56,8 @@ def write(
     description = {
         "version": version_of(EXPORT),
         "inputs": {
-            name: {"key": i.key, "shape": i.shape, "dtype": i.dtype} for name, i in inputs.items()
+            name: {"key": i.key, "shape": i.spec.shape, "dtype": i.spec.dtype}
+            for name, i in inputs.items()
         },
         "state_size": state_size,
         "action_size": actions.size,

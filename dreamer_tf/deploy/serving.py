@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.spec import Actions, ObservationSpec
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.checks import Checks, Site
 from dreamer_tf.guard.update.watched import reporting_to
@@ -25,26 +25,23 @@ class Input:
 
     Attributes:
         field: The policy's name for it.
-        prepare: Makes a raw batch into what the policy reads.
+        prepare: Makes a raw batch into what the policy reads. By default, `spec` does.
         is_possible: Says for each row of a raw batch whether the environment could have given it.
         default: Fills it if a caller of `predict` gives none.
-        categories: The range of each entry, if they are categories.
     """
 
     key: str
     field: str
-    shape: tuple[int, ...]
-    dtype: str
-    prepare: Callable[[tf.Tensor], tf.Tensor]
+    spec: ObservationSpec
+    prepare: Callable[[tf.Tensor], tf.Tensor] | None = None
     is_possible: Callable[[tf.Tensor], tf.Tensor] | None = None
     default: float | None = None
-    categories: tuple[range, ...] = ()
 
     def are_categories(self, raw: tf.Tensor) -> tf.Tensor:
         """Whether each row's entries are all valid categories. Another would be read as none."""
-        values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(self.categories)])
-        starts, stops = zip(*((each.start, each.stop) for each in self.categories), strict=True)
-        return tf.reduce_all((values >= starts) & (values < stops), axis=1)
+        values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(self.spec.counts)])
+        stops = np.add(self.spec.starts, self.spec.counts)
+        return tf.reduce_all((values >= self.spec.starts) & (values < stops), axis=1)
 
 
 class Dynamics(Protocol):
@@ -133,11 +130,12 @@ class Serving:
         """Prepares observations, and checks them before clipping or resizing can hide anything."""
         checks.note([tf.cast(x, tf.float32) for x in raw if x.dtype.is_floating])
         pairs = list(zip(self.inputs, raw, strict=True))
-        checks.rows += [i.are_categories(x) for i, x in pairs if i.categories]
+        checks.rows += [i.are_categories(x) for i, x in pairs if i.spec.counts]
         checks.rows += [i.is_possible(x) for i, x in pairs if i.is_possible]
-        prepared = {i.field: i.prepare(x) for i, x in pairs}
-        bounded = prepared.keys() & self.limits.keys()
-        return prepared | {k: self.limits[k](prepared[k], tf.experimental.numpy) for k in bounded}
+        xp = tf.experimental.numpy
+        given = {i.field: i.prepare(x) if i.prepare else i.spec.prepared(x, xp) for i, x in pairs}
+        bounded = given.keys() & self.limits.keys()
+        return given | {k: self.limits[k](given[k], xp) for k in bounded}
 
     def from_environment(self, values: tf.Tensor) -> tf.Tensor:
         """The inverse of `for_environment`. What no action maps to becomes NaN."""
@@ -207,7 +205,7 @@ class Signature:
     def __init__(self, serving: Serving) -> None:
         self.serving, self.inputs = serving, _named(serving)
         self.state_size = serving.policy.initial_state(1).shape[1]
-        forms = {name: (i.shape, i.dtype) for name, i in self.inputs.items()}
+        forms = {name: (i.spec.shape, i.spec.dtype) for name, i in self.inputs.items()}
         forms |= {"state": ((self.state_size,), "float32")} if self.state_size else {}
         self.specs = {
             k: tf.TensorSpec([None, *shape], dtype, k) for k, (shape, dtype) in forms.items()

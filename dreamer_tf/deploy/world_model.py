@@ -22,7 +22,8 @@ class WorldModelServing:
         if not serving.dynamics:
             raise UsageError("This agent has no world model.")
         self._serving, self._dynamics, actions = serving, serving.dynamics, serving.actions
-        self.observations = [tf.TensorSpec([None, None, *i.shape], i.dtype) for i in serving.inputs]
+        specs = (i.spec for i in serving.inputs)
+        self.observations = [tf.TensorSpec([None, None, *s.shape], s.dtype) for s in specs]
         self.actions = tf.TensorSpec([None, None, *actions.shape], actions.dtype, "actions")
         self.latents = tf.TensorSpec([None, serving.dynamics.latent_size], tf.float32, "start")
 

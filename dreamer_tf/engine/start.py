@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from dreamer_tf.envs import rendering
 from dreamer_tf.numerics import cuda, runtime
-from dreamer_tf.numerics.devices import AUTO
 
 _SMALL_PRODUCT = 256**3  # Multiplications: a layer of 256 units on a batch of 256.
 
@@ -32,7 +31,7 @@ class Workload(NamedTuple):
 class DeviceOptions:
     """What a run's settings ask of the machine. None leaves it to the rules."""
 
-    devices: str = AUTO
+    devices: str = runtime.AUTO
     precision: str | None = None
     deterministic: bool = False
     gpu_growth: bool = True

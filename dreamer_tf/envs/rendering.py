@@ -15,7 +15,7 @@ import numpy as np
 
 from dreamer_tf.envs.images import IMAGE_SIDE
 from dreamer_tf.errors import RunError, UsageError
-from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.numerics.runtime import parse_devices
 
 # dm_control binds its backend on import, and a broken one can crash or hang. So each is tried in
 # a process of its own. MuJoCo finds the EGL device of a CUDA one, but dm_control must be told.

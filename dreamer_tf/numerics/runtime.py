@@ -1,4 +1,4 @@
-"""Starts TensorFlow quietly, and chooses the device and the precision."""
+"""Chooses the device and the precision, and imports TensorFlow, quietly and only when asked."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,8 +14,11 @@ from typing import Any, NamedTuple
 from dreamer_tf import hardware
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import cuda
-from dreamer_tf.numerics.devices import AUTO, parse_devices
 
+AUTO = "auto"  # The first GPU, or else the CPU.
+# How `all` is stored. A stored `all` is the default of earlier runs, and so reads as `auto`.
+EVERY_GPU = "gpu:all"
+_ENTRY = re.compile(r"(?:/?(?:device:)?(cpu|gpu):)?([0-9]{1,2})")
 PRECISION_NAMES = {"16": "float16", "bf16": "bfloat16", "32": "float32"}
 _KERAS_POLICIES = {"16": "mixed_float16", "bf16": "mixed_bfloat16", "32": "float32"}
 # For Keras' audio datasets, plots and data frames. They take a third of the time of its import.
@@ -90,6 +94,22 @@ class _Process:
 
 
 _process = _Process()
+
+
+def parse_devices(text: str) -> tuple[str, list[int]]:
+    """Returns `auto`, `all`, `cpu` or `gpu`, and the indices that were chosen."""
+    entries = re.split(r"[\s,]+", text.lower().strip(" ,"))
+    if entries in ([AUTO], ["all"], [EVERY_GPU], ["cpu"]):
+        return entries[0].removeprefix("gpu:"), [0] * (entries == ["cpu"])
+    matches = [match for entry in entries if (match := _ENTRY.fullmatch(entry))]
+    if len(matches) < len(entries):
+        raise ValueError("it should be auto, all, cpu, or a list such as 0,1 or cpu:0,cpu:1")
+    kinds, indices = {match[1] or "gpu" for match in matches}, [int(match[2]) for match in matches]
+    if len(kinds) > 1:
+        raise ValueError("it mixes CPUs and GPUs")
+    if len(set(indices)) < len(indices):
+        raise ValueError("it names a device twice")
+    return kinds.pop(), indices
 
 
 def configure_environment() -> None:

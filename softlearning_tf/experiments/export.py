@@ -51,7 +51,7 @@ def serving(checkpoint: Checkpoint, variant: Variant, spec: Spec) -> tuple[Servi
     policy = policy_of(checkpoint, variant, spec, deterministic=False)
     options = variant.environment_params.training.kwargs
     inputs = [
-        Input(key, key, each.shape, each.dtype, functools.partial(_prepared, each, options))
+        Input(key, key, each, functools.partial(_prepared, each, options))
         for key, each in spec.observations.items()
         if key in policy.inputs
     ]

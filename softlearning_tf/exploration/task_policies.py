@@ -29,7 +29,7 @@ def serving(
 ) -> tuple[Serving, dict[str, Any]]:
     """Returns what the policy's export computes, and the values for its description."""
     policy = PlannerPolicy(_agent(config, spec, weights), config.squash_actions)
-    state = Input(STATE, STATE, (spec.state_size,), "float32", lambda x: x)
+    state = Input(STATE, STATE, spec.observations[STATE])
     details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
     return Serving(policy, [state], spec.actions, limits=bounds.limits), details
 

@@ -11,7 +11,7 @@ from dreamer_tf import consent
 from dreamer_tf.engine.options import Resuming, require_choice
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.numerics.devices import parse_devices
+from dreamer_tf.numerics.runtime import parse_devices
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.files import read_yaml

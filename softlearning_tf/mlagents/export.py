@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.replay.bounds import Limit, OutlierBounds
@@ -37,12 +37,11 @@ def policy_from(state: Mapping[str, Any]) -> Policy:
 def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
     policy = policy_from(state)
     spec = policy.spec
-    inputs = [Input(k, k, x.shape, x.dtype, lambda x: x) for k, x in spec.observations.items()]
+    inputs = [Input(k, k, x) for k, x in spec.observations.items()]
     if branches := spec.actions.counts:
         allows = functools.partial(_allows_an_action, branches)
-        inputs.append(
-            Input(MASKS, MASKS, (sum(branches),), "float32", lambda x: x, allows, default=1)
-        )
+        masks = ObservationSpec("numbers", (sum(branches),))
+        inputs.append(Input(MASKS, MASKS, masks, is_possible=allows, default=1))
     details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
     limits = OutlierBounds.from_state(state["bounds"]).limits
     return Serving(policy, inputs, spec.actions, limits=limits), details

@@ -139,7 +139,7 @@ def test_weights_that_are_not_finite_never_replace_an_export(folder, tmp_path):
     method = DreamerMethod(DreamerConfig(**LEGACY_FLAGS["plain"]), spaces)
     bias = method.agent.encoder.weights[-1]
     bias.assign(np.full(bias.shape, np.nan))
-    image = Input("image", "image", (64, 64, 3), "uint8", lambda raw: raw)
+    image = Input("image", "image", spaces.observations["image"])
     before = files_of(tmp_path)
     with pytest.raises(NumericalFault, match=r"encoder/.*bias"):
         saved_model.write(Serving(method.sampling_policy, [image], spaces.actions), target, {})

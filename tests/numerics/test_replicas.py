@@ -9,7 +9,6 @@ from dreamer_tf.errors import RunError, UsageError
 from dreamer_tf.guard.update.checks import Checks
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics import replicas, runtime
-from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.numerics.noise import Noise
 
 
@@ -24,13 +23,13 @@ from dreamer_tf.numerics.noise import Noise
     ],
 )
 def test_spellings_of_devices(text, expected):
-    assert parse_devices(text) == expected
+    assert runtime.parse_devices(text) == expected
 
 
 @pytest.mark.parametrize("text", ["", "tpu:0", "0,0", "cpu:0,1", "-1", "all,0"])
 def test_devices_that_cannot_work(text):
     with pytest.raises(ValueError, match=r"^it "):
-        parse_devices(text)
+        runtime.parse_devices(text)
 
 
 def test_a_missing_gpu_is_named():
@@ -71,7 +70,7 @@ def test_masked_entries_do_not_count_even_if_nan():
 )
 def test_only_an_all_that_was_asked_for_outlasts_a_resume(stored, given, kind):
     config = command.resumed_config({"devices": stored}, given)
-    assert parse_devices(command.resumed_config(config.stored(), {}).devices)[0] == kind
+    assert runtime.parse_devices(command.resumed_config(config.stored(), {}).devices)[0] == kind
 
 
 def test_a_scan_is_unrolled_only_in_stretches():

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, Video
 from dreamer_tf.envs.images import viewable
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.replay.episode_files import Episode, episode_of, field
 from dreamer_tf.runs import video
@@ -98,8 +97,9 @@ def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
 
     serving, _ = player.serving()
     # Episodes hold observations and actions as the networks take them.
-    inputs = [dataclasses.replace(i, prepare=tf.identity, categories=()) for i in serving.inputs]
-    vectors = Actions.from_gym(Box(-1, 1, (serving.actions.size,)))
+    plain = ((i, ObservationSpec("numbers", i.spec.prepared_shape)) for i in serving.inputs)
+    inputs = [dataclasses.replace(i, spec=spec, prepare=tf.identity) for i, spec in plain]
+    vectors = Actions.from_sizes(serving.actions.size)
     model = WorldModelServing(dataclasses.replace(serving, inputs=inputs, actions=vectors))
     actions = tf.constant(windows["action"])
     seen = [tf.constant(windows[i.field][:, :context]) for i in inputs]

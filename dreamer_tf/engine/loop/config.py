@@ -12,7 +12,7 @@ from dreamer_tf.engine.start import DeviceOptions, Workload
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.numerics.devices import AUTO, EVERY_GPU, parse_devices
+from dreamer_tf.numerics.runtime import AUTO, EVERY_GPU, parse_devices
 from dreamer_tf.replay.datasets.sources import MINARI
 from dreamer_tf.settings.schema import (
     Amount,

@@ -1,12 +1,10 @@
 """A saved agent at work, in float32: playing episodes, or served as an export."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dreamer_tf import signals
 from dreamer_tf.deploy.serving import Deterministic, Input, Serving
@@ -89,19 +87,7 @@ class Player:
 
     def serving(self) -> tuple[Serving, dict[str, Any]]:
         """Returns what an export computes, and the details for its description."""
-        inputs = [
-            Input(
-                key,
-                field(key),
-                sensor.shape,
-                sensor.dtype,
-                functools.partial(sensor.prepared, xp=tf.experimental.numpy),
-                categories=tuple(
-                    range(a, a + n) for a, n in zip(sensor.starts, sensor.counts, strict=True)
-                ),
-            )
-            for key, sensor in self.spaces.observations.items()
-        ]
+        inputs = [Input(key, field(key), each) for key, each in self.spaces.observations.items()]
         config, method = self.config, self.method
         details = {
             "action_repeat": config.action_repeat,

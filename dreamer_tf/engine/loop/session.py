@@ -23,7 +23,6 @@ from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.events import Callbacks, Halted
 from dreamer_tf.numerics import runtime
-from dreamer_tf.numerics.devices import parse_devices
 from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.datasets.dataset import Dataset
@@ -93,7 +92,8 @@ class AgentSession(Session):
             Halted: A callback has stopped it, and it has saved.
         """
         config, owns_process, program = self.config, not program, program or Program()
-        task, devices = task_of(config, program.factory), len(parse_devices(config.devices)[1])
+        task = task_of(config, program.factory)
+        devices = len(runtime.parse_devices(config.devices)[1])
         if devices > config.batch_size:
             raise UsageError(f"{devices} --devices cannot share --batch_size {config.batch_size}.")
         trackers.require_installed(config.track)

@@ -21,7 +21,6 @@ from dreamer_tf.engine.stored_run import Rebuilt, SmokeTest, SmokeTests, StoredR
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.numerics import runtime
-from dreamer_tf.numerics.devices import AUTO
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Tag
 
@@ -122,7 +121,7 @@ class AgentRun(StoredRun):
     def start(self, config: LoopConfig | None = None) -> runtime.Device:
         """Starts TensorFlow on the given devices. The stored ones may be another machine's."""
         options = (config or self.config).device_options
-        devices = options.devices if "devices" in self._chosen else AUTO
+        devices = options.devices if "devices" in self._chosen else runtime.AUTO
         return dataclasses.replace(options, devices=devices).start()
 
     @staticmethod

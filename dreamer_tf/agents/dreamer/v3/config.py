@@ -10,15 +10,7 @@ from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.images import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.settings.schema import (
-    Amount,
-    Count,
-    Positive,
-    Precision,
-    Share,
-    Size,
-    Tag,
-)
+from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, Tag
 
 IMAGE_BLOCKS = 8  # Of the decoder's first map, whatever `blocks` is.
 IMAGE_STRIDE = 16  # Four halvings.
