@@ -8,11 +8,13 @@ import tensorflow as tf
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.migrations import sac
 from softlearning_tf import cli
 from softlearning_tf.algorithms.method import SoftMethod
 from softlearning_tf.experiments.export import original_weights
+from softlearning_tf.experiments.system import TrialRun
 from softlearning_tf.experiments.variant import Variant
-from tests.softlearning.support import CONFIG, LEGACY, params, table, train
+from tests.softlearning.support import CONFIG, LEGACY, make_batch, params, table, train
 
 CHECKPOINT = LEGACY / "checkpoint_4"
 DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
@@ -93,3 +95,18 @@ def test_the_originals_critics_and_temperature_are_taken_too(tmp_path):
     assert weights["temperature/alpha/log"] == -2
     for module in ("Q_1", "Q_1_target"):
         assert (weights[f"{module}/hout/kernel"] == 2 / 64).all()
+
+
+def test_a_trials_incident_of_version_1_rebuilds_an_agent_that_takes_its_batch():
+    variant = params(LEGACY)
+    variant["run_params"]["run_eagerly"] = True
+    shapes = {"angle": [3], "speed": [2]}
+    spaces = {"shapes": shapes, "dtypes": dict.fromkeys(shapes, "float32"), "action_size": 2}
+    old_names = {"action": "actions", "reward": "rewards", "is_terminal": "terminals"}
+    batch = {old_names.get(k, k): x for k, x in make_batch().items() if k != "discounts"}
+    recipe = {"agent": "softlearning", "variant": variant, "spaces": spaces}
+
+    incident = sac.incident_2({"recipe": recipe, "inputs": {"batch": batch}})
+
+    assert incident["inputs"]["batch"]["discounts"].tolist() == [np.float32(0.99)] * 6
+    assert TrialRun.rebuild(incident).learner.update(incident["inputs"]["batch"])["Q_loss"] > 0
