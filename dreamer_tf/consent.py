@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from dreamer_tf.envs import registry
+from dreamer_tf.envs import simulators
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.migrations import CONSENT
@@ -52,7 +52,7 @@ class Code:
         kind, _, name = task.partition("_")
         module, _, identifier = name.rpartition(":")
         if kind == "gym":
-            return cls(settings, module, not module and registry.is_built_in(identifier))
+            return cls(settings, module, not module and simulators.is_built_in(identifier))
         if kind == "py":
             return cls(settings, module)
         return cls(settings, is_built_in=True)
@@ -68,7 +68,7 @@ class Code:
         The name that a user gave to a module of their own may also be that of a stranger's file in
         the current folder.
         """
-        place = registry.find_module(self.module)
+        place = simulators.find_module(self.module)
         if not place or {"site-packages", "dist-packages"} & set(Path(place).parts):
             return None
         return os.path.realpath(place)

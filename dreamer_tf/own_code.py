@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent
-from dreamer_tf.envs import registry
+from dreamer_tf.envs import simulators
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.registry import entry_point
 
@@ -63,7 +63,7 @@ def load(setting: str, name: str) -> Callable[..., Any]:
             f"The {setting} {name} was part of the program that trained with it. Give it to "
             f"dreamer_tf.Agent again, or name one in a module with --{setting}."
         )
-    module = sys.modules["__main__"] if is_main else registry.import_module(module_name)
+    module = sys.modules["__main__"] if is_main else simulators.import_module(module_name)
     if not callable(thing := getattr(module, attribute, None)):
         hint = suggestion(attribute, vars(module))
         raise UsageError(f"{module_name} has no class or function {attribute}.{hint}")

@@ -1,14 +1,23 @@
-"""Turns a task's name into a function that opens its bare simulator, in this process or another."""
+"""Finds a task's bare simulator, also in Gymnasium's registry or a user's module, and opens it."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+import importlib
+import importlib.machinery
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.envs import registration
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from dreamer_tf.envs import registry, rendering
-from dreamer_tf.envs.adapters import atari, foreign
+from dreamer_tf.envs import rendering
+from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import View
 from dreamer_tf.envs.spec import leaves
@@ -20,6 +29,7 @@ Simulator = Callable[..., Env]  # Takes the environment's options as keywords.
 
 PREFIXES = ("dmc_", "atari_", "gym_", "py_")
 _KINDS = "dmc_<domain>_<task>, atari_<game>, gym_<id> or py_<module>:<function>"
+_MOST_NOOPS = 30
 
 
 def find_simulator(
@@ -43,12 +53,12 @@ def find_simulator(
     if kind == "dmc":
         return functools.partial(_open_suite, suite_names(task, view), seed % 2**32, view)
     if kind == "gym":
-        registry.entry_point(registry.registered_id(name), renders=view.mode == "rgb_array")
+        _creator(registered_id(name), renders=view.mode == "rgb_array")
         return functools.partial(_open_registered, name, view, limit)
     if kind == "atari":
-        atari.check_name(name)
+        _require_game(task)
         return functools.partial(_open_atari, name, view)
-    hint = f" Did you mean gym_{task}?" if task in registry.usable_ids() else ""
+    hint = f" Did you mean gym_{task}?" if task in usable_ids() else ""
     raise UsageError(f"Unknown task {task}.{hint} Tasks are named {_KINDS}.")
 
 
@@ -75,16 +85,53 @@ def _open_suite(names: tuple[str, str], seed: int, view: View, /, **options: Any
     return foreign.DeepMindEnv(env, view._replace(camera=2) if is_followed else view)
 
 
-def _open_atari(game: str, view: View, /, **options: Any) -> Env:
-    return rendering.with_view(atari.load(game, options), view)
+def _require_game(task: str) -> None:
+    try:
+        from ale_py import roms
+    except ModuleNotFoundError:
+        raise UsageError(
+            "Atari needs the extra atari: run pip install '.[atari]' in the checkout."
+        ) from None
+    if task not in (known := [f"atari_{name}" for name in roms.get_all_rom_ids()]):
+        raise UsageError(f"Unknown task {task}.{suggestion(task, known)}")
 
 
-def _open_registered(name: str, view: View, limit: int | None, /, **options: Any) -> Env:
-    identifier = registry.registered_id(name)
-    env = registry.make(identifier, {"max_episode_steps": limit, **options}, view.mode)
-    has_size = bool({"width", "height"} & options.keys())
-    gives_image = any(is_image(space) for _, space in leaves(env.observation_space))
-    return rendering.with_view(env, view, resize=not (has_size or gives_image))
+def _open_atari(game: str, view: View, /, one_life: Any = True, **options: Any) -> Env:
+    """Opens a game at one frame a step, with sticky actions and the minimal action set.
+
+    Gymnasium's own preprocessing would need OpenCV, and resizes where an export could not follow.
+    """
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    usual = {"frameskip": 1, "repeat_action_probability": 0.25, "full_action_space": False}
+    env = ale_py.AtariEnv(game, **(usual | options))
+    return rendering.with_view(_AtariRules(env, bool(one_life)), view)
+
+
+class _AtariRules(gym.Wrapper[Any, Any, Any, Any]):
+    """Starts after some no-ops, may end with a life, and joins frames, as sprites flicker."""
+
+    def __init__(self, env: Env, one_life: bool) -> None:
+        super().__init__(env)
+        self._one_life = one_life
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._frame, info = self.env.reset(**options)
+        self._lives = info["lives"]
+        for _ in range(self.np_random.integers(1, _MOST_NOOPS + 1)):
+            observation, _, ended, _, info = self.step(0)
+            if ended:
+                return self.reset()
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        before, lives = self._frame, self._lives
+        self._frame, reward, terminated, truncated, info = self.env.step(action)
+        self._lives = info["lives"]
+        observation = np.maximum(before, self._frame) if before.ndim > 1 else self._frame
+        terminated |= self._one_life and self._lives < lives
+        return observation, float(reward), terminated, truncated, {}
 
 
 def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) -> Env:
@@ -101,16 +148,148 @@ def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) ->
 
 def _function(name: str) -> Factory:
     """Imports `module:function`."""
-    module_name, _, attribute = name.rpartition(":")
-    if not module_name:
+    typed, _, attribute = name.rpartition(":")
+    if not typed:
         raise UsageError(f"Write py_{name} as py_<module>:<function>.")
-    if module_name == "__main__" or not attribute.isidentifier():
+    if typed == "__main__" or not attribute.isidentifier():
         raise UsageError(
             f"py_{name} was a function of the program that trained on it. Give that function to "
             "dreamer_tf.Agent as make_env, or name one in a module with --task."
         )
-    module = registry.import_module(module_name)
+    module = import_module(typed)
     if not callable(factory := getattr(module, attribute, None)):
         hint = suggestion(attribute, vars(module))
-        raise UsageError(f"{module_name} has no function {attribute}.{hint}")
+        raise UsageError(f"{typed} has no function {attribute}.{hint}")
     return factory
+
+
+def module_name(typed: str) -> str:
+    """The dotted name of a module that may have been typed as a relative path."""
+    return typed.removesuffix(".py").strip("./").replace("/", ".") or "_"
+
+
+def find_module(name: str) -> str | None:
+    """Where the top-level package of that module lies, if anywhere. Imports nothing."""
+    top = module_name(name).partition(".")[0]
+    spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
+    if spec is None:
+        return None
+    return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
+
+
+def import_module(name: str) -> types.ModuleType:
+    """Imports a user's module, from the current folder too."""
+    rendering.offer_backend()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(module_name(name))
+    except ModuleNotFoundError as error:
+        raise UsageError(f"Cannot import {name} from {os.getcwd()}: {error}.") from None
+
+
+def usable_ids() -> list[str]:
+    """The registered ids, without retired MuJoCo versions, whose entry points only raise."""
+    return [
+        name
+        for name, spec in gym.registry.items()
+        if not getattr(spec.entry_point, "__name__", "").startswith("_raise")
+    ]
+
+
+def installed_id(asked: str) -> str:
+    """The id that was asked for, or the newest version if it is retired or has none."""
+    usable = usable_ids()
+    if asked in usable:
+        return asked
+    name, versioned, old = asked.rpartition("-v")
+    if not (versioned and old.isdecimal()):
+        name, old = asked, "-1"
+    versions = {gym.registry[id].version or 0: id for id in usable if id.startswith(f"{name}-v")}
+    if versions and int(old) < max(versions):
+        return versions[max(versions)]
+    raise UsageError(f"Unknown environment {asked}.{suggestion(asked, usable)}")
+
+
+def registered_id(name: str) -> str:
+    """The installed id for `id`, or for `module:id` once that module has been imported."""
+    module, _, identifier = name.rpartition(":")
+    if module:
+        import_module(module)
+    return installed_id(identifier)
+
+
+def is_built_in(asked: str) -> bool:
+    """Whether Gymnasium itself, and no other module, has registered that id or its stand-in."""
+    try:
+        source = gym.registry[installed_id(asked)].entry_point
+    except UsageError:
+        return True  # Opening it runs nothing, and says that it is unknown.
+    return isinstance(source, str) and source.startswith("gymnasium.envs.")
+
+
+def _open_registered(name: str, view: View, limit: int | None, /, **options: Any) -> Env:
+    identifier = registered_id(name)
+    env = _make(identifier, {"max_episode_steps": limit, **options}, view.mode)
+    has_size = bool({"width", "height"} & options.keys())
+    gives_image = any(is_image(space) for _, space in leaves(env.observation_space))
+    return rendering.with_view(env, view, resize=not (has_size or gives_image))
+
+
+def _creator(identifier: str, renders: bool) -> Any:
+    """Imports an id's class or function. Unless it `renders`, Gymnasium's own load no OpenGL."""
+    source = gym.spec(identifier).entry_point
+    draws = renders or not is_built_in(identifier)
+    if draws:
+        rendering.offer_backend()
+    with (
+        plain_refusals(identifier),
+        contextlib.nullcontext() if draws else rendering.switched_off(),
+    ):
+        return registration.load_env_creator(source) if isinstance(source, str) else source
+
+
+def _make(identifier: str, options: Mapping[str, Any], render_mode: str | None) -> Env:
+    """`gym.make` for any form of the Gym interface, with `render_mode` if the class takes it."""
+    creator = _creator(identifier, renders=render_mode == "rgb_array")
+    if mujoco := sys.modules.get("mujoco"):
+        mujoco.set_mju_user_warning(_warn_for_mujoco)
+    adapted: Any = functools.partial(_adapted, creator, identifier)
+    if isinstance(metadata := getattr(creator, "metadata", None), dict):
+        adapted.metadata = metadata
+        if "rgb_array" not in metadata.get("render_modes", ()) and render_mode == "rgb_array":
+            render_mode = None
+    # The checker would only repeat, as warnings, what the guard reports.
+    spec = dataclasses.replace(gym.spec(identifier), entry_point=adapted, disable_env_checker=True)
+    if render_mode:
+        try:
+            return gym.make(spec, **{"render_mode": render_mode, **options})
+        except TypeError as error:
+            if "argument 'render_mode'" not in str(error):
+                raise
+    return gym.make(spec, **options)
+
+
+def _adapted(creator: Any, identifier: str, /, **options: Any) -> Env:
+    return foreign.AnyGym(creator(**options), identifier)
+
+
+@contextlib.contextmanager
+def plain_refusals(name: str) -> Iterator[None]:
+    """Turns a wrong keyword or a missing package into a `UsageError` while `name` opens."""
+    try:
+        yield
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        reason = str(error).partition(" was raised from")[0]
+        raise UsageError(f"{name} refuses one of its kwargs: {reason}.") from None
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"Cannot open {name}: {error}") from None
+
+
+def _warn_for_mujoco(text: str) -> None:
+    """Prints a warning of MuJoCo, which would write a log file, unless it is on a deprecation."""
+    if "is deprecated" not in text:
+        print(f"Warning: MuJoCo: {text}", file=sys.stderr)

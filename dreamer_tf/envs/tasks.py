@@ -11,11 +11,11 @@ from typing import Any
 import gymnasium as gym
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import registry, rendering, wrappers
+from dreamer_tf.envs import rendering, simulators, wrappers
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.images import IMAGE_SIDE, is_image
-from dreamer_tf.envs.simulators import Env, Simulator, find_simulator
+from dreamer_tf.envs.simulators import Env, Simulator
 from dreamer_tf.envs.simulators import Factory as Factory
 from dreamer_tf.envs.spec import require_simple_actions
 from dreamer_tf.errors import UsageError
@@ -87,7 +87,7 @@ class Task:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
         copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
         wrappers.seed_globals(seeds.integer(self.seed, "copy", copy) if copy else self.seed)
-        with registry.plain_refusals(self.name):
+        with simulators.plain_refusals(self.name):
             bare = _SeparateCopy(self.simulator(**self.options), self.name)
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
@@ -137,10 +137,10 @@ def find_task(
     mode, is_draft = "rgb_array" if renders else None, config.render_quality == "draft"
     view = rendering.View(mode, side, side, camera, is_draft=is_draft)
     limit = None if config.keep_shorter_limit else config.time_limit
-    simulator = find_simulator(config.task, seed, view, limit, factory)
+    simulator = simulators.find_simulator(config.task, seed, view, limit, factory)
     if config.task.startswith("gym_") and not factory:
         name = config.task.removeprefix("gym_")
-        if (identifier := registry.registered_id(name)) != name.rpartition(":")[2]:
+        if (identifier := simulators.registered_id(name)) != name.rpartition(":")[2]:
             print(f"{name} is not in this Gymnasium, so {identifier} takes its place.")
     may_draw = renders or ":" in config.task  # A user's module may do so unasked.
     return Task(

@@ -7,8 +7,7 @@ import tensorflow as tf
 from numpy.random import Generator
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.features import Fields, flat
-from dreamer_tf.agents.scaler import Scaler
+from dreamer_tf.agents.features import Fields, Scaler, flat
 from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.update.learner import Tensors

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from dreamer_tf.consent import Code
-from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.simulators import PREFIXES, Simulator, find_simulator, suite_names
 from dreamer_tf.errors import UsageError
 from softlearning_tf.experiments.variant import NOT_PORTED, EnvironmentConfig, not_ported
@@ -107,7 +107,7 @@ def code_of(config: EnvironmentConfig) -> Code:
         return Code(settings, is_built_in=True)
     code = Code.of_task(task_name(config), settings)
     if config.universe == "gym" and code.is_built_in:
-        return Code(settings, is_built_in=registry.is_built_in(config.domain + config.task))
+        return Code(settings, is_built_in=simulators.is_built_in(config.domain + config.task))
     return code
 
 
@@ -127,11 +127,11 @@ def _installed_task(config: EnvironmentConfig, say: Callable[[str], None] = lamb
         return task_name(config)
     module, _, identifier = task_name(config).removeprefix("gym_").rpartition(":")
     if module:
-        registry.import_module(module)
-    domain, usable = config.domain.rpartition(":")[2], registry.usable_ids()
+        simulators.import_module(module)
+    domain, usable = config.domain.rpartition(":")[2], simulators.usable_ids()
     asked = f"{domain}-{config.task}" if config.task else domain
     found = next((name for name in (asked, domain + config.task) if name in usable), None)
     if not found:
-        found = registry.installed_id(identifier)
+        found = simulators.installed_id(identifier)
         say(f"{asked} is not in this Gymnasium, so {found} takes its place.")
     return f"gym_{module}:{found}"

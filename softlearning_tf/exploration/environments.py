@@ -15,7 +15,7 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
-from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.rendering import first_frame
@@ -115,7 +115,7 @@ def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
 def _task_name(env_name: str) -> str:
     """Adds `gym_` to a Gymnasium id, even if its module's name begins like another prefix."""
     module = env_name.rpartition(":")[0]
-    is_id = env_name in gym.registry or (module and registry.find_module(module))
+    is_id = env_name in gym.registry or (module and simulators.find_module(module))
     return env_name if env_name.startswith(PREFIXES) and not is_id else f"gym_{env_name}"
 
 
@@ -126,7 +126,8 @@ def _simulator(name: str, seed: int, view: rendering.View) -> Simulator:
         if name == CHEETAH:
             return lambda **options: _Body(simulator(**options), _cheetah_state)
         return functools.partial(_open_maze, simulator) if name == ANT else simulator
-    if not (name.startswith(PREFIXES) or ":" in name or name in (usable := registry.usable_ids())):
+    usable = simulators.usable_ids()
+    if not (name.startswith(PREFIXES) or ":" in name or name in usable):
         raise UsageError(f"Unknown environment {name}.{suggestion(name, [*_BASES, *usable])}")
     return find_simulator(_task_name(name), seed, view)
 

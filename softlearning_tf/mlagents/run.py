@@ -11,9 +11,8 @@ import pydantic
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
-from dreamer_tf.envs import registry, rendering
+from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.config import Keys, Keywords, ObservationKind, TaskConfig
-from dreamer_tf.envs.simulators import find_simulator
 from dreamer_tf.envs.tasks import Task, find_task
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.config import GuardConfig
@@ -133,10 +132,10 @@ class Run:
         """The behaviour that --task is."""
         name, listed = self.options.behavior, list(self.document.behaviors)
         task = self.options.task or ""
-        find_simulator(task, self.seed, rendering.View())  # Refuses one that is unknown.
+        simulators.find_simulator(task, self.seed, rendering.View())  # Refuses one that is unknown.
         own = task.rpartition(":")[2]
         if task.startswith("gym_"):
-            own = registry.registered_id(task.removeprefix("gym_"))
+            own = simulators.registered_id(task.removeprefix("gym_"))
         if name and name not in listed and self.document.default_settings is None:
             raise UsageError(f"The YAML has no behaviour {name}.{suggestion(name, listed)}")
         if not name and listed[1:]:

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dreamer_tf.agents.features import Fields
-from dreamer_tf.agents.scaler import Scaler
+from dreamer_tf.agents.features import Fields, Scaler
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels

@@ -6,7 +6,7 @@ import os
 import sys
 import types
 
-from dreamer_tf.envs.registry import module_name
+from dreamer_tf.envs.simulators import module_name
 from dreamer_tf.errors import UsageError, suggestion
 
 _HERE = "softlearning_tf.experiments"

@@ -12,7 +12,7 @@ from dreamer_tf.agents.dreamer.agent import WorldModelAgent, lambda_returns
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.networks import Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.dreamer.v1.rssm import RSSM, Belief, State, divergence
-from dreamer_tf.agents.scaler import Scaler
+from dreamer_tf.agents.features import Scaler
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
