@@ -20,7 +20,7 @@ from tests.deploy.support import dreamer, driven, exported, files_of, logged_act
 from tests.softlearning import support as sac
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, image_spaces
 
-pytestmark = pytest.mark.eager
+pytestmark = [pytest.mark.eager, pytest.mark.slow]
 
 ROWS = 4
 
@@ -146,7 +146,6 @@ def test_weights_that_are_not_finite_never_replace_an_export(folder, tmp_path):
     assert files_of(tmp_path) == before
 
 
-@pytest.mark.slow
 def test_a_folder_of_the_original_exports_and_evaluates_given_its_flags(tmp_path, capsys):
     logdir, flags = shutil.copytree(LEGACY / "pcont", tmp_path / "run"), LEGACY_FLAGS["pcont"]
     before = files_of(logdir)
@@ -186,7 +185,6 @@ def test_softlearnings_original_exports_its_recorded_actions(tmp_path):
 
 
 @pytest.mark.exports
-@pytest.mark.slow
 def test_a_finished_softlearning_trial_has_an_export_that_acts_as_it_does(tmp_path):
     options = "--set=environment_params.training.kwargs"
     trial = sac.train(

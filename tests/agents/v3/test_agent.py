@@ -33,6 +33,7 @@ def preset(name, spaces):
     return DreamerV3(cli.read_config(["--agent=v3", f"--configs={name}"]), spaces)
 
 
+@pytest.mark.slow
 def test_the_published_sizes_and_initial_weights():
     assert preset("size1m", Spec.from_gym({"x": floats(24)}, floats(6))).optimizer.size == 640_867
     agent = preset("size12m", image_spaces(6))
@@ -110,6 +111,7 @@ def test_a_gpus_program_matches_the_reference_and_refuses_every_fault(monkeypatc
     assert refusals(injector, batch_for(spaces)) == (6 * 9 + 3 * 2) * 2
 
 
+@pytest.mark.slow
 def test_which_modules_each_loss_trains():
     class Spy:
         """Stands in for the step's `minimize`."""
