@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
-from dreamer_tf.runs import checkpoints
-from dreamer_tf.runs.migrations import sac
+from dreamer_tf.runs import checkpoints, migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.method import SoftMethod
 from softlearning_tf.experiments.export import original_weights
@@ -106,7 +105,8 @@ def test_a_trials_incident_of_version_1_rebuilds_an_agent_that_takes_its_batch()
     batch = {old_names.get(k, k): x for k, x in make_batch().items() if k != "discounts"}
     recipe = {"agent": "softlearning", "variant": variant, "spaces": spaces}
 
-    incident = sac.incident_2({"recipe": recipe, "inputs": {"batch": batch}})
+    stored = {"recipe": recipe, "inputs": {"batch": batch}, "remedy": None}
+    incident = migrations.upgraded(stored, 1, migrations.INCIDENT)
 
     assert incident["inputs"]["batch"]["discounts"].tolist() == [np.float32(0.99)] * 6
     assert TrialRun.rebuild(incident).learner.update(incident["inputs"]["batch"])["Q_loss"] > 0
