@@ -10,7 +10,7 @@ import numpy as np
 from dreamer_tf.envs.arena import USEFUL_STEPS, FaultStreaks
 from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck, flaw_in
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.envs.steps import Steps, Trajectory, grown
+from dreamer_tf.envs.steps import Steps, Trajectory, grown, has_any
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.symptoms import Symptoms
 from softlearning_tf.mlagents.games import AGENT_ID, GAME, TEAM, Game, Statistic, split_name
@@ -62,10 +62,10 @@ class Behavior:
                 ended.append(self._ids.pop(agent))
         self._free_ids += ended  # Only now, so that no id has two rows.
         ids, named = np.array(found), zip((GAME, TEAM, AGENT_ID), np.array(agents).T, strict=True)
-        times, extras = self._times[ids], ungrouped(len(ids)) | steps.extras | dict(named)
-        steps = steps.replace(id=ids, is_first=times == 0, action=self._actions[ids], extras=extras)
+        times, steps.extras = self._times[ids], ungrouped(len(ids)) | steps.extras | dict(named)
+        steps.id, steps.is_first, steps.action = ids, times == 0, self._actions[ids]
         self._waiting = steps[~steps.is_last] if ended else steps
-        if not np.count_nonzero(is_spoilt := times < 0):
+        if not has_any(is_spoilt := times < 0):
             self._times[ids] = times + 1
             return steps
         self._times[ids] = np.where(is_spoilt, times - 1, times + 1)
@@ -99,7 +99,7 @@ class Behavior:
             self._spoil(asking.id)
         actions = self._actions[ids]
         # A spoilt episode gets zeros, and in each branch the first choice that is allowed.
-        if np.count_nonzero(is_idle := self._times[ids] <= 0):
+        if has_any(is_idle := self._times[ids] <= 0):
             actions[is_idle, self.spec.actions.continuous :] = self._waiting.mask[is_idle]
         return actions
 

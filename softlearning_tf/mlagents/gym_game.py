@@ -112,10 +112,11 @@ class GymGame:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
             seen = {key: _values_of(x, steps.observation) for key, x in self._groups.items()}
         if self._renders:
-            steps = steps.replace(info=objects([steps.info[0] | {FRAME: self._pool.render(0)}]))
+            steps.info = objects([steps.info[0] | {FRAME: self._pool.render(0)}])
             self._is_sound &= not flawed_rows([*seen.values(), steps.reward])
             self._renders = not (steps.is_last[0] and self._is_sound)  # Until one is not dropped.
-        return steps.replace(observation=seen)
+        steps.observation = seen
+        return steps
 
 
 def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:

@@ -170,7 +170,7 @@ class Acting:
     It is also the guard's `Policy`, whose action is followed by what a trainer must know of it.
 
     Attributes:
-        extras: By name, the columns that follow the action in a decision.
+        extras: By name, the columns that follow the action in a decision of that `width`.
     """
 
     def __init__(
@@ -185,6 +185,7 @@ class Acting:
             widths |= {DRAWS: actions.continuous, LOG_PROBS: len(actions.low)}
         ends = zip(widths.items(), actions.size + np.cumsum([*widths.values()]), strict=True)
         self.extras = {key: slice(end - width, end) for (key, width), end in ends if width}
+        self.width = actions.size + sum(widths.values())
 
     def decide(self, steps: Steps, key: np.ndarray) -> np.ndarray:
         """Returns each row's action, followed by its `extras`.
@@ -193,8 +194,10 @@ class Acting:
             Refused: An action rests on a number that is not finite.
         """
         count, size = len(steps), 1 << (len(steps) - 1).bit_length()
-        runner, rows = self.runner_for(size), np.arange(size)
-        rows[count:] = 0
+        runner = self.runner_for(size)
+        rows: slice | np.ndarray = slice(None)
+        if count < size:
+            rows = np.arange(size) * (np.arange(size) < count)
         seen = self._bounds.apply(steps.observation) | masks_of(steps)
         if self.policy.memory_size:
             self._memories = grown(self._memories, steps.id.max() + 1)

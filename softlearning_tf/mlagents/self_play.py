@@ -138,7 +138,7 @@ class SelfPlay:
         if steps.extras[TEAM][0] != self._league.learning:
             self._counters.ghost_steps += len(steps) - 1
             return False
-        (faced := self._faced[trajectory.episode]).update(filter(None, steps.extras[OPPONENT][:-1]))
+        (faced := self._faced[trajectory.episode]).update(filter(None, steps.extras[OPPONENT][1:]))
         if faced and steps.is_terminal[-1] and mates_are_done(steps):
             [(opposing, _)] = faced.most_common(1)  # It may have been swapped since.
             if opposing is not self.rating:

@@ -14,7 +14,7 @@ from dreamer_tf.engine.driver import Work, finished
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.engine.trainer import TrainingState
 from dreamer_tf.engine.updates import run_updates
-from dreamer_tf.envs.steps import Steps, Trajectory
+from dreamer_tf.envs.steps import Steps, Trajectory, grown
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardContext
 from dreamer_tf.guard.recover.recovery import Guard
@@ -38,6 +38,7 @@ from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
 from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger
 from softlearning_tf.mlagents.values import Evaluated, ValueEstimator
 
+DECISION = "decision"  # Among the `extras` of steps: a row of `Acting.decide`.
 _LAST_RATE = 1e-10
 
 
@@ -103,8 +104,9 @@ class BehaviorTrainer(TrainingState):
         super().__init__(AGENT, {"": self.guard}, arena, bounds=bounds)
         self.demos = Demonstrations(config, self.spec, seed)
         self.collector = Collector(
-            self.act, self.recover, forget=self._forget, horizon=config.time_horizon
+            self.act, self.recover, self._with_latest, self._forget, config.time_horizon
         )
+        self._latest: Arrays = {DECISION: np.zeros((0, self._acting.width), "f")}  # By id.
         self._has_dropped_one = False
 
         def new_ghost() -> Acting:
@@ -113,6 +115,7 @@ class BehaviorTrainer(TrainingState):
 
         self.self_play = None
         if settings := config.self_play:
+            self._latest[OPPONENT] = np.zeros(0, object)
             self.parts["self_play"] = self.self_play = SelfPlay(
                 name, settings, shared.league, self._acting, new_ghost, lambda: self.step, seed
             )
@@ -158,14 +161,13 @@ class BehaviorTrainer(TrainingState):
         self.guard.start()
 
     def act(self, steps: Steps) -> np.ndarray:
-        """Returns the actions, and has the collector keep what else is known of each decision."""
+        """Returns the actions, and keeps what else is known of each decision."""
         self.counters.decisions += 1
-        key, extras = seeds.key(self.seed, "action", self.counters.decisions), {}
+        key = seeds.key(self.seed, "action", self.counters.decisions)
         if self.self_play:
-            extras[OPPONENT] = np.full(len(steps), self._shared.league.opposing())
+            self._latest[OPPONENT][steps.id] = self._shared.league.opposing()
         decisions = (self.self_play or self._acting).decide(steps, key)
-        extras |= {name: decisions[:, columns] for name, columns in self._acting.extras.items()}
-        self.collector.note(steps.id, extras)
+        self._latest[DECISION][steps.id] = decisions
         return decisions[:, : self.spec.actions.size]
 
     def take(self, trajectory: Trajectory) -> None:
@@ -305,6 +307,13 @@ class BehaviorTrainer(TrainingState):
     def after_checkpoint(self, final: bool) -> None:
         """Follows a scheduled checkpoint, or the `final` one of a complete run."""
 
+    def _with_latest(self, steps: Steps) -> Steps:
+        """Adds to each row what is known of the decision that led to it."""
+        size = max(steps.id.tolist()) + 1
+        self._latest = {key: grown(table, size) for key, table in self._latest.items()}
+        steps.extras |= {key: table[steps.id] for key, table in self._latest.items()}
+        return steps
+
     def _learn_from(self, trajectory: Trajectory) -> None:
         steps, learns = trajectory.steps, self.is_training
         self.counters.step += len(steps) - 1
@@ -326,7 +335,7 @@ class BehaviorTrainer(TrainingState):
         if self._has_dropped_one:
             self._has_dropped_one = False
             self.guard.end_streak()
-        extras = {name: steps.extras[name][:-1] for name in self._acting.extras}
+        extras = {key: steps.extras[DECISION][1:, at] for key, at in self._acting.extras.items()}
         if learns:
             self.add(evaluated, extras)
         self.log.add(trajectory, evaluated, float(extras[ENTROPIES].mean()))

@@ -130,7 +130,7 @@ def played(trainer, steps, id=0, team=0, goes_on=False, seen=None, **last):
     """
     spec, collector, rng = trainer.spec, trainer.collector, np.random.default_rng(0)
     seen = seen or [observations_for(spec, rng) for _ in range(steps + 1)]
-    collector._horizon = steps
+    collector._horizon = steps  # An episode that goes on must have had as many.
     if goes_on:
         collector._waiting = [row(spec, seen[0], id, team)]
     else:

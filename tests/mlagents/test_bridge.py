@@ -10,11 +10,14 @@ import pytest
 from learning_mlagents import free_port, write_player
 
 from dreamer_tf.engine.collector import Collector
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
-from softlearning_tf.mlagents.arena import GameArena
+from softlearning_tf.mlagents.arena import Behavior, GameArena
 from softlearning_tf.mlagents.config import Document
+from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.unity import connection
 from softlearning_tf.mlagents.unity.player import Player, onnx_warning, uses_barracuda
+from tests.mlagents.support import described
 
 
 class Scripted:
@@ -122,6 +125,21 @@ def test_a_player_that_dies_costs_only_its_open_episodes(tmp_path):
     assert [part.length for part in controller.taken if part.steps.is_last[-1]] == [20]
     for trajectory in controller.taken:
         assert_follows(trajectory)
+
+
+def test_an_agent_that_asks_twice_in_one_step_is_refused(tmp_path, monkeypatch):
+    read = Player._steps_of
+    monkeypatch.setattr(Player, "_steps_of", lambda p, name, infos: read(p, name, [*infos] * 2))
+    with start(tmp_path, "--agents 1") as player, pytest.raises(UsageError, match="two actions"):
+        play([player], 1)
+
+
+def test_an_image_that_is_not_finite_leaves_the_others_bytes():
+    behavior, flaws = Behavior(described([sensor((2, 2, 1), "uint8")], 1, ()), False), {0: []}
+    behavior.teams[0], images = "A", np.float32([np.nan, 7]).repeat(4).reshape(2, 2, 2, 1)
+    steps = behavior.check(behavior.read([(0, 0, "A", Steps.of([4, 5], {"0": images}))]), flaws)
+    assert (steps.is_lost.tolist(), flaws[0][0][:2]) == ([True, False], ("agent 4 of A", 0))
+    assert (steps.observation["0"].dtype, steps.observation["0"][1].max()) == (np.uint8, 7)
 
 
 def test_a_second_launch_leaves_alone_the_script_that_the_first_is_reading(tmp_path):

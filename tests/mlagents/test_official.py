@@ -11,6 +11,7 @@ from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD, Groups
 from softlearning_tf.mlagents.policy import SPAN
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut
+from softlearning_tf.mlagents.trainer import DECISION
 from tests.data.mlagents import cases
 from tests.mlagents.support import described, flat_action, row, trainer_for
 from tests.support import ROOT, ConstantNoise, relative_error
@@ -21,26 +22,23 @@ TOLERANCE = 1e-5
 def trajectories(case, trainer):
     """Mates come from `Groups`, which gets each step's reports as one message."""
     kind, ending, spec = case["settings"]["trainer_type"], case["ending"], trainer.spec
-    groups, ids, decided = Groups(), {}, []
+    groups, ids = Groups(), {}
 
     def decision(who, time):
         draws, choices, log_probs, _, memory = cases.decision(who, time, case["actions"])
         action = flat_action(spec, draws if kind == "sac" else draws / SPAN, choices)
-        return action, {
-            "entropies": [0],
-            "memories": memory[:6],
-            "draws": draws,
-            "log_probs": log_probs,
-        }
+        noted = [0], memory[: trainer.agent.policy.memory_size], draws, log_probs
+        return action, np.hstack([action, *noted[: 2 if kind == "sac" else 4]], dtype="f")
 
     def report(who, time, done=False):
         own, group = map(float, cases.rewards(who, time - 1) if time else (0, 0))
+        action, decided = decision(who, max(0, time - 1))
         return row(
             spec,
             cases.observations(who, time),
             ids.setdefault(who, len(ids)),
-            extras={GROUP: kind == "poca", GROUP_REWARD: group},
-            action=decision(who, max(0, time - 1))[0],
+            extras={GROUP: kind == "poca", GROUP_REWARD: group, DECISION: decided},
+            action=action,
             reward=own + group,
             is_last=done,
             is_terminal=done and ending != "time limit",
@@ -54,12 +52,9 @@ def trajectories(case, trainer):
             groups.note(report(who, time), decision(who, time)[0][None])
         message = Steps.concatenate([report(who, time + 1, done) for who, done in members])
         rows.append(groups.with_mates(message)[-1:])
-        decided.append(decision("agent", time)[1])
         if time + 1 in np.cumsum(cases.LENGTHS):
-            steps, decided = Steps.concatenate(rows), [*decided, decided[-1]]
-            extras = {key: np.float32([each[key] for each in decided]) for key in decided[0]}
-            yield Trajectory(0, 0, steps.replace(extras=steps.extras | extras), 0.0, time + 1)
-            rows, decided = rows[-1:], []
+            yield Trajectory(0, 0, Steps.concatenate(rows), 0.0, time + 1)
+            rows = rows[-1:]
 
 
 @pytest.mark.parametrize("name", cases.CASES)
