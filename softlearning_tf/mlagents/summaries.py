@@ -14,10 +14,10 @@ from dreamer_tf.envs.steps import Trajectory
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.metrics import Means, MetricsFile
+from softlearning_tf.mlagents.agent import Evaluated
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.games import Statistic
 from softlearning_tf.mlagents.groups import GROUP_REWARD, mates_are_done
-from softlearning_tf.mlagents.values import Evaluated
 
 ELO = "Self-play/ELO"
 _REWARD, _GROUP_REWARD = "Environment/Cumulative Reward", "Environment/Group Cumulative Reward"

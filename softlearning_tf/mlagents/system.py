@@ -1,14 +1,15 @@
-"""Trains and opens the runs of ML-Agents. TensorFlow is imported only after the checks."""
+"""Trains, opens and plays the runs of ML-Agents. TensorFlow is imported only after the checks."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dreamer_tf import consent
+from dreamer_tf import consent, seeds
 from dreamer_tf.engine.evaluation import Scored, describe_returns
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions
@@ -17,7 +18,7 @@ from dreamer_tf.engine.start import DeviceOptions, Workload
 from dreamer_tf.engine.stored_run import Checkpoint, Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.images import viewable
 from dreamer_tf.envs.spec import Actions, Spec
-from dreamer_tf.envs.steps import Steps
+from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
@@ -34,6 +35,8 @@ from softlearning_tf.mlagents.unity.connection import free_port
 
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
+
+_MOST_PASSED = 1000  # Later episodes that may end while one is awaited. Some agents never end.
 
 
 def train(run: Run) -> None:
@@ -96,9 +99,8 @@ def record(run: Run, path: Path, episodes: int) -> None:
     name = name or known[0]
     path.parent.mkdir(parents=True, exist_ok=True)
     runtime.start(devices=run.options.devices)
-    from softlearning_tf.mlagents.playback import play
-
-    playback = play(run, UnityRun({"logdir": run.results.path}).checkpoints, episodes, [name])[name]
+    stored = UnityRun({"logdir": run.results.path})
+    playback = _played(run, stored.checkpoints, episodes, [name])[name]
     parts = [_sound_part(episode.steps) for episode in playback.episodes]
     demos.write(path, f"{name}?team=0", playback.spec, Steps.concatenate(parts))
     print(f"Recorded {episodes} episodes to {path}")
@@ -144,11 +146,9 @@ class UnityRun(StoredRun):
                 "--video shows what a player's agents see, and not all of them see an image."
             )
         runtime.start()
-        from softlearning_tf.mlagents.playback import play
-
         return [
             Scored(name, each.episodes, _frames(each.episodes[0].steps) if options.video else ())
-            for name, each in play(run, checkpoints, options.episodes, checkpoints).items()
+            for name, each in _played(run, checkpoints, options.episodes, checkpoints).items()
         ]
 
     def policies(self) -> list[Exportable]:
@@ -170,9 +170,8 @@ class UnityRun(StoredRun):
         recipe = incident["recipe"]
         runtime.set_precision(recipe["precision"])
         from dreamer_tf.guard.update.learner import Learner
-        from softlearning_tf.mlagents.agent import Agent
+        from softlearning_tf.mlagents.agent import Agent, ValueEstimator
         from softlearning_tf.mlagents.policy import Acting
-        from softlearning_tf.mlagents.values import ValueEstimator
 
         config = BehaviorConfig.model_validate(recipe["config"])
         agent = Agent(config, Spec.from_json(recipe["spaces"]), 0)
@@ -216,3 +215,61 @@ def _frames(steps: Steps) -> list[np.ndarray]:
         images = np.array([np.atleast_3d(info[FRAME]) for info in steps.info])
     as_bytes = images if images.dtype == np.uint8 else (255 * images.clip(0, 1)).astype(np.uint8)
     return list(viewable(as_bytes))
+
+
+class Playback:
+    """Acts for a behaviour, and keeps the first episodes to begin: the first to end are short."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint, spec: Spec, wanted: int) -> None:
+        from dreamer_tf.engine.collector import Collector
+        from softlearning_tf.mlagents.export import policy_from
+        from softlearning_tf.mlagents.policy import Acting
+
+        checkpoint.require_spec(spec)
+        policy, settings = policy_from(checkpoint.state), checkpoint.state["config"]
+        deterministic = run.options.deterministic or settings["network_settings"]["deterministic"]
+        self._acting = Acting(policy, deterministic, bounds=checkpoint.bounds())
+        self.spec, self.collector = spec, Collector(self._act)
+        self._seed, self._wanted = run.seed, wanted
+        self.episodes: list[Trajectory] = []
+        self._decisions = self._ended = 0
+
+    @property
+    def is_done(self) -> bool:
+        if len(self.episodes) < self._wanted:
+            return False
+        oldest = min(self.collector.episodes[self.collector.is_open], default=math.inf)
+        awaits = self.episodes and oldest < self.episodes[-1].episode
+        return not awaits or self._ended > _MOST_PASSED + self._wanted
+
+    def take(self, trajectory: Trajectory) -> None:
+        self._ended += 1
+        self.episodes = sorted([*self.episodes, trajectory], key=lambda x: x.episode)
+        del self.episodes[self._wanted :]
+
+    def _act(self, steps: Steps) -> np.ndarray:
+        self._decisions += 1
+        key = seeds.key(self._seed, "playback", self._decisions)
+        return self._acting.decide(steps, key)[:, : self.spec.actions.size]
+
+
+def _played(
+    run: Run, checkpoints: Mapping[str, Checkpoint], episodes: int, names: Collection[str]
+) -> dict[str, Playback]:
+    """Plays until each of `names` that the game has shown has finished so many `episodes`."""
+    console, played = Console(), dict[str, Playback]()
+
+    def actor_for(name: str) -> Playback:
+        if name not in checkpoints:
+            raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
+        if name not in played:
+            wanted = episodes * (name in names)
+            played[name] = Playback(run, checkpoints[name], arena.behaviors[name].spec, wanted)
+        return played[name]
+
+    shared = shared_state(checkpoint.state for checkpoint in checkpoints.values())
+    with run.games(console, None, 2**32, shared["curriculum"]) as games:
+        arena = GameArena(games, console.warn, run.options.max_env_faults, is_scored=True)
+        while not (played.keys() & names and all(each.is_done for each in played.values())):
+            arena.step(actor_for)
+    return {name: playback for name, playback in played.items() if name in names}

@@ -26,7 +26,7 @@ from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms.pool import Arrays
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.agent import Agent
+from softlearning_tf.mlagents.agent import Agent, Evaluated, ValueEstimator
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
 from softlearning_tf.mlagents.curriculum import Curriculum
@@ -36,7 +36,6 @@ from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, RATE, bounded
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
 from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger
-from softlearning_tf.mlagents.values import Evaluated, ValueEstimator
 
 DECISION = "decision"  # Among the `extras` of steps: a row of `Acting.decide`.
 _LAST_RATE = 1e-10

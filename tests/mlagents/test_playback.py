@@ -5,8 +5,7 @@ import shutil
 import numpy as np
 
 from softlearning_tf.mlagents.command import read_run
-from softlearning_tf.mlagents.playback import Playback
-from softlearning_tf.mlagents.system import UnityRun
+from softlearning_tf.mlagents.system import Playback, UnityRun
 from tests.mlagents.support import row
 from tests.support import ROOT
 

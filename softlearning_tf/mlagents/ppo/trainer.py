@@ -10,12 +10,12 @@ from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.runs.trees import first_non_finite
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, Arrays
+from softlearning_tf.mlagents.agent import Evaluated
 from softlearning_tf.mlagents.config import OnPolicySettings
 from softlearning_tf.mlagents.groups import with_equal_places
 from softlearning_tf.mlagents.ppo.losses import lambda_returns
 from softlearning_tf.mlagents.rows import ENTROPIES, VALID, cut
 from softlearning_tf.mlagents.trainer import BehaviorTrainer
-from softlearning_tf.mlagents.values import Evaluated
 
 _LAST_EPSILON, _LAST_BETA = 0.1, 1e-5
 

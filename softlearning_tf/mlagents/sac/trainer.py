@@ -21,10 +21,10 @@ from softlearning_tf.algorithms.pool import (
     ReplayPool,
     remove_chunks,
 )
+from softlearning_tf.mlagents.agent import Evaluated
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.rows import MEMORIES, RATE, VALID, row_bytes, sequences
 from softlearning_tf.mlagents.trainer import BehaviorTrainer
-from softlearning_tf.mlagents.values import Evaluated
 
 
 class SACTrainer(BehaviorTrainer):
