@@ -69,7 +69,7 @@ class Collector:
         if len(sound):
             sound = self._join(self._convert(sound) if self._convert else sound)
         is_due = sound.is_last
-        if self._horizon < math.inf:
+        if self._rows.most_rows > self._horizon:
             is_due = is_due | (self._rows.counts[sound.id] > self._horizon)
         if not (has_losses or has_any(is_due)):
             return sound, []

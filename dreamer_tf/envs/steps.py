@@ -143,7 +143,7 @@ class OpenEpisodes:
     def __init__(self) -> None:
         self._pending: list[tuple[np.ndarray, Mapping[Any, np.ndarray]]] = []
         self._columns: dict[Any, np.ndarray] = {}
-        self._counts = np.zeros(0, int)
+        self._counts, self._longest = np.zeros(0, int), 0
         self._places = np.zeros((0, 1), int)  # By id and time, a row of the columns.
         self._free, self._used = np.zeros(0, int), 0  # `_free[_used:]` are the unused rows.
 
@@ -154,6 +154,11 @@ class OpenEpisodes:
             self._enter(*zip(*self._pending, strict=True))
             self._pending = []
         return self._counts
+
+    @property
+    def most_rows(self) -> int:
+        """An upper bound on `counts`, for which no batch needs to enter the table."""
+        return self._longest + len(self._pending)
 
     def add(self, ids: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
         """Appends a row to the episode of each id. Every call must have the same keys."""
@@ -186,6 +191,7 @@ class OpenEpisodes:
         ids = ids[order]
         times = np.arange(len(ids)) + (self._counts - added.cumsum())[ids]
         (size, span), longest = self._places.shape, self._counts.max()
+        self._longest = int(longest)
         if len(added) > size or longest > span:
             self._places = np.pad(
                 self._places, [(0, len(added) - size), (0, longest * (longest > span))]
