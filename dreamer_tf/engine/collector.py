@@ -96,10 +96,6 @@ class Collector:
         self._waiting = []
         return waiting.id, actions
 
-    def note(self, ids: np.ndarray, extras: Mapping[str, np.ndarray]) -> None:
-        """Adds to the `extras` of the rows that are being acted on, such as log-probabilities."""
-        self._rows.amend(ids, {("extras", key): x for key, x in extras.items()})
-
     def abandon(self, ids: np.ndarray | None = None) -> None:
         """Gives up the episodes of these ids, or all."""
         ids = np.flatnonzero(self.is_open) if ids is None else ids

@@ -164,11 +164,6 @@ class OpenEpisodes:
         """Appends a row to the episode of each id. Every call must have the same keys."""
         self._pending.append((ids, columns))
 
-    def amend(self, ids: np.ndarray, columns: Mapping[Any, np.ndarray]) -> None:
-        """Sets these columns in the newest row of each id."""
-        times = self.counts[ids] - 1
-        self._write(self._places[ids, times], columns)
-
     def read(self, id: int, start: int = 0, stop: int | None = None) -> dict[Any, np.ndarray]:
         """Returns a copy of an episode's rows."""
         count = self.counts[id]

@@ -20,11 +20,10 @@ def outline(trajectories):
 
 
 def test_parts_of_an_episode_share_a_row_and_carry_the_whole_score():
-    def act(steps):
-        collector.note(steps.id, {"twice": 2 * steps.observation["x"]})
-        return steps.observation["x"][:, None]
+    def convert(steps):
+        return steps.replace(extras={"twice": 2 * steps.observation["x"]})
 
-    collector, ended = Collector(act, horizon=2), []
+    collector, ended = Collector(lambda steps: steps.id[:, None], convert=convert, horizon=2), []
     for t, x in enumerate([70, 10, 20, 30, 40, 50]):
         ended += collector.add(rows([5], [x], is_first=[5] * (t == 0), is_last=[5] * (t == 5)))[1]
         assert (collector.decide() is None) == (t == 5)
