@@ -20,9 +20,9 @@ import numpy as np
 from dreamer_tf.envs.goals import INFO
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import storage
+from dreamer_tf.runs import migrations, storage
 
-VERSION = 2  # Of the episodes, and of their index. Version 1 never has `INFO`.
+VERSION = migrations.version_of(migrations.EPISODE)
 TRANSITION_KEYS = ("action", "reward", "discount")
 
 RESERVED = (*TRANSITION_KEYS, "is_first", "is_last", "is_terminal", "valid")

@@ -247,6 +247,7 @@ def _unchanged(state: State) -> State:
 
 CHECKPOINT = [_checkpoint_2]  # Also the guard's snapshots, and the files of a replay pool.
 SETTINGS = [_unchanged, _settings_3]  # settings.json, and with it the layout and metrics.jsonl.
+EPISODE = [_unchanged]  # Episode files and their index. Version 1 never holds `info`.
 STATUS = [_unchanged]  # status.json. Version 1 also lists the rows that were set aside.
 EXPERIMENT = [_unchanged]  # experiment.json and trial.json, and with them the layout and results.
 SEARCH_TRIAL = [_search_trial_2]  # search/trial_000.json
