@@ -240,9 +240,8 @@ class Actions:
             if masks is None:
                 chosen = rng.integers(n, size=count)
             else:
-                chosen = np.where(self.branches(masks)[branch], rng.random((count, n)), -1).argmax(
-                    1
-                )
+                is_allowed = self.branches(masks)[branch]
+                chosen = np.where(is_allowed, rng.random((count, n)), -1).argmax(axis=1)
             parts.append(np.arange(n) == chosen[:, None])
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
@@ -294,9 +293,8 @@ class Actions:
         centre, radius, *_ = self._scaling
         arrays = [at(values, p.path) for p in sorted(self.parts, key=lambda part: part.column)]
         columns = np.hstack([np.reshape(array, (len(array), -1)) for array in arrays or [values]])
-        scaled, chosen = np.hsplit(
-            (columns - centre) / np.where(radius, radius, 1), [self.continuous]
-        )
+        offsets = (columns - centre) / np.where(radius, radius, 1)
+        scaled, chosen = np.hsplit(offsets, [self.continuous])
         return np.hstack([scaled.clip(-1, 1), _one_hots(chosen, self.counts)], dtype=np.float32)
 
     def scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -340,10 +338,9 @@ class Spec:
         has_mask: bool = False,
     ) -> Self:
         """Describes flat observations, sorted by key; only the images, if those are `wanted`."""
-        given = {
-            k: ObservationSpec.from_gym(k, observations[k], sides) for k in sorted(observations)
-        }
-        kept = {key: each for key, each in given.items() if each.is_image or wanted != "image"}
+        keys = sorted(observations)
+        given = ((key, ObservationSpec.from_gym(key, observations[key], sides)) for key in keys)
+        kept = {key: each for key, each in given if each.is_image or wanted != "image"}
         described = actions if isinstance(actions, Actions) else Actions.from_gym(actions)
         return cls(kept, described, has_mask)
 

@@ -56,7 +56,6 @@ class Task:
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
         obeys_masks: Whether the agent obeys `info["action_mask"]`. If not, any mask is refused.
-        takes_any_actions: Whether the agent can learn MultiBinary, Dict and Tuple actions.
     """
 
     simulator: Simulator
@@ -75,13 +74,11 @@ class Task:
     finish: Callable[[Env], Env] | None = None
     action_bounds: Bounds | None = None
     obeys_masks: bool = False
-    takes_any_actions: bool = False
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
-        return dataclasses.replace(
-            self, options=options, seed=seeds.integer(self.seed, "evaluation")
-        )
+        seed = seeds.integer(self.seed, "evaluation")
+        return dataclasses.replace(self, options=options, seed=seed)
 
     def open(self) -> Env:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
@@ -96,7 +93,7 @@ class Task:
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            env: Env = wrappers.ActionMasks(wrappers.PlainSteps(bare), self.name, self.obeys_masks)
+            env: Env = wrappers.PlainSteps(bare, self.name, self.obeys_masks)
             env = wrappers.ActionRepeat(env, self.action_repeat)
             env = wrappers.FlatObservations(env, self.observation, self.keys, self.bare_key)
             assert isinstance(env.observation_space, gym.spaces.Dict)
@@ -104,8 +101,7 @@ class Task:
                 rendering.first_frame(bare)
             actions = math.ceil((limit or DEFAULT_TIME_LIMIT) / self.action_repeat)
             env = self.finish(env) if self.finish else gym.wrappers.TimeLimit(env, actions)
-            if not self.takes_any_actions:  # After `finish`, whose own refusal says more.
-                require_simple_actions(bare.action_space)
+            require_simple_actions(bare.action_space)  # After `finish`, whose refusal says more.
             env = env if self.finish else wrappers.VectorActions(env, self.action_bounds)
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()

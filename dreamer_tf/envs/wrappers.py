@@ -34,15 +34,29 @@ def seed_globals(seed: int) -> None:
 
 
 class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
-    """Makes the reward a float, and `info` a dictionary whose `discount`, if any, is one too.
+    """Makes the reward a float, and `info` a dictionary with the `discount` and the mask, if any.
 
-    The seed of an episode also seeds the global random generators.
+    The mask comes from `info`, or else an `action_mask` observation, or else `action_masks()`. It
+    is refused unless the agent obeys it. An episode's seed also seeds the global random generators.
     """
+
+    def __init__(self, env: gym.Env[Any, Any], name: str, obeys_masks: bool) -> None:
+        super().__init__(env)
+        self._name = name
+        self._is_discrete = not isinstance(env.action_space, gym.spaces.Box)
+        self._is_obeyed = obeys_masks and self._is_discrete
+        paths = (p[: p.index(MASK) + 1] for p, _ in leaves(env.observation_space) if MASK in p)
+        self._path, self._method = next(paths, None), _method_of(env)
+        if self._path:
+            self._require_obeyed(f"the observation {MASK}", "removes that key")
+        if self._method:
+            self._require_obeyed(f"the method {_METHOD}()", f"sets {_METHOD} = None")
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             seed_globals(seed)
-        return self.env.reset(seed=seed, options=options)
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, self._with_mask(observation, info, is_last=False)
 
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -54,35 +68,9 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
                     f'The environment gave {discount} as info["discount"], which scales future '
                     "rewards and must be from 0 to 1. If it means something else, rename it."
                 )
-        return observation, _number(reward, "the reward"), terminated, truncated, info
-
-
-class ActionMasks(gym.Wrapper[Any, Any, Any, Any]):
-    """Gives the mask as `info["action_mask"]` to an agent that obeys it, and else refuses it.
-
-    The mask comes from `info`, or else an `action_mask` observation, or else `action_masks()`.
-    """
-
-    def __init__(self, env: gym.Env[Any, Any], name: str, is_obeyed: bool) -> None:
-        super().__init__(env)
-        self._name = name
-        self._is_discrete = not isinstance(env.action_space, gym.spaces.Box)
-        self._is_obeyed = is_obeyed and self._is_discrete
-        paths = (p[: p.index(MASK) + 1] for p, _ in leaves(env.observation_space) if MASK in p)
-        self._path, self._method = next(paths, None), _method_of(env)
-        if self._path:
-            self._require_obeyed(f"the observation {MASK}", "removes that key")
-        if self._method:
-            self._require_obeyed(f"the method {_METHOD}()", f"sets {_METHOD} = None")
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        return observation, self._with_mask(observation, info, is_last=False)
-
-    def step(self, action: Any) -> Step:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward = _number(reward, "the reward")
         info = self._with_mask(observation, info, terminated or truncated)
-        return observation, float(reward), terminated, truncated, info
+        return observation, reward, terminated, truncated, info
 
     def _with_mask(self, observation: Any, info: dict[str, Any], is_last: bool) -> dict[str, Any]:
         if info and info.get(MASK) is not None:
@@ -226,10 +214,8 @@ class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
         self._start = int(space.start) if isinstance(space, gym.spaces.Discrete) else None
         if bounds:
             self._actions = actions = self._actions.within(bounds)
-            low, high = (np.array(x, actions.dtype) for x in (actions.low, actions.high))
-            self.action_space = gym.spaces.Box(
-                low.reshape(actions.shape), high.reshape(actions.shape), dtype=low.dtype.type
-            )
+            sides = np.array([actions.low, actions.high], actions.dtype).reshape(2, *actions.shape)
+            self.action_space = gym.spaces.Box(sides[0, ...], sides[1, ...], dtype=sides.dtype.type)
 
     def action(self, action: np.ndarray) -> Any:
         actions = self._actions

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, at, leaves
 from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import migrations
 from tests.own_envs import floats, pixels
@@ -75,7 +76,7 @@ def test_any_vectors_become_actions_that_the_space_contains(space, scale):
     vectors = scale * np.random.default_rng(0).normal(size=(7, actions.size)).astype("f")
     assert batched.contains(actions.in_units(vectors))
 
-    with Task(lambda: Echo(space), observation=None, takes_any_actions=True).open() as env:
+    with VectorActions(Echo(space)) as env:
         env.reset()
         env.step(vectors[0])
         assert space.contains(env.unwrapped.last)

@@ -26,9 +26,8 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
     """
 
     def __init__(self, env: Any, origin: str) -> None:
-        if not all(
-            hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")
-        ):
+        needed = "observation_space", "action_space", "reset", "step"
+        if not all(hasattr(env, name) for name in needed):
             raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
         if hasattr(env, "num_envs") and not isinstance(env, gym.Env):
             raise UsageError(
@@ -88,12 +87,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
     render_mode = "rgb_array"
 
     def __init__(self, env: Any, view: View) -> None:
-        self._env, self._is_draft = env, view.is_draft
-        self._view: dict[str, Any] = {
-            "height": view.height,
-            "width": view.width,
-            "camera_id": view.camera or 0,
-        }
+        self._env, self._view = env, view
         self.metadata = {"render_modes": ["rgb_array"]}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = round(1 / env.control_timestep())
@@ -118,10 +112,11 @@ class DeepMindEnv(gym.Env[Any, Any]):
     def render(self) -> Any:
         if not hasattr(self._env, "physics"):
             return None
-        require_camera(self._view["camera_id"], self._env.physics.model.ptr)
-        if self._is_draft:  # Each time, since some tasks build a new model for each episode.
-            coarsen(self._env.physics.model.ptr)
-        return self._env.physics.render(**self._view)
+        physics, view = self._env.physics, self._view
+        require_camera(camera := view.camera or 0, physics.model.ptr)
+        if view.is_draft:  # Each time, since some tasks build a new model for each episode.
+            coarsen(physics.model.ptr)
+        return physics.render(height=view.height, width=view.width, camera_id=camera)
 
     def close(self) -> None:
         if hasattr(self._env, "physics"):

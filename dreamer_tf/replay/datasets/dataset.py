@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from typing import IO, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Self
 
 import numpy as np
 
@@ -16,12 +16,8 @@ from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
 
 _HELD_OUT = 10  # One episode in so many.
 
-
-class _Place(NamedTuple):
-    """An episode's rows in the file of its name, or with no `source` in the `_Unpacked` table."""
-
-    source: Source | None
-    rows: slice
+# An episode's rows in the file of its name, or with no source in the `_Unpacked` table.
+_Place = tuple[Source | None, slice]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,27 +41,36 @@ class Dataset:
         say: Callable[[str], None] = lambda _: None,
     ) -> Self:
         """Checks every file, one at a time, and says how the ends of episodes were read."""
-        places, ends = {}, _Ends()
+        places, real_ends, needs_done = dict[str, _Place](), 0, False
+        boundaries, notices = set[str](), dict[str, str]()
         with contextlib.closing(_Unpacked()) as unpacked:
             for source, name in files_of(sources):
                 check_stop()
                 rows = Rows(source, name, spec.observations)
                 arrays = checked(rows, spec, action_repeat)
-                ends.add(rows, arrays["discount"])
+                real_ends += sum(arrays["discount"][span.stop - 1] == 0 for span in rows.episodes)
+                if rows.recorded.is_plain:
+                    needs_done |= bool(unclear_ends(rows).any())
+                    boundaries.update(rows.boundaries)
+                    for key, notice in _surprises(rows, arrays["discount"]):
+                        notices.setdefault(key, notice)
                 if len(rows.episodes) == 1:
-                    places[name] = _Place(source, rows.episodes[0])
+                    places[name] = source, rows.episodes[0]
                     continue
                 for span in rows.episodes:
                     place = unpacked.add({key: array[span] for key, array in arrays.items()})
-                    places[f"{name}, from row {span.start}"] = _Place(None, place)
+                    places[f"{name}, from row {span.start}"] = None, place
             table = unpacked.table()
-        if any(source.done for source in sources) and not ends.needs_done:
+        if any(source.done for source in sources) and not needs_done:
             say("--dataset_done has no effect, since no file leaves open what its done means.")
-        for notice in ends.notices(len(places)):
+        if boundaries:
+            kinds = f"Real ends: {real_ends}. Time limits: {len(places) - real_ends}."
+            say(f"Episodes are marked by {', '.join(sorted(boundaries))}. {kinds}")
+        for notice in notices.values():
             say(notice)
         entries = [
-            Entry(number, name, place.rows.stop - place.rows.start)
-            for number, (name, place) in enumerate(places.items(), start=1)
+            Entry(number, name, span.stop - span.start)
+            for number, (name, (_, span)) in enumerate(places.items(), start=1)
         ]
         return cls(entries, places, table, spec, action_repeat)
 
@@ -79,11 +84,9 @@ class Dataset:
 
     def split(self) -> tuple[Self, Self]:
         """Returns the training and held-out episodes. Every tenth is held out, for any seed."""
-        parts: tuple[list[Entry], list[Entry]] = [], []
-        for entry in self.entries:
-            parts[entry.number % _HELD_OUT == 0].append(entry)
-        learnt, held_out = (dataclasses.replace(self, entries=part) for part in parts)
-        return learnt, held_out
+        learnt = [entry for entry in self.entries if entry.number % _HELD_OUT]
+        others = [entry for entry in self.entries if not entry.number % _HELD_OUT]
+        return dataclasses.replace(self, entries=learnt), dataclasses.replace(self, entries=others)
 
     def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
         source, span = self._places[entry.name]
@@ -128,28 +131,10 @@ class _Unpacked:
                 self._file.close()
 
 
-class _Ends:
-    """Collects the notices on how the files' ends and discounts were read."""
-
-    def __init__(self) -> None:
-        self.needs_done, self._real = False, 0
-        self._boundaries: set[str] = set()
-        self._notices: dict[str, str] = {}
-
-    def add(self, rows: Rows, discounts: np.ndarray) -> None:
-        self._real += sum(discounts[span.stop - 1] == 0 for span in rows.episodes)
-        if not rows.recorded.is_plain:
-            return
-        self.needs_done |= bool(unclear_ends(rows).any())
-        self._boundaries.update(rows.boundaries)
-        for key in filter(is_boundary, rows.recorded.arrays):
-            if key not in (*rows.boundaries, *RESERVED):
-                self._notices[key] = f"{key} is an observation, so it splits no file and ends none."
-        if (fractions := discounts[discounts % 1 != 0]).size:
-            notice = f"{rows.name} has a discount of {fractions[0]:g}, which multiplies --discount."
-            self._notices.setdefault("discount", notice)
-
-    def notices(self, episodes: int) -> list[str]:
-        read = f"Episodes are marked by {', '.join(sorted(self._boundaries))}."
-        kinds = f"Real ends: {self._real}. Time limits: {episodes - self._real}."
-        return [f"{read} {kinds}"] * bool(self._boundaries) + list(self._notices.values())
+def _surprises(rows: Rows, discounts: np.ndarray) -> Iterator[tuple[str, str]]:
+    """Yields each key of a plain file that is read otherwise than one may expect, with a notice."""
+    for key in filter(is_boundary, rows.recorded.arrays):
+        if key not in (*rows.boundaries, *RESERVED):
+            yield key, f"{key} is an observation, so it splits no file and ends none."
+    for value in discounts[discounts % 1 != 0][:1]:
+        yield "discount", f"{rows.name} has a discount of {value:g}, which multiplies --discount."

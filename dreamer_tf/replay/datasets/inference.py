@@ -48,7 +48,8 @@ def inferred(
         found = {
             key: ObservationSpec.from_gym(key, _space_of(rows.arrays[field(key)])) for key in keys
         }
-        actions = _actions_in(rows, sources, keys, bool(config.action_bounds), say)
+        unbounded = Actions.from_gym(Box(-np.inf, np.inf, rows.arrays["action"].shape[1:]))
+        actions = unbounded if config.action_bounds else _actions_in(sources, rows, keys, say)
     found = _wanted(found, config, name, say)
     actions = actions.within(config.action_bounds) if config.action_bounds else actions
 
@@ -90,10 +91,7 @@ def _space_of(rows: np.ndarray) -> Box:
 
 
 def _wanted(
-    found: Mapping[str, ObservationSpec],
-    config: TaskConfig,
-    name: str,
-    say: Callable[[str], None],
+    found: Mapping[str, ObservationSpec], config: TaskConfig, name: str, say: Callable[[str], None]
 ) -> dict[str, ObservationSpec]:
     """The observations that `--observation` asks for, with images at the agent's size."""
     wanted = config.wanted_observation
@@ -113,16 +111,10 @@ def _wanted(
 
 
 def _actions_in(
-    first: Rows,
-    sources: Sequence[Source],
-    keys: Sequence[str],
-    is_bounded: bool,
-    say: Callable[[str], None],
+    sources: Sequence[Source], first: Rows, keys: Sequence[str], say: Callable[[str], None]
 ) -> Actions:
-    """The range of all recorded actions. Whole numbers are choices, unless the user gave bounds."""
+    """The range of all recorded actions, in the shape of the `first`. Whole numbers are choices."""
     shape = first.arrays["action"].shape[1:]
-    if is_bounded:
-        return Actions.from_gym(Box(-np.inf, np.inf, shape))
     taken, row_numbers = [], {}
     for source, name in files_of(sources):
         if (rows := Rows(source, name, keys, reads_keys=False)).recorded.is_stored:
@@ -136,18 +128,15 @@ def _actions_in(
     _check_far_actions(actions.reshape(len(actions), -1), row_numbers, say)
     low, high = actions.min(axis=0), actions.max(axis=0)
     if any(part.dtype.kind == "f" for part in taken):
-        return Actions.from_gym(
-            Box(np.asarray(low, np.float32), np.asarray(high, np.float32), shape)
-        )
+        low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
+        return Actions.from_gym(Box(low, high, shape))
     start = np.minimum(low.astype(int), 0)
     if (counts := high.astype(int) - start + 1).max() > _MOST_CHOICES:
         raise UsageError(
             f"The actions of {first.name} are whole numbers, but too many to be choices. If they "
             "are amounts, give --action_bounds."
         )
-    return Actions.from_gym(
-        MultiDiscrete(counts, start=start) if shape else Discrete(counts, start=start)
-    )
+    return Actions.from_gym((MultiDiscrete if shape else Discrete)(counts, start=start))
 
 
 def _check_far_actions(

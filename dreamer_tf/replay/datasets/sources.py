@@ -57,9 +57,7 @@ class Source(Protocol):
     def read(self, name: str, keys: Collection[str]) -> Recorded: ...
 
 
-def open_source(
-    name: str, done: str | None = None, say: Callable[[str], None] = lambda _: None
-) -> Source:
+def open_source(name: str, done: str | None, say: Callable[[str], None]) -> Source:
     return _Minari(name, done) if name.startswith(MINARI) else _Files(Path(name), done, say)
 
 

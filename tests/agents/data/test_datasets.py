@@ -40,8 +40,12 @@ def log(**changes):
     return {key: rows for key, rows in (arrays | changes).items() if rows is not None}
 
 
+def source_at(path):
+    return open_source(str(path), None, print)
+
+
 def episodes_in(path, spaces=SPACES, repeat=1):
-    dataset = Dataset.of([open_source(str(path))], spaces, repeat)
+    dataset = Dataset.of([source_at(path)], spaces, repeat)
     keys = [*Budget(settings(), spaces, 1e9, OutlierBounds(0)).cache_of(dataset, 1).keys]
     return [dataset.read(entry, keys) for entry in dataset.entries]
 
@@ -157,7 +161,7 @@ def test_with_no_task_the_spaces_come_from_the_data(tmp_path):
     image = np.zeros((3, 20, 30, 3), np.uint8)
     np.savez(tmp_path / "a.npz", **log(eye=image))
     np.savez(tmp_path / "b.npz", **log(eye=image, action=[[0, 0], [11, -4], [3, -4.25]]))
-    said, sources = [], [open_source(str(tmp_path))]
+    said, sources = [], [source_at(tmp_path)]
 
     config, spaces = inferred(settings("v1"), sources, said.append)
     assert said == ["The actions go from [2.5, -5] to [11, -4]."]  # Row 0 is no action.
@@ -167,7 +171,7 @@ def test_with_no_task_the_spaces_come_from_the_data(tmp_path):
     assert list(inferred(settings("sac"), sources, print)[1].observations) == ["arm/angle", "gear"]
 
     np.savez(tmp_path / "a.npz", **log(action=np.array([0, 2, 1])))
-    sources = [open_source(str(tmp_path / "a.npz"))]
+    sources = [source_at(tmp_path / "a.npz")]
     assert inferred(settings("v1"), sources, print)[1].actions == Actions.from_gym(Discrete(3))
     bounded = inferred(settings(action_bounds="[0, 4]"), sources, print)[1].actions
     assert bounded == Actions.from_gym(Box(0, 4, ()))
@@ -185,10 +189,10 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
     for path in (folder.path, folder.episodes):
         [read] = episodes_in(path, wider, repeat=3)
         np.testing.assert_allclose(read["action"], log()["action"] / 10)
-    config, spaces = inferred(settings(), [open_source(str(folder.path))], print)
+    config, spaces = inferred(settings(), [source_at(folder.path)], print)
     assert (config.action_repeat, spaces) == (3, SPACES)
     with pytest.raises(UsageError, match="the units of its actions are unknown"):
-        inferred(settings(), [open_source(str(next(folder.episodes.iterdir())))], print)
+        inferred(settings(), [source_at(next(folder.episodes.iterdir()))], print)
 
 
 def test_a_range_that_was_rounded_to_float32_fits_the_true_bounds():
@@ -209,7 +213,7 @@ def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, mo
     shutil.copytree(ROOT / "tests/data/minari", tmp_path / "minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     name = "minari:pendulum/random-v0"
-    _, spaces = inferred(settings(), [open_source(name)], print)
+    _, spaces = inferred(settings(), [source_at(name)], print)
     assert (spaces.actions.low, spaces.actions.high) == ((-2,), (2,))
     env, episodes = gym.make("Pendulum-v1"), episodes_in(name, spaces)
     assert [len(episode["reward"]) for episode in episodes] == [9, 9]
@@ -239,7 +243,7 @@ def large(tmp_path_factory):
     for number in range(100):
         state = np.full((11, 1000), number, np.float32)
         np.savez_compressed(folder / f"{number}.npz", state=state, action=zeros, reward=zeros)
-    return Dataset.of([open_source(str(folder))], WIDE, 1)
+    return Dataset.of([source_at(folder)], WIDE, 1)
 
 
 def numbers_in(batch):
