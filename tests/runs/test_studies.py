@@ -41,7 +41,7 @@ def test_the_table_and_the_curve_of_all_tasks_have_rliables_figures(statistic, p
 
 def test_one_tasks_statistic_is_over_its_seeds():
     seeds = [[1, 2, 4, 100]]
-    assert [estimate(seeds, kind).value for kind in ("mean", "median", "iqm")] == [26.75, 3, 3]
+    assert [estimate(seeds, kind)[0] for kind in ("mean", "median", "iqm")] == [26.75, 3, 3]
     assert estimate([[5], [7]], "mean") == (6, 6, 6)  # Tasks are never resampled.
 
 

@@ -7,36 +7,22 @@ import os
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs.console import Console, markdown, rounded
-from dreamer_tf.runs.plots.comparison import (
-    NORMALIZED,
-    TITLE,
-    Chart,
-    Overall,
-    Window,
-    charts,
-    notices,
-    overall,
-    window_of,
-)
+from dreamer_tf.runs.plots import comparison
+from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, Caveats, Chart, Panel, Window
 from dreamer_tf.runs.plots.config import PlotConfig, read_config
-from dreamer_tf.runs.plots.curves import Caveats, Curve, Panel, estimate, mean_within
+from dreamer_tf.runs.plots.curves import estimate, mean_within
 from dreamer_tf.runs.plots.logs import FILES
-from dreamer_tf.runs.plots.panels import gather, methods_of
+from dreamer_tf.runs.plots.search import gather, methods_of
 
-_POINT_KEYS = ("column", "task", "method", "line", "x", "y", "low", "high")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _WORDS = ("column", "task", "method")
+_POINT = ("x", "y", "low", "high")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
-
-class Row(NamedTuple):
-    """A row's `cells`, with None where there is no value, and the runs that it names."""
-
-    cells: dict[str, Any]
-    caveats: Caveats
+_Row = tuple[dict[str, Any], Caveats]  # The cells that have a value, and the runs that it names.
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -48,45 +34,44 @@ def main(arguments: Sequence[str]) -> None:
     panels = [panel for column in columns for panel in column]
     _warn_of_unknown_names(panels, config)
     if config.table or config.overall or config.aggregate != "none":
-        for notice in dict.fromkeys(x for panel in panels for x in notices(panel, config)):
+        for notice in dict.fromkeys(x for p in panels for x in comparison.notices(p, config)):
             Console().warn(notice)
     # Baselines are scores of the first column.
     together = [
-        overall(column, None if index else config.normalize) if config.overall else None
+        comparison.overall(column, None if index else config.normalize) if config.overall else []
         for index, column in enumerate(columns)
     ]
     pairs = list(zip(columns, together, strict=True))
     if config.table:
         rows = [row for pair in pairs for row in _rows_of(*pair, config)]
-        print(_in_markdown(rows, config))
-        _write_csv(config.csv, list(rows[0].cells), rows)
+        keys = *_WORDS, "from", "to", *_result_keys(config), "seeds"
+        print(_in_markdown(keys[len(config.yaxis) == 1 :], rows, dict(config.labels)))
+        _write_csv(config.csv, keys, rows)
     if config.outdir or not config.table:
         from dreamer_tf.runs.plots import figure  # Matplotlib takes a second to import.
 
-        drawn = [charts(*pair, config) for pair in pairs]
-        png, pdf = figure.save(
-            figure.draw(drawn, methods_of(panels), config), _output_folder(config)
-        )
+        drawn = [comparison.charts(*pair, config) for pair in pairs]
+        picture = figure.draw(drawn, methods_of(panels), config)
+        png, pdf = figure.save(picture, _output_folder(config))
         print(f"Wrote {png} and {pdf}.")
-        _write_csv(None if config.table else config.csv, _POINT_KEYS, _points_of(drawn))
+        if not config.table:
+            _write_csv(config.csv, (*_WORDS, "line", *_POINT), _points_of(drawn))
 
 
-def _points_of(drawn: Sequence[Sequence[Chart]]) -> Iterator[Row]:
+def _points_of(drawn: Sequence[Sequence[Chart]]) -> Iterator[_Row]:
     """Yields a row for each point that is drawn. `line` numbers the lines of one method."""
     for chart in itertools.chain(*drawn):
-        counts = collections.Counter[str]()
-        blank = dict.fromkeys(_POINT_KEYS) | {"column": chart.column, "task": chart.title}
+        counts, where = collections.Counter[str](), {"column": chart.column, "task": chart.title}
         for name, score in chart.levels.items():
-            yield Row(blank | {"method": name, "y": score}, Caveats())
+            yield {**where, "method": name, "y": score}, Caveats()
         for method, xs, ys, band, caveats in chart.lines:
-            names = blank | {"method": method, "line": counts[method]}
+            names = {**where, "method": method, "line": counts[method]}
             counts[method] += 1
             for point in zip(xs, ys, *band or (), strict=True):
-                numbers = dict(zip(_POINT_KEYS[-4:], map(float, point), strict=False))
-                yield Row(names | numbers, caveats)
+                yield names | dict(zip(_POINT, map(float, point), strict=False)), caveats
 
 
-def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[Row]) -> None:
+def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[_Row]) -> None:
     if not path:
         return
     try:
@@ -95,7 +80,8 @@ def _write_csv(path: Path | None, keys: Sequence[str], rows: Iterable[Row]) -> N
             writer = csv.DictWriter(file, [*keys, *Caveats._fields])
             writer.writeheader()
             for cells, caveats in rows:
-                writer.writerow({key: _inert(x) for key, x in (cells | caveats.cells()).items()})
+                runs = {key: ", ".join(names) for key, names in caveats._asdict().items()}
+                writer.writerow({key: _inert(x) for key, x in (cells | runs).items()})
     except OSError as error:
         raise UsageError(f"Cannot write to --csv {path}: {error.strerror}.") from None
     print(f"Wrote {path}.")
@@ -122,72 +108,53 @@ def _output_folder(config: PlotConfig) -> Path:
     source = Path(os.path.abspath((config.indir or config.scores)[0]))
     if source.name in FILES:
         source = source.parent
-    return (
-        outdir / source.name.removesuffix(".gz").removesuffix(".json") if config.subdir else outdir
-    )
+    name = source.name.removesuffix(".gz").removesuffix(".json")
+    return outdir / name if config.subdir else outdir
 
 
-def _rows_of(
-    panels: Sequence[Panel], together: Overall | None, config: PlotConfig
-) -> Iterator[Row]:
-    """Yields the rows of one column's panels."""
-    windows = [window_of(panel, config) for panel in panels]
-
-    def names(task: str, method: str, spans: Sequence[Window]) -> dict[str, Any]:
-        shared = {span[:2] for span in spans}
-        ends = shared.pop() if len(shared) == 1 else (None, None)
-        words = panels[0].column, task, method
-        return dict(zip((*_WORDS, "from", "to"), (*words, *ends), strict=True))
-
-    caveats = collections.defaultdict[str, list[Caveats]](list)
-    for panel, window in zip(panels, windows, strict=True):
-        for method, runs in panel.curves.items():
-            caveats[method].append(own := panel.caveats(method, window.in_table(runs)))
-            yield Row(names(panel.task, method, [window]) | _results([runs], [window], config), own)
+def _rows_of(panels: list[Panel], together: list[Panel], config: PlotConfig) -> Iterator[_Row]:
+    """Yields the table's rows for one column's panels, and then those for all tasks `together`."""
+    for panel in panels:
+        yield from (_row([panel], method, config) for method in panel.curves)
+        where = {"column": panel.column, "task": panel.task}
         for method, score in panel.baseline_scores.items():
-            results = dict.fromkeys(_results([], [], config)) | {config.statistic or "mean": score}
-            yield Row(names(panel.task, method, []) | results, Caveats())
+            yield {**where, "method": method, config.statistic or "mean": score}, Caveats()
     if together:
-        for method, tasks in together.runs.items():
-            cells = names(together.title, method, windows) | _results(tasks, windows, config)
-            yield Row(cells, Caveats.joined(caveats[method]))
+        yield from (_row(together, method, config) for method in together[0].curves)
 
 
-def _in_markdown(rows: Sequence[Row], config: PlotConfig) -> str:
-    labels, keys = dict(config.labels), list(rows[0].cells)[len(config.yaxis) == 1 :]
+def _row(panels: Sequence[Panel], method: str, config: PlotConfig) -> _Row:
+    tasks, caveats = comparison.counted(panels, method, Window.in_table)
+    spans = [panel.window[:2] for panel in panels]
+    # Within each run first, so that a seed that was evaluated more often weighs no more.
+    means = [[mean_within(x, *span) for x in runs] for runs, span in zip(tasks, spans, strict=True)]
+    count = sum(map(len, tasks))
+    seeds = f"{count} of {count + len(caveats.left_out)}" if caveats.left_out else str(count)
+    cells: dict[str, Any] = {"column": panels[0].column, "task": panels[0].task, "method": method}
+    if len(set(spans)) == 1:
+        cells["from"], cells["to"] = spans[0]
+    if all(means) and config.statistic:
+        cells.update(zip(_result_keys(config), estimate(means, config.statistic), strict=True))
+    elif all(means):
+        cells.update(mean=statistics.fmean(means[0]), std=statistics.pstdev(means[0]))
+    return cells | {"seeds": seeds}, caveats
 
-    def cell(row: Row, key: str) -> str:
-        value = row.cells[key]
-        if key in _WORDS:
-            is_marked = key == "method" and bool(row.caveats.remedied)
-            return f"{labels.get(value, value)}{' †' * is_marked}"
+
+def _result_keys(config: PlotConfig) -> tuple[str, ...]:
+    return (config.statistic, "low", "high") if config.statistic else ("mean", "std")
+
+
+def _in_markdown(keys: Sequence[str], rows: Sequence[_Row], labels: dict[str, str]) -> str:
+    def cell(key: str, cells: dict[str, Any], caveats: Caveats) -> str:
+        value = cells.get(key)
         if value is None or key == "seeds":
             return value or "-"
+        if key in _WORDS:
+            return labels.get(value, value) + " †" * bool(key == "method" and caveats.remedied)
         return f"{value:.12g}" if key in ("from", "to") else rounded(value)
 
-    text = markdown(
-        [keys, *([cell(row, key) for key in keys] for row in rows)], len({*_WORDS} & {*keys})
-    )
-    if changed := dict.fromkeys(run for row in rows for run in row.caveats.remedied):
-        text += (
-            f"\n\n† Remedies changed the settings of {', '.join(changed)}. See `dreamer status`."
-        )
+    body = ([cell(key, *row) for key in keys] for row in rows)
+    text = markdown([keys, *body], words=len({*_WORDS} & {*keys}))
+    if changed := ", ".join(dict.fromkeys(run for _, caveats in rows for run in caveats.remedied)):
+        text += f"\n\n† Remedies changed the settings of {changed}. See `dreamer status`."
     return text
-
-
-def _results(
-    tasks: Sequence[Sequence[Curve]], windows: Sequence[Window], config: PlotConfig
-) -> dict[str, Any]:
-    # Within each run first, so that a seed that was evaluated more often weighs no more.
-    means = [
-        [mean_within(run, *window[:2]) for run in itertools.compress(runs, window.in_table(runs))]
-        for runs, window in zip(tasks, windows, strict=True)
-    ]
-    counted, total = (sum(map(len, groups)) for groups in (means, tasks))
-    seeds = {"seeds": str(total) if counted == total else f"{counted} of {total}"}
-    keys = (config.statistic, "low", "high") if config.statistic else ("mean", "std")
-    if not (means and all(means)):
-        return dict.fromkeys(keys) | seeds
-    if config.statistic:
-        return dict(zip(keys, estimate(means, config.statistic), strict=True)) | seeds
-    return {"mean": statistics.fmean(means[0]), "std": statistics.pstdev(means[0])} | seeds

@@ -1,8 +1,9 @@
 """Compares runs: the steps and seeds that count, all tasks together, and the lines to draw."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,21 +11,11 @@ import numpy as np
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import PlotConfig
-from dreamer_tf.runs.plots.curves import (
-    Caveats,
-    Curve,
-    Panel,
-    Statistic,
-    at,
-    binned,
-    estimate,
-    spread,
-)
+from dreamer_tf.runs.plots.curves import Curve, binned, estimated, spread
 
 _USUAL = 3  # So many runs that end together outweigh a single one that goes on.
 TITLE = "all tasks"
 NORMALIZED = f"{TITLE}, normalised"
-_MOST_POINTS = 200  # Of a line with intervals, since each point is resampled.
 
 
 class Window(NamedTuple):
@@ -48,6 +39,61 @@ class Window(NamedTuple):
         return [end >= needed for end in ends]
 
 
+_EVERY_STEP = Window(-math.inf, math.inf, -math.inf)
+
+
+@dataclasses.dataclass
+class Panel:
+    """All that is known of one `task` in one `column`, by the name of the method.
+
+    Attributes:
+        folders: The folder of each of `runs`.
+        remedied: The folders of those runs whose settings the guard has changed.
+        references: The scores of all baselines, whether or not they are shown.
+    """
+
+    task: str = ""
+    column: str = ""
+    window: Window = _EVERY_STEP
+    runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
+    baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
+    baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    references: dict[str, float] = dataclasses.field(default_factory=dict)
+    folders: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    remedied: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def curves(self) -> dict[str, list[Curve]]:
+        """The runs' methods in order, and then the baselines'."""
+        return dict(sorted(self.runs.items())) | self.baseline_runs
+
+    def names(self, method: str) -> list[str]:
+        """Names each of a method's `curves`: its folder, or its place in a score file."""
+        places = range(1, len(self.curves[method]) + 1)
+        return self.folders.get(method) or [f"entry {place}" for place in places]
+
+
+class Caveats(NamedTuple):
+    """The runs that a result must name: those in it that had remedies, and those left out."""
+
+    remedied: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+
+
+def counted(
+    panels: Sequence[Panel], method: str, rule: Callable[[Window, Sequence[Curve]], list[bool]]
+) -> tuple[list[list[Curve]], Caveats]:
+    """Returns those of a method's runs in each panel that count by `rule`, and their caveats."""
+    tasks, remedied, left_out = [], [], []
+    for panel in panels:
+        counts = rule(panel.window, runs := panel.curves[method])
+        tasks.append(list(itertools.compress(runs, counts)))
+        pairs = list(zip(panel.names(method), counts, strict=True))
+        remedied += [name for name, is_in in pairs if is_in and name in panel.remedied]
+        left_out += [name for name, is_in in pairs if not is_in]
+    return tasks, Caveats(remedied, left_out)
+
+
 def window_of(panel: Panel, config: PlotConfig) -> Window:
     """Returns --window, or else the last tenth of the task's full length."""
     span = config.window if config.table else config.xlim
@@ -60,7 +106,7 @@ def window_of(panel: Panel, config: PlotConfig) -> Window:
 
 def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
     """Names each seed that is left out, and each that goes far beyond a table's own window."""
-    window, x = window_of(panel, config), config.xaxis
+    window, x = panel.window, config.xaxis
     is_default = config.table and not config.window
     span = f"{window.start:.12g} to {window.stop:.12g}"
     hint = " --window chooses other steps." if config.table else " --aggregate none draws it."
@@ -68,8 +114,8 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
     if config.aggregate == "none" and not config.table:  # The task's own panel shows every run.
         where, hint = TITLE, ""
     for method, runs in panel.curves.items():
-        counted = window.in_table(runs) if config.table else window.in_curve(runs)
-        for name, run, counts in zip(panel.names(method), runs, counted, strict=True):
+        are_in = window.in_table(runs) if config.table else window.in_curve(runs)
+        for name, run, counts in zip(panel.names(method), runs, are_in, strict=True):
             end = float(run.xs.max())
             left_out = f"Left {name} out of {method} on {where}"
             if not counts and end < window.needed:
@@ -92,39 +138,34 @@ def tenth_before(x: float) -> float:
     return x - abs(x) / 10
 
 
-class Overall(NamedTuple):
-    """All tasks together: for each method, its runs in each of one column's panels."""
-
-    title: str
-    runs: dict[str, list[list[Curve]]]
-
-
-def overall(panels: Sequence[Panel], normalize: tuple[str, str] | None) -> Overall:
-    """Collects the methods that have every task, with the baselines `normalize` at 0 and 1."""
-    scales, runs = [_normalization(panel, normalize) for panel in panels], {}
+def overall(panels: Sequence[Panel], normalize: tuple[str, str] | None) -> list[Panel]:
+    """Returns the panels under one title, with only the methods that have every task."""
+    scaled = [_scaled(panel, normalize) for panel in panels]
     for method in dict.fromkeys(name for panel in panels for name in panel.curves):
         if lacking := [panel.task for panel in panels if method not in panel.curves]:
             Console().warn(f"{method} is left out of {TITLE}, since it has no run on {lacking[0]}.")
-            continue
-        runs[method] = [
-            [Curve(xs, (ys - zero) / (one - zero)) for xs, ys in panel.curves[method]]
-            for panel, (zero, one) in zip(panels, scales, strict=True)
-        ]
+            for panel in scaled:
+                panel.runs.pop(method, None)
+                panel.baseline_runs.pop(method, None)
     if not any(panel.curves for panel in panels):
         Console().warn("--overall needs runs or curves, and takes no baseline that is one number.")
-    return Overall(NORMALIZED if normalize else TITLE, runs)
+    return scaled
 
 
-def _normalization(panel: Panel, names: tuple[str, str] | None) -> tuple[float, float]:
-    if not names:
-        return 0, 1
-    for name in names:
+def _scaled(panel: Panel, names: tuple[str, str] | None) -> Panel:
+    """Copies a panel's curves for `overall`, with the baselines of those `names` at 0 and 1."""
+    for name in names or ():
         if name not in panel.references:
             raise UsageError(f"--normalize: --scores has no score of {name} on {panel.task}.")
-    zero, one = (panel.references[name] for name in names)
-    if zero == one:
+    zero, one = (panel.references[name] for name in names) if names else (0, 1)
+    if names and zero == one:
         raise UsageError(f"--normalize: {' and '.join(names)} have the same score on {panel.task}.")
-    return zero, one
+    own, baselines = (
+        {m: [Curve(xs, (ys - zero) / (one - zero)) for xs, ys in runs] for m, runs in kind.items()}
+        for kind in (panel.runs, panel.baseline_runs)
+    )
+    title = NORMALIZED if names else TITLE
+    return dataclasses.replace(panel, task=title, runs=own, baseline_runs=baselines)
 
 
 class Line(NamedTuple):
@@ -146,39 +187,35 @@ class Chart(NamedTuple):
     levels: dict[str, float]
 
 
-def charts(panels: Sequence[Panel], together: Overall | None, config: PlotConfig) -> list[Chart]:
+def charts(panels: Sequence[Panel], together: Sequence[Panel], config: PlotConfig) -> list[Chart]:
     """Returns the charts of one column. Baselines come first, to lie below the runs."""
-    found, windows = [], [window_of(panel, config) for panel in panels]
-    for panel, window in zip(panels, windows, strict=True):
+    found = []
+    for panel in panels:
         methods = *panel.baseline_runs, *sorted(panel.runs)
-        lines = [line for name in methods for line in _lines_of(name, panel, window, config)]
+        lines = [line for name in methods for line in _lines_of(name, panel, config)]
         found.append(Chart(panel.task, panel.column, lines, panel.baseline_scores))
     if together and config.statistic:
-        lines = []
-        for name, tasks in together.runs.items():
-            counted = list(map(Window.in_curve, windows, tasks))
-            curves = [
-                binned(list(runs), config.bins) for runs in map(itertools.compress, tasks, counted)
-            ]
-            caveats = Caveats.joined(
-                p.caveats(name, c) for p, c in zip(panels, counted, strict=True)
-            )
-            lines.append(_estimated(name, curves, config.statistic)._replace(caveats=caveats))
-        for line in (line for line in lines if not len(line.xs)):
-            Console().warn(f"{line.method} has no curve of {together.title}, which share no step.")
-        if lines := [line for line in lines if len(line.xs)]:
-            found.append(Chart(together.title, panels[0].column, lines, {}))
+        title, lines = together[0].task, []
+        for name in together[0].curves:
+            tasks, caveats = counted(together, name, Window.in_curve)
+            xs, ys, low, high = estimated([binned(x, config.bins) for x in tasks], config.statistic)
+            if len(xs):
+                lines.append(Line(name, xs, ys, (low, high), caveats))
+            else:
+                Console().warn(f"{name} has no curve of {title}, which share no step.")
+        if lines:
+            found.append(Chart(title, panels[0].column, lines, {}))
     return found
 
 
-def _lines_of(name: str, panel: Panel, window: Window, config: PlotConfig) -> Iterator[Line]:
-    runs = panel.curves[name]
+def _lines_of(name: str, panel: Panel, config: PlotConfig) -> Iterator[Line]:
     if config.aggregate == "none":
-        for folder, curve in zip(panel.names(name), binned(runs, config.bins), strict=True):
-            yield Line(name, curve.xs, curve.ys, caveats=Caveats(tuple({folder} & panel.remedied)))
+        curves = binned(panel.curves[name], config.bins)
+        for folder, (xs, ys) in zip(panel.names(name), curves, strict=True):
+            yield Line(name, xs, ys, caveats=Caveats(tuple({folder} & panel.remedied)))
         return
-    caveats = panel.caveats(name, counted := window.in_curve(runs))
-    curves = binned(list(itertools.compress(runs, counted)), config.bins)
+    [runs], caveats = counted([panel], name, Window.in_curve)
+    curves = binned(runs, config.bins)
     ends = [curve.xs[-1] for curve in curves]
     if min(ends) < tenth_before(min(max(ends), config.xlim[1] if config.xlim else np.inf)):
         Console().warn(
@@ -186,22 +223,8 @@ def _lines_of(name: str, panel: Panel, window: Window, config: PlotConfig) -> It
             f"over fewer than its {len(curves)} seeds. --aggregate none shows each."
         )
     if config.statistic:
-        yield _estimated(name, [curves], config.statistic)._replace(caveats=caveats)
+        xs, ys, low, high = estimated([curves], config.statistic)
     else:
-        xs, mean, deviation = spread(curves)
-        yield Line(name, xs, mean, (mean - deviation, mean + deviation), caveats)
-
-
-def _estimated(name: str, tasks: Sequence[Sequence[Curve]], statistic: Statistic) -> Line:
-    """Estimates a line wherever each task has a run. A run counts from its first x to its last."""
-    xs = np.unique(np.concatenate([run.xs for runs in tasks for run in runs]))
-    for runs in tasks:
-        xs = xs[np.any([(run.xs[0] <= xs) & (xs <= run.xs[-1]) for run in runs], axis=0)]
-    xs = xs[np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(int)]
-    scores = [np.stack([at(run, xs) for run in runs], axis=1) for runs in tasks]  # [X, seeds]
-    points = [
-        estimate([row[~np.isnan(row)] for row in rows], statistic)
-        for rows in zip(*scores, strict=True)
-    ]
-    ys, low, high = np.reshape(points, (-1, 3)).T
-    return Line(name, xs, ys, (low, high))
+        xs, ys, deviation = spread(curves)
+        low, high = ys - deviation, ys + deviation
+    yield Line(name, xs, ys, (low, high), caveats)

@@ -1,7 +1,6 @@
 """The arithmetic of curves: bins, and statistics over seeds and tasks."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 Statistic = Literal["mean", "median", "iqm"]
 
 _RESAMPLES = 2000
+_MOST_POINTS = 200  # Of a line with intervals, since each point is resampled.
 
 
 class Curve(NamedTuple):
@@ -16,59 +16,6 @@ class Curve(NamedTuple):
 
     xs: np.ndarray
     ys: np.ndarray
-
-
-class Caveats(NamedTuple):
-    """The runs that a result must name: those in it that had remedies, and those left out."""
-
-    remedied: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
-
-    @classmethod
-    def joined(cls, caveats: Iterable["Caveats"]) -> "Caveats":
-        return cls(*(sum(names, ()) for names in zip(*caveats, strict=True)))
-
-    def cells(self) -> dict[str, str]:
-        """Returns the caveats as columns of a CSV file."""
-        return {key: ", ".join(names) for key, names in self._asdict().items()}
-
-
-@dataclasses.dataclass
-class Panel:
-    """All that is known of one `task` in one `column`, by the name of the method.
-
-    Attributes:
-        folders: The folder of each of `runs`.
-        remedied: The folders of those runs whose settings the guard has changed.
-        references: The scores of all baselines, whether or not they are shown.
-    """
-
-    task: str = ""
-    column: str = ""
-    runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
-    baseline_runs: dict[str, list[Curve]] = dataclasses.field(default_factory=dict)
-    baseline_scores: dict[str, float] = dataclasses.field(default_factory=dict)
-    references: dict[str, float] = dataclasses.field(default_factory=dict)
-    folders: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    remedied: set[str] = dataclasses.field(default_factory=set)
-
-    @property
-    def curves(self) -> dict[str, list[Curve]]:
-        """The runs' methods in order, and then the baselines'."""
-        return dict(sorted(self.runs.items())) | self.baseline_runs
-
-    def names(self, method: str) -> list[str]:
-        """Names each of a method's `curves`: its folder, or its place in a score file."""
-        places = range(1, len(self.curves[method]) + 1)
-        return self.folders.get(method) or [f"entry {place}" for place in places]
-
-    def caveats(self, method: str, counted: Sequence[bool]) -> Caveats:
-        """Returns the caveats of a result over those of a method's `curves` that are `counted`."""
-        pairs = list(zip(self.names(method), counted, strict=True))
-        return Caveats(
-            tuple(name for name, counts in pairs if counts and name in self.remedied),
-            tuple(name for name, counts in pairs if not counts),
-        )
 
 
 def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
@@ -97,13 +44,13 @@ def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     xs = np.unique(np.concatenate([run.xs for run in runs]))
     # Each pass interpolates anew, since all runs together would take `[runs, X]` of memory.
-    counts = sum(~np.isnan(at(run, xs)) for run in runs)
-    mean = np.divide(sum(np.nan_to_num(at(run, xs)) for run in runs), counts)
-    squares = sum(np.nan_to_num(at(run, xs) - mean) ** 2 for run in runs)
+    counts = sum(~np.isnan(_at(run, xs)) for run in runs)
+    mean = np.divide(sum(np.nan_to_num(_at(run, xs)) for run in runs), counts)
+    squares = sum(np.nan_to_num(_at(run, xs) - mean) ** 2 for run in runs)
     return xs, mean, np.sqrt(squares / counts)
 
 
-def at(run: Curve, xs: np.ndarray) -> np.ndarray:
+def _at(run: Curve, xs: np.ndarray) -> np.ndarray:
     """Interpolates the sorted `run` at `xs`, with NaN outside it."""
     return np.interp(xs, *run, left=np.nan, right=np.nan)
 
@@ -114,23 +61,30 @@ def mean_within(run: Curve, start: float, stop: float) -> float:
     return float(ys[(start <= xs) & (xs <= stop)].mean())
 
 
-class Estimate(NamedTuple):
-    """A value, and the ends of its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-def estimate(tasks: Sequence[Sequence[float]], statistic: Statistic) -> Estimate:
+def estimate(tasks: Sequence[Sequence[float]], statistic: Statistic) -> tuple[float, float, float]:
     """Estimates a statistic over tasks by a stratified bootstrap (Agarwal et al., 2021).
 
-    Seeds are resampled within their task. The same scores always give the same interval.
+    Returns the value and the ends of its 95% interval. Seeds are resampled within their task. The
+    same scores always give the same interval.
     """
     rng, scores = np.random.default_rng(0), [np.sort(seeds) for seeds in tasks]
     resampled = [rng.choice(seeds, (_RESAMPLES, len(seeds))) for seeds in scores]
     low, high = np.percentile(_aggregate(resampled, statistic), [2.5, 97.5])
-    return Estimate(float(_aggregate(scores, statistic)), float(low), float(high))
+    return float(_aggregate(scores, statistic)), float(low), float(high)
+
+
+def estimated(tasks: Sequence[Sequence[Curve]], statistic: Statistic) -> tuple[np.ndarray, ...]:
+    """Returns xs at which each task has a sorted run, and the three parts of `estimate` there."""
+    xs = np.unique(np.concatenate([run.xs for runs in tasks for run in runs]))
+    for runs in tasks:  # A run counts from its first x to its last.
+        xs = xs[np.any([(run.xs[0] <= xs) & (xs <= run.xs[-1]) for run in runs], axis=0)]
+    xs = xs[np.linspace(0, len(xs) - 1, min(len(xs), _MOST_POINTS)).round().astype(int)]
+    scores = [np.stack([_at(run, xs) for run in runs], axis=1) for runs in tasks]  # [X, seeds]
+    points = [
+        estimate([row[~np.isnan(row)] for row in rows], statistic)
+        for rows in zip(*scores, strict=True)
+    ]
+    return xs, *np.reshape(points, (-1, 3)).T
 
 
 def _aggregate(tasks: Sequence[np.ndarray], statistic: Statistic) -> np.ndarray:

@@ -29,6 +29,7 @@ OFFICIAL_RETURN = "episode/score"  # The official program's returns, of training
 # For each column of returns, the one that counts the episodes that had no score.
 UNSCORED = {f"{kind}/return": f"{kind}/unscored" for kind in ("test", "train", "cut")}
 _STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
+_TRAINING_RETURNS = ("training/episode-reward-mean", "Environment/Cumulative Reward")
 
 
 def _successes(*forms: str) -> tuple[str, ...]:
@@ -38,12 +39,7 @@ def _successes(*forms: str) -> tuple[str, ...]:
 # The systems' names for one quantity. Each finds the first that a file has.
 _SYNONYMS = (
     _STEPS,
-    (
-        "train/return",
-        "training/episode-reward-mean",
-        "Environment/Cumulative Reward",
-        OFFICIAL_RETURN,
-    ),
+    ("train/return", *_TRAINING_RETURNS, OFFICIAL_RETURN),
     ("test/return", "evaluation/episode-reward-mean", "average_return", OFFICIAL_RETURN),
     _successes("test/{}", "evaluation/environment_infos/{}-last-mean"),
     _successes("train/{}", "training/environment_infos/{}-last-mean", "Environment/{}"),
@@ -110,9 +106,6 @@ class Log:
     def column(self, name: str) -> str:
         """Returns this file's name for `name`, or `name` if it has none."""
         return next((each for each in _names_for(name) if each in self.columns), name)
-
-    def is_ever_positive(self, name: str) -> bool:
-        return any(value > 0 for value in self._cells[self.column(name)].values)
 
     def total(self, name: str) -> float:
         return float(np.nansum(self._cells[self.column(name)].values))

@@ -1,23 +1,33 @@
-"""Finds the runs below some folders, and names the task and method of each."""
+"""Finds and names the runs and baselines that the flags select, and gathers them by task."""
 
 import collections
 import dataclasses
+import itertools
+import math
 import os
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dreamer_tf import registry
-from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import storage
+from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.runs import status, storage
+from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder, folder_name
 from dreamer_tf.runs.migrations import EXPERIMENT, version_of
-from dreamer_tf.runs.plots.logs import FILES, number, read_json
+from dreamer_tf.runs.plots import logs
+from dreamer_tf.runs.plots.comparison import Panel, window_of
+from dreamer_tf.runs.plots.config import Patterns, PlotConfig
+from dreamer_tf.runs.plots.curves import Curve
+from dreamer_tf.runs.plots.logs import FILES, Log, number, read_json
 from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.schema import Tag
 
+_BASELINE = " (baseline)"  # After the name of a score file's curves, which a method may share.
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
 # Settings that make no other method, besides those that are tagged as circumstances.
 _INCIDENTAL = re.compile(
@@ -67,15 +77,15 @@ def find_runs(indirs: Sequence[Path]) -> list[Run]:
         if not os.path.exists(indir):
             raise UsageError(f"--indir {indir} does not exist.")
         top = Path(os.path.abspath(indir))
-        top, logs = (top.parent, [top]) if top.name in FILES else (top, list(_logs_below(top)))
-        if not logs:
+        top, found = (top.parent, [top]) if top.name in FILES else (top, list(_logs_below(top)))
+        if not found:
             hint = " Score files go after --scores." if _has_json(top) else ""
             raise UsageError(f"--indir {indir} holds no {' or '.join(FILES[:2])}.{hint}")
-        for log in logs:
+        for log in found:
             runs.setdefault(log.resolve(), _named(log, top))
     tasks = {run.task for run in runs.values()}
     for run in runs.values():
-        run.task = our_task(run.task)
+        run.task = _our_task(run.task)
         if f"gym_{run.task}" in tasks:  # A trial's name for what `dreamer` ran too.
             run.task = f"gym_{run.task}"
     for kind in ("settings", "rules"):
@@ -88,16 +98,15 @@ def find_runs(indirs: Sequence[Path]) -> list[Run]:
     return list(runs.values())
 
 
-def our_task(name: str) -> str:
+def _our_task(name: str) -> str:
     """Returns the task's name in `--task`, so that all its runs and baselines share a panel."""
     return name.replace("dmc_ball_in_cup_", "dmc_cup_")
 
 
 def _has_json(path: Path) -> bool:
-    names = {
-        each.name for each in (path, *path.glob("*")) if each.name.endswith((".json", ".json.gz"))
-    }
-    return bool(names - {"settings.json", "params.json", "experiment.json"})
+    names = {each.name for each in (path, *path.glob("*"))}
+    others = names - {"settings.json", "params.json", "experiment.json"}
+    return any(name.endswith((".json", ".json.gz")) for name in others)
 
 
 def _logs_below(top: Path) -> Iterator[Path]:
@@ -108,11 +117,11 @@ def _logs_below(top: Path) -> Iterator[Path]:
             children.clear()
             continue
         seen.add(real)
-        logs = [Path(folder, name) for name in FILES if name in files]
+        found = [Path(folder, name) for name in FILES if name in files]
         # Episodes are many, and Ray keeps its own copies of an experiment's rows.
-        skipped = "episodes" if logs else "tune" if "experiment.json" in files else None
+        skipped = "episodes" if found else "tune" if "experiment.json" in files else None
         children[:] = sorted(name for name in children if name != skipped and name[0] != ".")
-        yield from logs[:1]
+        yield from found[:1]
 
 
 def _named(log: Path, top: Path) -> Run:
@@ -153,9 +162,8 @@ def _from_official(log: Path) -> Run | None:
         return None
     if not (isinstance(config, dict) and {"task", "run"} <= config.keys()):
         return None
-    return Run(
-        log, str(config["task"]), f"official_{registry.OFFICIAL.lower()}", dict(_leaves(config))
-    )
+    method = f"official_{registry.OFFICIAL.lower()}"
+    return Run(log, str(config["task"]), method, dict(_leaves(config)))
 
 
 def _from_behavior(log: Path) -> Run | None:
@@ -208,3 +216,166 @@ def _tell_apart(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> N
         if len(set(names)) > len({run.method for run in runs}):
             for run, name in zip(runs, names, strict=True):
                 run.method = name
+
+
+def gather(config: PlotConfig) -> list[list[Panel]]:
+    """Returns the panels of each --yaxis, sorted by task. The first also gets the baselines.
+
+    Without --indir, the tasks are those of the score files.
+    """
+    scores = _read_scores(config.scores)
+    if config.indir:
+        runs = find_runs(config.indir)
+        tasks = _selected("tasks", config.tasks, (run.task for run in runs))
+        runs = [run for run in runs if run.task in tasks]
+        methods = _selected("methods", config.methods, (run.method for run in runs))
+        chosen = [run for run in runs if run.method in methods]
+        panels, *others = _read(chosen, config.xaxis, list(dict.fromkeys(config.yaxis)))
+    elif scores:
+        tasks, others = _selected("tasks", config.tasks, scores), []
+        panels = {task: Panel(task, config.yaxis[0]) for task in tasks}
+    else:
+        raise UsageError("--scores holds no scores.")
+
+    known = (name for each in scores.values() for name in each.baseline_runs | each.baseline_scores)
+    names = _selected("baselines", config.baselines, known)
+    for task in panels.keys() & scores.keys():
+        curves, finals = scores[task].baseline_runs, scores[task].baseline_scores
+        panels[task].baseline_runs = {n + _BASELINE: curves[n] for n in names if n in curves}
+        panels[task].baseline_scores = {n: finals[n] for n in names if n in finals}
+        panels[task].references = finals
+    if config.scores and not any(p.baseline_runs or p.baseline_scores for p in panels.values()):
+        problem = f"--scores has no chosen baseline for {', '.join(sorted(panels))}."
+        if not config.indir:
+            raise UsageError(problem)
+        Console().warn(problem)
+    columns = [[p for _, p in sorted(x.items()) if methods_of([p])] for x in (panels, *others)]
+    for panel in itertools.chain(*columns):
+        panel.window = window_of(panel, config)
+    return columns
+
+
+def methods_of(panels: Iterable[Panel]) -> list[str]:
+    """Lists the methods, runs' first, so that adding baselines leaves their colours alone."""
+    kinds = zip(*((p.runs, p.baseline_runs, p.baseline_scores) for p in panels), strict=True)
+    return list(dict.fromkeys(name for kind in kinds for name in sorted(set().union(*kind))))
+
+
+def _selected(flag: str, patterns: Patterns, names: Iterable[str]) -> list[str]:
+    known = sorted(set(names))
+    chosen = [name for name in known if not patterns or any(p.search(name) for p in patterns)]
+    if patterns and not chosen:
+        typed = " ".join(pattern.pattern for pattern in patterns)
+        raise UsageError(f"--{flag} {typed} matches none of: {', '.join(known)}.")
+    return chosen
+
+
+def _read(runs: Sequence[Run], xaxis: str, yaxes: Sequence[str]) -> list[dict[str, Panel]]:
+    found: dict[str, dict[str, Panel]] = {yaxis: {} for yaxis in yaxes}
+    columns: set[str] = set()
+    empty, x_columns, has_stand_in = [], set(), False
+    for run in runs:
+        log = Log(run.log, [xaxis, *yaxes, "remedies", *logs.UNSCORED.values()], run.warm_up)
+        columns |= log.columns | {a for a in (xaxis, *yaxes) if log.column(a) in log.columns}
+        for yaxis, panels in found.items():
+            for score, name in logs.UNSCORED.items():
+                if log.column(score) == log.column(yaxis) and (count := log.total(name)):
+                    Console().warn(
+                        f"Left out {count:g} episode{'s' * (count > 1)} of {run.log} with no "
+                        f"{yaxis}, since a reading was not finite."
+                    )
+            if not (curve := log.curve(xaxis, yaxis)):
+                empty.append((run.log, yaxis))
+                continue
+            panel = panels.setdefault(run.task, Panel(run.task, yaxis))
+            panel.runs.setdefault(run.method, []).append(curve)
+            panel.folders.setdefault(run.method, []).append(str(run.folder))
+            x_columns.add(log.column(xaxis))
+            has_stand_in |= yaxis == "test/return" and log.column(yaxis) == logs.OFFICIAL_RETURN
+            # A log may lack the last counts, and a copy the status.
+            if ((stored := status.read(run.folder)) and stored.remedies) or log.total("remedies"):
+                panel.remedied.add(str(run.folder))
+    if not columns:
+        raise UsageError(f"No run has logged anything yet: {empty[0][0]} has no rows.")
+    for flag, name in (("xaxis", xaxis), *(("yaxis", yaxis) for yaxis in yaxes)):
+        if name not in columns:
+            hint = suggestion(name, columns) or f" There are: {', '.join(sorted(columns))}."
+            raise UsageError(f"No run has logged the --{flag} column {name}.{hint}")
+    for yaxis, panels in found.items():
+        if not panels:
+            raise UsageError(f"No run has a row with numbers for both {xaxis} and {yaxis}.")
+    for path, yaxis in empty:
+        Console().warn(f"Left out {path}: no row has numbers for both {xaxis} and {yaxis}.")
+    if has_stand_in:
+        name = f"The official {registry.OFFICIAL}"
+        Console().warn(f"{name} logs no test/return, so its training returns stand in.")
+    if xaxis == logs.AFTER_WARM_UP and len(x_columns) > 1:
+        Console().warn(
+            f"{xaxis} leaves out the warm-up, but the runs that lack it are drawn by steps that "
+            "include it. Compare them with --xaxis step."
+        )
+    return list(found.values())
+
+
+def _read_scores(paths: Sequence[Path]) -> dict[str, Panel]:
+    """Reads the baselines of each task from score files, or from the JSON files in folders.
+
+    A file holds `{task: {method: score}}`, or a list of runs with their curves.
+    """
+    files: dict[str, Path] = {}
+    for path in paths:
+        named = [path]
+        if os.path.isdir(path):
+            named = sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
+        if not named:
+            raise UsageError(f"--scores {path} holds no .json file.")
+        files |= {os.path.realpath(file): file for file in named}
+    panels: dict[str, Panel] = collections.defaultdict(Panel)
+    curves: dict[Path, dict[tuple[str, str], list[Curve]]] = {}
+    for file in files.values():
+        document = read_json(file, _with_arrays)
+        try:
+            if isinstance(document, list):
+                curves[file] = _runs_in(document)
+            else:
+                _add_scores(document, panels, file)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise UsageError(
+                f"{file} is not a score file. It should hold {{task: {{method: score}}}}, or a "
+                "list of runs with task, method, and equally long xs and ys."
+            ) from None
+    # The official program has a file for each kind of input, with the same names in each.
+    counts = collections.Counter(key for found in curves.values() for key in found)
+    for file, found in curves.items():
+        is_apart = file.suffix == ".gz" and any(counts[key] > 1 for key in found)
+        for (task, method), runs in found.items():
+            name = f"{method} in {file.name.removesuffix('.json.gz')}" if is_apart else method
+            panels[task].baseline_runs.setdefault(name, []).extend(runs)
+    return dict(panels)
+
+
+def _add_scores(document: Any, panels: dict[str, Panel], file: Path) -> None:
+    for name, scores in document.items():
+        task = _our_task(name)
+        for method, score in scores.items():
+            if score is not None and math.isfinite(score):
+                if (earlier := panels[task].baseline_scores.get(method, score)) != score:
+                    Console().warn(f"{file} replaces the score {earlier:g} of {method} on {task}.")
+                panels[task].baseline_scores[method] = float(score)
+
+
+def _with_arrays(block: dict[str, Any]) -> dict[str, Any]:
+    """Turns a run's lists into arrays, which take a quarter of the memory."""
+    lists = (key for key in ("xs", "ys") if isinstance(block.get(key), list))
+    return block | {key: np.fromiter(map(number, block[key]), float) for key in lists}
+
+
+def _runs_in(document: Any) -> dict[tuple[str, str], list[Curve]]:
+    """Returns the curves in a score file, by task and method."""
+    found: dict[tuple[str, str], list[Curve]] = {}
+    for run in document:
+        points = np.stack([run["xs"], run["ys"]]).astype(float, copy=False)
+        if (points := points[:, ~np.isnan(points).any(axis=0)]).size:
+            seeds = found.setdefault((_our_task(str(run["task"])), str(run["method"])), [])
+            seeds.append(Curve(*points))
+    return found
