@@ -17,10 +17,12 @@ class Console:
         self._bar: tqdm[Any] | None = None
 
     def say(self, line: str, stream: TextIO | None = None) -> None:
-        self._write(line, stream or sys.stdout)
+        stream = stream or sys.stdout
+        with tqdm.external_write_mode(stream, nolock=True):
+            print(line, file=stream, flush=True)
 
     def warn(self, line: str) -> None:
-        self._write(f"Warning: {line}", sys.stderr)
+        self.say(f"Warning: {line}", sys.stderr)
 
     def start_progress(self, step: int, total: int) -> None:
         """Starts a new bar. Its speed is the mean since then, since steps come in bursts."""
@@ -48,10 +50,6 @@ class Console:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-    def _write(self, line: str, stream: TextIO) -> None:
-        with tqdm.external_write_mode(stream, nolock=True):
-            print(line, file=stream, flush=True)
 
 
 def markdown(rows: Sequence[Sequence[str]], words: int) -> str:

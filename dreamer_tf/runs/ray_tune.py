@@ -62,7 +62,7 @@ def started(totals: Totals) -> Iterator[None]:
             patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()),
             signals.hidden_from_children(),
         ):
-            ray.init(
+            context = ray.init(
                 address="local",
                 num_cpus=totals.cpus,
                 num_gpus=totals.gpus,
@@ -71,26 +71,20 @@ def started(totals: Totals) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _temp_dir=totals.temp_dir and os.path.abspath(os.path.expanduser(totals.temp_dir)),
             )
-        try:
+        with context:  # Shuts Ray down on leaving.
             yield
-        finally:
-            ray.shutdown()
 
 
-@contextlib.contextmanager
-def joined() -> Iterator[None]:
+def joined() -> contextlib.AbstractContextManager[Any]:
     """Joins the cluster at `RAY_ADDRESS`, or else the one that runs on this node."""
-    ray = _import_ray()
     try:
-        ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR)
+        return _import_ray().init(
+            os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR
+        )
     except ConnectionError:
         raise UsageError(
             "Found no Ray cluster. Start one with `ray start --head`, or set RAY_ADDRESS."
         ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 def run(

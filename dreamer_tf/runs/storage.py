@@ -20,6 +20,7 @@ from dreamer_tf.settings.files import parse_json, read_text
 
 _Content = TypeVar("_Content")
 _UNFINISHED = ".unfinished"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
 
 class DamagedFile(Exception):
@@ -150,14 +151,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield archive
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-        ) as error:
+        except _DAMAGE as error:
             raise DamagedFile(str(error)) from error
         except OSError as error:
             if error.errno == errno.EINVAL:  # A damaged offset led before the start of the file.

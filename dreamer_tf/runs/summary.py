@@ -17,24 +17,12 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.console import markdown, rounded
 from dreamer_tf.runs.folder import is_locked
 from dreamer_tf.runs.migrations import INCIDENT_LOG, version_of
-from dreamer_tf.runs.plots.curves import binned
-from dreamer_tf.runs.plots.logs import (
-    AFTER_WARM_UP,
-    FILES,
-    OFFICIAL_RETURN,
-    UNSCORED,
-    Log,
-    json_rows,
-)
+from dreamer_tf.runs.plots import curves, logs
+from dreamer_tf.runs.plots.logs import FILES, OFFICIAL_RETURN, UNSCORED, Log
 from dreamer_tf.runs.storage import require_version
 
 CONSOLE = "console.txt"  # What a trial of a sweep has printed.
-_RUN_FILES = (
-    status.NAME,
-    "settings.json",
-    "params.json",
-    *FILES,
-)  # Any of them makes a run's folder.
+_RUN_FILES = {status.NAME, "settings.json", "params.json", *FILES}  # Each marks a run's folder.
 _SCORES = ("test/return", "train/return", "coverage", "average_utility")
 _SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)  # The others are, or belong to, one mean.
 _EPISODES = 10  # Training episodes in a mean.
@@ -59,13 +47,12 @@ def runs_below(top: Path) -> list[Path]:
         raise UsageError(f"There is no folder {top}.")
     found = []
     for folder, children, files in os.walk(top):
-        if set(_RUN_FILES) & set(files) or _is_announced(Path(folder)):
+        if _RUN_FILES & set(files) or _is_announced(Path(folder)):
             found.append(Path(folder))
             children.clear()
         # Ray keeps its own copies of an experiment's rows.
-        children[:] = sorted(
-            c for c in children if (c, True) != ("tune", "experiment.json" in files)
-        )
+        skipped = "tune" if "experiment.json" in files else None
+        children[:] = sorted(name for name in children if name != skipped)
     if not found:
         raise UsageError(f"{top} holds no run.")
     return found
@@ -75,8 +62,8 @@ def summary(folder: Path) -> dict[str, Any]:
     """Describes a run in JSON values. What only a missing `status.json` could tell is None."""
     stored, is_live = status.read(folder), is_locked(folder)
     known = stored or status.Status()
-    logs = dict(_logs(folder))
-    scores = {label + name: x for label, log in logs.items() for name, x in _scores(log)}
+    by_label = dict(_logs(folder))
+    scores = {label + name: x for label, log in by_label.items() for name, x in _scores(log)}
     state: str = known.outcome if stored else "not running"
     if state == "running" and not is_live:
         state = "killed"
@@ -100,7 +87,7 @@ def summary(folder: Path) -> dict[str, Any]:
         "scores": scores,
         "unscored": {
             label + score: int(count)
-            for label, log in logs.items()
+            for label, log in by_label.items()
             for score, name in UNSCORED.items()
             if (count := log.total(name))
         },
@@ -137,10 +124,8 @@ def in_words(run: Mapping[str, Any]) -> str:
         for each in run["incidents"][-_RECENT:]
     ]
     lines.append(f"Remedies: {'; '.join(run['remedies']) or 'none'}.")
-    was_examined = run["total_steps"] is not None
-    lines.append(
-        f"Findings: {len(run['findings']) or ('none' if was_examined else 'not recorded')}."
-    )
+    nothing = "not recorded" if run["total_steps"] is None else "none"
+    lines.append(f"Findings: {len(run['findings']) or nothing}.")
     for finding in run["findings"]:
         words = f"{finding['name']}, since step {finding['step']}. {finding['evidence']}"
         lines.append(textwrap.indent(f"{words}\n  Try: {finding['advice']}", "  "))
@@ -201,11 +186,11 @@ def _logs(folder: Path) -> Iterator[tuple[str, Log]]:
 
 def _scores(log: Log) -> Iterator[tuple[str, dict[str, Any]]]:
     """Summarises the means of evaluations, and running means of single training episodes."""
-    step = AFTER_WARM_UP if AFTER_WARM_UP in log.columns else "step"
+    step = logs.AFTER_WARM_UP if logs.AFTER_WARM_UP in log.columns else "step"
     for name in dict.fromkeys(map(log.column, _SCORES)):
         if curve := log.curve(step, name):
             is_single = name in _SINGLE_EPISODES
-            xs, ys = curve if is_single else binned([curve], 0)[0]
+            xs, ys = curve if is_single else curves.binned([curve], 0)[0]
             width = min(_EPISODES, len(ys)) if is_single else 1
             means = np.lib.stride_tricks.sliding_window_view(ys, width).mean(axis=1)
             values = {
@@ -222,7 +207,7 @@ def _scores(log: Log) -> Iterator[tuple[str, dict[str, Any]]]:
 def _incidents(folder: Path) -> Iterator[dict[str, Any]]:
     for _, owner in _owners(folder):
         if (path := owner / "incidents/log.jsonl").is_file():
-            for row in json_rows(path):
+            for row in logs.json_rows(path):
                 require_version(path, row.pop("version", 1), version_of(INCIDENT_LOG))
                 yield row
 
