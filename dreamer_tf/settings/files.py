@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import gzip
 import io
@@ -21,6 +20,7 @@ from dreamer_tf.errors import UsageError
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 20
+_LIMIT = f"the limit of {MOST_BYTES / 2**20:g} MiB"
 _MOST_VALUES = 20_000  # With aliases expanded.
 _MOST_NESTED_FILES = 10
 _MOST_READS = 1000
@@ -52,9 +52,8 @@ def reading(path: Path) -> Iterator[None]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(
-            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read {path}: {reason}.") from None
 
 
 def read_text(path: Path, most_bytes: float = MOST_BYTES) -> str:
@@ -98,12 +97,9 @@ def parse_json(
         document = json.loads(text, object_pairs_hook=lambda pairs: compact(_json_object(pairs)))
         level = [document]
         for _ in range(most_levels + 1):
-            nested = (
-                node.values() if isinstance(node, dict) else node
-                for node in level
-                if isinstance(node, dict | list)
-            )
-            if not (level := [child for children in nested for child in children]):
+            nested = (node for node in level if isinstance(node, dict | list))
+            groups = (node.values() if isinstance(node, dict) else node for node in nested)
+            if not (level := [child for children in groups for child in children]):
                 return document
     except RecursionError:
         pass
@@ -139,10 +135,7 @@ def parse_yaml(text: str, path: Path | str, text_levels: float = math.inf) -> An
                 raise RecursionError
             pending += [(child, level + 1) for child in _children(path, node)]
             if (characters := characters + _own_characters(node)) > MOST_BYTES:
-                raise UsageError(
-                    f"{path} passes the limit of {MOST_BYTES / 2**20:g} MiB once its aliases are "
-                    "expanded."
-                )
+                raise UsageError(f"{path} passes {_LIMIT} once its aliases are expanded.")
         return _values(document, text_levels)
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
@@ -220,40 +213,20 @@ _Loader.add_implicit_resolver(
 )
 
 
-@dataclasses.dataclass
-class _FlagFiles:
-    """Reads the flag files of one command line, within limits on all of them together.
-
-    A limit on depth is not enough: files that each include the next several times multiply.
-    """
-
-    reads: int = 0
-    size: int = 0
-
-    def read(self, path: Path) -> str:
-        self.reads += 1
-        if self.reads > _MOST_READS:
-            raise UsageError(
-                f"With {path}, flag files are included more than {_MOST_READS:,} times."
-            )
-        text = read_text(path)
-        self.size += len(text.encode())
-        if self.size > MOST_BYTES:
-            raise UsageError(
-                f"With {path}, the flag files pass the limit of {MOST_BYTES / 2**20:g} MiB in all."
-            )
-        return text
-
-
-def with_flag_files(
-    arguments: Sequence[str], open_files: tuple[Path, ...] = (), reader: _FlagFiles | None = None
-) -> Iterator[str]:
+def with_flag_files(arguments: Sequence[str]) -> Iterator[str]:
     """Yields the arguments, with each `--flagfile` replaced by the words in that file.
 
     Words are split as a shell would. The exception is absl's own format: where `--name=value` has a
     line to itself, the value needs no quotes.
     """
-    reader = reader or _FlagFiles()
+    return _expanded(arguments, [], [])
+
+
+def _expanded(arguments: Sequence[str], open_files: list[str], sizes: list[int]) -> Iterator[str]:
+    """Expands the flag files within limits on all of them together. `sizes` has one for each read.
+
+    A limit on depth is not enough: files that each include the next several times multiply.
+    """
     words = iter(arguments)
     for word in words:
         if not (flag := _FLAGFILE.fullmatch(word)):
@@ -263,15 +236,22 @@ def with_flag_files(
         if not name or name.startswith("--"):
             raise UsageError("--flagfile needs a value.")
         path = Path(os.path.expanduser(name))
-        identity = Path(os.path.realpath(path))  # That of a pipe cannot be opened.
+        identity = os.path.realpath(path)  # That of a pipe cannot be opened.
         if identity in open_files:
             raise UsageError(f"The flag file {name} includes itself.")
         if len(open_files) == _MOST_NESTED_FILES:
             raise UsageError(
                 f"Flag files nest at most {_MOST_NESTED_FILES} deep, and {name} is deeper."
             )
-        included = list(_words_in(path, reader.read(path) + "\n"))
-        yield from with_flag_files(included, (*open_files, identity), reader)
+        if len(sizes) == _MOST_READS:
+            raise UsageError(
+                f"With {path}, flag files are included more than {len(sizes):,} times."
+            )
+        text = read_text(path)
+        sizes.append(len(text.encode()))
+        if sum(sizes) > MOST_BYTES:
+            raise UsageError(f"With {path}, the flag files pass {_LIMIT} in all.")
+        yield from _expanded(list(_words_in(path, text + "\n")), [*open_files, identity], sizes)
 
 
 def _words_in(path: Path, text: str) -> Iterator[str]:

@@ -56,11 +56,8 @@ class CommandLine:
         spaced: bool = False,
         dashed: bool = False,
     ) -> None:
-        self._flags, self._abbreviated, self._aliases = (
-            flags.FlagValues(),
-            abbreviated,
-            aliases or {},
-        )
+        self._flags = flags.FlagValues()
+        self._abbreviated, self._aliases = abbreviated, aliases or {}
         self._rest, self._is_dashed, self._lists = rest, dashed, set[str]()
         own: dict[str, Any] = {"flag_values": self._flags}
         for name, field in (item for kind in settings for item in kind.model_fields.items()):
@@ -83,9 +80,8 @@ class CommandLine:
                 shown = None if default is None else str(default)
                 flags.DEFINE(_Verbatim(), name, shown, text, short_name=short, **own)
         if preset_names is not None:
-            text = (
-                f"Presets to apply in order ({', '.join(preset_names)}), or YAML files. Flags win"
-            )
+            listed = ", ".join(preset_names)
+            text = f"Presets to apply in order ({listed}), or YAML files. Flags win"
             flags.DEFINE_multi_string("configs", None, text, **own)
         flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)
@@ -232,11 +228,9 @@ class CommandLine:
         """Returns the flag's value, and removes from `pending` the words that make it up."""
         if self._flags[name].boolean:
             following = pending[0] if pending else "-"
-            is_apart = following.startswith("-") or (
-                has_words and following.lower() not in _BOOLEANS
-            )
+            is_word = has_words and following.lower() not in _BOOLEANS
             if value is None:
-                value = "true" if is_apart else pending.pop(0)
+                value = "true" if following.startswith("-") or is_word else pending.pop(0)
             if value.lower() not in _BOOLEANS:
                 written = self._written(name)
                 raise UsageError(f"{written} cannot be {value!r}: it should be True or False.")
