@@ -90,10 +90,8 @@ def require(
         stored: The code as `source` has it. If that is on record, the user may change parts of it.
     """
     unnamed = {name: value for name, value in code.given.items() if name not in named}
-    sources = [
-        known for known in (code, stored) if known and unnamed.items() <= known.given.items()
-    ]
-    if allowed or not unnamed or any(map(_is_recorded, sources)):
+    sources = (each for each in (code, stored) if each and unnamed.items() <= each.given.items())
+    if allowed or not unnamed or any(_has_record(_record_of(x, x.file())) for x in sources):
         remember(code)
     elif not code.is_built_in:
         shown = ", ".join(f"{name}={_text(value)}" for name, value in code.given.items())
@@ -115,10 +113,6 @@ def remember(code: Code) -> None:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 facts = {"settings": json.loads(_text(code.given)), "file": file}
                 storage.write_json(path, CONSENT, facts, indent=None)
-
-
-def _is_recorded(code: Code) -> bool:
-    return _has_record(_record_of(code, code.file()))
 
 
 def _has_record(path: Path) -> bool:

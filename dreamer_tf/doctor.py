@@ -5,7 +5,6 @@ module prints lines of JSON.
 """
 
 import contextlib
-import functools
 import getpass
 import importlib.metadata
 import json
@@ -16,8 +15,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+import timeit
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +55,8 @@ def examine(say: Callable[[str], None]) -> None:
     show("System", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}")
     show("Processor", f"{os.cpu_count()} threads, {features}, {memory}")
     show("Packages", ", ".join(_versions()))
-    failed = []
+    failed, on_cpu, references = [], None, dict[str, Result]()
     with contextlib.ExitStack() as stack:
-        references: Callable[[], Mapping[str, Result]] | None = None
         for result in stack.enter_context(_smoke_tests()):
             if "device" in result:
                 show("Device", result["device"])
@@ -67,17 +65,14 @@ def examine(say: Callable[[str], None]) -> None:
                     show("Warning", warning)
                 if result["gpu"]:
                     on_cpu = stack.enter_context(_smoke_tests("reference"))
-                    references = functools.cache(functools.partial(_by_agent, on_cpu))
             elif "seconds" in result:
+                update = f"{FAMILIES[DEFAULT_AGENT].capitalize()}'s default update"
                 precision = runtime.PRECISION_NAMES[result["precision"]]
-                milliseconds = 1000 * result["seconds"]
-                agent = FAMILIES[DEFAULT_AGENT].capitalize()
-                show(
-                    "Speed", f"{agent}'s default update takes {milliseconds:.0f} ms in {precision}"
-                )
+                show("Speed", f"{update} takes {1000 * result['seconds']:.0f} ms in {precision}")
             else:
                 name = result["agent"]
-                is_sound, words = verdict(result, references and references().get(name, {}))
+                references |= {each["agent"]: each for each in on_cpu or () if "agent" in each}
+                is_sound, words = verdict(result, references.get(name, {}) if on_cpu else None)
                 show(name, words if is_sound else f"FAILED: {words}")
                 failed += [] if is_sound else [name]
     if failed:
@@ -141,10 +136,6 @@ def _smoke_tests(*arguments: str) -> Iterator[Iterator[Result]]:
             child.kill()
 
 
-def _by_agent(results: Iterator[Result]) -> dict[str, Result]:
-    return {result["agent"]: result for result in results if "agent" in result}
-
-
 def _versions() -> Iterator[str]:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -194,11 +185,8 @@ def tried(smoke_test: SmokeTest, xla: bool) -> dict[str, Any]:
 def _update_seconds(smoke_test: SmokeTest) -> float:
     from dreamer_tf.guard.update.learner import Learner
 
-    learner, times = Learner(smoke_test.agent, 0, xla=True), []
-    for _ in range(1 + _TIMED_UPDATES):
-        start = time.perf_counter()
-        learner.update(smoke_test.batch)
-        times.append(time.perf_counter() - start)
+    learner, batch = Learner(smoke_test.agent, 0, xla=True), smoke_test.batch
+    times = timeit.repeat(lambda: learner.update(batch), repeat=1 + _TIMED_UPDATES, number=1)
     return statistics.median(times[1:])
 
 

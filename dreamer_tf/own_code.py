@@ -55,15 +55,13 @@ def load(setting: str, name: str) -> Callable[..., Any]:
     if setting == "agent" and (installed := entry_point(name)):
         return installed.load()
     module_name, _, attribute = name.rpartition(":")
-    is_main = module_name == "__main__"
-    if not attribute.isidentifier() or (
-        is_main and not hasattr(sys.modules["__main__"], attribute)
-    ):
+    main = sys.modules["__main__"] if module_name == "__main__" else None
+    if not attribute.isidentifier() or (main and not hasattr(main, attribute)):
         raise UsageError(
             f"The {setting} {name} was part of the program that trained with it. Give it to "
             f"dreamer_tf.Agent again, or name one in a module with --{setting}."
         )
-    module = sys.modules["__main__"] if is_main else simulators.import_module(module_name)
+    module = main or simulators.import_module(module_name)
     if not callable(thing := getattr(module, attribute, None)):
         hint = suggestion(attribute, vars(module))
         raise UsageError(f"{module_name} has no class or function {attribute}.{hint}")

@@ -61,11 +61,6 @@ class Range(NamedTuple):
         return drawn if isinstance(drawn, int) else min(max(float(f"{drawn:.4g}"), low), high)
 
 
-def _settings_of(space: Mapping[str, Range], drawn: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the flags' values for what Optuna has drawn."""
-    return {key: space[key].value_of(value) for key, value in drawn.items()}
-
-
 def _range_of(key: str, text: str, settings: type[LoopConfig]) -> Range:
     """Reads one `--search`. A flag that takes whole numbers gets whole numbers."""
     if text.startswith("["):
@@ -107,7 +102,11 @@ class Record(pydantic.BaseModel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _settings_of(self.space, self.drawn)
+        """The flags' values for what Optuna has drawn."""
+        return {key: self.space[key].value_of(value) for key, value in self.drawn.items()}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
 
     @property
     def score(self) -> float:
@@ -130,10 +129,8 @@ class Search:
         """Refuses what cannot work, the ends of each range included, and writes nothing."""
         if not importlib.util.find_spec("optuna"):
             raise UsageError("--search needs an extra: pip install '.[search]' in the checkout.")
-        chosen, texts = (
-            command.with_presets(given),
-            dict(assignments("search", options.search, _FORM)),
-        )
+        chosen = command.with_presets(given)
+        texts = dict(assignments("search", options.search, _FORM))
         require_free("search", texts, given, [agent := versions.named_in(chosen)])
         space = {key: _range_of(key, texts[key], versions.CONFIGS[agent]) for key in sorted(texts)}
         search = cls(root, chosen, options, space)
@@ -167,7 +164,7 @@ class Search:
         for index, record in records.items():
             result = record.outcome.replace("running", "unfinished")
             result = f"return {record.score:.4g}" if result == "finished" else result
-            say(f"{self._name(index)}: {_in_words(record)}: {result}.")
+            say(f"{self._name(index)}: {record}: {result}.")
         finished = {index: each for index, each in records.items() if each.outcome == "finished"}
         if not finished:
             causes = (f" The first: {each.cause}" for each in records.values() if each.cause)
@@ -187,9 +184,8 @@ class Search:
         config = command.resumed_config({}, self.chosen)
         scored = {"steps", "updates", "eval_every", "stop_at_return"}
         free = set(config.tagged(*INCIDENTAL)) - scored | self.space.keys()
-        named = {
-            key: value for key, value in config.stored().items() if key in self.chosen.keys() - free
-        }
+        kept = self.chosen.keys() - free
+        named = {key: value for key, value in config.stored().items() if key in kept}
         return named | self.options.model_dump(mode="json", include={"tasks", "seeds"})
 
     def _name(self, index: int) -> str:
@@ -213,9 +209,8 @@ class Search:
 
     def _save(self, index: int, record: Record) -> None:
         self._path(index).parent.mkdir(exist_ok=True)
-        storage.write_json(
-            self._path(index), SEARCH_TRIAL, record.model_dump(mode="json"), indent=1
-        )
+        content = record.model_dump(mode="json")
+        storage.write_json(self._path(index), SEARCH_TRIAL, content, indent=1)
 
     def _runs(self, name: str, settings: Mapping[str, Any]) -> dict[str, Trial]:
         """Returns a trial's runs by task and seed, without remedies, which alter the settings."""
@@ -225,11 +220,10 @@ class Search:
 
     def _run(self, index: int, link: sweeps.Link) -> None:
         if not (record := self._records().get(index)):
-            if not (drawn := self._proposed(index)):
+            if not (record := self._proposed(index)):
                 return link.report("Optuna proposes nothing that is new and can work.")
-            record = Record(space=self.space, goal=self._goal(), drawn=drawn)
             self._save(index, record)
-        link.report(f"Trying {_in_words(record)}")
+        link.report(f"Trying {record}")
         try:
             for name, trial in self._runs(self._name(index), record.settings).items():
                 try:
@@ -245,34 +239,32 @@ class Search:
             link.report(record.cause)
         self._save(index, record)
 
-    def _proposed(self, index: int) -> dict[str, Any] | None:
+    def _proposed(self, index: int) -> Record | None:
         """Asks Optuna for new values. Pruned trials rank below finished ones, and failed last."""
         optuna = _optuna()
         seed = seeds.integer(int(self.chosen.get("seed", 0)), "search", index)
         sampler = optuna.samplers.TPESampler(n_startup_trials=_AT_RANDOM, seed=seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         distributions = {key: each.distribution() for key, each in self.space.items()}
-        records = self._records().values()
+        records, goal = self._records().values(), self._goal()
         for record in records:
             known: dict[str, Any] = {"params": record.drawn, "distributions": distributions}
             if record.outcome == "finished":
                 study.add_trial(optuna.trial.create_trial(value=record.score, **known))
             elif record.outcome != "running":
                 lasted = sum(map(len, record.curves.values()))
-                known["intermediate_values"] = (
-                    {lasted: record.score} if record.outcome == "pruned" else {}
-                )
-                study.add_trial(
-                    optuna.trial.create_trial(state=optuna.trial.TrialState.PRUNED, **known)
-                )
+                scores = {lasted: record.score} if record.outcome == "pruned" else {}
+                known |= {"state": optuna.trial.TrialState.PRUNED, "intermediate_values": scores}
+                study.add_trial(optuna.trial.create_trial(**known))
         tried = [record.drawn for record in records]  # These would only repeat a run.
-        proposals = (study.ask(distributions).params for _ in range(_MOST_PROPOSALS))
-        return next((x for x in proposals if x not in tried and self._can_work(x)), None)
+        draws = (study.ask(distributions).params for _ in range(_MOST_PROPOSALS))
+        new = (Record(space=self.space, goal=goal, drawn=x) for x in draws if x not in tried)
+        return next(filter(self._can_work, new), None)
 
-    def _can_work(self, drawn: Mapping[str, Any]) -> bool:
+    def _can_work(self, record: Record) -> bool:
         """Whether the drawn settings are valid: a size may have to be a multiple of another."""
         try:
-            command.resumed_config({}, self.chosen | _settings_of(self.space, drawn))
+            command.resumed_config({}, self.chosen | record.settings)
         except UsageError:
             return False
         return True
@@ -325,9 +317,8 @@ def _evaluations(trial: Trial) -> dict[int, float]:
     if not curve:
         return {}
     [(steps, returns)] = binned([curve], 0)
-    return {
-        int(x // trial.config.eval_every): float(y) for x, y in zip(steps, returns, strict=True)
-    }
+    every = trial.config.eval_every
+    return {int(x // every): float(y) for x, y in zip(steps, returns, strict=True)}
 
 
 def _require_final_score(trial: Trial) -> None:
@@ -337,10 +328,6 @@ def _require_final_score(trial: Trial) -> None:
     scored, unscored = (log.curve("step", name) for name in names)
     if not scored or (unscored and unscored.xs[-1] > scored.xs[-1]):
         raise NumericalFault(f"The last evaluation of {trial.config.logdir} has no score.")
-
-
-def _in_words(record: Record) -> str:
-    return ", ".join(f"{key}={value}" for key, value in record.settings.items())
 
 
 def _optuna() -> Any:
