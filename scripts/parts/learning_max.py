@@ -49,7 +49,7 @@ def max_losses(root: Path, words: list[str]) -> learning.Verdict:
     runtime.set_precision(config.precision or "32")
     from dreamer_tf import seeds
     from dreamer_tf.engine.driver import finished
-    from softlearning_tf.exploration.episodes import TransitionCollector
+    from softlearning_tf.exploration.evaluation import TransitionCollector
     from softlearning_tf.exploration.planner import Planner
 
     seed, buffer = config.seed or 0, Buffer(config.n_warm_up_steps, 19, 6)

@@ -46,8 +46,7 @@ def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None
     kinds = MaxConfig, Resuming, consent.Consent
     line = CommandLine(kinds, presets.names(AGENT), aliases={"dump_dir": "logdir"})
     given, names = line.parse_sacred(words or ["--help"])
-    if given.pop("help", False):
-        print(_USAGE, line.help(), sep="\n")
+    if line.shows_help(given, _USAGE):
         return None
     chosen = line.unaliased(presets.load(AGENT, names)) | given
     allowed = consent.Consent.taken_from(chosen)

@@ -81,13 +81,12 @@ class Ensemble(Watched):
         activations: Mapping[str, Network] = ACTIVATIONS | {"leaky_relu": leaky_relu}
         members, activation = config.ensemble_size, activations[config.non_linearity]
         sizes = [spec.state_size + spec.actions.size, *[config.n_hidden] * config.n_layers]
-        self.stack = [
-            *(
-                _Members(members, *pair, activation=activation, name=f"h{index}")
-                for index, pair in enumerate(itertools.pairwise(sizes))
-            ),
-            _Members(members, config.n_hidden, 2 * spec.state_size, dtype="float32", name="hout"),
+        hidden = [
+            _Members(members, *pair, activation=activation, name=f"h{index}")
+            for index, pair in enumerate(itertools.pairwise(sizes))
         ]
+        last = _Members(members, config.n_hidden, 2 * spec.state_size, dtype="float32", name="hout")
+        self.stack = [*hidden, last]
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -18,7 +18,6 @@ from dreamer_tf.consent import Code
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.rendering import first_frame
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator
 from dreamer_tf.envs.spec import ObservationSpec, describe_observations
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
@@ -42,6 +41,7 @@ _READING = "reading"  # The key in `metadata` of the sentence on how observation
 
 # From an action and the state that followed, to a task's reward and whether the episode ends.
 Score = Callable[[np.ndarray, np.ndarray], tuple[float, bool]]
+PresentTask = Callable[[], Score | None]
 
 
 class MaxEnvironment(EnvironmentPool):
@@ -60,7 +60,7 @@ class MaxEnvironment(EnvironmentPool):
             raise UsageError("render needs a display. record=True saves videos instead.")
         self.task: Score | None = None
         super().__init__(
-            lambda: _TaskRewards(open_environment(config, mode), lambda: self.task),
+            lambda: open_environment(config, mode, lambda: self.task),
             role,
             size=1,
             parallel="none",
@@ -84,7 +84,9 @@ def code_of(env_name: str, env_kwargs: Mapping[str, Any] | None = None) -> Code:
     return Code.of_task(_task_name(env_name), {"env_name": env_name, "env_kwargs": env_kwargs})
 
 
-def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
+def open_environment(
+    config: MaxConfig, render_mode: str | None = None, score: PresentTask = lambda: None
+) -> Env:
     """Opens an environment that takes actions in [-1, 1] and gives flat float32 states."""
     name, squash = config.env_name, np.tanh if config.squash_actions else np.asarray
 
@@ -92,13 +94,13 @@ def open_environment(config: MaxConfig, render_mode: str | None = None) -> Env:
         if not isinstance(space := env.action_space, gym.spaces.Box):
             raise UsageError(f"MAX needs a Box of actions, but {name} has {space}.")
         if render_mode == "rgb_array":
-            first_frame(env)
+            rendering.first_frame(env)
         if not foreign.own_time_limit(env):
             env = gym.wrappers.TimeLimit(env, DEFAULT_TIME_LIMIT)
         env = gym.wrappers.TransformAction(
             VectorActions(env), lambda a: squash(a.clip(-1, 1)), space
         )
-        return _NoisyStates(env, config.env_noise_stdev, exact_end=name == CAR)
+        return _StatesAndRewards(env, score, config.env_noise_stdev, exact_end=name == CAR)
 
     task = Task(
         _simulator(name, config.seed or 0, rendering.View(render_mode, _VIDEO_SIDE, _VIDEO_SIDE)),
@@ -133,22 +135,17 @@ def _simulator(name: str, seed: int, view: rendering.View) -> Simulator:
 
 
 def _open_maze(ant: Simulator, /, **options: Any) -> Env:
-    with tempfile.TemporaryDirectory() as folder:
-        maze = Path(folder, "maze.xml")
-        maze.write_text(_maze_xml())
-        own = {"xml_file": str(maze), "terminate_when_unhealthy": False}
-        return _Body(ant(**own | options), _ant_state)
-
-
-def _maze_xml() -> str:
     import mujoco
 
-    ant = importlib.resources.files("gymnasium") / "envs/mujoco/assets/ant.xml"
-    spec = mujoco.MjSpec.from_file(str(ant))
+    bare = importlib.resources.files("gymnasium") / "envs/mujoco/assets/ant.xml"
+    spec = mujoco.MjSpec.from_file(str(bare))
     for x, y in WALLS:
         box = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [1, 1, 3], "pos": [x, y, 3]}
         spec.worldbody.add_geom(**box, contype=1, conaffinity=1, rgba=[0.5, 0.5, 0.5, 0.4])
-    return spec.to_xml()
+    with tempfile.TemporaryDirectory() as folder:
+        (maze := Path(folder, "maze.xml")).write_text(spec.to_xml())
+        own = {"xml_file": str(maze), "terminate_when_unhealthy": False}
+        return _Body(ant(**own | options), _ant_state)
 
 
 def _cheetah_state(velocity: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
@@ -183,29 +180,17 @@ class _Body(gym.Wrapper[Any, Any, Any, Any]):
         return self._describe(velocity, self._simulator.data.qpos, self._simulator.data.qvel)
 
 
-class _TaskRewards(gym.Wrapper[Any, Any, Any, Any]):
-    """Pays the reward of the present task, if any, and ends the episode where that task ends."""
-
-    def __init__(self, env: Env, task: Callable[[], Score | None]) -> None:
-        super().__init__(env)
-        self._task = task
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, _, terminated, truncated, info = self.env.step(action)
-        reward, ends = task(action, observation[STATE]) if (task := self._task()) else (0.0, False)
-        return observation, reward, terminated or ends, truncated, info
-
-
-class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
+class _StatesAndRewards(gym.Wrapper[Any, Any, Any, Any]):
     """Joins the observations into one state, with images only if there is nothing else.
 
     The noise goes into a copy, so it never moves the simulator. Rewards are not passed on.
 
     Args:
+        task: The present task, if any, pays the reward and may end the episode.
         exact_end: Whether the state at a real end has no noise, which could hide that it pays.
     """
 
-    def __init__(self, env: Env, deviation: float, exact_end: bool) -> None:
+    def __init__(self, env: Env, task: PresentTask, deviation: float, exact_end: bool) -> None:
         super().__init__(env)
         spaces: Any = env.observation_space
         given = {key: ObservationSpec.from_gym(key, spaces[key]) for key in sorted(spaces)}
@@ -218,22 +203,20 @@ class _NoisyStates(gym.Wrapper[Any, Any, Any, Any]):
         space: Any = gym.spaces.flatten_space(gym.spaces.Tuple(spaces[k] for k in self._parts))
         low, high = (bound.astype(np.float32) for bound in (space.low, space.high))
         self.observation_space = gym.spaces.Dict({STATE: gym.spaces.Box(low, high)})
-        self._deviation, self._exact_end = deviation, exact_end
+        self._task, self._deviation, self._exact_end = task, deviation, exact_end
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._rng = seeds.generator(options["seed"], "observation noise")
-        return self._noisy(self.env.reset(**options)[0]), {}
+        return {STATE: self._state(self.env.reset(**options)[0])}, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, _ = self.env.step(action)
-        if terminated and self._exact_end:
-            return {STATE: self._joined(observation).astype(np.float32)}, 0.0, True, truncated, {}
-        return self._noisy(observation), 0.0, terminated, truncated, {}
+        state = self._state(observation, is_exact=terminated and self._exact_end)
+        reward, ends = task(action, state) if (task := self._task()) else (0.0, False)
+        return {STATE: state}, reward, terminated or ends, truncated, {}
 
-    def _joined(self, observation: Any) -> np.ndarray:
-        return np.concatenate([s.features(observation[key]) for key, s in self._parts.items()])
-
-    def _noisy(self, observation: Any) -> dict[str, np.ndarray]:
+    def _state(self, observation: Any, is_exact: bool = False) -> np.ndarray:
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
-            state = self._rng.normal(self._joined(observation), self._deviation)
-            return {STATE: state.astype(np.float32)}
+            state = np.concatenate([s.features(observation[k]) for k, s in self._parts.items()])
+            seen = state if is_exact else self._rng.normal(state, self._deviation)
+            return seen.astype(np.float32)

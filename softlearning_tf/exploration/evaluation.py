@@ -1,35 +1,87 @@
-"""Scores the collected data: by tasks that are solved from them alone, or else by coverage."""
+"""Real episodes, and the score of their data: by tasks solved from them alone, or by coverage.
+
+A task's policy is also played and exported here, from its stored weights.
+"""
 
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.deploy.serving import Deterministic, Input, Serving
 from dreamer_tf.engine import export
-from dreamer_tf.engine.driver import Work
+from dreamer_tf.engine.collector import ArenaCollector
+from dreamer_tf.engine.driver import Work, finished
+from dreamer_tf.engine.evaluation import Film, Scored, play
+from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.watched import weights_of
+from dreamer_tf.numerics import runtime
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.video import write_video
-from softlearning_tf.exploration.buffer import Arrays, Buffer
-from softlearning_tf.exploration.config import ANT, CAR, CHEETAH, MaxConfig
+from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer
+from softlearning_tf.exploration.config import AGENT, ANT, CAR, CHEETAH, MaxConfig
+from softlearning_tf.exploration.ensemble import Normalizer
 from softlearning_tf.exploration.environments import OPEN_CELLS, WALLS, MaxEnvironment
-from softlearning_tf.exploration.episodes import TransitionCollector
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
-from softlearning_tf.exploration.task_policies import POLICY_MODULES, serving
+from softlearning_tf.exploration.sac import SAC, PlannerPolicy
 
 GRID = 20
+_POLICY_MODULES = ("normalizer", "policy")
 _REACH = 5  # Of the grid along an unbounded dimension, after a signed logarithm: ±147.
 _VIEWS = {
     CHEETAH: {0: "Forward velocity", 12: "Pitch rate"},
     ANT: {2: "x", 3: "y"},
     CAR: {0: "Position", 1: "Velocity"},
 }
+
+
+class TransitionCollector(ArenaCollector):
+    """Steps the environment one transition at a time, and films it if `record` is set.
+
+    Args:
+        act: From a state to an action, or to None, which ends the episode.
+        seed: Returns the seed of the episode which begins now.
+    """
+
+    def __init__(
+        self,
+        env: MaxEnvironment,
+        act: Callable[[np.ndarray], np.ndarray | None],
+        seed: Callable[[], int],
+        record: bool = False,
+    ) -> None:
+        self.film = Film(env)
+        super().__init__(
+            env,
+            lambda seen, *_: None if (action := act(seen[STATE][0])) is None else action[None],
+            lambda _: seed(),
+            lambda: np.zeros(2, np.int64),  # No action draws from the key.
+            convert=self.film if record else None,
+        )
+
+    def current_state(self) -> np.ndarray:
+        """Returns the state that awaits an action. It begins an episode if none is under way."""
+        self.begin()
+        assert self.waiting
+        return self.waiting.observation[STATE][0]
+
+    def transition(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Steps, and returns the state, action and next state, unless a fault ends the episode."""
+        state, steps = self.current_state(), self.step()
+        return (state, steps.action[0], steps.observation[STATE][0]) if steps else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +150,7 @@ class Evaluation:
         outcome = f"return {total:.2f}" if math.isfinite(total) else "no score"
         self.report.say("evaluate_task", f"{task.name}, episode {number}: {outcome}")
         stem = self.report.folder.path / f"evaluation_{self.step}_{task.name}_{number}"
-        weights = planner.weights(*POLICY_MODULES)
+        weights = planner.weights(*_POLICY_MODULES)
         if frames := collector.film.frames:
             write_video(stem.with_suffix(".mp4"), frames, env.metadata.get("render_fps"))
         if config.save_eval_agents:
@@ -127,6 +179,49 @@ class Evaluation:
 
     def _seed(self, purpose: str, *counters: int) -> int:
         return seeds.integer(self.config.seed or 0, f"evaluation {purpose}", self.step, *counters)
+
+
+def serving(
+    config: MaxConfig, task: str, weights: Arrays, spec: Spec, bounds: OutlierBounds
+) -> tuple[Serving, dict[str, Any]]:
+    """Returns what a task policy's export computes, and the values for its description."""
+    policy = PlannerPolicy(_agent(config, spec, weights), config.squash_actions)
+    state = Input(STATE, STATE, spec.observations[STATE])
+    details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
+    return Serving(policy, [state], spec.actions, limits=bounds.limits), details
+
+
+def play_task(
+    task: Objective,
+    weights: Arrays,
+    config: MaxConfig,
+    bounds: OutlierBounds,
+    env: MaxEnvironment,
+    seed: int,
+    options: EvaluationOptions,
+) -> Scored:
+    """Plays a task's policy for `evaluate`, with the task's rewards."""
+    policy, env.task = PlannerPolicy(_agent(config, env.spec, weights)), task.score
+    runner = PolicyRunner(policy if options.policy == "sample" else Deterministic(policy), 1)
+    film, starts, times = Film(env), itertools.count(), itertools.count()
+    collector = ArenaCollector(
+        env,
+        bounds.before(runner),
+        lambda _: seeds.integer(seed, "episode", next(starts)),
+        lambda: seeds.key(seed, "action", next(times)),
+        convert=film if options.video else None,
+    )
+    episodes = finished(play(collector, options.episodes))
+    return Scored(task.name, episodes, film.frames, env.metadata.get("render_fps"))
+
+
+def _agent(config: MaxConfig, spec: Spec, weights: Arrays) -> SAC:
+    """Builds the agent in float32, from the weights of `_POLICY_MODULES`."""
+    with runtime.in_float32():
+        agent = SAC(config, Normalizer(spec), spec)
+    for name, weight in weights_of([agent.normalizer, agent.actor]).items():
+        weight.assign(weights[name])
+    return agent
 
 
 def coverage(env_name: str, space: gym.spaces.Box, states: np.ndarray) -> float:

@@ -43,11 +43,8 @@ class Imagination:
     def __init__(self, dynamics: EnsembleDynamics, agent: SAC, xla: bool) -> None:
         self._dynamics, self._agent, self._config = dynamics, agent, dynamics.config
         self._bounds = np.zeros((2, *dynamics.normalizer.states.mean.shape), np.float32)
-        self._episodes = functools.cache(
-            lambda *which: Compiled(functools.partial(self._trace_episode, *which), xla=xla)
-        )
-        self._scores = functools.cache(
-            lambda objective: Compiled(functools.partial(self._trace_score, objective), xla=xla)
+        self._compiled = functools.cache(
+            lambda method, *constants: Compiled(functools.partial(method, *constants), xla=xla)
         )
         self.probe = Probe(self._trace_taps)
 
@@ -69,30 +66,26 @@ class Imagination:
             Refused: There is no bound, and a rollout ran away.
         """
         keys = key + np.arange(horizon)[:, None] * [1, 0]
-        rows, valid, rewards, strayed, states, actions = self._episodes(objective, horizon)(
-            start, np.array(uniform), keys, self._bounds
-        )
-        strayed = strayed.numpy()
+        roll_out = self._compiled(self._trace_episode, objective, horizon)
+        *scored, strayed, states, actions = roll_out(start, np.array(uniform), keys, self._bounds)
+        rows, strayed = ReplayRows(*scored), strayed.numpy()
         if self._config.imagination_bound:
-            return ReplayRows(rows, valid, rewards), float(strayed.any(axis=0).mean())
-        if strayed.any() and self._config.check_numerics != "off":
-            t = int(strayed.any(axis=1).argmax())
-            inputs = {"states": states[t], "actions": actions[t], "key": keys[t]}
-            raise self._runaway(inputs, np.abs(rewards))
-        return ReplayRows(rows, valid, rewards), 0.0
-
-    def score(self, objective: Objective, *real: np.ndarray) -> ReplayRows:
-        """Rewards `real` states, actions and next states `[N, ...]`, then which are valid."""
-        return ReplayRows(*self._scores(objective)(*real))
-
-    def _runaway(self, inputs: dict[str, Any], rewards: np.ndarray) -> Refused:
+            return rows, float(strayed.any(axis=0).mean())
+        if not strayed.any() or self._config.check_numerics == "off":
+            return rows, 0.0
+        t, rewards = int(strayed.any(axis=1).argmax()), np.abs(rows.rewards)
+        inputs = {"states": states[t], "actions": actions[t], "key": keys[t]}
         refused = Refused(self, _SITE, [], inputs | {"bounds": self._bounds})
         largest = rewards.max(initial=0, where=np.isfinite(rewards))
         refused.advice = (
             f"Imagined rewards reached {largest:.3g}, far from any data. Set imagination_bound, "
             "which ends such rollouts; its default is 20."
         )
-        return refused
+        raise refused
+
+    def score(self, objective: Objective, *real: np.ndarray) -> ReplayRows:
+        """Rewards `real` states, actions and next states `[N, ...]`, then which are valid."""
+        return ReplayRows(*self._compiled(self._trace_score, objective)(*real))
 
     def _advance(
         self, states: tf.Tensor, actions: tf.Tensor, key: tf.Tensor
@@ -164,12 +157,13 @@ def _within(states: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
 
 
 class DeviceReplay:
-    """A ring from which a `Learner` draws uniformly. Every batch also carries the attributes.
+    """A ring from which a `Learner` draws uniformly. A batch also has the first three attributes.
 
     Attributes:
         alpha: The temperature.
         in_sample: Whether values may rest only on the stored actions.
         largest_reward: The largest magnitude of a reward since the replay was cleared.
+        added: The rows since then, overwritten ones included.
     """
 
     most_updates = 100  # In one call, which no signal can interrupt.
@@ -178,26 +172,22 @@ class DeviceReplay:
         self._batch_size, self._capacity = batch_size, capacity
         self._columns = [spec.state_size, spec.actions.size, spec.state_size, 1, 1]
         self._rows = tf.Variable(tf.zeros([capacity, sum(self._columns)]), trainable=False)
-        self._added, self._size = 0, tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.added, self._size = 0, tf.Variable(0, dtype=tf.int64, trainable=False)
         self.alpha = tf.Variable(0.0, trainable=False)
         self.in_sample = tf.Variable(False, trainable=False)
         self.largest_reward = tf.Variable(0.0, trainable=False)
         self._add = Compiled(self._trace_add)
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._added
-
     def clear(self) -> None:
-        self._added = 0
+        self.added = 0
         self._size.assign(0)
         self.largest_reward.assign(0.0)
 
     def add(self, rows: tf.Tensor, valid: tf.Tensor) -> None:
         """Adds those of `rows` `[..., width]` that are `valid`."""
-        [kept] = self._add(rows, valid, np.array(self._added % self._capacity, np.int32))
-        self._added += kept.shape[0]
-        self._size.assign(min(self._added, self._capacity))
+        [kept] = self._add(rows, valid, np.array(self.added % self._capacity, np.int32))
+        self.added += kept.shape[0]
+        self._size.assign(min(self.added, self._capacity))
 
     def draw(self, noise: Noise) -> Tensors:
         size = tf.cast(self._size, tf.int32)

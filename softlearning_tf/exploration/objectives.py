@@ -57,9 +57,8 @@ def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:
 
 def novelty(config: MaxConfig) -> Objective:
     """Returns the Jensen-Rényi utility, which the metrics report whatever the measure in use."""
-    return Objective(
-        "novelty", lambda steps: renyi_divergence(steps.prediction, config.renyi_decay)
-    )
+    decay = config.renyi_decay
+    return Objective("novelty", lambda steps: renyi_divergence(steps.prediction, decay))
 
 
 def utility(config: MaxConfig, normalizer: Normalizer) -> Objective:

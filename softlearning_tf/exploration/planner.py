@@ -105,7 +105,8 @@ class Planner:
             return tried
 
         def loss() -> float:
-            return _mean([float(metrics["loss"]) for metrics in results if metrics])
+            losses = [float(metrics["loss"]) for metrics in results if metrics]
+            return statistics.fmean(losses or [np.nan])
 
         def work() -> Iterator[str]:
             number, learner, sizes = 0, guard.learner, (config.ensemble_size, config.batch_size)
@@ -152,7 +153,10 @@ class Planner:
                 largest, rewards = self._remember(scored), np.mean(scored.rewards, axis=1)
                 returns.append(float(rewards.sum()))
                 cuts.append(cut)
-                self._report(number + 1, rewards, cut)
+                for t, reward in enumerate(rewards, start=1):
+                    self._log(f"imagined step {t}: mean reward {reward:.4g}", 3)
+                outcome = f"return {rewards.sum():.4g}, {cut:.0%} ended early"
+                self._log(f"imagined episode {number + 1}: {outcome}", 1)
                 updates = 0 if uniform else config.policy_active_updates * settings.horizon
                 activity = f"episode {number + 1}/{settings.episodes}"
                 yield from self._learn(updates, largest, activity)
@@ -168,7 +172,7 @@ class Planner:
         weights = self.agent.new_weights(seeds.generator(seed, "weights"))
         yield from self._train(guard, seed, weights, work)
         self.load_weights(best)
-        return Plan(returns, _mean(cuts) if cuts else 0.0)
+        return Plan(returns, statistics.fmean(cuts or [0]))
 
     def act(self, state: np.ndarray) -> np.ndarray | None:
         """Returns the agent's action, or None if the guard has refused it."""
@@ -224,7 +228,7 @@ class Planner:
     ) -> Iterator[str]:
         self.replay.in_sample.assign(in_sample)
         for done in range(0, max(updates, 1), most := self.replay.most_updates):
-            if not self.replay.is_empty:
+            if self.replay.added:
                 count, rewards = min(most, updates - done), np.array([largest_reward])
                 self.guards["agent"].repeat(self.replay, count, self.step, rewards)
             yield f"planning, {activity}"
@@ -255,12 +259,6 @@ class Planner:
         self.replay.clear()
         return max(map(self._remember, chunks), default=0.0)
 
-    def _report(self, number: int, rewards: np.ndarray, cut: float) -> None:
-        for t, reward in enumerate(rewards, start=1):
-            self._log(f"imagined step {t}: mean reward {reward:.4g}", 3)
-        line = f"imagined episode {number}: return {rewards.sum():.4g}, {cut:.0%} ended early"
-        self._log(line, 1)
-
 
 def _ending_with_the_data(real: Iterable[ReplayRows], buffer: Buffer) -> Iterator[ReplayRows]:
     """Makes each step terminal that no other continues, since nothing corrects the value there."""
@@ -269,7 +267,3 @@ def _ending_with_the_data(real: Iterable[ReplayRows], buffer: Buffer) -> Iterato
         rows = np.array(scored.rows)
         rows[loose.take(number * _CHUNK + np.arange(_CHUNK), mode="clip"), -1] = 1
         yield scored._replace(rows=tf.constant(rows))
-
-
-def _mean(values: list[float]) -> float:
-    return statistics.fmean(values) if values else np.nan

@@ -61,9 +61,8 @@ class SAC:
         future = tf.where(batch["ends"], 0.0, self.target(batch["following"])[:, 0])
         if "largest_reward" in batch and config.policy_gamma < 1:
             # Where a rollout was cut, nothing else keeps a value within what the rewards allow.
-            most = (
-                tf.maximum(batch["largest_reward"], 1) + batch["alpha"] * batch["actions"].shape[1]
-            )
+            entropy = batch["alpha"] * batch["actions"].shape[1]
+            most = tf.maximum(batch["largest_reward"], 1) + entropy
             bound = _SLACK * most / (1 - config.policy_gamma)
             future = tf.clip_by_value(future, -bound, bound)
         returns = batch["rewards"] + config.policy_gamma * future

@@ -35,12 +35,9 @@ _TOO_LARGE = (
 def train(config: MaxConfig) -> None:
     """Runs or resumes the run in `config.logdir`, then exports its task policies."""
     assert config.logdir
+    threads = config.omp_num_threads
     options = DeviceOptions(
-        config.devices,
-        config.precision,
-        config.deterministic,
-        threads=config.omp_num_threads,
-        tf32=config.tf32,
+        config.devices, config.precision, config.deterministic, threads=threads, tf32=config.tf32
     )
     with Session(folder := RunFolder(config.logdir), options, memory_advice=_TOO_LARGE) as session:
         warn, series = session.console.warn, Checkpoints(folder.checkpoints)
@@ -51,10 +48,8 @@ def train(config: MaxConfig) -> None:
         buffer = _buffer(config, exploring.spec, state)
         device = session.start_device(config.workload)
         config = config.model_copy(update={"precision": session.options.precision})
-        is_scored = (
-            state and config.mode == "exploitation" and state["progress"]["best"] is not None
-        )
-        if is_scored and state["settings"] != config.stored():
+        is_scored = state and state["progress"]["best"] is not None
+        if is_scored and config.mode == "exploitation" and state["settings"] != config.stored():
             raise UsageError(f"{folder.path} holds a finished exploit. Give another --logdir.")
 
         from softlearning_tf.exploration.report import Report
@@ -62,7 +57,8 @@ def train(config: MaxConfig) -> None:
 
         session.lock()
         report = session.opened(Report(config, folder, session.console))
-        xla = uses_xla(config, device)
+        # XLA pays for small layers, which spend their time between the operations that it fuses.
+        xla = device.gpu or (config.has_small_layers and config.precision == "32")
         trainer = MaxTrainer(config, buffer, exploring, evaluating, series, report, xla)
         if state:
             trainer.restore(state)
@@ -77,11 +73,6 @@ def train(config: MaxConfig) -> None:
         report.say("main", f"result {result}, in {folder.path}")
         if trainer.progress.policies:
             session.policies = MaxRun({"logdir": folder.path}).policies
-
-
-def uses_xla(config: MaxConfig, device: runtime.Device) -> bool:
-    """Whether XLA pays. Small layers spend their time between operations, which it fuses."""
-    return device.gpu or (config.has_small_layers and config.precision == "32")
 
 
 def _buffer(config: MaxConfig, spec: Spec, state: Mapping[str, Any]) -> Buffer:
@@ -118,11 +109,11 @@ class MaxRun(StoredRun):
     def play(self, options: EvaluationOptions) -> list[Scored]:
         with self._environment(record=options.video is not None) as env:
             runtime.start()
-            from softlearning_tf.exploration import objectives, task_policies
+            from softlearning_tf.exploration import evaluation, objectives
 
             common = self._config, self._checkpoint.bounds(), env, self.flags.seed, options
             tasks = objectives.tasks(self._config.env_name)
-            return [task_policies.play_task(x, self._weights[x.name], *common) for x in tasks]
+            return [evaluation.play_task(x, self._weights[x.name], *common) for x in tasks]
 
     def policies(self) -> list[Exportable]:
         if not (spec := self._checkpoint.spec):
@@ -130,7 +121,7 @@ class MaxRun(StoredRun):
                 spec = env.spec
 
         def build(task: str) -> Any:
-            from softlearning_tf.exploration.task_policies import serving
+            from softlearning_tf.exploration.evaluation import serving
 
             return serving(self._config, task, self._weights[task], spec, self._checkpoint.bounds())
 
@@ -169,9 +160,7 @@ class MaxRun(StoredRun):
             "max planner": lambda: SmokeTest(SAC(config, Normalizer(spec), spec), planned),
         }
 
-    def _environment(
-        self, record: bool = False
-    ) -> contextlib.AbstractContextManager[MaxEnvironment]:
+    def _environment(self, record: bool = False) -> contextlib.closing[MaxEnvironment]:
         config, flags = self._config.model_copy(update={"record": record}), self.flags
         consent.require(code_of(config.env_name, config.env_kwargs), flags.logdir, flags.allow_code)
         return contextlib.closing(MaxEnvironment(config, "evaluation", Console().warn))

@@ -18,8 +18,7 @@ from dreamer_tf.runs.video import write_video
 from softlearning_tf.exploration.buffer import STATE, Arrays, Buffer
 from softlearning_tf.exploration.config import AGENT, MaxConfig
 from softlearning_tf.exploration.environments import MaxEnvironment
-from softlearning_tf.exploration.episodes import TransitionCollector
-from softlearning_tf.exploration.evaluation import Evaluation, plot_states
+from softlearning_tf.exploration.evaluation import Evaluation, TransitionCollector, plot_states
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
 

@@ -21,8 +21,7 @@ from softlearning_tf.exploration import objectives
 from softlearning_tf.exploration.buffer import Buffer
 from softlearning_tf.exploration.config import ANT, CAR, CHEETAH
 from softlearning_tf.exploration.environments import MaxEnvironment, open_environment
-from softlearning_tf.exploration.episodes import TransitionCollector
-from softlearning_tf.exploration.evaluation import coverage
+from softlearning_tf.exploration.evaluation import TransitionCollector, coverage
 from tests.exploration.support import batches_of, make_buffer, make_config
 from tests.support import flat
 
