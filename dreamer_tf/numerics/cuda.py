@@ -18,7 +18,7 @@ Capability = tuple[int, int]  # Such as (8, 9).
 # The last major capability for which TensorFlow's wheel holds all kernels as machine code. Its
 # build lists 9.0 too, but for that, most kernels are only PTX.
 NEWEST_BUILT = 8
-_DRIVER_CACHE = 2**32  # The most that the driver allows. Its default does not hold TensorFlow.
+DRIVER_CACHE = 2**32  # The most that the driver allows. Its default does not hold TensorFlow.
 _LEAST_ROOM = 2**30
 _COMPILERS = ("tensorflow", "nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12", "nvidia-cublas-cu12")
 _COMPILER_VARIABLES = ("XLA_FLAGS", "TF_XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
@@ -69,10 +69,6 @@ def forget_programs() -> bool:
     for file in files:
         file.unlink(missing_ok=True)
     return bool(files)
-
-
-def enlarge_drivers_cache() -> None:
-    os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(_DRIVER_CACHE))
 
 
 def why_no_gpu(built_with_cuda: bool) -> str:

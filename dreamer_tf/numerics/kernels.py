@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import hardware
+from dreamer_tf.numerics.runtime import scoped
 
 Kernel = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -24,11 +25,8 @@ _PORTABLE = contextvars.ContextVar("portable", default=False)
 @contextlib.contextmanager
 def portable() -> Iterator[None]:
     """Graphs traced in this block name no gradient that only this package has registered."""
-    token = _PORTABLE.set(True)
-    try:
+    with scoped(_PORTABLE, True):
         yield
-    finally:
-        _PORTABLE.reset(token)
 
 
 def on_gpu() -> bool:

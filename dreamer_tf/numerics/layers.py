@@ -6,7 +6,7 @@ The stock ones take up to a hundred times as long in 16 bits on a CPU, and sum i
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.numerics import kernels
+from dreamer_tf.numerics.runtime import scoped
 
 Network = Callable[[tf.Tensor], tf.Tensor]
+Sizes = tuple[int, ...]
 
 ACTIVATIONS: dict[str, Network] = {
     "elu": kernels.elu,
@@ -25,21 +27,12 @@ ACTIVATIONS: dict[str, Network] = {
     "swish": tf.nn.silu,
     "leaky_relu": functools.partial(tf.nn.leaky_relu, alpha=0.2),
 }
+_note = contextvars.ContextVar[Callable[[tf.Tensor], None] | None]("note", default=None)
 
 
-_note: contextvars.ContextVar[Callable[[tf.Tensor], None] | None] = contextvars.ContextVar(
-    "note", default=None
-)
-
-
-@contextlib.contextmanager
-def noting_inputs(note: Callable[[tf.Tensor], None]) -> Iterator[None]:
+def noting_inputs(note: Callable[[tf.Tensor], None]) -> contextlib.AbstractContextManager[None]:
     """Within this block and thread, `note` gets the inputs of every `Dense` layer."""
-    token = _note.set(note)
-    try:
-        yield
-    finally:
-        _note.reset(token)
+    return scoped(_note, note)
 
 
 def seeded(name: str, rng: np.random.Generator) -> dict[str, Any]:
@@ -53,10 +46,7 @@ def chained(layers: Sequence[Network]) -> Network:
 
 
 def on_rows(
-    layers: Sequence[Network],
-    inputs: tf.Tensor,
-    row_shape: tuple[int, ...],
-    output_shape: tuple[int, ...],
+    layers: Sequence[Network], inputs: tf.Tensor, row_shape: Sizes, output_shape: Sizes
 ) -> tf.Tensor:
     """Applies `layers` to each row of `inputs`, whatever its leading axes."""
     outputs = chained(layers)(tf.reshape(inputs, [-1, *row_shape]))
@@ -117,9 +107,8 @@ class PaddedConvolution(keras.layers.Conv2D):
         super().__init__(filters, kernel_size, stride, padding, "channels_last", **kwargs)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        product = kernels.convolve_padded(
-            images, tf.convert_to_tensor(self.kernel), self.strides[0], self.padding.upper()
-        )
+        filters = tf.convert_to_tensor(self.kernel)
+        product = kernels.convolve_padded(images, filters, self.strides[0], self.padding.upper())
         return self.activation(kernels.add_bias(product, tf.convert_to_tensor(self.bias)))
 
 

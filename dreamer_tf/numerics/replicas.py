@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.errors import RunError
+from dreamer_tf.numerics.runtime import scoped
 
+Batch = Mapping[str, Any]  # Arrays or tensors, with a row for each example.
 _IN_STRETCHES = contextvars.ContextVar("in_stretches", default=False)
 
 
@@ -61,7 +63,7 @@ class Replicas:
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         return self._strategy.experimental_local_results(variable) if self._strategy else [variable]
 
-    def split(self, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    def split(self, batch: Batch) -> list[Batch]:
         """Cuts a batch into each replica's rows. 50 on four become 12, 13, 12 and 13."""
         if not self._strategy:
             return [batch]
@@ -78,10 +80,7 @@ class Replicas:
         return parts
 
     def run(
-        self,
-        work: Callable[[int, Shard], Any],
-        parts: Sequence[Mapping[str, tf.Tensor]],
-        xla: bool = False,
+        self, work: Callable[[int, Shard], Any], parts: Sequence[Batch], xla: bool = False
     ) -> list[Any]:
         """Traces `work(index, shard)` for each of the `parts` of a batch, on its device.
 
@@ -117,21 +116,16 @@ def scan(step: Callable[[Any, Any], Any], rows: Sequence[tf.Tensor], first: Any)
     """
     if not in_stretches() and rows[0].shape[0] != 1:
         return tf.scan(step, rows, first)
-    _, *results = itertools.accumulate(
-        zip(*map(tf.unstack, rows), strict=True), step, initial=first
-    )
+    by_time = zip(*map(tf.unstack, rows), strict=True)
+    _, *results = itertools.accumulate(by_time, step, initial=first)
     return tf.nest.map_structure(lambda *parts: tf.stack(parts), *results)
 
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     """Marks operations for XLA, which takes them in the largest clusters on one device."""
-    token = _IN_STRETCHES.set(True)
-    try:
-        with tf.xla.experimental.jit_scope():
-            yield
-    finally:
-        _IN_STRETCHES.reset(token)
+    with scoped(_IN_STRETCHES, True), tf.xla.experimental.jit_scope():
+        yield
 
 
 def _check_copies(devices: Sequence[str]) -> None:

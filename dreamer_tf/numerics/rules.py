@@ -11,11 +11,10 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 _SHRINK = 2.0**-70
 _STRETCH = 2.0**40  # Of gradients before LaProp squares them, which would flush small ones to 0.
 
+Moments = list[tf.Tensor]
+Weights = Sequence[tf.Tensor]
 # The gradient, the moments, the update's number, the rate and the weights, to a step and moments.
-Rule = Callable[
-    [tf.Tensor, list[tf.Tensor], tf.Tensor, float, Sequence[tf.Tensor]],
-    tuple[tf.Tensor, list[tf.Tensor]],
-]
+Rule = Callable[[tf.Tensor, Moments, tf.Tensor, float, Weights], tuple[tf.Tensor, Moments]]
 
 
 def flatten(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
@@ -50,12 +49,12 @@ def clip_by_norm(gradient: tf.Tensor, limit: float) -> tuple[tf.Tensor, tf.Tenso
 
 def adam(
     gradient: tf.Tensor,
-    moments: list[tf.Tensor],
+    moments: Moments,
     count: tf.Tensor,
     learning_rate: float,
-    weights: Sequence[tf.Tensor] = (),
+    weights: Weights = (),
     as_torch: bool = False,
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
+) -> tuple[tf.Tensor, Moments]:
     """Keras' Adam at update `count` (1, 2, …): returns what to subtract, and the new moments.
 
     Args:
@@ -82,18 +81,13 @@ class TorchAdam:
     decay: float = 0.0
 
     def __call__(
-        self,
-        gradient: tf.Tensor,
-        moments: list[tf.Tensor],
-        count: tf.Tensor,
-        learning_rate: float,
-        weights: Sequence[tf.Tensor],
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor, rate: float, weights: Weights
+    ) -> tuple[tf.Tensor, Moments]:
         if self.limit:
             gradient = tf.clip_by_value(gradient, -self.limit, self.limit)
         if self.decay:
             gradient += self.decay * flatten(weights)
-        return adam(gradient, moments, count, learning_rate, as_torch=True)
+        return adam(gradient, moments, count, rate, as_torch=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,24 +106,17 @@ class LaProp:
     heads: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
 
     def __call__(
-        self,
-        gradient: tf.Tensor,
-        moments: list[tf.Tensor],
-        count: tf.Tensor,
-        learning_rate: float,
-        weights: Sequence[tf.Tensor],
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor, rate: float, weights: Weights
+    ) -> tuple[tf.Tensor, Moments]:
         stretched = self._clipped_and_stretched(gradient, weights)
         (mean, square), (mean_weight, square_weight) = moments, _total_weights(count)
         square += (tf.square(stretched) - square) * (1 - _BETA_2)
         direction = stretched / (tf.sqrt(square / square_weight) + 1e-20 * _STRETCH)
         mean += (direction - mean) * (1 - _BETA_1)
         warmth = tf.minimum(tf.cast(count - 1, tf.float32) / self.warmup, 1) if self.warmup else 1
-        return mean * (learning_rate * warmth / mean_weight), [mean, square]
+        return mean * (rate * warmth / mean_weight), [mean, square]
 
-    def _clipped_and_stretched(
-        self, gradient: tf.Tensor, weights: Sequence[tf.Tensor]
-    ) -> tf.Tensor:
+    def _clipped_and_stretched(self, gradient: tf.Tensor, weights: Weights) -> tf.Tensor:
         parts = tf.split(gradient, [math.prod(weight.shape) for weight in weights])
         gradients = [self._by_head(index, part) for index, part in enumerate(parts)]
         values = [self._by_head(index, weight) for index, weight in enumerate(weights)]
@@ -140,7 +127,9 @@ class LaProp:
         excess = tf.maximum(slopes / (self.clip * tf.maximum(sizes, 1e-3)), 1)
         factors = iter(tf.unstack(_STRETCH / excess))
         scaled = [[head * next(factors) for head in heads] for heads in gradients]
-        return tf.concat([_joined(heads) for heads in scaled], axis=0)
+        # The flat vectors that `_by_head` cut into heads.
+        joined = [tf.reshape(tf.concat(x, axis=1), [-1]) if x[1:] else x[0] for x in scaled]
+        return tf.concat(joined, axis=0)
 
     def _by_head(self, index: int, values: tf.Tensor) -> list[tf.Tensor]:
         """The columns of each head in weight `index` or its gradient, or else just `values`."""
@@ -148,11 +137,6 @@ class LaProp:
         if len(widths) < 2:
             return [values]
         return tf.split(tf.reshape(values, [-1, sum(widths)]), widths, axis=1)
-
-
-def _joined(heads: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The flat vector that `LaProp._by_head` cut into `heads`."""
-    return heads[0] if len(heads) == 1 else tf.reshape(tf.concat(heads, axis=1), [-1])
 
 
 def _total_weights(count: tf.Tensor) -> list[tf.Tensor]:

@@ -1,6 +1,7 @@
 """Chooses the device and the precision, and imports TensorFlow, quietly and only when asked."""
 
 import contextlib
+import contextvars
 import dataclasses
 import gc
 import logging
@@ -117,7 +118,7 @@ def configure_environment() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"  # Beats ~/.keras/keras.json; no other backend works.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     cuda.prefer_pips_compiler()
-    cuda.enlarge_drivers_cache()
+    os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(cuda.DRIVER_CACHE))
     if "avx2" in hardware.cpu_features():
         # TensorFlow enables oneDNN only on recent processors. Without it, convolutions take
         # nearly three times as long.
@@ -248,6 +249,16 @@ def settings_restored() -> Iterator[None]:
         if "keras" in sys.modules:
             _process.ours = _process.ours and _Globals.present()
             before.apply()
+
+
+@contextlib.contextmanager
+def scoped(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Gives `variable` the `value` within the block and its thread."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def is_float16() -> bool:

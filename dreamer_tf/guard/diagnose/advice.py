@@ -22,12 +22,10 @@ class Suggestion(NamedTuple):
 
 def headline(cause: RootCause) -> str:
     """Puts a fault in one clause, such as `the output of decoder is not finite`."""
-    problem = {
-        "divergence": "has diverged",
-        "overflow": "is not finite even at the smallest loss scale",
-    }.get(cause.kind, "is not finite")
+    problem = "has diverged" if cause.kind == "divergence" else "is not finite"
+    scale = " even at the smallest loss scale" if cause.kind == "overflow" else ""
     where = f" on replica {', '.join(map(str, cause.replicas))}" if cause.replicas else ""
-    return f"{cause.label} {problem}{where}"
+    return f"{cause.label} {problem}{scale}{where}"
 
 
 def evidence(cause: RootCause) -> str:
@@ -59,8 +57,7 @@ def evidence(cause: RootCause) -> str:
 
 
 def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggestion:
-    lower_rate = f"Lower {flag_name(f'{cause.optimizer}_lr')}" if cause.optimizer else None
-    lower_rate = lower_rate or "Lower the learning rates"
+    rate = flag_name(f"{cause.optimizer}_lr") if cause.optimizer else "the learning rates"
     wider = f"{flag_name('precision')} bf16 or 32"
     went_in = max(cause.went_in.values(), default=0)
     if cause.recurred is None:
@@ -85,18 +82,18 @@ def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggest
             )
         case "overflow":
             return Suggestion(
-                f"{lower_rate} if the loss has grown. If not, float16 is too narrow: use {wider}.",
+                f"Lower {rate} if the loss has grown. If not, float16 is too narrow: use {wider}.",
                 "precision",
             )
         case "divergence" if cause.tensor == "data":
             return scale_down
         case "divergence":
             return Suggestion(
-                f"{lower_rate}. If the rewards are very large, scale them down.", "rate"
+                f"Lower {rate}. If the rewards are very large, scale them down.", "rate"
             )
         case "step":
             return Suggestion(
-                f"The gradient was finite, but the step that it led to is not. {lower_rate}.",
+                f"The gradient was finite, but the step that it led to is not. Lower {rate}.",
                 "rate",
             )
         case _ if float16 and went_in > _FLOAT16_MAX:
@@ -107,7 +104,7 @@ def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggest
         case _ if went_in > HUGE and (cause.first_huge or "").startswith(BATCH):
             return scale_down
         case _ if went_in > HUGE:
-            return Suggestion(f"What went in was already huge. {lower_rate}.", "rate")
+            return Suggestion(f"What went in was already huge. Lower {rate}.", "rate")
         case "backward":
             return Suggestion(
                 f"{cause.culprit} has finite values but no finite slope there. Look in it for a "
@@ -117,9 +114,9 @@ def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggest
             return Suggestion(f"Check the arithmetic that makes {cause.label} from what went in.")
         case _ if float16:
             return Suggestion(
-                f"A value may have passed float16's {_FLOAT16_MAX}. {lower_rate}, or use {wider}.",
+                f"A value may have passed float16's {_FLOAT16_MAX}. Lower {rate}, or use {wider}.",
                 "precision",
             )
     return Suggestion(
-        f"{lower_rate} if the plot shows growth. If not, check the arithmetic of {cause.culprit}."
+        f"Lower {rate} if the plot shows growth. If not, check the arithmetic of {cause.culprit}."
     )

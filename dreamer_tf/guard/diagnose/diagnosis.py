@@ -109,12 +109,10 @@ class Rerun:
         broken = (i for i, r in terms if r.optimizer == optimizer and r.nans + r.infinities)
         return next(broken, failure)
 
-    def _first_grown(self, healthy_sizes: Mapping[str, float], failure: int) -> int:
+    def _first_grown(self, healthy: Mapping[str, float], failure: int) -> int:
         # Moments only echo earlier gradients.
         earlier = [x for x in enumerate(self._readings[:failure]) if x[1].site.tensor != "moment"]
-        grown = [
-            i for i, r in earlier if r.size > GROWTH * max(1, healthy_sizes.get(r.site.label, 0))
-        ]
+        grown = [i for i, r in earlier if r.size > GROWTH * max(1, healthy.get(r.site.label, 0))]
         return next(iter(grown or [i for i, r in earlier if r.size > HUGE]), failure)
 
     def _sources(self, index: int) -> list[Reading]:
@@ -138,9 +136,8 @@ def diagnose(
         The root cause, and the size of every tensor: now and, in a divergence, when healthy.
     """
     hit = refused.replicas if len(refused.replicas) < learner.replicas.count else ()
-    unconfirmed = RootCause(
-        _KINDS[refused.site.tensor], *refused.site, recurred=False, replicas=hit
-    )
+    kind = _KINDS[refused.site.tensor]
+    unconfirmed = RootCause(kind, *refused.site, recurred=False, replicas=hit)
     healthy_sizes = {}
     try:
         rerun = Rerun(learner, refused.program, refused.inputs)

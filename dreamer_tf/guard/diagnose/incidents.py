@@ -62,9 +62,7 @@ def _plot(path: Path, title: str, optimizers: Sequence[str], history: Sequence[A
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     panels = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     updates = [row[0] for row in history]
-    for column, (axes, label) in enumerate(
-        zip(panels, ("Gradient norm", "Loss scale"), strict=True), 1
-    ):
+    for axes, column, label in zip(panels, (1, 2), ("Gradient norm", "Loss scale"), strict=True):
         values = np.array([row[column] for row in history], float).reshape(-1, len(optimizers))
         axes.plot(updates, values, ".-", markersize=3, linewidth=0.8, label=optimizers)
         axes.axvline(updates[-1] if updates else 0, color="red", linestyle=":", label="fault")

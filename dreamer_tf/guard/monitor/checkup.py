@@ -56,9 +56,8 @@ class Checkup:
         """Forgets the weights that a rollback has undone, and looks often again."""
         self._updates.clear()
         self._suspected.clear()
-        self._confirmed = collections.defaultdict(
-            dict, {kind: dict.fromkeys(found) for kind, found in self._confirmed.items()}
-        )
+        for found in self._confirmed.values():
+            found.update(dict.fromkeys(found))
 
     def _read(self, measures: Mapping[str, float]) -> Iterator[tuple[str, Symptom | None]]:
         def judged(is_present: bool, evidence: str, advice: str) -> Symptom | None:

@@ -29,9 +29,7 @@ class Health:
 
     def __init__(self, optimizers: Sequence[str], config: GuardConfig) -> None:
         self.optimizers, self._config = list(optimizers), config
-        self.history: collections.deque[list[Any]] = collections.deque(
-            maxlen=max(_HISTORY, config.snapshot_every)
-        )
+        self.history = collections.deque[list[Any]](maxlen=max(_HISTORY, config.snapshot_every))
         self.levels: Levels = {}
         self._first: Levels = {}
         self.largest_reward = 0.0

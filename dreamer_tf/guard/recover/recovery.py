@@ -16,10 +16,10 @@ from dreamer_tf.guard.diagnose import advice, incidents
 from dreamer_tf.guard.diagnose.diagnosis import Rerun, RootCause, diagnose
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.monitor.health import Health, Levels
-from dreamer_tf.guard.recover import remedies
+from dreamer_tf.guard.recover.remedies import Remedies, Remedy
 from dreamer_tf.guard.recover.snapshots import Snapshots
 from dreamer_tf.guard.update.learner import Learner
-from dreamer_tf.guard.update.loops import Source
+from dreamer_tf.guard.update.loops import Arrays, Source
 from dreamer_tf.guard.update.program import Program, Refused
 from dreamer_tf.symptoms import Symptoms
 
@@ -55,7 +55,7 @@ class Guard:
         self.health = Health([optimizer.name for optimizer in learner.agent.optimizers], config)
         self._on = config.check_numerics != "off"
         self._snapshots = Snapshots(context.snapshots, max(1, config.max_rollbacks), context.warn)
-        self.remedies = remedies.Remedies(learner, context.flag_name)
+        self.remedies = Remedies(learner, context.flag_name)
         self.checkup = Checkup(learner, context.flag_name)
         self.listener: Callable[[Fault], None] = lambda _: None
         self.before_remedy: Callable[[], None] = lambda: None
@@ -76,7 +76,7 @@ class Guard:
         if self._on:
             self._snapshots.start(self.learner.state(), self.health.levels)
 
-    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+    def restart(self, seed: int, weights: Arrays) -> None:
         """Restarts the learner, and forgets its history. Spent rollbacks stay spent."""
         self.learner.restart(seed, weights)
         self.health = Health(self.health.optimizers, self._config)
@@ -84,9 +84,7 @@ class Guard:
         ledger.skips_in_a_row, ledger.recent_skips, ledger.candidate_levels = 0, [], None
         self.start()
 
-    def update(
-        self, batch: Mapping[str, np.ndarray], step: int, rewards: np.ndarray
-    ) -> dict[str, Any]:
+    def update(self, batch: Arrays, step: int, rewards: np.ndarray) -> dict[str, Any]:
         """Trains on one batch. Returns its metrics, or none if it was refused.
 
         Args:
@@ -95,7 +93,7 @@ class Guard:
         return self.update_all([batch], step, [rewards])[0]
 
     def update_all(
-        self, batches: Sequence[Mapping[str, np.ndarray]], step: int, rewards: Sequence[np.ndarray]
+        self, batches: Sequence[Arrays], step: int, rewards: Sequence[np.ndarray]
     ) -> list[dict[str, Any]]:
         """Trains on up to `learner.most_together` batches in one call, and returns their metrics.
 
@@ -164,7 +162,7 @@ class Guard:
             "program": refused.program.name,
             "inputs": refused.inputs,
             "learner": learner.state(),
-            "remedies": remedies.as_stored(self.remedies.in_force),
+            "remedies": [dataclasses.asdict(remedy) for remedy in self.remedies.in_force],
             "healthy_sizes": healthy_sizes,
             "step": step,
             "headline": headline,
@@ -208,7 +206,7 @@ class Guard:
         return {
             "ledger": dataclasses.asdict(self._ledger),
             "health": self.health.state(),
-            "remedies": remedies.as_stored(self.remedies.history),
+            "remedies": [dataclasses.asdict(remedy) for remedy in self.remedies.history],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -230,9 +228,7 @@ class Guard:
         if ledger.clean_updates >= _REFILL * interval:
             ledger.rollbacks_spent = 0
 
-    def _undo_collapse(
-        self, collapse: Symptoms, batch: Mapping[str, np.ndarray], step: int
-    ) -> None:
+    def _undo_collapse(self, collapse: Symptoms, batch: Arrays, step: int) -> None:
         """Rolls back and lowers unusually high rates, if a recent snapshot lacks the symptom.
 
         A rate far too high often wrecks the networks at once, with every number finite.
@@ -289,7 +285,7 @@ class Guard:
             self._context.warn(f"Cannot record the incident: {error}.")
 
     def _intervene(
-        self, refused: Refused, cause: RootCause, remedy: remedies.Remedy | None
+        self, refused: Refused, cause: RootCause, remedy: Remedy | None
     ) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
         if refused.advice:
@@ -297,26 +293,21 @@ class Guard:
         config, ledger, now = self._config, self._ledger, self.learner.updates
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
         # Another batch cannot mend stored numbers, nor a growth that has lasted.
-        hopeless = cause.kind == "state" or (
-            cause.kind == "divergence" and self.health.has_lasted()
-        )
-        if not (
-            hopeless
-            or ledger.skips_in_a_row >= config.max_skips
-            or len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
-        ):
-            if any(now - u < config.snapshot_every for u in ledger.recent_skips):
-                self._end_clean_stretch()
-            ledger.skips += 1
-            ledger.skips_in_a_row += 1
-            ledger.recent_skips.append(now)
-            what = refused.program.consequence
-            return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
-
-        return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
+        has_lasted = cause.kind == "divergence" and self.health.has_lasted()
+        hopeless = cause.kind == "state" or has_lasted
+        too_often = len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
+        if hopeless or too_often or ledger.skips_in_a_row >= config.max_skips:
+            return self._roll_back(remedy if config.remedies and ledger.rollbacks_spent else None)
+        if any(now - u < config.snapshot_every for u in ledger.recent_skips):
+            self._end_clean_stretch()
+        ledger.skips += 1
+        ledger.skips_in_a_row += 1
+        ledger.recent_skips.append(now)
+        what = refused.program.consequence
+        return "skip", f"{what} ({ledger.skips_in_a_row} of {config.max_skips} in a row)."
 
     def _roll_back(
-        self, remedy: remedies.Remedy | None, reason: str = "The fault had returned"
+        self, remedy: Remedy | None, reason: str = "The fault had returned"
     ) -> tuple[str, str]:
         """Returns to a healthy snapshot. With a remedy, which has its own limit, that is free."""
         config, ledger = self._config, self._ledger
@@ -373,7 +364,7 @@ def reproduce(
     candidates: list[Program] = [learner, *programs]
     [program] = (each for each in candidates if each.name == incident["program"])
     learner.restore(incident["learner"])
-    remedies.Remedies(learner, flag_name := flag_name or as_flag).restore(incident["remedies"])
+    Remedies(learner, flag_name := flag_name or as_flag).restore(incident["remedies"])
     cause = Rerun(learner, program, incident["inputs"]).cause(incident["healthy_sizes"])
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
     if cause is None:

@@ -63,7 +63,7 @@ class Remedies:
         self._enforce(remedy)
 
     def restore(self, stored: Sequence[Mapping[str, Any]], enforce: bool = True) -> None:
-        """Takes what `as_stored` returned. Unless told to `enforce` them, it only remembers."""
+        """Takes remedies as dictionaries. Unless told to `enforce` them, it only remembers."""
         self.history, self.in_force = [Remedy(**values) for values in stored], []
         rates = {name: optimizer.learning_rate for name, optimizer in self._optimizers.items()}
         for optimizer in self._optimizers.values():
@@ -89,7 +89,3 @@ class Remedies:
             for optimizer in self._optimizers.values():
                 optimizer.loss_scale.dynamic = False
         forget_graphs()
-
-
-def as_stored(remedies: Sequence[Remedy]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(remedy) for remedy in remedies]

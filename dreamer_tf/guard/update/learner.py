@@ -13,13 +13,14 @@ from dreamer_tf import seeds
 from dreamer_tf.guard.config import Mode
 from dreamer_tf.guard.update import loops, program
 from dreamer_tf.guard.update.checks import MODES, Checks, Site, Taps
+from dreamer_tf.guard.update.loops import Arrays
 from dreamer_tf.guard.update.signs import Examination
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, learning, reporting_to, weights_of
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from dreamer_tf.numerics.replicas import Replicas, Shard
+from dreamer_tf.numerics.replicas import Batch, Replicas, Shard
 
 Tensors = dict[str, tf.Tensor]
 BATCH = "the batch's "  # Before a key, in the label of its site.
@@ -111,7 +112,7 @@ class Learner:
         )
         self._metrics = program.Nested(lambda **inputs: self._trace_dry_run(Checks, **inputs)[1][0])
 
-    def upload(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def upload(self, batch: Arrays) -> dict[str, np.ndarray]:
         """Copies `batch` to the devices. Another thread may call it while an update runs."""
         if self._stays_on_host:
             return dict(batch)
@@ -119,9 +120,7 @@ class Learner:
         uploaded.parts = self.replicas.send(batch)
         return uploaded
 
-    def update(
-        self, batch: Mapping[str, np.ndarray], limits: np.ndarray | None = None
-    ) -> dict[str, Any]:
+    def update(self, batch: Arrays, limits: np.ndarray | None = None) -> dict[str, Any]:
         """Trains on one batch and returns the metrics.
 
         An optimiser whose float16 gradient overflowed is skipped, and its norm is not finite.
@@ -132,23 +131,21 @@ class Learner:
         Raises:
             Refused: Some other value was not finite, or a norm too large. No variable has changed.
         """
-        inputs = {
-            "batch": dict(batch),
-            "key": seeds.key(self._seed, "update", self.updates),
-            "limits": self._no_limits if limits is None else limits,
-        }
+        key = seeds.key(self._seed, "update", self.updates)
+        limits = self._no_limits if limits is None else limits
+        inputs = {"batch": dict(batch), "key": key, "limits": limits}
         parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
         kind = frozenset(batch)
         self.updates += 1
         try:
-            [results] = self.compiled(parts, inputs["key"], inputs["limits"], kind=kind)
+            [results] = self.compiled(parts, key, limits, kind=kind)
         except tf.errors.InvalidArgumentError as error:
             self.norms_and_scales = np.full_like(self.norms_and_scales, np.nan)
             raise program.refusal(self, error, inputs) from None
         return self._read(kind, results.numpy(), lambda: inputs)
 
     def update_all(
-        self, batches: Sequence[Mapping[str, np.ndarray]], limits: np.ndarray | None = None
+        self, batches: Sequence[Arrays], limits: np.ndarray | None = None
     ) -> Iterator[dict[str, Any]]:
         """Trains on up to `most_together` batches in one call, then yields each one's metrics.
 
@@ -189,17 +186,17 @@ class Learner:
             self.updates += 1
             yield self._read(source, row, functools.partial(inputs, key))
 
-    def examine(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def examine(self, batch: Arrays) -> dict[str, float]:
         """Returns what an `Examination` measures on the first replica's rows. Changes nothing."""
         key = seeds.key(self._seed, "examination", self.updates)
         measures = self._measures(batch=dict(batch), key=key, limits=self._no_limits)
         return {name: float(value) for name, value in measures.items()}
 
-    def metrics_on(self, batch: Mapping[str, np.ndarray], key: np.ndarray) -> dict[str, Any]:
+    def metrics_on(self, batch: Arrays, key: np.ndarray) -> dict[str, Any]:
         """Returns the metrics that an update on `batch` would have. Changes nothing."""
         return self._metrics(batch=dict(batch), key=key, limits=self._no_limits)
 
-    def warm_up(self, batches: Sequence[Mapping[str, np.ndarray]]) -> None:
+    def warm_up(self, batches: Sequence[Arrays]) -> None:
         """Compiles all that training on such batches will run. Changes nothing."""
         with self.rolled_back_to(self.state()):
             for batch in batches:
@@ -216,7 +213,7 @@ class Learner:
                 return optimizer.name
         return None
 
-    def restart(self, seed: int, weights: Mapping[str, np.ndarray]) -> None:
+    def restart(self, seed: int, weights: Arrays) -> None:
         """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
         self._seed, self.updates = seed, 0
         self.load_some_weights(weights)
@@ -261,10 +258,10 @@ class Learner:
         finally:
             self.restore(present)
 
-    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+    def load_weights(self, weights: Arrays) -> None:
         self.load_some_weights({name: weights[name] for name in self.weights})
 
-    def load_some_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+    def load_some_weights(self, weights: Arrays) -> None:
         for name, values in weights.items():
             self.weights[name].assign(values)
 
@@ -321,9 +318,8 @@ class Learner:
             layout.sites[:], layout.metrics[:] = checks.sites, list(metrics)
             return list(metrics.values()), norms, flags
 
-        metrics, norms, flags = zip(
-            *self.replicas.run(work, parts, self._in_stretches), strict=True
-        )
+        by_replica = self.replicas.run(work, parts, self._in_stretches)
+        metrics, norms, flags = zip(*by_replica, strict=True)
         results = [*metrics[0], norms[0], tf.stack(flags)]
         edges = itertools.pairwise(np.cumsum([0, *(x.shape.num_elements() for x in results)]))
         layout.slices[:] = [(*edge, tuple(x.shape)) for edge, x in zip(edges, results, strict=True)]
@@ -343,22 +339,13 @@ class Learner:
         return list(zip(*self.replicas.run(work, parts), strict=True))
 
     def _stage(
-        self,
-        checks: Checks,
-        batch: Mapping[str, tf.Tensor],
-        shard: Shard,
-        key: tf.Tensor,
-        limits: tf.Tensor,
+        self, checks: Checks, batch: Batch, shard: Shard, key: tf.Tensor, limits: tf.Tensor
     ) -> tuple[Step, Tensors]:
         for name, values in batch.items():
             checks.require_finite(Site("batch", "data", BATCH + name), values)
         by_optimizer = dict(zip(self.agent.optimizers, tf.unstack(limits), strict=True))
         tape = tf.GradientTape(persistent=True) if tf.executing_eagerly() else None
         step = Step(self._noise(key, shard), checks, shard, by_optimizer, tape)
-        with (
-            step.holding_writes(self.weights),
-            reporting_to(checks),
-            learning(),
-            tape or contextlib.nullcontext(),
-        ):
+        recording = tape or contextlib.nullcontext()
+        with step.holding_writes(self.weights), reporting_to(checks), learning(), recording:
             return step, self.agent.update(step, dict(batch))

@@ -78,9 +78,8 @@ class OwnLoss(Watched):
         term = own_code.load("extra_loss", source)
         with runtime.in_float32(), seeding(rng):
             is_class = isinstance(term, type)
-            own_code.require_callable(
-                "extra_loss", source, term, () if is_class else ("latents", "batch")
-            )
+            arguments = () if is_class else ("latents", "batch")
+            own_code.require_callable("extra_loss", source, term, arguments)
             self.term: Callable[..., Any] = term() if is_class else term
             self.built = True
             values = self(latents, batch)

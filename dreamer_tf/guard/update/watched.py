@@ -4,7 +4,6 @@ Checking only losses is not enough: a tanh, ReLU or argmax downstream can hide a
 """
 
 import collections
-import contextlib
 import contextvars
 import functools
 import re
@@ -14,6 +13,7 @@ from typing import Any, TypeVar, cast
 import keras
 
 from dreamer_tf.guard.update.checks import Block, Checks, Site
+from dreamer_tf.numerics.runtime import scoped
 
 _SEED_STATE = "seed_generator_state"  # Keras' name for that of every generator.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -21,23 +21,14 @@ _active: contextvars.ContextVar[Checks | None] = contextvars.ContextVar("checks"
 _learning = contextvars.ContextVar("learning", default=False)
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def reporting_to(checks: Checks | None) -> Block:
     """Has every `Watched` network report to `checks`, within the block and its thread."""
-    return _setting(_active, checks)
+    return scoped(_active, checks)
 
 
 def learning() -> Block:
     """Marks the block in which an update is traced."""
-    return _setting(_learning, True)
+    return scoped(_learning, True)
 
 
 def is_learning() -> bool:
