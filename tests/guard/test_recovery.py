@@ -331,6 +331,7 @@ def test_an_incident_of_version_1_gets_what_it_lacks(tmp_path):
     Run(tmp_path, max_incidents=1).train(x=np.nan)
     new = incidents.read(folder := tmp_path / "incidents/0001-step0")
     old = {key: x for key, x in new.items() if key not in ("advice", "remedies")}
+    old["recipe"] = {"agent": "max", "sizes": [3, 1]}  # The migration converts only real agents'.
     trees.write(folder / "replay.npz", 1, old | {"remedy": "Set a bound."})
     told = reproduce(incidents.read(folder), Learner(Regression(), 0))
     assert ("Reproduced: the batch's x" in told, told.endswith("Try: Set a bound.")) == (True, True)
