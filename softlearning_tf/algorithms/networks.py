@@ -1,8 +1,9 @@
 """Feed-forward networks and SAC's temperature. Hidden layers follow the Keras precision."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 import numpy as np
@@ -62,15 +63,12 @@ class ConvEncoder(Watched):
 
     def __init__(self, name: str, config: ConvnetConfig, rng: np.random.Generator) -> None:
         super().__init__(name)
-        blocks = zip(
-            config.conv_filters, config.conv_kernel_sizes, config.conv_strides, strict=True
-        )
+        blocks = config.conv_filters, config.conv_kernel_sizes, config.conv_strides
         normalization, pool = config.normalization_type, config.downsampling_type == "pool"
         stack: list[keras.Layer] = []
-        for i, (filters, size, stride) in enumerate(blocks):
-            stack.append(
-                PaddedConvolution(filters, size, 1 if pool else stride, **seeded(f"conv{i}", rng))
-            )
+        for i, (filters, size, stride) in enumerate(zip(*blocks, strict=True)):
+            own_stride = 1 if pool else stride
+            stack.append(PaddedConvolution(filters, size, own_stride, **seeded(f"conv{i}", rng)))
             if normalization:
                 stack.append(_normalization(normalization, filters, name=f"norm{i}"))
             stack.append(keras.layers.LeakyReLU(0.3, name=f"activation{i}"))
@@ -149,13 +147,9 @@ class NormedMLP(Watched):
         inputs, *hidden, outputs = sizes
         self._activation = ACTIVATIONS[activation]
         self.norms = [BatchNorm(n, momentum, f"norm{i}") for i, n in enumerate(sizes[:-1])]
-        self.hidden = [
-            Dense(n, use_bias=False, name=f"h{i}", kernel_initializer=_orthogonal(rng))
-            for i, n in enumerate(hidden)
-        ]
-        self.last = Dense(
-            outputs, dtype="float32", name="hout", kernel_initializer=_orthogonal(rng)
-        )
+        dense = functools.partial(Dense, kernel_initializer=_orthogonal(rng))
+        self.hidden = [dense(n, use_bias=False, name=f"h{i}") for i, n in enumerate(hidden)]
+        self.last = dense(outputs, dtype="float32", name="hout")
         self(tf.zeros([1, inputs]), statistics="running" if momentum else "batch")
 
     def call(
@@ -193,21 +187,19 @@ def shifted(images: tf.Tensor, height_axis: int, most: int, noise: Noise) -> tf.
 
 def as_float(values: tf.Tensor) -> tf.Tensor:
     """Casts to float32. uint8 images `[N, H, W, C]` are mapped to [-1, 1]."""
-    floats = tf.cast(values, tf.float32)
-    return (
-        2 * (floats / 255 - 0.5) if values.dtype == tf.uint8 and values.shape.rank == 4 else floats
-    )
+    floats, is_image = tf.cast(values, tf.float32), values.shape.rank == 4
+    return 2 * (floats / 255 - 0.5) if is_image and values.dtype == tf.uint8 else floats
 
 
 def flattened(values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [-1, values.shape[1:].num_elements()])
 
 
-def _normalization(kind: str, channels: int, **options: Any) -> keras.Layer:
+def _normalization(kind: str, channels: int, name: str) -> keras.Layer:
     if kind == "layer":
-        return keras.layers.LayerNormalization(epsilon=1e-3, **options)
+        return keras.layers.LayerNormalization(epsilon=_EPSILON, name=name)
     groups = channels if kind == "instance" else int(np.gcd(32, channels))
-    return keras.layers.GroupNormalization(groups, epsilon=1e-3, **options)
+    return keras.layers.GroupNormalization(groups, epsilon=_EPSILON, name=name)
 
 
 class _Scale(keras.Layer):

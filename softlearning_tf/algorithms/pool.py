@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -133,10 +133,8 @@ class ReplayPool:
         for key, values in rows["columns"].items():
             if key not in self._columns:  # Memory is only taken as the rows are written.
                 self._columns[key] = np.zeros((self.max_size, *values.shape[1:]), values.dtype)
-            elif (
-                values.itemsize > (column := self._columns[key]).itemsize
-                and column.dtype.kind == "S"
-            ):
+            column = self._columns[key]
+            if column.dtype.kind == "S" and values.itemsize > column.itemsize:
                 self._columns[key] = np.zeros(self.max_size, f"S{values.itemsize * 5 // 4}")
                 self._columns[key][: self.added] = column[: self.added]
             self._columns[key][slots] = values[dropped:]
@@ -149,11 +147,6 @@ class ReplayPool:
             self._finals[slot] = {key: ends[number].copy() for key, ends in rows["finals"].items()}
 
 
-class _Part(NamedTuple):
-    path: Path
-    end: int  # The rows that had been added when it was written.
-
-
 class PoolArchive:
     """Saves each row of a pool once, so a save costs time only for what is new.
 
@@ -163,36 +156,36 @@ class PoolArchive:
 
     def __init__(self, pool: ReplayPool) -> None:
         self._pool = pool
-        self._parts: list[_Part] = []
+        self._parts: dict[Path, int] = {}  # The rows that had been added when each was written.
 
     @property
     def has_chunks(self) -> bool:
-        return any(part.path.parent.name == _CHUNKS for part in self._parts)
+        return any(path.parent.name == _CHUNKS for path in self._parts)
 
     def save(self, root: Path, lasting: Path | None = None) -> list[str]:
         """Writes a chunk, or `lasting`. Returns the pool's files below `root`, oldest first."""
         pool, parts = self._pool, self._parts
-        if not all(p.parent.parent == root and p != lasting and p.exists() for p, _ in parts):
-            parts = []
+        if not all(p.parent.parent == root and p != lasting and p.exists() for p in parts):
+            parts = {}
         chunks = {*root.glob(f"{_CHUNKS}/[0-9]*_*-*.npz")}
         # Row numbers alone can recur, since a damaged file takes them back.
         serial = 1 + max((int(chunk.name.partition("_")[0]) for chunk in chunks), default=0)
-        for chunk in chunks - {path for path, _ in parts}:
+        for chunk in chunks - parts.keys():
             chunk.unlink()  # Not even the last checkpoint needs it.
-        parts = [part for part in parts if not lasting or part.path.parent.name != _CHUNKS]
-        start = parts[-1].end if parts else 0
-        parts = [part for part in parts if part.end > pool.added - pool.size]
+        parts = {p: end for p, end in parts.items() if not lasting or p.parent.name != _CHUNKS}
+        start = max(parts.values(), default=0)
+        parts = {path: end for path, end in parts.items() if end > pool.added - pool.size}
         if lasting or start < pool.added:
             path = lasting or root / _CHUNKS / f"{serial}_{start}-{pool.added}.npz"
             path.parent.mkdir(exist_ok=True)
             checkpoints.write(path, pool.since(start))
-            parts.append(_Part(path, pool.added))
+            parts[path] = pool.added
         self._parts = parts
-        return [os.path.relpath(path, root) for path, _ in parts]
+        return [os.path.relpath(path, root) for path in parts]
 
     def load(self, root: Path, names: Sequence[str]) -> list[str]:
         """Loads the rows of every sound file. Returns a clause for each that is not."""
-        self._parts, problems = [], []
+        self._parts, problems = {}, []
         for path in (root / Path(name).parent.name / Path(name).name for name in names):
             try:
                 rows = checkpoints.read(path)
@@ -203,10 +196,8 @@ class PoolArchive:
             else:
                 # Rows after a gap move up, or they would replace those before it.
                 self._pool.extend(rows | {"start": self._pool.added} if self._parts else rows)
-                self._parts.append(_Part(path, self._pool.added))
-        return [
-            f"{problem}. The pool keeps its other {self._pool.size} rows." for problem in problems
-        ]
+                self._parts[path] = self._pool.added
+        return [f"{each}. The pool keeps its other {self._pool.size} rows." for each in problems]
 
 
 def remove_chunks(root: Path) -> None:

@@ -233,10 +233,17 @@ class RecordedTransitions(TransitionReplay):
     What the pool holds follows from the store's turn alone, so a resumed run has the same.
     """
 
+    _place = 0  # In the ring of episodes: the next to enter the pool.
+
     def rotate(self, sampled_rows: int) -> None:
         if self._store.transitions > self.pool.max_size:
             self._store.rotate(sampled_rows)
-            self._follow_turn()
+            count = len(self._ring)
+            passed = (int(self._store.turn * count) - self._place) % count
+            coming = [self._ring[(self._place + n) % count] for n in range(passed)]
+            self._place = (self._place + passed) % count
+            for episode in self._last_that_fit(coming):
+                self._add(episode)
 
     def state(self) -> dict[str, Any]:
         return {}
@@ -248,18 +255,10 @@ class RecordedTransitions(TransitionReplay):
     def _fill(self) -> None:
         entries = self._files.entries
         order = seeds.generator(self._config.seed, "dataset order").permutation(len(entries))
-        self._ring, self._place = [entries[index] for index in order], 0
+        self._ring = [entries[index] for index in order]
         for entry in self._ring if self._returns else ():  # It keeps the last ones, so shuffled.
             if episode := self._files.read(entry, ["reward"]):
                 self._transitions.count_returns(episode["reward"][1:])
         for episode in self._last_that_fit(self._ring):
             self._add(episode)
         self.rotate(0)
-
-    def _follow_turn(self) -> None:
-        count = len(self._ring)
-        passed = (int(self._store.turn * count) - self._place) % count
-        coming = [self._ring[(self._place + n) % count] for n in range(passed)]
-        self._place = (self._place + passed) % count
-        for episode in self._last_that_fit(coming):
-            self._add(episode)

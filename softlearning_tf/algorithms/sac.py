@@ -46,11 +46,10 @@ class SAC(ActorCritic[GaussianPolicy, Critic]):
         actions, log_probs = self.policy(following).sample_with_log_prob(step.noise)
         future = lowest([Q(following, actions) for Q in self.targets]) - alpha * log_probs
         future = tf.where(batch["is_terminal"], 0.0, future)
-        target = config.reward_scale * batch["reward"] + batch[DISCOUNTS] * future
+        rewards = config.reward_scale * batch["reward"]
+        target = rewards + batch[DISCOUNTS] * future
         bonus = tf.abs(tf.reduce_mean(alpha * log_probs))
-        step.signs.values(
-            future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
-        )
+        step.signs.values(future, tf.abs(rewards) + bonus, config.discount)
         return self.fit_critics(step, batch, target, step.mean)
 
     def _learn_actor(

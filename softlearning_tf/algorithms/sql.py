@@ -57,11 +57,9 @@ class SQL(ActorCritic[GaussianPolicy, Critic]):
         # The soft maximum over [-1, 1]^A, whose volume is 2^A, by importance sampling.
         future = tf.reduce_logsumexp(tf.reshape(values, [rows, count]), axis=1)
         future = tf.where(batch["is_terminal"], 0.0, future - math.log(count) + size * math.log(2))
-        target = config.reward_scale * batch["reward"] + batch[DISCOUNTS] * future
-        bonus = size * math.log(2)
-        step.signs.values(
-            future, tf.abs(config.reward_scale * batch["reward"]) + bonus, config.discount
-        )
+        rewards, bonus = config.reward_scale * batch["reward"], size * math.log(2)
+        target = rewards + batch[DISCOUNTS] * future
+        step.signs.values(future, tf.abs(rewards) + bonus, config.discount)
         return self.fit_critics(step, batch, target, tf.reduce_sum)
 
     def _learn_policy(self, step: Step, batch: Tensors) -> tf.Tensor:

@@ -61,9 +61,8 @@ class CategoricalCritic(_NormedNetwork):
 def projected(masses: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     """Shares each of the `masses` `[N, atoms]` between the two atoms around its place."""
     rows, count = masses.shape
-    positions = tf.clip_by_value(
-        (places - ATOMS[0]) * ((count - 1) / (2 * VALUE_BOUND)), 0, count - 1
-    )
+    density = (count - 1) / (2 * VALUE_BOUND)
+    positions = tf.clip_by_value((places - ATOMS[0]) * density, 0, count - 1)
     # Clipped as integers too, since a NaN must end in a refused update and not out of range.
     below = tf.clip_by_value(tf.cast(positions, tf.int32), 0, count - 2)
     upper = masses * (positions - tf.cast(below, tf.float32))
