@@ -100,9 +100,8 @@ def _run_example(mode: str, words: Sequence[str]) -> None:
         raise UsageError("Name an example first, such as examples.development.")
     example = examples.load(words[0])
     # An example's parser need not be ours, but the launcher needs all of our flags.
-    args = Namespace(
-        **vars(get_parser().parse_args([])) | vars(example.get_parser().parse_args(words[1:]))
-    )
+    defaults = vars(get_parser().parse_args([]))
+    args = Namespace(**defaults | vars(example.get_parser().parse_args(words[1:])))
     args.mode = "debug" if mode == "cluster" and args.mode == "debug" else mode
     if args.mode == "debug" and args.run_eagerly is None:
         args.run_eagerly = True
@@ -146,9 +145,8 @@ def _simulate_policy(words: Sequence[str]) -> None:
         examples.load(args.example)
     run = TrialRun({"logdir": paths[0], "seed": args.seed, "allow_code": args.allow_code})
     count, returns = args.num_rollouts, []
-    rollouts = run.rollouts(
-        count, args.deterministic, args.max_path_length, seen, count * bool(videos)
-    )
+    filmed = count if videos else 0
+    rollouts = run.rollouts(count, args.deterministic, args.max_path_length, seen, filmed)
     for number, (_, [episode], frames, rate) in enumerate(rollouts):
         returns.append(episode.score)
         print(f"Rollout {number}: {describe_return(episode.score)} in {episode.length} steps.")

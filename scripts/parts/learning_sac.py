@@ -14,7 +14,7 @@ import numpy as np
 from sac_runs import HALF_CHEETAH, peer, rows_of, train
 
 from dreamer_tf.envs.steps import Trajectory
-from softlearning_tf.experiments.simulators import GOALS
+from softlearning_tf.experiments.environments import GOALS
 from softlearning_tf.experiments.system import TrialRun
 
 EPISODES = 20

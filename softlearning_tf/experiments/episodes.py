@@ -49,7 +49,7 @@ def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {key: x for key, x in arrays.items() if x.size and x.dtype.kind in "biuf"}
 
 
-def _statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float | None]:
+def statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float | None]:
     """Statistics under names such as `<name>-mean`; None where there are no values."""
     return {
         f"{name}-{kind}": float(getattr(np, kind)(values)) if np.size(values) else None
@@ -84,19 +84,8 @@ def epoch_statistics(paths: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     for key in dict.fromkeys(("reward", "length", *(key for path in paths for key in path))):
         values = [path[key] for path in paths if key in path]
         if key in ("reward", "length"):
-            result |= _statistics(f"episode-{key}", values, ("mean", "min", "max", "std"))
+            result |= statistics(f"episode-{key}", values, ("mean", "min", "max", "std"))
         else:
-            infos |= _statistics(key, values, ("mean",))
+            infos |= statistics(key, values, ("mean",))
     unscored = sum("reward" not in path for path in paths)
     return result | {"unscored-episodes": unscored, "environment_infos": infos}
-
-
-def policy_statistics(
-    loc: Any, scale: Any, actions: Any, log_probs: Any
-) -> dict[str, float | None]:
-    return {
-        **_statistics("shifts", loc, ("mean", "std", "max", "min")),
-        **_statistics("scales", scale, ("mean", "std", "max", "min")),
-        **_statistics("entropy", -log_probs, ("mean", "std")),
-        **_statistics("actions", actions, ("mean", "std", "min", "max")),
-    }

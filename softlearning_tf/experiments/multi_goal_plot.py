@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.numerics.noise import Noise
-from softlearning_tf.experiments.simulators import EDGE, GOALS
+from softlearning_tf.experiments.environments import EDGE, GOALS
 from softlearning_tf.experiments.trainer import TrialTrainer
 
 _STATES = ((-2.5, 0.0), (0.0, 0.0), (2.5, 2.5), (-2.5, -2.5))
@@ -23,14 +23,9 @@ def save_plot(path: pathlib.Path, trainer: TrialTrainer) -> None:
     xs, grid = _grid(EDGE, 100)
     distances = np.square(grid[:, None] - GOALS).sum(axis=2).min(axis=1)
     plane.contour(xs, xs, distances.reshape(100, 100), 20, colors="0.8", linewidths=0.6)
-    rollouts = (
-        trainer.rollout(trainer.programs.sampling, "plot", n) for n in range(_SAMPLED_PATHS)
-    )
-    sampled = [finished(rollout).episodes[0] for rollout in rollouts]
-    for label, color, paths in (
-        ("sampled", "C0", sampled),
-        ("evaluation", "C1", trainer.evaluation_paths),
-    ):
+    act, evaluated = trainer.programs.sampling, trainer.evaluation_paths
+    sampled = [finished(trainer.rollout(act, "plot", n)).episodes[0] for n in range(_SAMPLED_PATHS)]
+    for label, color, paths in (("sampled", "C0", sampled), ("evaluation", "C1", evaluated)):
         for number, episode in enumerate(paths):
             positions = episode.steps.observation["observations"]
             plane.plot(*positions.T, color=color, lw=1, alpha=0.7, label=None if number else label)
@@ -42,9 +37,8 @@ def save_plot(path: pathlib.Path, trainer: TrialTrainer) -> None:
     for name, state in zip("abcd", _STATES, strict=True):
         seen = tf.constant([state] * len(grid))
         values = networks.critics[0]({"observations": seen}, tf.constant(grid)).numpy()
-        actions, _ = networks.policy({"observations": seen[:100]}).sample_with_log_prob(
-            Noise(tf.zeros(2, tf.int64))
-        )
+        choices = networks.policy({"observations": seen[:100]})
+        actions, _ = choices.sample_with_log_prob(Noise(tf.zeros(2, tf.int64)))
         panels[name].contour(xs, xs, values.reshape(50, 50), 20, linewidths=0.8)
         panels[name].plot(*actions.numpy().T, ".", color="C0", markersize=3)
         panels[name].set_title(f"Q and actions at {state}", size=9)

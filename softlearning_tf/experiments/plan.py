@@ -24,8 +24,8 @@ from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.migrations import EXPERIMENT
 from dreamer_tf.settings.files import parse_json
 from softlearning_tf.experiments import folders, search
+from softlearning_tf.experiments.environments import check_name, code_of, original_names, task_name
 from softlearning_tf.experiments.runner import ExperimentRunner
-from softlearning_tf.experiments.simulators import check_name, code_of, original_names, task_name
 from softlearning_tf.experiments.trial import Trial
 from softlearning_tf.experiments.variant import RunParams, Variant
 
@@ -33,16 +33,9 @@ RECORD = "experiment.json"
 _RECORDED = ("restore", "seed", "id", "entropy", "date", "trials")
 _ALGORITHM = ("algorithm_params", "config")
 _TOTAL, _SEED = (*_ALGORITHM, "total_steps"), ("run_params", "seed")
-_RUN_FLAGS = (
-    "checkpoint_frequency",
-    "checkpoint_at_end",
-    "checkpoint_replay_pool",
-    "run_eagerly",
-    "precision",
-    "check_numerics",
-)
 # What `--restore auto` turns on, unless a flag says otherwise.
-_SAVING = {"checkpoint_replay_pool": True, "checkpoint_at_end": True, "checkpoint_frequency": 1}
+_SAVING = {"checkpoint_frequency": 1, "checkpoint_at_end": True, "checkpoint_replay_pool": True}
+_RUN_FLAGS = (*_SAVING, "run_eagerly", "precision", "check_numerics")
 _STAMP = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
 _NAME_BYTES = 130
 
@@ -60,11 +53,6 @@ class Plan:
     spec: search.Spec
     trials: list[Trial]
     record: Mapping[str, Any]
-
-    @property
-    def name(self) -> str:
-        """The `--exp-name` that finds it again."""
-        return re.sub(f"^{_STAMP}-", "", self.folder.name)
 
 
 def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[str], None]) -> Plan:
@@ -90,9 +78,8 @@ def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[st
         identifier = f"{record['id'][:5]}_{len(trials):05d}"
         title = _trial_name(args.trial_name_template, identifier, variant)
         tags = _tags(chosen, variant["run_params"].get("seed"))
-        place = folder / "_".join(
-            map(_folder_name, (f"{title}_{len(trials)}_{tags}", record["date"]))
-        )
+        stem = _folder_name(f"{title}_{len(trials)}_{tags}")
+        place = folder / f"{stem}_{_folder_name(record['date'])}"
         latest = [restore, *folders.TrialCheckpoints(place).paths()][-1]
         if typed and latest:
             _fit_to_checkpoint(variant, latest)
@@ -149,9 +136,7 @@ def _with_flags(
     """Applies the flags to a variant. If it is `typed`, validation later judges any new key."""
     if not isinstance(spec, dict) or not isinstance(spec.get("run_params"), dict):
         raise UsageError("get_variant_spec should return a dictionary with run_params.")
-    values: dict[search.Key, Any] = {
-        ("run_params", name): getattr(args, name) for name in _RUN_FLAGS
-    }
+    values: dict[search.Key, Any] = {("run_params", k): getattr(args, k) for k in _RUN_FLAGS}
     values[(*_ALGORITHM, "video_save_frequency")] = args.video_save_frequency
     values[_TOTAL] = args.total_steps
     if args.total_steps or _TOTAL in dict((*args.set, *grids)):
@@ -177,9 +162,8 @@ def _with_flags(
 
 def _epochs_for_total(spec: Any) -> int:
     config = spec["algorithm_params"]["config"]
-    return math.ceil(
-        search.count_of(config["total_steps"]) / search.count_of(config.get("epoch_length", 1000))
-    )
+    total, length = config["total_steps"], config.get("epoch_length", 1000)
+    return math.ceil(search.count_of(total) / search.count_of(length))
 
 
 def _require_readable(variant: Mapping[str, Any]) -> None:
@@ -316,7 +300,6 @@ def launch(plan: Plan, args: Namespace, say: Callable[[str], None]) -> None:
     on_ray = cluster or (has_ray and len(jobs) > 1 and not debug)
     if len(jobs) > 1 and not has_ray:
         say("Ray is not installed, so the trials run one after another.")
-    resources = _resources_per_trial(args)
 
     with locked(plan.folder, "--local-dir"):
         storage.write_json(plan.folder / RECORD, EXPERIMENT, plan.record)
@@ -327,18 +310,17 @@ def launch(plan: Plan, args: Namespace, say: Callable[[str], None]) -> None:
         totals = ray_tune.Totals(
             args.cpus, args.gpus, args.resources, args.temp_dir, args.include_dashboard
         )
-        resume = f"--restore auto --exp-name {shlex.quote(plan.name)}"
+        name = re.sub(f"^{_STAMP}-", "", plan.folder.name)
+        resume = f"--restore auto --exp-name {shlex.quote(name)}"
         with ray_tune.joined() if cluster else ray_tune.started(totals):
-            ray_tune.run(jobs, rules, resources, plan.folder, cluster, resume)
+            ray_tune.run(jobs, rules, _resources_per_trial(args), plan.folder, cluster, resume)
 
 
 def _resources_per_trial(args: Namespace) -> dict[str, Any]:
     resources = {"cpu": None, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
-    for key, value in args.resources_per_trial.items():
-        if key not in resources:
-            raise UsageError(
-                f"--resources-per-trial has the keys {', '.join(resources)}, not {key}."
-            )
-        resources[key] = value
+    if unknown := [key for key in args.resources_per_trial if key not in resources]:
+        keys = ", ".join(resources)
+        raise UsageError(f"--resources-per-trial has the keys {keys}, not {unknown[0]}.")
+    resources |= args.resources_per_trial
     flags = {key: getattr(args, f"trial_{key}s") for key in resources}
     return resources | {key: value for key, value in flags.items() if value is not None}

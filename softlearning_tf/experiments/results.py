@@ -62,9 +62,8 @@ class Results:
                 file.writelines(gone)
         with storage.atomic(self._json) as file:
             file.writelines(line + b"\n" for line in kept)
-        return [
-            cells for _, number, cells in sorted(records, key=lambda r: r[1]) if number <= count
-        ]
+        records.sort(key=lambda record: record[1])
+        return [cells for _, number, cells in records if number <= count]
 
     def _table(self) -> list[dict[str, Any]]:
         if not self._csv.exists():

@@ -19,9 +19,8 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf.experiments import examples, folders
-from softlearning_tf.experiments.environments import spec_of, start_environment
+from softlearning_tf.experiments.environments import check_name, code_of, spec_of, start_environment
 from softlearning_tf.experiments.runner import exportable
-from softlearning_tf.experiments.simulators import check_name, code_of
 from softlearning_tf.experiments.variant import Variant, View, flag_name
 
 VIDEO_VIEW = View(width=480, height=480)
@@ -43,9 +42,8 @@ class TrialRun(StoredRun):
     def play(self, options: EvaluationOptions) -> list[Scored]:
         length = self.variant.sampler_params.config.max_path_length
         view, videos = (VIDEO_VIEW, 1) if options.video else (None, 0)
-        each = list(
-            self.rollouts(options.episodes, options.policy != "sample", length, view, videos)
-        )
+        deterministic = options.policy != "sample"
+        each = list(self.rollouts(options.episodes, deterministic, length, view, videos))
         return [each[0]._replace(episodes=[rollout.episodes[0] for rollout in each])]
 
     def rollouts(
@@ -94,6 +92,5 @@ class TrialRun(StoredRun):
         if code.module:
             examples.load("examples.development")  # An example's module imports the built-in ones.
         check_name(config, print)
-        return start_environment(
-            config, role, length, self.variant.run_params, Console().warn, view
-        )
+        run = self.variant.run_params
+        return start_environment(config, role, length, run, Console().warn, view)

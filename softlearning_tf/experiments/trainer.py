@@ -128,10 +128,8 @@ class TrialTrainer(Trainer):
             require_goals(observed, advice)
             hindsight = Hindsight(her.type, her.resampling_probability, envs.goals.score_goals)
         self.bounds = OutlierBounds(run.outlier_factor, observed, warn)
-        size, is_xqc = (
-            variant.replay_pool_params.config.max_size,
-            isinstance(self.config, XQCConfig),
-        )
+        size = variant.replay_pool_params.config.max_size
+        is_xqc = isinstance(self.config, XQCConfig)
         self._replay = Transitions(
             size, self.bounds, self.config.discount, self.config.n_step, hindsight, is_xqc
         )
@@ -256,9 +254,8 @@ class TrialTrainer(Trainer):
         tau = np.array(0 if step % config.target_update_interval else config.tau, np.float32)
 
         def draw(number: int) -> Batch:
-            batch = self._replay.sample(
-                seeds.draws(config.batch_size, self._seed, "replay", number)
-            )
+            draws = seeds.draws(config.batch_size, self._seed, "replay", number)
+            batch = self._replay.sample(draws)
             if scale := self._replay.return_scale:
                 batch["reward"] /= scale.divisor
             return batch | {TAU: tau} | dict.fromkeys(config.update_flags(number), np.array(True))
@@ -321,7 +318,13 @@ class TrialTrainer(Trainer):
             choices = self.programs.agent.policy(tf.nest.map_structure(tf.constant, seen))
             noise = Noise(rng.integers(2**62, size=2))
             drawn = choices.loc, choices.scale, *choices.sample_with_log_prob(noise)
-        return episodes.policy_statistics(*map(np.asarray, drawn))
+        loc, scale, actions, log_probs = map(np.asarray, drawn)
+        return {
+            **episodes.statistics("shifts", loc, ("mean", "std", "max", "min")),
+            **episodes.statistics("scales", scale, ("mean", "std", "max", "min")),
+            **episodes.statistics("entropy", -log_probs, ("mean", "std")),
+            **episodes.statistics("actions", actions, ("mean", "std", "min", "max")),
+        }
 
     @contextlib.contextmanager
     def _timed(self, name: str | None) -> Iterator[None]:

@@ -242,9 +242,8 @@ class Variant(Settings):
         parts = [str(p) for p in error["loc"] if p not in ("SAC", "SQL", "XQC", "float")]
         key, given = ".".join(parts), error["input"]
         if error["type"] == "union_tag_invalid":
-            return (
-                f"{key}.class_name cannot be {given['class_name']!r}: it should be SAC, SQL or XQC."
-            )
+            name = given["class_name"]
+            return f"{key}.class_name cannot be {name!r}: it should be SAC, SQL or XQC."
         if error["type"] == "extra_forbidden":
             known = _keys_below(Settings)
             return f"Unknown key {key}.{suggestion(parts[-1], known - {parts[-1]})}"

@@ -10,9 +10,13 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, trees
 from softlearning_tf import cli
 from softlearning_tf.algorithms.method import SoftMethod
-from softlearning_tf.experiments.environments import spec_of, start_environment
+from softlearning_tf.experiments.environments import (
+    MultiGoal,
+    check_name,
+    spec_of,
+    start_environment,
+)
 from softlearning_tf.experiments.episodes import collector_of, rollout
-from softlearning_tf.experiments.simulators import MultiGoal, check_name
 from softlearning_tf.experiments.variant import EnvironmentConfig, RunParams, Variant
 from tests.envs.awkward import PICTURE
 from tests.softlearning.support import CONFIG, LEGACY, train

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf.errors import UsageError
+from softlearning_tf.algorithms.config import ConvnetConfig
 from softlearning_tf.experiments.flags import get_parser
 from softlearning_tf.experiments.runner import ExperimentRunner
 from softlearning_tf.experiments.search import count_of, sample_from
@@ -44,13 +45,7 @@ _SQL_REWARD_SCALES = {
 }
 _CONVNET = {
     "class_name": "convnet_preprocessor",
-    "config": {
-        "conv_filters": [64, 64, 64],
-        "conv_kernel_sizes": [3, 3, 3],
-        "conv_strides": [2, 2, 2],
-        "normalization_type": "layer",
-        "downsampling_type": "conv",
-    },
+    "config": ConvnetConfig(normalization_type="layer").model_dump(mode="json"),
 }
 
 
@@ -67,6 +62,7 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
     if args.algorithm == "XQC":
         actor, critic = (network | {"hidden_layer_sizes": [units] * 4} for units in (256, 512))
     environment = {key: getattr(args, key) for key in ("universe", "domain", "task")}
+    policy_keys = sample_from(lambda spec: spec.policy_params.config.observation_keys)
     return {
         "git_sha": None,
         "environment_params": {
@@ -79,11 +75,7 @@ def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
         },
         "exploration_policy_params": {
             "class_name": "ContinuousUniformPolicy",
-            "config": {
-                "observation_keys": sample_from(
-                    lambda spec: spec.policy_params.config.observation_keys
-                )
-            },
+            "config": {"observation_keys": policy_keys},
         },
         "Q_params": {
             "class_name": "double_feedforward_Q_function",
@@ -170,9 +162,8 @@ def _critic_preprocessors(spec: Any) -> list[Any] | None:
 
 def _pool_size(spec: Any) -> int:
     steps = _count(spec, "n_epochs") * _count(spec, "epoch_length")
-    return min(
-        1_000_000, max(steps, _count(spec, "num_warmup_samples"), _count(spec, "min_pool_size"))
-    )
+    least = max(_count(spec, "num_warmup_samples"), _count(spec, "min_pool_size"))
+    return min(1_000_000, max(steps, least))
 
 
 def _listed_length(spec: Any) -> int | None:

@@ -21,11 +21,8 @@ class MultiGoalRunner(ExperimentRunner):
         from softlearning_tf.experiments.multi_goal_plot import save_plot
 
         row, every = super().step(), self.config["run_params"].get("plot_frequency")
-        if (
-            every
-            and row["evaluation"]["episode-length-mean"]
-            and (row["done"] or (row["epoch"] + 1) % every == 0)
-        ):
+        is_due = every and (row["done"] or (row["epoch"] + 1) % every == 0)
+        if is_due and row["evaluation"]["episode-length-mean"]:
             save_plot(self.logdir / f"plots/epoch_{row['epoch']}.png", self._trainer)
         return row
 
