@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dreamer_tf.agents.dreamer import forecasts
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.loop import command, session, versions
+from dreamer_tf.engine.loop import agents, command, session
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
@@ -68,17 +68,17 @@ def _run(words: Sequence[str]) -> None:
 
 def read_config(arguments: Sequence[str]) -> LoopConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file of the run."""
-    given = CommandLine([*versions.all_configs(), Consent], ()).parse(arguments)
+    given = CommandLine([*agents.all_configs(), Consent], ()).parse(arguments)
     if given.pop("help", False):
-        agent = versions.named_in(given)
-        line = CommandLine([versions.CONFIGS[agent], Consent], presets.names(agent))
+        agent = agents.named_in(given)
+        line = CommandLine([agents.CONFIGS[agent], Consent], presets.names(agent))
         print(_USAGE, line.help(), sep="\n")
         return None
     return command.training_config(command.with_presets(given))
 
 
 def _sweep(arguments: Sequence[str]) -> None:
-    line = CommandLine([*versions.all_configs(), SweepConfig, Consent], ())
+    line = CommandLine([*agents.all_configs(), SweepConfig, Consent], ())
     # Only a first word can be its folder, or the `1` of `--seeds 0 1` would become that.
     begins_with_folder = arguments and not arguments[0].startswith("-")
     given = line.parse_with_folder(arguments) if begins_with_folder else line.parse(arguments)

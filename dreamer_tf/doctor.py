@@ -24,8 +24,8 @@ import numpy as np
 
 from dreamer_tf import hardware
 from dreamer_tf.engine import stored_run
+from dreamer_tf.engine.device import warnings_on
 from dreamer_tf.engine.loop.stored_run import smoke_test as default_smoke_test
-from dreamer_tf.engine.start import warnings_on
 from dreamer_tf.engine.stored_run import SmokeTest
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import NumericalFault, RunError

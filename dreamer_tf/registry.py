@@ -50,7 +50,7 @@ SCALING = "ML-Agents with normalize: true, a softlearning variant with rescale_o
 
 
 def entry_point(agent: str) -> importlib.metadata.EntryPoint | None:
-    """That of the installed package which offers the agent, if any."""
+    """Returns the entry point by which an installed package offers the agent, if any."""
     return next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=agent)), None)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from dreamer_tf import doctor, own_code, registry
 from dreamer_tf.consent import Consent
 from dreamer_tf.engine import evaluation, export
-from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import (
     CheckpointChoice,
@@ -128,7 +128,7 @@ def _read(
 ) -> tuple[type[StoredRun], dict[str, Any], _Options] | None:
     """Returns the run's system, the other flags and the verb's own, or None after the help."""
     abbreviated = [*kind.model_fields, *RunFlags.model_fields]
-    line = CommandLine([kind, RunFlags, *versions.all_configs()], (), abbreviated)
+    line = CommandLine([kind, RunFlags, *agents.all_configs()], (), abbreviated)
     flags = line.parse_with_folder(words)
     if CommandLine([RunFlags, kind]).shows_help(flags, usage):
         return None

@@ -14,7 +14,7 @@ from dreamer_tf.api.read_only import ReadOnlyRun
 from dreamer_tf.api.trainable import TrainableRun
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.export import export
-from dreamer_tf.engine.loop import changes, command, versions
+from dreamer_tf.engine.loop import agents, changes, command
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
@@ -303,5 +303,5 @@ def _start_from(saved: AgentCheckpoint, source: Path, folder: RunFolder) -> Path
         settings = {**saved.settings, "init_from": str(copy), "devices": "auto"}
         with folder.writing():
             checkpoints.write(copy, saved.state)
-            folder.save_settings(versions.named_in(settings), settings)
+            folder.save_settings(agents.named_in(settings), settings)
     return copy

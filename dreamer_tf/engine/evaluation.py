@@ -22,7 +22,7 @@ class Scored(NamedTuple):
 
     Attributes:
         name: Of its behaviour or task, in a run that may have several.
-        frames: Of the first episode, if it was filmed, with so many for each second as `rate`.
+        frames: Those of the first episode, if a video was asked for, at `rate` in a second.
     """
 
     name: str
@@ -31,14 +31,14 @@ class Scored(NamedTuple):
     rate: float | None = None
 
 
-class Film:
+class VideoRecorder:
     """A collector's `convert` that keeps the frames of copy 0's first episode that is not lost.
 
     Args:
         frame: Makes one from that copy's observation. Without it, the copy is asked to render.
 
     Attributes:
-        is_rolling: False once the episode has ended. Set it to film the next in its place.
+        is_recording: False once the episode has ended. Set it to record the next in its place.
     """
 
     def __init__(
@@ -48,14 +48,14 @@ class Film:
     ) -> None:
         self._frame = frame or (lambda _: np.array(pool.render(0)))
         self.frames: list[np.ndarray] = []
-        self.is_rolling = True
+        self.is_recording = True
 
     def __call__(self, steps: Steps) -> Steps:
-        for row in np.flatnonzero(steps.id == 0) if self.is_rolling else ():
+        for row in np.flatnonzero(steps.id == 0) if self.is_recording else ():
             if steps.is_first[row]:
                 self.frames = []
             self.frames.append(self._frame({k: x[row] for k, x in steps.observation.items()}))
-            self.is_rolling = not steps.is_last[row]
+            self.is_recording = not steps.is_last[row]
         return steps
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self, TypeVar
 
 from dreamer_tf import signals
+from dreamer_tf.engine.device import DeviceOptions, Workload, warnings_on
 from dreamer_tf.engine.driver import Driver
 from dreamer_tf.engine.export import Exportable, export_finished_run
-from dreamer_tf.engine.start import DeviceOptions, Workload, warnings_on
 from dreamer_tf.engine.trainer import Trainer
 from dreamer_tf.envs import rendering
 from dreamer_tf.errors import Interrupted, RunError
@@ -94,7 +94,8 @@ class Session(contextlib.ExitStack):
         return device
 
     def lock(self) -> None:
-        """Creates the folder, and keeps other trainers out of it."""
+        """Creates the folder and keeps other trainers out, unless the run was asked to stop."""
+        self.check_stop()
         self.enter_context(self.folder.writing())
 
     def driver(self, trainer: Trainer) -> Driver:

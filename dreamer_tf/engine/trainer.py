@@ -118,7 +118,7 @@ class TrainingState(abc.ABC):
         return batch["reward"]
 
     def note_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Takes those of an accepted update."""
+        """Adds the metrics of an accepted update to the means."""
         self.means.add(metrics)
 
     def recover(self, refused: "Refused") -> None:

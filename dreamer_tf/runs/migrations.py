@@ -51,17 +51,17 @@ def upgraded(state: State, version: int, migrations: Migrations) -> State:
 
 
 def _checkpoint_2(state: State) -> State:
-    """A trainer's checkpoint names its system, and holds bounds, a `Spec` and the same counts.
+    """Outlier bounds replace the screen and the rows set aside, and pools hold discounts.
 
-    Version 1 does not say what kind of checkpoint a file is, so its keys must.
+    Versions 1 and 2 do not say what kind of checkpoint a file is, so its keys must.
     """
     if "terminals" in state.get("columns", ()):  # Rows of the SAC family's pool.
         columns = {_COLUMNS.get(key, key): values for key, values in state["columns"].items()}
         columns["env_discounts"] = np.ones(len(state["is_last"]), np.float32)
         return state | {"columns": columns}
-    if "guard" not in state and "guards" not in state:
+    if not _guards_in(state):
         return state
-    for key in ("screen", "pool_aside"):  # Outlier bounds replace them.
+    for key in ("screen", "pool_aside"):
         state.pop(key, None)
     for name in ("replay", "dataset_replay"):
         if isinstance(part := state.get(name), dict):
@@ -69,24 +69,35 @@ def _checkpoint_2(state: State) -> State:
     for name in ("replay", "return_scale"):
         if isinstance(part := state.get(name), dict) and "sums" in part:
             state[name] = _return_window(part)
-    for guard in state["guards"].values() if "guards" in state else [state["guard"]]:
+    for guard in _guards_in(state):
         guard.pop("set_aside", None)
-        guard.setdefault("remedies", [])
-        guard["ledger"].setdefault("last_cure", None)
     # With no counts, a policy acts as it always has. A resumed run counts its replay anew.
     state["bounds"] = {"factor": 0, "declared": {}, "counts": {}, "recurrences": np.zeros(2, int)}
+    counted = {"episodes": 0, "dataset_rows": None, "dropped_steps": 0}
+    return state | ({"counted": counted} if "step" in state else {})
+
+
+def _checkpoint_3(state: State) -> State:
+    """A trainer's checkpoint names its system, and holds a `Spec` and the same counts in all."""
+    if not _guards_in(state):
+        return state
+    for guard in _guards_in(state):
+        guard.setdefault("remedies", [])
+        guard["ledger"].setdefault("last_cure", None)
     systems = {"behavior": _of_mlagents, "progress": _of_max, "sampler": _of_trial}
     migrate = next((step for key, step in systems.items() if key in state), _of_agent)
     return {"loaded": False, "env_faults": 0} | migrate(state)
 
 
+def _guards_in(state: State) -> list[State]:
+    return [state["guard"]] if "guard" in state else list(state.get("guards", {}).values())
+
+
 def _of_agent(state: State) -> State:
     settings = _with_switches(state["settings"].get("agent", "v1"), state["settings"])
     defaults = dict.fromkeys(_OPTIONAL) | {"loaded": bool(settings.get("init_from"))}
-    counted = {"episodes": 0, "dataset_rows": None, "dropped_steps": 0}
     spaces = _agent_spec(state["spaces"]) if "spaces" in state else None
-    own = {"system": "dreamer", "settings": settings, "spaces": spaces, "counted": counted}
-    return defaults | state | own
+    return defaults | state | {"system": "dreamer", "settings": settings, "spaces": spaces}
 
 
 def _of_trial(state: State) -> State:
@@ -95,7 +106,9 @@ def _of_trial(state: State) -> State:
         boxes = spaces["observations"].values()
         flattens = any(len(box["shape"]) > 1 and "image" not in box for box in boxes)
     else:
-        flattens = len(state["learner"]["weights"]["policy/h0/kernel"]) >= _SMALLEST_IMAGE
+        weights = state["learner"]["weights"]
+        first = weights.get("policy/h0/kernel", weights.get("policy/hout/kernel"))
+        flattens = len(first) >= _SMALLEST_IMAGE
     own = {
         "system": "softlearning",
         "env_faults": state["counters"].pop("env_faults"),
@@ -245,7 +258,7 @@ def _unchanged(state: State) -> State:
     return state
 
 
-CHECKPOINT = [_checkpoint_2]  # Also the guard's snapshots, and the files of a replay pool.
+CHECKPOINT = [_checkpoint_2, _checkpoint_3]  # Also snapshots, and the files of a replay pool.
 SETTINGS = [_unchanged, _settings_3]  # settings.json, and with it the layout and metrics.jsonl.
 EPISODE = [_unchanged]  # Episode files and their index. Version 1 never holds `info`.
 STATUS = [_unchanged]  # status.json. Version 1 also lists the rows that were set aside.

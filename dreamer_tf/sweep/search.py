@@ -20,7 +20,7 @@ import pydantic
 import yaml
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError
@@ -131,8 +131,8 @@ class Search:
             raise UsageError("--search needs an extra: pip install '.[search]' in the checkout.")
         chosen = command.with_presets(given)
         texts = dict(assignments("search", options.search, _FORM))
-        require_free("search", texts, given, [agent := versions.named_in(chosen)])
-        space = {key: _range_of(key, texts[key], versions.CONFIGS[agent]) for key in sorted(texts)}
+        require_free("search", texts, given, [agent := agents.named_in(chosen)])
+        space = {key: _range_of(key, texts[key], agents.CONFIGS[agent]) for key in sorted(texts)}
         search = cls(root, chosen, options, space)
         for key, (_, values) in search.space.items():
             for value in values:

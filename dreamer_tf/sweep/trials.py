@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.deploy import folder as export_folder
-from dreamer_tf.engine.loop import command, session, versions
+from dreamer_tf.engine.loop import agents, command, session
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.errors import UsageError, suggestion
@@ -121,9 +121,9 @@ def methods(given: Mapping[str, Any], options: SweepConfig) -> dict[str, dict[st
     words = assignments("grid", options.grid, "'KEY=[A,B]'")
     grid = {key: listed("grid", key, text) for key, text in words}
     bases = list(_bases(given, grid, options))
-    agents = list(dict.fromkeys(agent for agent, _, _ in bases))
-    require_free("grid", grid.keys() - _FOR_ALL, given, agents)
-    unused = {key for key in given if not any(_has(agent, key) for agent in agents)}
+    compared = list(dict.fromkeys(agent for agent, _, _ in bases))
+    require_free("grid", grid.keys() - _FOR_ALL, given, compared)
+    unused = {key for key in given if not any(_has(agent, key) for agent in compared)}
     found: dict[str, dict[str, Any]] = {}
     for agent, base, part in bases:
         own = {key: values for key, values in part.items() if _has(agent, key)}
@@ -146,28 +146,28 @@ def _bases(
         base: dict[str, Any] = {}
         part = grid
         if agent is not None:
-            base["agent"] = versions.named_in({"agent": agent}, "--agents")
+            base["agent"] = agents.named_in({"agent": agent}, "--agents")
         if "configs" in grid:
             base["configs"] = [*given.get("configs", []), str(preset)]
             part = grid | {"configs": [preset]}
-        yield agent or versions.named_in(command.with_presets({**given, **base})), base, part
+        yield agent or agents.named_in(command.with_presets({**given, **base})), base, part
 
 
 def require_free(
-    flag: str, keys: Iterable[str], given: Mapping[str, Any], agents: Sequence[str]
+    flag: str, keys: Iterable[str], given: Mapping[str, Any], compared: Sequence[str]
 ) -> None:
     """Refuses a key to vary that no agent has, or that is given as a flag too."""
-    known = {name for agent in agents for name in versions.CONFIGS[agent].model_fields}
+    known = {name for agent in compared for name in agents.CONFIGS[agent].model_fields}
     for key in sorted(keys):
         if key not in known:
-            owners = " or ".join(agents)
+            owners = " or ".join(compared)
             raise UsageError(f"--{flag}: {owners} has no flag {key}.{suggestion(key, known)}")
         if key in given:
             raise UsageError(f"Give --{key} or --{flag} {key}, not both.")
 
 
 def _has(agent: str, key: str) -> bool:
-    return key in _FOR_ALL or key in versions.CONFIGS[agent].model_fields
+    return key in _FOR_ALL or key in agents.CONFIGS[agent].model_fields
 
 
 def _stem(agent: str, options: SweepConfig) -> str:

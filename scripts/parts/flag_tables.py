@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.agents.dreamer.forecasts import ImagineOptions
+
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions, RunFlags, StatusOptions
 from dreamer_tf.envs.config import TaskConfig
@@ -58,24 +59,24 @@ def _shown(default: Any) -> str:
 
 def sections() -> Iterator[tuple[str, str, list[Row]]]:
     task, guard, shared = rows_of(TaskConfig), rows_of(GuardConfig), rows_of(LoopConfig)
-    agents = {name: rows_of(kind, without=shared) for name, kind in versions.CONFIGS.items()}
+    by_agent = {name: rows_of(kind, without=shared) for name, kind in agents.CONFIGS.items()}
     further = "These are its own, or differ from the above."
     like_sac = "It has SAC's flags, with these differences."
     yield (
         "Every agent",
-        f"`--agent` is {', '.join(f'`{name}`' for name in agents)} or "
+        f"`--agent` is {', '.join(f'`{name}`' for name in by_agent)} or "
         "[`<module>:<class>`](own-code.md#a-whole-agent). The default is `v1`.",
         rows_of(LoopConfig, Consent, without=task + guard),
     )
     yield "Environments", "[Environments](environments.md) has the details.", task
     yield "The guard", "ML-Agents and MAX have these too.", guard
-    yield "Dreamer", further, agents["v1"]
-    yield "DreamerV3", further, agents["v3"]
-    yield "SAC", further, agents["sac"]
+    yield "Dreamer", further, by_agent["v1"]
+    yield "DreamerV3", further, by_agent["v3"]
+    yield "SAC", further, by_agent["sac"]
     for name in ("xqc", "sql"):
-        lacking = {row[0] for row in agents["sac"]} - versions.CONFIGS[name].model_fields.keys()
+        lacking = {row[0] for row in by_agent["sac"]} - agents.CONFIGS[name].model_fields.keys()
         note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
-        yield name.upper(), like_sac + note, [x for x in agents[name] if x not in agents["sac"]]
+        yield name.upper(), like_sac + note, [x for x in by_agent[name] if x not in by_agent["sac"]]
     yield "evaluate", "", rows_of(RunFlags, EvaluationOptions)
     yield "export", "", rows_of(RunFlags, ExportOptions)
     yield "imagine", "", rows_of(RunFlags, ImagineOptions)

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from dreamer_tf.engine.loop import command, stored_run, versions
+from dreamer_tf.engine.loop import agents, command, stored_run
 from dreamer_tf.numerics import runtime
 
 AGENTS = {
@@ -48,7 +48,7 @@ def main() -> None:
     from dreamer_tf.engine.loop.playback import Player
 
     for title, flags in AGENTS.items():
-        config = versions.config_from(command.with_presets(flags))
+        config = agents.config_from(command.with_presets(flags))
         serving, details = Player.new(config, stored_run.walker_spaces(config)).serving()
         with tempfile.TemporaryDirectory() as folder:
             saved_model.write(serving, Path(folder), details, formats=("onnx", "litert"))

@@ -8,7 +8,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 import pydantic
 
-from dreamer_tf.engine.start import Workload
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.settings.schema import Amount, Count, Settings, Share, Size
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.engine.start import Workload
 from dreamer_tf.envs.config import NO_TASK, Keywords, ObservationKind
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError

@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.evaluation import Film, Scored, play
+from dreamer_tf.engine.evaluation import Scored, VideoRecorder, play
 from dreamer_tf.envs.goals import INFO
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.steps import Trajectory
@@ -34,12 +34,14 @@ def rollout(
     has_video: bool = False,
 ) -> Work[Scored]:
     """Plays one episode. One that is lost starts again, with the keys of later steps."""
-    film = Film(pool) if has_video else None
+    recorder = VideoRecorder(pool) if has_video else None
     collector: ArenaCollector = collector_of(
-        pool, act, lambda: key_at(collector.count), recover=recover, convert=film, episodes=1
+        pool, act, lambda: key_at(collector.count), recover=recover, convert=recorder, episodes=1
     )
     played = yield from play(collector, 1)
-    return Scored("", played, film.frames[1:] if film else (), pool.metadata.get("render_fps"))
+    return Scored(
+        "", played, recorder.frames[1:] if recorder else (), pool.metadata.get("render_fps")
+    )
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dreamer_tf.engine import export
+from dreamer_tf.engine.device import DeviceOptions
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import require_choice
-from dreamer_tf.engine.start import DeviceOptions
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.engine.trainer import Environments
 from dreamer_tf.envs.pool import EnvironmentPool

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from dreamer_tf.engine.start import Workload
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.config import Keys, Keywords
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.settings.schema import (

@@ -20,7 +20,7 @@ from dreamer_tf.deploy.serving import Deterministic, Input, Serving
 from dreamer_tf.engine import export
 from dreamer_tf.engine.collector import ArenaCollector
 from dreamer_tf.engine.driver import Work, finished
-from dreamer_tf.engine.evaluation import Film, Scored, play
+from dreamer_tf.engine.evaluation import Scored, VideoRecorder, play
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.acting import PolicyRunner
@@ -49,7 +49,7 @@ _VIEWS = {
 
 
 class TransitionCollector(ArenaCollector):
-    """Steps the environment one transition at a time, and films it if `record` is set.
+    """Steps the environment one transition at a time, and records a video if `record` is set.
 
     Args:
         act: From a state to an action, or to None, which ends the episode.
@@ -63,13 +63,13 @@ class TransitionCollector(ArenaCollector):
         seed: Callable[[], int],
         record: bool = False,
     ) -> None:
-        self.film = Film(env)
+        self.recorder = VideoRecorder(env)
         super().__init__(
             env,
             lambda seen, *_: None if (action := act(seen[STATE][0])) is None else action[None],
             lambda _: seed(),
             lambda: np.zeros(2, np.int64),  # No action draws from the key.
-            convert=self.film if record else None,
+            convert=self.recorder if record else None,
         )
 
     def current_state(self) -> np.ndarray:
@@ -151,7 +151,7 @@ class Evaluation:
         self.report.say("evaluate_task", f"{task.name}, episode {number}: {outcome}")
         stem = self.report.folder.path / f"evaluation_{self.step}_{task.name}_{number}"
         weights = planner.weights(*_POLICY_MODULES)
-        if frames := collector.film.frames:
+        if frames := collector.recorder.frames:
             write_video(stem.with_suffix(".mp4"), frames, env.metadata.get("render_fps"))
         if config.save_eval_agents:
             build = functools.partial(serving, config, task.name, weights, env.spec, planner.bounds)
@@ -203,16 +203,16 @@ def play_task(
     """Plays a task's policy for `evaluate`, with the task's rewards."""
     policy, env.task = PlannerPolicy(_agent(config, env.spec, weights)), task.score
     runner = PolicyRunner(policy if options.policy == "sample" else Deterministic(policy), 1)
-    film, starts, times = Film(env), itertools.count(), itertools.count()
+    recorder, starts, times = VideoRecorder(env), itertools.count(), itertools.count()
     collector = ArenaCollector(
         env,
         bounds.before(runner),
         lambda _: seeds.integer(seed, "episode", next(starts)),
         lambda: seeds.key(seed, "action", next(times)),
-        convert=film if options.video else None,
+        convert=recorder if options.video else None,
     )
     episodes = finished(play(collector, options.episodes))
-    return Scored(task.name, episodes, film.frames, env.metadata.get("render_fps"))
+    return Scored(task.name, episodes, recorder.frames, env.metadata.get("render_fps"))
 
 
 def _agent(config: MaxConfig, spec: Spec, weights: Arrays) -> SAC:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import consent
+from dreamer_tf.engine.device import DeviceOptions
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.session import Session
-from dreamer_tf.engine.start import DeviceOptions
 from dreamer_tf.engine.stored_run import Checkpoint, Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError

@@ -95,8 +95,8 @@ class MaxTrainer(Trainer):
                 metrics["experience_novelty"] = planner.novelty_of(*transition)
                 self.report.metrics(progress.step, metrics)
         if not collector.is_open[0]:
-            progress.has_agent, collector.film.is_rolling = False, True
-            if frames := collector.film.frames:
+            progress.has_agent, collector.recorder.is_recording = False, True
+            if frames := collector.recorder.frames:
                 path = self.report.folder.path / f"exploration_{began_at}.mp4"
                 write_video(path, frames, self._env.metadata.get("render_fps"))
 
@@ -147,7 +147,7 @@ class MaxTrainer(Trainer):
             collector.is_open[0] and np.array_equal(collector.current_state(), episode["state"])
         ):
             collector.abandon()
-            collector.film.is_rolling = True
+            collector.recorder.is_recording = True
             self.report.say("resume", "The environment does not repeat; a new episode starts")
         self.progress.has_agent &= bool(collector.is_open[0])
 

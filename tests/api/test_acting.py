@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from dreamer_tf import Agent, RunError
 from dreamer_tf.agents.features import Fields
-from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
@@ -41,11 +41,11 @@ def stored(tmp_path_factory):
     @functools.cache
     def path_of(agent, kind):
         values = {"agent": agent, "configs": "debug", "task": f"gym_tests.own_envs:{kind}-v0"}
-        config = versions.config_from(command.with_presets(values))
+        config = agents.config_from(command.with_presets(values))
         config = config.model_copy(update={"observation": "both"})
         spaces = Spec.from_gym(flat_spaces(kind), Actions.from_gym(KINDS[kind][1]))
         config = config.for_discrete_actions() if spaces.actions.discrete else config
-        rng, modules = np.random.default_rng(0), versions.build(config, spaces).agent.modules
+        rng, modules = np.random.default_rng(0), agents.build(config, spaces).agent.modules
         weights = {
             name: np.float32(w.numpy() + rng.normal(0, 0.2, w.shape))
             for name, w in weights_of(modules).items()

@@ -6,8 +6,8 @@ import pytest
 
 from dreamer_tf import signals
 from dreamer_tf.engine import driver
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.engine.session import Session
-from dreamer_tf.engine.start import Workload
 from dreamer_tf.errors import Interrupted, RunError
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder

@@ -14,7 +14,7 @@ import pytest
 
 from dreamer_tf import Agent, cli, verbs
 from dreamer_tf.deploy import saved_model
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.envs import rendering
 from dreamer_tf.envs.wrappers import PlainSteps
 from dreamer_tf.guard.config import GuardConfig
@@ -253,7 +253,7 @@ def name_of(flag):
 
 
 def test_the_tables_hold_every_flag_of_every_verb():
-    trainers = {name for kind in versions.all_configs() for name in kind.model_fields} | {"configs"}
+    trainers = {name for kind in agents.all_configs() for name in kind.model_fields} | {"configs"}
     refused = {"evaluate": {*TRAINING}, "export": {*TRAINING, *EPISODES}}
     for verb in {*verbs.VERBS, "imagine", "simulate_policy"} - {"doctor", "--version"}:
         listed = flags_of(cli if verb in cli._COMMANDS else softlearning, verb)
@@ -284,7 +284,7 @@ def test_any_other_flag_is_refused_by_name(verb, outcome, work):
     verb, _, rest = verb.partition(" ")
     saved = {run: RunFolder(work / run).saved_settings() for run in OWN}
     for number, (name, value) in enumerate((TRAINING | EPISODES).items()):
-        fitting = (r for r in OWN if name in versions.CONFIGS[r].model_fields)
+        fitting = (r for r in OWN if name in agents.CONFIGS[r].model_fields)
         own = next((run for run in fitting if saved[run].get(name) != value), OWN[0])
         runs = [own] * (verb == "export" or name in TRAINING)
         runs += list(OTHERS) * (verb == "export") if name == "seed" else [OTHERS[number % 3]]

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import hardware
-from dreamer_tf.engine.start import warnings_on
+from dreamer_tf.engine.device import warnings_on
 from dreamer_tf.envs import rendering
 from dreamer_tf.numerics import cuda, runtime
 

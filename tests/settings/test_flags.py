@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.changes import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
@@ -229,7 +229,7 @@ def test_a_run_without_a_render_quality_has_the_full_one():
 
 
 def test_a_users_agent_may_move_but_ours_may_not_change():
-    own, ours = (versions.config_from({"agent": agent}) for agent in ("there:Agent", "sac"))
+    own, ours = (agents.config_from({"agent": agent}) for agent in ("there:Agent", "sac"))
     require_same(own, {"agent": "here:Agent"}, own.tagged(Tag.WEIGHTS), "weights")
     with pytest.raises(UsageError, match="made with --agent sql"):
         require_same(ours, {"agent": "sql"}, ours.tagged(Tag.WEIGHTS), "weights")

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import dreamer_tf
 from dreamer_tf import cli
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Learner
@@ -42,7 +42,7 @@ def task(kind):
 
 
 def settings(agent="sac", **flags):
-    return versions.config_from({"agent": agent, **flags})
+    return agents.config_from({"agent": agent, **flags})
 
 
 def spaces_of(**observations):
@@ -121,7 +121,7 @@ def test_a_burst_delays_updates_and_loses_none():
 def test_categories_reach_the_networks_as_one_hot_and_only_images_are_convolved():
     spaces = spaces_of(a=Discrete(3, start=5), b=MultiDiscrete([2, 2]), eye=pixels(9, 9, 3))
     config = settings(num_units=4, cnn_depth=2, normalize_observations=False)
-    agent = versions.build(config, spaces).agent
+    agent = agents.build(config, spaces).agent
     observation = {"a": [6.0], "b": [[1.0, 0.0]], "eye": np.zeros((1, 64, 64, 3), np.uint8)}
 
     inputs = agent.inputs({key: tf.constant(value) for key, value in observation.items()})
@@ -146,7 +146,7 @@ def test_two_replicas_make_the_update_of_one(agent):
         batch["trains_actor"], options["noise"] = np.ones(10, bool), ConstantNoise
     for replicas in (Replicas(), Replicas(["CPU:0", "CPU:1"])):
         with replicas.scope():
-            method = versions.build(config, spaces_of(x=floats(3)))
+            method = agents.build(config, spaces_of(x=floats(3)))
         learner = Learner(method.agent, 0, replicas=replicas, eager=not results, **options)
         results.append(learner.update(batch))
     for name, expected in results[0].items():

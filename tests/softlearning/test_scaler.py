@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from dreamer_tf.engine.loop import command, versions
+from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.guard.monitor.checkup import Checkup
 from dreamer_tf.guard.update.learner import Learner
@@ -60,7 +60,7 @@ def inputs(tmp_path_factory):
         store.add({name: rows[part] for name, rows in columns.items()} | blank)
     with runtime.settings_restored():
         runtime.set_precision("16")
-        method = versions.build(settings(num_units=2, mlp_layers=1, critics=1), spaces)
+        method = agents.build(settings(num_units=2, mlp_layers=1, critics=1), spaces)
     method.replay(store)
     method.calibrate(store)
     assert not any(weight.trainable for weight in weights_of([method.agent.scaler]).values())
@@ -135,7 +135,7 @@ def advice_for(learner, speller, batches):
 
 def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
     config = settings(num_units=4, mlp_layers=1, critics=1, normalize_observations=False)
-    method = versions.build(config, spaces_of(x=floats(1)))
+    method = agents.build(config, spaces_of(x=floats(1)))
 
     def batch(size):
         shapes = {"x": (8, 1), "action": (8, 2), "reward": (8,)}

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
@@ -235,7 +235,7 @@ def test_the_defaults_are_the_published_ones_for_each_kind_of_task():
     ],
 )
 def test_rates_fall_over_the_updates_of_the_run(flags, updates):
-    method = versions.build(settings("xqc", **flags, **TINY), spaces_of(x=floats(1)))
+    method = agents.build(settings("xqc", **flags, **TINY), spaces_of(x=floats(1)))
     assert method.agent.decay_updates == updates
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.program import forget_graphs
@@ -28,7 +28,7 @@ class Built:
         self.replicas, self.has_trained = Replicas(device.replicas), False
         runtime.set_precision(config.precision or "32")
         with self.replicas.scope():
-            self.method = versions.build(config, spaces)
+            self.method = agents.build(config, spaces)
         self.weights, self._recipe = weights_of(self.method.agent.modules), _recipe(config, device)
         self.is_plain = config.precision == "32" and self.replicas.count == 1
         self._traced = self._trainable()

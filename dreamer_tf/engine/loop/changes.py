@@ -4,21 +4,15 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from dreamer_tf import own_code
-from dreamer_tf.engine.loop import versions
+from dreamer_tf import own_code, registry
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings.schema import Tag
 
 _OF_THE_TASK = ("task", "camera", "render_quality")  # A run with no task may take one up.
-
-
-def of_scores(config: LoopConfig, before: Mapping[str, Any]) -> list[str]:
-    """Lists the flags that have changed what a return means since the settings were `before`."""
-    return [f"--{name}" for name in config.changed_since(before, Tag.SCORE)]
 
 
 def require_same(
@@ -26,7 +20,7 @@ def require_same(
 ) -> None:
     """Refuses other values of the settings `names` than those that `what` was made with."""
     given, free = config.stored(), [*_OF_THE_TASK] if saved.get("task") == NO_TASK else []
-    if versions.is_users(config.agent):  # A user's class may move. Its weights must still fit.
+    if registry.is_users(config.agent):  # A user's class may move. Its weights must still fit.
         free.append("agent")
     for name in names:
         if name in saved and name not in free and saved[name] != given[name]:
@@ -52,7 +46,7 @@ def require_stored(
     config: LoopConfig, names: Collection[str], stored: Sequence[Mapping[str, Any]], verb: str
 ) -> None:
     """Refuses each of the settings `names`, unless one of the `stored` has the same value."""
-    known = [versions.config_from(each) for each in stored if each]
+    known = [agents.config_from(each) for each in stored if each]
     for name in names:
         if all(getattr(config, name) != getattr(each, name, None) for each in known):
             raise UsageError(

@@ -13,7 +13,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.stored_run import Checkpoint
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.registry import AGENT_SYSTEM, is_users
+from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.schema import Tag
@@ -58,11 +58,8 @@ class AgentCheckpoint(Checkpoint):
         return f"the policy of step {self.state['step']}" if self.state else "the original's policy"
 
     def require_settings(self, config: LoopConfig, tag: Tag) -> None:
-        """Refuses other values of the settings with `tag`. A user's class may have moved."""
-        names = config.tagged(tag)
-        if is_users(config.agent) and is_users(self.settings.get("agent")):
-            names = [name for name in names if name != "agent"]
-        require_same(config, self.settings, names, f"weights in {self.path}")
+        """Refuses other values of the settings with `tag`."""
+        require_same(config, self.settings, config.tagged(tag), f"weights in {self.path}")
 
     def weights_for(
         self, config: LoopConfig, spec: Spec, method: "Method"

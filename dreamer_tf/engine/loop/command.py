@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf import consent, own_code
-from dreamer_tf.engine.loop import changes, versions
+from dreamer_tf import consent, own_code, registry
+from dreamer_tf.engine.loop import agents, changes
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
@@ -23,7 +23,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
-    agent = versions.named_in(saved_settings(own) | own if names else {})
+    agent = agents.named_in(saved_settings(own) | own if names else {})
     preset = presets.load(agent, names, overlaid)
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
@@ -32,7 +32,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_own_files(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the given values over those of the user's own files among the presets."""
-    return presets.load(versions.DEFAULT, presets.own_files(_presets_in(given))) | dict(given)
+    return presets.load(registry.DEFAULT_AGENT, presets.own_files(_presets_in(given))) | dict(given)
 
 
 def _presets_in(given: Mapping[str, Any]) -> Sequence[str]:
@@ -102,9 +102,9 @@ def resumed_config(
     saved: Mapping[str, Any], chosen: Mapping[str, Any], *, to_train: bool = True
 ) -> LoopConfig:
     """Resolves `chosen` over the `saved` settings. Only `to_train` must an offline run end."""
-    before, now = versions.named_in(saved), versions.named_in({**saved, **chosen})
+    before, now = agents.named_in(saved), agents.named_in({**saved, **chosen})
     # A user's class may move, as from a notebook into a module. Its weights must still fit.
-    if saved and before != now and not (versions.is_users(before) and versions.is_users(now)):
+    if saved and before != now and not (registry.is_users(before) and registry.is_users(now)):
         raise UsageError(
             f"--agent {now} contradicts the run, which was made with --agent {before}. "
             "Give that value, or use another run."
@@ -121,11 +121,11 @@ def resumed_config(
     if is_true(settings.get("offline")):
         stored.setdefault("task", NO_TASK)
         stored["updates"] = stored.get("updates") or (None if to_train else 1)
-    config = versions.config_from(stored | settings)
+    config = agents.config_from(stored | settings)
     parsed = config.stored()
     if "env_kwargs" in chosen and "eval_env_kwargs" not in chosen and saved:
         stored["eval_env_kwargs"] = _unbeaten(config, saved if to_train else {})
-        config = versions.config_from(stored | settings)
+        config = agents.config_from(stored | settings)
     named = {name: parsed.get(name, value) for name, value in chosen.items()}
     own_code.admit(saved, named, config.logdir)
     if saved.get("task") != config.task:
@@ -137,7 +137,7 @@ def resumed_config(
     if not is_users(config.task):  # Its options may be a preset's, such as Atari's rules.
         merged = overlaid(stored, settings)
         kept |= {name: merged[name] for name in ("env_kwargs", "eval_env_kwargs") if name in merged}
-    return versions.config_from(stored | settings | kept)
+    return agents.config_from(stored | settings | kept)
 
 
 def _unbeaten(config: LoopConfig, repeated: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,10 +163,10 @@ def _leaves_offline(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> boo
 def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings of the run in the chosen `logdir`. Refuses another system's."""
     agent, settings = (folder := RunFolder(logdir_in(chosen))).saved()
-    if not versions.is_users(agent):
-        folder.require_agent(agent, *versions.CONFIGS)
+    if not registry.is_users(agent):
+        folder.require_agent(agent, *agents.CONFIGS)
     return settings
 
 
 def logdir_in(chosen: Mapping[str, Any]) -> Path:
-    return versions.config_from({"logdir": chosen.get("logdir", ".")}).logdir
+    return agents.config_from({"logdir": chosen.get("logdir", ".")}).logdir

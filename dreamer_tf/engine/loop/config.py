@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.engine.device import DeviceOptions, Workload
 from dreamer_tf.engine.options import Resuming
-from dreamer_tf.engine.start import DeviceOptions, Workload
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig

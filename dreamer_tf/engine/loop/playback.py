@@ -9,8 +9,8 @@ import numpy as np
 from dreamer_tf import signals
 from dreamer_tf.deploy.serving import Deterministic, Input, Serving
 from dreamer_tf.engine.driver import finished
-from dreamer_tf.engine.evaluation import Film, Scored, play
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.evaluation import Scored, VideoRecorder, play
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.method import Method
 from dreamer_tf.engine.loop.recording import Recording
@@ -45,15 +45,15 @@ class Player:
     def new(cls, config: LoopConfig, spaces: Spec) -> "Player":
         """Builds a player whose weights are yet to be loaded."""
         with runtime.in_float32():
-            return cls(versions.build(config.fitted_to(spaces), spaces), config, spaces, 0)
+            return cls(agents.build(config.fitted_to(spaces), spaces), config, spaces, 0)
 
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
-        """Plays episodes in `pool`, whose spaces must fit, and films or records them if asked."""
+        """Plays episodes in `pool`, whose spaces must fit, with a video or a dataset if asked."""
         config = self.config
         when = "" if config.offline else f" of step {self.step}"
         Console().say(f"Evaluating the {options.policy} policy{when} on {config.task}.")
-        film = Film(pool, _observed_frame(pool, self.spaces))
-        film.is_rolling = options.video is not None
+        recorder = VideoRecorder(pool, _observed_frame(pool, self.spaces))
+        recorder.is_recording = options.video is not None
         recording = options.record and Recording(options.record, config.action_repeat)
         earlier = (recording.earlier,) if recording and recording.earlier else ()
         collector = episode_collector(
@@ -62,7 +62,7 @@ class Player:
             self.bounds.before(self._runner(options.policy, pool.size)),
             config.seed,
             lambda its: (its.count, *earlier),  # A further recording plays other episodes.
-            lambda steps: film(Recording.keep_raw(steps) if recording else steps),
+            lambda steps: recorder(Recording.keep_raw(steps) if recording else steps),
             episodes=options.episodes,
         )
         with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class Player:
                 "not added again. For other ones, let the environment vary or give --policy sample."
             )
         rate = pool.metadata.get("render_fps")
-        return Scored("", episodes, film.frames, rate and rate / config.action_repeat)
+        return Scored("", episodes, recorder.frames, rate and rate / config.action_repeat)
 
     def serving(self) -> tuple[Serving, dict[str, Any]]:
         """Returns what an export computes, and the details for its description."""
@@ -118,7 +118,7 @@ class Player:
 def _observed_frame(
     pool: EnvironmentPool, spaces: Spec
 ) -> Callable[[Mapping[str, np.ndarray]], np.ndarray] | None:
-    """Returns a `Film`'s function that shows the first image, or None if none is observed."""
+    """Returns the function that makes a video's frame of the first image, or None without one."""
     if (key := next(iter(spaces.images), None)) is None:
         return None
     sensor = ObservationSpec.from_gym(key, pool.observation_spaces[key], spaces.image_sides)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.session import Session
-from dreamer_tf.engine.trainer import Environments as Environments
+from dreamer_tf.engine.trainer import Environments
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec, describe_observations
@@ -72,9 +72,8 @@ def start(
 
 def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:
     """The pool's spaces, with images resized as in `trained`."""
-    return Spec.from_gym(
-        pool.observation_spaces, pool.actions, task.observation, trained.image_sides
-    )
+    sides = trained.image_sides
+    return Spec.from_gym(pool.observation_spaces, pool.actions, task.observation, sides)
 
 
 def spaces_of(
@@ -85,7 +84,7 @@ def spaces_of(
     spaces = Spec.from_gym(*given)
     if not spaces.images:
         return spaces
-    sides, notice = config.image_sides({sensor.raw_sides for sensor in spaces.images.values()})
+    sides, notice = config.image_sides({image.raw_sides for image in spaces.images.values()})
     if say and notice:
         say(notice)
     return Spec.from_gym(*given, sides)

@@ -18,7 +18,7 @@ import tensorflow as tf
 from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.online import Collected, OnlineTrainer
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.guard.update.acting import PolicyRunner
@@ -140,7 +140,7 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._acting = versions.build(self.config, self.spaces)
+        self._acting = agents.build(self.config, self.spaces)
         self._copy = Compiled(self._trace_copy)
         self._has_moved, self._is_acting = threading.Event(), False
         self._deadline = 0  # The count of updates that the next episode's end must have reached.

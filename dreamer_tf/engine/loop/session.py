@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dreamer_tf import hardware, own_code
-from dreamer_tf.engine.loop import changes, pools
+from dreamer_tf.engine.loop import pools
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.old_episodes import OldEpisodes
@@ -253,8 +253,8 @@ class AgentSession(Session):
             kept = storage.set_aside(series.best)
             self.console.warn(f"The best checkpoint is damaged ({error}), and is now {kept}.")
             return True
-        changed = changes.of_scores(self.config, best["settings"]) + ["factory"] * has_other_factory
-        if changed:
+        changed = [f"--{name}" for name in self.config.changed_since(best["settings"], Tag.SCORE)]
+        if changed := changed + ["factory"] * has_other_factory:
             kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
             self.console.warn(
                 f"With another {' and '.join(changed)}, returns do not compare, so the best "

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from dreamer_tf import registry
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
-from dreamer_tf.engine.loop import changes, command, pools, versions
+from dreamer_tf.engine.loop import agents, changes, command, pools
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
@@ -129,9 +129,9 @@ class AgentRun(StoredRun):
         from dreamer_tf.guard.update.acting import PolicyRunner
         from dreamer_tf.guard.update.learner import Learner
 
-        config = versions.config_from(incident["recipe"]["settings"])
+        config = agents.config_from(incident["recipe"]["settings"])
         runtime.set_precision(config.precision or "32")
-        method = versions.build(config, Spec.from_json(incident["recipe"]["spaces"]))
+        method = agents.build(config, Spec.from_json(incident["recipe"]["spaces"]))
         method.explore(incident["step"])
         evaluating = min(config.envs, config.evaluation_episodes)
         runners = [
@@ -171,9 +171,9 @@ def walker_spaces(config: LoopConfig) -> Spec:
 
 def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:
     """The agent that the flags describe, for the walker, with a random batch."""
-    config = versions.config_from(command.with_presets(flags))
+    config = agents.config_from(command.with_presets(flags))
     seen = (spaces := walker_spaces(config)).observations
-    method, rng = versions.build(config, spaces), np.random.default_rng(0)
+    method, rng = agents.build(config, spaces), np.random.default_rng(0)
 
     def steps(*rows: int) -> "Batch":
         shapes = {key: space.shape for key, space in seen.items()} | {"action": (6,), "reward": ()}

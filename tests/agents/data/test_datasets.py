@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.engine.loop import versions
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.experience import Budget, Mixture
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.errors import UsageError
@@ -52,7 +52,7 @@ def episodes_in(path, spaces=SPACES, repeat=1):
 
 def settings(agent="sac", **flags):
     offline = {"dataset": "data", "offline": True, "updates": 1, "task": "none"}
-    return versions.config_from({"agent": agent} | offline | flags)
+    return agents.config_from({"agent": agent} | offline | flags)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.agents.dreamer.config import WorldModelConfig
-from dreamer_tf.engine.start import Workload
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from dreamer_tf.agents.dreamer.config import WorldModelConfig
-from dreamer_tf.engine.start import Workload
+from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.images import DEFAULT_SIDES, Sides
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.settings.schema import Amount, Count, Positive, Precision, Share, Size, Tag

@@ -1,4 +1,4 @@
-"""Start-up: threads, device and precision, by the same rules for every system."""
+"""Chooses threads, device and precision, by the same rules for every system."""
 
 import dataclasses
 from collections.abc import Iterator

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.registry import AGENTS, DEFAULT_AGENT, USERS_AGENT
-from dreamer_tf.registry import is_users as is_users
+from dreamer_tf.registry import AGENTS, DEFAULT_AGENT, USERS_AGENT, is_users
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.loop.method import Method
@@ -27,7 +26,6 @@ class _Configs(Mapping[str, type[LoopConfig]]):
         return len(AGENTS)
 
 
-DEFAULT = DEFAULT_AGENT
 CONFIGS = _Configs()
 
 
@@ -36,7 +34,7 @@ def all_configs() -> list[type[LoopConfig]]:
 
 
 def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
-    agent = values.get("agent", DEFAULT)
+    agent = values.get("agent", DEFAULT_AGENT)
     if not (is_users(agent) or (isinstance(agent, str) and agent in AGENTS)):
         raise UsageError(
             f"{flag} cannot be {agent!r}: it should be {', '.join(AGENTS)} or <module>:<class>."
