@@ -133,7 +133,7 @@ def resumed_config(
     kept: dict[str, Any] = {}
     is_repeated = "time_limit" in chosen and config.time_limit == saved.get("time_limit")
     if config.keep_shorter_limit and is_repeated:
-        kept["keep_shorter_limit"] = saved.get("keep_shorter_limit", False)  # It stays as it began.
+        kept["keep_shorter_limit"] = saved["keep_shorter_limit"]  # It stays as it began.
     if not is_users(config.task):  # Its options may be a preset's, such as Atari's rules.
         merged = overlaid(stored, settings)
         kept |= {name: merged[name] for name in ("env_kwargs", "eval_env_kwargs") if name in merged}

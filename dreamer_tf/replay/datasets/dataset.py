@@ -122,7 +122,7 @@ class _Unpacked:
         return slice(self._count - len(records), self._count)
 
     def table(self) -> np.ndarray:
-        """One record for each row, mapped from the file. It outlives `close`."""
+        """Maps the file as one record for each row. The array outlives `close`."""
         return np.memmap(self._file, self._row, "r") if self._file else np.empty(0)
 
     def close(self) -> None:

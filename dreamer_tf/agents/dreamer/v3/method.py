@@ -63,7 +63,7 @@ class Ratio(Schedule):
         self._may_be_behind = False
 
     def advance(self, step: int) -> None:
-        """It sees by itself when rows are gone, so the schedule needs no `rewind`."""
+        """Adds the updates that are due. It notices missing rows, so it needs no `rewind`."""
         config = self._config
         rows = self._rows() - max(0, step - self.end) // config.action_repeat
         first = 1 if config.dataset else self._batch + config.envs * config.batch_length
