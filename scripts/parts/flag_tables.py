@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.agents.dreamer.forecasts import ImagineOptions
-
 from dreamer_tf.consent import Consent
 from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.config import LoopConfig
