@@ -120,6 +120,7 @@ def test_each_episode_has_its_own_memories(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.eager
 @pytest.mark.parametrize("kind", ["poca", "sac"])
 def test_a_trainer_that_is_stopped_among_its_updates_goes_on_alike(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "has_onnx", lambda: False)

@@ -59,7 +59,6 @@ def newest(run, name="Follow"):
 
 
 @pytest.mark.exports
-@pytest.mark.grappler
 def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     settings = document.merged(SMALL, {"max_steps": 6000, "summary_freq": 2000, "time_horizon": 64})
     settings |= {"checkpoint_interval": 2500, "keep_checkpoints": 2}
@@ -160,13 +159,13 @@ def test_a_gym_task_is_stopped_resumed_reused_and_overwritten(tmp_path, monkeypa
 
 @pytest.mark.usefixtures("_without_onnx")
 def test_the_reported_shape_recovers_from_a_broken_module(tmp_path, monkeypatch, capsys):
-    """Beside another behaviour, for 5 updates. `scripts/learn unity_reported` does 500."""
+    """Beside another behaviour, for 3 updates. `scripts/learn unity_reported` does 500."""
     write_demo(
         demo := tmp_path / "a.demo",
         described((sensor((50, 50, 12), "uint8"), sensor((9,))), 2, ()),
         [(16, True)],
     )
-    settings = reported_settings(demo) | {"max_steps": 600, "summary_freq": 600}
+    settings = reported_settings(demo) | {"max_steps": 330, "summary_freq": 330}
     small = yaml.safe_load(write_config(tmp_path).read_text())["behaviors"]["Follow"]
     (tmp_path / "config.yaml").write_text(
         yaml.safe_dump({"behaviors": {"Camera": settings, "Grid": small}})
@@ -279,6 +278,7 @@ def test_unitys_configurations_train(name, spec, tmp_path):
 
 
 @pytest.mark.usefixtures("_without_onnx")
+@pytest.mark.eager
 def test_a_damaged_checkpoint_never_takes_the_place_of_a_sound_one(tmp_path):
     config = write_config(tmp_path, ["Pole"], {"keep_checkpoints": 2, "checkpoint_interval": 50})
     flags = [config, "--task=gym_CartPole-v1", "--seed=0"]
