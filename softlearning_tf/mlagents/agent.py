@@ -18,22 +18,12 @@ from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
-from softlearning_tf.mlagents import groups
+from softlearning_tf.mlagents import groups, rows
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.networks import Memory
-from softlearning_tf.mlagents.poca import POCA
 from softlearning_tf.mlagents.policy import Policy
-from softlearning_tf.mlagents.ppo.losses import PPO, OnPolicy
+from softlearning_tf.mlagents.ppo.losses import POCA, PPO, OnPolicy
 from softlearning_tf.mlagents.reward_modules import RewardSignals, Rows, new_optimizer
-from softlearning_tf.mlagents.rows import (
-    CLONING_RATE,
-    CRITIC_MEMORIES,
-    DEMO,
-    RATE,
-    VALID,
-    bounded,
-    masks_of,
-)
 from softlearning_tf.mlagents.sac.losses import SAC
 
 _CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observation take one.
@@ -65,25 +55,26 @@ class Agent:
             self.optimizers.append(self._cloning)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
-        if CLONING_RATE in batch:
+        if rows.CLONING_RATE in batch:
             return self._clone(step, batch)
-        return (self.method if RATE in batch else self.signals).update(step, batch)
+        return (self.method if rows.RATE in batch else self.signals).update(step, batch)
 
     def _clone(self, step: Step, batch: Tensors) -> Tensors:
         """Fits the action that would be sent. Each sequence starts with a blank memory."""
         policy, actions = self.policy, self.policy.spec.actions
-        expert, length = Rows.of(batch, policy, DEMO), self.config.network_settings.sequence_length
+        expert = Rows.of(batch, policy, rows.DEMO)
+        length = self.config.network_settings.sequence_length
         memory = Memory(policy.initial_state(expert.actions.shape[0] // length), length)
         choices, loss = policy.choices(policy.normalized(expert.inputs), None, memory), 0.0
         values, chosen = tf.split(expert.actions, [actions.continuous, -1], axis=1)
-        valid = batch[VALID][:, None] if VALID in batch else True
+        valid = batch[rows.VALID][:, None] if rows.VALID in batch else True
         if choices.continuous:
             sent = choices.in_bounds(choices.continuous.sample(step.noise))
             loss += step.mean(tf.square(sent - values), valid)
         if choices.discrete:
             log_probs = choices.discrete.log_prob(chosen)[:, None]
             loss -= step.mean(log_probs, valid) / len(actions.counts)
-        loss = step.minimize(self._cloning, {"cloning": loss}, batch[CLONING_RATE])
+        loss = step.minimize(self._cloning, {"cloning": loss}, batch[rows.CLONING_RATE])
         return {"Losses/Pretraining Loss": loss}
 
 
@@ -135,7 +126,7 @@ class ValueEstimator:
         method, signals = self._agent.method, len(self._agent.config.reward_signals.on)
         columns, count = self._columns(trajectory.steps), len(trajectory.steps) - 1
         start = self._memories.pop(trajectory.episode, np.zeros(method.memory_size, np.float32))
-        self.runner.state, inputs = start[None], bounded(columns, self._bounds)
+        self.runner.state, inputs = start[None], rows.bounded(columns, self._bounds)
         chunks = []
         for at in range(0, count + 1, self._chunk):
             taken = np.arange(at, at + self._chunk)
@@ -144,14 +135,14 @@ class ValueEstimator:
         results = np.concatenate(chunks)[: count + 1]
         edges = signals * np.arange(1, len(method.estimates) + 2)
         rewards, *estimates, memories = np.split(results, edges, axis=1)
-        rows = {key: values[:count] for key, values in columns.items()}
+        kept = {key: values[:count] for key, values in columns.items()}
         if method.memory_size:
-            rows[CRITIC_MEMORIES] = np.vstack([start, memories[: count - 1]])
+            kept[rows.CRITIC_MEMORIES] = np.vstack([start, memories[: count - 1]])
             self._memories[trajectory.episode] = memories[count - 1]
         group_plays_on = isinstance(method, POCA) and not groups.mates_are_done(trajectory.steps)
-        has_ended = bool(rows["dones"][-1]) and not group_plays_on
+        has_ended = bool(kept["dones"][-1]) and not group_plays_on
         named = dict(zip(method.estimates, estimates, strict=True))
-        return Evaluated(rows, rewards[:count], named, has_ended)
+        return Evaluated(kept, rewards[:count], named, has_ended)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
         return tf.zeros([batch_size, self._agent.method.memory_size])
@@ -171,7 +162,7 @@ class ValueEstimator:
 
     def _columns(self, steps: Steps) -> Arrays:
         """Returns a batch. What an estimate reads has a last row, for what followed the steps."""
-        columns = masks_of(steps) | {
+        columns = rows.masks_of(steps) | {
             "actions": steps.action[1:],
             "rewards": steps.reward[1:].astype(np.float32),
             "dones": steps.is_terminal[1:],

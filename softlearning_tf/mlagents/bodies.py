@@ -1,4 +1,4 @@
-"""From a behaviour's observations to features: encoders, attention, bodies and critics."""
+"""A behaviour's actor and critics, and their parts: encoders, attention, bodies and the LSTM."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,10 @@ import tensorflow as tf
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
-from dreamer_tf.numerics.layers import Dense, Network, chained
+from dreamer_tf.numerics.layers import Dense, Network, as_rows, chained, swap_batch_and_time
 from softlearning_tf.algorithms.networks import flattened, leaky_relu
 from softlearning_tf.mlagents.config import HEADS, BehaviorConfig, NetworkSettings
-from softlearning_tf.mlagents.networks import (
-    Builder,
-    Inputs,
-    Memory,
-    Module,
-    Recurrence,
-    Statistics,
-    Stored,
-)
+from softlearning_tf.mlagents.networks import Builder, Inputs, Memory, Module, Statistics, Stored
 
 # The smallest side of an image, and each convolution's filters, size and stride.
 _ENCODERS: dict[str, tuple[int, list[tuple[int, int, int]]]] = {
@@ -108,11 +100,9 @@ class Attention:
     def __call__(self, members: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         """Maps finite `[N, E, W]`, and `[N, E]` of 0 or 1, to `[N, W]`. An empty set gives 0."""
         (_, count, width), members = members.shape, layer_norm(members)
+        by_head = [-1, count, HEADS, width // HEADS]
         queries, keys, values = (
-            tf.transpose(
-                tf.reshape(on_members(layer, members), [-1, count, HEADS, width // HEADS]),
-                [0, 2, 1, 3],
-            )
+            tf.transpose(tf.reshape(on_members(layer, members), by_head), [0, 2, 1, 3])
             for layer in self._maps
         )
         # The original divides by the root of the whole width, and not of a head's.
@@ -173,10 +163,8 @@ class _Conditioned:
         self._shape, limit = [-1, inputs, units], 1 / math.sqrt(inputs * units)
         self._hidden = chained([build.hidden(f"goal{index}", units) for index in range(2)])
         uniform = keras.initializers.RandomUniform(-limit, limit, build.seed())
-        self._matrix = build.add(
-            Dense(inputs * units, name="goal_matrix", kernel_initializer=uniform)
-        )
-        self._bias = build.add(Stored("goal_bias", [units]))
+        matrix = Dense(inputs * units, name="goal_matrix", kernel_initializer=uniform)
+        self._matrix, self._bias = build.add(matrix), build.add(Stored("goal_bias", [units]))
 
     def __call__(self, inputs: tf.Tensor, goal: tf.Tensor) -> tf.Tensor:
         matrices = tf.reshape(joined(self._matrix(layer_norm(self._hidden(goal)))), self._shape)
@@ -235,6 +223,79 @@ def _goal_columns(spec: Spec, units: int) -> list[tuple[int, int]]:
     sizes = [units if sensor.is_image else sensor.shape[0] for sensor in sensors]
     places = zip(sensors, np.cumsum([0, *sizes]).tolist(), sizes, strict=False)
     return [(start, size) for sensor, start, size in places if sensor.is_goal and size]
+
+
+class LSTM(keras.Layer):
+    """An LSTM in float32, with its gates in the order input, forget, candidate, output.
+
+    A memory vector is h followed by c. Keras' cell would multiply the inputs inside the loop, and
+    Glorot-scale all gates together.
+    """
+
+    def __init__(self, inputs: int, units: int, build: Builder) -> None:
+        super().__init__(name="lstm", dtype="float32")
+        self.units = units
+
+        def matrix(name: str, rows: int) -> keras.Variable:
+            limit = (6 / (rows + units)) ** 0.5
+            uniform = keras.initializers.RandomUniform(-limit, limit, build.seed())
+            return self.add_weight(name=name, shape=[rows, 4 * units], initializer=uniform)
+
+        self.kernel, self.recurrent = matrix("kernel", inputs), matrix("recurrent_kernel", units)
+        self.bias = self.add_weight(name="bias", shape=[4 * units], initializer="zeros")
+        self.bias.assign(np.repeat([0, 2, 0, 0], units))  # The original has two, each with a 1.
+
+    def call(self, inputs: tf.Tensor, start: tf.Tensor, length: int) -> tf.Tensor:
+        """Returns the memory after each row."""
+        # With stated sizes, since Unity's package 2 imports no `Split` that lacks them.
+        recurrent, sizes = tf.convert_to_tensor(self.recurrent), [self.units] * 4
+
+        def advance(memory: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+            output, cell = tf.split(memory, sizes[:2], axis=1)
+            keep, forget, new, show = tf.split(share + output @ recurrent, sizes, axis=1)
+            cell = tf.sigmoid(forget) * cell + tf.sigmoid(keep) * tf.tanh(new)
+            return tf.concat([tf.sigmoid(show) * tf.tanh(cell), cell], axis=1)
+
+        shares = inputs @ tf.convert_to_tensor(self.kernel) + tf.convert_to_tensor(self.bias)
+        if length == 1:
+            return advance(start, shares)
+        by_time = swap_batch_and_time(tf.reshape(shares, [-1, length, 4 * self.units]))
+        return as_rows(swap_batch_and_time(tf.scan(advance, by_time, start)))
+
+
+class Recurrence:
+    """Gives a head's `features`, and with `memory` in the settings, each row's next `memory`."""
+
+    def __init__(self, build: Builder, settings: NetworkSettings) -> None:
+        units = settings.memory_size // 2
+        self._lstm = build.add(LSTM(settings.hidden_units, units, build)) if units else None
+
+    def __call__(self, hidden: tf.Tensor, memory: Memory | None) -> dict[str, tf.Tensor]:
+        if not self._lstm:
+            return {"features": hidden}
+        assert memory
+        after = self._lstm(hidden, memory.start, length=memory.length)
+        return {"features": tf.slice(after, [0, 0], [-1, self._lstm.units]), "memory": after}
+
+
+def new_actor(
+    settings: NetworkSettings, spec: Spec, rng: np.random.Generator, is_sac: bool
+) -> Module:
+    build, count = Builder(rng), spec.actions.continuous
+    body, recurrence = Body(build, settings, spec), Recurrence(build, settings)
+    log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
+    sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
+    sizes["logits"] = sum(spec.actions.counts), 0.1
+    heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
+
+    def network(inputs: Inputs, memory: Memory | None) -> Tensors:
+        outputs = recurrence(body(inputs), memory)
+        outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
+        if log_sigma:
+            outputs["scale"] = tf.exp(tf.zeros_like(outputs["mean"]) + log_sigma.stored.value)
+        return outputs
+
+    return Module("policy", build, network, Inputs.blank(spec), Memory.blank(settings.memory_size))
 
 
 def new_critic(name: str, config: BehaviorConfig, spec: Spec, rng: np.random.Generator) -> Module:

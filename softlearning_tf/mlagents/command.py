@@ -18,13 +18,7 @@ from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Settings, Size, UserPath
 from softlearning_tf.mlagents import demos, document, system
-from softlearning_tf.mlagents.config import (
-    AGENT,
-    CheckpointSettings,
-    Document,
-    EngineSettings,
-    EnvSettings,
-)
+from softlearning_tf.mlagents.config import AGENT, CheckpointSettings, Document, EnvSettings
 from softlearning_tf.mlagents.parameters import lessons_of
 from softlearning_tf.mlagents.results import Results
 from softlearning_tf.mlagents.run import Options, Run, code_of
@@ -39,22 +33,15 @@ usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task TA
 With neither --env nor --task it waits for the Editor. Flags beat the YAML. Without a YAML,
 --resume, --inference and record use the run's own settings.
 """
-_BLOCKS: dict[str, type[Settings]] = {
-    "env_settings": EnvSettings,
-    "engine_settings": EngineSettings,
-    "checkpoint_settings": CheckpointSettings,
+_BLOCKS: dict[str, Any] = {  # Those of the YAML whose keys are flags too.
+    name: Document.model_fields[name].annotation
+    for name in ("env_settings", "engine_settings", "checkpoint_settings")
 }
 _RENAMED = {"env": "env_path", "load": "resume"}
 _TASK_OPTIONS = ("task", "behavior", "env_kwargs", "observation", "observation_keys")
 # `record` plays in float32, and has no guard but that of its games.
-_TRAINING_FLAGS = {
-    *GuardConfig.model_fields,
-    "precision",
-    "tf32",
-    "old_episodes",
-    "initialize_from",
-}
-_TRAINING_FLAGS -= {"max_env_faults", "env_timeout"}
+_TRAINING_FLAGS = GuardConfig.model_fields.keys() - {"max_env_faults", "env_timeout"}
+_TRAINING_FLAGS |= {"precision", "tf32", "old_episodes", "initialize_from"}
 
 
 class _Others(Settings):
@@ -234,13 +221,11 @@ def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
     signals = [s for config in configs for s in config.reward_signals.on.values()]
     if any(signal.network_settings.memory for signal in signals):
         notices.append("A reward signal has no memory, so that block of its settings is ignored.")
-    if any(
-        c.trainer_type == "poca" and c.reward_signals.on.keys() - {"extrinsic"} for c in configs
-    ):
+    pocas = [config for config in configs if config.trainer_type == "poca"]
+    if any(config.reward_signals.on.keys() - {"extrinsic"} for config in pocas):
         notices.append("Under POCA, signals other than extrinsic are not shared within a group.")
-    if any(
-        c.trainer_type != "sac" and c.max_steps <= c.hyperparameters.buffer_size for c in configs
-    ):
+    on_policy = [config for config in configs if config.trainer_type != "sac"]
+    if any(config.max_steps <= config.hyperparameters.buffer_size for config in on_policy):
         notices.append("max_steps is not above buffer_size, so a behaviour will make no update.")
     for name, parameter in (chosen.environment_parameters or {}).items():
         if lessons_of(parameter)[-1].completion_criteria:

@@ -10,13 +10,8 @@ import pydantic
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.schema import reason_of
-from softlearning_tf.mlagents.config import (
-    BehaviorConfig,
-    Document,
-    Hyperparameters,
-    PPOSettings,
-    SACSettings,
-)
+from softlearning_tf.mlagents import config
+from softlearning_tf.mlagents.config import BehaviorConfig, Document
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 _OPTIONAL = ("behavioral_cloning", "self_play", "memory")
@@ -44,10 +39,8 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
             notice("The key framework is obsolete, and has no effect.")
     if defaults is not None:
         # Its hyperparameters are checked with each behaviour, whose trainer_type they must fit.
-        shared = {
-            "trainer_type": "ppo",
-            "hyperparameters": {"batch_size": _ANY, "buffer_size": _ANY},
-        }
+        sizes = {"batch_size": _ANY, "buffer_size": _ANY}
+        shared = {"trainer_type": "ppo", "hyperparameters": sizes}
         _validated(BehaviorConfig, defaults | shared, path, "default_settings")
         defaults = {"reward_signals": {"extrinsic": {}}} | defaults
         behaviors = {name: merged(defaults, block) for name, block in behaviors.items()}
@@ -100,7 +93,9 @@ def _keys_at(kind: Any, path: Sequence[Any]) -> list[str]:
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     if origin in (dict, list):
         return _keys_at(options[-1], path[1:])
-    if options := options or ((PPOSettings, SACSettings) if kind is Hyperparameters else ()):
+    if kind is config.Hyperparameters:
+        options = config.PPOSettings, config.SACSettings
+    if options:
         return [key for option in options for key in _keys_at(option, path)]
     fields = getattr(kind, "model_fields", {})
     if not path:

@@ -82,20 +82,17 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
     nodes = [new for node in model.graph.node for new in _for_unity(node)]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
-    constants: dict[str, Any] = {
-        "version_number": [_MODEL_VERSION],
-        "memory_size": [policy.memory_size],
-    }
+    constants: dict[str, Any] = {"version_number": _MODEL_VERSION}
+    constants["memory_size"] = policy.memory_size
     if actions.continuous:
-        constants["continuous_action_output_shape"] = [actions.continuous]
+        constants["continuous_action_output_shape"] = actions.continuous
     if actions.counts:
-        constants["discrete_action_output_shape"] = [actions.counts]
+        constants["discrete_action_output_shape"] = actions.counts
     for name, values in constants.items():  # Unity reads these without running the model.
-        tensor = onnx.numpy_helper.from_array(np.array(values, np.float32), name)
+        tensor = onnx.numpy_helper.from_array(np.array([values], np.float32), name)
         model.graph.node.append(onnx.helper.make_node("Constant", [], [name], value=tensor))
-        model.graph.output.append(
-            onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
-        )
+        output = onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
+        model.graph.output.append(output)
     for path in paths:
         with storage.atomic(path) as file:
             file.write(model.SerializeToString())

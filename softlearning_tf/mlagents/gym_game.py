@@ -44,7 +44,7 @@ class GymGame:
         seed: int,
         limits: GuardConfig,
         warn: Callable[[str], None],
-        find_images: bool = True,
+        find_images: bool,
     ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0

@@ -16,17 +16,9 @@ from dreamer_tf.guard.update.watched import present
 from dreamer_tf.numerics.distributions import Normal, OneHot, TanhNormal
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import OutlierBounds
-from softlearning_tf.mlagents.bodies import Body
-from softlearning_tf.mlagents.config import BehaviorConfig, NetworkSettings
-from softlearning_tf.mlagents.networks import (
-    Builder,
-    Inputs,
-    Memory,
-    Module,
-    Normalizer,
-    Recurrence,
-    Stored,
-)
+from softlearning_tf.mlagents.bodies import new_actor
+from softlearning_tf.mlagents.config import BehaviorConfig
+from softlearning_tf.mlagents.networks import Inputs, Memory, Normalizer
 from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MASKS, MEMORIES, masks_of
 
 SPAN = 3.0  # PPO and POCA send clip(draw, ±SPAN) / SPAN.
@@ -40,14 +32,13 @@ class Choices:
     Attributes:
         continuous: SAC's has a tanh. The draws of the others are yet to be brought `in_bounds`.
         log_probs: `[N, size]` for each branch.
-        features: What the heads have read.
         memory: After each row, if there is any.
     """
 
     def __init__(self, outputs: Tensors, spec: Spec, masks: tf.Tensor | None) -> None:
         self.continuous: TanhNormal | Normal | None = None
         self.discrete, self.log_probs, self._branches = None, [], spec.actions.counts
-        self.features, self.memory = outputs["features"], outputs.get("memory")
+        self.memory = outputs.get("memory")
         if "gaussian" in outputs:
             # With stated sizes, since Unity's package 2 imports no `Split` that lacks them.
             loc, log_scale = tf.split(outputs["gaussian"], [spec.actions.continuous] * 2, axis=1)
@@ -98,26 +89,6 @@ class Choices:
         return tf.reduce_sum(tf.stack(parts), axis=0)
 
 
-def _new_actor(
-    settings: NetworkSettings, spec: Spec, rng: np.random.Generator, is_sac: bool
-) -> Module:
-    build, count = Builder(rng), spec.actions.continuous
-    body, recurrence = Body(build, settings, spec), Recurrence(build, settings)
-    log_sigma = build.add(Stored("log_sigma", [count])) if count and not is_sac else None
-    sizes = {"gaussian": (2 * count, 0.2)} if is_sac else {"mean": (count, 0.2)}
-    sizes["logits"] = sum(spec.actions.counts), 0.1
-    heads = {k: build.head(k, n, gain, glorot=False) for k, (n, gain) in sizes.items() if n}
-
-    def network(inputs: Inputs, memory: Memory | None) -> Tensors:
-        outputs = recurrence(body(inputs), memory)
-        outputs |= {name: head(outputs["features"]) for name, head in heads.items()}
-        if log_sigma:
-            outputs["scale"] = tf.exp(tf.zeros_like(outputs["mean"]) + log_sigma.stored.value)
-        return outputs
-
-    return Module("policy", build, network, Inputs.blank(spec), Memory.blank(settings.memory_size))
-
-
 class Policy:
     """The actor with its normaliser. It is also the `Policy` that an export serves."""
 
@@ -126,7 +97,7 @@ class Policy:
         self.spec, self.memory_size = spec, settings.memory_size
         self.is_sac = config.trainer_type == "sac"
         self.normalizer = Normalizer(size) if settings.normalize and size else None
-        self.actor = _new_actor(settings, spec, rng, self.is_sac)
+        self.actor = new_actor(settings, spec, rng, self.is_sac)
         self.modules = present(self.normalizer, self.actor)
         self.keys = list(spec.observations)
         self.inputs = (*self.keys, *([MASKS] if spec.has_mask else []))

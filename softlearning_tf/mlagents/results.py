@@ -130,12 +130,7 @@ class Results(RunFolder):
             file.write(yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
 
     def record_checkpoint(
-        self,
-        behavior: str,
-        step: int,
-        reward: float | None,
-        final: bool,
-        more: Mapping[str, Mapping[str, float]],
+        self, behavior: str, step: int, reward: float | None, final: bool, more: Mapping[str, Any]
     ) -> None:
         """Lists a new checkpoint in `training_status.json`, with the others that are still there.
 

@@ -55,9 +55,8 @@ class Options(GuardConfig):
 def code_of(stored: Mapping[str, Any]) -> Code:
     """What the game of a run's `stored` settings would run: a task, or else a player."""
     if task := stored["options"].get("task"):
-        return Code.of_task(
-            str(task), {"task": task, "env_kwargs": stored["options"].get("env_kwargs")}
-        )
+        kwargs = stored["options"].get("env_kwargs")
+        return Code.of_task(str(task), {"task": task, "env_kwargs": kwargs})
     settings = stored["document"].get("env_settings") or {}
     player = settings.get("env_path") and os.path.abspath(os.path.expanduser(settings["env_path"]))
     return Code({"env_path": player, "env_args": settings.get("env_args")}, is_built_in=not player)

@@ -251,17 +251,14 @@ class BehaviorTrainer(TrainingState):
         checkpoint.require_spec(self.spec)
         stored, mine, source = checkpoint.weights, self.learner.state()["weights"], checkpoint.path
 
-        def of_modules(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
-            return {k: v for k, v in weights.items() if k.partition("/")[0] in modules}
+        def shapes(weights: Mapping[str, np.ndarray], *modules: str) -> dict[str, Any]:
+            return {k: v.shape for k, v in weights.items() if k.partition("/")[0] in modules}
 
-        needed = {k: v.shape for k, v in of_modules(mine, "policy", "normalizer").items()}
-        checkpoints.require_same_weights(of_modules(stored, "policy", "normalizer"), needed, source)
+        theirs, needed = (shapes(weights, "policy", "normalizer") for weights in (stored, mine))
+        checkpoints.require_same_weights({key: stored[key] for key in theirs}, needed, source)
         for module in self.agent.modules:
-            theirs, ours = (
-                {k: v.shape for k, v in of_modules(x, module.name).items()} for x in (stored, mine)
-            )
-            if theirs == ours:
-                mine |= of_modules(stored, module.name)
+            if (theirs := shapes(stored, module.name)) == shapes(mine, module.name):
+                mine |= {key: stored[key] for key in theirs}
             elif not self._run.is_inference:
                 self.log.warn(f"{source} has no {module.name} that fits, so that starts anew.")
         self.learner.load_weights(mine)
@@ -296,9 +293,8 @@ class BehaviorTrainer(TrainingState):
             models = [files.at(step, ".onnx"), *[files.onnx] * final]
             export.write_onnx(state, *models)
             self.log.console.say(f"[INFO] Exported {models[-1]}")
-        more: dict[str, dict[str, float]] = {
-            name: {"lesson_num": number} for name, number in self._shared.curriculum.numbers.items()
-        }
+        lessons = self._shared.curriculum.numbers
+        more: dict[str, Any] = {name: {"lesson_num": number} for name, number in lessons.items()}
         if self.self_play:
             more[self.name] = {"elo": self.self_play.rating.elo}
         self._run.results.record_checkpoint(self.name, step, self.log.reward, final, more)

@@ -13,14 +13,8 @@ from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, storage
-from softlearning_tf.algorithms.pool import (
-    NEXT_OBSERVATIONS,
-    OBSERVATIONS,
-    Arrays,
-    PoolArchive,
-    ReplayPool,
-    remove_chunks,
-)
+from softlearning_tf.algorithms import pool as pools
+from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.agent import Evaluated
 from softlearning_tf.mlagents.config import BehaviorConfig, SACSettings
 from softlearning_tf.mlagents.rows import MEMORIES, RATE, VALID, row_bytes, sequences
@@ -35,8 +29,8 @@ class SACTrainer(BehaviorTrainer):
         settings = self.config.hyperparameters
         assert isinstance(settings, SACSettings)
         self._settings, self._network = settings, self.config.network_settings
-        self.pool = ReplayPool(settings.buffer_size)
-        self._archive = PoolArchive(self.pool)
+        self.pool = pools.ReplayPool(settings.buffer_size)
+        self._archive = pools.PoolArchive(self.pool)
 
     def start(self) -> None:
         if self.is_training:
@@ -97,7 +91,7 @@ class SACTrainer(BehaviorTrainer):
             with self._sparing_the_weights():
                 checkpoints.write(self.files.replay, stored)
         if final:
-            remove_chunks(self.files.path)
+            pools.remove_chunks(self.files.path)
 
     def restore_experience(self, state: Mapping[str, Any], is_usable: bool) -> None:
         if is_usable:

@@ -1,23 +1,31 @@
-"""Converts between Unity's messages and specs, steps and actions."""
+"""Converts between Unity's messages and specs, steps and actions.
 
+On the wire, an image is uncompressed, or RGB PNG files back to back.
+"""
+
+import io
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
 from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.games import AGENT_ID, sensor, spec_of
 from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD
-from softlearning_tf.mlagents.unity import images
 from softlearning_tf.mlagents.unity.messages import Malformed
 
 MOST_ENTRIES = 2**24  # Of one agent's observations together.
 MOST_ACTIONS = 2**16
 _GOAL = 1
 _ENTITIES = [4, 1]  # As dimension properties: of variable size, and of none.
+_BETWEEN_PNGS = re.compile(rb"(?<=IEND\xaeB`\x82)(?=\x89PNG)")
+_CHANNELS_FIRST, _CHANNELS_LAST = [1, 2, 2], [2, 2, 1]  # As dimension properties.
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError)
 
 
 def read_spec(brain: Any, info: Any, order: ImageOrder) -> Spec:
@@ -99,7 +107,7 @@ def write_step(steps: Steps, row: int, spec: Spec, info: Any) -> None:
         observation = info.observations.add(type=_GOAL * each.is_goal)
         values = steps.observation[key][row]
         if each.is_image:
-            images.encode(values, observation)
+            _encode(values, observation)
         else:
             observation.shape.extend(values.shape)
             observation.dimension_properties.extend(_ENTITIES if values.ndim == 2 else [])
@@ -110,7 +118,7 @@ def _sensor_of(observation: Any, order: ImageOrder) -> ObservationSpec:
     shape, is_goal = tuple(observation.shape), observation.type == _GOAL
     if len(shape) == 3 and min(shape) > 0:
         dtype = "uint8" if observation.compression else "float32"
-        return sensor(images.shape_of(observation, order), dtype, is_goal)
+        return sensor(_image_shape(observation, order), dtype, is_goal)
     if len(shape) == 2 and min(shape) > 0:
         if list(observation.dimension_properties) != _ENTITIES:
             raise Malformed(
@@ -123,10 +131,77 @@ def _sensor_of(observation: Any, order: ImageOrder) -> ObservationSpec:
 
 def _values_of(observation: Any, spec: ObservationSpec, order: ImageOrder) -> np.ndarray:
     if spec.dtype == "uint8":
-        return images.decode(observation, spec.shape)
+        return _decoded(observation, spec.shape)
     values = np.array(observation.floats.data, np.float32)
     if values.size != math.prod(spec.shape):
         raise Malformed(f"an observation {list(spec.shape)} has {values.size} numbers")
-    if spec.is_image:
-        return images.uncompressed(values, spec.shape, order)
+    if spec.is_image and order == "channels_first":
+        planes = values.reshape(spec.shape[-1], *spec.shape[:-1])
+        return np.ascontiguousarray(np.moveaxis(planes, 0, -1))
     return values.reshape(spec.shape)
+
+
+def _image_shape(observation: Any, order: ImageOrder) -> tuple[int, int, int]:
+    """Returns `[H, W, C]`. Releases before 1.0 declare that order, and later ones `[C, H, W]`."""
+    first, middle, last = observation.shape
+    properties = list(observation.dimension_properties)
+    if order == "channels_first" and properties != _CHANNELS_LAST:
+        channels_first = True
+    elif properties in (_CHANNELS_FIRST, _CHANNELS_LAST):
+        channels_first = properties == _CHANNELS_FIRST
+    elif observation.compression:
+        channels_first = _opened(observation.png).size != (middle, first)
+    else:
+        channels_first = first < last
+    return (middle, last, first) if channels_first else (first, middle, last)
+
+
+def _decoded(observation: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns uint8 pixels of that `shape`. No PNG is decoded unless its header fits."""
+    height, width, channels = shape
+    files, mapping = _BETWEEN_PNGS.split(observation.png), np.array(observation.channel_mapping)
+    if not len(mapping):
+        files = files[: -(-channels // 3)]
+        mapping = np.zeros(3, int) if channels == 1 else np.arange(3 * len(files))
+        mapping[channels:] = -1 if channels > 1 else 0
+    fits = len(mapping) == 3 * len(files) <= 3 * channels
+    if not fits or set(mapping.tolist()) - {-1} != set(range(channels)):
+        raise Malformed(f"an image of {channels} channels does not fit its {len(files)} PNGs")
+    planes = np.concatenate([_pixels(file, (width, height)) for file in files], axis=2)
+    if np.array_equal(mapping[mapping >= 0], np.arange(channels)):
+        return planes[..., mapping >= 0]
+    means = [planes[..., mapping == channel].mean(axis=2) for channel in range(channels)]
+    return np.stack(means, axis=2).round().astype(np.uint8)
+
+
+def _encode(image: np.ndarray, observation: Any) -> None:
+    """Fills in `observation` as Release 21 does."""
+    height, width, channels = image.shape
+    observation.shape.extend([channels, height, width])
+    observation.dimension_properties.extend(_CHANNELS_FIRST)
+    if image.dtype != np.uint8:
+        observation.floats.data.extend(image.ravel().tolist())
+        return
+    spare, files = -channels % 3, io.BytesIO()
+    padded = np.pad(image, [(0, 0), (0, 0), (0, spare)])
+    for planes in np.split(padded, padded.shape[2] // 3, axis=2):
+        Image.fromarray(planes).save(files, "PNG")
+    observation.compression, observation.png = 1, files.getvalue()
+    observation.channel_mapping.extend([*range(channels), *[-1] * spare])
+
+
+def _opened(file: bytes) -> Image.Image:
+    try:
+        return PngImagePlugin.PngImageFile(io.BytesIO(file))
+    except _DAMAGE as error:
+        raise Malformed(f"a PNG is damaged ({error})") from None
+
+
+def _pixels(file: bytes, size: tuple[int, int]) -> np.ndarray:
+    image = _opened(file)
+    if image.size != size:
+        raise Malformed("a PNG is {}×{}, in an observation of {}×{}".format(*image.size, *size))
+    try:
+        return np.asarray(image.convert("RGB"))
+    except _DAMAGE as error:
+        raise Malformed(f"a PNG is damaged ({error})") from None

@@ -20,6 +20,7 @@ from softlearning_tf.mlagents.unity.messages import Envelope, Malformed
 MOST_BYTES = 2**28  # Of one message.
 _LOOPBACK = "127.0.0.1"
 _OK, _CLOSING = 200, 400
+_FAREWELL = Envelope(header={"status": _CLOSING}).SerializeToString()
 _POLL_SECONDS = 0.2
 
 
@@ -114,7 +115,7 @@ class Connection:
         if self._is_closed:
             return
         self._is_closed = True
-        self._answers.put(_farewell())
+        self._answers.put(_FAREWELL)
         try:
             if self._process:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -127,10 +128,6 @@ class Connection:
 
     def _exchange(self, data: bytes, _: Any) -> bytes:
         if self._is_closed:
-            return _farewell()
+            return _FAREWELL
         self._calls.put(data)
         return self._answers.get()
-
-
-def _farewell() -> bytes:
-    return Envelope(header={"status": _CLOSING}).SerializeToString()
