@@ -409,7 +409,8 @@ def test_every_system_takes_a_checkpoint_a_policy_and_a_video(
         video = tmp_path / f"{policy}.mp4"
         flags = [f"--checkpoint={checkpoint}", f"--policy={policy}", f"--video={video}"]
         assert dreamer.main(["evaluate", run, "--episodes=1", *flags]) == 0
-        assert len(frames := imageio.mimread(video, memtest=False)) > 5
+        frames = imageio.mimread(video, memtest=False)
+        assert len(frames) > 5
         means.append(np.mean(frames, axis=0))
     # The noise moves the body elsewhere, but the car by less than a pixel. test_verbs.py sees that.
     assert run == "max" or not np.array_equal(*means)
