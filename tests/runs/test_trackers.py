@@ -31,6 +31,7 @@ for process in [context.Process(target=run, args=(number,)) for number in range(
 @pytest.fixture
 def client(tmp_path, monkeypatch):
     """Opens a store in a new folder."""
+    monkeypatch.chdir(tmp_path)  # MLflow keeps artifacts below the current folder.
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store/runs.db")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
