@@ -71,7 +71,7 @@ def read_config(arguments: Sequence[str]) -> LoopConfig | None:
     given = CommandLine([*agents.all_configs(), Consent], ()).parse(arguments)
     if given.pop("help", False):
         agent = agents.named_in(given)
-        line = CommandLine([agents.CONFIGS[agent], Consent], presets.names(agent))
+        line = CommandLine([agents.settings_of(agent), Consent], presets.names(agent))
         print(_USAGE, line.help(), sep="\n")
         return None
     return command.training_config(command.with_presets(given))

@@ -14,7 +14,7 @@ from dreamer_tf.api.read_only import ReadOnlyRun
 from dreamer_tf.api.trainable import TrainableRun
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.export import export
-from dreamer_tf.engine.loop import agents, changes, command
+from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
@@ -72,7 +72,7 @@ class Agent:
             chosen["logdir"] = self._scratch.name
         saved = command.saved_settings(chosen)
         resolved = command.resumed_config(saved, chosen, to_train=False)
-        changes.require_same_start(resolved, saved)
+        command.require_same_start(resolved, saved)
         chosen["logdir"] = resolved.logdir.absolute()
         if make_env and (saved | chosen).get("task", NO_TASK) == NO_TASK:
             chosen["task"] = task_name_of(make_env)

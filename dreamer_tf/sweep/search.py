@@ -132,7 +132,9 @@ class Search:
         chosen = command.with_presets(given)
         texts = dict(assignments("search", options.search, _FORM))
         require_free("search", texts, given, [agent := agents.named_in(chosen)])
-        space = {key: _range_of(key, texts[key], agents.CONFIGS[agent]) for key in sorted(texts)}
+        space = {
+            key: _range_of(key, texts[key], agents.settings_of(agent)) for key in sorted(texts)
+        }
         search = cls(root, chosen, options, space)
         for key, (_, values) in search.space.items():
             for value in values:

@@ -157,7 +157,7 @@ def require_free(
     flag: str, keys: Iterable[str], given: Mapping[str, Any], compared: Sequence[str]
 ) -> None:
     """Refuses a key to vary that no agent has, or that is given as a flag too."""
-    known = {name for agent in compared for name in agents.CONFIGS[agent].model_fields}
+    known = {name for agent in compared for name in agents.settings_of(agent).model_fields}
     for key in sorted(keys):
         if key not in known:
             owners = " or ".join(compared)
@@ -167,7 +167,7 @@ def require_free(
 
 
 def _has(agent: str, key: str) -> bool:
-    return key in _FOR_ALL or key in agents.CONFIGS[agent].model_fields
+    return key in _FOR_ALL or key in agents.settings_of(agent).model_fields
 
 
 def _stem(agent: str, options: SweepConfig) -> str:

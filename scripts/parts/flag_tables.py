@@ -13,6 +13,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions, RunFlags, StatusOptions
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.guard.config import GuardConfig
+from dreamer_tf.registry import AGENTS
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.settings.flags import choices_of
 from dreamer_tf.settings.schema import Settings
@@ -58,7 +59,7 @@ def _shown(default: Any) -> str:
 
 def sections() -> Iterator[tuple[str, str, list[Row]]]:
     task, guard, shared = rows_of(TaskConfig), rows_of(GuardConfig), rows_of(LoopConfig)
-    by_agent = {name: rows_of(kind, without=shared) for name, kind in agents.CONFIGS.items()}
+    by_agent = {name: rows_of(agents.settings_of(name), without=shared) for name in AGENTS}
     further = "These are its own, or differ from the above."
     like_sac = "It has SAC's flags, with these differences."
     yield (
@@ -73,7 +74,7 @@ def sections() -> Iterator[tuple[str, str, list[Row]]]:
     yield "DreamerV3", further, by_agent["v3"]
     yield "SAC", further, by_agent["sac"]
     for name in ("xqc", "sql"):
-        lacking = {row[0] for row in by_agent["sac"]} - agents.CONFIGS[name].model_fields.keys()
+        lacking = {row[0] for row in by_agent["sac"]} - agents.settings_of(name).model_fields.keys()
         note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
         yield name.upper(), like_sac + note, [x for x in by_agent[name] if x not in by_agent["sac"]]
     yield "evaluate", "", rows_of(RunFlags, EvaluationOptions)

@@ -284,7 +284,7 @@ def test_any_other_flag_is_refused_by_name(verb, outcome, work):
     verb, _, rest = verb.partition(" ")
     saved = {run: RunFolder(work / run).saved_settings() for run in OWN}
     for number, (name, value) in enumerate((TRAINING | EPISODES).items()):
-        fitting = (r for r in OWN if name in agents.CONFIGS[r].model_fields)
+        fitting = (r for r in OWN if name in agents.settings_of(r).model_fields)
         own = next((run for run in fitting if saved[run].get(name) != value), OWN[0])
         runs = [own] * (verb == "export" or name in TRAINING)
         runs += list(OTHERS) * (verb == "export") if name == "seed" else [OTHERS[number % 3]]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.engine.loop import agents
-from dreamer_tf.engine.loop.changes import require_same
+from dreamer_tf.engine.loop.checkpoint import require_same
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.flags import CommandLine

@@ -1,7 +1,7 @@
 """The agents that `--agent` chooses among. TensorFlow is imported only to build one."""
 
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dreamer_tf.engine.loop.config import LoopConfig
@@ -13,24 +13,13 @@ if TYPE_CHECKING:
     from dreamer_tf.engine.loop.method import Method
 
 
-class _Configs(Mapping[str, type[LoopConfig]]):
-    """Each agent's settings, which are imported when asked for. It lists only our own agents."""
-
-    def __getitem__(self, agent: str) -> type[LoopConfig]:
-        return pkgutil.resolve_name(AGENTS.get(agent, USERS_AGENT).config)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(AGENTS)
-
-    def __len__(self) -> int:
-        return len(AGENTS)
-
-
-CONFIGS = _Configs()
+def settings_of(agent: str) -> type[LoopConfig]:
+    """Imports the class of an agent's settings."""
+    return pkgutil.resolve_name(AGENTS.get(agent, USERS_AGENT).config)
 
 
 def all_configs() -> list[type[LoopConfig]]:
-    return [*CONFIGS.values(), pkgutil.resolve_name(USERS_AGENT.config)]
+    return [*map(settings_of, AGENTS), pkgutil.resolve_name(USERS_AGENT.config)]
 
 
 def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
@@ -43,10 +32,10 @@ def named_in(values: Mapping[str, Any], flag: str = "--agent") -> str:
 
 
 def config_from(values: Mapping[str, Any]) -> LoopConfig:
-    kind = CONFIGS[agent := named_in(values)]
+    kind = settings_of(agent := named_in(values))
     for name in (name for name in values if name not in kind.model_fields):
-        for other, settings in CONFIGS.items():
-            if name in settings.model_fields:
+        for other in AGENTS:
+            if name in settings_of(other).model_fields:
                 raise UsageError(
                     f"--{name} is a flag of --agent {other}, which {agent} does not use."
                 )

@@ -2,24 +2,42 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dreamer_tf.engine.loop.changes import require_same
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.stored_run import Checkpoint
+from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.registry import AGENT_SYSTEM
+from dreamer_tf.registry import AGENT_SYSTEM, is_users
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.schema import Tag
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.loop.method import Method
+
+_OF_THE_TASK = ("task", "camera", "render_quality")  # A run with no task may take one up.
+
+
+def require_same(
+    config: LoopConfig, saved: Mapping[str, Any], names: Collection[str], what: str
+) -> None:
+    """Refuses other values of the settings `names` than those that `what` was made with."""
+    given, free = config.stored(), [*_OF_THE_TASK] if saved.get("task") == NO_TASK else []
+    if is_users(config.agent):  # A user's class may move. Its weights must still fit.
+        free.append("agent")
+    for name in names:
+        if name in saved and name not in free and saved[name] != given[name]:
+            raise UsageError(
+                f"--{name} {given[name]} contradicts the {what}, which were made with "
+                f"--{name} {saved[name]}. Give that value, or use another run. If a preset sets "
+                "it, leave out --configs."
+            )
 
 
 class AgentCheckpoint(Checkpoint):

@@ -1,16 +1,18 @@
 """From flags, presets and a run's saved settings to a validated config. Imports no TensorFlow."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent, own_code, registry
-from dreamer_tf.engine.loop import agents, changes
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.schema import Tag
@@ -48,12 +50,28 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     """Resolves `chosen` over its `logdir`'s settings, and refuses code that only those name."""
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
-    changes.require_same_start(config, saved)
+    require_same_start(config, saved)
     if chosen.get("dataset_done") and not config.dataset:
         raise UsageError("--dataset_done needs a --dataset.")
     if config.init_from and not saved:
         return config.model_copy(update=_inherited(config.init_from, config, chosen))
     return config
+
+
+def require_same_start(config: LoopConfig, saved: Mapping[str, Any]) -> None:
+    """Refuses settings that only apply to a new run, if they differ from those it began with."""
+    folder, now = RunFolder(config.logdir), config.stored()
+    if not (Checkpoints(folder.checkpoints).paths() or folder.original_weights.exists()):
+        return
+    for name in config.spent_at_the_start(saved):
+        old, new = saved.get(name), now.get(name)
+        if name == "init_from" and old and new:
+            old, new = map(os.path.realpath, (old, new))
+        if new is not None and old != new and (name in saved or name == "init_from"):
+            raise UsageError(
+                f"--{name} {now[name]} only applies to a new run, but {config.logdir} has "
+                "weights of its own. Leave it out, or give another --logdir."
+            )
 
 
 def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,7 +182,7 @@ def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings of the run in the chosen `logdir`. Refuses another system's."""
     agent, settings = (folder := RunFolder(logdir_in(chosen))).saved()
     if not registry.is_users(agent):
-        folder.require_agent(agent, *agents.CONFIGS)
+        folder.require_agent(agent, *registry.AGENTS)
     return settings
 
 

@@ -137,18 +137,14 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
                 raise ValueError("--hindsight needs a --task, which computes the rewards")
             if self.stop_at_return is not None:
                 raise ValueError("--stop_at_return needs a --task to evaluate on")
+        if self.stop_at_return is not None and self.eval_episodes == 0:
+            raise ValueError("--stop_at_return needs evaluations, but --eval_episodes is 0")
         return self
 
     @pydantic.field_validator("devices")
     @classmethod
     def _names_devices(cls, value: str) -> str:
         return EVERY_GPU if parse_devices(value)[0] == "all" else value
-
-    @pydantic.model_validator(mode="after")
-    def _has_a_return_to_stop_at(self) -> Self:
-        if self.stop_at_return is not None and self.eval_episodes == 0:
-            raise ValueError("--stop_at_return needs evaluations, but --eval_episodes is 0")
-        return self
 
     def is_reached_by(self, score: float | None) -> bool:
         """Whether an evaluation with that mean return ends the run."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamer_tf.engine.loop.changes import require_same
+from dreamer_tf.engine.loop.checkpoint import require_same
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import require_choice
 from dreamer_tf.envs import factories

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from dreamer_tf import registry
+from dreamer_tf import own_code, registry
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable
-from dreamer_tf.engine.loop import agents, changes, command, pools
+from dreamer_tf.engine.loop import agents, command, pools
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.stored_run import Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.spec import Actions, Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
+from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Tag
@@ -63,14 +64,13 @@ class AgentRun(StoredRun):
         self.checkpoint = AgentCheckpoint.find(folder, choice, Console().warn)
 
     def play(self, options: EvaluationOptions) -> list[Scored]:
-        used = changes.in_evaluation(self.checkpoint.settings, self.config, options.policy)
-        self._use_only(used, "evaluate")
+        self._use_only(self.config.used_in_evaluation(options.policy), "evaluate")
         return [self.played(options)[1]]
 
     def policies(self) -> list[Exportable]:
         self.checkpoint.require_settings(self.config, Tag.EPISODES)
         if self.checkpoint.spec:  # Or else the flags choose the environment that describes it.
-            self._use_only(changes.in_export(self.checkpoint.settings), "export")
+            self._use_only((), "export")
         return [self.policy()]
 
     def played(
@@ -150,13 +150,20 @@ class AgentRun(StoredRun):
         command.require_consent(config, self._chosen, self._stored, source, self._factory)
         return find_task(config, config.seed, self._factory, records_video=records_video)
 
-    def _use_only(self, used: Collection[str], verb: str) -> None:
-        """Keeps the flags and presets' values that are `used`. Other flags must be as stored."""
-        if not self.checkpoint.settings:  # The original has stored none.
+    def _use_only(self, settings: Collection[str], verb: str) -> None:
+        """Keeps the values of `settings` and of what every verb uses. Others must be as stored."""
+        if not (saved := self.checkpoint.settings):  # The original has stored none.
             return
         self.checkpoint.require_settings(self.config, Tag.WEIGHTS)
-        idle = [name for name in self._given if name not in (*used, "configs")]
-        changes.require_stored(self.config, idle, (self._stored, self._last_start), verb)
+        own = (name for name in own_code.SETTINGS if saved.get(name))  # Its code may have moved.
+        used = {"logdir", "allow_code", "devices", "agent_kwargs", *own, *settings}
+        known = [agents.config_from(each) for each in (saved, self._last_start) if each]
+        for name in (name for name in self._given if name not in (*used, "configs")):
+            if all(getattr(self.config, name) != getattr(each, name, None) for each in known):
+                raise UsageError(
+                    f"--{name} has no effect on {verb}, and is not what the run was trained with. "
+                    "Leave it out."
+                )
         self._chosen = {name: value for name, value in self._chosen.items() if name in used}
         self.config = command.resumed_config(self._stored, self._chosen, to_train=False)
 
