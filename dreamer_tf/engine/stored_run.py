@@ -32,12 +32,12 @@ class Rebuilt(NamedTuple):
 
     Attributes:
         programs: The other compiled functions in which the fault may lie, such as policies.
-        flag_name: How the system's users write a setting. Unset: as a flag.
+        flag_name: How the system's users write a setting.
     """
 
     learner: "Learner"
     programs: Sequence["Program"]
-    flag_name: Callable[[str], str] | None = None
+    flag_name: Callable[[str], str]
 
 
 class SmokeTest(NamedTuple):

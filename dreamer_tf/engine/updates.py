@@ -17,8 +17,11 @@ Draw = Callable[[int], Batch]  # Returns the batch for the learner's update of t
 Update = Callable[[Sequence[Batch]], Sequence[Mapping[str, Any]]]
 
 
-class Replay(Protocol):
-    """A replay that follows the updates which draw from it."""
+class Batches(Protocol):
+    """A source of batches, which follows the updates that draw from it."""
+
+    def sample(self, rng: np.random.Generator) -> Batch:
+        """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
 
     def rotate(self, sampled_rows: int) -> None:
         """Moves on through episodes that do not all fit in memory. No draw may be under way."""
@@ -32,7 +35,7 @@ def run_updates(
     count: int,
     draw: Draw,
     update: Update,
-    replay: Replay | None = None,
+    replay: Batches | None = None,
     prefetches: bool = False,
 ) -> Work[Batch]:
     """Tries the learner's next `count` updates, and returns the last batch, or {} if there is none.
@@ -57,7 +60,7 @@ def run_updates(
 
 
 def _with_prefetch(
-    learner: "Learner", count: int, draw: Draw, update: Update, replay: Replay
+    learner: "Learner", count: int, draw: Draw, update: Update, replay: Batches
 ) -> Work[Batch]:
     def uploaded(number: int) -> Batch:
         return learner.upload(draw(number))

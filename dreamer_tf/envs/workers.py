@@ -15,7 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -51,17 +51,6 @@ class Crashed(NamedTuple):
         return SimulatorError(f"The {name} {what}")
 
 
-class Worker(Protocol):
-    """Serves one environment. A `receive` follows each `send`, of which the first is `open`."""
-
-    def send(self, request: str, *arguments: Any) -> None: ...
-
-    def receive(self) -> Any:
-        """Waits for the answer. Raises `SimulatorError` at the time-out, or `Interrupted`."""
-
-    def close(self) -> None: ...
-
-
 class Timeout(NamedTuple):
     """When to stop waiting for a simulator.
 
@@ -82,7 +71,8 @@ class Timeout(NamedTuple):
             raise SimulatorError(f"The {name} gave no answer in {self.seconds:g} s (env_timeout).")
 
 
-def start_worker(opener: Opener, name: str, parallel: str, timeout: Timeout) -> Worker:
+def start_worker(opener: Opener, name: str, parallel: str, timeout: Timeout) -> "Worker":
+    """Serves one environment. A `receive` follows each `send`, of which the first is `open`."""
     if parallel == "none":
         return _Inline(opener, name, timeout)
     return _Remote(opener, name, timeout, in_process=parallel == "process")
@@ -191,6 +181,7 @@ class _Remote:
             self._connection.send((request, *arguments))
 
     def receive(self) -> Any:
+        """Waits for the answer. Raises `SimulatorError` at the time-out, or `Interrupted`."""
         tick = min(1, self._timeout.seconds or 1)
         try:
             for ticks in itertools.count(1):  # Not the clock, since a suspended job has not hung.
@@ -210,6 +201,9 @@ class _Remote:
         if not isinstance(self._runner, threading.Thread):
             self._runner.kill()
             self._runner.join()
+
+
+Worker = _Inline | _Remote
 
 
 def _serve(opener: Opener, connection: Connection) -> None:

@@ -22,14 +22,7 @@ from dreamer_tf.runs.checkpoints import Stateful
 Batch = updates.Batch
 
 
-class Batches(updates.Replay, Protocol):
-    """A source of batches for updates."""
-
-    def sample(self, rng: np.random.Generator) -> Batch:
-        """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
-
-
-class Replay(Batches, Stateful, Protocol):
+class Replay(updates.Batches, Stateful, Protocol):
     """An agent's replay. Its batches are bounded by its store's `bounds`."""
 
     @property

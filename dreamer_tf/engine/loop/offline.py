@@ -6,8 +6,9 @@ from typing import Any
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.driver import Work
-from dreamer_tf.engine.loop.method import Batches, Replay
+from dreamer_tf.engine.loop.method import Replay
 from dreamer_tf.engine.loop.trainer import AgentTrainer
+from dreamer_tf.engine.updates import Batches
 
 _HELD_OUT_BATCHES = 4
 

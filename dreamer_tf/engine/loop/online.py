@@ -11,9 +11,9 @@ from dreamer_tf import events, seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
-from dreamer_tf.engine.loop.method import Batches
 from dreamer_tf.engine.loop.report import Report
 from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
+from dreamer_tf.engine.updates import Batches
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
@@ -23,7 +23,6 @@ from dreamer_tf.replay.episode_files import EpisodeFiles, episode_of, field
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.every import Every
-from dreamer_tf.runs.folder import RunFolder
 
 
 class Collected(NamedTuple):
@@ -138,7 +137,7 @@ class OnlineTrainer(AgentTrainer):
         return Mixture(self._replay, recorded, config.batch_size, config.dataset_share)
 
     def _episode_files(self) -> EpisodeFiles:
-        folder = RunFolder(self.config.logdir)
+        folder = self.session.folder
         files = EpisodeFiles(folder.episodes, folder.episode_index, self.console.warn)
         stored = stored_observations(self._pool, self.spaces).items()
         files.require({field(key): x.prepared_shape for key, x in stored}, self.spaces.actions.size)

@@ -104,7 +104,7 @@ class AgentSession(Session):
             self._spec.require_compatible(trainer.spaces, "the agent is for")
             self.options.start()
             self.lock()
-            trainer.reopen(self.config, self._envs, self.console)
+            trainer.reopen(self.config, self._envs, self)
         else:
             old = OldEpisodes(config, program.fingerprint, self.console)
             self._open(task, reads_data=True)
@@ -199,21 +199,10 @@ class AgentSession(Session):
             "concurrent": real_time.ConcurrentTrainer,
         }
         bounds = OutlierBounds(config.outlier_factor, self._declared, warn)
-        return (offline.OfflineTrainer if config.offline else schedules[config.updates_when])(
-            config=config,
-            spaces=spec,
-            method=built.method,
-            guard=Guard(learner, config, context),
-            budget=Budget(
-                config, spec, replay_bytes(config, spec, self.link.share, device), bounds
-            ),
-            dataset=self._dataset,
-            envs=self._envs,
-            checkpoints=checkpoints.Checkpoints(folder.checkpoints),
-            console=self.console,
-            tell=self.link.report,
-            on_gpu=device.gpu,
-        )
+        budget = Budget(config, spec, replay_bytes(config, spec, self.link.share, device), bounds)
+        kind = offline.OfflineTrainer if config.offline else schedules[config.updates_when]
+        guard, data = Guard(learner, config, context), self._dataset
+        return kind(config, spec, built.method, guard, budget, data, self._envs, self, device.gpu)
 
     def _load(self, trainer: "AgentTrainer") -> None:
         """Loads our newest sound checkpoint, or else the original's, or else `init_from`."""

@@ -18,11 +18,12 @@ from dreamer_tf.engine.driver import Driver, Work
 from dreamer_tf.engine.evaluation import mean_scalars, play
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.experience import Budget
-from dreamer_tf.engine.loop.method import Batch, Batches, Method
+from dreamer_tf.engine.loop.method import Method
 from dreamer_tf.engine.loop.old_episodes import dropped_steps
 from dreamer_tf.engine.loop.report import Report
+from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments, Trainer
-from dreamer_tf.engine.updates import run_updates
+from dreamer_tf.engine.updates import Batch, Batches, run_updates
 from dreamer_tf.envs.arena import Arena
 from dreamer_tf.envs.goals import INFO, Goals, Scores, encoded_info
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -38,7 +39,6 @@ from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.runs.checkpoints import Checkpoints
-from dreamer_tf.runs.console import Console
 
 _SECONDS_PER_WEEK = 7 * 24 * 3600
 # What only some schedules have. A checkpoint holds None until one of them has run.
@@ -95,7 +95,6 @@ class AgentTrainer(Trainer):
     Attributes:
         is_new: Whether the weights are new, and not from a checkpoint of any run.
         evaluated: Stored steps and updates at the last evaluation.
-        tell: Takes a line for each evaluation, to show a sweep's progress.
     """
 
     config: LoopConfig
@@ -105,9 +104,7 @@ class AgentTrainer(Trainer):
     budget: Budget
     dataset: Dataset | None
     envs: Environments
-    checkpoints: Checkpoints
-    console: Console
-    tell: Callable[[str], None]
+    session: Session
     on_gpu: bool
 
     step = 0
@@ -115,6 +112,8 @@ class AgentTrainer(Trainer):
     def __post_init__(self) -> None:
         self.learner, self.bounds, self.is_new = self.guard.learner, self.budget.bounds, True
         Trainer.__init__(self, AGENT_SYSTEM, {"": self.guard}, self.envs, bounds=self.bounds)
+        self.console = self.session.console
+        self.checkpoints = Checkpoints(self.session.folder.checkpoints)
         self.parts["means"] = self.means
         self.evaluated: list[int] | None = None
         self._last_score: float | None = None
@@ -148,14 +147,14 @@ class AgentTrainer(Trainer):
     @abc.abstractmethod
     def _updates_left(self) -> int: ...
 
-    def reopen(self, config: LoopConfig, envs: Environments, console: Console) -> None:
+    def reopen(self, config: LoopConfig, envs: Environments, session: Session) -> None:
         """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
         self.earlier_env_faults, before = self.env_faults, self.envs.training
         if before and envs.training:
             envs.training.constant_check = before.constant_check
         self.config = self.config.model_copy(update=config.model_dump(include={"steps", "updates"}))
         self.envs = self.simulators = envs
-        self.console = console
+        self.session, self.console = session, session.console
 
     def run(self, report: Report, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
         """Trains to the end. Any stored state must be loaded by now."""
@@ -326,7 +325,7 @@ class AgentTrainer(Trainer):
             self.checkpoints.keep_if_best(score, self.state)
             line += f": return {score:.1f}"
         self.save()
-        self.tell(line)
+        self.session.link.report(line)  # It shows a sweep's progress.
         if scores:
             self._callbacks.tell(events.Evaluation(step, scores, mean_scalars(played)))
 
