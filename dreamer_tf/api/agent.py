@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from dreamer_tf import own_code
-from dreamer_tf.api.read_only import ReadOnlyRun
-from dreamer_tf.api.trainable import TrainableRun
+from dreamer_tf.api.runs import ReadOnlyRun, TrainableRun
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.export import export
 from dreamer_tf.engine.loop import agents, command

@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.api import arrays
-from dreamer_tf.deploy.serving import Serving
-from dreamer_tf.deploy.world_model import WorldModelServing
+from dreamer_tf.deploy.serving import Serving, WorldModelServing
 from dreamer_tf.errors import UsageError
 
 

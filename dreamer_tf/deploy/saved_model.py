@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy import converted, folder
-from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
-from dreamer_tf.deploy.world_model import WorldModelServing
+from dreamer_tf.deploy.serving import Input, Serving, Signature, WorldModelServing, function_of
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import kernels
 from dreamer_tf.runs.migrations import EXPORT, version_of

@@ -93,7 +93,7 @@ def _windows(episodes: Sequence[Episode], options: ImagineOptions) -> Episode:
 def _forecast(player: "Player", windows: Episode, context: int) -> Forecast:
     import tensorflow as tf
 
-    from dreamer_tf.deploy.world_model import WorldModelServing
+    from dreamer_tf.deploy.serving import WorldModelServing
 
     serving, _ = player.serving()
     # Episodes hold observations and actions as the networks take them.

@@ -1,10 +1,11 @@
-"""A run of `--agent` in memory: its trainer between sessions, and its model in float32."""
+"""The runs behind an `Agent`: one of `--agent`, which trains, or one of another system."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,10 +16,12 @@ from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.session import AgentSession, Program
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.engine.stored_run import StoredRun
 from dreamer_tf.envs import factories
 from dreamer_tf.envs.tasks import Factory
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.events import Callback, Callbacks, Halted
+from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
     from dreamer_tf.engine.loop.built import Built
     from dreamer_tf.engine.loop.playback import Player
     from dreamer_tf.engine.loop.trainer import AgentTrainer
+
+_Named = TypeVar("_Named", Scored, Exportable)
 
 
 class TrainableRun:
@@ -196,3 +201,56 @@ class TrainableRun:
         start: Path | None = self._flags.get("init_from")
         is_untrained = not Checkpoints(self._folder.checkpoints).paths()
         return os.fspath(start) if start and is_untrained else "latest"
+
+
+class ReadOnlyRun:
+    """A run of a system with a command of its own, to act with, score and export.
+
+    The checkpoint `latest` stands for the one that was loaded, however the run goes on.
+
+    Args:
+        behavior: Chooses among the policies of a run that has several.
+    """
+
+    def __init__(
+        self, system: type[StoredRun], flags: Mapping[str, Any], behavior: str | None
+    ) -> None:
+        self._open, self._behavior = functools.partial(system, flags), behavior
+        self._latest = self._open("latest")
+        self._policies = self._wanted(self._latest.policies())
+
+    def serving_source(self) -> object:
+        return self
+
+    def serving(self) -> tuple["Serving", Mapping[str, Any]]:
+        return self._built
+
+    def evaluate(self, options: EvaluationOptions) -> Scored:
+        self._chosen(self._policies)  # Refuses before any episode.
+        run = self._latest if options.checkpoint == "latest" else self._open(options.checkpoint)
+        return self._chosen(run.evaluate(options))
+
+    def policies(self, checkpoint: str) -> Sequence[Exportable]:
+        if checkpoint == "latest":
+            return self._policies
+        return self._wanted(self._open(checkpoint).policies())
+
+    @functools.cached_property
+    def _built(self) -> tuple["Serving", Mapping[str, Any]]:
+        policy, flags = self._chosen(self._policies), self._latest.flags
+        runtime.start()
+        serving, details = policy.build()
+        if "seed" in flags.model_fields_set:  # `predict` samples by it.
+            details = {**details, "settings": {"seed": flags.seed}}
+        return serving, details
+
+    def _wanted(self, policies: Sequence[Exportable]) -> Sequence[Exportable]:
+        """The policy of `behavior`, or else all."""
+        return policies if self._behavior is None else [self._chosen(policies)]
+
+    def _chosen(self, parts: Sequence[_Named]) -> _Named:
+        fitting = [part for part in parts if self._behavior in (None, part.name)]
+        if len(fitting) == 1:
+            return fitting[0]
+        known = " or ".join(repr(part.name) for part in parts if part.name) or "None"
+        raise UsageError(f"To choose one of this run's policies, load it with behavior={known}.")
