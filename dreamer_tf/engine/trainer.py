@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.checkpoints import Stateful
 from dreamer_tf.runs.metrics import Means
 from dreamer_tf.symptoms import Symptoms
@@ -15,6 +16,12 @@ from dreamer_tf.symptoms import Symptoms
 if TYPE_CHECKING:
     from dreamer_tf.guard.recover.recovery import Guard
     from dreamer_tf.guard.update.program import Refused
+
+
+def pool_options(config: GuardConfig) -> dict[str, Any]:
+    """The arguments of an `EnvironmentPool` that the guard's settings decide."""
+    checked = config.check_numerics != "off"
+    return {"timeout": config.env_timeout, "max_faults": config.max_env_faults, "checked": checked}
 
 
 class Simulators(Protocol):

@@ -36,7 +36,7 @@ class EnvironmentPool(Arena):
         role: str,
         size: int,
         *,
-        parallel: str,
+        parallel: str = "none",
         timeout: float,
         warn: Callable[[str], None],
         check_stop: Callable[[], None] = lambda: None,

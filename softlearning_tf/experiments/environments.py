@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from dreamer_tf.consent import Code
+from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator, suite_names
@@ -49,16 +50,8 @@ def start_environment(
 
     For the role `training`, it prints how each key of a user's task is read.
     """
-    pool = EnvironmentPool(
-        _task(config, max_path_length, run, view).open,
-        role,
-        size=1,
-        parallel="none",
-        timeout=run.env_timeout,
-        warn=warn,
-        max_faults=run.max_env_faults,
-        checked=run.check_numerics != "off",
-    )
+    task = _task(config, max_path_length, run, view)
+    pool = EnvironmentPool(task.open, role, size=1, warn=warn, **pool_options(run))
     if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
         print(describe_observations(pool.metadata[_RAW]))
     return pool

@@ -15,6 +15,7 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
+from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -63,12 +64,9 @@ class MaxEnvironment(EnvironmentPool):
             lambda: open_environment(config, mode, lambda: self.task),
             role,
             size=1,
-            parallel="none",
-            timeout=config.env_timeout,
             warn=warn,
-            max_faults=config.max_env_faults,
-            checked=config.check_numerics != "off",
             has_rewards=False,
+            **pool_options(config),
         )
         self.state_space = self.observation_spaces[STATE]
         self.spec = state_spec(self.state_space.shape[0], self.actions)

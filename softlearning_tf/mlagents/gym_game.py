@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Tuple, flatten_space
 
 from dreamer_tf import seeds
+from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs.faults.readings import flawed_rows
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import ObservationSpec, describe_observations
@@ -48,17 +49,11 @@ class GymGame:
     ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
-        self._pool = EnvironmentPool(
-            dataclasses.replace(task, seed=self._seed, finish=VectorActions, obeys_masks=True).open,
-            "task's",
-            size=1,
-            parallel="none",
-            timeout=limits.env_timeout,
-            warn=warn,
-            max_faults=limits.max_env_faults,
-            checked=False,  # The arena checks the numbers of every kind of game.
-            first_number=index,
-        )
+        task = dataclasses.replace(task, seed=self._seed, finish=VectorActions, obeys_masks=True)
+        options = pool_options(limits)
+        # The arena checks the numbers of every kind of game.
+        options.update(checked=False, first_number=index)
+        self._pool = EnvironmentPool(task.open, "task's", 1, warn=warn, **options)
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
             groups = _groups(self._pool, find_images, only_images=task.observation == "image")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.session import Session
-from dreamer_tf.engine.trainer import Environments
+from dreamer_tf.engine.trainer import Environments, pool_options
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec, describe_observations
@@ -50,18 +50,9 @@ def start(
     check_stop: Callable[[], None] = lambda: None,
     say: Callable[[str], None] | None = None,
 ) -> EnvironmentPool:
-    pool = EnvironmentPool(
-        task.open,
-        role,
-        size,
-        parallel=config.parallel,
-        timeout=config.env_timeout,
-        warn=console.warn,
-        check_stop=check_stop,
-        max_faults=config.max_env_faults,
-        checked=config.check_numerics != "off",
-        is_robot=config.is_real_time,
-    )
+    options = pool_options(config)
+    options.update(parallel=config.parallel, check_stop=check_stop, is_robot=config.is_real_time)
+    pool = EnvironmentPool(task.open, role, size, warn=console.warn, **options)
     if pool.metadata["time_limit"] is None and role != "hindsight":
         (say or console.say)(
             f"The {role} environment declares no time limit, so its episodes end after "
