@@ -117,8 +117,15 @@ def _float32_by_default():
 def _memory_returned():
     """Frees a file's graphs and compiled programs, which would otherwise pile up."""
     from tensorflow.python.eager import context
+    from tensorflow.python.framework import ops
+    from tensorflow_probability.python.bijectors import bijector
 
     yield
+    # Both of these tables are global, and hold on to every graph that has used them.
+    bijector.Bijector._cache.clear()
+    gradients = ops._gradient_registry._registry
+    for name in [x for x in gradients if x.startswith(("CustomGradient", "PartitionedCall-"))]:
+        del gradients[name]
     gc.collect()
     context.context().clear_kernel_cache()
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)

@@ -233,6 +233,8 @@ def test_what_cannot_be_staged_is_refused_by_name():
 
     net = Chain(layers.BatchNormalization())
     refused(net, lambda x: tf.map_fn(lambda y: net(y, training=True), x[None]), "moving_mean.*loop")
+    # An error within `tf.map_fn` leaves this set, and replicas could then no longer be made.
+    tf.compat.v1.get_variable_scope()._caching_device = None
     net = Chain(layers.SpectralNormalization(layers.Dense(1)))
     refused(net, lambda x: net(x, training=True), "kernel.*optimiser")
     net = Chain(layers.Dense(1), extras=lambda net: layers.Dense(1, name="late"))
