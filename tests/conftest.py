@@ -17,8 +17,6 @@ from dreamer_tf.engine import export
 from dreamer_tf.numerics import runtime
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tests pin the CPU, in subprocesses too.
-STATE_FOLDER = tempfile.TemporaryDirectory()  # In place of the user's record of allowed code.
-os.environ["XDG_STATE_HOME"] = STATE_FOLDER.name
 # The same XLA programs, as machine code that is slower to run and much quicker to make.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -26,6 +24,8 @@ os.environ.setdefault(
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder of `support.once`.
     SHARED_RUNS = tempfile.TemporaryDirectory()
     os.environ["DREAMER_TEST_RUNS"] = SHARED_RUNS.name
+    STATE_FOLDER = tempfile.TemporaryDirectory()  # The record of the code that those runs may use.
+    os.environ["XDG_STATE_HOME"] = STATE_FOLDER.name
     for package in ("dreamer_tf", "softlearning_tf"):  # Or each subprocess may compile them again.
         compileall.compile_dir(os.path.join(os.path.dirname(__file__), "..", package), quiet=2)
 runtime.start(devices="cpu:0,cpu:1,cpu:2,cpu:3")

@@ -26,7 +26,7 @@ SMALLER = {
     },
     "dreamer-v3": {"debug": "debug --steps 40 --envs 1 --batch_size 1 --train_ratio 2 --horizon 2"},
     "max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
-    "mlagents": {"max_steps: 300": "max_steps: 150", "batch_size: 32": "batch_size: 128"},
+    "mlagents": {"max_steps: 300": "max_steps: 200", "batch_size: 32": "batch_size: 128"},
     "api": {
         '"seed": 1}': '"seed": 1, "prefill": 20, "time_limit": 20, "pretrain": 1, "horizon": 2}',
         "steps=400": "steps=20",
