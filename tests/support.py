@@ -14,7 +14,8 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.episode_files import EpisodeFiles
 from dreamer_tf.replay.episodes import EpisodeStore

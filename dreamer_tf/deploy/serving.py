@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.checks import Checks, Site

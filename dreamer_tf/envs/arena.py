@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults.readings import ConstantCheck, FiniteCheck, flaw_in, flawed_rows
 from dreamer_tf.envs.images import height_axis
-from dreamer_tf.envs.spec import Actions
 from dreamer_tf.envs.steps import Info, Steps, has_any, scalars_of
 from dreamer_tf.errors import NumericalFault, SimulatorError, Unrecoverable
 

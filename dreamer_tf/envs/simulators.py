@@ -20,7 +20,7 @@ from dreamer_tf.envs import rendering
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import View
-from dreamer_tf.envs.spec import leaves
+from dreamer_tf.envs.spaces import leaves
 from dreamer_tf.errors import UsageError, suggestion
 
 Env = gym.Env[Any, Any]

@@ -1,30 +1,20 @@
-"""The one description of an environment's observations and actions, in a form that can be stored.
-
-To an agent, every action is one flat float32 vector: the continuous entries, in [-1, 1], and then a
-one-hot for each branch. A branch is one choice among several, as a `Discrete` is.
-"""
+"""The one description of an environment's observations and actions, which can be stored."""
 
 import dataclasses
-import functools
-import itertools
 import math
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
 import pydantic
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.config import Bounds, ObservationKind
 from dreamer_tf.envs.images import DEFAULT_SIDES, Sides, height_axis, resized
+from dreamer_tf.envs.spaces import ArraySpace, array_type, choices, one_hots
 from dreamer_tf.errors import UsageError
-
-KeyPath = tuple[str | int, ...]  # The keys and indices that lead into a nested Dict or Tuple.
-ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
-
-_UNBOUNDED = 1e38  # Some write the largest float32 where they mean no bound.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +49,9 @@ class ObservationSpec:
                 "MultiDiscrete, MultiBinary, Dict and Tuple are supported. Leave it out with "
                 "--observation_keys."
             )
-        shape, dtype = _array_type(space)
+        shape, dtype = array_type(space)
         if isinstance(space, Discrete | MultiDiscrete):
-            counts, starts = _choices(space)
+            counts, starts = choices(space)
             return cls("categories", shape, dtype, counts=counts, starts=starts)
         if isinstance(space, Box) and (axis := height_axis(space)) is not None:
             return cls("image", shape, dtype, axis, max(1, int(space.high.max())), sides=sides)
@@ -98,7 +88,7 @@ class ObservationSpec:
         """Flattens `[..., *shape]` to `[..., features]`, in which categories are one-hot."""
         raw = np.asarray(raw)
         flat = raw.reshape(*raw.shape[: raw.ndim - len(self.shape)], math.prod(self.shape))
-        return _one_hots(flat - self.starts, self.counts) if self.counts else flat
+        return one_hots(flat - self.starts, self.counts) if self.counts else flat
 
     def channels_last(self, raw: Any, xp: Any = np) -> Any:
         """A batch of images, flat or not, as `[N, H, W, C]` with their own sides and values."""
@@ -128,191 +118,6 @@ class ObservationSpec:
         """The axes of height and width in a batch of images, and those of the channels."""
         sides = [self.height_axis + 1, self.height_axis + 2]
         return sides, [axis for axis in range(1, len(self.shape) + 1) if axis not in sides]
-
-
-@dataclasses.dataclass(frozen=True)
-class ActionPart:
-    """One array of a `Dict` or `Tuple` action, whose entries begin at `column`."""
-
-    path: KeyPath
-    shape: tuple[int, ...]
-    dtype: str
-    column: int
-
-    @property
-    def columns(self) -> slice:
-        return slice(self.column, self.column + math.prod(self.shape))
-
-
-@dataclasses.dataclass(frozen=True)
-class Actions:
-    """An action space, and the conversion between its actions and an agent's flat vectors.
-
-    The environment's action has one column for each continuous entry, and then one for each
-    branch. Each entry of a `MultiBinary` is a branch of two choices.
-
-    Attributes:
-        shape, dtype: Of the environment's own action. If it has `parts`, of all columns joined.
-        low, high: For each column; None where there is no bound.
-        counts: The number of choices in each branch.
-        parts: The arrays of a `Dict` or `Tuple`, in its order.
-    """
-
-    shape: tuple[int, ...]
-    dtype: str
-    low: tuple[float | None, ...]
-    high: tuple[float | None, ...]
-    counts: tuple[int, ...] = ()
-    parts: tuple[ActionPart, ...] = ()
-
-    @classmethod
-    def from_gym(cls, space: gym.Space[Any]) -> Self:
-        if isinstance(space, Box):
-            low, high = (
-                tuple(bound if abs(bound) < _UNBOUNDED else None for bound in side.ravel().tolist())
-                for side in (space.low, space.high)
-            )
-            return cls(*_array_type(space), low, high)
-        if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
-            counts, starts = _choices(space)
-            ends = tuple(start + count - 1 for start, count in zip(starts, counts, strict=True))
-            return cls(*_array_type(space), starts, ends, counts)
-        if not isinstance(space, Dict | Tuple) or not _can_be_rebuilt(space):
-            raise UsageError(
-                f"The actions {space} cannot be described. That takes Box, Discrete, MultiDiscrete "
-                "or MultiBinary, or those in a Tuple or under names in a Dict."
-            )
-        arrays = {path: cls.from_gym(leaf) for path, leaf in leaves(space)}
-        low, high, counts, parts = (), (), (), {}
-        for path, array in sorted(arrays.items(), key=lambda item: item[1].discrete):
-            parts[path] = ActionPart(path, array.shape, array.dtype, len(low))
-            low, high, counts = low + array.low, high + array.high, counts + array.counts
-        return cls((len(low),), "float64", low, high, counts, tuple(map(parts.__getitem__, arrays)))
-
-    @classmethod
-    def from_sizes(cls, continuous: int, counts: Sequence[int] = ()) -> Self:
-        """Actions that are one array: entries in [-1, 1], and then each branch's index."""
-        low = (-1,) * continuous + (0,) * len(counts)
-        high = (1,) * continuous + tuple(count - 1 for count in counts)
-        return cls((len(low),), "float32" if continuous else "int32", low, high, tuple(counts))
-
-    @property
-    def continuous(self) -> int:
-        """The number of continuous entries."""
-        return len(self.low) - len(self.counts)
-
-    @property
-    def discrete(self) -> bool:
-        """Whether there are branches and nothing else."""
-        return bool(self.counts) and not self.continuous
-
-    @property
-    def size(self) -> int:
-        """The length of an agent's vector."""
-        return self.continuous + sum(self.counts)
-
-    @property
-    def bounds(self) -> Bounds | None:
-        """`low` and `high`, if all entries are continuous and bounded, and otherwise None."""
-        low, high = (tuple(x for x in side if x is not None) for side in (self.low, self.high))
-        return (low, high) if not self.counts and len(low) == len(high) == self.size else None
-
-    def __str__(self) -> str:
-        sizes = [f"[{self.continuous}]"] * (not self.discrete)
-        return " and ".join(sizes + [f"discrete {list(self.counts)}"] * bool(self.counts))
-
-    def branches(self, vectors: np.ndarray) -> list[np.ndarray]:
-        """Each branch's `[..., count]`, of vectors `[..., size]` or masks `[..., sum(counts)]`."""
-        return [vectors[..., columns] for columns in self._branch_columns]
-
-    @functools.cached_property
-    def _branch_columns(self) -> list[slice]:
-        """Counted from the end, so that they fit both vectors and masks."""
-        edges = itertools.accumulate(self.counts, initial=-sum(self.counts))
-        return [slice(start, stop or None) for start, stop in itertools.pairwise(edges)]
-
-    def random(
-        self, count: int, rng: np.random.Generator, masks: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Uniform vectors `[count, size]`, among the choices that `masks` allow."""
-        parts: list[np.ndarray] = [rng.uniform(-1, 1, (count, self.continuous))]
-        for branch, n in enumerate(self.counts):
-            if masks is None:
-                chosen = rng.integers(n, size=count)
-            else:
-                is_allowed = self.branches(masks)[branch]
-                chosen = np.where(is_allowed, rng.random((count, n)), -1).argmax(axis=1)
-            parts.append(np.arange(n) == chosen[:, None])
-        return np.concatenate(parts, axis=1, dtype=np.float32)
-
-    def flat_mask(self, given: Any) -> np.ndarray:
-        """An environment's mask as bool `[sum(counts)]`, in which True allows a choice.
-
-        It may be flat, or nested as for `space.sample`, with an array for each branch.
-        """
-        if self.parts and isinstance(given, Mapping | tuple):
-            given = [at(given, part.path) for part in self.parts if part.column >= self.continuous]
-        mask = _flattened(given).astype(bool)
-        if len(mask) != sum(self.counts):
-            raise UsageError(f"The action mask has {len(mask)} entries, not {sum(self.counts)}.")
-        return mask
-
-    def within(self, bounds: Bounds) -> Self:
-        """These actions with narrower bounds, of which one pair may stand for all entries."""
-        if self.counts or len(bounds[0]) not in (1, self.size):
-            kind = "discrete" if self.counts else f"of size {self.size}"
-            raise UsageError(f"--action_bounds do not fit the actions, which are {kind}.")
-        low, high = (np.broadcast_to(side, self.size).astype(self.dtype) for side in bounds)
-        *_, lowest, highest = self._scaling
-        slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # They may have been float32.
-        if (is_beyond := (low + slack < lowest) | (high - slack > highest)).any():
-            entry = int(np.argmax(is_beyond))
-            raise UsageError(
-                f"--action_bounds let entry {entry} go from {low[entry]:g} to {high[entry]:g}, but "
-                f"the environment takes only {lowest[entry]:g} to {highest[entry]:g}."
-            )
-        low, high = (side.clip(lowest, highest).astype(self.dtype) for side in (low, high))
-        return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
-
-    def in_units(self, vectors: np.ndarray) -> Any:
-        """Vectors `[N, size]` as the environment's own actions, batched as Gymnasium does it.
-
-        That is one array `[N, *shape]`, or dictionaries and tuples of such arrays.
-        """
-        centre, radius, low, high = self._scaling
-        if self.counts:
-            chosen = [branch.argmax(axis=1, keepdims=True) for branch in self.branches(vectors)]
-            vectors = np.concatenate([vectors[:, : self.continuous], *chosen], axis=1)
-        columns = np.minimum(np.maximum(centre + radius * vectors, low), high)
-        if not self.parts:
-            return _as_array(columns, self)
-        return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})
-
-    def as_vectors(self, values: Any) -> np.ndarray:
-        """The inverse of `in_units`, for actions within the bounds."""
-        centre, radius, *_ = self._scaling
-        arrays = [at(values, p.path) for p in sorted(self.parts, key=lambda part: part.column)]
-        columns = np.hstack([np.reshape(array, (len(array), -1)) for array in arrays or [values]])
-        offsets = (columns - centre) / np.where(radius, radius, 1)
-        scaled, chosen = np.hsplit(offsets, [self.continuous])
-        return np.hstack([scaled.clip(-1, 1), _one_hots(chosen, self.counts)], dtype=np.float32)
-
-    def scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each column's centre, radius, lower and upper bound, as float64.
-
-        A column is centre + radius × (its continuous entry, or its branch's index). An entry that
-        lacks a bound keeps the radius 1, and moves only if it would cross the other.
-        """
-        low = np.array([-np.inf if bound is None else bound for bound in self.low], float)
-        high = np.array([np.inf if bound is None else bound for bound in self.high], float)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        free = np.clip(0, low + 1, high - 1)
-        start, end = np.where(bounded, low, free - 1), np.where(bounded, high, free + 1)
-        centre, radius = (end + start) / 2, (end - start) / 2
-        centre[self.continuous :], radius[self.continuous :] = low[self.continuous :], 1
-        return centre, radius, low, high
-
-    _scaling = functools.cached_property(scaling)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -396,71 +201,3 @@ def require_simple_actions(space: gym.Space[Any]) -> None:
             f"The action space is a {type(space).__name__}, but only Box, Discrete and "
             "MultiDiscrete are supported."
         )
-
-
-def leaves(space: gym.Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, gym.Space[Any]]]:
-    """Yields the spaces within any Dict and Tuple, each with the keys that lead to it."""
-    if isinstance(space, Dict | Tuple):
-        for key, part in space.spaces.items() if isinstance(space, Dict) else enumerate(space):
-            yield from leaves(part, (*path, key))
-    else:
-        yield path, space
-
-
-def at(nested: Any, path: KeyPath) -> Any:
-    """The part of a nested value to which `path` leads."""
-    return functools.reduce(operator.getitem, path, nested)
-
-
-def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape without its axes of length 1."""
-    return tuple(length for length in shape if length != 1)
-
-
-def _can_be_rebuilt(space: gym.Space[Any]) -> bool:
-    """Whether the paths of its arrays tell all of a space: nothing is empty, and keys are names."""
-    if isinstance(space, Dict):
-        return all(isinstance(key, str) for key in space) and _can_be_rebuilt(Tuple(space.values()))
-    return not isinstance(space, Tuple) or (bool(space) and all(map(_can_be_rebuilt, space)))
-
-
-def _nested(arrays: Mapping[KeyPath, np.ndarray]) -> Any:
-    """Puts each array at its path, in which a name means a dictionary and an index a tuple."""
-    if () in arrays:
-        return arrays[()]
-    heads = dict.fromkeys(path[0] for path in arrays)
-    inner = {k: _nested({p[1:]: x for p, x in arrays.items() if p[0] == k}) for k in heads}
-    return tuple(inner.values()) if 0 in inner else inner
-
-
-def _flattened(mask: Any) -> np.ndarray:
-    if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        return np.concatenate([_flattened(part) for part in mask])
-    return np.ravel(mask)
-
-
-def _array_type(space: ArraySpace) -> tuple[tuple[int, ...], str]:
-    return tuple(map(int, space.shape or ())), np.dtype(space.dtype).name
-
-
-def _choices(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[tuple[int, ...], ...]:
-    """The number of choices for each entry of the space, and the first choice of each."""
-    if isinstance(space, MultiBinary):
-        return (2,) * math.prod(space.shape), (0,) * math.prod(space.shape)
-    counts = space.n if isinstance(space, Discrete) else space.nvec
-    return tuple(tuple(np.ravel(part).tolist()) for part in (counts, space.start))
-
-
-def _one_hots(indices: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
-    """Indices `[..., len(counts)]` as float32 `[..., sum(counts)]`."""
-    return (np.repeat(indices, counts, axis=-1) == _all_choices(counts)).astype(np.float32)
-
-
-@functools.cache
-def _all_choices(counts: tuple[int, ...]) -> np.ndarray:
-    return np.array([choice for count in counts for choice in range(count)])
-
-
-def _as_array(columns: np.ndarray, like: Actions | ActionPart) -> np.ndarray:
-    values = columns if like.dtype.startswith("float") else columns.round()
-    return values.astype(like.dtype).reshape(-1, *like.shape)

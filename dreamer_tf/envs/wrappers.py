@@ -9,11 +9,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.adapters.foreign import Step, is_wrapper, layers
 from dreamer_tf.envs.config import Bounds, ObservationKind
 from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import first_frame
-from dreamer_tf.envs.spec import Actions, ArraySpace, KeyPath, ObservationSpec, at, leaves, squeezed
+from dreamer_tf.envs.spaces import ArraySpace, KeyPath, at, leaves, squeezed
+from dreamer_tf.envs.spec import ObservationSpec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.registry import MASK_COMMAND
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from time_update import ROUNDS, beside_peak, hardware_line, spread
 
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.numerics import runtime
 from softlearning_tf.exploration.buffer import Buffer, state_spec
 from softlearning_tf.exploration.command import read_config

@@ -20,8 +20,9 @@ from peak_memory import peak_bytes
 from dreamer_tf import cli, hardware
 from dreamer_tf.engine.loop import stored_run
 from dreamer_tf.engine.loop.config import LoopConfig
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults.readings import ConstantCheck, FiniteCheck
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime

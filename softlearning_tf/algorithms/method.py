@@ -13,8 +13,9 @@ from dreamer_tf.agents.features import Fields
 from dreamer_tf.deploy.serving import Deterministic, one_hots
 from dreamer_tf.engine.loop.method import Method, Schedule
 from dreamer_tf.engine.updates import Batch
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.algorithm import Algorithm, Parts
 from dreamer_tf.guard.update.acting import Policy

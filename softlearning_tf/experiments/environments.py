@@ -14,9 +14,10 @@ from PIL import Image
 from dreamer_tf.consent import Code
 from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator, suite_names
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, describe_observations
+from dreamer_tf.envs.spec import ObservationSpec, Spec, describe_observations
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError, suggestion

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations, storage, trees

@@ -16,7 +16,8 @@ from dreamer_tf.engine.export import Exportable
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.stored_run import Checkpoint, Rebuilt, SmokeTest, SmokeTests, StoredRun
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import Checkpoints

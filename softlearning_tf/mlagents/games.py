@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.parameters import Sampler
 

@@ -14,7 +14,8 @@ import tensorflow as tf
 from dreamer_tf import Agent, RunError
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.engine.loop import agents, command
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.episode_files import field

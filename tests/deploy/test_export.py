@@ -13,7 +13,7 @@ from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.errors import NumericalFault
 from softlearning_tf import cli as softlearning
 from tests.deploy.support import dreamer, driven, exported, files_of, logged_actions

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dreamer_tf.agents.features import Fields, Scaler
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.replay.episode_files import field
 from tests.own_envs import floats, pixels
 

@@ -10,7 +10,9 @@ from gymnasium.vector.utils import batch_space, iterate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, at, leaves
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import at, leaves
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.tasks import Task
 from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError

@@ -12,7 +12,8 @@ import pytest
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.folder import RunFolder

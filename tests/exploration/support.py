@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from softlearning_tf.exploration.buffer import Buffer, epoch, state_spec
 from softlearning_tf.exploration.command import read_config
 from softlearning_tf.exploration.config import CAR

@@ -9,7 +9,7 @@ from learning_mlagents import free_port, write_player
 
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.stored_run import Checkpoint
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.steps import Steps, objects
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli

@@ -8,7 +8,8 @@ import sys
 
 import numpy as np
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from softlearning_tf import cli
 from softlearning_tf.experiments.trainer import Programs
 from softlearning_tf.experiments.variant import Variant

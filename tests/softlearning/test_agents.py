@@ -13,7 +13,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 import dreamer_tf
 from dreamer_tf import cli
 from dreamer_tf.engine.loop import agents
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics.replicas import Replicas

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints, migrations
 from softlearning_tf import cli

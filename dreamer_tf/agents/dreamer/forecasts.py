@@ -9,8 +9,9 @@ import numpy as np
 
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, Video
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.images import viewable
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.replay.episode_files import Episode, episode_of, field
 from dreamer_tf.runs import video

@@ -7,7 +7,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay import episode_files

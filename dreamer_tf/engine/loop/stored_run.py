@@ -18,7 +18,8 @@ from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.stored_run import Rebuilt, SmokeTest, SmokeTests, StoredRun
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import UsageError
 from dreamer_tf.numerics import runtime

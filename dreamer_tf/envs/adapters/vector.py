@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.spec import leaves
+from dreamer_tf.envs.spaces import leaves
 from dreamer_tf.envs.steps import Info, Steps
 from dreamer_tf.envs.wrappers import MASK, flat_key
 from dreamer_tf.errors import UsageError

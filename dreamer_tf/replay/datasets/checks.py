@@ -10,7 +10,9 @@ from typing import Literal
 
 import numpy as np
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec, squeezed
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spaces import squeezed
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.sources import Source
 from dreamer_tf.replay.episode_files import RESERVED, Episode, field

@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.config import TaskConfig
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.checks import Rows, role_of
 from dreamer_tf.replay.datasets.sources import Source, files_of

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.spec import ArraySpace, Spec, at, leaves, require_simple_actions
+from dreamer_tf.envs.spaces import ArraySpace, at, leaves
+from dreamer_tf.envs.spec import Spec, require_simple_actions
 from dreamer_tf.envs.wrappers import flat_key
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay import episode_files

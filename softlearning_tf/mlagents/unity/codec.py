@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from dreamer_tf.envs.spec import Actions, ObservationSpec, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.games import AGENT_ID, sensor, spec_of

@@ -15,7 +15,8 @@ from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
 from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.experience import Budget, Mixture
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.datasets.dataset import Dataset

@@ -9,7 +9,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from dreamer_tf.engine.loop.recording import Recording
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets.dataset import Dataset

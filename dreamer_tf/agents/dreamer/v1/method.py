@@ -15,8 +15,9 @@ from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
 from dreamer_tf.engine.loop.method import Batch, Schedule
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.goals import ScoreGoals
-from dreamer_tf.envs.spec import Actions, Spec
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics.distributions import one_hot_argmax
 from dreamer_tf.numerics.noise import Noise

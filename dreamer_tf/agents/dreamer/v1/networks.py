@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.images import IMAGE_SIDE
-from dreamer_tf.envs.spec import Actions
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal, TruncatedNormal

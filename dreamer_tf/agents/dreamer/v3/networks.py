@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.v3.config import IMAGE_BLOCKS, IMAGE_STRIDE, DreamerV3Config
-from dreamer_tf.envs.spec import Actions
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import Normal, OneHot
