@@ -219,6 +219,10 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
         """Whether all updates that are due may share a call. No batch may then depend on one."""
         return False
 
+    def compiles_updates(self, spaces: Spec) -> bool:
+        """Whether updates are so small that even a CPU runs them faster under XLA."""
+        return False
+
     def workload(self, spaces: Spec) -> Workload:
         """The size of an update, by which the threads are chosen."""
         raise NotImplementedError

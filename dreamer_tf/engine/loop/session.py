@@ -181,13 +181,14 @@ class AgentSession(Session):
         if not (program.built and program.built.suits(config, device)):
             program.built = Built(config, spec, device, program.built)
         built, program.built.has_trained = program.built, True
+        xla = device.gpu or (built.is_plain and config.compiles_updates(spec))
         learner = Learner(
             built.method.agent,
             config.seed,
             mode=config.check_numerics,
-            xla=device.gpu,
+            xla=xla,
             replicas=built.replicas,
-            together=device.gpu and config.updates_are_small(spec),
+            together=xla and config.updates_are_small(spec),
         )
         recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.to_json()}
         context = GuardContext(
