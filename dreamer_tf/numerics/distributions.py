@@ -1,39 +1,23 @@
-"""Action distributions. All are float32 and take their randomness from a `Noise`."""
+"""Action distributions. All are float32 and take their randomness from a `Noise`.
 
+They are closed forms, since TensorFlow Probability takes seconds to import and is slow to trace.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 
-_BELOW_ONE = 0.99999997  # Rounds to the largest float32 below 1, whose atanh is 8.66.
 _EDGE = 1e-6
-_SAMPLES = 100  # For statistics that have no closed form.
-
-
-class ClippedTanh(tfp.bijectors.Bijector):
-    """tanh, with an inverse and a log-Jacobian that stay finite at saturation."""
-
-    def __init__(self, name: str = "clipped_tanh") -> None:
-        super().__init__(forward_min_event_ndims=0, parameters={"name": name}, name=name)
-
-    def _forward(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(x)
-
-    def _inverse(self, y: tf.Tensor) -> tf.Tensor:
-        wide = tf.cast(y, tf.float32)  # In 16 bits the bound itself would round to 1.
-        # Values beyond ±1 are no outputs of tanh: they stay unclipped, and show up as NaN.
-        clipped = tf.where(tf.abs(wide) <= 1, tf.clip_by_value(wide, -_BELOW_ONE, _BELOW_ONE), wide)
-        return tf.cast(tf.atanh(clipped), y.dtype)
-
-    def _forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
-        return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))  # ln(1 - tanh² x), without the 1 - 1.
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_FORBIDDEN = -1e18  # Far below any logit, yet its square and its product with 0 are finite.
 
 
 class Normal:
-    """A diagonal Gaussian with `loc` and `scale` of shape `[N, A]`."""
+    """A diagonal Gaussian. `loc` is `[N, A]`, and `scale` is broadcast to that."""
 
     def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
         self.loc, self.scale = loc, scale
@@ -44,11 +28,20 @@ class Normal:
     def sample(self, noise: Noise) -> tf.Tensor:
         return self.loc + self.scale * noise.normal(tf.shape(self.loc))
 
+    def mode(self, noise: Noise) -> tf.Tensor:
+        return self.loc
+
+    def log_probs(self, values: tf.Tensor) -> tf.Tensor:
+        """The log-density of each entry, `[N, A]`."""
+        squares = tf.math.squared_difference(values / self.scale, self.loc / self.scale)
+        return -0.5 * squares - (_HALF_LOG_2PI + tf.math.log(self.scale))
+
     def log_prob(self, values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tfp.distributions.Normal(self.loc, self.scale).log_prob(values), -1)
+        return tf.reduce_sum(self.log_probs(values), axis=-1)
 
     def entropy(self, noise: Noise) -> tf.Tensor:
-        return tf.reduce_sum(tfp.distributions.Normal(self.loc, self.scale).entropy(), axis=-1)
+        each = 0.5 + (_HALF_LOG_2PI + tf.math.log(self.scale))
+        return tf.reduce_sum(each * tf.ones_like(self.loc), axis=-1)
 
     def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         """Reparameterised samples `[N, A]`, and their log-probabilities `[N]`."""
@@ -62,44 +55,19 @@ class TanhNormal:
 
     def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
         self.loc, self.scale = loc, scale
-        self._squash = ClippedTanh()
 
     def sample(self, noise: Noise) -> tf.Tensor:
         """Reparameterised actions `[N, A]`."""
-        return self._squash.forward(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
+        return tf.tanh(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
 
     def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         """Samples and their log-probabilities `[N]`, from before the tanh, so gradients live on."""
         raw, log_prob = Normal(self.loc, self.scale).sample_with_log_prob(noise)
-        stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
-        return self._squash.forward(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
+        stretch = tanh_log_slope(raw)
+        return tf.tanh(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
 
     def median(self) -> tf.Tensor:
-        return self._squash.forward(self.loc)
-
-    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        """The log-probabilities `[N]` of actions from elsewhere. They are finite at exactly ±1."""
-        return self._log_prob_before_tanh(self._squash.inverse(actions)[:, None])[:, 0]
-
-    def mode(self, noise: Noise) -> tf.Tensor:
-        """Each row's likeliest of 100 samples, `[N, A]`."""
-        raw = self._many_before_tanh(noise)
-        likeliest = tf.argmax(self._log_prob_before_tanh(raw), axis=1)
-        return self._squash.forward(tf.gather(raw, likeliest, batch_dims=1))
-
-    def entropy(self, noise: Noise) -> tf.Tensor:
-        """Estimates the entropy `[N]` from 100 samples."""
-        return -tf.reduce_mean(self._log_prob_before_tanh(self._many_before_tanh(noise)), axis=1)
-
-    def _many_before_tanh(self, noise: Noise) -> tf.Tensor:
-        draws = noise.normal([tf.shape(self.loc)[0], _SAMPLES, self.loc.shape[1]])
-        return self.loc[:, None] + self.scale[:, None] * draws
-
-    def _log_prob_before_tanh(self, raw: tf.Tensor) -> tf.Tensor:
-        """Scores `[N, S, A]` as `[N, S]`. It skips the inverse, whose clip has no gradient."""
-        normal = tfp.distributions.Normal(self.loc[:, None], self.scale[:, None])
-        stretch = self._squash.forward_log_det_jacobian(raw, event_ndims=0)
-        return tf.reduce_sum(normal.log_prob(raw) - stretch, axis=-1)
+        return tf.tanh(self.loc)
 
 
 class TruncatedNormal:
@@ -121,6 +89,8 @@ class TruncatedNormal:
         return self.loc
 
     def entropy(self, noise: Noise) -> tf.Tensor:
+        import tensorflow_probability as tfp  # Only Dreamer gets here, and it has imported that.
+
         each = tfp.distributions.TruncatedNormal(self.loc, self.scale, -1.0, 1.0).entropy()
         return tf.reduce_sum(each, axis=-1)
 
@@ -130,13 +100,23 @@ class OneHot:
 
     Args:
         counts: The size of each part; by default there is one.
+        mask: Numbers `[N, A]`. A choice with 0 has no probability, entropy or gradient. A part
+            that allows nothing has equal probabilities and no gradient.
     """
 
-    def __init__(self, logits: tf.Tensor, counts: Sequence[int] = ()) -> None:
-        self.logits, self._counts = logits, counts
+    def __init__(
+        self, logits: tf.Tensor, counts: Sequence[int] = (), mask: tf.Tensor | None = None
+    ) -> None:
+        self.logits, self._counts = tf.cast(logits, tf.float32), counts
+        if mask is not None:  # Filled, since Unity's runtimes do not broadcast a selection.
+            self.logits = tf.where(mask > 0, self.logits, tf.fill(tf.shape(logits), _FORBIDDEN))
 
     def probs(self) -> tf.Tensor:
         return _by_part(tf.nn.softmax, self.logits, self._counts)
+
+    def log_probs(self) -> tf.Tensor:
+        """The logarithms of `probs`, `[N, A]`. They are finite, even for a forbidden choice."""
+        return _by_part(tf.nn.log_softmax, self.logits, self._counts)
 
     def sample(self, noise: Noise) -> tf.Tensor:
         """One-hot actions `[N, A]` with the gradient of the probabilities."""
@@ -147,16 +127,50 @@ class OneHot:
         return choices + (probs - tf.stop_gradient(probs))
 
     def log_prob(self, choices: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(choices * _by_part(tf.nn.log_softmax, self.logits, self._counts), 1)
+        return tf.reduce_sum(choices * self.log_probs(), axis=1)
 
     def mode(self, noise: Noise) -> tf.Tensor:
         return one_hot_argmax(self.logits, self._counts)
 
     def entropy(self, noise: Noise) -> tf.Tensor:
         def of_part(logits: tf.Tensor) -> tf.Tensor:
-            return tfp.distributions.Categorical(logits=logits).entropy()[:, None]
+            logs = tf.nn.log_softmax(logits)
+            return -tf.reduce_sum(logs * tf.exp(logs), axis=1, keepdims=True)
 
         return tf.reduce_sum(_by_part(of_part, self.logits, self._counts), axis=1)
+
+
+class Hybrid:
+    """A whole flat action: a Gaussian's entries, then the one-hots. One of the two may be None.
+
+    Attributes:
+        parts: Those of the two that are there.
+    """
+
+    def __init__(self, continuous: Normal | None, discrete: OneHot | None) -> None:
+        self.continuous, self.discrete = continuous, discrete
+        self.parts = [part for part in (continuous, discrete) if part]
+
+    def sample(self, noise: Noise) -> tf.Tensor:
+        """Actions `[N, A]`, whose continuous entries are not clipped."""
+        return tf.concat([part.sample(noise) for part in self.parts], axis=1)
+
+    def mode(self, noise: Noise) -> tf.Tensor:
+        return tf.concat([part.mode(noise) for part in self.parts], axis=1)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        if not (self.continuous and self.discrete):
+            return self.parts[0].log_prob(actions)
+        values, choices = tf.split(actions, [self.continuous.loc.shape[1], -1], axis=1)
+        return self.continuous.log_prob(values) + self.discrete.log_prob(choices)
+
+    def entropy(self, noise: Noise) -> tf.Tensor:
+        return functools.reduce(tf.add, (part.entropy(noise) for part in self.parts))
+
+
+def tanh_log_slope(x: tf.Tensor) -> tf.Tensor:
+    """ln(1 - tanh² x), without the 1 - 1 that saturation would bring."""
+    return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))
 
 
 def squared_errors(actions: tf.Tensor, recorded: tf.Tensor) -> tf.Tensor:

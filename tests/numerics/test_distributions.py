@@ -7,7 +7,8 @@ import tensorflow_probability as tfp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.numerics.distributions import ClippedTanh, OneHot, TanhNormal
+from dreamer_tf.agents.dreamer.v1.distributions import ClippedTanh, SampledTanhNormal
+from dreamer_tf.numerics.distributions import Hybrid, Normal, OneHot
 from dreamer_tf.numerics.noise import Noise
 from tests.support import ConstantNoise, noise
 
@@ -35,7 +36,7 @@ def test_inverse_is_finite_at_saturation_and_undefined_beyond(dtype):
 def test_log_prob_of_given_actions(xla):
     actions = np.array([[0.3, -0.9], [1.0, -1.0]], np.float32)
     compute = tf.function(
-        lambda a: TanhNormal(tf.fill([2, 2], 0.5), tf.fill([2, 2], 2.0)).log_prob(a),
+        lambda a: SampledTanhNormal(tf.fill([2, 2], 0.5), tf.fill([2, 2], 2.0)).log_prob(a),
         jit_compile=xla,
     )
     raw = np.arctanh(np.clip(actions.astype(float), -1 + 2**-24, 1 - 2**-24))
@@ -46,7 +47,7 @@ def test_log_prob_of_given_actions(xla):
 def test_entropy_matches_quadrature_even_when_every_action_is_saturated(loc, scale):
     z, weights = np.polynomial.hermite_e.hermegauss(200)
     expected = -(weights * log_density(loc + scale * z, loc, scale)).sum() / weights.sum()
-    entropy = TanhNormal(tf.fill([500, 1], loc), tf.fill([500, 1], scale)).entropy(noise())
+    entropy = SampledTanhNormal(tf.fill([500, 1], loc), tf.fill([500, 1], scale)).entropy(noise())
     assert np.mean(entropy) == pytest.approx(expected, abs=0.02 * max(1, scale))
 
 
@@ -54,7 +55,7 @@ def test_each_row_gets_its_own_likeliest_sample():
     loc = np.linspace(-1, 1, 16, dtype=np.float32)[:, None] * np.ones(2, np.float32)
     raw = loc[:, None] + 0.4 * noise().normal([16, 100, 2]).numpy()
     best = log_density(raw.astype(float), loc[:, None], 0.4).sum(-1).argmax(1)
-    mode = TanhNormal(tf.constant(loc), tf.fill([16, 2], 0.4)).mode(noise())
+    mode = SampledTanhNormal(tf.constant(loc), tf.fill([16, 2], 0.4)).mode(noise())
     assert len(set(best)) > 8
     np.testing.assert_allclose(mode, np.tanh(raw[np.arange(16), best]), atol=1e-6)
 
@@ -76,6 +77,54 @@ def test_one_hot_samples_have_the_gradient_of_the_softmax():
         second = OneHot(logits).sample(ConstantNoise(None))[0, 1]
     expected = probs[1] * (np.eye(3)[1] - probs)
     np.testing.assert_allclose(tape.gradient(second, logits)[0], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.bfloat16])
+def test_forbidden_choices_have_no_probability_entropy_or_gradient(dtype):
+    rng = np.random.default_rng(0)
+    mask = rng.integers(2, size=(400, 5)).astype(np.float32)
+    mask[:, [0, 3]] = np.maximum(mask[:, [0, 3]], 1 - mask[:, [1, 4]])
+    logits = tf.constant(np.where(mask, rng.normal(0, 3, mask.shape), 6e4), dtype)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        choices = OneHot(logits, (3, 2), tf.constant(mask))
+        samples, entropy = choices.sample(noise()), choices.entropy(noise())
+        total = choices.log_prob(samples) + entropy
+    weights = mask * np.exp(mask * logits.numpy().astype(float))
+    probs = np.hstack([part / part.sum(1, keepdims=True) for part in np.hsplit(weights, [3])])
+    np.testing.assert_allclose(choices.probs(), probs, rtol=1e-5)
+    np.testing.assert_allclose(entropy, -(probs * np.log(probs + 1 - mask)).sum(1), atol=1e-5)
+    gradient = tape.gradient(total, logits).numpy().astype(float)
+    assert np.isfinite(gradient).all()
+    assert gradient.any()
+    assert not np.stack([samples, choices.mode(noise()), gradient])[:, mask == 0].any()
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_an_empty_mask_harms_nothing_and_no_logit_is_too_low_to_be_allowed(xla):
+    @tf.function(jit_compile=xla)
+    def compute(logits):
+        choices = OneHot(logits, mask=tf.constant([[0.0, 0.0], [0.0, 1.0]]))
+        total = choices.entropy(noise()) + choices.log_prob(samples := choices.sample(noise()))
+        return samples, choices.probs(), tf.gradients(2.0**24 * total, logits)[0]
+
+    samples, probs, gradient = compute(tf.constant([[1.0, 2.0], [0.0, -1e12]]))
+    np.testing.assert_array_equal(tf.reduce_sum(samples, axis=1), [1, 1])
+    np.testing.assert_array_equal(probs, [[0.5, 0.5], [0, 1]])
+    np.testing.assert_array_equal(gradient, np.zeros((2, 2)))
+
+
+def test_a_hybrid_action_has_the_density_and_entropy_of_its_independent_parts():
+    loc, scale = tf.constant([[0.5, -1.0]] * 9), tf.constant([0.3, 2.0])
+    logits = tf.constant([[0.0, 1.0, 2.0]] * 9)
+    whole = Hybrid(Normal(loc, scale), OneHot(logits))
+    values, choices = np.hsplit((actions := whole.sample(noise())).numpy(), [2])
+    gaussian = tfp.distributions.MultivariateNormalDiag(loc, scale)
+    branch = tfp.distributions.OneHotCategorical(logits)
+    expected = gaussian.log_prob(values) + branch.log_prob(choices.astype(np.int32))
+    np.testing.assert_allclose(whole.log_prob(actions), expected, rtol=1e-5)
+    np.testing.assert_allclose(whole.entropy(noise()), gaussian.entropy() + branch.entropy(), 1e-5)
+    assert whole.mode(noise())[0].numpy().tolist() == [0.5, -1, 0, 0, 1]
 
 
 def test_a_nan_logit_gives_a_nan_sample():
@@ -103,7 +152,7 @@ def test_saturated_actions_have_finite_log_probabilities_and_live_gradients(xla)
     def with_slope(log_prob):
         @tf.function(jit_compile=xla)
         def compute(loc):
-            value = log_prob(TanhNormal(loc, tf.ones_like(loc)))
+            value = log_prob(SampledTanhNormal(loc, tf.ones_like(loc)))
             return value, tf.gradients(value, loc)[0]
 
         return [result.numpy() for result in compute(tf.constant([[20.0, -20.0]]))]
@@ -113,7 +162,7 @@ def test_saturated_actions_have_finite_log_probabilities_and_live_gradients(xla)
     assert value == pytest.approx(2 * log_density(edge, 20, 1), rel=1e-4)
     np.testing.assert_allclose(slope, [[edge - 20, 20 - edge]], rtol=1e-4)
     # Own samples are exactly ±1 too, and the entropy still pulls their mean back.
-    assert (TanhNormal(20 * actions, actions**2).sample(noise()) == actions).numpy().all()
+    assert (SampledTanhNormal(20 * actions, actions**2).sample(noise()) == actions).numpy().all()
     np.testing.assert_allclose(
         with_slope(lambda policy: policy.entropy(noise()))[1], [[-2, 2]], 1e-4
     )
