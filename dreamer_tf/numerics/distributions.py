@@ -11,9 +11,27 @@ import tensorflow as tf
 
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 
+_BELOW_ONE = 0.99999997  # Rounds to the largest float32 below 1, whose atanh is 8.66.
 _EDGE = 1e-6
+_SAMPLES = 100  # For statistics that have no closed form.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _FORBIDDEN = -1e18  # Far below any logit, yet its square and its product with 0 are finite.
+
+
+class ClippedTanh:
+    """The tanh bijector, with an inverse and a log-Jacobian that stay finite at saturation."""
+
+    def forward(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.tanh(x)
+
+    def inverse(self, y: tf.Tensor) -> tf.Tensor:
+        wide = tf.cast(y, tf.float32)  # In 16 bits the bound itself would round to 1.
+        # Values beyond ±1 are no outputs of tanh: they stay unclipped, and show up as NaN.
+        clipped = tf.where(tf.abs(wide) <= 1, tf.clip_by_value(wide, -_BELOW_ONE, _BELOW_ONE), wide)
+        return tf.cast(tf.atanh(clipped), y.dtype)
+
+    def forward_log_det_jacobian(self, x: tf.Tensor) -> tf.Tensor:
+        return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))  # ln(1 - tanh² x), without the 1 - 1.
 
 
 class Normal:
@@ -55,19 +73,44 @@ class TanhNormal:
 
     def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
         self.loc, self.scale = loc, scale
+        self._squash = ClippedTanh()
 
     def sample(self, noise: Noise) -> tf.Tensor:
         """Reparameterised actions `[N, A]`."""
-        return tf.tanh(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
+        return self._squash.forward(self.loc + self.scale * noise.normal(tf.shape(self.loc)))
 
     def sample_with_log_prob(self, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         """Samples and their log-probabilities `[N]`, from before the tanh, so gradients live on."""
         raw, log_prob = Normal(self.loc, self.scale).sample_with_log_prob(noise)
-        stretch = tanh_log_slope(raw)
-        return tf.tanh(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
+        stretch = self._squash.forward_log_det_jacobian(raw)
+        return self._squash.forward(raw), log_prob - tf.reduce_sum(stretch, axis=-1)
 
     def median(self) -> tf.Tensor:
-        return tf.tanh(self.loc)
+        return self._squash.forward(self.loc)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log-probabilities `[N]` of actions from elsewhere. They are finite at exactly ±1."""
+        return self._log_prob_before_tanh(self._squash.inverse(actions)[:, None])[:, 0]
+
+    def mode(self, noise: Noise) -> tf.Tensor:
+        """Each row's likeliest of 100 samples, `[N, A]`."""
+        raw = self._many_before_tanh(noise)
+        likeliest = tf.argmax(self._log_prob_before_tanh(raw), axis=1)
+        return self._squash.forward(tf.gather(raw, likeliest, batch_dims=1))
+
+    def entropy(self, noise: Noise) -> tf.Tensor:
+        """Estimates the entropy `[N]` from 100 samples."""
+        return -tf.reduce_mean(self._log_prob_before_tanh(self._many_before_tanh(noise)), axis=1)
+
+    def _many_before_tanh(self, noise: Noise) -> tf.Tensor:
+        draws = noise.normal([tf.shape(self.loc)[0], _SAMPLES, self.loc.shape[1]])
+        return self.loc[:, None] + self.scale[:, None] * draws
+
+    def _log_prob_before_tanh(self, raw: tf.Tensor) -> tf.Tensor:
+        """Scores `[N, S, A]` as `[N, S]`. It skips the inverse, whose clip has no gradient."""
+        normal = Normal(self.loc[:, None], self.scale[:, None])
+        stretch = self._squash.forward_log_det_jacobian(raw)
+        return tf.reduce_sum(normal.log_probs(raw) - stretch, axis=-1)
 
 
 class TruncatedNormal:
@@ -166,11 +209,6 @@ class Hybrid:
 
     def entropy(self, noise: Noise) -> tf.Tensor:
         return functools.reduce(tf.add, (part.entropy(noise) for part in self.parts))
-
-
-def tanh_log_slope(x: tf.Tensor) -> tf.Tensor:
-    """ln(1 - tanh² x), without the 1 - 1 that saturation would bring."""
-    return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))
 
 
 def squared_errors(actions: tf.Tensor, recorded: tf.Tensor) -> tf.Tensor:

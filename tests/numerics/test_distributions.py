@@ -7,8 +7,7 @@ import tensorflow_probability as tfp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf.agents.dreamer.v1.distributions import ClippedTanh, SampledTanhNormal
-from dreamer_tf.numerics.distributions import Hybrid, Normal, OneHot
+from dreamer_tf.numerics.distributions import ClippedTanh, Hybrid, Normal, OneHot, TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from tests.support import ConstantNoise, noise
 
@@ -21,7 +20,7 @@ def log_density(x, loc, scale):
 
 @given(st.floats(-80, 80, width=32))
 def test_log_jacobian_matches_float64(x):
-    actual = ClippedTanh().forward_log_det_jacobian(tf.constant(x), event_ndims=0)
+    actual = ClippedTanh().forward_log_det_jacobian(tf.constant(x))
     assert float(actual) == pytest.approx(-2 * math.log(math.cosh(x)), rel=1e-5, abs=1e-6)
 
 
@@ -36,7 +35,7 @@ def test_inverse_is_finite_at_saturation_and_undefined_beyond(dtype):
 def test_log_prob_of_given_actions(xla):
     actions = np.array([[0.3, -0.9], [1.0, -1.0]], np.float32)
     compute = tf.function(
-        lambda a: SampledTanhNormal(tf.fill([2, 2], 0.5), tf.fill([2, 2], 2.0)).log_prob(a),
+        lambda a: TanhNormal(tf.fill([2, 2], 0.5), tf.fill([2, 2], 2.0)).log_prob(a),
         jit_compile=xla,
     )
     raw = np.arctanh(np.clip(actions.astype(float), -1 + 2**-24, 1 - 2**-24))
@@ -47,7 +46,7 @@ def test_log_prob_of_given_actions(xla):
 def test_entropy_matches_quadrature_even_when_every_action_is_saturated(loc, scale):
     z, weights = np.polynomial.hermite_e.hermegauss(200)
     expected = -(weights * log_density(loc + scale * z, loc, scale)).sum() / weights.sum()
-    entropy = SampledTanhNormal(tf.fill([500, 1], loc), tf.fill([500, 1], scale)).entropy(noise())
+    entropy = TanhNormal(tf.fill([500, 1], loc), tf.fill([500, 1], scale)).entropy(noise())
     assert np.mean(entropy) == pytest.approx(expected, abs=0.02 * max(1, scale))
 
 
@@ -55,7 +54,7 @@ def test_each_row_gets_its_own_likeliest_sample():
     loc = np.linspace(-1, 1, 16, dtype=np.float32)[:, None] * np.ones(2, np.float32)
     raw = loc[:, None] + 0.4 * noise().normal([16, 100, 2]).numpy()
     best = log_density(raw.astype(float), loc[:, None], 0.4).sum(-1).argmax(1)
-    mode = SampledTanhNormal(tf.constant(loc), tf.fill([16, 2], 0.4)).mode(noise())
+    mode = TanhNormal(tf.constant(loc), tf.fill([16, 2], 0.4)).mode(noise())
     assert len(set(best)) > 8
     np.testing.assert_allclose(mode, np.tanh(raw[np.arange(16), best]), atol=1e-6)
 
@@ -152,7 +151,7 @@ def test_saturated_actions_have_finite_log_probabilities_and_live_gradients(xla)
     def with_slope(log_prob):
         @tf.function(jit_compile=xla)
         def compute(loc):
-            value = log_prob(SampledTanhNormal(loc, tf.ones_like(loc)))
+            value = log_prob(TanhNormal(loc, tf.ones_like(loc)))
             return value, tf.gradients(value, loc)[0]
 
         return [result.numpy() for result in compute(tf.constant([[20.0, -20.0]]))]
@@ -162,7 +161,7 @@ def test_saturated_actions_have_finite_log_probabilities_and_live_gradients(xla)
     assert value == pytest.approx(2 * log_density(edge, 20, 1), rel=1e-4)
     np.testing.assert_allclose(slope, [[edge - 20, 20 - edge]], rtol=1e-4)
     # Own samples are exactly ±1 too, and the entropy still pulls their mean back.
-    assert (SampledTanhNormal(20 * actions, actions**2).sample(noise()) == actions).numpy().all()
+    assert (TanhNormal(20 * actions, actions**2).sample(noise()) == actions).numpy().all()
     np.testing.assert_allclose(
         with_slope(lambda policy: policy.entropy(noise()))[1], [[-2, 2]], 1e-4
     )

@@ -12,12 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v1.distributions import SampledTanhNormal
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.images import IMAGE_SIDE
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
-from dreamer_tf.numerics.distributions import OneHot, TruncatedNormal
+from dreamer_tf.numerics.distributions import OneHot, TanhNormal, TruncatedNormal
 from dreamer_tf.numerics.layers import (
     ACTIVATIONS,
     Dense,
@@ -103,7 +102,7 @@ class Actor(Head):
         # ln(e^std - 1), at which softplus gives std; in this form it cannot overflow.
         self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
 
-    def distribution(self, features: tf.Tensor) -> SampledTanhNormal | TruncatedNormal | OneHot:
+    def distribution(self, features: tf.Tensor) -> TanhNormal | TruncatedNormal | OneHot:
         """The action distribution for features `[N, F]`."""
         outputs = self(features)
         if self.kind == "onehot":
@@ -112,5 +111,4 @@ class Actor(Head):
         if self.kind == "trunc_normal":
             return TruncatedNormal(tf.tanh(mean), 2 * tf.sigmoid(spread / 2) + 0.1)
         # The bound on the mean limits saturation; the 1e-4 keeps log-probabilities finite.
-        scale = tf.nn.softplus(spread + self.std_offset) + 1e-4
-        return SampledTanhNormal(5 * tf.tanh(mean / 5), scale)
+        return TanhNormal(5 * tf.tanh(mean / 5), tf.nn.softplus(spread + self.std_offset) + 1e-4)
