@@ -17,6 +17,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from dreamer_tf.envs.config import Bounds
 from dreamer_tf.envs.spaces import KeyPath, array_type, at, choices, leaves, one_hots
+from dreamer_tf.envs.steps import has_any
 from dreamer_tf.errors import UsageError
 
 _UNBOUNDED = 1e38  # Some write the largest float32 where they mean no bound.
@@ -32,8 +33,12 @@ class ActionPart:
     column: int
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def columns(self) -> slice:
-        return slice(self.column, self.column + math.prod(self.shape))
+        return slice(self.column, self.column + self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,16 +142,24 @@ class Actions:
             parts.append(np.arange(n) == chosen[:, None])
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
-    def flat_mask(self, given: Any) -> np.ndarray:
-        """An environment's mask as bool `[sum(counts)]`, in which True allows a choice.
+    def flat_mask(self, given: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
+        """An environment's mask as float32 `[*rows, sum(counts)]`, in which 1 allows a choice.
 
-        It may be flat, or nested as for `space.sample`, with an array for each branch.
+        It may be flat, or nested as for `space.sample`, with an array for each branch. None allows
+        all.
         """
-        if self.parts and isinstance(given, Mapping | tuple):
-            given = [at(given, part.path) for part in self.parts if part.column >= self.continuous]
-        mask = _flattened(given).astype(bool)
-        if len(mask) != sum(self.counts):
-            raise UsageError(f"The action mask has {len(mask)} entries, not {sum(self.counts)}.")
+        if given is None:
+            return np.ones((*rows, sum(self.counts)), np.float32)
+        try:
+            if self.parts and isinstance(given, Mapping | tuple):
+                given = [at(given, p.path) for p in self.parts if p.column >= self.continuous]
+            mask = _flattened(given, rows).astype(np.float32)
+        except (LookupError, TypeError, ValueError):
+            raise UsageError(f"The action mask does not fit the actions, {self}.") from None
+        if (size := mask.shape[-1]) != sum(self.counts):
+            raise UsageError(f"The action mask has {size} entries, not {sum(self.counts)}.")
+        if has_any(is_other := mask != mask.astype(bool)):
+            raise UsageError(f"The action mask holds {mask[is_other][0]:g}, but takes only 0 or 1.")
         return mask
 
     def within(self, bounds: Bounds) -> Self:
@@ -166,26 +179,34 @@ class Actions:
         low, high = (side.clip(lowest, highest).astype(self.dtype) for side in (low, high))
         return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
+    def columns(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors `[N, size]` in the environment's units, as one array `[N, *shape]`."""
+        centre, radius, low, high = self._scaling
+        if self.counts:
+            chosen = [branch.argmax(axis=1, keepdims=True) for branch in self.branches(vectors)]
+            vectors = np.concatenate([vectors[:, : self.continuous], *chosen], axis=1)
+        return _as_array(np.minimum(np.maximum(centre + radius * vectors, low), high), self)
+
     def in_units(self, vectors: np.ndarray) -> Any:
         """Vectors `[N, size]` as the environment's own actions, batched as Gymnasium does it.
 
         That is one array `[N, *shape]`, or dictionaries and tuples of such arrays.
         """
-        centre, radius, low, high = self._scaling
-        if self.counts:
-            chosen = [branch.argmax(axis=1, keepdims=True) for branch in self.branches(vectors)]
-            vectors = np.concatenate([vectors[:, : self.continuous], *chosen], axis=1)
-        columns = np.minimum(np.maximum(centre + radius * vectors, low), high)
+        columns = self.columns(vectors)
         if not self.parts:
-            return _as_array(columns, self)
+            return columns
         return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})
 
     def as_vectors(self, values: Any) -> np.ndarray:
-        """The inverse of `in_units`, for actions within the bounds."""
+        """The inverse of `in_units` and of `columns`, for actions within the bounds.
+
+        A single action gives one row.
+        """
         centre, radius, *_ = self._scaling
-        arrays = [at(values, p.path) for p in sorted(self.parts, key=lambda part: part.column)]
-        columns = np.hstack([np.reshape(array, (len(array), -1)) for array in arrays or [values]])
-        offsets = (columns - centre) / np.where(radius, radius, 1)
+        if self.parts and isinstance(values, Mapping | tuple):
+            parts = sorted(self.parts, key=lambda part: part.column)
+            values = np.hstack([np.reshape(at(values, p.path), (-1, p.size)) for p in parts])
+        offsets = (np.reshape(values, (-1, len(centre))) - centre) / np.where(radius, radius, 1)
         scaled, chosen = np.hsplit(offsets, [self.continuous])
         return np.hstack([scaled.clip(-1, 1), one_hots(chosen, self.counts)], dtype=np.float32)
 
@@ -223,10 +244,10 @@ def _nested(arrays: Mapping[KeyPath, np.ndarray]) -> Any:
     return tuple(inner.values()) if 0 in inner else inner
 
 
-def _flattened(mask: Any) -> np.ndarray:
+def _flattened(mask: Any, rows: tuple[int, ...]) -> np.ndarray:
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        return np.concatenate([_flattened(part) for part in mask])
-    return np.ravel(mask)
+        return np.concatenate([_flattened(part, rows) for part in mask], axis=-1)
+    return np.asarray(mask).reshape(*rows, -1)
 
 
 def _as_array(columns: np.ndarray, like: Actions | ActionPart) -> np.ndarray:

@@ -11,8 +11,9 @@ import numpy as np
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults.readings import ConstantCheck, FiniteCheck, flaw_in, flawed_rows
 from dreamer_tf.envs.images import height_axis
+from dreamer_tf.envs.spec import MASK
 from dreamer_tf.envs.steps import Info, Steps, has_any, scalars_of
-from dreamer_tf.errors import NumericalFault, SimulatorError, Unrecoverable
+from dreamer_tf.errors import NumericalFault, SimulatorError, Unrecoverable, UsageError
 
 SeedFor = Callable[[int], int]  # The seed of the episode that the copy of this id begins now.
 KeepInfo = Callable[[Info], Info]  # What to keep of an `info`, which may change or be large.
@@ -156,7 +157,6 @@ class Arena(abc.ABC):
         self.observation_spaces, self.actions = dict(observations), Actions.from_gym(actions)
         images = [key for key, space in observations.items() if height_axis(space) is not None]
         self.constant_check = ConstantCheck(images, has_rewards=self._has_rewards)
-        self._all_allowed = np.ones((self.size, sum(self.actions.counts)), bool)
 
     def _first_rows(self, ids: Any, observation: dict[str, np.ndarray], **columns: Any) -> Steps:
         self._starts[ids] = self._clock
@@ -168,11 +168,13 @@ class Arena(abc.ABC):
         return FiniteCheck(self.role == "evaluation", not self._is_robot, self._has_rewards)
 
     def _judged(self, steps: Steps) -> Steps:
-        if not self._checked:
-            return steps
         if has_any(steps.is_lost):  # Such rows hold no readings.
             parts = steps[steps.is_lost], self._judged(steps[~steps.is_lost])
             return (steps := Steps.concatenate(parts))[np.argsort(steps.id)]
+        if MASK in steps.observation:
+            self._require_choice(steps)
+        if not self._checked:
+            return steps
         self.constant_check.look(steps)
         steps, faults = self._check(steps)
         for fault in faults:
@@ -185,6 +187,15 @@ class Arena(abc.ABC):
                 self.streaks.end(id)
             self.streaks.add(id, self._blame(id, fault.flaw), fault.consequence)
         return steps
+
+    def _require_choice(self, steps: Steps) -> None:
+        """Refuses a mask that leaves a branch no action, unless the episode is over."""
+        for branch in self.actions.branches(steps.observation[MASK]):
+            if has_any(is_stuck := ~(branch.any(axis=1) | steps.is_last)):
+                raise UsageError(
+                    f"{self._place(steps.id[is_stuck][0])}, the action mask allows no action. "
+                    "Allow one, such as waiting, or end the episode there."
+                )
 
     def _blame(self, id: int, flaw: str) -> str:
         return f"{self._place(id)}, {flaw}. The fault is the simulator's, not the agent's."

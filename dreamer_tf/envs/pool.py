@@ -10,9 +10,8 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.steps import Info, Steps, has_any, objects
+from dreamer_tf.envs.steps import Steps, has_any, objects
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
-from dreamer_tf.envs.wrappers import MASK
 from dreamer_tf.errors import UsageError
 
 Observation = dict[str, np.ndarray]
@@ -71,8 +70,7 @@ class EnvironmentPool(Arena):
                     self._note_crash(id, reply)
             replies = self._ask("reset", {i: s for i, s in wanted.items() if i in self._workers})
             if replies := {id: x for id, x in replies.items() if self._has_answered(id, x)}:
-                seen, infos = zip(*((x, info or {}) for x, info in replies.values()), strict=True)
-                steps = self._first_rows(list(replies), _stacked(seen), mask=self._masks(infos))
+                steps = self._first_rows(list(replies), _stacked([x[0] for x in replies.values()]))
                 parts.append(steps[~steps.is_lost] if has_any(steps.is_lost) else steps)
             failed = wanted.keys() - {id for part in parts for id in part.id.tolist()}
             wanted = {id: seeds.integer(wanted[id], "again") for id in sorted(failed)}
@@ -123,7 +121,6 @@ class EnvironmentPool(Arena):
             is_last=flags[:, 0],
             is_terminal=flags[:, 1],
             is_lost=flags[:, 2],
-            mask=self._masks(infos),
             info=objects(map(keep, infos)),
         )
 
@@ -131,13 +128,6 @@ class EnvironmentPool(Arena):
         """Fills the row of an environment that gave no readings. Booleans widen no other's type."""
         seen = {key: np.zeros(x.shape or (), bool) for key, x in self.observation_spaces.items()}
         return seen, 0, False, False, {}
-
-    def _masks(self, infos: Sequence[Info]) -> np.ndarray:
-        masks = self._all_allowed[: len(infos)].copy()
-        for row, info in enumerate(infos):
-            if info.get(MASK) is not None:
-                masks[row] = self.actions.flat_mask(info[MASK])
-        return masks
 
     def _close(self, id: int, warn: Callable[[str], None]) -> None:
         try:

@@ -16,6 +16,8 @@ from dreamer_tf.envs.images import DEFAULT_SIDES, Sides, height_axis, resized
 from dreamer_tf.envs.spaces import ArraySpace, array_type, choices, one_hots
 from dreamer_tf.errors import UsageError
 
+MASK = "action_mask"  # The observation `[sum(actions.counts)]` in which 1 allows a choice.
+
 
 @dataclasses.dataclass(frozen=True)
 class ObservationSpec:
@@ -126,7 +128,8 @@ class Spec:
 
     Attributes:
         observations: Those that are learnt from, by key. Their order is kept.
-        has_mask: Whether the environment may forbid choices, so that a policy needs its mask.
+        has_mask: Whether the environment may forbid choices, so that a policy needs its mask. For
+            `--agent`, that is the observation `MASK`.
     """
 
     observations: dict[str, ObservationSpec]
@@ -140,14 +143,13 @@ class Spec:
         actions: gym.Space[Any] | Actions,
         wanted: ObservationKind | None = None,
         sides: Sides | None = DEFAULT_SIDES,
-        has_mask: bool = False,
     ) -> Self:
-        """Describes flat observations, sorted by key; only the images, if those are `wanted`."""
+        """Describes flat observations, sorted by key; only images and the mask, for `image`."""
         keys = sorted(observations)
         given = ((key, ObservationSpec.from_gym(key, observations[key], sides)) for key in keys)
-        kept = {key: each for key, each in given if each.is_image or wanted != "image"}
+        kept = {key: x for key, x in given if x.is_image or key == MASK or wanted != "image"}
         described = actions if isinstance(actions, Actions) else Actions.from_gym(actions)
-        return cls(kept, described, has_mask)
+        return cls(kept, described, MASK in kept and bool(described.counts))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -180,7 +182,7 @@ class Spec:
     def require_compatible(self, other: "Spec", theirs: str) -> None:
         """Refuses what one set of weights cannot serve.
 
-        Bounds, types, masks and the raw size of a resized image may differ.
+        Bounds, types and the raw size of a resized image may differ.
 
         Args:
             theirs: Introduces `other` in the message, as in `the weights are for`.
@@ -191,11 +193,12 @@ class Spec:
 
 def describe_observations(observations: Mapping[str, ObservationSpec]) -> str:
     """The line with which a run says how it reads each key."""
-    return f"Observing {', '.join(f'{key} as {each}' for key, each in observations.items())}."
+    readings = (f"{key} as {each}" for key, each in observations.items())
+    return f"Observing {', '.join(readings)}.{f' Actions obey {MASK}.' * (MASK in observations)}"
 
 
 def require_simple_actions(space: gym.Space[Any]) -> None:
-    """Refuses binary and nested actions, for an agent that cannot learn them."""
+    """Refuses binary and nested actions, for a dataset's reader that cannot take them."""
     if not isinstance(space, Box | Discrete | MultiDiscrete):
         raise UsageError(
             f"The action space is a {type(space).__name__}, but only Box, Discrete and "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import weakref
@@ -15,9 +16,9 @@ from dreamer_tf.envs import rendering, simulators, wrappers
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.images import IMAGE_SIDE, is_image
+from dreamer_tf.envs.observations import RENDERED, FlatObservations
 from dreamer_tf.envs.simulators import Env, Simulator
 from dreamer_tf.envs.simulators import Factory as Factory
-from dreamer_tf.envs.spec import require_simple_actions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.registry import SCALING
 
@@ -55,7 +56,7 @@ class Task:
         seed: Of the global random generators, while it opens.
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
-        obeys_masks: Whether the agent obeys `info["action_mask"]`. If not, any mask is refused.
+        expects_mask: Whether discrete actions have a mask even if the first reset shows none.
     """
 
     simulator: Simulator
@@ -73,7 +74,7 @@ class Task:
     bare_key: str | None = None
     finish: Callable[[Env], Env] | None = None
     action_bounds: Bounds | None = None
-    obeys_masks: bool = False
+    expects_mask: bool = False
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
@@ -83,7 +84,7 @@ class Task:
     def open(self) -> Env:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
         copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
-        wrappers.seed_globals(seeds.integer(self.seed, "copy", copy) if copy else self.seed)
+        wrappers.seed_globals(seed := seeds.integer(self.seed, "copy", copy) if copy else self.seed)
         with simulators.plain_refusals(self.name):
             bare = _SeparateCopy(self.simulator(**self.options), self.name)
         with contextlib.ExitStack() as stack:
@@ -93,16 +94,22 @@ class Task:
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            env: Env = wrappers.PlainSteps(bare, self.name, self.obeys_masks)
-            env = wrappers.ActionRepeat(env, self.action_repeat)
-            env = wrappers.FlatObservations(env, self.observation, self.keys, self.bare_key)
-            assert isinstance(env.observation_space, gym.spaces.Dict)
-            if self.records_video and not any(map(is_image, env.observation_space.values())):
+            plain = wrappers.PlainSteps(bare, self.name, None if self.expects_mask else seed)
+            env: Env = plain
+            repeat = self.action_repeat
+            if not self.finish:  # It counts steps, since a mask can cut a repeated action short.
+                steps = repeat * math.ceil((limit or DEFAULT_TIME_LIMIT) / repeat)
+                env = gym.wrappers.TimeLimit(env, steps)
+            env = wrappers.ActionRepeat(env, repeat, plain.actions) if repeat > 1 else env
+            chosen = self.observation, self.keys, self.bare_key, plain.masks.choices
+            first_frame = functools.partial(rendering.first_frame, plain)
+            flat = FlatObservations(bare.observation_space, *chosen, first_frame)
+            if self.records_video and not any(map(is_image, flat.space.values())):
                 rendering.first_frame(bare)
-            actions = math.ceil((limit or DEFAULT_TIME_LIMIT) / self.action_repeat)
-            env = self.finish(env) if self.finish else gym.wrappers.TimeLimit(env, actions)
-            require_simple_actions(bare.action_space)  # After `finish`, whose refusal says more.
-            env = env if self.finish else wrappers.VectorActions(env, self.action_bounds)
+            env = wrappers.Observed(env, flat)
+            env = (
+                self.finish(env) if self.finish else wrappers.VectorActions(env, self.action_bounds)
+            )
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()
         return env
@@ -124,7 +131,7 @@ def find_task(
     if config.task == NO_TASK and not factory:
         raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
     wanted, keys = config.wanted_observation, config.observation_keys
-    sees_frames = wanted != "state" and bool(wanted or wrappers.RENDERED in (keys or ()))
+    sees_frames = wanted != "state" and bool(wanted or RENDERED in (keys or ()))
     camera: int | str | None = config.camera
     if config.camera and config.camera.removeprefix("-").isdecimal():
         camera = int(config.camera)

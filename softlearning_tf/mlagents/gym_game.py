@@ -11,11 +11,12 @@ from gymnasium.spaces import Tuple, flatten_space
 from dreamer_tf import seeds
 from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs.faults.readings import flawed_rows
+from dreamer_tf.envs.observations import PATHS
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.spec import ObservationSpec, describe_observations
+from dreamer_tf.envs.spec import MASK, ObservationSpec, describe_observations
 from dreamer_tf.envs.steps import Steps, objects
 from dreamer_tf.envs.tasks import Task
-from dreamer_tf.envs.wrappers import PATHS, VectorActions
+from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
 from softlearning_tf.mlagents.games import FRAME, Report, sensor, spec_of
@@ -49,7 +50,7 @@ class GymGame:
     ) -> None:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
-        task = dataclasses.replace(task, seed=self._seed, finish=VectorActions, obeys_masks=True)
+        task = dataclasses.replace(task, seed=self._seed, finish=VectorActions, expects_mask=True)
         options = pool_options(limits)
         # The arena checks the numbers of every kind of game.
         options.update(checked=False, first_number=index)
@@ -110,6 +111,8 @@ class GymGame:
             steps.info = objects([steps.info[0] | {FRAME: self._pool.render(0)}])
             self._is_sound &= not flawed_rows([*seen.values(), steps.reward])
             self._renders = not (steps.is_last[0] and self._is_sound)  # Until one is not dropped.
+        if self._spec.has_mask:
+            steps.mask = steps.observation[MASK] > 0
         steps.observation = seen
         return steps
 
@@ -120,7 +123,7 @@ def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list
     spaces = pool.observation_spaces
     for key in sorted(spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])):
         spec, path = ObservationSpec.from_gym(key, spaces[key]), paths.get(key, ())
-        if only_images and not spec.is_image:
+        if (only_images and not spec.is_image) or (key == MASK and key not in paths):
             continue
         if spec.kind != "categories" and not (find_images and spec.is_image):
             # Small grids count too, for which there is the match3 encoder.

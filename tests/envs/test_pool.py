@@ -52,7 +52,7 @@ def test_discrete_actions_are_one_hot():
     with started(discrete=True) as pool:
         steps = pool.step([0, 1], np.eye(2))
         random = pool.actions.random(100, np.random.default_rng(0))
-    assert (steps.reward.tolist(), steps.mask.tolist()) == ([-1, 1], [[True, True]] * 2)
+    assert steps.reward.tolist() == [-1, 1]
     assert set(map(tuple, random)) == {(0, 1), (1, 0)}
 
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spaces import at, leaves
 from dreamer_tf.envs.spec import ObservationSpec, Spec
-from dreamer_tf.envs.tasks import Task
 from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import migrations
@@ -65,9 +64,9 @@ class Echo(gym.Env):
         return np.zeros(1, "f"), 0.0, False, False, {}
 
 
-@given(st.dictionaries(st.text(), ARRAYS | IMAGES), nested(ARRAYS), st.booleans())
-def test_a_spec_survives_json(observations, actions, has_mask):
-    spec = Spec.from_gym(observations, actions, has_mask=has_mask)
+@given(st.dictionaries(st.text(), ARRAYS | IMAGES), nested(ARRAYS))
+def test_a_spec_survives_json(observations, actions):
+    spec = Spec.from_gym(observations, actions)
     assert Spec.from_json(json.loads(json.dumps(spec.to_json(), allow_nan=False))) == spec
 
 
@@ -139,17 +138,11 @@ def test_actions_that_no_vector_describes_are_refused(space):
         Actions.from_gym(space)
 
 
-@pytest.mark.parametrize("space", [MultiBinary(2), Tuple([floats(1)]), Dict(a=Discrete(2))])
-def test_an_agent_refuses_the_actions_that_it_cannot_learn(space):
-    with pytest.raises(UsageError, match=f"is a {type(space).__name__}, but only Box, Discrete"):
-        Task(lambda: Echo(space), observation=None).open()
-
-
 def test_only_what_weights_depend_on_must_match():
     def spec(eye=(20, 30, 3), actions=None, **options):
         return Spec.from_gym({"eye": pixels(*eye)}, actions or Box(-1, 1, (2,)), **options)
 
-    spec().require_compatible(spec((3, 90, 90), Box(0, 5, (2,)), has_mask=True), "theirs has")
+    spec().require_compatible(spec((3, 90, 90), Box(0, 5, (2,))), "theirs has")
     hybrid = spec(actions=Tuple([floats(2), Discrete(2)]))
     for other in (spec((20, 30, 1)), spec(actions=Discrete(2)), spec(sides=None), hybrid):
         with pytest.raises(

@@ -1,10 +1,6 @@
-"""Every system refuses shared copies, running statistics, and masks that it cannot obey."""
-
-import contextlib
-import re
+"""Every system refuses shared copies and running statistics."""
 
 import gymnasium as gym
-import numpy as np
 import pytest
 
 from dreamer_tf import cli
@@ -15,11 +11,8 @@ from dreamer_tf.envs.wrappers import ActionRepeat
 from dreamer_tf.errors import UsageError
 from tests.envs import unfit
 from tests.envs.test_systems import SYSTEMS, first_step, game_of, pool_of
-from tests.support import ROOT
 
 PY = "py_tests.envs.unfit:"
-FORMS = {"info": r'info\["action_mask"\]', "observation": "the observation", "method": "the method"}
-FORMS["late"] = FORMS["info"]
 
 
 def opened(system, task, **options):
@@ -79,62 +72,8 @@ def test_a_wrapper_is_known_by_its_statistics_and_not_by_its_name_or_a_switch_th
     assert first_step("dreamer", f"{PY}normalized", wrapper="own") == pytest.approx([1 / 3])
 
 
-@SYSTEMS
-@pytest.mark.parametrize("form", FORMS)
-def test_no_system_takes_a_mask_on_continuous_actions(system, form):
-    with pytest.raises(UsageError, match=f"mask as {FORMS[form]}.* Hide the mask with a wrapper"):
-        first_step(system, f"{PY}masked", form=form, discrete=False)
-
-
-def played(factory):
-    with contextlib.closing(task_of(factory).open()) as env:
-        env.reset(seed=0)
-        return env.step(np.float32([1, 0, 1, 0, 0]))[1]
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_an_agent_that_cannot_obey_a_mask_names_one_that_can(form):
-    with pytest.raises(UsageError, match=f"mask as {FORMS[form]}.*softlearning mlagents"):
-        played(lambda: unfit.masked(form))
-
-
-def test_a_mask_can_be_hidden_as_the_manual_says():
-    page, names = (ROOT / "docs/environments.md").read_text(), {}
-    exec(re.findall(r"```python\n(# unmasked.py.*?)```", page, re.S)[0], names)
-    hide = names["HideMask"]
-    assert played(lambda: hide(unfit.masked("info"))) == 1
-    assert played(lambda: hide(unfit.masked("method"))) == 1
-    assert played(lambda: gym.wrappers.FilterObservation(unfit.masked("observation"), ["t"])) == 1
-    task_of(names["taxi"]).open().reset(seed=0)
-    with pytest.raises(UsageError, match="offers an action mask"):
-        task_of(lambda: names["taxi"]().env).open().reset(seed=0)
-
-
-def test_the_mask_of_an_environment_that_another_merely_uses_is_not_offered():
-    env = unfit.Masked("none")
-    env.env = unfit.Masked("method")
-    assert played(lambda: env) == 1
-
-
-@pytest.mark.parametrize("form", ["info", "observation", "method"])
-def test_mlagents_gets_the_mask_of_each_decision_in_any_form(form):
-    masks = []
-    with game_of(f"{PY}masked", {"form": form}) as game:
-        for _ in range(4):
-            masks.append(game.receive(None).steps["A"].mask[-1].tolist())
-            game.send({"A": np.float32([[1, 0, 1, 0, 0]])})
-    assert masks == [[1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1], [1, 0, 1, 0, 0]]
-
-
-def test_a_refusal_is_no_fault_of_the_simulator():
-    with pool_of("dreamer", f"{PY}masked", {"form": "info"}) as pool:
-        with pytest.raises(UsageError, match="offers an action mask"):
-            pool.begin([0], lambda _: 0)
-        assert pool.faults == 0
-
-
 def test_the_discounts_of_a_repeated_action_are_multiplied():
     env = gym.Wrapper(gym.Env())
     discounts = iter([{"discount": 0.5}, {}, {"discount": 0.5}])
     env.step = lambda action: (0, 1.0, False, False, next(discounts))
-    assert ActionRepeat(env, 3).step(0)[4] == {"discount": 0.25}
+    assert ActionRepeat(env, 3, None).step(0)[4] == {"discount": 0.25}

@@ -1,8 +1,8 @@
-"""Environments that are shared, keep running statistics, or offer an action mask."""
+"""Environments that are shared, or keep running statistics."""
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.spaces import Box
 
 from tests.own_envs import DeepMind, OldGym
 
@@ -79,31 +79,3 @@ def normalized(wrapper, frozen=False):
     if frozen:
         env.update_running_mean = False
     return Forwarding(env) if wrapper == "OldNormalizer" else gym.wrappers.TimeLimit(env, 3)
-
-
-class Masked(Counter):
-    """At step t, it allows only the choices t % 2 and t of its two branches."""
-
-    def __init__(self, form, discrete=True):
-        self.form = form
-        if discrete:
-            self.action_space = MultiDiscrete([2, 3])
-        if form == "observation":
-            self.observation_space = Dict(t=self.observation_space, action_mask=Box(0, 1, (5,)))
-        if form == "method":
-            self.action_masks = lambda: [*np.eye(2)[self.t % 2], *np.eye(3)[self.t]]  # Not at 3.
-
-    def mask(self):
-        return np.arange(2) == self.t % 2, np.arange(3) == self.t
-
-    def observe(self):
-        t = super().observe()
-        return {"t": t, "action_mask": np.hstack(self.mask())} if self.form == "observation" else t
-
-    def report(self):
-        is_given = self.form == "info" or (self.form == "late" and self.t == 1)
-        return {"action_mask": self.mask()} if is_given else {}
-
-
-def masked(form, discrete=True):
-    return gym.wrappers.TimeLimit(Masked(form, discrete), 3)

@@ -67,7 +67,7 @@ class Recording:
 
     def _write(self, steps: Steps, actions: Actions) -> None:
         arrays = episode_files.episode_of(steps)
-        arrays["action"] = actions.in_units(arrays["action"])
+        arrays["action"] = actions.columns(arrays["action"])
         arrays["action"][0] = 0
         path = next(self._paths)
         storage.write_arrays(

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
+from dreamer_tf.envs.observations import flat_key
 from dreamer_tf.envs.spaces import leaves
+from dreamer_tf.envs.spec import MASK
 from dreamer_tf.envs.steps import Info, Steps
-from dreamer_tf.envs.wrappers import MASK, flat_key
 from dreamer_tf.errors import UsageError
 
 
@@ -40,7 +41,7 @@ class VectorArena(Arena):
         self._describe({key: space for key, (_, space) in parts.items()}, env.single_action_space)
         # What the copies show now, whether that begins an episode, and whether one has just ended.
         self._seen: Any = None
-        self._allowed = self._all_allowed
+        self._allowed = self._all_allowed = np.ones((self.size, sum(self.actions.counts)), bool)
         self._is_fresh = self._has_ended = np.zeros(self.size, bool)
 
     def begin(
