@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
-AGENTS = ("v1", "v3", "sac", "sql", "xqc", "max")
+AGENTS = ("v1", "v3", "ppo", "sac", "sql", "xqc", "max")
 PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in AGENTS}
 
 setup(
@@ -26,6 +26,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.5,<3",
+        "box2d>=2.3.10,<3; platform_machine != 'aarch64'",  # LunarLander's. It has no wheel there.
         "dm-control>=1.0.54,<1.1",
         "filelock>=4.7,<5",
         "grpcio>=1.86,<2",
@@ -34,6 +35,7 @@ setup(
         "imageio>=2.39,<3",
         "keras>=3.16,<4",
         "matplotlib>=3.11,<4",
+        "ml-dtypes>=0.5.4,<0.7",  # TensorFlow's. 0.7 takes half a second to import.
         "mujoco>=4.2,<5",
         "numpy>=2.4,<3",
         "pillow>=13,<14",

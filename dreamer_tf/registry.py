@@ -14,10 +14,11 @@ class Agent(NamedTuple):
 
 
 _V1, _V3 = "dreamer_tf.agents.dreamer.v1", "dreamer_tf.agents.dreamer.v3"
-_SOFT = "softlearning_tf.algorithms"
+_PPO, _SOFT = "dreamer_tf.agents.ppo", "softlearning_tf.algorithms"
 AGENTS = {
     "v1": Agent(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
     "v3": Agent(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
+    "ppo": Agent(f"{_PPO}.config:PPOConfig", f"{_PPO}.method:PPOMethod"),
     "sac": Agent(f"{_SOFT}.flags:SACFlags", f"{_SOFT}.method:FlagMethod"),
     "sql": Agent(f"{_SOFT}.flags:SQLFlags", f"{_SOFT}.method:FlagMethod"),
     "xqc": Agent(f"{_SOFT}.flags:XQCFlags", f"{_SOFT}.method:FlagMethod"),
@@ -45,7 +46,6 @@ PRESET_COMMANDS = {"max": "softlearning max"}  # Where that is not `--agent`.
 PER_BEHAVIOR = "mlagents"  # The system whose logs lie one folder below its settings.json.
 TRIAL_AGENTS = "SAC or SQL"  # What a message calls the agent of a folder of `TRIALS`.
 OFFICIAL = "DreamerV3"  # The method whose official program's logs `plot` reads too.
-MASK_COMMAND = "softlearning mlagents --task"  # What trains on a task that has an action mask.
 SCALING = "ML-Agents with normalize: true, a softlearning variant with rescale_observation_range"
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dreamer_tf.agents.ppo.losses import lambda_returns
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.export import Exportable, write
 from dreamer_tf.guard.update.learner import Learner
@@ -19,7 +20,6 @@ from softlearning_tf import cli
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.groups import MATES, Mate
-from softlearning_tf.mlagents.ppo.losses import lambda_returns
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut, without_filler
 from tests.faults import Injector, check_matrix
 from tests.mlagents.support import (

@@ -44,6 +44,7 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
+    METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.
     CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
 
     agent: Annotated[str, Tag.WEIGHTS]

@@ -76,6 +76,7 @@ class Method(abc.ABC):
     Attributes:
         sampling_policy: Samples the actor, without exploration. It is the one that is exported.
         dynamics: The world model, if there is one.
+        trainer: The class of its own `AgentTrainer`, if it has no replay and no `schedule`.
         initial_metrics: Those of `explore`, for log lines from before the first action.
     """
 
@@ -85,17 +86,18 @@ class Method(abc.ABC):
     evaluation_policy: Policy
     sampling_policy: Policy
     dynamics: Dynamics | None = None
+    trainer: Callable[..., Any] | None = None
     initial_metrics: Mapping[str, float] = {}
 
-    @abc.abstractmethod
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
         """Builds the replay of the run's own episodes, which the schedule looks at."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
     ) -> Replay:
         """Builds a replay of episodes to which none are added. Held-out ones feed no statistic."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:

@@ -15,6 +15,7 @@ from dreamer_tf.engine.loop.report import Report
 from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
 from dreamer_tf.engine.updates import Batches
 from dreamer_tf.envs.pool import EnvironmentPool
+from dreamer_tf.envs.spec import MASK
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
 from dreamer_tf.events import Callbacks
@@ -168,8 +169,8 @@ class OnlineTrainer(AgentTrainer):
             self.guard.start()
             self._policy = self._training_runner()
 
-        def act_at_random(_: object, is_first: np.ndarray, key: np.ndarray) -> np.ndarray:
-            return pool.actions.random(len(is_first), np.random.default_rng(key))
+        def act_at_random(seen: Any, is_first: np.ndarray, key: np.ndarray) -> np.ndarray:
+            return pool.actions.random(len(is_first), np.random.default_rng(key), seen.get(MASK))
 
         seed = seeds.integer(config.seed, "prefill")
         self._collector = self._training_collector(self._policy or act_at_random, seed)

@@ -17,6 +17,16 @@ from dreamer_tf.runs.metrics import MetricsFile
 from dreamer_tf.runs.trackers import Mirror
 
 
+def episode_metrics(kind: str, episode: Trajectory, info: Mapping[str, float]) -> dict[str, float]:
+    """Returns an episode's return, length and `info`, under the keys of `metrics.jsonl`."""
+    metrics = {f"{kind}/return": episode.score} if episode.has_score else {f"{kind}/unscored": 1.0}
+    metrics[f"{kind}/length"] = episode.length
+    for key, value in info.items():
+        is_ours = key in ("return", "length", "unscored", "episodes")
+        metrics[f"{kind}/{'info/' * is_ours}{key}"] = value
+    return metrics
+
+
 class Report:
     """Writes a run's episodes and metrics, with the original's lines, keys and tags.
 
@@ -35,7 +45,7 @@ class Report:
     ) -> None:
         self._image, self._history = image, history
         self._console, self._action_repeat = console, config.action_repeat
-        self._is_offline = config.offline
+        self._is_offline, self._format = config.offline, config.METRIC_FORMAT
         self._scope = "offline/" * config.offline  # Its steps are updates, so another axis.
         self._file = MetricsFile(folder.metrics)
         self._board = Board(folder.path)
@@ -53,18 +63,24 @@ class Report:
     ) -> None:
         """Reports a `train`, `cut` or `test` episode, after so many training `episodes`."""
         score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
-        metrics = {f"{kind}/return": score} if trajectory.has_score else {f"{kind}/unscored": 1.0}
-        metrics |= {f"{kind}/length": length, "episodes": episodes}
-        for key, value in info.items():
-            is_ours = key in ("return", "length", "unscored")
-            metrics[f"{kind}/{'info/' * is_ours}{key}"] = value
-        self._line(step, "sim", metrics)
+        self._line(step, "sim", episode_metrics(kind, trajectory, info) | {"episodes": episodes})
         if kind == "test" and self._image:
             frames = trajectory.steps.observation[self._image]
             self._video(step, "sim/test/video", viewable(frames))
         steps = length * self._action_repeat
         self._console.say(
             f"{kind.title()} episode of length {steps} with {describe_return(score)}."
+        )
+
+    def mean_of_episodes(
+        self, means: Mapping[str, float], count: int, step: int, episodes: int
+    ) -> None:
+        """Reports the means of `episode_metrics` over `count` training episodes, in one line."""
+        self._line(step, "sim", {**means, "train/episodes": count, "episodes": episodes})
+        steps, score = means["train/length"] * self._action_repeat, means["train/return"]
+        self._console.say(
+            f"{count} train episode{'s' * (count > 1)} of mean length {steps:.0f} with mean "
+            f"{describe_return(score)}."
         )
 
     def training(
@@ -83,7 +99,7 @@ class Report:
         self._line(step, "agent", {**metrics, **counts})
         for name, frames in videos.items():
             self._video(step, f"agent/{name}", frames)
-        shown = [f"{k} {v:.1f}" for k, v in metrics.items()]
+        shown = [f"{k} {v:{self._format}}" for k, v in metrics.items()]
         shown += [f"{k} {v}" for k, v in counts.items() if v]
         self._console.say(f"[{step}] " + " / ".join(shown))
 

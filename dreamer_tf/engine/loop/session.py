@@ -201,7 +201,8 @@ class AgentSession(Session):
         }
         bounds = OutlierBounds(config.outlier_factor, self._declared, warn)
         budget = Budget(config, spec, replay_bytes(config, spec, self.link.share, device), bounds)
-        kind = offline.OfflineTrainer if config.offline else schedules[config.updates_when]
+        usual = offline.OfflineTrainer if config.offline else schedules[config.updates_when]
+        kind = built.method.trainer or usual
         guard, data = Guard(learner, config, context), self._dataset
         return kind(config, spec, built.method, guard, budget, data, self._envs, self, device.gpu)
 

@@ -271,8 +271,11 @@ class AgentTrainer(Trainer):
         act: Act,
         seed: int,
         counters: Callable[[ArenaCollector], tuple[int, ...]],
+        is_bounded: bool = True,
         **options: Any,
     ) -> ArenaCollector:
+        """Builds a collector for the run. Unless it `is_bounded`, `act` gets the outliers too."""
+
         def with_faults(collector: ArenaCollector) -> tuple[int, ...]:
             # A lost episode takes the step back. Its successor must get other random numbers.
             step, *others = counters(collector)
@@ -283,7 +286,7 @@ class AgentTrainer(Trainer):
 
         options["recover"] = self._refusals.append if self.config.is_real_time else self.recover
         options["keep_info"] = whole if self.config.replay_asks_environment else scalars_of
-        act = self.bounds.before(act)
+        act = self.bounds.before(act) if is_bounded else act
         return episode_collector(pool, self.spaces, act, seed, with_faults, **options)
 
     def _play_in_real_time(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.agents.ppo.losses import clipped_objective
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.numerics.distributions import Normal
@@ -18,27 +19,6 @@ from softlearning_tf.mlagents.groups import MATE, MATE_ACTIONS, PRESENT
 from softlearning_tf.mlagents.networks import Builder, Inputs, Memory, Module, Stored
 from softlearning_tf.mlagents.policy import SPAN, Policy
 from softlearning_tf.mlagents.reward_modules import new_optimizer
-
-_MOST_LOG_RATIO = 20.0  # An infinite ratio would make even a clipped term's gradient NaN.
-
-
-def lambda_returns(
-    rewards: np.ndarray, values: np.ndarray, gammas: np.ndarray, lambd: float
-) -> np.ndarray:
-    """Returns `[T, K]` for `rewards` `[T, K]` and `values` `[T + 1, K]`: GAE plus the values."""
-    returns = np.vstack([rewards + gammas * (1 - lambd) * values[1:], values[-1:]], dtype=float)
-    for row in reversed(range(len(rewards))):
-        returns[row] += gammas * lambd * returns[row + 1]
-    return returns[:-1]
-
-
-def clipped_objective(
-    log_ratios: tf.Tensor, advantages: tf.Tensor, epsilon: tf.Tensor
-) -> tf.Tensor:
-    """PPO's surrogate for each of `log_ratios`, with which `advantages` broadcast."""
-    ratios = tf.exp(tf.minimum(log_ratios, _MOST_LOG_RATIO))
-    clipped = tf.clip_by_value(ratios, 1 - epsilon, 1 + epsilon)
-    return tf.minimum(ratios * advantages, clipped * advantages)
 
 
 class OnPolicy:

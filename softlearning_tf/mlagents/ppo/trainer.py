@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.agents.ppo.losses import lambda_returns
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.updates import run_updates
 from dreamer_tf.runs.trees import first_non_finite
@@ -13,7 +14,6 @@ from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.agent import Evaluated
 from softlearning_tf.mlagents.config import OnPolicySettings
 from softlearning_tf.mlagents.groups import with_equal_places
-from softlearning_tf.mlagents.ppo.losses import lambda_returns
 from softlearning_tf.mlagents.rows import ENTROPIES, VALID, cut
 from softlearning_tf.mlagents.trainer import BehaviorTrainer
 
