@@ -13,7 +13,7 @@ from dreamer_tf.envs import simulators
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.registry import entry_point
 
-SETTINGS = ("agent", "encoder", "extra_loss", "feature_extractor")
+SETTINGS = ("agent", "dataset_reward", "encoder", "extra_loss", "feature_extractor")
 
 Objects = Mapping[str, Callable[..., Any]]  # By setting.
 

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
+from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.datasets.checks import Rows, checked, is_boundary, unclear_ends
 from dreamer_tf.replay.datasets.sources import Source, files_of
 from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
@@ -27,8 +28,9 @@ class Dataset:
     entries: Sequence[Entry]
     _places: Mapping[str, _Place]
     _unpacked: np.ndarray
-    _spec: Spec
+    spec: Spec
     _action_repeat: int
+    declared: Mapping[str, Any]
     directory = "the dataset"
 
     @classmethod
@@ -72,7 +74,8 @@ class Dataset:
             Entry(number, name, span.stop - span.start)
             for number, (name, (_, span)) in enumerate(places.items(), start=1)
         ]
-        return cls(entries, places, table, spec, action_repeat)
+        declared = {key: x for source in sources for key, x in source.declared.items()}
+        return cls(entries, places, table, spec, action_repeat, declared)
 
     @property
     def rows(self) -> int:
@@ -88,12 +91,22 @@ class Dataset:
         others = [entry for entry in self.entries if not entry.number % _HELD_OUT]
         return dataclasses.replace(self, entries=learnt), dataclasses.replace(self, entries=others)
 
+    def fit(self, bounds: OutlierBounds, keys: Sequence[str]) -> None:
+        """Adds the episodes to the bounds, and then names the outliers among them all."""
+        extremes = []
+        for entry in self.entries:
+            bounds.add(episode := self.read(entry, keys))
+            extremes.append({key: np.abs(rows).max(axis=0) for key, rows in episode.items()})
+        for entry, largest in zip(self.entries, extremes, strict=True):
+            if any(bounds.bounded(key, x) is not x for key, x in largest.items()):
+                bounds.name_outliers(self.read(entry, keys), entry.name)
+
     def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
         source, span = self._places[entry.name]
         if not source:
             return {key: np.array(self._unpacked[key][span]) for key in keys}
-        rows = Rows(source, entry.name, self._spec.observations)
-        arrays = checked(rows, self._spec, self._action_repeat)
+        rows = Rows(source, entry.name, self.spec.observations)
+        arrays = checked(rows, self.spec, self._action_repeat)
         return {key: arrays[key][span] for key in keys}
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dreamer_tf.envs.observations import flat_key
 from dreamer_tf.envs.spaces import ArraySpace, at, leaves
-from dreamer_tf.envs.spec import Spec, require_simple_actions
-from dreamer_tf.envs.wrappers import flat_key
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay import episode_files
 from dreamer_tf.runs import storage
@@ -138,7 +138,6 @@ class _Minari(Source):
         parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
         self._paths = {key: path for key, path, _ in parts}
         self.declared = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
-        require_simple_actions(data.action_space)
         self.spec = Spec.from_gym(self.declared, data.action_space)
         self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
         self.names, self.done = list(self._indices), done

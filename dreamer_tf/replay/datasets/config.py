@@ -1,0 +1,90 @@
+"""The settings that name recorded data, and say how it is read and learnt from."""
+
+import os
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+
+from dreamer_tf.envs.config import TaskConfig
+from dreamer_tf.settings.schema import Amount, ObjectName, Repeated, Share, Size, Tag
+
+MINARI = "minari:"  # Begins the name of a source that is no path.
+NO_REWARD = "none"
+
+Layout = Literal["same_row", "next_row"]
+
+
+def _located(name: Any) -> Any:
+    """A resumed run must find its data from any folder."""
+    if not isinstance(name, str | os.PathLike) or str(name).startswith(MINARI):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
+
+
+def _patterns(value: Any) -> Any:
+    """Parses `state=x,y,action=cmd_*`, or a dictionary of such columns."""
+    if isinstance(value, str):
+        start, *parts = re.split(r"(?:^|,)\s*([^,=]+?)\s*=", value)
+        if start or len(value := dict(zip(parts[::2], parts[1::2], strict=True))) < len(parts) / 2:
+            raise ValueError("it should name each key once, as in state=joint_*,action=left,right")
+    if not isinstance(value, dict):
+        return value
+    split = re.compile(r"\s*,\s*").split
+    return {key: split(x.strip()) if isinstance(x, str) else x for key, x in value.items()}
+
+
+_Source = Annotated[str, pydantic.BeforeValidator(_located)]
+_Patterns = Annotated[dict[str, tuple[str, ...]], pydantic.BeforeValidator(_patterns)]
+
+
+class DatasetConfig(TaskConfig):
+    CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
+
+    dataset: Annotated[tuple[_Source, ...], Repeated] = ()
+    """Recorded episodes: .npz, CSV or HDF5 files or a folder of them, a LeRobot folder, another
+    run's folder, or minari:<id>. Repeat the flag for more. They take the place of the prefill."""
+    dataset_keys: _Patterns = pydantic.Field(default_factory=dict)
+    """Which of a dataset's columns are what, as in state=joint_*,action=cmd_*,episode=run_id."""
+    dataset_layout: Layout | None = None
+    """Whether an action is in the row of the observation that it was taken from, or in the next.
+    Unset: same_row for CSV, and next_row for .npz. Other formats say so themselves."""
+    dataset_done: Literal["terminal", "timeout"] | None = None
+    """What a dataset's done means where nothing else says: a real end, or a time limit."""
+    dataset_reward: Literal["none"] | ObjectName | None = None
+    """<module>:<function> of (observation, action, next_observation), which gives a dataset's
+    rewards. With none, the policy only imitates."""
+    dataset_clip: Amount = 0
+    """Clip recorded actions that pass their bounds by up to this share of the range."""
+    dataset_share: Share = 0.5
+    """Share of each batch that comes from the dataset, when not offline."""
+    offline: bool = False
+    """Learn from the dataset alone. With no task, open no simulator."""
+    updates: Annotated[Size | None, Tag.CIRCUMSTANCE] = None
+    """Updates of an offline run."""
+    cloning: Amount | None = None
+    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset:
+    0.4."""
+
+    @pydantic.model_validator(mode="after")
+    def _fits_its_data(self) -> Self:
+        if self.offline and not (self.dataset and self.updates):
+            raise ValueError("--offline needs a --dataset, and a number of --updates")
+        for name in () if self.offline else ("updates", "cloning"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"--{name} is for a run with --offline")
+        if self.imitates and not self.cloning_weight:
+            raise ValueError(
+                "A dataset with no rewards (--dataset_reward none) can only be imitated, with "
+                "--offline and --cloning. Give it a reward function, or drop it with --dataset ''"
+            )
+        return self
+
+    @property
+    def cloning_weight(self) -> float:
+        return self.offline * (self.CLONING if self.cloning is None else self.cloning)
+
+    @property
+    def imitates(self) -> bool:
+        """Whether there are no rewards, so that the cloning term is all of the policy's loss."""
+        return bool(self.dataset) and self.dataset_reward == NO_REWARD
