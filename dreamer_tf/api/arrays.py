@@ -4,37 +4,62 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from dreamer_tf.deploy.serving import Input
+from dreamer_tf.deploy.serving import Input, Serving
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.faults.readings import flaw_in
+from dreamer_tf.envs.spaces import at
+from dreamer_tf.envs.spec import MASK
 from dreamer_tf.errors import NumericalFault, UsageError
 
 
 def observed(
-    observation: Any, inputs: Sequence[Input], ranks: Sequence[int]
+    observation: Any, action_masks: Any, serving: Serving, ranks: Sequence[int]
 ) -> tuple[list[np.ndarray], tuple[int, ...]]:
     """Returns an array for each input, and their shared leading axes, `ranks` in number."""
-    arrays: list[np.ndarray] = []
+    arrays: dict[str, np.ndarray] = {}
     leading: tuple[int, ...] | None = None
-    needed = [i for i in inputs if i.default is None]
-    for i in inputs:
+    mask, needed = serving.mask, [i for i in serving.inputs if i is not serving.mask]
+    if action_masks is not None and not mask:
+        raise UsageError(
+            "This agent has learnt without an action mask, so it takes no action_masks."
+        )
+    for i in [*needed, mask] if mask else needed:
         value = _entry(observation, i.key)
-        if value is None and needed == [i] and not isinstance(observation, Mapping):
+        if i is mask and leading is not None:  # Otherwise it is all that is observed.
+            given = (action_masks, value, _mask_in(observation))
+            value = _flat_mask(next((x for x in given if x is not None), None), serving, leading)
+        elif value is None and needed == [i] and not isinstance(observation, Mapping):
             value = observation
-        if value is None and i.default is not None and leading is not None:
-            value = np.full((*leading, *i.spec.shape), i.default)
         if value is None:
             keys = ", ".join(i.key for i in needed)
             raise UsageError(f"The observation lacks {i.key}. Give a dictionary with {keys}.")
         array, own = checked(f"The observation {i.key}", value, i.spec.shape, i.spec.dtype, ranks)
         if leading not in (None, own):
             raise UsageError(
-                f"The observation {i.key} has the leading axes {own}, but {inputs[0].key} has "
+                f"The observation {i.key} has the leading axes {own}, but {needed[0].key} has "
                 f"{leading}."
             )
-        arrays.append(array)
-        leading = own
-    return arrays, leading or ()
+        arrays[i.key], leading = array, own
+    return [arrays[i.key] for i in serving.inputs], leading or ()
+
+
+def columns_of(given: Any, actions: Actions) -> np.ndarray:
+    """Sequences of actions `[B, T, ...]` as one array, in which a Dict's or Tuple's are joined."""
+    if not actions.parts:
+        return checked("actions", given, actions.shape, actions.dtype, ranks=(2,))[0]
+    columns = []
+    try:
+        for part in sorted(actions.parts, key=lambda part: part.column):
+            what = f"actions{''.join(f'[{key!r}]' for key in part.path)}"
+            array, leading = checked(what, at(given, part.path), part.shape, part.dtype, (2,))
+            columns.append(array.reshape(*leading, part.size))
+        return np.concatenate(columns, axis=2, dtype=actions.dtype)
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(
+            "actions should be nested as the environment's, with the same [batch, time] in each."
+        ) from None
 
 
 def checked(
@@ -72,6 +97,31 @@ def require_valid(valid: np.ndarray, task: str, given: Mapping[str, np.ndarray])
 
 def by_label(inputs: Sequence[Input], arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return {f"the observation {i.key}": array for i, array in zip(inputs, arrays, strict=True)}
+
+
+def _mask_in(observation: Any) -> Any:
+    """Returns the mask at any depth of an observation, or None."""
+    if isinstance(observation, Mapping):
+        return observation.get(MASK, _mask_in(tuple(observation.values())))
+    inner = map(_mask_in, observation) if isinstance(observation, tuple) else ()
+    return next((mask for mask in inner if mask is not None), None)
+
+
+def _flat_mask(given: Any, serving: Serving, leading: tuple[int, ...]) -> Any:
+    """Masks as `[*leading, choices]`, from any form that an environment or a batch of them has."""
+    if given is None and (not serving.needs_mask or (serving.mask and serving.mask.default)):
+        return serving.actions.flat_mask(None, leading)
+    if given is None:
+        raise UsageError(
+            "This agent obeys an action mask, but got none. Pass the environment's, as in "
+            'action_masks=info["action_mask"] or action_masks=env.action_masks().'
+        )
+    is_by_branch = any(np.ndim(part) > len(leading) for part in tf.nest.flatten(given))
+    if leading and (isinstance(given, list) or (isinstance(given, tuple) and not is_by_branch)):
+        return [_flat_mask(row, serving, leading[1:]) for row in given]
+    if isinstance(given, np.ndarray) and given.shape[: len(leading)] != leading:
+        return given  # To be refused for its shape.
+    return serving.actions.flat_mask(given, leading)
 
 
 def _entry(observation: Any, key: str) -> Any:

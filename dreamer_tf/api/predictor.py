@@ -1,6 +1,7 @@
 """What an export computes, in this process and on NumPy arrays."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,23 +25,48 @@ class Predictor:
         self._keys = (seeds.key(seed, "predict", number) for number in itertools.count())
 
     def __call__(
-        self, observation: Any, state: np.ndarray | None, episode_start: Any, deterministic: bool
+        self,
+        observation: Any,
+        state: Any,
+        episode_start: Any,
+        deterministic: bool,
+        action_masks: Any = None,
     ) -> tuple[Any, np.ndarray | None]:
-        inputs = self._serving.inputs
-        raw, leading = arrays.observed(observation, inputs, ranks=(0, 1))
+        inputs, actions = self._serving.inputs, self._serving.actions
+        try:
+            raw, leading = arrays.observed(observation, action_masks, self._serving, ranks=(0, 1))
+        except UsageError:
+            match observation:
+                case tuple((_, Mapping())) if not any(i.key.startswith("1/") for i in inputs):
+                    raise UsageError(
+                        "env.reset() returns the observation and info. Write `observation, info = "
+                        "env.reset()`, and give predict the observation alone."
+                    ) from None
+            raise
         raw = raw if leading else [array[None] for array in raw]
         state = self._state(state, episode_start, len(raw[0]))
         keys = [] if deterministic else [next(self._keys)]
         results = self._compiled(raw, state, keys, kind=bool(deterministic))
-        action, following, valid = (result.numpy() for result in results)
+        vectors, action, following, valid = (result.numpy() for result in results)
         arrays.require_valid(valid, "act", arrays.by_label(inputs, raw) | {"the state": state})
-        return action if leading else action[0], following if following.shape[1] else None
+        action = actions.in_units(vectors) if actions.parts else action
+        action = action if leading else tf.nest.map_structure(lambda rows: rows[0], action)
+        return action, following if following.shape[1] else None
 
-    def _state(self, given: np.ndarray | None, episode_start: Any, rows: int) -> np.ndarray:
+    def _state(self, given: Any, episode_start: Any, rows: int) -> np.ndarray:
+        """The state to act from. `given` is `...` if the caller has left it out."""
         first = np.repeat(self._first, rows, axis=0)
-        if given is None or not first.size:
+        if not first.size:
             return first
-        starts = np.ravel(False if episode_start is None else episode_start).astype(bool)
+        starts = np.ravel(given is None if episode_start is None else episode_start).astype(bool)
+        if given is None or given is ...:
+            if getattr(self._serving.policy, "needs_state", False) and not starts.all():
+                raise UsageError(
+                    "This policy sees a stack of frames, which it keeps in its state. Call "
+                    "`action, state = agent.predict(observation, state)`, with state=None at the "
+                    "start of each episode."
+                )
+            return first
         given, _ = arrays.checked("The state", given, first.shape[1:], "float32", ranks=(1,))
         if len(given) != rows or len(starts) not in (1, rows):
             raise UsageError(
@@ -51,4 +77,4 @@ class Predictor:
 
     def _trace(self, raw: list[tf.Tensor], state: tf.Tensor, keys: list[tf.Tensor]) -> Any:
         results = self._serving(raw, state, Noise(keys[0]) if keys else ZeroNoise())
-        return results["env_action"], results["state"], results["valid"]
+        return results["action"], results["env_action"], results["state"], results["valid"]

@@ -59,7 +59,13 @@ class WorldModel:
         return self._models()
 
     def observe(
-        self, observations: Any, actions: Any, start: Any = None, *, seed: int | None = None
+        self,
+        observations: Any,
+        actions: Any,
+        start: Any = None,
+        *,
+        action_masks: Any = None,
+        seed: int | None = None,
     ) -> np.ndarray:
         """Filters sequences `[B, T, ...]`, and returns the latent states `[B, F]` at their end.
 
@@ -67,11 +73,12 @@ class WorldModel:
             actions: `actions[:, t]` led to `observations[:, t]`. Without `start`, the first is not
                 read.
             start: What an earlier call has returned, if these sequences follow its own.
+            action_masks: `[B, T, choices]`, if the environment gives them beside its observations.
         """
         with self._using() as graphs:
             inputs = graphs.serving.inputs
-            raw, leading = arrays.observed(observations, inputs, ranks=(2,))
-            actions = _actions(actions, graphs)
+            raw, leading = arrays.observed(observations, action_masks, graphs.serving, ranks=(2,))
+            actions = arrays.columns_of(actions, graphs.serving.actions)
             if start is None:
                 start = np.zeros((leading[0], graphs.model.latents.shape[1]))
             start = _latents(start, graphs)
@@ -103,13 +110,15 @@ class WorldModel:
 
         Returns:
             `reward`, `continue` and `value` as `[B, H]`, with `latent` and `action`. Row t holds
-            what action t led to. With `decode`, `observation` holds each key's `[B, H, ...]`.
+            what action t led to. With `decode`, `observation` holds each key's `[B, H, ...]`. With
+            a mask, `action_mask` holds the predicted one.
         """
         with self._using() as graphs:
-            start, spec = _latents(start, graphs), graphs.model.actions
+            start, space = _latents(start, graphs), graphs.serving.actions
             if actions is None:
-                actions = np.zeros((len(start), 0, *spec.shape[2:]), spec.dtype.name)
-            actions = _actions(actions, graphs)
+                actions = np.zeros((len(start), 0, *space.shape), space.dtype)
+            else:
+                actions = arrays.columns_of(actions, space)
             if len(start) not in (1, len(actions)):
                 raise UsageError(f"start has {len(start)} rows, but the actions {len(actions)}.")
             start = np.repeat(start, len(actions) // len(start), axis=0)
@@ -124,12 +133,12 @@ class WorldModel:
         arrays.require_valid(
             results.pop("valid"), "imagine", {"start": start, "an action": actions}
         )
+        if space.parts:
+            nested = space.in_units(space.as_vectors(results["action"]))
+            results["action"] = tf.nest.map_structure(
+                lambda rows: rows.reshape(-1, horizon, *rows.shape[1:]), nested
+            )
         return results
-
-
-def _actions(given: Any, graphs: Graphs) -> np.ndarray:
-    actions = graphs.serving.actions
-    return arrays.checked("actions", given, actions.shape, actions.dtype, ranks=(2,))[0]
 
 
 def _latents(given: Any, graphs: Graphs) -> np.ndarray:

@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.deploy.folder import FILES
-from dreamer_tf.deploy.serving import Serving, Signature, function_of
-from dreamer_tf.envs.spec import ObservationSpec
+from dreamer_tf.deploy.serving import Input, Serving, Signature, function_of
 from dreamer_tf.errors import RunError
 from dreamer_tf.numerics import runtime
 
@@ -54,7 +53,8 @@ def _in_float32(serving: Serving) -> Serving:
         return dataclasses.replace(part, dtype=part.dtype.replace("float64", "float32"))
 
     inputs = [dataclasses.replace(i, spec=narrow(i.spec)) for i in serving.inputs]
-    actions = narrow(serving.actions)
+    parts = tuple(map(narrow, serving.actions.parts))
+    actions = dataclasses.replace(narrow(serving.actions), parts=parts)
     return dataclasses.replace(serving, inputs=inputs, actions=actions, widest=tf.float32)
 
 
@@ -109,7 +109,7 @@ def _difference(
         given["state"] = reference.serving.policy.initial_state(2).numpy()
     floats = [name for name, spec in specs.items() if spec.dtype.is_floating]
     for spoiled in (*[None] * _STEPS, *floats):
-        given |= {name: _example(i.spec, rng) for name, i in reference.inputs.items()}
+        given |= {name: _example(i, reference.serving, rng) for name, i in reference.inputs.items()}
         fed = {name: values.copy() for name, values in given.items()}
         if spoiled:
             fed[spoiled].flat[0] = np.nan
@@ -127,10 +127,12 @@ def _difference(
     return None
 
 
-def _example(spec: ObservationSpec, rng: np.random.Generator) -> np.ndarray:
+def _example(given: Input, serving: Serving, rng: np.random.Generator) -> np.ndarray:
     """Two observations that the environment could have given."""
-    values: np.ndarray
-    if spec.counts:
+    spec, actions = given.spec, serving.actions
+    if given is serving.mask:  # Each branch allows one choice or two.
+        values = np.maximum(actions.random(2, rng), actions.random(2, rng))[:, actions.continuous :]
+    elif spec.counts:
         values = spec.starts + np.stack([rng.choice(count, 2) for count in spec.counts], axis=1)
     else:
         values = rng.random((2, *spec.shape)) * (1 if spec.dtype.startswith("float") else 127)

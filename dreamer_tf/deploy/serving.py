@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.envs.actions import Actions
-from dreamer_tf.envs.spec import ObservationSpec
+from dreamer_tf.envs.actions import ActionPart, Actions
+from dreamer_tf.envs.spec import MASK, ObservationSpec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.checks import Checks, Site
 from dreamer_tf.guard.update.watched import reporting_to
 from dreamer_tf.numerics import kernels
+from dreamer_tf.numerics.distributions import one_hot_argmax
 from dreamer_tf.numerics.layers import swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
 from dreamer_tf.replay.bounds import Limit
@@ -29,15 +30,13 @@ class Input:
     Attributes:
         field: The policy's name for it.
         prepare: Makes a raw batch into what the policy reads. By default, `spec` does.
-        is_possible: Says for each row of a raw batch whether the environment could have given it.
-        default: Fills it if a caller of `predict` gives none.
     """
 
     key: str
     field: str
     spec: ObservationSpec
     prepare: Callable[[tf.Tensor], tf.Tensor] | None = None
-    is_possible: Callable[[tf.Tensor], tf.Tensor] | None = None
+    is_possible: Any = None
     default: float | None = None
 
     def are_categories(self, raw: tf.Tensor) -> tf.Tensor:
@@ -64,7 +63,10 @@ class Dynamics(Protocol):
     def advance(self, latents: tf.Tensor, actions: tf.Tensor, noise: Noise) -> tf.Tensor:
         """The latents after `actions`, predicted without an observation."""
 
-    def choose(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def allowed(self, latents: tf.Tensor, observed: tf.Tensor | None = None) -> tf.Tensor | None:
+        """The `observed` mask or else a predicted one, never empty. Without masks, it is None."""
+
+    def choose(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
         """Samples the actor's actions."""
 
     def outcomes(self, latents: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -95,6 +97,8 @@ class Serving:
         rescaled: Whether [-1, 1] maps to the action's bounds. Otherwise it is only clipped to them.
         widest: The type in which that is done.
         limits: The run's outlier bounds, by field.
+        mask_key: That of the input which is the action mask, if there is one.
+        needs_mask: Whether `predict` refuses to act without it. Otherwise it then allows all.
     """
 
     policy: Policy
@@ -104,6 +108,20 @@ class Serving:
     dynamics: Dynamics | None = None
     widest: tf.DType = tf.float64
     limits: Mapping[str, Limit] = dataclasses.field(default_factory=dict)
+    mask_key: str = MASK
+    needs_mask: bool = True
+
+    @property
+    def mask(self) -> Input | None:
+        """The input that says which choices are allowed."""
+        return next(
+            (
+                i
+                for i in self.inputs
+                if (i.key == self.mask_key or i.default) and self.actions.counts
+            ),
+            None,
+        )
 
     def __call__(
         self, raw: Sequence[tf.Tensor], state: tf.Tensor, noise: Noise
@@ -116,10 +134,17 @@ class Serving:
             action, following = self.policy(observation, state, noise)
         checks.note([action, following])
 
+        safe, counts = np.zeros(self.actions.size, np.float32), self.actions.counts
+        safe[np.cumsum([self.actions.continuous, *counts])[:-1]] = 1
+        if mask := self.mask:
+            is_allowed = observation[mask.field] > 0
+            chosen = one_hot_argmax(action[:, self.actions.continuous :], counts)
+            # An empty mask fails this too, since something is always chosen.
+            checks.rows.append(tf.reduce_all(is_allowed | (chosen < 1), axis=1))
+            first = one_hot_argmax(tf.cast(is_allowed, tf.float32), counts)
+            safe = tf.pad(first, [[0, 0], [self.actions.continuous, 0]])
         valid = checks.valid()
-        first = np.zeros(self.actions.size, np.float32)
-        first[np.cumsum([self.actions.continuous, *self.actions.counts])[:-1]] = 1
-        action = tf.where(valid[:, None], action, first)
+        action = tf.where(valid[:, None], action, safe)
         if self.rescaled:
             action = tf.clip_by_value(action, -1, 1)
         return {
@@ -134,7 +159,6 @@ class Serving:
         checks.note([tf.cast(x, tf.float32) for x in raw if x.dtype.is_floating])
         pairs = list(zip(self.inputs, raw, strict=True))
         checks.rows += [i.are_categories(x) for i, x in pairs if i.spec.counts]
-        checks.rows += [i.is_possible(x) for i, x in pairs if i.is_possible]
         xp = tf.experimental.numpy
         given = {i.field: i.prepare(x) if i.prepare else i.spec.prepared(x, xp) for i, x in pairs}
         bounded = given.keys() & self.limits.keys()
@@ -151,7 +175,7 @@ class Serving:
         return tf.concat([plain, one_hots(chosen, counts)], axis=1) if counts else plain
 
     def for_environment(self, action: tf.Tensor) -> tf.Tensor:
-        """Maps vectors `[N, A]` to the environment's actions, as `Actions.in_units` does."""
+        """Maps vectors `[N, A]` to the environment's actions, as `Actions.columns` does."""
         actions = self.actions
         centre, radius, low, high = actions.scaling()
         columns = [action]
@@ -161,10 +185,12 @@ class Serving:
         values = tf.concat([tf.cast(part, self.widest) for part in columns], axis=1)
         if self.rescaled or actions.counts:
             values = values * radius + centre
-        values = tf.minimum(tf.maximum(values, low), high)
-        if not actions.dtype.startswith("float"):
-            values = tf.round(values)
-        return tf.reshape(tf.cast(values, actions.dtype), [-1, *actions.shape])
+        return _as_array(tf.minimum(tf.maximum(values, low), high), actions)
+
+
+def _as_array(columns: tf.Tensor, like: Actions | ActionPart) -> tf.Tensor:
+    values = columns if like.dtype.startswith("float") else tf.round(columns)
+    return tf.reshape(tf.cast(values, like.dtype), [-1, *like.shape])
 
 
 def one_hots(indices: tf.Tensor, counts: Sequence[int]) -> tf.Tensor:
@@ -203,10 +229,15 @@ class Signature:
 
     Attributes:
         inputs: The observations, by their tensors' names.
+        parts: Likewise, the arrays of a `Dict` or `Tuple` action.
     """
 
     def __init__(self, serving: Serving) -> None:
-        self.serving, self.inputs = serving, _named(serving)
+        self.serving, parts = serving, serving.actions.parts
+        names = _names("obs", [i.key for i in serving.inputs])
+        self.inputs = dict(zip(names, serving.inputs, strict=True))
+        names = _names("env_action", ["/".join(map(str, part.path)) for part in parts])
+        self.parts = dict(zip(names, parts, strict=True))
         self.state_size = serving.policy.initial_state(1).shape[1]
         forms = {name: (i.spec.shape, i.spec.dtype) for name, i in self.inputs.items()}
         forms |= {"state": ((self.state_size,), "float32")} if self.state_size else {}
@@ -221,21 +252,19 @@ class Signature:
         noise = Noise(tf.stack([given["seed"], 0])) if "seed" in given else ZeroNoise()
         with kernels.portable():
             results = self.serving(raw, state, noise)
+        for name, part in self.parts.items():
+            results[name] = _as_array(results["env_action"][:, part.columns], part)
         return {name: x for name, x in results.items() if self.state_size or name != "state"}
 
 
-def _named(serving: Serving) -> dict[str, Input]:
-    """Names each input `obs_<key>`, with `_` for what no name may hold. Plain keys choose first."""
-
-    def plain(key: str) -> str:
-        return re.sub(r"\W", "_", key, flags=re.ASCII)
-
-    names: dict[str, str] = {}
-    for key in sorted((i.key for i in serving.inputs), key=lambda key: plain(key) != key):
+def _names(prefix: str, keys: Sequence[str]) -> list[str]:
+    """Each key as `<prefix>_<key>`, with `_` for what no name may hold. Plain keys choose first."""
+    stems, names = [re.sub(r"\W", "_", key, flags=re.ASCII) for key in keys], [""] * len(keys)
+    for index in sorted(range(len(keys)), key=lambda index: stems[index] != keys[index]):
         suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-        candidates = (f"obs_{plain(key)}{suffix}" for suffix in suffixes)
-        names[key] = next(name for name in candidates if name not in names.values())
-    return {names[i.key]: i for i in serving.inputs}
+        candidates = (f"{prefix}_{stems[index]}{suffix}" for suffix in suffixes)
+        names[index] = next(name for name in candidates if name not in names)
+    return names
 
 
 def function_of(
@@ -255,6 +284,9 @@ def function_of(
 class WorldModelServing:
     """Serves `Dynamics` on sequences of any batch size and length. Without a `seed`, noise is zero.
 
+    A latent here ends with its mask, if there is one. So the first imagined action obeys the mask
+    that was last observed, and the others the predicted ones.
+
     Attributes:
         observations, actions, latents: The specs of their arguments.
     """
@@ -266,7 +298,8 @@ class WorldModelServing:
         specs = (i.spec for i in serving.inputs)
         self.observations = [tf.TensorSpec([None, None, *s.shape], s.dtype) for s in specs]
         self.actions = tf.TensorSpec([None, None, *actions.shape], actions.dtype, "actions")
-        self.latents = tf.TensorSpec([None, serving.dynamics.latent_size], tf.float32, "start")
+        size = serving.dynamics.latent_size + (serving.mask.spec.size if serving.mask else 0)
+        self.latents = tf.TensorSpec([None, size], tf.float32, "start")
 
     def observe(
         self,
@@ -284,7 +317,9 @@ class WorldModelServing:
             observation = self._serving.prepared([rows[:, t] for rows in raw], checks)
             checks.note([action, latents])
             with reporting_to(checks):
-                after = self._dynamics.filter(latents, action, observation, _noise(seed, t))
+                features = self._split(latents)[0]
+                after = self._dynamics.filter(features, action, observation, _noise(seed, t))
+                after = self._with_mask(after, observation.get(MASK))
             return [t + 1, _like(after, latents), _like(valid & checks.valid(), valid)]
 
         first = [tf.constant(0), start, tf.ones_like(is_first[:, 0])]
@@ -308,7 +343,7 @@ class WorldModelServing:
 
         def chosen(latents: tf.Tensor, noise: Noise) -> tf.Tensor:
             with reporting_to(checks := RowFlags()):
-                action = dynamics.choose(latents, noise)
+                action = dynamics.choose(*self._split(latents), noise)
             return tf.where(checks.valid()[:, None], action, float("nan"))
 
         def advance(t: tf.Tensor, latents: tf.Tensor, rows: tf.TensorArray) -> list[tf.Tensor]:
@@ -318,23 +353,36 @@ class WorldModelServing:
                 lambda: serving.from_environment(actions[:, t]),
                 lambda: chosen(latents, noise),
             )
-            after = _like(dynamics.advance(latents, action, noise), latents)
+            after = dynamics.advance(self._split(latents)[0], action, noise)
+            after = _like(self._with_mask(after), latents)
             return [t + 1, after, rows.write(t, tf.concat([after, action], axis=1))]
 
-        sizes, checks = [dynamics.latent_size, serving.actions.size], RowFlags()
+        sizes, checks = [self.latents.shape[1], serving.actions.size], RowFlags()
         first = [tf.constant(0), start, tf.TensorArray(tf.float32, horizon)]
         history = tf.while_loop(lambda t, *_: t < horizon, advance, first)[-1].stack()
         rows = tf.reshape(swap_batch_and_time(history), [-1, sum(sizes)])
         latents, taken = tf.split(rows, sizes, axis=1)
         with reporting_to(checks):
-            results = dynamics.outcomes(latents) | {"latent": latents}
+            features, mask = self._split(latents)
+            masks = {MASK: dynamics.allowed(features, mask)} if serving.mask else {}  # Now checked.
+            results: dict[str, Any] = dynamics.outcomes(features) | masks | {"latent": latents}
             if decode:
-                results |= {f"decoded/{k}": x for k, x in dynamics.decode(latents).items()}
+                decoded = dynamics.decode(features) | masks
+                results |= {f"decoded/{name}": x for name, x in decoded.items()}
         checks.note([taken, *(x for x in results.values() if x.dtype.is_floating)])
         results |= {"action": serving.for_environment(taken), "valid": checks.valid()}
         results = {k: tf.reshape(x, [-1, horizon, *x.shape[1:]]) for k, x in results.items()}
         is_sound = tf.reduce_all(tf.math.is_finite(start), axis=1)
         return results | {"valid": is_sound & tf.reduce_all(results["valid"], axis=1)}
+
+    def _with_mask(self, features: tf.Tensor, observed: tf.Tensor | None = None) -> tf.Tensor:
+        mask = self._dynamics.allowed(features, observed)
+        return features if mask is None else tf.concat([features, mask], axis=1)
+
+    def _split(self, latents: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The inverse of `_with_mask`."""
+        size = self._dynamics.latent_size
+        return (latents[:, :size], latents[:, size:]) if self._serving.mask else (latents, None)
 
 
 def _noise(seed: tf.Tensor | None, t: tf.Tensor) -> Noise:

@@ -201,11 +201,15 @@ class Hybrid:
     def mode(self, noise: Noise) -> tf.Tensor:
         return tf.concat([part.mode(noise) for part in self.parts], axis=1)
 
+    def split(self, actions: tf.Tensor) -> list[tuple[Normal | OneHot, tf.Tensor]]:
+        """Pairs each of the `parts` with its columns of `actions`."""
+        columns = [actions]
+        if self.continuous and self.discrete:
+            columns = tf.split(actions, [self.continuous.loc.shape[1], -1], axis=1)
+        return list(zip(self.parts, columns, strict=True))
+
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        if not (self.continuous and self.discrete):
-            return self.parts[0].log_prob(actions)
-        values, choices = tf.split(actions, [self.continuous.loc.shape[1], -1], axis=1)
-        return self.continuous.log_prob(values) + self.discrete.log_prob(choices)
+        return functools.reduce(tf.add, (part.log_prob(x) for part, x in self.split(actions)))
 
     def entropy(self, noise: Noise) -> tf.Tensor:
         return functools.reduce(tf.add, (part.entropy(noise) for part in self.parts))

@@ -15,17 +15,17 @@ from dreamer_tf.numerics.noise import Noise
 
 _SEEN, _SEQUENCES = 5, 6  # In the video: the frames that the model sees, and the columns.
 
+_Choose = Callable[[tf.Tensor, tf.Tensor | None, Noise], tf.Tensor]
+
 
 class LatentPolicy:
     """Takes one posterior step, then acts. Its state is the RSSM's, packed, and then the action.
 
     Args:
-        choose: Maps latents to actions. By default it samples the actor.
+        choose: Maps latents and their mask to actions. By default it samples the actor.
     """
 
-    def __init__(
-        self, agent: WorldModelAgent, choose: Callable[[tf.Tensor, Noise], tf.Tensor] | None = None
-    ) -> None:
+    def __init__(self, agent: WorldModelAgent, choose: _Choose | None = None) -> None:
         self.inputs, self._agent, self._choose = agent.fields.names, agent, choose or agent.choose
         self._sizes = [agent.rssm.packed_size, agent.actions.size]
 
@@ -39,7 +39,7 @@ class LatentPolicy:
         packed, action = tf.split(state, self._sizes, axis=1)
         embedding = agent.embed(agent.preprocess(observation))
         posterior = rssm.filter(rssm.unpacked(packed), action, embedding, noise)
-        action = self._choose(posterior.features, noise)
+        action = self._choose(posterior.features, agent.mask_in(observation), noise)
         return action, tf.concat([rssm.packed(posterior), action], axis=1)
 
 

@@ -13,7 +13,7 @@ from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.networks import Actor, Decoder, Encoder, Head
 from dreamer_tf.agents.dreamer.v1.rssm import RSSM, Belief, State, divergence
 from dreamer_tf.agents.features import Scaler
-from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
@@ -44,6 +44,8 @@ class Dreamer(WorldModelAgent):
         self.decoder = Decoder(config, fields.channels, rng) if fields.channels else None
         self.reward = Head("reward", 2, config, rng)
         self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
+        choices = (sum(self.actions.counts),)
+        self.mask = Head("mask", 1, config, rng, choices) if spec.has_mask else None
         self.actor = Actor(config, self.actions, rng)
         self.value = Head("value", 3, config, rng)
         self.slow_value = Head("slow_value", 3, config, rng) if config.slow_value else None
@@ -52,7 +54,7 @@ class Dreamer(WorldModelAgent):
             self.state_encoder = Head("state_encoder", 2, config, rng, (config.num_units,))
         if fields.features:
             self.state_decoder = Head("state_decoder", 2, config, rng, (fields.features,))
-        predictors = present(self.decoder, self.state_decoder, self.reward, self.pcont)
+        predictors = present(self.decoder, self.state_decoder, self.reward, self.pcont, self.mask)
         encoders = [own.module] if own else present(self.encoder, self.state_encoder)
         world_model = present(*encoders, self.rssm, *predictors, self.extra_loss)
         self.modules = present(self.scaler, *world_model, self.actor, self.value, self.slow_value)
@@ -98,7 +100,7 @@ class Dreamer(WorldModelAgent):
             continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
             surprise = -continues.log_prob(config.discount * batch["discount"])
             losses["pcont_loss"] = config.pcont_scale * step.mean(surprise, valid)
-        losses |= self._extra_term(step, features, batch)
+        losses |= self._mask_term(step, features, batch) | self._extra_term(step, features, batch)
         kl = step.mean(divergence(posterior, prior, config.kl_balance), valid)
         step.signs.posterior(kl)
         div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
@@ -118,8 +120,9 @@ class Dreamer(WorldModelAgent):
         length = batch["valid"].shape[1] - config.pcont
         starts = State(*(as_rows(part[:, :length]) for part in states))
         alive = step.detach(as_rows((batch["valid"] & ~batch["is_terminal"])[:, :length]))  # [N]
+        masks = as_rows(batch[MASK][:, :length]) if self.mask else None
 
-        imagined = self.imagine(starts, step.noise)
+        imagined = self.imagine(starts, masks, step.noise)
         values = (self.slow_value or self.value)(tf.stack(imagined))  # [H, N]
         features = tf.stack(imagined[:-1])  # Of the last state, only the value counts.
         rewards = self.reward(features)
@@ -146,7 +149,7 @@ class Dreamer(WorldModelAgent):
             is_due = (self.value_optimizer.count + 1) % _SLOW_VALUE_UPDATES == 0
             step.follow(self._slow_pairs(), tf.cast(is_due, tf.float32))
 
-        choices = self.actor.distribution(as_rows(states.features))
+        choices = self.actor.distribution(as_rows(states.features), self.mask_in(batch))
         entropy = choices.entropy(step.noise)
         step.signs.policy(choices)
         step.signs.values(values, batch["reward"], config.discount)
@@ -157,15 +160,17 @@ class Dreamer(WorldModelAgent):
             **cloned,
         }
 
-    def imagine(self, state: State, noise: Noise) -> list[tf.Tensor]:
-        """Features `[N, F]` of the `horizon` states that follow `state` under the actor.
+    def imagine(self, state: State, mask: tf.Tensor | None, noise: Noise) -> list[tf.Tensor]:
+        """Features `[N, F]` of the `horizon` states that follow `state` and its observed `mask`.
 
         Unrolled, so that TensorFlow can drop the gradients of the dynamics' own weights.
         """
         features = [state.features]
-        for _ in range(self.config.horizon):
+        for time in range(self.config.horizon):
             # Gradients reach earlier actions through the dynamics, not through the actor's input.
-            action = self.actor.distribution(tf.stop_gradient(features[-1])).sample(noise)
+            latents = tf.stop_gradient(features[-1])
+            allowed = self.allowed(latents, None if time else mask)
+            action = self.actor.distribution(latents, allowed).sample(noise)
             state = self.rssm.imagine(state, action, noise)
             features.append(state.features)
         return features[1:]

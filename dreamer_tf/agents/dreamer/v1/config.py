@@ -138,6 +138,14 @@ class DreamerConfig(WorldModelConfig):
         names = super().spent_at_the_start(saved)
         return [name for name in names if name != "pretrain" or not saved.get("offline")]
 
+    def fitted_to(self, spaces: Spec) -> Self:
+        if spaces.actions.continuous and spaces.actions.counts:
+            raise UsageError(
+                "--agent v1 cannot learn actions that mix continuous and discrete parts. Use "
+                "--agent ppo or v3."
+            )
+        return super().fitted_to(spaces)
+
     def for_discrete_actions(self) -> Self:
         """The settings with a one-hot actor and ε-greedy exploration, unless they were set."""
         fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}

@@ -19,7 +19,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.watched import weights_of
-from dreamer_tf.numerics.distributions import one_hot_argmax
+from dreamer_tf.numerics.distributions import OneHot
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs.every import Every
@@ -70,30 +70,41 @@ class DreamerMethod(WorldModelMethod):
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}
         return legacy.read_variables(path, self.agent.config, shapes)
 
-    def _exploring(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
-        actions = self.agent.actor.distribution(latents).sample(noise)
-        return explore(self.agent.config.expl, actions, self._amount, noise, self.agent.actions)
+    def _exploring(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
+        agent, actions = self.agent, self.agent.actor.distribution(latents, mask).sample(noise)
+        return explore(agent.config.expl, actions, self._amount, noise, agent.actions, mask)
 
-    def _evaluating(self, latents: tf.Tensor, noise: Noise) -> tf.Tensor:
-        config, actions = self.agent.config, self.agent.actor.distribution(latents).mode(noise)
+    def _evaluating(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
+        config, actions = (
+            self.agent.config,
+            self.agent.actor.distribution(latents, mask).mode(noise),
+        )
         if not config.eval_noise:
             return actions
-        return explore(config.expl, actions, config.eval_noise, noise, self.agent.actions)
+        return explore(config.expl, actions, config.eval_noise, noise, self.agent.actions, mask)
 
 
 def explore(
-    kind: str, actions: tf.Tensor, amount: tf.Variable | float, noise: Noise, space: Actions
+    kind: str,
+    actions: tf.Tensor,
+    amount: tf.Variable | float,
+    noise: Noise,
+    space: Actions,
+    mask: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Disturbs each row of `actions` (`[N, A]`) on its own, and each of its one-hot parts."""
+    """Disturbs each row of `actions` (`[N, A]`) on its own, and each of its one-hot parts.
+
+    A random choice is uniform among those that the `mask` allows.
+    """
     shape = tf.shape(actions)
     if kind == "additive_gaussian":
         return tf.clip_by_value(actions + amount * noise.normal(shape), -1, 1)
-    draws = noise.uniform(shape)
+    draws, counts = noise.uniform(shape), space.counts or (space.size,)
+    chosen = OneHot(draws, counts, mask).mode(noise)
     if kind == "completely_random":
-        return one_hot_argmax(draws, space.counts) if space.discrete else 2 * draws - 1
-    counts = space.counts or (space.size,)
+        return chosen if space.discrete else 2 * draws - 1
     replaced = tf.repeat(noise.uniform([shape[0], len(counts)]) < amount, counts, axis=1)
-    return tf.where(replaced, one_hot_argmax(draws, counts), actions)
+    return tf.where(replaced, chosen, actions)
 
 
 class Rounds(Schedule):

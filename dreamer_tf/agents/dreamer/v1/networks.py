@@ -102,11 +102,13 @@ class Actor(Head):
         # ln(e^std - 1), at which softplus gives std; in this form it cannot overflow.
         self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
 
-    def distribution(self, features: tf.Tensor) -> TanhNormal | TruncatedNormal | OneHot:
+    def distribution(
+        self, features: tf.Tensor, mask: tf.Tensor | None = None
+    ) -> TanhNormal | TruncatedNormal | OneHot:
         """The action distribution for features `[N, F]`."""
         outputs = self(features)
         if self.kind == "onehot":
-            return OneHot(outputs, self.counts)
+            return OneHot(outputs, self.counts, mask)
         mean, spread = tf.split(outputs, 2, axis=-1)
         if self.kind == "trunc_normal":
             return TruncatedNormal(tf.tanh(mean), 2 * tf.sigmoid(spread / 2) + 0.1)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer.agent import WorldModelAgent, lambda_returns
+from dreamer_tf.agents.dreamer.agent import WorldModelAgent, binary_loss, lambda_returns
 from dreamer_tf.agents.dreamer.v3 import losses
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
 from dreamer_tf.agents.dreamer.v3.networks import MLP, Actor, Decoder, Encoder, ReturnRange
@@ -52,13 +52,13 @@ class DreamerV3(WorldModelAgent):
         self.rssm = RSSM(config, rng)
         self.reward = MLP("reward", 1, width, rng, config.bins, outscale=0)
         self.pcont = MLP("pcont", 1, width, rng, 1)
+        self.mask = MLP("mask", 1, width, rng, sum(self.actions.counts)) if spec.has_mask else None
         self.actor = Actor(config, self.actions, rng)
         self.value = MLP("value", depth, width, rng, config.bins, outscale=0)
         self.slow_value = MLP("slow_value", depth, width, rng, config.bins)
         self.return_range = ReturnRange()
-        heads = present(
-            self.decoder, self.state_decoder, self.reward, self.pcont, self.actor, self.value
-        )
+        predictors = self.decoder, self.state_decoder, self.reward, self.pcont, self.mask
+        heads = present(*predictors, self.actor, self.value)
         encoders = [own.module] if own else [self.state_encoder, self.encoder]
         trained = present(*encoders, self.rssm, *heads, self.extra_loss)
         self.modules = [*trained, self.slow_value, self.return_range]
@@ -84,6 +84,7 @@ class DreamerV3(WorldModelAgent):
         states, model_losses, model_metrics = self._model_losses(step, batch)
         bounds, behaviour_losses, metrics = self._behaviour_losses(step, batch, states)
         terms = {name: step.mean(rows) for name, rows in (model_losses | behaviour_losses).items()}
+        terms |= self._mask_term(step, states.features, batch)
         terms |= self._extra_term(step, states.features, batch)
         if config.cloning_weight:
             recorded = batch["action"], ~batch["is_first"]
@@ -118,7 +119,7 @@ class DreamerV3(WorldModelAgent):
         continues = config.discount * batch["discount"]
         rows |= {
             "reward_loss": self.two_hot.loss(self.reward(features), batch["reward"]),
-            "pcont_loss": losses.binary_loss(self.pcont(features)[..., 0], continues),
+            "pcont_loss": binary_loss(self.pcont(features)[..., 0], continues),
             "dyn_loss": losses.floored_kl(tf.stop_gradient(posterior), prior, config.free_nats),
             "rep_loss": losses.floored_kl(posterior, tf.stop_gradient(prior), config.free_nats),
         }
@@ -131,7 +132,8 @@ class DreamerV3(WorldModelAgent):
     ) -> tuple[tf.Tensor, Tensors, Tensors]:
         """Returns the return range's next bounds, the losses and the metrics."""
         config, two_hot, still = self.config, self.two_hot, tf.stop_gradient
-        features, actions = self.imagine(State(*(still(as_rows(x)) for x in states)), step.noise)
+        starts = State(*(still(as_rows(x)) for x in states))
+        features, actions, masks = self.imagine(starts, self.mask_in(batch), step.noise)
         rewards = still(two_hot.mean(self.reward(features)))  # [H + 1, N]
         # A probability, which already holds the discount. A mode would be undefined at 1/2.
         continues = still(tf.sigmoid(self.pcont(features)[..., 0]))
@@ -144,11 +146,11 @@ class DreamerV3(WorldModelAgent):
         all_returns = step.gather(tf.transpose(returns))
         bounds = self.return_range(losses.percentiles(all_returns, (0.05, 0.95)))
         scale = still(tf.maximum(bounds[1] - bounds[0], 1))
-        choices = self.actor.distribution(as_rows(features[:-1]))
+        choices = self.actor.distribution(as_rows(features[:-1]), masks)
         log_probs = tf.reshape(choices.log_prob(as_rows(actions)), returns.shape)
         entropy = tf.reshape(choices.entropy(step.noise), returns.shape)
         gains = log_probs * (returns - values[:-1]) / scale + config.actent * entropy
-        step.signs.policy(choices)
+        step.signs.policy(*choices.parts)
         step.signs.values(values, batch["reward"], config.discount)
 
         by_time = [
@@ -180,14 +182,22 @@ class DreamerV3(WorldModelAgent):
         logits = self.value(swap_batch_and_time(states.features)[:-1])
         return goes_on[:-1] * self.two_hot.loss(logits, returns, slow_values[:-1])
 
-    def imagine(self, state: State, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
-        """Features `[H + 1, N, F]` from `state` on, and actions `[H, N, A]`, with no gradient."""
-        features, actions = [state.features], []
-        for _ in range(self.config.horizon):
-            actions.append(self.actor.distribution(features[-1]).sample(noise))
+    def imagine(
+        self, state: State, mask: tf.Tensor | None, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """Follows the actor from `state` and its observed `mask`, with no gradient.
+
+        Returns:
+            Features `[H + 1, N, F]`, actions `[H, N, A]`, and any masks that those obeyed, as rows.
+        """
+        features, actions, masks = [state.features], [], []
+        for time in range(self.config.horizon):
+            masks.append(self.allowed(features[-1], None if time else mask))
+            actions.append(self.actor.distribution(features[-1], masks[-1]).sample(noise))
             state = self.rssm.imagine(state, actions[-1], noise)
             features.append(state.features)
-        return tf.stop_gradient(tf.stack(features)), tf.stop_gradient(tf.stack(actions))
+        obeyed = tf.concat(masks, axis=0) if self.mask else None
+        return tf.stop_gradient(tf.stack(features)), tf.stop_gradient(tf.stack(actions)), obeyed
 
     def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
         """Returns the `image` in [0, 1], and the `state` as symlogs and one-hots."""

@@ -61,11 +61,6 @@ def state_loss(fields: Fields, outputs: tf.Tensor, state: tf.Tensor) -> tf.Tenso
     return tf.reshape(tf.reduce_sum(tf.stack(losses), axis=0), outputs.shape[:2])
 
 
-def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """Cross-entropy against soft targets."""
-    return targets * tf.nn.softplus(-logits) + (1 - targets) * tf.nn.softplus(logits)
-
-
 def floored_kl(first: tf.Tensor, second: tf.Tensor, floor: float) -> tf.Tensor:
     """The KL divergence of probabilities `[..., variables, classes]`, floored on each row's sum."""
     kl = tf.reduce_sum(first * (tf.math.log(first) - tf.math.log(second)), axis=[-2, -1])

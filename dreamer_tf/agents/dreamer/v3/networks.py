@@ -12,7 +12,7 @@ from dreamer_tf.agents.dreamer.v3.config import IMAGE_BLOCKS, IMAGE_STRIDE, Drea
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
-from dreamer_tf.numerics.distributions import Normal, OneHot
+from dreamer_tf.numerics.distributions import Hybrid, Normal, OneHot
 from dreamer_tf.numerics.layers import Dense, PaddedConvolution, chained, on_rows
 
 _DEPTHS = (2, 3, 4, 4)
@@ -100,22 +100,23 @@ class Actor(MLP):
     """Maps features to a distribution over actions.
 
     Attributes:
-        heads: The widths of the last layer's parts: the logits, or the mean and the deviation.
+        heads: The widths of the last layer's parts: the mean and the deviation, then the logits.
     """
 
     def __init__(self, config: DreamerV3Config, actions: Actions, rng: np.random.Generator) -> None:
-        heads = (actions.size,) * (1 if actions.discrete else 2)
+        heads = tuple(n for n in (actions.continuous, actions.continuous, sum(actions.counts)) if n)
         depth, width = config.mlp_layers, config.num_units
         super().__init__("actor", depth, width, rng, sum(heads), outscale=0.01)
         self.counts, self.heads = actions.counts, heads
 
-    def distribution(self, features: tf.Tensor) -> Normal | OneHot:
+    def distribution(self, features: tf.Tensor, mask: tf.Tensor | None = None) -> Hybrid:
         """The action distribution for features `[N, F]`. Samples are not squashed."""
-        outputs = self(features)
-        if self.counts:
-            return OneHot(outputs, self.counts)
-        mean, spread = tf.split(outputs, 2, axis=-1)
-        return Normal(tf.tanh(mean), 0.9 * tf.sigmoid(spread + 2) + 0.1)
+        outputs = tf.split(self(features), list(self.heads), axis=1)
+        discrete = OneHot(outputs.pop(), self.counts, mask) if self.counts else None
+        if not outputs:
+            return Hybrid(None, discrete)
+        mean, spread = outputs
+        return Hybrid(Normal(tf.tanh(mean), 0.9 * tf.sigmoid(spread + 2) + 0.1), discrete)
 
 
 class ReturnRange(Watched):
