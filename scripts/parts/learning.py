@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import json
 import os
 import queue
@@ -48,10 +49,12 @@ def judge(runs: Mapping[int, Path], check: Callable[[int, Path], Verdict]) -> in
     return 0 if all(met for _, met in verdicts.values()) else 1
 
 
-def on_each_core(work: Callable[[_Job, int], _Result], jobs: Iterable[_Job]) -> list[_Result]:
-    """Calls `work` side by side, with each job and the number of a core that is free."""
+def on_each_core(
+    work: Callable[[_Job, int], _Result], jobs: Iterable[_Job], most: int | None = None
+) -> list[_Result]:
+    """Calls `work` side by side on at `most` so many cores, with each job and a free core."""
     cores = queue.SimpleQueue[int]()
-    for core in os.sched_getaffinity(0):
+    for core in sorted(os.sched_getaffinity(0))[:most]:
         cores.put(core)
 
     def on_a_free_core(job: _Job) -> _Result:
@@ -65,10 +68,34 @@ def on_each_core(work: Callable[[_Job, int], _Result], jobs: Iterable[_Job]) -> 
         return list(workers.map(on_a_free_core, jobs))
 
 
-def processor_minutes(process: subprocess.Popen[Any]) -> float:
-    """The time that a process has run for, which other work on its core does not add to."""
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") / 60
+def processor_seconds(pid: int) -> float:
+    """The time that a process and its children have run for. Other work does not add to it."""
+    seconds, folder = 0.0, Path(f"/proc/{pid}")
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # One may end meanwhile.
+        fields = (folder / "stat").read_text().rpartition(")")[2].split()
+        seconds += sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        for children in folder.glob("task/*/children"):
+            seconds += sum(processor_seconds(int(child)) for child in children.read_text().split())
+    return seconds
+
+
+def processor_name() -> str:
+    """The model's name and numbers, since a virtual machine may give many models one name."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    model = facts.get("model", facts.get("CPU part"))
+    return f"{facts.get('model name', 'ARM')} (family {facts.get('cpu family')}, model {model})"
+
+
+def faults_in(logdir: Path) -> list[str]:
+    """Words each of a run's incidents and remedies, and the faults of its environment."""
+    from dreamer_tf.runs.summary import summary  # The peers' environment imports this file too.
+
+    run = summary(logdir)
+    faults = [f"{x.get('kind')} at step {x.get('step')}" for x in run["incidents"]]
+    faults += [f"the remedy {remedy}" for remedy in run["remedies"]]
+    count = run["counts"].get("env_faults")
+    return faults + [f"{count} faults of the environment"] * bool(count)
 
 
 def softlearning(*words: str) -> None:
