@@ -33,7 +33,6 @@ KINDS = {
     "Arm": (Dict(eye=pixels(8, 8, 3), joints=floats(2, 3, dtype=float)), floats(2, bound=3), 6),
     "Tall": (Dict(eye=pixels(64, 48), context=floats(3)), floats(1), 6),
     "Note": (Dict(note=Text(5), speed=floats(1)), floats(1), 5),
-    "Switches": (floats(1), MultiBinary(2), 5),
 }
 
 

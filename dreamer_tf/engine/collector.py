@@ -4,21 +4,29 @@ This is the only place that sums rewards into a score. Python runs once for each
 trajectory that ends, and never for each agent.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.steps import OpenEpisodes, Steps, Trajectory, grown, has_any, scalars_of
+from dreamer_tf.envs.steps import (
+    OpenEpisodes,
+    Steps,
+    Trajectory,
+    grown,
+    has_any,
+    objects,
+    scalars_of,
+)
 from dreamer_tf.guard.update.program import Refused
 
 # Observations `[N, ...]` by name, `is_first` `[N]` and a noise key, to actions `[N, A]`.
 Act = Callable[[Mapping[str, np.ndarray], np.ndarray, np.ndarray], np.ndarray | None]
 Convert = Callable[[Steps], Steps]
+
+_NO_ROWS = Steps.of([0], {})
 
 
 class Collector:
@@ -30,10 +38,12 @@ class Collector:
         convert: Changes or watches the rows that are not lost, before anything else sees them.
         forget: Gets the number of an episode that is lost, and of which no trajectory will come.
         horizon: The most actions in a trajectory. A longer episode comes in parts.
+        keeps_rows: If not, a trajectory is a whole episode, and its `steps` hold only its `info`.
 
     Attributes:
         is_open, episodes: By id, whether an episode is under way, and its number.
         open_actions: The actions so far in all that are under way.
+        voided: The ids of the episodes that were forgotten by the last `decide` or since.
     """
 
     def __init__(
@@ -43,13 +53,16 @@ class Collector:
         convert: Convert | None = None,
         forget: Callable[[int], None] = lambda episode: None,
         horizon: float = math.inf,
+        keeps_rows: bool = True,
     ) -> None:
         self._act, self._recover, self._convert = act, recover, convert
-        self._forget, self._horizon = forget, horizon
+        self._forget, self._horizon, self._keeps_rows = forget, horizon, keeps_rows
         self.is_open, self.episodes, self.open_actions = np.zeros(0, bool), np.zeros(0, int), 0
-        self._scores, self._lengths = np.zeros(0), np.zeros(0, int)  # Of earlier parts, by id.
+        self._scores, self._lengths = np.zeros(0), np.zeros(0, int)  # By id.
         self._rows, self._begun = OpenEpisodes(), 0
+        self._infos: dict[int, dict[str, Any]] = {}  # By id, in place of the rows.
         self._waiting: list[Steps] = []
+        self.voided: list[int] = []
 
     @property
     def waiting(self) -> Steps | None:
@@ -80,6 +93,7 @@ class Collector:
 
     def decide(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the ids that were `waiting` and their actions, or None if they get none."""
+        self.voided = []
         if (waiting := self.waiting) is None:
             return None
         try:
@@ -103,10 +117,21 @@ class Collector:
             self._end(id, is_last=True, is_lost=True, is_flawed=False)
 
     def _join(self, steps: Steps) -> Steps:
-        self.open_actions += len(steps)
-        if has_any(steps.is_first):
-            self._begin(steps.id[steps.is_first])
-        self._rows.add(steps.id, steps.columns())
+        ids = steps.id
+        if has_firsts := has_any(steps.is_first):
+            self._begin(firsts := ids[steps.is_first])
+        self.open_actions += len(ids)
+        self._lengths[ids] += 1
+        if has_any(steps.is_flawed):  # As NaN, which no sum warns of.
+            self._scores[ids[~np.isfinite(steps.reward)]] = math.nan
+        self._scores[ids] += steps.reward
+        if has_firsts:
+            self._scores[firsts] = self._lengths[firsts] = 0
+        if self._keeps_rows:
+            self._rows.add(ids, steps.columns())
+        else:
+            for row in steps.info.nonzero()[0].tolist():
+                self._infos.setdefault(ids.item(row), {}).update(steps.info[row])
         if not has_any(steps.is_last):
             self._waiting.append(steps)
         elif len(rows := np.flatnonzero(~steps.is_last)):
@@ -125,24 +150,30 @@ class Collector:
     def _end(self, id: int, is_last: bool, is_lost: bool, is_flawed: bool) -> Trajectory | None:
         if id >= len(self.is_open) or not self.is_open[id]:
             return None
-        episode, actions = self.episodes.item(id), self._rows.counts.item(id) - 1
-        score, length, trajectory = self._scores.item(id), self._lengths.item(id) + actions, None
-        if actions and (is_flawed or not is_lost):
-            steps = Steps.from_columns(self._rows.read(id))
-            # One by one, so that the sum does not depend on where the episode is split.
-            score = functools.reduce(operator.add, steps.reward[1:].tolist(), score)
-            trajectory = Trajectory(id, episode, steps, score, length, is_lost)
-        self._rows.drop(id, keeps_last=not is_last)
-        self._scores[id], self._lengths[id] = (0, 0) if is_last else (score, length)
+        episode, length = self.episodes.item(id), self._lengths.item(id)
+        steps = self._take_rows(id, is_last, is_wanted=length > 0 and (is_flawed or not is_lost))
         if is_last:
             self.is_open[id] = False
             self.open_actions -= length
         if is_lost:
             others = (part[part.id != id] if id in part.id else part for part in self._waiting)
             self._waiting = list(filter(None, others))
-        if not trajectory:
-            self._forget(episode)
-        return trajectory
+        if steps:
+            return Trajectory(id, episode, steps, self._scores.item(id), length, is_lost)
+        self._forget(episode)
+        self.voided.append(id)
+        return None
+
+    def _take_rows(self, id: int, is_last: bool, is_wanted: bool) -> Steps | None:
+        """Frees a trajectory's rows, and returns them if they are wanted and it has acted."""
+        if not self._keeps_rows:
+            info = self._infos.pop(id, None)
+            steps = _NO_ROWS.replace(info=objects([info])) if info else _NO_ROWS
+            return steps if is_wanted else None
+        has_action = is_wanted and self._rows.counts.item(id) > 1
+        rows = Steps.from_columns(self._rows.read(id)) if has_action else None
+        self._rows.drop(id, keeps_last=not is_last)
+        return rows
 
 
 class ArenaCollector(Collector):
@@ -170,8 +201,9 @@ class ArenaCollector(Collector):
         convert: Convert | None = None,
         keep_info: KeepInfo = scalars_of,
         episodes: float = math.inf,
+        keeps_rows: bool = True,
     ) -> None:
-        super().__init__(self._act_for_all, recover, convert)
+        super().__init__(self._act_for_all, recover, convert, keeps_rows=keeps_rows)
         self.arena, self._policy, self._seed_for, self._key = arena, act, seed_for, key
         self._keep_info, self._wanted = keep_info, episodes
         self.is_open = np.zeros(arena.size, bool)

@@ -192,7 +192,10 @@ class Actions:
 
         That is one array `[N, *shape]`, or dictionaries and tuples of such arrays.
         """
-        columns = self.columns(vectors)
+        return self.from_columns(self.columns(vectors))
+
+    def from_columns(self, columns: np.ndarray) -> Any:
+        """Splits the result of `columns` into the arrays of a `Dict` or `Tuple`, if it is one."""
         if not self.parts:
             return columns
         return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})

@@ -10,7 +10,7 @@ import numpy as np
 from dreamer_tf import seeds
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
 from dreamer_tf.envs.goals import Goals, Scores
-from dreamer_tf.envs.steps import Steps, has_any, objects
+from dreamer_tf.envs.steps import Steps, has_any, objects, scalars_of
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
 from dreamer_tf.errors import UsageError
 
@@ -103,26 +103,24 @@ class EnvironmentPool(Arena):
                 stack.callback(self._close, id, self._warn)
 
     def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
-        replies = self._ask("step", {id: actions[row] for row, id in enumerate(ids.tolist())})
-        rows = []
-        for id, reply in replies.items():
-            is_lost = not self._has_answered(id, reply)
-            seen, reward, terminated, truncated, info = self._blank_reply() if is_lost else reply
-            numbers = reward, info.get("discount", not terminated)
-            rows.append((seen, info, numbers, (terminated or truncated, terminated, is_lost)))
-        observations, infos, all_numbers, all_flags = zip(*rows, strict=True)
-        numbers_of, flags = np.array(all_numbers, float), np.array(all_flags, bool)
-        return Steps.of(
-            ids,
-            _stacked(observations),
-            action=actions,
-            reward=numbers_of[:, 0],
-            discount=numbers_of[:, 1],
-            is_last=flags[:, 0],
-            is_terminal=flags[:, 1],
-            is_lost=flags[:, 2],
-            info=objects(map(keep, infos)),
-        )
+        answers = self._ask("step", dict(zip(ids.tolist(), actions, strict=True)))
+        replies, columns = list(answers.values()), {}
+        if any(type(reply) is not tuple for reply in replies):
+            is_lost = [not self._has_answered(*item) for item in answers.items()]
+            replies = [self._blank_reply() if x else replies[row] for row, x in enumerate(is_lost)]
+            columns["is_lost"] = np.array(is_lost)
+        observations, rewards, terminated, truncated, infos = zip(*replies, strict=True)
+        if any(terminated) or any(truncated):
+            columns["is_terminal"] = is_terminal = np.array(terminated, bool).reshape(-1)
+            columns["is_last"] = is_terminal | np.array(truncated, bool).reshape(-1)
+            columns["discount"] = 1.0 - is_terminal
+        if any(infos):
+            pairs = zip(infos, terminated, strict=True)
+            columns["discount"] = np.array([x.get("discount", not end) for x, end in pairs], float)
+        if any(infos) or keep is not scalars_of:
+            columns["info"] = objects(map(keep, infos))
+        reward = np.array(rewards, float)
+        return Steps.of(ids, _stacked(observations), action=actions, reward=reward, **columns)
 
     def _blank_reply(self) -> tuple[Any, ...]:
         """Fills the row of an environment that gave no readings. Booleans widen no other's type."""

@@ -231,17 +231,13 @@ def objects(items: Iterable[Any]) -> np.ndarray:
 
 def scalars_of(info: Info) -> dict[str, float]:
     """The finite scalars of an `info` that are worth logging."""
-    if not info:
-        return {}
-    values = (
-        (key, x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
-        for key, x in info.items()
-    )
-    return {
-        str(key): float(x)
-        for key, x in values
-        if isinstance(x, _NUMBERS) and key not in _NOT_FOR_LOGS and abs(float(x)) < _LARGEST
-    }
+    scalars: dict[str, Any] = {}
+    for key, x in info.items():
+        if isinstance(x, np.ndarray) and x.size == 1:
+            x = x.item()
+        if isinstance(x, _NUMBERS) and key not in _NOT_FOR_LOGS and abs(x := float(x)) < _LARGEST:
+            scalars[str(key)] = x
+    return scalars
 
 
 @functools.lru_cache(256)

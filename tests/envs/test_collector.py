@@ -1,9 +1,11 @@
 """The collector on hand-made steps, in which agents come and go."""
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dreamer_tf.engine.collector import Collector
-from dreamer_tf.envs.steps import Steps
+from dreamer_tf.envs.steps import Steps, objects
 
 
 def rows(ids, seen, **columns):
@@ -57,3 +59,24 @@ def test_an_observation_that_turns_from_integers_to_floats_is_not_rounded():
     collector.decide()
     [episode] = collector.add(rows([0], [0.5], is_last=[0]))[1]
     assert episode.steps.observation["x"].tolist() == [1, 0.5]
+
+
+@given(st.integers(0, 999))
+def test_without_rows_the_same_episodes_end_and_the_same_are_void(seed):
+    collectors = [Collector(lambda steps: steps.id[:, None], keeps_rows=x) for x in (True, False)]
+    rng, ids, is_open = np.random.default_rng(seed), np.arange(4), np.zeros(4, bool)
+    for t in range(30):
+        is_last, is_lost, is_flawed = (rng.random((3, 4)) < [[0.2], [0.1], [0.5]]) & is_open
+        flags = {"is_last": is_last, "is_lost": is_lost, "is_flawed": is_flawed & is_lost}
+        info = objects({key: float(t) for key in "ab" if rng.random() < 0.3} for _ in ids)
+        steps = Steps.of(ids, {}, reward=rng.normal(size=4), is_first=~is_open, info=info, **flags)
+        kept, plain = (
+            [(e.id, e.episode, e.score, e.length, e.is_cut, e.info) for e in each.add(steps)[1]]
+            for each in collectors
+        )
+        assert kept == plain
+        void = sorted({*ids[is_lost].tolist()} - {id for id, *_ in kept})
+        assert [each.voided for each in collectors] == [void, void]
+        for each in collectors:
+            each.decide()
+        is_open = ~(is_last | is_lost)

@@ -174,7 +174,6 @@ def test_what_is_observed(task, settings, expected):
     ("task", "settings", "message"),
     [
         (f"{OWN}Note-v0", {}, "The observation note is a Text"),
-        (f"{OWN}Switches-v0", {}, "The action space is a MultiBinary"),
         (f"{OWN}Keys-v0", {"observation_keys": "stat"}, "Did you mean state?"),
         (f"{OWN}Camera-v0", {"observation": "both", "observation_keys": "front"}, "needs a state"),
         ("py_tests.own_envs:no_environment", {}, "SimpleNamespace, which is no environment"),
@@ -274,10 +273,9 @@ def test_no_preset_lengthens_an_environments_own_limit(agent, tmp_path):
         "--configs debug --task gym_Pendulum-v1": {"v1": 100, "v3": 50}[agent],
     }
     for words, length in cases.items():
-        with commanded(f"--agent {agent} --task gym_Short-v0 --observation state {words}")[
-            1
-        ] as env:
-            assert episode(env, np.zeros(1))[0] * env.get_wrapper_attr("_count") == length, words
+        config, env = commanded(f"--agent {agent} --task gym_Short-v0 --observation state {words}")
+        with env:
+            assert episode(env, np.zeros(1))[0] * config.action_repeat == length, words
 
 
 @pytest.mark.slow

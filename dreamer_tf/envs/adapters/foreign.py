@@ -62,8 +62,10 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
         return result if is_pair else (result, {})
 
     def step(self, action: Any) -> Step:
-        *values, info = self._env.step(action)
-        result: Any = (*values, info or {})
+        result: Any = self._env.step(action)
+        if len(result) == 5 and result[4] is not None:
+            return result
+        result = (*result[:-1], result[-1] or {})
         result = convert_to_terminated_truncated_step_api(result)
         return result
 

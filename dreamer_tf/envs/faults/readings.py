@@ -92,11 +92,12 @@ class FiniteCheck:
 
     def __call__(self, steps: Steps) -> tuple[Steps, list[Fault]]:
         """Returns the steps with their flawed rows lost or mended. None may be lost already."""
-        readings = {self._label.format(key): x for key, x in steps.observation.items()}
-        if self._has_rewards:
-            readings[_REWARD] = steps.reward
-        readings[_DISCOUNT] = steps.discount
-        rows = flawed_rows(readings.values())
+        others = {_REWARD: steps.reward} if self._has_rewards else {}
+        others[_DISCOUNT] = steps.discount
+        rows = flawed_rows([*steps.observation.values(), *others.values()])
+        if not (rows or self._is_scored):
+            return steps, []
+        readings = {self._label.format(key): x for key, x in steps.observation.items()} | others
         if self._is_scored:
             self._remember(steps.id, readings, rows)
         if not rows:
