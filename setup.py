@@ -31,6 +31,7 @@ setup(
         "filelock>=4.7,<5",
         "grpcio>=1.86,<2",
         "gymnasium[classic-control,mujoco]>=1.4,<2",
+        "h5py>=3.14,<4",
         "imageio-ffmpeg>=0.8,<1",
         "imageio>=2.39,<3",
         "keras>=3.16,<4",
@@ -57,6 +58,7 @@ setup(
             f"tensorflow[and-cuda]{TENSORFLOW}; sys_platform == 'linux'",
             "nvidia-cudnn-cu12<9.11; sys_platform == 'linux'",  # Later ones lack Volta and Pascal.
         ],
+        "lerobot": ["pyarrow>=27,<28"],
         "litert": ["ai-edge-litert>=2.4,<3"],
         "minari": ["minari[hdf5]>=0.6,<0.7"],
         "mlflow": ["alembic>=1,<2", "mlflow-skinny>=3.19,<4", "sqlalchemy>=2,<3"],

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -185,16 +186,19 @@ class Agent:
     def predict(
         self,
         observation: Any,
-        state: np.ndarray | None = None,
+        state: np.ndarray | EllipsisType | None = ...,
         episode_start: Any = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[Any, np.ndarray | None]:
         """Returns the environment's action for one raw observation or a batch, and the next state.
 
         Args:
-            state: What the last call has returned. It is None for an agent without memory.
+            state: What the last call has returned, or None at the start of an episode. An agent
+                without memory returns None. One that stacks frames refuses a call without it.
             episode_start: Whether each row begins an episode, and so forgets its state.
             deterministic: Whether to act without noise, as an export's `serving_default` does.
+            action_masks: The environment's action mask, unless the observation holds it.
         """
 
         def predictor(serving: "Serving", details: Mapping[str, Any]) -> Callable[..., Any]:
@@ -204,7 +208,7 @@ class Agent:
 
         with self._active():
             return self._tool("predict", predictor)(
-                observation, state, episode_start, deterministic
+                observation, state, episode_start, deterministic, action_masks
             )
 
     def evaluate(

@@ -92,6 +92,7 @@ divergence_norm=7 divergence_factor=7 action_bounds=[-1,1] old_episodes=keep age
 init_from=v1 steps=7 stop_at_return=7 eval_every=7 eval_episodes=7 log_every=7 log_scalars=false
 log_images=true track=wandb precision=16 prefill=7 batch_size=7 replay_memory=7 dataset=data
 replay_when_full=newest dataset_share=.1 dataset_done=timeout offline=true updates=7 cloning=7
+dataset_keys=a=b dataset_layout=same_row dataset_reward=none dataset_clip=7
 clip_rewards=tanh deter_size=16 stoch_size=7 stoch_classes=7 gru_norm=true num_units=7
 dense_act=relu cnn_act=elu cnn_depth=4 encoder=a:b extra_loss=a:b pcont=false free_nats=7
 kl_scale=7 kl_balance=.5 reward_loss_scale=7 pcont_scale=7 weight_decay=.5 weight_decay_pattern=a

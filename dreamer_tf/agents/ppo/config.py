@@ -26,7 +26,11 @@ class PPOConfig(FrameConfig):
     updates_when: ClassVar[Literal["due"]] = "due"
     dataset: ClassVar[tuple[str, ...]] = ()
     dataset_share: ClassVar[float] = 0
+    dataset_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
+    dataset_layout: ClassVar[None] = None
     dataset_done: ClassVar[None] = None
+    dataset_reward: ClassVar[None] = None
+    dataset_clip: ClassVar[float] = 0
     offline: ClassVar[bool] = False
     updates: ClassVar[None] = None
     cloning: ClassVar[None] = None

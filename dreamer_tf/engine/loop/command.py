@@ -51,8 +51,9 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     config = resumed_config(saved := saved_settings(chosen), chosen)
     require_consent(config, chosen, saved, config.logdir, factory)
     require_same_start(config, saved)
-    if chosen.get("dataset_done") and not config.dataset:
-        raise UsageError("--dataset_done needs a --dataset.")
+    for name in ("keys", "layout", "done", "reward", "clip"):
+        if chosen.get(f"dataset_{name}") and not config.dataset:
+            raise UsageError(f"--dataset_{name} needs a --dataset.")
     if config.init_from and not saved:
         return config.model_copy(update=_inherited(config.init_from, config, chosen))
     return config

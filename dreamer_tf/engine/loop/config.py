@@ -1,6 +1,5 @@
 """The settings that all agents of `--agent` share."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,43 +8,29 @@ import pydantic
 
 from dreamer_tf.engine.device import DeviceOptions, Workload
 from dreamer_tf.engine.options import Resuming
-from dreamer_tf.envs.config import NO_TASK, TaskConfig
+from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.runtime import AUTO, EVERY_GPU, parse_devices
-from dreamer_tf.replay.datasets.sources import MINARI
+from dreamer_tf.replay.datasets.config import DatasetConfig
 from dreamer_tf.settings.schema import (
-    Amount,
     Count,
     Listed,
     Positive,
     Precision,
-    Repeated,
-    Share,
     Size,
     Tag,
     UserPath,
 )
 
 
-def _located(name: Any) -> Any:
-    """A resumed run must find its data from any folder."""
-    if not isinstance(name, str | os.PathLike) or str(name).startswith(MINARI):
-        return name
-    return os.path.abspath(os.path.expanduser(name))
-
-
-_Source = Annotated[str, pydantic.BeforeValidator(_located)]
-
-
-class LoopConfig(Resuming, TaskConfig, GuardConfig):
+class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     """An agent's settings extend these."""
 
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
     METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.
-    CLONING: ClassVar[float] = 0.4  # TD3+BC's, whose α is 2.5.
 
     agent: Annotated[str, Tag.WEIGHTS]
     logdir: Annotated[UserPath, Tag.COMMAND] = Path()
@@ -100,21 +85,6 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     """due updates between two steps. For a robot, the others never hold up a step: they update
     between episodes, or beside them. They use one environment, for evaluation too."""
 
-    dataset: Annotated[tuple[_Source, ...], Repeated] = ()
-    """Recorded episodes: a folder of .npz files, another run's folder, or minari:<id>. Repeat the
-    flag for more. They take the place of the prefill."""
-    dataset_share: Share = 0.5
-    """Share of each batch that comes from the dataset, when not offline."""
-    dataset_done: Literal["terminal", "timeout"] | None = None
-    """What a dataset's done means where nothing else says: a real end, or a time limit."""
-    offline: bool = False
-    """Learn from the dataset alone. With no task, open no simulator."""
-    updates: Annotated[Size | None, Tag.CIRCUMSTANCE] = None
-    """Updates of an offline run."""
-    cloning: Amount | None = None
-    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset:
-    0.4."""
-
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_one_robot(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -122,11 +92,6 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
 
     @pydantic.model_validator(mode="after")
     def _fits_its_kind_of_run(self) -> Self:
-        if self.offline and not (self.dataset and self.updates):
-            raise ValueError("--offline needs a --dataset, and a number of --updates")
-        for name in () if self.offline else ("updates", "cloning"):
-            if getattr(self, name) is not None:
-                raise ValueError(f"--{name} is for a run with --offline")
         if self.offline and self.old_episodes:
             raise ValueError("--old_episodes is for a run that collects, not one with --offline")
         if self.is_real_time and self.envs > 1:
@@ -170,10 +135,6 @@ class LoopConfig(Resuming, TaskConfig, GuardConfig):
     def prefill_steps(self) -> int:
         """The steps of random actions before training starts."""
         return 0 if self.dataset else self.prefill
-
-    @property
-    def cloning_weight(self) -> float:
-        return self.offline * (self.CLONING if self.cloning is None else self.cloning)
 
     @property
     def evaluation_episodes(self) -> int:

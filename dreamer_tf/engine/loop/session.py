@@ -18,16 +18,14 @@ from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments
 from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.factories import Fingerprint
-from dreamer_tf.envs.spec import Spec, describe_observations
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.events import Callbacks, Halted
 from dreamer_tf.numerics import runtime
 from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.replay.datasets.dataset import Dataset
-from dreamer_tf.replay.datasets.inference import inferred
-from dreamer_tf.replay.datasets.sources import open_source
+from dreamer_tf.replay.datasets.loading import load
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs import checkpoints, storage, trackers
 from dreamer_tf.runs.folder import RunFolder
@@ -100,14 +98,14 @@ class AgentSession(Session):
         if program.trainer and program.trainer.config.offline != config.offline:
             program.trainer = None  # The other schedule starts from its checkpoint.
         if trainer := program.trainer:
-            self._open(task, reads_data=False)
+            self._open(task, trainer.spaces)
             self._spec.require_compatible(trainer.spaces, "the agent is for")
             self.options.start()
             self.lock()
             trainer.reopen(self.config, self._envs, self)
         else:
             old = OldEpisodes(config, program.fingerprint, self.console)
-            self._open(task, reads_data=True)
+            self._open(task)
             device = self._start(task, owns_process)
             self.lock()
             self.console.say(f"Logdir {config.logdir}")
@@ -122,23 +120,17 @@ class AgentSession(Session):
         self.folder.save_settings(config.agent, trainer.config.stored())
         self._drive(trainer, program)
 
-    def _open(self, task: Task | None, reads_data: bool) -> None:
-        """Opens the environments, and checks the dataset."""
+    def _open(self, task: Task | None, known: Spec | None = None) -> None:
+        """Opens the environments, and reads the dataset unless a trainer has, with `known`."""
         config, say = self.config, self._notices.append
-        sources = [open_source(name, config.dataset_done, say) for name in config.dataset]
-        self._dataset = None
-        if task:
-            self._envs, self._spec = pools.open_all(task, config, self, say)
-        else:
-            self._envs, (self.config, self._spec) = Environments(), inferred(config, sources, say)
-            say(describe_observations(self._spec.observations))
-        if sources and reads_data:
-            repeat = self.config.action_repeat
-            self._dataset = data = Dataset.of(sources, self._spec, repeat, self.check_stop, say)
-            held = f", if each action was held for {repeat}" * (repeat > 1)
-            say(f"The dataset has {data.steps} steps in {len(data.entries)} episodes{held}.")
-        boxes = [self._envs.pools[0].observation_spaces] if task else [s.declared for s in sources]
-        self._declared: dict[str, Any] = {field(k): x for each in boxes for k, x in each.items()}
+        envs, spec = pools.open_all(task, config, self, say) if task else (Environments(), known)
+        self._dataset, boxes = None, envs.pools[0].observation_spaces if task else {}
+        if config.dataset and not known:
+            self.config, self._dataset = load(config, spec, say, self.check_stop)
+            spec, boxes = self._dataset.spec, boxes or self._dataset.declared
+        assert spec
+        self._envs, self._spec = envs, spec
+        self._declared: dict[str, Any] = {field(key): box for key, box in boxes.items()}
         self.memory_advice = f"Lower --batch_size from {config.batch_size}."
 
     def _start(self, task: Task | None, owns_process: bool) -> runtime.Device:

@@ -230,14 +230,8 @@ class AgentTrainer(Trainer):
         return self.envs.goals.score_goals(goals)
 
     def _fit_bounds_to(self, dataset: Dataset) -> None:
-        """Adds the dataset's episodes to the bounds, and then names the outliers among them all."""
-        extremes, self._counted["dataset_rows"] = [], dataset.rows
-        for entry in dataset.entries:
-            self.bounds.add(episode := dataset.read(entry, self._bounded_keys))
-            extremes.append({key: np.abs(rows).max(axis=0) for key, rows in episode.items()})
-        for entry, largest in zip(dataset.entries, extremes, strict=True):
-            if any(self.bounds.bounded(key, x) is not x for key, x in largest.items()):
-                self.bounds.name_outliers(dataset.read(entry, self._bounded_keys), entry.name)
+        self._counted["dataset_rows"] = dataset.rows
+        dataset.fit(self.bounds, self._bounded_keys)
 
     def _introduce(self) -> None:
         for optimizer in () if self._is_introduced else self.method.agent.optimizers:
