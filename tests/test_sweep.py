@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from dreamer_tf.engine.loop import session
@@ -56,6 +58,41 @@ def test_two_nodes_finish_and_plot_although_a_trial_is_killed(tmp_path, two_node
     assert dreamer("plot", "--table", indir=tmp_path / "out", outdir=tmp_path) == 0
     assert re.search(r"\| py_mortal\Smake \| dreamer +\|.* 2 \|", capsys.readouterr().out)
     assert (tmp_path / "out/curves.png").is_file()
+
+
+ENDLESS = """
+import pathlib, sys, time
+from dreamer_tf.runs import ray_tune, sweeps
+
+def job(link):
+    link.report("begun")
+    time.sleep(600)
+
+with ray_tune.started(ray_tune.Totals(cpus=1, temp_dir=sys.argv[1])):
+    rules, folder = sweeps.Rules(0, False), pathlib.Path(sys.argv[1])
+    ray_tune.run({"a": job}, rules, {"cpu": 1, "gpu": 0}, folder, False)
+"""
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.slow
+def test_rays_processes_end_when_the_sweep_is_killed(scratch):
+    words = [sys.executable, "-c", ENDLESS, scratch]
+    with ended(subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, text=True)) as sweep:
+        assert "[a] begun\n" in sweep.stdout
+        left = psutil.Process(sweep.pid).children(recursive=True)
+        assert len(left) > 5
+        sweep.kill()
+    deadline = time.monotonic() + 30  # By themselves, Ray's agents stay for a minute.
+    while (left := list(filter(is_alive, left))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not left
 
 
 @pytest.mark.slow

@@ -8,10 +8,11 @@ import math
 import os
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +31,15 @@ _SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_AIR_NEW_OUTPUT": "0",  # The new reporter cannot be silenced.
 }
+# psutil never kills a process that has only inherited the number of an ended one.
+_REAPER = """
+import contextlib, psutil, sys
+processes = [each for each in psutil.process_iter() if str(each.pid) in sys.argv]
+sys.stdin.read()
+for process in processes:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +59,12 @@ def is_installed() -> bool:
 
 @contextlib.contextmanager
 def started(totals: Totals) -> Iterator[None]:
-    """Starts a Ray of our own, which stays on loopback and contacts nobody."""
+    """Starts a Ray of our own, which stays on loopback, contacts nobody and ends with us."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this means loopback.
     ray = _import_ray()
+    import psutil  # Ray brings it.
+
+    earlier = set(psutil.Process().children(recursive=True))
     if totals.dashboard and not importlib.util.find_spec("aiohttp_cors"):
         raise UsageError("--include-dashboard needs pip install 'ray[default]'.")
     with tempfile.TemporaryDirectory() as home:
@@ -71,8 +84,20 @@ def started(totals: Totals) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _temp_dir=totals.temp_dir and os.path.abspath(os.path.expanduser(totals.temp_dir)),
             )
-        with context:  # Shuts Ray down on leaving.
+        ours = set(psutil.Process().children(recursive=True)) - earlier
+        with _reaper(process.pid for process in ours), context:  # Shuts Ray down on leaving.
             yield
+
+
+def _reaper(pids: Iterable[int]) -> subprocess.Popen[bytes]:
+    """Starts a process that kills those once its input closes, as it does if this one is killed.
+
+    Left alone, Ray's agents spend a minute trying to report the death of their node.
+    """
+    words = sys.executable, "-c", _REAPER, *map(str, pids)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with signals.hidden_from_children():
+        return subprocess.Popen(words, stdin=subprocess.PIPE, env=environment)
 
 
 def joined() -> contextlib.AbstractContextManager[Any]:
