@@ -1,7 +1,8 @@
 """From a trainer's YAML file to a `Document`. An error names the key's path."""
 
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,12 +11,27 @@ import pydantic
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.settings.files import read_yaml
 from dreamer_tf.settings.schema import reason_of
-from softlearning_tf.mlagents import config
+from softlearning_tf.mlagents import config, parameters
 from softlearning_tf.mlagents.config import BehaviorConfig, Document
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 _OPTIONAL = ("behavioral_cloning", "self_play", "memory")
 _ANY = 2**62  # A batch that holds any sequence.
+# In these blocks, and beside a `sampler_type`, the original passes over any key that it lacks.
+_LENIENT: dict[str, type[pydantic.BaseModel]] = {
+    "network_settings": config.NetworkSettings,
+    "memory": config.MemorySettings,
+    "self_play": config.SelfPlaySettings,
+    "behavioral_cloning": config.Cloning,
+    "torch_settings": config.TorchSettings,
+    "completion_criteria": parameters.Criteria,
+}
+# A key of another block, or of an earlier release, is not misspelt, whatever it resembles.
+_REAL_KEYS = {
+    "play_against_current_self_ratio",
+    *(key for kind in vars(config).values() for key in getattr(kind, "model_fields", ())),
+}
+_ALIKE = 0.65  # A key is misspelt if it is as like one of its block as hidden_size is hidden_units.
 
 
 def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
@@ -31,6 +47,8 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
             )
     if any(isinstance(block, dict) and "trainer" in block for block in values.values()):
         raise UsageError(f"{path} has the flat format of ML-Agents 0.16. It needs `behaviors:`.")
+    for place in _drop_ignored(values):
+        notice(f"{path}: {place} is no key of that block. It is ignored, as ML-Agents ignores it.")
     behaviors, defaults = values.get("behaviors") or {}, values.get("default_settings")
     if not (isinstance(behaviors, dict) and isinstance(defaults, dict | None)):
         return values  # Validation says what is wrong.
@@ -45,6 +63,22 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
         defaults = {"reward_signals": {"extrinsic": {}}} | defaults
         behaviors = {name: merged(defaults, block) for name, block in behaviors.items()}
     return values | {"behaviors": behaviors}
+
+
+def _drop_ignored(node: Any, *above: str) -> Iterator[str]:
+    """Removes the keys that the original ignores, and yields their paths. Misspelt ones stay."""
+    block = dict(enumerate(node)) if isinstance(node, list) else node
+    if not isinstance(block, dict):
+        return
+    is_named_by_user = above[:-1] in (("behaviors",), ("environment_parameters",))
+    kind = _LENIENT.get(above[-1]) if above and not is_named_by_user else None
+    kind = parameters.Sampler if "sampler_type" in block else kind
+    for key in list(block):
+        if kind is None or not isinstance(key, str) or key in kind.model_fields:
+            yield from _drop_ignored(block[key], *above, str(key))
+        elif key in _REAL_KEYS or not get_close_matches(key.lower(), kind.model_fields, 1, _ALIKE):
+            del block[key]
+            yield ".".join((*above, key))
 
 
 def validated(values: Mapping[str, Any], source: Path | str) -> Document:

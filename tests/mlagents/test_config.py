@@ -1,5 +1,6 @@
 """The YAML and the flags. No network is built here."""
 
+import re
 import time
 
 import pytest
@@ -83,6 +84,47 @@ def test_extrinsic_can_be_left_out_and_defaults_serve_the_unlisted(resolve):
     assert run.stored()["document"]["env_settings"]["env_path"] is None
 
 
+def test_keys_that_the_original_ignores_are_named_and_change_nothing(tmp_path):
+    """These are the blocks in which the parser of ML-Agents 1.1.0 lets an unknown key pass."""
+    text = """
+default_settings:
+  network_settings: {hidden_units: 8, [use_recurrent: true, memory_size: 4]}
+behaviors:
+  memory:
+    max_steps: 20000
+    network_settings: {memory: {[use_lstm: true]}}
+    self_play: {window: 3, [play_against_current_self_ratio: 0.1]}
+    reward_signals: {rnd: {network_settings: {[activation: swish]}}}
+    behavioral_cloning: {demo_path: a, [max_steps: 1]}
+torch_settings: {[threads: 2]}
+environment_parameters:
+  p: {sampler_type: uniform, [seed: 1]}
+  q:
+    curriculum:
+      - {name: one, value: 1, completion_criteria: {behavior: memory, [note: {a: b}]}}
+      - {name: two, value: 2}
+"""
+    (tmp_path / "clean").write_text(re.sub(r"\[.*\]", "", text))
+    (tmp_path / "stray").write_text(re.sub(r"[][]", "", text))
+    notices = []
+
+    values = document.read(tmp_path / "stray", notices.append)
+
+    assert values == document.read(tmp_path / "clean", pytest.fail)
+    assert document.validated(values, "").behaviors["memory"].self_play.window == 3
+    assert re.findall(r"(\w+\.\w+) is no key", " ".join(notices)) == [
+        "network_settings.use_recurrent",
+        "network_settings.memory_size",
+        "memory.use_lstm",
+        "self_play.play_against_current_self_ratio",
+        "network_settings.activation",
+        "behavioral_cloning.max_steps",
+        "torch_settings.threads",
+        "p.seed",
+        "completion_criteria.note",
+    ]
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
 
 
@@ -96,6 +138,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         (POCA + "    network_settings: {hidden_units: 6}", "", "a multiple of 4"),
         ("behaviors: {A: {trainer_type: SAC}}", "", "cannot be 'SAC': it should be 'ppo', 'sac'"),
         (SAC + "    self_play: {windo: 1}", "", "self_play.windo. Did you mean window?"),
+        (SAC + "    network_settings: {Hidden_Size: 1}", "", "Did you mean hidden_units?"),
+        (SAC + "    network_settings: {normalise: true}", "", "Did you mean normalize?"),
+        (SAC + "    use_recurrent: true", "", "unknown key behaviors.A.use_recurrent"),
         (SAC + "    network_settings: {memory: {memory_size: 7}}", "", "a multiple of 2"),
         (SAC + "    network_settings: {memory: {sequence_length: 129}}", "", "above batch_size"),
         (LESSONS % "", "", "one needs completion_criteria"),
