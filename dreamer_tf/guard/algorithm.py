@@ -61,12 +61,17 @@ class Algorithm:
         return made
 
     def act(self, observation: Any, noise: Noise) -> tf.Tensor:
-        """Returns actions for a batch of observations. In evaluation, every draw is its median."""
+        """Returns actions for a batch of observations. In evaluation, every draw is its median.
+
+        To obey action masks, add a parameter `mask`: bool `[N, choices]`, true where allowed.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method `act`.")
 
-    def explore(self, observation: Any, noise: Noise, steps: tf.Tensor) -> tf.Tensor:
+    def explore(
+        self, observation: Any, noise: Noise, steps: tf.Tensor, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """Returns actions while collecting, after so many `steps`. By default, it calls `act`."""
-        return self.act(observation, noise)
+        return self.act(observation, noise, **({} if mask is None else {"mask": mask}))
 
     def update(self, step: Step, batch: Mapping[str, Any]) -> Mapping[str, tf.Tensor]:
         """Stages one update on `step`, and returns scalar metrics. It is traced once."""

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from dreamer_tf.agents.frames import FrameConfig
 from dreamer_tf.engine.device import Workload
-from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK, Keywords, ObservationKind
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
@@ -41,7 +41,7 @@ _SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
 _UNKNOWN_WIDTH = 1024  # Of a user's networks. It leaves the threads alone, and XLA off on a CPU.
 
 
-class TransitionFlags(LoopConfig):
+class TransitionFlags(FrameConfig):
     """The flags of every agent that learns from single transitions."""
 
     observation: ObservationKind | None = None
@@ -88,6 +88,18 @@ class TransitionFlags(LoopConfig):
     @property
     def replay_asks_environment(self) -> bool:
         return self.hindsight > 0
+
+    def fitted_to(self, spaces: Spec) -> Self:
+        if spaces.actions.counts and spaces.actions.continuous:
+            raise UsageError(
+                f"--agent {self.agent} cannot mix continuous and discrete actions, as "
+                f"{self.task} does. Use --agent ppo or v3."
+            )
+        return super().fitted_to(spaces)
+
+    def shares_encoder(self, spec: Spec) -> bool:
+        """Whether one encoder reads the images for all networks, and learns a latent model."""
+        return False
 
     def updates_are_small(self, spec: Spec) -> bool:
         return not spec.images
@@ -151,12 +163,12 @@ class SoftFlags(TransitionFlags):
             )
         raise UsageError(
             f"--agent {self.agent} needs continuous actions, but those of {self.task} are "
-            "discrete. Use --agent v1 or v3."
+            "discrete. Use --agent ppo."
         )
 
     def flag_name(self, setting: str) -> str:
-        """Names a setting's flag. The optimisers `Q_0` and `Q_1` share `--Q_lr`."""
-        return super().flag_name(re.sub(r"^Q_\d+_", "Q_", setting))
+        """Names a setting's flag. The optimisers `Q_0`, `Q_1` and `encoder` share `--Q_lr`."""
+        return super().flag_name(re.sub(r"^(Q_\d+|encoder)_", "Q_", setting))
 
     def workload(self, spec: Spec) -> Workload:
         return self.agent_config.workload(bool(spec.images))
@@ -216,6 +228,15 @@ class XQCFlags(SoftFlags):
     """Discount of future rewards, for each action. For dmc_ tasks the default is 0.99."""
     image_shift: Count = _XQC.image_shift
     """Pixels by which the images of a batch are shifted at most, at random."""
+    shared_encoder: Annotated[bool, Tag.WEIGHTS, Tag.INHERITED] = True
+    """Without a feature_extractor, read images through one encoder, which the Q-functions and a
+    latent model train. Otherwise each network has a convnet of its own."""
+    cnn_depth: Size = 64
+    """Filters in the first convolution of an image. The shared encoder's others have twice that."""
+    latent_size: Annotated[Size, Tag.WEIGHTS] = 128
+    """Features that the shared encoder gives."""
+    latent_scale: Amount = 1.0
+    """Weight of the latent model's loss, beside that of the Q-functions."""
     alpha_lr: Amount = _XQC.alpha_lr
     """Learning rate of the temperature."""
     initial_alpha: Annotated[Alpha, Tag.START] = _XQC.initial_alpha
@@ -232,6 +253,9 @@ class XQCFlags(SoftFlags):
     def defaults_for(cls, task: str) -> dict[str, Any]:
         suite = {"action_repeat": 2, "prefill": 10_000, "discount": 0.99}
         return suite if task.startswith("dmc_") else super().defaults_for(task)
+
+    def shares_encoder(self, spec: Spec) -> bool:
+        return self.shared_encoder and bool(spec.images) and not self.feature_extractor
 
     def update_flags(self, update: int) -> tuple[str, ...]:
         return () if update % self.policy_delay else (TRAINS_ACTOR,)

@@ -16,6 +16,7 @@ _Column = TypeVar("_Column")
 
 OBSERVATIONS, NEXT_OBSERVATIONS = "observations/", "next_observations/"
 DISCOUNTS = "discounts"
+ACTION_SEQUENCE = "action_sequence"
 _CHUNKS = "replay"
 
 
@@ -27,13 +28,17 @@ def part_of(batch: Mapping[str, _Column], prefix: str) -> dict[str, _Column]:
 class ReplayPool:
     """Holds whole episodes, so a row's next observation is in the next row unless it is the last.
 
+    Args:
+        context: Of a full pool, so many of the oldest rows are never drawn. They hold the earlier
+            frames of those that are.
+
     Attributes:
         added: Rows so far, overwritten ones included. Row r lies at r modulo `max_size`.
     """
 
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_size: int, context: int = 0) -> None:
         self.max_size, self.added = max_size, 0
-        self._first = 0
+        self._first, self._context = 0, context
         self._columns: Arrays = {}
         self._finals: dict[int, Arrays] = {}  # By slot, what followed the last row of an episode.
         self._is_last = np.zeros(max_size, bool)
@@ -69,7 +74,8 @@ class ReplayPool:
 
     def drawn(self, draws: np.ndarray) -> np.ndarray:
         """A row's number for each large random number."""
-        return self.added - self.size + draws % self.size
+        count = min(self.size, self.max_size - self._context)
+        return self.added - count + draws % count
 
     def sample(self, draws: np.ndarray) -> Arrays:
         """A row for each large random number, with `observations/*` and `next_observations/*`."""

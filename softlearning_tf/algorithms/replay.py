@@ -1,4 +1,4 @@
-"""The SAC family's replay: n-step or relabelled transitions, with their outliers bounded."""
+"""The SAC family's replay: n-step or relabelled transitions, with stacks and bounded outliers."""
 
 import collections
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dreamer_tf import seeds
+from dreamer_tf.agents.frames import SINGLE_FRAMES, FrameStack, stacked
 from dreamer_tf.envs.goals import INFO, ScoreGoals
 from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.replay.episode_files import TRANSITION_KEYS, Entry, Episode
@@ -17,6 +18,7 @@ from softlearning_tf.algorithms.config import VALUE_BOUND
 from softlearning_tf.algorithms.flags import TransitionFlags
 from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
 from softlearning_tf.algorithms.pool import (
+    ACTION_SEQUENCE,
     DISCOUNTS,
     NEXT_OBSERVATIONS,
     OBSERVATIONS,
@@ -88,6 +90,8 @@ class Transitions:
         n_step: Each row of a batch stands for so many steps, but ends with its episode.
         hindsight: It needs `n_step` to be 1.
         scales_returns: Whether it has a `return_scale`, by which XQC's rewards must be divided.
+        lists_actions: Whether a batch also has `ACTION_SEQUENCE`: all of a row's actions, joined,
+            with zeros after the episode's end.
     """
 
     def __init__(
@@ -98,8 +102,12 @@ class Transitions:
         n_step: int = 1,
         hindsight: Hindsight | None = None,
         scales_returns: bool = False,
+        frames: FrameStack = SINGLE_FRAMES,
+        lists_actions: bool = False,
     ) -> None:
-        self.pool, self._bounds, self._hindsight = ReplayPool(capacity), bounds, hindsight
+        self.pool = ReplayPool(capacity + frames.count - 1, context=frames.count - 1)
+        self._bounds, self._hindsight = bounds, hindsight
+        self._frames, self._lists_actions = frames, lists_actions
         self._discount, self._n_step = np.float32(discount), n_step
         self.return_scale = ReturnScale(discount, VALUE_BOUND) if scales_returns else None
 
@@ -138,6 +146,15 @@ class Transitions:
             batch = pool.take(first, last) | {"is_terminal": pool.column("is_terminal", last)}
         batch["reward"] = sum(later_rewards, bounds.bounded(REWARD, batch["reward"]))
         batch = {key: rows for key, rows in batch.items() if key not in (_ENV_DISCOUNTS, INFO)}
+        for key in self._frames.shapes:
+            starts, _ = pool.episodes_of(first)
+            for prefix, rows in ((OBSERVATIONS, first), (NEXT_OBSERVATIONS, last + 1)):
+                earlier = pool.column(OBSERVATIONS + key, self._frames.earlier(rows, starts))
+                batch[prefix + key] = stacked([*earlier, batch[prefix + key]])
+        if self._lists_actions:
+            rows = first[:, None] + np.arange(self._n_step)
+            actions = np.where((rows <= last[:, None])[..., None], pool.column("action", rows), 0)
+            batch[ACTION_SEQUENCE] = actions.reshape(len(rows), -1)
         return bounds.apply(batch, OBSERVATIONS, NEXT_OBSERVATIONS) | {DISCOUNTS: discounts}
 
 
@@ -150,6 +167,7 @@ class TransitionReplay(StoreReplay):
         store: Its capacity goes to the pool, so that no episode is in memory twice.
         scales: XQC's return scales, of all the run's replays. The largest divisor holds for each.
         is_held_out: Whether its episodes stay out of the scales.
+        options: Further ones of its `Transitions`.
     """
 
     def __init__(
@@ -159,6 +177,7 @@ class TransitionReplay(StoreReplay):
         score: ScoreGoals | None = None,
         scales: list[ReturnScale] | None = None,
         is_held_out: bool = False,
+        **options: Any,
     ) -> None:
         self._store, self._keys, self._files, self._config = store, store.keys, store.files, config
         capacity = max(1, int(store.capacity))
@@ -170,7 +189,7 @@ class TransitionReplay(StoreReplay):
             self._keys += (INFO,) * isinstance(store, EpisodeStore)
         is_scaled = config.agent == "xqc" and not is_held_out
         self._transitions = Transitions(
-            capacity, store.bounds, config.discount, config.n_step, hindsight, is_scaled
+            capacity, store.bounds, config.discount, config.n_step, hindsight, is_scaled, **options
         )
         self.pool, self._returns = self._transitions.pool, self._transitions.return_scale
         self._scales = [] if scales is None else scales
