@@ -237,7 +237,7 @@ def test_flags_reach_the_algorithm_and_the_defaults_are_those_of_softlearning():
 
 @pytest.mark.parametrize("agent", ["sac", "sql", "xqc"])
 def test_presets_are_valid(agent):
-    assert presets.names(agent) == ["cpu", "debug"]
+    assert {"cpu", "debug"} <= {*presets.names(agent)}
     for preset in presets.names(agent):
         assert (
             cli.read_config(["--agent", agent, "--configs", preset]).num_units
