@@ -130,7 +130,9 @@ def test_the_contrastive_loss_is_the_cross_entropy_of_standardised_cosines():
 
 def test_the_encoder_takes_off_the_mean_frame_of_each_image():
     spec = spaces_of(a=pixels(64, 64, 1), b=pixels(64, 64, 3))
-    encoder = agents.build(settings("xqc", cnn_depth=1, num_units=4), spec).agent.encoder
+    encoder = agents.build(
+        settings("xqc", cnn_depth=1, mlp_layers=1, critics=1), spec
+    ).agent.encoder
     rng = np.random.default_rng(0)
     a, b = random_frames(rng, 7, (64, 64, 1)), random_frames(rng, 7, (64, 64, 3))
     encoder.calibrate([{"a": a[:2], "b": b[:2]}, {"a": a[2:], "b": b[2:]}])
@@ -193,7 +195,7 @@ def test_predict_and_all_exports_act_on_the_stacks_of_an_evaluation(tmp_path):
 def test_a_dataset_is_stacked_too(tmp_path):
     rng, data = np.random.default_rng(0), tmp_path / "data"
     data.mkdir()
-    steps = {"action": rng.uniform(-1, 1, (5, 1)), "reward": np.ones(5), "discount": np.ones(5)}
+    steps = {"action": np.arange(5.0)[:, None], "reward": np.arange(5.0), "discount": np.ones(5)}
     np.savez(data / "episode.npz", image=random_frames(rng, 5, (8, 8, 3)), **steps)
     flags = {"offline": True, "updates": 1, "dataset": data, "agent": "sac", "image_size": 8}
     assert dreamer(logdir=tmp_path / "run", **TINY | flags) == 0
@@ -207,7 +209,10 @@ def test_a_run_from_pixels_of_571b119_keeps_one_frame_and_its_convnets(tmp_path)
     run = shutil.copytree(ROOT / "tests/data/571b119/xqc_pixels", tmp_path / "run")
     image = np.arange(64 * 64 * 3).reshape(64, 64, 3).astype(np.uint8)
     action, state = Agent.load(run).predict(image, deterministic=True)
-    assert (action[0], state) == (pytest.approx(0.00029982, rel=1e-3), None)  # As that release gave.
+    assert (action[0], state) == (
+        pytest.approx(0.00029982, rel=1e-3),
+        None,
+    )  # As that release gave.
     before = newest(run)["learner"]["updates"]
     assert dreamer(logdir=run, steps=9) == 0
     assert newest(run)["learner"]["updates"] > before
