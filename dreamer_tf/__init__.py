@@ -26,8 +26,7 @@ def __getattr__(name: str) -> Any:
         from dreamer_tf.numerics import runtime
 
         runtime.import_tensorflow()
-        with runtime.quiet_stderr():
-            from dreamer_tf.guard.algorithm import Algorithm
+        from dreamer_tf.guard.algorithm import Algorithm
 
         return Algorithm
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

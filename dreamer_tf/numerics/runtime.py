@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dreamer_tf import hardware
 from dreamer_tf.errors import UsageError
-from dreamer_tf.numerics import cuda
+from dreamer_tf.numerics import cuda, namespaces
 
 AUTO = "auto"  # The first GPU, or else the CPU.
 # How `all` is stored. A stored `all` is the default of earlier runs, and so reads as `auto`.
@@ -126,15 +126,17 @@ def configure_environment() -> None:
 
 
 def claim_process() -> None:
-    """Marks the process as a command's, which may hide GPUs and leave parts of Keras out."""
+    """Marks the process as a command's, which may hide GPUs, and import less of TensorFlow."""
     _process.is_a_command = True
+    namespaces.defer()
 
 
 def import_tensorflow() -> None:
     """Imports TensorFlow without the lines that it prints. No device is opened."""
     configure_environment()
-    with quiet_stderr(), _importing("tensorflow"):
-        import tensorflow  # noqa: F401
+    with quiet_stderr(), importing("tensorflow"):
+        import keras  # noqa: F401
+        import tensorflow.python.ops.numpy_ops.np_array_ops  # noqa: F401  Gives tensors `round`.
 
 
 def start(
@@ -145,11 +147,11 @@ def start(
     kind, indices = parse_devices(devices)
     if _process.is_a_command and kind != "cpu" and "tensorflow" not in sys.modules:
         cuda.keep_programs([0] if kind == AUTO else indices)
-    with quiet_stderr(), _importing("tensorflow_probability"):
-        import keras
-        import tensorflow as tf
-        import tensorflow_probability  # noqa: F401  (Its import prints warnings too.)
+    import_tensorflow()
+    import keras
+    import tensorflow as tf
 
+    with quiet_stderr():
         gpus = _open_devices(devices, gpu_growth)
     # Keras' traceback filter would wrap our errors, and slows tracing.
     deterministic |= _Globals.present().deterministic
@@ -269,9 +271,12 @@ def is_float16() -> bool:
 
 
 @contextlib.contextmanager
-def _importing(module: str) -> Iterator[None]:
-    """Spares the garbage collector the half a million objects that a first import leaves."""
-    if module in sys.modules or not gc.isenabled():
+def importing(module: str) -> Iterator[None]:
+    """Spares the garbage collector the half a million objects that a first import leaves.
+
+    It spares all older ones too. So a program, which may later drop an agent, gets this only once.
+    """
+    if (module if _process.is_a_command else "tensorflow") in sys.modules or not gc.isenabled():
         yield
         return
     gc.disable()

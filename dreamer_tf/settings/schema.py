@@ -97,7 +97,11 @@ class Settings(pydantic.BaseModel):
     """Immutable, validated settings. Each field is a flag, and its docstring is the flag's help."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, validate_default=True
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        validate_default=True,
+        defer_build=True,  # A command reads the flags of many classes, and validates few.
     )
 
     @classmethod

@@ -5,6 +5,8 @@ import os
 import platform
 import re
 import struct
+import subprocess
+import sys
 import types
 import weakref
 from pathlib import Path
@@ -60,6 +62,36 @@ def test_garbage_is_collected_after_any_number_of_starts():
     del cycle
     gc.collect()
     assert (alive(), gc.isenabled()) == (None, True)
+
+
+_AFTER_A_COMMANDS_START = """
+import concurrent.futures, importlib, inspect, pkgutil, sys
+from dreamer_tf.numerics import runtime
+runtime.claim_process()
+runtime.start()
+import keras, tensorflow as tf
+inspect.stack()  # It looks into every module.
+unused = "tensorflow.lite.python.lite", "tensorflow.python.keras", "tensorflow_probability"
+assert not {*unused, "IPython", "matplotlib", "scipy.sparse"} & set(sys.modules)
+with concurrent.futures.ThreadPoolExecutor(4) as threads:
+    [converter] = set(threads.map(lambda _: tf.lite.TFLiteConverter, range(4)))
+assert converter is sys.modules[unused[0]].TFLiteConverterV2
+assert "stft" in dir(tf.signal) and not hasattr(tf.audio, "stft")
+from tensorflow.compat.v1.nn import relu
+assert relu is tf.nn.relu and tf.compat.v1.app.flags and round(tf.constant(1.7)) == 2
+tf.keras.Sequential([keras.Input([2]), keras.layers.Dense(3)]).save(sys.argv[1])
+assert keras.saving.load_model(sys.argv[1]).count_params() == 9
+for _, name, _ in pkgutil.walk_packages(tf._api.v2.__path__, "tensorflow._api.v2."):
+    assert dir(importlib.import_module(name))
+for _, name, _ in pkgutil.iter_modules(tf._api.v2.__path__):
+    assert name == "v2" or "/_api/" in getattr(tf, name).__file__
+"""
+
+
+@pytest.mark.slow
+def test_a_command_imports_only_what_it_uses_and_own_code_may_use_the_rest(tmp_path):
+    command = [sys.executable, "-c", _AFTER_A_COMMANDS_START, tmp_path / "model.keras"]
+    subprocess.run(command, check=True)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dreamer_tf.numerics import runtime
+
+with runtime.importing("tensorflow_probability"):  # Only this agent needs it.
+    import tensorflow_probability  # noqa: F401
+
 from dreamer_tf import seeds
 from dreamer_tf.agents.dreamer.method import LatentPolicy, WorldModelMethod
 from dreamer_tf.agents.dreamer.v1 import legacy
