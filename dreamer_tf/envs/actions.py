@@ -192,10 +192,7 @@ class Actions:
 
         That is one array `[N, *shape]`, or dictionaries and tuples of such arrays.
         """
-        return self.from_columns(self.columns(vectors))
-
-    def from_columns(self, columns: np.ndarray) -> Any:
-        """Splits the result of `columns` into the arrays of a `Dict` or `Tuple`, if it is one."""
+        columns = self.columns(vectors)
         if not self.parts:
             return columns
         return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})

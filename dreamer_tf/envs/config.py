@@ -55,6 +55,7 @@ Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 Keywords = Annotated[dict[str, Any], pydantic.BeforeValidator(_json_object)]
 Keys = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 _GivenBounds = Annotated[Bounds | None, pydantic.BeforeValidator(_bounds)]
+_Quality = Literal["full", "draft", "plain"]
 _Camera = Annotated[str, pydantic.Field(coerce_numbers_to_str=True)]
 
 
@@ -93,8 +94,9 @@ class TaskConfig(Settings):
     """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
     camera: Annotated[_Camera | None, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = None
     """The number or name of a MuJoCo camera. Unset: the task's own."""
-    render_quality: Annotated[Literal["full", "draft"], Tag.PLAYBACK, Tag.EPISODES] = "full"
-    """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU."""
+    render_quality: Annotated[_Quality, Tag.PLAYBACK, Tag.EPISODES] = "full"
+    """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU. plain also
+    leaves out shadows and reflections, and is faster still."""
     action_repeat: Annotated[Size, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = 2
     """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
     action_bounds: Annotated[_GivenBounds, Tag.PLAYBACK, Tag.EPISODES] = None

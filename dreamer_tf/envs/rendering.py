@@ -57,7 +57,7 @@ class View(NamedTuple):
     Attributes:
         mode: `rgb_array`, `human`, or None if we ask for no frames.
         needs_camera: Whether `camera` is an error for an environment that it cannot reach.
-        is_draft: Whether shadows and round shapes are coarser, which software draws much faster.
+        quality: As for `--render_quality`.
     """
 
     mode: str | None = None
@@ -65,7 +65,7 @@ class View(NamedTuple):
     width: int = IMAGE_SIDE
     camera: int | str | None = None
     needs_camera: bool = True
-    is_draft: bool = False
+    quality: str = "full"
 
 
 @functools.cache
@@ -192,8 +192,7 @@ def with_view(env: Any, view: View, resize: bool = False) -> Any:
         if view.camera is not None and view.needs_camera:
             raise UsageError("--camera is for MuJoCo renderers, and this environment shows none.")
         return env
-    if view.is_draft:
-        coarsen(renderer.model)
+    coarsen(renderer.model, view.quality)
     if view.camera is not None:
         require_camera(camera := view.camera, renderer.model)
         renderer.camera_id = renderer.model.camera(camera).id if isinstance(camera, str) else camera
@@ -227,10 +226,13 @@ def _keep_in_own_context(renderer: Any) -> None:
     renderer.render, renderer.close = render_here, close_here
 
 
-def coarsen(model: Any) -> None:
+def coarsen(model: Any, quality: str) -> None:
     """Lowers the visual quality of a MuJoCo model, which must not have been drawn yet."""
-    quality = model.vis.quality
-    quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 256, 8, 4, 1
+    if quality != "full":
+        detail = model.vis.quality
+        detail.shadowsize, detail.numslices, detail.numstacks, detail.numquads = 256, 8, 4, 1
+    if quality == "plain":
+        model.light_castshadow[:] = model.mat_reflectance[:] = 0
 
 
 def require_camera(camera: int | str, model: Any) -> None:

@@ -195,12 +195,3 @@ def describe_observations(observations: Mapping[str, ObservationSpec]) -> str:
     """The line with which a run says how it reads each key."""
     readings = (f"{key} as {each}" for key, each in observations.items())
     return f"Observing {', '.join(readings)}.{f' Actions obey {MASK}.' * (MASK in observations)}"
-
-
-def require_simple_actions(space: gym.Space[Any]) -> None:
-    """Refuses binary and nested actions, for a dataset's reader that cannot take them."""
-    if not isinstance(space, Box | Discrete | MultiDiscrete):
-        raise UsageError(
-            f"The action space is a {type(space).__name__}, but only Box, Discrete and "
-            "MultiDiscrete are supported."
-        )

@@ -137,8 +137,8 @@ def find_task(
         camera = int(config.camera)
     renders = sees_frames or records_video
     side = IMAGE_SIDE if sees_frames else _VIDEO_SIDE
-    mode, is_draft = "rgb_array" if renders else None, config.render_quality == "draft"
-    view = rendering.View(mode, side, side, camera, is_draft=is_draft)
+    mode = "rgb_array" if renders else None
+    view = rendering.View(mode, side, side, camera, quality=config.render_quality)
     limit = None if config.keep_shorter_limit else config.time_limit
     simulator = simulators.find_simulator(config.task, seed, view, limit, factory)
     if config.task.startswith("gym_") and not factory:

@@ -14,7 +14,6 @@ from dreamer_tf.envs.adapters.foreign import Step, is_wrapper, layers
 from dreamer_tf.envs.config import Bounds
 from dreamer_tf.envs.masks import METHOD, MaskSource
 from dreamer_tf.envs.observations import FlatObservations
-from dreamer_tf.envs.observations import flat_key as flat_key
 from dreamer_tf.envs.spec import MASK
 from dreamer_tf.errors import UsageError
 

@@ -15,6 +15,7 @@ from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.symptoms import Symptoms
 from softlearning_tf.mlagents.games import AGENT_ID, GAME, TEAM, Game, Statistic, split_name
 from softlearning_tf.mlagents.groups import Groups, ungrouped
+from softlearning_tf.mlagents.rows import MASKS
 
 if TYPE_CHECKING:
     from dreamer_tf.engine.collector import Collector
@@ -100,7 +101,7 @@ class Behavior:
         actions = self._actions[ids]
         # A spoilt episode gets zeros, and in each branch the first choice that is allowed.
         if has_any(is_idle := self._times[ids] <= 0):
-            actions[is_idle, self.spec.actions.continuous :] = self._waiting.mask[is_idle]
+            actions[is_idle, self.spec.actions.continuous :] = self._waiting.extras[MASKS][is_idle]
         return actions
 
     def lose(self, game: int) -> Steps:

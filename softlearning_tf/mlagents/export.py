@@ -1,6 +1,5 @@
 """A policy outside its run: as a SavedModel, or as the ONNX file that Unity loads."""
 
-import functools
 import importlib.util
 import logging
 from collections.abc import Mapping
@@ -39,18 +38,11 @@ def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
     spec = policy.spec
     inputs = [Input(k, k, x) for k, x in spec.observations.items()]
     if branches := spec.actions.counts:
-        allows = functools.partial(_allows_an_action, branches)
-        masks = ObservationSpec("numbers", (sum(branches),))
-        inputs.append(Input(MASKS, MASKS, masks, is_possible=allows, default=1))
+        inputs.append(Input(MASKS, MASKS, ObservationSpec("numbers", (sum(branches),))))
     details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
     limits = OutlierBounds.from_state(state["bounds"]).limits
-    return Serving(policy, inputs, spec.actions, limits=limits), details
-
-
-def _allows_an_action(branches: tuple[int, ...], masks: tf.Tensor) -> tf.Tensor:
-    """Whether each row allows an action in every branch. A mask that forbids all acts like none."""
-    parts = tf.split(masks, branches, axis=1)
-    return tf.reduce_all(tf.stack([tf.reduce_any(part > 0, axis=1) for part in parts]), axis=0)
+    masks = {"mask_key": MASKS, "needs_mask": state["counters"].get("has_met_mask", False)}
+    return Serving(policy, inputs, spec.actions, limits=limits, **masks), details
 
 
 def has_onnx() -> bool:

@@ -21,6 +21,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
 from softlearning_tf.mlagents.games import FRAME, Report, sensor, spec_of
 from softlearning_tf.mlagents.parameters import Sampler
+from softlearning_tf.mlagents.rows import MASKS
 
 _Group = dict[str, ObservationSpec]  # One image, or the arrays that are joined into one vector.
 
@@ -111,9 +112,8 @@ class GymGame:
             steps.info = objects([steps.info[0] | {FRAME: self._pool.render(0)}])
             self._is_sound &= not flawed_rows([*seen.values(), steps.reward])
             self._renders = not (steps.is_last[0] and self._is_sound)  # Until one is not dropped.
-        if self._spec.has_mask:
-            steps.mask = steps.observation[MASK] > 0
-        steps.observation = seen
+        masks = steps.observation.get(MASK, np.zeros((1, 0)))
+        steps.observation, steps.extras = seen, {MASKS: masks > 0}
         return steps
 
 

@@ -22,7 +22,6 @@ from softlearning_tf.mlagents.networks import Inputs, Memory, Normalizer
 from softlearning_tf.mlagents.rows import DRAWS, ENTROPIES, LOG_PROBS, MASKS, MEMORIES, masks_of
 
 SPAN = 3.0  # PPO and POCA send clip(draw, ±SPAN) / SPAN.
-_FORBIDDEN = -1e8
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -46,11 +45,9 @@ class Choices:
         elif "mean" in outputs:
             self.continuous = Normal(outputs["mean"], outputs["scale"])
         if branches := spec.actions.counts:
-            logits = outputs["logits"]
-            if masks is not None:
-                logits = tf.where(masks > 0, logits, tf.fill(tf.shape(logits), _FORBIDDEN))
-            self.discrete = OneHot(logits, branches)
-            self.log_probs = [tf.nn.log_softmax(x) for x in tf.split(logits, branches, axis=1)]
+            self.discrete = OneHot(outputs["logits"], branches, masks)
+            logits = tf.split(self.discrete.logits, branches, axis=1)
+            self.log_probs = [tf.nn.log_softmax(x) for x in logits]
 
     def draw(self, noise: Noise) -> tuple[tf.Tensor | None, tf.Tensor | None]:
         """The continuous draws, and the branches' one-hots."""

@@ -11,7 +11,8 @@ from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.groups import MATE
 
-MASKS = "action_masks"  # float32 `[N, sum(branches)]`, where 1 means allowed.
+# float32 `[N, sum(branches)]`, where 1 means allowed; as bool, also among the `extras` of steps.
+MASKS = "action_masks"
 VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.
 MEMORIES, CRITIC_MEMORIES = "memories", "critic_memories"  # The vectors that went into each row.
 DRAWS = "draws"  # PPO's continuous actions, before they are clipped and scaled.
@@ -34,7 +35,7 @@ def bounded(batch: Mapping[str, np.ndarray], bounds: OutlierBounds) -> Arrays:
 
 
 def masks_of(steps: Steps) -> Arrays:
-    return {MASKS: steps.mask.astype(np.float32)} if steps.mask.size else {}
+    return {MASKS: masks.astype(np.float32)} if (masks := steps.extras[MASKS]).size else {}
 
 
 def sequences(first: np.ndarray, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,7 +32,7 @@ from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.demos import Demonstrations
 from softlearning_tf.mlagents.policy import Acting, Policy
-from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, RATE, bounded
+from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, MASKS, RATE, bounded
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
 from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger
@@ -51,6 +51,7 @@ class Counters:
     signal_updates: int = 1
     summarized_at: int = 0
     saved_at: int = 0
+    has_met_mask: bool = False  # Whether the game has ever forbidden a choice.
 
 
 @dataclasses.dataclass
@@ -162,6 +163,7 @@ class BehaviorTrainer(TrainingState):
     def act(self, steps: Steps) -> np.ndarray:
         """Returns the actions, and keeps what else is known of each decision."""
         self.counters.decisions += 1
+        self.counters.has_met_mask |= not steps.extras[MASKS].all()
         key = seeds.key(self.seed, "action", self.counters.decisions)
         if self.self_play:
             self._latest[OPPONENT][steps.id] = self._shared.league.opposing()

@@ -41,11 +41,12 @@ def test_every_task_steps_and_every_domain_shows_something():
 @pytest.mark.parametrize("task", ["dmc_walker_walk", "gym_Hopper-v5"])
 def test_a_draft_frame_is_nearly_the_full_one(task):
     frames = []
-    for quality in ("full", "draft"):
+    for quality in ("full", "draft", "plain"):
         config = TaskConfig(task=task, observation="image", render_quality=quality)
         with contextlib.closing(find_task(config, 0).open()) as env:
             frames.append(env.reset(seed=0)[0]["image"].astype(float))
-    assert 0 < np.abs(frames[0] - frames[1]).mean() < 3
+    draft, plain = (np.abs(frames[0] - frame).mean() for frame in frames[1:])
+    assert 0 < draft < min(3, plain)
 
 
 @pytest.mark.slow

@@ -170,7 +170,7 @@ def test_mlagents_gets_the_mask_of_each_decision_in_any_form(form):
     with game_of(MASKED, {"form": form}) as game:
         assert len(game.specs["A"].observations) == 1 + (form == "observation")
         for _ in range(4):
-            masks.append(game.receive(None).steps["A"].mask[-1].tolist())
+            masks.append(game.receive(None).steps["A"].extras["action_masks"][-1].tolist())
             game.send({"A": np.float32([[1, 0, 1, 0, 0]])})
     late = [[1] * 5, MASKS[1], [1] * 5, [1] * 5]
     assert masks == (late if form == "late" else [*MASKS, MASKS[0]])

@@ -273,8 +273,8 @@ def test_no_preset_lengthens_an_environments_own_limit(agent, tmp_path):
         "--configs debug --task gym_Pendulum-v1": {"v1": 100, "v3": 50}[agent],
     }
     for words, length in cases.items():
-        config, env = commanded(f"--agent {agent} --task gym_Short-v0 --observation state {words}")
-        with env:
+        config, task = commanded(f"--agent {agent} --task gym_Short-v0 --observation state {words}")
+        with task as env:
             assert episode(env, np.zeros(1))[0] * config.action_repeat == length, words
 
 

@@ -21,6 +21,7 @@ from softlearning_tf.mlagents.document import merged
 from softlearning_tf.mlagents.games import AGENT_ID, GAME, TEAM, sensor, spec_of
 from softlearning_tf.mlagents.groups import MATES, ungrouped
 from softlearning_tf.mlagents.ppo.trainer import OnPolicyTrainer
+from softlearning_tf.mlagents.rows import MASKS
 from softlearning_tf.mlagents.sac.trainer import SACTrainer
 from softlearning_tf.mlagents.self_play import League
 from softlearning_tf.mlagents.trainer import Shared
@@ -72,9 +73,10 @@ def random_action(spec, rng):
 
 def row(spec, seen, id=0, team=0, mates=(), extras=None, **fields):
     """The `Steps` of one agent, as the arena gives them."""
-    own = {"action": np.zeros(spec.actions.size, "f"), "mask": [True] * sum(spec.actions.counts)}
+    own = {"action": np.zeros(spec.actions.size, "f")}
+    mask = np.array(fields.pop("mask", [True] * sum(spec.actions.counts)), bool)
     columns = {key: np.array([value]) for key, value in (own | fields).items()}
-    named = {AGENT_ID: id, GAME: 0, TEAM: team, **(extras or {})}
+    named = {AGENT_ID: id, GAME: 0, TEAM: team, MASKS: mask, **(extras or {})}
     extras = ungrouped(1) | {k: np.array([x]) for k, x in named.items()} | {MATES: objects([mates])}
     observation = {str(index): np.array([x]) for index, x in enumerate(seen)}
     return Steps.of([id], observation, extras=extras, **columns)

@@ -31,7 +31,7 @@ class Scripted:
 
     def act(self, steps):
         assert all(np.isfinite(x).all() for x in steps.observation.values())
-        return self.actions.random(len(steps), self.rng, steps.mask)
+        return self.actions.random(len(steps), self.rng, steps.extras["action_masks"])
 
 
 def start(folder, arguments, index=0, warn=pytest.fail, engine=None, **settings):
@@ -80,7 +80,7 @@ def test_staggered_agents_of_several_behaviours_and_players(tmp_path):
     parts = (part.steps for part in follow if part.episode == ends[0].episode)
     assert ends[0].score == pytest.approx(sum(steps.reward[1:].sum() for steps in parts))
     for steps in (part.steps for part in grid):
-        assert np.array_equal(steps.mask[:, [0, 3]], steps.observation["0"] > -1)
+        assert np.array_equal(steps.extras["action_masks"][:, [0, 3]], steps.observation["0"] > -1)
     before, after = camera[0].steps.observation["0"][:2]
     assert after.shape == (50, 50, 12)
     assert (after[..., :9] == before[..., 3:]).all()

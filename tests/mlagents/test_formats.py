@@ -77,7 +77,7 @@ def test_pairings_and_folders(tmp_path):
     demo = demos.read(tmp_path / "a much too long name.demo")
     assert (demo.spec, demo.meta.name) == (HYBRID, "a much too long ")
     assert (demo.meta.api_version, demo.meta.episodes, demo.meta.mean_reward) == (1, 3, 7)
-    assert np.array_equal(demo.steps.mask, steps.mask)
+    assert np.array_equal(demo.steps.extras["action_masks"], steps.extras["action_masks"])
     rows = demos.load(tmp_path, "realigned", HYBRID)
     assert rows["rewards"].tolist() == [1, 2, 3, 5, 6] * 2
     assert rows["dones"].tolist() == [0, 0, 1, 0, 0] * 2

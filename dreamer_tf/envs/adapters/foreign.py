@@ -89,7 +89,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
     render_mode = "rgb_array"
 
     def __init__(self, env: Any, view: View) -> None:
-        self._env, self._view = env, view
+        self._env, self._view, self._drawn = env, view, None
         self.metadata = {"render_modes": ["rgb_array"]}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = round(1 / env.control_timestep())
@@ -115,10 +115,15 @@ class DeepMindEnv(gym.Env[Any, Any]):
         if not hasattr(self._env, "physics"):
             return None
         physics, view = self._env.physics, self._view
-        require_camera(camera := view.camera or 0, physics.model.ptr)
-        if view.is_draft:  # Each time, since some tasks build a new model for each episode.
-            coarsen(physics.model.ptr)
-        return physics.render(height=view.height, width=view.width, camera_id=camera)
+        if physics.model is not self._drawn:  # Some tasks build a new model for each episode.
+            from dm_control.mujoco import Camera
+
+            require_camera(camera := view.camera or 0, physics.model.ptr)
+            coarsen(physics.model.ptr, view.quality)
+            # `physics.render` would make one for each frame, which can take longer than drawing.
+            self._camera = Camera(physics, view.height, view.width, camera)
+            self._drawn = physics.model
+        return self._camera.render().copy()
 
     def close(self) -> None:
         if hasattr(self._env, "physics"):

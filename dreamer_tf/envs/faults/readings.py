@@ -13,7 +13,7 @@ _MOST_MENDED = 3  # Steps in a row for which the last sound observation stands i
 _REWARD, _DISCOUNT, _OBSERVATION = "the reward", "the discount", "the observation {}"
 _FLOAT32_MAX = np.finfo(np.float32).max
 _LEAST_STEPS = 200  # Before readings count as constant.
-_SPARSE_STEPS = 5000  # For so many, a reward may merely be sparse.
+_SPARSE_STEPS = 5000  # For so many of each copy, a reward may merely be sparse.
 
 
 def flaw_in(values: Mapping[str, Any]) -> str | None:
@@ -151,10 +151,10 @@ class ConstantCheck:
         self._images, self._label, self._has_rewards = images, label, has_rewards
         self._constant: dict[str | None, np.ndarray] = {}  # By key; None stands for the reward.
         self._varied: set[str | None] = set()
-        self._steps = 0
+        self._steps = self._rounds = 0
 
     def look(self, steps: Steps) -> None:
-        self._steps += len(steps)
+        self._steps, self._rounds = self._steps + len(steps), self._rounds + 1
         for key, values in steps.observation.items():
             if key not in self._varied:
                 self._compare(key, values)
@@ -168,7 +168,7 @@ class ConstantCheck:
         found: Symptoms = {"constant_reward": None} if None in self._varied else {}
         if self._steps < _LEAST_STEPS:
             return found
-        if None in self._constant and (is_final or self._steps >= _SPARSE_STEPS):
+        if None in self._constant and (is_final or self._rounds >= _SPARSE_STEPS):
             found["constant_reward"] = Symptom(
                 f"The reward was {self._constant[None]:g} at each of {self._steps} steps.",
                 "Check that the environment ever pays. If its reward is sparse, add one that "

@@ -18,6 +18,7 @@ from dreamer_tf.envs.steps import Steps
 from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.games import AGENT_ID, sensor, spec_of
 from softlearning_tf.mlagents.groups import GROUP, GROUP_REWARD
+from softlearning_tf.mlagents.rows import MASKS
 from softlearning_tf.mlagents.unity.messages import Malformed
 
 MOST_ENTRIES = 2**24  # Of one agent's observations together.
@@ -67,9 +68,9 @@ def read_steps(infos: Sequence[Any], spec: Spec, order: ImageOrder) -> Steps:
     ids, groups, own, shared, done, interrupted = map(np.array, zip(*fields, strict=True))
     is_terminal = done & ~interrupted
     ending = {"is_last": done, "is_terminal": is_terminal, "discount": 1.0 - is_terminal}
-    extras = {GROUP: groups, GROUP_REWARD: shared}
+    extras = {GROUP: groups, GROUP_REWARD: shared, MASKS: mask}
     with np.errstate(invalid="ignore"):  # A reward that is not finite is named later.
-        return Steps.of(ids, observation, reward=own + shared, mask=mask, extras=extras, **ending)
+        return Steps.of(ids, observation, reward=own + shared, extras=extras, **ending)
 
 
 def read_action(message: Any, actions: Actions) -> np.ndarray | None:
@@ -103,7 +104,7 @@ def write_step(steps: Steps, row: int, spec: Spec, info: Any) -> None:
     info.id, info.group_reward = steps.extras[AGENT_ID][row], shared
     info.reward, info.done = steps.reward[row] - shared, bool(steps.is_last[row])
     info.interrupted = info.done and not steps.is_terminal[row]
-    info.forbidden.extend((~steps.mask[row]).tolist())
+    info.forbidden.extend((~steps.extras[MASKS][row]).tolist())
     for key, each in spec.observations.items():
         observation = info.observations.add(type=_GOAL * each.is_goal)
         values = steps.observation[key][row]
