@@ -61,6 +61,7 @@ def write(
         "state_size": state_size,
         "action_size": actions.size,
         "action_space": {k: v for k, v in dataclasses.asdict(actions).items() if v or k != "parts"},
+        "action_outputs": {name: part.path for name, part in act.parts.items()},
         "files": list(files.values()),
         "chosen": False,
         **details,
