@@ -24,7 +24,8 @@ from dreamer_tf.runs.storage import require_version
 CONSOLE = "console.txt"  # What a trial of a sweep has printed.
 _RUN_FILES = {status.NAME, "settings.json", "params.json", *FILES}  # Each marks a run's folder.
 _SCORES = ("test/return", "train/return", "coverage", "average_utility")
-_SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)  # The others are, or belong to, one mean.
+# The others are, or belong to, one mean. So are these, in a line that counts its `train/episodes`.
+_SINGLE_EPISODES = ("train/return", OFFICIAL_RETURN)
 _EPISODES = 10  # Training episodes in a mean.
 _RECENT = 5  # Scores in the recent mean, and incidents that are listed.
 _QUIET_SECONDS = 120
@@ -189,8 +190,8 @@ def _scores(log: Log) -> Iterator[tuple[str, dict[str, Any]]]:
     step = logs.AFTER_WARM_UP if logs.AFTER_WARM_UP in log.columns else "step"
     for name in dict.fromkeys(map(log.column, _SCORES)):
         if curve := log.curve(step, name):
-            is_single = name in _SINGLE_EPISODES
-            xs, ys = curve if is_single else curves.binned([curve], 0)[0]
+            is_single = name in _SINGLE_EPISODES and "train/episodes" not in log.columns
+            xs, ys, *_ = curve if is_single else curves.binned([curve], 0)[0]
             width = min(_EPISODES, len(ys)) if is_single else 1
             means = np.lib.stride_tricks.sliding_window_view(ys, width).mean(axis=1)
             values = {
