@@ -26,7 +26,7 @@ class Injector:
         with learner.replicas.scope():
             self._amounts = tf.Variable(tf.zeros([len(self.names), 2]))
         for index, module in enumerate(learner.agent.modules):
-            layer = module.layers[-1]
+            layer = (module.layers or [module])[-1]
             layer.call = self._spoiling(layer.call, index)
         self._healthy = learner.state()
 
