@@ -76,7 +76,7 @@ class PPOConfig(FrameConfig):
     """Weight of the bonus for the policy's entropy."""
     value_weight: Amount = 0.5
     """Weight of the critic's squared error."""
-    initial_std: Annotated[Positive, Tag.START] = 1.0
+    initial_std: Annotated[Positive, Tag.START] = 0.5
     """Deviation of continuous actions at the start, where their bounds are ±1."""
 
     num_units: Annotated[Size, Tag.WEIGHTS] = 64

@@ -38,7 +38,7 @@ class PPOTrainer(AgentTrainer):
         if steps := collector.step():
             self.step += len(steps) * self.config.action_repeat
             self._add(steps)
-        for id in getattr(collector, "voided", ()):
+        for id in collector.voided:
             rollout.drop_episode(id)
         for episode in collector.ended:
             self._note(episode)
@@ -81,7 +81,12 @@ class PPOTrainer(AgentTrainer):
         self._policy = self._runner(self.method.training_policy, pool)
         # The count tells apart the calls in which every copy of a vector only resets itself.
         self._collector = self._collector_of(
-            pool, self._act, config.seed, lambda its: (self.step, its.count), is_bounded=False
+            pool,
+            self._act,
+            config.seed,
+            lambda its: (self.step, its.count),
+            is_bounded=False,
+            keeps_rows=False,
         )
 
     def _act(
