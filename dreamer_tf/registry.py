@@ -24,7 +24,7 @@ AGENTS = {
     "xqc": Agent(f"{_SOFT}.flags:XQCFlags", f"{_SOFT}.method:FlagMethod"),
 }
 DEFAULT_AGENT = "v1"
-USERS_AGENT = Agent(f"{_SOFT}.flags:OwnFlags", f"{_SOFT}.method:OwnMethod")
+USERS_AGENT = Agent(f"{_SOFT}.flags:OwnFlags", f"{_SOFT}.own_agent:OwnMethod")
 ENTRY_POINTS = "dreamer_tf.agents"  # The group in which installed packages list their agents.
 
 AGENT_SYSTEM = "dreamer"  # The system that trains all of the above.

@@ -29,10 +29,13 @@ _SWITCHES = {
     "cloning": None,
     "updates_when": "due",
 }
-_OWN_SWITCHES = {
+_ONE_FRAME = {"frame_stack": 1}  # Also for a user's agent.
+_OWN_SWITCHES: dict[str, State] = {
+    "v1": {},
     "v3": {"full_atari": False},
-    "sac": {"normalize_observations": False},
-    "sql": {"normalize_observations": False},
+    "sac": _ONE_FRAME | {"normalize_observations": False},
+    "sql": _ONE_FRAME | {"normalize_observations": False},
+    "xqc": _ONE_FRAME | {"shared_encoder": False},
 }
 # What only some checkpoints of `--agent` had. The others now hold None for it.
 _OPTIONAL = (
@@ -229,7 +232,7 @@ def _unit_actions(size: int) -> State:
 
 
 def _with_switches(agent: str, settings: State) -> State:
-    return _SWITCHES | _OWN_SWITCHES.get(agent, {}) | settings
+    return _SWITCHES | _OWN_SWITCHES.get(agent, _ONE_FRAME) | settings
 
 
 def _settings_3(document: State) -> State:
@@ -247,7 +250,8 @@ def _search_trial_2(record: State) -> State:
     """A goal lists the switches too. One that is on by default may have been either."""
     goal = record["goal"]
     known = _with_switches(goal.get("agent", "v1"), {}).items()
-    lacking = {k: v for k, v in known if k not in (*goal, "normalize_observations")}
+    either = "normalize_observations", "frame_stack", "shared_encoder"
+    lacking = {k: v for k, v in known if k not in (*goal, *either)}
     return record | {"goal": goal | lacking}
 
 

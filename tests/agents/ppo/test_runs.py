@@ -87,7 +87,7 @@ def test_a_broken_episode_is_dropped_and_a_cut_one_kept(fault, kept, transitions
     flags = {"envs": 1, "steps": 8, "epochs": 1, "eval_episodes": 0, "observation": "state"}
     Agent(DEBUG | flags, lambda: toy.Lamp(length=4, fault=fault, fault_at=7)).train()
     times = transitions[0]["observation/sensor"][:, 0]
-    assert times.tolist() == [0, 1, 2, 3, 0, 1][:kept] + [0, 1]
+    assert times.tolist() == [*[0, 1, 2, 3, 0, 1][:kept], 0, 1]
 
 
 class Flicker(toy.Lamp):
