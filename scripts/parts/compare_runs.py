@@ -81,6 +81,7 @@ CASES = {
     ),
     "sac": _agent(f"--agent sac {_PENDULUM} --envs 2 --n_step 2"),
     "xqc": _agent(f"--agent xqc {_PENDULUM} --mlp_layers 1"),
+    "ppo": _agent("--agent ppo --task gym_CartPole-v1 --rollout 20 --batch_size 8"),
     "offline": Case(
         "dreamer --logdir run --seed 0 --configs debug --agent sac --offline --updates 30 "
         "--log_every 10 --dataset dataset",

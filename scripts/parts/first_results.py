@@ -41,13 +41,13 @@ FIELDS = {
         PPO, "sb3_ppo_zoo sb3_ppo sbx_ppo_zoo sbx_ppo sbx_dqn_zoo sb3_dqn_zoo sb3_dqn sbx_dqn"
     ),
     "LunarLander-v3": _field(
-        PPO, "sbx_dqn_zoo sb3_ppo_zoo sbx_ppo_zoo sb3_dqn_zoo sbx_ppo sb3_ppo sbx_dqn sb3_dqn"
+        PPO, "sb3_ppo_zoo sb3_ppo sbx_dqn_zoo sb3_dqn_zoo sbx_ppo_zoo sbx_ppo sb3_dqn sbx_dqn"
     ),
     "Pendulum-v1": _field(
         XQC, "sb3_ppo_zoo sbx_sac_zoo sb3_sac_zoo sbx_ppo_zoo sbx_sac sb3_sac sbx_ppo sb3_ppo"
     ),
     "Hopper-v5": _field(
-        XQC, "sbx_ppo_zoo sb3_ppo_zoo sbx_ppo sb3_ppo sbx_sac_zoo sbx_sac sb3_sac_zoo sb3_sac"
+        XQC, "sb3_ppo_zoo sb3_ppo sbx_ppo_zoo sbx_ppo sbx_sac_zoo sbx_sac sb3_sac_zoo sb3_sac"
     ),
     WALKER: _field(XQC, "sbx_crossq_small sbx_sac sb3_sac sbx_ppo sb3_ppo"),
 }
@@ -141,18 +141,20 @@ class Results:
         """Names the best peer, and says so if some have not been timed."""
         timed, count = self.timed_peers(task), len(FIELDS[task].peers)
         if not timed:
-            return "no peer has been run"
+            return "peers not run"
         if self.best(task).most == math.inf:
-            return f"{len(timed)} of {count} peers run, all stopped"
+            return f"none solved it; {len(timed)} of {count} peers run"
         return title(task, timed[0]) + f"; {len(timed)} of {count} peers run" * (len(timed) < count)
 
     def verdict(self) -> str:
-        ratios = [ratio for ratio in map(self.ratio, TASKS) if ratio != Range()]
+        ratios = {task: ratio for task in TASKS if (ratio := self.ratio(task)) != Range()}
         if not ratios:
             return "No task has been timed for both sides yet."
-        mean = Range.of(lambda x: math.prod(x) ** (1 / len(x)), ratios).text(2)
+        mean = Range.of(lambda x: math.prod(x) ** (1 / len(x)), [*ratios.values()]).text(2)
         count = f"{len(ratios)} of {len(TASKS)}" if len(ratios) < len(TASKS) else len(TASKS)
-        return f"Our time over the best peer's is {mean}, as a geometric mean over {count} tasks."
+        is_partial = any(len(self.timed_peers(x)) < len(FIELDS[x].peers) for x in ratios)
+        best = "the best peer" + " run so far" * is_partial
+        return f"We take {mean} times as long as {best} (geometric mean of {count} tasks)."
 
     def shown(self, name: str | None = None) -> list[Run]:
         return [x for x in self.runs.values() if x.seed in self.seeds and name in (None, x.name)]
@@ -212,12 +214,14 @@ def draw(results: Results, path: Path) -> None:
                 style: dict[str, Any] = {"fill": False, "hatch": "////"} if is_bound else {}
                 axes.barh(y, width, 0.3, color=color, edgecolor=color, **style)
                 label = f"{median.text(int(median.least < 100), ' s')}   {label}"
-            elif name == OURS:
-                label = f"{label} has not been run"
+            if name == OURS and len(seeds) < len(results.seeds):
+                label += (
+                    f"; {len(seeds)} of {len(runs[0])} runs solved it" if runs[0] else ", not run"
+                )
             dots = [seconds / longest for seconds in seeds]
             axes.plot(dots, [y] * len(dots), "o", ms=3.5, mfc="white", mec="0.1", mew=0.7)
             ink = color if name == OURS else "0.25"
-            axes.text(max([width, *dots]) + 0.025, y, label, va="center", size=9, color=ink)
+            axes.text(1.04, y, label, va="center", size=9, color=ink)
     figure.text(0.02, 0.95, "Processor time to solve a task, on one core", size=13, weight="bold")
     figure.text(0.02, 0.905, results.verdict(), size=10)
     processors = " and ".join({run.processor for run in results.shown()})

@@ -100,6 +100,11 @@ def plain(trial: Trial) -> list[str]:
     return dreamer(trial, flags, "policy", "Q", *["alpha"] * (trial.agent != "sql"))
 
 
+def ppo(trial: Trial) -> list[str]:
+    flags = "--envs 2 --rollout 100 --batch_size 50 --discount 0.5 --initial_std 0.3"
+    return dreamer(trial, f"{flags} --learning_rate {trial.rate}")
+
+
 def softlearning(trial: Trial) -> list[str]:
     algorithm = {"num_warmup_samples": 300, "discount": 0.5, "batch_size": 128, "epoch_length": 500}
     algorithm |= dict.fromkeys(("policy_lr", "Q_lr", "alpha_lr"), trial.rate)
@@ -151,6 +156,7 @@ COMMANDS: dict[str, Callable[[Trial], list[str]]] = {
     "sac": plain,
     "sql": plain,
     "xqc": plain,
+    "ppo": ppo,
     "softlearning": softlearning,
     "mlagents": mlagents,
     "max": explore,
