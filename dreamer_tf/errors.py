@@ -8,6 +8,29 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
+# Stable-Baselines3's names, each with ours for any agent.
+_SYNONYMS = {
+    "gamma": "discount",
+    "learning_rate": "policy_lr Q_lr model_lr actor_lr value_lr lr",
+    "buffer_size": "replay_capacity replay_memory",
+    "learning_starts": "prefill",
+    "total_timesteps": "steps",
+    "n_envs": "envs",
+    "n_steps": "rollout n_step",
+    "n_epochs": "epochs",
+    "ent_coef": "entropy_weight target_entropy",
+    "vf_coef": "value_weight",
+    "max_grad_norm": "grad_clip",
+    "train_freq": "updates_per_action train_every train_ratio",
+    "gradient_steps": "updates_per_action train_steps train_ratio",
+    "net_arch": "num_units mlp_layers",
+    "policy_kwargs": "num_units mlp_layers",
+    "tensorboard_log": "logdir",
+    "eval_freq": "eval_every",
+    "n_eval_episodes": "eval_episodes",
+    "env": "task",
+}
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""
@@ -76,4 +99,13 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """Returns " Did you mean …?" with the known name nearest to `typed`, or "" if none is near."""
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+    return synonyms(typed, by_lower_case.values()) or "".join(
+        f" Did you mean {by_lower_case[name]}?" for name in nearest
+    )
+
+
+def synonyms(typed: str, known: Iterable[str]) -> str:
+    """Like `suggestion`, but only for a setting that another library has under the name `typed`."""
+    ours = _SYNONYMS.get(typed.lstrip("-"), "").split()
+    found = [name for name in known if name.lstrip("-") in ours]
+    return f" Did you mean {' or '.join(found)}?" if found else ""

@@ -34,6 +34,7 @@ _EVALUATE_USAGE = """\
 Prints a trained agent's returns. It changes nothing in the run folder.
 
 usage: evaluate [--logdir] RUN [--flag value ...]
+       evaluate SAVED.npz [--flag value ...]
 
 For a run that dreamer trained, flags that shape the episodes, such as --envs and --env_kwargs, beat
 the saved settings. Those for training are refused. A folder of the original Dreamer needs the flags
@@ -135,6 +136,8 @@ def _read(
     options = kind.from_values(kind.pop_fields(flags))
     if "logdir" in (own := command.with_own_files(flags)):
         flags["logdir"] = own["logdir"]
+    if (path := _logdir(flags)).is_file() and "checkpoint" not in options.model_fields_set:
+        flags["logdir"], options = path.parent, options.model_copy(update={"checkpoint": str(path)})
     system = system_in(_logdir(flags), Path(os.path.expanduser(options.checkpoint)))
     if options.example:
         pkgutil.resolve_name(registry.LOAD_EXAMPLE)(options.example)

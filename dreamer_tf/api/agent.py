@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Never, Self, TypeVar
 
 import numpy as np
 
@@ -59,10 +59,17 @@ class Agent:
 
     @as_run_error()
     def __init__(
-        self, config: Mapping[str, Any] | None = None, make_env: Callable[..., Any] | None = None
+        self,
+        config: Mapping[str, Any] | None = None,
+        make_env: Callable[..., Any] | None = None,
+        **others: Never,
     ) -> None:
-        if not (make_env is None or callable(make_env)):
-            raise UsageError("make_env should be a function that returns a new environment.")
+        if others or not isinstance(config, Mapping | None) or not callable(make_env or dict):
+            raise UsageError(
+                "An Agent takes its settings as a dictionary, and as make_env a function that "
+                'returns a new environment: Agent({"agent": "ppo", "envs": 8}, lambda: '
+                'gym.make("CartPole-v1")).'
+            )
         objects = own_code.objects_in(config := config or {})
         names = {setting: own_code.name_of(thing) for setting, thing in objects.items()}
         chosen = command.with_presets({**config, **names})
@@ -70,7 +77,7 @@ class Agent:
         if "logdir" not in chosen:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
             chosen["logdir"] = self._scratch.name
-        saved = command.saved_settings(chosen)
+        saved = command.base_settings(chosen)
         resolved = command.resumed_config(saved, chosen, to_train=False)
         command.require_same_start(resolved, saved)
         chosen["logdir"] = resolved.logdir.absolute()
@@ -126,7 +133,7 @@ class Agent:
         if not target:
             target = Path((scratch := tempfile.TemporaryDirectory(prefix="dreamer-")).name)
         folder = RunFolder(target)
-        copy = _start_from(saved, source, folder)
+        copy = _start_from(saved, source, folder, command.inherited_by(given, saved))
         agent = cls(flags | {"logdir": folder.path, "init_from": copy}, make_env)
         agent._scratch = scratch
         return agent
@@ -259,6 +266,9 @@ class Agent:
             policies = self._run.policies(os.fspath(checkpoint))
             export(policies, options.export_dir or RunFolder(self.logdir).export, options)
 
+    def __reduce__(self) -> Never:
+        raise UsageError("An Agent cannot be copied or pickled. Use save(path), then Agent.load.")
+
     def _hold(
         self, run: TrainableRun | ReadOnlyRun, logdir: Path, objects: own_code.Objects
     ) -> None:
@@ -286,8 +296,10 @@ class Agent:
             yield
 
 
-def _start_from(saved: AgentCheckpoint, source: Path, folder: RunFolder) -> Path:
-    """Gives a new run folder the settings and weights of `saved`, and returns the weights' file.
+def _start_from(
+    saved: AgentCheckpoint, source: Path, folder: RunFolder, settings: Mapping[str, Any]
+) -> Path:
+    """Gives a new run folder the `settings` and the weights of `saved`, and returns their file.
 
     A folder that already began with those weights stays as it is, so that a script can run again.
     """
@@ -303,7 +315,7 @@ def _start_from(saved: AgentCheckpoint, source: Path, folder: RunFolder) -> Path
             )
     if not folder.saved_settings():
         # The settings go into the folder. Among the chosen ones, they would count as the user's.
-        settings = {**saved.settings, "init_from": str(copy), "devices": "auto"}
+        settings = {**settings, "init_from": str(copy)}
         with folder.writing():
             checkpoints.write(copy, saved.state)
             folder.save_settings(agents.named_in(settings), settings)

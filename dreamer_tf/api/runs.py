@@ -80,6 +80,12 @@ class TrainableRun:
             raise
         finally:
             self._is_training, self._stamp, program.weights = False, self._present_stamp(), {}
+        if steps and not history and self._trainer and self._trainer.step >= steps:
+            done, unit = self._trainer.step, self._unit
+            Console().warn(
+                f"The run already has {done} {unit}, and train takes their total. For {steps:.0f} "
+                f"more, call train({done + steps:.0f})."
+            )
         if exports and steps in (None, self._end) and self._trainer:
             export_finished_run(self.policies("latest"), self._folder.export)
         return history
@@ -124,7 +130,7 @@ class TrainableRun:
         from dreamer_tf.engine.loop.playback import Player
 
         assert self._loaded
-        saved, spaces = command.saved_settings(self._flags), loaded.spaces
+        saved, spaces = command.base_settings(self._flags), loaded.spaces
         config = command.resumed_config(saved, self._flags, to_train=False)
         device = self._loaded.start(config)
         precision = config.device_options.precision_on(device)
@@ -200,6 +206,8 @@ class TrainableRun:
         """The checkpoint to load, which is that of `init_from` until the run has its own."""
         start: Path | None = self._flags.get("init_from")
         is_untrained = not Checkpoints(self._folder.checkpoints).paths()
+        if is_untrained and not (start or self._folder.original_weights.exists()):
+            raise UsageError("This agent has no weights yet. Call train first, or use Agent.load.")
         return os.fspath(start) if start and is_untrained else "latest"
 
 

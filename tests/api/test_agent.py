@@ -63,15 +63,15 @@ def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path
     ("call", "message"),
     [
         (lambda: Agent({"batch_sise": 1}), "batch_size"),
-        (lambda: Agent({}, make_env()), "should be a function"),
+        (lambda: Agent({}, make_env()), "make_env a function"),
         (lambda: Agent({}, make_env).train(steps=-1), "steps"),
-        (lambda: Agent({}, make_env).evaluate(), "no sound checkpoint"),
+        (lambda: Agent({}, make_env).evaluate(), "no weights yet"),
         (lambda: Agent({}, make_env).evaluate(policy="greedy"), "policy"),
         (
             lambda: Agent({"logdir": f"{__file__}/run"}, make_env).train(),
             "ot a directory|is a file",
         ),
-        (lambda: Agent({}, make_env).predict(3), "no sound checkpoint"),
+        (lambda: Agent({}, make_env).predict(3), "no weights yet"),
         (lambda: Agent({}, make_env).train(callbacks=[1]), "functions that take one event"),
         (lambda: Agent({"stop_at_return": 1, "eval_episodes": 0}), "needs evaluations"),
         (lambda: Agent({"track": "wandb,comet"}), "'wandb' or 'mlflow'"),

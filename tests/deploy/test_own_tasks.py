@@ -179,12 +179,6 @@ def test_refusals_are_one_line_and_change_nothing(run, words, message, capsys, m
     assert snapshot(run) == before
 
 
-def test_init_from_another_kind_of_task_is_refused(reference, tmp_path, capsys):
-    task = "gym_tests.own_envs:Wide-v0"
-    assert dreamer(logdir=tmp_path, task=task, init_from=reference, **SMALL) == 2
-    assert "discrete [100], but the weights in" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_an_export_calls_a_category_that_does_not_exist_invalid():
     model = tf.saved_model.load(str(exported.folder("Brief") / "export"))

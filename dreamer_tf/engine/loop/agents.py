@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, synonyms
 from dreamer_tf.registry import AGENTS, DEFAULT_AGENT, USERS_AGENT, is_users
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def config_from(values: Mapping[str, Any]) -> LoopConfig:
             if name in settings_of(other).model_fields:
                 raise UsageError(
                     f"--{name} is a flag of --agent {other}, which {agent} does not use."
+                    + synonyms(name, map("--{}".format, kind.model_fields))
                 )
     return kind.from_values(values)
 

@@ -29,16 +29,19 @@ class Built:
         runtime.set_precision(config.precision or "32")
         with self.replicas.scope():
             self.method = agents.build(config, spaces)
-        self.weights, self._recipe = weights_of(self.method.agent.modules), _recipe(config, device)
+        self.weights, self._recipe = (
+            weights_of(self.method.agent.modules),
+            _recipe(config, spaces, device),
+        )
         self.is_plain = config.precision == "32" and self.replicas.count == 1
         self._traced = self._trainable()
         for old, new in zip(earlier._parts(), self._parts(), strict=False) if earlier else ():
             if new.trainable != old.trainable:
                 new.trainable = old.trainable
 
-    def suits(self, config: LoopConfig, device: runtime.Device) -> bool:
+    def suits(self, config: LoopConfig, spaces: Spec, device: runtime.Device) -> bool:
         """Whether a new trainer with these settings can take it."""
-        return not self.has_trained and self._recipe == _recipe(config, device)
+        return not self.has_trained and self._recipe == _recipe(config, spaces, device)
 
     def follow_freezing(self) -> None:
         """Has updates traced anew if other layers or weights are frozen than at the last call."""
@@ -58,12 +61,12 @@ class Built:
         ]
 
 
-def _recipe(config: LoopConfig, device: runtime.Device) -> object:
-    """Returns the settings and devices that the models depend on.
+def _recipe(config: LoopConfig, spaces: Spec, device: runtime.Device) -> object:
+    """Returns the settings, spaces and devices that the models depend on.
 
     The spaces bring the bounds of the actions.
     """
     settings = config.model_dump(
         exclude={*config.tagged(Tag.CIRCUMSTANCE), "logdir", "action_bounds"}
     )
-    return settings, device.replicas if device.replicas[1:] else ()
+    return settings, spaces.outline, device.replicas if device.replicas[1:] else ()

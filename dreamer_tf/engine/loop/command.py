@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf import consent, own_code, registry
-from dreamer_tf.engine.loop import agents
+from dreamer_tf.engine.loop import agents, fine_tuning
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
@@ -25,7 +25,7 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
-    agent = agents.named_in(saved_settings(own) | own if names else {})
+    agent = agents.named_in(base_settings(own) | own if names else {})
     preset = presets.load(agent, names, overlaid)
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
@@ -47,15 +47,14 @@ def is_true(flag: object) -> bool:
 
 
 def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -> LoopConfig:
-    """Resolves `chosen` over its `logdir`'s settings, and refuses code that only those name."""
-    config = resumed_config(saved := saved_settings(chosen), chosen)
-    require_consent(config, chosen, saved, config.logdir, factory)
+    """Resolves `chosen` over its `base_settings`, and refuses code that only those name."""
+    config = resumed_config(saved := base_settings(chosen), chosen)
+    source = config.init_from if config.init_from and not saved_settings(chosen) else config.logdir
+    require_consent(config, chosen, saved, source, factory)
     require_same_start(config, saved)
     for name in ("keys", "layout", "done", "reward", "clip"):
         if chosen.get(f"dataset_{name}") and not config.dataset:
             raise UsageError(f"--dataset_{name} needs a --dataset.")
-    if config.init_from and not saved:
-        return config.model_copy(update=_inherited(config.init_from, config, chosen))
     return config
 
 
@@ -73,20 +72,6 @@ def require_same_start(config: LoopConfig, saved: Mapping[str, Any]) -> None:
                 f"--{name} {now[name]} only applies to a new run, but {config.logdir} has "
                 "weights of its own. Leave it out, or give another --logdir."
             )
-
-
-def _inherited(path: Path, config: LoopConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that a new run takes from its first weights, unless they are given."""
-    try:
-        source = AgentCheckpoint.find(config.logdir, str(path.absolute()), lambda _: None)
-    except UsageError:  # Loading the weights names what is wrong.
-        return {}
-    names = set(config.tagged(Tag.INHERITED)) - chosen.keys()
-    settings = {name: value for name, value in source.settings.items() if name in names}
-    needs_bounds = config.task == NO_TASK or source.settings.get("action_bounds")
-    if source.spec and needs_bounds and not config.action_bounds:
-        settings["action_bounds"] = source.spec.actions.bounds
-    return settings
 
 
 def require_consent(
@@ -185,6 +170,20 @@ def saved_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
     if not registry.is_users(agent):
         folder.require_agent(agent, *registry.AGENTS)
     return settings
+
+
+def base_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings under the chosen ones: the run's own, or those of its `init_from`."""
+    if (saved := saved_settings(chosen)) or not chosen.get("init_from"):
+        return saved
+    path = agents.config_from({"init_from": chosen["init_from"]}).init_from or Path()
+    return inherited_by(chosen, AgentCheckpoint.find(path, str(path.absolute()), lambda _: None))
+
+
+def inherited_by(chosen: Mapping[str, Any], source: AgentCheckpoint) -> dict[str, Any]:
+    """Returns what a new run takes from `source`. Offline, that is no task, lest a robot move."""
+    unstated = NO_TASK if is_true(chosen.get("offline")) else None
+    return fine_tuning.inherited(source, chosen.get("task", unstated))
 
 
 def logdir_in(chosen: Mapping[str, Any]) -> Path:

@@ -36,7 +36,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     logdir: Annotated[UserPath, Tag.COMMAND] = Path()
     """The run folder. If it holds a run, that run is resumed."""
     init_from: Annotated[UserPath | None, Tag.START] = None
-    """Another run's folder or checkpoint, with whose weights a new run starts and acts."""
+    """Another run's folder or checkpoint. A new run starts with its weights, and with its agent,
+    task and other settings unless they are given."""
     seed: Annotated[Count, Tag.PLAYBACK] = 0
     """Seeds weights, environments, actions and replay."""
     steps: Annotated[Count, Tag.CIRCUMSTANCE] = 5_000_000

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dreamer_tf import hardware, own_code
-from dreamer_tf.engine.loop import pools
+from dreamer_tf.engine.loop import fine_tuning, pools
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.old_episodes import OldEpisodes
@@ -113,7 +113,9 @@ class AgentSession(Session):
                 self._load(trainer := self._new_trainer(device, program))
                 if self._retires_best(trainer.checkpoints, old.has_other_factory):
                     trainer.evaluated = None  # So that even a finished run chooses another.
-            trainer.learner.load_some_weights(program.weights)
+            trainer.learner.load_some_weights(
+                fine_tuning.fitting(program.weights, trainer.learner.weights)
+            )
             program.trainer = trainer
         assert program.built
         program.built.follow_freezing()
@@ -130,7 +132,7 @@ class AgentSession(Session):
             spec, boxes = self._dataset.spec, boxes or self._dataset.declared
         assert spec
         self._envs, self._spec = envs, spec
-        self._declared: dict[str, Any] = {field(key): box for key, box in boxes.items()}
+        self._declared: Mapping[str, Any] = {field(key): box for key, box in boxes.items()}
         self.memory_advice = f"Lower --batch_size from {config.batch_size}."
 
     def _start(self, task: Task | None, owns_process: bool) -> runtime.Device:
@@ -170,7 +172,7 @@ class AgentSession(Session):
         from dreamer_tf.guard.update.learner import Learner
 
         config, spec, folder, warn = self.config, self._spec, self.folder, self.console.warn
-        if not (program.built and program.built.suits(config, device)):
+        if not (program.built and program.built.suits(config, spec, device)):
             program.built = Built(config, spec, device, program.built)
         built, program.built.has_trained = program.built, True
         xla = device.gpu or (built.is_plain and config.compiles_updates(spec))
@@ -219,9 +221,9 @@ class AgentSession(Session):
             source = AgentCheckpoint.find(
                 folder.path, str(config.init_from.absolute()), console.warn
             )
-            trainer.learner.load_weights(source.weights_for(*fitting)[1])
-            trainer.has_loaded_weights = source.has_learnt
-            console.say(f"Start with the weights of {config.init_from}.")
+            if source.state:  # Messages name the run.
+                source = dataclasses.replace(source, path=config.init_from)
+            return fine_tuning.load(source, trainer, console.say)
         else:
             return
         trainer.is_new = False
