@@ -93,6 +93,9 @@ def convolve_padded(
 
     With the padding `VALID`, the sides are first K - 1 shorter.
     """
+    if images.shape[0] == 1 and not on_gpu():
+        # oneDNN takes its reference code for one image, which is far slower than its code for two.
+        return convolve_padded(tf.concat([images, images], 0), filters, stride, padding)[:1]
     kernel = functools.partial(tf.nn.conv2d, strides=stride, padding=padding)
     return _accumulated_in_float32(kernel)(images, filters)
 
