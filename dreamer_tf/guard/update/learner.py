@@ -64,11 +64,12 @@ class Learner:
             replicas, it compiles the stretches between their reductions.
         eager: Whether to run updates line by line, for a debugger.
         together: Whether several updates should share a call, as small ones on a GPU should.
+        plain_updates: So many first updates run one by one without XLA, as every lone one then
+            does. A short run would not earn back the time that compiling takes.
         replicas: The replicas in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
 
     Attributes:
-        most_together: The most batches for `update_all`.
         updates: The count of updates tried, refused ones included. It decides the random numbers.
         norms_and_scales: `[2, optimizers]`: the gradient norms and the loss scales of the last
             update tried. Both are NaN for an optimiser that had no part in it.
@@ -85,6 +86,7 @@ class Learner:
         xla: bool = False,
         eager: bool = False,
         together: bool = False,
+        plain_updates: int = 0,
         replicas: Replicas | None = None,
         noise: Callable[[tf.Tensor, Shard], Noise] = Noise,
     ) -> None:
@@ -100,9 +102,11 @@ class Learner:
         self._layouts: dict[Any, _Layout] = {}  # By the batch's keys, or by its `Source`.
         xla = xla and mode != "strict" and not eager
         self._in_stretches, xla = xla and self.replicas.count > 1, xla and self.replicas.count == 1
-        self.compiled = program.Compiled(self._trace_update, xla=xla, eager=eager)
-        is_looped = together and not self._one_by_one and self.replicas.count == 1
-        self.most_together, self._stacks = loops.MOST_TOGETHER if is_looped else 1, loops.Stacks()
+        self.compiled = program.Compiled(
+            self._trace_update, xla=xla and not plain_updates, eager=eager
+        )
+        self._is_looped = together and not self._one_by_one and self.replicas.count == 1
+        self._plain_updates, self._stacks = plain_updates, loops.Stacks()
         self._loop_over: Callable[..., program.Compiled] = functools.cache(
             lambda source: program.Compiled(functools.partial(self._trace_loop, source), xla=xla)
         )
@@ -111,6 +115,12 @@ class Learner:
             lambda **inputs: self._trace_dry_run(Examination, **inputs)[0][0].measures
         )
         self._metrics = program.Nested(lambda **inputs: self._trace_dry_run(Checks, **inputs)[1][0])
+
+    @property
+    def most_together(self) -> int:
+        """The most batches for `update_all`."""
+        is_looped = self._is_looped and self.updates >= self._plain_updates
+        return loops.MOST_TOGETHER if is_looped else 1
 
     def upload(self, batch: Arrays) -> dict[str, np.ndarray]:
         """Copies `batch` to the devices. Another thread may call it while an update runs."""
