@@ -143,7 +143,7 @@ class Results:
         if not timed:
             return "peers not run"
         if self.best(task).most == math.inf:
-            return f"none solved it; {len(timed)} of {count} peers run"
+            return f"all stopped; {len(timed)} of {count} peers run"
         return title(task, timed[0]) + f"; {len(timed)} of {count} peers run" * (len(timed) < count)
 
     def verdict(self) -> str:

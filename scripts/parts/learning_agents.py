@@ -65,7 +65,7 @@ TRIALS = {
     ),
     "ppo_half_cheetah": Trial(f"{_PPO} --steps 1e6", "gym_HalfCheetah-v5", 2000, share=0.5),
     # The best policy's mean is 7.9, and a single undelivered passenger in 100 takes off 2.
-    "ppo_taxi": Trial(_PPO, "py_masked_taxi:make", 7, share=0.5, episodes=100),
+    "ppo_taxi": Trial(f"{_PPO} --steps 3e5", "py_masked_taxi:make", 7, share=0.5, episodes=100),
 }
 _SCRIPTS = Path(__file__).absolute().parent
 _DREAMER = [sys.executable, str(_SCRIPTS.parents[1] / "dreamer.py")]
