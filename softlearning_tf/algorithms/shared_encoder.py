@@ -118,7 +118,8 @@ def contrastive_losses(predicted: tf.Tensor, actual: tf.Tensor) -> tf.Tensor:
 class SharedEncoder:
     """An encoder and a latent model around an `XQC` that was built `with_features`.
 
-    An update encodes the observations once with a gradient, and the next ones once without.
+    An update encodes the observations once with a gradient, and the next ones once without. As in
+    SVEA (Hansen et al., 2021), only the first are shifted, so that the targets vary less.
     """
 
     def __init__(self, xqc: XQC, config: XQCFlags, spec: Spec) -> None:
@@ -140,10 +141,8 @@ class SharedEncoder:
             return shifted(images, 1, most, step.noise) if most else images
 
         most, key = self._config.image_shift, self.encoder.keys[0]
-        now, following = (
-            self.encoder.encoded(part_of(batch, prefix), augment=augment)
-            for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS)
-        )
+        now = self.encoder.encoded(part_of(batch, OBSERVATIONS), augment=augment)
+        following = self.encoder.encoded(part_of(batch, NEXT_OBSERVATIONS))
         following[key] = tf.stop_gradient(following[key])
         rows = {
             k: x for k, x in batch.items() if not k.startswith((OBSERVATIONS, NEXT_OBSERVATIONS))
