@@ -19,6 +19,7 @@ Activation = Literal["relu", "elu", "tanh", "swish", "leaky_relu", "linear"]
 Keys = list[str] | None
 Lookahead = Annotated[Size, pydantic.Field(le=100)]
 Alpha = Annotated[float, pydantic.Field(ge=1e-8, le=1e3)]
+Atoms = Annotated[int, pydantic.Field(ge=2, le=1001)]
 _Name = TypeVar("_Name")
 _Config = TypeVar("_Config")
 
@@ -87,6 +88,7 @@ class SACConfig(TemperedConfig):
 
 class XQCConfig(TemperedConfig):
     image_shift: Count = 4
+    atoms: Atoms = 101
     initial_alpha: Alpha = 0.01
     policy_delay: Lookahead = 3
     lr_decay_updates: Count | None = None
@@ -121,6 +123,7 @@ class AgentConfig:
         image_depth: The filters of the convnet for an image that `preprocessors` does not name.
         feature_extractor: `module:function` of a user's network, which reads all observations.
         cloning: The weight of the term that keeps actions near those of recorded data.
+        imitates: Whether there are no rewards, so that the policy learns from that term alone.
     """
 
     algorithm: SACConfig | SQLConfig | XQCConfig
@@ -133,6 +136,7 @@ class AgentConfig:
     normalize_observations: bool = False
     feature_extractor: str | None = None
     cloning: float = 0.0
+    imitates: bool = False
 
     def workload(self, has_images: bool) -> Workload:
         """The size of an update, by which the threads are chosen."""

@@ -29,6 +29,7 @@ from softlearning_tf.algorithms.config import (
     TRAINS_ACTOR,
     AgentConfig,
     Alpha,
+    Atoms,
     Lookahead,
     PolicyConfig,
     SACConfig,
@@ -114,7 +115,7 @@ class SoftFlags(TransitionFlags):
     ALGORITHM: ClassVar[SACConfig | SQLConfig | XQCConfig]  # Its keys take the flags of their name.
 
     critics: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
-    """Q-functions. A target takes the lowest."""
+    """Q-functions. A target takes the lowest, or with discrete actions their mean."""
     num_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy and of the Q-functions."""
     mlp_layers: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
@@ -153,17 +154,18 @@ class SoftFlags(TransitionFlags):
             normalize_observations=getattr(self, "normalize_observations", False),
             feature_extractor=self.feature_extractor,
             cloning=self.cloning_weight,
+            imitates=self.imitates,
         )
 
     def for_discrete_actions(self) -> Self:
         if self.task == NO_TASK:
             raise UsageError(
                 f"--agent {self.agent} needs continuous actions, but the dataset's are whole "
-                "numbers. If they are amounts, give --action_bounds. If not, use --agent v1 or v3."
+                "numbers. If they are amounts, give --action_bounds. If not, use --agent xqc."
             )
         raise UsageError(
             f"--agent {self.agent} needs continuous actions, but those of {self.task} are "
-            "discrete. Use --agent ppo."
+            "discrete. Use --agent ppo or xqc."
         )
 
     def flag_name(self, setting: str) -> str:
@@ -220,6 +222,8 @@ class XQCFlags(SoftFlags):
     """Updates for each action that an environment takes after the prefill; may be a fraction."""
     num_units: Size = 512
     """Width of the hidden layers of the Q-functions."""
+    atoms: Annotated[Atoms, Tag.WEIGHTS] = _XQC.atoms
+    """Values from -5 to 5 over which a Q-function gives its distribution."""
     policy_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy."""
     mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 4
@@ -242,7 +246,8 @@ class XQCFlags(SoftFlags):
     initial_alpha: Annotated[Alpha, Tag.START] = _XQC.initial_alpha
     """The temperature at the start."""
     target_entropy: _Entropy | None = None
-    """Entropy of the policy that the temperature aims for. Unset: minus half the action's size."""
+    """Entropy of the policy that the temperature aims for. Unset: minus half the action's size;
+    with discrete actions, half that of a uniform choice among those allowed."""
     policy_delay: Lookahead = _XQC.policy_delay
     """The policy and the temperature learn in one of so many updates."""
     lr_decay_updates: Count | None = None
