@@ -1,7 +1,7 @@
 # For a Control Suite task from pixels, in half an hour of one core. Small, plain frames and long
 # actions leave most of the time to the updates.
 observation: image
-render_quality: draft
+render_quality: plain
 image_size: 32
 frame_stack: 2
 image_shift: 2

@@ -180,9 +180,3 @@ class FlagMethod(TransitionMethod):
             ]
             is_pair = len({vectors[name].size for name in goals}) == 1
             scaler.calibrate(episodes([*vectors]), goals if is_pair else ())
-
-
-def __getattr__(name: str) -> Any:  # Until the registry names the new module.
-    if name != "OwnMethod":
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name("softlearning_tf.algorithms.own_agent:OwnMethod")
