@@ -67,10 +67,11 @@ def projected(masses: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     below = tf.clip_by_value(tf.cast(positions, tf.int32), 0, count - 2)
     upper = masses * (positions - tf.cast(below, tf.float32))
     cells = below + count * tf.range(rows)[:, None]
-    sums = tf.math.unsorted_segment_sum(
-        tf.stack([masses - upper, upper]), tf.stack([cells, cells + 1]), rows * count
+    from_above, from_below = (
+        tf.math.unsorted_segment_sum(shares, atoms, rows * count)
+        for shares, atoms in ((masses - upper, cells), (upper, cells + 1))
     )
-    return tf.reshape(sums, [rows, count])
+    return tf.reshape(from_above + from_below, [rows, count])
 
 
 class XQC(ActorCritic[NormedPolicy, CategoricalCritic]):
