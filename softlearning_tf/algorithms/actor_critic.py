@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.features import Fields, Scaler, flat
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.guard.update.learner import Tensors
@@ -115,18 +116,19 @@ class Features:
 class Network:
     """`Features`, then a head. Any but the one named `policy` is a critic, and takes actions."""
 
-    VALUES = 1  # The outputs of a critic.
-
     def __init__(self, name: str, blueprint: Blueprint) -> None:
         is_policy, actions = name == "policy", blueprint.spec.actions.size
         config = blueprint.config.policy if is_policy else blueprint.config.critic
         self.features, self._config = Features(name, config, blueprint), blueprint.config
         inputs = self.features.size + (0 if is_policy else actions)
-        sizes = [inputs, *config.hidden_layer_sizes, 2 * actions if is_policy else self.VALUES]
+        sizes = [inputs, *config.hidden_layer_sizes, self._outputs(blueprint.spec.actions)]
         self.head = self._head(name, sizes, blueprint.rng, config)
         self.modules: list[Watched] = [*self.features.modules, self.head]
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def _outputs(self, actions: Actions) -> int:
         raise NotImplementedError
 
     def _head(self, name: str, sizes: list[int], rng: Generator, config: NetworkConfig) -> Watched:
@@ -136,9 +138,12 @@ class Network:
 class GaussianPolicy(Network):
     def __call__(self, observations: Observations, repeat: int = 1) -> TanhNormal | Normal:
         """The action distribution, with `repeat` neighbouring rows for each observation."""
-        loc, spread = tf.split(_repeated(self.head(self.features(observations)), repeat), 2, axis=1)
+        loc, spread = tf.split(repeated(self.head(self.features(observations)), repeat), 2, axis=1)
         family = TanhNormal if self._config.policy.squash else Normal
         return family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
+
+    def _outputs(self, actions: Actions) -> int:
+        return 2 * actions.size
 
 
 class Critic(Network):
@@ -146,8 +151,11 @@ class Critic(Network):
         self, observations: Observations, actions: tf.Tensor, repeat: int = 1
     ) -> tf.Tensor:
         """Values `[N]` of actions `[N, A]`, of which `repeat` in a row share an observation."""
-        features = _repeated(self.features(observations), repeat)
+        features = repeated(self.features(observations), repeat)
         return tf.squeeze(self.head(tf.concat([features, actions], axis=1)), axis=1)
+
+    def _outputs(self, actions: Actions) -> int:
+        return 1
 
 
 _Policy = TypeVar("_Policy", bound=Network)
@@ -155,7 +163,7 @@ _Critic = TypeVar("_Critic", bound=Network)
 
 
 class ActorCritic(Generic[_Policy, _Critic]):
-    """An algorithm's networks and optimisers, in the current precision. A subclass adds `update`.
+    """An algorithm's networks and optimisers, in the current precision. A subclass adds `learn`.
 
     The targets start as copies of the critics.
 
@@ -171,6 +179,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         config, spec = blueprint.config, blueprint.spec
         self.config: Any = config.algorithm
         self.action_size, self.cloning = spec.actions.size, config.cloning
+        self._imitates = config.imitates
         names = [f"Q_{i}" for i in range(config.critics)]
         self.policy = self.POLICY("policy", blueprint)
         self.critics = [self.CRITIC(name, blueprint) for name in names]
@@ -202,7 +211,32 @@ class ActorCritic(Generic[_Policy, _Critic]):
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update on a batch `[N, ...]` of `Transitions`, and returns its metrics."""
+        batch = self.prepared(batch, step.noise)
+        if not self._imitates:
+            return self.learn(step, batch)
+        choices = self.choices(part_of(batch, OBSERVATIONS))
+        actions, _ = choices.sample_with_log_prob(step.noise)
+        error = step.mean(self.cloning_errors(choices, actions, batch["action"]))
+        return {"cloning_loss": self.minimize(step, self.policy_optimizer, error)}
+
+    def learn(self, step: Step, batch: Tensors) -> Tensors:
+        """The `update` from rewards, on a batch that is `prepared`."""
         raise NotImplementedError
+
+    def choices(self, observations: Observations) -> Any:
+        """The policy's action distribution, as it is trained."""
+        return self.policy(observations)
+
+    def minimize(
+        self, step: Step, optimizer: Optimizer, loss: tf.Tensor, **others: tf.Tensor
+    ) -> tf.Tensor:
+        """Stages a step on `loss` plus `others`, and returns their sum."""
+        terms = {f"{optimizer.name}_loss": loss} | others
+        return step.minimize(optimizer, terms, self._rate(optimizer))
+
+    def _rate(self, optimizer: Optimizer) -> tf.Tensor | None:
+        """The learning rate of the next step, unless it is the optimiser's own."""
+        return None
 
     def add_temperature(self, first: float, usual_entropy: float) -> None:
         """Adds `temperature`. It is learnt, by the last optimiser, if there is a target entropy."""
@@ -244,18 +278,22 @@ class ActorCritic(Generic[_Policy, _Critic]):
         values = [Q(observations, batch["action"]) for Q in self.critics]
         errors = [0.5 * tf.square(q - tf.stop_gradient(target)) for q in values]
         for optimizer, error in zip(self.critic_optimizers, errors, strict=True):
-            step.minimize(optimizer, {f"{optimizer.name}_loss": reduce(error)})
+            self.minimize(step, optimizer, reduce(error))
         return {"Q_value": step.mean(tf.stack(values)), "Q_loss": step.mean(tf.stack(errors))}
 
     def cloning_term(
-        self, step: Step, batch: Tensors, actions: tf.Tensor, values: tf.Tensor
+        self, step: Step, batch: Tensors, choices: Any, actions: tf.Tensor, values: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
         """The policy's further loss terms and their metrics: none unless it is to clone."""
         if not self.cloning:
             return {}, {}
-        error = step.mean(squared_errors(actions, batch["action"]))
+        error = step.mean(self.cloning_errors(choices, actions, batch["action"]))
         term = self.cloning * step.magnitude(values) * error
         return {"cloning_loss": term}, {"cloning_loss": error}
+
+    def cloning_errors(self, choices: Any, actions: tf.Tensor, recorded: tf.Tensor) -> tf.Tensor:
+        """How far `choices`, of which `actions` are samples, lie from the `recorded` ones."""
+        return squared_errors(actions, recorded)
 
     def move_targets(self, step: Step, batch: Tensors) -> None:
         step.follow(self._target_pairs, batch.get(TAU, tf.constant(self.config.tau)))
@@ -306,7 +344,8 @@ def _pairs(copies: Mapping[str, Any], sources: Mapping[str, Any]) -> list[tuple[
     return [(weight, by_place[name.partition("/")[2]]) for name, weight in copies.items()]
 
 
-def _repeated(rows: tf.Tensor, times: int) -> tf.Tensor:
+def repeated(rows: tf.Tensor, times: int) -> tf.Tensor:
+    """Each of the `rows` `[N, size]`, so many times in a row."""
     if times == 1:
         return rows
     return tf.reshape(tf.tile(rows, [1, times]), [-1, rows.shape[1]])

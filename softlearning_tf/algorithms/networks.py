@@ -177,12 +177,15 @@ def leaky_relu(values: tf.Tensor) -> tf.Tensor:
 
 def shifted(images: tf.Tensor, height_axis: int, most: int, noise: Noise) -> tf.Tensor:
     """Moves each image by up to `most` pixels along each side, as DrQ does. Its edge fills in."""
-    for axis in (height_axis, height_axis + 1):
-        side, draws = images.shape[axis], noise.uniform([images.shape[0], 1])
-        shifts = tf.cast(draws * (2 * most + 1), tf.int32) - most
+    count, planes = images.shape[0], images.shape[1:height_axis].num_elements()
+    pixels = tf.reshape(tf.range(count * planes), [count, planes, 1])
+    for side in images.shape[height_axis : height_axis + 2]:
+        shifts = tf.cast(noise.uniform([count, 1, 1]) * (2 * most + 1), tf.int32) - most
         places = tf.clip_by_value(tf.range(side) + shifts, 0, side - 1)
-        images = tf.gather(images, places, axis=axis, batch_dims=1)
-    return images
+        pixels = tf.reshape(pixels * side + places, [count, -1, 1])
+    # One gather of whole pixels is quicker than one along each side.
+    by_pixel = tf.reshape(images, [pixels.shape.num_elements(), -1])
+    return tf.reshape(tf.gather(by_pixel, pixels), images.shape)
 
 
 def as_float(values: tf.Tensor) -> tf.Tensor:

@@ -26,9 +26,8 @@ class SAC(ActorCritic[GaussianPolicy, Critic]):
         super().__init__(blueprint)
         self.add_temperature(first=1, usual_entropy=-self.action_size)
 
-    def update(self, step: Step, batch: Tensors) -> Tensors:
+    def learn(self, step: Step, batch: Tensors) -> Tensors:
         """Each stage reads the weights that the one before has staged, and draws new actions."""
-        batch = self.prepared(batch, step.noise)
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():
@@ -63,8 +62,8 @@ class SAC(ActorCritic[GaussianPolicy, Critic]):
         # The paper takes the minimum; the original's code, the mean.
         value = lowest(values) if self.config.actor_Q == "min" else tf.reduce_mean(values, axis=0)
         loss = step.mean(alpha * log_probs - value)
-        terms, metrics = self.cloning_term(step, batch, actions, value)
-        total = step.minimize(self.policy_optimizer, {"policy_loss": loss} | terms)
+        terms, metrics = self.cloning_term(step, batch, choices, actions, value)
+        total = self.minimize(step, self.policy_optimizer, loss, **terms)
         return {"policy_loss": total} | metrics, log_probs
 
     def _learn_temperature(self, step: Step, log_probs: tf.Tensor, alpha: tf.Tensor) -> Tensors:

@@ -155,7 +155,8 @@ class SharedEncoder:
         predicted = self._model(inputs, statistics="batch")
         loss = step.mean(contrastive_losses(predicted, following[key]))
         latent_loss = self._config.latent_scale * loss
-        self._xqc._minimize(step, self._optimizer, metrics["Q_loss"], latent_loss=latent_loss)
+        task_loss = metrics["cloning_loss" if self._config.imitates else "Q_loss"]
+        self._xqc.minimize(step, self._optimizer, task_loss, latent_loss=latent_loss)
         return metrics | {"latent_loss": loss}
 
 

@@ -37,8 +37,7 @@ class SQL(ActorCritic[GaussianPolicy, Critic]):
     POLICY, CRITIC = GaussianPolicy, Critic
     config: SQLConfig
 
-    def update(self, step: Step, batch: Tensors) -> Tensors:
-        batch = self.prepared(batch, step.noise)
+    def learn(self, step: Step, batch: Tensors) -> Tensors:
         metrics = self._learn_critics(step, batch)
         with step.staged():
             metrics["policy_loss"] = self._learn_policy(step, batch)

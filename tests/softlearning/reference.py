@@ -1,5 +1,6 @@
 """The SAC family in float64, formula by formula, with an Adam for each network. No product code."""
 
+import itertools
 import math
 
 import numpy as np
@@ -124,15 +125,13 @@ class Reference:
 
 def states(batch):
     return [
-        np.hstack([batch[f"{prefix}/angle"], batch[f"{prefix}/speed"]]).astype(np.float64)
+        np.hstack([batch[k] for k in sorted(batch) if k.startswith(prefix)]).astype(np.float64)
         for prefix in ("observations", "next_observations")
     ]
 
 
 class XQCReference(Reference):
     """XQC, with its target built atom by atom."""
-
-    ATOMS = np.linspace(-5, 5, 101)
 
     def network(self, name, x, by_batch, momentum=None):
         for i, layer in enumerate(("h0", "h1", "hout")):
@@ -163,23 +162,36 @@ class XQCReference(Reference):
                 weight.assign(weight / np.linalg.norm(weight, axis=0))
         return value
 
+    def future(self, candidates, z):
+        return min(candidates, key=lambda p: p @ z)
+
+    def values(self, s, a):
+        logits = [self.network(Q, tf.concat([s, a], 1), False) for Q in ("Q_0", "Q_1")]
+        return tf.reduce_sum(tf.nn.softmax(logits) * np.linspace(-5, 5, self.config.atoms), axis=-1)
+
+    def appraise(self, s):
+        """Returns each row's value and log-probability, and the wanted entropy."""
+        a, log_pi = self.act(s, by_batch=True)
+        return tf.reduce_min(self.values(s, a), axis=0), log_pi, -a.shape[1] / 2
+
     def xqc(self, batch):
-        c, (s, s2), z = self.config, states(batch), self.ATOMS
+        c, (s, s2) = self.config, states(batch)
+        z, spacing = np.linspace(-5, 5, c.atoms, retstep=True)
         log_alpha, rows = self.weights["temperature/alpha/log"], len(s)
         alpha = math.exp(log_alpha.numpy())
         a2, log_pi = self.act(s2)
         joint = np.vstack([np.hstack([s, batch["action"]]), np.hstack([s2, a2])])
         futures = [tf.nn.softmax(self.network(f"Q_{i}_target", joint, True))[rows:] for i in (0, 1)]
-        target, clipped = np.zeros((rows, 101)), 0
+        target, clipped = np.zeros((rows, c.atoms)), 0
         for n in range(rows):
-            masses = min((future[n].numpy() for future in futures), key=lambda p: p @ z)
+            masses = self.future([future[n].numpy() for future in futures], z)
             discount = batch["discounts"][n] * (not batch["is_terminal"][n])
             places = c.reward_scale * batch["reward"][n] + discount * (
                 z - alpha * log_pi[n].numpy()
             )
             clipped += np.mean(np.abs(places) > 5) / rows
             for mass, place in zip(masses, places.clip(-5, 5), strict=True):
-                target[n] += mass * np.maximum(0, 1 - np.abs(place - z) / 0.1)
+                target[n] += mass * np.maximum(0, 1 - np.abs(place - z) / spacing)
 
         def critic_loss(name):
             logits = self.network(name, joint, True, 0.99)[:rows]
@@ -187,19 +199,60 @@ class XQCReference(Reference):
 
         losses = [self.descend(Q, c.Q_lr, lambda Q=Q: critic_loss(Q)) for Q in ("Q_0", "Q_1")]
         metrics = {"Q_loss": np.mean(losses), "clipped_atoms": clipped}
+        wanted = None
 
         def actor_loss():
-            a, log_pi = self.act(s, by_batch=True)
+            nonlocal wanted
+            values, log_pi, wanted = self.appraise(s)
             metrics["entropy"] = -np.mean(log_pi)
-            logits = [self.network(Q, tf.concat([s, a], 1), False) for Q in ("Q_0", "Q_1")]
-            values = tf.reduce_sum(tf.nn.softmax(logits) * z, axis=-1)
-            return tf.reduce_mean(alpha * log_pi - tf.reduce_min(values, axis=0))
+            return tf.reduce_mean(alpha * log_pi - values)
 
         if "trains_actor" in batch:
             metrics["policy_loss"] = self.descend("policy", c.policy_lr, actor_loss)
-            gap = metrics["entropy"] + batch["action"].shape[1] / 2
+            gap = metrics["entropy"] - wanted
             metrics["alpha_loss"] = self.descend(
                 "temperature", c.alpha_lr, lambda: tf.exp(log_alpha) * gap
             )
         self.move_targets(float(batch["tau"]))
         return metrics
+
+
+class DiscreteReference(XQCReference):
+    """Discrete XQC, row by row and branch by branch. A state begins with its mask."""
+
+    BRANCHES = (range(3), range(3, 5))
+
+    def branches(self, s, by_batch):
+        """Yields each branch's row, allowed choices, their log-probabilities, and a sample."""
+        logits = self.network("policy", s, by_batch, by_batch and 0.99**self.config.policy_delay)
+        gumbel = -np.log(-np.log(self.draw("uniform", logits.shape)))
+        for n, branch in itertools.product(range(len(s)), self.BRANCHES):
+            allowed = [i for i in branch if s[n, i]] or list(branch)
+            weights = tf.exp(tf.gather(logits[n], allowed))
+            log_p = tf.math.log(weights / tf.reduce_sum(weights))
+            yield n, allowed, log_p, np.argmax(log_p + gumbel[n, allowed])
+
+    def act(self, s):
+        a, log_pi = np.zeros((len(s), 5)), np.zeros(len(s))
+        for n, allowed, log_p, drawn in self.branches(s, by_batch=False):
+            a[n, allowed[drawn]] = 1
+            log_pi[n] += log_p[drawn]
+        return a, tf.constant(log_pi)
+
+    def future(self, candidates, z):
+        return np.mean(candidates, axis=0)
+
+    def appraise(self, s):
+        def value(n, choices):
+            return np.mean(self.values(s[n][None], np.eye(5)[choices].sum(axis=0)[None]))
+
+        values, log_pi, most = [], [], 0
+        for n, pair in itertools.groupby(self.branches(s, by_batch=True), lambda x: x[0]):
+            (_, first, log_p, i), (_, second, log_q, j) = pair
+            p, q, a, b = tf.exp(log_p), tf.exp(log_q), first[i], second[j]
+            with_first = tf.reduce_sum(p * [value(n, [other, b]) for other in first])
+            with_second = tf.reduce_sum(q * [value(n, [a, other]) for other in second])
+            values.append(with_first + with_second - value(n, [a, b]))
+            log_pi.append(tf.reduce_sum(p * log_p) + tf.reduce_sum(q * log_q))
+            most += math.log(len(first) * len(second)) / len(s)
+        return tf.stack(values), tf.stack(log_pi), most / 2

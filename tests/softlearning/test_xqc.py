@@ -17,7 +17,7 @@ from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.replay import ReturnScale, TransitionReplay, Transitions
-from softlearning_tf.algorithms.xqc import ATOMS, projected
+from softlearning_tf.algorithms.xqc import projected
 from tests.deploy.support import dreamer
 from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
@@ -26,6 +26,7 @@ from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_ba
 from tests.softlearning.test_agents import SMALL, newest, settings, spaces_of, task
 from tests.support import make_episode, noise, open_store, read_metrics, relative_error
 
+ATOMS = np.linspace(-5, 5, 101)
 TINY = {"num_units": 1, "policy_units": 1, "mlp_layers": 1, "critics": 1}
 ACTOR = {"trains_actor": np.array(True)}
 RATES = {"Q_lr": 0.03, "policy_lr": 0.02, "alpha_lr": 0.1, "lr_decay_updates": 4}
