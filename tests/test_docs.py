@@ -25,6 +25,8 @@ SMALLER = {
         "--steps 60": "--steps 20 --updates_per_action 0.1 --update_burst 1",
     },
     "dreamer-v3": {"debug": "debug --steps 40 --envs 1 --batch_size 1 --train_ratio 2 --horizon 2"},
+    "ppo": {"--stop_at_return 475": "--configs debug --steps 100"},
+    "from-sb3": {"20_000": "32"},
     "max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
     "mlagents": {"max_steps: 300": "max_steps: 200", "batch_size: 32": "batch_size: 128"},
     "api": {
@@ -99,6 +101,8 @@ def test_the_tutorial_learns_to_arrive(run_examples, tmp_path):
         ("export", r"Return \d+\.0", "pole.mp4"),
         ("robots", r"The cart is \d\.\d\d m from its goal\.", "policy/policy.onnx"),
         ("dreamer-v3", "Mean return .* 10 episodes.", "logdir/check3/checkpoints"),
+        ("ppo", "Mean return .* 10 episodes.", "logdir/pole/checkpoints"),
+        ("from-sb3", "Mean return .* 10 episodes.", "pole.npz"),
         ("max", "flipping: Mean return .* episodes?.", "logs/check/checkpoints"),
         ("mlagents", "Pole: Mean return .* 10 episodes.", "pole.demo"),
     ],

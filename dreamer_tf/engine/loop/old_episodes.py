@@ -52,6 +52,9 @@ class OldEpisodes:
         }
         if not config.offline and any(self._folder.episodes.glob("*.npz")):
             self._compare(self._folder.saved_settings())
+        elif (path := self._folder.path / RECORD).is_file():  # Its scores may be of another.
+            differing, _ = factories.compare(_read(path)["factory"], self._record["factory"])
+            self.has_other_factory = bool(differing) and not config.offline
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
