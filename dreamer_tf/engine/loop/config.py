@@ -28,6 +28,7 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     """An agent's settings extend these."""
 
     LEAST_PREFILL: ClassVar[int] = 1  # Stored steps, so one episode.
+    PLAIN_UPDATES: ClassVar[int] = 0  # On a CPU, those before `compiles_updates` holds.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
     METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.

@@ -183,6 +183,7 @@ class AgentSession(Session):
             xla=xla,
             replicas=built.replicas,
             together=xla and config.updates_are_small(spec),
+            plain_updates=0 if device.gpu else config.PLAIN_UPDATES,
         )
         recipe = {"agent": config.agent, "settings": config.stored(), "spaces": spec.to_json()}
         context = GuardContext(
