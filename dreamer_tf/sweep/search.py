@@ -318,7 +318,7 @@ def _evaluations(trial: Trial) -> dict[int, float]:
     curve = Log(path, ["test/return"]).curve("step", "test/return") if path.exists() else None
     if not curve:
         return {}
-    [(steps, returns)] = binned([curve], 0)
+    [(steps, returns, _)] = binned([curve], 0)
     every = trial.config.eval_every
     return {int(x // every): float(y) for x, y in zip(steps, returns, strict=True)}
 

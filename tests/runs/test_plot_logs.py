@@ -108,7 +108,7 @@ def test_a_row_that_a_crash_has_cut_is_not_misread(plot, text):
     ("rest", "expected", "warning"),
     [
         ("2,3,5\n3,4\n", [(1, 2), (3, 4)], "line 3 of"),
-        ('2,"3,5"\n3,nan\n4,\n', [(1, 2)], "2 rows of"),
+        ('2,"3 or 5"\n3,nan\n4,\n', [(1, 2)], "2 rows of"),
         ("3,0\n2,0\n1,4\n", [(1, 4)], "falls back"),
     ],
     ids=["too many cells", "no numbers", "descending"],

@@ -59,7 +59,7 @@ def test_bins_match_a_walk_over_whole_numbers(runs, width, unit):
             for edge in range(min(every_x), max(every_x) + width, width)
             if (inside := [y for x, y in run if edge - width < x <= edge])
         ]
-        np.testing.assert_allclose(np.transpose(curve), expected, atol=1e-8)
+        np.testing.assert_allclose(np.transpose(curve[:2]), expected, atol=1e-8)
 
 
 def test_seeds_at_different_steps_are_interpolated_but_not_extended(plot):
@@ -185,7 +185,7 @@ def test_tensorflow_and_pyplot_are_not_imported():
         "import sys; from dreamer_tf.runs.plots.command import main; main(sys.argv[1:]);"
         "assert not {'tensorflow', 'keras', 'pandas', 'matplotlib.pyplot'} & set(sys.modules)"
     )
-    flags = ["--indir", LEGACY, SOFTLEARNING, "--outdir", Path.cwd()]
+    flags = ["--indir", LEGACY, SOFTLEARNING, ROOT / "tests/data/curves", "--outdir", Path.cwd()]
     subprocess.run([sys.executable, "-c", script, *flags], cwd=ROOT, check=True)
 
 
@@ -201,10 +201,19 @@ def test_help_lists_every_flag(capsys):
     [
         ("--indir", "--indir needs a value"),
         ("--indir nowhere", "nowhere does not exist"),
-        ("--indir bad", "holds no metrics.jsonl or progress.csv"),
+        ("--indir bad", "holds no metrics.jsonl, CSV file, evaluations.npz or TensorBoard"),
         ("--indir new", "No run has logged anything yet"),
         ("--indir nan", "No run has a row with numbers for both step and test/return"),
-        ("--indir excel", "separated by commas, and not by semicolons"),
+        ("--indir tables/words.csv", "no column for step among: when, gain. Name one with"),
+        ("--indir tables/two.csv", "step could be frame or step. Choose with --columns step"),
+        ("--indir tables/comma.csv", "has 1,500, which could be 1500 or 1.500"),
+        ("--indir tables/gain.csv", "--columns test/return COLUMN takes another"),
+        ("--columns test/return gain", "--columns: nothing is called gain"),
+        ("--columns loss test/return", "--columns names loss, which is no --xaxis or --yaxis"),
+        ("--step_scale rum 2", "--step_scale: nothing is called rum. Did you mean run?"),
+        ("--step_scale run 0", "--step_scale cannot be"),
+        ("--step_scale run 2 --xaxis episodes", "is for --xaxis step"),
+        ("--same_task run walk", "--same_task: nothing is called walk. There are: run."),
         ("--yaxis test/retrun", "column test/retrun. Did you mean test/return?"),
         ("--xaxis qqq", "There are: step, test/return"),
         ("--bin 3", "Unknown flag --bin. Did you mean --bins?"),
@@ -241,7 +250,10 @@ def test_bad_input_is_named_in_one_line(flags, message):
     dreamer("run", [(1, 2)])
     dreamer("new", [])
     dreamer("nan", [(1, math.nan)])
-    write("excel/progress.csv", "step;test/return\n1;2,5\n")
+    write("tables/words.csv", "when,gain\n1,2\n")
+    write("tables/two.csv", "frame,step,reward\n2,1,5\n")
+    write("tables/comma.csv", "step;return\n10;1,500\n")
+    write("tables/gain.csv", "step,gain\n1,2\n")
     write("bad/cut.json", "{")
     write("bad/plain.json.gz", "[]")
     write("bad/flat.json", '{"walk": 3}')

@@ -159,5 +159,5 @@ def test_reading_takes_less_than_three_times_a_files_size(name):
         curve = Log(path, ["test/return"]).curve("step", "test/return")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert list(zip(*curve, strict=True)) == points
+    assert list(zip(curve.xs, curve.ys, strict=True)) == points
     assert min(peaks) < 3 * path.stat().st_size

@@ -16,7 +16,7 @@ from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, Caveats, Chart, 
 from dreamer_tf.runs.plots.config import PlotConfig, read_config
 from dreamer_tf.runs.plots.curves import estimate, mean_within
 from dreamer_tf.runs.plots.logs import FILES
-from dreamer_tf.runs.plots.search import gather, methods_of
+from dreamer_tf.runs.plots.panels import gather, methods_of
 
 _WORDS = ("column", "task", "method")
 _POINT = ("x", "y", "low", "high")
@@ -108,7 +108,7 @@ def _output_folder(config: PlotConfig) -> Path:
     source = Path(os.path.abspath((config.indir or config.scores)[0]))
     if source.name in FILES:
         source = source.parent
-    name = source.name.removesuffix(".gz").removesuffix(".json")
+    name = source.name.removesuffix(".gz").removesuffix(".json").removesuffix(".csv")
     return outdir / name if config.subdir else outdir
 
 
@@ -150,11 +150,13 @@ def _in_markdown(keys: Sequence[str], rows: Sequence[_Row], labels: dict[str, st
         if value is None or key == "seeds":
             return value or "-"
         if key in _WORDS:
-            return labels.get(value, value) + " †" * bool(key == "method" and caveats.remedied)
+            return labels.get(value, value) + comparison.marks([caveats]) * (key == "method")
         return f"{value:.12g}" if key in ("from", "to") else rounded(value)
 
     body = ([cell(key, *row) for key in keys] for row in rows)
     text = markdown([keys, *body], words=len({*_WORDS} & {*keys}))
     if changed := ", ".join(dict.fromkeys(run for _, caveats in rows for run in caveats.remedied)):
         text += f"\n\n† Remedies changed the settings of {changed}. See `dreamer status`."
+    if any(caveats.training for _, caveats in rows):
+        text += f"\n\n{comparison.TRAINING_NOTE}"
     return text

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dreamer_tf.runs.plots.curves import Curve, binned, estimated, spread
 _USUAL = 3  # So many runs that end together outweigh a single one that goes on.
 TITLE = "all tasks"
 NORMALIZED = f"{TITLE}, normalised"
+TRAINING_NOTE = "‡ Training returns stand in where no evaluations were logged."
 
 
 class Window(NamedTuple):
@@ -29,7 +30,7 @@ class Window(NamedTuple):
         """Whether each run counts in the table: it is not short, and has a point in the span."""
         return [
             bool(xs.max() >= self.needed and ((self.start <= xs) & (xs <= self.stop)).any())
-            for xs, _ in runs
+            for xs, *_ in runs
         ]
 
     def in_curve(self, runs: Sequence[Curve]) -> list[bool]:
@@ -47,8 +48,10 @@ class Panel:
     """All that is known of one `task` in one `column`, by the name of the method.
 
     Attributes:
-        folders: The folder of each of `runs`.
+        baseline_runs: Those of score files and of other programs. `runs` decide the window.
+        folders: The folder of each run that has one.
         remedied: The folders of those runs whose settings the guard has changed.
+        training: The folders of those runs whose training returns stand in for evaluations.
         references: The scores of all baselines, whether or not they are shown.
     """
 
@@ -61,6 +64,7 @@ class Panel:
     references: dict[str, float] = dataclasses.field(default_factory=dict)
     folders: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     remedied: set[str] = dataclasses.field(default_factory=set)
+    training: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def curves(self) -> dict[str, list[Curve]]:
@@ -74,24 +78,35 @@ class Panel:
 
 
 class Caveats(NamedTuple):
-    """The runs that a result must name: those in it that had remedies, and those left out."""
+    """The runs that a result must name: those left out, and those in it that `Panel` marks."""
 
     remedied: Sequence[str] = ()
     left_out: Sequence[str] = ()
+    training: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, panels: Sequence[Panel], runs: Sequence[str], left_out: Sequence[str] = ()) -> Self:
+        remedied = [name for name in runs if any(name in panel.remedied for panel in panels)]
+        training = [name for name in runs if any(name in panel.training for panel in panels)]
+        return cls(remedied, left_out, training)
+
+
+def marks(caveats: Sequence[Caveats]) -> str:
+    """Returns what follows the name of a method whose results have those caveats."""
+    return " †" * any(x.remedied for x in caveats) + " ‡" * any(x.training for x in caveats)
 
 
 def counted(
     panels: Sequence[Panel], method: str, rule: Callable[[Window, Sequence[Curve]], list[bool]]
 ) -> tuple[list[list[Curve]], Caveats]:
     """Returns those of a method's runs in each panel that count by `rule`, and their caveats."""
-    tasks, remedied, left_out = [], [], []
+    tasks, taken, left_out = [], list[str](), list[str]()
     for panel in panels:
         counts = rule(panel.window, runs := panel.curves[method])
         tasks.append(list(itertools.compress(runs, counts)))
-        pairs = list(zip(panel.names(method), counts, strict=True))
-        remedied += [name for name, is_in in pairs if is_in and name in panel.remedied]
-        left_out += [name for name, is_in in pairs if not is_in]
-    return tasks, Caveats(remedied, left_out)
+        for name, is_in in zip(panel.names(method), counts, strict=True):
+            (taken if is_in else left_out).append(name)
+    return tasks, Caveats.of(panels, taken, left_out)
 
 
 def window_of(panel: Panel, config: PlotConfig) -> Window:
@@ -161,7 +176,10 @@ def _scaled(panel: Panel, names: tuple[str, str] | None) -> Panel:
     if names and zero == one:
         raise UsageError(f"--normalize: {' and '.join(names)} have the same score on {panel.task}.")
     own, baselines = (
-        {m: [Curve(xs, (ys - zero) / (one - zero)) for xs, ys in runs] for m, runs in kind.items()}
+        {
+            method: [run._replace(ys=(run.ys - zero) / (one - zero)) for run in runs]
+            for method, runs in kind.items()
+        }
         for kind in (panel.runs, panel.baseline_runs)
     )
     title = NORMALIZED if names else TITLE
@@ -211,8 +229,8 @@ def charts(panels: Sequence[Panel], together: Sequence[Panel], config: PlotConfi
 def _lines_of(name: str, panel: Panel, config: PlotConfig) -> Iterator[Line]:
     if config.aggregate == "none":
         curves = binned(panel.curves[name], config.bins)
-        for folder, (xs, ys) in zip(panel.names(name), curves, strict=True):
-            yield Line(name, xs, ys, caveats=Caveats(tuple({folder} & panel.remedied)))
+        for folder, (xs, ys, _) in zip(panel.names(name), curves, strict=True):
+            yield Line(name, xs, ys, caveats=Caveats.of([panel], [folder]))
         return
     [runs], caveats = counted([panel], name, Window.in_curve)
     curves = binned(runs, config.bins)

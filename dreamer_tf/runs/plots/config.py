@@ -9,11 +9,11 @@ import pydantic
 
 from dreamer_tf.runs.plots.curves import Statistic
 from dreamer_tf.settings.flags import CommandLine
-from dreamer_tf.settings.schema import Amount, Settings, Size, UserPath
+from dreamer_tf.settings.schema import Amount, Positive, Settings, Size, UserPath
 
 _USAGE = """\
-Draws the runs in metrics.jsonl and progress.csv files: a panel for each task, with the mean and
-deviation over seeds for each method.
+Draws runs: a panel for each task, with the mean and deviation over seeds for each method. Beside
+our own logs it reads Stable-Baselines3's, TensorBoard events, and CSV files of step and return.
 
 usage: dreamer plot --indir DIR [DIR ...] [--bins 3e4] [--scores PATH] [--flag value ...]
        dreamer plot --indir DIR --table [--statistic iqm --overall] [--csv FILE]
@@ -51,7 +51,7 @@ Patterns = tuple[re.Pattern[str], ...]
 
 class PlotConfig(Settings):
     indir: tuple[UserPath, ...] = ()
-    """DIR ...: run folders, or folders with runs at any depth."""
+    """DIR ...: run folders, folders with runs at any depth, or single logs."""
     outdir: UserPath | None = None
     """Where curves.png and curves.pdf go. Unset: ./plots."""
     subdir: bool = True
@@ -94,6 +94,12 @@ class PlotConfig(Settings):
     """NAME COLOUR ...: the colour of a method or baseline."""
     scores: tuple[UserPath, ...] = ()
     """PATH ...: .json or .json.gz files of baselines, or folders of them."""
+    columns: Pairs = ()
+    """NAME COLUMN ...: another program's column for step, test/return or another name of ours."""
+    step_scale: Annotated[tuple[tuple[str, Positive], ...], pydantic.BeforeValidator(_paired)] = ()
+    """METHOD N ...: multiply a method's steps, as by an action repeat that its log leaves out."""
+    same_task: Pairs = ()
+    """NAME TASK ...: show the runs of the task NAME in the panel of TASK."""
     statistic: Statistic | None = None
     """Show this over seeds, with a 95% bootstrap interval. Unset: the mean and deviation."""
     overall: bool = False
@@ -118,6 +124,11 @@ class PlotConfig(Settings):
             raise ValueError("--window needs --table. To crop the plot, use --xlim")
         if self.normalize and not (self.overall and self.scores):
             raise ValueError("--normalize is for --overall, and needs --scores")
+        if self.step_scale and self.xaxis != "step":
+            raise ValueError("--step_scale is for --xaxis step")
+        for name, _ in self.columns:
+            if name not in ("train/return", self.xaxis, *self.yaxis):
+                raise ValueError(f"--columns names {name}, which is no --xaxis or --yaxis")
         if self.csv and self.csv.name == "progress.csv":
             raise ValueError("--csv needs another name than progress.csv, which is a run's log")
         return self

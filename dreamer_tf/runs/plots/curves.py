@@ -12,10 +12,15 @@ _MOST_POINTS = 200  # Of a line with intervals, since each point is resampled.
 
 
 class Curve(NamedTuple):
-    """One run's points: two finite float64 arrays `[N]`, with N above 0, in any order."""
+    """One run's points: two finite float64 arrays `[N]`, with N above 0, in any order.
+
+    Attributes:
+        weights: The number of episodes in each point, if those are means and the log counts them.
+    """
 
     xs: np.ndarray
     ys: np.ndarray
+    weights: np.ndarray | None = None
 
 
 def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
@@ -27,12 +32,14 @@ def binned(runs: Sequence[Curve], width: float) -> list[Curve]:
     """
     first, last = min(run.xs.min() for run in runs), max(run.xs.max() for run in runs)
     result = []
-    for xs, ys in runs:
+    for xs, ys, weights in runs:
         if width:
             # Rounded, or an x on an edge could slip into the next bin: 2.1 / 0.3 is above 7.
             xs = np.minimum(first + np.ceil(np.round((xs - first) / width, 9)) * width, last)
         places, index = np.unique(xs, return_inverse=True)
-        result.append(Curve(places, np.bincount(index, ys) / np.bincount(index)))
+        counts = np.bincount(index, weights)
+        means = np.bincount(index, ys if weights is None else ys * weights) / counts
+        result.append(Curve(places, means, None if weights is None else counts))
     return result
 
 
@@ -52,13 +59,14 @@ def spread(runs: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _at(run: Curve, xs: np.ndarray) -> np.ndarray:
     """Interpolates the sorted `run` at `xs`, with NaN outside it."""
-    return np.interp(xs, *run, left=np.nan, right=np.nan)
+    return np.interp(xs, run.xs, run.ys, left=np.nan, right=np.nan)
 
 
 def mean_within(run: Curve, start: float, stop: float) -> float:
     """Averages a run's evaluations within `[start, stop]`, where it must have a point."""
-    [(xs, ys)] = binned([run], 0)
-    return float(ys[(start <= xs) & (xs <= stop)].mean())
+    [(xs, ys, weights)] = binned([run], 0)
+    inside = (start <= xs) & (xs <= stop)
+    return float(np.average(ys[inside], weights=None if weights is None else weights[inside]))
 
 
 def estimate(tasks: Sequence[Sequence[float]], statistic: Statistic) -> tuple[float, float, float]:

@@ -17,7 +17,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.runs import storage
-from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, Chart
+from dreamer_tf.runs.plots.comparison import NORMALIZED, TITLE, TRAINING_NOTE, Chart, marks
 from dreamer_tf.runs.plots.config import PlotConfig
 
 _FONT_SIZE = 8
@@ -58,8 +58,8 @@ def draw(groups: Sequence[Sequence[Chart]], methods: Sequence[str], config: Plot
                 own = config.ylabel if is_first else None
                 axes.set_ylabel(chart.column if own is None else own)
     charts = [chart for row in rows for chart in row]
-    remedied = {line.method for chart in charts for line in chart.lines if line.caveats.remedied}
-    texts = [labels.get(name, name) + " †" * (name in remedied) for name in methods]
+    drawn = [line for chart in charts for line in chart.lines]
+    texts = [labels.get(m, m) + marks([x.caveats for x in drawn if x.method == m]) for m in methods]
     # The panel of all tasks would repeat the others' notes, unless those show every run.
     noted = [c for c in charts if config.aggregate == "none" or c.title not in (TITLE, NORMALIZED)]
     _legend(figure, [lines[name] for name in methods], texts, list(_footnotes(noted, labels)))
@@ -125,6 +125,8 @@ def _footnotes(charts: Sequence[Chart], labels: Mapping[str, str]) -> Iterator[s
         )
         if runs:
             yield f"{words} {', '.join(runs)}."
+    if any(line.caveats.training for chart in charts for line in chart.lines):
+        yield TRAINING_NOTE
 
 
 def _legend(

@@ -1,10 +1,10 @@
-"""Reads curves from `metrics.jsonl` or `progress.csv`, even while a trainer writes to it."""
+"""Reads curves from a log's rows, even while a trainer writes to it."""
 
 import array
 import collections
-import csv
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,10 +17,13 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import is_locked
 from dreamer_tf.runs.plots.curves import Curve
 from dreamer_tf.settings.files import parse_json, read_text, reading
+from dreamer_tf.settings.tables import csv_rows
+
+Row = dict[str, Any]
+Aliases = Sequence[tuple[str, str]]  # Pairs of our name for a column, and a log's.
 
 _MOST_BYTES = 2**30
 _SETTLING_SECONDS = 1.0  # Ample for a writer that takes no lock to end its row.
-_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
 FILES = ("metrics.jsonl", "progress.csv", "scores.jsonl")
 
@@ -28,8 +31,10 @@ AFTER_WARM_UP = "total_timestep"  # A progress.csv's count of steps since the wa
 OFFICIAL_RETURN = "episode/score"  # The official program's returns, of training episodes.
 # For each column of returns, the one that counts the episodes that had no score.
 UNSCORED = {f"{kind}/return": f"{kind}/unscored" for kind in ("test", "train", "cut")}
-_STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP)
-_TRAINING_RETURNS = ("training/episode-reward-mean", "Environment/Cumulative Reward")
+EPISODES = "train/episodes"  # In a line whose other `train/` columns are means, their number.
+SB3_STEP, BEHAVIOR_RETURN = "time/total_timesteps", "Environment/Cumulative Reward"
+_STEPS = ("step", "sampler/total-samples", AFTER_WARM_UP, SB3_STEP)
+_ALWAYS_KEPT = ("step", "train/return", "remedies", EPISODES, *UNSCORED.values())
 
 
 def _successes(*forms: str) -> tuple[str, ...]:
@@ -39,10 +44,20 @@ def _successes(*forms: str) -> tuple[str, ...]:
 # The systems' names for one quantity. Each finds the first that a file has.
 _SYNONYMS = (
     _STEPS,
-    ("train/return", *_TRAINING_RETURNS, OFFICIAL_RETURN),
-    ("test/return", "evaluation/episode-reward-mean", "average_return", OFFICIAL_RETURN),
-    _successes("test/{}", "evaluation/environment_infos/{}-last-mean"),
-    _successes("train/{}", "training/environment_infos/{}-last-mean", "Environment/{}"),
+    (
+        "train/return",
+        "training/episode-reward-mean",
+        BEHAVIOR_RETURN,
+        OFFICIAL_RETURN,
+        "rollout/ep_rew_mean",
+        "charts/episodic_return",
+    ),
+    # Not CleanRL's eval/episodic_return, whose step is the number of the episode.
+    ("test/return", "evaluation/episode-reward-mean", "average_return", "eval/mean_reward"),
+    _successes("test/{}", "evaluation/environment_infos/{}-last-mean", "eval/{}_rate"),
+    _successes(
+        "train/{}", "training/environment_infos/{}-last-mean", "Environment/{}", "rollout/{}_rate"
+    ),
     ("train/unscored", "training/unscored-episodes", "Environment/Unscored Episodes"),
     ("test/unscored", "evaluation/unscored-episodes", "unscored"),
     ("remedies", "guard/remedies", "Guard/remedies"),
@@ -73,73 +88,102 @@ class _Column:
 
 
 class Log:
-    """One log file, of whose cells it keeps only the steps and the `wanted` columns.
+    """One log, of whose cells it keeps the `wanted` columns and the few that qualify them.
 
     Args:
         warm_up: Steps before training, for a table that counts only those after them.
+        rows: Its rows, unless `path` is one of `FILES`.
+        is_ordered: Whether the rows are in the order of training.
 
     Attributes:
         columns: The names of all its columns.
     """
 
-    def __init__(self, path: Path, wanted: Iterable[str], warm_up: float = 0) -> None:
-        self._path, kept = path, {each for name in ("step", *wanted) for each in _names_for(name)}
+    def __init__(
+        self,
+        path: Path,
+        wanted: Iterable[str],
+        warm_up: float = 0,
+        rows: Iterable[Row] | None = None,
+        aliases: Aliases = (),
+        is_ordered: bool = True,
+    ) -> None:
+        self.path, self.is_ordered, self._aliases, self._count = path, is_ordered, aliases, 0
+        self._kept = {each for name in (*wanted, *_ALWAYS_KEPT) for each in self._names_for(name)}
         # Offline lines count updates, and share no axis with those that count steps.
-        parts = {
-            kind: (set[str](), collections.defaultdict[str, _Column](_Column))
-            for kind in (False, True)
-        }
-        is_offline = False
-        for index, row in enumerate(_csv_rows(path) if path.suffix == ".csv" else json_rows(path)):
-            names, cells = parts[is_offline := "offline" in row]
-            names.update(row)
-            for name in kept.intersection(row):
-                if row[name] not in (None, ""):
-                    cells[name].add(index, row[name])
-        self.columns, self._cells = parts[is_offline]
+        self._parts = [(set[str](), collections.defaultdict[str, _Column](_Column)) for _ in (0, 1)]
+        self.columns, self._cells = self._parts[0]
+        if rows is None:
+            rows = table_rows(path) if path.suffix == ".csv" else json_rows(path)
+        for row in rows:
+            self.add(row)
         if warm_up and self.column("step") == AFTER_WARM_UP:
             self.columns.add("step")
             after, steps = self._cells[AFTER_WARM_UP], self._cells["step"]
             steps.rows = after.rows
             steps.values = array.array("d", (x + warm_up for x in after.values))
 
+    def add(self, row: Row) -> None:
+        self.columns, self._cells = self._parts["offline" in row]
+        self.columns.update(row)
+        for name in self._kept.intersection(row):
+            if row[name] not in (None, ""):
+                self._cells[name].add(self._count, row[name])
+        self._count += 1
+
     def column(self, name: str) -> str:
-        """Returns this file's name for `name`, or `name` if it has none."""
-        return next((each for each in _names_for(name) if each in self.columns), name)
+        """Returns this log's name for `name`, or `name` if it has none."""
+        return next((each for each in self._names_for(name) if each in self.columns), name)
+
+    def has(self, name: str) -> bool:
+        return self.column(name) in self.columns
 
     def total(self, name: str) -> float:
         return float(np.nansum(self._cells[self.column(name)].values))
 
     def curve(self, xaxis: str, yaxis: str) -> Curve | None:
-        """Returns the rows in which both columns are finite, or None if there are none.
+        """Returns the rows in which both columns are finite, or None if there are none."""
+        x, y, counts = (self._cells[self.column(name)] for name in (xaxis, yaxis, EPISODES))
+        rows = np.intersect1d(x.rows, y.rows, assume_unique=True)
+        if unusable := int((flawed := np.isnan(x.at(rows)) | np.isnan(y.at(rows))).sum()):
+            example = y.unusable if x.unusable is None else x.unusable
+            Console().warn(
+                f"Left out {unusable} row{'s' * (unusable > 1)} of {self.path} whose "
+                f"{xaxis} or {yaxis} is no finite number, such as {example!r:.40}."
+            )
+        rows = rows[~flawed]
+        if self.is_ordered:
+            rows = self._not_replaced(rows)
+        elif len(np.unique(x.at(rows))) < len(rows):
+            Console().warn(
+                f"Rows of {self.path} with the same {xaxis} are averaged. If they are of different "
+                "runs, call the column that tells them apart seed, method or task."
+            )
+        is_mean = self.has(EPISODES) and self.column(yaxis).startswith("train/") and y is not counts
+        weights = np.fmax(counts.at(rows), 1) if is_mean else None
+        return Curve(x.at(rows), y.at(rows), weights) if len(rows) else None
+
+    def _not_replaced(self, rows: np.ndarray) -> np.ndarray:
+        """Returns those of `rows` that still count.
 
         Where the step falls back, the run was resumed, and its new rows replace those from that
         step on. Other rows have no say in this: with several environments, the steps of training
         lines run ahead of those of episodes.
         """
-        step, x, y = (self._cells[self.column(name)] for name in ("step", xaxis, yaxis))
-        rows = np.intersect1d(x.rows, y.rows, assume_unique=True)
-        if unusable := int((flawed := np.isnan(x.at(rows)) | np.isnan(y.at(rows))).sum()):
-            example = y.unusable if x.unusable is None else x.unusable
-            Console().warn(
-                f"Left out {unusable} row{'s' * (unusable > 1)} of {self._path} whose "
-                f"{xaxis} or {yaxis} is no finite number, such as {example!r:.40}."
-            )
-        sound = rows[~flawed]
-        steps = step.at(sound)
+        steps = self._cells[self.column("step")].at(rows)
         # A row stays unless a later fall takes the step back to its own, or further.
         falls = np.append(np.where(steps[1:] < steps[:-1], steps[1:], np.inf), np.inf)
-        rows = sound[~(np.minimum.accumulate(falls[::-1])[::-1][: len(steps)] <= steps)]
-        if (replaced := len(sound) - len(rows)) > len(rows):  # Resuming costs a few rows, not most.
+        kept = rows[~(np.minimum.accumulate(falls[::-1])[::-1][: len(steps)] <= steps)]
+        if 0 < len(kept) <= len(rows) / 2:  # Resuming costs a few rows, not half.
             Console().warn(
-                f"Left out {replaced} of {len(sound)} points of {self._path}: the step "
+                f"Left out {len(rows) - len(kept)} of {len(rows)} points of {self.path}: the step "
                 "falls back, so later rows replace them. Rows must be in the order of training."
             )
-        return Curve(x.at(rows), y.at(rows)) if len(rows) else None
+        return kept
 
-
-def _names_for(name: str) -> tuple[str, ...]:
-    return name, *next((names for names in _SYNONYMS if name in names), ())
+    def _names_for(self, name: str) -> tuple[str, ...]:
+        own = (column for ours, column in self._aliases if ours == name)
+        return *own, name, *next((names for names in _SYNONYMS if name in names), ())
 
 
 def number(value: Any) -> float:
@@ -150,69 +194,51 @@ def number(value: Any) -> float:
         return math.nan
 
 
-def read_json(path: Path, compact: Callable[[dict[str, Any]], Any] = dict) -> Any:
+def read_json(path: Path, compact: Callable[[Row], Any] = dict) -> Any:
     try:
         return parse_json(read_text(path, _MOST_BYTES), compact=compact)
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        while line := file.readline(_MOST_BYTES):
-            if len(line) == _MOST_BYTES:
-                raise UsageError(
-                    f"A line of {path} is larger than the limit of {_MOST_BYTES / 2**20:g} MiB."
-                )
-            yield line
-
-
-def json_rows(path: Path) -> Iterator[dict[str, Any]]:
+def json_rows(path: Path) -> Iterator[Row]:
     damaged = array.array("I")
-    for position, line in enumerate(_lines(path), start=1):
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if isinstance(row, dict):
-            yield row
-        elif line.strip() and line.endswith("\n"):  # A line with no end is still being written.
-            damaged.append(position)
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        for position, line in enumerate(iter(lambda: file.readline(_MOST_BYTES), ""), start=1):
+            if len(line) == _MOST_BYTES:
+                raise UsageError(f"A line of {path} is larger than the limit of 1 GiB.")
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if isinstance(row, dict):
+                yield row
+            elif line.strip() and line.endswith("\n"):  # A line with no end is still being written.
+                damaged.append(position)
     _warn_of_lines(path, damaged, "not a JSON object")
 
 
-def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields each row once the next has come, since the last may be cut short."""
-    line, damaged, last_two = "", array.array("I"), collections.deque[dict[str, Any]](maxlen=2)
-    with reading(path):
-        size = path.stat().st_size
-    reader, header, position = csv.reader(line := text for text in _lines(path)), list[str](), 0
-    try:
-        for cells in filter(any, reader):
-            if not header:
-                header = [name.strip() for name in cells]
-            elif len(header) == 1 or header[0].startswith("sep="):
-                found = next((name for mark, name in _SEPARATORS.items() if mark in header[0]), "")
-                hint = f", and not by {found}" if found else ""
-                raise UsageError(
-                    f"{path} should begin with a line of column names, separated by commas{hint}."
-                )
-            elif any(cells[len(header) :]):
-                damaged.append(reader.line_num)
-            else:
-                yield from list(last_two)[-1:]
-                last_two.append(dict(zip(header, cells, strict=False)))
-                position = reader.line_num
-    except csv.Error as error:
-        raise UsageError(f"{path} is not valid CSV: {error}.") from None
+def table_rows(path: Path, may_be_cut: bool = True) -> Iterator[Row]:
+    """Yields each row of a CSV file once the next has come, since the last may be cut short."""
+    damaged, last_two = array.array("I"), collections.deque[Row](maxlen=2)
+    with reading(path), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        has_line_end = os.pread(file.fileno(), 1, max(0, size - 1)) in b"\r\n"
+    _, header = next(rows := csv_rows(path), (0, []))
+    for position, cells in rows:
+        if len(cells) > len(header):
+            damaged.append(position)
+        elif cells != header:  # Files that were joined repeat it.
+            yield from list(last_two)[-1:]
+            last_two.append(dict(zip(header, cells, strict=False)))
     _warn_of_lines(path, damaged, "more cells than the header has")
-    has_open_row = last_two and position == reader.line_num and not line.endswith("\n")
-    if has_open_row and (_looks_cut(list(last_two), header) or _is_being_written(path, size)):
+    is_open = may_be_cut and last_two and not (has_line_end and path.stat().st_size == size)
+    if is_open and (_looks_cut(list(last_two), header) or _is_being_written(path, size)):
         last_two[-1].popitem()  # It may be the first digits of a longer number.
     yield from list(last_two)[-1:]
 
 
-def _looks_cut(rows: Sequence[dict[str, Any]], header: Sequence[str]) -> bool:
+def _looks_cut(rows: Sequence[Row], header: Sequence[str]) -> bool:
     """Whether the last row lacks cells, or ends in a step below that of the row before."""
     if header[-1] not in rows[-1]:
         return True
