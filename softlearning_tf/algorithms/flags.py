@@ -39,6 +39,7 @@ from softlearning_tf.algorithms.config import (
 )
 
 _SAC, _SQL, _XQC = SACConfig(), SQLConfig(), XQCConfig()
+_MOST_CHOICES = 512  # XQC's policy values each of them in every state of a batch.
 _UNKNOWN_WIDTH = 1024  # Of a user's networks. It leaves the threads alone, and XLA off on a CPU.
 
 
@@ -211,6 +212,7 @@ class SACFlags(_NormalizingFlags):
 
 class XQCFlags(SoftFlags):
     ALGORITHM = _XQC
+    PLAIN_UPDATES: ClassVar[int] = 4000  # XLA saves about 1 ms an update, and takes 8 s to compile.
 
     agent: Literal["xqc"] = "xqc"
     """xqc is SAC with batch norm, kernels of unit length, and categorical Q-functions."""
@@ -258,6 +260,23 @@ class XQCFlags(SoftFlags):
     def defaults_for(cls, task: str) -> dict[str, Any]:
         suite = {"action_repeat": 2, "prefill": 10_000, "discount": 0.99}
         return suite if task.startswith("dmc_") else super().defaults_for(task)
+
+    def fitted_to(self, spaces: Spec) -> Self:
+        if (choices := sum(spaces.actions.counts)) > _MOST_CHOICES:
+            raise UsageError(
+                f"--agent xqc takes at most {_MOST_CHOICES} discrete choices, and there are "
+                f"{choices}. Use --agent ppo."
+            )
+        return super().fitted_to(spaces)
+
+    def for_discrete_actions(self) -> Self:
+        if self.target_entropy is not None and self.target_entropy <= 0:
+            raise UsageError("With discrete actions, --target_entropy must be above 0.")
+        return self
+
+    def compiles_updates(self, spaces: Spec) -> bool:
+        is_ours = not self.feature_extractor
+        return is_ours and self.workload(spaces).is_small and not self.is_real_time
 
     def shares_encoder(self, spec: Spec) -> bool:
         return self.shared_encoder and bool(spec.images) and not self.feature_extractor

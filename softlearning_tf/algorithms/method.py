@@ -18,6 +18,7 @@ from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.replay.episodes import EpisodeCache
 from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
 from softlearning_tf.algorithms.config import AgentConfig, SACConfig, XQCConfig
+from softlearning_tf.algorithms.discrete_xqc import DiscreteXQC
 from softlearning_tf.algorithms.flags import SoftFlags, TransitionFlags, XQCFlags
 from softlearning_tf.algorithms.hindsight import ACHIEVED, DESIRED
 from softlearning_tf.algorithms.pool import (
@@ -35,10 +36,12 @@ from softlearning_tf.algorithms.xqc import XQC
 _CALIBRATION_EPISODES = 200
 
 
-def algorithm_of(config: AgentConfig) -> type[SAC | SQL | XQC]:
+def algorithm_of(config: AgentConfig, spec: Spec) -> type[SAC | SQL | XQC]:
     if isinstance(config.algorithm, SACConfig):
         return SAC
-    return XQC if isinstance(config.algorithm, XQCConfig) else SQL
+    if isinstance(config.algorithm, XQCConfig):
+        return DiscreteXQC if spec.actions.discrete else XQC
+    return SQL
 
 
 class SoftMethod:
@@ -51,7 +54,7 @@ class SoftMethod:
     """
 
     def __init__(self, config: AgentConfig, spec: Spec) -> None:
-        self.agent = agent = algorithm_of(config)(Blueprint(config, spec))
+        self.agent = agent = algorithm_of(config, spec)(Blueprint(config, spec))
         self.sampling_policy: Policy = Acting(agent.policy, False, agent.inputs)
         self.training_policy: Policy = self.sampling_policy
         self.evaluation_policy: Policy = Acting(agent.policy, True, agent.inputs)

@@ -35,7 +35,7 @@ _LOG_ALPHA = "_alpha/_pretransformed_input"
 def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> Acting:
     """Builds the policy of a checkpoint, ours or the original's, in float32."""
     with runtime.in_float32():
-        actor = algorithm_of(variant.agent).POLICY("policy", Blueprint(variant.agent, spec))
+        actor = algorithm_of(variant.agent, spec).POLICY("policy", Blueprint(variant.agent, spec))
     weights = weights_of(actor.modules)
     path, shapes = checkpoint.path, {name: tuple(w.shape) for name, w in weights.items()}
     stored = checkpoint.weights if checkpoint.state else original_weights(path, weights)
