@@ -87,22 +87,25 @@ class OutlierBounds:
             if self._counts[name][0][limit.threshold[..., None] < _EDGES].any()
         }
 
-    def add(self, rows: Arrays, source: str = "") -> None:
+    def add(self, rows: Arrays, source: str = "", starts: Any = (0,)) -> None:
         """Counts an episode, or a part of one: observations `[T, ...]`, and perhaps its `REWARD`.
 
         Args:
             source: Where the rows are from, if its outliers are to be named.
+            starts: The first row of each episode, if there are several.
         """
         rows = {name: x for name, x in rows.items() if x.dtype.kind == "f" and x.size}
         for name, values in rows.items():
             # An image's pixels share their counts.
             sizes = np.abs(values).reshape(-1, *values.shape[1:] if values.ndim <= 3 else ())
-            counts = np.stack([_histogram(sizes), _histogram(np.fmax.reduce(sizes, keepdims=True))])
+            peaks = np.fmax.reduceat(sizes, np.multiply(starts, len(sizes) // len(values)))
+            counts = np.stack([_histogram(sizes), _histogram(peaks)])
             self._counts[name] = self._counts.get(name, 0) + counts
         self._update(rows)
         if REWARD in rows.keys() & self.limits.keys():
             threshold, rewards = self.limits[REWARD].threshold, rows[REWARD]
-            found = np.array([(rewards < -threshold).any(), (rewards > threshold).any()])
+            is_beyond = np.array([rewards < -threshold, rewards > threshold]).reshape(2, -1)
+            found = np.logical_or.reduceat(is_beyond, starts, axis=1).sum(axis=1)
             if found.any():
                 self._recurrences = self._recurrences + found
                 self._update({REWARD: rewards})
