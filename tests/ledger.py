@@ -5,6 +5,7 @@ It imports nothing of the product.
 
 import collections
 import dataclasses
+import functools
 import math
 
 import gymnasium as gym
@@ -98,6 +99,47 @@ class Awkward(gym.Env):
 
 def make(**options):
     return Ledger(Awkward(**options))
+
+
+class EnvPool:
+    """Acts as EnvPool does: unbatched spaces, a fixed seed, and a reset in the next step."""
+
+    observation_space, action_space = Awkward.observation_space, Awkward.action_space
+    recv = None
+
+    def __init__(self, num_envs, seed, batch_size=None, **options):
+        self.config = {"num_envs": num_envs, "max_episode_steps": 100}
+        self.envs = [make(**options) for _ in range(num_envs)]
+        for id, env in enumerate(self.envs):
+            env.np_random = np.random.default_rng(seed + id)
+        self.info = {"env_id": np.arange(batch_size or num_envs)}
+
+    def __len__(self):
+        return len(self.envs)
+
+    def reset(self):
+        return np.stack([env.reset()[0] for env in self.envs]), self.info
+
+    def step(self, actions):
+        rows = [
+            (env.reset()[0], 0, False, False) if env.page.is_over else env.step(action)[:4]
+            for env, action in zip(self.envs, actions, strict=True)
+        ]
+        seen, rewards, terminated, truncated = map(np.array, zip(*rows, strict=True))
+        return seen, rewards, terminated, truncated & ~terminated, self.info
+
+    def close(self):
+        pass
+
+
+BATCHES = [*(mode.value for mode in gym.vector.AutoresetMode), "EnvPool"]
+
+
+def batch(num_envs, seed, kind="NextStep", **options):
+    if kind == "EnvPool":
+        return EnvPool(num_envs, seed, **options)
+    makers = [functools.partial(make, **options)] * num_envs
+    return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=kind)
 
 
 def new_book():

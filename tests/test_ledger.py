@@ -18,9 +18,10 @@ from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.engine.loop.trainer import episode_collector
+from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.tasks import Task, find_task
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.episode_files import episode_of
 from dreamer_tf.runs import checkpoints
@@ -31,7 +32,7 @@ from tests.mlagents.support import TINY, TINY_PPO
 from tests.support import read_metrics
 
 pytestmark = pytest.mark.eager
-TASK = "gym_tests.ledger:Ledger-v0"
+TASK, BATCH = "gym_tests.ledger:Ledger-v0", "py_tests.ledger:batch"
 CHOICES = {
     "tail": [0.3, 1, 3],
     "no_hit": [65535, 1e9, 3e38],
@@ -53,6 +54,11 @@ def drawn(name):
 
 def scores(pages):
     return pytest.approx(sorted(page.score for page in pages), rel=1e-12)
+
+
+def scored(count):
+    """The episodes of a batch that began first. Its idle copies play on, but must not count."""
+    return [page for page in ledger.BOOK if page.actions][:count]
 
 
 def evaluated(folder, capsys, *flags):
@@ -86,11 +92,17 @@ def require_pool(rows, pages, key, names):
     st.integers(1, 3),
     st.integers(1, 3),
     st.integers(0, 1000),
+    st.sampled_from([None, None, *ledger.BATCHES]),
 )
-def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat, copies, seed):
+def test_collected_and_recorded_episodes(
+    tmp_path_factory, options, role, repeat, copies, seed, batch
+):
     ledger.new_book()
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("recorded")
     task = Task(ledger.make, repeat, observation="state", options=options)
+    if batch:
+        options, repeat = {**options, "kind": batch, "num_envs": copies}, 1
+        task = find_task(TaskConfig(task=BATCH, env_kwargs=options), seed)
     pool = EnvironmentPool(task.open, role, copies, parallel="none", timeout=60, warn=pytest.fail)
     with contextlib.closing(pool), contextlib.closing(Recording(folder, repeat)) as recording:
         collector = episode_collector(
@@ -103,10 +115,11 @@ def test_collected_and_recorded_episodes(tmp_path_factory, options, role, repeat
             episodes=12,
         )
         episodes = finished(play(collector, 12, lambda e: recording.add(e, pool.actions)))
-    assert sorted(episode.score for episode in episodes) == scores(ledger.finished())
-    ledger.require_same_episodes([episode_of(e.steps) for e in episodes], ledger.finished(), repeat)
+    pages = scored(12) if batch else ledger.finished()
+    assert sorted(episode.score for episode in episodes) == scores(pages)
+    ledger.require_same_episodes([episode_of(e.steps) for e in episodes], pages, repeat)
     files = [dict(np.load(path)) for path in folder.glob("*.npz")]
-    ledger.require_same_episodes(files, ledger.finished(), repeat)
+    ledger.require_same_episodes(files, pages, repeat)
 
 
 @pytest.mark.slow

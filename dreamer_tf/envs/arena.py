@@ -67,7 +67,7 @@ class FaultStreaks:
 
 
 class Arena(abc.ABC):
-    """`size` copies of an environment, whose ids count from 0.
+    """`size` copies of an environment, whose ids count from 0. `_describe` completes it.
 
     Args:
         role: Such as `training`; part of each copy's name in messages. In `evaluation`, an episode
@@ -86,7 +86,6 @@ class Arena(abc.ABC):
     def __init__(
         self,
         role: str,
-        size: int,
         *,
         warn: Callable[[str], None],
         max_faults: int = 10,
@@ -95,12 +94,11 @@ class Arena(abc.ABC):
         first_number: int = 0,
         is_robot: bool = False,
     ) -> None:
-        self.role, self.size, self.lost = role, size, 0
-        self.streaks = FaultStreaks(size, max_faults, warn)
+        self.role, self.lost, self._clock = role, 0, 0
+        self._warn, self._max_faults = warn, max_faults
+        self._kind, self._first_number = f"{role} environment", first_number
         self._checked, self._has_rewards, self._is_robot = checked, has_rewards, is_robot
         self._check = self._finite_check()
-        self._clock, self._starts = 0, np.zeros(size, int)  # Steps now, and as episodes began.
-        self._names = [f"{role} environment {first_number + id}" for id in range(size)]
 
     @property
     def faults(self) -> int:
@@ -152,17 +150,22 @@ class Arena(abc.ABC):
     def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
         """Returns a row for each id, unchecked."""
 
-    def _describe(self, observations: Mapping[str, Any], actions: gym.Space[Any]) -> None:
-        """Takes the spaces of one copy, once they are known."""
-        self.observation_spaces, self.actions = dict(observations), Actions.from_gym(actions)
+    def _describe(
+        self, size: int, observations: Mapping[str, Any], actions: gym.Space[Any]
+    ) -> None:
+        """Takes the number of copies and the spaces of one, once they are known."""
+        self.size, self.streaks = size, FaultStreaks(size, self._max_faults, self._warn)
+        self._starts = np.zeros(size, int)  # The clock, which counts steps, as episodes began.
+        self.observation_spaces: Mapping[str, Any] = dict(observations)
+        self.actions = Actions.from_gym(actions)
         images = [key for key, space in observations.items() if height_axis(space) is not None]
         self.constant_check = ConstantCheck(images, has_rewards=self._has_rewards)
 
-    def _first_rows(self, ids: Any, observation: dict[str, np.ndarray], **columns: Any) -> Steps:
+    def _first_rows(self, ids: Any, observation: dict[str, np.ndarray]) -> Steps:
         self._starts[ids] = self._clock
         action = np.zeros((len(ids), self.actions.size), np.float32)
         is_first = np.ones(len(ids), bool)
-        return self._judged(Steps.of(ids, observation, action=action, is_first=is_first, **columns))
+        return self._judged(Steps.of(ids, observation, action=action, is_first=is_first))
 
     def _finite_check(self) -> FiniteCheck:
         return FiniteCheck(self.role == "evaluation", not self._is_robot, self._has_rewards)
@@ -200,5 +203,8 @@ class Arena(abc.ABC):
     def _blame(self, id: int, flaw: str) -> str:
         return f"{self._place(id)}, {flaw}. The fault is the simulator's, not the agent's."
 
+    def _name(self, id: int) -> str:
+        return f"{self._kind} {self._first_number + id}"
+
     def _place(self, id: int) -> str:
-        return f"In the {self._names[id]}, at step {self._clock - self._starts[id]} of an episode"
+        return f"In the {self._name(id)}, at step {self._clock - self._starts[id]} of an episode"

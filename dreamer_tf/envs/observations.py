@@ -14,6 +14,7 @@ from dreamer_tf.errors import UsageError, suggestion
 
 RENDERED = "image"
 PATHS = "observation_paths"  # In `metadata`: for each key that the task gives, its nested keys.
+LEFT_OUT = "left_out"  # In `metadata`: "", or a sentence that names the cameras which are not seen.
 _OVERSHOOT = 0.01  # Of white. Filters and rounding take float images a little out of range.
 
 
@@ -57,6 +58,7 @@ class FlatObservations:
                 raise UsageError(f"The environment has no observation {key}.{hint}")
         asked_by_key = RENDERED in (keys or ()) and RENDERED not in spaces
         spaces |= {key: x for key, x in mask.items() if key in spaces}
+        cameras = [key for key, leaf in spaces.items() if is_image(leaf)]
         spaces = {key: leaf for key, leaf in spaces.items() if not keys or key in keys}
 
         has_image = any(map(is_image, spaces.values()))
@@ -72,7 +74,12 @@ class FlatObservations:
         if not spaces or (wanted == "both" and all(map(is_image, spaces.values()))):
             raise UsageError(f"--observation {wanted or 'state'} needs a state, but there is none.")
         self.space = gym.spaces.Dict(list((spaces | mask).items()))
-        self.metadata = {PATHS: {key: path for key, path in paths.items() if key in spaces}}
+        unseen = " and ".join(key for key in cameras if key not in spaces)
+        way = "give --observation both" if wanted == "state" else "add it to the observation keys"
+        self.metadata = {
+            PATHS: {key: path for key, path in paths.items() if key in spaces},
+            LEFT_OUT: unseen and f" It leaves out the camera {unseen}; to learn from that, {way}.",
+        }
         self._whites = {
             key: ObservationSpec.from_gym(key, s).white for key, s in spaces.items() if is_image(s)
         }

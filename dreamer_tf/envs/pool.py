@@ -1,4 +1,4 @@
-"""An arena of separate environments, each in the caller's thread or in a worker."""
+"""An arena of separate environments or of one batch, in the caller's thread or in workers."""
 
 import contextlib
 import itertools
@@ -9,16 +9,17 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
+from dreamer_tf.envs.batch import NUM_ENVS, Observation
 from dreamer_tf.envs.goals import Goals, Scores
 from dreamer_tf.envs.steps import Steps, has_any, objects, scalars_of
 from dreamer_tf.envs.workers import Crashed, Diverged, Opener, Timeout, Worker, start_worker
 from dreamer_tf.errors import UsageError
 
-Observation = dict[str, np.ndarray]
-
 
 class EnvironmentPool(Arena):
     """Opens `size` environments, and opens one again after a crash.
+
+    If the first is a `Batch`, it is the only one, and its number of copies is the `size`.
 
     Args:
         parallel: `none`, `thread` or `process`.
@@ -42,16 +43,21 @@ class EnvironmentPool(Arena):
         is_robot: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(role, size, warn=warn, is_robot=is_robot, **options)
-        self._opener, self._parallel, self._warn = opener, parallel, warn
+        super().__init__(role, warn=warn, is_robot=is_robot, **options)
+        self._opener, self._parallel = opener, parallel
         self._copies, self._is_waiting = itertools.count(), False
         self._timeout = Timeout(timeout, None if is_robot else check_stop)
         self._workers: dict[int, Worker] = {}  # One that has crashed is absent until its reset.
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
-            replies = [self._required(*item) for item in self._open(range(size)).items()]
-            observations, actions, self.metadata = replies[0]
-            self._describe(observations, actions)
+            observations, actions, self.metadata = self._required(0, self._open([0])[0])
+            self.is_batch = NUM_ENVS in self.metadata
+            self._loss = (
+                "The batch's episodes are dropped" if self.is_batch else "The episode is dropped"
+            )
+            for item in self._open(() if self.is_batch else range(1, size)).items():
+                self._required(*item)
+            self._describe(self.metadata.get(NUM_ENVS, size), observations, actions)
             stack.pop_all()
 
     @property
@@ -62,6 +68,8 @@ class EnvironmentPool(Arena):
         self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor, most: int | None = None
     ) -> Steps:
         """Resets these environments, with other seeds if that fails."""
+        if self.is_batch:
+            return self._begin_batch(np.asarray(ids), seed_for, most)
         wanted, parts = {id: seed_for(id) for id in map(int, ids[:most])}, []
         while wanted:
             self._starts[list(wanted)] = self._clock
@@ -103,6 +111,10 @@ class EnvironmentPool(Arena):
                 stack.callback(self._close, id, self._warn)
 
     def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
+        if self.is_batch:
+            reply = self._ask("advance", {0: (ids, actions)})[0]
+            is_sound = self._has_answered(0, reply)
+            return reply if is_sound else Steps.of(ids, {}, is_lost=np.ones(len(ids), bool))
         answers = self._ask("step", dict(zip(ids.tolist(), actions, strict=True)))
         replies, columns = list(answers.values()), {}
         if any(type(reply) is not tuple for reply in replies):
@@ -122,6 +134,15 @@ class EnvironmentPool(Arena):
         reward = np.array(rewards, float)
         return Steps.of(ids, _stacked(observations), action=actions, reward=reward, **columns)
 
+    def _begin_batch(self, ids: np.ndarray, seed_for: SeedFor, most: int | None) -> Steps:
+        """A failure ends every episode of a batch, so the next call resets it whole."""
+        if 0 in self._workers or self._has_answered(0, self._open([0])[0]):
+            seed = seed_for(0) if len(ids) == self.size else None
+            reply = self._ask("begin", {0: (ids, seed, most)})[0]
+            if self._has_answered(0, reply) and len(reply[0]):
+                return self._first_rows(*reply)
+        return Steps.of([], {})
+
     def _blank_reply(self) -> tuple[Any, ...]:
         """Fills the row of an environment that gave no readings. Booleans widen no other's type."""
         seen = {key: np.zeros(x.shape or (), bool) for key, x in self.observation_spaces.items()}
@@ -131,11 +152,11 @@ class EnvironmentPool(Arena):
         try:
             self._workers.pop(id).close()
         except Exception as error:
-            warn(f"The {self._names[id]} did not close: {error}")
+            warn(f"The {self._name(id)} did not close: {error}")
 
     def _open(self, ids: Collection[int]) -> dict[int, Any]:
         for id in ids:
-            name = self._names[id]
+            name = self._name(id)
             self._workers[id] = start_worker(self._opener, name, self._parallel, self._timeout)
         return self._ask("open", {id: next(self._copies) for id in sorted(ids)})
 
@@ -156,16 +177,14 @@ class EnvironmentPool(Arena):
 
     def _required(self, id: int, reply: Any) -> Any:
         if isinstance(reply, Crashed):
-            raise reply.error(self._names[id])
+            raise reply.error(self._name(id))
         return reply
 
     def _note_crash(self, id: int, crash: Crashed) -> None:
         self.lost += 1
         self._close(id, warn=lambda _: None)
         blame = f"{self._place(id)}, the simulator {crash.event}."
-        self.streaks.add(
-            id, blame, "The episode is dropped, and it is opened again.", crash.traceback
-        )
+        self.streaks.add(id, blame, f"{self._loss}, and it is opened again.", crash.traceback)
 
     def _has_answered(self, id: int, reply: Any) -> bool:
         """Whether a reset or a step gave readings. If not, it reports why."""
@@ -174,7 +193,7 @@ class EnvironmentPool(Arena):
         elif isinstance(reply, Diverged):
             self.lost += 1
             blame = self._blame(id, f"the physics broke down ({reply.reason})")
-            self.streaks.add(id, blame, "The episode is dropped.")
+            self.streaks.add(id, blame, f"{self._loss}.")
         return not isinstance(reply, Crashed | Diverged)
 
 

@@ -17,7 +17,7 @@ from gymnasium.envs import registration
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from dreamer_tf.envs import rendering
-from dreamer_tf.envs.adapters import foreign
+from dreamer_tf.envs.adapters import foreign, vector
 from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import View
 from dreamer_tf.envs.spaces import leaves
@@ -60,6 +60,26 @@ def find_simulator(
         return functools.partial(_open_atari, name, view)
     hint = f" Did you mean gym_{task}?" if task in usable_ids() else ""
     raise UsageError(f"Unknown task {task}.{hint} Tasks are named {_KINDS}.")
+
+
+def batch_keywords(task: str, factory: Factory | None) -> tuple[str, ...]:
+    """Returns `num_envs` if the task's factory has that parameter, and then `seed` if that too."""
+    factory = factory or (_function(task[3:]) if task.startswith("py_") else None)
+    known = foreign.parameters_of(factory) if factory else {}
+    return tuple(name for name in ("num_envs", "seed") if {name, "num_envs"} <= known.keys())
+
+
+def find_vector(task: str, limit: int | None) -> Simulator | None:
+    """Returns what opens `num_envs` copies through a Gymnasium id's vector entry point, if any."""
+    name = task.removeprefix("gym_")
+    has_one = name != task and gym.spec(registered_id(name)).vector_entry_point
+    return functools.partial(_open_vector, name, limit) if has_one else None
+
+
+def _open_vector(name: str, limit: int | None, /, **options: Any) -> Env:
+    options = {"max_episode_steps": limit, **options} if limit else options
+    env = gym.make_vec(registered_id(name), vectorization_mode="vector_entry_point", **options)
+    return vector.AnyVector(env, name)
 
 
 def suite_names(task: str, view: View) -> tuple[str, str]:
@@ -140,6 +160,8 @@ def _open_from_factory(source: Any, task: str, view: View, /, **options: Any) ->
     if view.mode and "render_mode" in foreign.parameters_of(factory):
         options.setdefault("render_mode", view.mode)
     env = factory(**options)
+    if vector.is_vector(env):
+        return rendering.with_view(vector.AnyVector(env, task), view)
     # An adapter to Gymnasium may pass on the attributes of the `dm_env` within it.
     if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
         return foreign.DeepMindEnv(env, view)

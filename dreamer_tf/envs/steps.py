@@ -35,7 +35,6 @@ class Steps:
             episode is cut: it ends with the row before, as if by a time limit. If not, it is void.
         is_flawed: Whether a reading was not finite. Only an evaluation goes on from there, with a
             stand-in for a flawed observation, and the reward as it came.
-        mask: bool `[N, choices]`: those of the discrete choices that are allowed next.
         info: Objects `[N]`: a mapping of what is kept of each `info`.
         extras: A system's own columns.
     """
@@ -49,7 +48,6 @@ class Steps:
     is_terminal: np.ndarray
     is_lost: np.ndarray
     is_flawed: np.ndarray
-    mask: np.ndarray
     info: np.ndarray
     observation: dict[str, np.ndarray]
     extras: dict[str, np.ndarray]
@@ -247,7 +245,6 @@ def _defaults(count: int) -> dict[str, Any]:
         "action": np.zeros((count, 0), np.float32),
         "reward": np.zeros(count),
         "discount": np.ones(count),
-        "mask": np.ones((count, 0), bool),
         "info": np.full(count, {}),
     }
     for column in defaults.values():

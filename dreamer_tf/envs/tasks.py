@@ -2,20 +2,24 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
+import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.envs import rendering, simulators, wrappers
+from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.adapters import foreign
+from dreamer_tf.envs.adapters.vector import AnyVector
+from dreamer_tf.envs.batch import Batch
 from dreamer_tf.envs.config import NO_TASK, Bounds, ObservationKind, TaskConfig
 from dreamer_tf.envs.images import IMAGE_SIDE, is_image
+from dreamer_tf.envs.masks import MaskSource
 from dreamer_tf.envs.observations import RENDERED, FlatObservations
 from dreamer_tf.envs.simulators import Env, Simulator
 from dreamer_tf.envs.simulators import Factory as Factory
@@ -40,6 +44,7 @@ _STATISTICS = {
         "Remove it, or scale the rewards by a fixed number",
     ),
 }
+_IS_RUNNING = "_update_running_mean"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +62,9 @@ class Task:
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
         expects_mask: Whether discrete actions have a mask even if the first reset shows none.
+        copies: The size of the pool, which a simulator gets as `num_envs` if it takes that.
+        batch_keywords: Which of `num_envs` and `seed` it takes, unless `options` has them.
+        vector: The simulator's own batched form, which may or may not be the same task.
     """
 
     simulator: Simulator
@@ -75,44 +83,94 @@ class Task:
     finish: Callable[[Env], Env] | None = None
     action_bounds: Bounds | None = None
     expects_mask: bool = False
+    copies: int = 1
+    batch_keywords: Sequence[str] = ()
+    vector: Simulator | None = None
 
     def for_evaluation(self) -> "Task":
         options = {**self.options, **self.evaluation_options}
         seed = seeds.integer(self.seed, "evaluation")
         return dataclasses.replace(self, options=options, seed=seed)
 
+    def batched(self) -> "Task":
+        """The task as `vector` has it."""
+        assert self.vector
+        return dataclasses.replace(self, simulator=self.vector, batch_keywords=["num_envs"])
+
     def open(self) -> Env:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
         copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
         wrappers.seed_globals(seed := seeds.integer(self.seed, "copy", copy) if copy else self.seed)
+        offered = {"num_envs": self.copies, "seed": seed % 2**31}
+        options = {**{name: offered[name] for name in self.batch_keywords}, **self.options}
         with simulators.plain_refusals(self.name):
-            bare = _SeparateCopy(self.simulator(**self.options), self.name)
+            bare = _SeparateCopy(self.simulator(**options), self.name)
         with contextlib.ExitStack() as stack:
             stack.callback(bare.close)
-            _require_fixed_statistics(bare, self.name)
+            for layer in foreign.layers(bare):
+                self._require_fixed_statistics(type(layer).__name__, getattr(layer, "__dict__", {}))
             own = foreign.own_time_limit(bare)
             limit = self.time_limit or own
             if limit and own and self.keep_shorter_limit:
                 limit = min(limit, own)
-            plain = wrappers.PlainSteps(bare, self.name, None if self.expects_mask else seed)
-            env: Env = plain
-            repeat = self.action_repeat
-            if not self.finish:  # It counts steps, since a mask can cut a repeated action short.
-                steps = repeat * math.ceil((limit or DEFAULT_TIME_LIMIT) / repeat)
-                env = gym.wrappers.TimeLimit(env, steps)
-            env = wrappers.ActionRepeat(env, repeat, plain.actions) if repeat > 1 else env
-            chosen = self.observation, self.keys, self.bare_key, plain.masks.choices
-            first_frame = functools.partial(rendering.first_frame, plain)
-            flat = FlatObservations(bare.observation_space, *chosen, first_frame)
-            if self.records_video and not any(map(is_image, flat.space.values())):
-                rendering.first_frame(bare)
-            env = wrappers.Observed(env, flat)
-            env = (
-                self.finish(env) if self.finish else wrappers.VectorActions(env, self.action_bounds)
-            )
+            if self.action_bounds:
+                actions = Actions.from_gym(bare.action_space).within(self.action_bounds)
+                sides = np.array([actions.low, actions.high], actions.dtype)
+                low, high = (side.reshape(actions.shape) for side in sides)
+                bare.action_space = gym.spaces.Box(low, high, dtype=sides.dtype.type)
+            wrapped = self._batch if isinstance(bare.env, AnyVector) else self._single
+            env = wrapped(bare, seed, limit or DEFAULT_TIME_LIMIT)
             env.metadata = {**env.metadata, "time_limit": limit}
             stack.pop_all()
         return env
+
+    def _single(self, bare: "_SeparateCopy", seed: int, limit: int) -> Env:
+        plain = wrappers.PlainSteps(bare, self.name, None if self.expects_mask else seed)
+        env: Env = plain
+        repeat = self.action_repeat
+        if not self.finish:  # It counts steps, since a mask can cut a repeated action short.
+            env = gym.wrappers.TimeLimit(env, repeat * math.ceil(limit / repeat))
+        env = wrappers.ActionRepeat(env, repeat, plain.actions) if repeat > 1 else env
+        flat = self._flat(bare, plain.masks, lambda: rendering.first_frame(plain))
+        return (self.finish or wrappers.VectorActions)(wrappers.Observed(env, flat))
+
+    def _batch(self, bare: "_SeparateCopy", seed: int, limit: int) -> Env:
+        def refuse(what: str, remedy: str) -> NoReturn:
+            raise UsageError(f"{self.name} is a batch of environments, so {what}. {remedy}.")
+
+        def first_frame() -> NoReturn:
+            refuse(
+                "it is not rendered", "Let it observe images itself, or give --observation state"
+            )
+
+        if self.finish:
+            refuse("only `dreamer` trains on it", "Return one environment")
+        if self.action_repeat > 1:
+            refuse("no action can be repeated", "Repeat inside it, and give --action_repeat 1")
+        vector = bare.env
+        assert isinstance(vector, AnyVector)
+        self._require_fixed_statistics("A wrapper", vector.attributes(*_STATISTICS, _IS_RUNNING))
+        actions, info = Actions.from_gym(bare.action_space), bare.reset(seed=seed % 2**31)[1]
+        space, method = bare.observation_space, vector.mask_method()
+        masks = MaskSource(self.name, space, actions, method, lambda: info)
+        return Batch(bare, vector, self._flat(bare, masks, first_frame), masks, actions, limit)
+
+    def _flat(self, bare: Env, masks: MaskSource, frame: Callable[[], Any]) -> FlatObservations:
+        chosen = self.observation, self.keys, self.bare_key, masks.choices
+        flat = FlatObservations(bare.observation_space, *chosen, frame)
+        if self.records_video and not any(map(is_image, flat.space.values())):
+            rendering.first_frame(bare)
+        return flat
+
+    def _require_fixed_statistics(self, wrapper: str, own: Mapping[str, Any]) -> None:
+        """Refuses a wrapper whose running statistics are not frozen. No run stores them."""
+        for attribute, (harm, remedy) in _STATISTICS.items():
+            if own.get(attribute) is not None and own.get(_IS_RUNNING, True):
+                can_freeze = _IS_RUNNING in own  # The old Gym's cannot.
+                freeze = " Or freeze it, with update_running_mean = False." if can_freeze else ""
+                raise UsageError(
+                    f"{wrapper} in {self.name} keeps running statistics, {harm}. {remedy}.{freeze}"
+                )
 
 
 def task_name_of(factory: Factory) -> str:
@@ -160,6 +218,8 @@ def find_task(
         config.keep_shorter_limit,
         seed,
         action_bounds=config.action_bounds,
+        batch_keywords=simulators.batch_keywords(config.task, factory),
+        vector=None if factory or renders else simulators.find_vector(config.task, limit),
     )
 
 
@@ -182,17 +242,3 @@ class _SeparateCopy(gym.Wrapper[Any, Any, Any, Any]):
             if _OPEN.get(self._id) is self:
                 del _OPEN[self._id]
         super().close()
-
-
-def _require_fixed_statistics(env: gym.Env[Any, Any], name: str) -> None:
-    """Refuses a wrapper whose running statistics are not frozen. No run stores or exports them."""
-    for layer in foreign.layers(env):
-        own = getattr(layer, "__dict__", {})
-        for attribute, (harm, remedy) in _STATISTICS.items():
-            if own.get(attribute) is not None and own.get("_update_running_mean", True):
-                can_freeze = "_update_running_mean" in own  # The old Gym's cannot.
-                freeze = " Or freeze it, with update_running_mean = False." if can_freeze else ""
-                raise UsageError(
-                    f"{type(layer).__name__} in {name} keeps running statistics, {harm}. "
-                    f"{remedy}.{freeze}"
-                )

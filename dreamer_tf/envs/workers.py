@@ -97,13 +97,15 @@ class _Host:
                 env = self._env
                 return env.observation_space, env.action_space, env.metadata
             assert self._env is not None
+            if request == "step":
+                return self._env.step(*arguments)
             if request == "reset":
                 return self._env.reset(seed=arguments[0])
             if request == "render":
                 return self._env.render()
             if request == "goals":
                 return goals.scores_of(self._env, arguments[0])
-            return self._env.step(*arguments)
+            return getattr(self._env, request)(*arguments[0])  # One of a `Batch`.
         except (Exception, SystemExit) as error:  # Or `sys.exit()` would pass for success.
             if isinstance(error, UsageError) or type(error) is RunError:
                 return error

@@ -11,7 +11,6 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.adapters.foreign import Step, is_wrapper, layers
-from dreamer_tf.envs.config import Bounds
 from dreamer_tf.envs.masks import METHOD, MaskSource
 from dreamer_tf.envs.observations import FlatObservations
 from dreamer_tf.envs.spec import MASK
@@ -53,12 +52,8 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = info or {}
         if "discount" in info:
-            info = {**info, "discount": (discount := _number(info["discount"], 'info["discount"]'))}
-            if np.isfinite(discount) and not 0 <= discount <= 1:  # The guard sees to the others.
-                raise UsageError(
-                    f'The environment gave {discount} as info["discount"], which scales future '
-                    "rewards and must be from 0 to 1. If it means something else, rename it."
-                )
+            info = {**info, "discount": _number(info["discount"], 'info["discount"]')}
+            require_discount(info["discount"])
         reward = reward if type(reward) is float else _number(reward, "the reward")
         if info or self.masks.choices:
             info = self._with_mask(observation, info, terminated)
@@ -120,17 +115,13 @@ class Observed(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
-    """Takes the vectors that `Actions` describes, perhaps for narrower `bounds`."""
+    """Takes the vectors that `Actions` describes."""
 
-    def __init__(self, env: gym.Env[Any, Any], bounds: Bounds | None = None) -> None:
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         self._actions = Actions.from_gym(space := env.action_space)
         self._batch_space = batch_space(space)
         self._start = int(space.start) if isinstance(space, gym.spaces.Discrete) else None
-        if bounds:
-            self._actions = actions = self._actions.within(bounds)
-            sides = np.array([actions.low, actions.high], actions.dtype).reshape(2, *actions.shape)
-            self.action_space = gym.spaces.Box(sides[0, ...], sides[1, ...], dtype=sides.dtype.type)
 
     def action(self, action: np.ndarray) -> Any:
         actions = self._actions
@@ -140,6 +131,14 @@ class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
         if actions.parts:
             return next(iterate(self._batch_space, batch))
         return batch.reshape(actions.shape)
+
+
+def require_discount(discount: float) -> None:
+    if np.isfinite(discount) and not 0 <= discount <= 1:  # The guard sees to the others.
+        raise UsageError(
+            f'The environment gave {discount} as info["discount"], which scales future rewards and '
+            "must be from 0 to 1. If it means something else, rename it."
+        )
 
 
 def _method_of(env: gym.Env[Any, Any]) -> Callable[[], Any] | None:

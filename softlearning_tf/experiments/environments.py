@@ -15,6 +15,7 @@ from dreamer_tf.consent import Code
 from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.observations import LEFT_OUT
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.simulators import PREFIXES, Env, Simulator, find_simulator, suite_names
 from dreamer_tf.envs.spec import ObservationSpec, Spec, describe_observations
@@ -54,7 +55,7 @@ def start_environment(
     task = _task(config, max_path_length, run, view)
     pool = EnvironmentPool(task.open, role, size=1, warn=warn, **pool_options(run))
     if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
-        print(describe_observations(pool.metadata[_RAW]))
+        print(describe_observations(pool.metadata[_RAW]) + pool.metadata[LEFT_OUT])
     return pool
 
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Tuple, flatten_space
 from dreamer_tf import seeds
 from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs.faults.readings import flawed_rows
-from dreamer_tf.envs.observations import PATHS
+from dreamer_tf.envs.observations import LEFT_OUT, PATHS
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import MASK, ObservationSpec, describe_observations
 from dreamer_tf.envs.steps import Steps, objects
@@ -60,6 +60,7 @@ class GymGame:
             stack.callback(self.close)
             groups = _groups(self._pool, find_images, only_images=task.observation == "image")
             self.reading = describe_observations({k: x for part in groups for k, x in part.items()})
+            self.reading += self._pool.metadata[LEFT_OUT]
             self._spec = spec_of(map(_sensor_of, groups), self._pool.actions)
             self._groups = dict(zip(self._spec.observations, groups, strict=True))
             self.boxes: Mapping[str, Any] = {

@@ -1,31 +1,43 @@
 """Opens a task's environments as the settings ask."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments, pool_options
 from dreamer_tf.envs.config import is_users
+from dreamer_tf.envs.observations import LEFT_OUT
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.envs.spec import Spec, describe_observations
+from dreamer_tf.envs.spec import MASK, Spec, describe_observations
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
+from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.runs.console import Console
+
+_TRIAL_ROWS = 100
 
 
 def open_all(
     task: Task, config: LoopConfig, session: Session, say: Callable[[str], None]
 ) -> tuple[Environments, Spec]:
-    """Opens a run's pools in `session`."""
+    """Opens a run's pools in `session`. A batch may have another size than an unset `envs`."""
 
     def opened(recipe: Task, role: str, size: int) -> EnvironmentPool:
         pool = start(recipe, role, size, config, session.console, session.check_stop, say)
         return session.opened(pool)
 
-    size, other = min(config.envs, config.evaluation_episodes), task.for_evaluation()
+    envs, other = Environments(), task.for_evaluation()
+    if not config.offline:
+        envs = Environments(pool := opened(task, "training", config.envs))
+        config = config.model_copy(update={"envs": pool.size})
+    size = min(config.envs, config.evaluation_episodes)
     if config.offline:
         envs = Environments(evaluation=opened(other, "evaluation", size or 1))
-    else:
-        envs = Environments(opened(task, "training", config.envs))
     spaces = spaces_of(envs.pools[0], task, config, say)
     if size and envs.training and config.is_real_time and not config.eval_env_kwargs:
         envs = envs._replace(evaluation=envs.training)
@@ -37,7 +49,7 @@ def open_all(
     elif config.replay_asks_environment:
         envs = envs.with_goals(opened(task, "hindsight", 1), config.seed)
     if is_users(config.task):
-        say(describe_observations(spaces.observations))
+        say(describe_observations(spaces.observations) + envs.pools[0].metadata[LEFT_OUT])
     return envs, spaces
 
 
@@ -50,15 +62,69 @@ def start(
     check_stop: Callable[[], None] = lambda: None,
     say: Callable[[str], None] | None = None,
 ) -> EnvironmentPool:
+    """Opens `size` copies of the task, or as many as its factory puts into a batch."""
     options = pool_options(config)
-    options.update(parallel=config.parallel, check_stop=check_stop, is_robot=config.is_real_time)
-    pool = EnvironmentPool(task.open, role, size, warn=console.warn, **options)
+    options.update(check_stop=check_stop)
+    may_batch = config.parallel == "none" and not config.replay_asks_environment
+    if task.vector and size > 1 and may_batch and _is_same_task(task, task.batched(), options):
+        task = task.batched()
+    options.update(parallel=config.parallel, is_robot=config.is_real_time, warn=console.warn)
+    pool = EnvironmentPool(dataclasses.replace(task, copies=size).open, role, size, **options)
+    if pool.is_batch and (objection := _objection(pool, size, config)):
+        pool.close()
+        raise UsageError(f"{task.name} is a batch of {pool.size} environments, {objection}.")
     if pool.metadata["time_limit"] is None and role != "hindsight":
         (say or console.say)(
             f"The {role} environment declares no time limit, so its episodes end after "
             f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."
         )
     return pool
+
+
+def _objection(batch: EnvironmentPool, size: int, config: LoopConfig) -> str | None:
+    """Ends a sentence on why the settings do not fit a batch, of which `size` copies were asked."""
+    if config.is_real_time or config.replay_asks_environment:
+        flag = f"--updates_when {config.updates_when}" if config.is_real_time else "--hindsight"
+        return f"but {flag} needs separate ones. Return one environment"
+    has_own_size = batch.role == "evaluation" and "num_envs" in config.eval_env_kwargs
+    if "envs" in config.model_fields_set and not (
+        batch.size in (size, config.envs) or has_own_size
+    ):
+        return (
+            f"but --envs is {config.envs}. Give --envs {batch.size}, or give the function a "
+            "parameter num_envs, which then gets that number"
+        )
+    return None
+
+
+def _is_same_task(single: Task, batched: Task, options: Mapping[str, Any]) -> bool:
+    """Whether one copy of each has the same spaces, and gives the same in a trial with one seed."""
+    options = {**options, "max_faults": 0, "warn": lambda _: None}
+    with (
+        contextlib.ExitStack() as stack,
+        contextlib.suppress(UsageError, SimulatorError, Unrecoverable),
+    ):
+        pools = [
+            stack.enter_context(contextlib.closing(EnvironmentPool(x.open, "trial", 1, **options)))
+            for x in (single, batched)
+        ]
+        forms = [(x.observation_spaces, x.actions, x.metadata["time_limit"]) for x in pools]
+        if forms[0] != forms[1]:
+            return False
+        ours, theirs = (_trial(pool).replace(info=np.zeros(1)).columns() for pool in pools)
+        return all(np.allclose(ours[key], theirs[key], atol=1e-5) for key in ours)
+    return False
+
+
+def _trial(pool: EnvironmentPool) -> Steps:
+    """Returns the rows of some random actions, which are the same each time."""
+    rows, rng = list[Steps](), np.random.default_rng(0)
+    while len(rows) < _TRIAL_ROWS:
+        if not rows or rows[-1].is_last[0]:
+            rows.append(pool.begin([0], lambda _: len(rows)))
+        else:
+            rows.append(pool.step([0], pool.actions.random(1, rng, rows[-1].observation.get(MASK))))
+    return Steps.concatenate(rows)
 
 
 def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:

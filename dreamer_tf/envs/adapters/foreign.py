@@ -30,8 +30,19 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
         if not all(hasattr(env, name) for name in needed):
             raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
         if hasattr(env, "num_envs") and not isinstance(env, gym.Env):
+            kind = (
+                "Stable-Baselines3's VecEnv" if hasattr(env, "env_method") else "this kind of batch"
+            )
             raise UsageError(
-                f"{origin} returned a vector environment. Return one, and give --envs."
+                f"{origin} returned {type(env).__name__}, but {kind} is not supported. Return one "
+                f"environment and give --envs {env.num_envs}, or let a factory return "
+                "gymnasium.make_vec(...)."
+            )
+        if callable(env.observation_space):
+            raise UsageError(
+                f"{origin} returned an environment with several agents, as in PettingZoo. Return "
+                "a Gymnasium environment for one agent, whose step plays the others. Only "
+                "`softlearning mlagents` trains several, and only in Unity's games."
             )
         super().__init__(env if isinstance(env, gym.Env) else gym.Env())
         self._env = env

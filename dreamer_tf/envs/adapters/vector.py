@@ -1,137 +1,102 @@
-"""An arena over a Gymnasium `VectorEnv`, with no Python for a copy unless its episode ends."""
+"""Gymnasium's vector environments and EnvPool behind one interface. EnvPool is not imported."""
 
-import functools
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
-from dreamer_tf.envs.observations import flat_key
-from dreamer_tf.envs.spaces import leaves
-from dreamer_tf.envs.spec import MASK
-from dreamer_tf.envs.steps import Info, Steps
+from dreamer_tf.envs.adapters.foreign import layers
+from dreamer_tf.envs.masks import METHOD
 from dreamer_tf.errors import UsageError
 
+_LIMIT = "max_episode_steps"
 
-class VectorArena(Arena):
-    """Gives the same rows in all three autoreset modes.
 
-    A reset is the next first row and never a transition, and a last row holds the episode's true
-    last observation. Only last rows have an `info`. The copies reset themselves, so a seed reaches
-    them only when all begin together, and one whose episode is given up idles until that ends.
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "single_observation_space") or _is_envpool(env)
+
+
+class AnyVector(gym.Env[Any, Any]):
+    """Has the spaces of one copy, and resets and steps all `num_envs` at once.
 
     Args:
-        options: Those of an `Arena`.
+        origin: Names what has returned `env`.
+
+    Attributes:
+        mode: When the copies reset themselves.
+        resets_some: Whether `reset` takes the option `reset_mask`.
     """
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], role: str, **options: Any) -> None:
-        super().__init__(role, env.num_envs, **options)
-        if "autoreset_mode" not in env.metadata:
+    def __init__(self, env: Any, origin: str) -> None:
+        if not hasattr(env, "observation_space") and _is_envpool(env):
+            raise UsageError(f"{origin} returned an EnvPool for dm_env. Use its make_gymnasium.")
+        self._env, self._origin, self._core = env, origin, getattr(env, "unwrapped", env)
+        self._is_envpool, self.metadata = _is_envpool(self._core), {**getattr(env, "metadata", {})}
+        self.num_envs = int(env.num_envs) if hasattr(env, "num_envs") else len(env)
+        single = "single_" if hasattr(env, "single_observation_space") else ""
+        self.observation_space = getattr(env, f"{single}observation_space")
+        self.action_space = getattr(env, f"{single}action_space")
+        # All of ale-py's share one `metadata`, so only the attribute is its own.
+        mode = getattr(self._core, "autoreset_mode", self.metadata.get("autoreset_mode"))
+        if not (mode or self._is_envpool):
             raise UsageError(
                 f"{type(env).__name__} does not say when it resets its copies. Set its "
                 'metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
             )
-        self._env, self.metadata = env, env.metadata
-        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
-        parts = {flat_key(p, s, None): (p, s) for p, s in leaves(env.single_observation_space)}
-        self._paths = {key: path for key, (path, _) in parts.items()}
-        self._describe({key: space for key, (_, space) in parts.items()}, env.single_action_space)
-        # What the copies show now, whether that begins an episode, and whether one has just ended.
-        self._seen: Any = None
-        self._allowed = self._all_allowed = np.ones((self.size, sum(self.actions.counts)), bool)
-        self._is_fresh = self._has_ended = np.zeros(self.size, bool)
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        is_plain = isinstance(env, SyncVectorEnv | AsyncVectorEnv)
+        self.resets_some = is_plain or self.mode is AutoresetMode.DISABLED
+        self._max_episode_steps = (
+            self._core.config.get(_LIMIT)
+            if self._is_envpool
+            else self.attributes(f"_{_LIMIT}").get(f"_{_LIMIT}")
+            or getattr(self._core, _LIMIT, None)
+            or getattr(getattr(self._core, "spec", None), _LIMIT, None)
+        )
 
-    def begin(
-        self, ids: Sequence[int] | np.ndarray, seed_for: SeedFor, most: int | None = None
-    ) -> Steps:
-        if len(ids := np.asarray(ids)) == self.size:
-            self._seen, info = self._env.reset(seed=seed_for(0))
-            self._allowed = self._masks(info)
-            self._is_fresh, self._has_ended = np.ones(self.size, bool), np.zeros(self.size, bool)
-        ids = ids[self._is_fresh[ids]][:most]
-        return self._first_rows(ids, self._rows(self._seen, ids), mask=self._allowed[ids])
+    def attributes(self, *names: str) -> dict[str, Any]:
+        """Returns those of the first copy, where the copies are separate environments."""
+        if not isinstance(core := self._core, SyncVectorEnv | AsyncVectorEnv):
+            return {}
+        return {x: core.get_attr(x)[0] for x in names if all(core.call("has_wrapper_attr", x))}
+
+    def mask_method(self) -> Callable[[], Any] | None:
+        """Returns what asks all copies for their `action_masks()`. It must have been reset."""
+        if self.attributes(METHOD).get(METHOD) is not None:
+            return lambda: list(self._core.call(METHOD))
+        return next((getattr(x, METHOD) for x in layers(self._env) if hasattr(x, METHOD)), None)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if self._is_envpool:  # Its seed is fixed as it is made.
+            observation, info = self._env.reset()
+        else:
+            observation, info = self._env.reset(seed=seed, options=options)
+        return observation, self._in_order(info)
+
+    def step(self, action: Any) -> Any:
+        *results, info = self._env.step(action)
+        return *results, self._in_order(info)
+
+    def render(self) -> Any:
+        """Returns the first copy's frame."""
+        frames = self._env.render() if getattr(self._env, "render_mode", None) else None
+        return None if frames is None else frames[0]
 
     def close(self) -> None:
         self._env.close()
 
-    def _advance(self, ids: np.ndarray, actions: np.ndarray, keep: KeepInfo) -> Steps:
-        sent = np.zeros((self.size, self.actions.size), actions.dtype)
-        sent[ids] = actions
-        seen, rewards, terminated, truncated, info = self._env.step(self.actions.in_units(sent))
-        is_terminal = np.asarray(terminated, bool)
-        ended = is_terminal | np.asarray(truncated, bool)
-        self._seen, self._allowed = seen, self._masks(info)
-        steps = Steps.of(
-            ids,
-            self._rows(seen, ids),
-            action=actions,
-            reward=np.asarray(rewards, float)[ids],
-            discount=_given(info, "discount", 1.0 - is_terminal)[ids],
-            is_last=ended[ids],
-            is_terminal=is_terminal[ids],
-            mask=self._allowed[ids],
-        )
-        if len(rows := np.flatnonzero(steps.is_last)):
-            self._complete_last_rows(steps, rows, info, keep)
-        self._is_fresh = self._has_ended if self._mode is AutoresetMode.NEXT_STEP else ended
-        self._has_ended = ended
-        if self._mode is AutoresetMode.DISABLED and ended.any():
-            self._seen, info = self._env.reset(options={"reset_mask": ended})
-            self._allowed = self._masks(info)
-        return steps
-
-    def _complete_last_rows(
-        self, steps: Steps, rows: np.ndarray, info: Info, keep: KeepInfo
-    ) -> None:
-        ids = steps.id[rows]
-        if self._mode is AutoresetMode.SAME_STEP:  # What they show is already the next episode.
-            if "final_obs" not in info:
-                raise UsageError(
-                    f"{type(self._env).__name__} resets in the same step, but gives no "
-                    'info["final_obs"], so the last observation of an episode is unknown.'
-                )
-            finals, info = info["final_obs"], info.get("final_info", {})
-            for key, values in self._rows(finals, ids).items():
-                steps.observation[key][rows] = values
-            discounts = np.zeros(self.size)
-            discounts[ids] = ~steps.is_terminal[rows]
-            steps.discount[rows] = _given(info, "discount", discounts)[ids]
-        steps.info = steps.info.copy()
-        if info:
-            steps.info[rows] = [keep(_info_of(info, id)) for id in ids.tolist()]
-
-    def _rows(self, seen: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Copies these rows of a batch of observations, or of an array that holds each whole."""
-        paths = self._paths.items()
-        if isinstance(seen, np.ndarray) and seen.dtype == object:
-            return {key: np.array([_at(path, x) for x in seen[ids]]) for key, path in paths}
-        return {key: np.asarray(_at(path, seen)).take(ids, 0) for key, path in paths}
-
-    def _masks(self, info: Info) -> np.ndarray:
-        default = self._all_allowed
-        if MASK in info and (shape := np.shape(info[MASK])) != default.shape:
-            raise UsageError(f"The action masks have the shape {shape}, not {default.shape}.")
-        return _given(info, MASK, default).astype(bool, copy=False)
+    def _in_order(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Refuses the answers of whichever copies were ready, as EnvPool and ale-py can give."""
+        if "env_id" not in info or "_env_id" in info:
+            return info
+        if not np.array_equal(info["env_id"], np.arange(self.num_envs)):
+            raise UsageError(
+                f"{self._origin} does not step all its copies together. Leave out its batch_size."
+            )
+        return {key: x for key, x in info.items() if key not in ("env_id", "elapsed_step")}
 
 
-def _at(path: Sequence[Any], tree: Any) -> Any:
-    return functools.reduce(operator.getitem, path, tree)
-
-
-def _given(info: Info, key: str, default: np.ndarray) -> np.ndarray:
-    """Returns a vector `info`'s column, with the rows of `default` for copies that gave none."""
-    if key not in info:
-        return default
-    return np.where(info.get(f"_{key}", True), np.transpose(info[key]), default.T).T
-
-
-def _info_of(info: Info, id: int) -> Info:
-    """Returns one copy's part of a vector `info`, in which `_key` says which copies gave `key`."""
-    return {
-        key: _info_of(x, id) if isinstance(x, Mapping) else x[id] if np.ndim(x) else x
-        for key, x in info.items()
-        if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][id])
-    }
+def _is_envpool(env: Any) -> bool:
+    return hasattr(env, "recv") and "num_envs" in getattr(env, "config", ())
