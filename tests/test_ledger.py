@@ -13,7 +13,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dreamer_tf import Agent
+from dreamer_tf import Agent, events
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.engine.loop.recording import Recording
@@ -160,6 +160,32 @@ def test_an_agents_run(agent, repeat, copies, few_updates, tmp_path, capsys):
     loaded = Agent.load(run, config={"outlier_factor": 1e4})
     first, second = (loaded.predict([x, 2, 0.1], deterministic=True)[0] for x in (1e20, 1e30))
     np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        (
+            "SameStep",
+            {"agent": "sac", "configs": "debug", "prefill": 60, "updates_per_action": 0.03},
+        ),
+        ("EnvPool", {"agent": "ppo", "rollout": 60, "epochs": 1, "batch_size": 64}),
+    ],
+)
+def test_a_run_on_a_batch_that_brings_its_own_size(kind, flags, tmp_path):
+    def make():
+        return ledger.batch(3, 0, kind, **drawn(kind))
+
+    flags, told = flags | {"logdir": tmp_path, "eval_episodes": 2, "steps": 10**4}, []
+    Agent(flags, make).train(150, told.append)
+    trained = ledger.finished(range(3))
+    assert sorted(x.score for x in told if isinstance(x, events.Episode)) == scores(trained)
+    if files := [dict(np.load(path)) for path in tmp_path.glob("episodes/*.npz")]:
+        ledger.require_same_episodes(files, trained)
+    assert bool(files) == (flags["agent"] == "sac")
+    ledger.new_book()
+    assert sorted(Agent.load(tmp_path, make).evaluate(5)) == scores(scored(5))
 
 
 @pytest.mark.slow
