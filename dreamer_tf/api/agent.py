@@ -67,7 +67,7 @@ class Agent:
         if others or not isinstance(config, Mapping | None) or not callable(make_env or dict):
             raise UsageError(
                 "An Agent takes its settings as a dictionary, and as make_env a function that "
-                'returns a new environment: Agent({"agent": "ppo", "envs": 8}, lambda: '
+                'returns a new environment: Agent({"envs": 8}, lambda: '
                 'gym.make("CartPole-v1")).'
             )
         objects = own_code.objects_in(config := config or {})

@@ -46,7 +46,8 @@ class PPOConfig(FrameConfig):
     steps: Count = 1_000_000
     """Environment steps to collect, action repeat included."""
     envs: Size = 16
-    """Environments that collect side by side; up to as many again evaluate."""
+    """Environments that collect side by side; up to as many again evaluate. A factory that returns
+    a batch gets this as num_envs, or else brings its own number."""
     eval_every: Size = 25_000
     """Steps between evaluations. Each waits for the end of a rollout."""
     eval_episodes: Count | None = 10

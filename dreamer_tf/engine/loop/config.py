@@ -70,7 +70,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
 
     envs: Annotated[Size, Tag.PLAYBACK] = 1
-    """Environments that collect side by side; up to as many again evaluate."""
+    """Environments that collect side by side; up to as many again evaluate. A factory that returns
+    a batch gets this as num_envs, or else brings its own number."""
     parallel: Annotated[Literal["none", "thread", "process"], Tag.CIRCUMSTANCE, Tag.PLAYBACK] = (
         "none"
     )

@@ -126,6 +126,8 @@ class AgentSession(Session):
         """Opens the environments, and reads the dataset unless a trainer has, with `known`."""
         config, say = self.config, self._notices.append
         envs, spec = pools.open_all(task, config, self, say) if task else (Environments(), known)
+        if envs.training:  # A batched simulator may have brought its own size.
+            self.config = config = config.model_copy(update={"envs": envs.training.size})
         self._dataset, boxes = None, envs.pools[0].observation_spaces if task else {}
         if config.dataset and not known:
             self.config, self._dataset = load(config, spec, say, self.check_stop)

@@ -134,10 +134,10 @@ class AgentRun(StoredRun):
         runtime.set_precision(config.precision or "32")
         method = agents.build(config, Spec.from_json(incident["recipe"]["spaces"]))
         method.explore(incident["step"])
-        evaluating = min(config.envs, config.evaluation_episodes)
+        size = len(incident["inputs"].get("is_first", [True]))  # Of the policy, if it is at fault.
         runners = [
-            PolicyRunner(method.training_policy, config.envs, "training policy"),
-            PolicyRunner(method.evaluation_policy, evaluating, "evaluation policy"),
+            PolicyRunner(method.training_policy, size, "training policy"),
+            PolicyRunner(method.evaluation_policy, size, "evaluation policy"),
         ]
         return Rebuilt(Learner(method.agent, config.seed), runners, config.flag_name)
 
