@@ -1,21 +1,22 @@
-# For a Control Suite or MuJoCo task on one core. An update costs far more than a step, so there are
-# few and cheap ones, through which values travel fast.
-steps: 150000
-prefill: 5000
+# For a task from state on one core. An update costs far more than a step, so there are few and
+# cheap ones. Values travel through a quick target: with --n_step 3, old actions spoil them, and a
+# walker can settle for falling and getting up again.
+steps: 200000
+prefill: 1000
 eval_episodes: 3
 batch_size: 128
 updates_per_action: 0.5
-update_burst: 8
+update_burst: 16
 critics: 1
 mlp_layers: 2
-num_units: 256
-policy_units: 128
+num_units: 128
+policy_units: 64
+atoms: 51
 cnn_depth: 8
 discount: 0.99
-n_step: 3
-tau: 0.03
+tau: 0.1
 policy_delay: 2
-policy_lr: 1e-3
-Q_lr: 1e-3
-alpha_lr: 1e-3
-lr_decay_updates: 0
+policy_lr: 2e-3
+Q_lr: 2e-3
+alpha_lr: 3e-3
+lr_decay_updates: 50000
