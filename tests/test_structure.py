@@ -15,6 +15,7 @@ TREES = {
 MAY_NAME_SYSTEMS = (
     "softlearning_tf",
     "dreamer_tf.agents.dreamer",
+    "dreamer_tf.agents.ppo",
     "dreamer_tf.registry",
     "dreamer_tf.runs.migrations",
 )
