@@ -17,11 +17,11 @@ from gymnasium.vector.utils import batch_space
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.loop.trainer import episode_collector
-from dreamer_tf.envs.adapters.vector import VectorArena
 from dreamer_tf.envs.arena import Arena
+from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.envs.tasks import Task
+from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.replay.bounds import OutlierBounds
 
 COPIES, ROUNDS, LIMIT = 1024, 7, 500
@@ -85,6 +85,11 @@ def collecting(arena: Arena, calls: int) -> float:
     return result
 
 
+def pool_of(make: Callable[[], Any]) -> EnvironmentPool:
+    task = find_task(TaskConfig(task="py_timed:make"), 0, make)
+    return EnvironmentPool(task.open, "training", 1, timeout=60, warn=print)
+
+
 def main() -> None:
     print("Microseconds for each step of each copy: collected, and of that the environment's own")
     envs: dict[str, Callable[[], VectorEnv[Any, Any, Any]]] = {
@@ -94,10 +99,9 @@ def main() -> None:
     }
     envs["CartPole-v1"] = lambda: gym.make_vec("CartPole-v1", COPIES, "vector_entry_point")
     for name, make in envs.items():
-        ours = collecting(VectorArena(make(), "training", warn=print), 100)
+        ours = collecting(pool_of(make), 100)
         print(f"{COPIES} copies, {name:28} {ours:6.2f} {natively(make()):6.2f}", flush=True)
-    task = Task(lambda: gym.make("CartPole-v1"), observation="state")
-    pool = EnvironmentPool(task.open, "training", 1, parallel="none", timeout=60, warn=print)
+    pool = pool_of(lambda: gym.make("CartPole-v1"))
     print(f"   1 copy,   {'CartPole-v1':28} {collecting(pool, 2000):6.2f}")
 
 
