@@ -1,5 +1,7 @@
 """A ring of transitions in which each observation is stored once, and its files on disk."""
 
+import array
+import bisect
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +44,7 @@ class ReplayPool:
         self._columns: Arrays = {}
         self._finals: dict[int, Arrays] = {}  # By slot, what followed the last row of an episode.
         self._is_last = np.zeros(max_size, bool)
-        self._ends = np.zeros(0, int)  # The numbers of the episodes' last rows, ascending.
+        self._ends = array.array("q")  # The numbers of the episodes' last rows, ascending.
 
     @property
     def size(self) -> int:
@@ -83,7 +85,7 @@ class ReplayPool:
 
     def sample_episodes(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first and last row of an episode for each large random number, however long it is."""
-        ends = self._ends[np.searchsorted(self._ends, self.added - self.size) :]
+        ends = np.asarray(self._ends)[bisect.bisect_left(self._ends, self.added - self.size) :]
         return self.episodes_of(ends[draws % len(ends)])
 
     def column(self, key: str, numbers: np.ndarray) -> np.ndarray:
@@ -111,9 +113,9 @@ class ReplayPool:
 
     def episodes_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first remaining row and the last row of the episode of each of these rows."""
-        index, oldest = np.searchsorted(self._ends, numbers), self.added - self.size
-        first = np.where(index > 0, self._ends[index - 1] + 1, oldest)
-        return np.maximum(first, oldest), self._ends[index]
+        ends, oldest = np.asarray(self._ends), self.added - self.size
+        index = np.searchsorted(ends, numbers)
+        return np.maximum(np.where(index > 0, ends[index - 1] + 1, oldest), oldest), ends[index]
 
     def since(self, start: int) -> dict[str, Any]:
         """The rows from number `start` on that are still there, as `extend` takes them."""
@@ -147,8 +149,9 @@ class ReplayPool:
         for slot in slots[self._is_last[slots]]:
             del self._finals[slot]
         self._is_last[slots] = is_last[dropped:]
-        kept = np.searchsorted(self._ends, [self.added - self.size, rows["start"]])
-        self._ends = np.append(self._ends[slice(*kept)], rows["start"] + np.flatnonzero(is_last))
+        del self._ends[bisect.bisect_left(self._ends, rows["start"]) :]
+        del self._ends[: bisect.bisect_left(self._ends, self.added - self.size)]
+        self._ends.extend((rows["start"] + np.flatnonzero(is_last)).tolist())
         for number, slot in enumerate(slots[is_last[dropped:]], start=is_last[:dropped].sum()):
             self._finals[slot] = {key: ends[number].copy() for key, ends in rows["finals"].items()}
 
