@@ -50,6 +50,7 @@ class Dynamics(Protocol):
     """A world model, one step at a time. Latents are float32 `[N, latent_size]`; 0 at a start."""
 
     latent_size: int
+    mask_size: int  # 0 without masks.
 
     def filter(
         self,
@@ -298,7 +299,7 @@ class WorldModelServing:
         specs = (i.spec for i in serving.inputs)
         self.observations = [tf.TensorSpec([None, None, *s.shape], s.dtype) for s in specs]
         self.actions = tf.TensorSpec([None, None, *actions.shape], actions.dtype, "actions")
-        size = serving.dynamics.latent_size + (serving.mask.spec.size if serving.mask else 0)
+        size = serving.dynamics.latent_size + serving.dynamics.mask_size
         self.latents = tf.TensorSpec([None, size], tf.float32, "start")
 
     def observe(
@@ -364,7 +365,8 @@ class WorldModelServing:
         latents, taken = tf.split(rows, sizes, axis=1)
         with reporting_to(checks):
             features, mask = self._split(latents)
-            masks = {MASK: dynamics.allowed(features, mask)} if serving.mask else {}  # Now checked.
+            # The loop's masks come out again, but this time the head's output is checked.
+            masks = {MASK: dynamics.allowed(features, mask)} if dynamics.mask_size else {}
             results: dict[str, Any] = dynamics.outcomes(features) | masks | {"latent": latents}
             if decode:
                 decoded = dynamics.decode(features) | masks
@@ -382,7 +384,7 @@ class WorldModelServing:
     def _split(self, latents: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The inverse of `_with_mask`."""
         size = self._dynamics.latent_size
-        return (latents[:, :size], latents[:, size:]) if self._serving.mask else (latents, None)
+        return latents[:, :size], latents[:, size:] if self._dynamics.mask_size else None
 
 
 def _noise(seed: tf.Tensor | None, t: tf.Tensor) -> Noise:

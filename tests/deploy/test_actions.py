@@ -1,6 +1,7 @@
 """Masks and nested actions in `predict` and in exports, which all agents share."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from dreamer_tf import RunError
 from dreamer_tf.api.predictor import Predictor
-from dreamer_tf.deploy import converted
+from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving, Signature
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.numerics.distributions import OneHot
@@ -103,22 +104,27 @@ def test_predict_returns_nested_actions_as_the_environment_takes_them():
     predict, seen = predict_with(serving_for(NESTED)), np.float32([0.5, -0.5, 0, 9, 0, 9])
     action = predict(seen, {"arm/x": ([1, 0], None), "arm_x_0": None, "lamp": [1, 1]})
     np.testing.assert_equal(action, {"arm/x": (-5, [[7]]), "arm_x_0": 2.5, "lamp": [1]})
-    assert action in NESTED
+    assert tf.nest.map_structure(np.asarray, action) in NESTED
     assert predict(np.stack([seen] * 3), np.ones((3, 4)))["arm/x"][0].tolist() == [-4] * 3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["onnx", "litert"])
-def test_converted_files_give_each_part_and_obey_the_mask_even_in_a_row_that_is_not_valid(
-    kind, tmp_path
-):
-    converted.write(serving_for(NESTED), kind, tmp_path)
+@pytest.mark.parametrize("kind", ["savedmodel", "onnx", "litert"])
+def test_exports_give_each_part_and_obey_the_mask_even_in_a_row_that_is_not_valid(kind, tmp_path):
+    saved_model.write(serving_for(NESTED), tmp_path, {}, formats=[kind])
+    paths = json.loads((tmp_path / "policy.json").read_text())["action_outputs"]
+    assert (paths["env_action_arm_x_0"], paths["env_action_arm_x_0_2"]) == (
+        ["arm_x_0"],
+        ["arm/x", 0],
+    )
     seen = np.float32([[0.5, -0.5, 9, 0, 0, 9], [np.nan] * 6, [0] * 6])
     given = {
         "obs_state": seen,
         "obs_action_mask": np.float32([[0, 1, 1, 1], [0, 1, 0, 1], [0, 1, 0, 0]]),
     }
-    if kind == "onnx":
+    if kind == "savedmodel":
+        served = tf.saved_model.load(str(tmp_path)).serving_default(**given)
+    elif kind == "onnx":
         import onnxruntime
 
         session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
@@ -132,7 +138,7 @@ def test_converted_files_give_each_part_and_obey_the_mask_even_in_a_row_that_is_
         "valid": np.array([True, False, False]),
         "env_action_arm_x_0_2": np.int64([-4, -4, -4]),
         "env_action_arm_x_1": np.int32([[[7]], [[4]], [[4]]]),
-        "env_action_arm_x_0": np.array([2.5, 3, 3], "float64" if kind == "onnx" else "float32"),
+        "env_action_arm_x_0": np.array([2.5, 3, 3], "float32" if kind == "litert" else "float64"),
         "env_action_lamp": np.int8([[1], [1], [0]]),
     }
     for name, values in expected.items():

@@ -36,6 +36,7 @@ class WorldModelAgent(abc.ABC):
 
     def __init__(self, config: WorldModelConfig, spec: Spec, latent_size: int) -> None:
         self.actions, self.fields, self.latent_size = spec.actions, Fields(spec), latent_size
+        self.mask_size = sum(self.actions.counts) if spec.has_mask else 0
         self.own_encoder = self.extra_loss = None
         if source := config.encoder:
             rng = seeds.generator(config.seed, "own encoder")
@@ -93,7 +94,7 @@ class WorldModelAgent(abc.ABC):
 
     def mask_in(self, observation: Mapping[str, tf.Tensor]) -> tf.Tensor | None:
         """The mask of observations or of a batch, as rows `[N, choices]`; or None without masks."""
-        return tf.reshape(observation[MASK], [-1, sum(self.actions.counts)]) if self.mask else None
+        return tf.reshape(observation[MASK], [-1, self.mask_size]) if self.mask else None
 
     def decode(self, latents: tf.Tensor) -> Tensors:
         return self.fields.split(self.reconstruct(latents))

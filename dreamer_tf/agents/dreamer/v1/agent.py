@@ -44,8 +44,7 @@ class Dreamer(WorldModelAgent):
         self.decoder = Decoder(config, fields.channels, rng) if fields.channels else None
         self.reward = Head("reward", 2, config, rng)
         self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
-        choices = (sum(self.actions.counts),)
-        self.mask = Head("mask", 1, config, rng, choices) if spec.has_mask else None
+        self.mask = Head("mask", 1, config, rng, (self.mask_size,)) if spec.has_mask else None
         self.actor = Actor(config, self.actions, rng)
         self.value = Head("value", 3, config, rng)
         self.slow_value = Head("slow_value", 3, config, rng) if config.slow_value else None

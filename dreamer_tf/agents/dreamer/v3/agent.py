@@ -52,7 +52,7 @@ class DreamerV3(WorldModelAgent):
         self.rssm = RSSM(config, rng)
         self.reward = MLP("reward", 1, width, rng, config.bins, outscale=0)
         self.pcont = MLP("pcont", 1, width, rng, 1)
-        self.mask = MLP("mask", 1, width, rng, sum(self.actions.counts)) if spec.has_mask else None
+        self.mask = MLP("mask", 1, width, rng, self.mask_size) if spec.has_mask else None
         self.actor = Actor(config, self.actions, rng)
         self.value = MLP("value", depth, width, rng, config.bins, outscale=0)
         self.slow_value = MLP("slow_value", depth, width, rng, config.bins)
