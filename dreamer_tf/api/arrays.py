@@ -109,7 +109,7 @@ def _mask_in(observation: Any) -> Any:
 
 def _flat_mask(given: Any, serving: Serving, leading: tuple[int, ...]) -> Any:
     """Masks as `[*leading, choices]`, from any form that an environment or a batch of them has."""
-    if given is None and (not serving.needs_mask or (serving.mask and serving.mask.default)):
+    if given is None and not serving.needs_mask:
         return serving.actions.flat_mask(None, leading)
     if given is None:
         raise UsageError(

@@ -36,8 +36,6 @@ class Input:
     field: str
     spec: ObservationSpec
     prepare: Callable[[tf.Tensor], tf.Tensor] | None = None
-    is_possible: Any = None
-    default: float | None = None
 
     def are_categories(self, raw: tf.Tensor) -> tf.Tensor:
         """Whether each row's entries are all valid categories. Another would be read as none."""
@@ -115,14 +113,8 @@ class Serving:
     @property
     def mask(self) -> Input | None:
         """The input that says which choices are allowed."""
-        return next(
-            (
-                i
-                for i in self.inputs
-                if (i.key == self.mask_key or i.default) and self.actions.counts
-            ),
-            None,
-        )
+        masks = (i for i in self.inputs if i.key == self.mask_key)
+        return next(masks, None) if self.actions.counts else None
 
     def __call__(
         self, raw: Sequence[tf.Tensor], state: tf.Tensor, noise: Noise

@@ -143,7 +143,7 @@ class Dreamer(WorldModelAgent):
             error = self._cloning_error(step, states.features, batch["action"], batch["valid"])
             cloned["cloning_loss"] = error
             terms["cloning_loss"] = weight * step.magnitude(returns, alive) * error
-        step.minimize(self.actor_optimizer, terms)
+        step.minimize(self.actor_optimizer, cloned if config.imitates else terms)
         if self.slow_value:
             is_due = (self.value_optimizer.count + 1) % _SLOW_VALUE_UPDATES == 0
             step.follow(self._slow_pairs(), tf.cast(is_due, tf.float32))

@@ -94,6 +94,7 @@ class DreamerV3(WorldModelAgent):
             "dyn_loss": config.dyn_scale,
             "rep_loss": config.rep_scale,
             "repval_loss": config.repval_scale,
+            "actor_loss": 0 if config.imitates else 1,
             "cloning_loss": config.cloning_weight,  # The actor's loss is normalised already.
         }
         loss = step.minimize(self.optimizer, {k: scales.get(k, 1) * v for k, v in terms.items()})
