@@ -59,17 +59,23 @@ def seeds(capsys):
     return run
 
 
-@pytest.mark.parametrize(("name", "envs"), [("single", 1), ("vec_env", 3), ("vec_monitor", 3)])
-def test_monitors_give_the_curve_that_stable_baselines3_plots(name, envs, points):
+@pytest.mark.parametrize(
+    ("name", "reference", "meaning"),
+    [
+        ("single", "ledger", "in episodes that have ended"),
+        ("vec_env", "ledger", "steps of all the monitored environments"),
+        ("vec_monitor", "plotted", "in episodes that have ended"),  # It does not say which ended.
+    ],
+)
+def test_monitors_give_the_trainers_own_steps_where_they_can(name, reference, meaning, points):
     found, said = points(f"--indir {DATA / name} --yaxis train/return")
 
-    [curve], ledger = found.values(), EXPECTED[name]["ledger"]
-    assert curve == list(map(tuple, EXPECTED[name]["plotted"]))
-    # The trainer's own count is ahead by the episodes that are under way.
-    lags, longest = np.subtract(ledger, curve), max(y for _, y in curve)
-    assert not lags[:, 1].any()
-    assert 0 <= lags[:, 0].min() <= lags[:, 0].max() <= (envs - 1) * longest
-    assert f"{name}: r (training episodes) over the sum of l (steps of the monitored" in said
+    episodes = EXPECTED[name][reference]
+    steps = sorted({x for x, _ in episodes})
+    expected = [(x, statistics.fmean(y for end, y in episodes if end == x)) for x in steps]
+    assert list(found.values()) == [expected]
+    assert said.startswith(f"{name}: r (training episodes) over the sum of l")
+    assert meaning in said
 
 
 def test_a_monitor_that_was_appended_to_keeps_its_order(points):
@@ -193,9 +199,17 @@ def test_damaged_evaluations_and_stray_tables_are_left_out_by_name(points):
         "run_id,train_return,eval/mean_reward,global_step,note\n"
         "a,0,1,10\na,0,2.5,20\nb,0,3,10\nb,0,4.5,20",
         "Wall time,Step,Value\n1.7e9,10,2\n1.8e9,20,3.5\n",
+        "step,return,seed\n10,2,\n20,3.5,\n",
         "step,score,seed\n10,1,1\n20,2.5,1\nstep,score,seed\n10,3,2\n20,4.5,2\n",
     ],
-    ids=["published", "spreadsheet", "both returns", "TensorBoard's download", "joined"],
+    ids=[
+        "published",
+        "spreadsheet",
+        "both returns",
+        "TensorBoard's download",
+        "no seeds",
+        "joined",
+    ],
 )
 def test_a_plain_table_joins_our_only_task(text, points):
     dreamer("mine", [(20, 9)], task=POLE)

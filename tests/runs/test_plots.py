@@ -205,6 +205,7 @@ def test_help_lists_every_flag(capsys):
         ("--indir new", "No run has logged anything yet"),
         ("--indir nan", "No run has a row with numbers for both step and test/return"),
         ("--indir tables/words.csv", "no column for step among: when, gain. Name one with"),
+        ("--indir tables/bare.csv", "bare.csv has no rows"),
         ("--indir tables/two.csv", "step could be frame or step. Choose with --columns step"),
         ("--indir tables/comma.csv", "has 1,500, which could be 1500 or 1.500"),
         ("--indir tables/gain.csv", "--columns test/return COLUMN takes another"),
@@ -251,6 +252,7 @@ def test_bad_input_is_named_in_one_line(flags, message):
     dreamer("new", [])
     dreamer("nan", [(1, math.nan)])
     write("tables/words.csv", "when,gain\n1,2\n")
+    write("tables/bare.csv", "step,return\n")
     write("tables/two.csv", "frame,step,reward\n2,1,5\n")
     write("tables/comma.csv", "step;return\n10;1,500\n")
     write("tables/gain.csv", "step,gain\n1,2\n")

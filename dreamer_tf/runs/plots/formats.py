@@ -30,8 +30,8 @@ from dreamer_tf.settings.tables import csv_rows
 Source = Callable[[], Log]
 
 ANY_SEED = "seed0"  # Ends the `place` of a run whose seed is not in its path.
-_ENDED = "the sum of l"
-_MONITOR = ("step", _ENDED), ("train/return", "r"), ("train/length", "l")
+_ENDED, _IN_ALL = "the sum of l", "the sum of l times the number of monitors"
+_MONITOR = ("step", _ENDED), ("step", _IN_ALL), ("train/return", "r"), ("train/length", "l")
 _EVALUATIONS = (
     ("step", "timesteps"),
     ("test/return", "results"),
@@ -56,6 +56,7 @@ _HEADINGS = {
 _ACTIONS = "actions in all its environments"
 _STEPS = {  # What a step means, by a column that shows the program.
     _ENDED: "steps of the monitored environments, in episodes that have ended",
+    _IN_ALL: "steps of all the monitored environments",
     "ep_lengths": _ACTIONS,
     "eval/mean_reward": _ACTIONS,
     "time/fps": _ACTIONS,
@@ -129,7 +130,7 @@ def runs_of_folder(folder: Path, names: Sequence[str], columns: Columns) -> Iter
     if any(map(_ONE_OF_SEVERAL.fullmatch, names)):
         paths = sorted(path for path in folder.iterdir() if _ONE_OF_SEVERAL.fullmatch(path.name))
     if paths:
-        path, task = folder / "*.monitor.csv" if paths[1:] else paths[0], _monitored(paths[0])[1]
+        path, task = folder / "*.monitor.csv" if paths[1:] else paths[0], _env_id(paths[0])
         found[path] = columns.source(path, _monitor_rows(paths), _MONITOR)
     if "progress.csv" in names:
         found[folder / "progress.csv"] = columns.source(folder / "progress.csv", None)
@@ -156,7 +157,7 @@ def runs_of_file(path: Path, columns: Columns) -> list[Run]:
     if path.name.endswith("monitor.csv"):
         source = columns.source(path, _monitor_rows([path]), _MONITOR)
         place = path.with_name(path.name.removesuffix("monitor.csv").rstrip("._-") or path.name)
-        return [Run(path, path, _monitored(path)[1], sources=[source], place=place)]
+        return [Run(path, path, _env_id(path), sources=[source], place=place)]
     return list(_runs_of_table(path, columns)) if path.suffix.lower() in (".csv", ".tsv") else []
 
 
@@ -188,26 +189,23 @@ def _evaluation_rows(path: Path) -> Iterator[Row]:
         Console().warn(f"Left out {path}: it is damaged, or not as EvalCallback writes it.")
 
 
-def _monitored(path: Path) -> tuple[float, str]:
-    """Returns the time at which a monitor began, and its environment's id or else ""."""
-    with reading(path), path.open(encoding="utf-8-sig", errors="replace") as file:
-        line = file.readline(MOST_BYTES)
-    start, name = re.search(r't_start"+: *([\d.]+)', line), re.search(r'env_id"+: *"+([^"]+)', line)
-    return number(start[1]) if start else 0, name[1] if name and name[1] != "None" else ""
+def _env_id(monitor: Path) -> str:
+    with reading(monitor), monitor.open(encoding="utf-8-sig", errors="replace") as file:
+        found = re.search(r'env_id"+: *"+([^"]+)', file.readline(MOST_BYTES))
+    return found[1] if found and found[1] != "None" else ""
 
 
 def _monitor_rows(paths: Sequence[Path]) -> Iterator[Row]:
-    """Yields all monitors' episodes as they ended, at the steps that Stable-Baselines3 plots."""
+    """Yields the episodes of a VecEnv's monitors in order. Its environments step together."""
+    column = _IN_ALL if paths[1:] else _ENDED
 
-    def timed(path: Path) -> Iterator[tuple[float, Row]]:
-        start, _ = _monitored(path)
-        return ((start + number(row.get("t")), row) for row in table_rows(path))
+    def counted(path: Path) -> Iterator[Row]:
+        steps = 0.0
+        for row in table_rows(path):
+            steps += number(row.get("l")) * len(paths)
+            yield row | {column: steps}
 
-    steps = 0.0
-    # A sort would shuffle a file that was appended to, in which the time starts again.
-    for _, row in heapq.merge(*map(timed, paths), key=lambda pair: pair[0]):
-        steps += number(row.get("l"))
-        yield row | {_ENDED: steps}
+    return heapq.merge(*map(counted, paths), key=lambda row: row[column])
 
 
 def _event_rows(paths: Sequence[Path], warn: Callable[[str], None]) -> Iterator[Row]:
@@ -237,7 +235,9 @@ def _event_rows(paths: Sequence[Path], warn: Callable[[str], None]) -> Iterator[
 
 def _runs_of_table(path: Path, columns: Columns) -> Iterator[Run]:
     """Yields a run for each task, method and seed of a plain table. Rows may be in any order."""
-    _, header = next(csv_rows(path), (0, []))
+    if len(head := list(itertools.islice(csv_rows(path), 2))) < 2:
+        raise UsageError(f"{path} has no rows.")
+    _, header = head[0]
     aliases = [*columns.aliases, *_aliases_in(path, header, columns)]
     keys = {kind: _headed(header, _HEADINGS[kind]) for kind in ("task", "method", "seed")}
     names = list(itertools.chain(*keys.values()))
@@ -253,12 +253,13 @@ def _runs_of_table(path: Path, columns: Columns) -> Iterator[Run]:
     logs = collections.defaultdict[tuple[str, ...], Log](new_log)
     for row in table_rows(path, may_be_cut=False):
         logs[tuple(row.get(name, "") for name in names)].add(row)
+    filled = {name for values in logs for name in itertools.compress(names, values)}
     for values, log in logs.items():
-        cells = dict(zip(names, values, strict=True))
-        if "" in values:
-            Console().warn(f"Left out the rows of {path} that have no {names[values.index('')]}.")
+        cells = {name: value for name, value in zip(names, values, strict=True) if value}
+        if lacking := filled - cells.keys():
+            Console().warn(f"Left out the rows of {path} that have no {min(lacking)}.")
             continue
-        task, method, seed = (" ".join(cells[name] for name in each) for each in keys.values())
+        task, method, seed = (" ".join(filter(None, map(cells.get, x))) for x in keys.values())
         folder = Path(" ".join([str(path), *(f"{name}={x}" for name, x in cells.items())]))
         place = path.with_suffix("") / (ANY_SEED if seed else "")
         yield Run(path, folder, task, method, sources=[lambda log=log: log], place=place)
