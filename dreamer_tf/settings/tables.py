@@ -44,7 +44,7 @@ def csv_rows(path: Path) -> Iterator[Row]:
     unusual = re.compile("[.,−]" if "," in marks else "[,−\xa0\u202f']|[0-9] [0-9]")
     body = _split(path, itertools.chain(head, lines), separator)
     for line, cells in itertools.dropwhile(lambda row: row[0] <= start or _is_text(row[1]), body):
-        if cells[0].startswith("#") and len(cells) != len(names):
+        if cells[0].startswith(("#", "```")) and len(cells) != len(names):
             continue
         if unusual.search(";".join(cells)):
             cells = [_plain(cell, marks, f"Line {line} of {path}") for cell in cells]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 
 from dreamer_tf.envs.config import TaskConfig
-from dreamer_tf.settings.schema import Amount, ObjectName, Repeated, Share, Size, Tag
+from dreamer_tf.settings.schema import Amount, Repeated, Share, Size, Tag
 
 MINARI = "minari:"  # Begins the name of a source that is no path.
 NO_REWARD = "none"
@@ -34,6 +34,12 @@ def _patterns(value: Any) -> Any:
     return {key: split(x.strip()) if isinstance(x, str) else x for key, x in value.items()}
 
 
+def _names_a_function(name: str) -> str:
+    if name != NO_REWARD and not all(name.rpartition(":")):
+        raise ValueError("it should be <module>:<function>, or none")
+    return name
+
+
 _Source = Annotated[str, pydantic.BeforeValidator(_located)]
 _Patterns = Annotated[dict[str, tuple[str, ...]], pydantic.BeforeValidator(_patterns)]
 
@@ -51,7 +57,7 @@ class DatasetConfig(TaskConfig):
     Unset: same_row for CSV, and next_row for .npz. Other formats say so themselves."""
     dataset_done: Literal["terminal", "timeout"] | None = None
     """What a dataset's done means where nothing else says: a real end, or a time limit."""
-    dataset_reward: Literal["none"] | ObjectName | None = None
+    dataset_reward: Annotated[str, pydantic.AfterValidator(_names_a_function)] | None = None
     """<module>:<function> of (observation, action, next_observation), which gives a dataset's
     rewards. With none, the policy only imitates."""
     dataset_clip: Amount = 0
@@ -73,11 +79,6 @@ class DatasetConfig(TaskConfig):
         for name in () if self.offline else ("updates", "cloning"):
             if getattr(self, name) is not None:
                 raise ValueError(f"--{name} is for a run with --offline")
-        if self.imitates and not self.cloning_weight:
-            raise ValueError(
-                "A dataset with no rewards (--dataset_reward none) can only be imitated, with "
-                "--offline and --cloning. Give it a reward function, or drop it with --dataset ''"
-            )
         return self
 
     @property

@@ -1,89 +1,86 @@
-"""The episodes of all `--dataset` sources, which are read when they are needed."""
+"""The checked episodes of all `--dataset` sources, which are read when they are needed."""
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any, Self
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import RunError
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.replay.datasets.checks import Rows, checked, is_boundary, unclear_ends
-from dreamer_tf.replay.datasets.sources import Source, files_of
-from dreamer_tf.replay.episode_files import RESERVED, Entry, Episode
+from dreamer_tf.replay.episode_files import Entry, Episode, field
 
 _HELD_OUT = 10  # One episode in so many.
+_ROWS_AT_A_TIME = 4096
 
-# An episode's rows in the file of its name, or with no source in the `_Unpacked` table.
-_Place = tuple[Source | None, slice]
+
+class Table:
+    """Columns in temporary files that have no name.
+
+    Replay reads episodes in any order, and a compressed file can only be read from its start.
+    """
+
+    def __init__(self) -> None:
+        self._columns: dict[str, tuple[Any, tuple[int, ...], np.dtype]] = {}
+        self._lock, self._files = threading.Lock(), contextlib.ExitStack()
+        weakref.finalize(self, self._files.close)
+
+    def write(self, key: str, start: int, blocks: Iterable[np.ndarray]) -> None:
+        """Writes rows from the row `start` on."""
+        for block in blocks:
+            try:
+                if key not in self._columns:
+                    file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                    self._columns[key] = file, block.shape[1:], block.dtype
+                self._at(key, start).write(np.ascontiguousarray(block))
+                self._columns[key][0].flush()
+            except OSError as error:
+                problem = (
+                    f"Cannot unpack the dataset into {tempfile.gettempdir()}: {error.strerror}"
+                )
+                raise RunError(f"{problem}. Set TMPDIR to a folder with more room.") from None
+            start += len(block)
+
+    def read(self, key: str, start: int, count: int) -> np.ndarray:
+        _, shape, dtype = self._columns[key]
+        with self._lock:
+            self._at(key, start).readinto(rows := np.zeros((count, *shape), dtype))
+        return rows
+
+    def _at(self, key: str, row: int) -> Any:
+        file, shape, dtype = self._columns[key]
+        file.seek(row * math.prod(shape) * dtype.itemsize)
+        return file
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """All checked episodes of a run's sources. It implements `Episodes`."""
+    """All checked episodes of a run's sources. It implements `Episodes`.
+
+    Attributes:
+        declared: The Gymnasium spaces of its observations, where a source has them.
+        _starts: Each episode's first row in the table, in the order of their numbers.
+        _images: By an episode's number, reads the images that have stayed in its own file.
+    """
 
     entries: Sequence[Entry]
-    _places: Mapping[str, _Place]
-    _unpacked: np.ndarray
     spec: Spec
-    _action_repeat: int
-    declared: Mapping[str, Any]
+    declared: dict[str, Any]
+    _table: Table
+    _starts: Sequence[int]
+    _images: Mapping[int, Callable[[], Episode]]
     directory = "the dataset"
-
-    @classmethod
-    def of(
-        cls,
-        sources: Sequence[Source],
-        spec: Spec,
-        action_repeat: int,
-        check_stop: Callable[[], None] = lambda: None,
-        say: Callable[[str], None] = lambda _: None,
-    ) -> Self:
-        """Checks every file, one at a time, and says how the ends of episodes were read."""
-        places, real_ends, needs_done = dict[str, _Place](), 0, False
-        boundaries, notices = set[str](), dict[str, str]()
-        with contextlib.closing(_Unpacked()) as unpacked:
-            for source, name in files_of(sources):
-                check_stop()
-                rows = Rows(source, name, spec.observations)
-                arrays = checked(rows, spec, action_repeat)
-                real_ends += sum(arrays["discount"][span.stop - 1] == 0 for span in rows.episodes)
-                if rows.recorded.is_plain:
-                    needs_done |= bool(unclear_ends(rows).any())
-                    boundaries.update(rows.boundaries)
-                    for key, notice in _surprises(rows, arrays["discount"]):
-                        notices.setdefault(key, notice)
-                if len(rows.episodes) == 1:
-                    places[name] = source, rows.episodes[0]
-                    continue
-                for span in rows.episodes:
-                    place = unpacked.add({key: array[span] for key, array in arrays.items()})
-                    places[f"{name}, from row {span.start}"] = None, place
-            table = unpacked.table()
-        if any(source.done for source in sources) and not needs_done:
-            say("--dataset_done has no effect, since no file leaves open what its done means.")
-        if boundaries:
-            kinds = f"Real ends: {real_ends}. Time limits: {len(places) - real_ends}."
-            say(f"Episodes are marked by {', '.join(sorted(boundaries))}. {kinds}")
-        for notice in notices.values():
-            say(notice)
-        entries = [
-            Entry(number, name, span.stop - span.start)
-            for number, (name, (_, span)) in enumerate(places.items(), start=1)
-        ]
-        declared = {key: x for source in sources for key, x in source.declared.items()}
-        return cls(entries, places, table, spec, action_repeat, declared)
 
     @property
     def rows(self) -> int:
         return sum(entry.rows for entry in self.entries)
-
-    @property
-    def steps(self) -> int:
-        return (self.rows - len(self.entries)) * self._action_repeat
 
     def split(self) -> tuple[Self, Self]:
         """Returns the training and held-out episodes. Every tenth is held out, for any seed."""
@@ -91,63 +88,29 @@ class Dataset:
         others = [entry for entry in self.entries if not entry.number % _HELD_OUT]
         return dataclasses.replace(self, entries=learnt), dataclasses.replace(self, entries=others)
 
+    def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
+        read = self._images.get(entry.number)
+        images = read() if read and any(field(key) in keys for key in self.spec.images) else {}
+        place = self._starts[entry.number - 1], entry.rows
+        return {k: images[k] if k in images else self._table.read(k, *place) for k in keys}
+
+    def blocks(self, keys: Sequence[str]) -> Iterator[tuple[list[Entry], Episode, np.ndarray]]:
+        """Yields a few episodes at a time, with their joined rows and the first row of each."""
+        for _, group in itertools.groupby(
+            self.entries, lambda entry: self._starts[entry.number - 1] // _ROWS_AT_A_TIME
+        ):
+            entries = list(group)
+            episodes = [self.read(entry, keys) for entry in entries]
+            rows = {key: np.concatenate([episode[key] for episode in episodes]) for key in keys}
+            yield entries, rows, np.cumsum([0, *(entry.rows for entry in entries[:-1])])
+
     def fit(self, bounds: OutlierBounds, keys: Sequence[str]) -> None:
         """Adds the episodes to the bounds, and then names the outliers among them all."""
         extremes = []
-        for entry in self.entries:
-            bounds.add(episode := self.read(entry, keys))
-            extremes.append({key: np.abs(rows).max(axis=0) for key, rows in episode.items()})
-        for entry, largest in zip(self.entries, extremes, strict=True):
+        for entries, rows, starts in self.blocks(keys):
+            bounds.add(rows, starts=starts)
+            extremes.append((entries, {key: np.abs(x).max(axis=0) for key, x in rows.items()}))
+        for entries, largest in extremes:
             if any(bounds.bounded(key, x) is not x for key, x in largest.items()):
-                bounds.name_outliers(self.read(entry, keys), entry.name)
-
-    def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
-        source, span = self._places[entry.name]
-        if not source:
-            return {key: np.array(self._unpacked[key][span]) for key in keys}
-        rows = Rows(source, entry.name, self.spec.observations)
-        arrays = checked(rows, self.spec, self._action_repeat)
-        return {key: arrays[key][span] for key in keys}
-
-
-class _Unpacked:
-    """The checked rows of files with several episodes, in a temporary file that has no name.
-
-    Replay reads episodes in any order, and a compressed file can only be read from its start.
-    """
-
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
-        self._row, self._count = np.dtype([]), 0
-
-    def add(self, episode: Episode) -> slice:
-        """Returns the episode's rows in the table."""
-        self._row = np.dtype([(key, x.dtype, x.shape[1:]) for key, x in episode.items()])
-        records = np.rec.fromarrays(list(episode.values()), self._row)
-        try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(records.tobytes())
-            self._file.flush()
-        except OSError as error:
-            problem = f"Cannot unpack the dataset into {tempfile.gettempdir()}: {error.strerror}"
-            raise UsageError(f"{problem}. Set TMPDIR to a folder with more room.") from None
-        self._count += len(records)
-        return slice(self._count - len(records), self._count)
-
-    def table(self) -> np.ndarray:
-        """Maps the file as one record for each row. The array outlives `close`."""
-        return np.memmap(self._file, self._row, "r") if self._file else np.empty(0)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # `add` has named it.
-            if self._file:
-                self._file.close()
-
-
-def _surprises(rows: Rows, discounts: np.ndarray) -> Iterator[tuple[str, str]]:
-    """Yields each key of a plain file that is read otherwise than one may expect, with a notice."""
-    for key in filter(is_boundary, rows.recorded.arrays):
-        if key not in (*rows.boundaries, *RESERVED):
-            yield key, f"{key} is an observation, so it splits no file and ends none."
-    for value in discounts[discounts % 1 != 0][:1]:
-        yield "discount", f"{rows.name} has a discount of {value:g}, which multiplies --discount."
+                for entry in entries:
+                    bounds.name_outliers(self.read(entry, keys), entry.name)

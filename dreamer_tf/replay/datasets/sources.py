@@ -1,11 +1,10 @@
-"""Reads recorded episodes from `.npz` files, another run or Minari, and changes none of them."""
+"""Finds the files of a `--dataset`: in a folder, in another run, or in Minari. It changes none."""
 
-import contextlib
-import importlib.util
+import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,74 +12,76 @@ from dreamer_tf.envs.observations import flat_key
 from dreamer_tf.envs.spaces import ArraySpace, at, leaves
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
-from dreamer_tf.replay import episode_files
-from dreamer_tf.runs import storage
+from dreamer_tf.replay.datasets import formats
+from dreamer_tf.replay.datasets.config import MINARI
+from dreamer_tf.replay.datasets.formats import File, Format, naming_damage
+from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 
-MINARI = "minari:"  # Begins the name of a source that is no path.
 
-
-class Recorded(NamedTuple):
-    """A file as it was read, with nothing checked.
+class Source(NamedTuple):
+    """The files of one `--dataset`.
 
     Attributes:
-        is_stored: Whether a run wrote it, so with resized images and actions as vectors.
-        action_repeat: None if unknown.
-        is_plain: Whether a user's logger wrote it, so that only names tell what its arrays are.
-            Any other file is one episode, and all but its `TRANSITION_KEYS` are observations.
-    """
-
-    arrays: dict[str, np.ndarray]
-    is_stored: bool = False
-    action_repeat: int | None = None
-    is_plain: bool = False
-
-
-class Source(Protocol):
-    """A list of files, each with one episode or several.
-
-    Attributes:
-        names: The files' names.
+        names: By their real paths, so that a file counts once however many links lead to it.
+        reader: Opens a file by its name.
         spec: None unless the source declares its spaces.
         declared: The Gymnasium spaces of its observations, if it has them.
-        done: The value of `--dataset_done`.
     """
 
-    names: Sequence[str]
-    spec: Spec | None
-    declared: Mapping[str, Any]
-    done: str | None
-
-    def keys(self, name: str) -> Collection[str]: ...
-
-    def read(self, name: str, keys: Collection[str]) -> Recorded: ...
+    names: Mapping[str, str]
+    reader: Callable[[str], Iterator[File]]
+    spec: Spec | None = None
+    declared: Mapping[str, Any] = {}
 
 
-def open_source(name: str, done: str | None, say: Callable[[str], None]) -> Source:
-    return _Minari(name, done) if name.startswith(MINARI) else _Files(Path(name), done, say)
+def open_source(name: str, say: Callable[[str], None], tick: Callable[[], None]) -> Source:
+    """Lists a source's files. Of a folder's formats it takes one, the first in this order."""
+    if name.startswith(MINARI):
+        return _minari(name)
+    if not (path := Path(name)).exists():
+        raise UsageError(f"There is no --dataset {path}.")
+    stored, spec = None, None
+    if run := run_of(path):
+        path, repeat = run.episodes, run.saved_settings().get("action_repeat")
+        stored = formats.NPZ._replace(origin="stored", action_repeat=repeat)
+        state = Checkpoints(run.checkpoints).newest(Console().warn)
+        spec = Spec.from_json(state["spaces"]) if state and state["spaces"] else None
+    readers: dict[tuple[str, ...], Callable[[str], Iterator[File]]] = {
+        (".npz",): functools.partial(formats.npz, stored=stored),
+        ("/meta/info.json",): formats.lerobot,
+        (".hdf5", ".h5"): formats.hdf5,
+        (".parquet",): formats.parquet,
+        (".csv", ".tsv"): functools.partial(formats.csv, tick=tick),
+    }
+    files = _files_under(path, say) if path.is_dir() else [str(path)] * path.exists()
+    for endings, reader in readers.items():
+        if found := [file for file in files if file.lower().endswith(endings)]:
+            return Source({os.path.realpath(file): file for file in found}, reader, spec)
+    raise UsageError(
+        f"The --dataset {path} holds no .npz, .csv, .hdf5 or .parquet file, and no LeRobot dataset."
+    )
 
 
-def files_of(sources: Sequence[Source]) -> list[tuple[Source, str]]:
-    """Each file with its source. One that several sources or links lead to is listed once."""
-    files = {os.path.realpath(name): (source, name) for source in sources for name in source.names}
-    return list(files.values())
+def npz_files(top: Path) -> list[Path]:
+    return [Path(file) for file in _files_under(top) if file.lower().endswith(".npz")]
 
 
-def npz_files(top: Path, say: Callable[[str], None] = lambda _: None) -> list[Path]:
-    """The `.npz` files under a folder, sorted. Links are followed, and hidden names skipped."""
+def _files_under(top: Path, say: Callable[[str], None] = lambda _: None) -> list[str]:
+    """The files under a folder, sorted. Links are followed, and hidden names skipped."""
     seen = set(top.resolve().parents)  # A link that leads above the folder is a cycle too.
 
-    def under(folder: Path) -> Iterator[Path]:
+    def under(folder: Path) -> Iterator[str]:
         seen.add(folder.resolve())
-        with _naming_damage(str(folder)):
-            for path in sorted(path for path in folder.iterdir() if path.name[0] != "."):
-                if path.is_dir():
-                    yield from () if path.resolve() in seen else under(path)
-                elif path.suffix.lower() == ".npz":
+        with naming_damage(str(folder)):
+            for name in sorted(name for name in os.listdir(folder) if name[0] != "."):
+                if os.path.isfile(path := f"{folder}/{name}"):
                     yield path
-                elif not path.exists():
+                elif os.path.isdir(path):
+                    yield from () if Path(path).resolve() in seen else under(Path(path))
+                else:
                     say(f"The link {path} leads nowhere, and is left out.")
 
     return list(under(top))
@@ -92,78 +93,35 @@ def run_of(path: Path) -> RunFolder | None:
     return folder if folder.metrics.is_file() or folder.saved()[0] else None
 
 
-class _Files(Source):
-    def __init__(self, path: Path, done: str | None, say: Callable[[str], None]) -> None:
-        if not path.exists():
-            raise UsageError(f"There is no --dataset {path}.")
-        self.spec, self.declared, self.done = None, {}, done
-        self._run, self._repeat = run_of(path), None
-        if run := self._run:
-            path, self._repeat = run.episodes, run.saved_settings().get("action_repeat")
-            state = Checkpoints(run.checkpoints).newest(Console().warn)
-            self.spec = Spec.from_json(state["spaces"]) if state and state["spaces"] else None
-        files = npz_files(path, say) if path.is_dir() else [path] * path.exists()
-        self.names = list(map(str, files))
-        if not files:
-            raise UsageError(f"The --dataset {path} holds no .npz file of an episode.")
+def _minari(name: str) -> Source:
+    formats.require_extra(name, "minari", "minari")
+    import minari
+    from minari.storage import get_dataset_path
 
-    def keys(self, name: str) -> list[str]:
-        with _naming_damage(name):
-            return storage.array_names(Path(name))
+    identifier = name.removeprefix(MINARI)
+    if not (folder := get_dataset_path(identifier) / "data").is_dir():
+        raise UsageError(f"There is no {name} in {get_dataset_path()}. Download it first.")
+    with naming_damage(name):
+        described = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= described.keys():
+            # Minari would import and open whatever environment the file names.
+            raise UsageError(f"{name} does not describe its spaces. Save it anew with them.")
+        data = minari.load_dataset(identifier)
+    parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
+    declared = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
+    spec = Spec.from_gym(declared, data.action_space)
+    indices = {f"{name}, episode {index}": index for index in range(len(data))}
 
-    def read(self, name: str, keys: Collection[str]) -> Recorded:
-        with _naming_damage(name):
-            header, arrays = storage.read_arrays(Path(name), episode_files.VERSION, keys)
-        is_stored = bool(self._run) or "number" in header
-        is_plain = not (is_stored or "version" in header)
-        return Recorded(arrays, is_stored, header.get("action_repeat", self._repeat), is_plain)
-
-
-class _Minari(Source):
-    def __init__(self, name: str, done: str | None) -> None:
-        if not importlib.util.find_spec("minari"):
-            raise UsageError(f"{name} needs an extra: pip install '.[minari]' in the checkout.")
-        import minari
-        from minari.storage import get_dataset_path
-
-        identifier = name.removeprefix(MINARI)
-        if not (folder := get_dataset_path(identifier) / "data").is_dir():
-            raise UsageError(f"There is no {name} in {get_dataset_path()}. Download it first.")
-        with _naming_damage(name):
-            described = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
-            if not {"observation_space", "action_space"} <= described.keys():
-                # Minari would import and open whatever environment the file names.
-                raise UsageError(f"{name} does not describe its spaces. Save it anew with them.")
-            self._data = data = minari.load_dataset(identifier)
-        parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
-        self._paths = {key: path for key, path, _ in parts}
-        self.declared = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}
-        self.spec = Spec.from_gym(self.declared, data.action_space)
-        self._indices = {f"{name}, episode {index}": index for index in range(len(data))}
-        self.names, self.done = list(self._indices), done
-        if not self.names:
-            raise UsageError(f"{name} holds no episode.")
-
-    def keys(self, name: str) -> list[str]:
-        return [*map(episode_files.field, self._paths), *episode_files.TRANSITION_KEYS]
-
-    def read(self, name: str, keys: Collection[str]) -> Recorded:
+    def reader(name: str) -> Iterator[File]:
         """Reads an episode. Minari has one action fewer than observations, so zeros go first."""
-        with _naming_damage(name):
-            episode = self._data[self._indices[name]]
-        arrays = {
-            episode_files.field(key): at(episode.observations, path)
-            for key, path in self._paths.items()
-        }
-        for key, rows in (("action", episode.actions), ("reward", episode.rewards)):
-            arrays[key] = np.concatenate([np.zeros_like(rows[:1]), rows])
+        actions = (episode := data[indices[name]]).actions
+        if spec.actions.parts:
+            actions = spec.actions.columns(spec.actions.as_vectors(actions))
+        arrays = {field(key): at(episode.observations, path) for key, path, _ in parts}
+        for key, rows in (("action", actions), ("reward", episode.rewards)):
+            arrays[key] = np.insert(rows, 0, 0, axis=0)
         arrays["discount"] = np.append(1.0, np.logical_not(episode.terminations))
-        return Recorded({key: np.asarray(arrays[key]) for key in keys})
+        form = Format("Minari", "next_row", "recorded")
+        yield File(name, form, list(arrays), lambda key: np.asarray(arrays[key]))
 
-
-@contextlib.contextmanager
-def _naming_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (storage.DamagedFile, OSError, ValueError, KeyError, ImportError) as error:
-        raise UsageError(f"Cannot read {name}: {str(error).rstrip('.')}.") from None
+    return Source({name: name for name in indices}, reader, spec, declared)

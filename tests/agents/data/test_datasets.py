@@ -19,9 +19,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.replay.datasets.dataset import Dataset
-from dreamer_tf.replay.datasets.inference import inferred
-from dreamer_tf.replay.datasets.sources import open_source
+from dreamer_tf.replay.datasets.loading import load
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.algorithms.replay import RecordedTransitions, TransitionReplay
@@ -41,12 +39,13 @@ def log(**changes):
     return {key: rows for key, rows in (arrays | changes).items() if rows is not None}
 
 
-def source_at(path):
-    return open_source(str(path), None, print)
+def loaded(path, spaces=None, agent="sac", say=print, **flags):
+    """The settings as the data completes them, and the dataset."""
+    return load(settings(agent, dataset=path, **flags), spaces, say, lambda: None)
 
 
 def episodes_in(path, spaces=SPACES, repeat=1):
-    dataset = Dataset.of([source_at(path)], spaces, repeat)
+    _, dataset = loaded(path, spaces, action_repeat=repeat)
     keys = [*Budget(settings(), spaces, 1e9, OutlierBounds(0)).cache_of(dataset, 1).keys]
     return [dataset.read(entry, keys) for entry in dataset.entries]
 
@@ -86,10 +85,10 @@ def test_a_log_as_people_save_it_becomes_the_rows_of_a_run(changes, tmp_path):
     ("changes", "message"),
     [
         ({"gear": None, "gears": np.ones(3)}, r"b\.npz lacks the key gear\. Did you mean gears"),
-        ({"reward": np.array([0, np.nan, 1])}, r"b\.npz, reward has nan in row 1 which is not fin"),
+        ({"reward": np.array([0, np.nan, 1])}, r"b\.npz, reward has nan in row 1 which is not a f"),
         ({"arm/angle": np.array([1, 2, 1e39])}, r"arm/angle has 1e\+39 in row 2"),
         ({"arm/angle": np.ones((3, 2))}, r"angle has rows of the shape \(2,\), but .* \(1,\)"),
-        ({"arm/angle": np.ones(4)}, r"angle has 4 rows, but reward has 3\. Row t holds"),
+        ({"arm/angle": np.ones(4)}, r"angle has 4 rows, but action has 3"),
         ({"gear": np.array(["a", "b", "c"])}, "gear should be rows of numbers"),
         ({"gear": np.array([1, 0, 2])}, "gear has 0 in row 1 which is no whole number from 1 to 3"),
         ({"action": [[0, 0], [1, -4], [1, -3]]}, "-3 in row 2, entry 1, .* bounds of -5 to -4"),
@@ -126,7 +125,7 @@ def test_a_file_that_is_cut_short_newer_or_of_another_pace_is_refused(tmp_path):
         ("--offline --dataset {}", "--offline needs a --dataset, and a number of --updates"),
         ("--updates 5", "--updates is for a run with --offline"),
         ("--offline --updates 5 --dataset {}/gone", "There is no --dataset"),
-        ("--offline --updates 5 --dataset {}", "holds no .npz file"),
+        ("--offline --updates 5 --dataset {}", "holds no .npz, .csv"),
         ("--offline --updates 5 --dataset minari:none/such-v0", "There is no minari:none/such-v0"),
         ("--dataset_done timeout", "needs a --dataset"),
         ("--offline --updates 5 --dataset {} --agent sac --hindsight 1", "needs a --task"),
@@ -162,19 +161,19 @@ def test_with_no_task_the_spaces_come_from_the_data(tmp_path):
     image = np.zeros((3, 20, 30, 3), np.uint8)
     np.savez(tmp_path / "a.npz", **log(eye=image))
     np.savez(tmp_path / "b.npz", **log(eye=image, action=[[0, 0], [11, -4], [3, -4.25]]))
-    said, sources = [], [source_at(tmp_path)]
+    said = []
 
-    config, spaces = inferred(settings("v1"), sources, said.append)
-    assert said == ["The actions go from [2.5, -5] to [11, -4]."]  # Row 0 is no action.
+    config, dataset = loaded(tmp_path, agent="v1", say=said.append)
+    spaces = dataset.spec
+    assert said[0] == "The actions go from [2.5, -5] to [11, -4]."  # Row 0 is no action.
     assert config.action_bounds == (spaces.actions.low, spaces.actions.high)
     assert config.observation_keys == ("arm/angle", "eye", "gear")
     assert episodes_in(tmp_path, spaces)[0]["eye"].shape == (3, 64, 64, 3)
-    assert list(inferred(settings("sac"), sources, print)[1].observations) == ["arm/angle", "gear"]
+    assert list(loaded(tmp_path)[1].spec.observations) == ["arm/angle", "gear"]
 
     np.savez(tmp_path / "a.npz", **log(action=np.array([0, 2, 1])))
-    sources = [source_at(tmp_path / "a.npz")]
-    assert inferred(settings("v1"), sources, print)[1].actions == Actions.from_gym(Discrete(3))
-    bounded = inferred(settings(action_bounds="[0, 4]"), sources, print)[1].actions
+    assert loaded(tmp_path / "a.npz")[1].spec.actions == Actions.from_gym(Discrete(3))
+    bounded = loaded(tmp_path / "a.npz", action_bounds="[0, 4]")[1].spec.actions
     assert bounded == Actions.from_gym(Box(0, 4, ()))
 
 
@@ -190,10 +189,10 @@ def test_another_runs_actions_keep_their_meaning_under_other_bounds(tmp_path):
     for path in (folder.path, folder.episodes):
         [read] = episodes_in(path, wider, repeat=3)
         np.testing.assert_allclose(read["action"], log()["action"] / 10)
-    config, spaces = inferred(settings(), [source_at(folder.path)], print)
-    assert (config.action_repeat, spaces) == (3, SPACES)
+    config, dataset = loaded(folder.path)
+    assert (config.action_repeat, dataset.spec) == (3, SPACES)
     with pytest.raises(UsageError, match="the units of its actions are unknown"):
-        inferred(settings(), [source_at(next(folder.episodes.iterdir()))], print)
+        loaded(next(folder.episodes.iterdir()))
 
 
 def test_a_range_that_was_rounded_to_float32_fits_the_true_bounds():
@@ -214,7 +213,7 @@ def test_a_dataset_of_minaris_collector_holds_what_the_pendulum_did(tmp_path, mo
     shutil.copytree(ROOT / "tests/data/minari", tmp_path / "minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     name = "minari:pendulum/random-v0"
-    _, spaces = inferred(settings(), [source_at(name)], print)
+    spaces = loaded(name)[1].spec
     assert (spaces.actions.low, spaces.actions.high) == ((-2,), (2,))
     env, episodes = gym.make("Pendulum-v1"), episodes_in(name, spaces)
     assert [len(episode["reward"]) for episode in episodes] == [9, 9]
@@ -244,7 +243,7 @@ def large(tmp_path_factory):
     for number in range(100):
         state = np.full((11, 1000), number, np.float32)
         np.savez_compressed(folder / f"{number}.npz", state=state, action=zeros, reward=zeros)
-    return Dataset.of([source_at(folder)], WIDE, 1)
+    return loaded(folder, WIDE)[1]
 
 
 def numbers_in(batch):

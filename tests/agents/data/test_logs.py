@@ -1,6 +1,5 @@
 """Logs as loggers write them: joined episodes, names for ends, stray arrays, glitches and links."""
 
-import collections
 import tempfile
 import types
 
@@ -12,12 +11,8 @@ from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
-from dreamer_tf.errors import UsageError
-from dreamer_tf.replay.datasets.dataset import Dataset
-from dreamer_tf.replay.datasets.inference import inferred
-from dreamer_tf.replay.datasets.sources import open_source
-from dreamer_tf.runs import storage
-from tests.agents.data.test_datasets import settings
+from dreamer_tf.errors import RunError, UsageError
+from tests.agents.data.test_datasets import loaded
 
 MOTOR = Actions.from_gym(Box(-2, 2, (1,)))
 # Three episodes in a row. The second ends by a time limit, and the others for real.
@@ -32,10 +27,9 @@ LAST = REAL | LIMIT
 
 def opened(*paths, spaces=None, **flags):
     """The dataset as a run opens it, its spaces, and what the run says."""
-    config, said = settings("v1", dataset=list(map(str, paths)), **flags), []
-    sources = [open_source(name, config.dataset_done, said.append) for name in config.dataset]
-    spaces = spaces or inferred(config, sources, said.append)[1]
-    return Dataset.of(sources, spaces, 1, say=said.append), spaces, "\n".join(said)
+    said = []
+    _, dataset = loaded(list(paths), spaces or None, "v1", said.append, **flags)
+    return dataset, dataset.spec, "\n".join(said)
 
 
 def column(dataset, key):
@@ -71,7 +65,7 @@ def test_every_mark_splits_a_file_and_only_a_real_end_has_no_future(
     np.savez_compressed(tmp_path / "log.npz", **JOINED, **marks)
     task = Spec.from_gym({"state": Box(-9, 9, (1,))}, MOTOR)
     dataset, spaces, said = opened(tmp_path, spaces=has_task and task, dataset_done=done)
-    assert (list(spaces.observations), dataset.steps) == (["state"], 6)
+    assert (list(spaces.observations), "6 steps in 3 episodes" in said) == (["state"], True)
     assert column(dataset, "state") == [[0, 1, 2], [3, 4], [5, 6, 7, 8]]
     assert column(dataset, "action") == [[0, 0.5, -1], [0, 1], [0, 0.5, 0, -0.5]]
     assert column(dataset, "reward") == [[0, 1, 2], [0, 3], [0, 4, 5, 6]]
@@ -173,7 +167,7 @@ def test_a_lone_wild_action_is_refused_by_file_and_row(usual, changes, tmp_path)
     save_actions(tmp_path, np.stack([actions_with(usual, {}), actions_with(usual, changes)], 1))
     with pytest.raises(UsageError, match=rf"03\.npz, action has {changes[66]} in row 7, entry 1,"):
         opened(tmp_path)
-    assert opened(tmp_path, action_bounds="[-1e5, 1e5]")[0].steps == 400
+    assert opened(tmp_path, action_bounds="[-1e5, 1e5]")[0].rows == 420
 
 
 @pytest.mark.parametrize(
@@ -215,31 +209,29 @@ def test_links_are_followed_once_and_hidden_folders_are_skipped(tmp_path):
     assert column(opened(tmp_path / "data/.Trash")[0], "state") == [[1, 1]]
 
 
-def test_joined_files_are_not_read_again_for_each_episode(tmp_path, monkeypatch):
+def test_joined_files_are_unpacked_and_a_single_episode_keeps_its_images(tmp_path, monkeypatch):
     images = np.arange(9, dtype=np.uint8).reshape(9, 1, 1, 1) * np.ones((64, 64, 3), np.uint8)
     for name in "ab":
         arrays = JOINED | {"is_first": FIRST, "eye": images}
         np.savez_compressed(
             tmp_path / name, **{k: np.concatenate([x] * 10) for k, x in arrays.items()}
         )
-    reads, read = collections.Counter(), storage.read_arrays
-
-    def counted(path, version, names):
-        reads.update(path.name for name in names if name == "eye")
-        return read(path, version, names)
-
-    spaces = opened(tmp_path)[1]
-    monkeypatch.setattr(storage, "read_arrays", counted)
-    dataset = opened(tmp_path, spaces=spaces)[0]
+    np.savez(tmp_path / "c", **{key: rows[:3] for key, rows in arrays.items()})
+    dataset, spaces, _ = opened(tmp_path)
+    for name in "ab":
+        (tmp_path / f"{name}.npz").unlink()
     for index in np.random.default_rng(0).permutation(60):
         episode = dataset.read(dataset.entries[index], ["eye"])
         expected = np.split(images, [3, 5])[index % 3]
         np.testing.assert_array_equal(episode["eye"], expected, strict=True)
-    assert reads == {"a.npz": 1, "b.npz": 1}
-    assert [len(part.entries) for part in dataset.split()] == [54, 6]
+    assert [len(part.entries) for part in dataset.split()] == [55, 6]
+    np.testing.assert_array_equal(dataset.read(dataset.entries[60], ["eye"])["eye"], images[:3])
+    (tmp_path / "c.npz").rename(tmp_path / "d.npz")
+    with pytest.raises(UsageError, match=r"Cannot read .*c\.npz"):
+        dataset.read(dataset.entries[60], ["eye"])
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
-    with pytest.raises(UsageError, match=r"Cannot unpack the dataset into .*gone.* TMPDIR"):
+    with pytest.raises(RunError, match=r"Cannot unpack the dataset into .*gone.* TMPDIR"):
         opened(tmp_path, spaces=spaces)
 
 
