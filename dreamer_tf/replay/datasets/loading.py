@@ -104,9 +104,9 @@ class Loader(Generic[Config]):
         names = {key: (source, name) for source in sources for key, name in source.names.items()}
         batch, kind, size, owner = list[Contents](), None, 0, sources[0]
         for number, (source, name) in enumerate(names.values(), start=1):
-            self._progress = f"file {number} of {len(names)}"
+            self._tick(progress := f"file {number} of {len(names)}")
             for file in self._contents(source, name):
-                self._tick()
+                self._tick(f"{progress}, at {file.name}")
                 arrays = file.arrays.values()
                 shapes = [(array.dtype.char, array.shape[1:]) for array in arrays]
                 if batch and (id(source), file.keys, shapes) != kind:
@@ -252,8 +252,7 @@ class Loader(Generic[Config]):
         self._say(f"The rewards are those of {name}.")
         keys = {key: field(key) for key in data.spec.observations}
         for entry in data.entries:
-            self._progress = f"the rewards of episode {entry.number} of {len(data.entries)}"
-            self._tick()
+            self._tick(f"the rewards of episode {entry.number} of {len(data.entries)}")
             episode = data.read(entry, [*keys.values(), "action"])
             seen = [{key: episode[keys[key]][row] for key in keys} for row in range(entry.rows)]
             rewards = np.zeros(entry.rows, np.float32)
@@ -269,12 +268,12 @@ class Loader(Generic[Config]):
             self._table.write("reward", self._starts[entry.number - 1], [rewards])
             self.returns[entry.number - 1] = rewards.sum(dtype=float)
 
-    def _tick(self) -> None:
+    def _tick(self, progress: str = "") -> None:
         """Heeds a stop signal, and shows how far a long load is."""
         self._check_stop()
+        self._progress = progress or self._progress
         if time.monotonic() > self._due:
-            episodes = f"{len(self._entries)} episodes so far"
-            Console().say(f"Loading the dataset: {self._progress}, with {episodes}.")
+            Console().say(f"Loading the dataset: {self._progress}.")
             self._due = time.monotonic() + _QUIET_SECONDS
 
     @contextlib.contextmanager
