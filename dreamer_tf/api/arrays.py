@@ -27,13 +27,14 @@ def observed(
         )
     for i in [*needed, mask] if mask else needed:
         value = _entry(observation, i.key)
-        if i is mask and leading is not None:  # Otherwise it is all that is observed.
-            given = (action_masks, value, _mask_in(observation))
-            value = _flat_mask(next((x for x in given if x is not None), None), serving, leading)
+        if i is mask:
+            sources = (action_masks, value, _mask_in(observation))
+            value = next((source for source in sources if source is not None), None)
+            value = value if leading is None else _flat_mask(value, serving, leading)
         elif value is None and needed == [i] and not isinstance(observation, Mapping):
             value = observation
         if value is None:
-            keys = ", ".join(i.key for i in needed)
+            keys = ", ".join(i.key for i in needed or [i])
             raise UsageError(f"The observation lacks {i.key}. Give a dictionary with {keys}.")
         array, own = checked(f"The observation {i.key}", value, i.spec.shape, i.spec.dtype, ranks)
         if leading not in (None, own):
