@@ -206,7 +206,8 @@ def json_rows(path: Path) -> Iterator[Row]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         for position, line in enumerate(iter(lambda: file.readline(_MOST_BYTES), ""), start=1):
             if len(line) == _MOST_BYTES:
-                raise UsageError(f"A line of {path} is larger than the limit of 1 GiB.")
+                limit = f"{_MOST_BYTES / 2**20:g} MiB"
+                raise UsageError(f"A line of {path} is larger than the limit of {limit}.")
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
