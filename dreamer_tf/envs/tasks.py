@@ -95,7 +95,9 @@ class Task:
     def batched(self) -> "Task":
         """The task as `vector` has it."""
         assert self.vector
-        return dataclasses.replace(self, simulator=self.vector, batch_keywords=["num_envs"])
+        return dataclasses.replace(
+            self, simulator=self.vector, batch_keywords=["num_envs"], vector=None
+        )
 
     def open(self) -> Env:
         """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
@@ -204,7 +206,7 @@ def find_task(
         if (identifier := simulators.registered_id(name)) != name.rpartition(":")[2]:
             print(f"{name} is not in this Gymnasium, so {identifier} takes its place.")
     may_draw = renders or ":" in config.task  # A user's module may do so unasked.
-    return Task(
+    task = Task(
         simulator,
         config.action_repeat,
         config.time_limit,
@@ -219,8 +221,9 @@ def find_task(
         seed,
         action_bounds=config.action_bounds,
         batch_keywords=simulators.batch_keywords(config.task, factory),
-        vector=None if factory or renders else simulators.find_vector(config.task, limit),
+        vector=None if factory else simulators.find_vector(config.task, limit),
     )
+    return task.batched() if task.vector and not gym.spec(identifier).entry_point else task
 
 
 class _SeparateCopy(gym.Wrapper[Any, Any, Any, Any]):

@@ -112,3 +112,10 @@ def test_a_constant_reward_is_a_finding_if_it_can_teach_nothing(
         check.look(Steps.of([0], seen, reward=np.array([reward]), is_terminal=is_terminal))
     symptoms = check.symptoms(is_final)
     assert [name for name in symptoms if symptoms[name]] == ["constant_reward"] * found
+
+
+def test_many_copies_do_not_make_a_sparse_reward_a_finding_sooner():
+    check = ConstantCheck([])
+    for t in range(400):
+        check.look(Steps.of(range(16), {"x": np.full(16, t)}, reward=-np.ones(16)))
+    assert not any(check.symptoms(is_final=False).values())

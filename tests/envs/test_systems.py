@@ -9,10 +9,12 @@ import types
 import numpy as np
 import pytest
 
+from dreamer_tf.engine.loop import agents, pools
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs.console import Console
 from softlearning_tf.experiments import environments as sac
 from softlearning_tf.experiments.variant import Variant
 from softlearning_tf.exploration import environments as exploration
@@ -90,6 +92,17 @@ def test_a_system_says_how_it_reads_each_key(system, capsys):
     first_step(system, f"{GYM}Nested-v0")
     first_step(system, "dmc_cartpole_balance")
     assert "a/start as 1 features, b as 1 features, c as 1 features." in capsys.readouterr().out
+
+
+def test_a_camera_that_is_left_out_is_named(capsys):
+    task, said = "gym_tests.own_envs:Camera-v0", []
+    config = agents.config_from({"agent": "sac", "task": task, "eval_episodes": 0})
+    session = types.SimpleNamespace(console=Console(), check_stop=int, opened=lambda pool: pool)
+    pools.open_all(find_task(config, 0), config, session, said.append)[0].training.close()
+    with game_of(task, {}, observation="state"), game_of(task, {}):
+        printed = capsys.readouterr().out
+    notice = "It leaves out the camera front; to learn from that, give --observation both."
+    assert (said[-1].count(notice), printed.count(notice), printed.count("Observing")) == (1, 1, 2)
 
 
 @SYSTEMS

@@ -211,12 +211,14 @@ def halved(**options):
 for name, vector in {"Clipped": halved, "Broken": lambda **_: 1 / 0}.items():
     single = gym.spec("CartPole-v1").entry_point
     gym.register(f"{name}Pole-v0", single, vector_entry_point=vector, max_episode_steps=50)
+gym.register("OnlyPoles-v0", vector_entry_point=CartPoleVectorEnv)
 
 
 @pytest.mark.parametrize(
     ("flags", "is_batch"),
     [
         ({"time_limit": 900, "env_kwargs": {"sutton_barto_reward": True}}, True),
+        ({"task": "gym_OnlyPoles-v0", "envs": 1}, True),
         ({"envs": 1}, False),
         ({"action_repeat": 2}, False),
         ({"parallel": "thread"}, False),
