@@ -6,8 +6,10 @@ import re
 import gymnasium as gym
 import numpy as np
 import pytest
+import yaml
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from dreamer_tf import Agent
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.evaluation import play
 from dreamer_tf.engine.loop.recording import Recording
@@ -17,8 +19,10 @@ from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.envs.tasks import find_task
 from dreamer_tf.errors import UsageError
+from softlearning_tf import cli
 from tests.envs.test_systems import SYSTEMS, first_step, game_of
 from tests.envs.unfit import Counter
+from tests.mlagents.support import TINY_PPO
 from tests.support import ROOT
 
 MASKED = "py_tests.envs.test_masks:Masked"
@@ -195,3 +199,31 @@ def test_binary_and_nested_actions_are_sent_stored_and_recorded(space, joined, t
     recorded = np.load(tmp_path / "episode-000001.npz")["action"][1:]
     np.testing.assert_allclose(recorded, list(map(joined, env.actions)), atol=1e-6)
     np.testing.assert_allclose(pool.actions.as_vectors(recorded), sent, atol=1e-6)
+
+
+class Arm(Counter):
+    """Moves a joint, and picks the one tool of three that is allowed."""
+
+    action_space = Dict(move=Box(-2, 2, (1,)), tool=Discrete(3), grip=MultiBinary(1))
+
+    def report(self):
+        return {MASK: {"tool": np.arange(3) == self.t, "grip": [1, 1]}}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action["tool"] == self.t
+        return super().step(action)
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+def test_mlagents_learns_nested_actions_and_then_predicts_only_with_a_mask(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"behaviors": {"Arm": TINY_PPO}}))
+    words = f"mlagents {tmp_path}/run.yaml --task py_{__name__}:Arm --results-dir {tmp_path}"
+    assert cli.main([*words.split(), "--run-id=run", "--seed=0"]) == 0
+    assert "AssertionError" not in "".join(capsys.readouterr())
+    agent, mask = Agent.load(tmp_path / "run"), {"tool": [0, 1, 0], "grip": [0, 1]}
+    action, _ = agent.predict(np.float32([1]), action_masks=mask)
+    assert (action["tool"], action["grip"].tolist()) == (1, [1])
+    with pytest.raises(UsageError, match="obeys an action mask"):
+        agent.predict(np.float32([1]))
