@@ -41,8 +41,7 @@ class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
         if callable(env.observation_space):
             raise UsageError(
                 f"{origin} returned an environment with several agents, as in PettingZoo. Return "
-                "a Gymnasium environment for one agent, whose step plays the others. Only "
-                "`softlearning mlagents` trains several, and only in Unity's games."
+                "a Gymnasium environment for one agent, whose step plays the others."
             )
         super().__init__(env if isinstance(env, gym.Env) else gym.Env())
         self._env = env
