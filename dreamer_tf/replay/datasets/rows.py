@@ -81,6 +81,8 @@ class Rows:
         self.is_last = self._last_rows(marks, config)
         self.is_first = np.append(True, self.is_last[:-1])
         self.discounts = self._discounts(marks, config.dataset_done, config.imitates)
+        if self.is_same_row and self.format.origin == "plain" and not self.has_next:
+            self._part_resets()
         self.is_step = self._steps() if self.is_same_row else ~self.is_first
         self.is_taken = self.is_step.copy()
         for key in [key for key in self.arrays if key not in (*self.keys.marks, "discount")]:
@@ -267,6 +269,20 @@ class Rows:
                 self.notices["discount"] = notice
         discounts[is_terminal & ~is_idle] = 0
         return discounts
+
+    def _part_resets(self) -> None:
+        """Parts the first rows from their episodes, if they all just note the reset."""
+        starts = np.flatnonzero(self.is_first & ~self.is_last)
+        for key in self.arrays.keys() - {*self.keys.marks, "discount"}:
+            array = self.arrays[key]
+            if (array[starts] != (0 if key in ("action", "reward") else array[starts + 1])).any():
+                return
+        self.is_last[starts] = self.is_first[starts + 1] = True
+        if starts.size:
+            self.notices["reset"] = (
+                "A first row with no action or reward, whose observation the second repeats, notes "
+                "a reset and is no step."
+            )
 
     def _steps(self) -> np.ndarray:
         """Finds the steps of the layout `same_row`, in which a last action may have no outcome."""

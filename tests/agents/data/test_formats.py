@@ -246,6 +246,13 @@ def test_a_log_that_cannot_be_read_gets_its_cause(lines, flags, message, tmp_pat
         opened(log(tmp_path, *lines.split()), **flags)
 
 
+@pytest.mark.parametrize(("second", "states"), [(4, [[1, 2], [4, 6]]), (5, [[1, 1, 2], [4, 5, 6]])])
+def test_rows_that_only_note_each_reset_are_no_steps(second, states, tmp_path):
+    rows = f"0,1,0,0 0,1,.5,1 0,2,.6,1 1,4,0,0 1,{second},.7,1 1,6,.8,1".split()
+    dataset, _, said = opened(log(tmp_path, "episode,x,action,reward", *rows))
+    assert (column(dataset, "x"), "notes a reset" in said) == (states, second == 4)
+
+
 def test_a_layout_that_the_format_contradicts_is_refused(tmp_path):
     save_d4rl(tmp_path, played([(3, True)]), False)
     with pytest.raises(UsageError, match="--dataset_layout contradicts"):
