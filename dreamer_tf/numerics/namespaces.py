@@ -1,17 +1,17 @@
-"""Imports each public namespace of TensorFlow and Keras, such as `tf.lite`, when it is first used.
+"""Imports each name in TensorFlow's namespaces, such as `tf.lite.Optimize`, when it is first used.
 
-A run needs few of them, and the others take half of the time of the import.
+A run needs few of them, and the others take more than half of the time of the import.
 
-This is safe because the namespaces are generated files that only gather names: whoever asks one for
-a name gets the same object as ever. The code behind them is imported as usual, so what it registers
-is there before any of it can be called. `importlib.util.LazyLoader` will not do, since every
-`import` statement wakes its modules, and in Python 3.11 two threads may see one half filled.
+This is safe because the namespaces are generated files that only gather names: whoever asks for one
+gets the same object as ever. The code behind it is imported as usual, so what that registers is
+there before any of it can be called.
 """
 
+import ast
+import functools
 import importlib
 import re
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -27,7 +27,6 @@ _FIRST = {
     "tensorflow._api.v2.lite": "tensorflow.lite",
     "tensorflow._api.v2.distribute": "tensorflow.python.distribute.experimental.rpc.rpc_ops",
 }
-_filling = threading.RLock()
 
 
 def defer() -> None:
@@ -37,7 +36,7 @@ def defer() -> None:
 
 
 class _Loader(SourceFileLoader):
-    """Finds the namespaces, and leaves each empty until it is asked for a name."""
+    """Finds the namespaces, and leaves each of their imports until its name is asked for."""
 
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
@@ -47,19 +46,24 @@ class _Loader(SourceFileLoader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
+        def get(name: str) -> Any:
+            if name == "__all__":
+                return [each for each in self._origins if not each.startswith("_")]
+            if name not in self._origins:
+                raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
+            origin, original = self._origins[name]
+            if origin == self.name:
+                return importlib.import_module(f"{origin}.{original}")
+            value = getattr(__import__(origin, fromlist=[original]), original)
+            return vars(module).setdefault(name, value)
+
         if self.name in _FIRST:
             importlib.import_module(_FIRST[self.name])
-        pending, names = [super().exec_module], vars(module)
+        vars(module).update(__getattr__=get, __dir__=lambda: {*vars(module), *self._origins})
 
-        def filled() -> dict[str, Any]:
-            with _filling:
-                if pending:
-                    pending.pop()(module)
-            return names
-
-        def get(name: str) -> Any:
-            if name not in filled():
-                raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
-            return names[name]
-
-        names.update(__getattr__=get, __dir__=lambda: list(filled()))
+    @functools.cached_property
+    def _origins(self) -> dict[str, tuple[str, str]]:
+        """For each name, the module from which it comes, and its name there."""
+        lines = ast.parse(self.get_data(self.path)).body
+        imports = ((x.module or "", x.names) for x in lines if isinstance(x, ast.ImportFrom))
+        return {x.asname or x.name: (origin, x.name) for origin, names in imports for x in names}

@@ -201,6 +201,12 @@ class Optimizer:
         gradients = {key: g / scale for key, g in zip(self.weights, scaled, strict=True)}
         return Proposal(gradients, scale, *stepped(scaled, scale, variables, *old))
 
+    def no_proposal(self) -> Proposal:
+        """Returns one whose numbers are all a scalar 0, for a trace that writes nothing."""
+        zero = tf.zeros([])
+        gradients = dict.fromkeys(self.weights, zero)
+        return Proposal(gradients, zero, zero, tf.constant(True), zero, [], zero)
+
     def _stepped(
         self,
         shard: Shard,

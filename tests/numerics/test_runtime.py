@@ -70,7 +70,7 @@ from dreamer_tf.numerics import runtime
 runtime.claim_process()
 runtime.start()
 import keras, tensorflow as tf
-inspect.stack()  # It looks into every module.
+tf.nn.relu, inspect.stack()  # That looks into every module.
 unused = "tensorflow.lite.python.lite", "tensorflow.python.keras", "tensorflow_probability"
 assert not {*unused, "IPython", "matplotlib", "scipy.sparse"} & set(sys.modules)
 with concurrent.futures.ThreadPoolExecutor(4) as threads:
@@ -82,7 +82,8 @@ assert relu is tf.nn.relu and tf.compat.v1.app.flags and round(tf.constant(1.7))
 tf.keras.Sequential([keras.Input([2]), keras.layers.Dense(3)]).save(sys.argv[1])
 assert keras.saving.load_model(sys.argv[1]).count_params() == 9
 for _, name, _ in pkgutil.walk_packages(tf._api.v2.__path__, "tensorflow._api.v2."):
-    assert dir(importlib.import_module(name))
+    namespace = importlib.import_module(name)
+    assert all(hasattr(namespace, x) for x in dir(namespace))
 for _, name, _ in pkgutil.iter_modules(tf._api.v2.__path__):
     assert name == "v2" or "/_api/" in getattr(tf, name).__file__
 """

@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamer_tf.guard.config import FlagNamer
 from dreamer_tf.guard.update.learner import Learner
-from dreamer_tf.guard.update.signs import DEAD_UNITS
+from dreamer_tf.guard.update.signs import DEAD_UNITS, POLICY_CHANGE
 from dreamer_tf.symptoms import Symptom, Symptoms
 
 EVERY, _EARLY, _EARLY_EVERY = 500, 1000, 100  # Updates.
@@ -76,6 +76,10 @@ class Checkup:
             deviation, is_blind = measures.get("deviation", 1), measures.get("spread", 1) < 0.05
             evidence = f"The policy takes one action in all states, give or take {deviation:.2g}."
             yield "collapsed_entropy", judged(deviation < 1e-3 and is_blind, evidence, for_actor)
+        if (change := measures.get(POLICY_CHANGE)) is not None:
+            evidence = f"The policy is {change:.3g} nats from the one that collected its rollout."
+            advice = f"Lower {self._rate_of('actor', 'policy')}, or {self._flag_name('epochs')}."
+            yield "policy_jumps", judged(change > 1, evidence, advice)
         if (divergence := measures.get("divergence")) is not None:
             evidence = f"The posterior is {divergence:.2g} nats from the prior, so it sees nothing."
             advice = f"Raise {self._flag_name('free_nats')}, or give the KL terms less weight."

@@ -21,6 +21,7 @@ from dreamer_tf.guard.recover.snapshots import Snapshots
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.guard.update.loops import Arrays, Source
 from dreamer_tf.guard.update.program import Program, Refused
+from dreamer_tf.guard.update.signs import POLICY_CHANGE
 from dreamer_tf.symptoms import Symptoms
 
 _SKIP_WINDOW = 1000  # Updates.
@@ -237,7 +238,8 @@ class Guard:
         if not (remedy and (healthy := self._snapshots.newest_healthy())):
             return
         with learner.rolled_back_to(healthy["learner"]):
-            before = self.checkup.collapse(learner.examine(batch))
+            # Those weights did not collect the batch, so their distance from it is no symptom.
+            before = self.checkup.collapse(learner.examine(batch) | {POLICY_CHANGE: 0})
         for name, symptom in collapse.items():
             if symptom and name not in before:
                 _, done = self._roll_back(remedy, reason="A learning rate is unusually high")

@@ -206,6 +206,11 @@ class Learner:
         """Returns the metrics that an update on `batch` would have. Changes nothing."""
         return self._metrics(batch=dict(batch), key=key, limits=self._no_limits)
 
+    def graph_for(self, batch: Arrays) -> tf.Graph:
+        """Traces the update on batches of this form, and runs nothing."""
+        arguments = self.replicas.split(batch), seeds.key(0, "form"), self._no_limits
+        return self.compiled.function(*arguments, kind=frozenset(batch)).graph
+
     def warm_up(self, batches: Sequence[Arrays]) -> None:
         """Compiles all that training on such batches will run. Changes nothing."""
         with self.rolled_back_to(self.state()):
@@ -304,7 +309,12 @@ class Learner:
         def update(stack: Tensors, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             stacked = {name: rows[index] for name, rows in stack.items()}
             batch = loops.batch_for(source, keys[index]) if source else stacked
-            row = self._trace_update([batch], keys[index], limits, source)
+            arguments = [batch], keys[index], limits
+            if self._plain_updates and not source:  # They have traced it already.
+                function = self.compiled.function(*arguments, kind=frozenset(batch))
+                row = function(*tf.nest.flatten(arguments))
+            else:
+                row = self._trace_update(*arguments, source)
             first_flag = self._layouts[source or frozenset(batch)].slices[-1][0]
             return row, tf.reduce_all(row[first_flag:] == 1)
 

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import ops
 
 from dreamer_tf.errors import NumericalFault
 from dreamer_tf.guard.update.checks import Site, Tap, Taps
 from dreamer_tf.numerics import cuda
 
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _all_compiled: weakref.WeakSet["Compiled"] = weakref.WeakSet()
 
 
@@ -71,8 +74,8 @@ def require(
 class Compiled:
     """Compiles `trace` as a function of nested arrays, whose structure changes only with `kind`.
 
-    It calls the graph directly. `tf.function` would spend longer on choosing it than a small policy
-    takes to run.
+    It calls the graph directly. `tf.function` would spend longer on choosing it, and `tf.constant`
+    on its arguments, than a small policy takes to run.
     """
 
     def __init__(
@@ -93,27 +96,41 @@ class Compiled:
     def __call__(self, *arguments: Any, kind: Hashable = None) -> Sequence[tf.Tensor]:
         """Returns the results as one flat sequence."""
         arrays = tf.nest.flatten(arguments)
-        with tf.device("CPU:0"):  # Or each array would go through an operation of its own.
-            tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in arrays]
-
-        def trace(*flat: tf.Tensor) -> Any:
-            return self._trace(*tf.nest.pack_sequence_as(arguments, flat))
-
+        # Copies, since a tensor may share its array's memory.
+        tensors = [
+            x if isinstance(x, tf.Tensor) else ops.EagerTensor(x.copy(), _HOST) for x in arrays
+        ]
         if self._eager:
-            return tf.nest.flatten(trace(*tensors))
-        shapes = kind, *(tuple(array.shape) for array in arrays)
-        if shapes not in self._graphs:
-            function = tf.function(trace, autograph=False, jit_compile=self._xla)
-            graph = function.get_concrete_function(*tensors)
-            self._graphs[shapes] = graph, graph.captured_inputs
-        graph, captured = self._graphs[shapes]
+            return tf.nest.flatten(self._trace(*tf.nest.pack_sequence_as(arguments, tensors)))
+        (graph, captured), state = self._traced(arguments, arrays, kind), context.context()
+        config = state.function_call_options.config_proto_serialized
+        name, options = graph.name.decode(), ("executor_type", "", "config_proto", config)
         try:
-            return graph.inference_fn.call_flat(*tensors, *captured)
+            return execute.execute(name, len(graph.outputs), tensors + captured, options, state)
         except (tf.errors.DataLossError, tf.errors.OutOfRangeError):
             if not cuda.forget_programs():  # One of them may be damaged.
                 raise
-        del self._graphs[shapes]  # XLA remembers the failure.
+        self._graphs.clear()  # XLA remembers the failure.
         return self(*arguments, kind=kind)
+
+    def function(self, *arguments: Any, kind: Hashable = None) -> Any:
+        """Returns what such a call runs, as a concrete function of the flattened arguments."""
+        return self._traced(arguments, tf.nest.flatten(arguments), kind)[0]
+
+    def _traced(
+        self, arguments: Any, arrays: Sequence[Any], kind: Hashable
+    ) -> tuple[Any, list[tf.Tensor]]:
+        def trace(*flat: tf.Tensor) -> Any:
+            return self._trace(*tf.nest.pack_sequence_as(arguments, flat))
+
+        shapes = kind, *[tuple(array.shape) for array in arrays]
+        if shapes not in self._graphs:
+            function = tf.function(trace, autograph=False, jit_compile=self._xla)
+            with tf.init_scope():  # Another trace may be under way.
+                specs = (tf.TensorSpec(array.shape, array.dtype) for array in arrays)
+                graph = function.get_concrete_function(*specs)
+            self._graphs[shapes] = graph, graph.captured_inputs
+        return self._graphs[shapes]
 
 
 def forget_graphs() -> None:
@@ -133,7 +150,7 @@ class Nested:
         self._results: dict[str, Any] = {}  # As traced, by the inputs' names and shapes.
 
     def __call__(self, **inputs: Any) -> Any:
-        tensors = iter(self._compiled(inputs, kind=(kind := _outline(inputs))) or ())
+        tensors = iter(self._compiled(inputs, kind=(kind := _outline(inputs))))
         return tf.nest.map_structure(
             lambda x: next(tensors).numpy() if tf.is_tensor(x) else x, self._results[kind]
         )

@@ -11,6 +11,7 @@ from dreamer_tf.numerics.layers import noting_inputs
 
 Choices = Normal | TanhNormal | TruncatedNormal | OneHot
 DEAD_UNITS = "dead units in "  # Before a module's name.
+POLICY_CHANGE = "policy change"
 
 _QUANTILES = [statistics.NormalDist().inv_cdf((k + 0.5) / 32) for k in range(32)]
 _LEAST_ROWS = 16
@@ -25,6 +26,9 @@ class Signs:
     def policy(self, *choices: Choices | None) -> None:
         """Notes the action distributions in the batch's states."""
 
+    def policy_change(self, divergence: tf.Tensor) -> None:
+        """Notes the KL divergence from the policy that collected the batch."""
+
     def values(self, values: tf.Tensor, rewards: tf.Tensor, discount: float) -> None:
         """Notes value estimates, and the rewards that they should sum, any bonus included."""
 
@@ -36,7 +40,7 @@ class Signs:
 
 
 class Examination(Signs, Checks):
-    """Measures the signs in one traced update, whose gradients it cuts off.
+    """Measures the signs in one traced update, which takes no gradients.
 
     Attributes:
         measures: float32 scalars by name.
@@ -57,7 +61,7 @@ class Examination(Signs, Checks):
 
     def leaving(self, site: Site, outputs: Any) -> Any:
         if site.tensor == "loss":
-            return tf.stop_gradient(outputs)
+            return outputs
         if self._inputs[1:] and (self._inputs[-1].shape[0] or _LEAST_ROWS) >= _LEAST_ROWS:
             hidden = tf.cast(self._inputs[-1], tf.float32)
             is_dead = tf.reduce_max(hidden, axis=0) - tf.reduce_min(hidden, axis=0) < 1e-5
@@ -76,6 +80,9 @@ class Examination(Signs, Checks):
                 self.measures["same choice"] = tf.reduce_sum(usage**2) / tf.reduce_sum(usage)
             elif each:
                 self._continuous(each)
+
+    def policy_change(self, divergence: tf.Tensor) -> None:
+        self.measures[POLICY_CHANGE] = divergence
 
     def values(self, values: tf.Tensor, rewards: tf.Tensor, discount: float) -> None:
         if discount < 1:

@@ -38,6 +38,7 @@ class Step:
     ) -> None:
         self.noise = noise
         self.signs = checks if isinstance(checks, Signs) else Signs()
+        self._only_looks = self.signs is checks  # A checkup, which need not trace any learning.
         self.proposals: dict[Optimizer, Proposal] = {}
         self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
@@ -84,6 +85,9 @@ class Step:
         checks, name = self._checks, optimizer.name
         parts = [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
         loss = tf.reduce_sum(tf.stack(parts))  # `add_n` sums in an order that depends on timing.
+        if self._only_looks:
+            self.proposals[optimizer] = optimizer.no_proposal()
+            return loss
         with checks.differentiating(optimizer, terms):
             proposal = optimizer.propose(loss, self._shard, self._tape, rate)
             self.proposals[optimizer] = proposal
@@ -121,13 +125,13 @@ class Step:
     ) -> None:
         """Stages θ̄ ← τθ + (1 - τ)θ̄ for each (θ̄, θ), with θ as staged. Exact for τ of 0 and 1."""
         with self.staged():
-            for target, source in pairs:
+            for target, source in () if self._only_looks else pairs:
                 self.assign(target, rate * source.value + (1 - rate) * target.value)
 
     def staged(self) -> keras.StatelessScope:
         """Returns a scope in which networks read the staged weights, not their present ones."""
         writes = list(self._assignments)
-        for optimizer, proposal in self.proposals.items():
+        for optimizer, proposal in () if self._only_looks else self.proposals.items():
             writes += optimizer.weight_writes(proposal)
         return _Scope(self._held, writes)
 

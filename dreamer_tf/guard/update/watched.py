@@ -63,6 +63,9 @@ class Watched(keras.Model):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, autocast=False)
 
+    def build(self, input_shape: Any) -> None:
+        """Leaves the layers to the first call. Keras would trace a call of its own before that."""
+
     @watch
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
