@@ -1,6 +1,7 @@
 """The staged update, on an agent that is small enough to follow by hand."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -188,14 +189,17 @@ def test_a_restored_learner_continues_bit_for_bit():
     assert second.compiled.traces == 1
 
 
-@pytest.mark.parametrize("xla", [False, slow(True)])
-def test_updates_that_share_a_call_are_those_of_single_calls_up_to_a_refusal(xla):
+@pytest.mark.parametrize(("xla", "plain"), [(False, 0), slow(True, 0), slow(True, 1)])
+def test_updates_that_share_a_call_are_those_of_single_calls_up_to_a_refusal(xla, plain):
     batches = [
         {"x": HEALTHY["x"] * n} | ({"mark": np.ones(4, bool)} if n % 2 else {}) for n in range(6)
     ]
     batches[4] = {"x": HEALTHY["x"] * np.nan}
-    alone, together = fresh("32", xla), Learner(TwoStages(False), 0, xla=xla, together=True)
-    results = together.update_all(batches)
+    alone = fresh("32", xla)
+    together = Learner(TwoStages(False), 0, xla=xla, together=True, plain_updates=plain)
+    results = itertools.chain(
+        *map(together.update_all, filter(None, [batches[:plain], batches[plain:]]))
+    )
     for batch in batches[:4]:
         assert next(results) == pytest.approx(alone.update(batch), rel=1e-6)
     with pytest.raises(NumericalFault, match="the batch's x"):

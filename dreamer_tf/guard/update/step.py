@@ -38,7 +38,7 @@ class Step:
     ) -> None:
         self.noise = noise
         self.signs = checks if isinstance(checks, Signs) else Signs()
-        self._only_looks = self.signs is checks  # A checkup, which need not trace any learning.
+        self._only_looks = isinstance(checks, Signs)  # A checkup need not trace any learning.
         self.proposals: dict[Optimizer, Proposal] = {}
         self._checks, self._shard, self._limits, self._tape = checks, shard, limits, tape
         self._assignments: list[tuple[keras.Variable, tf.Tensor]] = []
