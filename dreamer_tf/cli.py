@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dreamer_tf.agents.dreamer import forecasts
 from dreamer_tf.consent import Consent
-from dreamer_tf.engine.loop import agents, command, session
+from dreamer_tf.engine.loop import agents, command, data, session
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
@@ -26,6 +26,7 @@ usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value
        dreamer export --logdir DIR --export_dir OUT
        dreamer imagine DIR --video OUT.mp4
        dreamer status DIR
+       dreamer data PATH
        dreamer sweep --logdir DIR --tasks A,B --seeds 0-4
        dreamer plot --indir DIR --outdir OUT
        dreamer diagnose DIR/incidents/NAME
@@ -102,6 +103,7 @@ def _plot(arguments: Sequence[str]) -> None:
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     **VERBS,
+    "data": data.main,
     "imagine": _imagine,
     "sweep": _sweep,
     "plot": _plot,
