@@ -64,7 +64,7 @@ def test_values_of_other_rewards_are_a_finding_until_they_are_unlearnt(tmp_path,
     run(tmp_path / "rich", f"{SAC} {rich}")
     assert "may not be learning" not in capsys.readouterr().err  # That run is healthy.
     poor = f"--discount 0.5 --Q_lr 1e-6 --policy_lr 1e-6 --init_from {tmp_path / 'rich'}"
-    run(tmp_path / "poor", f"{SAC} {poor}")
+    run(tmp_path / "poor", f"{SAC} {poor}", '--env_kwargs={"pay":1}')
     [finding] = told(tmp_path, capsys, "--json")["findings"]
     assert (finding["run"], finding["name"]) == (str(tmp_path / "poor"), "values_beyond_rewards")
     run(tmp_path / "poor", "--steps 640 --Q_lr 0.02 --policy_lr 3e-3 --tau 0.5")
