@@ -2,7 +2,7 @@
 # cheap ones. Values travel through a quick target: with --n_step 3, old actions spoil them, and a
 # walker can settle for falling and getting up again.
 steps: 200000
-prefill: 1000
+prefill: 2000
 eval_episodes: 3
 batch_size: 128
 updates_per_action: 0.5

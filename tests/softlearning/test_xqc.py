@@ -252,7 +252,7 @@ def test_from_an_image_and_a_state_it_trains_its_actor_in_one_update_of_three(tm
     assert dreamer(logdir=tmp_path, updates_per_action=0.25, **flags) == 0
     assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(tmp_path) for key in line}
     counts = {k: v["count"] for k, v in newest(tmp_path)["learner"]["optimizers"].items()}
-    assert counts == {"Q_0": 6, "policy": 2, "alpha": 2}
+    assert counts == {"Q_0": 6, "policy": 2, "alpha": 2, "encoder": 6}
 
 
 @pytest.mark.eager
