@@ -46,6 +46,12 @@ PRESET_COMMANDS = {"max": "softlearning max"}  # Where that is not `--agent`.
 PER_BEHAVIOR = "mlagents"  # The system whose logs lie one folder below its settings.json.
 TRIAL_AGENTS = "SAC or SQL"  # What a message calls the agent of a folder of `TRIALS`.
 OFFICIAL = "DreamerV3"  # The method whose official program's logs `plot` reads too.
+# The flags that learn soonest on a CPU: by the kind of action from state, and from pixels.
+QUICKEST = {
+    "discrete": "--agent ppo",
+    "continuous": "--agent xqc --configs cpu",
+    "pixels": "--agent xqc --configs cpu_pixels",
+}
 SCALING = "ML-Agents with normalize: true, a softlearning variant with rescale_observation_range"
 
 

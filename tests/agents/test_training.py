@@ -193,7 +193,7 @@ def test_a_long_run_gets_a_warning(finished, monkeypatch, capsys):
     before_update(monkeypatch, 15, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
     with pytest.raises(Interrupted):
         run(finished, steps=1e13, eval_every=1000)
-    assert "weeks on this processor. Use a GPU, or --configs cpu" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("weeks at the present speed. For this task, start") == 1
 
 
 @pytest.mark.parametrize(

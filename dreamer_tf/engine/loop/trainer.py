@@ -16,6 +16,7 @@ from dreamer_tf import events, seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector, Convert
 from dreamer_tf.engine.driver import Driver, Work
 from dreamer_tf.engine.evaluation import mean_scalars, play
+from dreamer_tf.engine.loop import duration
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.experience import Budget
 from dreamer_tf.engine.loop.method import Method
@@ -40,7 +41,6 @@ from dreamer_tf.replay.datasets.dataset import Dataset
 from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.runs.checkpoints import Checkpoints
 
-_SECONDS_PER_WEEK = 7 * 24 * 3600
 # What only some schedules have. A checkpoint holds None until one of them has run.
 _OPTIONAL = (
     "schedule", "evaluations", "log_lines", "store", "replay", "dataset", "dataset_replay",
@@ -166,6 +166,10 @@ class AgentTrainer(Trainer):
             )
         self._driver = Driver(self, self.console, check_stop, self.config.logdir)
         self._begin()
+        left = self._updates_left()
+        if not self._is_timed and duration.is_worth_counting(self.config, self.spaces, left):
+            least = duration.least_seconds(self.method, self.learner, self.spaces)
+            self._warn_if_slow("at least", least)
         self._driver.run()
 
     def save(self, cause: Exception | None = None) -> None:
@@ -214,9 +218,10 @@ class AgentTrainer(Trainer):
             results = super().update(batches)
             self._count_updates(len(results))
         # The first of each kind includes compilation, and a refused one its diagnosis.
-        if not self._is_timed and results[0] and traces == self.learner.compiled.traces:
+        is_usual = len(batches) == 1 and results[0] and traces == self.learner.compiled.traces
+        if is_usual and not self._is_timed:
             self._is_timed = True
-            self._warn_if_slow(time.monotonic() - started)
+            self._warn_if_slow("about", time.monotonic() - started)
         for metrics in filter(None, results) if self._callbacks else ():
             self._callbacks.tell(events.Update(self.step, _scalars(metrics)))
         return results
@@ -376,13 +381,11 @@ class AgentTrainer(Trainer):
         videos = self.method.videos(batch, key) if batch and config.log_images else {}
         self._report.training(self.step, metrics, counts, videos)
 
-    def _warn_if_slow(self, update_seconds: float) -> None:
-        weeks = self._updates_left() * update_seconds / _SECONDS_PER_WEEK
-        if weeks >= 1:
-            self.console.warn(
-                f"At {update_seconds:.1f} s an update, this run will take about {weeks:.1f} weeks "
-                "on this processor. Use a GPU, or --configs cpu with a new --logdir."
-            )
+    def _warn_if_slow(self, bound: str, update_seconds: float) -> None:
+        if (seconds := self._updates_left() * update_seconds) >= duration.LONG:
+            given = self.envs.pools[0].observation_spaces if self.envs.pools else {}
+            self._is_timed, time_taken = True, f"{bound} {duration.in_words(seconds)}"
+            self.console.warn(duration.warning(self.config, self.spaces, given, time_taken))
 
 
 def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
