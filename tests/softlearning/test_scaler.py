@@ -116,7 +116,7 @@ def test_a_new_run_and_an_incident_follow_the_run_that_they_come_from(has_scaler
     flags = {"agent": "sac", "logdir": tmp_path / "new", "init_from": source}
     assert command.training_config(flags).normalize_observations == has_scaler
     recipe = {"settings": stored, "spaces": spaces_of(x=floats(1)).to_json()}
-    learner = AgentRun.rebuild({"recipe": recipe, "step": 0})[0]
+    learner = AgentRun.rebuild({"recipe": recipe, "step": 0, "inputs": {}})[0]
     assert ("scaler/features/mean" in learner.weights) == has_scaler
 
 

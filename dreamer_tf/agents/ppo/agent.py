@@ -87,11 +87,12 @@ class PPO:
         step.signs.policy(*policy.parts)
         step.signs.values(values, batch["reward"], config.discount)
         changes = tf.math.expm1(log_ratios)
+        step.signs.policy_change(divergence := step.mean(changes - log_ratios))
         return {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
-            "approx_kl": step.mean(changes - log_ratios),
+            "approx_kl": divergence,
             "clip_fraction": step.mean(tf.cast(tf.abs(changes) > config.clip_range, tf.float32)),
         }
 

@@ -184,6 +184,14 @@ def test_a_weight_that_turns_nan_is_rolled_back_and_the_run_goes_on(capsys):
     assert "Reproduced: " in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_rate_far_too_high_is_lowered(capsys):
+    flags = {"agent": "ppo", "envs": 2, "rollout": 100, "batch_size": 25, "learning_rate": 0.1}
+    lines = Agent(flags | {"steps": 800, "eval_episodes": 0}, toy.Aim).train()
+    assert lines[-1]["remedies"] == 1
+    assert "--learning_rate divided by 10" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flag", [{"prefill": 10}, {"dataset": "log"}, {"updates_when": "due"}])
 def test_flags_of_a_replay_are_refused(flag):
     with pytest.raises(RunError, match=f"--{next(iter(flag))} is a flag .* ppo does not use"):
