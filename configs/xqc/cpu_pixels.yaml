@@ -6,9 +6,10 @@ image_size: 32
 frame_stack: 2
 image_shift: 2
 action_repeat: 4
-steps: 600000
+steps: 500000
 prefill: 8000
-eval_every: 20000
+eval_every: 25000
+log_every: 5000
 eval_episodes: 3
 batch_size: 128
 updates_per_action: 0.5
