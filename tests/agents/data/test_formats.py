@@ -23,6 +23,7 @@ from tests.agents.data.test_logs import column, opened
 from tests.support import ROOT
 
 TASK = Spec.from_gym({"state": Box(-99, 99, (2,))}, Box(-2, 2, (2,)))
+PUBLISHED = ROOT / "tests/data/published"
 KEYS = "state=joint_*,action=cmd_*,episode=run_id"
 
 
@@ -171,7 +172,7 @@ def test_every_layout_gives_the_same_episodes(save, tmp_path_factory, ends, has_
 
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_a_folder_that_lerobot_wrote_gives_each_frame_with_its_step(version, tmp_path):
-    shutil.copytree(ROOT / "tests/data/lerobot" / version, root := tmp_path / "ramp")
+    shutil.copytree(PUBLISHED / f"lerobot_{version}", root := tmp_path / "ramp")
     with pytest.raises(UsageError, match=r"episode 0, next\.done ends .* --dataset_done terminal"):
         opened(root)
     dataset, spec, _ = opened(root, dataset_done="terminal", action_bounds="[-1, 1]")
@@ -190,6 +191,21 @@ def test_a_folder_that_lerobot_wrote_gives_each_frame_with_its_step(version, tmp
     with pytest.raises(UsageError, match=f"Cannot read {video}"):
         opened(root, dataset_done="terminal")
     assert len(opened(root, dataset_done="terminal", observation="state")[0].entries) == 3
+
+
+def test_files_that_robomimic_and_d4rl_wrote_give_their_steps():
+    dataset, spec, said = opened(PUBLISHED / "robomimic.hdf5")
+    assert list(spec.observations) == ["state", "wrist"]
+    frames = [[*range(5)], [*range(4, 8)], [*range(7, 13)]]
+    assert [rows[::2] for rows in column(dataset, "state")] == frames
+    assert [rows[:: 64 * 64 * 3] for rows in column(dataset, "wrist")] == frames
+    assert column(dataset, "reward") == [[0, *numbers[:-1]] for numbers in frames]
+    assert column(dataset, "discount") == [[1, 1, 1, 1, 0], [1] * 4, [1] * 5 + [0]]
+    assert "dones is also true within episodes" in said
+
+    dataset, *_ = opened(PUBLISHED / "d4rl.hdf5", time_limit=6)
+    assert column(dataset, "reward") == [[0, 0, 1, 2, 3], [0, 4, 5, 6, 7, 8], [0, 10, 11]]
+    assert [rows[-1] for rows in column(dataset, "discount")] == [0, 1, 0]
 
 
 def test_no_transition_leads_across_an_end_that_d4rl_does_not_mark(tmp_path):
