@@ -54,6 +54,7 @@ HELPS = {
     dreamer: [
         "",
         "--agent=v3",
+        "--agent=ppo",
         "--agent=sac",
         "--agent=sql",
         "--agent=xqc",
@@ -113,7 +114,7 @@ def surface():
         "mlagents keys": keys_of(Document),
         **{
             f"{agent} presets": presets.names(agent)
-            for agent in ("v1", "v3", "sac", "sql", "xqc", "max")
+            for agent in ("v1", "v3", "ppo", "sac", "sql", "xqc", "max")
         },
     }
     for program, commands in HELPS.items():

@@ -134,7 +134,7 @@ def _of_max(state: State) -> State:
 def _of_mlagents(state: State) -> State:
     if self_play := state.get("self_play"):
         self_play["counters"] = self_play.pop("marks")
-    behavior = state.pop("behavior")
+    behavior, state["counters"]["has_met_mask"] = state.pop("behavior"), False
     shared = {"curriculum": {}, "league": {"teams": []}, "game_steps": 0}
     experience = "replay" if state["config"]["trainer_type"] == "sac" else "rollouts"
     own = {"spaces": _behavior_spec(behavior), "barracuda": behavior.get("barracuda", False)}

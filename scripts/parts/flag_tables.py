@@ -72,6 +72,9 @@ def sections() -> Iterator[tuple[str, str, list[Row]]]:
     yield "The guard", "ML-Agents and MAX have these too.", guard
     yield "Dreamer", further, by_agent["v1"]
     yield "DreamerV3", further, by_agent["v3"]
+    lacking = {row[0] for row in shared} - agents.settings_of("ppo").model_fields.keys()
+    note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
+    yield "PPO", further + note, by_agent["ppo"]
     yield "SAC", further, by_agent["sac"]
     for name in ("xqc", "sql"):
         lacking = {row[0] for row in by_agent["sac"]} - agents.settings_of(name).model_fields.keys()

@@ -41,7 +41,7 @@ def serving(state: Mapping[str, Any]) -> tuple[Serving, dict[str, Any]]:
         inputs.append(Input(MASKS, MASKS, ObservationSpec("numbers", (sum(branches),))))
     details = {"action_repeat": 1, "agent": AGENT, "settings": state["config"]}
     limits = OutlierBounds.from_state(state["bounds"]).limits
-    masks = {"mask_key": MASKS, "needs_mask": state["counters"].get("has_met_mask", False)}
+    masks = {"mask_key": MASKS, "needs_mask": state["counters"]["has_met_mask"]}
     return Serving(policy, inputs, spec.actions, limits=limits, **masks), details
 
 

@@ -105,6 +105,8 @@ updates_per_action=7 update_burst=7 n_step=7 hindsight=.5 reward_scale=7 critics
 feature_extractor=a:b tau=.5 policy_lr=7 Q_lr=7 alpha_lr=7 target_entropy=7 actor_Q=min
 alpha_policy=old value_n_particles=7 kernel_n_particles=7 policy_units=7 initial_alpha=7
 policy_delay=7 lr_decay_updates=7 agent_kwargs={"a":7} camera=7 normalize_observations=false
+rollout=7 epochs=7 learning_rate=7 gae_lambda=.5 clip_range=7 entropy_weight=7 value_weight=7
+initial_std=7 frame_stack=7 image_size=9 shared_encoder=true latent_size=7 latent_scale=7 atoms=7
 """
 # Those that shape episodes, so that only `export` and the other systems refuse them.
 FOR_EPISODES = """
