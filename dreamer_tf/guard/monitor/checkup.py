@@ -12,6 +12,7 @@ from dreamer_tf.symptoms import Symptom, Symptoms
 
 EVERY, _EARLY, _EARLY_EVERY = 500, 1000, 100  # Updates.
 _MOSTLY = 0.9  # Healthy ReLU layers on a small task often have two thirds of their units dead.
+_JUMP = 1  # Nats. A healthy policy moves by about 0.01 in a round of updates.
 _FAR = 5  # Times the largest sum of rewards.
 _LARGE_OBSERVATION = 20  # A normaliser's outputs stay below it.
 
@@ -32,11 +33,18 @@ class Checkup:
         items = (item for found in self._confirmed.values() for item in found.items())
         return dict(sorted(items, key=lambda item: item[1] is not None))
 
-    def after_update(self, batch: Mapping[str, np.ndarray], largest_reward: float) -> Symptoms:
-        """Counts the update. After a checkup, returns the confirmed symptoms of a `collapse`."""
+    def after_update(
+        self, batch: Mapping[str, np.ndarray], largest_reward: float, approx_kl: float = 0
+    ) -> Symptoms:
+        """Counts the update. After a checkup, returns the confirmed symptoms of a `collapse`.
+
+        Args:
+            approx_kl: The update's metric. A jump brings a checkup at once, since it soon passes.
+        """
         kind = frozenset(batch)
         count = self._updates[kind] = self._updates[kind] + 1
-        if count % (_EARLY_EVERY if count < _EARLY else EVERY):
+        is_urgent = approx_kl > _JUMP and not self._confirmed[kind].get("policy_jumps")
+        if count % (_EARLY_EVERY if count < _EARLY else EVERY) and not is_urgent:
             return {}
         measures = self._learner.examine(batch)
         self._largest_reward = max(self._largest_reward, largest_reward, measures.get("reward", 0))
@@ -79,7 +87,7 @@ class Checkup:
         if (change := measures.get(POLICY_CHANGE)) is not None:
             evidence = f"The policy is {change:.3g} nats from the one that collected its rollout."
             advice = f"Lower {self._rate_of('actor', 'policy')}, or {self._flag_name('epochs')}."
-            yield "policy_jumps", judged(change > 1, evidence, advice)
+            yield "policy_jumps", judged(change > _JUMP, evidence, advice)
         if (divergence := measures.get("divergence")) is not None:
             evidence = f"The posterior is {divergence:.2g} nats from the prior, so it sees nothing."
             advice = f"Raise {self._flag_name('free_nats')}, or give the KL terms less weight."

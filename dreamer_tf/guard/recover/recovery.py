@@ -105,7 +105,8 @@ class Guard:
         for batch, its_rewards in zip(batches, rewards, strict=True):
             judged.append(metrics := self._judge(results.__next__, step, its_rewards))
             if metrics and self._on and self._context.snapshots:  # Or the learner lives briefly.
-                collapse = self.checkup.after_update(batch, self.health.largest_reward)
+                largest, change = self.health.largest_reward, metrics.get("approx_kl", 0)
+                collapse = self.checkup.after_update(batch, largest, change)
                 if collapse and self._config.remedies and self._config.max_rollbacks:
                     self._undo_collapse(collapse, batch, step)
             if not metrics or self.faults > faults:
