@@ -14,6 +14,7 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs.plots.command import main
 from tests.runs.plotting import dreamer, lines, rows, write
 from tests.support import ROOT
@@ -238,6 +239,16 @@ def test_a_shuffled_table_of_several_tasks_and_methods_matches_a_loop(points):
         ]
         np.testing.assert_allclose(found.pop(key), np.transpose([(5, 9), means]))
     assert not found
+
+
+def test_the_lengths_of_episodes_are_not_taken_for_steps(points):
+    write("lengths.csv", "episode,steps,reward\n1,20,1\n2,35,2\n3,30,3\n")
+    write("rounds.csv", "episode,step,reward\n1,20,1\n2,20,3\n1,40,5\n")
+
+    with pytest.raises(UsageError, match=r"steps falls at episode 3.* --columns step steps"):
+        points("--indir lengths.csv")
+    assert points("--indir lengths.csv --columns step steps")[0]
+    assert [*points("--indir rounds.csv")[0].values()] == [[(20, 2), (40, 5)]]
 
 
 def test_rows_that_a_table_does_not_tell_apart_are_named(points):

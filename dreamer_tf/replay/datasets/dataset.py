@@ -7,7 +7,7 @@ import math
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -32,21 +32,17 @@ class Table:
         self._lock, self._files = threading.Lock(), contextlib.ExitStack()
         weakref.finalize(self, self._files.close)
 
-    def write(self, key: str, start: int, blocks: Iterable[np.ndarray]) -> None:
+    def write(self, key: str, start: int, rows: np.ndarray) -> None:
         """Writes rows from the row `start` on."""
-        for block in blocks:
-            try:
-                if key not in self._columns:
-                    file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                    self._columns[key] = file, block.shape[1:], block.dtype
-                self._at(key, start).write(np.ascontiguousarray(block))
-                self._columns[key][0].flush()
-            except OSError as error:
-                problem = (
-                    f"Cannot unpack the dataset into {tempfile.gettempdir()}: {error.strerror}"
-                )
-                raise RunError(f"{problem}. Set TMPDIR to a folder with more room.") from None
-            start += len(block)
+        try:
+            if key not in self._columns:
+                file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                self._columns[key] = file, rows.shape[1:], rows.dtype
+            self._at(key, start).write(np.ascontiguousarray(rows))
+            self._columns[key][0].flush()
+        except OSError as error:
+            problem = f"Cannot unpack the dataset into {tempfile.gettempdir()}: {error.strerror}"
+            raise RunError(f"{problem}. Set TMPDIR to a folder with more room.") from None
 
     def read(self, key: str, start: int, count: int) -> np.ndarray:
         _, shape, dtype = self._columns[key]

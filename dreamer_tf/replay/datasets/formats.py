@@ -31,6 +31,7 @@ BLOCK_BYTES = 2**21  # So much is worked on at a time.
 _MOST_CSV_BYTES = 2**30
 _CHUNK = 4096  # Rows of a table.
 _WORDS = {"": math.nan, "true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_LIST = re.compile(r"(?s)\[[-+\s[]*\d.*\]")  # As Python, NumPy and so pandas print an array.
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, ImportError, EOFError, RuntimeError)
 
 
@@ -147,7 +148,11 @@ def csv(path: str, tick: Callable[[], None]) -> Iterator[File]:
         raise UsageError(f"{path} has no row of numbers.")
 
     def read(name: str) -> np.ndarray:
-        return np.concatenate([part[names.index(name)] for part in parts])[:, None]
+        column = np.concatenate([part[names.index(name)] for part in parts])
+        if not any(_LIST.fullmatch(str(cell)) for cell in column[:2]):
+            return column[:, None]
+        lists = (re.findall(r"[^][,\s]+", str(cell)) for cell in column)
+        return np.stack(list(map(_numbers, itertools.zip_longest(*lists, fillvalue=""))), axis=1)
 
     yield File(path, CSV, list(filter(None, names)), read, np.concatenate(lines))
 
@@ -229,6 +234,7 @@ def _from_arrow(name: str, column: Any) -> np.ndarray:
             raise ValueError(f"the rows of {name} differ in length")
         column, shape = column.flatten(), [*shape, *lengths]
     column = column.field("bytes") if types.is_struct(column.type) else column
+    column = column.cast("int64") if types.is_timestamp(column.type) else column
     is_number = types.is_integer(column.type) or types.is_floating(column.type)
     if is_number and not column.null_count:
         values = np.from_dlpack(column)

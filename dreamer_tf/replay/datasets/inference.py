@@ -13,7 +13,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import MASK, ObservationSpec, Spec
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.replay.datasets.config import DatasetConfig
-from dreamer_tf.replay.datasets.formats import File, Frames
+from dreamer_tf.replay.datasets.formats import File, Frames, listed
 from dreamer_tf.replay.datasets.keys import Keys, joined
 from dreamer_tf.replay.datasets.rows import Report, Rows, as_numbers
 
@@ -108,14 +108,19 @@ def actions_in(
                 "of its actions are unknown. Give its --task, or its --action_bounds."
             )
     parts = [(rows, rows.shaped("action", shape).reshape(rows.count, -1)) for rows in batches]
-    ranges, is_whole = [], all(x.dtype.kind != "f" or rows.is_text for rows, x in parts)
+    ranges, whole = [], []
     for entry in range(math.prod(shape)):
         values = np.concatenate([x[rows.is_taken, entry] for rows, x in parts])
         values = np.delete(values, _lone_far_actions(values, entry, batches, say, report))
         ranges.append((values.min(), values.max()) if values.size else (0, 0))
-        is_whole = is_whole and not (values % 1).any()
+        whole += [entry] * (not (values % 1).any())
     low, high = np.transpose(ranges).reshape(2, *shape)
-    if not is_whole:
+    if len(whole) < low.size or any(x.dtype.kind == "f" and not rows.is_text for rows, x in parts):
+        if whole:
+            say(
+                f"The actions have only whole numbers in {listed('column', whole)}, but count as "
+                "amounts. If those are choices, give the --task."
+            )
         return Actions.from_gym(Box(np.asarray(low, "f4"), np.asarray(high, "f4"), shape))
     start = np.minimum(low.astype(int), 0)
     if (counts := high.astype(int) - start + 1).max() > _MOST_CHOICES:

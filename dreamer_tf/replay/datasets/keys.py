@@ -25,10 +25,11 @@ _NAMES: dict[Role, str] = {
     "done": r"(is_)?dones?",
     "terminal": r"(is_)?(terminals?|terminateds?|terminations?)",
     "timeout": r"(is_|time_limit_)?(truncateds?|truncations?|time_?outs?)",
-    "episode": r"episode(_ids?|_index)?",
+    "episode": r"episode(_(ids?|index|idx|num|number))?",
     "next": r"next(_.+)?|.+_next",
     "time": r"(.+_)?((time_?)?stamps?|(date|wall|unix|epoch|sim)_?time)(_.+)?"
-    r"|(t|ts|times?|clock|date)(_(secs?|[mun]?s))?|(time_?)?step|(frame_|task_)?index",
+    r"|(t|ts|times?|clock|date)(_(secs?|[mun]?s))?|(time_?)?step|(frame_|task_)?index"
+    r"|unnamed|index_level",  # What pandas calls its index.
 }
 _SYNONYMS = {"observations": "state", "actions": "action", "rewards": "reward"}
 _SYNONYMS |= {f"next.{name}": name for name in ("reward", "done", "truncated")}  # LeRobot's.
@@ -101,7 +102,7 @@ class Keys:
         others = [k for k, x in self.present.items() if k in RESERVED or x not in seen.values()]
         if not self.format.has_our_names:
             self.marks = list(filter(is_mark, others))
-        if is_same_row and not self.format.is_episode and "episode" not in map(role_of, others):
+        if is_same_row and not self.format.is_episode:
             self.marks += [k for k in others if role_of(k) == "time" and not self.present[k][1:]]
         names = ["action", *["reward"] * (not config.dataset_reward)]
         for name in (*names, *{"discount"} & {*others}, *self.marks):
@@ -144,8 +145,10 @@ def _given(file: File, patterns: Mapping[str, Sequence[str]]) -> Columns:
     """The columns that `--dataset_keys` names. Case and the marks between words do not matter."""
     given, owners = Columns(), dict[str, str]()
     for key, pattern in ((name, x) for name, each in patterns.items() for x in each):
-        matches = (x for x in file.columns if fnmatch.fnmatchcase(_words(x), _words(pattern)))
-        if not (columns := [pattern] if pattern in file.columns else list(matches)):
+        matches = [x for x in file.columns if fnmatch.fnmatchcase(_words(x), _words(pattern))]
+        # What followed a column, as joint_1_next, is no part of joint_*.
+        matches = [x for x in matches if role_of(x) != "next"] or matches
+        if not (columns := [pattern] if pattern in file.columns else matches):
             hint = suggestion(pattern, file.columns) or f" It has {listed('column', file.columns)}."
             raise UsageError(f"{file.name} has no column {pattern} for --dataset_keys.{hint}")
         for column in columns:

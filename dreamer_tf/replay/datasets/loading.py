@@ -72,6 +72,7 @@ class Loader(Generic[Config]):
         self._task, self._say, self._report, self._check_stop = spec, say, report, check_stop
         self._observations = spec.observations if spec else {}
         self._table, self._size = Table(), 0
+        self._places: dict[str, int] = {}  # Of columns, so that all files have the first's order.
         self._batches: list[tuple[Source, Rows, int]] = []  # Each with its first row in the table.
         self._entries, self._starts = list[Entry](), list[int]()
         self._images: dict[int, Callable[[], Episode]] = {}
@@ -131,7 +132,9 @@ class Loader(Generic[Config]):
     def _keys_of(self, file: File) -> Keys:
         """Decides how a file is read. The first also decides what is observed, and on imitating."""
         if (kind := (file.format, frozenset(file.columns))) not in self.keys:
-            keys, config = Keys(file, self.config), self.config
+            places, config = self._places, self.config
+            columns = sorted(file.columns, key=lambda name: places.setdefault(name, len(places)))
+            keys = Keys(file._replace(columns=columns), config)
             if config.cloning and not (
                 self.keys or config.dataset_reward or "reward" in keys.present
             ):
@@ -151,7 +154,7 @@ class Loader(Generic[Config]):
         for key, observed in self._observations.items():
             blocks = checks.observations(rows, field(key), observed)
             for block in () if key in images else blocks:
-                self._table.write(field(key), start, [block])
+                self._table.write(field(key), start, block)
                 start += len(block)
                 self._tick()
             start = self._size
@@ -180,9 +183,9 @@ class Loader(Generic[Config]):
                 vectors, count = checks.actions(rows, spec, theirs, config.dataset_clip)
                 clipped += count
             self.returns += rows.returns(rewards)
-            self._table.write("action", start, [rows.stored(vectors)])
-            self._table.write("reward", start, [rows.stored(rewards)])
-            self._table.write("discount", start, [rows.stored(rows.discounts, 1)])
+            self._table.write("action", start, rows.stored(vectors))
+            self._table.write("reward", start, rows.stored(rewards))
+            self._table.write("discount", start, rows.stored(rows.discounts, 1))
         if config.dataset_clip:
             self._say(f"Clipped {clipped} action{'s' * (clipped != 1)} to the bounds.")
 
@@ -234,6 +237,11 @@ class Loader(Generic[Config]):
             real = sum(int((rows.is_step & (rows.discounts == 0)).sum()) for rows in batches)
             kinds = f"Real ends: {real}. Time limits: {len(self._entries) - real}."
             self._say(f"Episodes are marked by {', '.join(marks)}. {kinds}")
+        elif any(x.is_same_row and x.format.origin == "plain" and not x.has_next for x in batches):
+            self._say(
+                "Nothing marks episodes, so each file is one. If a column tells them apart, name "
+                "it with --dataset_keys episode=COLUMN."
+            )
         for notice in {k: x for rows in batches[::-1] for k, x in rows.notices.items()}.values():
             self._say(notice)
         for key in () if all(x.has_our_names for x in forms) else self._observations:
@@ -265,7 +273,7 @@ class Loader(Generic[Config]):
                 if not math.isfinite(rewards[row]):
                     place = f"for step {row} of {entry.name}, which is not one finite number"
                     raise UsageError(f"--dataset_reward {name} returns {reward!r:.40} {place}.")
-            self._table.write("reward", self._starts[entry.number - 1], [rewards])
+            self._table.write("reward", self._starts[entry.number - 1], rewards)
             self.returns[entry.number - 1] = rewards.sum(dtype=float)
 
     def _tick(self, progress: str = "") -> None:

@@ -1,5 +1,7 @@
 """The rows of recorded files in either layout: where their episodes lie, and how each ends."""
 
+import contextlib
+import datetime
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +17,12 @@ from dreamer_tf.replay.datasets.keys import NEXT, Keys, Role, joined, role_of
 Report = Callable[[str], None]  # Gets a flaw. If it returns, reading goes on to find the others.
 
 _LARGEST = float(np.finfo(np.float32).max)
+_FEW_ROWS = 20
+_ENDS: tuple[Role, ...] = "terminal", "timeout", "done", "last"
+_BACKWARDS = (
+    "falls twice running, so the rows are not in the order of time. Sort them. If it is no clock, "
+    "rename it, or name it as an observation"
+)
 _OFF_BY_ONE = (
     "should be 0 in an episode's first row. Are the rows off by one? If each action is in the row "
     "of the observation that it was taken from, give --dataset_layout same_row"
@@ -35,7 +43,8 @@ def contents_of(file: File, keys: Keys) -> Contents:
     count = arrays["action"].shape[:1]
     for key, array in arrays.items():
         if key in keys.marks and role_of(key) in ("episode", "time"):
-            arrays[key] = array if array.shape in (count, (*count, 1)) else np.zeros(count)
+            has_rows = array.shape[:1] == count or (array.size,) == count
+            arrays[key] = array.reshape(*count, -1) if has_rows else np.zeros((*count, 1))
         elif array.dtype.kind not in "biufO" or not (array.shape and all(array.shape)):
             found = f"of the type {array.dtype} and the shape {array.shape}"
             raise UsageError(f"In {file.name}, {key} should be rows of numbers, but is {found}.")
@@ -77,7 +86,10 @@ class Rows:
         self._texts = {key: x for key, x in self.arrays.items() if x.dtype == object}
         self.arrays |= {key: as_numbers(x) for key, x in self._texts.items()}
 
+        self._is_bare = np.isnan(self.arrays["action"]).reshape(self.count, -1).all(axis=1)
         marks = self._marks()
+        if self.is_same_row:
+            self._defer_ends(marks)
         self.is_last = self._last_rows(marks, config)
         self.is_first = np.append(True, self.is_last[:-1])
         self.discounts = self._discounts(marks, config.dataset_done, config.imitates)
@@ -90,6 +102,8 @@ class Rows:
         has_steps = np.logical_or.reduceat(self.is_step, self._edges[:-1])
         for file in () if self.format.is_episode else np.flatnonzero(~has_steps):
             report(f"{self.names[file]} has no step, since that takes two rows of one episode.")
+        if has_steps.all() and "reset" not in self.notices:
+            self._name_lone_rows()
 
     def episodes(self) -> list[tuple[str, int, int]]:
         """Each episode that has a step: its name, and its first row and length once `stored`."""
@@ -185,14 +199,14 @@ class Rows:
         """For each role that an array has, whether it marks each row."""
         marks: dict[Role | None, np.ndarray] = {}
         for key in self.keys.marks:
-            values, role = self.shaped(key, ()), role_of(key)
-            if role == "episode":
-                ids = self._texts.get(key, values).ravel()
+            if (role := role_of(key)) == "episode":
+                ids = self._texts.get(key, self.arrays[key])
                 self.require(key, ids == ids, "names no episode")
-                is_marked = np.append(ids[1:] != ids[:-1], False)
-            elif role == "time":  # A clock that starts anew.
-                is_marked = np.append(values[1:] < values[:-1], False)
+                is_marked = np.append((ids[1:] != ids[:-1]).any(axis=1), False)
+            elif role == "time":
+                is_marked = self._falls(key) & ("episode" not in map(role_of, self.keys.marks))
             else:
+                values = self.shaped(key, ())
                 is_marked, cells = values == 1, self._texts.get(key, values).ravel()
                 is_empty = self.is_text & (cells != cells)
                 self.require(key, is_marked | (values == 0) | is_empty, "is neither true nor false")
@@ -204,6 +218,24 @@ class Rows:
                 marks[role] = marks.get(role, False) | is_marked
                 self.marked_by.update(self.keys.used[key])
         return marks
+
+    def _falls(self, key: str) -> np.ndarray:
+        """Whether a clock starts anew after each row, within its file."""
+        times = self.arrays[key][:, 0]
+        with contextlib.suppress(KeyError, ValueError):  # It has no text, or no dates.
+            dates = map(datetime.datetime.fromisoformat, map(str, self._texts[key].flat))
+            times = np.array([date.timestamp() for date in dates])
+        falls = np.append(times[1:] < times[:-1], False)
+        falls[self._edges[1:] - 1] = False
+        self.require(key, ~(falls & np.roll(falls, 1)) | self.has_next, _BACKWARDS)
+        return falls
+
+    def _defer_ends(self, marks: dict[Role | None, np.ndarray]) -> None:
+        """Moves a step's end to the next row, if that holds just the episode's last observation."""
+        is_before = np.roll(self._is_bare, -1) & ~marks.get("episode", self._is_bare)
+        is_before[self._edges[1:] - 1] = False
+        for role in (role for role in _ENDS if role in marks):
+            marks[role] = (marks[role] & ~is_before) | np.roll(marks[role] & is_before, 1)
 
     def _last_rows(self, marks: dict[Role | None, np.ndarray], config: DatasetConfig) -> np.ndarray:
         is_last = np.zeros(self.count, bool)
@@ -233,8 +265,7 @@ class Rows:
             self.require("discount", (discounts >= 0) & (discounts <= 1), "is not from 0 to 1")
         if self.format.has_our_names:
             return discounts
-        roles: tuple[Role, ...] = "terminal", "timeout", "done", "last"
-        is_terminal, is_timeout, is_done, is_last = (marks.get(x, is_idle & False) for x in roles)
+        is_terminal, is_timeout, is_done, is_last = (marks.get(x, is_idle & False) for x in _ENDS)
         if "terminal" in marks:
             is_timeout = is_timeout | is_done | is_last
         elif "timeout" in marks:
@@ -273,22 +304,38 @@ class Rows:
     def _part_resets(self) -> None:
         """Parts the first rows from their episodes, if they all just note the reset."""
         starts = np.flatnonzero(self.is_first & ~self.is_last)
-        for key in self.arrays.keys() - {*self.keys.marks, "discount"}:
-            array = self.arrays[key]
-            if (array[starts] != (0 if key in ("action", "reward") else array[starts + 1])).any():
-                return
-        self.is_last[starts] = self.is_first[starts + 1] = True
-        if starts.size:
-            self.notices["reset"] = (
-                "A first row with no action or reward, whose observation the second repeats, notes "
-                "a reset and is no step."
+        arrays = {k: x for k, x in self.arrays.items() if k not in (*self.keys.marks, "discount")}
+        steps = [arrays.pop(key) for key in ("action", "reward") if key in arrays]
+        if not starts.size or any(array[starts].any() for array in steps):
+            return
+        if any((array[starts] != array[starts + 1]).any() for array in arrays.values()):
+            self.notices["layout"] = (
+                "Each episode's first row has no action or reward. If a row holds the action that "
+                "led to its observation, give --dataset_layout next_row."
             )
+            return
+        self.is_last[starts] = self.is_first[starts + 1] = True
+        self.notices["reset"] = (
+            "A first row with no action or reward, whose observation the second repeats, notes a "
+            "reset and is no step."
+        )
+
+    def _name_lone_rows(self) -> None:
+        """Names the episodes of one row that have no step. If most rows are so, that is a flaw."""
+        rows = np.flatnonzero(self.is_first & self.is_last & ~self.is_step).tolist()
+        for file, own in itertools.islice(itertools.groupby(rows, self._file_of), 1):
+            self.notices["lone"] = notice = (
+                f"In {self.names[file]}, an episode of one row has no step and is left out: "
+                f"{self._place(file, list(own))}."
+            )
+            if len(rows) > max(self.count / 2, _FEW_ROWS):
+                self._report(f"{notice} If episodes take turns, sort the rows by episode.")
 
     def _steps(self) -> np.ndarray:
         """Finds the steps of the layout `same_row`, in which a last action may have no outcome."""
         ends = np.flatnonzero(self.is_last)
         # A last row with no action holds just the last observation, and how the episode ended.
-        is_bare = np.isnan(self.arrays["action"][ends].reshape(len(ends), -1)).all(axis=1)
+        is_bare = self._is_bare[ends]
         before = ends[is_bare & ~self.is_first[ends] & (self.discounts[ends] == 0)] - 1
         self.discounts[before] = 0
         is_step = ~self.is_last

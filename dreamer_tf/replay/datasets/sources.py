@@ -14,7 +14,7 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets import formats
 from dreamer_tf.replay.datasets.config import MINARI
-from dreamer_tf.replay.datasets.formats import File, Format, naming_damage
+from dreamer_tf.replay.datasets.formats import File, Format, listed, naming_damage
 from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
@@ -57,8 +57,11 @@ def open_source(name: str, say: Callable[[str], None], tick: Callable[[], None])
         (".csv", ".tsv"): functools.partial(formats.csv, tick=tick),
     }
     files = _files_under(path, say) if path.is_dir() else [str(path)] * path.exists()
+    files = [file for file in files if file.lower().endswith(sum(readers, ()))]
     for endings, reader in readers.items():
         if found := [file for file in files if file.lower().endswith(endings)]:
+            if reader != formats.lerobot and (others := sorted({*files} - {*found})):
+                say(f"A folder is read in one format, so without the {listed('file', others, 3)}.")
             return Source({os.path.realpath(file): file for file in found}, reader, spec)
     raise UsageError(
         f"The --dataset {path} holds no .npz, .csv, .hdf5 or .parquet file, and no LeRobot dataset."

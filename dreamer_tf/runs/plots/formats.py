@@ -245,14 +245,26 @@ def _runs_of_table(path: Path, columns: Columns) -> Iterator[Run]:
     def new_log(rows: Iterable[Row] = ()) -> Log:
         return Log(path, columns.axes, rows=rows, aliases=aliases, is_ordered=False)
 
-    if columns.axes and not new_log([dict.fromkeys(header)]).has(x := columns.axes[0]):
+    blank = new_log([dict.fromkeys(header)])
+    if columns.axes and not blank.has(x := columns.axes[0]):
         raise UsageError(
             f"{path} has no column for {x} among: {', '.join(header)}. "
             f"Name one with --columns {x} COLUMN."
         )
     logs = collections.defaultdict[tuple[str, ...], Log](new_log)
+    episode, step = _headed(header, "episodes? "), blank.column("step")
+    is_doubted = episode and "step" in columns.axes and ("step", step) not in columns.aliases
+    latest: dict[tuple[str, ...], tuple[float, float]] = {}
     for row in table_rows(path, may_be_cut=False):
-        logs[tuple(row.get(name, "") for name in names)].add(row)
+        logs[values := tuple(row.get(name, "") for name in names)].add(row)
+        if is_doubted:
+            now = number(row.get(episode[0])), number(row.get(step))
+            before, latest[values] = latest.get(values, now), now
+            if now[0] > before[0] and now[1] < before[1]:
+                raise UsageError(
+                    f"In {path}, {step} falls at {episode[0]} {now[0]:g}, so it may count the "
+                    f"steps of one episode. If it counts all, give --columns step {step}."
+                )
     filled = {name for values in logs for name in itertools.compress(names, values)}
     for values, log in logs.items():
         cells = {name: value for name, value in zip(names, values, strict=True) if value}

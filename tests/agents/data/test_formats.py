@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import types
 
 import h5py
 import numpy as np
@@ -16,7 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dreamer_tf import Agent, cli
+from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets import formats, loading
 from tests.agents.data.test_logs import column, opened
@@ -254,6 +257,17 @@ def test_a_clock_that_starts_anew_ends_an_episode_and_only_numbers_are_observed(
         ("x1,x2,action,reward 1,1,.5,0 2,n/a,.6,0", {}, "x2 has 'n/a' in line 3 which is not a"),
         ("x,u,reward 1,.5,0", {"dataset_keys": "action=v*"}, r"no column v\* for --dataset_keys"),
         ("x,xu,reward 1,.5,0", {"dataset_keys": "state=x*,action=xu"}, "xu to state and action"),
+        ("episode,t,x,action,reward 0,2,1,.5,0 0,1,2,.6,0 0,0,3,.7,0", {}, "line 3 which falls"),
+        (
+            "time,x,action,reward " + " ".join(f"2024-03-05T10:00:0{n}Z,1,.5,0" for n in "321"),
+            {},
+            "not in the order of time",
+        ),
+        (
+            "episode,x,action,reward,terminated " + "0,1,.5,0,0 1,2,.6,0,0 " * 11 + "0,3,.7,0,1",
+            {},
+            "sort the rows by episode",
+        ),
         ("x,u", {"dataset_keys": "x,action=u"}, "it should name each key once"),
     ],
 )
@@ -267,6 +281,65 @@ def test_rows_that_only_note_each_reset_are_no_steps(second, states, tmp_path):
     rows = f"0,1,0,0 0,1,.5,1 0,2,.6,1 1,4,0,0 1,{second},.7,1 1,6,.8,1".split()
     dataset, _, said = opened(log(tmp_path, "episode,x,action,reward", *rows))
     assert (column(dataset, "x"), "notes a reset" in said) == (states, second == 4)
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_an_end_may_be_marked_in_the_row_before_the_last_observation(has_ids, tmp_path):
+    rows = "x,action,reward,terminated,truncated 1,.5,1,1,0 2,,,, 3,.6,2,0,1 4,,,,".split()
+    ids = "episode", 0, 0, 1, 1
+    rows = [f"{row},{n}" for row, n in zip(rows, ids, strict=True)] if has_ids else rows
+    dataset, *_ = opened(log(tmp_path, *rows))
+    assert column(dataset, "x") == [[1, 2], [3, 4]]
+    assert column(dataset, "discount") == [[1, 0], [1, 1]]
+
+
+def test_several_columns_may_name_an_episode(tmp_path):
+    rows = "robot,trial,x,action,reward a,1,1,.5,0 a,1,2,.6,0 b,1,3,.7,0 b,1,4,.5,0".split()
+    dataset, *_ = opened(log(tmp_path, *rows), dataset_keys="episode=robot,trial")
+    assert column(dataset, "x") == [[1, 2], [3, 4]]
+    assert "Nothing marks episodes" in opened(tmp_path)[2]
+
+
+def test_a_pattern_takes_the_same_columns_of_each_file_and_none_that_followed(tmp_path):
+    (tmp_path / "a.csv").write_text("q_a,q_b,q_a_next,q_b_next,action,reward\n1,2,3,4,.5,0")
+    (tmp_path / "b.csv").write_text("q_b,q_a,q_a_next,q_b_next,action,reward,n\n6,5,7,8,.6,0,1")
+    dataset, *_ = opened(tmp_path, dataset_keys="state=q_*")
+    assert column(dataset, "state") == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def test_arrays_as_pandas_saves_them_are_read_without_its_index(tmp_path):
+    rows = '7,"[ 1.\n -2.]","[0.5, 1e-01]",1', '8,[3. 4.],"[-0.5, 0.0]",2', "9,[5. 6.],,"
+    dataset, spec, _ = opened(log(tmp_path, "Unnamed: 0,state,action,reward", *rows))
+    assert (list(spec.observations), column(dataset, "state")) == (["state"], [[1, -2, 3, 4, 5, 6]])
+    np.testing.assert_allclose(column(dataset, "action"), [[0, 0, 1, 1, -1, -1]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("lines", "notice"),
+    [
+        ("episode,x,action,reward 0,1,.5,0 0,2,.6,0 1,3,.7,0", "is left out: line 4."),
+        ("x,action,reward 1,0,0 2,.6,1 3,.7,1", "give --dataset_layout next_row"),
+        ("x,action0,action1,reward 1,.5,0,0 2,.6,2,0 3,.7,1,0", "only whole numbers in column 1"),
+    ],
+)
+def test_what_may_be_misread_is_said(lines, notice, tmp_path):
+    assert notice in opened(log(tmp_path, *lines.split()))[2]
+
+
+def test_files_of_a_second_format_are_named(tmp_path):
+    save_d4rl(tmp_path, played([(3, True)]), False)
+    assert f"without the file {log(tmp_path)}." in opened(tmp_path)[2]
+
+
+def test_a_recording_of_mixed_actions_reads_back(tmp_path):
+    space = Dict(gear=Discrete(3, start=1), push=Box(0, 4, (2,)))
+    task = Spec.from_gym({"state": Box(-9, 9, (1,))}, space)
+    vectors = np.float32([[0] * 5, [0.5, -1, 0, 0, 1], [-0.25, 1, 1, 0, 0]])
+    raw = {"state": np.float32([[1], [2], [3]])}
+    steps = Steps.of([0] * 3, {}, action=vectors, reward=np.arange(3.0), extras=raw)
+    (recording := Recording(tmp_path, 1)).add(types.SimpleNamespace(steps=steps), task.actions)
+    recording.close()
+    assert column(opened(tmp_path, spaces=task)[0], "action") == [vectors.ravel().tolist()]
 
 
 def test_a_layout_that_the_format_contradicts_is_refused(tmp_path):
