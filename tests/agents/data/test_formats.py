@@ -285,7 +285,7 @@ def test_rows_that_only_note_each_reset_are_no_steps(second, states, tmp_path):
 
 @pytest.mark.parametrize("has_ids", [False, True])
 def test_an_end_may_be_marked_in_the_row_before_the_last_observation(has_ids, tmp_path):
-    rows = "x,action,reward,terminated,truncated 1,.5,1,1,0 2,,,, 3,.6,2,0,1 4,,,,".split()
+    rows = ["x,action,reward,terminated,truncated", "1,.5,1,1,0", "2,,,,", "3,.6,2,0,1", "4,,,,"]
     ids = "episode", 0, 0, 1, 1
     rows = [f"{row},{n}" for row, n in zip(rows, ids, strict=True)] if has_ids else rows
     dataset, *_ = opened(log(tmp_path, *rows))
@@ -294,7 +294,7 @@ def test_an_end_may_be_marked_in_the_row_before_the_last_observation(has_ids, tm
 
 
 def test_several_columns_may_name_an_episode(tmp_path):
-    rows = "robot,trial,x,action,reward a,1,1,.5,0 a,1,2,.6,0 b,1,3,.7,0 b,1,4,.5,0".split()
+    rows = ["robot,trial,x,action,reward", "a,1,1,.5,0", "a,1,2,.6,0", "b,1,3,.7,0", "b,1,4,.5,0"]
     dataset, *_ = opened(log(tmp_path, *rows), dataset_keys="episode=robot,trial")
     assert column(dataset, "x") == [[1, 2], [3, 4]]
     assert "Nothing marks episodes" in opened(tmp_path)[2]
