@@ -97,11 +97,11 @@ def exit_status(command: Callable[[], None]) -> int:
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """Returns " Did you mean …?" with the known name nearest to `typed`, or "" if none is near."""
+    if typed.lstrip("-") in _SYNONYMS:  # It is no slip, so a name that looks alike would mislead.
+        return synonyms(typed, known)
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)
-    return synonyms(typed, by_lower_case.values()) or "".join(
-        f" Did you mean {by_lower_case[name]}?" for name in nearest
-    )
+    return "".join(f" Did you mean {by_lower_case[name]}?" for name in nearest)
 
 
 def synonyms(typed: str, known: Iterable[str]) -> str:

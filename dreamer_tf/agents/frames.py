@@ -62,13 +62,9 @@ def stacked(frames: Sequence[np.ndarray]) -> np.ndarray:
 class FrameConfig(LoopConfig):
     """The settings of an agent that sees images without a memory."""
 
-    frame_stack: Annotated[
-        Annotated[Size, pydantic.Field(le=16)] | None, Tag.WEIGHTS, Tag.INHERITED
-    ] = None
+    frame_stack: Annotated[Annotated[Size, pydantic.Field(le=16)] | None, Tag.WEIGHTS] = None
     """Frames of each image that the agent sees at once, so that it sees motion. Unset: 3."""
-    image_size: Annotated[Size, pydantic.Field(ge=8, le=256), Tag.EPISODES, Tag.INHERITED] = (
-        IMAGE_SIDE
-    )
+    image_size: Annotated[Size, pydantic.Field(ge=8, le=256), Tag.EPISODES] = IMAGE_SIDE
     """Height and width to which images are resized."""
 
     def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:

@@ -19,7 +19,7 @@ from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions
 from dreamer_tf.engine.stored_run import system_in
-from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.config import NO_TASK, is_users
 from dreamer_tf.envs.tasks import task_name_of
 from dreamer_tf.errors import UsageError, as_run_error
 from dreamer_tf.events import Callback
@@ -77,6 +77,8 @@ class Agent:
         if "logdir" not in chosen:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")
             chosen["logdir"] = self._scratch.name
+        if make_env and chosen.get("init_from") and not command.saved_settings(chosen):
+            chosen.setdefault("task", task_name_of(make_env))  # Not that of the source.
         saved = command.base_settings(chosen)
         resolved = command.resumed_config(saved, chosen, to_train=False)
         command.require_same_start(resolved, saved)
@@ -132,8 +134,10 @@ class Agent:
         scratch = None
         if not target:
             target = Path((scratch := tempfile.TemporaryDirectory(prefix="dreamer-")).name)
-        folder = RunFolder(target)
-        copy = _start_from(saved, source, folder, command.inherited_by(given, saved))
+        folder, settings = RunFolder(target), command.inherited_by(given, saved)
+        if make_env and is_users(settings.get("task", NO_TASK)):
+            settings["task"] = task_name_of(make_env)  # Or `evaluate` would play the source's.
+        copy = _start_from(saved, source, folder, settings)
         agent = cls(flags | {"logdir": folder.path, "init_from": copy}, make_env)
         agent._scratch = scratch
         return agent

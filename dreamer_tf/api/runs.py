@@ -95,8 +95,9 @@ class TrainableRun:
         trainer, built = self._trainer, self._program.built
         if not (trainer or self._player):
             self._stamp = self._present_stamp()
-            run = self._opened(self._source())
-            spec = run.spec()
+            run = self._opened(source := self._source())
+            # The weights of `init_from` may be from another task.
+            spec = (source != "latest" and run.checkpoint.spec) or run.spec()
             run.start()
             self._loaded, self._player = run, run.player(spec)
         from dreamer_tf.engine.loop.playback import Player

@@ -20,7 +20,6 @@ class Tag(enum.Enum):
     """
 
     WEIGHTS = "Never changes once weights exist, since they only make sense under it."
-    INHERITED = "Unless it is given, a run takes it from the one whose weights it starts with."
     EPISODES = "Never changes once episodes exist, since it decides what they hold."
     ENVIRONMENT = "Makes another environment, so a change needs --old_episodes."
     SCORE = "Changes what a score means, so returns compare only under one value."

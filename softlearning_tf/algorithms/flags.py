@@ -187,7 +187,7 @@ class SoftFlags(TransitionFlags):
 class _NormalizingFlags(SoftFlags):
     """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
 
-    normalize_observations: Annotated[bool, Tag.WEIGHTS, Tag.INHERITED] = True
+    normalize_observations: Annotated[bool, Tag.WEIGHTS] = True
     """Standardise all but images by the prefill or the dataset, and bound them."""
 
 
@@ -234,7 +234,7 @@ class XQCFlags(SoftFlags):
     """Discount of future rewards, for each action. For dmc_ tasks the default is 0.99."""
     image_shift: Count = _XQC.image_shift
     """Pixels by which the images of a batch are shifted at most, at random."""
-    shared_encoder: Annotated[bool, Tag.WEIGHTS, Tag.INHERITED] = True
+    shared_encoder: Annotated[bool, Tag.WEIGHTS] = True
     """Without a feature_extractor, read images through one encoder, which the Q-functions and a
     latent model train. Otherwise each network has a convnet of its own."""
     cnn_depth: Size = 64

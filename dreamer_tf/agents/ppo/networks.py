@@ -39,6 +39,8 @@ class Normalizer(Watched):
 
     def absorb(self, rows: np.ndarray) -> None:
         """Adds rows to the moments, in float64, whose squares cannot overflow."""
+        if not self.trainable:  # A program has frozen it.
+            return
         mean, scale, count = (w.numpy().astype(float) for w in (self.mean, self.scale, self.count))
         rows, share = rows.astype(float), len(rows) / (count + len(rows))
         shift = rows.mean(0) - mean

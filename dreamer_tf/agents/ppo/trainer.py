@@ -50,7 +50,8 @@ class PPOTrainer(AgentTrainer):
             return
         yield from self._learn()
         is_evaluated = is_last or self._evaluations.is_due(self.step)
-        if self._log_lines.take(self.step) or is_last:
+        may_end = is_last or (is_evaluated and self.config.stop_at_return is not None)
+        if self._log_lines.take(self.step) or may_end:
             self._log(batch=None)
         if is_evaluated:
             yield from self._evaluate(self.step, self._counted["episodes"])

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint, require_same
 from dreamer_tf.envs.config import NO_TASK, TaskConfig
 from dreamer_tf.errors import UsageError
@@ -22,13 +23,14 @@ _OF_ONE_TASK = (
 )  # fmt: skip
 _OF_ITS_DATA = DatasetConfig.model_fields.keys() - TaskConfig.model_fields.keys()
 _OF_ONE_SUITE = ("observation", "action_repeat", "render_quality")
+_FITTED = ("action_dist", "expl", "frame_stack", "learning_rate")  # Unset, they follow the spaces.
 
 
 def inherited(source: AgentCheckpoint, task: object) -> dict[str, Any]:
     """Returns the settings of `source` that hold for a new run on `task`, or on its own."""
     if not source.settings:  # The original has stored none.
         return {}
-    before, left = source.settings["task"], {"devices", "init_from"}
+    before, left = source.settings["task"], {"devices", "init_from", *_followed_spaces(source)}
     if task not in (None, before) and before != NO_TASK:
         left |= {*_OF_ONE_TASK}
         if task != NO_TASK:
@@ -41,6 +43,16 @@ def inherited(source: AgentCheckpoint, task: object) -> dict[str, Any]:
     return settings
 
 
+def _followed_spaces(source: AgentCheckpoint) -> list[str]:
+    """Names the settings that are as the spaces of `source` would choose. New ones choose anew."""
+    stored = source.settings
+    if not source.spec:
+        return []
+    unset = agents.config_from({name: x for name, x in stored.items() if name not in _FITTED})
+    usual = unset.fitted_to(source.spec).stored()
+    return [name for name in _FITTED if name in stored and stored[name] == usual[name]]
+
+
 def fitting(weights: Arrays, wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Returns the `weights` of each layer that has the shapes of the `wanted` one throughout."""
     shapes = {name: values.shape for name, values in weights.items()}
@@ -51,15 +63,20 @@ def fitting(weights: Arrays, wanted: Mapping[str, Any]) -> dict[str, np.ndarray]
 def load(source: AgentCheckpoint, trainer: "AgentTrainer", say: Callable[[str], None]) -> None:
     """Gives a new trainer the weights of `source`; with other spaces or sizes, those that fit."""
     config, spec, learner = trainer.config, trainer.spaces, trainer.learner
+    for name in config.changed_since(source.settings, Tag.START):
+        if name.startswith("initial_"):
+            raise UsageError(f"--{name} only applies to new weights, not those of {source.path}.")
     kept = fitting(source.weights, learner.weights) if source.state else {}
     is_alike = not source.spec or source.spec.outline == spec.outline
-    if not source.state or (is_alike and len(kept) == len(learner.weights)):
+    if not source.state or (is_alike and len(kept) == len(learner.weights) == len(source.weights)):
         learner.load_weights(source.weights_for(config, spec, trainer.method)[1])
         trainer.has_loaded_weights, trainer.is_new = source.has_learnt, False
         return say(f"Start with the weights of {source.path}.")
 
     # Another size shows in the shapes. Any other setting would change what a weight means.
     others = [k for k in config.tagged(Tag.WEIGHTS) if type(getattr(config, k)) is not int]
+    if source.spec and source.spec.actions.discrete != spec.actions.discrete:
+        others = [name for name in others if name not in _FITTED]
     require_same(config, source.settings, others, f"weights in {source.path}")
     if not kept:
         raise UsageError(f"None of the weights in {source.path} fit this run's spaces and sizes.")

@@ -89,6 +89,11 @@ class AnyVector(gym.Env[Any, Any]):
 
     def _in_order(self, info: dict[str, Any]) -> dict[str, Any]:
         """Refuses the answers of whichever copies were ready, as EnvPool and ale-py can give."""
+        if not isinstance(info, dict):
+            raise UsageError(
+                f"{self._origin} gives its info as {type(info).__name__}, not as one dictionary "
+                "for all copies. Leave out any DictInfoToList."
+            )
         if "env_id" not in info or "_env_id" in info:
             return info
         if not np.array_equal(info["env_id"], np.arange(self.num_envs)):
