@@ -77,9 +77,9 @@ class FrameConfig(LoopConfig):
         return FrameStack(count, shapes) if shapes and count > 1 else SINGLE_FRAMES
 
     def fitted_to(self, spaces: Spec) -> Self:
-        count, advice = self.frames_of(spaces).count, "Give --observation image, or leave it out."
+        count, advice = self.frames_of(spaces).count, "needs an image. Give --observation image, or"
         if self.frame_stack not in (None, count):
-            raise UsageError(f"--frame_stack {self.frame_stack} needs an image. {advice}")
+            raise UsageError(f"--frame_stack {self.frame_stack} {advice} --frame_stack 1.")
         if self.image_size != IMAGE_SIDE and not spaces.images:
-            raise UsageError(f"--image_size {self.image_size} needs an image. {advice}")
+            raise UsageError(f"--image_size {self.image_size} {advice} --image_size {IMAGE_SIDE}.")
         return super().fitted_to(spaces).model_copy(update={"frame_stack": count})

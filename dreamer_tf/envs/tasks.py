@@ -196,7 +196,7 @@ def find_task(
     if config.camera and config.camera.removeprefix("-").isdecimal():
         camera = int(config.camera)
     renders = sees_frames or records_video
-    side = IMAGE_SIDE if sees_frames else _VIDEO_SIDE
+    side = max(IMAGE_SIDE, getattr(config, "image_size", 0)) if sees_frames else _VIDEO_SIDE
     mode = "rgb_array" if renders else None
     view = rendering.View(mode, side, side, camera, quality=config.render_quality)
     limit = None if config.keep_shorter_limit else config.time_limit

@@ -4,7 +4,7 @@ Every guess about a missing key is made here, so readers index directly. The for
 the end, each with its steps. To change one, append a step, and add a stored run to the tests.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,17 @@ _OWN_SWITCHES: dict[str, State] = {
     "v3": {"full_atari": False},
     "sac": _ONE_FRAME | {"normalize_observations": False},
     "sql": _ONE_FRAME | {"normalize_observations": False},
-    "xqc": _ONE_FRAME | {"shared_encoder": False},
+    "xqc": _ONE_FRAME | {"shared_encoder": False, "atoms": 101},
+}
+# The sizes of presets as earlier releases had them, by agent and name.
+_EARLIER_PRESETS = {
+    ("xqc", "cpu"): {
+        "critics": 1,
+        "mlp_layers": 2,
+        "num_units": 256,
+        "policy_units": 128,
+        "atoms": 101,
+    }
 }
 # What only some checkpoints of `--agent` had. The others now hold None for it.
 _OPTIONAL = (
@@ -55,6 +65,12 @@ def upgraded(state: State, version: int, migrations: Migrations) -> State:
     for migrate in migrations[max(version, 1) - 1 :]:
         state = migrate(state)
     return state
+
+
+def began_with(preset: str, settings: State, given: Container[str]) -> bool:
+    """Whether a run has the sizes of the preset's earlier form, which its `settings` hold."""
+    sizes = _EARLIER_PRESETS.get((settings.get("agent", ""), preset), {})
+    return bool(sizes) and all(k in given or settings[k] == size for k, size in sizes.items())
 
 
 def _checkpoint_2(state: State) -> State:

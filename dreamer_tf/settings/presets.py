@@ -27,20 +27,20 @@ def is_file(word: str) -> bool:
 
 
 def own_files(presets: Sequence[str]) -> list[str]:
-    return [preset for preset in _listed(presets) if preset.lower().endswith(_SUFFIXES)]
+    return [preset for preset in listed(presets) if preset.lower().endswith(_SUFFIXES)]
 
 
 def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dict[str, Any]:
     """Merges presets: names or paths of YAML files, separated by commas. Later ones win."""
     values: dict[str, Any] = {}
     known = names(agent)
-    for preset in _listed(presets):
+    for preset in listed(presets):
         if own_files([preset]):
             values = merge(values, _read(Path(os.path.expanduser(preset))))
         elif preset in known:
             values = merge(values, _read(_ROOT / agent / f"{preset}.yaml"))
         elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
-            owner = PRESET_COMMANDS.get(owners[0], f"--agent {owners[0]}")
+            owner = " or ".join(PRESET_COMMANDS.get(x, f"--agent {x}") for x in sorted(owners))
             raise UsageError(f"The preset {preset} is for {owner}, not {agent}.")
         else:
             hint = suggestion(preset, known) or f" There are: {', '.join(known)}."
@@ -48,7 +48,7 @@ def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dic
     return values
 
 
-def _listed(presets: Sequence[str]) -> list[str]:
+def listed(presets: Sequence[str]) -> list[str]:
     """Splits lists of presets at commas, but not the name of a file that exists."""
     parts = ([text] if is_file(text) else text.split(",") for text in presets)
     return [name.strip() for names in parts for name in names if name.strip()]

@@ -229,8 +229,8 @@ def draw(results: Results, path: Path) -> None:
         f"Until {EPISODES} episodes reach the return; start-up counts, and evaluation does not. "
         f"Bars are medians of {len(results.seeds)} seeds, on a scale for each task.\n"
         "Dots are seeds that solved it, and a hatched bar is a lower bound. The peer is the "
-        "quickest of Stable-Baselines3's (SB3) and SBX's agents.\n"
-        f"{processors}"
+        "quickest of those timed:\nPPO, and DQN or SAC, of Stable-Baselines3 (SB3) and SBX, and on "
+        f"the walker a small CrossQ. {processors}"
     )
     figure.text(0.02, 0.02, note, size=7.5, color="0.35", linespacing=1.4)
     figure.savefig(path, dpi=110)

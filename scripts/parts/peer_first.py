@@ -58,7 +58,7 @@ ZOO: dict[tuple[str, str], dict[str, Any]] = {
     ("Pendulum-v1", "sac"): {"learning_rate": 1e-3},
     ("Hopper-v5", "sac"): {"learning_starts": 10_000},
 }  # fmt: skip
-# CrossQ's own sizes are far too slow on one core. These are ones with which XQC walks.
+# CrossQ's own sizes are far too slow on one core. These smaller ones walk far sooner.
 SMALL = {
     "batch_size": 128,
     "learning_starts": 2500,

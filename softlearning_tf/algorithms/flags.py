@@ -267,6 +267,11 @@ class XQCFlags(SoftFlags):
                 f"--agent xqc takes at most {_MOST_CHOICES} discrete choices, and there are "
                 f"{choices}. Use --agent ppo."
             )
+        if self.latent_scale != 1 and not self.shares_encoder(spaces):
+            raise UsageError(
+                f"--latent_scale {self.latent_scale:g} needs images and the shared encoder. "
+                "Without them, give --latent_scale 1."
+            )
         return super().fitted_to(spaces)
 
     def for_discrete_actions(self) -> Self:

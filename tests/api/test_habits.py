@@ -8,9 +8,12 @@ import pytest
 
 from dreamer_tf import Agent, RunError
 from dreamer_tf.engine.loop import command
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
+from dreamer_tf.runs.folder import RunFolder
 from tests.api.test_loading import TINY, Wage, learner
 from tests.deploy.support import dreamer
-from tests.support import once, snapshot
+from tests.support import image_spaces, once, snapshot
+from tests.test_release import RECENT
 
 pytestmark = pytest.mark.eager
 TASK = "py_tests.api.test_loading:Wage"
@@ -62,6 +65,36 @@ def test_with_other_spaces_the_layers_that_fit_are_kept(is_program, tmp_path, ca
     for name in old:
         assert np.array_equal(old[name], new[name]) == (name.rpartition("/")[0] not in anew), name
     assert new["scaler/features/mean"] == pytest.approx([0.5, 0.5])
+
+
+def test_settings_that_followed_the_old_spaces_follow_the_new(tmp_path):
+    flags = {"init_from": RECENT / "xqc", "logdir": tmp_path}
+    assert command.training_config(flags | {"observation": "image"}).frame_stack is None
+    spec = image_spaces(gym.spaces.Discrete(2))
+    settings = command.training_config({"logdir": tmp_path}).fitted_to(spec).stored()
+    assert settings["action_dist"] == "onehot"
+    source = AgentCheckpoint(tmp_path, {"settings": settings, "spaces": spec.to_json()})
+    assert not {"action_dist", "expl"} & command.inherited_by({}, source).keys()
+
+
+def test_a_new_factory_takes_the_place_of_the_sources_task(tmp_path):
+    def fined(wage=0):
+        return Wage(-1)
+
+    Agent({"init_from": trained.folder(), "logdir": tmp_path / "made"}, fined).train(10)
+    Agent.load(trained.folder(), fined, config={"logdir": tmp_path / "loaded"})
+    for name in ("made", "loaded"):
+        assert "fined" in command.saved_settings({"logdir": tmp_path / name})["task"]
+
+
+def test_a_run_of_a_preset_that_has_changed_resumes_with_its_command(tmp_path):
+    flags = {"agent": "xqc", "configs": "cpu", "logdir": tmp_path}
+    present = command.training_config(command.with_presets(flags)).stored()
+    earlier = present | {"num_units": 256, "policy_units": 128, "atoms": 101, "n_step": 3}
+    for stored, steps in ((earlier, 7), (present, present["steps"])):
+        RunFolder(tmp_path).save_settings("xqc", stored | {"steps": 7})
+        resumed = command.training_config(command.with_presets(flags))
+        assert resumed.stored() == stored | {"steps": steps}
 
 
 def test_a_saved_file_is_evaluated_by_its_name(tmp_path, capsys):

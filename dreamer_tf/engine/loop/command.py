@@ -12,6 +12,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK, is_users, overlaid
 from dreamer_tf.envs.tasks import Factory, task_name_of
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import migrations
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings import presets
@@ -26,6 +27,8 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
     agent = agents.named_in(base_settings(own) | own if names else {})
+    saved = saved_settings(own) if names else {}
+    names = [x for x in presets.listed(names) if not migrations.began_with(x, saved, values)]
     preset = presets.load(agent, names, overlaid)
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
@@ -122,7 +125,7 @@ def resumed_config(
         stored |= {"offline": False, "updates": None, "cloning": None}
     if settings.get("updates_when", "due") != "due":
         stored.pop("envs", None)
-    if is_true(settings.get("offline")):
+    if is_true(settings.get("offline")) and "offline" in agents.settings_of(now).model_fields:
         stored.setdefault("task", NO_TASK)
         stored["updates"] = stored.get("updates") or (None if to_train else 1)
     config = agents.config_from(stored | settings)

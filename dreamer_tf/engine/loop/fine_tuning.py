@@ -82,7 +82,9 @@ def load(source: AgentCheckpoint, trainer: "AgentTrainer", say: Callable[[str], 
         raise UsageError(f"None of the weights in {source.path} fit this run's spaces and sizes.")
     learner.load_some_weights(kept)
     # Statistics of the observations stay only if those are the same.
-    trainer.is_new = not source.spec or source.spec.observations != spec.observations
+    has_other_stack = source.settings.get("frame_stack") != getattr(config, "frame_stack", None)
+    is_same = source.spec and source.spec.observations == spec.observations
+    trainer.is_new = has_other_stack or not is_same
     anew = dict.fromkeys(_layer(name) for name in learner.weights if name not in kept)
     theirs = "" if is_alike or not source.spec else f", which are for {source.spec.outline}"
     rest = f" These layers do not fit, and start anew: {', '.join(anew)}." if anew else ""

@@ -131,7 +131,7 @@ class AgentTrainer(Trainer):
         self._refusals: list[Refused] = []  # Actions that wait for the robot to be at rest.
         self._updating = threading.RLock()  # So that no other thread saves half an update.
         self._is_timed = self.on_gpu  # Only a CPU is likely to need the warning.
-        self._is_introduced = False
+        self._is_introduced = self._has_updated = False
         self._batches = self._open_replay()
 
     @abc.abstractmethod
@@ -219,9 +219,10 @@ class AgentTrainer(Trainer):
             self._count_updates(len(results))
         # The first of each kind includes compilation, and a refused one its diagnosis.
         is_usual = len(batches) == 1 and results[0] and traces == self.learner.compiled.traces
-        if is_usual and not self._is_timed:
+        if is_usual and self._has_updated and not self._is_timed:
             self._is_timed = True
             self._warn_if_slow("about", time.monotonic() - started)
+        self._has_updated = True  # The first is slow even if `least_seconds` has traced it.
         for metrics in filter(None, results) if self._callbacks else ():
             self._callbacks.tell(events.Update(self.step, _scalars(metrics)))
         return results

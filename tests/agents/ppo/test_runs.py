@@ -192,7 +192,24 @@ def test_a_rate_far_too_high_is_lowered(capsys):
     assert "--learning_rate divided by 10" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flag", [{"prefill": 10}, {"dataset": "log"}, {"updates_when": "due"}])
+@pytest.mark.slow
+@pytest.mark.eager
+def test_an_early_stop_logs_every_episode_and_a_frozen_normalizer_stays():
+    flags = {"epochs": 1, "batch_size": 100, "log_every": 1000, "eval_every": 100, "steps": 100}
+    (agent := Agent(DEBUG | flags, toy.Aim)).train()
+    again = Agent.load(
+        agent.logdir / "checkpoints/best.npz", toy.Aim, config={"stop_at_return": -99}
+    )
+    again.models["normalizer"].trainable = False
+    assert [line["train/episodes"] for line in again.train(900) if "train/return" in line] == [4]
+    np.testing.assert_equal(*(each.models["normalizer"].get_weights() for each in (agent, again)))
+    with pytest.raises(RunError, match="--initial_std only applies to new weights"):
+        Agent({"init_from": agent.logdir, "initial_std": 2}, toy.Aim).train()
+
+
+@pytest.mark.parametrize(
+    "flag", [{"offline": True}, {"prefill": 10}, {"dataset": "log"}, {"updates_when": "due"}]
+)
 def test_flags_of_a_replay_are_refused(flag):
     with pytest.raises(RunError, match=f"--{next(iter(flag))} is a flag .* ppo does not use"):
         Agent(DEBUG | flag)
