@@ -91,7 +91,12 @@ class DiscreteXQC(XQC):
         gains = tf.reduce_sum(choices.probs() * (values - sampled[:, None]), axis=1)
         return sampled + gains, -choices.entropy(ZeroNoise())
 
-    def _wanted_entropy(self, step: Step, choices: Choices) -> tf.Tensor:
-        """Follows the masks, since a target that they put out of reach would drive α up."""
+    def _alpha_loss(
+        self, step: Step, choices: Choices, alpha: tf.Tensor, entropy: tf.Tensor
+    ) -> tf.Tensor:
+        # The target follows the masks, since one that they put out of reach would drive α up.
         most, given = step.mean(choices.most_entropy()), self.config.target_entropy
-        return _ENTROPY_SHARE * most if given == "auto" else tf.minimum(given, most)
+        wanted = _ENTROPY_SHARE * most if given == "auto" else tf.minimum(given, most)
+        # With α as the factor, it falls ever more slowly. While no reward tells the choices apart,
+        # the policy would then stay uniform, which explores worse than any habit.
+        return tf.math.log(alpha) * (entropy - wanted)

@@ -161,7 +161,7 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         entropy, alpha_loss = -tf.stop_gradient(step.mean(log_probs)), tf.zeros([])
         if self.target_entropy is not None:
             step.signs.temperature(alpha, BOUNDS)
-            alpha_loss = alpha * (entropy - self._wanted_entropy(step, choices))
+            alpha_loss = self._alpha_loss(step, choices, alpha, entropy)
             # Every replica has this same loss, and their gradients are summed: so take the mean.
             self.minimize(step, self.optimizers[-1], step.mean(alpha_loss))
         metrics |= {"policy_loss": loss, "alpha_loss": alpha_loss}
@@ -173,8 +173,10 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         """Estimates the mean value and log-probability `[N]` under `choices`, from a sample."""
         return lowest([Q(observations, actions) for Q in self.critics]), log_probs
 
-    def _wanted_entropy(self, step: Step, choices: Any) -> tf.Tensor | float:
-        return self.target_entropy
+    def _alpha_loss(
+        self, step: Step, choices: Any, alpha: tf.Tensor, entropy: tf.Tensor
+    ) -> tf.Tensor:
+        return alpha * (entropy - self.target_entropy)
 
     def _rate(self, optimizer: Optimizer) -> tf.Tensor | None:
         """The rate falls linearly to a tenth, by the optimiser's own steps."""

@@ -133,6 +133,8 @@ def states(batch):
 class XQCReference(Reference):
     """XQC, with its target built atom by atom."""
 
+    FACTOR = staticmethod(tf.exp)  # Of log α, in the temperature's loss.
+
     def network(self, name, x, by_batch, momentum=None):
         for i, layer in enumerate(("h0", "h1", "hout")):
             norm = {
@@ -211,7 +213,7 @@ class XQCReference(Reference):
             metrics["policy_loss"] = self.descend("policy", c.policy_lr, actor_loss)
             gap = metrics["entropy"] - wanted
             metrics["alpha_loss"] = self.descend(
-                "temperature", c.alpha_lr, lambda: tf.exp(log_alpha) * gap
+                "temperature", c.alpha_lr, lambda: self.FACTOR(log_alpha) * gap
             )
         self.move_targets(float(batch["tau"]))
         return metrics
@@ -220,6 +222,7 @@ class XQCReference(Reference):
 class DiscreteReference(XQCReference):
     """Discrete XQC, row by row and branch by branch. A state begins with its mask."""
 
+    FACTOR = staticmethod(tf.identity)
     BRANCHES = (range(3), range(3, 5))
 
     def branches(self, s, by_batch):
