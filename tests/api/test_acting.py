@@ -45,7 +45,7 @@ def stored(tmp_path_factory):
         config = agents.config_from(command.with_presets(values))
         config = config.model_copy(update={"observation": "both"})
         spaces = Spec.from_gym(flat_spaces(kind), Actions.from_gym(KINDS[kind][1]))
-        config = config.for_discrete_actions() if spaces.actions.discrete else config
+        config = config.fitted_to(spaces)
         rng, modules = np.random.default_rng(0), agents.build(config, spaces).agent.modules
         weights = {
             name: np.float32(w.numpy() + rng.normal(0, 0.2, w.shape))

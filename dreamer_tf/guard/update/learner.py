@@ -167,6 +167,8 @@ class Learner:
             return
         stacks, kinds = self._stacks.of(batches)
         keys, limits = self._next_keys(len(kinds)), self._no_limits if limits is None else limits
+        for stack in stacks if self._plain_updates and not self._loop_over(None).traces else ():
+            self.graph_for({name: rows[0] for name, rows in stack.items()})  # Not within the loop.
         [rows] = self._loop_over(None)(keys, np.int32(len(batches)), limits, stacks, kinds)
         for batch, key, row in zip(batches, keys, rows.numpy(), strict=False):
             self.updates += 1

@@ -126,9 +126,8 @@ class Compiled:
         shapes = kind, *[tuple(array.shape) for array in arrays]
         if shapes not in self._graphs:
             function = tf.function(trace, autograph=False, jit_compile=self._xla)
-            with tf.init_scope():  # Another trace may be under way.
-                specs = (tf.TensorSpec(array.shape, array.dtype) for array in arrays)
-                graph = function.get_concrete_function(*specs)
+            specs = (tf.TensorSpec(array.shape, array.dtype) for array in arrays)
+            graph = function.get_concrete_function(*specs)
             self._graphs[shapes] = graph, graph.captured_inputs
         return self._graphs[shapes]
 
