@@ -262,6 +262,7 @@ def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "on_gpu", lambda: True)
         patch.setattr(runtime, "start", lambda *_: Device(gpu=True, name="GPU"))
+        patch.setattr("dreamer_tf.envs.rendering.is_software", lambda: False)  # After other tests.
         run(tmp_path, steps=15, log_images=True)
     out, err = capfd.readouterr()
     assert (out.startswith("Device GPU, precision float16"), err) == (True, "")

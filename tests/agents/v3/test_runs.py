@@ -119,7 +119,7 @@ def test_the_official_defaults_and_suites():
         ("--agent v3 --pcont", "--pcont is a flag of --agent v1, which v3 does not use"),
         ("--train_ratio 8", "--train_ratio is a flag of --agent v3, which v1 does not use"),
         ("--configs size1m", "for --agent v3, not v1"),
-        ("--agent v2", "should be v1, v3, sac, sql, xqc or <module>"),
+        ("--agent v2", "should be v1, v3, ppo, sac, sql, xqc or <module>"),
         ("--agent v3 --deter_size 100", "multiple of 8"),
         ("--agent v3 --bins 10", "odd"),
         ("--logdir old --agent v1", "made with --agent v3"),
