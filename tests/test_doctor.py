@@ -17,7 +17,7 @@ SOUND = {"metrics": {"loss": 2.0, "norm": 0.0}, "refused": True}
 def test_every_agent_is_tried_and_no_one_is_named(capsys):
     assert cli.main(["doctor"]) == 0
     shown = capsys.readouterr().out
-    assert shown.count("updates, and refuses a NaN") == len(stored_run.smoke_tests()) == 8
+    assert shown.count("updates, and refuses a NaN") == len(stored_run.smoke_tests()) == 9
     assert all(title in shown for title in ("Device        CPU", "Renderer", "tensorflow 2."))
     assert str(Path.home()) not in shown
 

@@ -25,7 +25,7 @@ def test_each_file_drives_an_episode_without_tensorflow(name, kind, stored, tmp_
     played = json.loads(subprocess.check_output(program, cwd=ROOT))
     model = tf.saved_model.load(str(tmp_path))
     for steps in played.values():
-        state = {} if name == "xqc" else {"state": model.initial_state(1)}
+        state = {"state": model.initial_state(1)}
         for observation, results in steps:
             served = model.serving_default(**observation, **state)
             state = {key: served[key] for key in state}

@@ -263,7 +263,7 @@ def test_both_exports_act_as_the_agent(kind, continuous, branches, tmp_path):
     )
     learner, rng = make_learner(spec, config), np.random.default_rng(0)
     state = {
-        "counters": {},
+        "counters": {"has_met_mask": False},
         "config": config.model_dump(),
         "spaces": spec.to_json(),
         "barracuda": False,
