@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import importlib.util
 import io
 import signal
 import sys
@@ -93,6 +94,15 @@ def exit_status(command: Callable[[], None]) -> int:
         failure = error
     print(failure, file=sys.stderr)
     return failure.exit_code
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    """Refuses `feature` if one of `modules` is missing, and says how to install their extra."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UsageError(
+            f"{feature} needs an extra: pip install '.[{extra}]' in the checkout, or "
+            f"'dreamer-tf[{extra}] @ URL' if you installed from a URL or a wheel."
+        )
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
