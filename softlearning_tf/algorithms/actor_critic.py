@@ -24,6 +24,7 @@ from softlearning_tf.algorithms.networks import (
     MLP,
     ConvEncoder,
     Observations,
+    StatelessPolicy,
     Temperature,
     as_float,
     flattened,
@@ -128,6 +129,17 @@ class Network:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError
 
+    def as_policy(
+        self, deterministic: bool, prepare: Callable[[Observations], Observations] = dict
+    ) -> StatelessPolicy:
+        """Returns a `Policy` that acts with this network, on what `prepare` returns."""
+
+        def act(observation: Observations, noise: Noise) -> tf.Tensor:
+            choices = self(prepare(observation))
+            return choices.median() if deterministic else choices.sample_with_log_prob(noise)[0]
+
+        return StatelessPolicy(self.features.keys, act)
+
     def _outputs(self, actions: Actions) -> int:
         raise NotImplementedError
 
@@ -223,6 +235,9 @@ class ActorCritic(Generic[_Policy, _Critic]):
         """The `update` from rewards, on a batch that is `prepared`."""
         raise NotImplementedError
 
+    def as_policy(self, deterministic: bool) -> StatelessPolicy:
+        return self.policy.as_policy(deterministic, self.inputs)
+
     def choices(self, observations: Observations) -> Any:
         """The policy's action distribution, as it is trained."""
         return self.policy(observations)
@@ -301,30 +316,6 @@ class ActorCritic(Generic[_Policy, _Critic]):
     def reset_targets(self) -> None:
         for target, source in self._copies:
             target.assign(source)
-
-
-class Acting:
-    """A policy's network as the guard's `Policy`, which reads observations through `prepare`."""
-
-    def __init__(
-        self,
-        policy: Network,
-        deterministic: bool,
-        prepare: Callable[[Observations], Observations] = dict,
-    ) -> None:
-        self.inputs = policy.features.keys
-        self._policy, self._deterministic, self._prepare = policy, deterministic, prepare
-
-    def initial_state(self, batch_size: int) -> tf.Tensor:
-        return tf.zeros([batch_size, 0])
-
-    def __call__(
-        self, observation: Observations, state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        choices = self._policy(self._prepare(observation))
-        if self._deterministic:
-            return choices.median(), state
-        return choices.sample_with_log_prob(noise)[0], state
 
 
 def lowest(values: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The one wiring of SAC, SQL and XQC, and the `Method` of agents that learn from transitions."""
+"""Builds SAC, SQL or XQC, and gives `dreamer --agent` their schedule, replay and policies."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,10 +13,9 @@ from dreamer_tf.engine.loop.method import Method, Schedule
 from dreamer_tf.engine.updates import Batch
 from dreamer_tf.envs.goals import ScoreGoals
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.replay.episodes import EpisodeCache
-from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
+from softlearning_tf.algorithms.actor_critic import Blueprint
 from softlearning_tf.algorithms.config import AgentConfig, SACConfig, XQCConfig
 from softlearning_tf.algorithms.discrete_xqc import DiscreteXQC
 from softlearning_tf.algorithms.flags import SoftFlags, TransitionFlags, XQCFlags
@@ -29,7 +28,7 @@ from softlearning_tf.algorithms.pool import (
 )
 from softlearning_tf.algorithms.replay import RecordedTransitions, ReturnScale, TransitionReplay
 from softlearning_tf.algorithms.sac import SAC
-from softlearning_tf.algorithms.shared_encoder import EncodingPolicy, SharedEncoder, with_features
+from softlearning_tf.algorithms.shared_encoder import SharedEncoder, with_features
 from softlearning_tf.algorithms.sql import SQL
 from softlearning_tf.algorithms.xqc import XQC
 
@@ -44,20 +43,9 @@ def algorithm_of(config: AgentConfig, spec: Spec) -> type[SAC | SQL | XQC]:
     return SQL
 
 
-class SoftMethod:
-    """SAC, SQL or XQC with its policies, in the current precision. It learns from `Transitions`.
-
-    `dreamer --agent` and softlearning's trials both train it, each by its own schedule.
-
-    Args:
-        spec: As `Blueprint` takes it.
-    """
-
-    def __init__(self, config: AgentConfig, spec: Spec) -> None:
-        self.agent = agent = algorithm_of(config, spec)(Blueprint(config, spec))
-        self.sampling_policy: Policy = Acting(agent.policy, False, agent.inputs)
-        self.training_policy: Policy = self.sampling_policy
-        self.evaluation_policy: Policy = Acting(agent.policy, True, agent.inputs)
+def build_algorithm(config: AgentConfig, spec: Spec) -> SAC | SQL | XQC:
+    """Builds the algorithm in the current precision, for `--agent` or a softlearning trial."""
+    return algorithm_of(config, spec)(Blueprint(config, spec))
 
 
 class PerAction(Schedule):
@@ -140,6 +128,8 @@ class TransitionMethod(Method):
 class FlagMethod(TransitionMethod):
     """The `Method` of `--agent sac`, `sql` and `xqc`."""
 
+    agent: SAC | SQL | XQC | SharedEncoder
+
     def __init__(self, config: SoftFlags, spec: Spec) -> None:
         super().__init__(config, spec)
         stored = {
@@ -153,16 +143,14 @@ class FlagMethod(TransitionMethod):
         }
         seen = dataclasses.replace(spec, observations=stored)
         if isinstance(config, XQCFlags) and self._shares_encoder:
-            soft = SoftMethod(config.agent_config, with_features(seen, config.latent_size))
-            assert isinstance(soft.agent, XQC)
-            self.agent = shared = SharedEncoder(soft.agent, config, seen)
-            soft.sampling_policy = EncodingPolicy(soft.sampling_policy, shared.encoder)
-            soft.evaluation_policy = EncodingPolicy(soft.evaluation_policy, shared.encoder)
+            networks = build_algorithm(config.agent_config, with_features(seen, config.latent_size))
+            assert isinstance(networks, XQC)
+            self.agent = SharedEncoder(networks, config, seen)
         else:
-            self.agent = (soft := SoftMethod(config.agent_config, seen)).agent
-        self._networks = soft.agent
-        self.sampling_policy = StackedPolicy(soft.sampling_policy, self._frames)
-        self.evaluation_policy = StackedPolicy(soft.evaluation_policy, self._frames)
+            self.agent = networks = build_algorithm(config.agent_config, seen)
+        self._networks = networks
+        self.sampling_policy = StackedPolicy(self.agent.as_policy(False), self._frames)
+        self.evaluation_policy = StackedPolicy(self.agent.as_policy(True), self._frames)
         self.training_policy = self.sampling_policy
 
     def calibrate(self, store: EpisodeCache) -> None:

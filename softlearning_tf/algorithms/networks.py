@@ -1,5 +1,6 @@
 """Feed-forward networks and SAC's temperature. Hidden layers follow the Keras precision."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,22 @@ Statistics = Literal["batch", "running"]
 _EPSILON = 1e-3
 # Under an entropy target that cannot be met, the logarithm would drift until exp gave 0 or inf.
 BOUNDS = LOWEST, HIGHEST = 1e-8, 1e3
+
+
+@dataclasses.dataclass(frozen=True)
+class StatelessPolicy:
+    """A `Policy` with no memory. `act` maps the observations `inputs` to actions `[N, A]`."""
+
+    inputs: tuple[str, ...]
+    act: Callable[[Observations, Noise], tf.Tensor]
+
+    def initial_state(self, batch_size: int) -> tf.Tensor:
+        return tf.zeros([batch_size, 0])
+
+    def __call__(
+        self, observation: Observations, state: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.act(observation, noise), state
 
 
 class MLP(Watched):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from dreamer_tf.numerics.distributions import OneHot
 from dreamer_tf.numerics.noise import Noise
 from softlearning_tf.algorithms.flags import OwnFlags
 from softlearning_tf.algorithms.method import TransitionMethod
+from softlearning_tf.algorithms.networks import Observations, StatelessPolicy
 from softlearning_tf.algorithms.pool import DISCOUNTS, NEXT_OBSERVATIONS, OBSERVATIONS, part_of
 
 _CERTAIN = 1e4  # A logit that no noise outweighs.
@@ -44,8 +46,10 @@ class OwnMethod(TransitionMethod):
         def explore(observation: Any, noise: Noise, **mask: tf.Tensor) -> tf.Tensor:
             return algorithm.explore(observation, noise, self._steps.read_value(), **mask)
 
-        self.training_policy = StackedPolicy(_Policy(explore, view), self._frames)
-        self.sampling_policy = StackedPolicy(_Policy(algorithm.act, view), self._frames)
+        self.training_policy, self.sampling_policy = (
+            StackedPolicy(StatelessPolicy(view.inputs, partial(view.act, method)), self._frames)
+            for method in (explore, algorithm.act)
+        )
         self.evaluation_policy = Deterministic(self.sampling_policy)
 
     def explore(self, step: int) -> Mapping[str, float]:
@@ -79,6 +83,26 @@ class _View:
         branches = tf.split(prepared[MASK], self.actions.counts, axis=1)
         return {name: tf.concat([x >= tf.reduce_max(x, 1, keepdims=True) for x in branches], 1)}
 
+    def act(self, method: Callable[..., Any], prepared: Observations, noise: Noise) -> tf.Tensor:
+        """Calls the algorithm's `act` or `explore`, and returns clipped or one-hot actions."""
+        mask, space, counts = self.mask(prepared), self.action_space, self.actions.counts
+        action = method(self.observation(prepared), noise, **mask)
+        shape = [prepared[self.inputs[0]].shape[0], *(space.shape or ())]
+        if not (tf.is_tensor(action) and action.shape.is_compatible_with(shape)):
+            raise UsageError(
+                f"The agent's actions should be a tensor of the shape {shape} for {space}, but "
+                f"are {getattr(action, 'shape', action)}."
+            )
+        if not counts:
+            action = tf.cast(action, tf.float32)
+            clipped = tf.clip_by_value(action, -1, 1)  # Alone, it would hide an infinity.
+            return tf.where(tf.math.is_finite(action), clipped, action)
+        chosen = one_hots(tf.reshape(action, [-1, len(counts)]), counts)
+        if mask:  # An allowed choice takes the place of a forbidden one. A NaN stays for the guard.
+            choices = OneHot(_CERTAIN * chosen, counts, tf.cast(mask["mask"], tf.float32))
+            chosen = tf.where(chosen >= 0, choices.sample(noise), chosen)
+        return chosen
+
 
 class _Agent:
     """Gives the algorithm the batches of `TransitionReplay`, under the documented keys."""
@@ -101,38 +125,6 @@ class _Agent:
             "next_observation": view.observation(following),
         }
         return self._parts.update(step, given | view.mask(now) | view.mask(following, "next_mask"))
-
-
-class _Policy:
-    """The algorithm's `act` or `explore` as the guard's `Policy`, which needs no state."""
-
-    def __init__(self, act: Callable[..., tf.Tensor], view: _View) -> None:
-        self.inputs, self._act, self._view = view.inputs, act, view
-
-    def initial_state(self, batch_size: int) -> tf.Tensor:
-        return tf.zeros([batch_size, 0])
-
-    def __call__(
-        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        view, mask = self._view, self._view.mask(observation)
-        action = self._act(view.observation(observation), noise, **mask)
-        space, counts = view.action_space, view.actions.counts
-        shape = [state.shape[0], *(space.shape or ())]
-        if not (tf.is_tensor(action) and action.shape.is_compatible_with(shape)):
-            raise UsageError(
-                f"The agent's actions should be a tensor of the shape {shape} for {space}, but "
-                f"are {getattr(action, 'shape', action)}."
-            )
-        if not counts:
-            action = tf.cast(action, tf.float32)
-            clipped = tf.clip_by_value(action, -1, 1)  # Alone, it would hide an infinity.
-            return tf.where(tf.math.is_finite(action), clipped, action), state
-        chosen = one_hots(tf.reshape(action, [-1, len(counts)]), counts)
-        if mask:  # An allowed choice takes the place of a forbidden one. A NaN stays for the guard.
-            choices = OneHot(_CERTAIN * chosen, counts, tf.cast(mask["mask"], tf.float32))
-            chosen = tf.where(chosen >= 0, choices.sample(noise), chosen)
-        return chosen, state
 
 
 def _loaded(config: OwnFlags, spec: Spec) -> Any:

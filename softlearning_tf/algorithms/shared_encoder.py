@@ -13,17 +13,16 @@ import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.envs.spec import ObservationSpec, Spec
-from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.layers import Dense, PaddedConvolution, chained, seeded
-from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
 from dreamer_tf.replay.episode_files import Episode
+from softlearning_tf.algorithms import networks
 from softlearning_tf.algorithms.flags import XQCFlags
-from softlearning_tf.algorithms.networks import NormedMLP, Observations, flattened, shifted
+from softlearning_tf.algorithms.networks import NormedMLP, Observations, StatelessPolicy
 from softlearning_tf.algorithms.pool import (
     ACTION_SEQUENCE,
     NEXT_OBSERVATIONS,
@@ -80,7 +79,7 @@ class ImageEncoder(Watched):
     ) -> tf.Tensor:
         pixels = (tf.cast(images, tf.float32) - self.mean.value) * self.scale.value
         maps = chained(self.convolutions)(augment(pixels) if augment else pixels)
-        return self.last(flattened(maps))
+        return self.last(networks.flattened(maps))
 
     def encoded(self, observations: Observations, **options: object) -> Tensors:
         """Returns the observations as `with_features` describes them."""
@@ -138,7 +137,7 @@ class SharedEncoder:
         """Stages XQC's update on the features, and then the encoder's."""
 
         def augment(images: tf.Tensor) -> tf.Tensor:
-            return shifted(images, 1, most, step.noise) if most else images
+            return networks.shifted(images, 1, most, step.noise) if most else images
 
         most, key = self._config.image_shift, self.encoder.keys[0]
         now = self.encoder.encoded(part_of(batch, OBSERVATIONS), augment=augment)
@@ -159,16 +158,8 @@ class SharedEncoder:
         self._xqc.minimize(step, self._optimizer, task_loss, latent_loss=latent_loss)
         return metrics | {"latent_loss": loss}
 
-
-class EncodingPolicy:
-    """Gives a `policy` the encoder's features in place of the images."""
-
-    def __init__(self, policy: Policy, encoder: ImageEncoder) -> None:
-        self._policy, self._encoder = policy, encoder
-        self.inputs = tuple(dict.fromkeys((*policy.inputs, *encoder.keys)))
-        self.initial_state = policy.initial_state
-
-    def __call__(
-        self, observation: Observations, state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return self._policy(self._encoder.encoded(observation), state, noise)
+    def as_policy(self, deterministic: bool) -> StatelessPolicy:
+        """Returns XQC's policy with the encoder in front of it."""
+        inner, encoder = self._xqc.as_policy(deterministic), self.encoder
+        inputs = tuple(dict.fromkeys((*inner.inputs, *encoder.keys)))
+        return StatelessPolicy(inputs, lambda seen, noise: inner.act(encoder.encoded(seen), noise))

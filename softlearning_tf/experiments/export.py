@@ -21,9 +21,10 @@ from dreamer_tf.errors import NumericalFault, UsageError
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.checkpoints import require_same_weights
-from softlearning_tf.algorithms.actor_critic import Acting, Blueprint
+from softlearning_tf.algorithms.actor_critic import Blueprint
 from softlearning_tf.algorithms.config import is_bytes
 from softlearning_tf.algorithms.method import algorithm_of
+from softlearning_tf.algorithms.networks import StatelessPolicy
 from softlearning_tf.experiments import environments
 from softlearning_tf.experiments.variant import EnvironmentOptions, Variant
 
@@ -32,7 +33,7 @@ _DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias
 _LOG_ALPHA = "_alpha/_pretransformed_input"
 
 
-def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> Acting:
+def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> StatelessPolicy:
     """Builds the policy of a checkpoint, ours or the original's, in float32."""
     with runtime.in_float32():
         actor = algorithm_of(variant.agent, spec).POLICY("policy", Blueprint(variant.agent, spec))
@@ -43,7 +44,7 @@ def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministi
     require_same_weights(stored, shapes, path)
     for name, weight in weights.items():
         weight.assign(stored[name])
-    return Acting(actor, deterministic)
+    return actor.as_policy(deterministic)
 
 
 def serving(checkpoint: Checkpoint, variant: Variant, spec: Spec) -> tuple[Serving, dict[str, Any]]:

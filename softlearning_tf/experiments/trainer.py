@@ -30,7 +30,7 @@ from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms.actor_critic import TAU
 from softlearning_tf.algorithms.config import XQCConfig
 from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
-from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.algorithms.method import build_algorithm
 from softlearning_tf.algorithms.pool import OBSERVATIONS, part_of
 from softlearning_tf.algorithms.replay import Transitions
 from softlearning_tf.algorithms.sql import SQL
@@ -80,15 +80,15 @@ class Programs:
     def __init__(self, variant: Variant, spec: Spec, xla: bool = False) -> None:
         run = variant.run_params
         runtime.set_precision(run.precision)
-        method = SoftMethod(variant.agent, spec)
-        self.agent, mode, eager = method.agent, run.check_numerics, bool(run.run_eagerly)
+        self.agent = agent = build_algorithm(variant.agent, spec)
+        mode, eager = run.check_numerics, bool(run.run_eagerly)
         self.learner = Learner(
-            self.agent, run.seed, mode=mode, xla=xla, eager=eager, together=xla and not spec.images
+            agent, run.seed, mode=mode, xla=xla, eager=eager, together=xla and not spec.images
         )
         fused = variant.agent.workload(bool(spec.images)).compiles_policy(run.precision)
         self.sampling, self.deterministic = (
-            PolicyRunner(getattr(method, f"{role}_policy"), 1, f"{role} policy", mode, eager, fused)
-            for role in ("training", "evaluation")
+            PolicyRunner(agent.as_policy(deterministic), 1, f"{role} policy", mode, eager, fused)
+            for role, deterministic in (("training", False), ("evaluation", True))
         )
 
 

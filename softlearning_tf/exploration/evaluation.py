@@ -36,7 +36,7 @@ from softlearning_tf.exploration.environments import OPEN_CELLS, WALLS, MaxEnvir
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
 from softlearning_tf.exploration.report import Report
-from softlearning_tf.exploration.sac import SAC, PlannerPolicy
+from softlearning_tf.exploration.sac import SAC
 
 GRID = 20
 _POLICY_MODULES = ("normalizer", "policy")
@@ -185,7 +185,7 @@ def serving(
     config: MaxConfig, task: str, weights: Arrays, spec: Spec, bounds: OutlierBounds
 ) -> tuple[Serving, dict[str, Any]]:
     """Returns what a task policy's export computes, and the values for its description."""
-    policy = PlannerPolicy(_agent(config, spec, weights), config.squash_actions)
+    policy = _agent(config, spec, weights).as_policy(config.squash_actions)
     state = Input(STATE, STATE, spec.observations[STATE])
     details = {"action_repeat": 1, "agent": AGENT, "task": task, "settings": config.stored()}
     return Serving(policy, [state], spec.actions, limits=bounds.limits), details
@@ -201,7 +201,7 @@ def play_task(
     options: EvaluationOptions,
 ) -> Scored:
     """Plays a task's policy for `evaluate`, with the task's rewards."""
-    policy, env.task = PlannerPolicy(_agent(config, env.spec, weights)), task.score
+    policy, env.task = _agent(config, env.spec, weights).as_policy(), task.score
     runner = PolicyRunner(policy if options.policy == "sample" else Deterministic(policy), 1)
     recorder, starts, times = VideoRecorder(env), itertools.count(), itertools.count()
     collector = ArenaCollector(

@@ -26,7 +26,7 @@ from softlearning_tf.exploration.config import AGENT, MaxConfig, flag_name
 from softlearning_tf.exploration.ensemble import EnsembleDynamics
 from softlearning_tf.exploration.imagination import DeviceReplay, Imagination, ReplayRows
 from softlearning_tf.exploration.objectives import Objective
-from softlearning_tf.exploration.sac import SAC, PlannerPolicy
+from softlearning_tf.exploration.sac import SAC
 
 _CHUNK = 1024  # Real transitions that are scored together.
 _FREE_UPDATES = 100  # On real steps: the original's number, too few for errors to compound.
@@ -86,7 +86,7 @@ class Planner:
             return Guard(Learner(agent, 0, mode=mode, xla=xla), config, context)
 
         self.guards = {"model": guard("model", self.dynamics), "agent": guard("agent", self.agent)}
-        self.policy = PolicyRunner(Deterministic(PlannerPolicy(self.agent)), 1, mode=mode)
+        self.policy = PolicyRunner(Deterministic(self.agent.as_policy()), 1, mode=mode)
         plans = map(self._settings_for, [self.exploring, *self.tasks])
         rows = capacity + config.policy_actors * max(s.horizon * s.episodes for s in plans)
         rows = min(rows, config.policy_replay_size)

@@ -1,7 +1,5 @@
 """The throw-away agent: SAC with a state-value network and a fixed temperature."""
 
-from collections.abc import Mapping
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -14,7 +12,7 @@ from dreamer_tf.numerics import rules, runtime
 from dreamer_tf.numerics.distributions import TanhNormal
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.optimizer import Optimizer
-from softlearning_tf.algorithms.networks import MLP, leaky_relu
+from softlearning_tf.algorithms.networks import MLP, Observations, StatelessPolicy, leaky_relu
 from softlearning_tf.exploration.buffer import STATE, Arrays
 from softlearning_tf.exploration.config import MaxConfig
 from softlearning_tf.exploration.ensemble import Normalizer
@@ -49,6 +47,15 @@ class SAC:
     def policy(self, states: tf.Tensor) -> TanhNormal:
         loc, raw = tf.split(self.actor(states), 2, axis=1)
         return TanhNormal(loc, tf.exp(-20 + 11 * (tf.tanh(raw) + 1)))
+
+    def as_policy(self, squashed: bool = False) -> StatelessPolicy:
+        """Returns a `Policy` on raw states, with the environment's extra tanh if `squashed`."""
+
+        def act(observation: Observations, noise: Noise) -> tf.Tensor:
+            actions = self.policy(self.normalizer.apply("states", observation[STATE])).sample(noise)
+            return tf.tanh(actions) if squashed else actions
+
+        return StatelessPolicy((STATE,), act)
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Trains on transitions `[N, ...]` at `alpha`, with values bounded by any `largest_reward`.
@@ -102,20 +109,3 @@ class SAC:
         return [critic(both)[:, 0] for critic in self.critics]
 
 
-class PlannerPolicy:
-    """The agent as a `Policy` on raw states, with the environment's extra tanh if `squashed`."""
-
-    inputs = (STATE,)
-
-    def __init__(self, agent: SAC, squashed: bool = False) -> None:
-        self._agent, self._squashed = agent, squashed
-
-    def initial_state(self, batch_size: int) -> tf.Tensor:
-        return tf.zeros([batch_size, 0])
-
-    def __call__(
-        self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        states = self._agent.normalizer.apply("states", observation[STATE])
-        actions = self._agent.policy(states).sample(noise)
-        return tf.tanh(actions) if self._squashed else actions, state

@@ -9,7 +9,7 @@ from dreamer_tf.engine.driver import finished
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, trees
 from softlearning_tf import cli
-from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.algorithms.method import build_algorithm
 from softlearning_tf.experiments.environments import (
     MultiGoal,
     check_name,
@@ -201,7 +201,7 @@ def test_channels_first_reach_a_convnet_as_channels_last(floats):
     [trial] = planned(PLANES, f"--env_kwargs={json.dumps({'floats': floats})}")
     variant = Variant.from_values(trial.variant)
     pool = start_environment(variant.environment_params.training, "training", 1, RunParams(), print)
-    features = SoftMethod(variant.agent, spec_of(pool)).agent.policy.features
+    features = build_algorithm(variant.agent, spec_of(pool)).policy.features
     np.testing.assert_allclose(
         features({"observations": tf.constant(episode(pool).observation["observations"][:1])}),
         features.encoders["observations"](tf.constant(PICTURE[None])),

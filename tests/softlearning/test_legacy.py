@@ -10,7 +10,7 @@ from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.watched import weights_of
 from dreamer_tf.runs import checkpoints, migrations
 from softlearning_tf import cli
-from softlearning_tf.algorithms.method import SoftMethod
+from softlearning_tf.algorithms.method import build_algorithm
 from softlearning_tf.experiments.export import original_weights
 from softlearning_tf.experiments.system import TrialRun
 from softlearning_tf.experiments.variant import Variant
@@ -23,7 +23,7 @@ DEFAULTS = ["run_example_local", "examples.development", "--algorithm", "SAC"]
 def test_the_originals_policy_gives_its_recorded_outputs():
     variant = Variant.from_values(params(LEGACY))
     spec = Spec({"observations": ObservationSpec("numbers", (3,))}, Actions.from_sizes(1))
-    policy = SoftMethod(variant.agent, spec).agent.policy
+    policy = build_algorithm(variant.agent, spec).policy
     weights = weights_of(policy.modules)
     stored = original_weights(CHECKPOINT, weights)
     for name, weight in weights.items():
