@@ -57,7 +57,7 @@ class Features:
     An image gets a convnet, unless `preprocessors` gives it another or none.
 
     Attributes:
-        image_layouts: The shape and the axis of the height of each image that is convolved.
+        layouts: The shape and the axis of the height of each image that is convolved.
     """
 
     def __init__(self, owner: str, config: NetworkConfig, blueprint: Blueprint) -> None:
@@ -85,7 +85,7 @@ class Features:
             for number, key in enumerate(() if self._own else self._convolved)
         }
         self.modules: list[Watched] = [self._own.module] if self._own else [*self.encoders.values()]
-        self.image_layouts = {
+        self.layouts = {
             key: (given[key].shape, given[key].height_axis)
             for key in (*self._convolved, *self._images)
         }
@@ -196,6 +196,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         self.policy = self.POLICY("policy", blueprint)
         self.critics = [self.CRITIC(name, blueprint) for name in names]
         self.targets = [self.CRITIC(f"{name}_target", blueprint) for name in names]
+        self.image_layouts = self.policy.features.layouts | self.critics[0].features.layouts
         self.vectors = {key: each for key, each in spec.observations.items() if not each.is_image}
         is_scaled = config.normalize_observations and self.vectors
         self.scaler = Scaler(self.vectors) if is_scaled else None
@@ -276,8 +277,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         batch, most = dict(batch), self.config.image_shift
         for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
             batch |= {prefix + key: x for key, x in self.inputs(part_of(batch, prefix)).items()}
-        layouts = self.policy.features.image_layouts | self.critics[0].features.image_layouts
-        for key, (shape, height_axis) in layouts.items() if most else ():
+        for key, (shape, height_axis) in self.image_layouts.items() if most else ():
             for name in (OBSERVATIONS + key, NEXT_OBSERVATIONS + key):
                 images = tf.reshape(batch[name], [-1, *shape])
                 moved = shifted(images, height_axis + 1, most, noise)

@@ -169,6 +169,16 @@ class SoftFlags(TransitionFlags):
             "discrete. Use --agent ppo or xqc."
         )
 
+    def require_used(self, spaces: Spec) -> None:
+        if self.image_shift and not spaces.images:
+            self._require_default("image_shift", "images")
+
+    def _require_default(self, name: str, needs: str) -> None:
+        if (given := getattr(self, name)) != (default := type(self).model_fields[name].default):
+            raise UsageError(
+                f"--{name} {given:g} has no effect without {needs}. Give --{name} {default:g}."
+            )
+
     def flag_name(self, setting: str) -> str:
         """Names a setting's flag. The optimisers `Q_0`, `Q_1` and `encoder` share `--Q_lr`."""
         return super().flag_name(re.sub(r"^(Q_\d+|encoder)_", "Q_", setting))
@@ -267,12 +277,12 @@ class XQCFlags(SoftFlags):
                 f"--agent xqc takes at most {_MOST_CHOICES} discrete choices, and there are "
                 f"{choices}. Use --agent ppo."
             )
-        if self.latent_scale != 1 and not self.shares_encoder(spaces):
-            raise UsageError(
-                f"--latent_scale {self.latent_scale:g} needs images and the shared encoder. "
-                "Without them, give --latent_scale 1."
-            )
         return super().fitted_to(spaces)
+
+    def require_used(self, spaces: Spec) -> None:
+        super().require_used(spaces)
+        for name in () if self.shares_encoder(spaces) else ("latent_size", "latent_scale"):
+            self._require_default(name, "the shared encoder" if spaces.images else "images")
 
     def for_discrete_actions(self) -> Self:
         if self.target_entropy is not None and self.target_entropy <= 0:

@@ -18,7 +18,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from dreamer_tf import consent, seeds
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, require_extra
 from dreamer_tf.runs import ray_tune, storage, sweeps
 from dreamer_tf.runs.folder import locked
 from dreamer_tf.runs.migrations import EXPERIMENT
@@ -274,11 +274,11 @@ def describe(plan: Plan, args: Namespace) -> str:
 
 def claim(plan: Plan, args: Namespace) -> bool:
     """Makes the folder. False if a command that started in the same second has just taken it."""
-    if not ray_tune.is_installed() and (args.mode == "cluster" or plan.trials[0].upload):
-        needs = "run_example_cluster" if args.mode == "cluster" else "--upload-dir"
-        raise UsageError(f"{needs} needs Ray: pip install '.[ray]' in the checkout.")
+    if args.mode == "cluster":
+        require_extra("run_example_cluster", "ray", "ray")
     _resources_per_trial(args)  # So that a bad one leaves no folder.
     if plan.trials[0].upload:
+        require_extra("--upload-dir", "ray", "ray")
         folders.upload_target(plan.trials[0].upload)
     try:
         plan.folder.mkdir(parents=True, exist_ok=args.restore == "auto")
@@ -317,7 +317,7 @@ def launch(plan: Plan, args: Namespace, say: Callable[[str], None]) -> None:
 
 
 def _resources_per_trial(args: Namespace) -> dict[str, Any]:
-    resources = {"cpu": None, "gpu": 0, "extra_cpu": 0, "extra_gpu": 0}
+    resources = {"cpu": None, "gpu": None, "extra_cpu": 0, "extra_gpu": 0}
     if unknown := [key for key in args.resources_per_trial if key not in resources]:
         keys = ", ".join(resources)
         raise UsageError(f"--resources-per-trial has the keys {keys}, not {unknown[0]}.")

@@ -23,7 +23,7 @@ from softlearning_tf.algorithms.pool import PoolArchive
 from softlearning_tf.experiments import folders
 from softlearning_tf.experiments.environments import spec_of, start_environment
 from softlearning_tf.experiments.folders import TrialSession
-from softlearning_tf.experiments.variant import Variant, View
+from softlearning_tf.experiments.variant import UNUSED_KEYS, Variant, View
 
 if TYPE_CHECKING:
     from dreamer_tf.deploy.serving import Serving
@@ -61,7 +61,7 @@ class ExperimentRunner:
 
         self._trainer = TrialTrainer(variant, spec, envs, session, xla=device.gpu)
         self._archive = PoolArchive(self._trainer.pool)
-        self._warn_of_settings(variant, spec)
+        self._check_settings(variant, spec)
 
     @runtime.settings_restored()
     def step(self) -> dict[str, Any]:
@@ -169,8 +169,14 @@ class ExperimentRunner:
             envs = envs.with_goals(opened("hindsight"), run.seed)
         return envs, spec
 
-    def _warn_of_settings(self, variant: Variant, spec: Spec) -> None:
+    def _check_settings(self, variant: Variant, spec: Spec) -> None:
         config, warn = variant.algorithm_params.config, self._session.console.warn
+        is_shifted = config.image_shift and "image_shift" in config.model_fields_set
+        if is_shifted and not self._trainer.programs.agent.image_layouts:
+            raise UsageError("image_shift has no effect, since no network reads an image.")
+        for part in (config, variant.sampler_params.config):
+            for key in part.model_dump(include=UNUSED_KEYS, exclude_defaults=True):
+                warn(f"{key} is accepted, and has no effect here.")
         most = spec.actions.size * math.log(2)
         target = config.target_entropy if isinstance(config, TemperedConfig) else None
         if isinstance(target, float) and target >= most and variant.policy_params.config.squash:

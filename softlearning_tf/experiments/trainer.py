@@ -16,7 +16,7 @@ from dreamer_tf.engine.driver import Work, finished
 from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.trainer import Environments, Trainer
 from dreamer_tf.engine.updates import Batch, run_updates
-from dreamer_tf.envs.goals import INFO, encoded_info
+from dreamer_tf.envs.goals import INFO, Goals, Scores, encoded_info
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.guard.config import GuardContext
@@ -29,7 +29,7 @@ from dreamer_tf.replay.bounds import REWARD, OutlierBounds
 from dreamer_tf.runs.video import write_video
 from softlearning_tf.algorithms.actor_critic import TAU
 from softlearning_tf.algorithms.config import XQCConfig
-from softlearning_tf.algorithms.hindsight import Hindsight, require_goals
+from softlearning_tf.algorithms.hindsight import ACHIEVED, DESIRED, Hindsight, require_goals
 from softlearning_tf.algorithms.method import build_algorithm
 from softlearning_tf.algorithms.pool import OBSERVATIONS, part_of
 from softlearning_tf.algorithms.replay import Transitions
@@ -126,7 +126,7 @@ class TrialTrainer(Trainer):
         if (her := variant.hindsight) and envs.goals:
             advice = "Name it in environment_params.training.kwargs.observation_keys."
             require_goals(observed, advice)
-            hindsight = Hindsight(her.type, her.resampling_probability, envs.goals.score_goals)
+            hindsight = Hindsight(her.type, her.resampling_probability, self._score_goals)
         self.bounds = OutlierBounds(run.outlier_factor, observed, warn)
         size = variant.replay_pool_params.config.max_size
         is_xqc = isinstance(self.config, XQCConfig)
@@ -235,6 +235,15 @@ class TrialTrainer(Trainer):
         if self._step_counts:
             return self.programs.sampling(self.bounds.apply(seen), is_first, key)
         return self.spec.actions.random(1, np.random.default_rng(key))
+
+    def _score_goals(self, goals: Goals) -> Scores:
+        """Scores goals in the environment's own shapes. The pool holds them flat."""
+        assert self.envs.goals
+        achieved, desired = (
+            rows.reshape(-1, *self.spec.observations[key].shape)
+            for key, rows in ((ACHIEVED, goals.achieved), (DESIRED, goals.desired))
+        )
+        return self.envs.goals.score_goals(Goals(achieved, desired, goals.infos))
 
     def _store(self, steps: Steps) -> None:
         rewards = steps.reward.astype(np.float32)

@@ -22,6 +22,11 @@ from softlearning_tf.algorithms.config import (
 from softlearning_tf.algorithms.hindsight import Strategy
 
 LONGEST_PATH = 1000  # The original's length of an episode, wherever it names no other.
+# Keys of the original that are accepted with a warning, and have no effect.
+UNUSED_KEYS = {
+    "max_train_repeat_per_timestep", "save_full_state", "store_last_n_paths", "train_policy",
+    "use_saved_Q", "use_saved_policy",
+}  # fmt: skip
 
 # Parts of the original that were broken, or need other software.
 NOT_PORTED = (
@@ -111,7 +116,6 @@ class Schedule(Settings):
     eval_render_kwargs: View = View()
     video_save_frequency: Count = 0
     target_update_interval: Size = 1
-    # The original accepts these, and they change nothing.
     max_train_repeat_per_timestep: Count = 5
     save_full_state: bool = False
 
@@ -131,7 +135,6 @@ class XQCParams(XQCConfig, Schedule):
 
 
 class SQLParams(SQLConfig, Schedule):
-    # The original accepts these, and they change nothing.
     train_policy: bool = True
     use_saved_Q: bool = False
     use_saved_policy: bool = False
@@ -149,7 +152,7 @@ class PoolConfig(Settings):
 
 class SamplerConfig(Settings):
     max_path_length: Size | None = None  # Unset: the environment's limit, at most LONGEST_PATH.
-    store_last_n_paths: Count = 10  # Without effect: every episode of an epoch is reported.
+    store_last_n_paths: Count = 10
 
 
 class RunParams(GuardConfig):

@@ -21,7 +21,7 @@ from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
-from softlearning_tf.mlagents.config import BehaviorConfig, ImageOrder, Pairing
+from softlearning_tf.mlagents.config import BehaviorConfig, Demonstrated, ImageOrder, Pairing
 from softlearning_tf.mlagents.rows import DEMO, VALID, cut, row_bytes, without_filler
 from softlearning_tf.mlagents.unity import codec
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
@@ -83,11 +83,22 @@ def read(path: Path, order: ImageOrder = "channels_last") -> Demo:
         raise UsageError(f"Cannot use the demonstration {path}: {error}.") from None
 
 
-def load(path: Path, pairing: Pairing, spec: Spec, order: ImageOrder = "channels_last") -> Arrays:
-    """Returns the `transitions` of a file or of a folder, with images of the game's types."""
+def load(
+    path: Path, pairing: Pairing, spec: Spec, order: ImageOrder | None = "channels_last"
+) -> Arrays:
+    """Returns the `transitions` of a file or of a folder, with images of the game's types.
+
+    With no `order`, it refuses a file whose images depend on one.
+    """
     parts = []
     for file in files_in(path):
-        demo = read(file, order)
+        demo = read(file, order or "channels_last")
+        if not order and any(x.dtype != "uint8" and x.size > 1 for x in demo.spec.images.values()):
+            raise UsageError(
+                f"{file} has uncompressed images, and does not state their order. Beside "
+                "demo_path, set demo_image_order: channels_first if Unity's package 4.0.1 or later "
+                "recorded it, and otherwise channels_last."
+            )
         spec.require_compatible(demo.spec, f"{file} has")
         parts.append(rows := demo.transitions(pairing))
         for key, image in spec.images.items():
@@ -161,15 +172,23 @@ def _converted(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 class Demonstrations:
-    """The transitions of GAIL's `experts`, and those that are `cloned`. Either may be empty."""
+    """The transitions of GAIL's `experts`, and those that are `cloned`. Either may be empty.
 
-    def __init__(self, config: BehaviorConfig, spec: Spec, seed: int) -> None:
+    Args:
+        game_order: That of the game's images. The default for a demo only holds if it is the same.
+    """
+
+    def __init__(self, config: BehaviorConfig, spec: Spec, seed: int, game_order: ImageOrder):
         self._config, self._seed = config, seed
         loaded = functools.cache(functools.partial(load, spec=spec))  # Both may name one file.
-        self.experts, self.cloned = (
-            loaded(x.demo_path, x.demo_pairing, order=x.demo_image_order) if x else {}
-            for x in (config.reward_signals.gail, config.behavioral_cloning)
-        )
+
+        def transitions(block: Demonstrated) -> Arrays:
+            order = block.demo_image_order
+            is_known = order == game_order or "demo_image_order" in block.model_fields_set
+            return loaded(block.demo_path, block.demo_pairing, order=order if is_known else None)
+
+        blocks = config.reward_signals.gail, config.behavioral_cloning
+        self.experts, self.cloned = (transitions(block) if block else {} for block in blocks)
 
     def for_modules(self, batch: Arrays, number: int) -> Arrays:
         """The reward modules' update `number`: the real rows of `batch`, and as many of experts."""

@@ -1,4 +1,8 @@
-"""A policy outside its run: as a SavedModel, or as the ONNX file that Unity loads."""
+"""Exports a policy as a SavedModel, or as the ONNX file that Unity loads.
+
+The ONNX file avoids what Barracuda, the runtime of Unity's package 2, would import wrongly.
+tests/mlagents/test_barracuda.py lists those rules and their sources.
+"""
 
 import importlib.util
 import logging
@@ -19,7 +23,7 @@ from softlearning_tf.mlagents.config import AGENT, BehaviorConfig
 from softlearning_tf.mlagents.policy import Policy
 from softlearning_tf.mlagents.rows import MASKS
 
-NEEDS_EXTRA = "The ONNX file for Unity needs an extra: pip install '.[onnx]' in the checkout."
+NEEDS_EXTRA = "The ONNX file for Unity needs the extra `onnx`, as in pip install '.[onnx]'."
 _OPSET, _MODEL_VERSION = 9, 3
 
 

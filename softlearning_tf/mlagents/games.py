@@ -9,6 +9,7 @@ import numpy as np
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.envs.steps import Steps
+from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.parameters import Sampler
 
 GAME, TEAM, AGENT_ID = "game", "team", "agent"  # Among the `extras` of steps: who an agent is.
@@ -44,12 +45,14 @@ class Game(Protocol):
         specs: By full name, those of the behaviours that have reported so far.
         boxes: By key, the declared bounds of the vector observations. Unity declares none.
         barracuda: Whether the player's package is older than 3, and so runs ONNX in Barracuda.
+        image_order: The order in which it writes an uncompressed image.
     """
 
     name: str
     specs: dict[str, Spec]
     boxes: Mapping[str, Any]
     barracuda: bool
+    image_order: ImageOrder
 
     @property
     def faults(self) -> int:
@@ -83,6 +86,11 @@ def spec_of(sensors: Iterable[ObservationSpec], actions: Actions) -> Spec:
     """Describes a behaviour. Its observations are named by their index."""
     observations = {str(index): each for index, each in enumerate(sensors)}
     return Spec(observations, actions, has_mask=bool(actions.counts))
+
+
+def has_entities(spec: Spec) -> bool:
+    """Whether the behaviour has a buffer sensor."""
+    return any(len(each.shape) == 2 for each in spec.observations.values())
 
 
 def split_name(full_name: str) -> tuple[str, int]:

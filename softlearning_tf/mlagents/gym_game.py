@@ -19,6 +19,7 @@ from dreamer_tf.envs.tasks import Task
 from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
+from softlearning_tf.mlagents.config import ImageOrder
 from softlearning_tf.mlagents.games import FRAME, Report, sensor, spec_of
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.rows import MASKS
@@ -38,6 +39,7 @@ class GymGame:
     """
 
     barracuda = False
+    image_order: ImageOrder = "channels_last"
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS
 from softlearning_tf.mlagents import demos, document
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
-from softlearning_tf.mlagents.games import FRAME, sensor, spec_of
+from softlearning_tf.mlagents.games import FRAME, has_entities, sensor, spec_of
 from softlearning_tf.mlagents.results import Results, file_name, shared_state
 from softlearning_tf.mlagents.rows import RATE
 from softlearning_tf.mlagents.run import Options, Run, code_of
@@ -203,9 +203,15 @@ class UnityRun(StoredRun):
 
         if not export.has_onnx():
             return Console().warn(export.NEEDS_EXTRA)
+        state = self.checkpoints[name].state
+        if state["barracuda"] is None and has_entities(Spec.from_json(state["spaces"])):
+            return Console().warn(
+                f"No ONNX file was written for {name}: its checkpoint does not say which Unity "
+                "package orders its buffer sensor. --resume with the player writes the file."
+            )
         model = Results(self.folder.path).files(name).onnx
         model = model if folder == self.folder.export else folder / model.name
-        export.write_onnx(self.checkpoints[name].state, model)
+        export.write_onnx(state, model)
         print(f"Exported {model}")
 
 

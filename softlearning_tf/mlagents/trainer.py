@@ -102,7 +102,7 @@ class BehaviorTrainer(TrainingState):
         context = GuardContext(*where, recipe, "softlearning diagnose", log.warn, flag_name)
         self.guard = Guard(self.learner, run.options, context)
         super().__init__(AGENT, {"": self.guard}, arena, bounds=bounds)
-        self.demos = Demonstrations(config, self.spec, seed)
+        self.demos = Demonstrations(config, self.spec, seed, self._game.image_order)
         self.collector = Collector(
             self.act, self.recover, self._with_latest, self._forget, config.time_horizon
         )

@@ -107,13 +107,14 @@ def write_config(folder, names=("Follow",), settings=None, **top):
     return path
 
 
-def trainer_for(config, name, spec, teams=(0,)):
+def trainer_for(config, name, spec, teams=(0,), image_order="channels_last"):
     """`config` is a YAML file."""
     flags = {"results_dir": config.parent, "force": True, "seed": 0, "precision": "32"}
     run = read_run(flags, [str(config)])
     run.results.logs.mkdir(parents=True, exist_ok=True)
     shared = Shared(Curriculum(run.document, {}), League(lambda _: teams, []))
-    arena = GameArena([types.SimpleNamespace(boxes={}, barracuda=False, faults=0)], print, 0)
+    game = types.SimpleNamespace(boxes={}, barracuda=False, faults=0, image_order=image_order)
+    arena = GameArena([game], print, 0)
     arena.behaviors[name], settings = Behavior(spec, False), run.document.behaviors[name]
     kind = SACTrainer if settings.trainer_type == "sac" else OnPolicyTrainer
     return kind(run, name, settings, arena, False, Console(), shared)

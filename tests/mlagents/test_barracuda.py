@@ -1,6 +1,17 @@
 """The ONNX file against the rules by which Barracuda, in Unity's package 2, imports it.
 
-Barracuda does not run here. The rules are as read from its source; docs/mlagents.md names it.
+Barracuda does not run here. The rules were read from the source of its version 2.4.0 (the ONNX
+importer, constant folding and layout passes), parts of versions 1.3.3 to 2.2.0, package
+2.0.0-exp.1's passing of memory and actions, the buffer sensor, and the original trainer's export of
+attention. Its kernels and GPU back ends were not checked.
+
+- It stores an input `[N, E, F]` with `E` last, and the package fills that entity by entity
+  (`NCHWToNHWCPass`, `BufferSensor.Write`). So for package 2, the file transposes and reshapes them.
+- At import it computes whatever depends only on constants and shapes, noise included
+  (`IRShapeInferenceAndConstantFusing`). So the file's `RandomNormalLike` reads the action's mean.
+- Beside a convolution, it takes a transpose by `[0, 2, 3, 1]`, or a reshape like one, to mean that
+  the rest has channels last, and the package then carries over only one number of the memory
+  (`LayoutTransposeRemovalHelper`, `RecurrentInputGenerator`). So the file swaps axes twice instead.
 """
 
 import numpy as np

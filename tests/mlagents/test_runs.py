@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.engine.driver import finished
 from dreamer_tf.engine.options import EvaluationOptions
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.console import Console
 from softlearning_tf import cli
@@ -323,8 +324,11 @@ def test_an_export_calls_a_mask_that_allows_nothing_invalid(tmp_path):
     assert answer["env_action"][0, 1:].numpy().tolist() == [2, 1]
 
 
-@pytest.mark.parametrize("order", [None, "channels_first"])
-def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
+@pytest.mark.parametrize(
+    ("order", "game"),
+    [(None, "channels_last"), ("channels_first", "channels_last"), (None, "channels_first")],
+)
+def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, game, tmp_path):
     spec = described((sensor((5, 6, 3)),), 1, ())
     steps = write_demo(demo := tmp_path / "a.demo", spec)
     floats = steps.observation["0"][0].ravel()  # As they stand in the file.
@@ -334,5 +338,19 @@ def test_a_key_tells_the_order_of_a_demos_uncompressed_images(order, tmp_path):
         "behavioral_cloning": {"demo_path": str(demo)}
         | ({"demo_image_order": order} if order else {}),
     }
-    trainer = trainer_for(write_config(tmp_path, settings=settings), "Follow", spec)
+    if game == "channels_first":  # Such a player's package may have recorded it, or an older one.
+        with pytest.raises(UsageError, match="set demo_image_order"):
+            trainer_for(write_config(tmp_path, settings=settings), "Follow", spec, image_order=game)
+        settings["behavioral_cloning"]["demo_image_order"] = "channels_last"
+    config = write_config(tmp_path, settings=settings)
+    trainer = trainer_for(config, "Follow", spec, image_order=game)
     assert np.array_equal(trainer.demos.cloned["observations/0"][0], expected)
+
+
+def test_entities_in_an_unknown_order_get_no_onnx_file(tmp_path, capsys):
+    trainer = trainer_for(write_config(tmp_path), "Follow", described([sensor((3, 2))], 1, ()))
+    trainer.files.path.mkdir()
+    checkpoints.write(trainer.files.checkpoint, trainer.state() | {"barracuda": None})
+    [policy] = system.UnityRun({"logdir": tmp_path / "ppo"}).policies()
+    policy.beside(tmp_path)
+    assert "No ONNX file was written for Follow" in capsys.readouterr().err

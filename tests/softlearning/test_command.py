@@ -3,15 +3,17 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf.errors import UsageError
+from dreamer_tf.runs import ray_tune
 from softlearning_tf import cli, get_parser
 from softlearning_tf.experiments import examples
-from softlearning_tf.experiments.plan import claim, make_plan
+from softlearning_tf.experiments.plan import _resources_per_trial, claim, make_plan
 from tests.softlearning.support import CONFIG, LEGACY, WITHOUT_TENSORBOARD, launch, table, trials_in
 from tests.support import ROOT
 
@@ -179,6 +181,15 @@ def test_the_resource_flags_override_the_json_only_when_given(capsys):
         "extra_cpu": 0,
         "extra_gpu": 0,
     }
+
+
+def test_a_trial_on_ray_takes_a_gpu_if_there_is_one(monkeypatch):
+    ray = types.SimpleNamespace(
+        nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 2}}],
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    resources = ray_tune._with_defaults(_resources_per_trial(parsed()))
+    assert (resources["cpu"], resources["gpu"]) == (4, 1)
 
 
 OWN_EXAMPLE = """

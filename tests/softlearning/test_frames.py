@@ -119,6 +119,27 @@ def test_images_are_stacked_by_default_and_the_flags_need_one():
             settings(**{name: value}).fitted_to(state)
 
 
+@pytest.mark.parametrize(
+    ("agent", "has_image", "flags", "lacks"),
+    [
+        ("sac", False, {"image_shift": 4}, "images"),
+        ("xqc", False, {"image_shift": 2}, "images"),
+        ("xqc", False, {"latent_size": 8}, "images"),
+        ("xqc", True, {"latent_size": 8, "shared_encoder": False}, "the shared encoder"),
+        ("xqc", True, {"latent_scale": 0, "feature_extractor": "a:b"}, "the shared encoder"),
+    ],
+)
+def test_a_setting_of_a_missing_part_is_refused(agent, has_image, flags, lacks):
+    image = spaces_of(x=pixels(9, 9, 3))
+    spec, (name, value) = image if has_image else spaces_of(x=floats(3)), next(iter(flags.items()))
+    with pytest.raises(UsageError, match=f"--{name} {value} has no effect without {lacks}") as no:
+        settings(agent, **flags).require_used(spec)
+    advised = str(no.value).split()[-1].removesuffix(".")
+    settings(agent, **flags | {name: advised}).require_used(spec)
+    settings(agent, **{name: value}).require_used(image)
+    settings(agent, **flags).fitted_to(spec)  # A stored run that has such a setting still opens.
+
+
 def test_the_contrastive_loss_is_the_cross_entropy_of_standardised_cosines():
     predicted, actual = np.random.default_rng(0).normal(3, 2, (2, 6, 4))
     targets = (actual - actual.mean(axis=0)) / np.sqrt(actual.var(axis=0) + 1e-3)

@@ -44,6 +44,24 @@ class Slide(gym.Env):
         return abs(achieved[0] - desired[0]) <= 0.05
 
 
+class Boxed(Slide):
+    """Its goals are matrices, which it will not take flat."""
+
+    _goal = gym.spaces.Box(-1, 1, (1, 1))
+    observation_space = gym.spaces.Dict(achieved_goal=_goal, desired_goal=_goal)
+
+    def reset(self, **options):
+        return {key: x[None] for key, x in super().reset(**options)[0].items()}, {}
+
+    def step(self, action):
+        seen = {"achieved_goal": self.place[None], "desired_goal": self.goal[None]}
+        return seen, self.compute_reward(*seen.values(), {}), False, False, {}
+
+    def compute_reward(self, achieved, desired, info):
+        assert achieved.shape[-2:] == desired.shape[-2:] == (1, 1)
+        return -np.abs(achieved - desired)[..., 0, 0]
+
+
 def relabelled(env, episodes, strategy="future", share=1.0, size=1000, count=4000):
     """A batch from `episodes`, which are observations and steps, and the pool that holds them."""
     her = Hindsight(strategy, share, functools.partial(scores_of, env))
@@ -171,7 +189,7 @@ def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, mo
     assert dreamer(logdir=tmp_path / "run", steps=61) == 0  # Its episodes hold their info.
     sampled.clear()
     words = f"""run_example_debug examples.development --algorithm SAC
-        --task py_{__name__}:Slide --local-dir {tmp_path} --total-steps 5
+        --task py_{__name__}:Boxed --local-dir {tmp_path} --total-steps 5
         --set replay_pool_params.class_name=HindsightExperienceReplayPool
         --set algorithm_params.config.num_warmup_samples=20
         --set algorithm_params.config.eval_n_episodes=0

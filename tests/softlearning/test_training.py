@@ -161,6 +161,14 @@ def test_changed_settings_are_named_on_resuming(whole, tmp_path, capsys):
     assert f"these have changed: {CONFIG}.tau from 0.005 to 0.5." in capsys.readouterr().err
 
 
+def test_a_key_with_no_effect_is_refused_or_if_it_is_the_originals_named(tmp_path, capsys):
+    flags = ["--total-steps=1", f"--set={CONFIG}.n_train_repeat=0", f"--local-dir={tmp_path}"]
+    assert cli.main([*LOCAL, *flags, f"--set={CONFIG}.image_shift=2"]) == 2
+    assert "image_shift has no effect" in capsys.readouterr().err
+    assert cli.main([*LOCAL, *flags, f"--set={CONFIG}.save_full_state=true"]) == 0
+    assert "save_full_state is accepted, and has no effect" in capsys.readouterr().err
+
+
 def test_a_finished_run_without_checkpoints_is_left_alone(tmp_path, capsys):
     flags = ["--total-steps=1", f"--set={CONFIG}.n_train_repeat=0", "--checkpoint-at-end=no"]
     rows = table(train(tmp_path, *flags, "--exp-name=job"))

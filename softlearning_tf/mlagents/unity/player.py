@@ -14,7 +14,7 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import SimulatorError, UsageError
 from softlearning_tf.mlagents.config import Document, ImageOrder
-from softlearning_tf.mlagents.games import Report, split_name
+from softlearning_tf.mlagents.games import Report, has_entities, split_name
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity import codec, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
@@ -121,7 +121,7 @@ class Player:
                 f"trainer {_COMMUNICATION_VERSION}"
             )
         self._brains |= {brain.name: brain for brain in hello.brains}
-        self._package, self._order = hello.package_version, image_order(hello.package_version)
+        self._package, self.image_order = hello.package_version, image_order(hello.package_version)
         self.barracuda = uses_barracuda(self._package)
         self._connection.answer(Envelope(input={"init": init}))
         self._connection.receive(while_waiting)
@@ -143,13 +143,13 @@ class Player:
         if full_name not in self.specs:
             if full_name not in self._brains:
                 raise Malformed(f"it has not described the behaviour {full_name}")
-            spec = codec.read_spec(self._brains[full_name], infos[0], self._order)
+            spec = codec.read_spec(self._brains[full_name], infos[0], self.image_order)
             warning = onnx_warning(self._package, name := split_name(full_name)[0], spec)
             if warning and self._speaks_of_onnx and name not in dict(map(split_name, self.specs)):
                 self._warn(warning)
             self.specs[full_name] = spec
         ends_first = sorted(infos, key=lambda info: not info.done)
-        steps = codec.read_steps(ends_first, self.specs[full_name], self._order)
+        steps = codec.read_steps(ends_first, self.specs[full_name], self.image_order)
         if len(asking := steps.id[~steps.is_last].tolist()) > len(set(asking)):
             raise Malformed(f"an agent of {full_name} asks for two actions at once")
         return steps
@@ -192,8 +192,7 @@ def onnx_warning(package_version: str, name: str, spec: Spec) -> str | None:
             f"{opening}. It can be trained, but only package 2 or later can use its ONNX file. "
             f"Upgrade the package, then {_REMEDY}"
         )
-    has_entities = any(len(each.shape) == 2 for each in spec.observations.values())
-    if uses_barracuda(package_version) and has_entities:
+    if uses_barracuda(package_version) and has_entities(spec):
         return (
             f"{opening}, so its ONNX file reads a buffer sensor in that package's order. Package 3 "
             f"or later would give that file scrambled entities: after such an upgrade, {_REMEDY}"
