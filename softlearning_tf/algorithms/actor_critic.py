@@ -1,4 +1,4 @@
-"""What the SAC family shares: a policy, critics with slow copies, and their optimisers."""
+"""What the SAC family shares: a policy, critics with target networks, and their optimisers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -38,7 +38,7 @@ _LARGEST_INPUT = 20.0  # After the scaler's logarithm, so 5e8 deviations from th
 
 
 class Blueprint:
-    """What one agent's networks are built from, with the generators of their first weights.
+    """The settings, spaces and random generators from which an agent's networks are built.
 
     Attributes:
         spec: The observations by their names in batches. uint8 `[H, W, C]` come as they are, and
@@ -102,7 +102,7 @@ class Features:
         return tf.concat([flattened(part) for part in parts], axis=1)
 
     def vectors(self, observations: Observations) -> list[tf.Tensor]:
-        """The observations that no convnet reads."""
+        """Returns the observations that no convnet reads."""
         return [as_float(observations[key]) for key in self.keys if key not in self._convolved]
 
     def _input(self, observations: Observations, key: str) -> tf.Tensor:
@@ -115,7 +115,7 @@ class Features:
 
 
 class Network:
-    """`Features`, then a head. Any but the one named `policy` is a critic, and takes actions."""
+    """`Features` followed by an MLP. Unless its name is `policy`, it is a critic."""
 
     def __init__(self, name: str, blueprint: Blueprint) -> None:
         is_policy, actions = name == "policy", blueprint.spec.actions.size
@@ -141,7 +141,8 @@ class Network:
         return StatelessPolicy(self.features.keys, act)
 
     def _outputs(self, actions: Actions) -> int:
-        raise NotImplementedError
+        """Returns the size of the output: by default a mean and a scale for each action."""
+        return 2 * actions.size
 
     def _head(self, name: str, sizes: list[int], rng: Generator, config: NetworkConfig) -> Watched:
         return MLP(name, sizes, rng, config.activation, config.output_activation)
@@ -149,20 +150,17 @@ class Network:
 
 class GaussianPolicy(Network):
     def __call__(self, observations: Observations, repeat: int = 1) -> TanhNormal | Normal:
-        """The action distribution, with `repeat` neighbouring rows for each observation."""
+        """Returns the action distribution, with `repeat` neighbouring rows per observation."""
         loc, spread = tf.split(repeated(self.head(self.features(observations)), repeat), 2, axis=1)
         family = TanhNormal if self._config.policy.squash else Normal
         return family(loc, tf.nn.softplus(spread) + 1e-5)  # So that its log is finite.
-
-    def _outputs(self, actions: Actions) -> int:
-        return 2 * actions.size
 
 
 class Critic(Network):
     def __call__(
         self, observations: Observations, actions: tf.Tensor, repeat: int = 1
     ) -> tf.Tensor:
-        """Values `[N]` of actions `[N, A]`, of which `repeat` in a row share an observation."""
+        """Returns the values `[N]` of `actions`. `repeat` of them in a row share an observation."""
         features = repeated(self.features(observations), repeat)
         return tf.squeeze(self.head(tf.concat([features, actions], axis=1)), axis=1)
 
@@ -233,14 +231,14 @@ class ActorCritic(Generic[_Policy, _Critic]):
         return {"cloning_loss": self.minimize(step, self.policy_optimizer, error)}
 
     def learn(self, step: Step, batch: Tensors) -> Tensors:
-        """The `update` from rewards, on a batch that is `prepared`."""
+        """Stages the reinforcement learning losses, on a batch from `prepared`."""
         raise NotImplementedError
 
     def as_policy(self, deterministic: bool) -> StatelessPolicy:
         return self.policy.as_policy(deterministic, self.inputs)
 
     def choices(self, observations: Observations) -> Any:
-        """The policy's action distribution, as it is trained."""
+        """Returns the policy's action distribution, in training mode."""
         return self.policy(observations)
 
     def minimize(
@@ -251,7 +249,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         return step.minimize(optimizer, terms, self._rate(optimizer))
 
     def _rate(self, optimizer: Optimizer) -> tf.Tensor | None:
-        """The learning rate of the next step, unless it is the optimiser's own."""
+        """Returns the next step's learning rate, or None for the optimiser's own."""
         return None
 
     def add_temperature(self, first: float, usual_entropy: float) -> None:
@@ -263,7 +261,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
             self.optimizers.append(self.temperature.new_optimizer("alpha", self.config.alpha_lr))
 
     def inputs(self, observations: Observations) -> Tensors:
-        """What the networks read: categories are one-hot, and the scaler has normalised vectors."""
+        """Makes categories one-hot, and normalises vectors if there is a scaler."""
         names = [key for key, each in self.vectors.items() if self.scaler or each.counts]
         vectors = [flat(observations[key], self.vectors[key]) for key in names]
         if self.scaler:
@@ -273,7 +271,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         return {**observations, **dict(zip(names, vectors, strict=True))}
 
     def prepared(self, batch: Tensors, noise: Noise) -> Tensors:
-        """The batch with `inputs` for its observations, and convolved images shifted at random."""
+        """Applies `inputs` to the batch's observations, and shifts its images at random."""
         batch, most = dict(batch), self.config.image_shift
         for prefix in (OBSERVATIONS, NEXT_OBSERVATIONS):
             batch |= {prefix + key: x for key, x in self.inputs(part_of(batch, prefix)).items()}
@@ -299,7 +297,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
     def cloning_term(
         self, step: Step, batch: Tensors, choices: Any, actions: tf.Tensor, values: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
-        """The policy's further loss terms and their metrics: none unless it is to clone."""
+        """Returns the behaviour cloning term and its metric, or two empty dicts without cloning."""
         if not self.cloning:
             return {}, {}
         error = step.mean(self.cloning_errors(choices, actions, batch["action"]))
@@ -307,7 +305,7 @@ class ActorCritic(Generic[_Policy, _Critic]):
         return {"cloning_loss": term}, {"cloning_loss": error}
 
     def cloning_errors(self, choices: Any, actions: tf.Tensor, recorded: tf.Tensor) -> tf.Tensor:
-        """How far `choices`, of which `actions` are samples, lie from the `recorded` ones."""
+        """Returns the cloning loss `[N]` of `choices`, or of its samples `actions`."""
         return squared_errors(actions, recorded)
 
     def move_targets(self, step: Step, batch: Tensors) -> None:
@@ -323,20 +321,20 @@ def lowest(values: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _blank(spec: ObservationSpec) -> tf.Tensor:
-    """One row of zeros, as the networks get that observation."""
+    """Returns one row of zeros, in the shape and type that the networks take."""
     if is_bytes(spec):
         return tf.zeros([1, *spec.shape], tf.uint8)
     return tf.zeros([1, *spec.shape] if spec.is_image else [1, spec.size])
 
 
 def _pairs(copies: Mapping[str, Any], sources: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    """Pairs each weight of a module's copy with its source, which may have statistics besides."""
+    """Pairs each weight of a target network with its source, which may have more weights."""
     by_place = {name.partition("/")[2]: weight for name, weight in sources.items()}
     return [(weight, by_place[name.partition("/")[2]]) for name, weight in copies.items()]
 
 
 def repeated(rows: tf.Tensor, times: int) -> tf.Tensor:
-    """Each of the `rows` `[N, size]`, so many times in a row."""
+    """Repeats each of the `rows` `[N, size]` `times` times in a row."""
     if times == 1:
         return rows
     return tf.reshape(tf.tile(rows, [1, times]), [-1, rows.shape[1]])

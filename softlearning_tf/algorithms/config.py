@@ -1,6 +1,6 @@
 """The settings from which SAC, SQL or XQC is built. Imports no TensorFlow.
 
-Both grammars end in an `AgentConfig`: the flags of `dreamer --agent`, and softlearning's variants.
+The flags of `dreamer --agent` and softlearning's variants are both turned into an `AgentConfig`.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ _Config = TypeVar("_Config")
 
 
 class Part(Settings, Generic[_Name, _Config]):
-    """The original's way to name a class with its arguments."""
+    """A class name with its arguments, as softlearning's variants write them."""
 
     class_name: _Name
     config: _Config = pydantic.Field(default_factory=dict)  # type: ignore[assignment]
@@ -70,7 +70,7 @@ class AlgorithmConfig(Settings):
     image_shift: Count = 0
 
     def update_flags(self, update: int) -> tuple[str, ...]:
-        """Keys for the batch of that update, which choose its kind."""
+        """Returns the keys that are added to that update's batch, to select which losses run."""
         return ()
 
 
@@ -139,7 +139,7 @@ class AgentConfig:
     imitates: bool = False
 
     def workload(self, has_images: bool) -> Workload:
-        """The size of an update, by which the threads are chosen."""
+        """Returns the size of an update, from which the number of threads is chosen."""
         networks, rows = (self.policy, self.critic), self.algorithm.batch_size
         width = max((size for net in networks for size in net.hidden_layer_sizes), default=1)
         rows *= self.algorithm.kernel_n_particles if isinstance(self.algorithm, SQLConfig) else 1
@@ -148,7 +148,7 @@ class AgentConfig:
 
 
 def decay_span(steps: int, updates_per_step: float) -> int:
-    """The updates over which XQC's rates fall: those of the whole run, as in the published code.
+    """Returns the number of updates over which XQC's learning rates decay: the whole run's.
 
     A run of less than the published million steps is the start of one that long, so that it learns
     the same whether it is trained at once or extended piece by piece.

@@ -22,7 +22,7 @@ _ENTROPY_SHARE = 0.5  # Of a uniform policy's. Discrete SAC's 0.98 would force n
 
 
 class Choices(OneHot):
-    """One-hot actions, with the methods that the SAC family calls.
+    """A masked categorical distribution for each branch, with the methods that XQC calls.
 
     Args:
         mask: A branch that allows nothing, as a last observation's may, counts as allowing all.
@@ -47,7 +47,7 @@ class Choices(OneHot):
         return actions, self.log_prob(actions)
 
     def most_entropy(self) -> tf.Tensor:
-        """The entropy `[N]` of choosing uniformly among what is allowed."""
+        """Returns the entropy `[N]` of choosing uniformly among what is allowed."""
         return OneHot(tf.zeros_like(self.logits), self._counts, self._mask).entropy(ZeroNoise())
 
 
@@ -79,7 +79,7 @@ class DiscreteXQC(XQC):
     def _future(self, masses: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(masses, axis=1)
 
-    def _appraised(
+    def _value_and_log_prob(
         self, observations: Observations, choices: Choices, actions: tf.Tensor, log_probs: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         size = self.action_size

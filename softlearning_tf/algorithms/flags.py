@@ -47,7 +47,7 @@ class TransitionFlags(FrameConfig):
     """The flags of every agent that learns from single transitions."""
 
     observation: ObservationKind | None = None
-    """What to learn from. Unset: state, or else all that observation_keys names."""
+    """Which observations to learn from. Unset: state, or those in observation_keys."""
     action_repeat: Size = 1
     """Steps for which each action is held."""
     steps: Count = 1_000_000
@@ -61,21 +61,21 @@ class TransitionFlags(FrameConfig):
     batch_size: Size = 256
     """Transitions in a batch."""
     updates_per_action: Annotated[Amount, pydantic.Field(le=1e6)] = 1.0
-    """Updates for each action that an environment takes after the prefill; may be a fraction."""
+    """Gradient updates per action after the prefill. It may be a fraction."""
     update_burst: Size = 1
-    """Updates wait until so many are due. In a row, they run faster."""
+    """Run updates in groups of at least this many, which is faster."""
     replay_capacity: Size = 1_000_000
-    """Only so many of the newest transitions are replayed, if replay_memory holds them."""
+    """Size of the replay buffer in transitions. replay_memory limits it too."""
     replay_when_full: Literal["newest"] = "newest"
-    """A full replay drops its oldest transitions. Their files stay."""
+    """A full replay buffer drops its oldest transitions. Their files are kept."""
     discount: Share = _SAC.discount
     """Discount of future rewards, for each action."""
     n_step: Lookahead = _SAC.n_step
-    """Actions whose rewards a target sums, before a learnt value takes over."""
+    """Length of the n-step returns, in actions."""
     hindsight: Share = 0.0
-    """Share of each batch that gets a goal which was reached later in its episode. Try 0.8."""
+    """Share of each batch that hindsight experience replay relabels. Try 0.8."""
     reward_scale: Positive = _SAC.reward_scale
-    """Factor on the rewards that are learnt from. Reported returns are not scaled."""
+    """Multiplies the rewards for learning. Reported returns are not scaled."""
 
     @property
     def wanted_observation(self) -> ObservationKind | None:
@@ -116,7 +116,7 @@ class SoftFlags(TransitionFlags):
     ALGORITHM: ClassVar[SACConfig | SQLConfig | XQCConfig]  # Its keys take the flags of their name.
 
     critics: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
-    """Q-functions. A target takes the lowest, or with discrete actions their mean."""
+    """Number of Q-functions. Targets use their minimum, or their mean for discrete actions."""
     num_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy and of the Q-functions."""
     mlp_layers: Annotated[Size, pydantic.Field(le=100), Tag.WEIGHTS] = 2
@@ -124,12 +124,12 @@ class SoftFlags(TransitionFlags):
     cnn_depth: Annotated[Size, Tag.WEIGHTS] = 64
     """Filters in each of the three convolutions that encode an image."""
     feature_extractor: ObjectName | None = None
-    """<module>:<function> that returns a Keras model, through which each network sees."""
+    """<module>:<function> that returns a Keras model to encode the observations."""
 
     image_shift: Count = _SAC.image_shift
-    """Pixels by which the images of a batch are shifted at most, at random."""
+    """Largest random shift of training images, in pixels."""
     tau: Share = _SAC.tau
-    """Share by which each update moves the target Q-functions towards the trained ones."""
+    """Soft update coefficient of the target Q-functions."""
     policy_lr: Amount = _SAC.policy_lr
     """Learning rate of the policy."""
     Q_lr: Amount = _SAC.Q_lr
@@ -137,7 +137,7 @@ class SoftFlags(TransitionFlags):
 
     @property
     def agent_config(self) -> AgentConfig:
-        """The agent that the flags describe. Its `reward_scale` stays 1, since replay scales."""
+        """The flags as an `AgentConfig`. Its `reward_scale` is 1, since replay applies that."""
         names = type(self.ALGORITHM).model_fields.keys() - {"reward_scale"}
         policy, critic = (
             PolicyConfig(hidden_layer_sizes=(units,) * self.mlp_layers)
@@ -161,8 +161,8 @@ class SoftFlags(TransitionFlags):
     def for_discrete_actions(self) -> Self:
         if self.task == NO_TASK:
             raise UsageError(
-                f"--agent {self.agent} needs continuous actions, but the dataset's are whole "
-                "numbers. If they are amounts, give --action_bounds. If not, use --agent xqc."
+                f"--agent {self.agent} needs continuous actions, but the dataset's are integers. "
+                "Give --action_bounds to treat them as continuous, or use --agent xqc."
             )
         raise UsageError(
             f"--agent {self.agent} needs continuous actions, but those of {self.task} are "
@@ -198,7 +198,7 @@ class _NormalizingFlags(SoftFlags):
     """The flags of SAC and SQL. XQC needs no normaliser besides its batch norm."""
 
     normalize_observations: Annotated[bool, Tag.WEIGHTS] = True
-    """Standardise all but images by the prefill or the dataset, and bound them."""
+    """Normalise and clip all observations but images, with statistics of the prefill or dataset."""
 
 
 _Entropy = Annotated[float, pydantic.Field(ge=-1e6, le=1e6)]
@@ -212,12 +212,12 @@ class SACFlags(_NormalizingFlags):
     alpha_lr: Amount = _SAC.alpha_lr
     """Learning rate of the temperature, which starts at 1."""
     target_entropy: _Entropy | None = None
-    """Entropy of the policy that the temperature aims for. Unset: minus the action's size."""
+    """Target entropy for tuning the temperature. Unset: minus the number of action dimensions."""
     actor_Q: Literal["mean", "min"] = _SAC.actor_Q
     """The policy maximises the mean of the Q-functions, as softlearning does, or their minimum."""
     alpha_policy: Literal["new", "old"] = _SAC.alpha_policy
-    """The temperature sees the policy after its step, as in softlearning, or before it, which saves
-    a pass."""
+    """Tune the temperature on the policy after its update (new, as in softlearning), or before it
+    (old, which is faster)."""
 
 
 class XQCFlags(SoftFlags):
@@ -225,17 +225,17 @@ class XQCFlags(SoftFlags):
     PLAIN_UPDATES: ClassVar[int] = 4000  # XLA saves about 1 ms an update, and takes 8 s to compile.
 
     agent: Literal["xqc"] = "xqc"
-    """xqc is SAC with batch norm, kernels of unit length, and categorical Q-functions."""
+    """xqc is SAC with batch norm, weight normalisation and distributional Q-functions."""
     action_repeat: Size = 1
     """Steps for which each action is held. For dmc_ tasks the default is 2."""
     prefill: Count = 5000
     """Steps of random actions before training starts. For dmc_ tasks the default is 10000."""
     updates_per_action: Annotated[Amount, pydantic.Field(le=1e6)] = 2.0
-    """Updates for each action that an environment takes after the prefill; may be a fraction."""
+    """Gradient updates per action after the prefill. It may be a fraction."""
     num_units: Size = 512
     """Width of the hidden layers of the Q-functions."""
     atoms: Annotated[Atoms, Tag.WEIGHTS] = _XQC.atoms
-    """Values from -5 to 5 over which a Q-function gives its distribution."""
+    """Atoms of each Q-function's distribution, which spans -5 to 5."""
     policy_units: Annotated[Size, Tag.WEIGHTS] = 256
     """Width of the hidden layers of the policy."""
     mlp_layers: Annotated[Size, pydantic.Field(le=100)] = 4
@@ -243,28 +243,28 @@ class XQCFlags(SoftFlags):
     discount: Share = 0.995
     """Discount of future rewards, for each action. For dmc_ tasks the default is 0.99."""
     image_shift: Count = _XQC.image_shift
-    """Pixels by which the images of a batch are shifted at most, at random."""
+    """Largest random shift of training images, in pixels."""
     shared_encoder: Annotated[bool, Tag.WEIGHTS] = True
-    """Without a feature_extractor, read images through one encoder, which the Q-functions and a
-    latent model train. Otherwise each network has a convnet of its own."""
+    """Encode images with one shared convnet, trained by the Q-functions and a latent model. When
+    off, or with a feature_extractor, each network has its own."""
     cnn_depth: Size = 64
     """Filters in the first convolution of an image. The shared encoder's others have twice that."""
     latent_size: Annotated[Size, Tag.WEIGHTS] = 128
-    """Features that the shared encoder gives."""
+    """Size of the shared encoder's output."""
     latent_scale: Amount = 1.0
-    """Weight of the latent model's loss, beside that of the Q-functions."""
+    """Weight of the latent model's loss in training the shared encoder."""
     alpha_lr: Amount = _XQC.alpha_lr
     """Learning rate of the temperature."""
     initial_alpha: Annotated[Alpha, Tag.START] = _XQC.initial_alpha
     """The temperature at the start."""
     target_entropy: _Entropy | None = None
-    """Entropy of the policy that the temperature aims for. Unset: minus half the action's size;
-    with discrete actions, half that of a uniform choice among those allowed."""
+    """Target entropy for tuning the temperature. Unset: minus half the number of action
+    dimensions, or for discrete actions half the entropy of a uniform policy."""
     policy_delay: Lookahead = _XQC.policy_delay
-    """The policy and the temperature learn in one of so many updates."""
+    """Updates of the Q-functions for each update of the policy and the temperature."""
     lr_decay_updates: Count | None = None
-    """Steps of its own optimiser over which each learning rate falls to a tenth; 0 keeps them
-    constant. Unset: the updates of the whole run, or of a million steps if it is shorter."""
+    """Optimiser steps over which each learning rate decays to a tenth; 0 keeps them constant.
+    Unset: the updates of the whole run, or of a million steps if the run is shorter."""
 
     @classmethod
     def defaults_for(cls, task: str) -> dict[str, Any]:
@@ -306,7 +306,7 @@ class SQLFlags(_NormalizingFlags):
     agent: Literal["sql"] = "sql"
     """sql is Soft Q-Learning. Its temperature is 1, so reward_scale sets how much it explores."""
     value_n_particles: Size = _SQL.value_n_particles
-    """Uniform actions from which the soft value of the next observation is estimated."""
+    """Number of uniform actions that estimate the next observation's soft value."""
     kernel_n_particles: Annotated[Count, pydantic.Field(ge=3)] = _SQL.kernel_n_particles
     """Actions that the policy samples for each observation in its Stein update."""
 
@@ -319,20 +319,20 @@ class OwnFlags(TransitionFlags):
     agent_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """Further keyword arguments of that class, as JSON."""
     observation: ObservationKind | None = None
-    """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
+    """Which observations to learn from. Unset: image for dmc_ and atari_, and otherwise all."""
     prefill: Count = 1000
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 64
     """Transitions in a batch."""
     cloning: Annotated[float, pydantic.Field(ge=0, le=0)] | None = None
-    """Cannot be set, since your agent's losses are its own."""
+    """Cannot be set, since your agent defines its own losses."""
 
     @property
     def wanted_observation(self) -> ObservationKind | None:
         return super(TransitionFlags, self).wanted_observation
 
     def flag_name(self, setting: str) -> str:
-        """Names a setting's flag. None sets the rate of a user's optimiser."""
+        """Names a setting's flag. The learning rate of a user's optimiser has no flag."""
         return in_words(setting) if setting.endswith("_lr") else super().flag_name(setting)
 
     def workload(self, spec: Spec) -> Workload:

@@ -1,4 +1,4 @@
-"""Hindsight experience replay (Andrychowicz et al., 2017): rows with goals that were reached."""
+"""Hindsight experience replay (Andrychowicz et al., 2017): relabels transitions' goals."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -27,8 +27,8 @@ def require_goals(observed: Collection[str], advice: str) -> None:
 class Hindsight:
     """Samples a pool, and gives a `share` of the rows another goal. The pool stays as it is.
 
-    Only what the goal pays changes: `compute_reward` for the new goal takes the place of that for
-    the old one, and a penalty for a crash or for effort stays. So does an end of its own.
+    Only the goal's part of a reward changes: `compute_reward` for the new goal replaces that for
+    the old one. A penalty for a crash or for effort stays, as does a termination by another cause.
 
     Args:
         strategy: The goal is what was achieved after this row or a later one of its episode, after
@@ -64,7 +64,7 @@ class Hindsight:
         return batch
 
     def _real_scores(self, batch: Arrays, achieved: np.ndarray, infos: np.ndarray) -> Scores:
-        """The scores for the real goal. Where a step has changed that, it is the one that fits."""
+        """Scores the real goal. If a step changed it, uses the one that explains the reward."""
         before, after = batch[OBSERVATIONS + DESIRED], batch[NEXT_OBSERVATIONS + DESIRED]
         paid, ended = self._score(Goals(achieved, before, infos))
         if (moved := np.flatnonzero((before != after).reshape(len(paid), -1).any(axis=1))).size:
@@ -74,7 +74,7 @@ class Hindsight:
         return paid, ended
 
     def _check(self, paid: np.ndarray, others: np.ndarray) -> None:
-        """Refuses further rewards that follow the goal's, as when a wrapper scales them."""
+        """Refuses rewards whose remainder depends on the goal, as when a wrapper scales them."""
         if self._evidence > _ENOUGH:
             return
         self._evidence += int((paid != np.median(paid)).sum())
@@ -86,7 +86,7 @@ class Hindsight:
         if is_certain and shared**2 > 0.98 * own * further:
             row = np.argmax(np.abs(others))
             raise UsageError(
-                f"The environment's compute_reward gives {paid[row]:.4g} for a step that paid "
-                f"{paid[row] + others[row]:.4g}, and the rest depends on the goal too. Hindsight "
-                "needs all that the goal pays to come from compute_reward."
+                f"The environment's compute_reward gives {paid[row]:.4g} for a step whose reward "
+                f"was {paid[row] + others[row]:.4g}, and the difference depends on the goal. "
+                "Hindsight needs compute_reward to return all of the goal's reward."
             )

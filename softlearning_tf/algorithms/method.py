@@ -51,8 +51,8 @@ def build_algorithm(config: AgentConfig, spec: Spec) -> SAC | SQL | XQC:
 class PerAction(Schedule):
     """Schedules `updates_per_action` updates for each action from `prefill` to `steps`.
 
-    A step earns them once, however often a run resumes. So episodes that were stored after the
-    last checkpoint are made up for, and the steps of a lost episode earn none a second time.
+    Each step counts once, however often a run resumes. So a resumed run catches up on episodes that
+    were stored after the last checkpoint, and does not count a lost episode's steps twice.
 
     Args:
         can_sample: Whether replay holds a transition. Until it does, updates are put off.
@@ -154,7 +154,7 @@ class FlagMethod(TransitionMethod):
         self.training_policy = self.sampling_policy
 
     def calibrate(self, store: EpisodeCache) -> None:
-        """Fits the normalisers to the store's files, since the pool has taken its memory."""
+        """Fits the normalisers to the episode files. The store holds no episodes in memory."""
         files, vectors = store.files, self._networks.vectors
         order = seeds.generator(self._config.seed, "calibration").permutation(len(files.entries))
 

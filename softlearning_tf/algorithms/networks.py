@@ -103,7 +103,7 @@ class ConvEncoder(Watched):
 def _by_batch(
     rows: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor
 ) -> tuple[tuple[tf.Tensor, ...], Callable[..., tuple[tf.Tensor, ...]]]:
-    """Returns the normalised rows, their mean and variance. A derived gradient takes longer."""
+    """Returns the normalised rows, their mean and variance. Autodiff's gradient would be slower."""
     mean = tf.reduce_mean(rows, axis=0)
     centred = rows - mean
     variance = tf.reduce_mean(tf.square(centred), axis=0)
@@ -247,6 +247,6 @@ class Temperature(Watched):
         return self.alpha(tf.ones([]))
 
     def new_optimizer(self, name: str, learning_rate: float, rule: Rule = adam) -> Optimizer:
-        """An optimiser that keeps α within its bounds. No float16 lies on its gradient's way."""
+        """Returns an optimiser that keeps α within its bounds. It needs no loss scaling."""
         bounds = (math.log(LOWEST), math.log(HIGHEST))
         return Optimizer(name, weights_of([self]), learning_rate, rule=rule, bounds=bounds)

@@ -58,7 +58,7 @@ class OwnMethod(TransitionMethod):
 
 
 class _View:
-    """The spaces, observations and masks as the manual promises them to an algorithm."""
+    """Converts spaces, observations, masks and actions to and from an algorithm's own form."""
 
     def __init__(self, spec: Spec, takes_mask: bool) -> None:
         self.inputs, self.actions = Fields(spec).names, spec.actions

@@ -1,4 +1,4 @@
-"""A ring of transitions in which each observation is stored once, and its files on disk."""
+"""A replay buffer of transitions that stores each observation once, and its files on disk."""
 
 import array
 import bisect
@@ -23,7 +23,7 @@ _CHUNKS = "replay"
 
 
 def part_of(batch: Mapping[str, _Column], prefix: str) -> dict[str, _Column]:
-    """The columns whose keys begin with `prefix`, without it."""
+    """Returns the columns whose keys begin with `prefix`, without it."""
     return {k.removeprefix(prefix): v for k, v in batch.items() if k.startswith(prefix)}
 
 
@@ -31,7 +31,7 @@ class ReplayPool:
     """Holds whole episodes, so a row's next observation is in the next row unless it is the last.
 
     Args:
-        context: Of a full pool, so many of the oldest rows are never drawn. They hold the earlier
+        context: The number of oldest rows that a full pool never samples. They hold the earlier
             frames of those that are.
 
     Attributes:
@@ -54,7 +54,7 @@ class ReplayPool:
         """Warns of a pool that is too large. It would fail late, as its rows are written."""
         if (needed := row_bytes * self.max_size) > 0.8 * hardware.memory_bytes():
             warn(
-                f"When full, the pool takes {needed / 1e9:.0f} GB, and this run may be killed. "
+                f"A full replay buffer takes {needed / 1e9:.0f} GB, so this run may be killed. "
                 f"Lower {setting}."
             )
 
@@ -75,16 +75,16 @@ class ReplayPool:
         self._first = max(self._first, self.added - count)
 
     def drawn(self, draws: np.ndarray) -> np.ndarray:
-        """A row's number for each large random number."""
+        """Maps large random integers to row numbers, uniformly."""
         count = min(self.size, self.max_size - self._context)
         return self.added - count + draws % count
 
     def sample(self, draws: np.ndarray) -> Arrays:
-        """A row for each large random number, with `observations/*` and `next_observations/*`."""
+        """Samples a row for each large random integer, with its `next_observations/*`."""
         return self.take(self.drawn(draws))
 
     def sample_episodes(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first and last row of an episode for each large random number, however long it is."""
+        """Samples episodes uniformly, whatever their length. Returns their first and last rows."""
         ends = np.asarray(self._ends)[bisect.bisect_left(self._ends, self.added - self.size) :]
         return self.episodes_of(ends[draws % len(ends)])
 
@@ -96,7 +96,7 @@ class ReplayPool:
         return self._is_last[numbers % self.max_size]
 
     def take(self, numbers: np.ndarray, last: np.ndarray | None = None) -> Arrays:
-        """The rows with these numbers, and the observations that follow them or else `last`."""
+        """Returns these rows, and the observations that follow them or else the rows `last`."""
         slots = numbers % self.max_size
         batch = {key: column.take(slots, 0) for key, column in self._columns.items()}
         keys = (key for key in self._columns if key.startswith(OBSERVATIONS))
@@ -104,7 +104,7 @@ class ReplayPool:
         return batch | {f"next_{key}": self.following(ends, key) for key in keys}
 
     def following(self, numbers: np.ndarray, key: str) -> np.ndarray:
-        """One column of the observations that follow these rows."""
+        """Returns one column of the observations that follow these rows."""
         slots = numbers % self.max_size
         rows = self._columns[key].take(slots + 1, 0, mode="wrap")
         for row in np.flatnonzero(self._is_last[slots]):
@@ -112,13 +112,13 @@ class ReplayPool:
         return rows
 
     def episodes_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first remaining row and the last row of the episode of each of these rows."""
+        """Returns the first remaining row and the last row of each row's episode."""
         ends, oldest = np.asarray(self._ends), self.added - self.size
         index = np.searchsorted(ends, numbers)
         return np.maximum(np.where(index > 0, ends[index - 1] + 1, oldest), oldest), ends[index]
 
     def since(self, start: int) -> dict[str, Any]:
-        """The rows from number `start` on that are still there, as `extend` takes them."""
+        """Returns the remaining rows from number `start` on, in the form that `extend` takes."""
         start = max(start, self.added - self.size)
         slots = np.arange(start, self.added) % self.max_size
         finals = [self._finals[slot] for slot in slots[self._is_last[slots]]]
@@ -159,8 +159,8 @@ class ReplayPool:
 class PoolArchive:
     """Saves each row of a pool once, so a save costs time only for what is new.
 
-    Extra checkpoints keep their rows as chunks in `replay/`, which go once the pool has overwritten
-    them. A file that a scheduled checkpoint asks for lasts, and never rests on a chunk.
+    Checkpoints made by the clock or on stopping write chunks to `replay/`, which are deleted once
+    the pool has overwritten them. A scheduled checkpoint's file is kept, and depends on no chunk.
     """
 
     def __init__(self, pool: ReplayPool) -> None:
@@ -193,7 +193,7 @@ class PoolArchive:
         return [os.path.relpath(path, root) for path in parts]
 
     def load(self, root: Path, names: Sequence[str]) -> list[str]:
-        """Loads the rows of every sound file. Returns a clause for each that is not."""
+        """Loads every intact file, and returns a warning for each missing or damaged one."""
         self._parts, problems = {}, []
         for path in (root / Path(name).parent.name / Path(name).name for name in names):
             try:
@@ -206,10 +206,10 @@ class PoolArchive:
                 # Rows after a gap move up, or they would replace those before it.
                 self._pool.extend(rows | {"start": self._pool.added} if self._parts else rows)
                 self._parts[path] = self._pool.added
-        return [f"{each}. The pool keeps its other {self._pool.size} rows." for each in problems]
+        return [f"{each}. Replay keeps its other {self._pool.size} rows." for each in problems]
 
 
 def remove_chunks(root: Path) -> None:
-    """Removes the chunks of extra checkpoints, which a finished run does not need."""
+    """Removes a `PoolArchive`'s chunks, which a finished run does not need."""
     if (root / _CHUNKS).is_dir():
         shutil.rmtree(root / _CHUNKS)

@@ -37,8 +37,9 @@ class ReturnScale:
 
     It follows G ← γG + r through each episode, and is the deviation of G.
     As in FlashSAC, the divisor is also large enough to bring every G within ±`bound`. Both are
-    taken over the newest episodes that had a reward, without those whose G is a lone spike. The
-    critics clip such a G to their support, where it still attracts or deters.
+    taken over the newest 1000 episodes that had a reward. An episode is left out if its |G| is over
+    three times any that recurs, in at least two episodes and in about one of 200. The critics clip
+    such a G to their support, where it still attracts or deters.
 
     Attributes:
         episodes: How many it has seen.
@@ -87,7 +88,7 @@ class Transitions:
     as `DISCOUNTS` the factor on the value of what follows a row that is not terminal.
 
     Args:
-        n_step: Each row of a batch stands for so many steps, but ends with its episode.
+        n_step: The length of the n-step returns, which stop at an episode's end.
         hindsight: It needs `n_step` to be 1.
         scales_returns: Whether it has a `return_scale`, by which XQC's rewards must be divided.
         lists_actions: Whether a batch also has `ACTION_SEQUENCE`: all of a row's actions, joined,
@@ -125,12 +126,12 @@ class Transitions:
         self.pool.add_episode(observations, columns)
 
     def count_returns(self, rewards: np.ndarray) -> None:
-        """Shows an episode's rewards to the `return_scale`, once the bounds have seen them."""
+        """Adds an episode's rewards to the `return_scale`. Add them to the bounds first."""
         if self.return_scale:
             self.return_scale.add_episode(self._bounds.bounded(REWARD, rewards))
 
     def sample(self, draws: np.ndarray) -> Arrays:
-        """Returns a row for each large random number."""
+        """Samples a row for each large random integer."""
         pool, bounds = self.pool, self._bounds
         first = last = pool.drawn(draws)
         later_rewards, discounts = [], self._discount * pool.column(_ENV_DISCOUNTS, first)
@@ -167,7 +168,7 @@ class TransitionReplay(StoreReplay):
         store: Its capacity goes to the pool, so that no episode is in memory twice.
         scales: XQC's return scales, of all the run's replays. The largest divisor holds for each.
         is_held_out: Whether its episodes stay out of the scales.
-        options: Further ones of its `Transitions`.
+        options: Further arguments of `Transitions`.
     """
 
     def __init__(
@@ -249,7 +250,7 @@ class TransitionReplay(StoreReplay):
 class RecordedTransitions(TransitionReplay):
     """A dataset's transitions. If they do not fit, episodes pass through the pool in random order.
 
-    What the pool holds follows from the store's turn alone, so a resumed run has the same.
+    The pool's content depends only on the store's `turn`, so a resumed run has the same.
     """
 
     _place = 0  # In the ring of episodes: the next to enter the pool.

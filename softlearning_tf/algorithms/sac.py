@@ -27,7 +27,7 @@ class SAC(ActorCritic[GaussianPolicy, Critic]):
         self.add_temperature(first=1, usual_entropy=-self.action_size)
 
     def learn(self, step: Step, batch: Tensors) -> Tensors:
-        """Each stage reads the weights that the one before has staged, and draws new actions."""
+        """Trains critics, actor and temperature in turn. Each sees the new weights of the last."""
         observations, alpha = part_of(batch, OBSERVATIONS), self.temperature.value()
         metrics = self._learn_critics(step, batch, alpha)
         with step.staged():

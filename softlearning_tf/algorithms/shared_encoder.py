@@ -37,7 +37,7 @@ _TEMPERATURE = 0.1  # Of the contrastive loss.
 
 
 def with_features(spec: Spec, size: int) -> Spec:
-    """The spec behind the encoder, in which the first image's key holds the features of all."""
+    """Returns the spec after the encoder, where the first image's key holds all their features."""
     others = {key: each for key, each in spec.observations.items() if not each.is_image}
     features = {next(iter(spec.images)): ObservationSpec("numbers", (size,))}
     return dataclasses.replace(spec, observations=features | others)
@@ -47,10 +47,12 @@ class ImageEncoder(Watched):
     """Maps all images, joined along their channels, to float32 features `[N, latent_size]`.
 
     It first takes off the mean frame, or a small object would be lost against a still background.
-    The features are not normalised, since every network that reads them begins with batch norm.
+    A 6×6 convolution with stride 4 has `cnn_depth` filters. 3×3 ones with stride 2 and twice the
+    filters follow until the maps are 4×4 or smaller, and then a linear layer. The features are not
+    normalised, since every network that reads them begins with batch norm.
 
     Attributes:
-        keys: Those of the images.
+        keys: The observation keys of the images.
     """
 
     def __init__(self, config: XQCFlags, spec: Spec, rng: np.random.Generator) -> None:
@@ -102,9 +104,9 @@ class ImageEncoder(Watched):
 
 
 def contrastive_losses(predicted: tf.Tensor, actual: tf.Tensor) -> tf.Tensor:
-    """The cross-entropy `[N]` of picking each row's own `actual` among the batch's, by cosines.
+    """Returns the InfoNCE loss `[N]` of matching each prediction to its `actual` row, by cosines.
 
-    Those are standardised, so that what all rows share counts for nothing.
+    `actual` is standardised first, so that what all rows share counts for nothing.
     """
     mean, variance = tf.nn.moments(actual, axes=0)
     actual = (actual - mean) * tf.math.rsqrt(variance + 1e-3)

@@ -16,7 +16,7 @@ _LEVELS = 2**23  # Of a particle's entries: as fine a grid as float32 holds exac
 
 
 def stein_direction(fixed: tf.Tensor, slopes: tf.Tensor, moved: tf.Tensor) -> tf.Tensor:
-    """Where each of the particles `moved` `[N, U, A]` should go, under a Gaussian kernel.
+    """Returns the SVGD direction of the particles `moved` `[N, U, A]`, with a Gaussian kernel.
 
     Args:
         fixed: `[N, F, A]`: other samples of the same distribution.

@@ -47,9 +47,6 @@ class NormedPolicy(NormedNetwork):
         loc, log_scale = tf.split(outputs, 2, axis=1)
         return TanhNormal(loc, tf.exp(tf.clip_by_value(log_scale, -10, 2)))
 
-    def _outputs(self, actions: Actions) -> int:
-        return 2 * actions.size
-
 
 class CategoricalCritic(NormedNetwork):
     """A Q-function that gives a distribution over `atoms`. A target uses batch statistics alone."""
@@ -57,12 +54,12 @@ class CategoricalCritic(NormedNetwork):
     def __call__(
         self, observations: Observations, actions: tf.Tensor, repeat: int = 1
     ) -> tf.Tensor:
-        """Values `[N]` by running statistics. `repeat` actions in a row share an observation."""
+        """Returns values `[N]`, by running statistics. `repeat` actions share an observation."""
         inputs = tf.concat([repeated(self.features(observations), repeat), actions], axis=1)
         return _value(tf.nn.softmax(self.head(inputs, statistics="running")))
 
     def logits(self, observations: Observations, actions: tf.Tensor, rows: slice) -> tf.Tensor:
-        """The logits of some `rows`, by the statistics of all."""
+        """Returns the logits of some `rows`, normalised by the statistics of the whole batch."""
         inputs = tf.concat([self.features(observations), actions], axis=1)
         return self.head(inputs, statistics="batch", rows=rows)
 
@@ -72,7 +69,7 @@ class CategoricalCritic(NormedNetwork):
 
 
 def atoms(count: int) -> np.ndarray:
-    """The values over which a critic gives its distribution."""
+    """Returns the support of a critic's distribution."""
     return np.linspace(-VALUE_BOUND, VALUE_BOUND, count, dtype=np.float32)
 
 
@@ -146,7 +143,7 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         }
 
     def _future(self, masses: tf.Tensor) -> tf.Tensor:
-        """Of the target critics' `masses` `[N, critics, atoms]`, those with the lowest value."""
+        """Picks the distribution with the lowest mean among `masses` `[N, critics, atoms]`."""
         return tf.gather(masses, tf.argmin(_value(masses), axis=1), batch_dims=1)
 
     def _learn_actor(self, step: Step, batch: Tensors, alpha: tf.Tensor) -> Tensors:
@@ -154,7 +151,7 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         step.signs.policy(choices := self.choices(observations))
         actions, log_probs = choices.sample_with_log_prob(step.noise)
         with step.staged():
-            value, log_probs = self._appraised(observations, choices, actions, log_probs)
+            value, log_probs = self._value_and_log_prob(observations, choices, actions, log_probs)
         terms, metrics = self.cloning_term(step, batch, choices, actions, value)
         loss = step.mean(alpha * log_probs - value)
         loss = self.minimize(step, self.policy_optimizer, loss, **terms)
@@ -167,7 +164,7 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         metrics |= {"policy_loss": loss, "alpha_loss": alpha_loss}
         return metrics | {"alpha": alpha, "entropy": entropy}
 
-    def _appraised(
+    def _value_and_log_prob(
         self, observations: Observations, choices: Any, actions: tf.Tensor, log_probs: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Estimates the mean value and log-probability `[N]` under `choices`, from a sample."""
@@ -179,7 +176,7 @@ class XQC(ActorCritic[NormedNetwork, CategoricalCritic]):
         return alpha * (entropy - self.target_entropy)
 
     def _rate(self, optimizer: Optimizer) -> tf.Tensor | None:
-        """The rate falls linearly to a tenth, by the optimiser's own steps."""
+        """Decays the learning rate linearly to a tenth, by the optimiser's own step count."""
         if not self.decay_updates:
             return None
         done = tf.minimum(tf.cast(optimizer.count, tf.float32) / self.decay_updates, 1)

@@ -1,1 +1,1 @@
-"""softlearning's grammar and file layout: variants, trials, `ExperimentRunner`, `progress.csv`."""
+"""softlearning's commands and file layout: variants, trials, `ExperimentRunner`, `progress.csv`."""

@@ -1,4 +1,4 @@
-"""Opens an environment by the original's names and options. It holds `MultiGoal` too."""
+"""Opens an environment by softlearning's names and options, its own `MultiGoal` included."""
 
 import copy
 import dataclasses
@@ -60,12 +60,12 @@ def start_environment(
 
 
 def spec_of(pool: EnvironmentPool) -> Spec:
-    """The raw observations that `start_environment` keeps, with categories already one-hot."""
+    """Describes the raw observations that `start_environment` keeps. Categories are one-hot."""
     return Spec(pool.metadata[_RAW], pool.actions)
 
 
 def _task(config: EnvironmentConfig, length: int | None, run: RunParams, view: View | None) -> Task:
-    """The environment's recipe. Its time limit holds, unless `length` or an option lifts it."""
+    """Builds the `Task`. Its time limit holds, unless `length` or an option lifts it."""
     options = config.kwargs
     is_asked = bool(length) or "unwrap_time_limit" in options.model_fields_set
     pixels, shown = options.pixel_wrapper_kwargs, rendering.View()
@@ -192,7 +192,7 @@ def adjusted(
 def _described(
     key: str, box: gym.spaces.Box, options: EnvironmentOptions, finds_images: bool
 ) -> ObservationSpec:
-    """Describes a raw observation. Rescaled or clipped, one that travels as floats is no image."""
+    """Describes a raw observation. One that is rescaled or clipped is an image only if uint8."""
     spec = ObservationSpec.from_gym(key, box, sides=None)
     is_adjusted = options.rescale_observation_range or options.observation_clip
     if not finds_images or (is_adjusted and not is_bytes(spec)):
@@ -261,7 +261,7 @@ def original_names(universe: str, domain: str, task: str) -> tuple[str, str, str
 def _simulator(
     config: EnvironmentConfig, view: rendering.View, seed: int, unwrap: bool
 ) -> Simulator:
-    """The task's opener. With `unwrap`, a registered or Control Suite task has no time limit."""
+    """Finds the simulator. With `unwrap`, a Gymnasium or Control Suite task has no time limit."""
     factory: Callable[..., Any] | None = MultiGoal if config.domain == "MultiGoal" else None
     if (own := config.kwargs.env) is not None:
         factory = lambda **_: copy.deepcopy(own)  # noqa: E731  Each pool needs its own.
@@ -277,7 +277,7 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
         raise not_ported(config.domain)
     if isinstance(config.kwargs.env, str):
         raise UsageError(
-            "kwargs.env is only the text of an environment object. Register the environment with "
+            "kwargs.env is a string, not an environment object. Register the environment with "
             "Gymnasium, and name it by domain and task."
         )
     if config.kwargs.env is None and config.domain != "MultiGoal":
@@ -285,7 +285,7 @@ def check_name(config: EnvironmentConfig, say: Callable[[str], None]) -> None:
 
 
 def code_of(config: EnvironmentConfig) -> Code:
-    """The code that opening the environment runs. Options such as `goal_keys` never reach it."""
+    """Describes the code that opening the environment runs, and the arguments that it gets."""
     name = task_name(config) if config.universe == "py" else f"{config.domain}-{config.task}"
     settings = {"environment": name, "kwargs": config.kwargs.model_extra}
     if config.domain == "MultiGoal":
@@ -297,7 +297,7 @@ def code_of(config: EnvironmentConfig) -> Code:
 
 
 def task_name(config: EnvironmentConfig) -> str:
-    """The environment as `--task` names it, such as `dmc_walker_walk`."""
+    """Returns the environment's name for `--task`, such as `dmc_walker_walk`."""
     if config.universe == "dm_control":
         return f"dmc_{config.domain}_{config.task}"
     if config.universe == "py":
@@ -307,7 +307,7 @@ def task_name(config: EnvironmentConfig) -> str:
 
 
 def _installed_task(config: EnvironmentConfig, say: Callable[[str], None] = lambda _: None) -> str:
-    """The installed task's name. The original's ids may lack the hyphen before the task."""
+    """Returns the installed task's name. The original's ids may lack the hyphen before the task."""
     if config.universe != "gym":
         return task_name(config)
     module, _, identifier = task_name(config).removeprefix("gym_").rpartition(":")

@@ -21,7 +21,7 @@ _NUMERIC = int | float | np.generic | np.ndarray
 def collector_of(
     pool: EnvironmentPool, act: Act, key: Callable[[], np.ndarray], **options: Any
 ) -> ArenaCollector:
-    """A collector for which a step's `key` also seeds an episode that it starts."""
+    """Returns a collector that seeds each episode from the `key` of its first step."""
     options.setdefault("keep_info", numbers_in)
     return ArenaCollector(pool, act, lambda _: int(key()[0] % 2**31), key, **options)
 
@@ -45,14 +45,14 @@ def rollout(
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The numbers and numeric arrays of a step's `info`, each as a flat array."""
+    """Returns the numbers and numeric arrays of a step's `info`, each as a flat array."""
     leaves = flat(info).items()
     arrays = {k: np.array(x).ravel() for k, x in leaves if isinstance(x, _NUMERIC)}
     return {key: x for key, x in arrays.items() if x.size and x.dtype.kind in "biuf"}
 
 
 def statistics(name: str, values: Any, kinds: Sequence[str]) -> dict[str, float | None]:
-    """Statistics under names such as `<name>-mean`; None where there are no values."""
+    """Returns statistics under names such as `<name>-mean`; None where there are no values."""
     return {
         f"{name}-{kind}": float(getattr(np, kind)(values)) if np.size(values) else None
         for kind in kinds
@@ -80,7 +80,7 @@ def summary_of(episode: Trajectory) -> Summary:
 
 
 def epoch_statistics(paths: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    """An epoch's statistics, from the summaries of its episodes."""
+    """Computes an epoch's statistics from the summaries of its episodes."""
     result: dict[str, Any] = {}
     infos: dict[str, Any] = {}
     for key in dict.fromkeys(("reward", "length", *(key for path in paths for key in path))):

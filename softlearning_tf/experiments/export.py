@@ -1,4 +1,4 @@
-"""A trial's weights outside its run: as a policy, as an export, and from the original's files.
+"""Builds and exports the policy of a trial's checkpoint, and reads the original's weights.
 
 The original's checkpoints are read from TensorFlow files and JSON, and never from a pickle.
 """
@@ -33,7 +33,9 @@ _DENSE = re.compile(r"layer_with_weights-0/layer_with_weights-(\d+)/(kernel|bias
 _LOG_ALPHA = "_alpha/_pretransformed_input"
 
 
-def policy_of(checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool) -> StatelessPolicy:
+def policy_of(
+    checkpoint: Checkpoint, variant: Variant, spec: Spec, deterministic: bool
+) -> StatelessPolicy:
     """Builds the policy of a checkpoint, ours or the original's, in float32."""
     with runtime.in_float32():
         actor = algorithm_of(variant.agent, spec).POLICY("policy", Blueprint(variant.agent, spec))
@@ -92,7 +94,7 @@ def _mlp(module: str, prefix: Path) -> dict[str, np.ndarray]:
     layers = {}
     for key, array in _tensors(prefix).items():
         if not (match := _DENSE.fullmatch(key)):
-            raise UsageError(f"Cannot read {prefix}: it holds {key}, so it is no plain MLP.")
+            raise UsageError(f"Cannot read {prefix}: it holds {key}, so it is not a plain MLP.")
         layers[int(match[1]), match[2]] = array
     last = max((number for number, _ in layers), default=0)
     return {f"{module}/h{'out' if n == last else n}/{kind}": a for (n, kind), a in layers.items()}

@@ -27,26 +27,26 @@ class ExampleFlags(Settings):
     universe: Literal["gym", "dm_control"] = "gym"
     """gym or dm_control."""
     domain: str = "Pendulum"
-    """Such as HalfCheetah, my_module:MyEnv or walker."""
+    """The environment, such as HalfCheetah, my_module:MyEnv or walker."""
     task: str = "v0"
-    """Such as v3 or walk, or a whole name, which replaces universe and domain: dmc_<domain>_<task>,
-    gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
+    """Its version or task, such as v3 or walk. A full name replaces universe and domain:
+    dmc_<domain>_<task>, gym_<id>, gym_<module>:<id> or py_<module>:<function>."""
     env_kwargs: Keywords | None = None
     """The environment's keyword arguments, as JSON."""
     algorithm: Literal["SAC", "SQL", "XQC"] | None = None
     """SAC, SQL or XQC."""
     policy: Literal["gaussian"] = "gaussian"
-    """The only choice."""
+    """The kind of policy. Only gaussian exists."""
     exp_name: str | None = None
-    """Ends the name of the experiment's folder."""
+    """The suffix of the experiment's folder name."""
     mode: str = "local"
     """Set by the command."""
     run_eagerly: bool | None = None
-    """Run updates line by line, for a debugger."""
+    """Run TensorFlow eagerly, for debugging."""
     local_dir: str = "~/ray_results"
-    """Where experiments go."""
+    """The folder that holds the experiments."""
     seed: Count | None = None
-    """Repeats get the seeds after it. Unset: random."""
+    """The first trial's seed. Repeats count up from it. Unset: random."""
     total_steps: Size | None = None
     """Environment steps, without the warm-up."""
     precision: Precision | None = None
@@ -60,11 +60,11 @@ class ExampleFlags(Settings):
     checkpoint_at_end: bool | None = None
     """Save a final checkpoint."""
     checkpoint_replay_pool: bool | None = None
-    """Save new experience with each checkpoint."""
+    """Save the replay pool with each checkpoint."""
     restore: str | None = None
-    """A checkpoint folder, or auto to go on with --exp-name in place."""
+    """A checkpoint folder, or auto to resume the experiment --exp-name in its own folder."""
     old_episodes: Literal["keep", "drop"] | None = None
-    """keep or drop a restored pool from other env_kwargs."""
+    """Whether to keep or drop a restored replay pool that was collected with other env_kwargs."""
     num_samples: Size = 1
     """Repeats of each variant."""
     max_failures: Count = 3
@@ -72,7 +72,7 @@ class ExampleFlags(Settings):
     fail_fast: bool = False
     """End all trials at the first failure."""
     trial_name_template: str = "id={trial.trial_id}-seed={trial.config[run_params][seed]}"
-    """A Python format string."""
+    """The trials' names, as a Python format string."""
     cpus: Size | None = None
     """CPUs that Ray schedules."""
     gpus: Count | None = None
@@ -80,13 +80,13 @@ class ExampleFlags(Settings):
     resources: _Resources | None = None
     """Ray's other resources, as JSON."""
     trial_cpus: Size | None = None
-    """Reserved for each trial. Unset: all, so one runs at a time."""
+    """CPUs for each trial. Unset: all, shared among the GPUs."""
     trial_gpus: Amount | None = None
-    """Reserved for each trial; may be a fraction."""
+    """GPUs for each trial; may be a fraction. Unset: 1 if Ray has any."""
     trial_extra_cpus: Count | None = None
-    """Reserved for a trial's children."""
+    """CPUs for a trial's child processes."""
     trial_extra_gpus: Amount | None = None
-    """Reserved for a trial's children."""
+    """GPUs for a trial's child processes."""
     resources_per_trial: _Resources = pydantic.Field(default_factory=dict, validate_default=False)
     """JSON with cpu, gpu, extra_cpu and extra_gpu."""
     upload_dir: str | None = None
@@ -199,7 +199,7 @@ def _grid(text: str) -> tuple[tuple[str, ...], list[Any]]:
 
 
 def get_parser(allow_policy_list: bool = False) -> argparse.ArgumentParser:
-    """A new parser with the flags of an example. Add your own with `add_argument`.
+    """Returns a new parser with the flags of an example. Add your own with `add_argument`.
 
     Args:
         allow_policy_list: Has no effect, since there is one kind of policy.

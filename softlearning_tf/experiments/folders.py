@@ -32,6 +32,8 @@ _CHECKPOINT = re.compile(r"checkpoint_(\d+)(?:_stop(\d+))?")
 class TrialSession(Session):
     """The session in which a runner trains. A trial's subclass also writes extra checkpoints.
 
+    An extra checkpoint is one made within an epoch, by the clock or when the run stops.
+
     Attributes:
         saves_extra: Whether the checkpoint that is being written is an extra one.
         old_episodes: Whether a pool from another environment is kept or dropped.
@@ -60,7 +62,7 @@ def read_params(path: Path) -> dict[str, Any]:
 
 
 def as_stored(variant: Mapping[str, Any]) -> dict[str, Any]:
-    """The variant as `params.json` holds it: a value that JSON lacks becomes text."""
+    """Returns the variant as `params.json` holds it, with non-JSON values as text."""
     return json.loads(json.dumps(variant, default=repr))
 
 
@@ -104,7 +106,7 @@ def is_original(checkpoint: Path) -> bool:
 
 
 def require_checkpoint(folder: Path) -> None:
-    """Refuses a folder that is no checkpoint, ours or the original's, or is of a newer version."""
+    """Refuses a folder that is not a checkpoint, ours or the original's, or is too new."""
     if (folder / RECORD).is_file():
         try:
             read_record(folder)
@@ -118,20 +120,20 @@ def require_checkpoint(folder: Path) -> None:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """Raises `DamagedFile` unless it is whole. The original's weights stay in their folder."""
+    """Reads a checkpoint, or raises `DamagedFile`. One of the original has an empty state."""
     state = {} if is_original(folder) else Checkpoint.read(folder / STATE, registry.TRIALS).state
     return Checkpoint(folder, state)
 
 
 def params_of(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's variant. Ours hold `params.json`; the original's have it in their parent."""
+    """Reads a checkpoint's variant. The original keeps `params.json` in the parent folder."""
     require_checkpoint(checkpoint)
     own = checkpoint / PARAMS
     return read_params(own if own.is_file() else checkpoint.resolve().parent / PARAMS)
 
 
 def stored_variant(checkpoint: Checkpoint) -> Variant:
-    """The variant that builds a checkpoint's networks. The original's give no image a convnet."""
+    """Returns the variant of a checkpoint's networks. The original adds no convnet by itself."""
     variant = Variant.from_values(params_of(checkpoint.path))
     if checkpoint.state and checkpoint.state["finds_images"]:
         return variant
@@ -140,7 +142,7 @@ def stored_variant(checkpoint: Checkpoint) -> Variant:
 
 
 def upload_target(place: str) -> tuple[Any, str]:
-    """The file system and the path that `--upload-dir` names, from the pyarrow that Ray brings."""
+    """Returns the pyarrow file system and the path that `--upload-dir` names."""
     from pyarrow import fs
 
     if "://" not in place:

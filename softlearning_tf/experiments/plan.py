@@ -45,7 +45,7 @@ class Plan:
     """The trials of an experiment, and its folder.
 
     Attributes:
-        spec: The variant, with its open values.
+        spec: The variant, with its grids and samples unresolved.
         record: What `experiment.json` holds, from which `--restore auto` plans the same trials.
     """
 
@@ -67,7 +67,7 @@ def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[st
     if restore and not isinstance(trainable, type):
         raise UsageError(f"The trainable of {name} is a function, so it cannot --restore.")
     if args.old_episodes and not typed:
-        raise UsageError(f"--old_episodes is for ExperimentRunner, which {name} lacks.")
+        raise UsageError(f"--old_episodes needs ExperimentRunner, which {name} does not use.")
     upload = None if args.mode == "debug" else args.upload_dir
 
     trials: list[Trial] = []
@@ -88,7 +88,7 @@ def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[st
     names = [trial.folder.name for trial in trials]
     if (known := record["trials"]) != names[: len(known)]:
         raise UsageError(
-            f"These flags make other trials than those in {folder}. Give that experiment's seeds "
+            f"These flags do not give the trials in {folder}. Give that experiment's seeds "
             "and grids, or another --exp-name."
         )
     return Plan(folder, spec, trials, {**record, "trials": names})
@@ -97,7 +97,7 @@ def make_plan(name: str, example: ModuleType, args: Namespace, say: Callable[[st
 def _variants(
     base: search.Spec, args: Namespace, record: Mapping[str, Any], typed: bool
 ) -> Iterator[tuple[search.Spec, dict[search.Key, Any]]]:
-    """Each trial's variant, with the values that it has from grids."""
+    """Yields each trial's variant, and the values that it takes from grids."""
     points = []
     for values in itertools.product(*(values for _, values in args.grid)):
         given = dict(zip((key for key, _ in args.grid), values, strict=True))
@@ -200,7 +200,7 @@ def _fit_to_checkpoint(variant: Mapping[str, Any], checkpoint: Path) -> None:
 
 
 def _place(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    """The experiment's folder and record: new ones, unless `--restore auto` finds its own."""
+    """Returns the experiment's folder and record: new ones, unless `--restore auto` finds some."""
     root = Path(os.path.expanduser(args.local_dir)).absolute()
     if args.mode == "debug":
         root /= "debug"
@@ -254,13 +254,13 @@ def _tags(chosen: Mapping[search.Key, Any], seed: Any) -> str:
 
 
 def _folder_name(text: str) -> str:
-    """One level of a path, which no user's text can leave."""
+    """Turns any text into one safe component of a path."""
     name = text.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
     return re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.+$', "_", name)
 
 
 def describe(plan: Plan, args: Namespace) -> str:
-    """The plan as a dry run prints it."""
+    """Formats the plan for a dry run."""
     settings = {
         "folder": str(plan.folder),
         "num_samples": args.num_samples,

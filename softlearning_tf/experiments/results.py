@@ -19,7 +19,7 @@ _INFOS = "/environment_infos/"
 
 
 class Results:
-    """Appends rows, perhaps with new columns, to the first `rows` that either file has."""
+    """Appends result rows. On resuming, it keeps the first `rows` that either file still has."""
 
     def __init__(self, folder: Path, variant: Mapping[str, Any], rows: int) -> None:
         from dreamer_tf.runs.board import Board  # It imports TensorFlow.
@@ -83,7 +83,7 @@ class Results:
 
 
 def _from_line(line: bytes) -> tuple[float, dict[str, Any]]:
-    """The iteration and the cells of a line of `result.json`; infinity if it is damaged."""
+    """Returns the iteration and cells of a line of `result.json`; infinity if it is damaged."""
     try:
         row = json.loads(line)
         return int(row[_ITERATION]), _as_cells(flat({k: row[k] for k in row if k != "config"}))
@@ -92,7 +92,7 @@ def _from_line(line: bytes) -> tuple[float, dict[str, Any]]:
 
 
 def _number_of(cells: Mapping[Any, Any]) -> float:
-    """The iteration of a row of `progress.csv`; infinity if it has too few cells or too many."""
+    """Returns the iteration of a row of `progress.csv`, or infinity if the row is damaged."""
     is_whole = None not in (*cells, *cells.values())
     return int(text) if is_whole and (text := cells.get(_ITERATION, "")).isdecimal() else math.inf
 
@@ -114,7 +114,7 @@ def _as_json(value: Any) -> Any:
 
 
 def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dictionaries, under their keys joined by `/`."""
+    """Returns the leaves of nested dictionaries, under their keys joined by `/`."""
     leaves: dict[str, Any] = {}
     for key, value in tree.items():
         name = f"{prefix}{key}"

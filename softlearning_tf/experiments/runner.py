@@ -77,7 +77,7 @@ class ExperimentRunner:
         return trainer.rows.pop()
 
     def save_checkpoint(self, directory: str | Path) -> None:
-        """Saves the state, with the pool if that was asked for or extra checkpoints keep it."""
+        """Saves the training state, and the replay pool if it is asked for or needed to resume."""
         folder, is_extra = Path(directory), self._session.saves_extra
         own: dict[str, Any] = {"pool": None, "replay": None}
         if self._trainer.variant.run_params.checkpoint_replay_pool and not is_extra:
@@ -134,7 +134,7 @@ class ExperimentRunner:
         trainer.programs.agent.reset_targets()
         trainer.has_loaded_weights = True
         names = ", ".join(dict.fromkeys(name.partition("/")[0] for name in weights))
-        self._session.console.say(f"Took the original's weights of {names}. All else starts anew.")
+        self._session.console.say(f"Loaded the weights of {names}. All else starts from scratch.")
 
     def _drops_pool_of(self, checkpoint: Path) -> bool:
         """Refuses a pool from another environment, unless the user has said what to do with it."""
@@ -145,8 +145,8 @@ class ExperimentRunner:
         changes = [f"--env_kwargs '{json.dumps(old)}'"] * (old != new)
         # A trial that goes on in place would write over the files of the pool.
         is_in_place, choice = checkpoint.parent == self.logdir, self._session.old_episodes
-        anew = f"--restore {checkpoint} --old_episodes drop to learn without them in a new folder"
-        require_choice(choice, checkpoint, changes, anew if is_in_place and changes else None)
+        fork = f"--restore {checkpoint} --old_episodes drop to learn without them in a new folder"
+        require_choice(choice, checkpoint, changes, fork if is_in_place and changes else None)
         return choice == "drop" and not is_in_place
 
     def _environments(self, variant: Variant) -> tuple[Environments, Spec]:
@@ -192,7 +192,7 @@ class ExperimentRunner:
 
 
 def exportable(checkpoint: Checkpoint, variant: Variant, spec: Spec) -> Exportable:
-    """The policy of a checkpoint. TensorFlow is imported only once it is built."""
+    """Returns a checkpoint's policy for export. TensorFlow is imported only once it is built."""
 
     def build() -> tuple["Serving", dict[str, Any]]:
         from softlearning_tf.experiments.export import serving

@@ -1,4 +1,4 @@
-"""A variant's open values: overrides, grids and samples. Ray Tune's own markers work too."""
+"""Resolves a variant's overrides, grids and samples. Ray Tune's own markers work too."""
 
 import copy
 import dataclasses
@@ -23,12 +23,12 @@ class _Sampled:
 
 
 def sample_from(function: Callable[[Any], Any]) -> Any:
-    """A value that each trial computes. `function` gets the variant, also as its own `config`."""
+    """Marks a value that each trial computes. `function` gets the variant, also as `.config`."""
     return _Sampled(function)
 
 
 def grid_search(values: Sequence[Any]) -> dict[str, Any]:
-    """A value that takes each of `values` in a trial of its own."""
+    """Marks a value that takes each of `values` in a trial of its own."""
     return {"grid_search": list(values)}
 
 
@@ -41,7 +41,7 @@ def count_of(value: Any) -> int:
 
 
 def assigned(tree: Any, key: Key, value: Any, may_add: bool = True, before: Key = ()) -> Any:
-    """A copy of `tree` with `value` at `key`, also below a value that is still open.
+    """Returns a copy of `tree` with `value` at `key`, even below a grid or a sampled value.
 
     Args:
         may_add: Whether keys may be new. Those below `kwargs` always may.
@@ -62,13 +62,13 @@ def assigned(tree: Any, key: Key, value: Any, may_add: bool = True, before: Key 
             raise UsageError(f"Unknown key {place}.{suggestion(str(name), changed)}")
         changed.setdefault(name, None)
     else:
-        raise UsageError(f"Unknown key {place}: what comes before its last part is {tree!r}.")
+        raise UsageError(f"Unknown key {place}: its parent is {tree!r}, which has no keys.")
     changed[name] = assigned(changed[name], key[1:], value, may_add, (*before, name))
     return changed
 
 
 def grid_points(spec: Spec) -> Iterator[tuple[Spec, dict[Key, Any]]]:
-    """Each combination of the grids in `spec`, with the values that were chosen."""
+    """Yields each combination of the grids in `spec`, with the values that were chosen."""
     grids = dict(_grids(spec, ()))
     for values in itertools.product(*grids.values()):
         point, chosen = spec, dict(zip(grids, values, strict=True))
@@ -89,7 +89,7 @@ def resolved(point: Spec, seed: int) -> Spec:
 
 
 class _View(Mapping[str, Any]):
-    """A dictionary whose open values are drawn when they are first read."""
+    """A dictionary whose sampled values are drawn when they are first read."""
 
     def __init__(self, values: dict[str, Any], root: "_View | None") -> None:
         self._values, self._root = values, self if root is None else root

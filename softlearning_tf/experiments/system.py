@@ -27,7 +27,7 @@ VIDEO_VIEW = View(width=480, height=480)
 
 
 class TrialRun(StoredRun):
-    """A checkpoint's folder, or a trial's, which stands for its newest checkpoint."""
+    """A stored softlearning run: one checkpoint folder, or the newest in a trial's folder."""
 
     def read(self, folder: Path, choice: str) -> None:
         if choice not in ("latest", "best"):
@@ -53,7 +53,7 @@ class TrialRun(StoredRun):
 
         Args:
             length: The most steps in each. None keeps the environment's own limit.
-            view: How the environment renders, if it is to.
+            view: How the environment renders, or None for no rendering.
         """
         with contextlib.closing(self._opened("evaluation", length, view)) as pool:
             runtime.start()
@@ -83,7 +83,7 @@ class TrialRun(StoredRun):
         return Rebuilt(programs.learner, [programs.sampling, programs.deterministic], flag_name)
 
     def _opened(self, role: str, length: int | None, view: View | None = None) -> EnvironmentPool:
-        """Refuses an environment that is unknown, or code that only the checkpoint names."""
+        """Opens the environment, unless it is unknown or runs code that was not allowed."""
         config = self.variant.environment_params.of(role)
         code = code_of(config)
         # Without a module, only one that the user has imported can have registered it.

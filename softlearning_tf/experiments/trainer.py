@@ -56,10 +56,10 @@ _TIMES = (
 
 @dataclasses.dataclass
 class Counters:
-    """Where a run stands. All its random numbers follow from these.
+    """A trial's progress. All its random numbers follow from these counters and the seed.
 
     Attributes:
-        steps: Since the warm-up.
+        steps: Environment steps since the warm-up.
         samples: Steps tried, the warm-up included.
         paths: Summaries of the episodes that have ended in this epoch.
     """
@@ -75,7 +75,7 @@ class Counters:
 
 
 class Programs:
-    """A variant's method, with its update and its policies compiled."""
+    """A variant's algorithm, with its compiled update and policies."""
 
     def __init__(self, variant: Variant, spec: Spec, xla: bool = False) -> None:
         run = variant.run_params
@@ -226,7 +226,7 @@ class TrialTrainer(Trainer):
 
     @property
     def _is_warming_up(self) -> bool:
-        """Actions are uniform until the pool is full enough. A restored run may need them again."""
+        """Whether the pool still needs uniform actions. A restored run may need them again."""
         return self.pool.size < min(self.config.num_warmup_samples, self.pool.max_size)
 
     def _act(

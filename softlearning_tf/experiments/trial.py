@@ -58,7 +58,7 @@ class Trial:
 
 
 def _blank_trial(example: str) -> Trial:
-    """An empty trial to unpickle into. A Ray worker must load the example first."""
+    """Returns an empty trial to unpickle into. A Ray worker must load the example first."""
     examples.load(example)
     return object.__new__(Trial)
 
@@ -85,7 +85,7 @@ class _Attempt(folders.TrialSession):
             remove_chunks(self._trial.folder)
 
     def _train(self) -> bool:
-        """Returns False if there was nothing to do."""
+        """Trains the trial. Returns False if it had already finished."""
         trial = self._trial
         is_class = isinstance(trial.trainable, type)
         is_runner = is_class and issubclass(trial.trainable, ExperimentRunner)
@@ -99,7 +99,7 @@ class _Attempt(folders.TrialSession):
             return True
         self._restore()
         if is_runner and self._runner._trainer.is_done:
-            self.console.say("It had already finished. Raise --total-steps to go on.")
+            self.console.say("It had already finished. Raise --total-steps to train longer.")
             return False
         self._open_results()
         try:
@@ -203,7 +203,7 @@ class _Attempt(folders.TrialSession):
     def save_extra(self, cause: Exception | None) -> None:
         self._last_extra, self.resume_advice = None, ""
         self._last_extra = folder = self._save(extra=True)
-        self.resume_advice = f"To go on, add --restore {shlex.quote(str(folder))}"
+        self.resume_advice = f"To resume, add --restore {shlex.quote(str(folder))}"
         self._checkpoints.prune_extra(_EXTRA_KEPT)
 
     def _save(self, extra: bool) -> Path:

@@ -1,4 +1,4 @@
-"""softlearning's grammar: a variant as typed, validated settings. Imports no TensorFlow."""
+"""softlearning's variants as typed, validated settings. Imports no TensorFlow."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -59,7 +59,7 @@ class QParams(NetworkConfig):
 
 
 class View(Settings):
-    """How frames are drawn. Every mode but None means frames in memory."""
+    """The size, camera and render mode of frames."""
 
     mode: Literal["rgb_array", "human"] | None = None
     width: Size = 100
@@ -260,13 +260,13 @@ class Variant(Settings):
 
 
 def _keys_below(base: type[Settings]) -> set[str]:
-    """The keys of a variant's parts, among the descendants of `base`."""
+    """Returns the keys of a variant's parts, among the descendants of `base`."""
     own = base.model_fields if base.__module__ in (__name__, Part.__module__) else ()
     return set(own).union(*map(_keys_below, base.__subclasses__()))
 
 
 def flag_name(setting: str) -> str:
-    """How a variant's user writes one of the guard's settings."""
+    """Returns the flag or variant key for a setting that the guard's advice names."""
     if setting in ("precision", "check_numerics"):
         return f"--{setting}"
     if setting == "normalize_observations":

@@ -25,7 +25,7 @@ def state_spec(size: int, actions: Actions) -> Spec:
 
 
 class Buffer:
-    """A float32 ring of states, actions and changes of state.
+    """A float32 ring buffer of states, actions and changes of state.
 
     Attributes:
         added: Transitions so far, overwritten ones included. The statistics cover them all.
@@ -99,14 +99,14 @@ class Buffer:
             made_with = state["origin"]
         except (storage.DamagedFile, KeyError, ValueError) as error:
             raise UsageError(
-                f"{path} is damaged, or no buffer of this program ({error}). The original's are "
+                f"{path} is damaged, or is not a buffer file ({error}). The original MAX writes "
                 "pickles, which are not read."
             ) from None
         if name := trees.first_non_finite(state):
             raise UsageError(f"{path} is damaged: not all of its {name} are finite.")
         for key, value in made_with.items():
             if origin[key] != value:
-                raise UsageError(f"{path} was collected with {key}={value}. Give that too.")
+                raise UsageError(f"{path} was collected with {key}={value}. Give the same.")
         return buffer
 
     def _slots(self) -> np.ndarray:
@@ -121,7 +121,7 @@ def epoch(
 ) -> tuple[int, Callable[[int], Arrays]]:
     """Returns the number of batches, and a function that gives each by its number from `first`.
 
-    A batch is `[members, batch_size, ...]`, and `valid` is false where a lone one is padded. Each
+    A batch is `[members, batch_size, ...]`, and `valid` is false where the only one is padded. Each
     member's rows mix all the permutations, so it sees repeats, as in a bootstrap.
     """
     count = len(transitions["states"])

@@ -1,4 +1,4 @@
-"""`softlearning max`: Sacred's `with` grammar and absl flags, to a config."""
+"""`softlearning max`: reads Sacred's `with key=value` arguments and flags into a config."""
 
 import json
 import os
@@ -25,9 +25,9 @@ Explores with MAX, or resumes the run in --logdir.
 usage: softlearning max with NAMED_CONFIG ... key=value ... [--flag value ...]
        softlearning max print_config with ...
 
-Begin with max_explore, random_explore or exploit. Then cpu fits two cores, debug checks an
-installation, paper restores the paper's extra tanh, and a YAML file holds keys of your own.
-Every key is also a flag. Keys and flags beat named configs, which beat a resumed run's settings.
+Name a mode: max_explore, random_explore or exploit. Add cpu for sizes that suit two cores, debug to
+check an installation, paper for the paper's extra tanh, or a YAML file of keys. Every key is also a
+flag. Keys and flags override named configs, which override a resumed run's settings.
 """
 
 
@@ -60,7 +60,7 @@ def read_config(words: Sequence[str], will_run: bool = True) -> MaxConfig | None
 
 
 def _resolved(chosen: dict[str, Any], old_episodes: str | None) -> MaxConfig:
-    """Lays `chosen` over a resumed run's settings, and draws a folder and a seed if none is set."""
+    """Merges `chosen` into a resumed run's settings, and picks a folder and a seed if unset."""
     logdir = Path(os.path.expanduser(str(chosen["logdir"]))) if chosen.get("logdir") else None
     saved = RunFolder(logdir).saved_settings(AGENT) if logdir else {}
     no_mode = dict.fromkeys(MODES, False) if chosen.keys() & MODES else {}
@@ -70,13 +70,13 @@ def _resolved(chosen: dict[str, Any], old_episodes: str | None) -> MaxConfig:
         for key in ("mode", *config.tagged(Tag.EPISODES), *config.tagged(Tag.WEIGHTS)):
             if getattr(before, key) != getattr(config, key):
                 raise UsageError(
-                    f"The run in {logdir} has the {key} {getattr(before, key)}, not "
-                    f"{getattr(config, key)}. Give another --logdir."
+                    f"{logdir} was trained with {key}={getattr(before, key)}, so it cannot resume "
+                    f"with {getattr(config, key)}. Give another --logdir."
                 )
         keys = config.tagged(Tag.ENVIRONMENT)
         other = [key for key in keys if getattr(before, key) != getattr(config, key)]
         changes = [f"{key}={json.dumps(getattr(before, key))}" for key in other]
-        require_choice(old_episodes, logdir, changes, "another --logdir to explore anew")
+        require_choice(old_episodes, logdir, changes, "another --logdir to start a new run")
     name = f"{time.strftime('%Y%m%d%H%M%S')}_{os.getpid()}"
     drawn = {
         "logdir": logdir or (config.self_dir or Path()) / "logs" / name,

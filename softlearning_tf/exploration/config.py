@@ -43,17 +43,17 @@ class MaxConfig(GuardConfig):
     max_exploration: bool = False
     """Explore by planning. The named config max_explore sets it."""
     random_exploration: bool = False
-    """Explore with uniform actions: random_explore."""
+    """Explore with uniform actions. The named config random_explore sets it."""
     exploitation: bool = False
-    """Only evaluate a buffer: exploit."""
+    """Only evaluate a buffer. The named config exploit sets it."""
     buffer_file: Annotated[UserPath | None, _OrEmpty, Tag.EPISODES] = None
     """The buffer that exploit evaluates. Unset: it collects n_exploration_steps random steps."""
     benchmark_utility: Annotated[bool, Tag.EPISODES] = False
     """For exploit: measure the novelty of exploring episodes, and not the tasks' returns."""
     ant_coverage: bool = False
-    """Score the ant by the cells of its maze. That is also done without it."""
+    """Accepted for the ant, which is always scored by the maze cells that it has visited."""
     seed: Count | None = None
-    """Decides every random number. Unset: it is drawn, and kept for resuming."""
+    """Random seed. Unset: a random one, which a resumed run keeps."""
 
     env_name: Annotated[str, Tag.EPISODES] = CHEETAH
     """MagellanHalfCheetah-v2, MagellanAnt-v2, MagellanSparseMountainCar-v0, a Gymnasium id,
@@ -67,15 +67,15 @@ class MaxConfig(GuardConfig):
     squash_actions: Annotated[bool, Tag.EPISODES] = False
     """An extra tanh on actions, in the model and the environment, as in the paper's runs."""
     n_warm_up_steps: Size = 256
-    """Steps of uniform actions."""
+    """Steps of uniform actions at the start."""
     n_exploration_steps: Annotated[Size, Tag.CIRCUMSTANCE] = 20000
-    """Steps in all."""
+    """Total environment steps, the warm-up included."""
     eval_freq: Annotated[Size, Tag.CIRCUMSTANCE] = 2000
     """Steps between evaluations."""
     n_eval_episodes: Annotated[Size, Tag.CIRCUMSTANCE] = 3
-    """Evaluation episodes for each task, each with a plan of its own."""
+    """Evaluation episodes for each task. A new policy is trained for each."""
     data_buffer_size: Size | None = None
-    """Transitions that are kept. Unset: all."""
+    """Size of the buffer of real transitions. Unset: large enough for all."""
     d_state: Size | None = None
     """The size of a state. If given, it must be the environment's."""
     d_action: Size | None = None
@@ -85,11 +85,11 @@ class MaxConfig(GuardConfig):
     """The run folder, also called dump_dir. Giving it again resumes the run. Unset:
     <self_dir>/logs/<time>_<process id>."""
     self_dir: Annotated[UserPath | None, Tag.COMMAND] = None
-    """Unset: the current folder."""
+    """The folder that holds logs/. Unset: the current folder."""
     verbosity: Annotated[Count, Tag.CIRCUMSTANCE] = 0
     """1 prints imagined episodes, 2 each epoch's loss too, and 3 each imagined step's reward."""
     render: Annotated[bool, Tag.COMMAND] = False
-    """Show exploring on the screen."""
+    """Show the environment on the screen while exploring."""
     record: Annotated[bool, Tag.CIRCUMSTANCE] = False
     """Save each real episode as an MP4."""
     save_eval_agents: Annotated[bool, Tag.CIRCUMSTANCE] = False
@@ -101,7 +101,7 @@ class MaxConfig(GuardConfig):
     device: Annotated[_Device | None, Tag.COMMAND] = None
     """cpu, cuda or cuda:1. Unset: the first GPU, if there is one."""
     omp_num_threads: Annotated[Size | None, Tag.COMMAND] = None
-    """Threads for each operation on a CPU. Unset: as many as pay."""
+    """Threads for each operation on a CPU. Unset: chosen by the size of the layers."""
     precision: Annotated[Precision | None, Tag.NUMERICS] = None
     """16 is loss-scaled float16. Unset: 16 on a GPU, and otherwise 32."""
     deterministic: bool = False
@@ -118,32 +118,32 @@ class MaxConfig(GuardConfig):
     non_linearity: Annotated[_Activation, Tag.WEIGHTS] = "swish"
     """Activation of the dynamics models."""
     exploring_model_epochs: Size = 50
-    """Epochs of each fit while exploring."""
+    """Epochs of each training of the ensemble while exploring."""
     evaluation_model_epochs: Size = 200
-    """Epochs of the fit before an evaluation."""
+    """Epochs of the ensemble's training before an evaluation."""
     batch_size: Size = 256
-    """Transitions for each member in an update."""
+    """Batch size of each dynamics model."""
     learning_rate: Amount = 1e-3
     """Learning rate of the ensemble."""
     normalize_data: bool = True
     """Standardise states, actions and changes of state."""
     weight_decay: Amount = 0.0
-    """This share of each weight is added to its gradient."""
+    """L2 penalty on the ensemble's weights."""
     training_noise_stdev: Amount = 0.0
     """Standard deviation of Gaussian noise on the ensemble's inputs and targets."""
     grad_clip: Positive = 5.0
-    """Limit of each entry of the ensemble's gradient."""
+    """Clip each entry of the ensemble's gradient to this size."""
 
     imagination_bound: Annotated[Positive | None, _OrInfinite] = 20.0
-    """An imagined rollout ends so many standard deviations beyond the data's range. inf: never."""
+    """End an imagined rollout this many standard deviations outside the data. inf: never."""
     policy_actors: Size = 128
-    """Imagined rollouts side by side."""
+    """Number of parallel imagined rollouts."""
     policy_warm_up_episodes: Count = 3
     """Imagined episodes with uniform actions and no updates."""
     policy_replay_size: Size = 10_000_000
-    """Most rows in the planner's replay."""
+    """Size of the replay buffer of the planner, a SAC agent that learns in the ensemble."""
     policy_batch_size: Size = 4096
-    """Rows in one of its updates."""
+    """Batch size of the planner."""
     policy_reactive_updates: Count = 100
     """Updates on the real transitions, at the start of a plan."""
     policy_active_updates: Count = 1
@@ -155,7 +155,7 @@ class MaxConfig(GuardConfig):
     policy_gamma: Share = 0.99
     """The discount."""
     policy_tau: Share = 0.005
-    """Rate of the target value network."""
+    """Soft update coefficient of the target value network."""
     buffer_reuse: bool = True
     """Start each plan from the real transitions."""
     use_best_policy: bool = False
@@ -179,9 +179,9 @@ class MaxConfig(GuardConfig):
     exploration_mode: Literal["active", "reactive"] = "active"
     """reactive learns from the real transitions alone."""
     model_train_freq: Annotated[Size | None, _OrInfinite] = 25
-    """Steps between fits. inf: at the end of each episode."""
+    """Steps between trainings of the ensemble. inf: at the end of each episode."""
     utility_measure: Literal["renyi_div", "cp_stdev", "traj_stdev", "pred_err"] = "renyi_div"
-    """What exploring seeks."""
+    """The intrinsic reward for exploring."""
     renyi_decay: Share = 0.1
     """How much of the predicted variances renyi_div uses."""
     utility_action_norm_penalty: Amount = 0.0
@@ -192,7 +192,7 @@ class MaxConfig(GuardConfig):
     @pydantic.model_validator(mode="after")
     def _can_run(self) -> Self:
         if not any(getattr(self, mode) for mode in MODES):
-            raise ValueError("Say what to run: `with max_explore`, `random_explore` or `exploit`")
+            raise ValueError("Choose a mode: `with max_explore`, `random_explore` or `exploit`")
         if self.exploration_mode == "reactive" and not self.buffer_reuse:
             raise ValueError("exploration_mode=reactive has no data without buffer_reuse")
         if self.mode != "exploitation" and (self.buffer_file or self.benchmark_utility):
@@ -252,11 +252,11 @@ class MaxConfig(GuardConfig):
 
     @classmethod
     def local_keys(cls) -> set[str]:
-        """Names the settings that hold for one command or machine, and are not stored."""
+        """Names the settings that apply to one command or machine, and are not stored."""
         return {*cls.tagged(Tag.COMMAND), "env_timeout"}
 
     def stored(self) -> dict[str, Any]:
-        """The settings as JSON values, without one machine's own and without unused options."""
+        """Returns the settings as JSON values, without `local_keys` and empty options."""
         unused = {key for key in ("env_kwargs", "observation_keys") if not getattr(self, key)}
         return self.model_dump(mode="json", exclude=self.local_keys() | unused)
 

@@ -49,14 +49,14 @@ class MaxEnvironment(EnvironmentPool):
     """One environment behind the guard's checks. For `exploration`, it prints how keys are read.
 
     Attributes:
-        task: Pays the rewards. With none, they are 0.
+        task: Computes the rewards. Without one, they are 0.
     """
 
     def __init__(self, config: MaxConfig, role: str, warn: Callable[[str], None]) -> None:
         shown = config.render and role == "exploration"
         mode = "human" if shown else "rgb_array" if config.record else None
         if shown and config.record:
-            raise UsageError("render and record exclude each other.")
+            raise UsageError("Give render or record, not both.")
         if shown and sys.platform == "linux" and not _DISPLAYS & set(os.environ):
             raise UsageError("render needs a display. record=True saves videos instead.")
         self.task: Score | None = None
@@ -184,8 +184,8 @@ class _StatesAndRewards(gym.Wrapper[Any, Any, Any, Any]):
     The noise goes into a copy, so it never moves the simulator. Rewards are not passed on.
 
     Args:
-        task: The present task, if any, pays the reward and may end the episode.
-        exact_end: Whether the state at a real end has no noise, which could hide that it pays.
+        task: The present task, if any, computes the reward and may end the episode.
+        exact_end: Whether a terminal state gets no noise, which could hide its reward.
     """
 
     def __init__(self, env: Env, task: PresentTask, deviation: float, exact_end: bool) -> None:

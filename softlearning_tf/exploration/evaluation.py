@@ -1,4 +1,4 @@
-"""Real episodes, and the score of their data: by tasks solved from them alone, or by coverage.
+"""Collects real episodes, and scores the data by tasks that are learnt from it, or by coverage.
 
 A task's policy is also played and exported here, from its stored weights.
 """
@@ -35,7 +35,7 @@ from softlearning_tf.exploration.ensemble import Normalizer
 from softlearning_tf.exploration.environments import OPEN_CELLS, WALLS, MaxEnvironment
 from softlearning_tf.exploration.objectives import Objective
 from softlearning_tf.exploration.planner import Planner
-from softlearning_tf.exploration.report import Report
+from softlearning_tf.exploration.report import MaxLogger
 from softlearning_tf.exploration.sac import SAC
 
 GRID = 20
@@ -86,18 +86,18 @@ class TransitionCollector(ArenaCollector):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Scores the buffer once. That leaves the planner with other weights.
+    """Scores the buffer once. This overwrites the planner's weights.
 
     Attributes:
         env_faults: The run's faults so far. They shift the seeds, so a hung episode is not redone.
-        metrics, policies: What `run` has found: for each task, the weights that did best.
+        metrics, policies: Filled by `run`. The second holds each task's best weights.
     """
 
     config: MaxConfig
     planner: Planner
     buffer: Buffer
     env: MaxEnvironment
-    report: Report
+    report: MaxLogger
     step: int
     env_faults: int
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -121,7 +121,7 @@ class Evaluation:
         return metrics.setdefault("average_return", statistics.fmean(scores))
 
     def _solve(self, task: Objective) -> Work[float]:
-        """Notes the task's metrics and best policy, and returns its mean return."""
+        """Records the task's metrics and best policy, and returns its mean return."""
         attempts = []
         for number in range(1, self.config.n_eval_episodes + 1):
             attempts.append((yield from self._attempt(task, number)))

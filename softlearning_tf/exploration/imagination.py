@@ -1,4 +1,4 @@
-"""Imagined episodes, each one compiled call, and the replay that holds them on the device."""
+"""Rolls out imagined episodes in one compiled call each, into a replay buffer on the device."""
 
 import functools
 from typing import Any, NamedTuple
@@ -84,7 +84,7 @@ class Imagination:
         raise refused
 
     def score(self, objective: Objective, *real: np.ndarray) -> ReplayRows:
-        """Rewards `real` states, actions and next states `[N, ...]`, then which are valid."""
+        """Computes the rewards of `real`: states, actions, next states and `valid`, `[N, ...]`."""
         return ReplayRows(*self._compiled(self._trace_score, objective)(*real))
 
     def _advance(
@@ -131,11 +131,11 @@ class Imagination:
             counts = running & near if bounded else running
             steps = Transitions(states, actions, following, counts, prediction)
             rows, valid, rewards = self._scored(objective, steps)
-            sound = near & tf.math.is_finite(rewards)
+            usable = near & tf.math.is_finite(rewards)
             if bounded:
-                valid, rewards = valid & sound, tf.where(sound, rewards, 0.0)
+                valid, rewards = valid & usable, tf.where(usable, rewards, 0.0)
             carry = tf.where(valid[:, None], following, states), valid & ~objective.ends(steps)
-            return carry, (rows, valid, rewards, running & ~sound, states, actions)
+            return carry, (rows, valid, rewards, running & ~usable, states, actions)
 
         first = tf.tile(start[None], [actors, 1]), tf.ones([actors], tf.bool)
         blank = tf.nest.map_structure(tf.zeros_like, advance(first, keys[0])[1])
@@ -157,7 +157,7 @@ def _within(states: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
 
 
 class DeviceReplay:
-    """A ring from which a `Learner` draws uniformly. A batch also has the first three attributes.
+    """A replay buffer on the device. A batch also holds the first three attributes.
 
     Attributes:
         alpha: The temperature.

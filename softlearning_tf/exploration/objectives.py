@@ -1,4 +1,4 @@
-"""What a plan seeks: one of the four utilities, or the reward of a task."""
+"""The planner's rewards: the four utilities for exploring, and those of the tasks."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ class Transitions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What a plan seeks: it gives transitions rewards `[N]`, and says which end an episode."""
+    """A reward function `[N]` of transitions, with one that says which end an episode."""
 
     name: str
     reward: Callable[[Transitions], tf.Tensor]
@@ -41,7 +41,7 @@ class Objective:
 
 
 def renyi_divergence(prediction: Prediction, decay: float) -> tf.Tensor:
-    """The members' Jensen-Rényi divergence of order 2, `[N]`. It is at most ln E.
+    """Returns the members' Jensen-Rényi divergence of order 2, `[N]`. It is at most ln E.
 
     Args:
         decay: At 1 the variances are as predicted, and at 0 all at their upper bound.
@@ -100,7 +100,7 @@ def _effort(steps: Transitions) -> tf.Tensor:
 
 
 def _sample_deviation(values: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-    """The sample deviation over the `valid` entries of the first axis. That of one entry is 0."""
+    """Returns the sample deviation over the `valid` entries of the first axis; 0 for one entry."""
     count = tf.reduce_sum(tf.cast(valid, tf.float32))
     valid = tf.reshape(valid, [-1, *[1] * (values.shape.rank - 1)])
     mean = tf.reduce_sum(tf.where(valid, values, 0.0), axis=0) / tf.maximum(count, 1)

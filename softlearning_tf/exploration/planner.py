@@ -95,7 +95,7 @@ class Planner:
         self._weights = weights_of([*self.dynamics.modules, *self.agent.modules])
 
     def fit(self, buffer: Buffer, epochs: int, seed: int) -> Work[float]:
-        """Makes a new ensemble. Returns the mean loss of its last epoch."""
+        """Trains a new ensemble. Returns the mean loss of its last epoch."""
         buffer = buffer.bounded(self.bounds)
         config, guard, transitions = self._config, self.guards["model"], buffer.transitions()
         results: list[dict[str, Any]] = []  # Of the epoch's updates. A refused one has no metrics.
@@ -126,7 +126,7 @@ class Planner:
     def plan(
         self, objective: Objective, buffer: Buffer, start: np.ndarray, seed: int
     ) -> Work[Plan]:
-        """Makes a new agent that seeks `objective` from the real state `start`."""
+        """Trains a new agent to maximise `objective`, in rollouts from the real state `start`."""
         buffer = buffer.bounded(self.bounds)
         config, guard, settings = self._config, self.guards["agent"], self._settings_for(objective)
         returns: list[float] = []
@@ -192,7 +192,7 @@ class Planner:
         return float(self.imagination.score(self.novelty, *rows, np.ones(1, bool)).rows[0, -2])
 
     def weights(self, *modules: str) -> Arrays:
-        """The weights of the named modules, or else of all."""
+        """Returns the weights of the named modules, or else of all."""
         chosen = (n for n in self._weights if not modules or n.partition("/")[0] in modules)
         return {name: self._weights[name].numpy() for name in chosen}
 

@@ -14,7 +14,7 @@ from softlearning_tf.exploration.planner import Plan
 _LARGE_SHARE = 0.5
 
 
-class Report:
+class MaxLogger:
     """Writes the console lines, `metrics.jsonl` and the TensorBoard events of a run."""
 
     def __init__(self, config: MaxConfig, folder: RunFolder, console: Console) -> None:
@@ -55,9 +55,9 @@ class Report:
             self._console.warn(
                 f"At step {step}, {plan.ended_early:.0%} of the imagined rollouts for {purpose} "
                 f"went over {self._config.imagination_bound:g} standard deviations beyond the data "
-                "(imagination_bound), and were ended. The agent has found where the ensemble is "
-                "wrong, so this plan may do poorly. More data cures that: wait, or raise "
-                "n_warm_up_steps. The metrics *_ended_early follow the share."
+                "(imagination_bound), and were ended. The agent exploits errors of the ensemble, "
+                "so this policy may do poorly. More data helps: wait, or raise n_warm_up_steps. "
+                "The metrics *_ended_early log the share."
             )
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The throw-away agent: SAC with a state-value network and a fixed temperature."""
+"""The planner's agent: SAC with a state-value network and a fixed temperature."""
 
 import keras
 import numpy as np
@@ -62,7 +62,8 @@ class SAC:
 
         With `in_sample`, a state is worth no more than its stored action. A real state has only
         that one, so nothing corrects the critics elsewhere, and the policy would climb their errors
-        for as long as it is trained on those states alone.
+        for as long as it is trained on those states alone: on 128 steps, values grew tenfold in 500
+        updates.
         """
         config, states = self.config, batch["states"]
         future = tf.where(batch["ends"], 0.0, self.target(batch["following"])[:, 0])
@@ -107,5 +108,3 @@ class SAC:
     def _values(self, states: tf.Tensor, actions: tf.Tensor) -> list[tf.Tensor]:
         both = tf.concat([states, actions], axis=1)
         return [critic(both)[:, 0] for critic in self.critics]
-
-

@@ -28,7 +28,7 @@ from softlearning_tf.exploration.config import AGENT, MODES, MaxConfig, flag_nam
 from softlearning_tf.exploration.environments import MaxEnvironment, code_of
 
 _TOO_LARGE = (
-    "Lower policy_replay_size or the batch sizes, or start anew with a smaller ensemble_size or "
+    "Lower policy_replay_size or the batch sizes, or start again with a smaller ensemble_size or "
     "n_hidden."
 )
 
@@ -51,13 +51,13 @@ def train(config: MaxConfig) -> None:
         config = config.model_copy(update={"precision": session.options.precision})
         is_scored = state and state["progress"]["best"] is not None
         if is_scored and config.mode == "exploitation" and state["settings"] != config.stored():
-            raise UsageError(f"{folder.path} holds a finished exploit. Give another --logdir.")
+            raise UsageError(f"{folder.path} holds a finished evaluation. Give another --logdir.")
 
-        from softlearning_tf.exploration.report import Report
+        from softlearning_tf.exploration.report import MaxLogger
         from softlearning_tf.exploration.trainer import MaxTrainer
 
         session.lock()
-        report = session.opened(Report(config, folder, session.console))
+        report = session.opened(MaxLogger(config, folder, session.console))
         # XLA pays for small layers, which spend their time between the operations that it fuses.
         xla = device.gpu or (config.has_small_layers and config.precision == "32")
         trainer = MaxTrainer(config, buffer, exploring, evaluating, series, report, xla)
@@ -88,7 +88,7 @@ def _buffer(config: MaxConfig, spec: Spec, state: Mapping[str, Any]) -> Buffer:
             )
     elif path := config.buffer_file:
         if (buffer := Buffer.load(path, config.origin)).sizes != sizes:
-            raise UsageError(f"{path} has other sizes than {config.env_name} has now.")
+            raise UsageError(f"The states or actions in {path} do not fit {config.env_name}.")
         return buffer
     return Buffer(config.data_buffer_size or max(held, config.n_exploration_steps), *sizes)
 

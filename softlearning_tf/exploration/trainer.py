@@ -20,7 +20,7 @@ from softlearning_tf.exploration.config import AGENT, MaxConfig
 from softlearning_tf.exploration.environments import MaxEnvironment
 from softlearning_tf.exploration.evaluation import Evaluation, TransitionCollector, plot_states
 from softlearning_tf.exploration.planner import Planner
-from softlearning_tf.exploration.report import Report
+from softlearning_tf.exploration.report import MaxLogger
 
 
 @dataclasses.dataclass
@@ -28,7 +28,7 @@ class Progress:
     """The counters and the pending work of a run, which a checkpoint holds.
 
     Attributes:
-        owed: The jobs that are due. One leaves only when done, so a resumed run does it again.
+        owed: The jobs that are due. Each is removed only when done, so a resumed run repeats it.
         policies: By task, the weights that did best in the last evaluation.
     """
 
@@ -52,7 +52,7 @@ class MaxTrainer(Trainer):
         exploring: MaxEnvironment,
         evaluating: MaxEnvironment,
         checkpoints: Checkpoints,
-        report: Report,
+        report: MaxLogger,
         xla: bool,
     ) -> None:
         self.config, self.buffer, self.report, self.progress = config, buffer, report, Progress()
@@ -157,7 +157,7 @@ class MaxTrainer(Trainer):
         return has_model and self.step >= self.config.n_warm_up_steps
 
     def _count_buffer(self) -> None:
-        """Fits the bounds to a buffer that has come without them."""
+        """Fits the outlier bounds to a buffer that was loaded without them."""
         if self.planner.bounds.is_empty and self.buffer.size:
             states, _, deltas = self.buffer.transitions().values()
             self.planner.bounds.add({"deltas": deltas})
@@ -237,7 +237,7 @@ class MaxTrainer(Trainer):
         plot_states(path / "visited.png", config.env_name, space, states, buffer.added)
 
     def _loss_scales(self) -> dict[str, Any]:
-        """Returns the loss scales' variables: all of an optimiser that outlasts a fit or plan."""
+        """Returns the loss scales' variables, the only optimiser state kept between trainings."""
         optimizers = [*self.planner.dynamics.optimizers, *self.planner.agent.optimizers]
         return {
             f"{optimizer.name}/{name}": variable

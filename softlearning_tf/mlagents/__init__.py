@@ -1,1 +1,1 @@
-"""The SAC trainer of Unity ML-Agents. Start reading at `agent.py`."""
+"""Unity ML-Agents' PPO, SAC and POCA trainers. Start reading at `agent.py`."""

@@ -1,4 +1,4 @@
-"""One behaviour's networks, its three kinds of update, and what it makes of a trajectory."""
+"""One behaviour's networks, its three kinds of update, and its rewards and value estimates."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -30,7 +30,7 @@ _CHUNK = 33  # Rows in a call, so that a horizon of 32 and its closing observati
 _NO_KEY = np.zeros(2, np.int64)
 
 
-class Agent:
+class BehaviorAgent:
     """A behaviour's networks and optimisers, in the current Keras precision.
 
     A batch's keys say whether an update is its trainer's, its reward signals' or one of cloning.
@@ -60,7 +60,7 @@ class Agent:
         return (self.method if rows.RATE in batch else self.signals).update(step, batch)
 
     def _clone(self, step: Step, batch: Tensors) -> Tensors:
-        """Fits the action that would be sent. Each sequence starts with a blank memory."""
+        """Stages a step of behavioural cloning. Each sequence starts with a zero memory."""
         policy, actions = self.policy, self.policy.spec.actions
         expert = Rows.of(batch, policy, rows.DEMO)
         length = self.config.network_settings.sequence_length
@@ -85,7 +85,7 @@ class Evaluated(NamedTuple):
         rows: `[T, ...]`, with the raw observations before and after each.
         rewards: `[T, signals]`, as learning reads them: bounded, and after their strengths.
         estimates: `[T + 1, signals]` for each of the method's.
-        has_ended: Whether nothing follows: no time limit cut it, and none of its group plays on.
+        has_ended: Whether it is terminal: no time limit cut it, and its whole group is done.
     """
 
     rows: Arrays
@@ -108,7 +108,7 @@ class ValueEstimator:
     """
 
     def __init__(
-        self, agent: Agent, bounds: OutlierBounds, mode: Mode = "guard", xla: bool = False
+        self, agent: BehaviorAgent, bounds: OutlierBounds, mode: Mode = "guard", xla: bool = False
     ) -> None:
         self._agent, self._bounds = agent, bounds
         self._chunk = min(_CHUNK, agent.config.time_horizon + 1)
@@ -150,7 +150,7 @@ class ValueEstimator:
     def __call__(
         self, observation: Mapping[str, tf.Tensor], state: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each row's rewards, estimates, and the memory after it."""
+        """Returns each row's rewards, estimates, and the memory after it."""
         rewards = self._agent.signals.rewards(batch := dict(observation))
         found = self._agent.method.estimate(batch, Memory(state, rewards.shape[0]))
         if "memory" not in found:
@@ -161,7 +161,7 @@ class ValueEstimator:
         self._memories.pop(episode, None)
 
     def _columns(self, steps: Steps) -> Arrays:
-        """Returns a batch. What an estimate reads has a last row, for what followed the steps."""
+        """Returns the steps as a batch. The critic's inputs have one more row, to bootstrap."""
         columns = rows.masks_of(steps) | {
             "actions": steps.action[1:],
             "rewards": steps.reward[1:].astype(np.float32),

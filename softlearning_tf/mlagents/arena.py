@@ -1,4 +1,8 @@
-"""Steps a run's games together. A game cannot be reset, so a spoilt episode is played out idly."""
+"""Steps a run's games together, and checks what they report.
+
+A game cannot reset one agent. So after a NaN, the rest of that agent's episode is discarded, and it
+gets default actions until the end.
+"""
 
 import collections
 import functools
@@ -20,13 +24,13 @@ from softlearning_tf.mlagents.rows import MASKS
 if TYPE_CHECKING:
     from dreamer_tf.engine.collector import Collector
 
-_MOST_IGNORED = 1000  # Decisions of a spoilt episode, after which another is taken to begin.
+_MOST_IGNORED = 1000  # Decisions of a discarded episode, after which a new one is assumed.
 _LABEL = "observation {}"
 _Part = tuple[int, int, str, Steps]  # A game's index, a team, its full name, and their rows.
 _Flaw = tuple[str, int, Fault]  # With the agent's name, and the step of its episode.
 
 
-class Actor(Protocol):
+class Controller(Protocol):
     """Acts for one behaviour through its collector, and takes the trajectories."""
 
     collector: "Collector"
@@ -35,7 +39,7 @@ class Actor(Protocol):
 
 
 class Behavior:
-    """The agents of one behaviour, in all games and teams, under small ids that are used again.
+    """Tracks the agents of one behaviour in all games and teams, under small reusable ids.
 
     Attributes:
         teams: By number, the full name of each on which it has appeared.
@@ -49,11 +53,11 @@ class Behavior:
         # By game, team and the game's own id.
         self._ids = collections.defaultdict[tuple[int, int, int], int](self._new_id)
         self._free_ids: list[int] = []
-        # By id: the episode's rows so far, or minus those since it was spoilt; and the last action.
+        # By id: the episode's rows so far, or minus those that were discarded; the last action.
         self._times, self._actions = np.zeros(0, int), np.zeros((0, spec.actions.size), np.float32)
 
     def read(self, parts: Sequence[_Part]) -> Steps:
-        """Joins and completes the rows of each game and team. Those of spoilt episodes go."""
+        """Joins and completes the rows of each game and team, without discarded episodes."""
         steps = Steps.concatenate([part[-1] for part in parts])
         agents = [(game, team, agent) for game, team, _, x in parts for agent in x.id.tolist()]
         found, ended = [], []
@@ -66,15 +70,15 @@ class Behavior:
         times, steps.extras = self._times[ids], ungrouped(len(ids)) | steps.extras | dict(named)
         steps.id, steps.is_first, steps.action = ids, times == 0, self._actions[ids]
         self._waiting = steps[~steps.is_last] if ended else steps
-        if not has_any(is_spoilt := times < 0):
+        if not has_any(is_discarded := times < 0):
             self._times[ids] = times + 1
             return steps
-        self._times[ids] = np.where(is_spoilt, times - 1, times + 1)
+        self._times[ids] = np.where(is_discarded, times - 1, times + 1)
         self._times[self._times <= -_MOST_IGNORED] = 0
-        return steps[~is_spoilt]
+        return steps[~is_discarded]
 
     def check(self, steps: Steps, flaws: dict[int, list[_Flaw]]) -> Steps:
-        """Returns the rows with flawed ones lost or mended, and adds those to each game's flaws."""
+        """Marks or repairs the rows that are not finite, and lists them in `flaws` by game."""
         self.constant_check.look(steps)
         steps, faults = self._finite_check(steps)
         for fault in faults:
@@ -82,7 +86,7 @@ class Behavior:
             id = steps.id[fault.row]
             flaws[game].append((f"agent {agent} of {self.teams[team]}", self._times[id] - 1, fault))
             if fault.outcome != "mended":
-                self._spoil(id)
+                self._discard(id)
         # A task's image that is not finite cannot be bytes, and makes floats of the rows beside it.
         for key, image in self.spec.images.items():
             if (values := steps.observation[key]).dtype != image.dtype:
@@ -97,9 +101,9 @@ class Behavior:
             self._actions[asking.id] = decision[1]
             self.groups.note(asking, decision[1])
         elif asking:
-            self._spoil(asking.id)
+            self._discard(asking.id)
         actions = self._actions[ids]
-        # A spoilt episode gets zeros, and in each branch the first choice that is allowed.
+        # A discarded episode gets zeros, and in each branch the first choice that is allowed.
         if has_any(is_idle := self._times[ids] <= 0):
             actions[is_idle, self.spec.actions.continuous :] = self._waiting.extras[MASKS][is_idle]
         return actions
@@ -117,15 +121,15 @@ class Behavior:
         self._times[id] = self._actions[id] = 0
         return id
 
-    def _spoil(self, ids: np.ndarray) -> None:
+    def _discard(self, ids: np.ndarray) -> None:
         self._times[ids], self._actions[ids] = -1, 0
 
 
 class GameArena:
-    """Checks what the games report, hands it to each behaviour's actor, and answers them.
+    """Checks what the games report, hands it to each behaviour's controller, and sends actions.
 
     Args:
-        max_faults: Steps in a row on which a game may spoil episodes; one more stops the run.
+        max_faults: Steps in a row on which a game may give a NaN; one more stops the run.
             None leaves its numbers unchecked.
         while_waiting: Called while a game keeps us waiting, which it may end by raising.
         is_scored: Whether episodes are played for their score, so that none may be cut.
@@ -149,15 +153,15 @@ class GameArena:
         self._streaks = FaultStreaks(len(games), max_faults or 0, warn)
         self.behaviors: dict[str, Behavior] = {}
         self.statistics: list[Statistic] = []
-        self.count = self._spoilt = 0
+        self.count = self._flawed = 0
         self._introduced = functools.cache(self._introduce)
         self._received: list[tuple[str, Steps]] | None = None
         self._parts: dict[str, list[_Part]] = {}  # Of those reports, by short name.
 
     @property
     def faults(self) -> int:
-        """Episodes that a game has spoilt, and times that one has crashed."""
-        return self._spoilt + sum(game.faults for game in self.games)
+        """The number of episodes with a reading that was not finite, plus that of crashes."""
+        return self._flawed + sum(game.faults for game in self.games)
 
     @property
     def latest_fault(self) -> str:
@@ -196,18 +200,18 @@ class GameArena:
         self._received = [(name, steps) for name, steps in found if steps]
         return self._received
 
-    def step(self, actor_for: Callable[[str], Actor]) -> None:
+    def step(self, controller_for: Callable[[str], Controller]) -> None:
         """Gives an action to every agent that awaits one."""
         received, self._received = self.receive(), None
         for name, steps in received:
-            actor = actor_for(name)
-            for trajectory in actor.collector.add(steps)[1]:
-                actor.take(trajectory)
+            controller = controller_for(name)
+            for trajectory in controller.collector.add(steps)[1]:
+                controller.take(trajectory)
                 if not trajectory.is_cut:  # Its game has given experience again.
                     self._streaks.end(trajectory.steps.extras[GAME][0])
         answers: list[dict[str, np.ndarray]] = [{} for _ in self.games]
         for name, parts in self._parts.items():
-            actions, end = self.behaviors[name].answer(actor_for(name).collector), 0
+            actions, end = self.behaviors[name].answer(controller_for(name).collector), 0
             for index, _, full_name, rows in parts:
                 start, end = end, end + rows.is_last.tolist().count(False)
                 if start < end:
@@ -219,7 +223,7 @@ class GameArena:
         self.count += 1
 
     def _tell(self, index: int, flaws: Sequence[_Flaw]) -> None:
-        self._spoilt += len(flaws)
+        self._flawed += len(flaws)
         (agent, time, fault), others = flaws[0], f" (and {len(flaws) - 1} more)" * (len(flaws) > 1)
         blame = (
             f"In {self.games[index].name}, {agent}, at step {time} of an episode: "

@@ -78,7 +78,7 @@ def layer_norm(values: tf.Tensor) -> tf.Tensor:
 
 
 def embedding(build: Builder, name: str, width: int) -> Network:
-    """The layer that takes a member to a block of this width."""
+    """Returns the layer that embeds a member for an attention block of this width."""
     return build.even(name, width, math.sqrt(0.125 / width), tf.nn.silu)
 
 
@@ -122,7 +122,7 @@ def joined(*parts: tf.Tensor | None) -> tf.Tensor:
 
 
 class Encoder:
-    """Joins the vector, each image's code, and what attention makes of the entities."""
+    """Joins the vector observations, each image's features, and attention over the entities."""
 
     def __init__(self, build: Builder, settings: NetworkSettings, spec: Spec) -> None:
         blank = Inputs.blank(spec)
@@ -177,7 +177,7 @@ class Body:
 
     Args:
         normalize: Whether it has statistics of its own.
-        action_size: That of the action that it will be given.
+        action_size: The size of the action that it takes as an input.
     """
 
     def __init__(
@@ -211,7 +211,7 @@ class Body:
 
 
 def _goal_columns(spec: Spec, units: int) -> list[tuple[int, int]]:
-    """Where each goal begins in an `Encoder`'s result, and its width. Entities have no place."""
+    """Returns the start and width of each goal in an `Encoder`'s output, except for entities."""
     everything = spec.observations.values()
     goals = [sensor for sensor in everything if sensor.is_goal]
     if goals[1:] and any(len(sensor.shape) == 2 for sensor in goals):

@@ -1,4 +1,4 @@
-"""`softlearning mlagents`: the flags of `mlagents-learn` and its YAML, to a `Run`."""
+"""`softlearning mlagents`: reads the flags and the YAML of `mlagents-learn` into a `Run`."""
 
 import json
 import os
@@ -30,7 +30,7 @@ Trains Unity ML-Agents behaviours with PPO, SAC or POCA, or records a demonstrat
 usage: softlearning mlagents CONFIG.yaml --run-id NAME [--env PLAYER | --task TASK] [flags]
        softlearning mlagents record --run-id NAME --demo OUT.demo [--episodes 10] [flags]
 
-With neither --env nor --task it waits for the Editor. Flags beat the YAML. Without a YAML,
+With neither --env nor --task it waits for the Editor. Flags override the YAML. Without a YAML,
 --resume, --inference and record use the run's own settings.
 """
 _BLOCKS: dict[str, Any] = {  # Those of the YAML whose keys are flags too.
@@ -46,11 +46,11 @@ _TRAINING_FLAGS |= {"precision", "tf32", "old_episodes", "initialize_from"}
 
 class _Others(Settings):
     env: str | None = None
-    """A Unity player."""
+    """The path of a Unity player."""
     debug: bool = False
     """Accepted; it has no effect."""
     load: bool = False
-    """Obsolete: --resume."""
+    """Obsolete name for --resume."""
     train: bool = False
     """Obsolete; it has no effect."""
     torch: bool = False
@@ -65,7 +65,7 @@ class _Recording(Settings):
     demo: UserPath | None = None
     """The .demo file that record writes."""
     episodes: Size = 10
-    """The episodes that record plays."""
+    """The number of episodes that record plays."""
 
 
 # The original's flags, for which its parser takes a unique prefix.
@@ -145,7 +145,7 @@ def read_run(flags: Mapping[str, Any], paths: Sequence[str]) -> Run:
 
 
 def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> CheckpointSettings:
-    """Settles whether the run resumes, starts from another, or starts anew."""
+    """Decides whether the run resumes, starts from another's weights, or starts from scratch."""
     for name in filter(None, (settings.run_id, settings.initialize_from)):
         if Path(name).is_absolute() or not Path(name).parts or ".." in Path(name).parts:
             raise UsageError(f"The run id {name} must name a folder within --results-dir.")
@@ -172,7 +172,7 @@ def _start(settings: CheckpointSettings, given: Mapping[str, Any]) -> Checkpoint
 def _same_source(results: Results, source: str | None, is_a_flag: bool) -> str | None:
     """Returns `source` if the run was initialised from it, as when --resume joins its command.
 
-    Another is refused as a flag. In a YAML file it gives way, as in the original.
+    Any other source is refused as a flag. In a YAML file it is ignored, as in the original.
     """
     path = results.path / "configuration.yaml"
     last = read_yaml(path) if source and path.is_file() else {}
@@ -188,7 +188,7 @@ def _same_source(results: Results, source: str | None, is_a_flag: bool) -> str |
 def _require_same_task(
     results: Results, before: Options, options: Options, old_episodes: str | None
 ) -> None:
-    """Refuses another task, and other arguments of it unless its episodes may be mixed."""
+    """Refuses another task, and other `env_kwargs` unless `--old_episodes keep` is given."""
     if before.task and options.task not in (None, before.task):
         raise UsageError(
             f"{results.path} was trained on {before.task}, so it cannot resume on {options.task}. "
@@ -196,8 +196,8 @@ def _require_same_task(
         )
     kwargs = before.env_kwargs
     changes = [f"--env-kwargs '{json.dumps(kwargs)}'"] * (kwargs != options.env_kwargs)
-    anew = "another --run-id with --initialize-from to take the weights alone"
-    require_choice(old_episodes, results.path, changes, anew)
+    instead = "another --run-id with --initialize-from to take the weights alone"
+    require_choice(old_episodes, results.path, changes, instead)
 
 
 def _require_one_device(devices: str) -> None:
@@ -231,7 +231,7 @@ def _notices(chosen: Document, others: Mapping[str, Any]) -> list[str]:
         if lessons_of(parameter)[-1].completion_criteria:
             notices.append(f"The last lesson of {name} has completion_criteria, which are ignored.")
     if any(getattr(signal, "encoding_size", None) for signal in signals):
-        notices.append("encoding_size is deprecated. A signal's own network_settings beat it.")
+        notices.append("encoding_size is deprecated. A signal's own network_settings override it.")
     return notices
 
 
@@ -246,7 +246,7 @@ def _check(run: Run, has_env_flag: bool) -> None:
     elif run.options.env_kwargs or run.options.observation or run.options.observation_keys:
         raise UsageError("--env-kwargs, --observation and --observation-keys are for --task.")
     elif run.options.behavior and not run.is_inference:
-        raise UsageError("--behavior is for --task or record. A game trains all of its own.")
+        raise UsageError("--behavior is for --task or record. A game trains all its behaviours.")
     elif settings.env_path:
         find_executable(settings.env_path)
     elif settings.num_envs > 1:

@@ -232,23 +232,23 @@ class BehaviorConfig(Block):
         return self.checkpoint_interval
 
     def end_of(self, schedule: Schedule) -> int:
-        """The step at which a setting reaches its last value, or 0 if it is constant."""
+        """Returns the step at which a setting reaches its last value, or 0 if it is constant."""
         return self.max_steps if schedule == "linear" else 0
 
 
 class EnvSettings(Block):
     env_path: UserPath | None = None
-    """A Unity player; the flag is also --env. Unset: wait for Play in the Editor."""
+    """The path of a Unity player, also given as --env. Unset: wait for Play in the Editor."""
     env_args: list[str] | None = None
-    """The rest of the line goes to the player."""
+    """Passes the rest of the command line to the player."""
     base_port: Annotated[Size, pydantic.Field(lt=2**16)] = 5005
     """The port of the first player. The Editor's is 5004."""
     num_envs: Annotated[Size, pydantic.Field(le=1024)] = 1
-    """Players side by side."""
+    """Number of players that run in parallel."""
     num_areas: Annotated[_Natural, pydantic.Field(ge=1)] = 1
-    """Training areas in each."""
+    """Number of training areas in each player."""
     seed: Annotated[Int32, pydantic.Field(lt=2**30)] = -1
-    """Decides every random number. -1 draws one."""
+    """Random seed. -1 picks a random one."""
     timeout_wait: Positive = 60
     """Seconds to wait for a player."""
     max_lifetime_restarts: Int32 = 10
@@ -265,36 +265,36 @@ class EngineSettings(Block):
     height: _Natural = 84
     """Height of the player's window."""
     quality_level: _Natural = 5
-    """Unity's."""
+    """Unity's graphics quality level."""
     time_scale: Positive = 20
     """How much faster than real time the game runs."""
     target_frame_rate: Int32 = -1
-    """Unity's."""
+    """Unity's Application.targetFrameRate. -1: no limit."""
     capture_frame_rate: _Natural = 60
-    """Unity's."""
+    """Unity's Time.captureFramerate."""
     no_graphics: bool = False
     """Start players without graphics."""
     no_graphics_monitor: bool = False
-    """All but the first."""
+    """Start all players but the first without graphics."""
 
 
 class CheckpointSettings(Block):
     run_id: Annotated[str, pydantic.Field(min_length=1)] = "ppo"
     """The run's folder within --results-dir."""
     results_dir: UserPath = "results"  # type: ignore[assignment]
-    """Holds the runs."""
+    """The folder that holds the runs."""
     initialize_from: str | None = None
     """Start at step 0 with the weights of this run id."""
     resume: bool = False
-    """Go on with the run."""
+    """Resume the run."""
     force: bool = False
     """Overwrite the run."""
     inference: bool = False
     """Act with the run's weights until stopped, and learn nothing."""
     load_model: bool = False
-    """Obsolete, also as --load: --resume."""
+    """Obsolete name for --resume, as is --load."""
     train_model: bool = False
-    """Obsolete, also as --train: it has no effect."""
+    """Obsolete, as is --train. It has no effect."""
 
 
 class TorchSettings(Block):
@@ -302,7 +302,7 @@ class TorchSettings(Block):
 
 
 class Document(Block):
-    """A whole file. `default_settings` is already merged under each of `behaviors`."""
+    """A whole YAML file. `default_settings` is already merged under each of `behaviors`."""
 
     behaviors: dict[str, BehaviorConfig] = pydantic.Field(default={})
     default_settings: dict[str, Any] | None = None
@@ -328,7 +328,7 @@ class Document(Block):
 
 
 def flag_name(setting: str) -> str:
-    """How a user writes a setting, for the guard's advice."""
+    """Returns the flag or YAML key for a setting that the guard's advice names."""
     owner, _, rest = setting.rpartition("_")
     if rest != "lr":
         return f"--{setting.replace('_', '-')}"

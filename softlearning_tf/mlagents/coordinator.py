@@ -107,7 +107,7 @@ class Coordinator(Trainer):
         self._run.results.save_timers(self._seconds, time.monotonic() - self._start)
 
     def _change_games(self) -> None:
-        """Moves on to the lessons and the team whose time has come."""
+        """Advances the curriculum and self-play, and sends the changes to the games."""
         curriculum, trainers = self._shared.curriculum, self.trainers
         moved = curriculum.advance({k: t.step / t.config.max_steps for k, t in trainers.items()})
         for name in moved:
@@ -140,7 +140,7 @@ class Coordinator(Trainer):
         elif run.is_inference:
             raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
         elif resumes:
-            console.warn(f"The run has no checkpoint of {name}, so that starts anew.")
+            console.warn(f"The run has no checkpoint of {name}, so it starts from scratch.")
         if not (self.trainers or run.is_inference):
             self._begin_writing()
         trainer.start()
@@ -151,14 +151,16 @@ class Coordinator(Trainer):
         return trainer
 
     def _first_weights(self, name: str, config: BehaviorConfig) -> Checkpoint | None:
-        """The checkpoint that `init_path` or --initialize-from names for a behaviour."""
+        """Reads the checkpoint that `init_path` or --initialize-from names for a behaviour."""
         start = self._run.document.checkpoint_settings
         files = Results(start.results_dir / (start.initialize_from or "")).files(name)
         if path := config.init_path:
             path = files.path / path if start.initialize_from and not path.exists() else path
             with contextlib.suppress(storage.DamagedFile, FileNotFoundError):
                 return Checkpoint.read(path, AGENT)
-            raise UsageError(f"The init_path {path} is no sound .npz checkpoint of this trainer.")
+            raise UsageError(
+                f"The init_path {path} is not a valid .npz checkpoint of this trainer."
+            )
         if not start.initialize_from:
             return None
         if found := Checkpoint.to_resume(files, AGENT, self._console.warn):

@@ -13,7 +13,7 @@ _KEPT = 0.25  # Of the smoothed reward, at each episode.
 
 
 class _Course:
-    """One parameter's lessons, and the evidence for leaving the present one."""
+    """One parameter's lessons, and the progress towards completing the present one."""
 
     def __init__(self, lessons: list[Lesson], capacities: Mapping[str, int]) -> None:
         self.lessons, self._capacities = lessons, capacities
@@ -105,7 +105,7 @@ class Curriculum:
         return f"Parameter {name} is in the lesson {lesson.name}: {kind}, {value}."
 
     def note(self, behavior: str, score: float) -> None:
-        """Takes the return of an episode."""
+        """Records the return of an episode."""
         for course in self._courses.values():
             course.note(behavior, score)
 

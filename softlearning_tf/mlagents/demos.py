@@ -22,7 +22,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import storage
 from softlearning_tf.algorithms.pool import NEXT_OBSERVATIONS, OBSERVATIONS, Arrays
 from softlearning_tf.mlagents.config import BehaviorConfig, Demonstrated, ImageOrder, Pairing
-from softlearning_tf.mlagents.rows import DEMO, VALID, cut, row_bytes, without_filler
+from softlearning_tf.mlagents.rows import DEMO, VALID, cut, row_bytes, without_padding
 from softlearning_tf.mlagents.unity import codec
 from softlearning_tf.mlagents.unity.messages import Brain, Malformed, Meta, Pair
 
@@ -191,9 +191,9 @@ class Demonstrations:
         self.experts, self.cloned = (transitions(block) if block else {} for block in blocks)
 
     def for_modules(self, batch: Arrays, number: int) -> Arrays:
-        """The reward modules' update `number`: the real rows of `batch`, and as many of experts."""
+        """Returns a batch for the reward modules: the rows of `batch`, and as many expert rows."""
         read = OBSERVATIONS, NEXT_OBSERVATIONS, "actions", "dones", "rewards", VALID
-        batch = without_filler({key: rows for key, rows in batch.items() if key.startswith(read)})
+        batch = without_padding({key: rows for key, rows in batch.items() if key.startswith(read)})
         if not self.experts:
             return batch
         draws = seeds.draws(len(batch["dones"]), self._seed, "expert", number)
@@ -211,8 +211,8 @@ class Demonstrations:
 
         def draw(number: int) -> Arrays:
             chosen = order[(number - first) * size :][:size]
-            filler = {VALID: valid[chosen].ravel()} if length > 1 else {}
-            return _taken(self.cloned, rows[chosen].ravel()) | filler | rate
+            padding = {VALID: valid[chosen].ravel()} if length > 1 else {}
+            return _taken(self.cloned, rows[chosen].ravel()) | padding | rate
 
         return min(count // size, cloning.samples_per_update // (size * length) or count), draw
 

@@ -1,4 +1,4 @@
-"""From a trainer's YAML file to a `Document`. An error names the key's path."""
+"""Reads a trainer's YAML file into a `Document`. An error names the key's path."""
 
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ _ALIKE = 0.65  # A key is misspelt if it is as like one of its block as hidden_s
 
 
 def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
-    """The file's values, with `default_settings` merged under each behaviour."""
+    """Reads the file's values, with `default_settings` merged under each behaviour."""
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise UsageError(f"{path} should hold a block `behaviors:`, with one for each behaviour.")
@@ -48,7 +48,7 @@ def read(path: Path, notice: Callable[[str], None]) -> dict[str, Any]:
     if any(isinstance(block, dict) and "trainer" in block for block in values.values()):
         raise UsageError(f"{path} has the flat format of ML-Agents 0.16. It needs `behaviors:`.")
     for place in _drop_ignored(values):
-        notice(f"{path}: {place} is no key of that block. It is ignored, as ML-Agents ignores it.")
+        notice(f"{path}: {place} is not a known key. It is ignored, as in ML-Agents.")
     behaviors, defaults = values.get("behaviors") or {}, values.get("default_settings")
     if not (isinstance(behaviors, dict) and isinstance(defaults, dict | None)):
         return values  # Validation says what is wrong.

@@ -28,7 +28,7 @@ _OPSET, _MODEL_VERSION = 9, 3
 
 
 def policy_from(state: Mapping[str, Any]) -> Policy:
-    """A checkpoint's policy, in float32."""
+    """Builds a checkpoint's policy, in float32."""
     config = BehaviorConfig.model_validate(state["config"])
     with runtime.in_float32():
         policy = Policy(config, Spec.from_json(state["spaces"]), np.random.default_rng(0))
@@ -95,7 +95,7 @@ def write_onnx(state: Mapping[str, Any], *paths: Path) -> None:
 
 
 def _for_unity(node: Any) -> list[Any]:
-    """The ONNX nodes that stand for one of tf2onnx's, so that every package reads it rightly."""
+    """Replaces a node of tf2onnx with nodes that every Unity package imports correctly."""
     from onnx.helper import get_attribute_value, make_node
 
     settings = {each.name: get_attribute_value(each) for each in node.attribute}
@@ -113,7 +113,7 @@ def _for_unity(node: Any) -> list[Any]:
 
 
 def _as_trained(observation: tf.Tensor, barracuda: bool) -> tf.Tensor:
-    """An input of the ONNX file, in the order that the policy was trained on."""
+    """Reorders an input of the ONNX file to the layout that the policy was trained on."""
     if observation.shape.rank == 4:
         return tf.transpose(observation, [0, 2, 3, 1])
     if observation.shape.rank == 3 and barracuda:
@@ -132,7 +132,7 @@ def _bounded(values: tf.Tensor, limit: Limit) -> tf.Tensor:
 def _unity_outputs(
     policy: Policy, limits: Mapping[str, Limit], barracuda: bool, inputs: tuple[tf.Tensor, ...]
 ) -> dict[str, tf.Tensor]:
-    """The outputs that Unity reads, by name."""
+    """Computes the outputs that Unity reads, by name."""
     given = zip(policy.inputs, inputs, strict=False)
     seen = {key: _as_trained(x, barracuda) for key, x in given}
     seen |= {key: _bounded(seen[key], limits[key]) for key in seen.keys() & limits.keys()}

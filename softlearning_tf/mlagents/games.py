@@ -1,4 +1,4 @@
-"""What passes between a game and its trainer."""
+"""The interface between a game and its trainer."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,13 +24,13 @@ class Statistic(NamedTuple):
     kind: str
 
 
-class Report(NamedTuple):
+class GameStep(NamedTuple):
     """One step of a game.
 
     Attributes:
         steps: By full behaviour name, such as `3DBall?team=0`, with the game's own ids. An agent
             may end an episode, and then begin the next. The arena sets `action` and `is_first`.
-        is_fresh: Whether the game has started anew, so that its open episodes are lost.
+        is_fresh: Whether the game has been reset, so that its open episodes are lost.
     """
 
     steps: Mapping[str, Steps]
@@ -42,7 +42,7 @@ class Game(Protocol):
     """A Unity player or a task. `receive` comes first, and then after each `send`.
 
     Attributes:
-        specs: By full name, those of the behaviours that have reported so far.
+        specs: The spaces of each behaviour that has reported so far, by full name.
         boxes: By key, the declared bounds of the vector observations. Unity declares none.
         barracuda: Whether the player's package is older than 3, and so runs ONNX in Barracuda.
         image_order: The order in which it writes an uncompressed image.
@@ -58,7 +58,7 @@ class Game(Protocol):
     def faults(self) -> int:
         """How often it has lost its open episodes."""
 
-    def receive(self, while_waiting: Callable[[], None]) -> Report: ...
+    def receive(self, while_waiting: Callable[[], None]) -> GameStep: ...
 
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
         """Takes a vector for each row that is not last. A branch's highest entry is its choice."""

@@ -51,7 +51,7 @@ class Groups:
         self._pending: dict[int, _Decision] = {}  # By id.
 
     def note(self, steps: Steps, actions: np.ndarray) -> None:
-        """Takes the rows that are answered with these actions."""
+        """Records the observations and the actions of the agents that are in a group."""
         for row in np.flatnonzero(steps.extras[GROUP]).tolist():
             seen = _observation_in(steps, row)
             group = tuple(steps.extras[key][row] for key in (GAME, TEAM, GROUP))
@@ -62,7 +62,7 @@ class Groups:
             self._pending.pop(id, None)
 
     def with_mates(self, steps: Steps) -> Steps:
-        """Fills in one report. Each member hears of a mate's reward once, whatever their pace."""
+        """Adds each row's mates and their rewards. A mate's reward counts once, at any pace."""
         if not (pending := self._pending):
             return steps
         self.drop(steps.id[steps.is_lost])
@@ -87,13 +87,13 @@ class Groups:
 
 @functools.lru_cache(256)
 def ungrouped(count: int) -> Arrays:
-    """The `extras` of so many agents that are in no group."""
+    """Returns the `extras` of `count` agents that are in no group."""
     rewards = dict.fromkeys((GROUP_REWARD, MATES_REWARD), np.zeros(count))
     return rewards | {GROUP: np.zeros(count, int), MATES: objects([()] * count)}
 
 
 def mates_are_done(steps: Steps) -> bool:
-    """Whether none of the agent's group plays on after the last of its `steps`."""
+    """Whether all of the agent's mates are done after the last of its `steps`."""
     return all(mate.done for mate in steps.extras[MATES][-1])
 
 
@@ -101,7 +101,7 @@ def mate_columns(mates: Sequence[Sequence[Mate]], spec: Spec, places: int) -> Ar
     """Returns a row for the mates of each decision, and one for what followed the last.
 
     Args:
-        places: `K`. Those that no mate takes are zeros.
+        places: `K`, the number of slots for mates. Unused slots are zeros.
     """
     rows = [*mates, [mate._replace(observation=mate.following) for mate in mates[-1]]]
     shape = len(rows), places
@@ -116,7 +116,7 @@ def mate_columns(mates: Sequence[Sequence[Mate]], spec: Spec, places: int) -> Ar
 
 
 def with_equal_places(parts: Sequence[Arrays]) -> list[Arrays]:
-    """Gives every part as many places for mates as the widest has."""
+    """Pads every part to as many slots for mates as the widest has."""
     places = max(part[PRESENT].shape[1] if PRESENT in part else 0 for part in parts)
 
     def padded(key: str, values: np.ndarray) -> np.ndarray:

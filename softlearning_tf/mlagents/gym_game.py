@@ -1,4 +1,4 @@
-"""A task of the shared opener, such as a Gymnasium environment, as a `Game` with one agent."""
+"""Wraps a `--task`, such as a Gymnasium environment, as a `Game` with one agent."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from dreamer_tf.envs.wrappers import VectorActions
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.config import GuardConfig
 from softlearning_tf.mlagents.config import ImageOrder
-from softlearning_tf.mlagents.games import FRAME, Report, sensor, spec_of
+from softlearning_tf.mlagents.games import FRAME, GameStep, sensor, spec_of
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.rows import MASKS
 
@@ -28,7 +28,7 @@ _Group = dict[str, ObservationSpec]  # One image, or the arrays that are joined 
 
 
 class GymGame:
-    """Plays a task. Each image is a sensor, as is all else below one outermost key.
+    """Plays a task. Each image becomes a sensor, as do all other arrays under one top-level key.
 
     Args:
         find_images: Whether images of any layout and type are images, and not only uint8
@@ -80,8 +80,8 @@ class GymGame:
         """Episodes lost to a crash, or to physics that broke down."""
         return self._pool.faults
 
-    def receive(self, while_waiting: Callable[[], None]) -> Report:
-        return Report({self._behavior_name: self._steps}, is_fresh=self._is_fresh)
+    def receive(self, while_waiting: Callable[[], None]) -> GameStep:
+        return GameStep({self._behavior_name: self._steps}, is_fresh=self._is_fresh)
 
     def send(self, actions: Mapping[str, np.ndarray]) -> None:
         steps = self._pool.step([0], actions[self._behavior_name])
@@ -108,7 +108,7 @@ class GymGame:
         return self._sensed(self._pool.begin([0], lambda _: seed))
 
     def _sensed(self, steps: Steps) -> Steps:
-        """The task's row with the sensors' observations, and its frame while it is on video."""
+        """Converts the task's row to sensors, and adds its frame while a video is recorded."""
         with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
             seen = {key: _values_of(x, steps.observation) for key, x in self._groups.items()}
         if self._renders:
@@ -121,7 +121,7 @@ class GymGame:
 
 
 def _groups(pool: EnvironmentPool, find_images: bool, only_images: bool) -> list[_Group]:
-    """The keys of each sensor, in the order of their outermost keys, and then a rendered frame."""
+    """Groups the keys into sensors, ordered by top-level key, with a rendered frame last."""
     paths, groups = pool.metadata[PATHS], dict[Any, _Group]()
     spaces = pool.observation_spaces
     for key in sorted(spaces, key=lambda k: (k not in paths, paths.get(k, ())[:1])):

@@ -80,7 +80,7 @@ class Normalizer(Watched):
 
 
 class Stored(keras.Layer):
-    """A float32 weight by itself."""
+    """A layer that only holds one float32 weight."""
 
     def __init__(self, name: str, shape: list[int], first: str = "zeros", trainable: bool = True):
         super().__init__(name=name, dtype="float32")
@@ -108,7 +108,7 @@ class Builder:
         return self.add(Dense(units, dtype="float32", name=name, kernel_initializer=initializer))
 
     def even(self, name: str, units: int, deviation: float, activation: Any = None) -> Network:
-        """A layer whose weights have one deviation, whatever its inputs."""
+        """A dense layer whose initial weights have a fixed deviation, whatever its fan-in."""
         initializer = keras.initializers.RandomNormal(0, deviation, self.seed())
         return self.add(Dense(units, activation, name=name, kernel_initializer=initializer))
 
@@ -162,5 +162,5 @@ class Memory(NamedTuple):
 
     @classmethod
     def stored(cls, batch: Mapping[str, tf.Tensor], key: str, length: int) -> "Memory | None":
-        """Reads the column with the vector that went into each row, if the batch has it."""
+        """Reads each sequence's initial memory from the column `key`, if the batch has it."""
         return cls(batch[key][::length], length) if key in batch else None

@@ -26,7 +26,7 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Choices:
-    """Distributions over `[N]` rows. An absent kind of action has None, or no branches.
+    """The action distributions of `[N]` rows. A kind of action that is absent has None.
 
     Attributes:
         continuous: SAC's has a tanh. The draws of the others are yet to be brought `in_bounds`.
@@ -50,12 +50,12 @@ class Choices:
             self.log_probs = [tf.nn.log_softmax(x) for x in logits]
 
     def draw(self, noise: Noise) -> tuple[tf.Tensor | None, tf.Tensor | None]:
-        """The continuous draws, and the branches' one-hots."""
+        """Samples the continuous values, and the branches' one-hots."""
         values, chosen = (x.sample(noise) if x else None for x in (self.continuous, self.discrete))
         return values, chosen
 
     def action(self, values: tf.Tensor | None, chosen: tf.Tensor | None) -> tf.Tensor:
-        """The flat action that the game gets for what was drawn."""
+        """Joins the samples into the flat action that the game gets."""
         parts = [] if values is None else [self.in_bounds(values)]
         return tf.concat(parts if chosen is None else [*parts, chosen], axis=1)
 
@@ -78,7 +78,7 @@ class Choices:
         return [-tf.reduce_sum(tf.exp(logs) * logs, axis=1) for logs in self.log_probs]
 
     def entropy(self) -> tf.Tensor:
-        """The Gaussian's mean over its dimensions, before any tanh, plus that of each branch."""
+        """Returns the Gaussian's mean entropy per dimension, plus the entropy of each branch."""
         parts = self.branch_entropies()
         if self.continuous:
             log_scale = tf.reduce_mean(tf.math.log(self.continuous.scale), axis=1)
@@ -106,13 +106,13 @@ class Policy:
         return raw._replace(vector=self.normalizer(raw.vector)) if self.normalizer else raw
 
     def seen(self, batch: Mapping[str, tf.Tensor], prefix: str = "") -> Inputs:
-        """The observations as the networks take them."""
+        """Returns the normalised observations."""
         return self.normalized(self.raw(batch, prefix))
 
     def choices(
         self, inputs: Inputs, masks: tf.Tensor | None = None, memory: Memory | None = None
     ) -> Choices:
-        """The action distributions, from normalised inputs."""
+        """Returns the action distributions for normalised inputs."""
         return Choices(self.actor.of(inputs, memory), self.spec, masks)
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
@@ -132,10 +132,10 @@ class Policy:
         return choices.action(*choices.draw(noise)), state
 
 
-class Acting:
+class BatchedPolicy:
     """Decides for any number of agents, padded to a power of two. Memories start from zeros.
 
-    It is also the guard's `Policy`, whose action is followed by what a trainer must know of it.
+    It is also the guard's `Policy`, whose output is the action followed by the `extras`.
 
     Attributes:
         extras: By name, the columns that follow the action in a decision of that `width`.

@@ -26,12 +26,12 @@ _STATUS_VERSION = "0.3.0"  # The original's.
 
 
 def file_name(behavior: str) -> str:
-    """A behaviour's name in files. A game chooses it, so unsafe parts are written as in a URL."""
+    """Returns a behaviour's name for files, with unsafe characters encoded as in a URL."""
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", behavior) or "%"
 
 
 def shared_state(states: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """What the newest of the behaviours' checkpoints holds of the whole run."""
+    """Returns the curriculum and league state from the newest of the behaviours' checkpoints."""
     start = {"curriculum": {}, "league": {"teams": []}, "game_steps": 0}
     return max((state["run"] for state in states), key=lambda x: x["game_steps"], default=start)
 
@@ -53,7 +53,7 @@ class BehaviorFiles(checkpoints.Series):
         return self.path / f"{self.stem}-{step}{suffix}"
 
     def steps(self) -> list[int]:
-        """The steps of the numbered checkpoints, oldest first."""
+        """Lists the steps of the numbered checkpoints, oldest first."""
         pattern = re.compile(rf"{re.escape(self.stem)}-(\d+)\.npz")
         matches = (pattern.fullmatch(path.name) for path in self.path.glob("*.npz"))
         return sorted(int(match[1]) for match in matches if match)
@@ -66,7 +66,7 @@ class BehaviorFiles(checkpoints.Series):
         return found
 
     def prune(self, kept: int, newest: int) -> None:
-        """Leaves so many numbered checkpoints up to the step `newest`, or all if `kept` is 0."""
+        """Keeps the last `kept` numbered checkpoints up to step `newest`; with 0, all."""
         for stale in [step for step in self.steps() if step <= newest][: -kept or 0]:
             for suffix in (".npz", ".onnx"):
                 self.at(stale, suffix).unlink(missing_ok=True)
@@ -102,7 +102,7 @@ class Results(RunFolder):
         return any(path.name not in ("run_logs", ".lock") for path in self.path.glob("*"))
 
     def stored(self) -> dict[str, Any]:
-        """The `document` and `options` of the last start, or else empty."""
+        """Returns the `document` and `options` of the last start, or `{}`."""
         saved = self.saved_settings(AGENT)
         for key in ("document", "options"):
             if self._settings.is_file() and not isinstance(saved.get(key), dict):
@@ -110,7 +110,7 @@ class Results(RunFolder):
         return saved
 
     def behaviors(self, *patterns: str) -> list[str]:
-        """The behaviours that have a checkpoint, or else such files."""
+        """Lists the behaviours that have a checkpoint, or files that match `patterns`."""
         found = (path for pattern in patterns or ["*/*.npz"] for path in self.path.glob(pattern))
         folders = {path.parent.name for path in found}
         return sorted("" if name == "%" else urllib.parse.unquote(name) for name in folders)

@@ -61,7 +61,7 @@ def _absorb(step: Step, body: Body, inputs: Inputs) -> None:
 
 
 class Curiosity:
-    """Pays for a forward model's error, on an inverse model's features (Pathak et al., 2017)."""
+    """Rewards a forward model's error, on an inverse model's features (Pathak et al., 2017)."""
 
     def __init__(self, settings: config.Learnt, spec: Spec, rng: np.random.Generator):
         self._strength, self._spec = settings.strength, spec
@@ -73,7 +73,7 @@ class Curiosity:
         )
 
         def guesses(inputs: Inputs, following: Inputs, actions: tf.Tensor) -> list[tf.Tensor]:
-            """The inverse model's outputs, and the forward model's errors."""
+            """Returns the inverse model's outputs, and the forward model's errors."""
             now, then = (tf.cast(body(x), tf.float32) for x in (inputs, following))
             guessed = inverse(tf.concat([now, then], axis=1))
             return [guessed, forward(tf.concat([now, actions], axis=1)) - then]
@@ -128,12 +128,12 @@ class _Discriminator(Watched):
 
     @watch
     def judge(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
-        """The logit of being the expert's, and the latent's mean."""
+        """Returns the logit that a row is the expert's, and the latent's mean."""
         return self._judge(inputs, action, draws)
 
     @watch
     def squared_slope(self, inputs: Inputs, action: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-        """The estimate's squared gradient, summed over every input of a row."""
+        """Returns the estimate's squared gradient, summed over every input of a row."""
         sources = [x for x in tf.nest.flatten([inputs, action]) if x.shape[1]]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
@@ -144,7 +144,7 @@ class _Discriminator(Watched):
 
 
 class GAIL:
-    """Pays for looking like the expert (Ho and Ermon, 2016); with `use_vail`, Peng et al., 2018."""
+    """Rewards acting like the expert (Ho and Ermon, 2016); with `use_vail`, Peng et al., 2018."""
 
     def __init__(self, settings: config.GAIL, spec: Spec, rng: np.random.Generator):
         self._settings, self._network = settings, _Discriminator(settings, spec, rng)
@@ -200,7 +200,7 @@ class GAIL:
 
 
 class RND:
-    """Pays for the error in predicting a random network's features (Burda et al., 2018)."""
+    """Rewards the error in predicting a random network's features (Burda et al., 2018)."""
 
     def __init__(self, settings: config.RND, spec: Spec, rng: np.random.Generator):
         network, self._strength = settings.network_settings, settings.strength

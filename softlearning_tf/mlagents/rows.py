@@ -13,7 +13,7 @@ from softlearning_tf.mlagents.groups import MATE
 
 # float32 `[N, sum(branches)]`, where 1 means allowed; as bool, also among the `extras` of steps.
 MASKS = "action_masks"
-VALID = "valid"  # bool `[N]`. Other rows only fill a sequence up.
+VALID = "valid"  # bool `[N]`. Other rows are the padding of a sequence.
 MEMORIES, CRITIC_MEMORIES = "memories", "critic_memories"  # The vectors that went into each row.
 DRAWS = "draws"  # PPO's continuous actions, before they are clipped and scaled.
 LOG_PROBS = "log_probs"  # At acting time: one for each continuous action, then for each branch.
@@ -23,12 +23,12 @@ RATE, CLONING_RATE = "rate", "cloning_rate"  # A batch with neither trains the r
 
 
 def row_bytes(spec: Spec) -> int:
-    """The size of one agent's observations."""
+    """Returns the size of one agent's observations, in bytes."""
     return sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spec.observations.values())
 
 
 def bounded(batch: Mapping[str, np.ndarray], bounds: OutlierBounds) -> Arrays:
-    """The batch as learning reads it."""
+    """Returns the batch with the outliers among its observations and rewards bounded."""
     prefixes = OBSERVATIONS, NEXT_OBSERVATIONS, MATE, DEMO + OBSERVATIONS, DEMO + NEXT_OBSERVATIONS
     rewards = {"rewards": bounds.bounded(REWARD, batch["rewards"])} if "rewards" in batch else {}
     return bounds.apply(batch, *prefixes) | rewards
@@ -39,9 +39,9 @@ def masks_of(steps: Steps) -> Arrays:
 
 
 def sequences(first: np.ndarray, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows `[P, length]` from each `first` on, and which of them are real.
+    """Returns the rows `[P, length]` from each `first` on, and which of them are not padding.
 
-    A sequence that passes its `last` row is filled up with that one.
+    A sequence that passes its `last` row is padded with that one.
     """
     rows = first[:, None] + np.arange(length)
     return np.minimum(rows, last[:, None]), rows <= last[:, None]
@@ -54,8 +54,8 @@ def cut(starts: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.nda
     return sequences(first, np.append(first[1:], count) - 1, length)
 
 
-def without_filler(batch: Arrays) -> Arrays:
-    """Puts real rows in the filler's places, in turn, for what learns from single rows."""
+def without_padding(batch: Arrays) -> Arrays:
+    """Replaces padding with real rows, for the modules that learn from single rows."""
     if VALID not in batch:
         return batch
     rows = np.resize(np.flatnonzero(batch[VALID]), len(batch[VALID]))

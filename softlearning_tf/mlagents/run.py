@@ -30,18 +30,18 @@ class Options(GuardConfig):
     """The flags that the YAML has no key for."""
 
     task: str | None = None
-    """Train with no Unity, on gym_<id>, gym_<module>:<id>, py_<module>:<function>,
+    """Train without Unity, on gym_<id>, gym_<module>:<id>, py_<module>:<function>,
     dmc_<domain>_<task> or atari_<game>."""
     env_kwargs: Keywords = pydantic.Field(default_factory=dict)
     """The keyword arguments of --task, as JSON."""
     observation: ObservationKind | None = None
-    """What to learn from in --task. Unset: all that is given, which for dmc_ is the state."""
+    """Which observations of --task to learn from. Unset: all, or for dmc_ the state."""
     observation_keys: Keys | None = None
     """Learn from these keys of --task alone, separated by commas."""
     find_images: bool = True
     """Give every image of --task to the visual encoder, and not only uint8 [H, W, C]."""
     behavior: str | None = None
-    """Which of the YAML's behaviours --task is, if there are several."""
+    """The behaviour that --task trains or record plays, if there are several."""
     deterministic: bool = False
     """Always take the policy's likeliest action."""
     precision: Precision | None = None
@@ -53,7 +53,7 @@ class Options(GuardConfig):
 
 
 def code_of(stored: Mapping[str, Any]) -> Code:
-    """What the game of a run's `stored` settings would run: a task, or else a player."""
+    """Describes the code that a run's `stored` settings would run: a task, or else a player."""
     if task := stored["options"].get("task"):
         kwargs = stored["options"].get("env_kwargs")
         return Code.of_task(str(task), {"task": task, "env_kwargs": kwargs})
@@ -64,7 +64,7 @@ def code_of(stored: Mapping[str, Any]) -> Code:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A run's settings, with a settled seed. If it `records_video`, its task must render."""
+    """A run's settings, with its seed chosen. If it `records_video`, its task must render."""
 
     document: Document
     options: Options
@@ -80,7 +80,7 @@ class Run:
         return self.document.checkpoint_settings.inference
 
     def stored(self) -> dict[str, Any]:
-        """Returns the settings that a later start takes over. How this one began is left out."""
+        """Returns the settings that a resumed run takes over: all but `checkpoint_settings`."""
         document = self.document.model_dump(mode="json", exclude={"checkpoint_settings"})
         return {"document": document, "options": self.options.model_dump(exclude={"devices"})}
 
@@ -91,7 +91,7 @@ class Run:
         """Starts the games, in the `lessons` of a curriculum's state.
 
         Args:
-            start: Tells a resumed run's Gymnasium episodes from those that it has had.
+            start: Shifts a task's seeds, so that a resumed run does not repeat its episodes.
         """
         parameters = Curriculum(self.document, lessons).values
         settings, options = self.document.env_settings, self.options
@@ -128,7 +128,7 @@ class Run:
         return find_task(config, self.seed, records_video=self.records_video)
 
     def task_behavior(self) -> str:
-        """The behaviour that --task is."""
+        """Returns the name of the behaviour that --task trains."""
         name, listed = self.options.behavior, list(self.document.behaviors)
         task = self.options.task or ""
         simulators.find_simulator(task, self.seed, rendering.View())  # Refuses one that is unknown.

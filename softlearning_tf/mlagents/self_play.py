@@ -14,7 +14,7 @@ from dreamer_tf.guard.update.watched import weights_of
 from softlearning_tf.mlagents.config import SelfPlaySettings
 from softlearning_tf.mlagents.games import TEAM
 from softlearning_tf.mlagents.groups import mates_are_done
-from softlearning_tf.mlagents.policy import Acting
+from softlearning_tf.mlagents.policy import BatchedPolicy
 
 Weights = dict[str, np.ndarray]
 OPPONENT = "opponent"  # Among the `extras` of steps: the `Rating` that a decision was up against.
@@ -63,7 +63,7 @@ class League:
         return next((team for team in self._queue if team in seen), 0)
 
     def opposing(self) -> Rating | None:
-        """The rating of whoever plays against the learning team now."""
+        """Returns the rating of the learning team's present opponent."""
         pairs = (pair for member in self.members.values() for pair in member.opponents.items())
         return next((opponent.rating for team, opponent in pairs if team != self.learning), None)
 
@@ -85,7 +85,7 @@ class SelfPlay:
 
     Args:
         learner: Acts for the learning team.
-        new_ghost: Makes an `Acting` with a policy of its own.
+        new_ghost: Makes a `BatchedPolicy` with weights of its own.
         step: The steps that the behaviour has learnt from.
 
     Attributes:
@@ -97,14 +97,14 @@ class SelfPlay:
         name: str,
         settings: SelfPlaySettings,
         league: League,
-        learner: Acting,
-        new_ghost: Callable[[], Acting],
+        learner: BatchedPolicy,
+        new_ghost: Callable[[], BatchedPolicy],
         step: Callable[[], int],
         seed: int,
     ) -> None:
         self._name, self._settings, self._league, self._seed = name, settings, league, seed
         self._learner, self._step = learner, step
-        self._ghosts = collections.defaultdict[int, Acting](new_ghost)
+        self._ghosts = collections.defaultdict[int, BatchedPolicy](new_ghost)
         self.rating, self._counters = Rating(settings.initial_elo), _Counters()
         self.snapshots = collections.deque[Snapshot](maxlen=settings.window)
         self.opponents: dict[int, Snapshot] = {}
@@ -119,7 +119,7 @@ class SelfPlay:
             self._take_snapshot()
 
     def decide(self, steps: Steps, key: np.ndarray) -> np.ndarray:
-        """As `Acting.decide`, with each team's own policy."""
+        """Acts like `BatchedPolicy.decide`, with each team's own policy."""
         teams, learning, decisions = steps.extras[TEAM], self._league.learning, []
         for number, team in enumerate(np.unique(teams).tolist()):
             if team != learning and team not in self.opponents:
@@ -133,7 +133,7 @@ class SelfPlay:
         return np.concatenate(decisions)[np.argsort(np.argsort(teams, kind="stable"))]
 
     def is_learnt_from(self, trajectory: Trajectory) -> bool:
-        """Whether it is the learning team's. If it is, and ends a match, that is rated."""
+        """Whether the trajectory is the learning team's. If it ends a match, Elo is updated."""
         steps = trajectory.steps
         if steps.extras[TEAM][0] != self._league.learning:
             self._counters.ghost_steps += len(steps) - 1

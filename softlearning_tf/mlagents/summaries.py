@@ -56,7 +56,7 @@ class BehaviorLogger:
         self.console.warn(f"{self._name}: {line}")
 
     def open(self, folder: Path) -> None:
-        """Has later summaries written to files too, and writes the hyperparameters."""
+        """Opens the log files for later summaries, and writes the hyperparameters."""
         self._files = Board(folder), MetricsFile(folder / "metrics.jsonl")
         text = yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False)
         self._files[0].text(0, "Hyperparameters", f"```\n{text}```")
@@ -66,7 +66,7 @@ class BehaviorLogger:
             self._files[0].close()
 
     def score(self, trajectory: Trajectory) -> None:
-        """Counts what the game has paid, whether or not the trajectory can be learnt from."""
+        """Records the game's rewards, whether or not the trajectory can be learnt from."""
         steps = trajectory.steps[1:]
         paid = sum(steps.extras[GROUP_REWARD].tolist())
         shared = self._group_sums.pop(trajectory.episode, 0) + paid

@@ -49,7 +49,7 @@ def train(run: Run) -> None:
         session.resume_advice = "Nothing was changed."
         if not run.is_inference:
             session.lock()
-            session.resume_advice = "Add --resume to go on."
+            session.resume_advice = "Add --resume to continue."
         console, logs = session.console, None if run.is_inference else results.logs
         start, shared = _resumed(run)
         games = session.enter_context(run.games(console, logs, start, shared["curriculum"]))
@@ -71,7 +71,7 @@ def train(run: Run) -> None:
 
 
 def _workload(run: Run, arena: GameArena) -> Workload:
-    """The largest update of the behaviours so far. While there is none, any may have images."""
+    """Returns the size of the behaviours' largest update. With none yet, it assumes images."""
     configs = [document.behavior_config(run.document, name) for name in arena.behaviors]
     return Workload(
         max((config.hyperparameters.batch_size for config in configs), default=0),
@@ -81,9 +81,9 @@ def _workload(run: Run, arena: GameArena) -> Workload:
 
 
 def _resumed(run: Run) -> tuple[int, Mapping[str, Any]]:
-    """Returns what the games must know before they start: a `start`, and the `shared_state`.
+    """Returns what `Run.games` needs from a resumed run: its `start`, and the `shared_state`.
 
-    The first tells a resumed run's episodes from those that it has had, or that it died in.
+    `start` counts faults too, so that the episode in which a run died is not repeated.
     """
     names = run.results.behaviors() if run.document.checkpoint_settings.resume else []
     found = (run.results.files(name).newest(lambda _: None) for name in names)
@@ -102,14 +102,14 @@ def record(run: Run, path: Path, episodes: int) -> None:
     runtime.start(devices=run.options.devices)
     stored = UnityRun({"logdir": run.results.path})
     playback = _played(run, stored.checkpoints, episodes, [name])[name]
-    parts = [_sound_part(episode.steps) for episode in playback.episodes]
+    parts = [_finite_part(episode.steps) for episode in playback.episodes]
     demos.write(path, f"{name}?team=0", playback.spec, Steps.concatenate(parts))
     print(f"Recorded {episodes} episodes to {path}")
     print(describe_returns([episode.score for episode in playback.episodes]))
 
 
-def _sound_part(steps: Steps) -> Steps:
-    """An episode's rows up to a reading that is not finite, or none if that leaves no action."""
+def _finite_part(steps: Steps) -> Steps:
+    """Cuts an episode before its first non-finite reading. With no action left, it is empty."""
     count = int(np.argmax(np.append(steps.is_flawed, True)))
     return steps.replace(is_last=np.arange(len(steps)) == count - 1)[: count if count > 1 else 0]
 
@@ -118,13 +118,13 @@ class UnityRun(StoredRun):
     """A stored run of ML-Agents, with its `checkpoints` by behaviour."""
 
     def read(self, folder: Path, choice: str) -> None:
-        """Loads each behaviour's newest. A file replaces that of the one whose folder it is in."""
+        """Loads each behaviour's newest checkpoint. A file replaces that of its own behaviour."""
         results, is_a_file = Results(folder), choice not in ("latest", "best")
         if not (names := results.behaviors()):
             raise UsageError(f"There is no checkpoint in {folder}.")
         owners = [x for x in names if not names[1:] or file_name(x) == Path(choice).parent.name]
         if is_a_file and not owners:
-            raise UsageError(f"{choice} is no checkpoint of {' or '.join(names)}.")
+            raise UsageError(f"{choice} is not a checkpoint of {' or '.join(names)}.")
         self.checkpoints = {
             name: Checkpoint.chosen(
                 results.files(name), "latest" if is_a_file and name not in owners else choice, AGENT
@@ -153,7 +153,7 @@ class UnityRun(StoredRun):
         ]
 
     def policies(self) -> list[Exportable]:
-        """Each behaviour's policy, with the ONNX file for Unity beside it."""
+        """Returns each behaviour's policy, with the ONNX file for Unity beside it."""
         return [
             Exportable(
                 f"the policy of {name}",
@@ -171,27 +171,31 @@ class UnityRun(StoredRun):
         recipe = incident["recipe"]
         runtime.set_precision(recipe["precision"])
         from dreamer_tf.guard.update.learner import Learner
-        from softlearning_tf.mlagents.agent import Agent, ValueEstimator
-        from softlearning_tf.mlagents.policy import Acting
+        from softlearning_tf.mlagents.agent import BehaviorAgent, ValueEstimator
+        from softlearning_tf.mlagents.policy import BatchedPolicy
 
         config = BehaviorConfig.model_validate(recipe["config"])
-        agent = Agent(config, Spec.from_json(recipe["spaces"]), 0)
+        agent = BehaviorAgent(config, Spec.from_json(recipe["spaces"]), 0)
         learner = Learner(agent, 0)
         if incident["program"] == learner.name:
             return Rebuilt(learner, [], flag_name)
         size, bounds = len(incident["inputs"]["is_first"]), OutlierBounds(0)
-        runner = Acting(agent.policy, recipe["deterministic"], bounds).runner_for(size)
+        runner = BatchedPolicy(agent.policy, recipe["deterministic"], bounds).runner_for(size)
         return Rebuilt(learner, [runner, ValueEstimator(agent, bounds).runner], flag_name)
 
     @staticmethod
     def smoke_tests() -> SmokeTests:
-        from softlearning_tf.mlagents.agent import Agent
+        from softlearning_tf.mlagents.agent import BehaviorAgent
 
         rows = np.random.default_rng(0).random((4, 8, 3), np.float32)
         batch = {f"{OBSERVATIONS}0": rows[0], f"{NEXT_OBSERVATIONS}0": rows[1], "actions": rows[2]}
         batch |= {"rewards": rows[3, :, 0], "dones": np.zeros(8, bool), RATE: np.array(1e-3, "f")}
         spec = spec_of([sensor((3,))], Actions.from_sizes(3))
-        return {AGENT: lambda: SmokeTest(Agent(BehaviorConfig(trainer_type="sac"), spec, 0), batch)}
+        return {
+            AGENT: lambda: SmokeTest(
+                BehaviorAgent(BehaviorConfig(trainer_type="sac"), spec, 0), batch
+            )
+        }
 
     def _serving(self, name: str) -> tuple["Serving", dict[str, Any]]:
         from softlearning_tf.mlagents import export
@@ -216,7 +220,7 @@ class UnityRun(StoredRun):
 
 
 def _frames(steps: Steps) -> list[np.ndarray]:
-    """An episode's video: the first image that the agent observed, or else the task's rendering."""
+    """Returns an episode's video: the agent's first image sensor, or else the task's rendering."""
     images = next((x for x in steps.observation.values() if x.ndim == 4), None)
     if images is None:
         images = np.array([np.atleast_3d(info[FRAME]) for info in steps.info])
@@ -230,12 +234,12 @@ class Playback:
     def __init__(self, run: Run, checkpoint: Checkpoint, spec: Spec, wanted: int) -> None:
         from dreamer_tf.engine.collector import Collector
         from softlearning_tf.mlagents.export import policy_from
-        from softlearning_tf.mlagents.policy import Acting
+        from softlearning_tf.mlagents.policy import BatchedPolicy
 
         checkpoint.require_spec(spec)
         policy, settings = policy_from(checkpoint.state), checkpoint.state["config"]
         deterministic = run.options.deterministic or settings["network_settings"]["deterministic"]
-        self._acting = Acting(policy, deterministic, bounds=checkpoint.bounds())
+        self._acting = BatchedPolicy(policy, deterministic, bounds=checkpoint.bounds())
         self.spec, self.collector = spec, Collector(self._act)
         self._seed, self._wanted = run.seed, wanted
         self.episodes: list[Trajectory] = []
@@ -263,10 +267,10 @@ class Playback:
 def _played(
     run: Run, checkpoints: Mapping[str, Checkpoint], episodes: int, names: Collection[str]
 ) -> dict[str, Playback]:
-    """Plays until each of `names` that the game has shown has finished so many `episodes`."""
+    """Plays until each of `names` that the game has shown has finished `episodes` episodes."""
     console, played = Console(), dict[str, Playback]()
 
-    def actor_for(name: str) -> Playback:
+    def controller_for(name: str) -> Playback:
         if name not in checkpoints:
             raise UsageError(f"{run.results.path} has no checkpoint of {name}.")
         if name not in played:
@@ -278,5 +282,5 @@ def _played(
     with run.games(console, None, 2**32, shared["curriculum"]) as games:
         arena = GameArena(games, console.warn, run.options.max_env_faults, is_scored=True)
         while not (played.keys() & names and all(each.is_done for each in played.values())):
-            arena.step(actor_for)
+            arena.step(controller_for)
     return {name: playback for name, playback in played.items() if name in names}

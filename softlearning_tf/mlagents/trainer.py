@@ -26,18 +26,18 @@ from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.console import Console
 from softlearning_tf.algorithms.pool import Arrays
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.agent import Agent, Evaluated, ValueEstimator
+from softlearning_tf.mlagents.agent import BehaviorAgent, Evaluated, ValueEstimator
 from softlearning_tf.mlagents.arena import GameArena
 from softlearning_tf.mlagents.config import AGENT, BehaviorConfig, flag_name
 from softlearning_tf.mlagents.curriculum import Curriculum
 from softlearning_tf.mlagents.demos import Demonstrations
-from softlearning_tf.mlagents.policy import Acting, Policy
+from softlearning_tf.mlagents.policy import BatchedPolicy, Policy
 from softlearning_tf.mlagents.rows import CLONING_RATE, ENTROPIES, MASKS, RATE, bounded
 from softlearning_tf.mlagents.run import Run
 from softlearning_tf.mlagents.self_play import OPPONENT, League, SelfPlay
 from softlearning_tf.mlagents.summaries import ELO, BehaviorLogger
 
-DECISION = "decision"  # Among the `extras` of steps: a row of `Acting.decide`.
+DECISION = "decision"  # Among the `extras` of steps: a row of `BatchedPolicy.decide`.
 _LAST_RATE = 1e-10
 
 
@@ -56,7 +56,7 @@ class Counters:
 
 @dataclasses.dataclass
 class Shared:
-    """What belongs to a whole run. Each behaviour's checkpoint holds it, and the newest counts."""
+    """The state that all behaviours share. Each checkpoint holds it, and the newest is used."""
 
     curriculum: Curriculum
     league: League
@@ -88,12 +88,14 @@ class BehaviorTrainer(TrainingState):
         self.files, self.counters = run.results.files(name), Counters()
         self.seed = seed = seeds.integer(run.seed, f"behaviour {name}")
         self.log = log = BehaviorLogger(name, config, console)
-        self.agent, mode = Agent(config, self.spec, seed), run.options.check_numerics
+        self.agent, mode = BehaviorAgent(config, self.spec, seed), run.options.check_numerics
         together = kernels.on_gpu() and not self.spec.images
         self.learner = Learner(self.agent, seed, mode=mode, xla=xla, together=together)
         self.bounds = bounds = OutlierBounds(run.options.outlier_factor, self._game.boxes, log.warn)
         deterministic = config.network_settings.deterministic or run.options.deterministic
-        acting = functools.partial(Acting, deterministic=deterministic, mode=mode, bounds=bounds)
+        acting = functools.partial(
+            BatchedPolicy, deterministic=deterministic, mode=mode, bounds=bounds
+        )
         self._acting = acting(self.agent.policy)
         self._estimator = ValueEstimator(self.agent, bounds, mode, xla)
         recipe = self._identity() | {"agent": AGENT, "deterministic": deterministic}
@@ -109,7 +111,7 @@ class BehaviorTrainer(TrainingState):
         self._latest: Arrays = {DECISION: np.zeros((0, self._acting.width), "f")}  # By id.
         self._has_dropped_one = False
 
-        def new_ghost() -> Acting:
+        def new_ghost() -> BatchedPolicy:
             with runtime.in_float32():  # A remedy for float16 would not reach it.
                 return acting(Policy(config, self.spec, np.random.default_rng(0)))
 
@@ -126,15 +128,15 @@ class BehaviorTrainer(TrainingState):
 
     @abc.abstractmethod
     def due_updates(self) -> Work[None]:
-        """Runs the updates that have fallen due. Unless it `is_training`, they are not owed."""
+        """Runs the updates that are due, or skips them unless `is_training`."""
 
     @abc.abstractmethod
     def experience(self, is_needed: bool, is_complete: bool = False) -> dict[str, Any]:
-        """What a checkpoint holds of the experience. It `is_needed` for an exact resume."""
+        """Returns the buffer's part of a checkpoint. It `is_needed` for an exact resume."""
 
     @abc.abstractmethod
     def restore_experience(self, state: Mapping[str, Any], is_usable: bool) -> None:
-        """Takes a whole checkpoint, whose counters are already in place."""
+        """Restores the buffer from a whole checkpoint, after the counters."""
 
     @property
     def step(self) -> int:
@@ -161,7 +163,7 @@ class BehaviorTrainer(TrainingState):
         self.guard.start()
 
     def act(self, steps: Steps) -> np.ndarray:
-        """Returns the actions, and keeps what else is known of each decision."""
+        """Returns the actions, and keeps each decision's log-probabilities and other extras."""
         self.counters.decisions += 1
         self.counters.has_met_mask |= not steps.extras[MASKS].all()
         key = seeds.key(self.seed, "action", self.counters.decisions)
@@ -198,7 +200,7 @@ class BehaviorTrainer(TrainingState):
         self.log.means.add({k if "/" in k else f"Guard/{k}": v for k, v in metrics.items()})
 
     def scheduled(self, first: float, last: float, end: int) -> np.ndarray:
-        """A setting's present value, in a line until step `end`. With 0, it stays at `first`."""
+        """Interpolates from `first` to `last` at step `end`. With 0, it stays at `first`."""
         share = min(self.step / end, 1) if end else 0
         return np.array(first + share * (last - first), np.float32)
 
@@ -223,14 +225,14 @@ class BehaviorTrainer(TrainingState):
         return super().state() | self._identity() | own | {"barracuda": self._game.barracuda}
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """Goes on from its own checkpoint. With --inference, it only takes the weights."""
+        """Resumes from its own checkpoint. With --inference, it only takes the weights."""
         checkpoint.require_spec(self.spec)
         state, before = checkpoint.state, BehaviorConfig.model_validate(checkpoint.state["config"])
         self.counters = Counters(**state["counters"])
         if before.trainer_type != self.config.trainer_type:
             raise UsageError(
                 f"{self.files.path} was trained with trainer_type {before.trainer_type}, so it "
-                f"cannot go on with {self.config.trainer_type}."
+                f"cannot resume with {self.config.trainer_type}."
             )
         if self._run.is_inference:
             if self.self_play and before.self_play:
@@ -245,7 +247,7 @@ class BehaviorTrainer(TrainingState):
         self.restore({**state, **parts}, fresh=() if before.self_play else ["self_play"])
         length = self.config.network_settings.sequence_length
         if not (fits := before.network_settings.sequence_length == length):
-            self.log.warn("sequence_length has changed, so the buffer fills anew.")
+            self.log.warn("sequence_length has changed, so the buffer starts empty.")
         self.restore_experience(state, is_usable=fits)
 
     def initialize(self, checkpoint: Checkpoint) -> None:
@@ -262,7 +264,7 @@ class BehaviorTrainer(TrainingState):
             if (theirs := shapes(stored, module.name)) == shapes(mine, module.name):
                 mine |= {key: stored[key] for key in theirs}
             elif not self._run.is_inference:
-                self.log.warn(f"{source} has no {module.name} that fits, so that starts anew.")
+                self.log.warn(f"{source} has no matching {module.name}, so it starts from scratch.")
         self.learner.load_weights(mine)
         if self._run.is_inference:
             self.bounds.restore(checkpoint.state["bounds"])
@@ -305,7 +307,7 @@ class BehaviorTrainer(TrainingState):
         """Follows a scheduled checkpoint, or the `final` one of a complete run."""
 
     def _with_latest(self, steps: Steps) -> Steps:
-        """Adds to each row what is known of the decision that led to it."""
+        """Adds to each row the extras of the decision that led to it."""
         size = max(steps.id.tolist()) + 1
         self._latest = {key: grown(table, size) for key, table in self._latest.items()}
         steps.extras |= {key: table[steps.id] for key, table in self._latest.items()}

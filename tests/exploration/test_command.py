@@ -55,7 +55,7 @@ def test_the_grammar(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("", "Say what to run"),
+        ("", "Choose a mode"),
         ("max_explor", "Did you mean max_explore"),
         ("max_explore ensemble_sise=3", "Did you mean ensemble_size"),
         ("max_explore exploration_mode=lazy", "exploration_mode cannot be 'lazy'"),

@@ -17,7 +17,7 @@ from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.exploration.buffer import state_spec
 from softlearning_tf.exploration.imagination import DeviceReplay
 from softlearning_tf.exploration.planner import Plan
-from softlearning_tf.exploration.report import Report
+from softlearning_tf.exploration.report import MaxLogger
 from softlearning_tf.exploration.system import MaxRun
 from tests.exploration.support import SPEC, batches_of, make_buffer, make_config, make_planner
 from tests.exploration.test_maths import sac_batch
@@ -91,7 +91,7 @@ def test_an_ensemble_that_fails_on_real_steps_is_fitted_again(planner):
 
 
 def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
-    report = Report(make_config(), RunFolder(tmp_path), Console())
+    report = MaxLogger(make_config(), RunFolder(tmp_path), Console())
     for step, share in enumerate([0.2, 0.8, 0.9]):
         report.exploring_plan(step, step, Plan([1.0], share))
     [warning] = capsys.readouterr().err.splitlines()
@@ -100,7 +100,7 @@ def test_a_large_share_of_cut_rollouts_is_explained_once(tmp_path, capsys):
 
 
 def test_verbosity_shows_details_up_to_its_level(tmp_path, capsys):
-    report = Report(make_config(verbosity=2), RunFolder(tmp_path), Console())
+    report = MaxLogger(make_config(verbosity=2), RunFolder(tmp_path), Console())
     for level in range(4):
         report.say("plan", str(level), level)
     shown = [line.split(" | ")[1::2] for line in capsys.readouterr().out.splitlines()]

@@ -44,10 +44,10 @@ def start(folder, arguments, index=0, warn=pytest.fail, engine=None, **settings)
 def collecting(players, warn=pytest.fail):
     arena, controllers = GameArena(players, warn, 2), {}
 
-    def actor_for(name):
+    def controller_for(name):
         return controllers.setdefault(name, Scripted(arena.behaviors[name].spec))
 
-    return lambda: arena.step(actor_for), arena, controllers
+    return lambda: arena.step(controller_for), arena, controllers
 
 
 def play(players, steps, warn=pytest.fail):

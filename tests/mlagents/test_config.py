@@ -112,7 +112,7 @@ environment_parameters:
 
     assert values == document.read(tmp_path / "clean", pytest.fail)
     assert document.validated(values, "").behaviors["memory"].self_play.window == 3
-    assert re.findall(r"(\w+\.\w+) is no key", " ".join(notices)) == [
+    assert re.findall(r"(\w+\.\w+) is not a known key", " ".join(notices)) == [
         "network_settings.use_recurrent",
         "network_settings.memory_size",
         "memory.use_lstm",
@@ -170,8 +170,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         (SAC + "    trainer_type: sac", "", "line 4: trainer_type is set twice"),
         ("", "", "should hold a block"),
         pytest.param("#" * 2**21, "", "larger than the limit", id="large"),
-        pytest.param("[" * 10**4, "", "passes the limits", id="deep"),
-        pytest.param(BOMB, "", "passes the limits", id="aliases"),
+        pytest.param("[" * 10**4, "", "the limits of", id="deep"),
+        pytest.param(BOMB, "", "the limits of", id="aliases"),
         (SAC, "--num-envs 2", "needs --env"),
         (SAC, "--devices all", "can use only one device"),
         (SAC, "--devices 0,1", "can use only one device"),

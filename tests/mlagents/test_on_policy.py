@@ -20,7 +20,7 @@ from softlearning_tf import cli
 from softlearning_tf.mlagents import export
 from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.groups import MATES, Mate
-from softlearning_tf.mlagents.rows import DEMO, VALID, cut, without_filler
+from softlearning_tf.mlagents.rows import DEMO, VALID, cut, without_padding
 from tests.faults import Injector, check_matrix
 from tests.mlagents.support import (
     SAMPLES,
@@ -73,7 +73,7 @@ def test_sequences_hold_each_row_once_and_never_two_trajectories(lengths, length
     owners = np.repeat(range(len(lengths)), lengths)[rows]
     assert (owners == owners[:, :1]).all()
     assert len(rows) == sum(-(-count // length) for count in lengths)
-    mixed = without_filler({"rows": np.where(valid, rows, -1).ravel(), VALID: valid.ravel()})
+    mixed = without_padding({"rows": np.where(valid, rows, -1).ravel(), VALID: valid.ravel()})
     assert {*mixed["rows"]} == {*range(sum(lengths))}
 
 
@@ -90,7 +90,7 @@ def test_a_round(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "update", noting(trainer, batches))
     feed(trainer, 7)
     feed(trainer, 9)
-    assert batches == []  # With filler, these are the 20 rows that the buffer must exceed.
+    assert batches == []  # With padding, these are the 20 rows that the buffer must exceed.
     feed(trainer, 1)
     *learnt, cloning = batches
     assert (len(learnt), trainer.buffer) == (2 * 3 * 2, [])

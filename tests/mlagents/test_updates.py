@@ -12,7 +12,7 @@ from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import OutlierBounds
 from softlearning_tf.mlagents import export
-from softlearning_tf.mlagents.agent import Agent
+from softlearning_tf.mlagents.agent import BehaviorAgent
 from softlearning_tf.mlagents.config import BehaviorConfig
 from softlearning_tf.mlagents.games import sensor
 from softlearning_tf.mlagents.networks import Normalizer
@@ -51,7 +51,7 @@ def make_config(vail=True, **network):
 
 def make_learner(spec, config, **options):
     """With no weight at its first, special value."""
-    learner, rng = Learner(Agent(config, spec, 0), 0, **options), np.random.default_rng(0)
+    learner, rng = Learner(BehaviorAgent(config, spec, 0), 0, **options), np.random.default_rng(0)
     weights = learner.state()["weights"]
     spread = {name: 0.03 if "image" in name else 0.3 for name in weights}
     learner.load_weights(
@@ -186,7 +186,9 @@ def test_a_fault_names_its_module():
 @pytest.mark.slow
 def test_float16_learns_through_convolutions():
     runtime.set_precision("16")
-    learner = Learner(Agent(make_config(vis_encode_type="match3"), HYBRID, 0), 0, eager=True)
+    learner = Learner(
+        BehaviorAgent(make_config(vis_encode_type="match3"), HYBRID, 0), 0, eager=True
+    )
     for optimizer in learner.agent.optimizers:
         optimizer.loss_scale.scale.assign(16)
     for batch in make_batches(HYBRID):

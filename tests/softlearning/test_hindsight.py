@@ -147,7 +147,7 @@ def test_compute_reward_may_use_info_in_any_way(use):
 
 
 def test_a_rare_reward_that_follows_the_goal_but_not_compute_reward_is_refused():
-    with pytest.raises(UsageError, match="gives -0 for a step that paid 100"):
+    with pytest.raises(UsageError, match="gives -0 for a step whose reward was 100"):
         relabelled(Slide(), [episode(np.arange(-50, 1), [-1] * 49 + [100])])
 
 
@@ -177,7 +177,7 @@ def test_both_commands_relabel_and_refuse_what_does_not_fit(tmp_path, capsys, mo
             ({"task": "gym_Pendulum-v1"}, "needs the observation achieved_goal"),
             (
                 {"env_kwargs": {"scale": 2}, "parallel": "thread", "steps": 300},
-                "for a step that paid -2",
+                "for a step whose reward was -2",
             ),
         ]
     ):

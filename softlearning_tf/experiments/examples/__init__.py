@@ -23,7 +23,7 @@ _FUNCTIONS = ("get_parser", "get_variant_spec", "get_trainable_class")
 
 
 def load(name: str) -> types.ModuleType:
-    """A built-in example, or a module that Python finds, in the current folder too."""
+    """Imports a built-in example, or a module on Python's path or in the current folder."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if "examples" not in sys.modules and importlib.util.find_spec("examples") is None:

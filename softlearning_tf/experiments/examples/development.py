@@ -54,7 +54,7 @@ def get_trainable_class(args: argparse.Namespace) -> type[ExperimentRunner]:
 
 
 def get_variant_spec(args: argparse.Namespace) -> dict[str, Any]:
-    """The variant for `--universe`, `--domain`, `--task` and `--algorithm`."""
+    """Returns the variant for `--universe`, `--domain`, `--task` and `--algorithm`."""
     if args.algorithm is None:
         raise UsageError("--algorithm is required: SAC, SQL or XQC.")
     network = {"hidden_layer_sizes": [256, 256], "observation_keys": None}
@@ -155,7 +155,7 @@ def _preprocessors(spec: Any) -> dict[str, Any] | None:
 
 
 def _critic_preprocessors(spec: Any) -> list[Any] | None:
-    """The preprocessors of the observations, and none for the action."""
+    """Returns the preprocessors of the observations, and none for the action."""
     own = spec.policy_params.config.preprocessors
     return [own, None] if own else None
 
@@ -167,7 +167,7 @@ def _pool_size(spec: Any) -> int:
 
 
 def _listed_length(spec: Any) -> int | None:
-    """The episode length in the original's table. A domain that it lacks keeps its own limit."""
+    """Returns the episode length in the original's table, or None for a domain that it lacks."""
     training = spec.environment_params.training
     is_suite = training.get("universe") == "dm_control"
     return LONGEST_PATH if is_suite else _PATH_LENGTHS.get(str(training.domain))

@@ -29,7 +29,7 @@ class OnPolicy:
 
     Attributes:
         estimates: The names of what `estimate` gives for each signal, as in TensorBoard's tags.
-        memory_size: That of the critic's memory.
+        memory_size: The size of the critic's memory.
     """
 
     estimates: Sequence[str] = ("Value Estimate",)

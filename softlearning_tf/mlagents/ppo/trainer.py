@@ -21,7 +21,7 @@ _LAST_EPSILON, _LAST_BETA = 0.1, 1e-5
 
 
 class OnPolicyTrainer(BehaviorTrainer):
-    """Trains PPO or POCA. With memory, the buffer holds whole sequences, filler included."""
+    """Trains PPO or POCA. With memory, the buffer holds whole sequences, padding included."""
 
     buffer: list[Arrays]  # The rows of each trajectory. A round joins them into one part.
     _tried: int  # Updates of the round under way.
@@ -97,7 +97,7 @@ class OnPolicyTrainer(BehaviorTrainer):
         return self.buffer[0]
 
     def scalars(self) -> Arrays:
-        """The present values of the scheduled settings, as a batch holds them."""
+        """Returns the present learning rate, epsilon and beta, as a batch holds them."""
         settings, end_of = self._settings, self.config.end_of
         epsilon = self.scheduled(settings.epsilon, _LAST_EPSILON, end_of(settings.epsilon_schedule))
         beta = self.scheduled(settings.beta, _LAST_BETA, end_of(settings.beta_schedule))
@@ -112,7 +112,7 @@ class OnPolicyTrainer(BehaviorTrainer):
         self.buffer, self._size, self._tried, self._rollbacks = [], 0, 0, self.guard.rollbacks
 
     def _advantages(self) -> np.ndarray:
-        """The advantages, standardised over the buffer's real rows."""
+        """Returns the advantages, standardised over the buffer's real rows."""
         buffer = self.joined()
         values = buffer["advantages"].astype(float)
         counted = buffer[VALID] & np.isfinite(values)
@@ -120,7 +120,7 @@ class OnPolicyTrainer(BehaviorTrainer):
         return ((values - real.mean()) / (real.std() + 1e-10)).astype(np.float32)
 
     def _minibatches(self) -> np.ndarray:
-        """The rows of each minibatch of all passes. Sequences that are left over sit a pass out."""
+        """Returns the rows of each minibatch of all epochs. An incomplete one is dropped."""
         count, size = self._size // self._length, self._settings.batch_size // self._length
         rng = seeds.generator(self.seed, "round", self.step)
         orders = [

@@ -130,7 +130,7 @@ class SAC:
         return metrics
 
     def _weighted(self, values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
-        """Q's mean over the branches, under one-hots or probabilities: `[N, signals]`."""
+        """Averages Q over the branches, weighted by one-hots or probabilities: `[N, signals]`."""
         if weights is None or not self._actions.counts:
             return values[..., 0]
         return tf.reduce_sum(values * weights[:, None], axis=2) / len(self._actions.counts)

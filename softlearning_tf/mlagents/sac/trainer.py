@@ -1,4 +1,4 @@
-"""SAC's replay buffer, and its updates for every so many steps."""
+"""SAC's replay buffer, and its schedule of updates."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ from softlearning_tf.mlagents.trainer import BehaviorTrainer
 
 
 class SACTrainer(BehaviorTrainer):
-    """Trains SAC. With memory, each sequence is an episode of the pool, stored with no filler."""
+    """Trains SAC. With memory, each sequence is an episode of the pool, stored with no padding."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -78,7 +78,7 @@ class SACTrainer(BehaviorTrainer):
             counters.signal_updates += count
 
     def experience(self, is_needed: bool, is_complete: bool = False) -> dict[str, Any]:
-        """Writes the new rows. Once it has written some, that is cheap enough to go on with."""
+        """Writes the buffer's new rows if they are needed, or if earlier ones were written."""
         if not is_complete and (is_needed or self._archive.has_chunks):
             with self._sparing_the_weights():
                 chunks = self._archive.save(self.files.path)
@@ -103,7 +103,7 @@ class SACTrainer(BehaviorTrainer):
             self.counters.sac_updates, self.counters.signal_updates = counts
 
     def _counted(self, batches: Sequence[Arrays]) -> list[dict[str, Any]]:
-        """Updates, and counts those that were tried before the run can next be saved."""
+        """Runs the updates, and counts them at once, so that a checkpoint has the right count."""
         results = self.update(batches)
         if RATE in batches[0]:
             self.counters.sac_updates += len(results)
@@ -139,18 +139,20 @@ class SACTrainer(BehaviorTrainer):
                 self.log.warn(problem)
             return self.pool.keep_newest(state["replay_size"])
         if not (path := self.files.replay).exists():
-            return self.log.say("There is no saved replay buffer, so it fills anew.")
+            return self.log.say("There is no saved replay buffer, so it starts empty.")
         try:
             stored = checkpoints.read(path)
         except storage.DamagedFile as error:
-            raise UsageError(f"{path} is damaged ({error}). Remove it to go on without.") from None
+            raise UsageError(
+                f"{path} is damaged ({error}). Remove it to resume without it."
+            ) from None
         self.pool.extend(stored["pool"])
         if stored["step"] != self.step:
             self.log.warn(f"The replay buffer is that of step {stored['step']}, not {self.step}.")
 
 
 def _periods(config: BehaviorConfig) -> tuple[int, float, float]:
-    """The step at which updates begin, and the steps for each of SAC and of the reward modules."""
+    """Returns the first step with updates, and the steps per SAC and per reward module update."""
     settings = config.hyperparameters
     assert isinstance(settings, SACSettings)
     period = settings.steps_per_update
@@ -158,5 +160,5 @@ def _periods(config: BehaviorConfig) -> tuple[int, float, float]:
 
 
 def _earned(steps: int, updates: int, period: float) -> int:
-    """How many more updates so many steps have earned."""
+    """Returns how many updates are due after `steps`, beyond the `updates` so far."""
     return next(more for more in itertools.count() if steps / (updates + more) <= period)

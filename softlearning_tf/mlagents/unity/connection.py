@@ -1,4 +1,4 @@
-"""One life of a player: its process, and the gRPC server on loopback that it calls."""
+"""A player's process, and the gRPC server on loopback that it calls."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.2
 
 
 class Lost(Exception):
-    """The player is gone. The text is a predicate that says how."""
+    """The player is gone. The text says how, as in `exited with status 1`."""
 
 
 def find_executable(path: Path) -> Path:
@@ -85,7 +85,7 @@ class Connection:
                 raise UsageError(f"Cannot run {command[0]} here: {error.strerror}.") from None
 
     def receive(self, while_waiting: Callable[[], None]) -> Any:
-        """The `output` of the player's next call, which then waits for `answer`."""
+        """Returns the `output` of the player's next call, which then waits for `answer`."""
         deadline, data = time.monotonic() + self._timeout, None
         while data is None:
             with contextlib.suppress(queue.Empty):

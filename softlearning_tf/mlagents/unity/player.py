@@ -14,7 +14,7 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import SimulatorError, UsageError
 from softlearning_tf.mlagents.config import Document, ImageOrder
-from softlearning_tf.mlagents.games import Report, has_entities, split_name
+from softlearning_tf.mlagents.games import GameStep, has_entities, split_name
 from softlearning_tf.mlagents.parameters import Sampler
 from softlearning_tf.mlagents.unity import codec, side_channels
 from softlearning_tf.mlagents.unity.connection import Connection, Lost, find_executable
@@ -27,7 +27,7 @@ _REMEDY = "--resume with the new player to write the file again."
 
 
 class Player:
-    """Player number `index`. It is launched at once, and greeted at the first `receive`.
+    """Player number `index`. It starts at once; the handshake is at the first `receive`.
 
     Args:
         logs: The folder for its log. None if it only plays, so that no file is written.
@@ -56,7 +56,7 @@ class Player:
         self._has_reported = self._is_greeted = False
         self._connection = Connection(self._port, self._command, settings.timeout_wait)
 
-    def receive(self, while_waiting: Callable[[], None]) -> Report:
+    def receive(self, while_waiting: Callable[[], None]) -> GameStep:
         while True:
             try:
                 if is_fresh := not self._is_greeted:
@@ -65,7 +65,7 @@ class Player:
                 if self._needs_reset:
                     self._connection.answer(self._envelope(_RESET))
                     after = self._read(self._connection.receive(while_waiting))
-                    report = Report(after.steps, [*report.statistics, *after.statistics])
+                    report = GameStep(after.steps, [*report.statistics, *after.statistics])
                     is_fresh, self._needs_reset = True, False
                 self._has_reported = True
                 return report._replace(is_fresh=is_fresh)
@@ -90,7 +90,7 @@ class Player:
         self._connection.close(patient=self._is_greeted)
 
     def _envelope(self, command: int, opening: bytes = b"") -> Any:
-        """An answer with the new parameters alone: a sampler that is sent again starts over."""
+        """Builds an answer with only the changed parameters, since sending one resets it."""
         messages, self._unsent = opening + side_channels.parameter_messages(self._unsent), {}
         return Envelope(input={"step": {"command": command, "side_channel": messages}})
 
@@ -129,7 +129,7 @@ class Player:
         self._connection.answer(self._envelope(_RESET, side_channels.engine_messages(self._engine)))
         self._is_greeted = True
 
-    def _read(self, output: Any) -> Report:
+    def _read(self, output: Any) -> GameStep:
         self._brains |= {brain.name: brain for brain in output.init.brains}
         infos = {item.key: item.value.items for item in output.step.infos if item.value.items}
         steps = {name: self._steps_of(name, items) for name, items in infos.items()}
@@ -137,7 +137,7 @@ class Player:
         for channel in sorted(unknown - self._unknown_channels):
             self._warn(f"Messages on the unknown side channel {channel} are skipped.")
         self._unknown_channels |= unknown
-        return Report(steps, statistics)
+        return GameStep(steps, statistics)
 
     def _steps_of(self, full_name: str, infos: Any) -> Steps:
         if full_name not in self.specs:
@@ -169,7 +169,7 @@ class Player:
             limit = getattr(settings, key)
             if count >= (math.inf if limit < 0 else limit):
                 flag = f"--{key.replace('_', '-')} {limit}"
-                raise SimulatorError(f"{news} Its restarts are spent ({flag}).{log}")
+                raise SimulatorError(f"{news} It has no restarts left ({flag}).{log}")
         self._restarts.append(now)
         self._warn(f"{news} Its open episodes are dropped, and it may start again.")
         self._connection = Connection(self._port, self._command, settings.timeout_wait)
@@ -201,5 +201,5 @@ def onnx_warning(package_version: str, name: str, spec: Spec) -> str | None:
 
 
 def image_order(package_version: str) -> ImageOrder:
-    """How a player fills an uncompressed image. Until 4.0.1 it was not the order it declared."""
+    """Returns the order of a player's uncompressed images. Before 4.0.1 it declared another."""
     return "channels_first" if release_of(package_version) >= (4, 0, 1) else "channels_last"
