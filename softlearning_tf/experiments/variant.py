@@ -42,7 +42,7 @@ NOT_PORTED = (
 
 
 def not_ported(name: str) -> UsageError:
-    return UsageError(f"{name} is not part of this port; see docs/softlearning.md.")
+    return UsageError(f"{name} is not part of this port; see docs/reference/softlearning.md.")
 
 
 class PolicyParams(PolicyConfig):

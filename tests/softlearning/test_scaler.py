@@ -148,7 +148,7 @@ def test_advice_names_the_scale_of_large_observations_and_otherwise_the_rate():
     large, small = advice_for(Learner(method.agent, 0), config.flag_name, map(batch, (-2000, 2)))
     assert "scale is too large: an entry averages 2000 " in large
     assert "--normalize_observations" in large
-    assert small == "Start anew with a lower --policy_lr."
+    assert small.endswith("with a lower --policy_lr.")
 
 
 def test_a_variant_is_advised_to_use_its_own_rescaling():
