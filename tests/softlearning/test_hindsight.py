@@ -61,6 +61,9 @@ class Boxed(Slide):
         assert achieved.shape[-2:] == desired.shape[-2:] == (1, 1)
         return -np.abs(achieved - desired)[..., 0, 0]
 
+    def compute_terminated(self, achieved, desired, info):
+        return False
+
 
 def relabelled(env, episodes, strategy="future", share=1.0, size=1000, count=4000):
     """A batch from `episodes`, which are observations and steps, and the pool that holds them."""
