@@ -153,7 +153,7 @@ def _of_mlagents(state: State) -> State:
     behavior, state["counters"]["has_met_mask"] = state.pop("behavior"), False
     shared = {"curriculum": {}, "league": {"teams": []}, "game_steps": 0}
     experience = "replay" if state["config"]["trainer_type"] == "sac" else "rollouts"
-    own = {"spaces": _behavior_spec(behavior), "barracuda": behavior.get("barracuda", False)}
+    own = {"spaces": _behavior_spec(behavior), "barracuda": behavior.get("barracuda")}
     return {"system": "mlagents", "run": shared, experience: None} | state | own
 
 

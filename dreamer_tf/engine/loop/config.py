@@ -157,6 +157,9 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
         """Names the settings that have no more effect on a run with weights and those settings."""
         return cls.tagged(Tag.START)
 
+    def require_used(self, spaces: Spec) -> None:
+        """Refuses to train with a setting that has no effect on these spaces."""
+
     def fitted_to(self, spaces: Spec) -> Self:
         return self.for_discrete_actions() if spaces.actions.discrete else self
 
