@@ -1,7 +1,7 @@
-"""Keeps a stored run from starting code that this user has never named.
+"""Keeps a saved run from running code that the user has not named or allowed.
 
-A run folder or checkpoint can name a module to import or a player to start, with arguments. What a
-user names is recorded in their state folder, where no run that they are sent can write.
+A run folder or checkpoint can name a module to import or a player to start, with arguments. Code
+that the user names is recorded in their state folder, where a downloaded run cannot write.
 """
 
 import contextlib
@@ -21,10 +21,10 @@ from dreamer_tf.settings.schema import Settings, Tag
 
 
 class Consent(Settings):
-    """The flag that gives consent. It is no part of any run's settings, which could then set it."""
+    """The flag that allows code. It is never saved, or a run could allow its own code."""
 
     allow_code: Annotated[bool, Tag.COMMAND] = False
-    """Run the module or player that a stored run names, and remember that you trust it."""
+    """Run the module or Unity player that a saved run names, and remember that you trust it."""
 
     @classmethod
     def taken_from(cls, values: dict[str, Any]) -> bool:
@@ -34,12 +34,12 @@ class Consent(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """What opening an environment would run.
+    """The code that opening an environment would run.
 
     Attributes:
         settings: The code's name and arguments, each under the name of its setting.
         module: The module that would be imported, if any.
-        is_built_in: Whether it is a task of our own dependencies, which needs no consent.
+        is_built_in: Whether it comes with this package or a dependency, and so needs no consent.
     """
 
     settings: Mapping[str, Any]
@@ -65,8 +65,8 @@ class Code:
     def file(self) -> str | None:
         """Finds the module's top-level package, unless pip installed it. Imports nothing.
 
-        The name that a user gave to a module of their own may also be that of a stranger's file in
-        the current folder.
+        The path matters because someone else's file in the current folder may have the same name
+        as the user's own module.
         """
         place = simulators.find_module(self.module)
         if not place or {"site-packages", "dist-packages"} & set(Path(place).parts):
@@ -125,7 +125,7 @@ def _has_record(path: Path) -> bool:
 
 
 def _record_of(code: Code, file: str | None) -> Path:
-    """Returns a record's own file, so that jobs which start together need no lock."""
+    """Returns the path of a record. Each has its own file, so parallel jobs need no lock."""
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):  # A relative one could lie within a run.
         state = os.path.expanduser("~/.local/state")

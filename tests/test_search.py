@@ -66,7 +66,7 @@ def test_a_search_prunes_goes_on_after_faults_resumes_and_finds_the_peak(runs, t
     capsys.readouterr()
     for words, flags, name in ((SPACE[:2], {}, "search"), (SPACE, {"steps": 99}, "steps")):
         assert dreamer("sweep", *words, logdir=tmp_path, trials=31, **FLAGS | flags) == 2
-        assert f"was begun with another --{name}." in capsys.readouterr().err
+        assert f"was started with another --{name}." in capsys.readouterr().err
 
 
 def test_a_search_in_which_all_fail_says_why_and_one_without_optuna_names_it(
@@ -126,7 +126,7 @@ def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, caps
     assert len(runs) == 1
     assert "trial_000: Q_lr=1.749e-05: return -86.98." in capsys.readouterr().out
     assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags | {"tau": 0.5}) == 2
-    assert "begun with another --tau" in capsys.readouterr().err
+    assert "started with another --tau" in capsys.readouterr().err
     (tmp_path / "search/trial_000.json").write_text('{"version": 3}')
     assert dreamer("sweep", *SPACE[:2], logdir=tmp_path, trials=2, **flags) == 2
     assert "version 3" in capsys.readouterr().err

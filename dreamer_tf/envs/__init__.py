@@ -1,1 +1,1 @@
-"""Tasks, their simulators and the workers that run them. Imports no TensorFlow."""
+"""Opens, wraps, checks and steps environments. Imports no TensorFlow."""

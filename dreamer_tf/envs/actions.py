@@ -76,8 +76,8 @@ class Actions:
             return cls(*array_type(space), starts, ends, counts)
         if not isinstance(space, Dict | Tuple) or not _can_be_rebuilt(space):
             raise UsageError(
-                f"The actions {space} cannot be described. That takes Box, Discrete, MultiDiscrete "
-                "or MultiBinary, or those in a Tuple or under names in a Dict."
+                f"The action space {space} is not supported. Use Box, Discrete, MultiDiscrete or "
+                "MultiBinary, or a Tuple or a Dict of those with string keys."
             )
         arrays = {path: cls.from_gym(leaf) for path, leaf in leaves(space)}
         low, high, counts, parts = (), (), (), {}
@@ -88,7 +88,7 @@ class Actions:
 
     @classmethod
     def from_sizes(cls, continuous: int, counts: Sequence[int] = ()) -> Self:
-        """Actions that are one array: entries in [-1, 1], and then each branch's index."""
+        """Describes one array that holds entries in [-1, 1], and then each branch's index."""
         low = (-1,) * continuous + (0,) * len(counts)
         high = (1,) * continuous + tuple(count - 1 for count in counts)
         return cls((len(low),), "float32" if continuous else "int32", low, high, tuple(counts))
@@ -119,19 +119,19 @@ class Actions:
         return " and ".join(sizes + [f"discrete {list(self.counts)}"] * bool(self.counts))
 
     def branches(self, vectors: np.ndarray) -> list[np.ndarray]:
-        """Each branch's `[..., count]`, of vectors `[..., size]` or masks `[..., sum(counts)]`."""
+        """Splits vectors `[..., size]` or masks `[..., sum(counts)]` into their branches."""
         return [vectors[..., columns] for columns in self._branch_columns]
 
     @functools.cached_property
     def _branch_columns(self) -> list[slice]:
-        """Counted from the end, so that they fit both vectors and masks."""
+        """Each branch's columns, counted from the end so that they fit vectors and masks."""
         edges = itertools.accumulate(self.counts, initial=-sum(self.counts))
         return [slice(start, stop or None) for start, stop in itertools.pairwise(edges)]
 
     def random(
         self, count: int, rng: np.random.Generator, masks: np.ndarray | None = None
     ) -> np.ndarray:
-        """Uniform vectors `[count, size]`, among the choices that `masks` allow."""
+        """Draws vectors `[count, size]` uniformly, among the choices that `masks` allow."""
         parts: list[np.ndarray] = [rng.uniform(-1, 1, (count, self.continuous))]
         for branch, n in enumerate(self.counts):
             if masks is None:
@@ -143,10 +143,9 @@ class Actions:
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def flat_mask(self, given: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
-        """An environment's mask as float32 `[*rows, sum(counts)]`, in which 1 allows a choice.
+        """Converts an environment's mask to float32 `[*rows, sum(counts)]`, in which 1 allows.
 
-        It may be flat, or nested as for `space.sample`, with an array for each branch. None allows
-        all.
+        It may be flat, or nested as for `space.sample`. None allows every action.
         """
         if given is None:
             return np.ones((*rows, sum(self.counts)), np.float32)
@@ -163,7 +162,7 @@ class Actions:
         return mask
 
     def within(self, bounds: Bounds) -> Self:
-        """These actions with narrower bounds, of which one pair may stand for all entries."""
+        """Returns these actions with narrower bounds. A single pair applies to all entries."""
         if self.counts or len(bounds[0]) not in (1, self.size):
             kind = "discrete" if self.counts else f"of size {self.size}"
             raise UsageError(f"--action_bounds do not fit the actions, which are {kind}.")
@@ -180,7 +179,7 @@ class Actions:
         return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     def columns(self, vectors: np.ndarray) -> np.ndarray:
-        """Vectors `[N, size]` in the environment's units, as one array `[N, *shape]`."""
+        """Converts vectors `[N, size]` to the environment's units, as one array `[N, *shape]`."""
         centre, radius, low, high = self._scaling
         if self.counts:
             chosen = [branch.argmax(axis=1, keepdims=True) for branch in self.branches(vectors)]
@@ -188,7 +187,7 @@ class Actions:
         return _as_array(np.minimum(np.maximum(centre + radius * vectors, low), high), self)
 
     def in_units(self, vectors: np.ndarray) -> Any:
-        """Vectors `[N, size]` as the environment's own actions, batched as Gymnasium does it.
+        """Converts vectors `[N, size]` to the environment's actions, batched as in Gymnasium.
 
         That is one array `[N, *shape]`, or dictionaries and tuples of such arrays.
         """
@@ -198,7 +197,7 @@ class Actions:
         return _nested({p.path: _as_array(columns[:, p.columns], p) for p in self.parts})
 
     def as_vectors(self, values: Any) -> np.ndarray:
-        """The inverse of `in_units` and of `columns`, for actions within the bounds.
+        """Inverts `in_units` or `columns`, for actions within the bounds.
 
         A single action gives one row.
         """
@@ -211,7 +210,7 @@ class Actions:
         return np.hstack([scaled.clip(-1, 1), one_hots(chosen, self.counts)], dtype=np.float32)
 
     def scaling(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each column's centre, radius, lower and upper bound, as float64.
+        """Returns each column's centre, radius, lower and upper bound, as float64.
 
         A column is centre + radius × (its continuous entry, or its branch's index). An entry that
         lacks a bound keeps the radius 1, and moves only if it would cross the other.
@@ -229,7 +228,7 @@ class Actions:
 
 
 def _can_be_rebuilt(space: gym.Space[Any]) -> bool:
-    """Whether the paths of its arrays tell all of a space: nothing is empty, and keys are names."""
+    """Whether a space can be rebuilt from its arrays' paths: none is empty, and keys are text."""
     if isinstance(space, Dict):
         return all(isinstance(key, str) for key in space) and _can_be_rebuilt(Tuple(space.values()))
     return not isinstance(space, Tuple) or (bool(space) and all(map(_can_be_rebuilt, space)))

@@ -1,4 +1,4 @@
-"""The episodes of a batched simulator, with no Python for a copy unless its episode ends."""
+"""Turns a vector environment's steps into episodes, with no Python loop over its copies."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,9 +24,9 @@ Observation = dict[str, np.ndarray]
 class Batch(gym.Wrapper[Any, Any, Any, Any]):
     """Gives the same rows in all three autoreset modes, through `begin` and `advance`.
 
-    A reset is the next first row and never a transition, and a last row holds the episode's true
-    last observation. Only last rows have an `info`. The copies reset themselves, so a seed reaches
-    them only when all begin together, and one whose episode is given up idles until that ends.
+    A reset is the next episode's first row, never a transition, and a last row holds the true last
+    observation. Only last rows have an `info`. The copies reset themselves, so they are seeded only
+    when all begin together. A copy whose episode we cut short is ignored until that episode ends.
 
     Args:
         env: The wrapper that closes `vector`.
@@ -48,7 +48,7 @@ class Batch(gym.Wrapper[Any, Any, Any, Any]):
         self.metadata = {**env.metadata, **flat.metadata, NUM_ENVS: self._size}
 
     def begin(self, ids: np.ndarray, seed: int | None, most: int | None) -> tuple[Any, Observation]:
-        """Returns the `most` first of these idle copies that show a first observation, and that.
+        """Returns up to `most` of these idle copies that are at a start, and their observations.
 
         With a `seed`, all copies are reset.
         """

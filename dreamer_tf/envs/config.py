@@ -1,4 +1,4 @@
-"""The settings that choose an environment, and what is seen of it."""
+"""The settings that choose an environment and its observations."""
 
 import contextlib
 import json
@@ -62,8 +62,8 @@ _Camera = Annotated[str, pydantic.Field(coerce_numbers_to_str=True)]
 def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Merges the values of a later preset, or of the flags, over those of a preset.
 
-    The environment's options merge key by key. A time limit is meant as it is given, whatever the
-    one before it was.
+    The environment's keyword arguments merge key by key. A new `time_limit` turns off an earlier
+    `keep_shorter_limit`.
     """
     values = {**base, **({"keep_shorter_limit": False} if "time_limit" in over else {}), **over}
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -73,7 +73,7 @@ def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 
 def is_users(task: str) -> bool:
-    """Whether the original lacks this kind of task, so that its defaults do not bind."""
+    """Whether the original Dreamer lacks this kind of task, so that its defaults do not apply."""
     return task == NO_TASK or task.startswith(("gym_", "py_"))
 
 
@@ -89,28 +89,28 @@ class TaskConfig(Settings):
     )
     """The keyword arguments that differ in evaluation."""
     observation: Annotated[ObservationKind | None, Tag.PLAYBACK] = None
-    """What to learn from. Unset: image for dmc_ and atari_, and otherwise all that is given."""
+    """What to learn from. Unset: image for dmc_ and atari_ tasks, and otherwise everything."""
     observation_keys: Annotated[Keys | None, Tag.PLAYBACK] = None
-    """Learn from these alone, separated by commas. Nested ones are written outer/inner."""
+    """The observation keys to learn from, separated by commas. Write nested ones outer/inner."""
     camera: Annotated[_Camera | None, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = None
     """The number or name of a MuJoCo camera. Unset: the task's own."""
     render_quality: Annotated[_Quality, Tag.PLAYBACK, Tag.EPISODES] = "full"
-    """draft draws MuJoCo's frames nearly alike, and several times as fast without a GPU. plain also
-    leaves out shadows and reflections, and is faster still."""
+    """The quality of MuJoCo's frames. draft looks nearly the same, and is several times as fast
+    without a GPU. plain also drops shadows and reflections, and is faster still."""
     action_repeat: Annotated[Size, Tag.PLAYBACK, Tag.EPISODES, Tag.SCORE] = 2
-    """Steps for which each action is held. For gym_ and py_ tasks the default is 1."""
+    """How often each action is repeated. For gym_ and py_ tasks the default is 1."""
     action_bounds: Annotated[_GivenBounds, Tag.PLAYBACK, Tag.EPISODES] = None
     """Keeps continuous actions within [lowest, highest], each a number or a list. Unset: the
     environment's bounds, or with no task the dataset's."""
     time_limit: Annotated[Size | None, Tag.PLAYBACK, Tag.SCORE] = 1000
-    """Steps after which an episode is cut off. For gym_ and py_ tasks the default is their own."""
+    """Steps after which an episode is truncated. gym_ and py_ tasks default to their own."""
     keep_shorter_limit: Annotated[bool, Tag.PLAYBACK, Tag.SCORE] = False
     """Let time_limit shorten the environment's own limit, but not lengthen it. Built-in presets set
     this, and giving time_limit clears it."""
 
     @classmethod
     def defaults_for(cls, task: str) -> dict[str, Any]:
-        """The defaults that differ for this kind of task."""
+        """Returns the defaults that differ for this kind of task."""
         return {"action_repeat": 1, "time_limit": None} if is_users(task) else {}
 
     @pydantic.model_validator(mode="before")
@@ -131,5 +131,5 @@ class TaskConfig(Settings):
         return self.observation or (None if free else "image")
 
     def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
-        """The size at which images of these sizes are seen, and a notice if that may surprise."""
+        """Returns the size to which such images are resized, and any notice to print about it."""
         return DEFAULT_SIDES, None

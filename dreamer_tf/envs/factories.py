@@ -1,4 +1,4 @@
-"""Fingerprints a function that makes environments, so that a resumed run can tell another."""
+"""Fingerprints a function that makes environments, so that a resumed run can detect a change."""
 
 import contextlib
 import dis
@@ -26,10 +26,10 @@ class _Opaque(Exception):
 
 
 def fingerprint(factory: Callable[..., Any]) -> Fingerprint:
-    """Digests of the factory's code, and of each value that it takes from outside, by name.
+    """Returns hashes of the factory's code and of each outside value that it uses, by name.
 
-    What a module holds under its own name is known by that `name` alone, as a `py_` task is.
-    A value that cannot be compared has None.
+    A function that can be imported is identified by its `name` alone, as a `py_` task is. A value
+    that cannot be compared gets None.
     """
     if name := _imported_name(factory):
         return {"name": f"py_{name}"}
@@ -52,14 +52,14 @@ def compare(before: Fingerprint, now: Fingerprint) -> tuple[list[str], list[str]
 
 
 def _imported_name(thing: Any) -> str | None:
-    """Returns `module:name` if a module other than the running script holds `thing` so."""
+    """Returns `module:name` if `thing` can be imported under that name, except from `__main__`."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", "")
     is_held = getattr(sys.modules.get(module or ""), name, None) is thing
     return f"{module}:{name}" if is_held and module != "__main__" else None
 
 
 def _parts(thing: Any) -> dict[str, Any]:
-    """A callable's code, and the values that it uses."""
+    """Returns a callable's code, and the values that it uses."""
     if isinstance(thing, functools.partial):
         named = {f"argument {key}": value for key, value in thing.keywords.items()}
         return {CODE: thing.func, "arguments": thing.args, **named}
@@ -88,7 +88,7 @@ def _globals_of(code: types.CodeType) -> Iterator[str]:
 
 
 def _described(value: Any, outer: tuple[Any, ...]) -> Any:
-    """Describes a value, within those of `outer`, as lists with one `repr` in every process."""
+    """Describes a value as lists with the same `repr` in every process. `outer` contain it."""
     if isinstance(value, (*_PLAIN, np.generic, gym.Space, types.ModuleType)):
         return value.__name__ if isinstance(value, types.ModuleType) else repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

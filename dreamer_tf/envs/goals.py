@@ -1,4 +1,4 @@
-"""Asks an environment with goals what other goals would have paid."""
+"""Computes a goal-conditioned environment's rewards for other goals, for hindsight replay."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ ScoreGoals = Callable[[Goals], Scores]
 
 
 def encoded_info(info: Mapping[str, Any]) -> bytes:
-    """A step's `info` as JSON, in which other objects than numbers, text and arrays are null."""
+    """Encodes a step's `info` as JSON. Anything but numbers, text and small arrays becomes null."""
 
     def plain(value: Any) -> Any:
         is_small = isinstance(value, np.ndarray | np.generic) and value.size <= _LARGEST_KEPT
@@ -94,7 +94,7 @@ class _InfoIsRead(Exception):
 
 
 class _Unread:
-    """Stands for `info` in a call that is much quicker, and that holds unless `info` is used."""
+    """A placeholder for `info` that raises if it is used. Without `info`, calls can be batched."""
 
     def _is_used(self, *_: Any) -> NoReturn:
         raise _InfoIsRead

@@ -15,7 +15,10 @@ _WEIGHT_LEVELS = 2**10
 
 
 def height_axis(space: gym.Space[Any]) -> int | None:
-    """The height's axis of an image (bytes, or floats to 1 or 255, with two long axes), or None."""
+    """Returns the axis of an image's height, or None if the space is not an image.
+
+    An image has two long axes, and holds bytes, or floats from 0 to 1 or 255.
+    """
     if not isinstance(space, gym.spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
     if space.dtype == np.uint8:
@@ -34,7 +37,7 @@ def is_image(space: gym.Space[Any]) -> bool:
 
 
 def viewable(images: np.ndarray) -> np.ndarray:
-    """Prepared images as RGB: the last frame of a stack, in colour if the channels allow it."""
+    """Converts images to RGB: the last frame of a stack, in colour if the channels allow it."""
     return images[..., -3:] if images.shape[-1] % 3 == 0 else images[..., [-1] * 3]
 
 
@@ -55,7 +58,7 @@ def _within_a_byte(pixels: Any, xp: Any) -> Any:
 
 @functools.cache
 def _bilinear(length: int, wanted: int) -> np.ndarray:
-    """Pillow's filter as a matrix `[length, wanted]`.
+    """Returns Pillow's filter as a matrix `[length, wanted]`.
 
     Its entries are rounded so that products with bytes sum exactly in float32, in any order. It is
     the running sums that are rounded, which keeps each column's total at 1.

@@ -19,9 +19,9 @@ class MaskSource:
 
     Args:
         name: The task's, for messages.
-        method: The environment's `action_masks`, if it has one.
-        first_info: Resets the environment and returns its `info`, which alone can show whether a
-            mask comes there. With None, any task with discrete actions counts as having one.
+        method: The environment's `action_masks` method, if it has one.
+        first_info: Resets the environment and returns its `info`, to see whether that holds a
+            mask. With None, any task with discrete actions counts as having one.
 
     Attributes:
         choices: The length of a flat mask, or 0 if the task has none.
@@ -59,7 +59,7 @@ class MaskSource:
             return info[MASK]
         if self._path:
             return at(observation, self._path)
-        # Nothing follows a real end, and the method may have no answer there.
+        # No action follows a terminal state, and the method may have no answer there.
         return self._method() if self._method and not is_terminal else None
 
     def _require_branches(self, form: str, hiding: str) -> None:

@@ -14,7 +14,7 @@ from dreamer_tf.errors import UsageError, suggestion
 
 RENDERED = "image"
 PATHS = "observation_paths"  # In `metadata`: for each key that the task gives, its nested keys.
-LEFT_OUT = "left_out"  # In `metadata`: "", or a sentence that names the cameras which are not seen.
+LEFT_OUT = "left_out"  # In `metadata`: "", or a sentence that names the unused cameras.
 _OVERSHOOT = 0.01  # Of white. Filters and rounding take float images a little out of range.
 
 
@@ -23,7 +23,7 @@ class FlatObservations:
 
     Nested keys are joined by `/`. A bare array is called `bare_key`, `image` or `state`.
     If an image is asked for and there is none, a rendered frame is added. With `image` the state
-    stays, for the record. Every observation's shape, and an image's type and range, must be those
+    is still stored. Every observation's shape, and an image's type and range, must be those
     of its space.
 
     Args:
@@ -31,9 +31,9 @@ class FlatObservations:
         first_frame: Switches rendering on, and returns a frame.
 
     Attributes:
-        space: Of the flat observations, the mask included.
+        space: The space of the flat observations, with the mask.
         rendered: The key of the rendered frame, if there is one.
-        metadata: What it adds to the environment's.
+        metadata: Entries to add to the environment's `metadata`.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class FlatObservations:
     def __call__(
         self, observation: Any, frame: Any = None, rows: tuple[int, ...] = ()
     ) -> dict[str, np.ndarray]:
-        """Returns all but the mask. A batch of observations has the leading axes `rows`."""
+        """Returns the flat observation, without the mask. A batch has the leading axes `rows`."""
         flat = {}
         for key, path, shape in self._entries:
             value = frame if key == self.rendered else observation
@@ -104,7 +104,7 @@ class FlatObservations:
 
     def _array(self, value: Any, key: str, rows: tuple[int, ...]) -> Any:
         if not isinstance(space := self.space[key], ArraySpace):
-            return value  # Whoever would learn from it refuses it by name.
+            return value  # `Spec` refuses it if it is to be learnt from.
         try:
             values = np.asarray(value)
         except ValueError:
@@ -135,5 +135,5 @@ class FlatObservations:
 
 
 def flat_key(path: KeyPath, space: gym.Space[Any], bare_key: str | None = None) -> str:
-    """The key of one of `leaves`."""
+    """Returns the flat key of the array at `path`."""
     return "/".join(map(str, path)) or bare_key or (RENDERED if is_image(space) else "state")

@@ -47,16 +47,16 @@ _OFF = "off"
 _GYMNASIUM_SIDE = 480  # Of a MuJoCo frame, unless an environment asks for another.
 
 _failure: RunError | None = None  # Why `offer_backend` had none to offer.
-_renderer: str | None = None  # OpenGL's name for that of the last backend that worked.
+_renderer: str | None = None  # The OpenGL renderer of the last backend that worked.
 _egl_index: str | None = None
 
 
 class View(NamedTuple):
-    """Says which frames to draw. The size, the camera and the quality reach only MuJoCo.
+    """How to render frames. The size, the camera and the quality apply only to MuJoCo.
 
     Attributes:
         mode: `rgb_array`, `human`, or None if we ask for no frames.
-        needs_camera: Whether `camera` is an error for an environment that it cannot reach.
+        needs_camera: Whether `camera` is an error for an environment without MuJoCo.
         quality: As for `--render_quality`.
     """
 
@@ -90,14 +90,14 @@ def choose_backend() -> str:
 
 
 def draw_on(devices: str) -> None:
-    """Has EGL draw on the first of these GPUs. Unasked, it takes the first that CUDA sees."""
+    """Makes EGL render on the first of these GPUs. By default it takes the first that CUDA sees."""
     kind, indices = parse_devices(devices)
     if kind == "gpu" and indices[0]:
         os.environ.setdefault(_DEVICE, str(indices[0]))
 
 
 def backend_in_use() -> str | None:
-    """`MUJOCO_GL` with its renderer, if MuJoCo has been imported and may render."""
+    """Returns `MUJOCO_GL` with its renderer, if MuJoCo has been imported and may render."""
     backend = os.environ.get("MUJOCO_GL")
     if "mujoco" not in sys.modules or backend in (None, _OFF):
         return None
@@ -125,7 +125,7 @@ def load_dm_control(renders: bool) -> None:
 
 
 def offer_backend() -> None:
-    """Readies the process for a user's code, which may draw at any time, asked to or not.
+    """Prepares the process for a user's code, which may render at any time.
 
     Trying backends takes a second or two, so it waits until MuJoCo is imported, if it ever is.
     """
@@ -176,7 +176,7 @@ def first_frame(env: gym.Env[Any, Any]) -> np.ndarray:
     if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.ndim not in (2, 3):
         raise UsageError(
             "The environment cannot render: its render() returns no array of bytes. It needs "
-            "the render mode rgb_array to be learnt from as an image, and for videos."
+            "the render mode rgb_array for image observations and videos."
         )
     return frame
 
@@ -185,12 +185,12 @@ def with_view(env: Any, view: View, resize: bool = False) -> Any:
     """Returns `env`, with the camera of `view` if it draws with Gymnasium's MuJoCo renderer.
 
     Args:
-        resize: Whether that draws at the size of `view`, unless it has one of its own.
+        resize: Whether to render at the size of `view`, unless the environment has set a size.
     """
     renderer = getattr(env.unwrapped, "mujoco_renderer", None)
     if renderer is None:
         if view.camera is not None and view.needs_camera:
-            raise UsageError("--camera is for MuJoCo renderers, and this environment shows none.")
+            raise UsageError("--camera is for MuJoCo's renderer, which this environment lacks.")
         return env
     coarsen(renderer.model, view.quality)
     if view.camera is not None:
@@ -268,8 +268,7 @@ def _rebind() -> None:
         return
     if (bound := sys.modules.get("dm_control._render")) and backend != bound.BACKEND:
         importlib.reload(bound)
-    names = ("mujoco.rendering.classic.gl_context", "mujoco.gl_context")  # It has moved.
-    bound = next(filter(None, map(sys.modules.get, names)), None)
+    bound = sys.modules.get("mujoco.rendering.classic.gl_context")
     if bound and backend != getattr(bound, "_MUJOCO_GL", backend):
         vars(sys.modules["mujoco"])["GLContext"] = importlib.reload(bound).GLContext
 

@@ -1,4 +1,4 @@
-"""Finds a task's bare simulator, also in Gymnasium's registry or a user's module, and opens it."""
+"""Finds and opens the environment that a task names, before any of our wrappers."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from dreamer_tf.envs.adapters import foreign, vector
 from dreamer_tf.envs.images import is_image
 from dreamer_tf.envs.rendering import View
 from dreamer_tf.envs.spaces import leaves
-from dreamer_tf.errors import UsageError, suggestion
+from dreamer_tf.errors import UsageError, require_extra, suggestion
 
 Env = gym.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -35,12 +35,12 @@ _MOST_NOOPS = 30
 def find_simulator(
     task: str, seed: int, view: View, limit: int | None = None, factory: Factory | None = None
 ) -> Simulator:
-    """Returns what opens that task's simulator, or raises a `UsageError` with the nearest match.
+    """Returns a function that opens the task's simulator. An unknown task is a `UsageError`.
 
     Args:
         seed: Fixes what the Control Suite draws once, such as the `lqr` systems.
         limit: Replaces the time limit with which a Gymnasium id is registered; -1 removes it.
-        factory: Takes the place of what `task` names.
+        factory: A function to call instead of what `task` names.
     """
     kind, _, name = task.partition("_")
     if view.mode == "rgb_array":
@@ -70,7 +70,7 @@ def batch_keywords(task: str, factory: Factory | None) -> tuple[str, ...]:
 
 
 def find_vector(task: str, limit: int | None) -> Simulator | None:
-    """Returns what opens `num_envs` copies through a Gymnasium id's vector entry point, if any."""
+    """Returns a function that opens a Gymnasium id's vector entry point, if it has one."""
     name = task.removeprefix("gym_")
     has_one = name != task and gym.spec(registered_id(name)).vector_entry_point
     return functools.partial(_open_vector, name, limit) if has_one else None
@@ -83,7 +83,7 @@ def _open_vector(name: str, limit: int | None, /, **options: Any) -> Env:
 
 
 def suite_names(task: str, view: View) -> tuple[str, str]:
-    """The Control Suite's domain and task for a name such as `dmc_cup_catch`."""
+    """Returns the Control Suite's domain and task for a name such as `dmc_cup_catch`."""
     rendering.load_dm_control(renders=bool(view.mode))
     from dm_control import suite
 
@@ -106,12 +106,9 @@ def _open_suite(names: tuple[str, str], seed: int, view: View, /, **options: Any
 
 
 def _require_game(task: str) -> None:
-    try:
-        from ale_py import roms
-    except ModuleNotFoundError:
-        raise UsageError(
-            "Atari needs the extra atari: run pip install '.[atari]' in the checkout."
-        ) from None
+    require_extra("Atari", "atari", "ale_py")
+    from ale_py import roms
+
     if task not in (known := [f"atari_{name}" for name in roms.get_all_rom_ids()]):
         raise UsageError(f"Unknown task {task}.{suggestion(task, known)}")
 
@@ -130,7 +127,7 @@ def _open_atari(game: str, view: View, /, one_life: Any = True, **options: Any) 
 
 
 class _AtariRules(gym.Wrapper[Any, Any, Any, Any]):
-    """Starts after some no-ops, may end with a life, and joins frames, as sprites flicker."""
+    """Starts with random no-ops, can end at a lost life, and max-pools the last two frames."""
 
     def __init__(self, env: Env, one_life: bool) -> None:
         super().__init__(env)
@@ -186,12 +183,12 @@ def _function(name: str) -> Factory:
 
 
 def module_name(typed: str) -> str:
-    """The dotted name of a module that may have been typed as a relative path."""
+    """Returns the dotted name of a module that may have been typed as a relative path."""
     return typed.removesuffix(".py").strip("./").replace("/", ".") or "_"
 
 
 def find_module(name: str) -> str | None:
-    """Where the top-level package of that module lies, if anywhere. Imports nothing."""
+    """Returns the path of the module's top-level package, or None. Imports nothing."""
     top = module_name(name).partition(".")[0]
     spec = importlib.machinery.PathFinder.find_spec(top, [*sys.path, os.getcwd()])
     if spec is None:
@@ -212,7 +209,7 @@ def import_module(name: str) -> types.ModuleType:
 
 
 def usable_ids() -> list[str]:
-    """The registered ids, without retired MuJoCo versions, whose entry points only raise."""
+    """Lists the registered ids, without retired MuJoCo versions, whose entry points only raise."""
     return [
         name
         for name, spec in gym.registry.items()
@@ -221,7 +218,7 @@ def usable_ids() -> list[str]:
 
 
 def installed_id(asked: str) -> str:
-    """The id that was asked for, or the newest version if it is retired or has none."""
+    """Returns the id, or its newest version if it names a retired version or none."""
     usable = usable_ids()
     if asked in usable:
         return asked
@@ -235,7 +232,7 @@ def installed_id(asked: str) -> str:
 
 
 def registered_id(name: str) -> str:
-    """The installed id for `id`, or for `module:id` once that module has been imported."""
+    """Returns `installed_id` for `id`, or for `module:id` after importing that module."""
     module, _, identifier = name.rpartition(":")
     if module:
         import_module(module)
@@ -243,7 +240,7 @@ def registered_id(name: str) -> str:
 
 
 def is_built_in(asked: str) -> bool:
-    """Whether Gymnasium itself, and no other module, has registered that id or its stand-in."""
+    """Whether Gymnasium itself has registered that id, or the version that replaces it."""
     try:
         source = gym.registry[installed_id(asked)].entry_point
     except UsageError:
@@ -273,7 +270,7 @@ def _creator(identifier: str, renders: bool) -> Any:
 
 
 def _make(identifier: str, options: Mapping[str, Any], render_mode: str | None) -> Env:
-    """`gym.make` for any form of the Gym interface, with `render_mode` if the class takes it."""
+    """Calls `gym.make` for any version of the interface, with `render_mode` if it is taken."""
     creator = _creator(identifier, renders=render_mode == "rgb_array")
     if mujoco := sys.modules.get("mujoco"):
         mujoco.set_mju_user_warning(_warn_for_mujoco)
@@ -312,6 +309,6 @@ def plain_refusals(name: str) -> Iterator[None]:
 
 
 def _warn_for_mujoco(text: str) -> None:
-    """Prints a warning of MuJoCo, which would write a log file, unless it is on a deprecation."""
+    """Prints MuJoCo's warnings, except for deprecations. MuJoCo would write them to a file."""
     if "is deprecated" not in text:
         print(f"Warning: MuJoCo: {text}", file=sys.stderr)

@@ -24,22 +24,22 @@ def leaves(space: gym.Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath,
 
 
 def at(nested: Any, path: KeyPath) -> Any:
-    """The part of a nested value to which `path` leads."""
+    """Returns the part of a nested value at `path`."""
     return functools.reduce(operator.getitem, path, nested)
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape without its axes of length 1."""
+    """Returns the shape without its axes of length 1."""
     return tuple(length for length in shape if length != 1)
 
 
 def array_type(space: ArraySpace) -> tuple[tuple[int, ...], str]:
-    """The shape and the name of the type, in a form that can be stored."""
+    """Returns the shape and the name of the type, in a form that can be stored."""
     return tuple(map(int, space.shape or ())), np.dtype(space.dtype).name
 
 
 def choices(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[tuple[int, ...], ...]:
-    """The number of choices for each entry of the space, and the first choice of each."""
+    """Returns the number of choices for each entry of the space, and the first choice of each."""
     if isinstance(space, MultiBinary):
         return (2,) * math.prod(space.shape), (0,) * math.prod(space.shape)
     counts = space.n if isinstance(space, Discrete) else space.nvec
@@ -47,7 +47,7 @@ def choices(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[tuple[int, .
 
 
 def one_hots(indices: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
-    """Indices `[..., len(counts)]` as float32 `[..., sum(counts)]`."""
+    """Converts indices `[..., len(counts)]` to float32 one-hots `[..., sum(counts)]`."""
     return (np.repeat(indices, counts, axis=-1) == _all_choices(counts)).astype(np.float32)
 
 

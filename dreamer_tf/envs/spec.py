@@ -1,4 +1,4 @@
-"""The one description of an environment's observations and actions, which can be stored."""
+"""Describes an environment's observations and actions, in a form that can be saved."""
 
 import dataclasses
 import math
@@ -24,9 +24,9 @@ class ObservationSpec:
     """One array of an observation. `shape` and `dtype` are those that the environment gives.
 
     Attributes:
-        height_axis: Of an image. Its width comes next, and all other axes count as channels.
+        height_axis: The axis of an image's height. The width is next, and the rest are channels.
         white: The value of an image's brightest pixel.
-        counts: Of categories: how many there are for each entry, and `starts` the first.
+        counts, starts: For each entry, the number of categories and the first one.
         sides: The height and width to which an image is resized. With None it stays as it comes.
         bounds: Flat, and kept only where the observation is rescaled by them.
         is_goal: Whether a policy is conditioned on it as a goal.
@@ -69,7 +69,7 @@ class ObservationSpec:
 
     @property
     def size(self) -> int:
-        """Channels of an image, and otherwise features, with one for each category."""
+        """The number of an image's channels, or else of features, with one for each category."""
         if self.is_image:
             return math.prod(self.shape) // math.prod(self.raw_sides)
         return sum(self.counts) or math.prod(self.shape)
@@ -93,13 +93,13 @@ class ObservationSpec:
         return one_hots(flat - self.starts, self.counts) if self.counts else flat
 
     def channels_last(self, raw: Any, xp: Any = np) -> Any:
-        """A batch of images, flat or not, as `[N, H, W, C]` with their own sides and values."""
+        """Reshapes a batch of images, flat or not, to `[N, H, W, C]`, without resizing."""
         sides, channels = self._axes
         images = xp.transpose(xp.reshape(raw, [-1, *self.shape]), [0, *sides, *channels])
         return xp.reshape(images, [-1, *self.raw_sides, self.size])
 
     def prepared(self, raw: Any, xp: Any = np) -> Any:
-        """A batch as episodes store it: images as uint8 `[N, *sides, C]`, all else as float32.
+        """Converts a batch for replay: images to uint8 `[N, *sides, C]`, all else to float32.
 
         Args:
             xp: NumPy, or its TensorFlow counterpart. Both give the same bits.
@@ -127,7 +127,7 @@ class Spec:
     """All that an agent needs to know of its environment.
 
     Attributes:
-        observations: Those that are learnt from, by key. Their order is kept.
+        observations: The observations that the agent learns from, by key and in order.
         has_mask: Whether the environment may forbid choices, so that a policy needs its mask. For
             `--agent`, that is the observation `MASK`.
     """
@@ -174,13 +174,13 @@ class Spec:
 
     @property
     def outline(self) -> str:
-        """In words, all that one set of weights depends on."""
+        """A description of everything that the networks' shapes depend on."""
         items = sorted(self.observations.items())
         shapes = ", ".join(f"{k} {list(each.counts or each.prepared_shape)}" for k, each in items)
         return f"the observations {shapes} and the actions {self.actions}"
 
     def require_compatible(self, other: "Spec", theirs: str) -> None:
-        """Refuses what one set of weights cannot serve.
+        """Raises a `UsageError` unless the same networks fit both specs.
 
         Bounds, types and the raw size of a resized image may differ.
 
@@ -192,6 +192,6 @@ class Spec:
 
 
 def describe_observations(observations: Mapping[str, ObservationSpec]) -> str:
-    """The line with which a run says how it reads each key."""
+    """Returns the line that tells the user how each observation is read."""
     readings = (f"{key} as {each}" for key, each in observations.items())
     return f"Observing {', '.join(readings)}.{f' Actions obey {MASK}.' * (MASK in observations)}"

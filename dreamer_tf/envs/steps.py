@@ -18,7 +18,7 @@ _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 @dataclasses.dataclass(slots=True)
 class Steps:
-    """Rows `[N, ...]`: one for each of some agents, or those of one episode in their order.
+    """A batch of steps as arrays `[N, ...]`: one row for each agent, or one episode in order.
 
     As in episode files, a row holds an observation with the action and the reward that led to it.
     Unless it is the last or is lost, it awaits an action. Indexing selects rows. Nobody writes
@@ -29,12 +29,12 @@ class Steps:
             have it once the episode has ended.
         action: As the policy gave it. A first row has zeros.
         reward: float64, as the environment gave it.
-        discount: float64: the environment's own, or else 0 at a real end.
-        is_terminal: Whether the episode has really ended, and not by a time limit.
-        is_lost: Whether the row only says that the episode cannot go on. If it is also flawed, the
-            episode is cut: it ends with the row before, as if by a time limit. If not, it is void.
-        is_flawed: Whether a reading was not finite. Only an evaluation goes on from there, with a
-            stand-in for a flawed observation, and the reward as it came.
+        discount: float64: the environment's own, or else 0 on termination.
+        is_terminal: Whether the episode has terminated, rather than been truncated.
+        is_lost: Whether the row only says that the episode cannot go on. With `is_flawed`, the
+            episode is truncated at the row before. Without it, the episode is dropped.
+        is_flawed: Whether a value was not finite. Only an evaluation goes on from there, with the
+            last finite observation and the reward as it came.
         info: Objects `[N]`: a mapping of what is kept of each `info`.
         extras: A system's own columns.
     """
@@ -80,7 +80,7 @@ class Steps:
         return cls(**fields)
 
     def columns(self) -> dict[Any, np.ndarray]:
-        """Every array by its field's name, or by a pair such as `("observation", key)`."""
+        """Returns every array by its field's name, or by a pair such as `("observation", key)`."""
         columns: dict[Any, np.ndarray] = dict(zip(_PLAIN_FIELDS, _plain(self), strict=False))
         for key, column in self.observation.items():
             columns["observation", key] = column
@@ -110,7 +110,7 @@ class Trajectory(NamedTuple):
         steps: `T + 1` rows for `T` actions. The last row of a part is the first of the next.
         score, length: The return and the actions of the whole episode so far. Every return that a
             run shows is this sum of the environment's own rewards.
-        is_cut: Whether a flawed reading followed its last row, and so ended the episode.
+        is_cut: Whether a value that was not finite ended the episode after its last row.
     """
 
     id: int
@@ -209,7 +209,7 @@ class OpenEpisodes:
 
 
 def has_any(flags: np.ndarray) -> bool:
-    """`flags.any()` for booleans, at a twentieth of its cost on a few."""
+    """Returns `flags.any()` for booleans, at a twentieth of its cost on a few."""
     return 1 in flags.tobytes()
 
 
@@ -228,7 +228,7 @@ def objects(items: Iterable[Any]) -> np.ndarray:
 
 
 def scalars_of(info: Info) -> dict[str, float]:
-    """The finite scalars of an `info` that are worth logging."""
+    """Returns the finite scalars of an `info` that are worth logging."""
     scalars: dict[str, Any] = {}
     for key, x in info.items():
         if isinstance(x, np.ndarray) and x.size == 1:

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import gymnasium as gym
@@ -58,13 +58,13 @@ class Task:
         evaluation_options: The `options` that differ in evaluation.
         renderer: The OpenGL backend, if one is loaded.
         records_video: Whether it must be able to render, unless it observes an image.
-        seed: Of the global random generators, while it opens.
+        seed: The seed of the global random generators while it opens.
         bare_key: The key of an observation that has none. Unset: `image` or `state`.
         finish: A system's own last wrappers, in place of `time_limit` and `VectorActions`.
         expects_mask: Whether discrete actions have a mask even if the first reset shows none.
         copies: The size of the pool, which a simulator gets as `num_envs` if it takes that.
         batch_keywords: Which of `num_envs` and `seed` it takes, unless `options` has them.
-        vector: The simulator's own batched form, which may or may not be the same task.
+        vector: The simulator's vector entry point, which may behave differently.
     """
 
     simulator: Simulator
@@ -93,14 +93,18 @@ class Task:
         return dataclasses.replace(self, options=options, seed=seed)
 
     def batched(self) -> "Task":
-        """The task as `vector` has it."""
+        """Returns the task with `vector` as its simulator."""
         assert self.vector
         return dataclasses.replace(
             self, simulator=self.vector, batch_keywords=["num_envs"], vector=None
         )
 
     def open(self) -> Env:
-        """Opens the task. `metadata["time_limit"]` is None if the default had to stand in."""
+        """Opens the task.
+
+        `metadata["time_limit"]` is None if the default limit applies, and `metadata["notices"]`
+        lists what the user should be told, as sentences without their subject.
+        """
         copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
         wrappers.seed_globals(seed := seeds.integer(self.seed, "copy", copy) if copy else self.seed)
         offered = {"num_envs": self.copies, "seed": seed % 2**31}
@@ -122,9 +126,25 @@ class Task:
                 bare.action_space = gym.spaces.Box(low, high, dtype=sides.dtype.type)
             wrapped = self._batch if isinstance(bare.env, AnyVector) else self._single
             env = wrapped(bare, seed, limit or DEFAULT_TIME_LIMIT)
-            env.metadata = {**env.metadata, "time_limit": limit}
+            notices = list(self._notices(bare.env, limit, own))
+            env.metadata = {**env.metadata, "time_limit": limit, "notices": notices}
             stack.pop_all()
         return env
+
+    def _notices(self, env: Env, limit: int | None, own: int | None) -> Iterator[str]:
+        if not limit:
+            yield (
+                f"declares no time limit, so its episodes end after {DEFAULT_TIME_LIMIT} steps at "
+                "the latest (--time_limit)."
+            )
+        elif own and limit > own:
+            yield f"ends its episodes after {own} steps, which --time_limit {limit} cannot extend."
+        is_seeded = "seed" in (*self.batch_keywords, *self.options)
+        if isinstance(env, AnyVector) and env.is_envpool and not is_seeded:
+            yield (
+                "is an EnvPool that --seed does not reach, so every run gets the same starts. Give "
+                "its function the parameters num_envs and seed, and pass both on."
+            )
 
     def _single(self, bare: "_SeparateCopy", seed: int, limit: int) -> Env:
         plain = wrappers.PlainSteps(bare, self.name, None if self.expects_mask else seed)
@@ -186,10 +206,10 @@ def find_task(
     """Returns the task that `config` names, or raises a `UsageError` with the nearest match.
 
     Args:
-        factory: Takes the place of what `config.task` names.
+        factory: A function to call instead of what `config.task` names.
     """
     if config.task == NO_TASK and not factory:
-        raise UsageError("This run has learnt from recorded data alone. Give it a --task.")
+        raise UsageError("This run was trained on a dataset alone. Give it a --task.")
     wanted, keys = config.wanted_observation, config.observation_keys
     sees_frames = wanted != "state" and bool(wanted or RENDERED in (keys or ()))
     camera: int | str | None = config.camera
@@ -227,7 +247,7 @@ def find_task(
 
 
 class _SeparateCopy(gym.Wrapper[Any, Any, Any, Any]):
-    """Refuses an environment that another copy holds, under any wrappers, until that is closed."""
+    """Refuses an environment object that is already open as another copy, under any wrappers."""
 
     def __init__(self, env: gym.Env[Any, Any], name: str) -> None:
         super().__init__(env)
@@ -235,9 +255,9 @@ class _SeparateCopy(gym.Wrapper[Any, Any, Any, Any]):
         with _LOCK:
             if _OPEN.setdefault(self._id, self) is not self:
                 raise UsageError(
-                    f"{name} returned an environment that is already open, so the episodes of its "
-                    "copies, in training or in evaluation, would mix. Create the environment "
-                    "inside the function, so that each call returns a new object."
+                    f"{name} returned an environment that is already open, but a run needs "
+                    "separate copies for training and evaluation. Create the environment inside "
+                    "the function, so that each call returns a new object."
                 )
 
     def close(self) -> None:

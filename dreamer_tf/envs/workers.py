@@ -63,7 +63,7 @@ class Timeout(NamedTuple):
     check_stop: Callable[[], None] | None
 
     def judge(self, name: str, silent: float) -> None:
-        """Raises if the simulator `name`, `silent` for so many seconds, is not to be waited for."""
+        """Raises if the wait should end, after `silent` seconds without an answer."""
         if self.check_stop:
             self.check_stop()
             signals.check_pending()
@@ -72,7 +72,7 @@ class Timeout(NamedTuple):
 
 
 def start_worker(opener: Opener, name: str, parallel: str, timeout: Timeout) -> "Worker":
-    """Serves one environment. A `receive` follows each `send`, of which the first is `open`."""
+    """Starts a worker for one environment. Send `open` first, and `receive` after each `send`."""
     if parallel == "none":
         return _Inline(opener, name, timeout)
     return _Remote(opener, name, timeout, in_process=parallel == "process")
@@ -105,7 +105,7 @@ class _Host:
                 return self._env.render()
             if request == "goals":
                 return goals.scores_of(self._env, arguments[0])
-            return getattr(self._env, request)(*arguments[0])  # One of a `Batch`.
+            return getattr(self._env, request)(*arguments[0])  # A method of `Batch`.
         except (Exception, SystemExit) as error:  # Or `sys.exit()` would pass for success.
             if isinstance(error, UsageError) or type(error) is RunError:
                 return error

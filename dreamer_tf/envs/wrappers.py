@@ -32,7 +32,7 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
     An episode's seed also seeds the global random generators.
 
     Args:
-        seed: Of a reset that shows whether a mask comes in `info`. With None, one is expected.
+        seed: For a first reset, to see whether `info` has a mask. With None, one is expected.
     """
 
     def __init__(self, env: gym.Env[Any, Any], name: str, seed: int | None) -> None:
@@ -65,9 +65,9 @@ class PlainSteps(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
-    """Holds each action for `count` steps, and sums the rewards and multiplies the discounts.
+    """Repeats each action `count` times, sums the rewards and multiplies the discounts.
 
-    It lets go sooner if the episode ends, or the mask forbids the action.
+    It stops early if the episode ends, or the mask forbids the action.
     """
 
     def __init__(self, env: gym.Env[Any, Any], count: int, actions: Actions) -> None:
@@ -91,7 +91,7 @@ class ActionRepeat(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class Observed(gym.Wrapper[Any, Any, Any, Any]):
-    """Gives `flat` observations. Outside `ActionRepeat`, it draws only frames that are used."""
+    """Flattens observations. It wraps `ActionRepeat`, so only the frames in use are rendered."""
 
     def __init__(self, env: gym.Env[Any, Any], flat: FlatObservations) -> None:
         super().__init__(env)
@@ -115,7 +115,7 @@ class Observed(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
-    """Takes the vectors that `Actions` describes."""
+    """Converts an agent's flat vector to the environment's action."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -134,7 +134,7 @@ class VectorActions(gym.ActionWrapper[Any, np.ndarray, Any]):
 
 
 def require_discount(discount: float) -> None:
-    if np.isfinite(discount) and not 0 <= discount <= 1:  # The guard sees to the others.
+    if np.isfinite(discount) and not 0 <= discount <= 1:  # `FiniteCheck` handles the others.
         raise UsageError(
             f'The environment gave {discount} as info["discount"], which scales future rewards and '
             "must be from 0 to 1. If it means something else, rename it."
@@ -142,7 +142,7 @@ def require_discount(discount: float) -> None:
 
 
 def _method_of(env: gym.Env[Any, Any]) -> Callable[[], Any] | None:
-    """Returns the outermost `action_masks`. An environment that merely uses another hides its."""
+    """Returns the outermost `action_masks` method, looking through wrappers only."""
     for layer in layers(env):
         if hasattr(layer, METHOD) or not is_wrapper(layer):
             return method if callable(method := getattr(layer, METHOD, None)) else None

@@ -1,1 +1,1 @@
-"""What learning reads of past experience."""
+"""Past experience: a run's own episodes, datasets, and the clipping of outliers."""

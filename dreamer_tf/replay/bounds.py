@@ -1,8 +1,8 @@
-"""Bounds the influence of outliers on learning. Replay itself always holds the raw readings.
+"""Clips outliers in what is learnt from. Replay itself always holds the raw values.
 
 An entry's ordinary size is the 90th percentile of its magnitudes other than 0, rounded up to a
 power of two, and at least 1. A size that is rare among all rows must also have come in three
-episodes. A reading is an outlier if it is more than the square root of `outlier_factor` times
+episodes. A value is an outlier if it is more than the square root of `outlier_factor` times
 that, and outside any finite bounds that the environment has declared.
 """
 
@@ -24,7 +24,7 @@ _MOST_NAMED = 10  # Outliers that get a warning.
 
 
 class Limit(NamedTuple):
-    """Clips readings beyond `threshold` to `low` and `high`, each of one row's shape."""
+    """Clips values beyond `threshold` to `low` and `high`, each of one row's shape."""
 
     threshold: np.ndarray
     low: np.ndarray
@@ -37,20 +37,20 @@ class Limit(NamedTuple):
 
 
 class OutlierBounds:
-    """Keeps a histogram of each entry's magnitudes, and from it the limits of what is learnt from.
+    """Keeps a histogram of each entry's magnitudes, and derives the limits for clipping from it.
 
-    An outlier is read as two to four times the entry's largest other reading, so it still stands
+    An outlier is clipped to two to four times the entry's largest other value, so it still stands
     out. For rewards, that limit grows tenfold with each further episode that has an outlier of the
-    same sign, up to `factor` times the ordinary size: a lone glitch does little, and a hazard that
-    recurs counts in full.
+    same sign, up to `factor` times the ordinary size: a single glitch does little, and a penalty
+    that recurs counts in full.
 
     Args:
-        factor: 0 bounds nothing.
+        factor: The `outlier_factor`. With 0, nothing is clipped.
         spaces: The Gymnasium spaces of the observations, for their declared bounds.
         warn: Gets a line for each of the first outliers.
 
     Attributes:
-        limits: By name. It is replaced whole, so another thread may read it.
+        limits: The limits by name. The dictionary is replaced whole, so another thread may read it.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class OutlierBounds:
         self._factor, self._warn, self._named = factor, warn, 0
         boxes = {name: space for name, space in (spaces or {}).items() if hasattr(space, "low")}
         self._declared = {name: _declared_size(box) for name, box in boxes.items()}
-        self._counts: dict[str, np.ndarray] = {}  # `[2, *shape, bins]`: readings, episodes' peaks.
+        self._counts: dict[str, np.ndarray] = {}  # `[2, *shape, bins]`: values, episodes' peaks.
         self._recurrences = np.zeros(2, int)  # Episodes with an outlying penalty, and a prize.
         self.limits: dict[str, Limit] = {}
 
@@ -80,7 +80,7 @@ class OutlierBounds:
 
     @property
     def limits_met(self) -> dict[str, Limit]:
-        """The `limits` of those names that have had a reading beyond them."""
+        """The `limits` that some value has exceeded."""
         return {
             name: limit
             for name, limit in self.limits.items()
@@ -91,7 +91,7 @@ class OutlierBounds:
         """Counts an episode, or a part of one: observations `[T, ...]`, and perhaps its `REWARD`.
 
         Args:
-            source: Where the rows are from, if its outliers are to be named.
+            source: Where the rows are from, for warnings. With "", there are none.
             starts: The first row of each episode, if there are several.
         """
         rows = {name: x for name, x in rows.items() if x.dtype.kind == "f" and x.size}
@@ -123,14 +123,15 @@ class OutlierBounds:
                 row, entry = divmod(int(place), values[0].size)
                 what = f"entry {entry} of {name}" if values[0].size > 1 else name
                 self._named += 1
+                more = " No more are listed." * (self._named == _MOST_NAMED)
                 self._warn(
                     f"In {source}, {what} is {values.flat[place]:.3g} in row {row}, far beyond its "
-                    f"other values. It is kept, but learning reads it as {bounded.flat[place]:.3g} "
-                    f"(outlier_factor).{' No more are named.' * (self._named == _MOST_NAMED)}"
+                    f"other values. It is stored, but clipped to {bounded.flat[place]:.3g} for "
+                    f"training (outlier_factor).{more}"
                 )
 
     def bounded(self, name: str, values: np.ndarray) -> np.ndarray:
-        """`values` `[..., *shape]` as learning reads them: the same object, if all are ordinary."""
+        """Clips the outliers in `values` `[..., *shape]`. With none, returns the same object."""
         limit = self.limits.get(name)
         if limit is None or not (np.abs(values) > limit.threshold).any():
             return values
@@ -138,7 +139,7 @@ class OutlierBounds:
         return np.where(np.isfinite(values), limit(values), values).astype(values.dtype)
 
     def apply(self, arrays: Arrays, *prefixes: str) -> dict[str, np.ndarray]:
-        """`bounded` for each array whose key is a name, or one of `prefixes` and a name."""
+        """Applies `bounded` to each array whose key is a known name, after one of `prefixes`."""
         bounded = dict(arrays)
         for name in self.limits:
             for key in (prefix + name for prefix in prefixes or ("",)):
@@ -147,7 +148,7 @@ class OutlierBounds:
         return bounded
 
     def before(self, act: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a policy, so that its first argument, the observations, comes bounded."""
+        """Wraps a policy, so that its first argument, the observations, is clipped."""
         return lambda observations, *others: act(self.apply(observations), *others)
 
     def state(self) -> dict[str, Any]:
@@ -190,7 +191,7 @@ class OutlierBounds:
 
 
 def _histogram(sizes: np.ndarray) -> np.ndarray:
-    """The counts `[*shape, bins]` of the finite ones among the magnitudes `[N, *shape]`."""
+    """Counts the finite magnitudes `[N, *shape]` into bins `[*shape, bins]`."""
     columns = sizes.reshape(len(sizes), -1)
     fractions, exponents = np.frexp(columns)
     bins = np.clip(exponents + (fractions != 0.5) - _LOWEST_EXPONENT, 1, len(_EDGES) - 1)
@@ -200,7 +201,7 @@ def _histogram(sizes: np.ndarray) -> np.ndarray:
 
 
 def _declared_size(box: Any) -> np.ndarray:
-    """The largest magnitude within a Box's bounds, or 0. The largest float stands for no bound."""
+    """Returns the largest magnitude within a Box's bounds, or 0 where it has none."""
     sizes = np.maximum(np.abs(box.low, dtype=float), np.abs(box.high, dtype=float))
     sizes = np.where(sizes <= _EDGES[-2], sizes, 0)
     return sizes if sizes.ndim < 3 else np.asarray(sizes.max())

@@ -34,20 +34,20 @@ Episode = dict[str, np.ndarray]
 
 @functools.cache
 def field(key: str) -> str:
-    """An observation's name in episodes and batches: its key, unless that could be mistaken."""
+    """Returns an observation's name in episodes: its key, escaped if it is reserved or unusual."""
     if key not in RESERVED and re.fullmatch(r"(?!obs_)\w+", key, re.ASCII):
         return key
     return "obs_" + urllib.parse.quote(key, safe="")
 
 
 def key_of(name: str) -> str:
-    """The inverse of `field`."""
+    """Inverts `field`."""
     return urllib.parse.unquote(name[4:]) if name.startswith("obs_") else name
 
 
 def episode_of(steps: Steps) -> Episode:
     """Returns the rows as they are stored. Their observations must be prepared, and by field."""
-    reward = np.where(steps.is_flawed, 0, steps.reward)  # float32 may not hold a flawed one.
+    reward = np.where(steps.is_flawed, 0, steps.reward)  # It may not be finite in float32.
     columns = zip(TRANSITION_KEYS, (steps.action, reward, steps.discount), strict=True)
     episode = steps.observation | {key: np.asarray(x, np.float32) for key, x in columns}
     if INFO in steps.info[-1]:
@@ -56,7 +56,7 @@ def episode_of(steps: Steps) -> Episode:
 
 
 class Entry(NamedTuple):
-    """`number` is the place in the order of collection, or 0 in a file of the original."""
+    """An episode's file. `number` is its order of collection, or 0 for the original's files."""
 
     number: int
     name: str
@@ -76,10 +76,10 @@ class Episodes(Protocol):
 
 
 class EpisodeFiles:
-    """Lists the folder once. Files that are damaged or not finite are named, left out and kept.
+    """Reads and writes a folder of episodes. A damaged file is skipped with a warning.
 
     Args:
-        index: Spares opening the files that it lists with their present size.
+        index: A file that lists the episodes, so that resuming need not open each.
 
     Attributes:
         entries: In the order of collection: the random part of a name must not decide what is
@@ -97,9 +97,9 @@ class EpisodeFiles:
         self._indexed_count = sum((e.name, self._sizes[e.name]) in known for e in self.entries)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]], action_size: int) -> None:
-        """Refuses a folder whose newest episode shows other things than the task at hand."""
+        """Refuses a folder whose newest episode has other observations or actions than the task."""
         for entry in self.entries[-1:]:
-            with contextlib.suppress(storage.DamagedFile):  # It is named when it is sampled.
+            with contextlib.suppress(storage.DamagedFile):  # Sampling will warn of it.
                 _, episode = storage.read_arrays(path := self.directory / entry.name, VERSION)
                 if episode["action"].shape[1:] != (action_size,):
                     raise UsageError(
@@ -115,7 +115,7 @@ class EpisodeFiles:
                     )
 
     def add(self, episode: Episode) -> Entry:
-        """Writes it in the background. A later call, or `flush`, raises what goes wrong."""
+        """Writes an episode in the background. A later call, or `flush`, raises any error."""
         self._wait(_MOST_UNWRITTEN - 1)
         rows = len(episode["reward"])
         name = f"{datetime.datetime.now():%Y%m%dT%H%M%S}-{uuid.uuid4().hex}-{rows}.npz"
@@ -164,7 +164,7 @@ class EpisodeFiles:
         self._sizes[entry.name] = path.stat().st_size
 
     def _indexed(self) -> dict[tuple[str, int], Entry]:
-        """The index's entries, by file name and size."""
+        """Reads the index's entries, by file name and size."""
         try:
             _, arrays = storage.read_arrays(self._index, VERSION, (*Entry._fields, "size"))
         except (storage.DamagedFile, FileNotFoundError):
@@ -178,9 +178,7 @@ class EpisodeFiles:
 
     def _read(self, name: str, keys: Sequence[str]) -> tuple[int, Episode] | None:
         try:
-            if INFO in keys and INFO not in storage.array_names(self.directory / name):
-                keys = [key for key in keys if key != INFO]
-            header, episode = storage.read_arrays(self.directory / name, VERSION, keys)
+            header, episode = storage.read_arrays(self.directory / name, VERSION, keys, [INFO])
             lengths = {array.shape[:1] for array in episode.values()}
             if len(lengths) != 1 or lengths & {(), (0,)}:
                 raise storage.DamagedFile("its arrays are empty or differ in length")

@@ -24,11 +24,11 @@ class EpisodeCache:
         observation_keys: The fields to load. The files hold all.
         capacity: Rows to keep in memory. One episode always is, however long.
         newest: Whether to draw only from the newest that fit, instead.
-        bounds: For all that is learnt from these episodes.
+        bounds: Clips the outliers in what is sampled.
 
     Attributes:
-        count: Episodes so far.
-        transitions: Actions in them.
+        count: The number of episodes.
+        transitions: The number of actions in them.
         keys: The fields that `sample` returns.
         turn: The share of a whole rotation that has passed.
     """
@@ -56,15 +56,15 @@ class EpisodeCache:
 
     @property
     def reach(self) -> int:
-        """Rows that are drawn from, now or in their turn."""
+        """The number of rows that can be drawn, now or later in the rotation."""
         return int(min(self._rows, self.capacity)) if self._newest else self._rows
 
     def sample(self, rng: np.random.Generator) -> Episode:
-        """An episode as learning reads it, with its outliers bounded."""
+        """Draws an episode, with its outliers clipped."""
         return self.bounds.apply(self.draw(rng)[1])
 
     def draw(self, rng: np.random.Generator, by_length: bool = False) -> tuple[str, Episode]:
-        """A raw episode and its file's name: drawn uniformly, or in proportion to its rows."""
+        """Draws a raw episode, uniformly or by its length, and returns it after its file's name."""
         while self._usable:
             choices = self._choices()
             place = choices[int(rng.integers(len(choices)))]
@@ -77,7 +77,7 @@ class EpisodeCache:
             self._rows, self._window = self._rows - self._usable.pop(place).rows, None
             self._loaded = {i - (i > place): kept for i, kept in self._loaded.items()}
         raise RunError(
-            f"No episode in {self.files.directory} can be read. Move them away to start anew."
+            f"No episode in {self.files.directory} can be read. Move them away to start afresh."
         )
 
     def rotate(self, sampled_rows: int) -> None:

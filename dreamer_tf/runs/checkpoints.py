@@ -42,7 +42,7 @@ class Stateful(Protocol):
 
 
 class Series:
-    """A run's checkpoints, in any layout. A damaged one gives way to the one before."""
+    """A run's checkpoints, in any layout. If the newest is damaged, the one before is used."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -53,7 +53,7 @@ class Series:
         raise NotImplementedError
 
     def newest(self, warn: Callable[[str], None], load: _Load = read) -> Any | None:
-        """Reads the newest sound checkpoint with `load`. Changes no file."""
+        """Reads the newest intact checkpoint with `load`. Changes no file."""
         self._damaged = []
         for path in reversed(self.paths()):
             try:
@@ -64,7 +64,7 @@ class Series:
         return None
 
     def to_resume(self, warn: Callable[[str], None], load: _Load = read) -> Any | None:
-        """Reads the newest sound checkpoint, if there are any. Refuses if all are damaged."""
+        """Reads the newest intact checkpoint, if there are any. Refuses if all are damaged."""
         if (state := self.newest(warn, load)) or not self.paths():
             return state
         raise UsageError(
@@ -77,12 +77,12 @@ class Series:
         if choice == "latest" and (state := self.to_resume(warn, load)):
             return state
         if choice in ("latest", "best"):
-            kind = "sound" if choice == "latest" else choice
-            raise UsageError(f"There is no {kind} checkpoint in {self.directory.absolute()}.")
+            kind = "sound checkpoint" if choice == "latest" else "best checkpoint"
+            raise UsageError(f"There is no {kind} in {self.directory.absolute()}.")
         return named(Path(os.path.expanduser(choice)), load)
 
     def set_damaged_aside(self) -> None:
-        """Renames the checkpoints that `newest` has passed over, so that none counts as kept."""
+        """Renames the checkpoints that `newest` has skipped, so that they push no good one out."""
         while self._damaged:
             if (path := self._damaged.pop()).exists():
                 storage.set_aside(path)
@@ -127,7 +127,7 @@ class Checkpoints(Series):
 
 
 def named(path: Path, load: _Load = read) -> Any:
-    """Reads a checkpoint for which no other can stand in."""
+    """Reads the checkpoint at `path`, or raises a `UsageError`."""
     if not path.exists():
         raise UsageError(f"There is no checkpoint {path}. Give latest, best or a path.")
     try:

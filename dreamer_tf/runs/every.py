@@ -1,4 +1,4 @@
-"""Things that recur every so many steps."""
+"""A schedule for work that recurs at a fixed number of steps."""
 
 from collections.abc import Mapping
 from typing import Any

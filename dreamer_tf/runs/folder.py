@@ -74,7 +74,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Creates the folder, keeps other trainers out, and clears what a killed one has left."""
+        """Creates the folder, keeps other trainers out, and removes any partial files."""
         with locked(self.path, "--logdir"):
             for directory in (self.path, self.episodes, self.checkpoints):
                 storage.remove_unfinished(directory)
@@ -102,7 +102,7 @@ class RunFolder:
             )
         except storage.DamagedFile as problem:
             raise UsageError(
-                f"Cannot read {self._settings}: {problem}. Mend it, or remove it and use flags."
+                f"Cannot read {self._settings}: {problem}. Fix it, or remove it and use flags."
             ) from None
 
     def save_settings(self, agent: str, settings: Mapping[str, Any]) -> None:

@@ -20,6 +20,10 @@ class Means:
             if math.isfinite(value):
                 self._totals[name] = (total + float(value), count + 1)
 
+    def count(self, name: str) -> int:
+        """Returns how many values of that name were added since the last `take`."""
+        return self._totals.get(name, (0.0, 0))[1]
+
     def take(self) -> dict[str, float]:
         """Returns the means and starts afresh."""
         means = {name: total / count for name, (total, count) in self._totals.items() if count}
@@ -34,7 +38,7 @@ class Means:
 
 
 class MetricsFile:
-    """Appends lines of strict JSON, after mending a last line that a crash has cut short."""
+    """Appends lines of strict JSON, after repairing a last line that a crash has cut short."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

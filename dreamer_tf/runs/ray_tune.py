@@ -44,7 +44,7 @@ for process in processes:
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
-    """What a local Ray offers. Ray detects what is None."""
+    """The resources of a local Ray. Ray detects those that are None."""
 
     cpus: int | None = None
     gpus: int | None = None
@@ -90,7 +90,7 @@ def started(totals: Totals) -> Iterator[None]:
 
 
 def _reaper(pids: Iterable[int]) -> subprocess.Popen[bytes]:
-    """Starts a process that kills those once its input closes, as it does if this one is killed.
+    """Starts a process that kills `pids` once its input closes, as it does if we are killed.
 
     Left alone, Ray's agents spend a minute trying to report the death of their node.
     """
@@ -129,7 +129,7 @@ def run(
             each job that its GPUs allow, or without GPUs, all that the smallest node has.
         wait_for_nodes: Whether the cluster may yet grow to offer them.
         resume: The flags that continue the sweep, if it needs any.
-        flag: The one that sets a resource.
+        flag: The format of the flag that sets a resource, for messages.
     """
     from ray import tune
 
@@ -198,7 +198,7 @@ def run(
 
 
 class _Worker:
-    """Runs a job in one of Ray's processes, with what that must know of this one."""
+    """Runs a job in a Ray worker, with this process's import path and current folder."""
 
     def __init__(self, jobs: list[sweeps.Job], stop: Path, fail_fast: bool, cpus: float) -> None:
         from ray import cloudpickle

@@ -16,7 +16,7 @@ NAME = "status.json"
 
 
 class Finding(pydantic.BaseModel):
-    """A symptom, with the step at which it was first printed."""
+    """A sign that the run is not learning, with the step at which it was first printed."""
 
     evidence: str
     advice: str
@@ -30,8 +30,8 @@ class Status(pydantic.BaseModel):
     Attributes:
         cause: Why it has stopped.
         written: In seconds since 1970.
-        counts: The guard's, and `env_faults`.
-        reward_has_varied: In any stretch of the run.
+        counts: The guard's counters, and `env_faults`.
+        reward_has_varied: Whether the reward has ever changed, also before a resume.
     """
 
     outcome: Literal["running", "finished", "stopped"] = "running"
@@ -65,7 +65,7 @@ def write(folder: Path, status: Status) -> None:
 
 @contextlib.contextmanager
 def ending_with_remedies(folder: Path) -> Iterator[None]:
-    """Makes a run's remedies its last line, whether the block succeeds or fails."""
+    """Prints any settings that the guard has changed, whether the block succeeds or fails."""
 
     def line() -> str:
         remedies = status.remedies if (status := read(folder)) else []

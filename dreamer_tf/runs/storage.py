@@ -8,7 +8,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -49,7 +49,7 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 
 
 def remove_unfinished(directory: Path) -> None:
-    """Clears what a killed writer has left."""
+    """Removes the partial files that a killed process has left."""
     for path in directory.glob(f"*{_UNFINISHED}"):
         path.unlink()
 
@@ -63,7 +63,7 @@ def set_aside(path: Path, stem: str = "", suffix: str = ".damaged") -> Path:
 
 def require_version(path: Path, found: Any, supported: int) -> None:
     if not isinstance(found, int):
-        raise UnknownVersion(f"{path} has the format version {found!r}, which is no whole number.")
+        raise UnknownVersion(f"{path} has the format version {found!r}, which is not an integer.")
     if found > supported:
         raise UnknownVersion(
             f"{path} has format version {found}, but this dreamer-tf reads up to version "
@@ -89,12 +89,12 @@ def read_json(
         parse: Gets the content without its version. It may index and validate freely.
 
     Raises:
-        DamagedFile: The file is no JSON object, or a migration or `parse` finds it wrong.
+        DamagedFile: The file is not a JSON object, or a migration or `parse` finds it wrong.
         UsageError: The file cannot be read, or its format is newer.
     """
     try:
         if not isinstance(content := parse_json(read_text(path)), dict):
-            raise ValueError("it is no JSON object")
+            raise ValueError("it is not a JSON object")
         require_version(path, version := content.pop("version"), version_of(migrations))
         return parse(upgraded(content, version, migrations))
     except KeyError as error:
@@ -116,33 +116,24 @@ def write_arrays(
 
 
 def read_arrays(
-    path: Path, version: int, names: Iterable[str] | None = None
+    path: Path, version: int, names: Iterable[str] | None = None, optional: Collection[str] = ()
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Returns the header, which is empty in a plain `.npz` file, and the named or else all arrays.
 
     Raises:
-        DamagedFile: An array is missing, or fails its checksum.
+        DamagedFile: An array that is not `optional` is missing, or one fails its checksum.
         UsageError: The file's format is newer than `version`.
     """
     with _archive(path) as archive:
         header = json.loads(archive.comment or b"{}")
         if not isinstance(header, dict):
-            raise DamagedFile("its zip comment is no JSON object")
+            raise DamagedFile("its zip comment is not a JSON object")
         require_version(path, header.get("version", 0), version)
-        names = _names(archive) if names is None else names
+        present = [member.removesuffix(".npy") for member in archive.namelist()]
+        names = (x for x in names or present if x in present or x not in optional)
         # Whole members, since zipfile compares the checksum only at a member's end.
         members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in names)
         return header, {name: np.load(data, allow_pickle=False) for name, data in members}
-
-
-def array_names(path: Path) -> list[str]:
-    """Lists the arrays of an `.npz` file, without reading them."""
-    with _archive(path) as archive:
-        return _names(archive)
-
-
-def _names(archive: zipfile.ZipFile) -> list[str]:
-    return [member.removesuffix(".npy") for member in archive.namelist()]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What `status` says of a run, from its folder alone. It changes nothing there."""
+"""Summarises a run for `status`, from its folder alone and without changing it."""
 
 import collections
 import datetime
@@ -157,7 +157,7 @@ def as_table(runs: Sequence[Mapping[str, Any]], top: Path) -> str:
 
 def _unscored(run: Mapping[str, Any]) -> list[str]:
     counts = ", ".join(f"{count} left out of {name}" for name, count in run["unscored"].items())
-    return [f"Episodes with no score, since a reading was not finite: {counts}."] if counts else []
+    return [f"Episodes with no score, since a value was not finite: {counts}."] if counts else []
 
 
 def _progress(run: Mapping[str, Any]) -> str:

@@ -18,8 +18,8 @@ class Link:
     Attributes:
         report: Takes a line of progress.
         check_stop: Raises `Interrupted` once the sweep has been asked to stop.
-        cpus: The cores that are the job's, if it shares the machine.
-        share: Their part of all its cores.
+        cpus: The number of cores for this job, if it shares the machine.
+        share: Those cores as a fraction of the machine's.
     """
 
     report: Callable[[str], None]
@@ -31,7 +31,7 @@ class Link:
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What follows a job's failure: `retries`, or with `fail_fast` the end of all jobs."""
+    """How often a failed job is retried. With `fail_fast`, one failure ends all jobs instead."""
 
     retries: int
     fail_fast: bool

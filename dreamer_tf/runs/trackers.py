@@ -1,7 +1,6 @@
 """Mirrors a run's settings, metrics and videos to Weights & Biases or MLflow."""
 
 import contextlib
-import importlib.util
 import io
 import math
 import os
@@ -18,12 +17,12 @@ from typing import Any
 
 import filelock
 
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import require_extra
 from dreamer_tf.runs import storage
 from dreamer_tf.runs.migrations import TRACKER
 
 TIMEOUT = 60  # Seconds that the end of a run waits for a tracker.
-_MOST_WAITING = 100  # Messages, beyond which videos are left out.
+_MOST_WAITING = 100  # With more queued messages than this, videos are dropped.
 _PROJECT = "dreamer-tf"
 
 
@@ -106,10 +105,7 @@ _TRACKERS: dict[str, type[_WandB | _MLflow]] = {"wandb": _WandB, "mlflow": _MLfl
 
 def require_installed(names: Sequence[str]) -> None:
     for name in names:
-        if not importlib.util.find_spec(name):
-            raise UsageError(
-                f"--track {name} needs an extra: pip install '.[{name}]' in the checkout."
-            )
+        require_extra(f"--track {name}", name, name)
 
 
 class Mirror:

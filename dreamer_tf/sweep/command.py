@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamer_tf.engine.loop import command
-from dreamer_tf.errors import NumericalFault, UsageError
+from dreamer_tf.errors import NumericalFault, UsageError, require_extra
 from dreamer_tf.runs import ray_tune, summary, sweeps
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import locked
@@ -16,8 +16,8 @@ from dreamer_tf.sweep.trials import methods, trials_of
 
 def run(given: Mapping[str, Any], options: SweepConfig) -> None:
     """Runs a sweep or a search. `given` are the trainer's flags, presets included."""
-    if options.cluster and not ray_tune.is_installed():
-        raise UsageError("--cluster needs Ray: pip install '.[ray]' in the checkout.")
+    if options.cluster:
+        require_extra("--cluster", "ray", "ray")
     for one in ("task", "seed", "agent"):
         if one in given and getattr(options, f"{one}s"):
             raise UsageError(f"Give --{one} or --{one}s, not both.")

@@ -28,23 +28,23 @@ def _with_ranges(items: Any) -> Any:
 
 class SweepConfig(Settings):
     tasks: Annotated[tuple[str, ...], Listed, _NOT_EMPTY] | None = None
-    """Separated by commas. Unset: that of task."""
+    """The tasks to run, separated by commas. Unset: --task."""
     seeds: (
         Annotated[tuple[Count, ...], pydantic.BeforeValidator(_with_ranges), Listed, _NOT_EMPTY]
         | None
     ) = None
-    """Separated by commas, with ranges such as 0-4. Unset: that of seed."""
+    """The seeds to run, as in 0,1,2 or 0-4. Unset: --seed."""
     agents: Annotated[tuple[str, ...], Listed, _NOT_EMPTY] | None = None
-    """Separated by commas. Each gets those of the other flags that it has. Unset: that of agent."""
+    """The agents to run, separated by commas. Each gets the flags that it has. Unset: --agent."""
     grid: Annotated[tuple[str, ...], Repeated] = ()
-    """KEY=[A,B] runs a method for each value of a flag. Repeat it for all combinations."""
+    """KEY=[A,B] runs each of these values of a flag. Repeat it for all combinations."""
     method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] | None = None
-    """The folder between task and seed; with agents, grid or search, the start of its name.
-    Unset: dreamer for its versions, and otherwise the agent."""
+    """The method's name in <task>/<method>/<seed>. With --agents, --grid or --search, it is a
+    prefix. Unset: the agent's name, or dreamer for v1 and v3."""
     search: Annotated[tuple[str, ...], Repeated] = ()
     """KEY=loguniform(A,B), KEY=uniform(A,B) or KEY=[A,B] tunes a flag. Repeat it for more."""
     trials: Annotated[Size, pydantic.Field(le=10_000)] | None = None
-    """Settings that a search tries."""
+    """The number of settings that --search tries."""
     cluster: bool = False
     """Join the Ray cluster at RAY_ADDRESS, or the one on this node."""
     cpus: Size | None = None
@@ -58,7 +58,7 @@ class SweepConfig(Settings):
     max_failures: Count = 3
     """Retries of a trial that crashes or is killed."""
     fail_fast: bool = False
-    """No retries; the first failure saves and ends all trials."""
+    """On the first failure, save and stop all trials, with no retries."""
     temp_dir: str | None = None
     """The folder for a local Ray's sockets and logs."""
 

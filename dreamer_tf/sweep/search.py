@@ -6,7 +6,6 @@ folder, and a search resumes as its runs do.
 
 import dataclasses
 import functools
-import importlib.util
 import json
 import math
 import re
@@ -23,7 +22,7 @@ from dreamer_tf import seeds
 from dreamer_tf.engine.loop import agents, command
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.config import NO_TASK
-from dreamer_tf.errors import NumericalFault, RunError, UsageError
+from dreamer_tf.errors import NumericalFault, RunError, UsageError, require_extra
 from dreamer_tf.runs import storage, sweeps
 from dreamer_tf.runs.migrations import SEARCH_TRIAL
 from dreamer_tf.runs.plots.curves import binned
@@ -89,7 +88,7 @@ class Record(pydantic.BaseModel):
 
     Attributes:
         drawn: What Optuna proposed, for each of `space`.
-        goal: What else must be the same for its score to count beside another's.
+        goal: The other settings, which must match for two trials' scores to be comparable.
         curves: For each task and seed, the mean return by the number of the evaluation.
     """
 
@@ -126,9 +125,8 @@ class Search:
 
     @classmethod
     def checked(cls, root: Path, given: Mapping[str, Any], options: SweepConfig) -> Self:
-        """Refuses what cannot work, the ends of each range included, and writes nothing."""
-        if not importlib.util.find_spec("optuna"):
-            raise UsageError("--search needs an extra: pip install '.[search]' in the checkout.")
+        """Builds a search, after checking the flags and both ends of each range."""
+        require_extra("--search", "search", "optuna")
         chosen = command.with_presets(given)
         texts = dict(assignments("search", options.search, _FORM))
         require_free("search", texts, given, [agent := agents.named_in(chosen)])
@@ -150,7 +148,7 @@ class Search:
             ]
             if changed or record.space != search.space:
                 raise UsageError(
-                    f"{search._path(index)} was begun with another --{[*changed, 'search'][0]}. "
+                    f"{search._path(index)} was started with another --{[*changed, 'search'][0]}. "
                     "For another search, give another --logdir or --method."
                 )
         return search
@@ -223,7 +221,7 @@ class Search:
     def _run(self, index: int, link: sweeps.Link) -> None:
         if not (record := self._records().get(index)):
             if not (record := self._proposed(index)):
-                return link.report("Optuna proposes nothing that is new and can work.")
+                return link.report("Optuna found no valid setting that has not been tried.")
             self._save(index, record)
         link.report(f"Trying {record}")
         try:

@@ -106,12 +106,12 @@ def _checked(values: Mapping[str, Any]) -> Trial:
 
 
 def _require_same_method(config: LoopConfig, path: Path, saved: Mapping[str, Any]) -> None:
-    """Refuses other settings than a run of the method has, which a table would mix."""
+    """Refuses settings that differ from an existing run's, since a table would average both."""
     given = config.stored()
     for key in saved.keys() & given.keys() - {"seed", *config.tagged(*INCIDENTAL)}:
         if saved[key] != given[key]:
             raise UsageError(
-                f"{path} was begun with --{key} {saved[key]}, not {given[key]}. "
+                f"{path} was started with --{key} {saved[key]}, not {given[key]}. "
                 "Give that value, or another --method."
             )
 
@@ -171,7 +171,7 @@ def _has(agent: str, key: str) -> bool:
 
 
 def _stem(agent: str, options: SweepConfig) -> str:
-    """Returns the start of a method's name. Among --agents, a family's members need versions."""
+    """Returns the start of a method's name. With --agents, it includes Dreamer's version."""
     name = agent.rpartition(":")[2]
     if family := FAMILIES.get(agent):
         name = f"{family}_{agent}" if options.agents else family

@@ -134,7 +134,7 @@ def test_features_are_flat_as_in_gymnasium(space):
 
 @pytest.mark.parametrize("space", [Text(3), Tuple([]), Dict({1: Discrete(2)}), Dict(a=Text(3))])
 def test_actions_that_no_vector_describes_are_refused(space):
-    with pytest.raises(UsageError, match="cannot be described"):
+    with pytest.raises(UsageError, match="is not supported"):
         Actions.from_gym(space)
 
 

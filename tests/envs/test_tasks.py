@@ -176,7 +176,7 @@ def test_what_is_observed(task, settings, expected):
         (f"{OWN}Note-v0", {}, "The observation note is a Text"),
         (f"{OWN}Keys-v0", {"observation_keys": "stat"}, "Did you mean state?"),
         (f"{OWN}Camera-v0", {"observation": "both", "observation_keys": "front"}, "needs a state"),
-        ("py_tests.own_envs:no_environment", {}, "SimpleNamespace, which is no environment"),
+        ("py_tests.own_envs:no_environment", {}, "SimpleNamespace, not an environment"),
         ("py___main__:<lambda>", {}, "Give that function to dreamer_tf.Agent as make_env"),
         ("dmc_cartpole_balance", {"camera": "side"}, r"no camera side, only .* 0 \(fixed\)"),
         ("gym_Hopper-v5", {"observation": "image", "camera": "side"}, "no camera side"),
@@ -308,3 +308,10 @@ def test_v3_plays_atari_by_the_official_protocols(
         assert env.unwrapped.ale.lives() == lives
     RunFolder(tmp_path / "stored").save_settings("v3", config.stored())
     assert cli.read_config(["--logdir", "stored"]).stored() == config.stored()
+
+
+@pytest.mark.parametrize(("limit", "is_told"), [(30, False), (40, False), (41, True)])
+def test_a_time_limit_that_cannot_extend_a_factorys_own_gets_a_notice(limit, is_told):
+    with opened("py_gymnasium:make", env_kwargs={"id": "Short-v0"}, time_limit=limit) as env:
+        assert episode(env, np.zeros(1))[0] == min(limit, 40)
+        assert ["after 40 steps" in x for x in env.metadata["notices"]] == [True] * is_told

@@ -271,6 +271,12 @@ def test_a_batch_brings_its_size_and_its_time_limit(start):
     assert (pool.size, pool.metadata["time_limit"]) == (2, 200)
 
 
+def test_an_envpool_that_gets_no_seed_gets_a_notice(start):
+    [notice] = start(lambda: ledger.EnvPool(2, 0)).metadata["notices"]
+    assert "--seed does not reach" in notice
+    assert not start(ledger.batch, env_kwargs={"kind": "EnvPool"}).metadata["notices"]
+
+
 def test_a_batch_that_hides_its_last_observations_is_refused(start):
     env = changed(CartPoleVectorEnv(2), metadata={"autoreset_mode": "SameStep"})
     with pytest.raises(UsageError, match="final_obs"):

@@ -109,4 +109,4 @@ def test_the_limits_survive_a_checkpoint(tmp_path):
 
 def test_only_the_first_outliers_are_named():
     _, warnings = fitted([*noise(49), 1e9] * 30)
-    assert (len(warnings), "No more are named" in warnings[-1]) == (10, True)
+    assert (len(warnings), "No more are listed" in warnings[-1]) == (10, True)

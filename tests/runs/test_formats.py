@@ -25,11 +25,11 @@ def test_a_file_is_brought_up_to_date_from_any_version_and_stays_as_it_is():
     ("text", "error", "message"),
     [
         ('{"version": 4}', UsageError, "file.json has format version 4, but .* up to version 3"),
-        ('{"version": "3"}', UsageError, "no whole number"),
+        ('{"version": "3"}', UsageError, "not an integer"),
         ('{"c": 6}', storage.DamagedFile, "it lacks 'version'"),
         ('{"version": 1}', storage.DamagedFile, "it lacks 'a'"),
         ('{"version": 2, "b": null}', storage.DamagedFile, "NoneType"),
-        ("[]", storage.DamagedFile, "no JSON object"),
+        ("[]", storage.DamagedFile, "not a JSON object"),
     ],
 )
 def test_a_newer_or_damaged_file_is_named(text, error, message):

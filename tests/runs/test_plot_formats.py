@@ -138,7 +138,7 @@ def test_cleanrls_training_returns_stand_in_and_are_marked(plot, capsys):
         [POLE, "dreamer_v1", "720", "800", "9", "0", "1"],
         [POLE, "dqn ‡", "720", "800", "41.5", "0.5", "2"],  # At our steps, though it goes on.
     ]
-    assert "‡ Training returns stand in" in printed.out
+    assert "‡ Training returns are shown" in printed.out
     assert "(environment steps, 2 for each action), from metrics.jsonl" in printed.err
     assert "(actions in all its environments) times 2" in printed.err
     assert [text.get_text() for text in drawn.legends[0].texts] == ["dreamer_v1", "dqn ‡"]
@@ -157,6 +157,7 @@ def test_no_mean_mixes_training_and_evaluation(points):
     found, said = points("--indir a2c")
 
     assert [x for x, _ in found["CartPole-v1", "a2c"]] == [200, 400, 600]
+    assert f"count as its seeds: {Path.cwd()}/a2c/0, {Path.cwd()}/a2c/1." in said
     assert "a2c/1/monitor.csv: no row has numbers for both step and test/return" in said
 
 
@@ -318,5 +319,5 @@ def test_lines_of_means_give_what_their_single_episodes_would(points, capsys):
     main(["--indir", "run", "--table", "--window", "10", "20", "--yaxis", "train/return"])
 
     assert found["run", "run"] == [(10, 1), (30, statistics.fmean(episodes[20] + episodes[30]))]
-    assert "train/return (means of training episodes, which count by their number)" in said
+    assert "train/return (means of training episodes, weighted by their number)" in said
     assert rows(capsys.readouterr().out)[0][4] == "3.25"

@@ -208,9 +208,10 @@ def test_help_lists_every_flag(capsys):
         ("--indir tables/bare.csv", "bare.csv has no rows"),
         ("--indir tables/two.csv", "step could be frame or step. Choose with --columns step"),
         ("--indir tables/comma.csv", "has 1,500, which could be 1500 or 1.500"),
+        ("--indir tables/unit.csv", "return has '5 pts', which cannot be read as a number"),
         ("--indir tables/gain.csv", "--columns test/return COLUMN takes another"),
         ("--columns test/return gain", "--columns: nothing is called gain"),
-        ("--columns loss test/return", "--columns names loss, which is no --xaxis or --yaxis"),
+        ("--columns loss test/return", "--columns names loss, which is not an --xaxis or --yaxis"),
         ("--step_scale rum 2", "--step_scale: nothing is called rum. Did you mean run?"),
         ("--step_scale run 0", "--step_scale cannot be"),
         ("--step_scale run 2 --xaxis episodes", "is for --xaxis step"),
@@ -255,6 +256,7 @@ def test_bad_input_is_named_in_one_line(flags, message):
     write("tables/bare.csv", "step,return\n")
     write("tables/two.csv", "frame,step,reward\n2,1,5\n")
     write("tables/comma.csv", "step;return\n10;1,500\n")
+    write("tables/unit.csv", "step,return\n1,2\n2,5 pts\n")
     write("tables/gain.csv", "step,gain\n1,2\n")
     write("bad/cut.json", "{")
     write("bad/plain.json.gz", "[]")

@@ -45,6 +45,21 @@ def test_one_tasks_statistic_is_over_its_seeds():
     assert estimate([[5], [7]], "mean") == (6, 6, 6)  # Tasks are never resampled.
 
 
+def test_a_task_with_more_seeds_weighs_no_more_in_the_interquartile_mean():
+    few, others = [1, 7], [[2, 30], [4, 5], [3, 50]]
+    assert estimate([few, *others], "iqm")[0] == (3 + 4 + 5 + 7) / 4
+    assert estimate([few * 3, *others], "iqm")[0] == pytest.approx((3 + 4 + 5 + 7) / 4)
+
+
+def test_a_single_seed_has_no_interval(plot, capsys):
+    dreamer("runs/a/mine/0", [(1, 2), (2, 3)])
+
+    main(["--indir", "runs", "--table", "--overall"])
+
+    assert [row[4:] for row in rows(capsys.readouterr().out)] == [["3", "-", "-", "1"]] * 2
+    assert not any(axes.collections for axes in plot("--indir runs --overall").axes)
+
+
 def test_all_tasks_are_normalised_and_need_every_task(plot, capsys):
     dreamer("runs/a/mine/0", [(0, 10), (10, 30), (20, 50)])
     dreamer("runs/b/mine/0", [(5, 1), (10, 2)])
@@ -145,7 +160,7 @@ def test_the_official_dreamer_v3s_scores_and_logs(plot, capsys):
             "official_dreamerv3": [(1, 0.5)],
         }
     }
-    assert "its training returns stand in" in capsys.readouterr().err
+    assert "its training returns are shown" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "progress.csv"])

@@ -112,7 +112,7 @@ def test_a_short_seed_counts_where_it_is_asked_for(short_seed, plot, capsys):
     apart = plot("--indir runs --aggregate none")
     assert (len(apart.axes[0].lines), footnotes(apart), capsys.readouterr().err) == (6, "", "")
     plot("--indir runs --table --window 0 2000 --outdir o")
-    assert "Beyond step 2000, the curve of late on reach is over fewer" in capsys.readouterr().err
+    assert "Beyond step 2000, the curve of late on reach is based on few" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

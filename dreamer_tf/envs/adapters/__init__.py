@@ -1,1 +1,1 @@
-"""Other simulators and interfaces as Gymnasium environments."""
+"""Adapts other interfaces to Gymnasium's."""

@@ -1,4 +1,4 @@
-"""Environments of the old Gym and of `dm_env` as Gymnasium's. Neither package is imported."""
+"""Adapts environments of the old Gym and of `dm_env` to Gymnasium, and imports neither."""
 
 import inspect
 import math
@@ -19,16 +19,16 @@ Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class AnyGym(gym.Wrapper[Any, Any, Any, Any]):
-    """Adapts each form that spaces, `reset`, `step` and `render` have had, from any class.
+    """Adapts any object with the interface of any version of Gym or Gymnasium.
 
     Args:
-        origin: Names what has returned `env`.
+        origin: The name of the task that returned `env`, for messages.
     """
 
     def __init__(self, env: Any, origin: str) -> None:
         needed = "observation_space", "action_space", "reset", "step"
         if not all(hasattr(env, name) for name in needed):
-            raise UsageError(f"{origin} returned {type(env).__name__}, which is no environment.")
+            raise UsageError(f"{origin} returned {type(env).__name__}, not an environment.")
         if hasattr(env, "num_envs") and not isinstance(env, gym.Env):
             kind = (
                 "Stable-Baselines3's VecEnv" if hasattr(env, "env_method") else "this kind of batch"
@@ -142,7 +142,7 @@ class DeepMindEnv(gym.Env[Any, Any]):
 
 
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
-    """The parameters of a function, or none for native code that declares no signature."""
+    """Returns a function's parameters, or none for native code that has no signature."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -150,7 +150,7 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def own_time_limit(env: Any) -> int | None:
-    """The environment's time limit, if the `TimeLimit` of either Gym declares one."""
+    """Returns the environment's time limit, if the `TimeLimit` of either Gym declares one."""
     if 0 < (limit := getattr(env, "__dict__", {}).get("_max_episode_steps") or 0) < math.inf:
         return int(limit)
     return own_time_limit(env.env) if is_wrapper(env) and hasattr(env, "env") else None
@@ -172,7 +172,7 @@ def layers(env: Any) -> list[Any]:
 
 
 def _space(space: Any) -> gym.Space[Any]:
-    """Gymnasium's space with the attributes that `space` has, whatever its class."""
+    """Converts any object with the attributes of a Gym space to a Gymnasium space."""
     if isinstance(space, gym.Space):
         return space
     if isinstance(parts := getattr(space, "spaces", space), Mapping):

@@ -19,13 +19,13 @@ def is_vector(env: Any) -> bool:
 
 
 class AnyVector(gym.Env[Any, Any]):
-    """Has the spaces of one copy, and resets and steps all `num_envs` at once.
+    """A vector environment with the spaces of one copy. It steps all `num_envs` at once.
 
     Args:
-        origin: Names what has returned `env`.
+        origin: The name of the task that returned `env`, for messages.
 
     Attributes:
-        mode: When the copies reset themselves.
+        mode: The autoreset mode.
         resets_some: Whether `reset` takes the option `reset_mask`.
     """
 
@@ -33,14 +33,14 @@ class AnyVector(gym.Env[Any, Any]):
         if not hasattr(env, "observation_space") and _is_envpool(env):
             raise UsageError(f"{origin} returned an EnvPool for dm_env. Use its make_gymnasium.")
         self._env, self._origin, self._core = env, origin, getattr(env, "unwrapped", env)
-        self._is_envpool, self.metadata = _is_envpool(self._core), {**getattr(env, "metadata", {})}
+        self.is_envpool, self.metadata = _is_envpool(self._core), {**getattr(env, "metadata", {})}
         self.num_envs = int(env.num_envs) if hasattr(env, "num_envs") else len(env)
         single = "single_" if hasattr(env, "single_observation_space") else ""
         self.observation_space = getattr(env, f"{single}observation_space")
         self.action_space = getattr(env, f"{single}action_space")
         # All of ale-py's share one `metadata`, so only the attribute is its own.
         mode = getattr(self._core, "autoreset_mode", self.metadata.get("autoreset_mode"))
-        if not (mode or self._is_envpool):
+        if not (mode or self.is_envpool):
             raise UsageError(
                 f"{type(env).__name__} does not say when it resets its copies. Set its "
                 'metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
@@ -50,26 +50,26 @@ class AnyVector(gym.Env[Any, Any]):
         self.resets_some = is_plain or self.mode is AutoresetMode.DISABLED
         self._max_episode_steps = (
             self._core.config.get(_LIMIT)
-            if self._is_envpool
+            if self.is_envpool
             else self.attributes(f"_{_LIMIT}").get(f"_{_LIMIT}")
             or getattr(self._core, _LIMIT, None)
             or getattr(getattr(self._core, "spec", None), _LIMIT, None)
         )
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Returns those of the first copy, where the copies are separate environments."""
+        """Returns these attributes of the first copy, if the copies are separate environments."""
         if not isinstance(core := self._core, SyncVectorEnv | AsyncVectorEnv):
             return {}
         return {x: core.get_attr(x)[0] for x in names if all(core.call("has_wrapper_attr", x))}
 
     def mask_method(self) -> Callable[[], Any] | None:
-        """Returns what asks all copies for their `action_masks()`. It must have been reset."""
+        """Returns a function that calls every copy's `action_masks()`. Reset first."""
         if self.attributes(METHOD).get(METHOD) is not None:
             return lambda: list(self._core.call(METHOD))
         return next((getattr(x, METHOD) for x in layers(self._env) if hasattr(x, METHOD)), None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if self._is_envpool:  # Its seed is fixed as it is made.
+        if self.is_envpool:  # Its seed is fixed as it is made.
             observation, info = self._env.reset()
         else:
             observation, info = self._env.reset(seed=seed, options=options)
@@ -88,7 +88,7 @@ class AnyVector(gym.Env[Any, Any]):
         self._env.close()
 
     def _in_order(self, info: dict[str, Any]) -> dict[str, Any]:
-        """Refuses the answers of whichever copies were ready, as EnvPool and ale-py can give."""
+        """Returns `info`, and refuses the asynchronous modes of EnvPool and ale-py."""
         if not isinstance(info, dict):
             raise UsageError(
                 f"{self._origin} gives its info as {type(info).__name__}, not as one dictionary "

@@ -1,1 +1,1 @@
-"""Faults of an environment: readings that are not finite or never change, crashes and hangs."""
+"""Faults of an environment: values that are not finite or never change, crashes and hangs."""

@@ -1,4 +1,4 @@
-"""Checks of what an environment gives: readings that are not finite, or that never change."""
+"""Finds observations and rewards that are not finite, or that never change."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -9,15 +9,15 @@ import numpy as np
 from dreamer_tf.envs.steps import Steps, grown, has_any
 from dreamer_tf.symptoms import Symptom, Symptoms
 
-_MOST_MENDED = 3  # Steps in a row for which the last sound observation stands in.
+_MOST_MENDED = 3  # Steps in a row for which the last finite observation may be reused.
 _REWARD, _DISCOUNT, _OBSERVATION = "the reward", "the discount", "the observation {}"
 _FLOAT32_MAX = np.finfo(np.float32).max
-_LEAST_STEPS = 200  # Before readings count as constant.
-_SPARSE_STEPS = 5000  # For so many of each copy, a reward may merely be sparse.
+_LEAST_STEPS = 200  # Before values count as constant.
+_SPARSE_STEPS = 5000  # For this many steps of each copy, a reward may just be sparse.
 
 
 def flaw_in(values: Mapping[str, Any]) -> str | None:
-    """Describes the first entry that float32, in which replay stores it, cannot hold."""
+    """Describes the first entry that is not finite in float32, which replay stores."""
     for what, value in values.items():
         entries = np.ravel(value)
         if entries.dtype.kind == "f" and not (good := np.abs(entries) <= _FLOAT32_MAX).all():
@@ -27,12 +27,12 @@ def flaw_in(values: Mapping[str, Any]) -> str | None:
 
 
 def flawed_rows(columns: Iterable[np.ndarray]) -> list[int]:
-    """The rows of arrays `[N, ...]` in which `flaw_in` would find something."""
+    """Returns the rows of arrays `[N, ...]` in which `flaw_in` would find something."""
     rows: set[int] = set()
     for column in columns:
-        if column.dtype.kind == "f" and not _norm(column) < 1e38:  # One call clears a sound array.
-            is_sound = (np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
-            rows.update(np.flatnonzero(~is_sound).tolist())
+        if column.dtype.kind == "f" and not _norm(column) < 1e38:  # One call checks the usual case.
+            is_finite = (np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
+            rows.update(np.flatnonzero(~is_finite).tolist())
     return sorted(rows)
 
 
@@ -43,11 +43,11 @@ def _norm(values: np.ndarray) -> float:
 
 
 class Fault(NamedTuple):
-    """A row with a reading that is not finite.
+    """A row with a value that is not finite.
 
     Attributes:
         outcome: `cut` keeps the episode's earlier steps, and `dropped` has none to keep. With
-            `mended`, an evaluation goes on from a stand-in; with `ended`, that is its last.
+            `mended`, an evaluation goes on from the last finite observation; with `ended` it stops.
     """
 
     row: int
@@ -62,19 +62,19 @@ class Fault(NamedTuple):
         return {
             "cut": "The episode is cut before that step, and has no score.",
             "dropped": "The episode is dropped.",
-            "mended": "The episode goes on, with the last sound observation for a flawed one.",
+            "mended": "The episode goes on, and reuses the last finite observation.",
             "ended": "The episode ends there, and has no score.",
         }[self.outcome]
 
 
 class FiniteCheck:
-    """Decides what becomes of an episode with a flawed reading. It never changes a finite one.
+    """Decides what happens to an episode after a value that is not finite.
 
     Args:
         is_scored: Whether episodes are played for their score, so that they should go on.
-        mends: Whether an action may then be taken on a stand-in for a flawed observation.
-        has_rewards: Whether anything reads the rewards. If not, they may be anything.
-        label: Makes an observation's key its name in messages.
+        mends: Whether the policy may then act on the last finite observation instead.
+        has_rewards: Whether the rewards are used, and so checked.
+        label: The format of an observation's name in messages.
     """
 
     def __init__(
@@ -86,12 +86,12 @@ class FiniteCheck:
     ) -> None:
         self._is_scored, self._most_mended = is_scored, _MOST_MENDED * mends
         self._label, self._has_rewards = label, has_rewards
-        # If scored, by id: the last sound readings, and the steps that were mended since.
-        self._sound: dict[str, np.ndarray] = {}
+        # If scored, by id: the last finite values, and how many steps have reused them.
+        self._finite: dict[str, np.ndarray] = {}
         self._mended = np.zeros(0, int)
 
     def __call__(self, steps: Steps) -> tuple[Steps, list[Fault]]:
-        """Returns the steps with their flawed rows lost or mended. None may be lost already."""
+        """Returns the steps, with bad rows lost or repaired, and the faults. No row may be lost."""
         others = {_REWARD: steps.reward} if self._has_rewards else {}
         others[_DISCOUNT] = steps.discount
         rows = flawed_rows([*steps.observation.values(), *others.values()])
@@ -109,13 +109,13 @@ class FiniteCheck:
 
     def _remember(self, ids: np.ndarray, readings: dict[str, Any], flawed: list[int]) -> None:
         self._mended = grown(self._mended, ids.max(initial=0) + 1)
-        sound = np.delete(np.arange(len(ids)), flawed) if flawed else slice(None)
-        self._mended[ids[sound]] = 0
+        good = np.delete(np.arange(len(ids)), flawed) if flawed else slice(None)
+        self._mended[ids[good]] = 0
         for name, values in readings.items():
-            table = self._sound.get(name, values[:0])
+            table = self._finite.get(name, values[:0])
             table = table.astype(np.promote_types(table.dtype, values.dtype), copy=False)
-            self._sound[name] = table = grown(table, len(self._mended))
-            table[ids[sound]] = values[sound]
+            self._finite[name] = table = grown(table, len(self._mended))
+            table[ids[good]] = values[good]
 
     def _answer(self, steps: Steps, row: int, readings: dict[str, Any]) -> Fault:
         flaw, id = str(flaw_in(readings)), steps.id[row]
@@ -127,7 +127,7 @@ class FiniteCheck:
         mendable[_DISCOUNT] = steps.discount
         names = [name for name in mendable if flaw_in({name: readings[name]})]
         for name in names:
-            mendable[name][row] = self._sound[name][id]
+            mendable[name][row] = self._finite[name][id]
         self._mended[id] += bool(names)
         if self._mended[id] > self._most_mended and not steps.is_last[row]:
             steps.is_last[row], steps.reward[row] = True, math.nan
@@ -136,9 +136,9 @@ class FiniteCheck:
 
 
 class ConstantCheck:
-    """Compares each reading with its first value, until it differs.
+    """Compares each observation and the reward with its first value, until it differs.
 
-    One constant vector among others is common, so only an image counts by itself.
+    One constant vector among others is common, so only an image is reported by itself.
 
     Args:
         images: The keys of the observations that are images.
@@ -171,8 +171,8 @@ class ConstantCheck:
         if None in self._constant and (is_final or self._rounds >= _SPARSE_STEPS):
             found["constant_reward"] = Symptom(
                 f"The reward was {self._constant[None]:g} at each of {self._steps} steps.",
-                "Check that the environment ever pays. If its reward is sparse, add one that "
-                "guides towards the goal.",
+                "Check that the environment ever gives a reward. If its reward is sparse, add one "
+                "that guides towards the goal.",
             )
         still = [key for key in list(self._constant) if key is not None]
         found["constant_observation"] = None

@@ -1,6 +1,6 @@
-"""Breaks off a call to a simulator that hangs in the caller's own thread.
+"""Interrupts a call to a simulator that hangs in the caller's own thread.
 
-A call only enters itself in a table. One thread looks at that table a few times a second, and
+Each call registers in a table. One thread checks that table a few times a second, and
 interrupts an overdue call with a signal, which also ends a sleep or a blocking read.
 """
 
@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 _INTERRUPT = signal.SIGURG  # Ignored by default, and used by no scheduler.
 _TICK = 0.25  # Seconds.
-_SLOW_SECONDS = 1  # A shorter call is never judged, so a stop signal spoils no sound episode.
+_SLOW_SECONDS = 1  # A shorter call is never interrupted, even after a stop signal.
 _GRACE_SECONDS = 3  # For an interrupted call to end, before the process does.
 
 
@@ -53,9 +53,9 @@ def start() -> None:
 def watched(
     judge: Callable[[float], None], function: Callable[..., _Result], *arguments: Any
 ) -> _Result:
-    """Calls `function`, and breaks it off with any `RunError` that `judge` raises.
+    """Calls `function`, and interrupts it with any `RunError` that `judge` raises.
 
-    If the call cannot be broken off, the process ends through `signals.give_up`.
+    If the call cannot be interrupted, the process ends through `signals.give_up`.
 
     Args:
         judge: Gets the seconds that a slow call has taken so far, on the watchdog's thread.

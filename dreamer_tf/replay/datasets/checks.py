@@ -43,7 +43,7 @@ def _blocks(array: Any) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _checked(rows: Rows, key: str, observed: ObservationSpec) -> tuple[Any, ObservationSpec]:
-    """An observation's array, and its spec with the size that the file's images have."""
+    """Returns an observation's checked array, and its spec with the size of the file's images."""
     given = rows.arrays[key].shape[1:]
     if observed.is_image and rows.format.origin == "stored":
         observed = ObservationSpec("image", observed.prepared_shape, "uint8", sides=observed.sides)
@@ -60,7 +60,7 @@ def _checked(rows: Rows, key: str, observed: ObservationSpec) -> tuple[Any, Obse
         if isinstance(array, Frames) or (array.dtype.kind == "f" and not is_float):
             raise rows.unfit(key, f"is {array.dtype}, but this run needs {observed.dtype} images")
         is_pixel = np.abs(array / observed.white - 0.5) <= 0.5 + _SLACK
-        rows.require(key, is_pixel, f"is no pixel from 0 to {observed.white}")
+        rows.require(key, is_pixel, f"is not a pixel value from 0 to {observed.white}")
     return array, observed
 
 
@@ -68,7 +68,7 @@ def actions(rows: Rows, spec: Spec, theirs: Actions, clip: float) -> tuple[np.nd
     """Returns each row's action as a vector, and how many were clipped.
 
     Args:
-        theirs: The actions of the run that stored the rows, if one did.
+        theirs: The action space of the run that stored the rows, if one did.
     """
     ours = spec.actions
     if rows.format.origin == "stored":
@@ -89,27 +89,27 @@ def actions(rows: Rows, spec: Spec, theirs: Actions, clip: float) -> tuple[np.nd
     is_choice, problems = _choices(values[:, count:], low[count:], np.array(ours.counts))
     problems[:0] = [
         f"is outside the bounds of {middle - half:g} to {middle + half:g}. --dataset_clip "
-        f"{2 * clip or 0.1:g} clips what passes them by up to that share of the range"
+        f"{2 * clip or 0.1:g} clips actions that exceed them by up to that share of the range"
         for middle, half in zip(centre[:count], radius, strict=False)
     ]
-    is_sound = np.hstack([within(room + 2 * radius * clip), is_choice | is_idle])
-    rows.require("action", is_sound, problems)
+    is_valid = np.hstack([within(room + 2 * radius * clip), is_choice | is_idle])
+    rows.require("action", is_valid, problems)
     vectors = np.concatenate([ours.as_vectors(block) for _, block in _blocks(values)])
     if spec.has_mask:
         mask = rows.shaped(MASK, (sum(ours.counts),))
         rows.require(MASK, (mask == 0) | (mask == 1), "is neither 0 nor 1")
         is_forbidden = vectors[:, count:] > (mask if rows.is_same_row else np.roll(mask, 1, axis=0))
-        is_sound[:] = True
-        is_sound[:, count:] = ~np.stack([x.any(axis=1) for x in ours.branches(is_forbidden)], 1)
-        rows.require("action", is_sound | is_idle, f"{MASK} forbids")
+        is_valid[:] = True
+        is_valid[:, count:] = ~np.stack([x.any(axis=1) for x in ours.branches(is_forbidden)], 1)
+        rows.require("action", is_valid | is_idle, f"{MASK} forbids")
     return vectors, clipped
 
 
 def _choices(
     values: np.ndarray, starts: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, list[str]]:
-    """Whether each value is one of its entry's choices, and for each entry what to say if not."""
+    """Returns whether each value is a valid index, and each entry's message for one that is not."""
     offsets = values.reshape(len(values), len(counts)) - starts
     ranges = zip(starts, starts + counts - 1, strict=True)
-    problems = [f"is no whole number from {first:g} to {last:g}" for first, last in ranges]
+    problems = [f"is not a whole number from {first:g} to {last:g}" for first, last in ranges]
     return (offsets >= 0) & (offsets < counts) & (offsets % 1 == 0), problems

@@ -1,4 +1,4 @@
-"""The settings that name recorded data, and say how it is read and learnt from."""
+"""The settings that name a dataset, and say how to read it and train on it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ Layout = Literal["same_row", "next_row"]
 
 
 def _located(name: Any) -> Any:
-    """A resumed run must find its data from any folder."""
+    """Makes a path absolute, so that a resumed run finds its data from any folder."""
     if not isinstance(name, str | os.PathLike) or str(name).startswith(MINARI):
         return name
     return os.path.abspath(os.path.expanduser(name))
@@ -49,28 +49,27 @@ class DatasetConfig(TaskConfig):
 
     dataset: Annotated[tuple[_Source, ...], Repeated] = ()
     """Recorded episodes: .npz, CSV or HDF5 files or a folder of them, a LeRobot folder, another
-    run's folder, or minari:<id>. Repeat the flag for more. They take the place of the prefill."""
+    run's folder, or minari:<id>. Repeat the flag for more. They replace the random prefill."""
     dataset_keys: _Patterns = pydantic.Field(default_factory=dict)
-    """Which of a dataset's columns are what, as in state=joint_*,action=cmd_*,episode=run_id."""
+    """Names a dataset's columns, as in state=joint_*,action=cmd_*,episode=run_id."""
     dataset_layout: Layout | None = None
-    """Whether an action is in the row of the observation that it was taken from, or in the next.
-    Unset: same_row for CSV, and next_row for .npz. Other formats say so themselves."""
+    """same_row: a row holds an observation and the action taken from it. next_row: it holds the
+    action that led to it. Unset: next_row for .npz, and same_row for tables."""
     dataset_done: Literal["terminal", "timeout"] | None = None
-    """What a dataset's done means where nothing else says: a real end, or a time limit."""
+    """Whether a dataset's done column means terminated (terminal) or truncated (timeout)."""
     dataset_reward: Annotated[str, pydantic.AfterValidator(_names_a_function)] | None = None
-    """<module>:<function> of (observation, action, next_observation), which gives a dataset's
-    rewards. With none, the policy only imitates."""
+    """<module>:<function> that computes a dataset's rewards from (observation, action,
+    next_observation). With none, the policy only imitates the data."""
     dataset_clip: Amount = 0
-    """Clip recorded actions that pass their bounds by up to this share of the range."""
+    """Clip recorded actions that exceed their bounds by up to this share of the range."""
     dataset_share: Share = 0.5
     """Share of each batch that comes from the dataset, when not offline."""
     offline: bool = False
-    """Learn from the dataset alone. With no task, open no simulator."""
+    """Train on the dataset alone. It needs no --task."""
     updates: Annotated[Size | None, Tag.CIRCUMSTANCE] = None
-    """Updates of an offline run."""
+    """The number of gradient updates in an offline run."""
     cloning: Amount | None = None
-    """Offline, the weight of the term that keeps actions near the data's; 0 drops it. Unset:
-    0.4."""
+    """The weight of the behaviour cloning loss in an offline run; 0 turns it off. Unset: 0.4."""
 
     @pydantic.model_validator(mode="after")
     def _fits_its_data(self) -> Self:

@@ -22,7 +22,7 @@ _ROWS_AT_A_TIME = 4096
 
 
 class Table:
-    """Columns in temporary files that have no name.
+    """Stores columns in anonymous temporary files.
 
     Replay reads episodes in any order, and a compressed file can only be read from its start.
     """
@@ -63,7 +63,7 @@ class Dataset:
     Attributes:
         declared: The Gymnasium spaces of its observations, where a source has them.
         _starts: Each episode's first row in the table, in the order of their numbers.
-        _images: By an episode's number, reads the images that have stayed in its own file.
+        _images: By episode number, a function that reads images which were not unpacked.
     """
 
     entries: Sequence[Entry]
@@ -101,7 +101,7 @@ class Dataset:
             yield entries, rows, np.cumsum([0, *(entry.rows for entry in entries[:-1])])
 
     def fit(self, bounds: OutlierBounds, keys: Sequence[str]) -> None:
-        """Adds the episodes to the bounds, and then names the outliers among them all."""
+        """Adds all episodes to the bounds, and then warns of the outliers among them."""
         extremes = []
         for entries, rows, starts in self.blocks(keys):
             bounds.add(rows, starts=starts)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import io
 import itertools
 import json
@@ -20,14 +19,14 @@ import numpy as np
 from PIL import Image
 
 from dreamer_tf import hardware
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, require_extra
 from dreamer_tf.replay import episode_files
 from dreamer_tf.replay.datasets.config import Layout
 from dreamer_tf.runs import storage
 from dreamer_tf.settings.files import parse_json, read_text
 from dreamer_tf.settings.tables import csv_rows
 
-BLOCK_BYTES = 2**21  # So much is worked on at a time.
+BLOCK_BYTES = 2**21  # How much is processed at a time.
 _MOST_CSV_BYTES = 2**30
 _CHUNK = 4096  # Rows of a table.
 _WORDS = {"": math.nan, "true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
@@ -39,10 +38,10 @@ class Format(NamedTuple):
     """What is known of a file before its columns are read.
 
     Attributes:
-        origin: In a `plain` file only names tell what the columns are. A `published` format keeps
-            its observations apart. The other two are one episode in our own names, and in one that
-            a run has `stored`, images are resized and actions are vectors.
-        is_episode: Whether it is one episode, so that no mark splits it.
+        origin: `plain` is a user's log, where only names tell what the columns are. `published` is
+            a known format. `recorded` and `stored` are one episode with our own names, and in a
+            run's `stored` episode, images are resized and actions are an agent's vectors.
+        is_episode: Whether it is one episode, which no column splits.
         action_repeat: None if unknown.
     """
 
@@ -201,7 +200,7 @@ def parquet(path: str) -> Iterator[File]:
 
     Its `read` also takes a stretch of rows, and decodes on from the end of the one before.
     """
-    require_extra(path, "pyarrow", "lerobot")
+    require_extra(path, "lerobot", "pyarrow")
     import pyarrow.parquet as pq
 
     cursors: dict[str, tuple[int, np.ndarray, Iterator[np.ndarray]]] = {}
@@ -320,18 +319,13 @@ def _require_room(name: str, size: int) -> None:
         )
 
 
-def require_extra(name: str, module: str, extra: str) -> None:
-    if not importlib.util.find_spec(module):
-        raise UsageError(f"{name} needs an extra: pip install '.[{extra}]' in the checkout.")
-
-
 def numbers_in(name: str) -> list[int]:
-    """The key that sorts `demo_2` before `demo_10`."""
+    """Returns a key that sorts `demo_2` before `demo_10`."""
     return list(map(int, re.findall("[0-9]+", name)))
 
 
 def listed(noun: str, items: Sequence[object], most: int = 20) -> str:
-    """Names a few things, as in `rows 3, 8`, and counts the others."""
+    """Lists the first items, as in `rows 3, 8`, and counts the rest."""
     more = f" and {len(items) - most} more" * (len(items) > most)
     return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(str, items[:most]))}{more}"
 

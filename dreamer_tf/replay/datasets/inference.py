@@ -21,7 +21,7 @@ _MOST_CHOICES = 256
 _EPOCH_SECONDS = 1e9  # The clock passed it in 2001.
 _RISING = 0.8  # The share of its rows in which a clock does not fall back.
 _FAR = 10  # Times as far from the median as all other actions.
-_LONE = 3  # So many rows are still alone, and so is one in `_LONE_AMONG`.
+_LONE = 3  # Outliers are isolated up to this count, or up to one in `_LONE_AMONG`.
 _LONE_AMONG = 10_000
 _LEAST_SPREAD = 20  # Rows that differ from the median. Fewer do not show an action's range.
 _FAR_WITHOUT_SPREAD = 500  # Above a byte or an angle in degrees, and below an error code of 999.
@@ -30,7 +30,7 @@ _FAR_WITHOUT_SPREAD = 500  # Above a byte or an angle in degrees, and below an e
 def observations_in(
     file: File, keys: Keys, declared: Spec | None, config: DatasetConfig, say: Callable[[str], None]
 ) -> dict[str, ObservationSpec]:
-    """The observations that a source has `declared`, or else those of the first file."""
+    """Returns the observations that a source has `declared`, or else those of the first file."""
     asked, usual = config.observation_keys, declared.observations if declared else keys.inputs
     mask = [MASK] * (MASK in (usual if declared else keys.present))
     found = {}
@@ -51,12 +51,12 @@ def observations_in(
 
 
 def _is_input(array: Any, is_text: bool) -> bool:
-    """Whether a robot could supply an array when it acts: it is no text, and no timestamp."""
+    """Whether an array can be an observation: it is neither text nor a timestamp."""
     if isinstance(array, Frames):
         return True
     if array.dtype.kind not in "biufO" or not (values := as_numbers(array).ravel()).size:
         return False
-    if is_text or array.dtype == object:  # A few words among numbers are flaws.
+    if is_text or array.dtype == object:  # A few words among numbers are errors.
         words = sum(isinstance(x, str) and not re.search(r"\d", x) for x in array.flat)
         if np.count_nonzero(values == values) <= words:
             return False
@@ -65,7 +65,7 @@ def _is_input(array: Any, is_text: bool) -> bool:
 
 
 def _space_of(rows: Any) -> Box:
-    """An array's space. Floats are an image if they have a colour axis and lie in [0, 1]."""
+    """Infers an array's space. Floats are an image if they have a colour axis and lie in [0, 1]."""
     if rows.dtype == np.uint8:
         return Box(0, 255, rows.shape[1:], np.uint8)
     if rows.ndim > 3 and rows.dtype.kind == "f" and 0 <= rows.min() <= rows.max() <= 1:
@@ -79,7 +79,7 @@ def _wanted(
     name: str,
     say: Callable[[str], None],
 ) -> dict[str, ObservationSpec]:
-    """The observations that `--observation` asks for, with images at the agent's size."""
+    """Returns the observations that `--observation` asks for, with images at the agent's size."""
     wanted = config.wanted_observation
     kinds = {key: "image" if s.is_image else "state" for key, s in found.items()}
     for kind in ("image", "state") if wanted == "both" else filter(None, [wanted]):
@@ -99,7 +99,7 @@ def _wanted(
 def actions_in(
     batches: Sequence[Rows], choices: int, say: Callable[[str], None], report: Report
 ) -> Actions:
-    """The range of all recorded actions. Whole numbers are choices, of which a mask has so many."""
+    """Infers the action space. Whole numbers are discrete, and `choices` is the mask's length."""
     shape, name = batches[0].arrays["action"].shape[1:], batches[0].names[0]
     for rows in batches:
         if rows.format.origin == "stored":
@@ -118,15 +118,15 @@ def actions_in(
     if len(whole) < low.size or any(x.dtype.kind == "f" and not rows.is_text for rows, x in parts):
         if whole:
             say(
-                f"The actions have only whole numbers in {listed('column', whole)}, but count as "
-                "amounts. If those are choices, give the --task."
+                f"The actions have only whole numbers in {listed('column', whole)}, but are read "
+                "as continuous. If they are discrete, give the --task."
             )
         return Actions.from_gym(Box(np.asarray(low, "f4"), np.asarray(high, "f4"), shape))
     start = np.minimum(low.astype(int), 0)
     if (counts := high.astype(int) - start + 1).max() > _MOST_CHOICES:
         raise UsageError(
-            f"The actions of {name} are whole numbers, but too many to be choices. If they are "
-            "amounts, give --action_bounds."
+            f"The actions of {name} are whole numbers, but too many to be discrete. If they are "
+            "continuous, give --action_bounds."
         )
     counts = np.maximum(counts, choices) if counts.size == 1 else counts
     return Actions.from_gym((MultiDiscrete if shape else Discrete)(counts, start=start))
@@ -139,7 +139,7 @@ def _lone_far_actions(
     say: Callable[[str], None],
     report: Report,
 ) -> list[int]:
-    """Reports the lone far ones among `values`, which are one entry of all steps' actions."""
+    """Reports and returns the isolated outliers in `values`, one entry of every step's action."""
     if not (far := _far_from_the_rest(values.astype(np.float32, copy=False))).size:
         return []
     rest, is_lone = np.delete(values, far), len(far) <= max(_LONE, len(values) // _LONE_AMONG)
@@ -151,7 +151,7 @@ def _lone_far_actions(
         usual = f"far from the usual {rest.min():g} to {rest.max():g}"
         problem = f"{rows.cell('action', row, entry).rstrip(',')}, {usual}."
         if not is_lone:
-            say(f"{problem} Since {len(far)} rows are that far, they count as real.")
+            say(f"{problem} Since {len(far)} rows are that far, they are kept.")
             return []
         report(f"{problem} Correct it, or if it is real, give --action_bounds or a --task.")
         rows.is_taken[row] = False
@@ -159,7 +159,7 @@ def _lone_far_actions(
 
 
 def _far_from_the_rest(values: np.ndarray) -> np.ndarray:
-    """The indices, in order, of the few `values` that a wide gap parts from all others, if any.
+    """Returns the sorted indices of the few `values` that lie beyond a wide gap, if any.
 
     A value that is not much larger than the others in magnitude never counts: that is how a
     saturated action backs off.

@@ -15,7 +15,7 @@ from dreamer_tf.replay.episode_files import RESERVED, field, key_of
 
 Columns = dict[str, list[str]]  # By the name of the array that they make up.
 
-# `terminal` is a real end, `timeout` a time limit, and `done` and `last` are either.
+# `terminal` is termination, `timeout` is truncation, and `done` and `last` are either.
 Role = Literal["first", "last", "done", "terminal", "timeout", "episode", "next", "time"]
 
 NEXT = "next "  # Before the name of the array that holds what followed an observation.
@@ -38,13 +38,13 @@ _OBSERVATION = re.compile(r"(?:obs|observations?)(?:[./](?:images[./])?(.+))?")
 
 @functools.cache
 def _words(name: str) -> str:
-    """A name in lower case, with underscores between its words."""
+    """Returns a name in lower case, with underscores between its words."""
     return re.sub(r"[^\w*?]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
 
 
 @functools.cache
 def role_of(name: str) -> Role | None:
-    """The role that loggers mean by an array's name, in any case, or None for an observation."""
+    """Returns the role that an array's name implies, in any case, or None for an observation."""
     return next((role for role, names in _NAMES.items() if re.fullmatch(names, _words(name))), None)
 
 
@@ -54,14 +54,14 @@ def is_mark(name: str) -> bool:
 
 
 class Keys:
-    """The arrays that the columns of a file make up. Files with the same columns share one.
+    """Groups a file's columns into arrays. Files with the same columns share one.
 
     Attributes:
         format: The file's, with the layout that the settings declare.
         present: All arrays.
         inputs: The keys that are observations unless others are asked for.
         used: The arrays that are read, once `choose` has been called. Observations go by field.
-        marks: Those that say where episodes begin or end. No observation does, whatever its name.
+        marks: The arrays that say where episodes begin or end. An observation is never one.
     """
 
     def __init__(self, file: File, config: DatasetConfig) -> None:
@@ -88,7 +88,7 @@ class Keys:
         self.used, self.marks = Columns(), list[str]()
 
     def find(self, key: str) -> list[str]:
-        """The columns of an observation or of another array."""
+        """Returns the columns of an observation or of another array."""
         for name in (field(key), key, f"obs_{key}", _words(key), _SYNONYMS.get(key)):
             if name in self.present:
                 return self.present[name]
@@ -118,7 +118,7 @@ class Keys:
         return {key_of(name): x for name, x in self.present.items() if read.isdisjoint(x)}
 
     def _following(self, name: str, columns: Sequence[str]) -> list[str]:
-        """The columns that hold what followed an observation, if there are any."""
+        """Returns the columns that hold the next observation, if there are any."""
         twins = [
             self._by_words.get(f"next_{x}") or self._by_words.get(f"{x}_next", "")
             for x in map(_words, columns)
@@ -142,11 +142,11 @@ def joined(file: File, columns: Sequence[str]) -> Any:
 
 
 def _given(file: File, patterns: Mapping[str, Sequence[str]]) -> Columns:
-    """The columns that `--dataset_keys` names. Case and the marks between words do not matter."""
+    """Returns the columns that `--dataset_keys` names. Case and punctuation do not matter."""
     given, owners = Columns(), dict[str, str]()
     for key, pattern in ((name, x) for name, each in patterns.items() for x in each):
         matches = [x for x in file.columns if fnmatch.fnmatchcase(_words(x), _words(pattern))]
-        # What followed a column, as joint_1_next, is no part of joint_*.
+        # A next observation, such as joint_1_next, is not part of joint_*.
         matches = [x for x in matches if role_of(x) != "next"] or matches
         if not (columns := [pattern] if pattern in file.columns else matches):
             hint = suggestion(pattern, file.columns) or f" It has {listed('column', file.columns)}."

@@ -36,7 +36,7 @@ def load(
     """Returns the settings as the data completes them, and the data. `spec` is the task's.
 
     Raises:
-        UsageError: It names the first flaw.
+        UsageError: The first problem in the data.
     """
     if config.imitates and not config.cloning_weight:
         raise UsageError(
@@ -52,12 +52,12 @@ def _refuse(flaw: str) -> None:
 
 
 class Loader(Generic[Config]):
-    """Unpacks observations as it reads them, and actions once their range is known.
+    """Loads a dataset. It unpacks observations at once, and actions when their range is known.
 
     Attributes:
-        config: With no task, it comes to hold the settings under which a task matches the data.
+        config: The settings. With no task, loading fills in those that follow from the data.
         keys: For each set of columns that a file has had, how they were read.
-        returns: Each episode's.
+        returns: The return of each episode.
     """
 
     def __init__(
@@ -72,10 +72,11 @@ class Loader(Generic[Config]):
         self._task, self._say, self._report, self._check_stop = spec, say, report, check_stop
         self._observations = spec.observations if spec else {}
         self._table, self._size = Table(), 0
-        self._places: dict[str, int] = {}  # Of columns, so that all files have the first's order.
+        self._places: dict[str, int] = {}  # Each column's position, so all files share one order.
         self._batches: list[tuple[Source, Rows, int]] = []  # Each with its first row in the table.
         self._entries, self._starts = list[Entry](), list[int]()
         self._images: dict[int, Callable[[], Episode]] = {}
+        self._lacks_last: set[int] = set()  # Episodes with a made-up last observation.
         self._progress, self._due = "", time.monotonic() + _QUIET_SECONDS
 
     def load(self) -> Dataset:
@@ -101,7 +102,7 @@ class Loader(Generic[Config]):
         return data
 
     def _batches_of(self, sources: Sequence[Source]) -> Iterator[tuple[Source, list[Contents]]]:
-        """Yields small files that are alike together, since a check of few rows costs as much."""
+        """Yields files in batches of similar small ones, since each check has a fixed cost."""
         names = {key: (source, name) for source in sources for key, name in source.names.items()}
         batch, kind, size, owner = list[Contents](), None, 0, sources[0]
         for number, (source, name) in enumerate(names.values(), start=1):
@@ -130,7 +131,7 @@ class Loader(Generic[Config]):
                     yield contents_of(file, self._keys_of(file))
 
     def _keys_of(self, file: File) -> Keys:
-        """Decides how a file is read. The first also decides what is observed, and on imitating."""
+        """Decides how a file is read. The first file also decides the observations and rewards."""
         if (kind := (file.format, frozenset(file.columns))) not in self.keys:
             places, config = self._places, self.config
             columns = sorted(file.columns, key=lambda name: places.setdefault(name, len(places)))
@@ -162,9 +163,11 @@ class Loader(Generic[Config]):
             del rows.arrays[key]
         self._batches.append((source, rows, start))
         self._size += rows.count + rows.is_same_row * int(rows.is_first.sum())
-        for name, first, length in episodes:
+        for name, first, length, lacks_last in episodes:
             self._entries.append(Entry(number := len(self._entries) + 1, name, length))
             self._starts.append(start + first)
+            if lacks_last:
+                self._lacks_last.add(number)
             if images:
                 again = source, name, rows.keys, images, self.config
                 self._images[number] = functools.partial(_images_in, *again)
@@ -190,7 +193,7 @@ class Loader(Generic[Config]):
             self._say(f"Clipped {clipped} action{'s' * (clipped != 1)} to the bounds.")
 
     def _inferred(self) -> Spec:
-        """The data's spec. The settings become those under which a later task would match it."""
+        """Infers the spec, and saves it in the settings so that a later task must match it."""
         config, seen, batches = self.config, self._observations, [x[1] for x in self._batches]
         if self._declared:
             actions = self._declared.actions
@@ -211,14 +214,14 @@ class Loader(Generic[Config]):
         self.config, keys = config.model_copy(update=changes), batches[0].keys
         names = ", ".join(sorted(keys.unused.keys() - {"reward"}))
         if names and not (config.observation_keys or keys.format.has_our_names):
-            self._say(f"Not taken as observations: {names}. --observation_keys can name them.")
+            self._say(f"Not used as observations: {names}. --observation_keys can add them.")
         low, high = (_bounds(side) for side in (actions.low, actions.high))
         self._say(f"The {'discrete ' * actions.discrete}actions go from {low} to {high}.")
         self._say(describe_observations(seen))
         return Spec(seen, actions, MASK in seen and bool(actions.counts))
 
     def _describe(self) -> None:
-        """Says how the layouts and the ends of episodes were read, and refuses an idle setting."""
+        """Says how layouts and episode ends were read, and refuses a setting that had no effect."""
         config, batches = self.config, [rows for _, rows, _ in self._batches]
         forms = dict.fromkeys(rows.format for rows in batches)
         if config.dataset_layout and all(form.layout != config.dataset_layout for form in forms):
@@ -231,22 +234,22 @@ class Loader(Generic[Config]):
             self._say(f"Read as {form.name}, with each action {place}{flag}.")
         if config.dataset_done and not any(rows.needs_done for rows in batches):
             self._say(
-                "--dataset_done has no effect, since no file leaves open what its done means."
+                "--dataset_done has no effect, since the data says how each of its episodes ends."
             )
         if marks := sorted({key for rows in batches for key in rows.marked_by}):
             real = sum(int((rows.is_step & (rows.discounts == 0)).sum()) for rows in batches)
-            kinds = f"Real ends: {real}. Time limits: {len(self._entries) - real}."
-            self._say(f"Episodes are marked by {', '.join(marks)}. {kinds}")
+            kinds = f"Terminated: {real}. Truncated: {len(self._entries) - real}."
+            self._say(f"Episodes are split by {', '.join(marks)}. {kinds}")
         elif any(x.is_same_row and x.format.origin == "plain" and not x.has_next for x in batches):
             self._say(
-                "Nothing marks episodes, so each file is one. If a column tells them apart, name "
-                "it with --dataset_keys episode=COLUMN."
+                "No column marks episodes, so each file is one episode. If a column numbers them, "
+                "name it with --dataset_keys episode=COLUMN."
             )
         for notice in {k: x for rows in batches[::-1] for k, x in rows.notices.items()}.values():
             self._say(notice)
         for key in () if all(x.has_our_names for x in forms) else self._observations:
             if is_mark(field(key)):
-                self._say(f"{key} is an observation, so it splits no file and ends none.")
+                self._say(f"{key} is an observation, so it does not end episodes.")
         if config.imitates:
             self._say(
                 "There are no rewards, so the policy can only imitate (--offline --cloning 1)."
@@ -263,9 +266,20 @@ class Loader(Generic[Config]):
             self._tick(f"the rewards of episode {entry.number} of {len(data.entries)}")
             episode = data.read(entry, [*keys.values(), "action"])
             seen = [{key: episode[keys[key]][row] for key in keys} for row in range(entry.rows)]
+            if entry.number in self._lacks_last:
+                seen[-1] = {}
             rewards = np.zeros(entry.rows, np.float32)
             for row, action in enumerate(data.spec.actions.columns(episode["action"][1:]), start=1):
-                reward = function(seen[row - 1], action, seen[row])
+                try:
+                    reward = function(seen[row - 1], action, seen[row])
+                except Exception as error:
+                    if seen[row]:
+                        raise
+                    raise UsageError(
+                        f"--dataset_reward {name} raised {error!r:.60} at the last step of "
+                        f"{entry.name}. The data lacks that step's next_observation, so it is "
+                        "empty. Record it, or return the final reward when it is empty."
+                    ) from None
                 try:
                     rewards[row] = np.asarray(reward, np.float32).item()
                 except (TypeError, ValueError):
@@ -277,7 +291,7 @@ class Loader(Generic[Config]):
             self.returns[entry.number - 1] = rewards.sum(dtype=float)
 
     def _tick(self, progress: str = "") -> None:
-        """Heeds a stop signal, and shows how far a long load is."""
+        """Checks for a stop signal, and prints the progress of a long load."""
         self._check_stop()
         self._progress = progress or self._progress
         if time.monotonic() > self._due:
@@ -286,7 +300,7 @@ class Loader(Generic[Config]):
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Reports a flaw after which a file cannot be read further."""
+        """Reports a problem after which a file cannot be read further."""
         try:
             yield
         except UsageError as error:

@@ -14,14 +14,14 @@ from dreamer_tf.replay.datasets.config import DatasetConfig
 from dreamer_tf.replay.datasets.formats import D4RL, ROBOMIMIC, File, Frames, listed
 from dreamer_tf.replay.datasets.keys import NEXT, Keys, Role, joined, role_of
 
-Report = Callable[[str], None]  # Gets a flaw. If it returns, reading goes on to find the others.
+Report = Callable[[str], None]  # Gets a problem. If it returns, reading goes on to find more.
 
 _LARGEST = float(np.finfo(np.float32).max)
 _FEW_ROWS = 20
 _ENDS: tuple[Role, ...] = "terminal", "timeout", "done", "last"
 _BACKWARDS = (
-    "falls twice running, so the rows are not in the order of time. Sort them. If it is no clock, "
-    "rename it, or name it as an observation"
+    "decreases twice in a row, so the rows are not in the order of time. Sort them. If it is not a "
+    "time, rename it or add it to --observation_keys"
 )
 _OFF_BY_ONE = (
     "should be 0 in an episode's first row. Are the rows off by one? If each action is in the row "
@@ -55,22 +55,22 @@ def contents_of(file: File, keys: Keys) -> Contents:
 
 
 def as_numbers(array: Any) -> Any:
-    """An array in which NaN stands for any text."""
+    """Returns the array with NaN in place of any text."""
     if array.dtype != object:
         return array
     return np.vectorize(lambda x: x if isinstance(x, int | float) else np.nan, [float])(array)
 
 
 class Rows:
-    """The rows of one file, or of several small ones that are alike, as the files have them.
+    """Splits the rows of a file, or of several similar ones, into episodes, and checks them.
 
     Attributes:
         is_step: Whether each row holds an action of which the outcome is known.
-        is_taken: Whether it is a step, and its action has no flaw so far.
-        discounts: Each row's: 0 at a real end, and never at a time limit.
+        is_taken: Whether it is a step, and its action has passed every check so far.
+        discounts: Each row's discount: 0 on termination, and never 0 on truncation.
         marked_by: The columns that have said where episodes begin or end.
         needs_done: Whether `--dataset_done` decides how an episode ends.
-        notices: On what is read otherwise than one may expect, by topic.
+        notices: Lines to print about anything that may be read unexpectedly, by topic.
     """
 
     def __init__(self, files: Sequence[Contents], config: DatasetConfig, report: Report) -> None:
@@ -101,26 +101,32 @@ class Rows:
             self._require_finite(key)
         has_steps = np.logical_or.reduceat(self.is_step, self._edges[:-1])
         for file in () if self.format.is_episode else np.flatnonzero(~has_steps):
-            report(f"{self.names[file]} has no step, since that takes two rows of one episode.")
+            report(f"{self.names[file]} has no step. A step needs two rows of one episode.")
         if has_steps.all() and "reset" not in self.notices:
             self._name_lone_rows()
 
-    def episodes(self) -> list[tuple[str, int, int]]:
-        """Each episode that has a step: its name, and its first row and length once `stored`."""
+    def episodes(self) -> list[tuple[str, int, int, bool]]:
+        """Lists each episode that has a step.
+
+        Returns:
+            Its name, its first row and length once `stored`, and whether its last observation is
+            unknown, so that the one before is repeated.
+        """
         starts, ends = np.flatnonzero(self.is_first), np.flatnonzero(self.is_last)
         lengths = ends - starts + 1 + self.is_same_row * self.is_step[ends]
         places = starts + self.is_same_row * np.arange(len(starts))
-        starts, places, lengths = (x[lengths > 1] for x in (starts, places, lengths))
+        lacks_last = self.is_step[ends] & (self.is_same_row and not self.has_next)
+        starts, *columns = (x[lengths > 1] for x in (starts, places, lengths, lacks_last))
         files = np.searchsorted(self._edges, starts, "right") - 1
         is_alone = np.bincount(files) == 1
         names = (
             self.names[file] + ("" if is_alone[file] else f", from {self._place(file, [start])}")
             for file, start in zip(files.tolist(), starts.tolist(), strict=True)
         )
-        return list(zip(names, places.tolist(), lengths.tolist(), strict=True))
+        return list(zip(names, *(x.tolist() for x in columns), strict=True))
 
     def returns(self, rewards: np.ndarray) -> list[float]:
-        """The return of each of the `episodes`, with the reward of a step that is left out."""
+        """Sums the rewards of each of the `episodes`, including a last step that is left out."""
         starts, paid = np.flatnonzero(self.is_first), self.is_step | self.is_same_row
         returns = np.add.reduceat(rewards * paid, starts, dtype=float)
         return returns[np.logical_or.reduceat(self.is_step, starts)].tolist()
@@ -133,7 +139,7 @@ class Rows:
         return np.where(self.is_first, np.float32(first), values.T).T
 
     def shaped(self, key: str, shape: tuple[int, ...]) -> Any:
-        """The array `key` with rows of that shape, from which only axes of length 1 may differ."""
+        """Returns the array `key` with rows of that shape. Only axes of length 1 may differ."""
         array = self.arrays[key]
         if squeezed(array.shape[1:]) != squeezed(shape):
             problem = f"has rows of the shape {array.shape[1:]}, but this run needs {shape}"
@@ -141,19 +147,19 @@ class Rows:
         return array if isinstance(array, Frames) else array.reshape(self.count, *shape)
 
     def unfit(self, key: str, problem: str) -> UsageError:
-        """The error for an array that cannot be checked further."""
+        """Returns the error for an array that cannot be checked further."""
         others = f" and {len(self.names) - 1} more like it" * (len(self.names) > 1)
         return UsageError(f"In {self.names[0]}{others}, {key} {problem}.")
 
-    def require(self, key: str, is_sound: np.ndarray, problems: str | Sequence[str]) -> None:
-        """Reports each file in which `is_sound` is false, with one problem or that of the entry."""
-        if is_sound.all():
+    def require(self, key: str, is_valid: np.ndarray, problems: str | Sequence[str]) -> None:
+        """Reports each file in which `is_valid` is false, with one problem or that of the entry."""
+        if is_valid.all():
             return
-        is_sound = is_sound.reshape(self.count, -1)
-        rows = np.flatnonzero(~is_sound.all(axis=1)).tolist()
+        is_valid = is_valid.reshape(self.count, -1)
+        rows = np.flatnonzero(~is_valid.all(axis=1)).tolist()
         for file, group in itertools.groupby(rows, self._file_of):
             row, *others = group
-            entry = int(is_sound[row].argmin())
+            entry = int(is_valid[row].argmin())
             problem = problems if isinstance(problems, str) else problems[entry]
             more = f" See also {self._place(file, others)}." if others else ""
             self._report(f"{self.cell(key, row, entry)} which {problem}.{more}")
@@ -196,7 +202,7 @@ class Rows:
                 self.arrays[key] = np.where(is_finite, array, 0)
 
     def _marks(self) -> dict[Role | None, np.ndarray]:
-        """For each role that an array has, whether it marks each row."""
+        """Returns, for each role that some array has, which rows it marks."""
         marks: dict[Role | None, np.ndarray] = {}
         for key in self.keys.marks:
             if (role := role_of(key)) == "episode":
@@ -212,7 +218,7 @@ class Rows:
                 self.require(key, is_marked | (values == 0) | is_empty, "is neither true nor false")
             if self.format.is_episode and np.delete(is_marked, self._edges[1:] - 1).any():
                 if role != "episode":
-                    self.notices[key] = f"{key} is also true within episodes, where it ends none."
+                    self.notices[key] = f"{key} is also true within episodes, which is ignored."
                 is_marked &= np.isin(np.arange(self.count), self._edges - 1)
             if role != "time" or is_marked.any():
                 marks[role] = marks.get(role, False) | is_marked
@@ -220,7 +226,7 @@ class Rows:
         return marks
 
     def _falls(self, key: str) -> np.ndarray:
-        """Whether a clock starts anew after each row, within its file."""
+        """Returns whether a time column restarts after each row, within its file."""
         times = self.arrays[key][:, 0]
         with contextlib.suppress(KeyError, ValueError):  # It has no text, or no dates.
             dates = map(datetime.datetime.fromisoformat, map(str, self._texts[key].flat))
@@ -258,7 +264,7 @@ class Rows:
     def _discounts(
         self, marks: dict[Role | None, np.ndarray], done: str | None, imitates: bool
     ) -> np.ndarray:
-        """The file's discounts, or 1, but 0 at each real end and never at a time limit."""
+        """Returns the file's discounts, or 1, but 0 on termination and never 0 on truncation."""
         discounts, is_idle = np.ones(self.count, np.float32), self.is_first & (not self.is_same_row)
         if has_discount := "discount" in self.arrays:
             discounts = self.shaped("discount", ()).astype(np.float32)
@@ -279,9 +285,9 @@ class Rows:
                 file = self._file_of(row := int(is_unclear.argmax()))
                 self._report(
                     f"In {self.names[file]}, {key} ends an episode in {self._place(file, [row])}, "
-                    "but nothing says how. Give --dataset_done terminal if these are real ends, or "
-                    "timeout if they are time limits. If there are both, save them as terminated "
-                    "and truncated."
+                    "but does not say how. Give --dataset_done terminal if the episodes terminate, "
+                    "or timeout if a time limit truncates them. If both happen, save the columns "
+                    "terminated and truncated."
                 )
             is_terminal = is_unclear & (done == "terminal")
         discounts[(is_timeout & (discounts == 0)) | is_idle] = 1
@@ -291,8 +297,8 @@ class Rows:
             )
             self.require("discount", (discounts != 0) | self.is_last, problem)
             for key in [key for key in self.keys.marks if role_of(key) == "terminal"][:1]:
-                is_sound = (discounts != 0) | is_terminal
-                self.require("discount", is_sound, f"is a real end, unlike {key}")
+                is_valid = (discounts != 0) | is_terminal
+                self.require("discount", is_valid, f"terminates the episode, but {key} is false")
             for value in discounts[discounts % 1 > 0][:1]:
                 notice = (
                     f"{self.names[0]} has a discount of {value:g}, which multiplies --discount."
@@ -302,7 +308,7 @@ class Rows:
         return discounts
 
     def _part_resets(self) -> None:
-        """Parts the first rows from their episodes, if they all just note the reset."""
+        """Splits the first rows off their episodes, if they all only record the reset."""
         starts = np.flatnonzero(self.is_first & ~self.is_last)
         arrays = {k: x for k, x in self.arrays.items() if k not in (*self.keys.marks, "discount")}
         steps = [arrays.pop(key) for key in ("action", "reward") if key in arrays]
@@ -316,12 +322,12 @@ class Rows:
             return
         self.is_last[starts] = self.is_first[starts + 1] = True
         self.notices["reset"] = (
-            "A first row with no action or reward, whose observation the second repeats, notes a "
-            "reset and is no step."
+            "Each episode's first row only records the reset, and is skipped: it has no action "
+            "or reward, and the second row repeats its observation."
         )
 
     def _name_lone_rows(self) -> None:
-        """Names the episodes of one row that have no step. If most rows are so, that is a flaw."""
+        """Notes any episodes of one row and no step. It is an error if they are most rows."""
         rows = np.flatnonzero(self.is_first & self.is_last & ~self.is_step).tolist()
         for file, own in itertools.islice(itertools.groupby(rows, self._file_of), 1):
             self.notices["lone"] = notice = (
@@ -329,7 +335,7 @@ class Rows:
                 f"{self._place(file, list(own))}."
             )
             if len(rows) > max(self.count / 2, _FEW_ROWS):
-                self._report(f"{notice} If episodes take turns, sort the rows by episode.")
+                self._report(f"{notice} If episodes are interleaved, sort the rows by episode.")
 
     def _steps(self) -> np.ndarray:
         """Finds the steps of the layout `same_row`, in which a last action may have no outcome."""
@@ -342,7 +348,7 @@ class Rows:
         is_step[ends] = ~is_bare & (self.has_next | (self.discounts[ends] == 0))
         if not (self.has_next or is_bare.all()):
             self.notices["last"] = (
-                "An episode's last observation is not recorded. So at a time limit its last action "
-                "is left out, and a real end keeps its reward and repeats the observation before."
+                "The data lacks each episode's last observation. So a truncated episode loses its "
+                "last step, and a terminated one repeats the observation before."
             )
         return is_step

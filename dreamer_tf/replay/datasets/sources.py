@@ -1,4 +1,4 @@
-"""Finds the files of a `--dataset`: in a folder, in another run, or in Minari. It changes none."""
+"""Finds the files of a `--dataset`: in a folder, in another run, or in Minari."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ import numpy as np
 from dreamer_tf.envs.observations import flat_key
 from dreamer_tf.envs.spaces import ArraySpace, at, leaves
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, require_extra
 from dreamer_tf.replay.datasets import formats
 from dreamer_tf.replay.datasets.config import MINARI
 from dreamer_tf.replay.datasets.formats import File, Format, listed, naming_damage
@@ -25,7 +25,7 @@ class Source(NamedTuple):
     """The files of one `--dataset`.
 
     Attributes:
-        names: By their real paths, so that a file counts once however many links lead to it.
+        names: The files by real path, so that a file counts once however many links it has.
         reader: Opens a file by its name.
         spec: None unless the source declares its spaces.
         declared: The Gymnasium spaces of its observations, if it has them.
@@ -38,7 +38,7 @@ class Source(NamedTuple):
 
 
 def open_source(name: str, say: Callable[[str], None], tick: Callable[[], None]) -> Source:
-    """Lists a source's files. Of a folder's formats it takes one, the first in this order."""
+    """Lists a source's files. If a folder has several formats, the first in `readers` is read."""
     if name.startswith(MINARI):
         return _minari(name)
     if not (path := Path(name)).exists():
@@ -61,7 +61,7 @@ def open_source(name: str, say: Callable[[str], None], tick: Callable[[], None])
     for endings, reader in readers.items():
         if found := [file for file in files if file.lower().endswith(endings)]:
             if reader != formats.lerobot and (others := sorted({*files} - {*found})):
-                say(f"A folder is read in one format, so without the {listed('file', others, 3)}.")
+                say(f"Skipped the {listed('file', others, 3)}: a folder is read in one format.")
             return Source({os.path.realpath(file): file for file in found}, reader, spec)
     raise UsageError(
         f"The --dataset {path} holds no .npz, .csv, .hdf5 or .parquet file, and no LeRobot dataset."
@@ -73,7 +73,7 @@ def npz_files(top: Path) -> list[Path]:
 
 
 def _files_under(top: Path, say: Callable[[str], None] = lambda _: None) -> list[str]:
-    """The files under a folder, sorted. Links are followed, and hidden names skipped."""
+    """Lists the files under a folder, sorted. Links are followed, and hidden names skipped."""
     seen = set(top.resolve().parents)  # A link that leads above the folder is a cycle too.
 
     def under(folder: Path) -> Iterator[str]:
@@ -85,19 +85,19 @@ def _files_under(top: Path, say: Callable[[str], None] = lambda _: None) -> list
                 elif os.path.isdir(path):
                     yield from () if Path(path).resolve() in seen else under(Path(path))
                 else:
-                    say(f"The link {path} leads nowhere, and is left out.")
+                    say(f"The link {path} is broken, and is skipped.")
 
     return list(under(top))
 
 
 def run_of(path: Path) -> RunFolder | None:
-    """The run to which `path` leads, as its folder or its folder of episodes, or None."""
+    """Returns the run whose folder, or folder of episodes, is `path`, or None."""
     folder = RunFolder(path.parent if path.name == "episodes" else path)
     return folder if folder.metrics.is_file() or folder.saved()[0] else None
 
 
 def _minari(name: str) -> Source:
-    formats.require_extra(name, "minari", "minari")
+    require_extra(name, "minari", "minari")
     import minari
     from minari.storage import get_dataset_path
 
@@ -108,7 +108,7 @@ def _minari(name: str) -> Source:
         described = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
         if not {"observation_space", "action_space"} <= described.keys():
             # Minari would import and open whatever environment the file names.
-            raise UsageError(f"{name} does not describe its spaces. Save it anew with them.")
+            raise UsageError(f"{name} does not describe its spaces. Save it again with them.")
         data = minari.load_dataset(identifier)
     parts = [(flat_key(*leaf), *leaf) for leaf in leaves(data.observation_space)]
     declared = {key: space for key, _, space in parts if isinstance(space, ArraySpace)}

@@ -135,6 +135,8 @@ def _row(panels: Sequence[Panel], method: str, config: PlotConfig) -> _Row:
         cells["from"], cells["to"] = spans[0]
     if all(means) and config.statistic:
         cells.update(zip(_result_keys(config), estimate(means, config.statistic), strict=True))
+        if count == len(tasks):  # One seed says nothing about the interval.
+            del cells["low"], cells["high"]
     elif all(means):
         cells.update(mean=statistics.fmean(means[0]), std=statistics.pstdev(means[0]))
     return cells | {"seeds": seeds}, caveats

@@ -13,10 +13,10 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.runs.plots.curves import Curve, binned, estimated, spread
 
-_USUAL = 3  # So many runs that end together outweigh a single one that goes on.
+_USUAL = 3  # This many runs that end together outweigh a single longer one.
 TITLE = "all tasks"
 NORMALIZED = f"{TITLE}, normalised"
-TRAINING_NOTE = "‡ Training returns stand in where no evaluations were logged."
+TRAINING_NOTE = "‡ Training returns are shown, since no evaluations were logged."
 
 
 class Window(NamedTuple):
@@ -45,13 +45,13 @@ _EVERY_STEP = Window(-math.inf, math.inf, -math.inf)
 
 @dataclasses.dataclass
 class Panel:
-    """All that is known of one `task` in one `column`, by the name of the method.
+    """The data of one `task` and one `column`, by the name of the method.
 
     Attributes:
-        baseline_runs: Those of score files and of other programs. `runs` decide the window.
+        baseline_runs: Curves from score files and other programs. Only `runs` decide the window.
         folders: The folder of each run that has one.
         remedied: The folders of those runs whose settings the guard has changed.
-        training: The folders of those runs whose training returns stand in for evaluations.
+        training: The folders of those runs that are shown by their training returns.
         references: The scores of all baselines, whether or not they are shown.
     """
 
@@ -78,7 +78,7 @@ class Panel:
 
 
 class Caveats(NamedTuple):
-    """The runs that a result must name: those left out, and those in it that `Panel` marks."""
+    """The runs that need a footnote: changed by the guard, left out, or with training returns."""
 
     remedied: Sequence[str] = ()
     left_out: Sequence[str] = ()
@@ -120,7 +120,7 @@ def window_of(panel: Panel, config: PlotConfig) -> Window:
 
 
 def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
-    """Names each seed that is left out, and each that goes far beyond a table's own window."""
+    """Yields a warning for each seed that is left out, or goes far beyond the default window."""
     window, x = panel.window, config.xaxis
     is_default = config.table and not config.window
     span = f"{window.start:.12g} to {window.stop:.12g}"
@@ -216,9 +216,9 @@ def charts(panels: Sequence[Panel], together: Sequence[Panel], config: PlotConfi
         title, lines = together[0].task, []
         for name in together[0].curves:
             tasks, caveats = counted(together, name, Window.in_curve)
-            xs, ys, low, high = estimated([binned(x, config.bins) for x in tasks], config.statistic)
-            if len(xs):
-                lines.append(Line(name, xs, ys, (low, high), caveats))
+            line = _estimated_line(name, [binned(x, config.bins) for x in tasks], caveats, config)
+            if len(line.xs):
+                lines.append(line)
             else:
                 Console().warn(f"{name} has no curve of {title}, which share no step.")
         if lines:
@@ -238,11 +238,18 @@ def _lines_of(name: str, panel: Panel, config: PlotConfig) -> Iterator[Line]:
     if min(ends) < tenth_before(min(max(ends), config.xlim[1] if config.xlim else np.inf)):
         Console().warn(
             f"Beyond {config.xaxis} {min(ends):.12g}, the curve of {name} on {panel.task} is "
-            f"over fewer than its {len(curves)} seeds. --aggregate none shows each."
+            f"based on fewer than its {len(curves)} seeds. --aggregate none shows each."
         )
     if config.statistic:
-        xs, ys, low, high = estimated([curves], config.statistic)
+        yield _estimated_line(name, [curves], caveats, config)
     else:
         xs, ys, deviation = spread(curves)
-        low, high = ys - deviation, ys + deviation
-    yield Line(name, xs, ys, (low, high), caveats)
+        yield Line(name, xs, ys, (ys - deviation, ys + deviation), caveats)
+
+
+def _estimated_line(
+    name: str, tasks: Sequence[Sequence[Curve]], caveats: Caveats, config: PlotConfig
+) -> Line:
+    """Returns the line of --statistic. It has an interval only if a task has several seeds."""
+    xs, ys, low, high = estimated(tasks, config.statistic or "mean")
+    return Line(name, xs, ys, (low, high) if max(map(len, tasks)) > 1 else None, caveats)

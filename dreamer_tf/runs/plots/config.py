@@ -12,8 +12,8 @@ from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.settings.schema import Amount, Positive, Settings, Size, UserPath
 
 _USAGE = """\
-Draws runs: a panel for each task, with the mean and deviation over seeds for each method. Beside
-our own logs it reads Stable-Baselines3's, TensorBoard events, and CSV files of step and return.
+Plots learning curves: one panel for each task, with each method's mean and standard deviation over
+seeds. It also reads Stable-Baselines3's logs, TensorBoard events, and CSV files of step and return.
 
 usage: dreamer plot --indir DIR [DIR ...] [--bins 3e4] [--scores PATH] [--flag value ...]
        dreamer plot --indir DIR --table [--statistic iqm --overall] [--csv FILE]
@@ -51,25 +51,25 @@ Patterns = tuple[re.Pattern[str], ...]
 
 class PlotConfig(Settings):
     indir: tuple[UserPath, ...] = ()
-    """DIR ...: run folders, folders with runs at any depth, or single logs."""
+    """DIR ...: run folders, folders that hold runs at any depth, or single log files."""
     outdir: UserPath | None = None
     """Where curves.png and curves.pdf go. Unset: ./plots."""
     subdir: bool = True
     """Write into a folder within --outdir, named like the first --indir."""
     xaxis: str = "step"
-    """The column along x. step counts environment steps, with the prefill or warm-up."""
+    """The column on the x axis. step counts environment steps, including the prefill."""
     yaxis: tuple[str, ...] = ("test/return",)
-    """COLUMN ...: those along y. test/return and test/success find each system's own name."""
+    """COLUMN ...: the y axes. test/return and test/success also match other programs' names."""
     tasks: Patterns = ()
-    """REGEX ...: only the tasks in whose name one is found."""
+    """REGEX ...: show only the tasks whose name matches one."""
     methods: Patterns = ()
-    """REGEX ...: only the methods in whose name one is found."""
+    """REGEX ...: show only the methods whose name matches one."""
     baselines: Patterns = ()
-    """REGEX ...: only the methods of --scores in whose name one is found."""
+    """REGEX ...: show only the methods of --scores whose name matches one."""
     bins: Amount = 0
     """Average each run within bins of this width along x. 0: no bins."""
     aggregate: Literal["std", "none"] = "std"
-    """std draws the mean and deviation over seeds; none draws every run."""
+    """std draws the mean and standard deviation over seeds; none draws every run."""
     size: Annotated[tuple[Inches, Inches], _TWO] = (2.5, 2.3)
     """WIDTH HEIGHT of a panel, in inches."""
     cols: Size = 4
@@ -79,15 +79,15 @@ class PlotConfig(Settings):
     ylim: Span | None = None
     """FROM TO along y. Unset: all data."""
     xlabel: str | None = None
-    """Unset: the name in --xaxis."""
+    """The label of the x axis. Unset: --xaxis."""
     ylabel: str | None = None
-    """Unset: the name in --yaxis."""
+    """The label of the y axis. Unset: --yaxis."""
     xticks: Ticks = 6
     """The most ticks along x."""
     yticks: Ticks = 5
     """The most ticks along y."""
     labels: Pairs = ()
-    """NAME TEXT ...: what to show for a method, baseline or task."""
+    """NAME TEXT ...: the label to show for a method, baseline or task."""
     palette: tuple[str, ...] = ()
     """A Matplotlib colour map, or several colours. Unset: tab10, or turbo for over ten methods."""
     colors: Pairs = ()
@@ -95,13 +95,13 @@ class PlotConfig(Settings):
     scores: tuple[UserPath, ...] = ()
     """PATH ...: .json or .json.gz files of baselines, or folders of them."""
     columns: Pairs = ()
-    """NAME COLUMN ...: another program's column for step, test/return or another name of ours."""
+    """NAME COLUMN ...: read NAME, such as step or test/return, from a log's COLUMN."""
     step_scale: Annotated[tuple[tuple[str, Positive], ...], pydantic.BeforeValidator(_paired)] = ()
-    """METHOD N ...: multiply a method's steps, as by an action repeat that its log leaves out."""
+    """METHOD N ...: multiply a method's steps by N, such as its action repeat."""
     same_task: Pairs = ()
     """NAME TASK ...: show the runs of the task NAME in the panel of TASK."""
     statistic: Statistic | None = None
-    """Show this over seeds, with a 95% bootstrap interval. Unset: the mean and deviation."""
+    """The statistic over seeds, with a 95% bootstrap interval. Unset: the mean and deviation."""
     overall: bool = False
     """Add a panel and rows for all tasks together. Without --statistic, that is the mean."""
     normalize: Annotated[tuple[str, str], _NAMES] | None = None
@@ -128,7 +128,7 @@ class PlotConfig(Settings):
             raise ValueError("--step_scale is for --xaxis step")
         for name, _ in self.columns:
             if name not in ("train/return", self.xaxis, *self.yaxis):
-                raise ValueError(f"--columns names {name}, which is no --xaxis or --yaxis")
+                raise ValueError(f"--columns names {name}, which is not an --xaxis or --yaxis")
         if self.csv and self.csv.name == "progress.csv":
             raise ValueError("--csv needs another name than progress.csv, which is a run's log")
         return self
@@ -136,7 +136,7 @@ class PlotConfig(Settings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_intervals_over_tasks(cls, values: Any) -> Any:
-        """A deviation over the seeds of different tasks would mean nothing."""
+        """Gives --overall a --statistic, since a deviation across tasks would mean nothing."""
         return {"statistic": "mean", **values} if values.get("overall") else values
 
 

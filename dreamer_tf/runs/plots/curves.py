@@ -98,10 +98,17 @@ def estimated(tasks: Sequence[Sequence[Curve]], statistic: Statistic) -> tuple[n
 def _aggregate(tasks: Sequence[np.ndarray], statistic: Statistic) -> np.ndarray:
     """Computes the statistic over tasks, each with its seeds along the last axis."""
     if statistic == "iqm":
-        from scipy.stats import trim_mean  # It takes a second to import.
-
-        return trim_mean(np.concatenate(tasks, axis=-1), 0.25, axis=-1)
+        return _interquartile_mean(tasks)
     if statistic == "median" and len(tasks) == 1:
         return np.median(tasks[0], axis=-1)
     means = [seeds.mean(axis=-1) for seeds in tasks]
     return np.median(means, axis=0) if statistic == "median" else np.mean(means, axis=0)
+
+
+def _interquartile_mean(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    """Averages the middle half of all runs. Tasks weigh the same, however many seeds each has."""
+    scores, seeds = np.concatenate(tasks, axis=-1), np.array([task.shape[-1] for task in tasks])
+    weights, cut = np.repeat(seeds.mean() / seeds, seeds), seeds.sum() // 4
+    order = scores.argsort(axis=-1)
+    edges = weights[order].cumsum(axis=-1).clip(cut, seeds.sum() - cut)
+    return np.average(np.take_along_axis(scores, order, -1), -1, np.diff(edges, prepend=cut))

@@ -111,7 +111,7 @@ def _scale(axes: Axes, config: PlotConfig, ylim: tuple[float, float] | None) -> 
 
 
 def _footnotes(charts: Sequence[Chart], labels: Mapping[str, str]) -> Iterator[str]:
-    """Names runs by their folder's last part, since a figure gets published."""
+    """Yields the footnotes. They show no full path, since a figure may be published."""
     for kind, words in (
         ("remedied", "† Remedies changed the settings of"),
         ("left_out", "Left out as too short:"),

@@ -79,7 +79,7 @@ class Columns(NamedTuple):
     aliases: Aliases = ()
 
     def source(self, path: Path, rows: Iterable[Row] | None, aliases: Aliases = ()) -> Source:
-        """Returns what reads the log, once. `rows` is a generator that has not begun."""
+        """Returns a function that reads the log, once. `rows` is a generator not yet started."""
         return lambda: Log(path, self.axes, rows=rows, aliases=(*self.aliases, *aliases))
 
 
@@ -89,11 +89,11 @@ class Run:
 
     Attributes:
         log: Its first file.
-        folder: What messages call it. That of a file, or of a seed within one, does not exist.
-        sources: Each reads a log. A column is taken from the first that has it.
-        settings: Those that may set it apart from others of its task and method; None if unknown.
-        rules: Those of the settings that decide what its returns mean.
-        place: For another program's run, the path whose parts name it where its logs do not.
+        folder: Its name in messages. For a file, or a seed within one, it is not a real folder.
+        sources: Functions that each read a log. A column is taken from the first that has it.
+        settings: The settings that may tell it from other runs of its method; None if unknown.
+        rules: The settings that change what its returns mean, such as the time limit.
+        place: For another program, the path that names its task and method if its logs do not.
     """
 
     log: Path
@@ -120,7 +120,7 @@ def is_sb3_progress(path: Path) -> bool:
 
 
 def runs_of_folder(folder: Path, names: Sequence[str], columns: Columns) -> Iterator[Run]:
-    """Yields the run that those of the folder's files make together, if there is one."""
+    """Yields the run that the files `names` of a folder make up, if there is one."""
     found: dict[Path, Source] = {}
     task, method, place = "", "", folder
     if "evaluations.npz" in names:
@@ -147,10 +147,10 @@ def runs_of_folder(folder: Path, names: Sequence[str], columns: Columns) -> Iter
 
 
 def runs_of_file(path: Path, columns: Columns) -> list[Run]:
-    """Returns the runs of a file that is no part of its folder's run.
+    """Returns the runs of a file that is not part of its folder's run.
 
     Raises:
-        UsageError: It is a CSV file, but no table of curves.
+        UsageError: It is a CSV file, but holds no learning curves.
     """
     if path.name in ("monitor.csv", "progress.csv") or _ONE_OF_SEVERAL.fullmatch(path.name):
         return []
@@ -166,7 +166,7 @@ def described(run: Run, log: Log, xaxis: str, yaxis: str, scale: float) -> str:
     x, y = log.column(xaxis), log.column(yaxis)
     y_meaning = _RETURNS.get(y) or (log.is_ordered and _RETURNS.get(yaxis))
     if log.has(EPISODES) and y.startswith("train/"):
-        y_meaning = "means of training episodes, which count by their number"
+        y_meaning = "means of training episodes, weighted by their number"
     x_meaning = "the log does not say what it counts" if run.is_foreign else "environment steps"
     x_meaning += f", {run.action_repeat} for each action" * (run.action_repeat > 1)
     x_meaning = next((_STEPS[key] for key in _STEPS if key in log.columns), x_meaning)

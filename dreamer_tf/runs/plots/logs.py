@@ -65,17 +65,20 @@ _SYNONYMS = (
 
 
 class _Column:
-    """A column's filled cells, by the number of their row. One that is no number is NaN."""
+    """A column's filled cells, by the number of their row. One that is not a number is NaN."""
 
     def __init__(self) -> None:
         self.rows, self.values = array.array("I"), array.array("d")
         self.unusable: Any = None  # The first such cell.
+        self.misspelt = ""  # The first that has a digit, and so may be a number in another form.
 
     def add(self, row: int, cell: Any) -> None:
         self.rows.append(row)
         self.values.append(value := number(cell))
-        if math.isnan(value) and self.unusable is None:
-            self.unusable = cell
+        if math.isnan(value):
+            self.unusable = cell if self.unusable is None else self.unusable
+            if not self.misspelt and isinstance(cell, str) and any(map(str.isdigit, cell)):
+                self.misspelt = cell
 
     def at(self, rows: np.ndarray) -> np.ndarray:
         own = np.asarray(self.rows)
@@ -88,7 +91,7 @@ class _Column:
 
 
 class Log:
-    """One log, of whose cells it keeps the `wanted` columns and the few that qualify them.
+    """Reads a log, and keeps only the `wanted` columns and the few that qualify them.
 
     Args:
         warm_up: Steps before training, for a table that counts only those after them.
@@ -145,11 +148,16 @@ class Log:
         """Returns the rows in which both columns are finite, or None if there are none."""
         x, y, counts = (self._cells[self.column(name)] for name in (xaxis, yaxis, EPISODES))
         rows = np.intersect1d(x.rows, y.rows, assume_unique=True)
+        if y.misspelt and not self.is_ordered:  # Leaving out only some values would bias the mean.
+            raise UsageError(
+                f"In {self.path}, {self.column(yaxis)} has {y.misspelt!r:.40}, which cannot be "
+                "read as a number. Write it as a plain number, such as -12.5."
+            )
         if unusable := int((flawed := np.isnan(x.at(rows)) | np.isnan(y.at(rows))).sum()):
             example = y.unusable if x.unusable is None else x.unusable
             Console().warn(
-                f"Left out {unusable} row{'s' * (unusable > 1)} of {self.path} whose "
-                f"{xaxis} or {yaxis} is no finite number, such as {example!r:.40}."
+                f"Left out {unusable} row{'s' * (unusable > 1)} of {self.path} whose {xaxis} or "
+                f"{yaxis} is not a finite number, such as {example!r:.40}."
             )
         rows = rows[~flawed]
         if self.is_ordered:

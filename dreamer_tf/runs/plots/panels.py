@@ -115,7 +115,7 @@ def _read(runs: Sequence[Run], config: PlotConfig) -> list[dict[str, Panel]]:
 
 
 class _Reader:
-    """Reads runs into the `panels` of each --yaxis, and keeps what must be said of them."""
+    """Reads runs into the `panels` of each --yaxis, and collects notes and warnings."""
 
     def __init__(self, config: PlotConfig) -> None:
         self._xaxis, self._scales = config.xaxis, dict(config.step_scale)
@@ -129,6 +129,9 @@ class _Reader:
         opened = [[source() for source in run.sources] for run in seeds]
         for log in (every_log := list(itertools.chain(*opened))):
             self.columns |= {*log.columns, *filter(log.has, (self._xaxis, *self.panels))}
+        if len({run.log for run in seeds if run.is_foreign}) > 1:
+            folders = ", ".join(str(run.folder) for run in seeds)
+            self.notes.append(f"{seeds[0].method}: these runs count as its seeds: {folders}.")
         for yaxis in self.panels:
             # For all seeds or for none, so that no mean mixes the two kinds.
             stands_in = yaxis == "test/return" and not any(log.has(yaxis) for log in every_log)
@@ -155,7 +158,7 @@ class _Reader:
         self.has_means |= curve.weights is not None
         if name != yaxis:
             panel.training.add(folder)
-            self.warnings.append(f"{run.method} logs no {yaxis}, so its training returns stand in.")
+            self.warnings.append(f"{run.method} has no {yaxis}, so its training returns are shown.")
         # A log may lack the last counts, and a copy the status.
         stored = None if run.is_foreign else status.read(run.folder)
         if (stored and stored.remedies) or log.total("remedies"):
@@ -167,7 +170,7 @@ def _warn_of_unscored(log: Log, yaxis: str) -> None:
         if log.column(score) == log.column(yaxis) and (count := log.total(name)):
             Console().warn(
                 f"Left out {count:g} episode{'s' * (count > 1)} of {log.path} with no "
-                f"{yaxis}, since a reading was not finite."
+                f"{yaxis}, since a value was not finite."
             )
 
 

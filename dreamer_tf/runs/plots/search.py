@@ -25,14 +25,14 @@ from dreamer_tf.settings.schema import Tag
 _NO_COLUMNS = Columns()
 _SEEDS = re.compile(r"[-_/]seed[-_=]?\d+(?=/|$)|/\d+$")  # In a path.
 _SEED_FOLDER = re.compile(r"(seed[-_=]?)?\d+")
-# Settings that make no other method, besides those that are tagged as circumstances.
+# Runs that differ only in these, or in settings tagged as circumstances, are one method.
 _INCIDENTAL = re.compile(
     r"seed|(run_params\.)?(remedies|outlier_factor)"  # Older runs lack two. Remedies are marked.
     r"|logdir|logger\..*|run\.(steps|\w+_every)|jax\..*"  # In the official program's config.yaml.
     r"|git_sha|restore|algorithm_params\.config\.(n_epochs|total_steps)"  # In a params.json.
     r"|run_params\.(seed|host_name|checkpoint_\w+|run_eagerly)|.*\.(video_save|plot)_frequency"
 )
-# Under other values of these, returns mean something else. Not even a tree pools such runs.
+# These change what a return means, so runs that differ in them are never averaged.
 _RULES = re.compile(
     r"(.*\.)?(time_limit|keep_shorter_limit|action_repeat|render_quality|max_episode_steps"
     r"|max_path_length|repeat)"
@@ -88,7 +88,7 @@ def our_task(name: str) -> str:
 
 
 def _runs_at(indir: Path, top: Path, columns: Columns) -> list[Run]:
-    """Lists the runs in a folder or a file. Within one of our runs, only ours count."""
+    """Lists the runs in a folder or a file. Inside one of our runs, other logs are ignored."""
     if not top.exists():
         raise UsageError(f"--indir {indir} does not exist.")
     runs, ours, problems = list[Run](), set[Path](), list[UsageError]()
@@ -132,7 +132,7 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _name_foreign(runs: Sequence[Run], our_tasks: Sequence[str], given: Collection[Path]) -> None:
-    """Names other programs' runs by their logs, and by their paths where those are silent.
+    """Names the task and method of other programs' runs from their logs, or else their paths.
 
     Only runs whose paths differ in nothing but a seed become one method.
     """
@@ -252,7 +252,7 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _tell_apart(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> None:
-    """Adds each one's settings to its method's name, skipping those that separate no more runs."""
+    """Adds to each run's method name the settings that tell it apart from the others."""
     for key in sorted(set().union(*settings)):
         short, values = key.rpartition(".")[2], (own.get(key, "unset") for own in settings)
         names = [f"{run.method} {short}={x}" for run, x in zip(runs, values, strict=True)]

@@ -7,12 +7,13 @@ from gymnasium.spaces import Box
 from dreamer_tf import Agent, cli, events
 from dreamer_tf.runs import checkpoints
 from dreamer_tf.runs.plots.logs import Log
+from tests.replay.datasets.support import log
 from tests.support import flat, read_metrics
 from tests.toy import Aim
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 
-TASK = "py_tests.agents.data.test_offline:Wide"
+TASK = "py_tests.replay.datasets.test_offline:Wide"
 TINY = {"num_units": 16, "batch_size": 16}
 DREAMER = {"deter_size": 8, "stoch_size": 2, "batch_length": 3, "horizon": 2, "log_images": False}
 
@@ -134,3 +135,18 @@ def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_fir
     onward = Agent(TINY | own | {"agent": "sac", "init_from": agent.logdir})
     onward.train()  # With no task, and yet not within the data's range.
     assert newest(onward.logdir)["settings"]["action_bounds"] == [[-10], [10]]
+
+
+def test_a_log_with_no_rewards_is_imitated(tmp_path, capsys):
+    states = np.random.default_rng(0).uniform(-1, 1, 200)
+    path = log(tmp_path, "state,action", *(f"{x},{1 - x}" for x in states))
+    flags = {"agent": "sac", "num_units": 16, "batch_size": 32, "policy_lr": 1e-2, "updates": 200}
+    agent = Agent(
+        flags | {"offline": True, "dataset": path, "cloning": 1, "logdir": tmp_path / "a"}
+    )
+    agent.train()
+    actions, _ = agent.predict(seen := np.float32([[-0.6], [0], [0.6]]))
+    np.testing.assert_allclose(actions, 1 - seen, atol=0.1)
+    online = f"--logdir={agent.logdir} --task=gym_Pendulum-v1 --steps=1"
+    assert cli.main(online.split()) == 2
+    assert "can only be imitated" in capsys.readouterr().err

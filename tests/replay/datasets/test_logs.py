@@ -5,14 +5,14 @@ import types
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import RunError, UsageError
-from tests.agents.data.test_datasets import loaded
+from tests.replay.datasets.support import column, opened
 
 MOTOR = Actions.from_gym(Box(-2, 2, (1,)))
 # Three episodes in a row. The second ends by a time limit, and the others for real.
@@ -23,17 +23,6 @@ JOINED = {
 }
 FIRST, REAL, LIMIT = (np.isin(range(9), rows) for rows in ([0, 3, 5], [2, 8], [4]))
 LAST = REAL | LIMIT
-
-
-def opened(*paths, spaces=None, **flags):
-    """The dataset as a run opens it, its spaces, and what the run says."""
-    said = []
-    _, dataset = loaded(list(paths), spaces or None, "v1", said.append, **flags)
-    return dataset, dataset.spec, "\n".join(said)
-
-
-def column(dataset, key):
-    return [dataset.read(entry, [key])[key].ravel().tolist() for entry in dataset.entries]
 
 
 @pytest.mark.parametrize("has_task", [False, True])
@@ -71,7 +60,7 @@ def test_every_mark_splits_a_file_and_only_a_real_end_has_no_future(
     assert column(dataset, "reward") == [[0, 1, 2], [0, 3], [0, 4, 5, 6]]
     a, b, c = last_discounts
     assert column(dataset, "discount") == [[1, 1, a], [1, b], [1, 1, 1, c]]
-    assert f"Real ends: {last_discounts.count(0)}. Time limits: {a + b + c}." in said
+    assert f"Terminated: {last_discounts.count(0)}. Truncated: {a + b + c}." in said
     assert "no effect" not in said
 
 
@@ -82,7 +71,7 @@ def test_every_mark_splits_a_file_and_only_a_real_end_has_no_future(
         ({"done": LAST, "discount": np.full(9, 0.99)}, "--dataset_done"),
         ({"timeouts": LAST * 30}, "timeouts has 30 in row 2 which is neither true nor false"),
         ({"terminated": True}, "terminated should be rows of numbers"),
-        ({"is_first": FIRST, "terminal": REAL, "discount": ~LAST}, "row 4 .* unlike terminal"),
+        ({"is_first": FIRST, "terminal": REAL, "discount": ~LAST}, "row 4 .* terminal is false"),
         ({"is_last": np.roll(LAST, -1)}, "action has -2 in row 2 .* off by one"),
         ({"is_last": LAST, "action": np.roll(JOINED["action"], -1)}, "action has 1 in row 0"),
         ({"is_last": LAST, "action": 1.0 * (np.arange(9) > 4)}, "action has 1 in row 5"),
@@ -205,7 +194,7 @@ def test_links_are_followed_once_and_hidden_folders_are_skipped(tmp_path):
         (tmp_path / link).symlink_to(tmp_path / target)
     dataset, _, said = opened(tmp_path / "data", tmp_path / "elsewhere")
     assert column(dataset, "state") == [[0, 0], [2, 2]]
-    assert "gone leads nowhere" in said
+    assert "gone is broken" in said
     assert column(opened(tmp_path / "data/.Trash")[0], "state") == [[1, 1]]
 
 
@@ -255,3 +244,35 @@ def test_a_recording_adds_only_what_its_folder_lacks(tmp_path):
     dataset, spaces, _ = opened(tmp_path)
     assert column(dataset, "reward") == [[0, 2], [0, 1], [0, 1], [0, 3], [0, 4]]
     assert (list(spaces.observations), len(list(tmp_path.iterdir()))) == (["done"], 5)
+
+
+@pytest.mark.parametrize("layout", ["same_row", "next_row"])
+def test_a_mask_is_observed_and_an_action_that_it_forbids_is_a_flaw(layout, tmp_path):
+    shift = layout == "next_row"
+    arrays = {"state": np.arange(3.0), "reward": np.zeros(3), "action_mask": np.eye(4)[[1, 2, 3]]}
+    np.savez(tmp_path / "a.npz", **arrays, action=np.roll([1, 2, 0], shift))
+    dataset, spec, _ = opened(tmp_path, dataset_layout=layout, observation_keys="state")
+    assert (spec.has_mask, spec.actions.counts) == (True, (4,))
+    assert column(dataset, "action_mask") == [arrays["action_mask"].ravel().tolist()]
+
+    hybrid = Spec.from_gym({"action_mask": Box(0, 1, (4,))}, Dict(a=Discrete(4), b=Box(0, 4, ())))
+    for choice, problem in ((2, None), (1, "action_mask forbids"), (4, "is not a whole")):
+        actions = np.roll([[4, 1], [1, choice], [0, 0]], shift, axis=0)
+        np.savez(tmp_path / "a.npz", **arrays, action=actions)
+        if problem:
+            with pytest.raises(UsageError, match=f"row {1 + shift}, entry 1, which {problem}"):
+                opened(tmp_path, spaces=hybrid, dataset_layout=layout)
+        else:
+            vectors = column(opened(tmp_path, spaces=hybrid, dataset_layout=layout)[0], "action")
+            assert vectors == [[0] * 5 + [1, 0, 1, 0, 0] + [-0.5, 0, 0, 1, 0]]
+
+
+def test_a_recording_of_mixed_actions_reads_back(tmp_path):
+    space = Dict(gear=Discrete(3, start=1), push=Box(0, 4, (2,)))
+    task = Spec.from_gym({"state": Box(-9, 9, (1,))}, space)
+    vectors = np.float32([[0] * 5, [0.5, -1, 0, 0, 1], [-0.25, 1, 1, 0, 0]])
+    raw = {"state": np.float32([[1], [2], [3]])}
+    steps = Steps.of([0] * 3, {}, action=vectors, reward=np.arange(3.0), extras=raw)
+    (recording := Recording(tmp_path, 1)).add(types.SimpleNamespace(steps=steps), task.actions)
+    recording.close()
+    assert column(opened(tmp_path, spaces=task)[0], "action") == [vectors.ravel().tolist()]

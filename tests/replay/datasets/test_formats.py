@@ -1,33 +1,26 @@
-"""Datasets as they are published, and CSV logs. Each file is written as its format's tools do."""
+"""Each format of dataset, written as its own tools write it."""
 
 import json
 import shutil
-import subprocess
-import sys
 import tracemalloc
-import types
 
 import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dreamer_tf import Agent, cli
-from dreamer_tf.engine.loop.recording import Recording
 from dreamer_tf.envs.spec import Spec
-from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.datasets import formats, loading
-from tests.agents.data.test_logs import column, opened
+from tests.replay.datasets.support import KEYS, column, log, opened
 from tests.support import ROOT
 
 TASK = Spec.from_gym({"state": Box(-99, 99, (2,))}, Box(-2, 2, (2,)))
 PUBLISHED = ROOT / "tests/data/published"
-KEYS = "state=joint_*,action=cmd_*,episode=run_id"
 
 
 def played(ends, seed=0):
@@ -224,171 +217,15 @@ def test_no_transition_leads_across_an_end_that_d4rl_does_not_mark(tmp_path):
     assert column(opened(tmp_path, time_limit=3)[0], "state") == states
 
 
-def log(folder, *lines):
-    (folder / "log.csv").write_text("\n".join(lines))
-    return folder / "log.csv"
-
-
-def test_a_clock_that_starts_anew_ends_an_episode_and_only_numbers_are_observed(tmp_path):
-    rows = [
-        "0,0.0,1,.5,1,ok,",
-        "1,0.1,2,.7,2,ok,",
-        "2,0.0,3,.6,3,3,",
-        "3,0.1,4,.5,4,late,",
-        "Total,,9",
-    ]
-    dataset, spec, said = opened(log(tmp_path, ",Time (s),x,action,reward,note,spare", *rows))
-    assert (list(spec.observations), column(dataset, "x")) == (["x"], [[1, 2], [3, 4]])
-    assert "Read as CSV, with each action in the row of the observation that it was taken" in said
-    assert "Not taken as observations: note, spare." in said
-
-
-@pytest.mark.parametrize(
-    ("lines", "flags", "message"),
-    [
-        ("x,cmd,reward 1,.5,0 2,.6,0", {}, "lacks the key action.* --dataset_keys"),
-        ("x,action 1,.5 2,.6", {}, "--dataset_reward, or imitate with --offline --cloning 1"),
-        ("x,action 1,.5 2,.6", {"dataset_reward": "none", "cloning": 0}, "only be imitated"),
-        ("x,action,reward 1,0,5,0 2,0,6,0", {}, "in lines 2, 3. If its decimal mark is a comma"),
-        ("x,x,action,reward 1,1,.5,0", {}, "two columns named x"),
-        ("x,action,reward", {}, "has no row of numbers"),
-        ("x,action,reward 1,.5,0", {}, "has no step"),
-        ("x,action,reward 1,,0 2,.6,0 3,.7,0", {}, "action has nan or nothing in line 2 which"),
-        ("x1,x2,action,reward 1,1,.5,0 2,n/a,.6,0", {}, "x2 has 'n/a' in line 3 which is not a"),
-        ("x,u,reward 1,.5,0", {"dataset_keys": "action=v*"}, r"no column v\* for --dataset_keys"),
-        ("x,xu,reward 1,.5,0", {"dataset_keys": "state=x*,action=xu"}, "xu to state and action"),
-        ("episode,t,x,action,reward 0,2,1,.5,0 0,1,2,.6,0 0,0,3,.7,0", {}, "line 3 which falls"),
-        (
-            "time,x,action,reward " + " ".join(f"2024-03-05T10:00:0{n}Z,1,.5,0" for n in "321"),
-            {},
-            "not in the order of time",
-        ),
-        (
-            "episode,x,action,reward,terminated " + "0,1,.5,0,0 1,2,.6,0,0 " * 11 + "0,3,.7,0,1",
-            {},
-            "sort the rows by episode",
-        ),
-        ("x,u", {"dataset_keys": "x,action=u"}, "it should name each key once"),
-    ],
-)
-def test_a_log_that_cannot_be_read_gets_its_cause(lines, flags, message, tmp_path):
-    with pytest.raises(UsageError, match=message):
-        opened(log(tmp_path, *lines.split()), **flags)
-
-
-@pytest.mark.parametrize(("second", "states"), [(4, [[1, 2], [4, 6]]), (5, [[1, 1, 2], [4, 5, 6]])])
-def test_rows_that_only_note_each_reset_are_no_steps(second, states, tmp_path):
-    rows = f"0,1,0,0 0,1,.5,1 0,2,.6,1 1,4,0,0 1,{second},.7,1 1,6,.8,1".split()
-    dataset, _, said = opened(log(tmp_path, "episode,x,action,reward", *rows))
-    assert (column(dataset, "x"), "notes a reset" in said) == (states, second == 4)
-
-
-@pytest.mark.parametrize("has_ids", [False, True])
-def test_an_end_may_be_marked_in_the_row_before_the_last_observation(has_ids, tmp_path):
-    rows = ["x,action,reward,terminated,truncated", "1,.5,1,1,0", "2,,,,", "3,.6,2,0,1", "4,,,,"]
-    ids = "episode", 0, 0, 1, 1
-    rows = [f"{row},{n}" for row, n in zip(rows, ids, strict=True)] if has_ids else rows
-    dataset, *_ = opened(log(tmp_path, *rows))
-    assert column(dataset, "x") == [[1, 2], [3, 4]]
-    assert column(dataset, "discount") == [[1, 0], [1, 1]]
-
-
-def test_several_columns_may_name_an_episode(tmp_path):
-    rows = ["robot,trial,x,action,reward", "a,1,1,.5,0", "a,1,2,.6,0", "b,1,3,.7,0", "b,1,4,.5,0"]
-    dataset, *_ = opened(log(tmp_path, *rows), dataset_keys="episode=robot,trial")
-    assert column(dataset, "x") == [[1, 2], [3, 4]]
-    assert "Nothing marks episodes" in opened(tmp_path)[2]
-
-
-def test_a_pattern_takes_the_same_columns_of_each_file_and_none_that_followed(tmp_path):
-    (tmp_path / "a.csv").write_text("q_a,q_b,q_a_next,q_b_next,action,reward\n1,2,3,4,.5,0")
-    (tmp_path / "b.csv").write_text("q_b,q_a,q_a_next,q_b_next,action,reward,n\n6,5,7,8,.6,0,1")
-    dataset, *_ = opened(tmp_path, dataset_keys="state=q_*")
-    assert column(dataset, "state") == [[1, 2, 3, 4], [5, 6, 7, 8]]
-
-
-def test_arrays_as_pandas_saves_them_are_read_without_its_index(tmp_path):
-    rows = '7,"[ 1.\n -2.]","[0.5, 1e-01]",1', '8,[3. 4.],"[-0.5, 0.0]",2', "9,[5. 6.],,"
-    dataset, spec, _ = opened(log(tmp_path, "Unnamed: 0,state,action,reward", *rows))
-    assert (list(spec.observations), column(dataset, "state")) == (["state"], [[1, -2, 3, 4, 5, 6]])
-    np.testing.assert_allclose(column(dataset, "action"), [[0, 0, 1, 1, -1, -1]], atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("lines", "notice"),
-    [
-        ("episode,x,action,reward 0,1,.5,0 0,2,.6,0 1,3,.7,0", "is left out: line 4."),
-        ("x,action,reward 1,0,0 2,.6,1 3,.7,1", "give --dataset_layout next_row"),
-        ("x,action0,action1,reward 1,.5,0,0 2,.6,2,0 3,.7,1,0", "only whole numbers in column 1"),
-    ],
-)
-def test_what_may_be_misread_is_said(lines, notice, tmp_path):
-    assert notice in opened(log(tmp_path, *lines.split()))[2]
-
-
 def test_files_of_a_second_format_are_named(tmp_path):
     save_d4rl(tmp_path, played([(3, True)]), False)
-    assert f"without the file {log(tmp_path)}." in opened(tmp_path)[2]
-
-
-def test_a_recording_of_mixed_actions_reads_back(tmp_path):
-    space = Dict(gear=Discrete(3, start=1), push=Box(0, 4, (2,)))
-    task = Spec.from_gym({"state": Box(-9, 9, (1,))}, space)
-    vectors = np.float32([[0] * 5, [0.5, -1, 0, 0, 1], [-0.25, 1, 1, 0, 0]])
-    raw = {"state": np.float32([[1], [2], [3]])}
-    steps = Steps.of([0] * 3, {}, action=vectors, reward=np.arange(3.0), extras=raw)
-    (recording := Recording(tmp_path, 1)).add(types.SimpleNamespace(steps=steps), task.actions)
-    recording.close()
-    assert column(opened(tmp_path, spaces=task)[0], "action") == [vectors.ravel().tolist()]
+    assert f"Skipped the file {log(tmp_path)}:" in opened(tmp_path)[2]
 
 
 def test_a_layout_that_the_format_contradicts_is_refused(tmp_path):
     save_d4rl(tmp_path, played([(3, True)]), False)
     with pytest.raises(UsageError, match="--dataset_layout contradicts"):
         opened(tmp_path, dataset_layout="next_row")
-
-
-def test_actions_a_little_outside_their_bounds_are_clipped_only_if_asked(tmp_path):
-    path = log(tmp_path, "x,action,reward", "1,2.1,0", "2,-2.3,0", "3,1,0", "4,9999,0")
-    for clip, value in ((0, r"2\.1"), (0.05, r"-2\.3")):
-        with pytest.raises(UsageError, match=f"action has {value} in line .* --dataset_clip 0.1 "):
-            opened(path, action_bounds="[-2, 2]", dataset_clip=clip)
-    dataset, _, said = opened(path, action_bounds="[-2, 2]", dataset_clip=0.1)
-    assert (column(dataset, "action"), "Clipped 2 actions" in said) == ([[0, 1, -1, 0.5]], True)
-
-
-def progress(observation, action, next_observation):
-    return 10 * (next_observation["x"] - observation["x"]) + action
-
-
-def test_a_function_gives_each_step_its_reward(tmp_path):
-    path = log(tmp_path, "x,action,reward", "1,0.5,", "2,-1.5,", "5,1,")
-    dataset, *_ = opened(path, dataset_reward=f"{__name__}:progress")
-    assert column(dataset, "reward") == [[0, 10.5, 28.5]]
-    path = log(tmp_path, "x1,x2,action", "1,1,0.5", "2,2,-1.5")
-    with pytest.raises(UsageError, match=r"returns array.* for step 1 of .*log\.csv, which is not"):
-        opened(path, dataset_reward=f"{__name__}:progress")
-
-
-@pytest.mark.parametrize("layout", ["same_row", "next_row"])
-def test_a_mask_is_observed_and_an_action_that_it_forbids_is_a_flaw(layout, tmp_path):
-    shift = layout == "next_row"
-    arrays = {"state": np.arange(3.0), "reward": np.zeros(3), "action_mask": np.eye(4)[[1, 2, 3]]}
-    np.savez(tmp_path / "a.npz", **arrays, action=np.roll([1, 2, 0], shift))
-    dataset, spec, _ = opened(tmp_path, dataset_layout=layout, observation_keys="state")
-    assert (spec.has_mask, spec.actions.counts) == (True, (4,))
-    assert column(dataset, "action_mask") == [arrays["action_mask"].ravel().tolist()]
-
-    hybrid = Spec.from_gym({"action_mask": Box(0, 1, (4,))}, Dict(a=Discrete(4), b=Box(0, 4, ())))
-    for choice, problem in ((2, None), (1, "action_mask forbids"), (4, "is no whole number")):
-        actions = np.roll([[4, 1], [1, choice], [0, 0]], shift, axis=0)
-        np.savez(tmp_path / "a.npz", **arrays, action=actions)
-        if problem:
-            with pytest.raises(UsageError, match=f"row {1 + shift}, entry 1, which {problem}"):
-                opened(tmp_path, spaces=hybrid, dataset_layout=layout)
-        else:
-            vectors = column(opened(tmp_path, spaces=hybrid, dataset_layout=layout)[0], "action")
-            assert vectors == [[0] * 5 + [1, 0, 1, 0, 0] + [-0.5, 0, 0, 1, 0]]
 
 
 def test_a_file_past_a_limit_is_refused_before_it_is_read(tmp_path):
@@ -419,50 +256,3 @@ def test_a_long_load_shows_progress_and_takes_less_than_twice_the_data(
     assert (dataset.rows, len(dataset.entries)) == (len(rows), 2000)
     assert formats.BLOCK_BYTES < peak < 2 * sum(array.nbytes for array in arrays.values())
     assert "Loading the dataset: file 1 of 1" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_data_lists_roles_ranges_returns_and_every_flaw_without_tensorflow(tmp_path):
-    header = "run_id,joint_1,joint_2,cmd_1,reward,note"
-    log(tmp_path, header, "1,1,-5,3,1,a", "1,nan,6,0.5,2,b", "2,3,7,0,10,c", "2,inf,?,1,20,d")
-    (tmp_path / "more.csv").write_text(f"{header}\n1,1,1,1,,e\n1,1,1,1,1,f")
-    (tmp_path / "odd.csv").write_text("x,y\n1,2")
-    program = (
-        "import sys; from dreamer_tf import cli; status = cli.main(sys.argv[1:]); "
-        "sys.exit(9 if 'tensorflow' in sys.modules else status)"
-    )
-    words = "data", tmp_path, f"--dataset_keys={KEYS}", "--action_bounds=[-1,1]"
-    done = subprocess.run(
-        [sys.executable, "-c", program, *words], capture_output=True, text=True, cwd=ROOT
-    )
-    shown = " ".join(done.stdout.replace(f"{tmp_path}/", "").split())
-    for part in (
-        "| state | observation | joint_2 | (2,) | -5 | 7 |",
-        "| episode | episode | run_id |",
-        "| note | not read |",
-        "from 1.0 to 30.0 in 3 episodes",
-        "In log.csv, joint_1 has nan or nothing in line 3 which is not a finite number. See also "
-        "line 5.",
-        "In log.csv, cmd_1 has 3 in line 2 which is outside the bounds",
-        "In more.csv, reward has nan or nothing in line 2",
-        "odd.csv has no column joint_*",
-    ):
-        assert part in shown
-    assert (done.returncode, done.stderr) == (2, "The data has 4 flaws, listed above.\n")
-
-
-@pytest.mark.slow
-@pytest.mark.no_xla
-def test_a_log_with_no_rewards_is_imitated(tmp_path, capsys):
-    states = np.random.default_rng(0).uniform(-1, 1, 200)
-    path = log(tmp_path, "state,action", *(f"{x},{1 - x}" for x in states))
-    flags = {"agent": "sac", "num_units": 16, "batch_size": 32, "policy_lr": 1e-2, "updates": 200}
-    agent = Agent(
-        flags | {"offline": True, "dataset": path, "cloning": 1, "logdir": tmp_path / "a"}
-    )
-    agent.train()
-    actions, _ = agent.predict(seen := np.float32([[-0.6], [0], [0.6]]))
-    np.testing.assert_allclose(actions, 1 - seen, atol=0.1)
-    online = f"--logdir={agent.logdir} --task=gym_Pendulum-v1 --steps=1"
-    assert cli.main(online.split()) == 2
-    assert "can only be imitated" in capsys.readouterr().err

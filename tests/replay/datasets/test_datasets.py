@@ -13,16 +13,15 @@ from hypothesis import strategies as st
 from dreamer_tf import cli
 from dreamer_tf.agents.dreamer.v1.replay import SequenceReplay
 from dreamer_tf.agents.dreamer.v3.replay import StreamReplay
-from dreamer_tf.engine.loop import agents
 from dreamer_tf.engine.loop.experience import Budget, Mixture
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.bounds import OutlierBounds
-from dreamer_tf.replay.datasets.loading import load
 from dreamer_tf.runs import checkpoints, storage
 from dreamer_tf.runs.folder import RunFolder
 from softlearning_tf.algorithms.replay import RecordedTransitions, TransitionReplay
+from tests.replay.datasets.support import loaded, settings
 from tests.support import ROOT, open_files
 
 ARM = Actions.from_gym(Box(np.float32([0, -5]), np.float32([10, -4])))
@@ -39,20 +38,10 @@ def log(**changes):
     return {key: rows for key, rows in (arrays | changes).items() if rows is not None}
 
 
-def loaded(path, spaces=None, agent="sac", say=print, **flags):
-    """The settings as the data completes them, and the dataset."""
-    return load(settings(agent, dataset=path, **flags), spaces, say, lambda: None)
-
-
 def episodes_in(path, spaces=SPACES, repeat=1):
     _, dataset = loaded(path, spaces, action_repeat=repeat)
     keys = [*Budget(settings(), spaces, 1e9, OutlierBounds(0)).cache_of(dataset, 1).keys]
     return [dataset.read(entry, keys) for entry in dataset.entries]
-
-
-def settings(agent="sac", **flags):
-    offline = {"dataset": "data", "offline": True, "updates": 1, "task": "none"}
-    return agents.config_from({"agent": agent} | offline | flags)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +79,7 @@ def test_a_log_as_people_save_it_becomes_the_rows_of_a_run(changes, tmp_path):
         ({"arm/angle": np.ones((3, 2))}, r"angle has rows of the shape \(2,\), but .* \(1,\)"),
         ({"arm/angle": np.ones(4)}, r"angle has 4 rows, but action has 3"),
         ({"gear": np.array(["a", "b", "c"])}, "gear should be rows of numbers"),
-        ({"gear": np.array([1, 0, 2])}, "gear has 0 in row 1 which is no whole number from 1 to 3"),
+        ({"gear": np.array([1, 0, 2])}, "gear has 0 in row 1 which is not a whole .* 1 to 3"),
         ({"action": [[0, 0], [1, -4], [1, -3]]}, "-3 in row 2, entry 1, .* bounds of -5 to -4"),
         ({"action": [[1, -4]] * 3}, "action has 1 in row 0, entry 0, which should be 0"),
         ({"reward": np.ones(3)}, "reward has 1 in row 0 which should be 0"),
@@ -117,30 +106,6 @@ def test_a_file_that_is_cut_short_newer_or_of_another_pace_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(UsageError, match=r"Cannot read .*a\.npz"):
         episodes_in(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--offline --dataset {}", "--offline needs a --dataset, and a number of --updates"),
-        ("--updates 5", "--updates is for a run with --offline"),
-        ("--offline --updates 5 --dataset {}/gone", "There is no --dataset"),
-        ("--offline --updates 5 --dataset {}", "holds no .npz, .csv"),
-        ("--offline --updates 5 --dataset minari:none/such-v0", "There is no minari:none/such-v0"),
-        ("--dataset_done timeout", "needs a --dataset"),
-        ("--offline --updates 5 --dataset {} --agent sac --hindsight 1", "needs a --task"),
-        ("--updates_when concurrent --envs 2", "--updates_when concurrent needs --envs 1"),
-        ("--task gym_Pendulum-v1 --action_bounds [-3,1]", "takes only -2 to 2"),
-        ("--task gym_CartPole-v1 --action_bounds [0,1]", "actions, which are discrete"),
-        ("--action_bounds 1,2,3", "it should be [lowest, highest]"),
-    ],
-)
-def test_flags_that_cannot_work_get_one_line(flags, message, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    assert cli.main([f"--logdir={tmp_path / 'run'}", *flags.format(tmp_path).split()]) == 2
-    [line] = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert not (tmp_path / "run").exists()
 
 
 @given(st.integers(0, 2**32), st.sampled_from([(), (3,), (2, 2)]), st.booleans())
