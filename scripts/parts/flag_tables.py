@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dreamer_tf.agents.dreamer.forecasts import ImagineOptions
 from dreamer_tf.consent import Consent
@@ -13,7 +13,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions, ExportOptions, RunFlags, StatusOptions
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.guard.config import GuardConfig
-from dreamer_tf.registry import AGENTS
+from dreamer_tf.registry import AGENTS, DEFAULT_AGENT
 from dreamer_tf.runs.plots.config import PlotConfig
 from dreamer_tf.settings.flags import choices_of
 from dreamer_tf.settings.schema import Settings
@@ -24,31 +24,39 @@ from softlearning_tf.mlagents.run import Options
 
 PAGE = Path(__file__).parents[2] / "docs/flags.md"
 _HEAD = """\
-<!-- Written by `.venv/bin/python scripts/parts/flag_tables.py`. Edit the settings' docstrings. -->
+<!-- Written by `scripts/parts/flag_tables.py`. Edit the settings' docstrings. -->
 
 # Flags
 
-Each command's `--help` shows the same. A flag's words may be joined by `-` or `_`.
-`--configs` applies [presets](training.md#presets), and `--flagfile` inserts
-[a file of flags](commands.md#files-that-you-write).
-softlearning's own `run_example_local` has [its page](softlearning.md).
+Each flag is shown with its default; one without is off or unset. An agent's section lists only what
+it adds or changes. `dreamer --agent NAME --help` prints all of one agent's flags.
 """
-Row = tuple[str, str, str]  # The name, the default and the meaning.
 
 
-def rows_of(*kinds: type[Settings], without: Collection[Row] = ()) -> list[Row]:
-    rows = []
-    for name, field in (item for kind in kinds for item in kind.model_fields.items()):
-        default = None if field.is_required() else field.get_default(call_default_factory=True)
-        meaning = " ".join((field.description or "").split())
-        if choices := [f"`{choice}`" for choice in choices_of(field.annotation)]:
-            meaning += f" One of {', '.join(choices)}."
-        rows.append((name, _shown(default), re.sub(r"([<|*])", r"\\\1", meaning.strip())))
-    return [row for row in dict.fromkeys(rows) if row not in without and row[0] != "agent"]
+class Flag(NamedTuple):
+    default: str
+    choices: list[str]
+    sentences: list[str]
+
+
+Flags = dict[str, Flag]
+
+
+def flags_of(*kinds: type[Settings]) -> Flags:
+    return {
+        name: Flag(
+            "" if field.is_required() else _shown(field.get_default(call_default_factory=True)),
+            choices_of(field.annotation),
+            re.split(r"(?<=\w\.) ", " ".join((field.description or "").split())),
+        )
+        for kind in kinds
+        for name, field in kind.model_fields.items()
+        if name != "agent"
+    }
 
 
 def _shown(default: Any) -> str:
-    if default is None or default in ((), {}, []):
+    if default is None or default is False or default in ((), {}, []):
         return ""
     if isinstance(default, float):
         return f"{default:g}"
@@ -57,48 +65,86 @@ def _shown(default: Any) -> str:
     return json.dumps(default) if isinstance(default, dict) else str(default)
 
 
-def sections() -> Iterator[tuple[str, str, list[Row]]]:
-    task, guard, shared = rows_of(TaskConfig), rows_of(GuardConfig), rows_of(LoopConfig)
-    by_agent = {name: rows_of(agents.settings_of(name), without=shared) for name in AGENTS}
-    further = "These are its own, or differ from the above."
-    like_sac = "It has SAC's flags, with these differences."
-    yield (
-        "Every agent",
-        f"`--agent` is {', '.join(f'`{name}`' for name in by_agent)} or "
-        "[`<module>:<class>`](own-code.md#a-whole-agent). The default is `v1`.",
-        rows_of(LoopConfig, Consent, without=task + guard),
+def _written(name: str, default: str, dashes: str = "--") -> str:
+    joint = " " if " " in default else "="
+    return f"`{dashes}{name}{joint}{default}`" if default else f"`{dashes}{name}`"
+
+
+def _names(title: str, words: Iterable[str]) -> str:
+    listed = ", ".join(words)
+    return listed and f"{title} {listed}."
+
+
+def _defaults(title: str, flags: Flags, dashes: str = "--") -> str:
+    return _names(title, (_written(name, flag.default, dashes) for name, flag in flags.items()))
+
+
+def _lacking(flags: Flags, others: Flags) -> str:
+    return _names("It lacks", (f"`--{name}`" for name in sorted(others.keys() - flags.keys())))
+
+
+def section(title: str, flags: Flags, known: Flags | None = None, note: str = "") -> str:
+    """Lists the flags, without the sentences and defaults that `known` has already given."""
+    lines, other_defaults = [], []
+    for name, flag in flags.items():
+        before = (known or {}).get(name, Flag("", [], []))
+        if sentences := [each for each in flag.sentences if each not in before.sentences]:
+            choices = [f"`{each}`" for each in flag.choices if each != flag.default]
+            others = f" ({'or ' * bool(flag.default)}{', '.join(choices)})"
+            is_new = choices and flag.choices != before.choices
+            meaning = re.sub(r"([<*])", r"\\\1", " ".join(sentences))
+            lines.append(f"- {_written(name, flag.default)}{others if is_new else ''}: {meaning}")
+        elif flag.default != before.default:
+            other_defaults.append(_written(name, flag.default))
+    note = " ".join(filter(None, (note, _names("Other defaults:", other_defaults))))
+    return "\n\n".join(filter(None, (f"## {title}", note, "\n".join(lines)))) + "\n"
+
+
+def sections() -> Iterator[str]:
+    task, guard, shared = flags_of(TaskConfig), flags_of(GuardConfig), flags_of(LoopConfig, Consent)
+    v1, v3, ppo, sac, xqc, sql = (
+        flags_of(agents.settings_of(name), Consent)
+        for name in ("v1", "v3", "ppo", "sac", "xqc", "sql")
     )
-    yield "Environments", "[Environments](environments.md) has the details.", task
-    yield "The guard", "ML-Agents and MAX have these too.", guard
-    yield "Dreamer", further, by_agent["v1"]
-    yield "DreamerV3", further, by_agent["v3"]
-    lacking = {row[0] for row in shared} - agents.settings_of("ppo").model_fields.keys()
-    note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
-    yield "PPO", further + note, by_agent["ppo"]
-    yield "SAC", further, by_agent["sac"]
-    for name in ("xqc", "sql"):
-        lacking = {row[0] for row in by_agent["sac"]} - agents.settings_of(name).model_fields.keys()
-        note = f" It lacks {', '.join(f'`--{flag}`' for flag in sorted(lacking))}."
-        yield name.upper(), like_sac + note, [x for x in by_agent[name] if x not in by_agent["sac"]]
-    yield "evaluate", "", rows_of(RunFlags, EvaluationOptions)
-    yield "export", "", rows_of(RunFlags, ExportOptions)
-    yield "imagine", "", rows_of(RunFlags, ImagineOptions)
-    yield "status", "", rows_of(StatusOptions)
-    yield "sweep", "The trainer's flags go to every trial.", rows_of(SweepConfig)
-    yield "plot", "Lists are separated by spaces.", rows_of(PlotConfig)
-    unity = EnvSettings, EngineSettings, CheckpointSettings, Options
-    yield "ML-Agents", "Flags beat the YAML.", rows_of(*unity, without=guard)
-    yield "MAX", "Give these as `with key=value`.", rows_of(MaxConfig, without=guard)
+    names = ", ".join(f"`{name}`" for name in AGENTS if name != DEFAULT_AGENT)
+    note = (
+        f"`--agent` is `{DEFAULT_AGENT}` (the default), {names} or your own `<module>:<class>`. "
+        "`--configs` applies presets or YAML files, and `--flagfile` reads flags from a file."
+    )
+    yield section("Every agent", shared, task | guard, note)
+    yield section("Environments", task)
+    yield section("The guard", guard, note="ML-Agents and MAX have these too.")
+    both = {k: x for k, x in v1.items() if k in v3 and x.sentences == v3[k].sentences}
+    yield section("Both Dreamers", both, shared)
+    yield section("Dreamer", v1, shared | both)
+    yield section("DreamerV3", v3, shared | both)
+    yield section("PPO", ppo, shared, _lacking(ppo, shared))
+    yield section("SAC", sac, shared)
+    for title, flags in (("XQC", xqc), ("SQL", sql)):
+        yield section(title, flags, sac, f"It has SAC's flags. {_lacking(flags, sac)}")
+
+    evaluate = flags_of(RunFlags, EvaluationOptions)
+    yield section("evaluate", evaluate)
+    for title, flags in (
+        ("export", flags_of(RunFlags, ExportOptions)),
+        ("imagine", flags_of(RunFlags, ImagineOptions)),
+        ("status", flags_of(StatusOptions)),
+    ):
+        same = (f"`--{name}`" for name, flag in flags.items() if flag == evaluate.get(name))
+        yield section(title, flags, evaluate, _names("As for `evaluate`:", same))
+    yield section("sweep", flags_of(SweepConfig), note="Training flags apply to every run.")
+    yield section("plot", flags_of(PlotConfig), note="Lists are separated by spaces.")
+
+    unity = flags_of(EnvSettings, EngineSettings, CheckpointSettings)
+    note = _defaults("`softlearning mlagents --help` explains those of `mlagents-learn`:", unity)
+    yield section("ML-Agents", flags_of(Options), guard, f"{note} These are added:")
+    keys = {name: flag for name, flag in flags_of(MaxConfig).items() if name not in guard}
+    note = "Give these as `with key=value`. `softlearning max --help` explains each:"
+    yield section("MAX", {}, note=_defaults(note, keys, dashes=""))
 
 
 def page() -> str:
-    parts = [_HEAD]
-    for title, note, rows in sections():
-        dashes = "" if title == "MAX" else "--"
-        lines = [f"| `{dashes}{name}` | {default} | {meaning} |" for name, default, meaning in rows]
-        table = "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *lines])
-        parts.append("\n\n".join(filter(None, (f"## {title}", note, table))) + "\n")
-    return "\n".join(parts)
+    return "\n".join([_HEAD, *sections()])
 
 
 if __name__ == "__main__":
