@@ -1,25 +1,53 @@
 """`dreamer doctor`."""
 
+import contextlib
 import getpass
+import json
 import platform
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from dreamer_tf import cli, doctor
 from dreamer_tf.engine import stored_run
+from dreamer_tf.errors import RunError
 from dreamer_tf.guard.update.step import Step
 
 SOUND = {"metrics": {"loss": 2.0, "norm": 0.0}, "refused": True}
 
 
 @pytest.mark.slow
-def test_every_agent_is_tried_and_no_one_is_named(capsys):
+@pytest.mark.eager
+def test_every_agent_is_tried_and_no_one_is_named(monkeypatch, capsys):
+    """The smoke tests run in this process here. The next test covers the child process."""
+    results = (json.loads(json.dumps(each)) for each in doctor._measured(is_reference=False))
+    monkeypatch.setattr(doctor, "_smoke_tests", lambda: contextlib.nullcontext(results))
     assert cli.main(["doctor"]) == 0
     shown = capsys.readouterr().out
     assert shown.count("updates, and refuses a NaN") == len(stored_run.smoke_tests()) == 9
     assert all(title in shown for title in ("Device        CPU", "Renderer", "tensorflow 2."))
     assert str(Path.home()) not in shown
+
+
+@pytest.mark.slow
+def test_a_crash_of_the_child_is_reported_after_its_results(monkeypatch):
+    def say(line):
+        lines.append(line)
+        if line.startswith("Renderer"):
+            children[0].kill()
+
+    def started(*arguments, start=subprocess.Popen, **options):
+        children.append(start(*arguments, **options))
+        return children[-1]
+
+    lines, children = [], []
+    monkeypatch.setattr(doctor, "subprocess", SimpleNamespace(Popen=started, PIPE=subprocess.PIPE))
+    with pytest.raises(RunError, match="Failed: Test process"):
+        doctor.examine(say)
+    assert "Device        CPU" in lines
+    assert lines[-1].startswith("Test process  FAILED: exit status -9.")
 
 
 def test_a_guard_that_lets_a_nan_through_is_found_out(monkeypatch):
