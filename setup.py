@@ -1,15 +1,18 @@
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 # scripts/requirements.lock holds the exact versions that were tested.
 TENSORFLOW = ">=2.22,<2.23"
-AGENTS = ("v1", "v3", "ppo", "sac", "sql", "xqc", "max")
-PRESETS = {f"dreamer_tf.configs.{agent}": f"configs/{agent}" for agent in AGENTS}
+PRESETS = {
+    ".".join(("dreamer_tf", *path.parent.parts)): str(path.parent)
+    for path in Path("configs").rglob("*.yaml")
+}
 
 setup(
     name="dreamer-tf",
-    version="0.1.0",
+    version=runpy.run_path("dreamer_tf/version.py")["__version__"],
     description="Dreamer and softlearning on TensorFlow 2 and Keras 3: never trains on a NaN",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

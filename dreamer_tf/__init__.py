@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dreamer_tf import events
 from dreamer_tf.errors import RunError
+from dreamer_tf.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dreamer_tf.api.agent import Agent
@@ -17,7 +18,7 @@ __all__ = ["Agent", "Algorithm", "RunError", "events"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the agent when it is asked for, since workers import this package too."""
+    """Imports `Agent` and `Algorithm` on first use, so that worker processes start quickly."""
     if name == "Agent":
         from dreamer_tf.api.agent import Agent
 

@@ -10,7 +10,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import RunFlags
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
-from dreamer_tf.registry import AGENTS, DEFAULT_AGENT
+from dreamer_tf.registry import AGENTS, DEFAULT_AGENT, FAMILIES
 from dreamer_tf.settings import presets
 from dreamer_tf.settings.flags import CommandLine
 from dreamer_tf.sweep import command as sweep
@@ -18,35 +18,46 @@ from dreamer_tf.sweep.config import SweepConfig
 from dreamer_tf.verbs import VERBS
 
 _USAGE = f"""\
-Trains an agent, or resumes the run in --logdir. --agent is {DEFAULT_AGENT} unless it is given, and
-may be {", ".join(AGENTS)} or <module>:<class>. With --help, it chooses whose flags are listed.
+Trains a reinforcement learning agent. The same command resumes a stopped run.
+usage: dreamer --logdir DIR --task dmc_walker_walk --configs cpu_quick_state
 
-usage: dreamer --logdir DIR --task dmc_walker_walk [--configs cpu] [--flag value ...]
-       dreamer evaluate --logdir DIR --episodes 10
-       dreamer export --logdir DIR --export_dir OUT
-       dreamer imagine DIR --video OUT.mp4
-       dreamer status DIR
-       dreamer data PATH
-       dreamer sweep --logdir DIR --tasks A,B --seeds 0-4
-       dreamer plot --indir DIR --outdir OUT
-       dreamer diagnose DIR/incidents/NAME
-       dreamer doctor
-       dreamer --version
+  --logdir DIR     The folder for the run's checkpoints and logs
+  --task NAME      dmc_<domain>_<task>, gym_<id>, atari_<game>, py_<module>:<fn>
+  --agent NAME     {", ".join(AGENTS)}, or your own <module>:<class>.
+                   {" and ".join(FAMILIES)} are versions of Dreamer. The default is {DEFAULT_AGENT}
+  --configs A,B    Presets or YAML files. debug makes a tiny trial run
+  --observation O  What the agent sees: image, state or both
+  --steps N        Environment steps to train for, such as 1e6
+  --envs N         Environments to run in parallel
+  --seed N         The random seed
+  --dataset PATH   Recorded episodes to learn from
+  --init_from RUN  Start from the weights of another run
 
-Flags beat presets, presets beat a resumed run's saved settings, and those beat the defaults.
+Other commands, as in `dreamer evaluate RUN`. Each has its own --help.
+  evaluate RUN  Score a trained agent        sweep      Train many runs
+  export RUN    Save its policy to deploy    plot       Draw learning curves
+  status RUN    Show progress and problems   data PATH  Check a dataset
+  imagine RUN   Test a world model           doctor     Check this machine
+  diagnose DIR  Find what caused a NaN       --version  Print the version
+
+For all flags, give --helpfull, or for another agent's, --agent NAME --help."""
+_FULL_USAGE = """\
+Trains an agent, or resumes the run in --logdir. These are all the flags of --agent {}.
+
+Flags override presets, which override a resumed run's saved settings, which override the defaults.
 """
 _IMAGINE_USAGE = """\
-Plays episodes with a trained Dreamer, and compares what its world model predicts with the truth.
+Plays episodes with a trained Dreamer, and compares its world model's predictions with the truth.
 
 usage: dreamer imagine RUN [--video OUT.mp4] [--flag value ...]
 """
 _SWEEP_USAGE = """\
-Trains each task, method and seed, into DIR/<task>/<method>/<seed>. Repeat the command to go on.
+Trains each task, method and seed, in DIR/<task>/<method>/<seed>. The same command resumes.
 
 usage: dreamer sweep --logdir DIR --tasks A,B --agents X,Y --seeds 0-4 [--grid 'KEY=[A,B]']
        dreamer sweep --logdir DIR --task A --search 'KEY=loguniform(A,B)' --trials 20
 
-The trainer's flags, such as --configs and --steps, go to every trial.
+Training flags, such as --configs and --steps, apply to every run.
 """
 
 
@@ -70,17 +81,20 @@ def _run(words: Sequence[str]) -> None:
 def read_config(arguments: Sequence[str]) -> LoopConfig | None:
     """Resolves the settings, or prints the help and returns None. Writes no file of the run."""
     given = CommandLine([*agents.all_configs(), Consent], ()).parse(arguments)
-    if given.pop("help", False):
+    if not given.pop("help", False):
+        return command.training_config(command.with_presets(given))
+    if "agent" in given or "--helpfull" in arguments:
         agent = agents.named_in(given)
         line = CommandLine([agents.settings_of(agent), Consent], presets.names(agent))
-        print(_USAGE, line.help(), sep="\n")
-        return None
-    return command.training_config(command.with_presets(given))
+        print(_FULL_USAGE.format(agent), line.help(), sep="\n")
+    else:
+        print(_USAGE)
+    return None
 
 
 def _sweep(arguments: Sequence[str]) -> None:
     line = CommandLine([*agents.all_configs(), SweepConfig, Consent], ())
-    # Only a first word can be its folder, or the `1` of `--seeds 0 1` would become that.
+    # The folder must come first, or `--seeds 0 1` would train in a folder named 1.
     begins_with_folder = arguments and not arguments[0].startswith("-")
     given = line.parse_with_folder(arguments) if begins_with_folder else line.parse(arguments)
     if not CommandLine([SweepConfig, Consent]).shows_help(given, _SWEEP_USAGE):

@@ -1,7 +1,7 @@
-"""`doctor`: whether training works on this machine.
+"""`doctor`: checks that training works on this machine.
 
-The smoke tests run in other processes, so that a crash is reported too. As such a program, this
-module prints lines of JSON.
+The smoke tests run in a child process, so that a crash is reported too. The child runs this module,
+and prints each result as a line of JSON.
 """
 
 import contextlib
@@ -31,21 +31,22 @@ from dreamer_tf.envs import rendering
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import runtime
 from dreamer_tf.registry import DEFAULT_AGENT, FAMILIES
+from dreamer_tf.version import __version__
 
 Result = dict[str, Any]
 
 _PACKAGES = (
-    "dreamer-tf", "tensorflow", "keras", "tensorflow-probability", "numpy", "mujoco", "dm-control",
-    "gymnasium", "nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12",
+    "tensorflow", "keras", "tensorflow-probability", "numpy", "mujoco", "dm-control", "gymnasium",
+    "nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu12",
 )  # fmt: skip
 _FEATURES = {"avx2", "avx512f", "avx512_bf16", "amx_bf16"}
-_TOLERANCE = 1e-2  # Of a metric. Rounding gives far less, and a wrong kernel far more.
-_LONGEST = 300  # Characters of an error.
+_TOLERANCE = 1e-2  # A metric's relative error. Rounding gives far less, a wrong kernel far more.
+_LONGEST = 300  # The most characters that are shown of an error.
 _TIMED_UPDATES = 10
 
 
 def examine(say: Callable[[str], None]) -> None:
-    """Says what it finds, line by line. Raises a `RunError` if an agent fails."""
+    """Reports on the machine and on each agent. Raises a `RunError` if an agent fails."""
 
     def show(title: str, text: str) -> None:
         say(f"{title:14}{anonymous(text)}")
@@ -128,7 +129,7 @@ def _smoke_tests(*arguments: str) -> Iterator[Iterator[Result]]:
             if status := child.wait():
                 errors.seek(0)
                 last = " ".join(errors.read().split())[-_LONGEST:]
-                yield {"agent": "The rest", "error": f"exit status {status}. {last}"}
+                yield {"agent": "Test process", "error": f"exit status {status}. {last}"}
 
         try:
             yield results()
@@ -137,13 +138,14 @@ def _smoke_tests(*arguments: str) -> Iterator[Iterator[Result]]:
 
 
 def _versions() -> Iterator[str]:
+    yield f"dreamer-tf {__version__}"
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             yield f"{name} {importlib.metadata.version(name)}"
 
 
 def _measured(is_reference: bool) -> Iterator[Result]:
-    """Yields the machine, then each agent, then on a GPU the time. The reference uses the CPU."""
+    """Yields results for the device, each agent and a GPU's speed. The reference uses the CPU."""
     renderer = None if is_reference else _renderer()
     device = runtime.start(devices="cpu" if is_reference else "auto")
     capability = ", compute capability {}.{}".format(*device.capability) if device.gpu else ""
@@ -156,7 +158,7 @@ def _measured(is_reference: bool) -> Iterator[Result]:
     for name, build in stored_run.smoke_tests().items():
         try:
             yield {"agent": name, **tried(build(), device.gpu)}
-        except Exception as error:  # The others may yet work, which says much about the cause.
+        except Exception as error:  # Whether the other agents work says much about the cause.
             yield {"agent": name, "error": f"{type(error).__name__}: {error}"}
     if device.gpu:
         runtime.set_precision(precision := device.default_precision())

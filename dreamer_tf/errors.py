@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-# Stable-Baselines3's names, each with ours for any agent.
+# Maps Stable-Baselines3's names of settings to ours. Each agent has only some of them.
 _SYNONYMS = {
     "gamma": "discount",
     "learning_rate": "policy_lr Q_lr model_lr actor_lr value_lr lr",
@@ -40,19 +40,19 @@ class RunError(Exception):
 
 
 class UsageError(RunError):
-    """A flag, preset or run folder that cannot work."""
+    """A flag, preset or run folder is invalid."""
 
     exit_code = 2
 
 
 class NumericalFault(RunError):
-    """A number that must be finite is not."""
+    """A NaN or an infinity has appeared where numbers must be finite."""
 
     exit_code = 3
 
 
 class Unrecoverable(NumericalFault):
-    """Faults go on beyond the limits. The learner's state is healthy, and should be saved."""
+    """Recovery has given up. The learner's state is healthy, and should be saved."""
 
 
 class SimulatorError(RunError):
@@ -72,7 +72,7 @@ class Interrupted(RunError):
 
 @contextlib.contextmanager
 def as_run_error() -> Iterator[None]:
-    """Turns what the operating system refuses into a `RunError`."""
+    """Turns an `OSError` into a `RunError`."""
     try:
         yield
     except OSError as error:
@@ -107,7 +107,7 @@ def require_extra(feature: str, extra: str, *modules: str) -> None:
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """Returns " Did you mean …?" with the known name nearest to `typed`, or "" if none is near."""
-    if typed.lstrip("-") in _SYNONYMS:  # It is no slip, so a name that looks alike would mislead.
+    if typed.lstrip("-") in _SYNONYMS:  # It is not a typo, so a similar name would mislead.
         return synonyms(typed, known)
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1, cutoff=0.5)

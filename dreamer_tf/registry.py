@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dreamer_tf.errors import UsageError
 
 
-class Agent(NamedTuple):
+class AgentEntry(NamedTuple):
     """An agent of `dreamer --agent`: its settings and its `Method`, each as `module:class`."""
 
     config: str
@@ -16,15 +16,15 @@ class Agent(NamedTuple):
 _V1, _V3 = "dreamer_tf.agents.dreamer.v1", "dreamer_tf.agents.dreamer.v3"
 _PPO, _SOFT = "dreamer_tf.agents.ppo", "softlearning_tf.algorithms"
 AGENTS = {
-    "v1": Agent(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
-    "v3": Agent(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
-    "ppo": Agent(f"{_PPO}.config:PPOConfig", f"{_PPO}.method:PPOMethod"),
-    "sac": Agent(f"{_SOFT}.flags:SACFlags", f"{_SOFT}.method:FlagMethod"),
-    "sql": Agent(f"{_SOFT}.flags:SQLFlags", f"{_SOFT}.method:FlagMethod"),
-    "xqc": Agent(f"{_SOFT}.flags:XQCFlags", f"{_SOFT}.method:FlagMethod"),
+    "v1": AgentEntry(f"{_V1}.config:DreamerConfig", f"{_V1}.method:DreamerMethod"),
+    "v3": AgentEntry(f"{_V3}.config:DreamerV3Config", f"{_V3}.method:DreamerV3Method"),
+    "ppo": AgentEntry(f"{_PPO}.config:PPOConfig", f"{_PPO}.method:PPOMethod"),
+    "sac": AgentEntry(f"{_SOFT}.flags:SACFlags", f"{_SOFT}.method:FlagMethod"),
+    "sql": AgentEntry(f"{_SOFT}.flags:SQLFlags", f"{_SOFT}.method:FlagMethod"),
+    "xqc": AgentEntry(f"{_SOFT}.flags:XQCFlags", f"{_SOFT}.method:FlagMethod"),
 }
 DEFAULT_AGENT = "v1"
-USERS_AGENT = Agent(f"{_SOFT}.flags:OwnFlags", f"{_SOFT}.own_agent:OwnMethod")
+USERS_AGENT = AgentEntry(f"{_SOFT}.flags:OwnFlags", f"{_SOFT}.own_agent:OwnMethod")
 ENTRY_POINTS = "dreamer_tf.agents"  # The group in which installed packages list their agents.
 
 AGENT_SYSTEM = "dreamer"  # The system that trains all of the above.
@@ -39,10 +39,10 @@ SYSTEMS = {
 LOAD_EXAMPLE = "softlearning_tf.experiments.examples:load"  # Imports what `--example` names.
 
 # What `plot`, `sweep` and messages must know of the agents and systems.
-FAMILIES = {"v1": "dreamer", "v3": "dreamer"}  # The versions of one method, with its name.
-TASK_SETTINGS = {"max": "env_name", "mlagents": "options.task"}  # Where that is not `task`.
-OTHER_CONFIGS = {"max": "softlearning_tf.exploration.config:MaxConfig"}  # Whose tags `plot` reads.
-PRESET_COMMANDS = {"max": "softlearning max"}  # Where that is not `--agent`.
+FAMILIES = {"v1": "dreamer", "v3": "dreamer"}  # Maps each version of a method to the method's name.
+TASK_SETTINGS = {"max": "env_name", "mlagents": "options.task"}  # The key, if it is not `task`.
+OTHER_CONFIGS = {"max": "softlearning_tf.exploration.config:MaxConfig"}  # `plot` reads the tags.
+PRESET_COMMANDS = {"max": "softlearning max"}  # The command, if it is not `dreamer --agent`.
 PER_BEHAVIOR = "mlagents"  # The system whose logs lie one folder below its settings.json.
 TRIAL_AGENTS = "SAC or SQL"  # What a message calls the agent of a folder of `TRIALS`.
 OFFICIAL = "DreamerV3"  # The method whose official program's logs `plot` reads too.
@@ -68,7 +68,7 @@ def is_users(agent: object) -> bool:
 
 
 def system_of(agent: str) -> str:
-    """The system of the agent that a run folder or an incident names."""
+    """Returns the system of the agent that a run folder or an incident names."""
     if agent in SYSTEMS:
         return agent
     if agent in AGENTS or is_users(agent):

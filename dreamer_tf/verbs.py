@@ -1,6 +1,5 @@
-"""`evaluate`, `export`, `status`, `diagnose` and `doctor`. Both commands have them."""
+"""The subcommands that both commands share, such as `evaluate` and `export`."""
 
-import importlib.metadata
 import os
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -26,40 +25,41 @@ from dreamer_tf.numerics import runtime
 from dreamer_tf.runs import summary
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
-from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.flags import HELP_FLAGS, CommandLine
+from dreamer_tf.version import __version__
 
 _Options = TypeVar("_Options", bound=CheckpointChoice)
 
 _EVALUATE_USAGE = """\
-Prints a trained agent's returns. It changes nothing in the run folder.
+Plays episodes with a trained agent, and prints their returns. The run folder stays unchanged.
 
 usage: evaluate [--logdir] RUN [--flag value ...]
        evaluate SAVED.npz [--flag value ...]
 
-For a run that dreamer trained, flags that shape the episodes, such as --envs and --env_kwargs, beat
-the saved settings. Those for training are refused. A folder of the original Dreamer needs the flags
-of its run.
+For a run of the dreamer command, environment flags such as --envs and --env_kwargs override the
+saved settings. A run of the original Dreamer needs the flags that it was trained with.
 """
 _EXPORT_USAGE = """\
-Writes a trained agent's policy as a SavedModel, and if asked for ONNX or LiteRT.
+Saves a trained agent's policy as a SavedModel, and with --format also as ONNX or LiteRT.
 
 usage: export [--logdir] RUN [--flag value ...]
 
-A folder of the original Dreamer also needs the flags of its run.
+A run of the original Dreamer needs the flags that it was trained with.
 """
 _STATUS_USAGE = """\
-Says how far a run is, how it scores, what the guard has done, and why it may not be learning.
+Shows a run's progress, returns and faults, and likely reasons if it is not learning.
 
 usage: status [--logdir] RUN [--json]
 
-The run may be live. A folder of several runs gives a row for each.
+The run may still be training. A folder of several runs gives a row for each.
 """
 _DIAGNOSE_USAGE = """\
-Replays a recorded fault, and names the module that broke first. It needs only that folder.
+Repeats the computation that gave a NaN or an infinity, and names the module that failed first.
 
-usage: diagnose RUN/incidents/NAME [--allow_code]"""
+usage: diagnose RUN/incidents/NAME [--allow_code]
+"""
 _DOCTOR_USAGE = """\
-Checks that every agent can train on this machine. Its output is fit for a bug report.
+Checks that every agent can train on this machine. You can paste the output into a bug report.
 
 usage: doctor"""
 
@@ -96,9 +96,9 @@ def _status(words: Sequence[str]) -> None:
 
 
 def _diagnose(words: Sequence[str]) -> None:
-    given, words = CommandLine([Consent]).parse_with_words(words)
-    if given.pop("help", False):
-        print(_DIAGNOSE_USAGE)
+    line = CommandLine([Consent])
+    given, words = line.parse_with_words(words)
+    if line.shows_help(given, _DIAGNOSE_USAGE):
         return
     if len(words) != 1:
         raise UsageError("diagnose takes one incident folder, such as DIR/incidents/0001-step5000.")
@@ -112,7 +112,7 @@ def _diagnose(words: Sequence[str]) -> None:
 
 
 def _doctor(words: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(words):
+    if HELP_FLAGS & set(words):
         print(_DOCTOR_USAGE)
     elif words:
         raise UsageError("doctor takes no arguments. CUDA_VISIBLE_DEVICES chooses its GPU.")
@@ -120,14 +120,10 @@ def _doctor(words: Sequence[str]) -> None:
         doctor.examine(Console().say)
 
 
-def _version(_: Sequence[str]) -> None:
-    print(f"dreamer-tf {importlib.metadata.version('dreamer-tf')}")
-
-
 def _read(
     kind: type[_Options], usage: str, words: Sequence[str]
 ) -> tuple[type[StoredRun], dict[str, Any], _Options] | None:
-    """Returns the run's system, the other flags and the verb's own, or None after the help."""
+    """Returns the run's class, its flags and the subcommand's options, or None after the help."""
     abbreviated = [*kind.model_fields, *RunFlags.model_fields]
     line = CommandLine([kind, RunFlags, *agents.all_configs()], (), abbreviated)
     flags = line.parse_with_folder(words)
@@ -154,5 +150,5 @@ VERBS: dict[str, Callable[[Sequence[str]], None]] = {
     "status": _status,
     "diagnose": _diagnose,
     "doctor": _doctor,
-    "--version": _version,
+    "--version": lambda _: print(f"dreamer-tf {__version__}"),
 }

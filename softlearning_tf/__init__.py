@@ -18,7 +18,7 @@ _MODULES = "runner", "flags", "examples.development", "search", "search"  # In t
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a name when it is asked for, since `dreamer` imports this package too."""
+    """Imports a name on first use, since `dreamer` imports this package too."""
     if module := dict(zip(__all__, _MODULES, strict=True)).get(name):
         return pkgutil.resolve_name(f"{__name__}.experiments.{module}:{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

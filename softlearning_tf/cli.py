@@ -13,7 +13,7 @@ from dreamer_tf.engine.evaluation import describe_return, describe_returns
 from dreamer_tf.errors import UsageError, exit_status, suggestion
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.video import write_video
-from dreamer_tf.settings.flags import CommandLine
+from dreamer_tf.settings.flags import HELP_FLAGS, CommandLine
 from dreamer_tf.settings.schema import Count, Size, UserPath
 from dreamer_tf.verbs import VERBS
 from softlearning_tf.experiments import examples, plan
@@ -25,27 +25,28 @@ from softlearning_tf.mlagents import command as mlagents_command
 
 _USAGE = """\
 Trains SAC or SQL, explores with MAX, or trains Unity ML-Agents behaviours.
+usage: softlearning COMMAND [flags]
 
-usage: softlearning COMMAND EXAMPLE [flags]
+  run_example_local EXAMPLE    Train SAC or SQL. Several trials run on Ray Tune
+  run_example_debug EXAMPLE    Train eagerly, and stop at the first error
+  run_example_dry EXAMPLE      Print the settings and the number of trials
+  run_example_cluster EXAMPLE  Train on a running Ray cluster
+  simulate_policy CHECKPOINT   Print a policy's returns, and save videos
+  max with max_explore ...     Explore with MAX
+  mlagents CONFIG.yaml ...     Train like mlagents-learn, or record a .demo
+  evaluate RUN                 Score a trained agent
+  export RUN                   Save its policy to deploy
+  status RUN                   Show progress and problems
+  diagnose DIR                 Find what caused a NaN
+  doctor                       Check this machine
+  --version                    Print the version
 
-  run_example_local EXAMPLE    Train; several trials run on Ray Tune.
-  run_example_debug EXAMPLE    Train eagerly in this process, and stop at the first error.
-  run_example_dry EXAMPLE      Print the variant and the number of trials.
-  run_example_cluster EXAMPLE  Train on a running Ray cluster.
-  simulate_policy CHECKPOINT   Print a policy's returns, and save videos.
-  max with max_explore ...     Explore with MAX.
-  mlagents CONFIG.yaml ...     Train like mlagents-learn, or record a .demo.
-  evaluate RUN                 Print the returns of a run's policies.
-  export RUN                   Write them as SavedModels.
-  status RUN                   Say how far a run is, and why it may not be learning.
-  diagnose INCIDENT            Replay a recorded fault.
-  doctor                       Check that every agent can train on this machine.
-  --version                    Print the version.
+EXAMPLE is examples.development, examples.multi_goal or a module of your own:
+  softlearning run_example_local examples.development --algorithm SAC \\
+    --domain Pendulum --task v0
 
-EXAMPLE is examples.development, examples.multi_goal or a module of your own. RUN is the folder of
-a run, a trial or a checkpoint. Add --help for a command's flags. For instance:
-
-  softlearning run_example_local examples.development --algorithm SAC --domain Pendulum --task v0"""
+RUN is the folder of a run, a trial or a checkpoint.
+For all flags of a command, give COMMAND --help."""
 
 _SIMULATE_USAGE = """\
 Prints a policy's returns, and saves videos.
@@ -56,13 +57,13 @@ usage: softlearning simulate_policy CHECKPOINT [flags]
 
 class _SimulateFlags(Consent):
     max_path_length: Size | None = None
-    """Steps in a rollout. Unset: its own limit, at most 1000."""
+    """The most steps in a rollout. Unset: the environment's limit, at most 1000."""
     num_rollouts: Size = 10
-    """Rollouts."""
+    """Rollouts to play."""
     render_kwargs: pydantic.Json[View] = pydantic.Field(
         default_factory=View, validate_default=False
     )
-    """JSON: mode, width, height, camera_id."""
+    """How to render, as JSON with the keys mode, width, height and camera_id."""
     video_save_path: UserPath | None = None
     """A folder for one video of each rollout."""
     deterministic: bool = False
@@ -84,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: Sequence[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
+    if not words or words[0] in HELP_FLAGS:
         print(_USAGE)
         return
     name = words[0] if words[0] in _COMMANDS else words[0].replace("-", "_")
@@ -94,7 +95,8 @@ def _run(words: Sequence[str]) -> None:
 
 
 def _run_example(mode: str, words: Sequence[str]) -> None:
-    if words[:1] in (["-h"], ["--help"]):
+    words = ["--help" if word in HELP_FLAGS else word for word in words]
+    if words[:1] == ["--help"]:
         words = ["examples.development", "--help"]
     if not words or words[0].startswith("-"):
         raise UsageError("Name an example first, such as examples.development.")
@@ -127,8 +129,7 @@ def _simulate_policy(words: Sequence[str]) -> None:
     abbreviated = [*_SimulateFlags.model_fields, "help"]
     line = CommandLine([_SimulateFlags], None, abbreviated, aliases=short, dashed=True)
     flags, paths = line.parse_with_words(words)
-    if flags.pop("help", False):
-        print(_SIMULATE_USAGE, line.help(), sep="\n")
+    if line.shows_help(flags, _SIMULATE_USAGE):
         return
     if len(paths) != 1:
         raise UsageError("simulate_policy takes one checkpoint folder.")

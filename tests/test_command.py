@@ -21,6 +21,7 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+import dreamer_tf
 from dreamer_tf import cli, signals
 from dreamer_tf.runs import checkpoints
 from tests.support import LEGACY, LEGACY_FLAGS, ROOT, as_arguments, read_metrics
@@ -59,7 +60,7 @@ def test_help_and_bad_flags_need_no_tensorflow():
     program = """
 import sys
 from dreamer_tf import cli
-for flag in ("--help", "--batch_size=0", "--task=x"):
+for flag in ("--helpfull", "--batch_size=0", "--task=x"):
     print(cli.main([flag]), "tensorflow" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
@@ -172,6 +173,9 @@ def test_a_wheel_trains_and_exports_outside_the_checkout_with_a_progress_bar(tmp
         wheel.extractall(tmp_path / "site")
     packed = {path.relative_to(tmp_path / "site") for path in tmp_path.glob("site/**/*.py")}
     assert packed >= {path.relative_to(ROOT) for path in ROOT.glob("*_tf/**/*.py")}
+    for preset in ROOT.glob("configs/**/*.yaml"):
+        assert (tmp_path / "site/dreamer_tf" / preset.relative_to(ROOT)).is_file()
+    assert (tmp_path / f"site/dreamer_tf-{dreamer_tf.__version__}.dist-info").is_dir()
     program = """
 import importlib.metadata, sys
 sys.path.insert(0, "site")

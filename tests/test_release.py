@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 
+import flag_tables
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ import dreamer_tf
 import softlearning_tf
 from dreamer_tf import cli as dreamer
 from dreamer_tf.api.world_model import WorldModel
+from dreamer_tf.registry import AGENTS
 from dreamer_tf.runs import checkpoints, status, storage, trackers
 from dreamer_tf.settings import presets
 from softlearning_tf import cli as softlearning
@@ -72,7 +74,7 @@ HELPS = {
 
 def flags_of(program, words):
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        assert program.main([*words.split(), "--help"]) == 0
+        assert program.main([*words.split(), "--helpfull"]) == 0
     return re.findall(r"^  (?:-\w(?: \S+)?, ?)?--(?:\[no\])?([\w-]+)", text.getvalue(), re.M)
 
 
@@ -154,7 +156,7 @@ def test_a_stored_run_resumes_and_scores_as_it_did(
     assert f"Mean return {score}," in capsys.readouterr().out
     assert program.main(resume.split()) == 0
     shown = capsys.readouterr()
-    assert (sign in shown.out, "fills anew" in shown.out, shown.err) == (True, False, "")
+    assert (sign in shown.out, "starts empty" in shown.out, shown.err) == (True, False, "")
     if name == "max":  # Most policies score 0. These are the actions of that release's export.
         states = np.float32([[-0.5, 0], [-0.45, 0.002], [-0.55, -0.002]])
         model = tf.saved_model.load("max/export/capture_flag")
@@ -312,7 +314,7 @@ def test_a_run_of_mlagents_of_571b119_learns_on(trainer, behavior, recent, capsy
     )
     assert new["learner"]["updates"] > old["learner"]["updates"] > 0
     shown = capsys.readouterr()
-    assert ("from step 4" in shown.out, "fills anew" in shown.out, shown.err) == (True, False, "")
+    assert ("from step 4" in shown.out, "starts empty" in shown.out, shown.err) == (True, False, "")
 
 
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
@@ -332,7 +334,7 @@ def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
         (dreamer, "export mlagents --checkpoint best", "no best checkpoint"),
         (dreamer, "--logdir mlagents", "holds a run of mlagents"),
         (softlearning, "max with exploit --logdir v1", "holds a run of v1"),
-        (softlearning, "evaluate", "no sound checkpoint"),
+        (softlearning, "evaluate", "checkpoint in"),
         (softlearning, "mlagents --results-dir . --run-id v1 --force", "holds a run of v1"),
         (softlearning, f"mlagents --results-dir . --run-id {TRIAL} --force", "of SAC or SQL"),
         (dreamer, f"--logdir {EXPERIMENT}", "holds a run of SAC or SQL"),
@@ -385,10 +387,30 @@ def test_a_newer_or_broken_record_is_refused(
     assert message in capsys.readouterr().err
 
 
-def test_both_commands_give_the_version(capsys):
+def test_both_commands_give_the_version_with_which_the_changelog_begins(capsys):
     assert [program.main(["--version"]) for program in (dreamer, softlearning)] == [0, 0]
-    [version] = re.findall(r'version="(.*)"', (ROOT / "setup.py").read_text())
+    version = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
     assert capsys.readouterr().out == 2 * f"dreamer-tf {version}\n"
+
+
+@pytest.mark.parametrize("program", [dreamer, softlearning], ids=["dreamer", "softlearning"])
+def test_the_help_fits_on_one_screen_and_names_every_command(program, capsys):
+    assert program.main(["--help"]) == 0
+    lines = (shown := capsys.readouterr().out).splitlines()
+    assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True)
+    words = set(re.findall(r"[\w-]+", shown))
+    assert {name for name in program._COMMANDS if not name.startswith("launch_")} <= words
+    if program is dreamer:
+        flags = re.findall(r"^  --(\w+)", shown, re.M)
+        assert (len(flags), {*flags} <= {*flags_of(dreamer, "")}) == (10, True)
+        assert {*AGENTS, "--helpfull"} <= words
+
+
+def test_the_page_of_flags_names_every_flag_of_the_agents_and_their_commands():
+    named = set(re.findall(r"`(?:--)?(\w+)", flag_tables.page()))
+    for words in {*HELPS[dreamer], "max"} - {"--agent=own:Agent"}:
+        flags = flags_of(softlearning if words == "max" else dreamer, words)
+        assert set(flags) - named <= {"help"}, words
 
 
 @pytest.mark.slow
@@ -431,7 +453,7 @@ def test_spellings_that_no_help_lists_stay(capsys):
 
 def test_only_evaluate_and_export_take_a_folder_after_their_flags(monkeypatch, capsys):
     monkeypatch.chdir(STORED)
-    for words in ("--epi 1 v1", "v1 --logdir absent --episodes 1"):
+    for words in ("--epi 1 mlagents", "mlagents --logdir absent --episodes 1"):
         assert dreamer.main(["evaluate", *words.split()]) == 0
         assert capsys.readouterr().out.endswith("in 1 episode.\n")
     assert dreamer.main(["sweep", "--seeds", "0", "1"]) == 2

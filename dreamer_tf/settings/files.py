@@ -88,10 +88,10 @@ def _text(path: Path, most_bytes: float) -> str:
 def parse_json(
     text: str, most_levels: int = MOST_LEVELS, compact: Callable[[dict[str, Any]], Any] = dict
 ) -> Any:
-    """Parses JSON. A `ValueError` names what is wrong, such as too many levels or a key twice.
+    """Parses JSON. A `ValueError` names what is wrong, such as deep nesting or a repeated key.
 
     Args:
-        compact: Gives what to keep of each object, as soon as that is read.
+        compact: Replaces each object as soon as it is read, to save memory.
     """
     try:
         document = json.loads(text, object_pairs_hook=lambda pairs: compact(_json_object(pairs)))
@@ -103,7 +103,7 @@ def parse_json(
                 return document
     except RecursionError:
         pass
-    raise ValueError(f"it passes the limit of {most_levels} levels")
+    raise ValueError(f"it is nested more than {most_levels} levels deep")
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -119,10 +119,10 @@ def read_yaml(path: Path, text_levels: float = math.inf) -> Any:
 
 
 def parse_yaml(text: str, path: Path | str, text_levels: float = math.inf) -> Any:
-    """Parses YAML within the limits, and refuses a key twice. An empty text gives None.
+    """Parses YAML within the limits, and refuses a repeated key. An empty text gives None.
 
     Args:
-        path: What a message calls the text.
+        path: The name of the text in error messages.
         text_levels: Scalars down to this level stay text, like flags, for settings to convert.
             YAML's own types would make the name `010` eight.
     """
@@ -135,14 +135,14 @@ def parse_yaml(text: str, path: Path | str, text_levels: float = math.inf) -> An
                 raise RecursionError
             pending += [(child, level + 1) for child in _children(path, node)]
             if (characters := characters + _own_characters(node)) > MOST_BYTES:
-                raise UsageError(f"{path} passes {_LIMIT} once its aliases are expanded.")
+                raise UsageError(f"{path} exceeds {_LIMIT} once its aliases are expanded.")
         return _values(document, text_levels)
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise UsageError(f"{path} is not valid YAML: {problem}") from None
     except RecursionError:
         raise UsageError(
-            f"{path} passes the limits of {MOST_LEVELS} levels and {_MOST_VALUES:,} values."
+            f"{path} exceeds the limits of {MOST_LEVELS} levels and {_MOST_VALUES:,} values."
         ) from None
 
 
@@ -236,7 +236,7 @@ def _expanded(arguments: Sequence[str], open_files: list[str], sizes: list[int])
         if not name or name.startswith("--"):
             raise UsageError("--flagfile needs a value.")
         path = Path(os.path.expanduser(name))
-        identity = os.path.realpath(path)  # That of a pipe cannot be opened.
+        identity = os.path.realpath(path)  # A pipe's real path cannot be opened.
         if identity in open_files:
             raise UsageError(f"The flag file {name} includes itself.")
         if len(open_files) == _MOST_NESTED_FILES:
@@ -250,7 +250,7 @@ def _expanded(arguments: Sequence[str], open_files: list[str], sizes: list[int])
         text = read_text(path)
         sizes.append(len(text.encode()))
         if sum(sizes) > MOST_BYTES:
-            raise UsageError(f"With {path}, the flag files pass {_LIMIT} in all.")
+            raise UsageError(f"With {path}, the flag files exceed {_LIMIT} in all.")
         yield from _expanded(list(_words_in(path, text + "\n")), [*open_files, identity], sizes)
 
 

@@ -19,6 +19,7 @@ from dreamer_tf.settings import presets
 from dreamer_tf.settings.files import with_flag_files
 from dreamer_tf.settings.schema import Repeated, Settings
 
+HELP_FLAGS = {"-h", "--help", "--helpfull"}
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "false"),
@@ -37,9 +38,9 @@ class CommandLine:
     """One command's flags: a flag for each setting, `--configs`, `--flagfile` and `--help`.
 
     Args:
-        preset_names: Those that the help lists. None leaves out `--configs`.
-        abbreviated: The flags for which a unique prefix will do.
-        aliases: Other names, each with its setting. One letter makes a short flag, as in `-n10`.
+        preset_names: The presets that the help lists. None leaves out `--configs`.
+        abbreviated: The flags that may be shortened to a unique prefix.
+        aliases: Maps other names to settings. One letter makes a short flag, as in `-n10`.
         rest: The flag that takes the rest of the line as a list, with no flag file expanded.
         spaced: Whether a tuple's items are separate words, as in `--ylim -1e3 0`.
         dashed: Whether the help and messages join a flag's words with hyphens.
@@ -57,7 +58,7 @@ class CommandLine:
         dashed: bool = False,
     ) -> None:
         self._flags = flags.FlagValues()
-        self._abbreviated, self._aliases = abbreviated, aliases or {}
+        self._abbreviated, self._aliases = abbreviated, {"helpfull": "help", **(aliases or {})}
         self._rest, self._is_dashed, self._lists = rest, dashed, set[str]()
         own: dict[str, Any] = {"flag_values": self._flags}
         for name, field in (item for kind in settings for item in kind.model_fields.items()):
@@ -81,9 +82,9 @@ class CommandLine:
                 flags.DEFINE(_Verbatim(), name, shown, text, short_name=short, **own)
         if preset_names is not None:
             listed = ", ".join(preset_names)
-            text = f"Presets to apply in order ({listed}), or YAML files. Flags win"
+            text = f"Presets ({listed}) or YAML files, applied in order. Flags override them"
             flags.DEFINE_multi_string("configs", None, text, **own)
-        flags.DEFINE_string("flagfile", None, "Insert the flags in this file.", **own)
+        flags.DEFINE_string("flagfile", None, "Read more flags from this file.", **own)
         flags.DEFINE_boolean("help", False, "Show this help.", short_name="h", **own)
 
     def help(self) -> str:
@@ -100,7 +101,7 @@ class CommandLine:
         """Returns the flags that were given, by name. The last mention wins; `configs` add up.
 
         Args:
-            advice: What to say to a word before the first flag.
+            advice: Ends the error message about a stray word before the first flag.
         """
         tokens = list(self.tokens(arguments, has_words=False))
         for name, value in tokens:
@@ -110,12 +111,12 @@ class CommandLine:
         return self._values(tokens)
 
     def parse_with_words(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-        """Parses the flags, and also returns the words that belong to none."""
+        """Returns the flags, and the positional arguments."""
         tokens = list(self.tokens(arguments, has_words=True))
         return self._values(tokens), [word for name, word in tokens if not name]
 
     def parse_with_folder(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """Parses the flags, and takes one word that belongs to none as `logdir`."""
+        """Returns the flags, with one positional argument as `logdir`."""
         if arguments and not arguments[0].startswith("-"):
             return self.parse(arguments[1:]) | {"logdir": arguments[0]}
         given, words = self.parse_with_words(arguments)
@@ -124,7 +125,7 @@ class CommandLine:
         return self.parse(arguments)
 
     def parse_sacred(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-        """Parses flags and `with PRESET key=value`. Returns flags over keys, and the presets."""
+        """Parses flags and `with PRESET key=value`. Returns the values, and the presets."""
         given, words = self.parse_with_words(arguments)
         if words and words[0] != "with" and not given.get("help"):
             raise UsageError(
@@ -148,9 +149,9 @@ class CommandLine:
         for the value of one that has none.
 
         Args:
-            has_words: Whether a word may stand by itself, even after a boolean flag.
-            foreign: The flags of a parser that reads on, as they are written. If given, every flag
-                that is not ours counts as a word.
+            has_words: Whether positional arguments are allowed, even after a boolean flag.
+            foreign: The flags of another parser, with their dashes. If given, every flag that is
+                not ours is yielded as a word, for that parser to read.
         """
         takes_rest = (
             word.startswith("--") and self._candidates(word[2:].replace("-", "_")) == [self._rest]

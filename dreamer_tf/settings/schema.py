@@ -16,18 +16,18 @@ from dreamer_tf.errors import UsageError, suggestion
 class Tag(enum.Enum):
     """Says when a setting may change, on its field: `num_units: Annotated[Size, Tag.WEIGHTS]`.
 
-    A field may have several. One with none only shapes training, and may change at any resume.
+    A field may have several tags. One with none only affects training, and may always change.
     """
 
-    WEIGHTS = "Never changes once weights exist, since they only make sense under it."
-    EPISODES = "Never changes once episodes exist, since it decides what they hold."
-    ENVIRONMENT = "Makes another environment, so a change needs --old_episodes."
-    SCORE = "Changes what a score means, so returns compare only under one value."
-    START = "Only applies to a new run, so a resumed one refuses another value."
-    PLAYBACK = "Has an effect on a stored policy's episodes, so `evaluate` takes another value."
-    NUMERICS = "Only changes rounding or the answer to a fault, so the method stays the same."
-    CIRCUMSTANCE = "Says where a run takes place, how long it goes on or what it records."
-    COMMAND = "Holds for one command, and is never stored."
+    WEIGHTS = "Cannot change once there are weights, since they depend on it."
+    EPISODES = "Cannot change once there are episodes, since it decides what they hold."
+    ENVIRONMENT = "Changes the environment, so a new value needs --old_episodes."
+    SCORE = "Changes what a score means, so returns are only comparable under one value."
+    START = "Only applies to a new run, so a resumed run refuses another value."
+    PLAYBACK = "Affects the episodes that a saved policy plays, so `evaluate` accepts it."
+    NUMERICS = "Only changes rounding or the handling of faults, and not the algorithm."
+    CIRCUMSTANCE = "Says where a run takes place, how long it lasts or what it records."
+    COMMAND = "Applies to one command, and is never saved."
 
 
 def _not_boolean(value: Any) -> Any:
@@ -37,7 +37,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _scientific(value: Any) -> Any:
-    """Reads `5e6` exactly. What is no number, or too long, is left for pydantic to refuse."""
+    """Reads `5e6` exactly. Other text, and numbers of over 20 digits, are left to pydantic."""
     try:
         number = decimal.Decimal(value) if isinstance(value, str) else None
     except decimal.InvalidOperation:
@@ -105,7 +105,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Validates `values`, typed or as text. A `UsageError` names the first that cannot work."""
+        """Validates `values`, typed or as text. A `UsageError` names the first invalid one."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as invalid:
@@ -129,7 +129,7 @@ class Settings(pydantic.BaseModel):
         return list(dict.fromkeys(names))
 
     def stored(self) -> dict[str, Any]:
-        """Returns the settings as JSON values, without those that hold for one command."""
+        """Returns the settings as JSON values, without those tagged `COMMAND`."""
         return self.model_dump(mode="json", exclude=set(self.tagged(Tag.COMMAND)))
 
     def changed_since(self, before: Mapping[str, Any], *tags: Tag) -> list[str]:

@@ -12,7 +12,7 @@ from dreamer_tf.settings.files import MOST_BYTES, reading
 
 Row = tuple[int, list[str]]  # A line's number, and its cells.
 
-_HEAD = 100  # Lines that show how a table is written.
+_HEAD = 100  # The lines from which the separator and the decimal mark are inferred.
 _SEPARATORS = ";\t|,"
 _THOUSANDS = {".": ", \xa0\u202f'", ",": ". \xa0\u202f'"}  # By decimal mark.
 _NUMBERS = {
@@ -25,11 +25,11 @@ def csv_rows(path: Path) -> Iterator[Row]:
     """Yields the column names, and then each row that is not blank. An empty file yields nothing.
 
     Titles above the names, units below them and comments are skipped. Cells are stripped, and
-    numbers are spelt as `float` reads them. A row may have fewer cells than there are names. It has
-    more only if one of those is filled.
+    numbers are spelt as `float` reads them. A row may have fewer cells than there are names. Empty
+    cells beyond the last name are dropped.
 
     Raises:
-        UsageError: The file is no table, or has a number that can be read in two ways.
+        UsageError: The file is not a table, or has a number that can be read in two ways.
     """
     lines = _lines(path)
     head = list(itertools.islice(lines, _HEAD))
@@ -71,13 +71,13 @@ def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _fit(rows: Sequence[Row]) -> tuple[int, int]:
-    """Ranks a separator by the numbers that it sets free, and then by its cells."""
+    """Ranks a separator by how many numbers it gives, and then by how many cells."""
     cells = [cell for _, row in rows for cell in row]
     return sum(map(bool, map(_readings, cells))), len(cells)
 
 
 def _header(path: Path, rows: Sequence[Row]) -> Row:
-    """The first row with the most different words. A title loses by being wider than the data."""
+    """Returns the first row with the most distinct words. One wider than the data ranks lower."""
     width = max((len(cells) for _, cells in rows if not _is_text(cells)), default=len(rows[-1][1]))
 
     def rank(row: Row) -> tuple[bool, int, bool]:
@@ -99,7 +99,7 @@ def _is_text(cells: Sequence[str]) -> bool:
 
 
 def _readings(cell: str) -> dict[str, str]:
-    """The cell in Python's spelling, under each decimal mark with which it is a number."""
+    """Maps each decimal mark with which the cell is a number to that number's Python spelling."""
     return {
         mark: re.sub(f"[{_THOUSANDS[mark]}]", "", cell).replace(mark, ".").replace("−", "-")
         for mark, number in _NUMBERS.items()
@@ -115,6 +115,6 @@ def _plain(cell: str, marks: Collection[str], place: str) -> str:
     if len(marks) != 1 and "," in cell:
         raise UsageError(
             f"{place} has {cell}, which could be {' or '.join(readings.values())}. Save the file "
-            "with decimal points, and with no separator of thousands."
+            "with decimal points, and with no thousands separator."
         )
     return readings["." if "." in marks or not marks else ","]

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import itertools
+import os
 import shlex
 import shutil
 import threading
@@ -73,7 +75,7 @@ EFFECTS = {
     ],
     "imagine theirs --episodes 1": ["--allow_code"],
     "status xqc": ["--logdir v1", "--json", "--flagfile json.flags"],
-    "diagnose incident": ["--allow_code"],
+    "diagnose incident": ["--allow_code", "--flagfile allow.flags"],
     "simulate_policy trial/checkpoint_1 -n 1 -l 3": [
         "--seed 1", "--num-rollouts 2", "--max-path-length 2", "--deterministic",
         "--video-save-path videos", f"--example {__name__}", "--flagfile seed.flags",
@@ -207,7 +209,8 @@ def work(tmp_path_factory):
     incident["recipe"]["settings"]["encoder"] = "absent:Encoder"
     trees.write(top / "incident/replay.npz", migrations.version_of(INCIDENT), incident)
     files = {"seed.flags": "--seed 1", "cpu.flags": "--devices cpu", "json.flags": "--json"}
-    for name, text in (files | {"seed.yaml": "seed: 1", "cpu.yaml": "devices: cpu"}).items():
+    files |= {"allow.flags": "--allow_code", "seed.yaml": "seed: 1", "cpu.yaml": "devices: cpu"}
+    for name, text in files.items():
         (top / name).write_text(text)
     return top
 
@@ -216,7 +219,14 @@ def work(tmp_path_factory):
 def outcome(work, tmp_path_factory):
     """Runs a command, checks that no run has changed, and returns all that it has done."""
     runs = [path for path in work.iterdir() if path.is_dir()]
-    before, start = [snapshot(run) for run in runs], runtime.start
+    paths = [str(path) for run in runs for path in (run, *run.rglob("*"))]
+    homes, numbers = tmp_path_factory.mktemp("state"), itertools.count()
+
+    def stamps():
+        """Any write, addition or deletion changes these, and they are quicker than a snapshot."""
+        return [(each.st_ctime_ns, each.st_size) for each in map(os.lstat, paths)]
+
+    before, start = stamps(), runtime.start
 
     @functools.cache
     def outcome(command):
@@ -231,7 +241,7 @@ def outcome(work, tmp_path_factory):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(work)
-            patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+            patch.setenv("XDG_STATE_HOME", str(homes / str(next(numbers))))
             spy(PlainSteps, "reset", lambda _, **given: given.get("seed"))
             spy(PlainSteps, "step", lambda _, x: (str(x), threading.current_thread().name))
             spy(rendering, "with_view", lambda _, view, *__, **___: view)
@@ -245,7 +255,7 @@ def outcome(work, tmp_path_factory):
         made = sorted(set(work.iterdir()) - known)
         for path in made:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        assert [snapshot(run) for run in runs] == before, f"{command} has changed a run."
+        assert stamps() == before, f"{command} has changed a run."
         return status, err.getvalue(), out.getvalue(), noted, made
 
     return outcome
