@@ -13,7 +13,10 @@ from dreamer_tf.envs import simulators
 from dreamer_tf.errors import UsageError, suggestion
 from dreamer_tf.registry import entry_point
 
-SETTINGS = ("agent", "dataset_reward", "encoder", "extra_loss", "feature_extractor")
+SETTINGS = (
+    "actor_loss", "agent", "dataset_reward", "encoder", "extra_loss", "feature_extractor",
+    "lr_schedule", "reconstruction_loss", "reward_bonus",
+)  # fmt: skip
 
 Objects = Mapping[str, Callable[..., Any]]  # By setting.
 

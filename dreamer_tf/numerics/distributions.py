@@ -123,7 +123,7 @@ class TruncatedNormal:
         """Reparameterised actions `[N, A]`. TFP's would neither follow `noise` nor compile."""
         if isinstance(noise, ZeroNoise):  # The median needs erfinv, which ONNX and LiteRT lack.
             return self.mode(noise)
-        low, high = (0.5 * tf.math.erfc((self.loc - x) / (self.scale * 2**0.5)) for x in (-1, 1))
+        low, high = self._shares_below_the_ends()
         shares = low + (high - low) * noise.uniform(tf.shape(self.loc))
         raw = self.loc + self.scale * tf.math.ndtri(tf.clip_by_value(shares, _EDGE, 1 - _EDGE))
         return raw + tf.stop_gradient(tf.clip_by_value(raw, _EDGE - 1, 1 - _EDGE) - raw)
@@ -132,10 +132,19 @@ class TruncatedNormal:
         return self.loc
 
     def entropy(self, noise: Noise) -> tf.Tensor:
-        import tensorflow_probability as tfp  # Only Dreamer gets here, and it has imported that.
+        low, high = self._shares_below_the_ends()
+        start, end = ((x - self.loc) / self.scale for x in (-1, 1))
+        tails = start * tf.exp(-0.5 * start**2) - end * tf.exp(-0.5 * end**2)
+        cut = tf.math.log(high - low) + 0.5 * math.exp(-_HALF_LOG_2PI) * tails / (high - low)
+        return Normal(self.loc, self.scale).entropy(noise) + tf.reduce_sum(cut, axis=-1)
 
-        each = tfp.distributions.TruncatedNormal(self.loc, self.scale, -1.0, 1.0).entropy()
-        return tf.reduce_sum(each, axis=-1)
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        low, high = self._shares_below_the_ends()
+        uncut = Normal(self.loc, self.scale).log_probs(actions)
+        return tf.reduce_sum(uncut - tf.math.log(high - low), axis=-1)
+
+    def _shares_below_the_ends(self) -> list[tf.Tensor]:
+        return [0.5 * tf.math.erfc((self.loc - x) / (self.scale * 2**0.5)) for x in (-1, 1)]
 
 
 class OneHot:

@@ -98,6 +98,24 @@ class Dense(keras.layers.Dense):
         return self.activation(product)
 
 
+class EnsembleDense(keras.layers.EinsumDense):
+    """A dense layer for each member, as one batched product from `[E, N, I]` to `[E, N, O]`.
+
+    Its weights start at zero, unless it is given a `kernel_initializer`.
+    """
+
+    def __init__(self, members: int, inputs: int, outputs: int, **options: Any) -> None:
+        options = {"kernel_initializer": "zeros", "bias_axes": "eo"} | options
+        super().__init__("eni,eio->eno", (None, outputs), **options)
+        self.build((members, None, inputs))
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        product = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))
+        # The bias' gradient is a long sum, which a 16-bit accumulator would ruin.
+        total = tf.cast(product, tf.float32) + tf.cast(self.bias, tf.float32)
+        return self.activation(tf.cast(total, product.dtype))
+
+
 class PaddedConvolution(keras.layers.Conv2D):
     """A convolution that divides height and width by its stride, rounding up, unless `valid`."""
 

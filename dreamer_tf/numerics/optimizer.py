@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -129,6 +129,7 @@ class Optimizer:
 
     Attributes:
         rate_share: Multiplies the learning rate, in graphs that are traced from now on.
+        schedule: From the count of steps to a further factor.
     """
 
     def __init__(
@@ -150,6 +151,7 @@ class Optimizer:
         self.weights = _trainable(weights)
         self.loss_scale = LossScale(dynamic=float16)
         self.learning_rate, self.rate_share = learning_rate, 1.0
+        self.schedule: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._clip, self._bounds = clip, bounds
         self._retained = [
             1 - decay if re.search(decay_pattern, f"{name}/{key}") else 1 for key in self.weights
@@ -194,6 +196,7 @@ class Optimizer:
                 scaled = tape.gradient(loss, variables, scale, unconnected_gradients="zero")
         old = self._count.read_value(), [moment.read_value() for moment in self.moments]
         rate = self.rate_share * (self.learning_rate if rate is None else rate)
+        rate = rate * self.schedule(old[0]) if self.schedule else rate
         stepped = functools.partial(self._stepped, shard, rate)
         if self._fused and shard.is_whole and tape is None:
             stepped = tf.function(stepped, autograph=False, jit_compile=True)

@@ -13,8 +13,8 @@ from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
 from dreamer_tf.guard.update.watched import Watched, watch, weights_of
-from dreamer_tf.numerics import kernels, rules, runtime
-from dreamer_tf.numerics.layers import ACTIVATIONS, Network, chained
+from dreamer_tf.numerics import rules, runtime
+from dreamer_tf.numerics.layers import ACTIVATIONS, EnsembleDense, Network, chained
 from dreamer_tf.numerics.optimizer import Optimizer
 from softlearning_tf.algorithms.networks import leaky_relu
 from softlearning_tf.exploration.buffer import FIELDS, Arrays, Buffer
@@ -57,22 +57,6 @@ class Normalizer(Watched):
         return normalized * self.deltas.deviation.value + self.deltas.mean.value
 
 
-class _Members(keras.layers.EinsumDense):
-    """A dense layer for each member, as one batched product from `[E, N, I]` to `[E, N, O]`."""
-
-    def __init__(self, members: int, inputs: int, outputs: int, **options: object) -> None:
-        shape = (members, None, outputs)
-        zeros = {"kernel_initializer": "zeros", "bias_axes": "eo"}  # `new_weights` fills them.
-        super().__init__("eni,eio->eno", shape[1:], **zeros, **options)
-        self.build((members, None, inputs))
-
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        product = kernels.matmul(inputs, tf.convert_to_tensor(self.kernel))
-        # The bias' gradient is a long sum, which a 16-bit accumulator would ruin.
-        total = tf.cast(product, tf.float32) + tf.cast(self.bias, tf.float32)
-        return self.activation(tf.cast(total, product.dtype))
-
-
 class Ensemble(Watched):
     """Maps normalised states and actions `[E, N, d + A]` to float32 Gaussians `[E, N, 2 d]`."""
 
@@ -82,10 +66,10 @@ class Ensemble(Watched):
         members, activation = config.ensemble_size, activations[config.non_linearity]
         sizes = [spec.state_size + spec.actions.size, *[config.n_hidden] * config.n_layers]
         hidden = [
-            _Members(members, *pair, activation=activation, name=f"h{index}")
+            EnsembleDense(members, *pair, activation=activation, name=f"h{index}")
             for index, pair in enumerate(itertools.pairwise(sizes))
         ]
-        last = _Members(members, config.n_hidden, 2 * spec.state_size, dtype="float32", name="hout")
+        last = EnsembleDense(members, sizes[-1], 2 * spec.state_size, dtype="float32", name="hout")
         self.stack = [*hidden, last]
         self.built = True
 

@@ -3,49 +3,70 @@
 import abc
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from dreamer_tf import seeds
 from dreamer_tf.agents.dreamer.config import WorldModelConfig
+from dreamer_tf.agents.dreamer.disagreement import Disagreement
+from dreamer_tf.agents.dreamer.hooks import Hooks
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.guard.update.learner import Tensors
-from dreamer_tf.guard.update.own import OwnEncoder, OwnLoss
+from dreamer_tf.guard.update.own import OwnEncoder
 from dreamer_tf.guard.update.step import Step
-from dreamer_tf.guard.update.watched import Watched
+from dreamer_tf.guard.update.watched import Watched, present, weights_of
+from dreamer_tf.numerics import runtime
 from dreamer_tf.numerics.distributions import Hybrid, OneHot, one_hot_argmax, squared_errors
 from dreamer_tf.numerics.layers import as_rows
 from dreamer_tf.numerics.noise import Noise
+from dreamer_tf.numerics.optimizer import Optimizer
+
+
+class Rollout(NamedTuple):
+    """`H` imagined steps of `N` rows. Action t is taken in latent t, and leads to latent t + 1.
+
+    Attributes:
+        latents: The start, and then each step's.
+        choices: The distributions from which the actions were drawn.
+        masks: What those allowed, or None for each step.
+    """
+
+    latents: list[tf.Tensor]
+    actions: list[tf.Tensor]
+    choices: list[Any]
+    masks: list[tf.Tensor | None]
 
 
 class WorldModelAgent(abc.ABC):
-    """Holds a user's own encoder and loss, and serves the world model as `Dynamics`.
+    """Imagines, pays the bonuses, holds a user's hooks, and serves the world model as `Dynamics`.
 
     A latent is the `features` of a state of the `rssm`, whose `split` gives that state back.
 
     Attributes:
+        behavior, explorer: The actor and critic for the task, and those of Plan2Explore.
         mask: The head that predicts which choices are allowed, if the environment has a mask.
     """
 
     rssm: Any
-    actor: Any
+    behavior: Any
+    explorer: Any
     mask: Watched | None
 
     def __init__(self, config: WorldModelConfig, spec: Spec, latent_size: int) -> None:
         self.actions, self.fields, self.latent_size = spec.actions, Fields(spec), latent_size
         self.mask_size = sum(self.actions.counts) if spec.has_mask else 0
-        self.own_encoder = self.extra_loss = None
+        self._config, self.own_encoder = config, None
         if source := config.encoder:
             rng = seeds.generator(config.seed, "own encoder")
             self.own_encoder = OwnEncoder("encoder", "encoder", source, self.fields.shapes, rng)
-        if source := config.extra_loss:
-            rows, rng = (2, 3), seeds.generator(config.seed, "own loss")
-            steps = {"action": tf.zeros([*rows, self.actions.size]), "reward": tf.zeros(rows)}
-            batch = self.fields.blank(*rows) | steps | {"is_first": tf.zeros(rows, bool)}
-            self.extra_loss = OwnLoss(source, tf.zeros([*rows, latent_size]), batch, rng)
+        self._reconstruction_scales = {
+            f"{name}_loss": config.rec_scale * (config.rec_entries or entries) / entries
+            for name, shape in self.fields.shapes.items()
+            if (entries := math.prod(shape))
+        }
 
     @abc.abstractmethod
     def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
@@ -56,8 +77,12 @@ class WorldModelAgent(abc.ABC):
         """Encodes preprocessed observations as embeddings `[..., E]`."""
 
     @abc.abstractmethod
-    def observe(self, batch: Tensors, inputs: Tensors, noise: Noise) -> tuple[Any, Any, Any]:
-        """Filters a batch and its preprocessed `inputs`. Returns states, posterior and prior."""
+    def observe(self, batch: Tensors, embeddings: tf.Tensor, noise: Noise) -> tuple[Any, Any, Any]:
+        """Filters a batch and its `embeddings`. Returns the states, the posterior and the prior."""
+
+    @abc.abstractmethod
+    def predicted_reward(self, latents: tf.Tensor) -> tf.Tensor:
+        """Maps latents `[..., F]` to the rewards `[...]` that the task's actor learns from."""
 
     @abc.abstractmethod
     def reconstruct(self, latents: tf.Tensor) -> Tensors:
@@ -77,8 +102,25 @@ class WorldModelAgent(abc.ABC):
         return self.rssm.imagine(self.rssm.split(latents), actions, noise).features
 
     def choose(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
-        # Only V3's samples leave [-1, 1]. Its RSSM bounds them alike, so replay loses nothing.
-        return tf.clip_by_value(self.actor.distribution(latents, mask).sample(noise), -1, 1)
+        return sampled(self.behavior.actor, latents, mask, noise)
+
+    def imagine(
+        self, actor: Any, state: Any, mask: tf.Tensor | None, horizon: int, noise: Noise
+    ) -> Rollout:
+        """Follows the `actor` from `state` and its observed `mask`.
+
+        Unrolled, so that TensorFlow can drop the gradients of the dynamics' own weights.
+        """
+        latents, actions, choices, masks = rollout = Rollout([state.features], [], [], [])
+        for time in range(horizon):
+            # Gradients reach earlier actions through the dynamics, not through the actor's input.
+            seen = tf.stop_gradient(latents[-1])
+            masks.append(self.allowed(seen, None if time else mask))
+            choices.append(actor.distribution(seen, masks[-1]))
+            actions.append(choices[-1].sample(noise))
+            state = self.rssm.imagine(state, actions[-1], noise)
+            latents.append(state.features)
+        return rollout
 
     def allowed(self, latents: tf.Tensor, observed: tf.Tensor | None = None) -> tf.Tensor | None:
         """The mask `[N, choices]` in imagination: the `observed` one, or else the predicted one.
@@ -99,19 +141,66 @@ class WorldModelAgent(abc.ABC):
     def decode(self, latents: tf.Tensor) -> Tensors:
         return self.fields.split(self.reconstruct(latents))
 
-    def _build_rssm(self) -> None:
-        """Creates the weights of the encoders and of the RSSM."""
-        blank = {kind: tf.zeros([1, *shape]) for kind, shape in self.fields.shapes.items()}
-        self.rssm.build_for(self.embed(blank).shape[1], self.actions.size)
+    def _build_shared(self, hidden_sizes: Sequence[int]) -> None:
+        """Creates the weights of the encoders and the RSSM, and then the hooks and the bonuses.
 
-    def _extra_term(self, step: Step, latents: tf.Tensor, batch: Tensors) -> Tensors:
-        """Returns `{"extra_loss": mean}` of the user's loss over unpadded steps, if it exists."""
-        if not self.extra_loss:
-            return {}
-        names = *self.fields.names, "action", "reward", "is_first"
-        values = self.extra_loss(latents, {name: batch[name] for name in names})
-        mask = batch.get("valid", True) if values.shape.rank else True
-        return {"extra_loss": step.mean(tf.cast(values, tf.float32), mask)}
+        Args:
+            hidden_sizes: Of each member of Plan2Explore's ensemble.
+        """
+        config, action_size = self._config, self.actions.size
+        blank = {kind: tf.zeros([1, *shape]) for kind, shape in self.fields.shapes.items()}
+        self.rssm.build_for(embedding_size := self.embed(blank).shape[1], action_size)
+        self.hooks = Hooks(config, self.fields, self.latent_size, embedding_size, action_size)
+        self.disagreement = None
+        if config.has_explorer:
+            sizes = self.latent_size + action_size, *hidden_sizes, self.rssm.stoch_size
+            rng = seeds.generator(config.seed, "disagreement")
+            self.disagreement = Disagreement(
+                config.disag_models, sizes, lambda latents: self.rssm.split(latents).stoch, rng
+            )
+        self.bonuses = present(self.disagreement, self.hooks.reward_bonus)
+        self.bonus_optimizers, weights = list[Optimizer](), weights_of(self.bonuses)
+        if any(weight.trainable for weight in weights.values()):
+            options: dict[str, Any] = {"clip": 100, "decay": 1e-6, "float16": runtime.is_float16()}
+            self.bonus_optimizers = [Optimizer("bonus", weights, config.bonus_lr, **options)]
+
+    def _learn_bonuses(
+        self, step: Step, latents: tf.Tensor, actions: tf.Tensor, follows: tf.Tensor
+    ) -> Tensors:
+        """Stages their step on replayed latents `[B, T, F]`, and returns their means and losses.
+
+        Args:
+            follows: `[B, T]`: whether a row's action was taken in the state of the row before.
+        """
+        losses, metrics, still = {}, {}, tf.stop_gradient(latents)
+        for module in self.bonuses:
+            rows = as_rows(still[:, :-1]), as_rows(actions[:, 1:]), as_rows(still[:, 1:])
+            outputs, counts = tf.nest.flatten(module(*rows)), as_rows(follows[:, 1:])
+            metrics[module.name], *loss = (step.mean(values, counts) for values in outputs)
+            losses |= {f"{module.name}_loss": value for value in loss}
+        for optimizer in self.bonus_optimizers:
+            step.minimize(optimizer, losses)
+        return metrics | losses
+
+    def _own_bonus(self, latents: tf.Tensor, actions: tf.Tensor) -> tf.Tensor | float:
+        """The user's bonus for each of `actions` `[T, N, A]`, or 0."""
+        module = self.hooks.reward_bonus
+        return _bonus(module, latents, actions) if module else 0.0
+
+    def _exploration_rewards(self, latents: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        """The explorer's reward for each of `actions` `[T, N, A]`."""
+        assert self.disagreement
+        rewards = self._config.expl_intr_scale * _bonus(self.disagreement, latents, actions)
+        if scale := self._config.expl_extr_scale:
+            rewards += scale * self.predicted_reward(latents[1:])
+        return rewards
+
+    def _for_decoders(self, latents: tf.Tensor) -> tf.Tensor:
+        """Under a user's loss they still learn, for videos and `imagine`, but shape no latent."""
+        return tf.stop_gradient(latents) if self.hooks.reconstruction_loss else latents
+
+    def _for_rewards(self, latents: tf.Tensor) -> tf.Tensor:
+        return latents if self._config.reward_grad else tf.stop_gradient(latents)
 
     def _mask_term(self, step: Step, latents: tf.Tensor, batch: Tensors) -> Tensors:
         """Returns `{"mask_loss": mean}`, the predicted mask's cross-entropy, if there is one."""
@@ -128,9 +217,21 @@ class WorldModelAgent(abc.ABC):
         Args:
             follows: `[B, T]`: whether a row's action was taken in the state of the row before.
         """
-        choices = self.actor.distribution(tf.stop_gradient(as_rows(latents[:, :-1])))
+        choices = self.behavior.actor.distribution(tf.stop_gradient(as_rows(latents[:, :-1])))
         errors = _imitation_errors(choices, as_rows(actions[:, 1:]), step.noise)
         return step.mean(errors, as_rows(follows[:, 1:]))
+
+
+def sampled(actor: Any, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
+    """Samples actions for the environment."""
+    # Only V3's samples leave [-1, 1]. Its RSSM bounds them alike, so replay loses nothing.
+    return tf.clip_by_value(actor.distribution(latents, mask).sample(noise), -1, 1)
+
+
+def _bonus(module: Watched, latents: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """The bonus `[T, N]` for each of `actions`, which lead along `latents` `[T + 1, N, F]`."""
+    rows = as_rows(latents[:-1]), as_rows(tf.clip_by_value(actions, -1, 1)), as_rows(latents[1:])
+    return tf.reshape(tf.nest.flatten(module(*rows, training=False))[0], actions.shape[:2])
 
 
 def _imitation_errors(choices: Any, recorded: tf.Tensor, noise: Noise) -> tf.Tensor:

@@ -1,11 +1,13 @@
 """What both Dreamers' `Method`s share: acting on the filtered state, and the open-loop video."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.dreamer.agent import WorldModelAgent
+from dreamer_tf.agents.dreamer.agent import WorldModelAgent, sampled
+from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.engine.loop.method import Batch, Method
 from dreamer_tf.envs.images import viewable
 from dreamer_tf.guard.update.learner import Tensors
@@ -46,15 +48,31 @@ class LatentPolicy:
 class WorldModelMethod(Method):
     """The part of a `Method` that follows from its agent alone."""
 
-    def __init__(self, agent: WorldModelAgent) -> None:
-        self._agent, self.sampling_policy = agent, LatentPolicy(agent)
+    def __init__(self, agent: WorldModelAgent, config: WorldModelConfig) -> None:
+        self._agent, self._expl_until = agent, config.expl_until or math.inf
+        self.sampling_policy = LatentPolicy(agent)
+        self.training_policy = LatentPolicy(agent, self._collecting)
+        self._is_exploring = tf.Variable(True, trainable=False)
         self._video = Compiled(self._open_loop)
+
+    def explore(self, step: int) -> Mapping[str, float]:
+        if not self._agent.explorer:
+            return {}
+        self._is_exploring.assign(step < self._expl_until, read_value=False)
+        return {"expl_share": float(step < self._expl_until)}
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
         if not self._agent.fields.images:
             return {}
         shown = {name: rows[:_SEQUENCES] for name, rows in batch.items()}
         return {"openl": viewable(self._video(shown, key)[0].numpy())}
+
+    def _collecting(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
+        """Samples the explorer while it has its turn, and otherwise the task's actor."""
+        actions = self._agent.choose(latents, mask, noise)
+        if not (explorer := self._agent.explorer):
+            return actions
+        return tf.where(self._is_exploring, sampled(explorer.actor, latents, mask, noise), actions)
 
     def _open_loop(self, batch: Tensors, key: tf.Tensor) -> tf.Tensor:
         """Returns truth, model and their difference, as uint8 `[T, 3 H, B W, C]`.
@@ -64,7 +82,7 @@ class WorldModelMethod(Method):
         agent, length = self._agent, batch["action"].shape[1]
         # What a replay adds under its own name is no sequence.
         start = {k: x if k.startswith("replay/") else x[:, :_SEEN] for k, x in batch.items()}
-        latents = agent.observe(start, agent.preprocess(start), Noise(key))[0].features
+        latents = agent.observe(start, agent.embed(agent.preprocess(start)), Noise(key))[0].features
         if length > _SEEN:
             actions = swap_batch_and_time(batch["action"][:, _SEEN:])
             predicted = tf.scan(

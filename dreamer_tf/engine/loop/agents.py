@@ -44,4 +44,11 @@ def config_from(values: Mapping[str, Any]) -> LoopConfig:
 
 
 def build(config: LoopConfig, spaces: Spec) -> "Method":
-    return pkgutil.resolve_name(AGENTS.get(config.agent, USERS_AGENT).method)(config, spaces)
+    method = pkgutil.resolve_name(AGENTS.get(config.agent, USERS_AGENT).method)(config, spaces)
+    if config.lr_schedule:
+        from dreamer_tf.guard.update.own import own_schedule
+
+        schedule = own_schedule(config.lr_schedule)
+        for optimizer in method.agent.optimizers:
+            optimizer.schedule = schedule
+    return method

@@ -23,6 +23,7 @@ _NEVER_STORED = LoopConfig.tagged(Tag.COMMAND)
 
 def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the given values over those of the presets that `configs` names."""
+    given = {**_implied_by_relabel(with_own_files(given)), **given}
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
@@ -33,6 +34,20 @@ def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
     return overlaid(preset, values)
+
+
+def _implied_by_relabel(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what `--relabel` stands for in a new run, where it is not given otherwise."""
+    if not (run := given.get("relabel")) or saved_settings(given):
+        return {}
+    if not (given.get("dataset_reward") and given.get("updates")):
+        raise UsageError("--relabel needs the new task's --dataset_reward, and so many --updates.")
+    implied = {"init_from": run, "dataset": [run], "offline": True, "cloning": 0}
+    kind = agents.settings_of(agents.named_in(base_settings(implied | dict(given)) | dict(given)))
+    if not kind.HAS_WORLD_MODEL:
+        raise UsageError(f"--relabel needs a world model, and the agent of {run} has none.")
+    implied |= {name: kind.model_fields[name].default for name in kind.EXPLORER_SETTINGS}
+    return {name: value for name, value in implied.items() if name not in given}
 
 
 def with_own_files(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +83,7 @@ def require_same_start(config: LoopConfig, saved: Mapping[str, Any]) -> None:
         return
     for name in config.spent_at_the_start(saved):
         old, new = saved.get(name), now.get(name)
-        if name == "init_from" and old and new:
+        if name in ("init_from", "relabel") and old and new:
             old, new = map(os.path.realpath, (old, new))
         if new is not None and old != new and (name in saved or name == "init_from"):
             raise UsageError(

@@ -16,6 +16,7 @@ from dreamer_tf.replay.datasets.config import DatasetConfig
 from dreamer_tf.settings.schema import (
     Count,
     Listed,
+    ObjectName,
     Positive,
     Precision,
     Size,
@@ -31,6 +32,7 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     PLAIN_UPDATES: ClassVar[int] = 0  # On a CPU, those before `compiles_updates` holds.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
+    EXPLORER_SETTINGS: ClassVar[tuple[str, ...]] = ()  # Those that only a second actor uses.
     METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.
 
     agent: Annotated[str, Tag.WEIGHTS]
@@ -80,6 +82,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     """Steps of random actions before training starts; at least one episode."""
     batch_size: Size = 50
     """Sequences in a batch."""
+    lr_schedule: ObjectName | None = None
+    """<module>:<function> from an optimiser's count of updates to a factor on its learning rate."""
     replay_memory: Annotated[Positive | None, Tag.CIRCUMSTANCE] = None
     """GB of episodes to keep in memory. Unset: half of what the job's limit leaves."""
     replay_when_full: Literal["rotate", "newest"] = "rotate"
@@ -147,6 +151,11 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     def replay_asks_environment(self) -> bool:
         """Whether drawing a batch calls a simulator, so that no other thread may draw one."""
         return False
+
+    @property
+    def new_modules(self) -> tuple[str, ...]:
+        """The networks that take no weights from `init_from`."""
+        return ()
 
     def used_in_evaluation(self, policy: str) -> list[str]:
         """Names the settings that have an effect on an evaluation with that `--policy`."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Arrays = Mapping[str, np.ndarray]
 
+_OF_ONE_RUN = ("devices", "init_from", "relabel")
 _OF_ONE_TASK = (
     "task", "env_kwargs", "eval_env_kwargs", "observation_keys", "camera", "time_limit",
     "keep_shorter_limit", "stop_at_return",
@@ -30,7 +31,7 @@ def inherited(source: AgentCheckpoint, task: object) -> dict[str, Any]:
     """Returns the settings of `source` that hold for a new run on `task`, or on its own."""
     if not source.settings:  # The original has stored none.
         return {}
-    before, left = source.settings["task"], {"devices", "init_from", *_followed_spaces(source)}
+    before, left = source.settings["task"], {*_OF_ONE_RUN, *_followed_spaces(source)}
     if task not in (None, before) and before != NO_TASK:
         left |= {*_OF_ONE_TASK}
         if task != NO_TASK:
@@ -67,6 +68,7 @@ def load(source: AgentCheckpoint, trainer: "AgentTrainer", say: Callable[[str], 
         if name.startswith("initial_"):
             raise UsageError(f"--{name} only applies to new weights, not those of {source.path}.")
     kept = fitting(source.weights, learner.weights) if source.state else {}
+    kept = {name: x for name, x in kept.items() if name.split("/")[0] not in config.new_modules}
     is_alike = not source.spec or source.spec.outline == spec.outline
     if not source.state or (is_alike and len(kept) == len(learner.weights) == len(source.weights)):
         learner.load_weights(source.weights_for(config, spec, trainer.method)[1])
@@ -75,6 +77,7 @@ def load(source: AgentCheckpoint, trainer: "AgentTrainer", say: Callable[[str], 
 
     # Another size shows in the shapes. Any other setting would change what a weight means.
     others = [k for k in config.tagged(Tag.WEIGHTS) if type(getattr(config, k)) is not int]
+    others = [name for name in others if name != "expl_behavior"]  # It only adds networks.
     if source.spec and source.spec.actions.discrete != spec.actions.discrete:
         others = [name for name in others if name not in _FITTED]
     require_same(config, source.settings, others, f"weights in {source.path}")
@@ -87,7 +90,7 @@ def load(source: AgentCheckpoint, trainer: "AgentTrainer", say: Callable[[str], 
     trainer.is_new = has_other_stack or not is_same
     anew = dict.fromkeys(_layer(name) for name in learner.weights if name not in kept)
     theirs = "" if is_alike or not source.spec else f", which are for {source.spec.outline}"
-    rest = f" These layers do not fit, and start anew: {', '.join(anew)}." if anew else ""
+    rest = f" These layers start anew: {', '.join(anew)}." if anew else ""
     say(f"Start with {len(kept)} of the weights of {source.path}{theirs}.{rest}")
 
 

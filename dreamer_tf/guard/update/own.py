@@ -23,10 +23,7 @@ class Own(Watched):
         self.layer, self.built = layer, True
 
     def call(self, *inputs: Any, training: bool = False) -> Any:
-        def widened(values: tf.Tensor) -> tf.Tensor:
-            return tf.cast(values, tf.float32) if values.dtype.is_floating else values
-
-        return tf.nest.map_structure(widened, self.layer(*inputs, training=training))
+        return tf.nest.map_structure(_widened, self.layer(*inputs, training=training))
 
 
 class OwnEncoder:
@@ -67,31 +64,76 @@ class OwnEncoder:
         return tf.reshape(features, [-1, *inputs[kind].shape[1 : -len(shape)], self.size])
 
 
-class OwnLoss(Watched):
-    """A user's loss term on latents `[B, T, F]` and their batch: a function, or a layer's class."""
+class OwnFunction(Watched):
+    """The user's function that a setting names, or a layer of the class that it names.
+
+    Args:
+        example: Its arguments by name, from which it makes its weights, in float32.
+        rows: The shape of its result. A loss may also be a scalar.
+        is_bonus: Whether it gives a bonus, and with weights a second tensor as their loss.
+    """
 
     def __init__(
-        self, source: str, latents: tf.Tensor, batch: Mapping[str, Any], rng: np.random.Generator
+        self,
+        setting: str,
+        source: str,
+        example: Mapping[str, Any],
+        rows: tuple[int, ...],
+        rng: np.random.Generator,
+        is_bonus: bool = False,
     ) -> None:
-        """Creates its weights, in float32, from an example of its inputs."""
-        super().__init__("extra_loss")
-        term = own_code.load("extra_loss", source)
+        super().__init__(setting)
+        term = own_code.load(setting, source)
         with runtime.in_float32(), seeding(rng):
             is_class = isinstance(term, type)
-            arguments = () if is_class else ("latents", "batch")
-            own_code.require_callable("extra_loss", source, term, arguments)
+            own_code.require_callable(setting, source, term, () if is_class else list(example))
             self.term: Callable[..., Any] = term() if is_class else term
-            self.built = True
-            values = self(latents, batch)
-        if not (tf.is_tensor(values) and values.shape in ((), latents.shape[:2])):
-            raise UsageError(
-                f"--extra_loss {source} should give a scalar tensor or [batch, time], but for "
-                f"latents {latents.shape} it gives {getattr(values, 'shape', values)}."
+            own_code.require_callable(
+                setting, source, getattr(self.term, "call", term), list(example)
             )
+            self.built = True
+            values = self(*example.values())
+        found = tf.nest.map_structure(lambda x: list(x.shape) if tf.is_tensor(x) else x, values)
+        allowed, wanted = [[], list(rows)], f"a scalar tensor or one of shape {list(rows)}"
+        if is_bonus:
+            allowed = [(list(rows),) * 2] if self.trainable_weights else [list(rows)]
+            wanted = (
+                f"a bonus{' and a loss, each' * bool(self.trainable_weights)} of shape [{rows[0]}]"
+            )
+        if not (all(map(tf.is_tensor, tf.nest.flatten(values))) and found in allowed):
+            raise UsageError(f"--{setting} {source} should give {wanted}, but it gives {found}.")
 
-    def call(self, latents: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        options = {"training": is_learning()} if isinstance(self.term, keras.Layer) else {}
-        return self.term(latents, dict(batch), **options)
+    def call(self, *inputs: Any, training: bool | None = None) -> Any:
+        is_training = is_learning() if training is None else training
+        options = {"training": is_training} if isinstance(self.term, keras.Layer) else {}
+        return tf.nest.map_structure(_widened, self.term(*inputs, **options))
+
+
+def own_schedule(source: str) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Loads `--lr_schedule`. A factor below 0 becomes NaN, so that the guard refuses its step."""
+    function = own_code.load("lr_schedule", source)
+    own_code.require_callable("lr_schedule", source, function, ["updates"])
+
+    def schedule(count: tf.Tensor) -> tf.Tensor:
+        factor = tf.cast(function(tf.cast(count, tf.float32)), tf.float32)
+        return tf.where(factor < 0, np.nan, factor)
+
+    try:
+        first = tf.function(schedule, autograph=False)(tf.constant(0))
+    except (TypeError, ValueError, NotImplementedError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"--lr_schedule {source} gets a tensor, so it must use TensorFlow's functions, such as "
+            f"tf.where in place of if: {reason}"
+        ) from None
+    if first.shape.rank or not np.isfinite(first):
+        raise UsageError(f"--lr_schedule {source} should give one finite factor of at least 0.")
+    return schedule
+
+
+def _widened(values: Any) -> Any:
+    is_float = tf.is_tensor(values) and values.dtype.is_floating
+    return tf.cast(values, tf.float32) if is_float else values
 
 
 def as_given(inputs: Mapping[str, Any]) -> Any:

@@ -1,37 +1,38 @@
 """Dreamer's update: learn a world model from replay, then behaviour from its imagination."""
 
-import math
 from collections.abc import Mapping
 
-import keras
 import tensorflow as tf
 import tensorflow_probability as tfp
 
 from dreamer_tf import seeds
-from dreamer_tf.agents.dreamer.agent import WorldModelAgent, lambda_returns
+from dreamer_tf.agents.dreamer.agent import Rollout, WorldModelAgent
+from dreamer_tf.agents.dreamer.v1.behavior import Behavior
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
-from dreamer_tf.agents.dreamer.v1.networks import Actor, Decoder, Encoder, Head
+from dreamer_tf.agents.dreamer.v1.networks import (
+    Decoder,
+    Encoder,
+    Head,
+    gaussian_loss,
+    optimizer_for,
+)
 from dreamer_tf.agents.dreamer.v1.rssm import RSSM, Belief, State, divergence
 from dreamer_tf.agents.features import Scaler
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
-from dreamer_tf.guard.update.watched import Watched, present, weights_of
-from dreamer_tf.numerics import runtime
-from dreamer_tf.numerics.kernels import half_sum_of_squares
+from dreamer_tf.guard.update.watched import present
 from dreamer_tf.numerics.layers import as_rows
 from dreamer_tf.numerics.noise import Noise
-from dreamer_tf.numerics.optimizer import Optimizer
-
-_SLOW_VALUE_UPDATES = 100
 
 
 class Dreamer(WorldModelAgent):
-    """The networks, their three optimisers and the update, in the current Keras precision."""
+    """The networks, their optimisers and the update, in the current Keras precision."""
 
     rssm: RSSM
-    actor: Actor
+    behavior: Behavior
+    explorer: Behavior | None
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
         stoch_size = config.stoch_size * (config.stoch_classes or 1)
@@ -43,31 +44,29 @@ class Dreamer(WorldModelAgent):
         self.rssm = RSSM(config, rng)
         self.decoder = Decoder(config, fields.channels, rng) if fields.channels else None
         self.reward = Head("reward", 2, config, rng)
-        self.pcont = Head("pcont", 3, config, rng) if config.pcont else None
+        self.pcont = Head("pcont", config.mlp_layers or 3, config, rng) if config.pcont else None
         self.mask = Head("mask", 1, config, rng, (self.mask_size,)) if spec.has_mask else None
-        self.actor = Actor(config, self.actions, rng)
-        self.value = Head("value", 3, config, rng)
-        self.slow_value = Head("slow_value", 3, config, rng) if config.slow_value else None
-        self.state_encoder = self.state_decoder = None
+        self.behavior = Behavior(config, self.actions, self.latent_size, rng)
+        self.state_encoder = self.state_decoder = self.explorer = None
         if fields.features and not own:
             self.state_encoder = Head("state_encoder", 2, config, rng, (config.num_units,))
         if fields.features:
             self.state_decoder = Head("state_decoder", 2, config, rng, (fields.features,))
+        if config.has_explorer:
+            self.explorer = Behavior(config, self.actions, self.latent_size, rng, "expl_")
+        self._build_shared([config.num_units] * (config.mlp_layers or 4))
         predictors = present(self.decoder, self.state_decoder, self.reward, self.pcont, self.mask)
-        encoders = [own.module] if own else present(self.encoder, self.state_encoder)
-        world_model = present(*encoders, self.rssm, *predictors, self.extra_loss)
-        self.modules = present(self.scaler, *world_model, self.actor, self.value, self.slow_value)
-
-        self._build_rssm()
-        for module in present(*predictors, self.actor, self.value, self.slow_value):
+        for module in predictors:
             module(tf.zeros([1, self.latent_size]))
-        for slow, weight in self._slow_pairs():
-            slow.assign(weight)
 
-        self.model_optimizer = self._optimizer("model", world_model, config.model_lr)
-        self.actor_optimizer = self._optimizer("actor", [self.actor], config.actor_lr)
-        self.value_optimizer = self._optimizer("value", [self.value], config.value_lr)
-        self.optimizers = [self.model_optimizer, self.actor_optimizer, self.value_optimizer]
+        encoders = [own.module] if own else present(self.encoder, self.state_encoder)
+        world_model = [*encoders, self.rssm, *predictors, *self.hooks.of_the_model]
+        self.model_optimizer = optimizer_for("model", world_model, config.model_lr, config)
+        self.modules = present(self.scaler, *world_model, *self.bonuses)
+        self.optimizers = [self.model_optimizer, *self.bonus_optimizers]
+        for behavior in filter(None, (self.behavior, self.explorer)):
+            self.modules += behavior.modules
+            self.optimizers += behavior.optimizers
         if config.weight_decay and not any(optimizer.decays for optimizer in self.optimizers):
             raise UsageError(
                 f"--weight_decay_pattern {config.weight_decay_pattern} matches no weight. "
@@ -76,103 +75,92 @@ class Dreamer(WorldModelAgent):
 
     def update(self, step: Step, batch: Tensors) -> Tensors:
         """Stages one update from sequences `[B, T, ...]`. All losses use the present weights."""
-        states, model_metrics = self._learn_model(step, batch)
-        behaviour_metrics = self._learn_behaviour(step, batch, State(*map(step.detach, states)))
-        return model_metrics | behaviour_metrics
+        states, metrics = self._learn_model(step, batch)
+        metrics |= self._learn_bonuses(step, states.features, batch["action"], batch["valid"])
+        return metrics | self._learn_behaviour(step, batch, State(*map(step.detach, states)))
 
     def _learn_model(self, step: Step, batch: Tensors) -> tuple[State, Tensors]:
         config, valid = self.config, batch["valid"]
-        inputs = self.preprocess(batch)
+        embeddings = self.embed(inputs := self.preprocess(batch))
         rewards = tf.tanh(batch["reward"]) if config.clip_rewards == "tanh" else batch["reward"]
 
-        states, posterior, prior = self.observe(batch, inputs, step.noise)
-        features = states.features
-        decoders = {"image": self.decoder, "state": self.state_decoder}
-        losses = {
-            f"{name}_loss": step.mean(gaussian_loss(decoder(features), inputs[name]), valid)
-            for name, decoder in decoders.items()
-            if decoder
-        }
-        reward_loss = step.mean(gaussian_loss(self.reward(features), rewards), valid)
-        losses["reward_loss"] = config.reward_loss_scale * reward_loss
+        states, posterior, prior = self.observe(batch, embeddings, step.noise)
+        features, losses = states.features, {}
+        for name, decoder in {"image": self.decoder, "state": self.state_decoder}.items():
+            if decoder:
+                errors = gaussian_loss(decoder(self._for_decoders(features)), inputs[name])
+                losses[f"{name}_loss"] = step.mean(errors, valid)
+        errors = gaussian_loss(self.reward(self._for_rewards(features)), rewards)
+        losses["reward_loss"] = config.reward_loss_scale * step.mean(errors, valid)
         if self.pcont:
             continues = tfp.distributions.Bernoulli(logits=self.pcont(features), dtype=tf.float32)
             surprise = -continues.log_prob(config.discount * batch["discount"])
             losses["pcont_loss"] = config.pcont_scale * step.mean(surprise, valid)
-        losses |= self._mask_term(step, features, batch) | self._extra_term(step, features, batch)
+        losses |= self._mask_term(step, features, batch)
+        losses |= self.hooks.model_terms(step, features, embeddings, batch)
         kl = step.mean(divergence(posterior, prior, config.kl_balance), valid)
         step.signs.posterior(kl)
         div = tf.where(kl < config.free_nats, config.free_nats, kl)  # tf.maximum can hide a NaN.
-        loss = step.minimize(self.model_optimizer, losses | {"div": config.kl_scale * div})
+        scales, terms = (
+            self._reconstruction_scales | {"div": config.kl_scale},
+            losses | {"div": div},
+        )
+        weighted = {name: scales.get(name, 1) * term for name, term in terms.items()}
 
         return states, {
             "prior_ent": step.mean(prior.distribution.entropy(), valid),
             "post_ent": step.mean(posterior.distribution.entropy(), valid),
-            **losses,
-            "div": div,
-            "model_loss": loss,
+            **terms,
+            "model_loss": step.minimize(self.model_optimizer, weighted),
         }
 
     def _learn_behaviour(self, step: Step, batch: Tensors, states: State) -> Tensors:
-        config = self.config
+        config, noise = self.config, step.noise
         # With pcont, the original starts no rollout from a sequence's last row.
-        length = batch["valid"].shape[1] - config.pcont
-        starts = State(*(as_rows(part[:, :length]) for part in states))
-        alive = step.detach(as_rows((batch["valid"] & ~batch["is_terminal"])[:, :length]))  # [N]
-        masks = as_rows(batch[MASK][:, :length]) if self.mask else None
+        times = start_times(batch["valid"].shape[1] - config.pcont, config.imag_starts, noise)
 
-        imagined = self.imagine(starts, masks, step.noise)
-        values = (self.slow_value or self.value)(tf.stack(imagined))  # [H, N]
-        features = tf.stack(imagined[:-1])  # Of the last state, only the value counts.
-        rewards = self.reward(features)
-        if self.pcont:
-            discounts = tf.sigmoid(self.pcont(features))
-        else:
-            discounts = tf.fill(tf.shape(rewards), config.discount)
-        returns = lambda_returns(rewards, values, discounts, config.disclam)
-        weights = survival_weights(discounts)
+        def starting(sequences: tf.Tensor) -> tf.Tensor:
+            return as_rows(tf.gather(sequences, times, axis=1))
 
-        actor_loss = -step.mean(weights * returns, alive)
-        # The target is held still, or the value head would also move it towards its own output.
-        estimates = self.value(features) if self.slow_value else values[:-1]
-        value_errors = gaussian_loss(estimates, tf.stop_gradient(returns))
-        value_loss = step.mean(weights * value_errors, alive)
-        step.minimize(self.value_optimizer, {"value_loss": value_loss})
-        terms, cloned = {"actor_loss": actor_loss}, {}
-        if weight := config.cloning_weight:
-            error = self._cloning_error(step, states.features, batch["action"], batch["valid"])
-            cloned["cloning_loss"] = error
-            terms["cloning_loss"] = weight * step.magnitude(returns, alive) * error
-        step.minimize(self.actor_optimizer, cloned if config.imitates else terms)
-        if self.slow_value:
-            is_due = (self.value_optimizer.count + 1) % _SLOW_VALUE_UPDATES == 0
-            step.follow(self._slow_pairs(), tf.cast(is_due, tf.float32))
-
-        choices = self.actor.distribution(as_rows(states.features), self.mask_in(batch))
-        entropy = choices.entropy(step.noise)
+        starts, mask = State(*map(starting, states)), starting(batch[MASK]) if self.mask else None
+        alive = step.detach(starting(batch["valid"] & ~batch["is_terminal"]))  # [N]
+        rollout = self.imagine(self.behavior.actor, starts, mask, config.horizon, noise)
+        latents, actions, discounts = self._rewarded_steps(rollout)
+        bonus, cloning = self._own_bonus(latents, actions), None
+        if config.cloning_weight:
+            cloning = self._cloning_error(step, states.features, batch["action"], batch["valid"])
+        rewards, own_loss = self.predicted_reward(latents[1:]) + bonus, self.hooks.actor_loss
+        values, metrics = self.behavior.learn(
+            step, rollout, rewards, discounts, alive, own_loss, cloning
+        )
+        # A small update saves a pass of the actor, and measures it where the rollouts start.
+        choices, counts = rollout.choices[0], alive
+        if not config.imag_starts:
+            choices = self.behavior.actor.distribution(
+                as_rows(states.features), self.mask_in(batch)
+            )
+            counts = as_rows(batch["valid"])
+        metrics["action_ent"] = step.mean(choices.entropy(noise), counts)
         step.signs.policy(choices)
-        step.signs.values(values, batch["reward"], config.discount)
-        return {
-            "value_loss": value_loss,
-            "actor_loss": actor_loss,
-            "action_ent": step.mean(entropy, as_rows(batch["valid"])),
-            **cloned,
-        }
+        largest = tf.abs(batch["reward"]) + tf.reduce_max(tf.abs(bonus))
+        step.signs.values(values, largest, config.discount)
 
-    def imagine(self, state: State, mask: tf.Tensor | None, noise: Noise) -> list[tf.Tensor]:
-        """Features `[N, F]` of the `horizon` states that follow `state` and its observed `mask`.
+        if explorer := self.explorer:
+            rollout = self.imagine(explorer.actor, starts, mask, config.horizon, noise)
+            latents, actions, discounts = self._rewarded_steps(rollout)
+            rewards = self._exploration_rewards(latents, actions)
+            metrics |= explorer.learn(step, rollout, rewards, discounts, alive)[1]
+        return metrics
 
-        Unrolled, so that TensorFlow can drop the gradients of the dynamics' own weights.
-        """
-        features = [state.features]
-        for time in range(self.config.horizon):
-            # Gradients reach earlier actions through the dynamics, not through the actor's input.
-            latents = tf.stop_gradient(features[-1])
-            allowed = self.allowed(latents, None if time else mask)
-            action = self.actor.distribution(latents, allowed).sample(noise)
-            state = self.rssm.imagine(state, action, noise)
-            features.append(state.features)
-        return features[1:]
+    def _rewarded_steps(self, rollout: Rollout) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The latents, actions and discounts of all steps but the last, whose value stands in."""
+        latents, actions = tf.stack(rollout.latents[:-1]), tf.stack(rollout.actions[:-1])
+        if self.pcont:
+            return latents, actions, tf.sigmoid(self.pcont(latents[1:]))
+        return latents, actions, tf.fill(actions.shape[:2], self.config.discount)
+
+    def predicted_reward(self, latents: tf.Tensor) -> tf.Tensor:
+        return self.reward(latents)
 
     def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
         """Centres the `image` in [-0.5, 0.5], and scales the `state` to about unit size."""
@@ -189,10 +177,10 @@ class Dreamer(WorldModelAgent):
         return tf.concat([tf.cast(part, parts[-1].dtype) for part in parts], axis=-1)
 
     def observe(
-        self, batch: Tensors, inputs: Tensors, noise: Noise
+        self, batch: Tensors, embeddings: tf.Tensor, noise: Noise
     ) -> tuple[State, Belief, Belief]:
         start = self.rssm.split(tf.zeros([batch["action"].shape[0], self.latent_size]))
-        return self.rssm.observe(start, batch["action"], self.embed(inputs), noise)
+        return self.rssm.observe(start, batch["action"], embeddings, noise)
 
     def reconstruct(self, latents: tf.Tensor) -> Tensors:
         joined = {"image": self.decoder(latents) + 0.5} if self.decoder else {}
@@ -207,34 +195,11 @@ class Dreamer(WorldModelAgent):
         goes_on = tf.ones_like(reward)
         if self.pcont and self.config.discount:  # It has learnt their product.
             goes_on = tf.minimum(tf.sigmoid(self.pcont(latents)) / self.config.discount, 1)
-        return {"reward": reward, "continue": goes_on, "value": self.value(latents)}
-
-    def _slow_pairs(self) -> list[tuple[keras.Variable, keras.Variable]]:
-        slow = self.slow_value.weights if self.slow_value else []
-        return list(zip(slow, self.value.weights, strict=False))
-
-    def _optimizer(self, name: str, modules: list[Watched], learning_rate: float) -> Optimizer:
-        return Optimizer(
-            name,
-            weights_of(modules),
-            learning_rate,
-            clip=self.config.grad_clip,
-            decay=self.config.weight_decay,
-            decay_pattern=self.config.weight_decay_pattern,
-            float16=runtime.is_float16(),
-        )
+        return {"reward": reward, "continue": goes_on, "value": self.behavior.value(latents)}
 
 
-def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-    """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
-
-    In closed form, because TFP's general one takes five more passes over a batch of images.
-    """
-    event_size = math.prod(mean.shape[2:])
-    errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
-    return half_sum_of_squares(errors) + 0.5 * event_size * math.log(2 * math.pi)
-
-
-def survival_weights(discounts: tf.Tensor) -> tf.Tensor:
-    """w_0 = 1 and w_t = c_0 … c_t-1, `[H - 1, N]`. Constant, or losses would shrink them."""
-    return tf.stop_gradient(tf.math.cumprod(discounts, axis=0, exclusive=True))
+def start_times(length: int, count: int | None, noise: Noise) -> tf.Tensor:
+    """Picks `count` evenly spaced rows of a sequence, or all. Each row has the same chance."""
+    if not count:
+        return tf.range(length)
+    return (tf.range(count) * length + noise.integers([], length)) // count

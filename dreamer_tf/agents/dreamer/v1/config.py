@@ -14,7 +14,7 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size, Tag
 
 ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
-ActorKind = Literal["tanh_normal", "trunc_normal", "onehot"]
+ActorKind = Literal["tanh_normal", "trunc_normal", "onehot", "auto"]
 
 
 class DreamerConfig(WorldModelConfig):
@@ -35,6 +35,8 @@ class DreamerConfig(WorldModelConfig):
     """Use DreamerV2's GRU, whose gates are layer-normalised."""
     num_units: Annotated[Size, Tag.WEIGHTS] = 400
     """Width of the actor and of the reward, value and pcont heads."""
+    mlp_layers: Annotated[Size | None, Tag.WEIGHTS] = None
+    """Hidden layers of the actor, and of the value and pcont heads. Unset: 4 and 3."""
     dense_act: Annotated[ActivationName, Tag.WEIGHTS] = "elu"
     """Activation of the actor and the heads."""
     cnn_act: Annotated[ActivationName, Tag.WEIGHTS] = "relu"
@@ -85,11 +87,15 @@ class DreamerConfig(WorldModelConfig):
     """The lambda of the lambda-return."""
     horizon: Annotated[Count, pydantic.Field(ge=2)] = 15
     """Imagined steps."""
+    imag_starts: Size | None = None
+    """Rows of each sequence from which imagination starts. Unset: all."""
+    actent: Amount = 0.0
+    """Weight of the actor's entropy, in units of the returns' deviation if that is above 1."""
     slow_value: Annotated[bool, Tag.WEIGHTS] = False
     """Bootstrap from a copy of the value head, which is renewed every 100 updates."""
     action_dist: Annotated[ActorKind, Tag.WEIGHTS] = "tanh_normal"
     """The actor's distribution. trunc_normal is DreamerV2's, whose mean and deviation are
-    bounded."""
+    bounded. auto is that, or onehot for discrete actions."""
     action_init_std: Annotated[Positive, Tag.WEIGHTS] = 5.0
     """The actor's initial deviation, before the tanh."""
     expl: Literal["additive_gaussian", "completely_random", "epsilon_greedy"] = "additive_gaussian"
@@ -119,6 +125,10 @@ class DreamerConfig(WorldModelConfig):
         for name in ("pcont", "offline"):
             if getattr(self, name) and self.batch_length < 2:
                 raise ValueError(f"--{name} needs a --batch_length of at least 2")
+        if self.has_bonus and self.batch_length < 2:
+            raise ValueError("A bonus needs a --batch_length of at least 2")
+        if (self.imag_starts or 0) > (rows := self.batch_length - self.pcont):
+            raise ValueError(f"--imag_starts can be at most {rows} with this --batch_length")
         return self
 
     @pydantic.field_validator("stoch_classes")
@@ -150,15 +160,19 @@ class DreamerConfig(WorldModelConfig):
         """The settings with a one-hot actor and ε-greedy exploration, unless they were set."""
         fitting = {"action_dist": "onehot", "expl": "epsilon_greedy"}
         config = self.from_values(fitting | self.model_dump(exclude_unset=True))
-        if config.action_dist != "onehot" or config.expl == "additive_gaussian":
+        if config.action_dist not in ("onehot", "auto") or config.expl == "additive_gaussian":
             raise UsageError(
                 f"{self.task} has discrete actions, which need --action_dist onehot "
                 "and rule out --expl additive_gaussian."
             )
         return config
 
+    def compiles_updates(self, spaces: Spec) -> bool:
+        return bool(self.imag_starts)
+
     def workload(self, spec: Spec) -> Workload:
-        rows = self.batch_size * self.batch_length * self.horizon  # The heads see them all.
+        starts = self.batch_size * (self.imag_starts or self.batch_length)
+        rows = starts * self.horizon  # The heads see them all.
         return Workload(rows, max(self.num_units, self.deter_size), bool(spec.images))
 
     def least_memory(self, spec: Spec) -> int:

@@ -39,11 +39,10 @@ class DreamerMethod(WorldModelMethod):
 
     def __init__(self, config: DreamerConfig, spec: Spec) -> None:
         self.agent = self.dynamics = Dreamer(config, spec)
-        super().__init__(self.agent)
+        super().__init__(self.agent, config)
         self.schedule = Rounds(config)
         self.initial_metrics = {"expl_amount": 0.0}
         self._amount = tf.Variable(0.0, trainable=False)
-        self.training_policy = LatentPolicy(self.agent, self._exploring)
         self.evaluation_policy = LatentPolicy(self.agent, self._evaluating)
 
     def recorded(
@@ -69,21 +68,19 @@ class DreamerMethod(WorldModelMethod):
         decay = math.pow(0.5, step / config.expl_decay) if config.expl_decay else 1.0
         amount = max(config.expl_min, config.expl_amount * decay)
         self._amount.assign(amount, read_value=False)
-        return {"expl_amount": amount}
+        return {"expl_amount": amount, **super().explore(step)}
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         shapes = {name: tuple(w.shape) for name, w in weights_of(self.agent.modules).items()}
         return legacy.read_variables(path, self.agent.config, shapes)
 
-    def _exploring(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
-        agent, actions = self.agent, self.agent.actor.distribution(latents, mask).sample(noise)
+    def _collecting(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
+        agent, actions = self.agent, super()._collecting(latents, mask, noise)
         return explore(agent.config.expl, actions, self._amount, noise, agent.actions, mask)
 
     def _evaluating(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
-        config, actions = (
-            self.agent.config,
-            self.agent.actor.distribution(latents, mask).mode(noise),
-        )
+        config, actor = self.agent.config, self.agent.behavior.actor
+        actions = actor.distribution(latents, mask).mode(noise)
         if not config.eval_noise:
             return actions
         return explore(config.expl, actions, config.eval_noise, noise, self.agent.actions, mask)

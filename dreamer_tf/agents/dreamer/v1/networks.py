@@ -14,8 +14,8 @@ import tensorflow as tf
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.images import IMAGE_SIDE
-from dreamer_tf.guard.update.watched import Watched
-from dreamer_tf.numerics import kernels
+from dreamer_tf.guard.update.watched import Watched, weights_of
+from dreamer_tf.numerics import kernels, runtime
 from dreamer_tf.numerics.distributions import OneHot, TanhNormal, TruncatedNormal
 from dreamer_tf.numerics.layers import (
     ACTIVATIONS,
@@ -25,6 +25,7 @@ from dreamer_tf.numerics.layers import (
     on_rows,
     seeded,
 )
+from dreamer_tf.numerics.optimizer import Optimizer
 
 
 class Encoder(Watched):
@@ -95,10 +96,14 @@ class Head(Watched):
 class Actor(Head):
     """The head whose outputs describe a distribution over actions."""
 
-    def __init__(self, config: DreamerConfig, actions: Actions, rng: np.random.Generator) -> None:
-        one_hot = config.action_dist == "onehot"
-        super().__init__("actor", 4, config, rng, ((1 if one_hot else 2) * actions.size,))
-        self.kind, self.counts = config.action_dist, actions.counts
+    def __init__(
+        self, name: str, config: DreamerConfig, actions: Actions, rng: np.random.Generator
+    ) -> None:
+        fitting = "onehot" if actions.discrete else "trunc_normal"
+        kind = fitting if config.action_dist == "auto" else config.action_dist
+        outputs = (1 if kind == "onehot" else 2) * actions.size
+        super().__init__(name, config.mlp_layers or 4, config, rng, (outputs,))
+        self.kind, self.counts = kind, actions.counts
         # ln(e^std - 1), at which softplus gives std; in this form it cannot overflow.
         self.std_offset = config.action_init_std + math.log(-math.expm1(-config.action_init_std))
 
@@ -114,3 +119,27 @@ class Actor(Head):
             return TruncatedNormal(tf.tanh(mean), 2 * tf.sigmoid(spread / 2) + 0.1)
         # The bound on the mean limits saturation; the 1e-4 keeps log-probabilities finite.
         return TanhNormal(5 * tf.tanh(mean / 5), tf.nn.softplus(spread + self.std_offset) + 1e-4)
+
+
+def gaussian_loss(mean: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Negative log-likelihood under a unit-variance Gaussian, summed over all but two axes.
+
+    In closed form, because TFP's general one takes five more passes over a batch of images.
+    """
+    event_size = math.prod(mean.shape[2:])
+    errors = tf.reshape(mean - target, [-1, mean.shape[1], event_size])
+    return kernels.half_sum_of_squares(errors) + 0.5 * event_size * math.log(2 * math.pi)
+
+
+def optimizer_for(
+    name: str, modules: list[Watched], learning_rate: float, config: DreamerConfig
+) -> Optimizer:
+    return Optimizer(
+        name,
+        weights_of(modules),
+        learning_rate,
+        clip=config.grad_clip,
+        decay=config.weight_decay,
+        decay_pattern=config.weight_decay_pattern,
+        float16=runtime.is_float16(),
+    )

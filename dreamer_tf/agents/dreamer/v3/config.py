@@ -73,11 +73,6 @@ class DreamerV3Config(WorldModelConfig):
 
     free_nats: Amount = 1.0
     """Floor on each row's KL divergence."""
-    rec_scale: Amount = 1.0
-    """Weight of the observations' losses."""
-    rec_entries: Count = 0
-    """Weights the loss of the images, and that of the state, as if each had so many entries. Then
-    one setting suits 4 numbers and 12,288 pixel values. 0 takes their sums."""
     dyn_scale: Amount = 1.0
     """Weight of the KL divergence that trains the prior."""
     rep_scale: Amount = 0.1
@@ -136,6 +131,9 @@ class DreamerV3Config(WorldModelConfig):
             f"Images are resized to 64×64, since V3 needs all of one size, with sides that are "
             f"multiples of {IMAGE_STRIDE} from 48 to 256."
         )
+
+    def flag_name(self, setting: str) -> str:
+        return super().flag_name("model_lr" if setting == "explorer_lr" else setting)
 
     def replay_rows(self, memory: float, row_bytes: int) -> tuple[float, bool]:
         latent = 2 * (self.deter_size + self.stoch_size) + 250  # With Python's share.

@@ -22,9 +22,9 @@ class DreamerV3Method(WorldModelMethod):
 
     def __init__(self, config: DreamerV3Config, spec: Spec) -> None:
         self.agent = self.dynamics = DreamerV3(config, spec)
-        super().__init__(self.agent)
+        super().__init__(self.agent, config)
         self.schedule = Ratio(config, lambda: self._replay.rows)
-        self.training_policy = self.evaluation_policy = self.sampling_policy
+        self.evaluation_policy = self.sampling_policy
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> StreamReplay:
         self._replay = self.recorded(store)

@@ -103,10 +103,12 @@ class Actor(MLP):
         heads: The widths of the last layer's parts: the mean and the deviation, then the logits.
     """
 
-    def __init__(self, config: DreamerV3Config, actions: Actions, rng: np.random.Generator) -> None:
+    def __init__(
+        self, name: str, config: DreamerV3Config, actions: Actions, rng: np.random.Generator
+    ) -> None:
         heads = tuple(n for n in (actions.continuous, actions.continuous, sum(actions.counts)) if n)
         depth, width = config.mlp_layers, config.num_units
-        super().__init__("actor", depth, width, rng, sum(heads), outscale=0.01)
+        super().__init__(name, depth, width, rng, sum(heads), outscale=0.01)
         self.counts, self.heads = actions.counts, heads
 
     def distribution(self, features: tf.Tensor, mask: tf.Tensor | None = None) -> Hybrid:
@@ -122,8 +124,8 @@ class Actor(MLP):
 class ReturnRange(Watched):
     """Maps the returns' two percentiles to the next value of their running means, `bounds`."""
 
-    def __init__(self) -> None:
-        super().__init__("return_range")
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self.running = _Running()
 
     def call(self, percentiles: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,5 @@
 """The recurrent state-space model: a block GRU, and categorical latents."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +35,8 @@ class RSSM(Watched):
         super().__init__("rssm")
         self.deter_size, self.blocks, self.unimix = config.deter_size, config.blocks, config.unimix
         self.latent = (config.stoch_size, config.classes)
-        self.packed_size = config.deter_size + config.stoch_size
-        width, logits = config.hidden_size, config.stoch_size * config.classes
+        self.stoch_size = logits = config.stoch_size * config.classes
+        self.packed_size, width = config.deter_size + config.stoch_size, config.hidden_size
         self.from_deter, self.from_stoch, self.from_action = (
             units(name, 1, width, rng) for name in ("deter", "stoch", "action")
         )
@@ -60,7 +59,7 @@ class RSSM(Watched):
 
     def split(self, features: tf.Tensor) -> State:
         """Returns the state that has these `features`, `[N, F]`."""
-        return State(*tf.split(features, [self.deter_size, math.prod(self.latent)], axis=1))
+        return State(*tf.split(features, [self.deter_size, self.stoch_size], axis=1))
 
     def packed(self, state: State) -> tf.Tensor:
         """Packs a state as `[..., packed_size]`, with each class as its number from 1."""
@@ -146,4 +145,4 @@ class RSSM(Watched):
         return self._flat(straight_through(probs, draws))
 
     def _flat(self, parts: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(parts, [-1, math.prod(self.latent)])
+        return tf.reshape(parts, [-1, self.stoch_size])
