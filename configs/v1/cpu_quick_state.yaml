@@ -1,21 +1,26 @@
-# The quickest way found for Dreamer to learn walker_walk from state on one core.
+# A small Dreamer for any task from state, on one core.
 observation: state
-steps: 180000
+steps: 200000
 prefill: 2000
-action_repeat: 4
-train_steps: 100
+train_every: 500
+train_steps: 50
 batch_size: 16
-batch_length: 16
-horizon: 10
+batch_length: 12
+dataset_balance: true
 deter_size: 128
 stoch_size: 24
 num_units: 128
+mlp_layers: 2
+rec_entries: 200
+reward_loss_scale: 30
 free_nats: 1
 kl_balance: 0.8
-reward_loss_scale: 10
+imag_starts: 4
+horizon: 10
+discount: 0.98
+action_dist: auto
+actent: 3e-3
+expl_amount: 0
 model_lr: 1e-3
 actor_lr: 3e-4
-value_lr: 3e-4
-discount: 0.98
-action_dist: trunc_normal
-expl_amount: 0
+value_lr: 5e-4

@@ -74,7 +74,7 @@ def test_weights_that_break_between_updates_send_no_action(tmp_path, monkeypatch
 
     def spoiling(self, step):
         if step == 22 and not spoilt:
-            spoilt.append(self.agent.actor.stack[-1].bias.assign([np.nan, 0]))
+            spoilt.append(self.agent.behavior.actor.stack[-1].bias.assign([np.nan, 0]))
         return explore(self, step)
 
     monkeypatch.setattr(DreamerMethod, "explore", spoiling)

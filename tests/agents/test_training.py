@@ -60,9 +60,9 @@ def lighten(monkeypatch):
     """Leaves v1 one small loss on its batch's rewards, where its maths is not the subject."""
 
     def update(agent, step, batch):
-        values = agent.value(batch["reward"][..., None] * tf.ones(agent.latent_size))
+        values = agent.behavior.value(batch["reward"][..., None] * tf.ones(agent.latent_size))
         loss = step.mean(tf.square(values - 1), batch["valid"])
-        return {"model_loss": step.minimize(agent.value_optimizer, {"loss": loss})}
+        return {"model_loss": step.minimize(agent.behavior.value_optimizer, {"loss": loss})}
 
     monkeypatch.setattr(Dreamer, "update", update)
 

@@ -126,7 +126,7 @@ def test_a_new_episode_forgets_even_a_nan_state():
 
 def test_nan_logits_give_no_action_though_their_argmax_is_finite():
     method = method_for(Discrete(2), action_dist="onehot")
-    method.agent.actor.stack[-1].bias.assign([np.nan, 0])
+    method.agent.behavior.actor.stack[-1].bias.assign([np.nan, 0])
     runner = PolicyRunner(method.evaluation_policy, 2)
     with pytest.raises(NumericalFault, match="the output of actor"):
         runner({"image": random_batch()["image"][:, 0]}, np.array([True, True]), KEY)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf.agents.dreamer.agent import lambda_returns
-from dreamer_tf.agents.dreamer.v1.agent import gaussian_loss
+from dreamer_tf.agents.dreamer.v1.networks import gaussian_loss
 
 
 @given(horizon=st.integers(2, 9), mixing=st.floats(0, 1), seed=st.integers(0, 99))

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.v1 import agent as agent_module
-from dreamer_tf.agents.dreamer.v1 import legacy
+from dreamer_tf.agents.dreamer.v1 import behavior, legacy
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
@@ -37,8 +37,8 @@ class Recorded(agent_module.Dreamer):
             ):
                 spy(patch, self, name)
             spy(patch, self.rssm, "observe")
-            spy(patch, self.actor, "distribution")
-            spy(patch, agent_module, "lambda_returns")
+            spy(patch, self.behavior.actor, "distribution")
+            spy(patch, behavior, "lambda_returns")
             values = super().update(step, batch)
 
         states, posterior, prior = calls["observe"][0]
@@ -51,11 +51,11 @@ class Recorded(agent_module.Dreamer):
             "reward_mean": calls["reward"][0],
             "actor/loc": tf.reshape(actor.loc, [4, 8, 6]),
             "actor/scale": tf.reshape(actor.scale, [4, 8, 6]),
-            "imagined_feat": tf.stack(calls["imagine"][0]),
+            "imagined_feat": tf.stack(calls["imagine"][0].latents[1:]),
             "lambda_return": calls["lambda_returns"][0],
             # The update has no use for these two.
             "prior/stoch": prior.sample(0.5),
-            "value_mean": self.value(states.features),
+            "value_mean": self.behavior.value(states.features),
         }
         for name, belief in (("post", posterior), ("prior", prior)):
             values |= {f"{name}/mean": belief.mean, f"{name}/std": belief.std}

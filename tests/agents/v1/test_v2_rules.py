@@ -1,5 +1,7 @@
 """DreamerV2's rules, as options of v1."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.special
@@ -8,6 +10,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dreamer_tf.agents.dreamer.v1.agent import start_times
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.rssm import Categorical, Gaussian, divergence
 from dreamer_tf.errors import UsageError
@@ -38,10 +41,12 @@ def test_the_bounded_actor_samples_scipys_truncated_normal(loc, scale):
     choices = TruncatedNormal(tf.fill([1, 2], loc), scale)
     assert (np.abs(choices.sample(Draws(ends))) < 1).all()
     assert float(choices.entropy(None)[0]) == pytest.approx(2 * exact(loc).entropy(), abs=1e-4)
+    densities = exact(loc).logpdf([-0.9, 0.2]).sum()
+    assert float(choices.log_prob(tf.constant([[-0.9, 0.2]]))[0]) == pytest.approx(densities, 1e-4)
 
 
 def test_the_bounded_actor_stays_bounded_whatever_its_outputs():
-    actor = tiny(action_dist="trunc_normal").actor
+    actor = tiny(action_dist="trunc_normal").behavior.actor
     actor.stack[-1].bias.assign([1e4, -1e4, 1e4, -1e4])
     choices = actor.distribution(tf.zeros([1, 11]))
     np.testing.assert_allclose([choices.mode(None), choices.scale], [[[1, -1]], [[2.1, 0.1]]])
@@ -95,11 +100,15 @@ def test_the_slow_value_gives_the_returns_and_is_renewed_by_every_100th_update()
     agent = learner.agent
 
     def is_copy():
-        pairs = zip(agent.slow_value.weights, agent.value.weights, strict=True)
+        pairs = zip(agent.behavior.slow_value.weights, agent.behavior.value.weights, strict=True)
         return all(np.array_equal(*pair) for pair in pairs)
 
     assert is_copy()
-    for head, output in ((agent.reward, 0), (agent.value, 1), (agent.slow_value, 6)):
+    for head, output in (
+        (agent.reward, 0),
+        (agent.behavior.value, 1),
+        (agent.behavior.slow_value, 6),
+    ):
         head.stack[-1].kernel.assign(np.zeros((8, 1)))
         head.stack[-1].bias.assign([output])
     metrics, constant = learner.update(batch), 0.5 * np.log(2 * np.pi)
@@ -109,10 +118,37 @@ def test_the_slow_value_gives_the_returns_and_is_renewed_by_every_100th_update()
     assert metrics["reward_loss"] == pytest.approx(3 * errors.mean(), rel=1e-5)
     renewals = []
     for number in (20, 50, 99, 100, 101, 200):
-        agent.value_optimizer.restore(agent.value_optimizer.state() | {"count": number - 1})
+        agent.behavior.value_optimizer.restore(
+            agent.behavior.value_optimizer.state() | {"count": number - 1}
+        )
         learner.update(batch)
         renewals += [number] * is_copy()
     assert renewals == [100, 200]
+
+
+@given(st.integers(1, 20), st.data())
+def test_every_row_has_the_same_chance_to_start_a_rollout(length, data):
+    count, chosen = data.draw(st.integers(1, length)), []
+    for draw in range(length):
+        times = start_times(length, count, SimpleNamespace(integers=lambda *_, n=draw: n)).numpy()
+        assert len({*times}) == count
+        chosen += list(times)
+    assert np.bincount(chosen).tolist() == [count] * length
+
+
+def test_the_entropy_bonus_grows_with_the_spread_of_the_returns():
+    def actor_loss(actent, gain):
+        learner = learner_for(action_dist="auto", actent=actent, discount=0)
+        head = learner.agent.reward.stack[-1]
+        head.kernel.assign(gain * head.kernel)
+        metrics = learner.update(random_batch())
+        return metrics["actor_loss"], metrics["action_ent"]
+
+    (plain, entropy), (with_bonus, _) = actor_loss(0, 0), actor_loss(0.1, 0)
+    assert plain - with_bonus == pytest.approx(0.1 * entropy, rel=1e-4)
+    small, large = (actor_loss(0, gain)[0] - actor_loss(0.1, gain)[0] for gain in (1e3, 1e4))
+    assert large == pytest.approx(10 * small, rel=1e-2)
+    assert small > entropy
 
 
 def test_one_class_is_refused():

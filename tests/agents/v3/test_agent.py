@@ -224,7 +224,7 @@ def test_two_replicas_give_the_update_of_one():
             learner_for(devices=devices, options={"eager": devices == 1}, free_nats=0, horizon=1)
         )
         metrics = learner.update(batch_for(rows=3))
-        bounds = learner.agent.return_range.running.bounds.numpy() - [-0.99, 1.98]
+        bounds = learner.agent.behavior.return_range.running.bounds.numpy() - [-0.99, 1.98]
         results.append(metrics | {"bounds": bounds, "squares": learner.agent.optimizer.moments[1]})
     one, two = results
     assert all(relative_error(two[name], value) < 1e-3 for name, value in one.items())
