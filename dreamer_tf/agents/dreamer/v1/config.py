@@ -1,7 +1,7 @@
 """Dreamer's settings, with the names and defaults of the original's flags."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -9,6 +9,7 @@ import pydantic
 from dreamer_tf.agents.dreamer.config import WorldModelConfig
 from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.config import is_users
+from dreamer_tf.envs.images import IMAGE_SIDE, Sides
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size, Tag
@@ -43,6 +44,8 @@ class DreamerConfig(WorldModelConfig):
     """Activation of the encoder and the decoder."""
     cnn_depth: Annotated[Size, Tag.WEIGHTS] = 32
     """Filters in the encoder's first layer."""
+    image_size: Annotated[Size, Tag.WEIGHTS, Tag.EPISODES] = IMAGE_SIDE
+    """Height and width to which images are resized."""
     pcont: Annotated[bool, Tag.WEIGHTS] = False
     """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
     the default is true."""
@@ -137,6 +140,9 @@ class DreamerConfig(WorldModelConfig):
         if classes == 1:
             raise ValueError("it should be at least 2, or 0 for a Gaussian state")
         return classes
+
+    def image_sides(self, given: Set[Sides]) -> tuple[Sides, str | None]:
+        return (self.image_size, self.image_size), None
 
     def used_in_evaluation(self, policy: str) -> list[str]:
         noise = ["eval_noise", "expl"] if self.eval_noise else ["eval_noise"]
