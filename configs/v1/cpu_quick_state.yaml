@@ -1,5 +1,6 @@
 # A small Dreamer for any task from state, on one core.
 observation: state
+dmc: {action_repeat: 4}
 steps: 200000
 prefill: 2000
 train_every: 500
@@ -7,20 +8,20 @@ train_steps: 50
 batch_size: 16
 batch_length: 12
 dataset_balance: true
-deter_size: 128
+deter_size: 96
 stoch_size: 24
-num_units: 128
+num_units: 96
 mlp_layers: 2
 rec_entries: 200
 reward_loss_scale: 30
 free_nats: 1
 kl_balance: 0.8
 imag_starts: 4
-horizon: 10
+horizon: 8
 discount: 0.98
 action_dist: auto
-actent: 3e-3
+actent: 0.02
 expl_amount: 0
-model_lr: 1e-3
-actor_lr: 3e-4
-value_lr: 5e-4
+model_lr: 2e-3
+actor_lr: 1e-3
+value_lr: 1e-3

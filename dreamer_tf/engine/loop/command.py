@@ -21,16 +21,22 @@ from dreamer_tf.settings.schema import Tag
 _NEVER_STORED = LoopConfig.tagged(Tag.COMMAND)
 
 
-def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the given values over those of the presets that `configs` names."""
+def with_presets(given: Mapping[str, Any], has_factory: bool = False) -> dict[str, Any]:
+    """Returns the given values over those of the presets that `configs` names.
+
+    A preset's section `dmc` holds only for a task of the Control Suite.
+    """
     given = {**_implied_by_relabel(with_own_files(given)), **given}
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
-    agent = agents.named_in(base_settings(own) | own if names else {})
+    agent = agents.named_in(known := base_settings(own) | own if names else {})
     saved = saved_settings(own) if names else {}
     names = [x for x in presets.listed(names) if not migrations.began_with(x, saved, values)]
     preset = presets.load(agent, names, overlaid)
+    task = known.get("task", LoopConfig.model_fields["task"].default)
+    if (section := preset.pop("dmc", None)) and str(task).startswith("dmc_") and not has_factory:
+        preset = dict(section) | preset
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
     return overlaid(preset, values)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dreamer_tf import Agent
+from dreamer_tf import Agent, events
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.program import Refused
 from tests.agents.dreamers.support import (
@@ -29,19 +29,13 @@ class Surprise(keras.layers.Layer):
 
 
 class Lossless(Surprise):
-    def call(self, *inputs):
-        return super().call(*inputs)[0]
+    def call(self, latents, actions, following):
+        return super().call(latents, actions, following)[0]
 
 
-class Scaled(keras.layers.Dense):
-    def __init__(self):
-        super().__init__(1)
-
+class Weighted(Surprise):
     def call(self, imagined):
-        return super().call(imagined["latents"])[..., 0]
-
-    def build(self, shapes):
-        super().build(shapes["latents"])
+        return self.head(imagined["latents"])[..., 0]
 
 
 @both
@@ -137,16 +131,14 @@ def test_other_agents_follow_a_schedule_of_keras(name):
     config = {"agent": name, "configs": "debug", "task": "gym_Pendulum-v1", "eval_episodes": 0}
     config |= {"time_limit": 8, "lr_schedule": keras.optimizers.schedules.CosineDecay(0.0, 5)}
     agent = Agent(config | ({"rollout": 8, "envs": 1} if name == "ppo" else {"prefill": 8}))
-    weights = [
-        w
-        for key in ("actor", "policy")
-        if key in agent.models
-        for w in agent.models[key].trainable_weights
-    ]
-    before, updates = [w.numpy() for w in weights], []
-    agent.train(16, lambda event: updates.append(type(event).__name__))
-    assert "Update" in updates
-    assert {np.array_equal(*pair) for pair in zip(before, weights, strict=True)} == {True}
+    updates, weights = [], []
+    for steps in (8, 16):
+        agent.train(steps, lambda event: updates.append(isinstance(event, events.Update)))
+        trained = (w for model in agent.models.values() for w in model.trainable_weights)
+        weights.append(np.concatenate([np.ravel(w) for w in trained]))
+        assert any(updates) or steps == 8
+        updates.clear()
+    np.testing.assert_allclose(*weights, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +148,7 @@ def test_other_agents_follow_a_schedule_of_keras(name):
         ({"reward_bonus": lambda a, b, c: a}, r"a bonus of shape \[3\], but it gives \[3, 11\]"),
         ({"reward_bonus": Lossless}, "a bonus and a loss"),
         ({"actor_loss": lambda imagined: 1.0}, "a scalar tensor or one of shape"),
-        ({"actor_loss": Scaled}, "has weights, which nothing trains"),
+        ({"actor_loss": Weighted}, "has weights, which nothing trains"),
         ({"lr_schedule": lambda updates: 1 if updates < 5 else 0.1}, "tf.where in place of if"),
         ({"lr_schedule": lambda updates: 1 / updates}, "one finite factor"),
     ],
