@@ -1,22 +1,31 @@
-# cpu_quick_state for pixels, which are drawn as drafts. It is meant for two cores.
-render_quality: draft
-steps: 120000
-prefill: 2000
-action_repeat: 4
-train_steps: 100
+# A small Dreamer for any task from pixels, on one core.
+observation: image
+image_size: 32
+render_quality: plain
+cnn_depth: 12
+dmc: {action_repeat: 4, discount: 0.97}
+steps: 200000
+prefill: 4000
+train_every: 500
+train_steps: 50
 batch_size: 16
-batch_length: 16
-horizon: 10
+batch_length: 12
+dataset_balance: true
 deter_size: 128
 stoch_size: 24
-num_units: 128
-cnn_depth: 8
+num_units: 96
+mlp_layers: 2
+dense_act: norm_swish
+rec_entries: 80
+reward_loss_scale: 30
 free_nats: 1
 kl_balance: 0.8
-reward_loss_scale: 10
-model_lr: 1e-3
-actor_lr: 3e-4
-value_lr: 3e-4
-discount: 0.98
-action_dist: trunc_normal
+imag_starts: 4
+horizon: 8
+discount: 0.99
+action_dist: auto
+actent: 0.04
 expl_amount: 0
+model_lr: 2e-3
+actor_lr: 1e-3
+value_lr: 1e-3

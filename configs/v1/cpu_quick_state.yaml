@@ -1,6 +1,6 @@
 # A small Dreamer for any task from state, on one core.
 observation: state
-dmc: {action_repeat: 4}
+dmc: {action_repeat: 4, discount: 0.97}
 steps: 200000
 prefill: 2000
 train_every: 500
@@ -12,15 +12,16 @@ deter_size: 96
 stoch_size: 24
 num_units: 96
 mlp_layers: 2
+dense_act: norm_swish
 rec_entries: 200
 reward_loss_scale: 30
 free_nats: 1
 kl_balance: 0.8
 imag_starts: 4
 horizon: 8
-discount: 0.98
+discount: 0.99
 action_dist: auto
-actent: 0.02
+actent: 0.04
 expl_amount: 0
 model_lr: 2e-3
 actor_lr: 1e-3

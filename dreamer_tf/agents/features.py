@@ -12,6 +12,7 @@ from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.replay.episode_files import Episode, field
 
 _MOST_NUMBERS = 2**16  # Taken from one episode, so that those of all fit in memory.
+_LEAST_DEVIATION = 4.0  # Of pixels, of 255, so that a still scene is not magnified without bound.
 _FAR = 30  # Median absolute deviations, which are 20 standard deviations of a Gaussian.
 
 
@@ -126,6 +127,35 @@ class Scaler(Watched):
         self.features.scale.assign(1 / deviation)
 
 
+class ImageScaler(Watched):
+    """Takes the mean frame off images in [0, 1], or a still background would hide small objects."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__("image_scaler")
+        self.pixels, self.built = _Standardise(*shape), True
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        return self.pixels(images)
+
+    def inverse(self, scaled: tf.Tensor) -> tf.Tensor:
+        return scaled / self.pixels.scale.value + self.pixels.mean.value
+
+    def calibrate(self, episodes: Iterable[Episode], names: Sequence[str]) -> None:
+        mean, scale = frame_statistics(np.concatenate([x[k] for k in names], -1) for x in episodes)
+        self.pixels.mean.assign(mean / 255)
+        self.pixels.scale.assign(np.full(mean.shape, 255 * scale))
+
+
+def frame_statistics(videos: Iterable[np.ndarray]) -> tuple[np.ndarray, float]:
+    """The mean frame of bytes `[T, H, W, C]`, and 1 over the deviation from it of all pixels."""
+    sums, count = np.zeros(()), 0
+    for frames in (video.astype(np.float32) for video in videos):
+        sums = sums + np.stack([frames.sum(axis=0), (frames * frames).sum(axis=0)]).astype(float)
+        count += len(frames)
+    mean, square = sums / count
+    return mean, max(np.mean(square - mean**2), _LEAST_DEVIATION**2) ** -0.5
+
+
 def _usual_moments(readings: np.ndarray) -> tuple[float, float]:
     """The mean and deviation of one feature's readings, without those far from the rest.
 
@@ -147,11 +177,11 @@ def _usual_moments(readings: np.ndarray) -> tuple[float, float]:
 class _Standardise(keras.layers.Layer):
     """Standardises features in float32. Its weights are saved with the others, but not trained."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__(name="features", dtype="float32")
-        self.mean = self.add_weight((size,), "zeros", trainable=False, name="mean")
+        self.mean = self.add_weight(shape, "zeros", trainable=False, name="mean")
         # A factor, since dividing by an infinite weight would hide it from the guard.
-        self.scale = self.add_weight((size,), "ones", trainable=False, name="scale")
+        self.scale = self.add_weight(shape, "ones", trainable=False, name="scale")
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.mean.value) * self.scale.value

@@ -98,6 +98,21 @@ class Dense(keras.layers.Dense):
         return self.activation(product)
 
 
+class NormSilu(keras.layers.Layer):
+    """RMSNorm over the last axis, then SiLU. `after` names the layer before it."""
+
+    def __init__(self, after: str) -> None:
+        super().__init__(name=f"{after}_norm")
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.scale = self.add_weight(
+            name="scale", shape=shape[-1:], initializer="ones", autocast=False
+        )
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return kernels.norm_silu(inputs, tf.convert_to_tensor(self.scale))
+
+
 class EnsembleDense(keras.layers.EinsumDense):
     """A dense layer for each member, as one batched product from `[E, N, I]` to `[E, N, O]`.
 

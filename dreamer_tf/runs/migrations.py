@@ -28,24 +28,34 @@ _SWITCHES = {
     "updates": None,
     "cloning": None,
     "updates_when": "due",
+    "lr_schedule": None,
+}
+_DREAMERS = {
+    "reward_grad": True,
+    "expl_behavior": "greedy",
+    "disag_models": 10,
+    **dict.fromkeys(("relabel", "reconstruction_loss", "actor_loss", "reward_bonus")),
 }
 _ONE_FRAME = {"frame_stack": 1}  # Also for a user's agent.
 _OWN_SWITCHES: dict[str, State] = {
-    "v1": {},
-    "v3": {"full_atari": False},
+    "v1": _DREAMERS | {"mlp_layers": None, "image_size": 64},
+    "v3": _DREAMERS | {"full_atari": False},
     "sac": _ONE_FRAME | {"normalize_observations": False},
     "sql": _ONE_FRAME | {"normalize_observations": False},
     "xqc": _ONE_FRAME | {"shared_encoder": False, "atoms": 101},
 }
+_FIRST_QUICK = {"deter_size": 128, "num_units": 128, "mlp_layers": None, "dense_act": "elu"}
 # The sizes of presets as earlier releases had them, by agent and name.
-_EARLIER_PRESETS = {
+_EARLIER_PRESETS: dict[tuple[str, str], State] = {
     ("xqc", "cpu"): {
         "critics": 1,
         "mlp_layers": 2,
         "num_units": 256,
         "policy_units": 128,
         "atoms": 101,
-    }
+    },
+    ("v1", "cpu_quick"): _FIRST_QUICK,
+    ("v1", "cpu_quick_state"): _FIRST_QUICK,
 }
 # What only some checkpoints of `--agent` had. The others now hold None for it.
 _OPTIONAL = (
@@ -70,7 +80,7 @@ def upgraded(state: State, version: int, migrations: Migrations) -> State:
 def began_with(preset: str, settings: State, given: Container[str]) -> bool:
     """Whether a run has the sizes of the preset's earlier form, which its `settings` hold."""
     sizes = _EARLIER_PRESETS.get((settings.get("agent", ""), preset), {})
-    return bool(sizes) and all(k in given or settings[k] == size for k, size in sizes.items())
+    return bool(sizes) and all(k in given or settings.get(k) == size for k, size in sizes.items())
 
 
 def _checkpoint_2(state: State) -> State:

@@ -87,12 +87,22 @@ def test_a_new_factory_takes_the_place_of_the_sources_task(tmp_path):
         assert "fined" in command.saved_settings({"logdir": tmp_path / name})["task"]
 
 
-def test_a_run_of_a_preset_that_has_changed_resumes_with_its_command(tmp_path):
-    flags = {"agent": "xqc", "configs": "cpu", "logdir": tmp_path}
+FIRST_QUICK = {"deter_size": 128, "num_units": 128, "mlp_layers": None, "dense_act": "elu"}
+
+
+@pytest.mark.parametrize(
+    ("agent", "preset", "was"),
+    [
+        ("xqc", "cpu", {"num_units": 256, "policy_units": 128, "atoms": 101, "n_step": 3}),
+        ("v1", "cpu_quick", FIRST_QUICK | {"image_size": 64, "render_quality": "draft"}),
+        ("v1", "cpu_quick_state", FIRST_QUICK),
+    ],
+)
+def test_a_run_of_a_preset_that_has_changed_resumes_with_its_command(tmp_path, agent, preset, was):
+    flags = {"agent": agent, "configs": preset, "logdir": tmp_path}
     present = command.training_config(command.with_presets(flags)).stored()
-    earlier = present | {"num_units": 256, "policy_units": 128, "atoms": 101, "n_step": 3}
-    for stored, steps in ((earlier, 7), (present, present["steps"])):
-        RunFolder(tmp_path).save_settings("xqc", stored | {"steps": 7})
+    for stored, steps in ((present | was, 7), (present, present["steps"])):
+        RunFolder(tmp_path).save_settings(agent, stored | {"steps": 7})
         resumed = command.training_config(command.with_presets(flags))
         assert resumed.stored() == stored | {"steps": steps}
 

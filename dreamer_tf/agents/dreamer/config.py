@@ -7,6 +7,8 @@ import pydantic
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.settings.schema import Amount, Count, ObjectName, Size, Tag, UserPath
 
+HOOKS = ("encoder", "extra_loss", "reconstruction_loss", "actor_loss", "reward_bonus")
+
 _Behavior = Annotated[
     Literal["greedy", "plan2explore"], pydantic.BeforeValidator(lambda name: str(name).lower())
 ]

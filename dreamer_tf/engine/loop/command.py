@@ -33,10 +33,14 @@ def with_presets(given: Mapping[str, Any], has_factory: bool = False) -> dict[st
     agent = agents.named_in(known := base_settings(own) | own if names else {})
     saved = saved_settings(own) if names else {}
     names = [x for x in presets.listed(names) if not migrations.began_with(x, saved, values)]
-    preset = presets.load(agent, names, overlaid)
-    task = known.get("task", LoopConfig.model_fields["task"].default)
-    if (section := preset.pop("dmc", None)) and str(task).startswith("dmc_") and not has_factory:
-        preset = dict(section) | preset
+    task = "" if has_factory else str(known.get("task", LoopConfig.model_fields["task"].default))
+
+    def merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(section := later.pop("dmc", {}), dict):
+            raise UsageError("A preset's dmc should hold settings, as in {action_repeat: 4}.")
+        return overlaid(earlier, later | section if task.startswith("dmc_") else later)
+
+    preset = presets.load(agent, names, merged)
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
     return overlaid(preset, values)

@@ -16,8 +16,9 @@ from dreamer_tf.agents.dreamer.v1.networks import (
     gaussian_loss,
     optimizer_for,
 )
+from dreamer_tf.agents.dreamer.v1.patches import PatchDecoder, PatchEncoder
 from dreamer_tf.agents.dreamer.v1.rssm import RSSM, Belief, State, divergence
-from dreamer_tf.agents.features import Scaler
+from dreamer_tf.agents.features import ImageScaler, Scaler
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
@@ -40,9 +41,13 @@ class Dreamer(WorldModelAgent):
         self.config, fields, own = config, self.fields, self.own_encoder
         rng = seeds.generator(config.seed, "weights")
         self.scaler = Scaler(fields.others) if fields.features else None
-        self.encoder = Encoder(config, rng) if fields.channels and not own else None
+        self.image_scaler = ImageScaler(fields.shapes["image"]) if config.has_patches else None
+        encoder, decoder = (
+            (PatchEncoder, PatchDecoder) if config.has_patches else (Encoder, Decoder)
+        )
+        self.encoder = encoder(config, rng) if fields.channels and not own else None
         self.rssm = RSSM(config, rng)
-        self.decoder = Decoder(config, fields.channels, rng) if fields.channels else None
+        self.decoder = decoder(config, fields.channels, rng) if fields.channels else None
         self.reward = Head("reward", 2, config, rng)
         self.pcont = Head("pcont", config.mlp_layers or 3, config, rng) if config.pcont else None
         self.mask = Head("mask", 1, config, rng, (self.mask_size,)) if spec.has_mask else None
@@ -62,7 +67,7 @@ class Dreamer(WorldModelAgent):
         encoders = [own.module] if own else present(self.encoder, self.state_encoder)
         world_model = [*encoders, self.rssm, *predictors, *self.hooks.of_the_model]
         self.model_optimizer = optimizer_for("model", world_model, config.model_lr, config)
-        self.modules = present(self.scaler, *world_model, *self.bonuses)
+        self.modules = present(self.scaler, self.image_scaler, *world_model, *self.bonuses)
         self.optimizers = [self.model_optimizer, *self.bonus_optimizers]
         for behavior in filter(None, (self.behavior, self.explorer)):
             self.modules += behavior.modules
@@ -163,15 +168,19 @@ class Dreamer(WorldModelAgent):
         return self.reward(latents)
 
     def preprocess(self, observation: Mapping[str, tf.Tensor]) -> Tensors:
-        """Centres the `image` in [-0.5, 0.5], and scales the `state` to about unit size."""
-        inputs = {"image": self.fields.pixels(observation) - 0.5} if self.fields.images else {}
+        """Centres the `image`, and scales the `state`, and a small image, to about unit size."""
+        inputs = {}
+        if self.fields.images:
+            pixels = self.fields.pixels(observation)
+            inputs["image"] = self.image_scaler(pixels) if self.image_scaler else pixels - 0.5
         if self.scaler:
             inputs["state"] = self.scaler(self.fields.state(observation))
         return inputs
 
     def embed(self, inputs: Tensors) -> tf.Tensor:
         if self.own_encoder:
-            return self.own_encoder({k: x + 0.5 if k == "image" else x for k, x in inputs.items()})
+            pixels = {"image": self._pixels(inputs["image"])} if self.decoder else {}
+            return self.own_encoder(inputs | pixels)
         encoders = {"image": self.encoder, "state": self.state_encoder}
         parts = [encoder(inputs[name]) for name, encoder in encoders.items() if encoder]
         return tf.concat([tf.cast(part, parts[-1].dtype) for part in parts], axis=-1)
@@ -183,7 +192,7 @@ class Dreamer(WorldModelAgent):
         return self.rssm.observe(start, batch["action"], embeddings, noise)
 
     def reconstruct(self, latents: tf.Tensor) -> Tensors:
-        joined = {"image": self.decoder(latents) + 0.5} if self.decoder else {}
+        joined = {"image": self._pixels(self.decoder(latents))} if self.decoder else {}
         if self.state_decoder and self.scaler:
             joined["state"] = self.scaler.inverse(self.state_decoder(latents))
         return joined
@@ -196,6 +205,10 @@ class Dreamer(WorldModelAgent):
         if self.pcont and self.config.discount:  # It has learnt their product.
             goes_on = tf.minimum(tf.sigmoid(self.pcont(latents)) / self.config.discount, 1)
         return {"reward": reward, "continue": goes_on, "value": self.behavior.value(latents)}
+
+    def _pixels(self, image: tf.Tensor) -> tf.Tensor:
+        """Takes a preprocessed image back to [0, 1]."""
+        return self.image_scaler.inverse(image) if self.image_scaler else image + 0.5
 
 
 def start_times(length: int, count: int | None, noise: Noise) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from dreamer_tf.agents.dreamer.config import WorldModelConfig
+from dreamer_tf.agents.dreamer.config import HOOKS, WorldModelConfig
 from dreamer_tf.engine.device import Workload
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.images import IMAGE_SIDE, Sides
@@ -16,9 +16,12 @@ from dreamer_tf.settings.schema import Amount, Count, Positive, Share, Size, Tag
 
 ActivationName = Literal["elu", "relu", "swish", "leaky_relu"]
 ActorKind = Literal["tanh_normal", "trunc_normal", "onehot", "auto"]
+_Side = Annotated[Size, pydantic.Field(le=IMAGE_SIDE, multiple_of=8)]
 
 
 class DreamerConfig(WorldModelConfig):
+    PLAIN_UPDATES = 1500  # They lose about as much time as compiling takes.
+
     agent: Literal["v1"] = "v1"
     """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
     eval_noise: Amount = 0.0
@@ -38,14 +41,14 @@ class DreamerConfig(WorldModelConfig):
     """Width of the actor and of the reward, value and pcont heads."""
     mlp_layers: Annotated[Size | None, Tag.WEIGHTS] = None
     """Hidden layers of the actor, and of the value and pcont heads. Unset: 4 and 3."""
-    dense_act: Annotated[ActivationName, Tag.WEIGHTS] = "elu"
-    """Activation of the actor and the heads."""
+    dense_act: Annotated[Literal[ActivationName, "norm_swish"], Tag.WEIGHTS] = "elu"
+    """Activation of the actor and the heads. norm_swish is DreamerV3's, after an RMSNorm."""
     cnn_act: Annotated[ActivationName, Tag.WEIGHTS] = "relu"
     """Activation of the encoder and the decoder."""
     cnn_depth: Annotated[Size, Tag.WEIGHTS] = 32
     """Filters in the encoder's first layer."""
-    image_size: Annotated[Size, Tag.WEIGHTS, Tag.EPISODES] = IMAGE_SIDE
-    """Height and width to which images are resized."""
+    image_size: Annotated[_Side, Tag.WEIGHTS, Tag.EPISODES] = IMAGE_SIDE
+    """Height and width to which images are resized. Below 64, cheaper networks read them."""
     pcont: Annotated[bool, Tag.WEIGHTS] = False
     """Learn the probability that an episode continues, and discount by it. For gym_ and py_ tasks
     the default is true."""
@@ -160,6 +163,11 @@ class DreamerConfig(WorldModelConfig):
                 "--agent v1 cannot learn actions that mix continuous and discrete parts. Use "
                 "--agent ppo or v3."
             )
+        if self.has_patches and not spaces.images:
+            raise UsageError(
+                f"--image_size {self.image_size} needs an image. Give --observation image, or "
+                f"--image_size {IMAGE_SIDE}."
+            )
         return super().fitted_to(spaces)
 
     def for_discrete_actions(self) -> Self:
@@ -173,13 +181,22 @@ class DreamerConfig(WorldModelConfig):
             )
         return config
 
+    @property
+    def has_patches(self) -> bool:
+        return self.image_size < IMAGE_SIDE
+
+    def updates_are_small(self, spaces: Spec) -> bool:
+        return self.workload(spaces).is_small
+
     def compiles_updates(self, spaces: Spec) -> bool:
-        return bool(self.imag_starts)
+        is_ours = not any(getattr(self, name) for name in HOOKS)  # XLA lacks some operations.
+        return is_ours and self.updates_are_small(spaces) and not self.is_real_time
 
     def workload(self, spec: Spec) -> Workload:
+        convolves = bool(spec.images) and not self.has_patches
         starts = self.batch_size * (self.imag_starts or self.batch_length)
         rows = starts * self.horizon  # The heads see them all.
-        return Workload(rows, max(self.num_units, self.deter_size), bool(spec.images))
+        return Workload(rows, max(self.num_units, self.deter_size), convolves)
 
     def least_memory(self, spec: Spec) -> int:
         """Counts only activations that the backward pass of the larger stage must keep."""
@@ -187,6 +204,8 @@ class DreamerConfig(WorldModelConfig):
         convolutions = (2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
         channels = sum(each.size for each in spec.images.values())
         model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
+        model = 3 * self.image_size**2 * channels if self.has_patches else model
         behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
+        behaviour = behaviour * (self.imag_starts or self.batch_length) // self.batch_length
         value_bytes = 4 if self.precision == "32" else 2
         return self.batch_size * self.batch_length * max(model, behaviour) * value_bytes

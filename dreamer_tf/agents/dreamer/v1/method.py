@@ -59,9 +59,12 @@ class DreamerMethod(WorldModelMethod):
         return steps(*valid.shape) | flags | {"discount": valid.astype(np.float32)}
 
     def calibrate(self, store: EpisodeCache) -> None:
-        if scaler := self.agent.scaler:
-            rng = seeds.generator(self.agent.config.seed, "calibration")
-            scaler.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
+        agent, rng = self.agent, seeds.generator(self.agent.config.seed, "calibration")
+        if agent.scaler:
+            agent.scaler.calibrate(store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
+        if agent.image_scaler:
+            episodes = (store.sample(rng) for _ in range(_CALIBRATION_EPISODES))
+            agent.image_scaler.calibrate(episodes, agent.fields.images)
 
     def explore(self, step: int) -> Mapping[str, float]:
         config = self.agent.config

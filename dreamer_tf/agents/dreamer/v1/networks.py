@@ -20,6 +20,7 @@ from dreamer_tf.numerics.distributions import OneHot, TanhNormal, TruncatedNorma
 from dreamer_tf.numerics.layers import (
     ACTIVATIONS,
     Dense,
+    NormSilu,
     PaddedConvolution,
     Upsample,
     on_rows,
@@ -83,11 +84,11 @@ class Head(Watched):
     ) -> None:
         super().__init__(name)
         self.shape = shape
-        activation = ACTIVATIONS[config.dense_act]
-        self.stack = [
-            Dense(config.num_units, activation=activation, **seeded(f"h{i}", rng))
-            for i in range(depth)
-        ] + [Dense(math.prod(shape), dtype="float32", **seeded("hout", rng))]
+        activation, stack = ACTIVATIONS.get(config.dense_act), []
+        for name in (f"h{i}" for i in range(depth)):
+            stack.append(Dense(config.num_units, activation=activation, **seeded(name, rng)))
+            stack += [] if activation else [NormSilu(name)]
+        self.stack = [*stack, Dense(math.prod(shape), dtype="float32", **seeded("hout", rng))]
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
         return on_rows(self.stack, features, (features.shape[-1],), self.shape)

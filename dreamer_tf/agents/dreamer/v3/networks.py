@@ -13,7 +13,7 @@ from dreamer_tf.envs.actions import Actions
 from dreamer_tf.guard.update.watched import Watched
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.distributions import Hybrid, Normal, OneHot
-from dreamer_tf.numerics.layers import Dense, PaddedConvolution, chained, on_rows
+from dreamer_tf.numerics.layers import Dense, NormSilu, PaddedConvolution, chained, on_rows
 
 _DEPTHS = (2, 3, 4, 4)
 
@@ -154,21 +154,6 @@ def units(name: str, count: int, width: int, rng: np.random.Generator) -> list[k
     """Returns `count` hidden layers, each a product, a norm and SiLU."""
     names = [f"{name}{index}" for index in range(count)]
     return [layer for n in names for layer in (Dense(width, **seeded(n, rng)), NormSilu(n))]
-
-
-class NormSilu(keras.layers.Layer):
-    """RMSNorm over the last axis, then SiLU. `after` names the layer before it."""
-
-    def __init__(self, after: str) -> None:
-        super().__init__(name=f"{after}_norm")
-
-    def build(self, shape: tuple[int, ...]) -> None:
-        self.scale = self.add_weight(
-            name="scale", shape=shape[-1:], initializer="ones", autocast=False
-        )
-
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        return kernels.norm_silu(inputs, tf.convert_to_tensor(self.scale))
 
 
 class BlockDense(keras.layers.Layer):

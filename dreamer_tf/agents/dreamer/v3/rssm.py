@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
-from dreamer_tf.agents.dreamer.v3.networks import BlockDense, NormSilu, seeded, units
+from dreamer_tf.agents.dreamer.v3.networks import BlockDense, seeded, units
 from dreamer_tf.guard.update.watched import Watched, watch
 from dreamer_tf.numerics.distributions import straight_through
-from dreamer_tf.numerics.layers import Dense, chained, gated, on_rows, swap_batch_and_time
+from dreamer_tf.numerics.layers import Dense, NormSilu, chained, gated, on_rows, swap_batch_and_time
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.numerics.replicas import scan
 
