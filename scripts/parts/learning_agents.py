@@ -1,4 +1,4 @@
-"""Trains PPO or XQC on one core, and scores its last policy on new episodes.
+"""Trains PPO, XQC or a small Dreamer on one core, and scores its last policy on new episodes.
 
 A run lasts to the end of its steps, or for so many minutes of processor time. Seeds run side by
 side, one on each core. A finished run goes on if it is given more minutes, and an unfinished one
@@ -46,7 +46,14 @@ class Trial(NamedTuple):
 _XQC, _TIMED = "--agent xqc --configs cpu", "--steps 1e7 --eval_episodes 0"
 _DISCRETE = f"{_XQC} --eval_every 1000 --eval_episodes 10"
 _PPO = "--agent ppo --eval_episodes 0"
+_STATE, _PIXELS = (f"--configs {x} --eval_episodes 0" for x in ("cpu_quick_state", "cpu_quick"))
+_EASY = "dmc_cartpole_swingup dmc_cup_catch dmc_finger_spin"
 TRIALS = {
+    "quick_state": Trial(_STATE, "dmc_walker_walk", 850, 20),
+    "quick_state_others": Trial(_STATE, f"{_EASY} dmc_reacher_easy", 700, 20, seeds=(0,)),
+    "quick_state_cartpole": Trial(_STATE, "gym_CartPole-v1", 475, 3),
+    "quick": Trial(_PIXELS, "dmc_walker_walk", 650, 120, seeds=(0, 1)),
+    "quick_others": Trial(_PIXELS, f"{_EASY} dmc_cheetah_run", 450, 120, seeds=(0,)),
     "readme_walker": Trial(_XQC, "dmc_walker_walk", 900, seeds=tuple(range(1, 9)), share=7 / 8),
     "xqc_walker": Trial(f"{_XQC} {_TIMED}", "dmc_walker_walk", 900, 10),
     "xqc_cheetah": Trial(f"{_XQC} {_TIMED}", "dmc_cheetah_run", 500, 15),
@@ -58,7 +65,7 @@ TRIALS = {
     "xqc_acrobot": Trial(_DISCRETE, "gym_Acrobot-v1", -100, share=0.5, within=20_000),
     "xqc_pixels": Trial(
         f"--agent xqc --configs cpu_pixels {_TIMED}",
-        "dmc_walker_walk dmc_cartpole_swingup dmc_cup_catch dmc_finger_spin",
+        f"dmc_walker_walk {_EASY}",
         500,
         30,
         seeds=(0, 1),

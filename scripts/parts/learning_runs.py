@@ -32,8 +32,6 @@ TRIALS = {
     "walker": Trial("dmc_walker_walk", "cpu", 200, (0, 1)),
     "walker_state": Trial("dmc_walker_walk", "cpu_state", 250, (0, 1, 2)),
     "cartpole": Trial("gym_CartPole-v1", "cpu_gym", 400, (0, 1, 2)),
-    "quick": Trial("dmc_walker_walk", "cpu_quick", 400, (0, 1)),
-    "quick_state": Trial("dmc_walker_walk", "cpu_quick_state", 600, (0, 1, 2)),
     "v3_walker": Trial(
         "dmc_walker_walk",
         "cpu",

@@ -172,7 +172,7 @@ class WorldModelAgent(abc.ABC):
         Args:
             follows: `[B, T]`: whether a row's action was taken in the state of the row before.
         """
-        losses, metrics, still = {}, {}, tf.stop_gradient(latents)
+        losses, metrics, still = Tensors(), Tensors(), tf.stop_gradient(latents)
         for module in self.bonuses:
             rows = as_rows(still[:, :-1]), as_rows(actions[:, 1:]), as_rows(still[:, 1:])
             outputs, counts = tf.nest.flatten(module(*rows)), as_rows(follows[:, 1:])

@@ -56,7 +56,11 @@ class Hooks:
         if self.actor_loss and self.actor_loss.trainable_weights:
             raise UsageError(f"--actor_loss {config.actor_loss} has weights, which nothing trains.")
         self.reward_bonus = hook(
-            "reward_bonus", _ROWS[1:], latents=latents[0], actions=actions[0], following=latents[0]
+            "reward_bonus",
+            _ROWS[1:],
+            latents=latents[0],
+            actions=actions[0],
+            next_latents=latents[0],
         )
         self.of_the_model = present(self.extra_loss, self.reconstruction_loss)
 

@@ -94,7 +94,8 @@ class OwnFunction(Watched):
             self.built = True
             values = self(*example.values())
         found = tf.nest.map_structure(lambda x: list(x.shape) if tf.is_tensor(x) else x, values)
-        allowed, wanted = [[], list(rows)], f"a scalar tensor or one of shape {list(rows)}"
+        allowed: list[object] = [[], list(rows)]
+        wanted = f"a scalar tensor or one of shape {list(rows)}"
         if is_bonus:
             allowed = [(list(rows),) * 2] if self.trainable_weights else [list(rows)]
             wanted = (

@@ -32,7 +32,7 @@ def test_patches_are_squares_of_pixels_in_blocks_of_four():
 
 
 def test_small_images_are_standardised_and_come_back():
-    frames = np.random.default_rng(0).integers(0, 50, (40, 2, 2, 1)) + [[[0], [200]]]
+    frames = np.random.default_rng(0).integers([[0], [200]], [[50], [250]], (40, 2, 2, 1))
     scaler = ImageScaler((2, 2, 1))
     scaler.calibrate([{"eye": frames[:10]}, {"eye": frames[10:]}], ["eye"])
     scaled = scaler(np.float32(frames / 255)).numpy()

@@ -25,8 +25,11 @@ class PatchEncoder(Watched):
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         h1, h2 = self.stack
-        layers = [as_patches, h1, lambda patches: tf.reshape(patches, [-1, 4 * h1.units]), h2]
-        return on_rows(layers, images, images.shape[-3:], (self.size,))
+
+        def blocks(frames: tf.Tensor) -> tf.Tensor:
+            return h2(tf.reshape(h1(as_patches(frames)), [-1, 4 * h1.units]))
+
+        return on_rows([blocks], images, images.shape[-3:], (self.size,))
 
 
 class PatchDecoder(Watched):
