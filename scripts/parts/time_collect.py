@@ -17,7 +17,6 @@ from gymnasium.vector.utils import batch_space
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.loop.trainer import episode_collector
-from dreamer_tf.envs.arena import Arena
 from dreamer_tf.envs.config import TaskConfig
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import Spec
@@ -71,7 +70,7 @@ def microseconds(step: Callable[[], int], calls: int) -> float:
     return float(np.median(rounds[1:]))
 
 
-def collecting(arena: Arena, calls: int) -> float:
+def collecting(arena: EnvironmentPool, calls: int) -> float:
     """Times the collector of `--agent`. Only transitions count as steps."""
     rng = seeds.generator(0, "actions")
     actions = itertools.cycle([arena.actions.random(arena.size, rng) for _ in range(101)])
