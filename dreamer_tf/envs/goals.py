@@ -65,7 +65,7 @@ def scores_of(env: gym.Env[Any, Any], goals: Goals) -> Scores:
         ends = [is_over(*pair, _Unread()) for pair in zip(achieved, desired, strict=True)]
     except _InfoIsRead:
         ends = _row_by_row(is_over, goals)
-    return rewards.ravel(), np.array(ends, bool)
+    return rewards.ravel(), np.array(ends, bool).ravel()
 
 
 def _row_by_row(function: Callable[..., Any], goals: Goals) -> list[Any]:
