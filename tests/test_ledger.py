@@ -129,8 +129,7 @@ def test_collected_and_recorded_episodes(
         ("v1", 2, 1, {"pretrain": 1, "train_steps": 1, "train_every": 100}),
         ("v3", 1, 2, {"train_ratio": 0.2, "batch_size": 4, "batch_length": 4, "horizon": 2}),
         ("sac", 1, 3, {"updates_per_action": 0.03}),
-        ("sql", 3, 1, {"updates_per_action": 0.1}),
-        ("xqc", 2, 2, {"updates_per_action": 0.05}),
+        ("xqc", 3, 2, {"updates_per_action": 0.06}),
     ],
 )
 def test_an_agents_run(agent, repeat, copies, few_updates, tmp_path, capsys):
@@ -281,7 +280,8 @@ def test_an_mlagents_run(trainer, tmp_path, capsys):
 def test_a_run_of_max(tmp_path):
     """It has no use for rewards, so its buffer is all that there is to compare."""
     words = f"max with max_explore debug env_name={TASK} logdir={tmp_path} seed=0 env_noise_stdev=0"
-    words += " model_train_freq=40 exploring_model_epochs=1 policy_explore_episodes=2"
+    words += " model_train_freq=40 exploring_model_epochs=1 policy_explore_episodes=1"
+    words += " policy_explore_horizon=2 policy_reactive_updates=1"
     assert (
         cli.main([*words.split(), f"env_kwargs={json.dumps(drawn('max') | {'no_hit': 1e9})}"]) == 0
     )

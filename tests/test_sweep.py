@@ -12,11 +12,12 @@ import pytest
 
 from dreamer_tf.engine.loop import session
 from dreamer_tf.errors import UsageError
-from dreamer_tf.runs import ray_tune
+from dreamer_tf.runs import ray_tune, status
 from tests.deploy.support import SMALL, dreamer, files_of
 from tests.support import ROOT, as_arguments, ended, read_metrics
 
 BRIEF = "gym_tests.own_envs:Brief-v0"
+NO_UPDATES = SMALL | {"pretrain": 0, "train_steps": 0}
 
 # Notes its node. The first trial is killed after its first checkpoint.
 MORTAL = """
@@ -42,8 +43,8 @@ def make():
 @pytest.mark.slow
 def test_two_nodes_finish_and_plot_although_a_trial_is_killed(tmp_path, two_nodes, capsys):
     (tmp_path / "mortal.py").write_text(MORTAL)
-    flags = {"logdir": "out", "tasks": "py_mortal:make", "seeds": "0,1", "cluster": True}
-    words = [sys.executable, ROOT / "dreamer.py", "sweep", *as_arguments(SMALL | flags)]
+    flags = NO_UPDATES | {"logdir": "out", "tasks": "py_mortal:make", "seeds": "0,1"}
+    words = [sys.executable, ROOT / "dreamer.py", "sweep", "--cluster", *as_arguments(flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with ended(subprocess.Popen(words, cwd=tmp_path, **pipes)) as process:
         output, _ = process.communicate(timeout=400)
@@ -99,7 +100,7 @@ def test_rays_processes_end_when_the_sweep_is_killed(scratch):
 @pytest.mark.eager
 def test_without_ray_the_same_command_continues_what_is_unfinished(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
-    flags = SMALL | {"logdir": tmp_path, "tasks": BRIEF, "pretrain": 0, "train_steps": 0}
+    flags = NO_UPDATES | {"logdir": tmp_path, "tasks": BRIEF}
     assert dreamer("sweep", seeds="3", **flags) == 0
     [first] = tmp_path.glob("*/dreamer/3")
     before = files_of(first)
@@ -226,27 +227,25 @@ def test_a_trial_that_no_one_node_can_hold_is_named(monkeypatch):
         ray_tune._require_room([{"CPU": 12, "GPU": 0}], "--trial_{}s", None)
 
 
-@pytest.mark.exports
 @pytest.mark.slow
 def test_the_slurm_script_requeues_itself_and_then_finishes(tmp_path):
-    [script] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)
+    [script] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
     stand_ins = """
         scontrol() { echo "$@" >> requests; }
         srun() {
-          "$@" > output &
-          if [[ ! -e requests ]]; then
-            until [[ $(find . -name '0*-step*.npz') ]] || ! kill -0 $!; do sleep 0.05; done
-            kill -USR1 $!
-          fi
+          if [[ -e requests ]]; then "$@" > output; return; fi
+          "$@" --steps 1000000 > output &  # Only the signal ends it.
+          until [[ $(find . -name '0*-step*.npz') ]] || ! kill -0 $!; do sleep 0.05; done
+          kill -USR1 $!
           wait $!
         }
     """
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "SLURM_ARRAY_TASK_ID": "5", "SLURM_ARRAY_JOB_ID": "77"}
     small = {"agent": "sac", "configs": "debug", "prefill": 20, "steps": 200, "time_limit": 20}
-    flags = as_arguments(small | {"eval_every": 20, "eval_episodes": 1})
+    flags = as_arguments(small | {"eval_every": 100, "eval_episodes": 1, "updates_per_action": 0})
     command = ["bash", "-c", stand_ins + script, "job", *flags]
     assert [subprocess.call(command, cwd=tmp_path, env=env) for _ in range(2)] == [138, 0]
     assert (tmp_path / "requests").read_text() == "requeue 77_5\n"
     assert "Load checkpoint" in (tmp_path / "output").read_text()
-    assert (tmp_path / "logdir/table/dmc_cheetah_run/dreamer/2/export").is_dir()
+    assert status.read(tmp_path / "logdir/table/dmc_cheetah_run/dreamer/2").outcome == "finished"

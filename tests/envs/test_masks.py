@@ -154,7 +154,7 @@ def test_softlearning_and_max_refuse_discrete_actions_with_a_mask(system):
 
 
 def test_a_mask_can_be_hidden_as_the_manual_says():
-    page, names = (ROOT / "docs/environments.md").read_text(), {}
+    page, names = (ROOT / "docs/reference/environments.md").read_text(), {}
     exec(re.findall(r"```python\n(# unmasked.py.*?)```", page, re.S)[0], names)
     user = Masked("none")
     user.env = Masked("method")  # It merely uses that one.

@@ -188,6 +188,12 @@ def test_what_cannot_work_is_named(task, settings, message):
         shapes(task, **settings)
 
 
+def known_backend():
+    """Returns code that spares a new process the search for a backend, which takes a second."""
+    answer = f"None if backend == {rendering.choose_backend()!r} else 'broken'"
+    return f"from dreamer_tf.envs import rendering; rendering._try = lambda backend: {answer}"
+
+
 def test_a_camera_has_a_number_or_a_name():
     frames = []
     for camera in (None, 1, "lookatcart"):
@@ -201,6 +207,7 @@ def test_a_camera_has_a_number_or_a_name():
 def test_state_loads_no_opengl_and_an_image_can_still_follow(task, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", rendering.choose_backend())
     program = f"""
+{known_backend()}
 from dreamer_tf.envs.tasks import TaskConfig, find_task
 for kind in ("state", "image"):
     env = find_task(TaskConfig(task="{task}", observation=kind), 0).open()
@@ -216,11 +223,13 @@ env.close()
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["dmc_cartpole_balance", "py_mine:make"])
 def test_a_factory_can_render_with_dm_control_after_a_look_at_a_state(first, tmp_path, monkeypatch):
+    rendering.choose_backend()
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     (tmp_path / "mine.py").write_text(
         "from dm_control import suite\nmake = lambda: suite.load('cartpole', 'balance')"
     )
     program = f"""
+{known_backend()}
 from dreamer_tf.envs.tasks import TaskConfig, find_task
 find_task(TaskConfig(task="{first}", observation="state"), 0)
 env = find_task(TaskConfig(task="py_mine:make", observation="image"), 0).open()

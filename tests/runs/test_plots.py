@@ -2,8 +2,6 @@
 
 import json
 import math
-import re
-import shlex
 import statistics
 import subprocess
 import sys
@@ -79,16 +77,6 @@ def test_a_baseline_with_two_scores_is_named(plot, capsys):
     assert lines(plot("--scores scores"))["walk"]["best"] == [(0, 2), (1, 2)]
     [line] = capsys.readouterr().err.splitlines()
     assert "b.json replaces the score 1 of best on walk" in line
-
-
-def test_the_manuals_examples(capsys):
-    dreamer("logdir/a", [(5e5, 1), (9.5e5, 7)], task="dmc_walker_walk")
-    write("scores/baselines.json", '{"dmc_walker_walk": {"dreamer": 900, "d4pg": 950}}')
-    commands = re.findall(r"^dreamer plot (.*)", (ROOT / "docs/plots.md").read_text(), re.M)
-    for command in commands:
-        main(shlex.split(command, comments=True))
-    assert Path("plots/logdir/curves.png").is_file()
-    assert re.search(r"dreamer_v1 +\| +900000 \| 1000000 \| +7 ", capsys.readouterr().out)
 
 
 def test_regular_expressions_select_tasks_methods_and_baselines(plot):

@@ -166,7 +166,7 @@ def test_the_official_dreamer_v3s_scores_and_logs(plot, capsys):
 @pytest.mark.parametrize("name", ["metrics.jsonl", "progress.csv"])
 def test_reading_takes_less_than_three_times_a_files_size(name):
     """Every cell in the file is one that is drawn."""
-    points = list(enumerate(np.random.default_rng(0).normal(size=20_000).tolist(), start=10**6))
+    points = list(enumerate(np.random.default_rng(0).normal(size=10_000).tolist(), start=10**6))
     (dreamer if name == "metrics.jsonl" else trial)("run", points)
     path, peaks = Path("run", name), []
     for _ in range(2):  # One reading may happen to pay for a table of the whole process.

@@ -128,7 +128,8 @@ def test_a_recording_holds_what_was_played_and_a_loaded_policy_acts_from_the_fir
         np.testing.assert_allclose(file["reward"][1:], paid, rtol=1e-5)
 
     Wide.taken.clear()
-    Agent(flags | {"init_from": agent.logdir, "prefill": 20, "steps": 20}).train()
+    idle = {"updates_per_action": 0}
+    Agent(flags | {"init_from": agent.logdir, "prefill": 20, "steps": 20} | idle).train()
     assert np.mean(np.abs(np.subtract(Wide.taken[:20], 3))) < 1.5  # At random, about 5.
 
     own |= {"dataset": data / "01.npz", "updates": 1}
