@@ -64,8 +64,8 @@ class Learner:
             replicas, it compiles the stretches between their reductions.
         eager: Whether to run updates line by line, for a debugger.
         together: Whether several updates should share a call, as small ones on a GPU should.
-        plain_updates: So many first updates run one by one without XLA, as every lone one then
-            does. A short run would not earn back the time that compiling takes.
+        plain_updates: So many first updates run one by one without XLA, since a short run would not
+            earn back the time that compiling takes. With `together`, so does every lone one.
         replicas: The replicas in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
 
@@ -105,6 +105,8 @@ class Learner:
         self.compiled = program.Compiled(
             self._trace_update, xla=xla and not plain_updates, eager=eager
         )
+        is_late = xla and plain_updates and not together
+        self._later = program.Compiled(self._trace_update, xla=True) if is_late else self.compiled
         self._is_looped = together and not self._one_by_one and self.replicas.count == 1
         self._plain_updates, self._stacks = plain_updates, loops.Stacks()
         self._loop_over: Callable[..., program.Compiled] = functools.cache(
@@ -146,9 +148,10 @@ class Learner:
         inputs = {"batch": dict(batch), "key": key, "limits": limits}
         parts = batch.parts if isinstance(batch, _Uploaded) else self.replicas.split(batch)
         kind = frozenset(batch)
+        compiled = self.compiled if self.updates < self._plain_updates else self._later
         self.updates += 1
         try:
-            [results] = self.compiled(parts, key, limits, kind=kind)
+            [results] = compiled(parts, key, limits, kind=kind)
         except tf.errors.InvalidArgumentError as error:
             self.norms_and_scales = np.full_like(self.norms_and_scales, np.nan)
             raise program.refusal(self, error, inputs) from None

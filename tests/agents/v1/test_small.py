@@ -6,10 +6,12 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError
+from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.patches import as_images, as_patches
 from dreamer_tf.agents.features import ImageScaler
 from dreamer_tf.engine.loop import command
 from dreamer_tf.envs.spec import Spec
+from dreamer_tf.guard.update.program import Compiled
 from tests.agents.dreamers.support import batch_for, learner_for
 from tests.faults import Injector, check_matrix
 from tests.own_envs import floats, pixels
@@ -68,3 +70,19 @@ def test_a_factory_is_no_task_of_the_control_suite_and_a_state_has_no_size():
     with pytest.raises(RunError, match="--image_size 32 needs an image"):
         agent.train()
     assert "action_repeat" not in command.with_presets({"configs": "cpu_quick"}, has_factory=True)
+
+
+@pytest.mark.slow
+def test_a_small_run_moves_on_to_xla(monkeypatch):
+    monkeypatch.setattr(DreamerConfig, "PLAIN_UPDATES", 1)
+    compiled, init = [], Compiled.__init__
+
+    def noting(self, trace, **options):
+        compiled.append((self, "_trace_update" in str(trace) and options["xla"]))
+        init(self, trace, **options)
+
+    monkeypatch.setattr(Compiled, "__init__", noting)
+    config = {"configs": "cpu_quick_state", "task": "gym_CartPole-v1", "prefill": 1, "pretrain": 3}
+    config |= {"horizon": 2, "mlp_layers": 1, "batch_length": 6, "eval_episodes": 0}
+    assert any("model_loss" in line for line in Agent(config).train(1))
+    assert [each.traces for each, is_xla_update in compiled if is_xla_update] == [1]

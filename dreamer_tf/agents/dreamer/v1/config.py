@@ -20,7 +20,7 @@ _Side = Annotated[Size, pydantic.Field(le=IMAGE_SIDE, multiple_of=8)]
 
 
 class DreamerConfig(WorldModelConfig):
-    PLAIN_UPDATES = 1500  # They lose about as much time as compiling takes.
+    PLAIN_UPDATES = 3000  # They lose about as much time as compiling takes.
 
     agent: Literal["v1"] = "v1"
     """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
@@ -185,12 +185,9 @@ class DreamerConfig(WorldModelConfig):
     def has_patches(self) -> bool:
         return self.image_size < IMAGE_SIDE
 
-    def updates_are_small(self, spaces: Spec) -> bool:
-        return self.workload(spaces).is_small
-
     def compiles_updates(self, spaces: Spec) -> bool:
         is_ours = not any(getattr(self, name) for name in HOOKS)  # XLA lacks some operations.
-        return is_ours and self.updates_are_small(spaces) and not self.is_real_time
+        return is_ours and self.workload(spaces).is_small and not self.is_real_time
 
     def workload(self, spec: Spec) -> Workload:
         convolves = bool(spec.images) and not self.has_patches
