@@ -1,4 +1,4 @@
-"""What a callback of `Agent.train` is told. Each event has the run's `step`."""
+"""The events that a callback of `Agent.train` receives. Each has the run's `step`."""
 
 import dataclasses
 import statistics
@@ -21,7 +21,7 @@ class Event:
 class Episode(Event):
     """A training episode has ended, after `length` actions and with the return `score`.
 
-    One that was cut short has no score, and is told as a `Fault`.
+    An episode that a fault has cut short has no score, and is reported as a `Fault`.
 
     Attributes:
         info: The last value of each scalar in the environment's `info`.
@@ -34,7 +34,7 @@ class Episode(Event):
 
 @dataclasses.dataclass(frozen=True)
 class Update(Event):
-    """An update has been accepted."""
+    """A gradient update has been applied."""
 
     metrics: Mapping[str, float]
 
@@ -44,8 +44,8 @@ class Evaluation(Event):
     """The evaluation episodes have been played.
 
     Attributes:
-        returns: Of those that have a score.
-        info: The means of their scalars.
+        returns: The return of each episode that has a score.
+        info: The mean of each scalar in the environment's `info`.
     """
 
     returns: Sequence[float]
@@ -59,12 +59,12 @@ class Evaluation(Event):
 
 @dataclasses.dataclass(frozen=True)
 class Fault(Event):
-    """The guard has answered a fault.
+    """The run has met a fault, such as a NaN, and handled it.
 
     Attributes:
         action: `skip`, `rollback`, `remedy`, `stop` or `abandon`; or `end episode`,
             if the environment was at fault.
-        message: What it has found and done, as on the console.
+        message: What was found and done, as printed on the console.
     """
 
     action: str
@@ -86,7 +86,7 @@ class Halted(RunError):
 
 
 class Callbacks:
-    """Tells a program's callbacks of each event, and stops the run if one of them asks."""
+    """Calls the user's callbacks with each event, and stops the run if one returns False."""
 
     def __init__(self, functions: Sequence[Callback] = ()) -> None:
         self._functions, self._is_halted = functions, False

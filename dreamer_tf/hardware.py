@@ -1,4 +1,4 @@
-"""What this machine has, found without importing TensorFlow."""
+"""Detects the processor's features, the memory and a GPU, without importing TensorFlow."""
 
 import functools
 import os

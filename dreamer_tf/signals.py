@@ -14,8 +14,8 @@ from dreamer_tf.errors import Interrupted, RunError
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _PATIENCE = 3  # Seconds. Wrappers may pass one Ctrl-C on twice.
 
-_checks: list[Callable[[], None]] = []  # Of the open `deferred` blocks, innermost last.
-_saves: list[Callable[[], None]] = []  # Of the open `last_resort` blocks.
+_checks: list[Callable[[], None]] = []  # One for each open `deferred` block, innermost last.
+_saves: list[Callable[[], None]] = []  # One for each open `last_resort` block.
 
 
 @contextlib.contextmanager
@@ -99,7 +99,7 @@ def give_up(error: RunError) -> NoReturn:
 
 @contextlib.contextmanager
 def hidden_from_children() -> Iterator[None]:
-    """Processes started in this block never see a stop signal, from their first instruction on.
+    """Blocks stop signals in the processes that are started within this block.
 
     Clusters and terminals signal the whole process group, and workers must outlast the trainer's
     last checkpoint.

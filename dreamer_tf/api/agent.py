@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Never, Self, TypeVar
 import numpy as np
 
 from dreamer_tf import own_code
-from dreamer_tf.api.runs import ReadOnlyRun, TrainableRun
+from dreamer_tf.api.read_only import ReadOnlyRun
+from dreamer_tf.api.trainable import TrainableRun
 from dreamer_tf.engine import evaluation
 from dreamer_tf.engine.export import export
 from dreamer_tf.engine.loop import agents, command
@@ -50,11 +51,11 @@ class Agent:
     Args:
         config: Flags by name, such as `{"configs": "debug", "steps": 1000}`. Without `logdir`, the
             run is kept in a temporary folder for as long as this object lives.
-        make_env: Returns a new environment of Gymnasium, the old Gym or `dm_env`, given
+        make_env: A function that returns a new Gymnasium, Gym or `dm_env` environment. It gets
             `env_kwargs` as keywords. Without it, `task` names the environment.
 
     Raises:
-        RunError: Here and in every method, with the message that the command would print.
+        RunError: Raised here and by every method, with the message that the command would print.
     """
 
     @as_run_error()
@@ -97,18 +98,25 @@ class Agent:
         allow_code: bool = False,
         config: Mapping[str, Any] | None = None,
         behavior: str | None = None,
+        **_others: Never,
     ) -> Self:
-        """Opens any system's run folder, or starts a new run from a checkpoint of `dreamer`.
+        """Opens a run folder, or starts a new run from a checkpoint file of `dreamer`.
 
         With another `logdir` in `config`, a new run starts there from the settings and weights at
         `path`, which stays as it is.
 
         Args:
-            allow_code: Whether the module and the arguments that it names may run, even if you have
-                never named them yourself.
-            config: Flags that beat the stored ones, such as a class that no module holds.
+            allow_code: Whether to run code that the saved settings name, such as an environment's
+                module. You need it once for a run that someone else has trained.
+            config: Flags that override the saved settings.
             behavior: Chooses the policy that acts, in a run that has several.
         """
+        if _others or not isinstance(config, Mapping | None) or not callable(make_env or dict):
+            raise UsageError(
+                "Agent.load takes as make_env a function that returns a new environment, and other "
+                'settings as a dictionary: Agent.load(path, lambda: gym.make("CartPole-v1"), '
+                'config={"envs": 8}).'
+            )
         source, flags = Path(path).expanduser(), {**(config or {}), "allow_code": allow_code}
         given = command.with_own_files(flags)
         target = command.logdir_in(given) if "logdir" in given else None
@@ -148,7 +156,7 @@ class Agent:
 
     @property
     def action_repeat(self) -> int:
-        """Steps for which each action of `predict` should be held."""
+        """The number of environment steps for which to repeat each action of `predict`."""
         with self._active():
             return self._run.serving()[1]["action_repeat"]
 
@@ -160,7 +168,7 @@ class Agent:
 
     @property
     def world_model(self) -> "WorldModel":
-        """The world model of an agent that has one."""
+        """The world model, for agents that learn one."""
 
         @contextlib.contextmanager
         def using() -> Iterator["Graphs"]:
@@ -178,12 +186,13 @@ class Agent:
     def train(
         self, steps: float | None = None, callbacks: Sequence[Callback] | Callback | None = ()
     ) -> list[dict[str, float]]:
-        """Goes on until the run holds `steps` environment steps; by default, those of `config`.
+        """Trains until the run has `steps` environment steps in total, by default as in `config`.
 
-        With `offline` in `config`, they count updates.
+        With `offline` in `config`, `steps` counts updates.
 
         Args:
-            callbacks: Each takes an event of `dreamer_tf.events`. Returning False saves and stops.
+            callbacks: Functions that take an event of `dreamer_tf.events`. If one returns False,
+                the run saves and stops.
 
         Returns:
             The lines that this call has added to `metrics.jsonl`.
@@ -206,8 +215,8 @@ class Agent:
 
         Args:
             state: What the last call has returned, or None at the start of an episode. An agent
-                without memory returns None. One that stacks frames refuses a call without it.
-            episode_start: Whether each row begins an episode, and so forgets its state.
+                without memory needs none, and returns None.
+            episode_start: For each row, whether it begins an episode. That resets its state.
             deterministic: Whether to act without noise, as an export's `serving_default` does.
             action_masks: The environment's action mask, unless the observation holds it.
         """
@@ -231,10 +240,12 @@ class Agent:
         video: _PathLike | None = None,
         record: _PathLike | None = None,
     ) -> Returns:
-        """Returns each episode's return. `policy` is `mode`, `sample` or `deterministic`.
+        """Plays evaluation episodes, and returns the return of each.
 
         Args:
-            record: A folder to which the episodes are added, as files for `dataset`.
+            policy: `mode`, `sample` or `deterministic`.
+            video: An .mp4 file for the first episode.
+            record: A folder in which to save the episodes, for use as a `dataset`.
         """
         values = {"episodes": episodes, "policy": policy, "video": video, "record": record}
         options = EvaluationOptions.from_values(values | {"checkpoint": os.fspath(checkpoint)})
@@ -250,7 +261,7 @@ class Agent:
         with self._active():
             saved = self._trainable("save").checkpoint(os.fspath(checkpoint))
             if not saved.settings:
-                raise UsageError(f"{saved.path} is the original's. Train or export it instead.")
+                raise UsageError(f"{saved.path} is from the original Dreamer. Train or export it.")
             target = Path(path).expanduser()
             target.parent.mkdir(parents=True, exist_ok=True)
             checkpoints.write(target, saved.state)
@@ -270,6 +281,13 @@ class Agent:
             policies = self._run.policies(os.fspath(checkpoint))
             export(policies, options.export_dir or RunFolder(self.logdir).export, options)
 
+    if not TYPE_CHECKING:  # Or type checkers would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "learn":  # Stable-Baselines3's name.
+                raise AttributeError("An Agent has no learn. Call train(steps) with a step total.")
+            return object.__getattribute__(self, name)
+
     def __reduce__(self) -> Never:
         raise UsageError("An Agent cannot be copied or pickled. Use save(path), then Agent.load.")
 
@@ -288,7 +306,7 @@ class Agent:
         return self._run
 
     def _tool(self, name: str, make: Callable[["Serving", Mapping[str, Any]], _Tool]) -> _Tool:
-        """Returns what `make` has traced for the present models, and calls it if they are new."""
+        """Returns the result of `make`, which is cached until the models are replaced."""
         source = self._run.serving_source()
         if self._tools.get(name, (None,))[0] != source:
             self._tools[name] = source, make(*self._run.serving())

@@ -1,4 +1,4 @@
-"""Turns what a program passes as observations and actions into the arrays of a graph."""
+"""Checks the observations and actions that a user passes, and converts them to arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from dreamer_tf.errors import NumericalFault, UsageError
 def observed(
     observation: Any, action_masks: Any, serving: Serving, ranks: Sequence[int]
 ) -> tuple[list[np.ndarray], tuple[int, ...]]:
-    """Returns an array for each input, and their shared leading axes, `ranks` in number."""
+    """Returns an array for each input, and their leading axes, whose number must be in `ranks`."""
     arrays: dict[str, np.ndarray] = {}
     leading: tuple[int, ...] | None = None
     mask, needed = serving.mask, [i for i in serving.inputs if i is not serving.mask]
@@ -47,7 +47,7 @@ def observed(
 
 
 def columns_of(given: Any, actions: Actions) -> np.ndarray:
-    """Sequences of actions `[B, T, ...]` as one array, in which a Dict's or Tuple's are joined."""
+    """Returns actions `[B, T, ...]` as one array, with the parts of a Dict or Tuple joined."""
     if not actions.parts:
         return checked("actions", given, actions.shape, actions.dtype, ranks=(2,))[0]
     columns = []
@@ -109,7 +109,7 @@ def _mask_in(observation: Any) -> Any:
 
 
 def _flat_mask(given: Any, serving: Serving, leading: tuple[int, ...]) -> Any:
-    """Masks as `[*leading, choices]`, from any form that an environment or a batch of them has."""
+    """Converts masks to `[*leading, choices]`, from any form that an environment can give."""
     if given is None and not serving.needs_mask:
         return serving.actions.flat_mask(None, leading)
     if given is None:

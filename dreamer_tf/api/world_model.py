@@ -41,9 +41,9 @@ class Graphs:
 
 
 class WorldModel:
-    """An agent's world model, always with its present weights. A latent state is a float32 row.
+    """An agent's world model, always with its current weights. A latent state is a float32 vector.
 
-    Without a `seed`, every draw is its median. With one, states and actions are sampled.
+    Without a `seed`, results are deterministic. With one, states and actions are sampled.
     """
 
     def __init__(
@@ -130,9 +130,8 @@ class WorldModel:
             if decode:
                 inputs = graphs.serving.inputs
                 results["observation"] = {i.key: results.pop(f"decoded/{i.field}") for i in inputs}
-        arrays.require_valid(
-            results.pop("valid"), "imagine", {"start": start, "an action": actions}
-        )
+        given = {"start": start, "an action": actions}
+        arrays.require_valid(results.pop("valid"), "imagine", given)
         if space.parts:
             nested = space.in_units(space.as_vectors(results["action"]))
             results["action"] = tf.nest.map_structure(

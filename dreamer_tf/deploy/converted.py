@@ -25,7 +25,7 @@ _STEPS = 3
 
 
 def write(serving: Serving, kind: str, directory: Path) -> None:
-    """Writes the file of that `kind`. Raises a `RunError` if that fails, or it acts otherwise."""
+    """Writes the file of that `kind`. Raises a `RunError` if that fails or its results differ."""
     reference = Signature(serving)
     signature = Signature(_in_float32(serving)) if kind == "litert" else reference
     function = function_of(lambda given: _renamed(signature(given)), signature.specs)
@@ -128,7 +128,7 @@ def _difference(
 
 
 def _example(given: Input, serving: Serving, rng: np.random.Generator) -> np.ndarray:
-    """Two observations that the environment could have given."""
+    """Returns two random observations that the environment could have given."""
     spec, actions = given.spec, serving.actions
     if given is serving.mask:  # Each branch allows one choice or two.
         values = np.maximum(actions.random(2, rng), actions.random(2, rng))[:, actions.continuous :]

@@ -1,4 +1,4 @@
-"""An export's folder, which appears whole and replaces nothing but an earlier export."""
+"""Writes an export's folder atomically. It replaces nothing but an earlier export."""
 
 import contextlib
 import re
@@ -32,7 +32,7 @@ def description_in(directory: Path) -> dict[str, Any]:
 
 
 def is_chosen(directory: Path) -> bool:
-    """Whether `directory` holds an export for which the user named the checkpoint or the folder."""
+    """Whether `directory` holds an export for which the user gave any option."""
     return bool((description := description_in(directory)) and description["chosen"])
 
 

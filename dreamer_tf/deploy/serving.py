@@ -29,7 +29,7 @@ class Input:
 
     Attributes:
         field: The policy's name for it.
-        prepare: Makes a raw batch into what the policy reads. By default, `spec` does.
+        prepare: Converts a raw batch to what the policy reads. By default, `spec` does.
     """
 
     key: str
@@ -38,7 +38,7 @@ class Input:
     prepare: Callable[[tf.Tensor], tf.Tensor] | None = None
 
     def are_categories(self, raw: tf.Tensor) -> tf.Tensor:
-        """Whether each row's entries are all valid categories. Another would be read as none."""
+        """Whether each row's entries are valid categories. Others would be encoded as zeros."""
         values = tf.reshape(tf.cast(raw, tf.int64), [-1, len(self.spec.counts)])
         stops = np.add(self.spec.starts, self.spec.counts)
         return tf.reduce_all((values >= self.spec.starts) & (values < stops), axis=1)
@@ -57,13 +57,13 @@ class Dynamics(Protocol):
         observation: Mapping[str, tf.Tensor],
         noise: Noise,
     ) -> tf.Tensor:
-        """The latents after `actions`, given the prepared observation to which they led."""
+        """Returns the latents after `actions`, given the prepared observation that followed."""
 
     def advance(self, latents: tf.Tensor, actions: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """The latents after `actions`, predicted without an observation."""
+        """Predicts the latents after `actions`, without an observation."""
 
     def allowed(self, latents: tf.Tensor, observed: tf.Tensor | None = None) -> tf.Tensor | None:
-        """The `observed` mask or else a predicted one, never empty. Without masks, it is None."""
+        """Returns the `observed` or else the predicted mask, never empty; None without masks."""
 
     def choose(self, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise) -> tf.Tensor:
         """Samples the actor's actions."""
@@ -94,9 +94,9 @@ class Serving:
 
     Attributes:
         rescaled: Whether [-1, 1] maps to the action's bounds. Otherwise it is only clipped to them.
-        widest: The type in which that is done.
+        widest: The type in which actions are rescaled.
         limits: The run's outlier bounds, by field.
-        mask_key: That of the input which is the action mask, if there is one.
+        mask_key: The key of the input that is the action mask, if there is one.
         needs_mask: Whether `predict` refuses to act without it. Otherwise it then allows all.
     """
 
@@ -158,7 +158,7 @@ class Serving:
         return given | {k: self.limits[k](given[k], xp) for k in bounded}
 
     def from_environment(self, values: tf.Tensor) -> tf.Tensor:
-        """The inverse of `for_environment`. What no action maps to becomes NaN."""
+        """Inverts `for_environment`. Values that are no valid action become NaN."""
         centre, radius, *_ = self.actions.scaling()
         values = tf.cast(tf.reshape(values, [-1, len(centre)]), tf.float64)
         columns, counts = (values - centre) / np.where(radius, radius, 1), self.actions.counts
@@ -251,7 +251,7 @@ class Signature:
 
 
 def _names(prefix: str, keys: Sequence[str]) -> list[str]:
-    """Each key as `<prefix>_<key>`, with `_` for what no name may hold. Plain keys choose first."""
+    """Names each key `<prefix>_<key>`, with `_` for odd characters and a number for a clash."""
     stems, names = [re.sub(r"\W", "_", key, flags=re.ASCII) for key in keys], [""] * len(keys)
     for index in sorted(range(len(keys)), key=lambda index: stems[index] != keys[index]):
         suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
@@ -263,7 +263,7 @@ def _names(prefix: str, keys: Sequence[str]) -> list[str]:
 def function_of(
     body: Callable[[dict[str, tf.Tensor]], Any], specs: Mapping[str, tf.TensorSpec]
 ) -> Any:
-    """A `tf.function` with one named parameter for each of `specs`."""
+    """Returns a `tf.function` with one named parameter for each of `specs`."""
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in specs])
 
@@ -301,7 +301,7 @@ class WorldModelServing:
         start: tf.Tensor,
         seed: tf.Tensor | None = None,
     ) -> dict[str, tf.Tensor]:
-        """Returns the last row's `latent`, and `valid`. No action leads away from a zero start."""
+        """Returns the last `latent`, and `valid`. After a zero start, the first action is zero."""
         is_first = tf.reduce_all(start == 0, axis=1, keepdims=True)
 
         def advance(t: tf.Tensor, latents: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
@@ -380,7 +380,7 @@ class WorldModelServing:
 
 
 def _noise(seed: tf.Tensor | None, t: tf.Tensor) -> Noise:
-    """The noise of step `t`. It counts its draws in the low bits of its key's second half."""
+    """Returns the noise of step `t`. A `Noise` counts its draws in the key's low bits."""
     return ZeroNoise() if seed is None else Noise(tf.stack([seed, tf.cast(t, tf.int64) * 2**32]))
 
 

@@ -1,4 +1,4 @@
-"""Asks for actions, and joins each agent's steps into trajectories.
+"""Asks a policy for actions, and joins each agent's steps into trajectories.
 
 This is the only place that sums rewards into a score. Python runs once for each batch and for each
 trajectory that ends, and never for each agent.
@@ -30,20 +30,20 @@ _NO_ROWS = Steps.of([0], {})
 
 
 class Collector:
-    """Collects for one policy, from agents that may come and go. Their order is that of the rows.
+    """Collects trajectories for one policy, from agents that may come and go.
 
     Args:
-        act: Returns an action for each row, or None to give their episodes up.
-        recover: Answers an action that the guard has refused. Without it, that ends the run.
-        convert: Changes or watches the rows that are not lost, before anything else sees them.
-        forget: Gets the number of an episode that is lost, and of which no trajectory will come.
-        horizon: The most actions in a trajectory. A longer episode comes in parts.
-        keeps_rows: If not, a trajectory is a whole episode, and its `steps` hold only its `info`.
+        act: Returns an action for each row, or None to abandon their episodes.
+        recover: Handles an action that the guard has refused. Without it, the error is raised.
+        convert: Changes or inspects the rows that are not lost, before anything else sees them.
+        forget: Is called with the number of a lost episode, for which no trajectory will follow.
+        horizon: The most actions in a trajectory. A longer episode is split.
+        keeps_rows: If false, a trajectory is a whole episode, and its `steps` hold only `info`.
 
     Attributes:
         is_open, episodes: By id, whether an episode is under way, and its number.
-        open_actions: The actions so far in all that are under way.
-        voided: The ids of the episodes that were forgotten by the last `decide` or since.
+        open_actions: The number of actions so far in the episodes that are under way.
+        voided: The ids whose episodes were lost in the last `decide` or since.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Collector:
         return self._waiting[0] if self._waiting else None
 
     def add(self, steps: Steps) -> tuple[Steps, list[Trajectory]]:
-        """Takes at most one row of each id. All but first and lost ones must follow an action.
+        """Adds at most one row for each id. Unless it is first or lost, it must follow an action.
 
         Returns:
             The rows that are not lost, converted, and the trajectories that have ended.
@@ -111,7 +111,7 @@ class Collector:
         return waiting.id, actions
 
     def abandon(self, ids: np.ndarray | None = None) -> None:
-        """Gives up the episodes of these ids, or all."""
+        """Drops the open episodes of these ids, or all of them."""
         ids = np.flatnonzero(self.is_open) if ids is None else ids
         for id in ids.tolist():
             self._end(id, is_last=True, is_lost=True, is_flawed=False)
@@ -122,7 +122,7 @@ class Collector:
             self._begin(firsts := ids[steps.is_first])
         self.open_actions += len(ids)
         self._lengths[ids] += 1
-        if has_any(steps.is_flawed):  # As NaN, which no sum warns of.
+        if has_any(steps.is_flawed):  # Set to NaN first, since inf - inf would warn.
             self._scores[ids[~np.isfinite(steps.reward)]] = math.nan
         self._scores[ids] += steps.reward
         if has_firsts:
@@ -165,7 +165,7 @@ class Collector:
         return None
 
     def _take_rows(self, id: int, is_last: bool, is_wanted: bool) -> Steps | None:
-        """Frees a trajectory's rows, and returns them if they are wanted and it has acted."""
+        """Frees a trajectory's rows, and returns them if they are wanted and hold an action."""
         if not self._keeps_rows:
             info = self._infos.pop(id, None)
             steps = _NO_ROWS.replace(info=objects([info])) if info else _NO_ROWS
@@ -177,17 +177,18 @@ class Collector:
 
 
 class ArenaCollector(Collector):
-    """Steps an arena with a policy that has one row for each copy.
+    """Steps all copies of an environment with a policy that has one row for each copy.
 
     All copies step together, so the same seed gives the same order of experience.
 
     Args:
-        key: The noise key for the actions of this step.
-        episodes: No more are completed or under way, so that short ones are not favoured.
+        key: Returns the noise key for the actions of this step.
+        episodes: The number to play. No others are begun, so that short ones are not favoured.
 
     Attributes:
         count: Calls of `step` so far.
-        began, ended: The first rows that the last one took, and the episodes that it ended or cut.
+        began, ended: The first rows of the episodes that the last call began, and the trajectories
+            that it ended.
     """
 
     def __init__(
@@ -230,14 +231,14 @@ class ArenaCollector(Collector):
         return steps or None
 
     def state(self) -> dict[str, Any]:
-        """The seed and actions of copy 0's episode, which stand in for its simulator's state."""
+        """Returns the seed and actions of copy 0's episode, in place of its simulator's state."""
         if not (self.is_open[0] and self._waiting):  # With no row waiting, it is stuck in a step.
             return {}
         actions = self._rows.read(0, start=1)["action"].astype(np.float32)
         return {"seed": self._first_seed, "actions": actions}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Repeats the episode. If the environment ignores its seed, it may end early."""
+        """Replays the stored episode. If the environment ignores its seed, it may end early."""
         if state:
             self._first_seed = state["seed"]
             self.add(self.arena.begin([0], lambda _: self._first_seed))
@@ -246,6 +247,14 @@ class ArenaCollector(Collector):
                     self._waiting = []
                     self._advance(np.zeros(1, int), action[None])
 
+    def for_all_copies(self, steps: Steps) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
+        """Returns the observations and `is_first` by id. A copy without a row gets a stand-in."""
+        if steps.id.tobytes() == self._everyone:
+            return steps.observation, steps.is_first
+        rows = np.zeros(self.arena.size, int)
+        rows[steps.id] = np.arange(len(steps))
+        return {key: x.take(rows, 0) for key, x in steps.observation.items()}, steps.is_first[rows]
+
     def _noted_seed(self, id: int) -> int:
         seed = self._seed_for(id)
         if id == 0:
@@ -253,13 +262,8 @@ class ArenaCollector(Collector):
         return seed
 
     def _act_for_all(self, steps: Steps) -> np.ndarray | None:
-        if steps.id.tobytes() == self._everyone:
-            return self._policy(steps.observation, steps.is_first, self._key())
-        rows = np.zeros(self.arena.size, int)  # An idle copy's row is not used.
-        rows[steps.id] = np.arange(len(steps))
-        observation = {key: x.take(rows, 0) for key, x in steps.observation.items()}
-        actions = self._policy(observation, steps.is_first[rows], self._key())
-        return None if actions is None else actions[steps.id]
+        actions = self._policy(*self.for_all_copies(steps), self._key())
+        return None if actions is None else actions.take(steps.id, 0)
 
     def _advance(self, ids: np.ndarray, actions: np.ndarray) -> Steps:
         if len(ids) > 1:

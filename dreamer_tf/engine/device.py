@@ -19,17 +19,17 @@ class Workload(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """Whether threads do better with an operation each than by sharing one."""
+        """Whether it is faster to run operations side by side, on one thread each."""
         return not self.has_images and self.rows * self.width**2 <= _SMALL_PRODUCT
 
     def compiles_policy(self, precision: str | None) -> bool:
-        """On one row, a small policy spends its time between operations, which XLA fuses."""
+        """Whether XLA speeds the policy up. A small one spends its time between operations."""
         return self.is_small and precision == "32"
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceOptions:
-    """What a run's settings ask of the machine. None leaves it to the rules."""
+    """A run's settings for the device. None stands for the automatic choice."""
 
     devices: str = runtime.AUTO
     precision: str | None = None
@@ -41,7 +41,7 @@ class DeviceOptions:
     most_replicas: int = 1
 
     def start(self) -> runtime.Device:
-        """Starts TensorFlow on the devices, and prints nothing."""
+        """Starts TensorFlow on the devices, without printing anything."""
         device = runtime.start(self.gpu_growth, self.deterministic, self.devices, self.tf32)
         return dataclasses.replace(device, replicas=device.replicas[: self.most_replicas])
 
@@ -50,6 +50,7 @@ class DeviceOptions:
 
 
 def warnings_on(device: runtime.Device) -> Iterator[str]:
+    """Yields a warning for each thing that makes this device unusable or slow."""
     if device.problem:
         yield f"This machine has an NVIDIA GPU, but {device.problem}."
     if device.capability[0] > cuda.NEWEST_BUILT:

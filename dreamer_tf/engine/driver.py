@@ -1,4 +1,4 @@
-"""The one loop, and the one rule for stopping: a run saves by the clock, and whatever ends it."""
+"""The training loop of every system. It saves every ten minutes, and whenever a run stops."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ from dreamer_tf.runs.console import Console
 SAVE_SECONDS = 600
 
 _Result = TypeVar("_Result")
-# Work that yields a few words on itself at each safe point, where it may be saved or stopped.
+# A long job. It yields a short description at each point where the run may be saved or stopped.
 Work = Generator[str, None, _Result]
 
 
@@ -24,7 +24,7 @@ class Driver:
 
     Args:
         check_stop: Raises `Interrupted` if the run has been asked to stop.
-        folder: The run's, for its `status.json`.
+        folder: The run folder, in which `status.json` is written.
     """
 
     def __init__(
@@ -36,14 +36,14 @@ class Driver:
         self._has_begun = False
 
     def run(self) -> None:
-        """Advances to the end. A failure or a signal leaves a checkpoint."""
+        """Trains to the end. A failure or a signal saves a checkpoint first."""
         with saving_on_failure(self._trainer.save, self._console):
             self.advance()
             while not self._trainer.is_done:
                 self.advance()
 
     def advance(self) -> None:
-        """Takes one collector step, then does what is due. The first call does only the latter."""
+        """Collects one step, then does the work that is due. The first call collects nothing."""
         trainer = self._trainer
         try:
             if self._has_begun:
@@ -71,7 +71,7 @@ class Driver:
 
 @contextlib.contextmanager
 def saving_on_failure(save: Callable[[Exception], None], console: Console) -> Iterator[None]:
-    """Calls `save` if the block fails or hangs. If that fails too, the cause still shows."""
+    """Calls `save` if the block fails or hangs. If saving fails too, the first error is raised."""
 
     def try_to_save(cause: Exception) -> None:
         try:

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 class Scored(NamedTuple):
-    """A stored policy's episodes.
+    """The evaluation episodes of one stored policy.
 
     Attributes:
-        name: Of its behaviour or task, in a run that may have several.
-        frames: Those of the first episode, if a video was asked for, at `rate` in a second.
+        name: The policy's behaviour or task, in a run that may have several.
+        frames, rate: The first episode's video, if one was asked for, and its frames per second.
     """
 
     name: str
@@ -35,7 +35,7 @@ class VideoRecorder:
     """A collector's `convert` that keeps the frames of copy 0's first episode that is not lost.
 
     Args:
-        frame: Makes one from that copy's observation. Without it, the copy is asked to render.
+        frame: Makes a frame from that copy's observation. Without it, the copy renders one.
 
     Attributes:
         is_recording: False once the episode has ended. Set it to record the next in its place.
@@ -64,7 +64,7 @@ def play(
     episodes: int,
     take: Callable[[Trajectory], None] = lambda episode: None,
 ) -> Work[list[Trajectory]]:
-    """Steps a collector that was made for so many `episodes`, and returns them as they ended."""
+    """Plays `episodes` episodes with a collector made for that many, and returns them in order."""
     ended: list[Trajectory] = []
     while len(ended) < episodes:
         yield "evaluating"
@@ -119,7 +119,7 @@ def describe_returns(returns: Sequence[float]) -> str:
 
 
 def mean_scalars(episodes: Sequence[Trajectory]) -> dict[str, float]:
-    """The mean over the episodes of each scalar in their `info`."""
+    """Returns the mean over the episodes of each scalar in their `info`."""
     infos = [episode.info for episode in episodes]
     keys = dict.fromkeys(key for info in infos for key in info)
     return {key: statistics.fmean(info[key] for info in infos if key in info) for key in keys}

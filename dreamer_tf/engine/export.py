@@ -1,13 +1,12 @@
 """Exports a run's policies, when the user asks or the run ends."""
 
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dreamer_tf.deploy import folder
 from dreamer_tf.engine.options import ExportOptions
-from dreamer_tf.errors import UsageError
+from dreamer_tf.errors import UsageError, require_extra
 from dreamer_tf.numerics import runtime
 from dreamer_tf.runs.console import Console
 
@@ -19,7 +18,7 @@ AUTOMATIC = ExportOptions()
 
 
 class Exportable(NamedTuple):
-    """A stored policy.
+    """A stored policy that can be exported.
 
     Attributes:
         title: Such as `the policy of step 400`.
@@ -27,7 +26,7 @@ class Exportable(NamedTuple):
         build: Returns what the export computes, and JSON values for its description.
         subfolder: Its place within the export's folder, in a run that may have several policies.
         beside: Writes further files of the system's own, given that folder.
-        name: Of its behaviour or task, as in `Scored`.
+        name: Its behaviour or task, as in `Scored`.
     """
 
     title: str
@@ -39,12 +38,9 @@ class Exportable(NamedTuple):
 
 
 def export(policies: Sequence[Exportable], directory: Path, options: ExportOptions) -> None:
-    """Exports all the policies, or none if one's folder is not free."""
+    """Exports all the policies, or none if one of their folders holds other files."""
     for kind in options.format:
-        if not all(map(importlib.util.find_spec, _PACKAGES.get(kind, ()))):
-            raise UsageError(
-                f"--format {kind} needs an extra: pip install '.[{kind}]' in the checkout."
-            )
+        require_extra(f"--format {kind}", kind, *_PACKAGES.get(kind, ()))
     for policy in policies:
         folder.require_free(directory / policy.subfolder)
     for policy in policies:
@@ -57,7 +53,7 @@ def export(policies: Sequence[Exportable], directory: Path, options: ExportOptio
 
 
 def export_finished_run(policies: Sequence[Exportable], directory: Path) -> None:
-    """Exports what has learnt and replaces nothing of the user's. A refusal is only a warning."""
+    """Exports the trained policies, but never over a user's own export. Errors become warnings."""
     for policy in policies:
         try:
             if folder.is_chosen(place := directory / policy.subfolder):

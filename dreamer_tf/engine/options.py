@@ -13,11 +13,11 @@ from dreamer_tf.settings.schema import Count, Listed, Settings, Size, Tag, UserP
 
 
 class Resuming(Settings):
-    """The flag that decides on a run's old episodes. It is no part of any run's settings."""
+    """The flag that says what happens to a run's old episodes. No run stores it."""
 
     old_episodes: Annotated[Literal["keep", "drop"] | None, Tag.COMMAND] = None
-    """On resuming in another environment, as with other env_kwargs: whether the earlier episodes
-    stay in replay. Dropping deletes no file. No run stores it."""
+    """Whether earlier episodes stay in replay when you resume with another environment or other
+    env_kwargs. drop moves their files aside."""
 
     @classmethod
     def choice_in(cls, values: dict[str, Any]) -> str | None:
@@ -28,11 +28,11 @@ class Resuming(Settings):
 def require_choice(
     choice: str | None, run: Path, changes: Sequence[str], in_place_of_dropping: str | None = None
 ) -> None:
-    """Refuses to mix the episodes of two environments in one replay unasked.
+    """Refuses to mix the episodes of two environments in one replay, unless the user asks to.
 
     Args:
-        changes: What the run's episodes were collected with, where that differs now.
-        in_place_of_dropping: What to do in a run that cannot drop them.
+        changes: The earlier settings that differ from the present ones, in words.
+        in_place_of_dropping: What to advise in a run that cannot drop its episodes.
     """
     if choice == "drop" and in_place_of_dropping:
         raise UsageError(f"--old_episodes drop cannot work in {run}. Give {in_place_of_dropping}.")
@@ -46,7 +46,7 @@ def require_choice(
 
 class CheckpointChoice(Settings):
     checkpoint: str = "latest"
-    """latest, best (the one with the highest evaluation), or a path."""
+    """latest, best (highest evaluation return), or a path."""
     example: str | None = None
     """A module of your own that registers the run's environment."""
 
@@ -64,17 +64,17 @@ class EvaluationOptions(CheckpointChoice):
     episodes: Size = 10
     """Episodes to run."""
     policy: Literal["mode", "sample", "deterministic"] = "mode"
-    """mode acts as the evaluations of a run do, deterministic as an export does, and sample as an
-    export's sample does."""
+    """mode acts as in evaluations during training; deterministic uses no noise, like an export;
+    sample draws from the policy."""
     video: Video | None = None
     """An .mp4 file for the first episode."""
     record: UserPath | None = None
-    """A folder to which the episodes are added, as files for --dataset."""
+    """A folder in which to save the episodes, for use with --dataset."""
 
 
 class ExportOptions(CheckpointChoice):
     export_dir: UserPath | None = None
-    """A new folder, or that of an earlier export. Unset: export in the run folder."""
+    """A new folder, or an earlier export to replace. Unset: export/ in the run folder."""
     format: Annotated[tuple[Literal["savedmodel", "onnx", "litert"], ...], Listed] = ()
     """onnx adds policy.onnx beside the SavedModel, and litert policy.tflite. Separate by commas."""
     world_model: bool = False
@@ -82,7 +82,7 @@ class ExportOptions(CheckpointChoice):
 
     @property
     def is_chosen(self) -> bool:
-        """Whether it differs from what a run exports by itself, so that no run replaces it."""
+        """Whether the user gave any option. A finished run never replaces such an export."""
         return bool(self.model_dump(exclude={"example"}, exclude_defaults=True))
 
 
@@ -90,16 +90,15 @@ with warnings.catch_warnings(action="ignore"):  # pydantic has a deprecated meth
 
     class StatusOptions(Settings):
         logdir: UserPath = Path()
-        """The run's folder. It may also stand by itself, with no flag."""
+        """The run folder. You can also give it without the flag."""
         json: bool = False  # type: ignore[assignment]
-        """Print the same as one JSON object."""
+        """Print the status as one JSON object."""
 
 
 class RunFlags(Consent):
     """The flags that find and open a run, and that every system takes."""
 
     logdir: UserPath = Path()
-    """The run's folder. It may also stand by itself, with no flag."""
+    """The run folder. You can also give it without the flag."""
     seed: Count = 0
-    """Seeds the environment and the actions, so an export refuses it. Unset: the run's if dreamer
-    trained it, or else 0."""
+    """Seed of an evaluation. Unset: the run's seed if dreamer trained it, or else 0."""

@@ -1,4 +1,4 @@
-"""One start of a run, for every system: what it opens, in which order, and how it ends."""
+"""Opens and closes what a training run needs, in the same order for every system."""
 
 import contextlib
 import dataclasses
@@ -32,15 +32,15 @@ class Session(contextlib.ExitStack):
 
     Within the block, stop signals wait for `check_stop`. A system opens its environments, calls
     `start_device` and `lock`, builds and restores its trainer, and only then writes and trains. So
-    a start that is refused changes nothing.
+    a run that cannot start changes no file.
 
     Args:
-        link: To the sweep that the run belongs to, which then decides when it stops.
+        link: The connection to the run's sweep, if any, which then decides when the run stops.
         memory_advice: What to lower if memory runs out.
 
     Attributes:
-        resume_advice: How to go on after a stop signal, if not by the same command.
-        policies: Returns what is exported once the block has ended well and closed everything.
+        resume_advice: How to resume after a stop signal, if not with the same command.
+        policies: Returns what to export once the block has ended without an error.
     """
 
     def __init__(
@@ -75,11 +75,11 @@ class Session(contextlib.ExitStack):
         return resource
 
     def start_device(self, workload: Workload | None, *facts: str) -> runtime.Device:
-        """Starts TensorFlow and says where the run is. Then `options` hold the precision.
+        """Starts TensorFlow, prints the device, and stores the chosen precision in `options`.
 
         Args:
             workload: None leaves the threads alone, as a program that imports this package expects.
-            facts: For the same line.
+            facts: Further items for the printed line.
         """
         if threads := self.options.threads or (workload and workload.is_small):
             runtime.set_threads_per_operation(int(threads))
@@ -99,12 +99,12 @@ class Session(contextlib.ExitStack):
         self.enter_context(self.folder.writing())
 
     def driver(self, trainer: Trainer) -> Driver:
-        """The loop that advances `trainer`."""
+        """Returns the training loop for `trainer`."""
         return Driver(trainer, self.console, self.check_stop, self.folder.path)
 
     @contextlib.contextmanager
     def naming_lack_of_memory(self) -> Iterator[None]:
-        """Turns running out of memory, on the host or a device, into one line."""
+        """Turns an out-of-memory error, on the host or a device, into a one-line `RunError`."""
         try:
             yield
         except Exception as error:

@@ -10,12 +10,12 @@ from dreamer_tf.runs import status
 from dreamer_tf.runs.console import Console
 from dreamer_tf.symptoms import Symptoms
 
-_SECONDS, _STEPS = 5, 200  # Whichever passes first brings a look for symptoms.
-_SAMPLES = 240  # Of the step. The speed is that over the later half, which leaves out a prefill.
+_SECONDS, _STEPS = 5, 200  # Between two checks for symptoms, whichever passes first.
+_SAMPLES = 240  # Of the step count. The speed uses their later half, to leave out the prefill.
 
 
 class StatusWriter:
-    """Writes `status.json`. Findings outlast a resume, until the run has ruled them out."""
+    """Writes `status.json`. Findings are kept across a resume, until the run rules them out."""
 
     def __init__(self, folder: Path, trainer: Trainer, console: Console) -> None:
         self._folder, self._trainer, self._console = folder, trainer, console
@@ -84,5 +84,5 @@ class StatusWriter:
                 (step - before) / (now - then) if step > before else None
             )
         self._status.written = time.time()
-        with contextlib.suppress(OSError):  # A full disk is named by the next save.
+        with contextlib.suppress(OSError):  # The next save reports a full disk.
             status.write(self._folder, self._status)

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 
 class Rebuilt(NamedTuple):
-    """An incident's agent, built anew.
+    """The agent of an incident, built again for `diagnose`.
 
     Attributes:
         programs: The other compiled functions in which the fault may lie, such as policies.
-        flag_name: How the system's users write a setting.
+        flag_name: Returns the system's flag for a setting.
     """
 
     learner: "Learner"
@@ -52,29 +52,29 @@ SmokeTests = Mapping[str, Callable[[], SmokeTest]]  # Small ones, by name.
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """What a `TrainingState` has stored. The `state` of an original program's file is empty."""
+    """A stored `TrainingState`. `state` is empty for a file that an original program wrote."""
 
     path: Path
     state: Mapping[str, Any]
 
     @classmethod
     def read(cls, path: Path, system: str) -> Self:
-        """Raises `DamagedFile` unless it is whole, and refuses a file of anything but `system`."""
+        """Reads a checkpoint of `system`. Raises `DamagedFile` if the file is damaged."""
         state = checkpoints.read(path)
         if state.get("system") != system:
-            raise UsageError(f"{path} is no checkpoint that {system} has written.")
+            raise UsageError(f"{path} is not a checkpoint of {system}.")
         return cls(path, state)
 
     @classmethod
     def chosen(cls, series: checkpoints.Series, choice: str, system: str) -> Self:
-        """The checkpoint that `--checkpoint` names: `latest`, `best` or a file."""
+        """Reads the checkpoint that `--checkpoint` names: `latest`, `best` or a file."""
         return series.chosen(choice, Console().warn, functools.partial(cls.read, system=system))
 
     @classmethod
     def to_resume(
         cls, series: checkpoints.Series, system: str, warn: Callable[[str], None]
     ) -> Self | None:
-        """The newest sound checkpoint, or None if there is none. Refuses if all are damaged."""
+        """Reads the newest undamaged checkpoint, if any. Refuses if all are damaged."""
         return series.to_resume(warn, functools.partial(cls.read, system=system))
 
     @property
@@ -83,7 +83,7 @@ class Checkpoint:
 
     @property
     def spec(self) -> Spec | None:
-        """None if the checkpoint does not describe its environment."""
+        """The environment's spaces, or None if the checkpoint does not describe them."""
         stored = self.state and self.state["spaces"]
         return Spec.from_json(stored) if stored else None
 
@@ -93,13 +93,13 @@ class Checkpoint:
         return not self.state or self.state["learner"]["updates"] > 0 or self.state["loaded"]
 
     def bounds(self, factor: float | None = None) -> OutlierBounds:
-        """The bounds through which the policy reads, with their own factor unless one is given."""
+        """Returns the policy's outlier bounds, with the stored factor unless one is given."""
         if not self.state:
             return OutlierBounds(0)
         return OutlierBounds.from_state(self.state["bounds"], factor)
 
     def require_spec(self, spec: Spec) -> None:
-        """Refuses an environment that the weights cannot serve."""
+        """Refuses an environment whose spaces do not fit the weights."""
         if own := self.spec:
             spec.require_compatible(own, f"the weights in {self.path} are for")
 
@@ -110,7 +110,7 @@ class Checkpoint:
 
 
 class StoredRun(abc.ABC):
-    """A run's policies at one checkpoint, which are in memory however the run goes on.
+    """A run's policies at one checkpoint. They stay in memory, even if the run trains on.
 
     Each system has a subclass, which imports TensorFlow only after its checks.
 
@@ -141,16 +141,16 @@ class StoredRun(abc.ABC):
 
     @abc.abstractmethod
     def policies(self) -> Sequence[Exportable]:
-        """Each policy. An environment is opened only if the checkpoint does not describe it."""
+        """Lists the policies. Opens an environment only if the checkpoint lacks its spaces."""
 
     @staticmethod
     @abc.abstractmethod
     def rebuild(incident: Mapping[str, Any]) -> Rebuilt:
-        """Builds the agent of an incident anew, from its recipe."""
+        """Builds the agent of an incident again, from its recipe."""
 
     @staticmethod
     def smoke_tests() -> SmokeTests:
-        """The system's own agents at small sizes, for the doctor."""
+        """Returns the system's agents at small sizes, for `doctor`."""
         return {}
 
     def evaluate(self, options: EvaluationOptions) -> Sequence[Scored]:
@@ -161,12 +161,12 @@ class StoredRun(abc.ABC):
 
 
 def system_of(agent: str) -> type[StoredRun]:
-    """The system whose run folders and incidents name that agent."""
+    """Returns the system whose run folders and incidents name that agent."""
     return pkgutil.resolve_name(registry.SYSTEMS[registry.system_of(agent)])
 
 
 def system_in(*folders: Path) -> type[StoredRun]:
-    """The system of the first of `folders` with a run. The original Dreamer's has no settings."""
+    """Returns the system of the first of `folders` with saved settings, or else the default."""
     for folder in folders:
         if agent := RunFolder(folder).saved()[0] or (holds_a_trial(folder) and registry.TRIALS):
             return system_of(agent)
@@ -174,7 +174,7 @@ def system_in(*folders: Path) -> type[StoredRun]:
 
 
 def smoke_tests() -> SmokeTests:
-    """The small agents of all systems."""
+    """Returns the small agents of all systems."""
     return {
         k: make for name in registry.SYSTEMS for k, make in system_of(name).smoke_tests().items()
     }

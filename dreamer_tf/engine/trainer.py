@@ -1,4 +1,4 @@
-"""What every system's trainer does alike: it counts faults, updates, and holds a checkpoint."""
+"""The base of every system's trainer. It counts faults, runs updates and builds checkpoints."""
 
 import abc
 import collections
@@ -19,31 +19,29 @@ if TYPE_CHECKING:
 
 
 def pool_options(config: GuardConfig) -> dict[str, Any]:
-    """The arguments of an `EnvironmentPool` that the guard's settings decide."""
-    checked = config.check_numerics != "off"
-    return {"timeout": config.env_timeout, "max_faults": config.max_env_faults, "checked": checked}
+    return config.pool_options
 
 
 class Simulators(Protocol):
-    """A run's environments, as far as its trainer reports on them."""
+    """What a trainer reports about a run's environments."""
 
     @property
     def faults(self) -> int:
-        """The episodes that faults have ended since this start."""
+        """The number of episodes that faults have ended since this start."""
 
     @property
     def latest_fault(self) -> str:
         """The message of the last fault, or ""."""
 
     def symptoms(self, is_final: bool) -> Symptoms:
-        """Signs that nothing can be learnt from them. At the run's end, fewer steps suffice."""
+        """Returns signs that nothing can be learnt. At the run's end, fewer steps suffice."""
 
 
 class Environments(NamedTuple):
-    """A run's pools. An offline run has none to train in, and a robot may be them all.
+    """A run's pools. An offline run has none for training, and one robot may serve as all three.
 
     Attributes:
-        goals: Says what other goals would have paid, for hindsight.
+        goals: Computes the rewards of other goals, for hindsight replay.
     """
 
     training: EnvironmentPool | None = None
@@ -55,7 +53,7 @@ class Environments(NamedTuple):
         return list(dict.fromkeys(filter(None, self)))
 
     def with_goals(self, pool: EnvironmentPool, seed: int) -> "Environments":
-        """Adds `pool` as `goals`. It is reset, since an environment may need that to answer."""
+        """Adds `pool` as `goals`, after the reset that some environments need first."""
         pool.begin([0], lambda _: seed)
         return self._replace(goals=pool)
 
@@ -75,15 +73,14 @@ class TrainingState(abc.ABC):
     """The guarded learners that one series of checkpoints holds, with their counters.
 
     Args:
-        system: Its name in the registry, which every checkpoint states.
-        guards: By a name that tells them apart. A lone one is named "", and becomes the parts
-            `learner` and `guard`.
+        system: The system's name in the registry, which every checkpoint records.
+        guards: By name. A single guard is named "", and is stored as `learner` and `guard`.
         parts: Whatever else a checkpoint holds, by its key there.
 
     Attributes:
         means: The metrics of the updates since they were last taken. A checkpoint holds them only
             if they are added to `parts`.
-        has_loaded_weights: Whether the run began with weights that another had learnt.
+        has_loaded_weights: Whether the run began with the trained weights of another run.
     """
 
     def __init__(
@@ -102,18 +99,18 @@ class TrainingState(abc.ABC):
 
     @property
     def env_faults(self) -> int:
-        """The episodes that faults have ended in the whole run."""
+        """The number of episodes that faults have ended in the whole run."""
         return self.earlier_env_faults + self.simulators.faults
 
     def fault_counts(self) -> dict[str, int]:
-        """The guards' interventions so far, and `env_faults`."""
+        """Counts the guards' interventions so far, and `env_faults`."""
         counts = collections.Counter[str]()
         for guard in self.guards.values():
             counts.update(guard.counts())
         return {**counts, "env_faults": self.env_faults}
 
     def update(self, batches: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
-        """Trains the lone learner on the batches, as the `update` of `run_updates`."""
+        """Trains the single learner on the batches. It is the `update` of `run_updates`."""
         rewards = [self.rewards_of(batch) for batch in batches]
         results = self.guards[""].update_all(batches, self.step, rewards)
         for metrics in filter(None, results):
@@ -121,7 +118,7 @@ class TrainingState(abc.ABC):
         return results
 
     def rewards_of(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The batch's rewards as the loss sees them, by which the guard judges its gradients."""
+        """Returns the rewards as the loss sees them. The guard judges gradients by their size."""
         return batch["reward"]
 
     def note_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -129,17 +126,17 @@ class TrainingState(abc.ABC):
         self.means.add(metrics)
 
     def recover(self, refused: "Refused") -> None:
-        """Has the lone guard answer an action that it has refused."""
+        """Lets the single guard recover from a refused action."""
         self.guards[""].recover(refused, self.step)
 
     def state(self) -> dict[str, Any]:
-        """The checkpoint. A system adds its settings, its `spaces` and its counters."""
+        """Returns the checkpoint. A system adds its settings, its `spaces` and its counters."""
         parts = {name: part.state() for name, part in self.parts.items()}
         own = {"env_faults": self.env_faults, "loaded": self.has_loaded_weights}
         return {"system": self.system} | parts | own
 
     def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
-        """Restores every part but the `fresh` ones, which the settings have made stale or new."""
+        """Restores every part except those in `fresh`, which keep their present state."""
         self.earlier_env_faults, self.has_loaded_weights = state["env_faults"], state["loaded"]
         for name, part in self.parts.items():
             if name not in fresh:
@@ -167,7 +164,7 @@ class Trainer(TrainingState):
 
     @abc.abstractmethod
     def collect(self) -> None:
-        """Takes one step of its collector; in real time, all those of an episode."""
+        """Collects one step or, on a robot, a whole episode."""
 
     @abc.abstractmethod
     def due(self) -> Generator[str, None, None]:
@@ -178,4 +175,4 @@ class Trainer(TrainingState):
 
     @abc.abstractmethod
     def save(self, cause: Exception | None = None) -> None:
-        """Writes an extra checkpoint with the replay: by the clock, or for `cause`."""
+        """Writes an extra checkpoint with the replay: periodically, or because of `cause`."""

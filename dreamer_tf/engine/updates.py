@@ -1,4 +1,4 @@
-"""The one loop that runs the gradient updates which have fallen due."""
+"""Runs the gradient updates that are due, for every system."""
 
 import concurrent.futures
 from collections.abc import Callable, Mapping, Sequence
@@ -18,16 +18,16 @@ Update = Callable[[Sequence[Batch]], Sequence[Mapping[str, Any]]]
 
 
 class Batches(Protocol):
-    """A source of batches, which follows the updates that draw from it."""
+    """A source of training batches."""
 
     def sample(self, rng: np.random.Generator) -> Batch:
-        """Sequences `[B, T, ...]` or transitions `[B, ...]`, with their rewards as `reward`."""
+        """Draws sequences `[B, T, ...]` or transitions `[B, ...]`, which include `reward`."""
 
     def rotate(self, sampled_rows: int) -> None:
-        """Moves on through episodes that do not all fit in memory. No draw may be under way."""
+        """Swaps episodes in and out if not all fit in memory. No draw may be under way."""
 
     def refresh(self, results: Mapping[str, Any]) -> None:
-        """Gets what the update made of each batch, in their order; nothing if it was refused."""
+        """Receives each update's results, in the order of the batches; `{}` if it was refused."""
 
 
 def run_updates(
@@ -77,6 +77,6 @@ def _with_prefetch(
                 try:
                     yield f"{end - following} updates to go"
                 except GeneratorExit:
-                    replay.refresh({})  # For the batch that was drawn in vain.
+                    replay.refresh({})  # For the batch that was drawn but not used.
                     raise
     return batch

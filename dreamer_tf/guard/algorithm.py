@@ -24,19 +24,19 @@ from dreamer_tf.runs.console import Console
 
 
 class Algorithm:
-    """An agent of ordinary Keras models under the guard. A subclass writes `act` and `update`.
+    """The base class of your own agent, made of Keras models. Subclasses write `act` and `update`.
 
-    A run makes it as `cls(observation_space, action_space, **agent_kwargs)`. The constructor must
+    A run creates it as `cls(observation_space, action_space, **agent_kwargs)`. The constructor must
     pass each model through `watch`, and get its optimisers from `optimizer`.
     """
 
     def watch(self, name: str, model: keras.Layer) -> keras.Model:
-        """Returns `model` as one that is checked, saved and rolled back, with float32 outputs.
+        """Wraps `model` so that it is checked, saved and rolled back. Its outputs become float32.
 
         Call it, or give it a `keras.Input`, before making its optimiser.
         """
         if not name.isidentifier() or any(name == other.name for other in self._parts.modules):
-            raise UsageError(f"A model cannot be named {name!r}: each needs a word of its own.")
+            raise UsageError(f"A model cannot be named {name!r}: each needs a unique identifier.")
         self._parts.modules.append(watched := Own(name, model))
         return watched
 
@@ -61,7 +61,7 @@ class Algorithm:
         return made
 
     def act(self, observation: Any, noise: Noise) -> tf.Tensor:
-        """Returns actions for a batch of observations. In evaluation, every draw is its median.
+        """Returns actions for a batch of observations. In evaluation, `noise` is not random.
 
         To obey action masks, add a parameter `mask`: bool `[N, choices]`, true where allowed.
         """
@@ -70,7 +70,7 @@ class Algorithm:
     def explore(
         self, observation: Any, noise: Noise, steps: tf.Tensor, mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        """Returns actions while collecting, after so many `steps`. By default, it calls `act`."""
+        """Returns actions for collecting, given the `steps` so far. By default, it calls `act`."""
         return self.act(observation, noise, **({} if mask is None else {"mask": mask}))
 
     def update(self, step: Step, batch: Mapping[str, Any]) -> Mapping[str, tf.Tensor]:
@@ -78,9 +78,9 @@ class Algorithm:
         raise NotImplementedError(f"{type(self).__name__} needs a method `update`.")
 
     def learn(self, batch: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """Runs one guarded `update`, for a loop of your own. A refused one returns no metrics."""
+        """Runs one guarded `update` in your own training loop. Returns `{}` if it was skipped."""
         arrays = {key: np.asarray(values) for key, values in batch.items()}
-        with np.errstate(over="ignore"):  # The guard names what float32 cannot hold.
+        with np.errstate(over="ignore"):  # The guard reports values too large for float32.
             batch = {k: x.astype(np.float32) if x.dtype == float else x for k, x in arrays.items()}
         with runtime.settings_restored():
             guard = self._parts.guard

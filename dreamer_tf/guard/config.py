@@ -1,4 +1,4 @@
-"""The guard's settings, and what it must know of its program. Imports no TensorFlow."""
+"""The guard's settings, and what it needs from the run. Imports no TensorFlow."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ import pydantic
 from dreamer_tf.settings.schema import Amount, Count, Positive, Settings, Share, Size, Tag
 
 Mode = Literal["guard", "strict", "off"]
-# From a setting's name, such as `precision` or `<optimiser>_lr`, to how a user sets it.
+# Maps a setting's name, such as `precision` or `<optimiser>_lr`, to the flag that sets it.
 FlagNamer = Callable[[str], str]
 as_flag: FlagNamer = "--{}".format
 
@@ -21,11 +21,10 @@ def in_words(setting: str) -> str:
 
 
 class GuardContext(NamedTuple):
-    """What the guard must know of the program that it serves.
+    """What the guard needs from the run that it protects.
 
     Attributes:
-        incidents, snapshots: Folders of the guard's own. Without the second, every rollback
-            returns to the start.
+        incidents, snapshots: The guard's folders. Without `snapshots`, rollbacks go to the start.
         recipe: JSON values from which the program's `diagnose` command builds the agent again.
         diagnose: That command, as a user types it.
     """
@@ -40,21 +39,21 @@ class GuardContext(NamedTuple):
 
 class GuardConfig(Settings):
     check_numerics: Annotated[Mode, Tag.NUMERICS, Tag.PLAYBACK] = "guard"
-    """guard refuses bad updates and recovers. strict also runs tf.debugging.check_numerics at
-    every module boundary, without XLA. off keeps only loss scaling and the check on actions."""
+    """guard skips updates with a NaN or infinity, and recovers. strict also checks each module's
+    inputs, outputs and gradients, without XLA. off checks only actions."""
     max_skips: Annotated[Count, Tag.NUMERICS] = 3
-    """Faults in a row that are skipped; one more causes a rollback."""
+    """Bad updates in a row to skip before rolling back."""
     max_skip_rate: Annotated[Share, Tag.NUMERICS] = 0.01
-    """Share of the last 1000 updates that may be skipped; one more causes a rollback."""
+    """Fraction of the last 1000 updates to skip before rolling back."""
     max_rollbacks: Annotated[Count, Tag.NUMERICS] = 3
-    """Rollbacks before the run stops. 20 clean snapshot intervals restore them."""
+    """Rollbacks before the run stops. The count resets after 20 snapshots without a fault."""
     remedies: Annotated[bool, Tag.NUMERICS] = True
-    """Answer a fault that returns after a rollback with float32 or a lower learning rate."""
+    """If a fault returns after a rollback, switch to float32 or lower the learning rate."""
     outlier_factor: Annotated[Amount, pydantic.Field(le=1e15), Tag.NUMERICS, Tag.PLAYBACK] = 1e4
-    """Learning reads no reward as more than this many times the ordinary ones, and bounds every
-    reading beyond its square root. Replay and scores keep the real values. 0 bounds nothing."""
+    """For learning, clip rewards and observations above the square root of this times their usual
+    size. Recurring rewards may reach the full factor. 0 turns clipping off."""
     max_env_faults: Annotated[Count, Tag.NUMERICS, Tag.PLAYBACK] = 10
-    """Episodes in a row that an environment may spoil or crash in; one more stops the run."""
+    """Episodes in a row that may end in a NaN or a crash before the run stops."""
     env_timeout: Annotated[
         Positive, pydantic.Field(le=1e6), Tag.NUMERICS, Tag.PLAYBACK, Tag.CIRCUMSTANCE
     ] = 300.0
@@ -66,4 +65,10 @@ class GuardConfig(Settings):
     divergence_norm: Annotated[Positive, Tag.NUMERICS] = 1e12
     """A gradient norm above this is a fault."""
     divergence_factor: Annotated[Positive, Tag.NUMERICS] = 1e4
-    """A gradient norm that stays this far above its healthy size for 50 updates is a fault."""
+    """A gradient norm this many times its usual size for 50 updates is a fault."""
+
+    @property
+    def pool_options(self) -> dict[str, Any]:
+        """The arguments of an `EnvironmentPool` that these settings decide."""
+        checked = self.check_numerics != "off"
+        return {"timeout": self.env_timeout, "max_faults": self.max_env_faults, "checked": checked}

@@ -143,7 +143,7 @@ def test_nothing_leaves_the_robot_moving(when, monkeypatch):
     def spoil_the_policy():
         weight = agent.models["policy"].weights[0]
         weight.assign(np.full(weight.shape, np.nan))
-        agent._run._program.trainer._publish() if when == "concurrent" else None
+        agent._run._live.trainer._publish() if when == "concurrent" else None
 
     trouble[13] = spoil_the_policy
     trouble[25] = lambda: (os.kill(os.getpid(), signal.SIGTERM), setattr(robot, "braking", 1.5))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from dreamer_tf import cli, hardware
 from dreamer_tf.agents.dreamer.v1.agent import Dreamer
 from dreamer_tf.engine import driver
-from dreamer_tf.engine.loop.session import AgentSession, Program, replay_bytes
+from dreamer_tf.engine.loop.session import AgentSession, LiveAgent, replay_bytes
 from dreamer_tf.errors import Interrupted, RunError, SimulatorError, UsageError
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels, runtime
@@ -33,7 +33,7 @@ TINY = {
 def run(logdir, flags=TINY, lamp=None, **more):
     config = cli.read_config(as_arguments({"logdir": logdir} | flags | more))
     with AgentSession(config) as session:
-        session.train(Program(functools.partial(Lamp, **lamp or {})))
+        session.train(LiveAgent(functools.partial(Lamp, **lamp or {})))
 
 
 def saved(logdir):

@@ -13,7 +13,7 @@ from dreamer_tf.runs.folder import RunFolder
 from tests.api.test_loading import TINY, Wage, learner
 from tests.deploy.support import dreamer
 from tests.support import image_spaces, once, snapshot
-from tests.test_release import RECENT
+from tests.test_release import RECENT, STORED
 
 pytestmark = pytest.mark.eager
 TASK = "py_tests.api.test_loading:Wage"
@@ -130,12 +130,30 @@ def test_a_second_train_with_the_same_count_says_that_it_is_a_total(tmp_path, ca
         (lambda: Agent("MlpPolicy", Wage), "as a dictionary"),
         (lambda: Agent(TINY, gym.make("Pendulum-v1")), "make_env a function"),
         (lambda: Agent(TINY, env=Wage()), "make_env a function"),
+        (lambda: Agent.load(RECENT / "xqc", env=Wage()), "load takes as make_env a function"),
+        (lambda: Agent.load(RECENT / "xqc", Wage()), "load takes as make_env a function"),
     ],
 )
 def test_a_habit_gets_one_line_on_what_to_write(habit, advice):
     with pytest.raises(RunError, match=advice) as error:
         habit()
     assert "\n" not in str(error.value)
+
+
+def test_learn_names_train_and_other_attributes_are_simply_missing():
+    agent = Agent(TINY, Wage)
+    with pytest.raises(AttributeError, match=r"no learn\. Call train\(steps\)"):
+        agent.learn(total_timesteps=10)
+    assert not hasattr(agent, "policy")
+
+
+def test_a_policy_with_memory_warns_once_if_its_state_is_left_out(capsys):
+    agent, seen = Agent.load(STORED / "v1"), np.zeros(4)
+    agent.predict(seen, agent.predict(seen, None)[1])
+    agent.predict(seen, episode_start=True)
+    assert capsys.readouterr().err == ""
+    agent.predict(seen), agent.predict(seen)
+    assert capsys.readouterr().err.count("Without its state") == 1
 
 
 def test_a_flag_of_stable_baselines_names_ours(capsys):

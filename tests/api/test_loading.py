@@ -136,6 +136,17 @@ def test_dropped_episodes_move_aside_once_and_the_counts_go_on(run):
 
 
 @pytest.mark.eager
+def test_the_count_of_steps_outlives_the_folder_of_dropped_episodes(run, capsys):
+    for wage, dropped, steps in ((-1, 40, 60), (-1, None, 70), (2, 70, 90)):
+        config = {"env_kwargs": {"wage": wage}, "old_episodes": "drop", "updates_per_action": 0}
+        Agent.load(run, Wage, config=config).train(steps)
+        if dropped:
+            shutil.rmtree(run / f"episodes-until-step{dropped}")
+    assert [x["step"] for x in read_metrics(run) if "train/return" in x] == [*range(10, 100, 10)]
+    assert "but the episodes hold" not in capsys.readouterr().err
+
+
+@pytest.mark.eager
 def test_a_run_without_a_record_resumes_and_says_what_it_cannot_know(tmp_path, capsys):
     run = shutil.copytree(LATER / "xqc", tmp_path / "xqc")
     Agent.load(run, lambda: gym.make("Pendulum-v1")).train(30)

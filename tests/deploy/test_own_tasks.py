@@ -155,9 +155,9 @@ def test_init_from_takes_weights_alone_and_no_evaluation_opens_nothing(reference
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("evaluate --logdir nowhere", "no sound checkpoint"),
+        ("evaluate --logdir nowhere", "checkpoint in"),
         ("evaluate --checkpoint newest", "Give latest, best or a path"),
-        ("evaluate --checkpoint settings.json", "is damaged, or no checkpoint"),
+        ("evaluate --checkpoint settings.json", "is damaged"),
         ("evaluate --video a.avi", ".mp4"),
         ("evaluate --video a.mp4", "render mode rgb_array"),
         ("evaluate --episodes 0", "--episodes"),

@@ -25,7 +25,7 @@ class PPO:
     """An actor and a critic, which share only the encoder of images.
 
     Attributes:
-        normalizer: Of all observations but the images, if there are any.
+        normalizer: Standardises all observations except images. None if there are only images.
         return_scale: Holds the moments of the discounted returns, by which rewards are scaled.
     """
 
@@ -97,11 +97,11 @@ class PPO:
         }
 
 
-class Acting:
+class PPOPolicy:
     """PPO's `Policy`, which samples its actor and clips the continuous entries to ±1.
 
     Args:
-        is_training: Whether to return, for a `Rollout`, the sample as it was drawn, and after it
+        is_training: Whether to return what a `Rollout` stores: the unclipped action, followed by
             its log-probability and the observation's value.
     """
 

@@ -46,26 +46,24 @@ class PPOConfig(FrameConfig):
     steps: Count = 1_000_000
     """Environment steps to collect, action repeat included."""
     envs: Size = 16
-    """Environments that collect side by side; up to as many again evaluate. A factory that returns
-    a batch gets this as num_envs, or else brings its own number."""
+    """Environments to run in parallel. A factory of a vector environment gets it as num_envs."""
     eval_every: Size = 25_000
-    """Steps between evaluations. Each waits for the end of a rollout."""
+    """Steps between evaluations, rounded up to the end of a rollout."""
     eval_episodes: Count | None = 10
-    """Episodes in an evaluation; 0 opens no simulator for it."""
+    """Episodes in an evaluation; 0 turns evaluation off."""
     log_every: Size = 10_000
-    """Steps between lines of training metrics. Each waits for the end of a rollout."""
+    """Steps between lines of training metrics, rounded up to the end of a rollout."""
     precision: Precision | None = "32"
     """Loss-scaled float16, bfloat16 or float32."""
 
     rollout: Size | None = None
-    """Actions of all environments together, from one round of updates to the next. Unset: 2048, or
-    32 for each of more than 64 envs."""
+    """Actions in a rollout, over all environments. Unset: 2048, but at least 32 for each."""
     epochs: Size = 8
     """Passes over each rollout."""
     batch_size: Size = 256
     """Transitions in a batch."""
     learning_rate: Amount | None = None
-    """Adam's rate. Unset: 0.001, or 0.0003 with images."""
+    """Adam's learning rate. Unset: 0.001, or 0.0003 with images."""
     grad_clip: Amount = 0.5
     """The largest norm of the gradient; 0 for no limit."""
     discount: Share = 0.995
@@ -73,13 +71,13 @@ class PPOConfig(FrameConfig):
     gae_lambda: Share = 0.95
     """λ of generalised advantage estimation."""
     clip_range: Positive = 0.2
-    """The objective gains nothing from an action's probability changing by more than this share."""
+    """The probability ratio is clipped to 1 ± this."""
     entropy_weight: Amount = 0.0
-    """Weight of the bonus for the policy's entropy."""
+    """Weight of the entropy bonus."""
     value_weight: Amount = 0.5
     """Weight of the critic's squared error."""
     initial_std: Annotated[Positive, Tag.START] = 0.5
-    """Deviation of continuous actions at the start, where their bounds are ±1."""
+    """Initial standard deviation of continuous actions, scaled to bounds of ±1."""
 
     num_units: Annotated[Size, Tag.WEIGHTS] = 64
     """Width of the hidden layers of the actor and of the critic."""
@@ -96,14 +94,13 @@ class PPOConfig(FrameConfig):
 
     @property
     def rollout_length(self) -> int:
-        """The actions of each environment in a rollout."""
+        """The number of actions that each environment takes in a rollout."""
         return math.ceil((self.rollout or max(_ROLLOUT, _LEAST_EACH * self.envs)) / self.envs)
 
     def fitted_to(self, spaces: Spec) -> Self:
-        usual = {"learning_rate": 3e-4 if spaces.images else 1e-3}
-        return (
-            super().fitted_to(spaces).model_copy(update=usual if self.learning_rate is None else {})
-        )
+        usual = 3e-4 if spaces.images else 1e-3
+        rate = usual if self.learning_rate is None else self.learning_rate
+        return super().fitted_to(spaces).model_copy(update={"learning_rate": rate})
 
     def flag_name(self, setting: str) -> str:
         return "--learning_rate" if setting.endswith("_lr") else super().flag_name(setting)
@@ -119,8 +116,6 @@ class PPOConfig(FrameConfig):
 
     def least_memory(self, spaces: Spec) -> int:
         """Counts a rollout's observations, and the hidden weights with gradients and moments."""
-        row = sum(
-            each.prepared_bytes
-            for each in self.frames_of(spaces).widened(spaces).observations.values()
-        )
+        seen = self.frames_of(spaces).widened(spaces).observations.values()
+        row = sum(each.prepared_bytes for each in seen)
         return self.rollout_length * self.envs * row + 32 * self.mlp_layers * self.num_units**2

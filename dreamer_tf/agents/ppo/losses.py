@@ -24,7 +24,7 @@ def lambda_returns(
 def clipped_objective(
     log_ratios: tf.Tensor, advantages: tf.Tensor, epsilon: tf.Tensor | float
 ) -> tf.Tensor:
-    """PPO's surrogate for each of `log_ratios`, with which `advantages` broadcast."""
+    """Returns PPO's clipped surrogate objective. `advantages` broadcast with `log_ratios`."""
     ratios = tf.exp(tf.minimum(log_ratios, _MOST_LOG_RATIO))
     clipped = tf.clip_by_value(ratios, 1 - epsilon, 1 + epsilon)
     return tf.minimum(ratios * advantages, clipped * advantages)

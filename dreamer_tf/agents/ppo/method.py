@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dreamer_tf.agents.ppo.agent import OBSERVATION, PPO, Acting
+from dreamer_tf.agents.ppo.agent import OBSERVATION, PPO, PPOPolicy
 from dreamer_tf.agents.ppo.config import PPOConfig
 from dreamer_tf.agents.ppo.trainer import PPOTrainer
 from dreamer_tf.agents.stacked_policy import StackedPolicy
@@ -19,8 +19,8 @@ class PPOMethod(Method):
 
     def __init__(self, config: PPOConfig, spec: Spec) -> None:
         self._size, self.agent = config.batch_size, (agent := PPO(config, spec))
-        self.training_policy = StackedPolicy(Acting(agent, is_training=True), agent.frames)
-        self.sampling_policy = StackedPolicy(Acting(agent, is_training=False), agent.frames)
+        self.training_policy = StackedPolicy(PPOPolicy(agent, is_training=True), agent.frames)
+        self.sampling_policy = StackedPolicy(PPOPolicy(agent, is_training=False), agent.frames)
         self.evaluation_policy = Deterministic(self.sampling_policy)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:

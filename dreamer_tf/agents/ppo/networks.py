@@ -21,7 +21,7 @@ def _orthogonal(name: str, gain: float, rng: np.random.Generator) -> dict[str, A
 
 
 class Normalizer(Watched):
-    """Standardises `[N, size]` by all the rows that it has absorbed. No optimiser trains it."""
+    """Standardises `[N, size]` by a running mean and variance. No optimiser trains it."""
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__(name)
@@ -75,7 +75,7 @@ class MLP(Watched):
 
     Args:
         sizes: The widths of the input, the hidden layers and the output.
-        gain: Of the output layer's first weights.
+        gain: The gain of the output layer's orthogonal initialisation.
     """
 
     def __init__(self, name: str, sizes: list[int], gain: float, rng: np.random.Generator) -> None:
@@ -96,7 +96,7 @@ class MLP(Watched):
 
 
 class Deviation(Watched):
-    """The deviations `[size]` of the continuous actions, which depend on no observation."""
+    """The learnt standard deviations `[size]` of continuous actions, the same in all states."""
 
     def __init__(self, size: int, first: float) -> None:
         super().__init__("deviation")
@@ -105,5 +105,5 @@ class Deviation(Watched):
         self.built = True
 
     def call(self, means: tf.Tensor) -> tf.Tensor:
-        """Returns them for each row of `means`."""
+        """Returns the deviations for each row of `means`."""
         return tf.exp(self.log.value) * tf.ones_like(means)

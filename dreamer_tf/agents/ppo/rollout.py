@@ -1,10 +1,11 @@
-"""The steps from one round of PPO's updates to the next, and the batches that are made of them."""
+"""PPO's rollout buffer, which turns steps into advantages and batches."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from dreamer_tf.agents.frames import stacked
 from dreamer_tf.agents.ppo.agent import OBSERVATION, PPO
 from dreamer_tf.agents.ppo.config import PPOConfig
 from dreamer_tf.agents.ppo.losses import lambda_returns
@@ -18,15 +19,16 @@ class Rollout:
     """Tables `[T, N]`, with a row for each call of the policy and a column for each environment.
 
     Attributes:
-        length: The rows that are filled.
-        is_real: Where a transition is: not where a copy only reset itself, or its step was lost.
+        length: The number of filled rows.
+        is_real: Marks the transitions. There is none where a step was lost, or where a vector
+            environment spent its step on a reset, as Gymnasium's do by default.
     """
 
     def __init__(self, config: PPOConfig, agent: PPO, bounds: OutlierBounds) -> None:
         self._config, self._agent, self._bounds = config, agent, bounds
         shape, self.length = (config.rollout_length, config.envs), 0
         self._observations: Episode = {}
-        # The action, its log-probability and the value; in one row more, for the last value.
+        # The action, its log-probability and the value. One extra row holds the last value.
         self._decisions = np.zeros((shape[0] + 1, shape[1], agent.actions.size + 2), np.float32)
         self.is_real, self._is_last = np.zeros((2, *shape), bool)
         self._rewards, self._discounts, self._final_values = np.zeros((3, *shape))
@@ -48,11 +50,12 @@ class Rollout:
         frames = self._agent.frames
         for name in self._agent.fields.names:
             rows = observation[name]
-            if name in frames.shapes:  # Row -1 is the end of the rollout before.
-                fresh, table = np.tile(rows, frames.count), self._observations.get(name)
-                earlier = fresh if table is None else table[self.length - 1]
-                moved = np.concatenate([earlier[..., rows.shape[-1] :], rows], -1)
-                rows = np.where(is_first[:, None, None, None], fresh, moved)
+            if name in frames.shapes:
+                earlier = stacked([rows] * (frames.count - 1))
+                if name in self._observations:  # Row -1 is the end of the previous rollout.
+                    kept = self._observations[name][self.length - 1, ..., rows.shape[-1] :]
+                    earlier = np.where(is_first[:, None, None, None], earlier, kept)
+                rows = stacked([earlier, rows])
             if name not in self._observations:
                 self._observations[name] = np.zeros((len(self.is_real), *rows.shape), rows.dtype)
             self._observations[name][self.length] = rows
@@ -60,11 +63,11 @@ class Rollout:
         self.length += 1
 
     def add_steps(self, steps: Steps, values: np.ndarray | None) -> None:
-        """Completes the row with what those actions brought.
+        """Completes the row with the results of those actions.
 
         Args:
-            values: Of the new observations, for all environments. They are needed where a time
-                limit has ended an episode, and in the rollout's last row.
+            values: The values of the new observations, for all environments. They are needed where
+                a time limit has ended an episode, and in the rollout's last row.
         """
         place = self.length - 1, steps.id
         self.is_real[place], self._is_last[place] = True, steps.is_last
@@ -74,14 +77,14 @@ class Rollout:
             self._final_values[self.length - 1] = self._decisions[self.length, :, -1] = values
 
     def drop_episode(self, id: int) -> None:
-        """Takes back the transitions of the episode that environment `id` has under way."""
+        """Removes the transitions of the unfinished episode of environment `id`."""
         ends = np.flatnonzero((self._is_last & self.is_real)[: self.length, id])
         self.is_real[ends.max(initial=-1) + 1 :, id], self._returns[id] = False, 0
 
     def finish(self, source: str) -> int:
-        """Makes the rows into transitions to `sample`, empties the tables, and returns the count.
+        """Turns the rows into transitions to `sample`, empties the tables, and returns the count.
 
-        The bounds and the agent's normalisers first take in what is new.
+        It first updates the outlier bounds and the agent's normalisers with the new rows.
         """
         length, self.length = self.length, 0
         is_real, decisions = self.is_real[:length], self._decisions[: length + 1]
@@ -91,10 +94,8 @@ class Rollout:
         seen = {name: rows[:length][is_real] for name, rows in self._observations.items()}
         numbers = {k: seen[k] for k, each in fields.others.items() if each.kind == "numbers"}
         self._bounds.add(numbers | {REWARD: rewards[is_real]}, source)
-        seen, rewards = (
-            self._bounds.apply(seen),
-            self._scaled(self._bounds.bounded(REWARD, rewards)),
-        )
+        seen = self._bounds.apply(seen)
+        rewards = self._scaled(self._bounds.bounded(REWARD, rewards))
         if normalizer := self._agent.normalizer:
             normalizer.absorb(np.hstack([x.features(seen[k]) for k, x in fields.others.items()]))
 
@@ -115,7 +116,7 @@ class Rollout:
         return len(returns)
 
     def sample(self, rng: np.random.Generator) -> Batch:
-        """Returns an epoch's next batch. Its last is filled up with the epoch's first rows."""
+        """Returns an epoch's next batch. The last one is padded with the epoch's first rows."""
         if (rows := next(self._batches, None)) is None:
             count, size = len(self._transitions["reward"]), self._config.batch_size
             self._batches = iter(np.resize(rng.permutation(count), (-(-count // size), size)))

@@ -1,4 +1,4 @@
-"""PPO's schedule: collect a rollout, learn from it for some epochs, and forget it."""
+"""PPO's schedule: collect a rollout, learn from it for some epochs, and discard it."""
 
 import math
 from collections.abc import Mapping
@@ -15,23 +15,17 @@ from dreamer_tf.engine.loop.trainer import AgentTrainer
 from dreamer_tf.engine.updates import Batch
 from dreamer_tf.envs.steps import Steps, Trajectory, has_any
 from dreamer_tf.guard.update.program import Refused
-from dreamer_tf.runs.every import Every
 from dreamer_tf.runs.metrics import Means
 
 
 class PPOTrainer(AgentTrainer):
-    """Stores no episode. A resumed run begins new episodes, and a new rollout."""
+    """Trains PPO. It stores no episodes, so a resumed run begins new ones, and a new rollout."""
 
     config: PPOConfig
 
     @property
-    def end(self) -> int:
-        return self.config.steps
-
-    @property
     def is_done(self) -> bool:
-        is_over = self.step >= self.end or self.config.is_reached_by(self._last_score)
-        return is_over and self.evaluated == [self.step, self.learner.updates]
+        return self._is_over and self.evaluated == [self.step, self.learner.updates]
 
     def collect(self) -> None:
         collector, rollout = self._collector, self._rollout
@@ -57,34 +51,28 @@ class PPOTrainer(AgentTrainer):
             yield from self._evaluate(self.step, self._counted["episodes"])
 
     def recover(self, refused: Refused) -> None:
-        """Also gives up the rollout and its episodes, since their policy is at fault."""
+        """Also drops the rollout and its episodes, since their policy is at fault."""
         self._collector.abandon()
         self._rollout.clear()
         super().recover(refused)
 
     def _open_replay(self) -> Rollout:
-        config, agent = self.config, self.method.agent
+        agent = self.method.agent
         assert isinstance(agent, PPO)
-        self._rollout, self._returns = Rollout(config, agent, self.bounds), Means()
-        self._evaluations, self._log_lines = Every(config.eval_every), Every(config.log_every)
+        self._rollout, self._returns = Rollout(self.config, agent, self.bounds), Means()
         self.parts |= {"evaluations": self._evaluations, "log_lines": self._log_lines}
-        self.parts["returns"], self._counted["unlogged"] = self._returns, 0
+        self.parts["returns"] = self._returns
         return self._rollout
 
     def _begin(self) -> None:
-        config, pool, self.is_new = self.config, self.envs.training, False
-        assert pool
-        self.guard.start()
-        self.console.say(f"Simulating agent for {max(0, config.steps - self.step)} steps.")
-        self._introduce()
-        self.console.start_progress(self.step, config.steps)
+        self._start_learning(None)
         self._rollout.clear()
-        self._policy = self._runner(self.method.training_policy, pool)
+        self._policy = self._runner(self.method.training_policy, self._pool)
         # The count tells apart the calls in which every copy of a vector only resets itself.
         self._collector = self._collector_of(
-            pool,
+            self._pool,
             self._act,
-            config.seed,
+            self.config.seed,
             lambda its: (self.step, its.count),
             is_bounded=False,
             keeps_rows=False,
@@ -102,14 +90,12 @@ class PPOTrainer(AgentTrainer):
         is_over = self._rollout.is_full or self.step >= self.end
         if not (is_over or has_any(steps.is_last & ~steps.is_terminal)):
             return self._rollout.add_steps(steps, None)
-        rows, policy, state = np.zeros(self.config.envs, int), self._policy, self._policy.state
-        rows[steps.id] = np.arange(len(steps))
-        seen = self.bounds.apply({name: x[rows] for name, x in steps.observation.items()})
+        (seen, is_first), state = self._collector.for_all_copies(steps), self._policy.state
         try:
-            values = policy(seen, np.zeros(len(rows), bool), seeds.key(0, "value"))[:, -1]
+            values = self._policy(self.bounds.apply(seen), is_first, seeds.key(0, "value"))[:, -1]
         except Refused as refused:
             return self.recover(refused)
-        policy.state = state  # It has only looked.
+        self._policy.state = state  # The policy will see these observations again when it acts.
         self._rollout.add_steps(steps, values)
 
     def _note(self, episode: Trajectory) -> None:
@@ -117,33 +103,25 @@ class PPOTrainer(AgentTrainer):
         self._counted["episodes"] += 1
         if not episode.has_score:
             kind = "cut" if episode.is_cut else "train"
-            return self._report.episode(kind, episode, {}, self.step, self._counted["episodes"])
+            return self._logger.episode(kind, episode, {}, self.step, self._counted["episodes"])
         info = episode.info
         self._returns.add(episode_metrics("train", episode, info))
-        self._counted["unlogged"] += 1
         self._callbacks.tell(events.Episode(self.step, episode.score, episode.length, info))
 
     def _learn(self) -> Work[None]:
         config, rollbacks = self.config, self.guard.rollbacks
         transitions = self._rollout.finish(f"the rollout that ends at step {self.step}")
-        for activity in self._run_updates(
-            config.epochs * math.ceil(transitions / config.batch_size)
-        ):
-            if self.guard.rollbacks > rollbacks:  # The rest is not of the policy that is back.
+        count = config.epochs * math.ceil(transitions / config.batch_size)
+        for activity in self._run_updates(count):
+            if self.guard.rollbacks > rollbacks:  # The restored policy did not collect this data.
                 return
             yield activity
 
     def _log(self, batch: Batch | None) -> None:
-        if count := self._counted["unlogged"]:
-            self._counted["unlogged"], total = 0, self._counted["episodes"]
-            self._report.mean_of_episodes(self._returns.take(), count, self.step, total)
+        if count := self._returns.count("train/length"):
+            total = self._counted["episodes"]
+            self._logger.mean_of_episodes(self._returns.take(), count, self.step, total)
         super()._log(batch)
-
-    def _note_evaluation(self) -> None:
-        self._evaluations.take(self.step)
-
-    def _count_updates(self, count: int) -> None:
-        """Does nothing, since none stay due."""
 
     def _updates_left(self) -> int:
         config = self.config

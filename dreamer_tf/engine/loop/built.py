@@ -1,4 +1,4 @@
-"""An agent's Keras models as they train. A program may hold them before training starts."""
+"""Builds an agent's Keras models for training. `Agent.models` may hand them out before that."""
 
 from typing import Any
 
@@ -16,10 +16,11 @@ class Built:
     """An agent's `Method` in the precision of `config`, with a copy on each replica.
 
     Args:
-        earlier: The models that it replaces. What is frozen in those is frozen in it.
+        earlier: The models that it replaces. Their frozen layers stay frozen.
 
     Attributes:
-        has_trained: Whether a trainer has taken it.
+        has_trained: Whether a trainer has used it.
+        is_plain: Whether it computes in float32 on one device, as `predict` and exports do.
     """
 
     def __init__(
@@ -29,10 +30,8 @@ class Built:
         runtime.set_precision(config.precision or "32")
         with self.replicas.scope():
             self.method = agents.build(config, spaces)
-        self.weights, self._recipe = (
-            weights_of(self.method.agent.modules),
-            _recipe(config, spaces, device),
-        )
+        self.weights = weights_of(self.method.agent.modules)
+        self._recipe = _recipe(config, spaces, device)
         self.is_plain = config.precision == "32" and self.replicas.count == 1
         self._traced = self._trainable()
         for old, new in zip(earlier._parts(), self._parts(), strict=False) if earlier else ():
@@ -40,11 +39,11 @@ class Built:
                 new.trainable = old.trainable
 
     def suits(self, config: LoopConfig, spaces: Spec, device: runtime.Device) -> bool:
-        """Whether a new trainer with these settings can take it."""
+        """Whether a new trainer with these settings can use it."""
         return not self.has_trained and self._recipe == _recipe(config, spaces, device)
 
     def follow_freezing(self) -> None:
-        """Has updates traced anew if other layers or weights are frozen than at the last call."""
+        """Drops the traced graphs if layers or weights were frozen or unfrozen since last time."""
         if self._traced != (trainable := self._trainable()):
             self._traced = trainable
             forget_graphs()
@@ -54,19 +53,12 @@ class Built:
 
     def _parts(self) -> list[Any]:
         """Lists the layers, outer ones first since they set inner ones too; then the weights."""
-        modules = self.method.agent.modules
-        return [
-            *(x for module in modules for x in module._flatten_layers()),
-            *self.weights.values(),
-        ]
+        layers = (x for module in self.method.agent.modules for x in module._flatten_layers())
+        return [*layers, *self.weights.values()]
 
 
 def _recipe(config: LoopConfig, spaces: Spec, device: runtime.Device) -> object:
-    """Returns the settings, spaces and devices that the models depend on.
-
-    The spaces bring the bounds of the actions.
-    """
-    settings = config.model_dump(
-        exclude={*config.tagged(Tag.CIRCUMSTANCE), "logdir", "action_bounds"}
-    )
+    """Returns the settings, spaces and devices that the models depend on."""
+    unused = {*config.tagged(Tag.CIRCUMSTANCE), "logdir", "action_bounds"}  # The spaces hold those.
+    settings = config.model_dump(exclude=unused)
     return settings, spaces.outline, device.replicas if device.replicas[1:] else ()

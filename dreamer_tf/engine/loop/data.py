@@ -74,7 +74,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _table(dataset: Dataset, keys: Keys) -> Iterator[Sequence[str]]:
-    """Yields a row for each column of the first file, with the range that learning will see."""
+    """Yields a table row for each column of the first file, with the range of its values."""
     spec = dataset.spec
     shapes = {field(key): x.prepared_shape for key, x in spec.observations.items()}
     shapes |= {"action": spec.actions.shape, "reward": ()}
@@ -95,7 +95,7 @@ def _table(dataset: Dataset, keys: Keys) -> Iterator[Sequence[str]]:
 
 
 def _ranges(dataset: Dataset, keys: Sequence[str]) -> dict[str, np.ndarray]:
-    """For each key, the lowest and highest of each entry, `[2, entries]`."""
+    """Returns the minimum and maximum of each entry, as `[2, entries]` for each key."""
     ranges: dict[str, np.ndarray] = {}
     for _, rows, starts in dataset.blocks(keys):
         rows["action"] = dataset.spec.actions.columns(rows["action"])

@@ -1,4 +1,4 @@
-"""What a run's batches come from: its own episodes, recorded ones, or a share of each."""
+"""Divides replay memory and batches between a run's own episodes and a dataset."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +40,7 @@ class Budget:
 
 
 class Mixture:
-    """Batches with a `share` of recorded rows; all, until the run has some of its own."""
+    """Draws a `share` of each batch from a dataset, or all of it until the run has episodes."""
 
     def __init__(self, own: Replay, recorded: Replay, batch_size: int, share: float) -> None:
         self._own, self._recorded, self._size = own, recorded, batch_size
@@ -59,7 +59,7 @@ class Mixture:
             replay.refresh({name: x[rows] if np.ndim(x) else x for name, x in results.items()})
 
     def _parts(self) -> list[tuple[Replay, slice]]:
-        """Each replay's rows of a batch. They hold through a round, since it adds no episode."""
+        """Returns each replay's rows of a batch. They only change when an episode is added."""
         edge = self._wanted if self._own.can_sample else self._size
         parts = (self._recorded, slice(0, edge)), (self._own, slice(edge, self._size))
         return [(replay, rows) for replay, rows in parts if rows.stop > rows.start]

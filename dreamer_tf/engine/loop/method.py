@@ -1,4 +1,4 @@
-"""What the trainer of `--agent` needs from an agent."""
+"""The interface between an agent and the trainer of `--agent`."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -10,12 +10,13 @@ import numpy as np
 from dreamer_tf.deploy.serving import Dynamics
 from dreamer_tf.engine import updates
 from dreamer_tf.envs.goals import ScoreGoals
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.acting import Policy
 from dreamer_tf.guard.update.learner import Trainable
 from dreamer_tf.registry import DEFAULT_AGENT
-from dreamer_tf.replay.episode_files import Episode
+from dreamer_tf.replay.episode_files import Episode, field
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs.checkpoints import Stateful
 
@@ -23,7 +24,7 @@ Batch = updates.Batch
 
 
 class Replay(updates.Batches, Stateful, Protocol):
-    """An agent's replay. Its batches are bounded by its store's `bounds`."""
+    """An agent's replay. It applies its store's outlier `bounds` to every batch."""
 
     @property
     def can_sample(self) -> bool: ...
@@ -32,22 +33,22 @@ class Replay(updates.Batches, Stateful, Protocol):
         """Draws a batch, of `count` rows if that is given."""
 
     def add(self, steps: Steps, state: Any) -> None:
-        """Sees episodes grow, before the store has them. First rows come in calls of their own.
+        """Receives the steps of unfinished episodes. First rows come in separate calls.
 
         Args:
-            state: The policy's, `[envs, S]`, after the actions; None if they were random.
+            state: The policy's state `[envs, S]` after the actions, or None if they were random.
         """
 
     def add_episode(self, id: int, name: str, episode: Episode) -> None:
-        """Gets the episode that the store has just taken from environment `id`, and its file."""
+        """Receives the episode of environment `id` that was just stored as the file `name`."""
 
 
 class Schedule(Stateful):
-    """Decides how many updates the collected steps have earned.
+    """Decides how many updates are due for the steps collected so far.
 
     Attributes:
-        owed: Updates that are due. The trainer counts it down.
-        has_rounds: Whether they come seldom enough to be announced.
+        owed: The number of updates that are due. The trainer counts it down.
+        has_rounds: Whether updates come in large rounds, each of which is announced.
         end: The step at which training ends, for now.
     """
 
@@ -57,14 +58,14 @@ class Schedule(Stateful):
 
     @abc.abstractmethod
     def advance(self, step: int) -> None:
-        """Adds what has fallen due up to `step`."""
+        """Adds to `owed` the updates for the steps up to `step`."""
 
     @abc.abstractmethod
     def updates_in(self, steps: int) -> int:
-        """Estimates how many updates so many more steps will earn."""
+        """Estimates the number of updates for `steps` further steps."""
 
     def rewind(self, step: int) -> None:
-        """Moves the schedule back, so that the steps after `step` earn updates again."""
+        """Moves the schedule back, so that the steps after `step` count again."""
 
     def inherit(self, step: int) -> None:
         """Continues from the original program's checkpoint of `step`."""
@@ -76,8 +77,8 @@ class Method(abc.ABC):
     Attributes:
         sampling_policy: Samples the actor, without exploration. It is the one that is exported.
         dynamics: The world model, if there is one.
-        trainer: The class of its own `AgentTrainer`, if it has no replay and no `schedule`.
-        initial_metrics: Those of `explore`, for log lines from before the first action.
+        trainer: A subclass of `AgentTrainer`, for an agent with no replay and no `schedule`.
+        initial_metrics: The metrics of `explore`, for log lines from before the first action.
     """
 
     agent: Trainable
@@ -96,7 +97,7 @@ class Method(abc.ABC):
     def recorded(
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
     ) -> Replay:
-        """Builds a replay of episodes to which none are added. Held-out ones feed no statistic."""
+        """Builds the replay of a fixed dataset. Held-out episodes must affect no statistic."""
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -107,7 +108,7 @@ class Method(abc.ABC):
         """Fits new weights to the scale of the first episodes."""
 
     def explore(self, step: int) -> Mapping[str, float]:
-        """Readies the training policy for `step`, and returns metrics on its exploration."""
+        """Sets the training policy's exploration for `step`, and returns metrics on it."""
         return {}
 
     def videos(self, batch: Batch, key: np.ndarray) -> dict[str, np.ndarray]:
@@ -116,4 +117,14 @@ class Method(abc.ABC):
 
     def original_weights(self, path: Path) -> tuple[int, Mapping[str, np.ndarray]]:
         """Reads the original program's checkpoint: returns its step and weights."""
-        raise UsageError(f"{path} is of the original Dreamer, which is --agent {DEFAULT_AGENT}.")
+        raise UsageError(f"{path} is from the original Dreamer. Use --agent {DEFAULT_AGENT}.")
+
+
+def blank_steps(spec: Spec, *rows: int) -> Batch:
+    """Returns zeros `[*rows, ...]` for each observation, the action and the reward, as stored."""
+    blank = {
+        field(key): np.zeros((*rows, *each.prepared_shape), "uint8" if each.is_image else "f4")
+        for key, each in spec.observations.items()
+    }
+    action = np.zeros((*rows, spec.actions.size), "f4")
+    return blank | {"action": action, "reward": np.zeros(rows, "f4")}

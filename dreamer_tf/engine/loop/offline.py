@@ -1,4 +1,4 @@
-"""The offline schedule: updates from a dataset alone. Its steps are updates."""
+"""The offline schedule, which trains on a dataset alone and counts updates as its steps."""
 
 import statistics
 from collections.abc import Collection, Mapping
@@ -25,7 +25,7 @@ class OfflineTrainer(AgentTrainer):
         return self.config.updates or 0
 
     def collect(self) -> None:
-        """Does nothing, since the data is all there."""
+        """Does nothing, since an offline run collects no steps."""
 
     def due(self) -> Work[None]:
         """Evaluates, or else updates up to the next log line or evaluation."""
@@ -42,16 +42,12 @@ class OfflineTrainer(AgentTrainer):
                 self._log(batch)
 
     def state(self) -> dict[str, Any]:
-        """The checkpoint. Its `step` stays that of the environment, for an online run."""
+        """Returns the checkpoint. Its `step` counts environment steps, for a later online run."""
         return super().state() | {"step": self._carried["step"], "offline_updates": self.step}
 
     def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
         super().restore(state, fresh)
         self.step = state["offline_updates"] or 0
-
-    @property
-    def _is_over(self) -> bool:
-        return self.step >= self.end or self.config.is_reached_by(self._last_score)
 
     @property
     def _wants_evaluation(self) -> bool:
@@ -73,22 +69,14 @@ class OfflineTrainer(AgentTrainer):
         return replay
 
     def _begin(self) -> None:
-        if self.is_new:
-            self.method.calibrate(self._data)
-            self.is_new = False
         if self._carried["offline_updates"] is None and not self._is_introduced:
             self.step = 0  # The original's checkpoint brings its count of environment steps.
-        self.guard.start()
-        count = self._held_out_count
+        count, left = self._held_out_count, max(0, self._updates_left())
         held_out = f"{count or 'no'} episode{'s' * (count != 1)} held out"
-        self.console.say(
-            f"Training offline for {max(0, self._updates_left())} updates, with {held_out}."
-        )
-        self._introduce()
-        self.console.start_progress(self.step, self.end)
+        self._start_learning(self._data, f"Training offline for {left} updates, with {held_out}.")
 
     def _held_out_losses(self) -> dict[str, float]:
-        """The mean losses on held-out episodes, with the same batches and noise each time."""
+        """Returns the mean losses on held-out episodes, with the same batches and noise always."""
         if not (self._held_out and self.config.log_scalars):
             return {}
         results, seed = [], self.config.seed

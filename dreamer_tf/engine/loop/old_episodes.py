@@ -1,4 +1,4 @@
-"""Keeps the episodes of two environments out of one replay, unless the user wants them there."""
+"""`--old_episodes`: keeps the episodes of two environments out of one replay, unless asked."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ from dreamer_tf.envs import factories
 from dreamer_tf.errors import UsageError
 from dreamer_tf.replay.episode_files import EpisodeFiles
 from dreamer_tf.runs import migrations, storage
+from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.settings.schema import Tag
@@ -22,7 +23,7 @@ _DROPPED = "episodes-until-step"
 
 
 def dropped_steps(logdir: Path) -> int:
-    """The step up to which the run's episodes have been dropped. Its count goes on from there."""
+    """Returns the step up to which episodes were dropped, as far as their folders still exist."""
     steps = (path.name.removeprefix(_DROPPED) for path in logdir.glob(f"{_DROPPED}*"))
     return max((int(step) for step in steps if step.isdecimal()), default=0)
 
@@ -34,7 +35,7 @@ class OldEpisodes:
         factory: The fingerprint of the function that takes the task's place, if any.
 
     Attributes:
-        has_other_factory: Whether that differs, so that returns do not compare.
+        has_other_factory: Whether that function has changed, so that returns are not comparable.
 
     Raises:
         UsageError: The environment differs, and `old_episodes` does not say what to do.
@@ -52,7 +53,7 @@ class OldEpisodes:
         }
         if not config.offline and any(self._folder.episodes.glob("*.npz")):
             self._compare(self._folder.saved_settings())
-        elif (path := self._folder.path / RECORD).is_file():  # Its scores may be of another.
+        elif (path := self._folder.path / RECORD).is_file():  # Its best score may be another's.
             differing, _ = factories.compare(_read(path)["factory"], self._record["factory"])
             self.has_other_factory = bool(differing) and not config.offline
 
@@ -63,7 +64,10 @@ class OldEpisodes:
         if self._drops:
             entries = EpisodeFiles(episodes, self._folder.episode_index, lambda _: None).entries
             held = sum(entry.rows - 1 for entry in entries) * self._config.action_repeat
-            name = f"{_DROPPED}{dropped_steps(self._folder.path) + held}"
+            # The checkpoint has the count too, in case the user has deleted the earlier folders.
+            newest = Checkpoints(self._folder.checkpoints).newest(lambda _: None)
+            counted = newest["counted"]["dropped_steps"] if newest else 0
+            name = f"{_DROPPED}{max(counted, dropped_steps(self._folder.path)) + held}"
             aside = storage.set_aside(episodes, name, "")
         try:
             yield
@@ -89,9 +93,7 @@ class OldEpisodes:
         # The same command, run again after a stop, must not drop what it has collected.
         self._drops = now["has_dropped"] and bool(changes or not before["has_dropped"])
         if now["has_dropped"] and not self._drops:
-            self._console.say(
-                "The last start has dropped the old episodes, so the newer ones stay."
-            )
+            self._console.say("The old episodes were already dropped, so the newer ones stay.")
         elif not config.old_episodes and (unknown or not before["factory"]):
             why = f"its {unknown[0]} cannot be compared" if unknown else "the run has no record"
             self._console.say(
@@ -108,11 +110,11 @@ def _read(path: Path) -> Mapping[str, Any]:
     try:
         return storage.read_json(path, migrations.ENVIRONMENT, parse)
     except storage.DamagedFile as error:
-        raise UsageError(f"Cannot read {path}: {error}. Mend it, or remove it.") from None
+        raise UsageError(f"Cannot read {path}: {error}. Repair or delete it.") from None
 
 
 def _presumed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The record of a run that has none. Its task names a factory, but does not describe it."""
+    """Infers the record of a run that has none. Its task gives only the factory's name."""
     name = now["factory"].get("name")
     task = str(saved.get("task", name))
     is_told = name == task or (name and task.startswith("py_"))

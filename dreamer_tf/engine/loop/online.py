@@ -11,10 +11,9 @@ from dreamer_tf import events, seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
-from dreamer_tf.engine.loop.report import Report
+from dreamer_tf.engine.loop.report import RunLogger
 from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
 from dreamer_tf.engine.updates import Batches
-from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import MASK
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
@@ -23,15 +22,14 @@ from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.replay.episode_files import EpisodeFiles, episode_of, field
 from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs import checkpoints, storage
-from dreamer_tf.runs.every import Every
 
 
 class Collected(NamedTuple):
-    """What one step of the training environments has brought.
+    """The results of one step of the training environments.
 
     Attributes:
         steps, state: For `Replay.add`.
-        open_actions: The actions in the episodes that are under way.
+        open_actions: The number of actions in the episodes that are under way.
         timings: Further metrics of an episode that has ended.
     """
 
@@ -56,13 +54,9 @@ class OnlineTrainer(AgentTrainer):
         is_over = self._stored_steps >= self.config.steps
         return self._is_prefilled and (is_over or self.config.is_reached_by(self._last_score))
 
-    @property
-    def end(self) -> int:
-        return self.config.steps
-
-    def run(self, report: Report, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
+    def run(self, log: RunLogger, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
         with contextlib.closing(self.store.files):
-            super().run(report, callbacks, check_stop)
+            super().run(log, callbacks, check_stop)
 
     def collect(self) -> None:
         if self._policy:
@@ -90,7 +84,7 @@ class OnlineTrainer(AgentTrainer):
         yield from self._catch_up()
 
     def save(self, cause: Exception | None = None) -> None:
-        """Saves; in the prefill only the episodes, and the count of faults that seeds them."""
+        """Saves. During the prefill that is only the episodes, and the fault count for seeds."""
         self.store.files.flush()
         if self._is_prefilled:
             super().save(cause)
@@ -99,9 +93,8 @@ class OnlineTrainer(AgentTrainer):
             checkpoints.write(self.checkpoints.prefill, {"env_faults": self.env_faults})
 
     @property
-    def _pool(self) -> EnvironmentPool:
-        assert self.envs.training
-        return self.envs.training
+    def _dropped(self) -> int:
+        return self._counted["dropped_steps"]
 
     @property
     def _stored_steps(self) -> int:
@@ -113,15 +106,14 @@ class OnlineTrainer(AgentTrainer):
         return self._dropped + prefill
 
     def _open_replay(self) -> Batches:
-        config, self._evaluations = self.config, Every(self.config.eval_every)
-        self._log_lines, self._dropped = Every(config.log_every), self._counted["dropped_steps"]
+        config = self.config
         self._data: EpisodeCache | None = None
         if self.dataset:  # Whatever its share of a batch, both kinds of episode need some memory.
             self._fit_bounds_to(self.dataset)
             share = min(max(config.dataset_share, 0.1), 0.9)
             self._data = self.budget.cache_of(self.dataset, share)
         self.store = self.budget.store_of(self._episode_files())
-        if not self.checkpoints.paths():  # Or else the newest has counted most of them.
+        if not self.checkpoints.paths():  # Otherwise the newest one has counted most episodes.
             self._count_stored_episodes()
         self._replay = self.method.replay(self.store, self._score_goals)
         self.parts |= {
@@ -187,7 +179,7 @@ class OnlineTrainer(AgentTrainer):
         return Collected(rows, state, collector.ended, collector.open_actions, {})
 
     def _absorb(self, collected: Collected) -> None:
-        """Stores and logs what one step has brought."""
+        """Stores and logs the results of one step."""
         stored, told = [], []
         for steps in collected.steps:
             self._replay.add(steps, collected.state)
@@ -199,7 +191,7 @@ class OnlineTrainer(AgentTrainer):
                 self._counted["episodes"] += 1
             kind = "cut" if trajectory.is_cut else "train"
             info = trajectory.info | collected.timings
-            self._report.episode(kind, trajectory, info, self._stored_steps, self.store.count)
+            self._logger.episode(kind, trajectory, info, self._stored_steps, self.store.count)
             if trajectory.has_score:
                 told.append(
                     events.Episode(self._stored_steps, trajectory.score, trajectory.length, info)
@@ -211,41 +203,31 @@ class OnlineTrainer(AgentTrainer):
             self._callbacks.tell(event)
 
     def _allow_for_missing_episodes(self) -> None:
-        """Rewinds the schedule if episodes were removed, or nothing would fall due for as long."""
+        """Rewinds the schedule if episodes were removed. Otherwise updates would pause."""
         config, stored = self.config, self._stored_steps
         limit = self._pool.metadata["time_limit"] or DEFAULT_TIME_LIMIT
         in_open_episodes = config.envs * (limit + config.action_repeat)
         if self.step > stored + in_open_episodes:
             self.console.warn(
                 f"The checkpoint is from step {self.step}, but the episodes hold {stored} steps. "
-                f"Counting goes on from {stored}."
+                f"The step count continues from {stored}."
             )
             for counter in (self.method.schedule, self._evaluations, self._log_lines):
                 counter.rewind(max(stored, config.prefill_steps))
 
     def _end_prefill(self) -> None:
-        config = self.config
-        if self.is_new:
-            self.method.calibrate(self._data or self.store)
-            self.is_new = False
-        self.guard.start()
         self.step = self._stored_steps
-        if not self.method.schedule.has_rounds:  # The steps of lost episodes earn updates again.
+        if not self.method.schedule.has_rounds:  # The steps of lost episodes count again.
             self._log_lines.rewind(self.step)
-        self.console.say(f"Simulating agent for {max(0, config.steps - self.step)} steps.")
-        self._introduce()
-        self.console.start_progress(self.step, config.steps)
+        self._start_learning(self._data or self.store)
         self._policy, self._is_prefilled = self._training_runner(), True
-        self._collector = self._training_collector(self._policy, config.seed)
+        self._collector = self._training_collector(self._policy, self.config.seed)
 
     def _learn_and_evaluate(self) -> Work[None]:
         if self.envs.evaluation:
             self.console.say("Start evaluation.")
         yield from self._learn()
         yield from self._evaluate(self._stored_steps, self.store.count)
-
-    def _note_evaluation(self) -> None:
-        self._evaluations.take(self._stored_steps)
 
     def _catch_up(self) -> Work[None]:
         """Runs the updates that must be done before collecting goes on."""

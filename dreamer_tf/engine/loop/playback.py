@@ -1,4 +1,4 @@
-"""A saved agent at work, in float32: playing episodes, or served as an export."""
+"""Runs a saved agent in float32, to play episodes or to be exported."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -32,8 +32,8 @@ class Player:
     """An agent's `Method` in float32, with the graphs that it has traced so far.
 
     Attributes:
-        step: The step of its weights.
-        bounds: The outlier bounds through which it sees observations.
+        step: The step at which its weights were saved.
+        bounds: The outlier bounds that are applied to its observations.
     """
 
     def __init__(self, method: Method, config: LoopConfig, spaces: Spec, step: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.session import Session
-from dreamer_tf.engine.trainer import Environments, pool_options
+from dreamer_tf.engine.trainer import Environments
 from dreamer_tf.envs.config import is_users
 from dreamer_tf.envs.observations import LEFT_OUT
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -25,7 +25,7 @@ _TRIAL_ROWS = 100
 def open_all(
     task: Task, config: LoopConfig, session: Session, say: Callable[[str], None]
 ) -> tuple[Environments, Spec]:
-    """Opens a run's pools in `session`. A batch may have another size than an unset `envs`."""
+    """Opens a run's pools in `session`. If `envs` is unset, a batched simulator sets the size."""
 
     def opened(recipe: Task, role: str, size: int) -> EnvironmentPool:
         pool = start(recipe, role, size, config, session.console, session.check_stop, say)
@@ -44,7 +44,7 @@ def open_all(
     elif size and envs.training:
         envs = envs._replace(evaluation=(pool := opened(other, "evaluation", size)))
         spaces.require_compatible(spaces_like(spaces, pool, other), "in evaluation it has")
-    if config.replay_asks_environment and config.is_real_time:  # It is asked only while at rest.
+    if config.replay_asks_environment and config.is_real_time:  # It is only asked at rest.
         envs = envs._replace(goals=envs.pools[0])
     elif config.replay_asks_environment:
         envs = envs.with_goals(opened(task, "hindsight", 1), config.seed)
@@ -63,8 +63,7 @@ def start(
     say: Callable[[str], None] | None = None,
 ) -> EnvironmentPool:
     """Opens `size` copies of the task, or as many as its factory puts into a batch."""
-    options = pool_options(config)
-    options.update(check_stop=check_stop)
+    options = config.pool_options | {"check_stop": check_stop}
     may_batch = config.parallel == "none" and not config.replay_asks_environment
     if task.vector and size > 1 and may_batch and _is_same_task(task, task.batched(), options):
         task = task.batched()
@@ -82,7 +81,7 @@ def start(
 
 
 def _objection(batch: EnvironmentPool, size: int, config: LoopConfig) -> str | None:
-    """Ends a sentence on why the settings do not fit a batch, of which `size` copies were asked."""
+    """Returns why the settings do not fit a batched simulator, as a sentence's end, or None."""
     if config.is_real_time or config.replay_asks_environment:
         flag = f"--updates_when {config.updates_when}" if config.is_real_time else "--hindsight"
         return f"but {flag} needs separate ones. Return one environment"
@@ -98,7 +97,7 @@ def _objection(batch: EnvironmentPool, size: int, config: LoopConfig) -> str | N
 
 
 def _is_same_task(single: Task, batched: Task, options: Mapping[str, Any]) -> bool:
-    """Whether one copy of each has the same spaces, and gives the same in a trial with one seed."""
+    """Whether both forms of a task have the same spaces, and the same steps in a seeded trial."""
     options = {**options, "max_faults": 0, "warn": lambda _: None}
     with (
         contextlib.ExitStack() as stack,
@@ -128,7 +127,7 @@ def _trial(pool: EnvironmentPool) -> Steps:
 
 
 def spaces_like(trained: Spec, pool: EnvironmentPool, task: Task) -> Spec:
-    """The pool's spaces, with images resized as in `trained`."""
+    """Returns the pool's spaces, with images resized as in `trained`."""
     sides = trained.image_sides
     return Spec.from_gym(pool.observation_spaces, pool.actions, task.observation, sides)
 

@@ -19,6 +19,7 @@ from dreamer_tf import seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop import agents
+from dreamer_tf.engine.loop.method import blank_steps
 from dreamer_tf.engine.loop.online import Collected, OnlineTrainer
 from dreamer_tf.envs.steps import Steps
 from dreamer_tf.guard.update.acting import PolicyRunner
@@ -27,9 +28,9 @@ from dreamer_tf.guard.update.watched import weights_of, widen
 from dreamer_tf.replay.episode_files import Entry, Episode
 from dreamer_tf.replay.episodes import EpisodeCache
 
-_SWITCH_SECONDS = 2e-4  # Python's 5 ms would be paid each time that acting takes its lock back.
+_SWITCH_SECONDS = 2e-4  # With Python's default, acting would wait 5 ms each time for the GIL.
 _BLANK_ROWS = 4
-_LONGEST_CYCLE = 1000  # Updates, within which every kind of update comes.
+_LONGEST_CYCLE = 1000  # Every kind of update occurs within this many updates.
 
 
 class _GivenUp(Exception):
@@ -38,18 +39,18 @@ class _GivenUp(Exception):
 
 @dataclasses.dataclass
 class _Blank:
-    """An `Episodes` that holds one blank episode, to rehearse updates on."""
+    """An `Episodes` with one episode of zeros, whose batches are used to compile the update."""
 
     episode: Episode
     entries = (Entry(1, "blank", _BLANK_ROWS),)
-    directory = "the rehearsal"
+    directory = "the warm-up"
 
     def read(self, entry: Entry, keys: Sequence[str]) -> Episode:
         return {key: self.episode[key] for key in keys}
 
 
 class BetweenEpisodesTrainer(OnlineTrainer):
-    """Plays a whole episode in `collect`, and only queues its steps. All else waits for its end."""
+    """Plays a whole episode in `collect`. Its steps are queued, and handled once it has ended."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,7 +88,7 @@ class BetweenEpisodesTrainer(OnlineTrainer):
     def _absorb_queue(self) -> None:
         while self._queue:
             self._absorb(self._queue.popleft())
-            if self._is_prefilled:  # Step by step, so that they earn what they would with `due`.
+            if self._is_prefilled:  # Step by step, to get as many updates as with `due`.
                 self.method.schedule.advance(self.step)
 
     def _begin(self) -> None:
@@ -106,16 +107,10 @@ class BetweenEpisodesTrainer(OnlineTrainer):
         self._rehearse_updates()
 
     def _rehearse_updates(self) -> None:
-        config, shape = self.config, (_BLANK_ROWS, self.spaces.actions.size)
-        blank = self._blank_observations(_BLANK_ROWS) | {
-            "action": np.zeros(shape, np.float32),
-            "reward": np.zeros(_BLANK_ROWS, np.float32),
-            "discount": np.ones(_BLANK_ROWS, np.float32),
-        }
+        config, rng = self.config, seeds.generator(0, "rehearsal")
+        blank = blank_steps(self.spaces, _BLANK_ROWS) | {"discount": np.ones(_BLANK_ROWS, "f4")}
         cache = EpisodeCache(_Blank(blank), list(blank)[:-3], _BLANK_ROWS, config.seed)
-        batch = self.method.recorded(cache, is_held_out=True).sample(
-            seeds.generator(0, "rehearsal")
-        )
+        batch = self.method.recorded(cache, is_held_out=True).sample(rng)
         kinds = {config.update_flags(number): number for number in range(_LONGEST_CYCLE)}
         self.learner.warm_up(batches := [self._flagged(batch, n) for n in kinds.values()])
         if config.log_images:
@@ -133,9 +128,9 @@ class BetweenEpisodesTrainer(OnlineTrainer):
 
 
 class ConcurrentTrainer(BetweenEpisodesTrainer):
-    """During an episode, a thread takes the queued steps, and updates, logs and saves.
+    """Updates, logs and saves in a second thread while an episode is played.
 
-    The policy acts on a copy of the weights, which is renewed whole after each update.
+    The policy acts on a copy of the weights, which is refreshed after each update.
     """
 
     def __post_init__(self) -> None:
@@ -165,7 +160,7 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
 
     @property
     def env_faults(self) -> int:
-        """The faults so far. While the robot acts, a step that is under way is no hang."""
+        """The faults so far. While the robot acts, a step in progress does not count as a hang."""
         if not self._is_acting:
             return super().env_faults
         return self.earlier_env_faults + sum(pool.lost for pool in self.envs.pools)
@@ -223,7 +218,7 @@ class ConcurrentTrainer(BetweenEpisodesTrainer):
 def _beside(
     work: Callable[[threading.Event], None], wake: Callable[[], None]
 ) -> Iterator[Callable[[], None]]:
-    """Runs `work` in a thread, until the block's end sets the event that it gets, and `wake`s it.
+    """Runs `work(is_over)` in a thread. The block's end sets that event, and calls `wake`.
 
     Yields:
         A function that raises what `work` has raised, if anything.
@@ -246,7 +241,7 @@ class _Stopwatch:
 
     Attributes:
         lock: Held while acting. Whoever changes the policy's weights must hold it too.
-        renewed: When they last changed, if they do so during an episode.
+        renewed: When the weights last changed, if they change during episodes.
     """
 
     def __init__(self) -> None:
@@ -274,7 +269,7 @@ class _Stopwatch:
         return timed_act
 
     def take(self) -> dict[str, float]:
-        """The metrics of the actions since the last call."""
+        """Returns the metrics of the actions since the last call."""
         latencies, ages, self._latencies, self._ages = self._latencies or [0], self._ages, [], []
         metrics = {
             "latency_ms": 1000 * statistics.fmean(latencies),

@@ -16,13 +16,13 @@ from dreamer_tf.runs import storage
 
 
 class Recording:
-    """Adds files to a folder and replaces none. A thread writes them, so that no robot waits.
+    """Adds episode files to a folder. A thread writes them, so that a robot never waits.
 
     Attributes:
         earlier: 0 for an empty folder, and larger after each recording, so that it can seed the
             next.
-        copies: Episodes that were not added, since the folder held them before. Equal episodes of
-            one recording are all kept: how often each happens is a part of the data.
+        copies: The number of episodes that were skipped because the folder already held them. Equal
+            episodes within one recording are all kept, since their frequency is part of the data.
     """
 
     def __init__(self, directory: Path, action_repeat: int) -> None:
@@ -49,10 +49,7 @@ class Recording:
         return steps.replace(extras=steps.observation)
 
     def add(self, trajectory: Trajectory, actions: Actions) -> None:
-        """Writes an episode, which then lets its raw observations go.
-
-        As in replay, it is cut before a reading that is not finite.
-        """
+        """Writes an episode up to any non-finite reading, and frees its raw observations."""
         steps = trajectory.steps
         raw = {episode_files.field(key): x for key, x in steps.extras.items()}
         steps.extras = {}
@@ -60,7 +57,7 @@ class Recording:
             self._writes.append(self._writer.submit(self._write, sound, actions))
 
     def close(self) -> None:
-        """Waits for the files, and raises what went wrong."""
+        """Waits until the files are written, and raises any error from writing them."""
         self._writer.shutdown()
         for write in self._writes:
             write.result()
@@ -70,9 +67,8 @@ class Recording:
         arrays["action"] = actions.columns(arrays["action"])
         arrays["action"][0] = 0
         path = next(self._paths)
-        storage.write_arrays(
-            draft := path.with_name(f".{path.name}"), self._header, arrays, compress=True
-        )
+        draft = path.with_name(f".{path.name}")
+        storage.write_arrays(draft, self._header, arrays, compress=True)
         if _checksums(draft) in self._held:
             draft.unlink()
             self.copies += 1
@@ -81,7 +77,7 @@ class Recording:
 
 
 def _checksums(path: Path) -> frozenset[tuple[str, int, int]]:
-    """The name, size and checksum of each array in a file, which need no unpacking."""
+    """Returns the name, size and checksum of each array in a file, without unpacking it."""
     with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
         return frozenset((each.filename, each.file_size, each.CRC) for each in archive.infolist())
     return frozenset()

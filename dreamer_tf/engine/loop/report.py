@@ -27,12 +27,12 @@ def episode_metrics(kind: str, episode: Trajectory, info: Mapping[str, float]) -
     return metrics
 
 
-class Report:
+class RunLogger:
     """Writes a run's episodes and metrics, with the original's lines, keys and tags.
 
     Args:
         image: The field that evaluation videos show, if any.
-        history: Gets each line of `metrics.jsonl`.
+        history: A list to which each line of `metrics.jsonl` is appended.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Report:
         self._image, self._history = image, history
         self._console, self._action_repeat = console, config.action_repeat
         self._is_offline, self._format = config.offline, config.METRIC_FORMAT
-        self._scope = "offline/" * config.offline  # Its steps are updates, so another axis.
+        self._scope = "offline/" * config.offline  # Its x axis counts updates.
         self._file = MetricsFile(folder.metrics)
         self._board = Board(folder.path)
         self._last_line: tuple[int, float] | None = None
@@ -61,7 +61,7 @@ class Report:
         step: int,
         episodes: int,
     ) -> None:
-        """Reports a `train`, `cut` or `test` episode, after so many training `episodes`."""
+        """Reports a `train`, `cut` or `test` episode, after `episodes` training episodes."""
         score, length = trajectory.score if trajectory.has_score else math.nan, trajectory.length
         self._line(step, "sim", episode_metrics(kind, trajectory, info) | {"episodes": episodes})
         if kind == "test" and self._image:

@@ -40,15 +40,15 @@ _LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
 
 
 @dataclasses.dataclass
-class Program:
-    """What a Python program adds to its agent's sessions, and keeps between them.
+class LiveAgent:
+    """What a Python `Agent` gives to its training sessions, and keeps between them.
 
     Attributes:
         factory, fingerprint: The function that takes the task's place, and what identifies it.
-        trainer: That of the last session, if the folder has not changed since.
-        built: The models that the program may hold; later, those that have trained.
-        weights: Replace those that a new trainer loads.
-        history: Gets the lines of `metrics.jsonl`.
+        trainer: The trainer of the last session, if the folder has not changed since.
+        built: The models that `Agent.models` has handed out, or that have trained.
+        weights: Values that replace the weights which a new trainer loads.
+        history: A list to which each line of `metrics.jsonl` is appended.
     """
 
     factory: Factory | None = None
@@ -62,7 +62,7 @@ class Program:
 
 def train(config: LoopConfig, link: Link | None = None) -> None:
     """Trains up to `config.steps`, then exports into the run folder."""
-    # Its own code is named again, in case the consent could not be recorded.
+    # The user's own code is named again, in case the consent could not be recorded.
     flags = config.model_dump(include={*own_code.SETTINGS, "agent_kwargs", "logdir"})
     with AgentSession(config, link) as session:
         session.train()
@@ -83,47 +83,47 @@ class AgentSession(Session):
         self.config = config
         self._notices: list[str] = []  # They follow the line on the device.
 
-    def train(self, program: Program | None = None) -> None:
-        """Trains to the end of `config`. Without a `program`, the process is the run's own.
+    def train(self, live: LiveAgent | None = None) -> None:
+        """Trains to the end of `config`. Without `live`, it also sets the process's threads.
 
         Raises:
-            Halted: A callback has stopped it, and it has saved.
+            Halted: A callback has stopped the run, which is saved.
         """
-        config, owns_process, program = self.config, not program, program or Program()
-        task = task_of(config, program.factory)
+        config, owns_process, live = self.config, not live, live or LiveAgent()
+        task = task_of(config, live.factory)
         devices = len(runtime.parse_devices(config.devices)[1])
         if devices > config.batch_size:
             raise UsageError(f"{devices} --devices cannot share --batch_size {config.batch_size}.")
         trackers.require_installed(config.track)
-        if program.trainer and program.trainer.config.offline != config.offline:
-            program.trainer = None  # The other schedule starts from its checkpoint.
-        if trainer := program.trainer:
+        if live.trainer and live.trainer.config.offline != config.offline:
+            live.trainer = None  # The other schedule starts from its checkpoint.
+        if trainer := live.trainer:
             self._open(task, trainer.spaces)
             self._spec.require_compatible(trainer.spaces, "the agent is for")
             self.options.start()
             self.lock()
             trainer.reopen(self.config, self._envs, self)
         else:
-            old = OldEpisodes(config, program.fingerprint, self.console)
+            old = OldEpisodes(config, live.fingerprint, self.console)
             self._open(task)
             device = self._start(task, owns_process)
             self.lock()
             self.console.say(f"Logdir {config.logdir}")
             with old.settled():
-                self._load(trainer := self._new_trainer(device, program))
+                self._load(trainer := self._new_trainer(device, live))
                 if self._retires_best(trainer.checkpoints, old.has_other_factory):
-                    trainer.evaluated = None  # So that even a finished run chooses another.
+                    trainer.evaluated = None  # Then even a finished run evaluates again.
             trainer.learner.load_some_weights(
-                fine_tuning.fitting(program.weights, trainer.learner.weights)
+                fine_tuning.fitting(live.weights, trainer.learner.weights)
             )
-            program.trainer = trainer
-        assert program.built
-        program.built.follow_freezing()
+            live.trainer = trainer
+        assert live.built
+        live.built.follow_freezing()
         self.folder.save_settings(config.agent, trainer.config.stored())
-        self._drive(trainer, program)
+        self._drive(trainer, live)
 
     def _open(self, task: Task | None, known: Spec | None = None) -> None:
-        """Opens the environments, and reads the dataset unless a trainer has, with `known`."""
+        """Opens the environments and the dataset. With a `known` spec, the data are loaded."""
         config, say = self.config, self._notices.append
         envs, spec = pools.open_all(task, config, self, say) if task else (Environments(), known)
         if envs.training:  # A batched simulator may have brought its own size.
@@ -153,7 +153,7 @@ class AgentSession(Session):
         return device
 
     def _check_memory(self, config: LoopConfig) -> None:
-        """Linux grants more memory than it has, and later kills the process without a word."""
+        """Refuses or warns if memory is short, since Linux would later kill the run silently."""
         available = self.link.share * hardware.memory_bytes()
         likely = config.update_memory(self._spec) + _LIBRARY_BYTES
         advice = (
@@ -165,7 +165,7 @@ class AgentSession(Session):
         if likely > available:
             self.console.warn(f"This run may be killed, since an update needs {advice}")
 
-    def _new_trainer(self, device: runtime.Device, program: Program) -> "AgentTrainer":
+    def _new_trainer(self, device: runtime.Device, live: LiveAgent) -> "AgentTrainer":
         from dreamer_tf.engine.loop import offline, online, real_time
         from dreamer_tf.engine.loop.built import Built
         from dreamer_tf.engine.loop.experience import Budget
@@ -174,9 +174,9 @@ class AgentSession(Session):
         from dreamer_tf.guard.update.learner import Learner
 
         config, spec, folder, warn = self.config, self._spec, self.folder, self.console.warn
-        if not (program.built and program.built.suits(config, spec, device)):
-            program.built = Built(config, spec, device, program.built)
-        built, program.built.has_trained = program.built, True
+        if not (live.built and live.built.suits(config, spec, device)):
+            live.built = Built(config, spec, device, live.built)
+        built, live.built.has_trained = live.built, True
         xla = device.gpu or (built.is_plain and config.compiles_updates(spec))
         learner = Learner(
             built.method.agent,
@@ -204,7 +204,7 @@ class AgentSession(Session):
         return kind(config, spec, built.method, guard, budget, data, self._envs, self, device.gpu)
 
     def _load(self, trainer: "AgentTrainer") -> None:
-        """Loads our newest sound checkpoint, or else the original's, or else `init_from`."""
+        """Loads the newest undamaged checkpoint, or else the original's, or else `init_from`."""
         config, folder, console = self.config, self.folder, self.console
         fitting = config, self._spec, trainer.method
         if newest := AgentCheckpoint.to_resume(trainer.checkpoints, AGENT_SYSTEM, console.warn):
@@ -221,9 +221,8 @@ class AgentSession(Session):
             trainer.has_loaded_weights = True
             console.say("Load checkpoint of the original program.")
         elif config.init_from:
-            source = AgentCheckpoint.find(
-                folder.path, str(config.init_from.absolute()), console.warn
-            )
+            path = str(config.init_from.absolute())
+            source = AgentCheckpoint.find(folder.path, path, console.warn)
             if source.state:  # Messages name the run.
                 source = dataclasses.replace(source, path=config.init_from)
             return fine_tuning.load(source, trainer, console.say)
@@ -245,30 +244,30 @@ class AgentSession(Session):
         if changed := changed + ["factory"] * has_other_factory:
             kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
             self.console.warn(
-                f"With another {' and '.join(changed)}, returns do not compare, so the best "
-                f"checkpoint is chosen anew. The earlier one is now {kept}."
+                f"With another {' and '.join(changed)}, returns are not comparable, so the best "
+                f"checkpoint is chosen again. The earlier one is now {kept}."
             )
         return bool(changed)
 
-    def _drive(self, trainer: "AgentTrainer", program: Program) -> None:
-        from dreamer_tf.engine.loop.report import Report
+    def _drive(self, trainer: "AgentTrainer", live: LiveAgent) -> None:
+        from dreamer_tf.engine.loop.report import RunLogger
 
         def check_stop() -> None:
             self.check_stop()
-            program.callbacks.check_stop()
+            live.callbacks.check_stop()
 
         config, image = trainer.config, next(map(field, trainer.spaces.images), None)
-        report = Report(self.folder, self.console, config, image, program.history)
+        log = RunLogger(self.folder, self.console, config, image, live.history)
         try:
-            trainer.run(report, program.callbacks, check_stop)
+            trainer.run(log, live.callbacks, check_stop)
         finally:
-            report.close(has_failed=not isinstance(sys.exception(), Halted | Interrupted | None))
+            log.close(has_failed=not isinstance(sys.exception(), Halted | Interrupted | None))
         if trainer.step < trainer.end and (goal := config.stop_at_return) is not None:
             self.console.say(f"Stopped, since the return has reached --stop_at_return {goal:g}.")
 
 
 def replay_bytes(config: LoopConfig, spec: Spec, share: float, device: runtime.Device) -> float:
-    """The replay's memory: by default, half of what the run leaves of its `share`."""
+    """Returns the bytes for replay: by default, half of the memory that the run leaves free."""
     if config.replay_memory:
         return 1e9 * config.replay_memory
     available = share * hardware.memory_bytes()
@@ -277,6 +276,6 @@ def replay_bytes(config: LoopConfig, spec: Spec, share: float, device: runtime.D
 
 
 def _diagnose_command() -> str:
-    """The command that replays an incident, as the user would type it."""
+    """Returns the command that replays an incident, as the user would type it."""
     is_script = sys.argv[0].endswith("dreamer.py")
     return f"python {shlex.quote(sys.argv[0])} diagnose" if is_script else "dreamer diagnose"

@@ -36,11 +36,11 @@ class AgentRun(StoredRun):
     """A run of `--agent`, or of the original Dreamer. Its flags may be any settings or presets.
 
     Args:
-        checkpoint: May also be one that is in memory.
+        checkpoint: As in `StoredRun`, or a checkpoint that is already in memory.
         factory: The function that takes the task's place.
 
     Attributes:
-        config: The given settings over the checkpoint's.
+        config: The checkpoint's settings, overridden by the given ones.
     """
 
     CAN_RECORD = True
@@ -70,7 +70,7 @@ class AgentRun(StoredRun):
 
     def policies(self) -> list[Exportable]:
         self.checkpoint.require_settings(self.config, Tag.EPISODES)
-        if self.checkpoint.spec:  # Or else the flags choose the environment that describes it.
+        if self.checkpoint.spec:  # Otherwise the flags choose an environment to get the spaces.
             self._use_only((), "export")
         return [self.policy()]
 
@@ -99,7 +99,7 @@ class AgentRun(StoredRun):
         return Exportable(self.checkpoint.title, self.checkpoint.has_learnt, build)
 
     def player(self, spec: Spec) -> "Player":
-        """The checkpoint's agent in float32. TensorFlow must have started."""
+        """Builds the checkpoint's agent in float32. TensorFlow must have started."""
         from dreamer_tf.engine.loop.playback import Player
 
         self.checkpoint.require_spec(spec)
@@ -111,7 +111,7 @@ class AgentRun(StoredRun):
         return player
 
     def spec(self) -> Spec:
-        """Opens an environment only if the checkpoint does not describe it."""
+        """Returns the spaces. Opens an environment only if the checkpoint lacks them."""
         self.checkpoint.require_settings(self.config, Tag.EPISODES)
         if spec := self.checkpoint.spec:
             return spec
@@ -152,7 +152,7 @@ class AgentRun(StoredRun):
         return find_task(config, config.seed, self._factory, records_video=records_video)
 
     def _use_only(self, settings: Collection[str], verb: str) -> None:
-        """Keeps the values of `settings` and of what every verb uses. Others must be as stored."""
+        """Keeps the given flags that affect `verb`. Refuses others that differ from the run's."""
         if not (saved := self.checkpoint.settings):  # The original has stored none.
             return
         self.checkpoint.require_settings(self.config, Tag.WEIGHTS)
@@ -170,7 +170,7 @@ class AgentRun(StoredRun):
 
 
 def walker_spaces(config: LoopConfig) -> Spec:
-    """The walker's actions, and its image or, if the agent would take that, its state."""
+    """Returns the spaces of walker_walk: with its state if the agent takes that, else its image."""
     seen: dict[str, Any] = {"image": Box(0, 255, (64, 64, 3), np.uint8)}
     if config.wanted_observation == "state":
         seen = {"state": Box(-1, 1, (24,))}
@@ -178,7 +178,7 @@ def walker_spaces(config: LoopConfig) -> Spec:
 
 
 def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:
-    """The agent that the flags describe, for the walker, with a random batch."""
+    """Builds the agent that the flags describe for walker_walk, with a random batch."""
     config = agents.config_from(command.with_presets(flags))
     seen = (spaces := walker_spaces(config)).observations
     method, rng = agents.build(config, spaces), np.random.default_rng(0)

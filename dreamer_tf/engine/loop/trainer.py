@@ -1,4 +1,4 @@
-"""What every schedule of `--agent` does alike: updating, evaluating, logging and saving."""
+"""The base of every schedule of `--agent`. It updates, evaluates, logs and saves."""
 
 import abc
 import contextlib
@@ -19,9 +19,9 @@ from dreamer_tf.engine.evaluation import mean_scalars, play
 from dreamer_tf.engine.loop import duration
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.experience import Budget
-from dreamer_tf.engine.loop.method import Method
+from dreamer_tf.engine.loop.method import Method, blank_steps
 from dreamer_tf.engine.loop.old_episodes import dropped_steps
-from dreamer_tf.engine.loop.report import Report
+from dreamer_tf.engine.loop.report import RunLogger
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments, Trainer
 from dreamer_tf.engine.updates import Batch, Batches, run_updates
@@ -38,10 +38,12 @@ from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.replay.datasets.dataset import Dataset
-from dreamer_tf.replay.episode_files import Episode, field
+from dreamer_tf.replay.episode_files import field
+from dreamer_tf.replay.episodes import EpisodeCache
 from dreamer_tf.runs.checkpoints import Checkpoints
+from dreamer_tf.runs.every import Every
 
-# What only some schedules have. A checkpoint holds None until one of them has run.
+# The parts that only some schedules have. A checkpoint holds None for a part that was never used.
 _OPTIONAL = (
     "schedule", "evaluations", "log_lines", "store", "replay", "dataset", "dataset_replay",
     "offline_updates",
@@ -49,7 +51,7 @@ _OPTIONAL = (
 
 
 def stored_observations(arena: Arena, spec: Spec) -> dict[str, ObservationSpec]:
-    """Describes all that the arena gives, learnt from or not, with images resized as in `spec`."""
+    """Describes all observations, even unused ones, with images resized as in `spec`."""
     given = arena.observation_spaces.items()
     return {key: ObservationSpec.from_gym(key, space, spec.image_sides) for key, space in given}
 
@@ -63,12 +65,12 @@ def episode_collector(
     watch: Convert = lambda steps: steps,
     **options: Any,
 ) -> ArenaCollector:
-    """Builds a collector whose observations are as episodes store them: prepared, and by field.
+    """Builds a collector that converts observations to the form in which episodes store them.
 
     Args:
-        counters: Decide a step's random numbers, so they must differ from step to step.
-        watch: Gets the steps first, with their raw observations.
-        options: Further ones of the `ArenaCollector`.
+        counters: Returns the numbers that seed a step. They must differ from step to step.
+        watch: Receives the steps first, with their raw observations.
+        options: Further arguments of `ArenaCollector`.
     """
     stored = stored_observations(arena, spec)
 
@@ -94,7 +96,7 @@ class AgentTrainer(Trainer):
 
     Attributes:
         is_new: Whether the weights are new, and not from a checkpoint of any run.
-        evaluated: Stored steps and updates at the last evaluation.
+        evaluated: The numbers of stored steps and of updates at the last evaluation.
     """
 
     config: LoopConfig
@@ -117,7 +119,9 @@ class AgentTrainer(Trainer):
         self.parts["means"] = self.means
         self.evaluated: list[int] | None = None
         self._last_score: float | None = None
-        # What the bounds have seen: so many of the run's episodes since a drop, and its dataset.
+        self._evaluations = Every(self.config.eval_every)
+        self._log_lines = Every(self.config.log_every)
+        # The episodes and dataset rows that the bounds have seen, and the steps that were dropped.
         self._counted = {
             "episodes": 0,
             "dataset_rows": 0,
@@ -127,8 +131,8 @@ class AgentTrainer(Trainer):
         self._bounded_keys = [*(field(k) for k in seen if seen[k].kind == "numbers"), REWARD]
         # What another schedule has left in the checkpoint.
         self._carried: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"step": 0}
-        self._runners: dict[str, PolicyRunner] = {}  # Those that have acted, by name.
-        self._refusals: list[Refused] = []  # Actions that wait for the robot to be at rest.
+        self._runners: dict[str, PolicyRunner] = {}  # By name.
+        self._refusals: list[Refused] = []  # Refused actions, kept until the robot is at rest.
         self._updating = threading.RLock()  # So that no other thread saves half an update.
         self._is_timed = self.on_gpu  # Only a CPU is likely to need the warning.
         self._is_introduced = self._has_updated = False
@@ -142,13 +146,26 @@ class AgentTrainer(Trainer):
     def _begin(self) -> None: ...
 
     @abc.abstractmethod
-    def _count_updates(self, count: int) -> None: ...
-
-    @abc.abstractmethod
     def _updates_left(self) -> int: ...
 
+    def _count_updates(self, count: int) -> None:
+        """Tells the schedule that `count` updates were tried."""
+
+    @property
+    def end(self) -> int:
+        return self.config.steps
+
+    @property
+    def _is_over(self) -> bool:
+        return self.step >= self.end or self.config.is_reached_by(self._last_score)
+
+    @property
+    def _pool(self) -> EnvironmentPool:
+        assert self.envs.training
+        return self.envs.training
+
     def reopen(self, config: LoopConfig, envs: Environments, session: Session) -> None:
-        """Readies a trainer that has stopped to `run` to the end of `config`, as if resumed."""
+        """Prepares a stopped trainer to `run` to the end of `config`, as a resumed one would."""
         self.earlier_env_faults, before = self.env_faults, self.envs.training
         if before and envs.training:
             envs.training.constant_check = before.constant_check
@@ -156,9 +173,9 @@ class AgentTrainer(Trainer):
         self.envs = self.simulators = envs
         self.session, self.console = session, session.console
 
-    def run(self, report: Report, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
+    def run(self, log: RunLogger, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
         """Trains to the end. Any stored state must be loaded by now."""
-        self._report, self._check_stop = report, check_stop
+        self._logger, self._check_stop = log, check_stop
         self._callbacks, self.guard.listener = callbacks, callbacks.tell
         for pool in self.envs.pools:
             pool.streaks.listener = lambda line: callbacks.tell(
@@ -200,12 +217,12 @@ class AgentTrainer(Trainer):
     def restore(self, state: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
         self.step, self.evaluated = state["step"], state["evaluated"]
         self._last_score = state["last_score"]
-        # Statistics of other data stay as they were fitted to the present ones.
+        # If the data have changed, keep the statistics that were just fitted to the new data.
         before, stale = state["counted"], set()
-        if before["dropped_steps"] != self._counted["dropped_steps"]:
+        if before["dropped_steps"] < self._counted["dropped_steps"]:
             stale = {"bounds", "replay"}
         elif before["dataset_rows"] != self._counted["dataset_rows"]:
-            stale = {"bounds"}
+            stale, self._counted["dropped_steps"] = {"bounds"}, before["dropped_steps"]
         else:
             self._counted = dict(before)
         unused = (name for name in _OPTIONAL if state[name] is None)
@@ -239,10 +256,17 @@ class AgentTrainer(Trainer):
         self._counted["dataset_rows"] = dataset.rows
         dataset.fit(self.bounds, self._bounded_keys)
 
-    def _introduce(self) -> None:
+    def _start_learning(self, episodes: EpisodeCache | None, notice: str = "") -> None:
+        """Calibrates new weights on `episodes`, takes the first snapshot, and prints `notice`."""
+        if self.is_new and episodes:
+            self.method.calibrate(episodes)
+        self.is_new = False
+        self.guard.start()
+        self.console.say(notice or f"Simulating agent for {max(0, self.end - self.step)} steps.")
         for optimizer in () if self._is_introduced else self.method.agent.optimizers:
             self.console.say(f"Found {optimizer.size} {optimizer.name} parameters.")
         self._is_introduced = True
+        self.console.start_progress(self.step, self.end)
 
     def _runner(self, policy: Policy, pool: EnvironmentPool) -> PolicyRunner:
         config, name = self.config, f"{pool.role} policy"
@@ -253,17 +277,11 @@ class AgentTrainer(Trainer):
             )
         return self._runners[name]
 
-    def _blank_observations(self, rows: int) -> Episode:
-        return {
-            field(key): np.zeros((rows, *s.prepared_shape), "uint8" if s.kind == "image" else "f4")
-            for key, s in self.spaces.observations.items()
-        }
-
     def _rehearse(self, policy: PolicyRunner) -> None:
-        """Compiles the policy, if need be. The state that this leaves goes as an episode begins."""
+        """Compiles the policy if it is not yet compiled. The next episode resets its state."""
         if not policy.compiled.traces:
             with contextlib.suppress(Refused):
-                policy(self._blank_observations(1), np.ones(1, bool), seeds.key(0, "rehearsal"))
+                policy(blank_steps(self.spaces, 1), np.ones(1, bool), seeds.key(0, "rehearsal"))
 
     def _collector_of(
         self,
@@ -274,10 +292,10 @@ class AgentTrainer(Trainer):
         is_bounded: bool = True,
         **options: Any,
     ) -> ArenaCollector:
-        """Builds a collector for the run. Unless it `is_bounded`, `act` gets the outliers too."""
+        """Builds a collector for the run. With `is_bounded`, outliers are clipped before `act`."""
 
         def with_faults(collector: ArenaCollector) -> tuple[int, ...]:
-            # A lost episode takes the step back. Its successor must get other random numbers.
+            # A lost episode sets the step back, and the next one must get other random numbers.
             step, *others = counters(collector)
             return step + ((self.env_faults + self.guard.faults) << 64), *others
 
@@ -292,10 +310,10 @@ class AgentTrainer(Trainer):
     def _play_in_real_time(
         self, pool: EnvironmentPool, collector: ArenaCollector, after_step: Callable[[Any], None]
     ) -> None:
-        """Plays one episode in a pool of one, and halts that however the episode ends.
+        """Plays one episode in a pool of one, and brings it to rest however the episode ends.
 
         Args:
-            after_step: Gets what each `collector.step` returns. It must be quick, and may raise.
+            after_step: Receives the result of each `collector.step`. It must be quick.
         """
         with contextlib.ExitStack() as stack:
             if gc.isenabled():  # A pass over TensorFlow's graphs can take a good part of a second.
@@ -314,13 +332,13 @@ class AgentTrainer(Trainer):
         """Runs the evaluation episodes, if any are wanted, then saves.
 
         Args:
-            step, episodes: What the run has stored, for its logs.
+            step, episodes: The numbers of stored steps and episodes, for the logs.
         """
         played = yield from self._played()
         for trajectory in played:
-            self._report.episode("test", trajectory, trajectory.info, step, episodes)
+            self._logger.episode("test", trajectory, trajectory.info, step, episodes)
         scores = [trajectory.score for trajectory in played if trajectory.has_score]
-        self._note_evaluation()
+        self._evaluations.take(step)
         self.evaluated = [step, self.learner.updates]
         line = f"{'Update' if self.config.offline else 'Step'} {step} of {self.end}"
         if scores:
@@ -331,9 +349,6 @@ class AgentTrainer(Trainer):
         self.session.link.report(line)  # It shows a sweep's progress.
         if scores:
             self._callbacks.tell(events.Evaluation(step, scores, mean_scalars(played)))
-
-    def _note_evaluation(self) -> None:
-        """Notes that an evaluation's episodes are played, before its checkpoint."""
 
     def _played(self) -> Work[list[Trajectory]]:
         config, count = self.config, self.config.evaluation_episodes
@@ -357,7 +372,7 @@ class AgentTrainer(Trainer):
         return played
 
     def _run_updates(self, count: int) -> Work[Batch]:
-        """Runs so many updates, and returns the last batch."""
+        """Runs `count` updates, and returns the last batch."""
 
         def draw(number: int) -> Batch:
             batch = self._batches.sample(seeds.generator(self.config.seed, "replay", number))
@@ -367,7 +382,7 @@ class AgentTrainer(Trainer):
         return run_updates(self.learner, count, draw, self.update, self._batches, prefetches)
 
     def _flagged(self, batch: Batch, number: int) -> Batch:
-        """Adds the keys by which the agent chooses the kind of the update of that number."""
+        """Adds the keys that tell the agent which kind of update `number` is."""
         flags = self.config.update_flags(number)
         return batch | {flag: np.ones(len(batch["reward"]), bool) for flag in flags}
 
@@ -380,7 +395,7 @@ class AgentTrainer(Trainer):
             counts = self.fault_counts()
         key = seeds.key(config.seed, "video", self.learner.updates)
         videos = self.method.videos(batch, key) if batch and config.log_images else {}
-        self._report.training(self.step, metrics, counts, videos)
+        self._logger.training(self.step, metrics, counts, videos)
 
     def _warn_if_slow(self, bound: str, update_seconds: float) -> None:
         if (seconds := self._updates_left() * update_seconds) >= duration.LONG:

@@ -14,14 +14,14 @@ _FLOAT16_MAX = 65504
 
 
 class Suggestion(NamedTuple):
-    """What to try, and the kind of remedy with which the guard can do that by itself."""
+    """What to try, and the kind of remedy that lets the guard try it automatically."""
 
     text: str
     cure: Cure | None = None
 
 
 def headline(cause: RootCause) -> str:
-    """Puts a fault in one clause, such as `the output of decoder is not finite`."""
+    """Describes a fault in one clause, such as `the output of decoder is not finite`."""
     problem = "has diverged" if cause.kind == "divergence" else "is not finite"
     scale = " even at the smallest loss scale" if cause.kind == "overflow" else ""
     where = f" on replica {', '.join(map(str, cause.replicas))}" if cause.replicas else ""
@@ -57,6 +57,7 @@ def evidence(cause: RootCause) -> str:
 
 
 def suggestion(cause: RootCause, float16: bool, flag_name: FlagNamer) -> Suggestion:
+    """Returns the advice for a fault of that cause."""
     rate = flag_name(f"{cause.optimizer}_lr") if cause.optimizer else "the learning rates"
     wider = f"{flag_name('precision')} bf16 or 32"
     went_in = max(cause.went_in.values(), default=0)

@@ -57,7 +57,7 @@ class RootCause:
 
 
 class Rerun:
-    """Runs a program again on the inputs that it refused, under the learner's present state.
+    """Runs an update or a policy again on the refused inputs, with the learner's present state.
 
     Attributes:
         sizes: The largest finite magnitude at each site, by label.
@@ -65,6 +65,7 @@ class Rerun:
 
     def __init__(self, learner: Learner, program: Program, inputs: Mapping[str, Any]) -> None:
         self._learner, self._program = learner, program
+        # Stored weights come first, since oneDNN's ReLU turns a NaN into 0 and would hide them.
         self._stored = list(_stored_readings(learner))
         self._readings = [*self._stored, *program.probe(inputs)]
         self._first = next((i for i, r in enumerate(self._readings) if r.failed), None)
@@ -110,7 +111,7 @@ class Rerun:
         return next(broken, failure)
 
     def _first_grown(self, healthy: Mapping[str, float], failure: int) -> int:
-        # Moments only echo earlier gradients.
+        # Moments only reflect earlier gradients.
         earlier = [x for x in enumerate(self._readings[:failure]) if x[1].site.tensor != "moment"]
         grown = [i for i, r in earlier if r.size > GROWTH * max(1, healthy.get(r.site.label, 0))]
         return next(iter(grown or [i for i, r in earlier if r.size > HUGE]), failure)
@@ -156,7 +157,7 @@ def _stored_readings(learner: Learner) -> Iterator[Reading]:
         yield measure(site, learner.replicas.copies(weight.value))
     trained: set[str] = set()
     for optimizer in learner.agent.optimizers:
-        is_second = not trained.isdisjoint(optimizer.weights)  # Then it answers for itself.
+        is_second = not trained.isdisjoint(optimizer.weights)  # Then blame the optimiser.
         trained |= optimizer.weights.keys()
         for moment in optimizer.moments:
             copies = [optimizer.by_weight(c.numpy()) for c in learner.replicas.copies(moment)]

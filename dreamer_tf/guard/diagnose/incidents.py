@@ -1,4 +1,4 @@
-"""Incident folders: a report, a plot, and all that replays the fault. Imports no TensorFlow."""
+"""Incident folders: a report, a plot and the data to replay a fault. Imports no TensorFlow."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def log(directory: Path, entry: Mapping[str, Any]) -> None:
 def add(
     directory: Path, kept: int, report: Mapping[str, Any], replay: Mapping[str, Any]
 ) -> Path | None:
-    """Writes a new folder and returns it, unless there is no room for one.
+    """Writes a new incident folder and returns it, unless `kept` leaves no place for one.
 
     At most `kept` folders stay: the first, which is nearest to the cause, and the newest.
     """

@@ -1,4 +1,4 @@
-"""Looks at a batch now and then for signs that finite numbers are not learning."""
+"""Checks a batch at intervals for signs that the agent is not learning, despite finite numbers."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class Checkup:
         """Counts the update. After a checkup, returns the confirmed symptoms of a `collapse`.
 
         Args:
-            approx_kl: The update's metric. A jump brings a checkup at once, since it soon passes.
+            approx_kl: The update's metric. A high one triggers a checkup, since it soon passes.
         """
         kind = frozenset(batch)
         count = self._updates[kind] = self._updates[kind] + 1
@@ -54,14 +54,14 @@ class Checkup:
         return {name: found[name] for name in self.collapse(measures) if before.get(name)}
 
     def collapse(self, measures: Mapping[str, float]) -> list[str]:
-        """Names the symptoms that end all learning. A few living units can do a small task."""
+        """Lists the symptoms that stop all learning. Dead units only count if all are dead."""
         harmless = {"temperature_at_bound"}
         if max(self._dead_shares(measures).values(), default=0) < 1:
             harmless.add("dead_units")
         return [name for name, symptom in self._read(measures) if symptom and name not in harmless]
 
-    def start_anew(self) -> None:
-        """Forgets the weights that a rollback has undone, and looks often again."""
+    def reset(self) -> None:
+        """Clears the symptoms after a rollback, and returns to frequent checkups."""
         self._updates.clear()
         self._suspected.clear()
         for found in self._confirmed.values():
@@ -72,7 +72,7 @@ class Checkup:
             return Symptom(evidence, advice) if is_present else None
 
         rescale = self._rescaling(measures)
-        for_actor = rescale or f"Start anew with a lower {self._rate_of('actor', 'policy')}."
+        for_actor = rescale or f"Start a new run with a lower {self._rate_of('actor', 'policy')}."
         if (share := measures.get("saturated")) is not None:
             evidence = f"{share:.0%} of the action's entries sit at a limit, whatever the state."
             yield "saturated_actor", judged(share >= 0.5, evidence, for_actor)
@@ -105,7 +105,7 @@ class Checkup:
                 f"In the last hidden layer of {module}, {dead[module]:.0%} of the units give the "
                 "same output for every input."
             )
-            advice = rescale or f"Start anew with a lower {self._rate_of(module)}."
+            advice = rescale or f"Start a new run with a lower {self._rate_of(module)}."
             yield "dead_units", judged(dead[module] >= _MOSTLY, evidence, advice)
 
     def _rescaling(self, measures: Mapping[str, float]) -> str | None:
@@ -115,7 +115,7 @@ class Checkup:
         flag = self._flag_name("normalize_observations")
         return (
             f"The observations' scale is too large: an entry averages {size:.4g} in magnitude. "
-            f"Start anew with {flag}, or scale them to about 1."
+            f"Start a new run with {flag}, or scale them to about 1."
         )
 
     def _rate_of(self, *modules: str) -> str:

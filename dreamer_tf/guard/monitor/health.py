@@ -1,4 +1,4 @@
-"""Follows the gradient norms, to tell learning from finite divergence."""
+"""Tracks gradient norms, to detect a divergence in which all numbers stay finite."""
 
 import collections
 import math
@@ -19,11 +19,11 @@ Levels = dict[str, float]  # A typical gradient norm for each optimiser.
 
 
 class Health:
-    """Knows how large each optimiser's gradient norm may be in the next update.
+    """Decides how large each optimiser's gradient norm may be in the next update.
 
     Attributes:
         history: Recent rows `[update, norms, loss scales]`, with None for what was not finite.
-        largest_reward: In the batches that were learnt from.
+        largest_reward: The largest magnitude of a reward in the accepted batches.
         levels: The median norms at the last healthy snapshot, or else the first ones seen.
     """
 
@@ -66,7 +66,7 @@ class Health:
     def medians(self, updates: int) -> Levels:
         """Returns each optimiser's median gradient norm over the last `updates`.
 
-        An optimiser that overflowed in all of its own has none. One that had none keeps its level.
+        An optimiser that always overflowed is left out. One that never ran keeps its level.
         """
         rows, levels = list(self.history)[-updates:], {}
         for index, name in enumerate(self.optimizers):
@@ -77,7 +77,7 @@ class Health:
         return levels
 
     def is_steady(self, before: Levels, after: Levels) -> bool:
-        """Whether the stretch with the medians `after` shows no sign of a growth that had begun."""
+        """Whether the median norms have stayed level from the stretch `before` to `after`."""
         for name in self.optimizers:
             earlier, later = before.get(name, 0), after.get(name, math.inf)
             ceiling = min(self._threshold(name), _DRIFT * self._usual(self._first.get(name, 0)))
@@ -86,7 +86,7 @@ class Health:
         return True
 
     def start_from(self, levels: Levels) -> None:
-        """Begins the history anew from a snapshot's levels, after a rollback."""
+        """Takes over a snapshot's levels after a rollback."""
         self.levels = dict(levels)
         self._too_high = dict.fromkeys(self.optimizers, 0)
 

@@ -1,1 +1,1 @@
-"""Answers a refused update: skips, rollbacks and remedies, and the record of each."""
+"""Recovers from a refused update by a skip, a rollback or a remedy, and records it."""

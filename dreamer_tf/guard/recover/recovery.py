@@ -1,4 +1,4 @@
-"""Trains through a learner, and answers its faults: skip, roll back, remedy, stop."""
+"""Runs a learner's updates, and handles faults: skip, roll back, apply a remedy, or stop."""
 
 import contextlib
 import dataclasses
@@ -36,10 +36,10 @@ class _Ledger:
     rollbacks: int = 0
     rollbacks_spent: int = 0  # Since the last refill.
     rolled_back_to: int = -1
-    last_cure: str | None = None  # What would have answered the fault of the last rollback.
+    last_cure: str | None = None  # The kind of remedy that fits the last rollback's fault.
     skips_in_a_row: int = 0
     recent_skips: list[int] = dataclasses.field(default_factory=list)  # Their updates.
-    clean_updates: int = 0  # Lone skips do not end the count, or they could prevent all snapshots.
+    clean_updates: int = 0  # Single skips do not reset it, or they could prevent all snapshots.
     candidate_levels: Levels | None = None
 
 
@@ -47,8 +47,8 @@ class Guard:
     """Runs a learner's updates, with snapshots and checkups, and recovers from refused ones.
 
     Attributes:
-        listener: Hears of each fault, once it has been answered.
-        before_remedy: Returns once every policy may be compiled anew, as a remedy requires.
+        listener: Is called with each fault, once it has been handled.
+        before_remedy: Blocks until every policy may be compiled again, as a remedy requires.
     """
 
     def __init__(self, learner: Learner, config: GuardConfig, context: GuardContext) -> None:
@@ -78,7 +78,7 @@ class Guard:
             self._snapshots.start(self.learner.state(), self.health.levels)
 
     def restart(self, seed: int, weights: Arrays) -> None:
-        """Restarts the learner, and forgets its history. Spent rollbacks stay spent."""
+        """Restarts the learner and clears its history, except for the count of rollbacks."""
         self.learner.restart(seed, weights)
         self.health = Health(self.health.optimizers, self._config)
         ledger = self._ledger
@@ -104,7 +104,7 @@ class Guard:
         judged, faults = [], self.faults
         for batch, its_rewards in zip(batches, rewards, strict=True):
             judged.append(metrics := self._judge(results.__next__, step, its_rewards))
-            if metrics and self._on and self._context.snapshots:  # Or the learner lives briefly.
+            if metrics and self._on and self._context.snapshots:  # Not for short-lived learners.
                 largest, change = self.health.largest_reward, metrics.get("approx_kl", 0)
                 collapse = self.checkup.after_update(batch, largest, change)
                 if collapse and self._config.remedies and self._config.max_rollbacks:
@@ -147,7 +147,7 @@ class Guard:
         """Diagnoses a refused update or action, reports it, and skips it or rolls back.
 
         Raises:
-            Unrecoverable: The limits are spent. The learner has its last healthy state.
+            Unrecoverable: The limits are reached. The learner has its last healthy state.
             NumericalFault: There is no healthy state to return to.
         """
         learner, flag_name = self.learner, self._context.flag_name
@@ -159,7 +159,7 @@ class Guard:
         cause, sizes, healthy_sizes = diagnose(learner, refused, self._snapshots.newest_healthy)
         suggestion = advice.suggestion(cause, bool(learner.scaling_metrics()), flag_name)
         headline = advice.headline(cause)
-        replay = {  # What `reproduce` reads, from before the fault is answered.
+        replay = {  # What `reproduce` reads, from before the fault is handled.
             "recipe": self._context.recipe,
             "program": refused.program.name,
             "inputs": refused.inputs,
@@ -191,7 +191,7 @@ class Guard:
         self._context.warn(message)
 
     def end_streak(self) -> None:
-        """Notes that what was last refused has since worked. An accepted update does so itself."""
+        """Resets the count of skips in a row, as an accepted update does."""
         self._ledger.skips_in_a_row = 0
 
     def counts(self) -> dict[str, int]:
@@ -281,7 +281,7 @@ class Guard:
 
     @contextlib.contextmanager
     def _if_there_is_room(self) -> Iterator[None]:
-        """Only warns if a record cannot be written, which must not hinder recovery."""
+        """Turns a failure to write a record into a warning, so that recovery continues."""
         try:
             yield
         except OSError as error:
@@ -292,10 +292,10 @@ class Guard:
     ) -> tuple[str, str]:
         """Returns `skip`, `rollback`, `remedy`, `stop` or `abandon`, and a sentence on it."""
         if refused.advice:
-            return "abandon", "Stopped, since another try would end alike."
+            return "abandon", "Stopped, since another try would fail in the same way."
         config, ledger, now = self._config, self._ledger, self.learner.updates
         ledger.recent_skips = [u for u in ledger.recent_skips if now - u < _SKIP_WINDOW]
-        # Another batch cannot mend stored numbers, nor a growth that has lasted.
+        # Another batch cannot fix broken weights, or a divergence that has lasted.
         has_lasted = cause.kind == "divergence" and self.health.has_lasted()
         hopeless = cause.kind == "state" or has_lasted
         too_often = len(ledger.recent_skips) + 1 > config.max_skip_rate * _SKIP_WINDOW
@@ -312,7 +312,7 @@ class Guard:
     def _roll_back(
         self, remedy: Remedy | None, reason: str = "The fault had returned"
     ) -> tuple[str, str]:
-        """Returns to a healthy snapshot. With a remedy, which has its own limit, that is free."""
+        """Restores a healthy snapshot. With a remedy, that does not count for `max_rollbacks`."""
         config, ledger = self._config, self._ledger
         self._end_clean_stretch()
         may_roll_back = remedy or ledger.rollbacks_spent < config.max_rollbacks
@@ -333,7 +333,7 @@ class Guard:
             )
         ledger.rollbacks += 1
         ledger.rolled_back_to = target
-        self.checkup.start_anew()
+        self.checkup.reset()
         if remedy:
             self.before_remedy()
             self.remedies.apply(remedy)
@@ -357,17 +357,17 @@ def reproduce(
     incident: Mapping[str, Any],
     learner: Learner,
     programs: Sequence[Program] = (),
-    flag_name: FlagNamer | None = None,
+    flag_name: FlagNamer = as_flag,
 ) -> str:
     """Replays what `incidents.read` returned on a rebuilt agent, and says what it finds.
 
     Args:
-        programs: The others beside the learner in which the fault may lie, such as policies.
+        programs: Other compiled functions in which the fault may lie, such as policies.
     """
     candidates: list[Program] = [learner, *programs]
     [program] = (each for each in candidates if each.name == incident["program"])
     learner.restore(incident["learner"])
-    Remedies(learner, flag_name := flag_name or as_flag).restore(incident["remedies"])
+    Remedies(learner, flag_name).restore(incident["remedies"])
     cause = Rerun(learner, program, incident["inputs"]).cause(incident["healthy_sizes"])
     recorded = f"Recorded at step {incident['step']}: {incident['headline']}."
     if cause is None:

@@ -1,4 +1,4 @@
-"""Changes to a run's settings that answer a fault which keeps returning."""
+"""Remedies: changes to a run's settings that cure a fault which keeps returning."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _HIGH_RATE = 3e-3  # No preset's is above it.
 
 @dataclasses.dataclass(frozen=True)
 class Remedy:
-    """Lowers the learning `rates`, which are as the user set them; with none, turns on float32."""
+    """Lowers the learning `rates`, stored as the user set them. Without any, it selects float32."""
 
     step: int
     change: str
@@ -63,7 +63,7 @@ class Remedies:
         self._enforce(remedy)
 
     def restore(self, stored: Sequence[Mapping[str, Any]], enforce: bool = True) -> None:
-        """Takes remedies as dictionaries. Unless told to `enforce` them, it only remembers."""
+        """Restores the history from dictionaries and, with `enforce`, applies the remedies."""
         self.history, self.in_force = [Remedy(**values) for values in stored], []
         rates = {name: optimizer.learning_rate for name, optimizer in self._optimizers.items()}
         for optimizer in self._optimizers.values():

@@ -13,10 +13,10 @@ _HEALTHY, _CANDIDATE = ".npz", ".candidate"
 class Snapshots:
     """Keeps learner states as files in the checkpoint format, named by their update.
 
-    A snapshot starts as the candidate, and is healthy only once the updates after it were.
+    A new snapshot is a candidate. It counts as healthy once the updates after it have gone well.
 
     Args:
-        directory: None for a learner that lives briefly. Only its first state is kept, in memory.
+        directory: None for a short-lived learner, of which only the first state is kept, in memory.
     """
 
     def __init__(self, directory: Path | None, kept: int, warn: Callable[[str], None]) -> None:
@@ -24,7 +24,7 @@ class Snapshots:
         self._in_memory: dict[str, Any] | None = None
 
     def start(self, learner_state: Mapping[str, Any], levels: Levels) -> None:
-        """Drops snapshots later than the starting state, which becomes one if none is left."""
+        """Deletes snapshots newer than the starting state, and stores that if none is left."""
         if not self._directory:
             self._in_memory = {"learner": learner_state, "levels": dict(levels)}
             return
@@ -34,7 +34,7 @@ class Snapshots:
             update = int(path.stem)
             if not now and update and path.suffix == _HEALTHY:
                 kept = storage.set_aside(path, suffix=".orphan")
-                self._warn(f"Training starts anew. Weights of the earlier run are kept in {kept}.")
+                self._warn(f"Training starts from scratch. Earlier weights are kept in {kept}.")
             elif update > now or not now:  # An earlier start may have had other weights.
                 path.unlink()
         if not self._paths(_HEALTHY):

@@ -1,4 +1,4 @@
-"""Compiles a policy and runs it, refusing any action that rests on a non-finite number."""
+"""Compiles a policy and runs it, refusing any action computed from a non-finite number."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -33,7 +33,7 @@ class PolicyRunner:
     """Carries a policy's state from step to step, for `batch_size` environments.
 
     Args:
-        xla: Whether XLA pays even on a CPU.
+        xla: Whether to use XLA even on a CPU.
     """
 
     consequence, result = "Sent no action", Site("policy", "output", "the action")
@@ -61,7 +61,7 @@ class PolicyRunner:
         """Returns actions `[N, A]`. Rows where `is_first` is true start from the initial state.
 
         Raises:
-            Refused: They rest on a number that is not finite.
+            Refused: A number in their computation is not finite.
         """
         inputs = {
             "observation": {name: observation[name] for name in self._policy.inputs},

@@ -21,7 +21,7 @@ class Site(NamedTuple):
     Attributes:
         culprit: The module, loss term or optimiser that is to blame if it goes wrong here first.
         tensor: `data`, `input`, `output`, `loss`, `gradient`, `norm`, `weight`, `moment` or `step`.
-        label: For sentences, such as `the output of encoder`.
+        label: Its name in messages, such as `the output of encoder`.
     """
 
     culprit: str
@@ -30,17 +30,17 @@ class Site(NamedTuple):
 
 
 class Checks:
-    """Receives what a traced program wants checked. This base, the mode `off`, checks nothing."""
+    """Receives the tensors to check while tracing. This base class, the mode `off`, checks none."""
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
         self._flags: list[tf.Tensor] = []
 
     def require(self, site: Site, flag: tf.Tensor) -> None:
-        """Makes the update depend on a scalar condition."""
+        """Refuses the update unless the scalar `flag` is true."""
 
     def require_finite(self, site: Site, values: Any) -> None:
-        """Makes the update depend on each float tensor in the structure `values`."""
+        """Refuses the update unless each float tensor in the structure `values` is finite."""
 
     def entering(self, module: str, inputs: Any) -> Any:
         """Returns what the module should be called with."""
@@ -82,13 +82,13 @@ class Flags(Checks):
 
 @dataclasses.dataclass(frozen=True)
 class Tap:
-    """A tensor at a boundary.
+    """A tensor that enters or leaves a module, forward or backward.
 
     Attributes:
         optimizer: The name of the optimiser whose backward pass this is, if any.
         excused: Whether a non-finite value here is routine float16 overflow.
         scale: The loss scale by which `values` are multiplied.
-        hint: Whether the update does not use it, so that it can only explain another's fault.
+        hint: Whether it is computed only to explain another tensor's fault.
     """
 
     site: Site

@@ -60,12 +60,12 @@ class Learner:
     """Owns an agent's learning state: weights, optimisers and the count of updates.
 
     Args:
-        xla: Whether XLA pays, as it does on a GPU. The mode `strict` rules it out. With
-            replicas, it compiles the stretches between their reductions.
+        xla: Whether to compile with XLA, as is faster on a GPU. The mode `strict` rules it out.
+            With replicas, it compiles the parts between their reductions.
         eager: Whether to run updates line by line, for a debugger.
         together: Whether several updates should share a call, as small ones on a GPU should.
-        plain_updates: So many first updates run one by one without XLA, since a short run would not
-            earn back the time that compiling takes. With `together`, so does every lone one.
+        plain_updates: The number of first updates that run one by one without XLA, since compiling
+            would slow a short run down. With `together`, later single updates also run without it.
         replicas: The replicas in whose scope the agent was made.
         noise: Makes an update's random numbers from its key.
 
@@ -120,7 +120,7 @@ class Learner:
 
     @property
     def most_together(self) -> int:
-        """The most batches for `update_all`."""
+        """The largest number of batches that `update_all` takes."""
         is_looped = self._is_looped and self.updates >= self._plain_updates
         return loops.MOST_TOGETHER if is_looped else 1
 
@@ -227,14 +227,14 @@ class Learner:
                 list(self.update_all(([*batches] * self.most_together)[: self.most_together]))
 
     def optimizer_of(self, module: str) -> str | None:
-        """The name of the first optimiser that trains the module, or is itself so called."""
+        """Returns the name of the first optimiser that trains the module, or has that name."""
         for optimizer in self.agent.optimizers:
             if module in (optimizer.name, *(name.partition("/")[0] for name in optimizer.weights)):
                 return optimizer.name
         return None
 
     def restart(self, seed: int, weights: Arrays) -> None:
-        """Becomes a new learner, in place. Weights that are not named, and loss scales, stay."""
+        """Resets the learner in place. Loss scales, and weights that are not given, are kept."""
         self._seed, self.updates = seed, 0
         self.load_some_weights(weights)
         for optimizer in self.agent.optimizers:
@@ -291,7 +291,7 @@ class Learner:
     def _read(
         self, kind: Any, values: np.ndarray, inputs: Callable[[], Mapping[str, Any]]
     ) -> dict[str, Any]:
-        """Returns the metrics in an update's vector, or raises `Refused` if a flag is down."""
+        """Returns the metrics in an update's vector, or raises `Refused` if a check failed."""
         layout = self._layouts[kind]
         *metrics, self.norms_and_scales, flags = (
             values[start:stop].reshape(shape)[()] for start, stop, shape in layout.slices

@@ -11,7 +11,7 @@ from dreamer_tf.numerics.noise import Noise
 MOST_TOGETHER = 16
 _FEW = 4
 
-# From an update's index in the call to its row of results, and whether it was accepted.
+# Maps an update's index in the call to its row of results, and to whether it was accepted.
 Update = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 Arrays = Mapping[str, np.ndarray]
 
@@ -55,7 +55,7 @@ def until_refused(updates: Sequence[Update], kinds: tf.Tensor, count: tf.Tensor)
 
 
 class Stacks:
-    """Stacks batches for `until_refused`, in shapes that seldom change, since a change compiles."""
+    """Stacks batches for `until_refused`, in few shapes, since each new shape is compiled."""
 
     def __init__(self) -> None:
         self._blanks: dict[frozenset[str], Arrays] = {}  # By the keys of every kind so far.

@@ -26,7 +26,7 @@ class Program(Protocol):
     Attributes:
         name: `update`, or that of a policy.
         probe: Runs it on the inputs of a `Refused`, changing nothing.
-        consequence: What a message says was done about one refusal.
+        consequence: What the guard's message says after a skip, such as `Skipped the batch`.
     """
 
     name: str
@@ -41,7 +41,7 @@ class Refused(NumericalFault):
         site: The check. The cause may lie earlier.
         replicas: The replicas on which it failed, as far as is known.
         inputs: The program's arguments, by name.
-        advice: Set only where neither a skip nor a rollback can help. It says what would.
+        advice: What to do instead, if neither a skip nor a rollback can help.
     """
 
     advice = ""
@@ -133,7 +133,7 @@ class Compiled:
 
 
 def forget_graphs() -> None:
-    """Has everything traced again, since graphs hold precisions and learning rates as constants."""
+    """Drops all traced graphs, which hold precisions and learning rates as constants."""
     for compiled in list(_all_compiled):
         compiled._graphs.clear()
 
@@ -141,7 +141,7 @@ def forget_graphs() -> None:
 class Nested:
     """Compiles `trace` for occasional use, and returns arrays nested as `trace` nests its tensors.
 
-    Results that are no tensors come back as they were at the time of tracing.
+    Results that are not tensors come back as they were at the time of tracing.
     """
 
     def __init__(self, trace: Callable[..., Any]) -> None:
@@ -168,7 +168,7 @@ class Reading(NamedTuple):
 
     Attributes:
         size: The largest finite magnitude, without the loss scale.
-        failed: The replicas on which it is not finite, routine overflow apart.
+        failed: The replicas on which it is not finite, except for routine float16 overflow.
         optimizer, hint: As in `Tap`.
     """
 

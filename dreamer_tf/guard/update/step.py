@@ -19,12 +19,12 @@ class Step:
     """One replica's update while it is traced. Until `commit`, every variable keeps its value.
 
     Args:
-        limits: The largest gradient norm that is no fault, by optimiser.
+        limits: The largest allowed gradient norm, by optimiser.
         tape: Records an update that runs eagerly.
 
     Attributes:
         noise: The update's only source of random numbers.
-        proposals: By optimiser.
+        proposals: The staged step of each optimiser.
         signs: Takes the tensors that a checkup should measure.
     """
 
@@ -45,7 +45,7 @@ class Step:
         self._held = _HeldWrites(w for optimizer in limits for w in optimizer.weights.values())
 
     def mean(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
-        """The mean over the whole batch of `values` where `mask` is true; 0 if it never is.
+        """Returns the mean of `values` over the whole batch where `mask` is true, or else 0.
 
         `mask` is broadcast to `values`. Every replica gets the same number, so what follows need
         not be linear. The gradient is that of the replica's own rows.
@@ -60,7 +60,7 @@ class Step:
         return self._shard.total(tf.stop_gradient(share)) + (share - tf.stop_gradient(share))
 
     def magnitude(self, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:
-        """The mean of the absolute `values`, without a gradient."""
+        """Returns the mean of the absolute `values`, without a gradient."""
         return tf.stop_gradient(self.mean(tf.abs(values), mask))
 
     def gather(self, rows: tf.Tensor) -> tf.Tensor:
@@ -80,7 +80,7 @@ class Step:
         Only the optimiser's own weights are trained, whatever else the terms depend on.
 
         Args:
-            rate: In place of the optimiser's learning rate.
+            rate: A learning rate to use in place of the optimiser's.
         """
         checks, name = self._checks, optimizer.name
         parts = [checks.leaving(Site(k, "loss", f"the loss term {k}"), v) for k, v in terms.items()]
@@ -140,7 +140,7 @@ class Step:
         """Holds back what layers write during the whole update, and stages it at the end.
 
         Args:
-            weights: By the names that a fault should give.
+            weights: All weights, by the names to use in messages.
         """
         with _Scope(self._held, []):
             yield

@@ -22,7 +22,7 @@ _learning = contextvars.ContextVar("learning", default=False)
 
 
 def reporting_to(checks: Checks | None) -> Block:
-    """Has every `Watched` network report to `checks`, within the block and its thread."""
+    """Makes every `Watched` network report to `checks`, within the block and its thread."""
     return scoped(_active, checks)
 
 
@@ -32,7 +32,7 @@ def learning() -> Block:
 
 
 def is_learning() -> bool:
-    """Whether an update is being traced: `training` for a network that policies use too."""
+    """Whether an update is being traced. A network that policies share uses it as `training`."""
     return _learning.get()
 
 
@@ -72,6 +72,7 @@ class Watched(keras.Model):
 
 
 def present(*modules: Watched | None) -> list[Watched]:
+    """Returns the modules that are not None."""
     return [module for module in modules if module]
 
 
@@ -84,7 +85,7 @@ def widen(modules: Sequence[Watched]) -> None:
 
 
 def weights_of(modules: Sequence[Watched]) -> dict[str, keras.Variable]:
-    """Every weight and seed generator's state, trainable or not, by the name it is stored under.
+    """Returns every weight and seed generator's state, by the name under which it is stored.
 
     A name is `<module>/<layer>/…/<weight>`. Those that Keras made up, such as `dense_7`, count
     through the whole process, so they are numbered afresh within their parent. A weight that
@@ -124,7 +125,7 @@ def _named_weights(layer: keras.Layer, path: str) -> Iterator[tuple[str, keras.V
 
 
 def _stable_names(siblings: Sequence[keras.Layer | keras.Variable]) -> Iterator[str]:
-    """The layers' names, with those that Keras made up counted afresh: `dense`, `dense_1`, …"""
+    """Yields the names, with those that Keras generated renumbered: `dense`, `dense_1`, …"""
     counts: collections.Counter[str] = collections.Counter()
     for sibling in siblings:
         stem = re.sub(r"_\d+$", "", sibling.name)

@@ -1,11 +1,10 @@
-"""The runs behind an `Agent`: one of `--agent`, which trains, or one of another system."""
+"""The run behind an `Agent` that can train: a run of `--agent`, kept in memory between calls."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,15 +12,13 @@ from dreamer_tf.engine.evaluation import Scored
 from dreamer_tf.engine.export import Exportable, export_finished_run
 from dreamer_tf.engine.loop import command
 from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
-from dreamer_tf.engine.loop.session import AgentSession, Program
+from dreamer_tf.engine.loop.session import AgentSession, LiveAgent
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.options import EvaluationOptions
-from dreamer_tf.engine.stored_run import StoredRun
 from dreamer_tf.envs import factories
 from dreamer_tf.envs.tasks import Factory
 from dreamer_tf.errors import Interrupted, UsageError
 from dreamer_tf.events import Callback, Callbacks, Halted
-from dreamer_tf.numerics import runtime
 from dreamer_tf.replay.bounds import REWARD
 from dreamer_tf.runs.checkpoints import Checkpoints
 from dreamer_tf.runs.console import Console
@@ -33,22 +30,20 @@ if TYPE_CHECKING:
     from dreamer_tf.engine.loop.playback import Player
     from dreamer_tf.engine.loop.trainer import AgentTrainer
 
-_Named = TypeVar("_Named", Scored, Exportable)
-
 
 class TrainableRun:
     """A run that a program trains in sessions, and acts with between them.
 
-    The checkpoint `latest` stands for the weights in memory. Only `train` looks for newer ones.
+    The checkpoint `latest` means the weights in memory. Only `train` looks for newer ones on disk.
 
     Args:
-        flags: What the user has chosen, with an absolute `logdir`.
+        flags: The user's settings, with an absolute `logdir`.
     """
 
     def __init__(self, flags: Mapping[str, Any], factory: Factory | None) -> None:
         self._flags, self._folder, self._is_training = flags, RunFolder(flags["logdir"]), False
         # The fingerprint comes first, since the function may change its own variables as it runs.
-        self._program = Program(factory, factories.fingerprint(factory) if factory else None)
+        self._live = LiveAgent(factory, factories.fingerprint(factory) if factory else None)
         self._stamp: object = None
         self._loaded: AgentRun | None = None  # What the player was loaded from, if not the trainer.
         self._player: Player | None = None
@@ -62,24 +57,24 @@ class TrainableRun:
         if self._is_training:
             raise UsageError("A callback cannot train the agent that calls it.")
         flags = self._flags if steps is None else {**self._flags, self._unit: steps}
-        program, history = self._program, list[dict[str, float]]()
-        config = command.training_config(flags, program.factory)
+        live, history = self._live, list[dict[str, float]]()
+        config = command.training_config(flags, live.factory)
         if self._stamp != self._present_stamp():  # Another program has trained in the folder.
             self._forget()
         loaded = self.player().weights if self._loaded and not self._trainer else {}
-        program.weights = {name: weight.numpy() for name, weight in loaded.items()}
-        program.callbacks, program.history = Callbacks(callbacks), history
+        live.weights = {name: weight.numpy() for name, weight in loaded.items()}
+        live.callbacks, live.history = Callbacks(callbacks), history
         self._is_training, self._copied = True, None
         try:
             with AgentSession(config) as session, contextlib.suppress(Halted):
                 session.resume_advice = "Call train again to resume."
-                session.train(program)
+                session.train(live)
         except BaseException as error:
-            if program.built and program.built.has_trained and not isinstance(error, Interrupted):
-                self._forget()  # What is on disk is known to be whole.
+            if live.built and live.built.has_trained and not isinstance(error, Interrupted):
+                self._forget()  # The state in memory may be broken, unlike that on disk.
             raise
         finally:
-            self._is_training, self._stamp, program.weights = False, self._present_stamp(), {}
+            self._is_training, self._stamp, live.weights = False, self._present_stamp(), {}
         if steps and not history and self._trainer and self._trainer.step >= steps:
             done, unit = self._trainer.step, self._unit
             Console().warn(
@@ -92,7 +87,7 @@ class TrainableRun:
 
     def player(self) -> "Player":
         """Returns the agent in float32: the models that train, or else up-to-date copies."""
-        trainer, built = self._trainer, self._program.built
+        trainer, built = self._trainer, self._live.built
         if not (trainer or self._player):
             self._stamp = self._present_stamp()
             run = self._opened(source := self._source())
@@ -118,15 +113,15 @@ class TrainableRun:
         return player
 
     def models(self) -> dict[str, Any]:
-        """The models that train, or will. The caller may change their weights, or freeze them."""
+        """Returns the models that train. The caller may change their weights, or freeze them."""
         if not self._trainer and not self._followed:
             self._lend(self.player())
-        assert self._program.built
+        assert self._live.built
         self._is_lent = True
-        return {module.name: module for module in self._program.built.method.agent.modules}
+        return {module.name: module for module in self._live.built.method.agent.modules}
 
     def _lend(self, loaded: "Player") -> None:
-        """Gives the loaded weights to models that are built as `train` would build them."""
+        """Builds the models as `train` would, and gives them the loaded weights."""
         from dreamer_tf.engine.loop.built import Built
         from dreamer_tf.engine.loop.playback import Player
 
@@ -136,14 +131,14 @@ class TrainableRun:
         device = self._loaded.start(config)
         precision = config.device_options.precision_on(device)
         config = config.model_copy(update={"precision": precision}).fitted_to(spaces)
-        built = Built(config, spaces, device, self._program.built)
+        built = Built(config, spaces, device, self._live.built)
         self._loaded.checkpoint.weights_for(config, spaces, built.method)  # Refuses a misfit.
         for name, weight in built.weights.items():
             weight.assign(loaded.weights[name].numpy())
         if built.is_plain:
             self._player = Player(built.method, loaded.config, spaces, loaded.step)
             self._player.bounds = loaded.bounds
-        self._program.built = self._followed = built
+        self._live.built = self._followed = built
 
     def serving_source(self) -> object:
         """Returns a value that changes whenever `serving` would give other models or limits."""
@@ -176,7 +171,7 @@ class TrainableRun:
         return AgentCheckpoint(loaded.path, {**state, "learner": learner})
 
     def _opened(self, checkpoint: str | AgentCheckpoint) -> AgentRun:
-        return AgentRun(self._flags, checkpoint, self._program.factory)
+        return AgentRun(self._flags, checkpoint, self._live.factory)
 
     @property
     def _unit(self) -> str:
@@ -185,17 +180,17 @@ class TrainableRun:
 
     @property
     def _end(self) -> float | None:
-        """The end that the user has chosen, if any."""
+        """The value of that setting, if the user has given one."""
         return float(self._flags[self._unit]) if self._unit in self._flags else None
 
     @property
     def _trainer(self) -> "AgentTrainer | None":
-        """The trainer, unless it stopped before its weights were fitted to the data or loaded."""
-        trainer = self._program.trainer
+        """The trainer, unless it stopped before its weights were calibrated or loaded."""
+        trainer = self._live.trainer
         return trainer if trainer and (self._is_training or not trainer.is_new) else None
 
     def _forget(self) -> None:
-        self._program.trainer = self._player = self._loaded = self._followed = None
+        self._live.trainer = self._player = self._loaded = self._followed = None
 
     def _present_stamp(self) -> object:
         episodes, paths = self._folder.episodes, Checkpoints(self._folder.checkpoints).paths()
@@ -204,62 +199,9 @@ class TrainableRun:
         ]
 
     def _source(self) -> str:
-        """The checkpoint to load, which is that of `init_from` until the run has its own."""
+        """Returns the checkpoint to load: that of `init_from`, until the run has its own."""
         start: Path | None = self._flags.get("init_from")
         is_untrained = not Checkpoints(self._folder.checkpoints).paths()
         if is_untrained and not (start or self._folder.original_weights.exists()):
             raise UsageError("This agent has no weights yet. Call train first, or use Agent.load.")
         return os.fspath(start) if start and is_untrained else "latest"
-
-
-class ReadOnlyRun:
-    """A run of a system with a command of its own, to act with, score and export.
-
-    The checkpoint `latest` stands for the one that was loaded, however the run goes on.
-
-    Args:
-        behavior: Chooses among the policies of a run that has several.
-    """
-
-    def __init__(
-        self, system: type[StoredRun], flags: Mapping[str, Any], behavior: str | None
-    ) -> None:
-        self._open, self._behavior = functools.partial(system, flags), behavior
-        self._latest = self._open("latest")
-        self._policies = self._wanted(self._latest.policies())
-
-    def serving_source(self) -> object:
-        return self
-
-    def serving(self) -> tuple["Serving", Mapping[str, Any]]:
-        return self._built
-
-    def evaluate(self, options: EvaluationOptions) -> Scored:
-        self._chosen(self._policies)  # Refuses before any episode.
-        run = self._latest if options.checkpoint == "latest" else self._open(options.checkpoint)
-        return self._chosen(run.evaluate(options))
-
-    def policies(self, checkpoint: str) -> Sequence[Exportable]:
-        if checkpoint == "latest":
-            return self._policies
-        return self._wanted(self._open(checkpoint).policies())
-
-    @functools.cached_property
-    def _built(self) -> tuple["Serving", Mapping[str, Any]]:
-        policy, flags = self._chosen(self._policies), self._latest.flags
-        runtime.start()
-        serving, details = policy.build()
-        if "seed" in flags.model_fields_set:  # `predict` samples by it.
-            details = {**details, "settings": {"seed": flags.seed}}
-        return serving, details
-
-    def _wanted(self, policies: Sequence[Exportable]) -> Sequence[Exportable]:
-        """The policy of `behavior`, or else all."""
-        return policies if self._behavior is None else [self._chosen(policies)]
-
-    def _chosen(self, parts: Sequence[_Named]) -> _Named:
-        fitting = [part for part in parts if self._behavior in (None, part.name)]
-        if len(fitting) == 1:
-            return fitting[0]
-        known = " or ".join(repr(part.name) for part in parts if part.name) or "None"
-        raise UsageError(f"To choose one of this run's policies, load it with behavior={known}.")
