@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,11 @@ from dreamer_tf import events, seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector
 from dreamer_tf.engine.driver import Work
 from dreamer_tf.engine.loop.experience import Mixture
-from dreamer_tf.engine.loop.report import RunLogger
 from dreamer_tf.engine.loop.trainer import AgentTrainer, stored_observations
 from dreamer_tf.engine.updates import Batches
 from dreamer_tf.envs.spec import MASK
 from dreamer_tf.envs.steps import Steps, Trajectory
 from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT
-from dreamer_tf.events import Callbacks
 from dreamer_tf.guard.update.acting import PolicyRunner
 from dreamer_tf.replay.episode_files import EpisodeFiles, episode_of, field
 from dreamer_tf.replay.episodes import EpisodeCache
@@ -53,10 +50,6 @@ class OnlineTrainer(AgentTrainer):
     def is_done(self) -> bool:
         is_over = self._stored_steps >= self.config.steps
         return self._is_prefilled and (is_over or self.config.is_reached_by(self._last_score))
-
-    def run(self, log: RunLogger, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
-        with contextlib.closing(self.store.files):
-            super().run(log, callbacks, check_stop)
 
     def collect(self) -> None:
         if self._policy:
@@ -145,6 +138,7 @@ class OnlineTrainer(AgentTrainer):
 
     def _begin(self) -> None:
         pool, config = self._pool, self.config
+        self.session.opened(self.store.files)
         self.method.schedule.end, self._is_prefilled = config.steps, False
         self._count_stored_episodes()
         with contextlib.suppress(FileNotFoundError, storage.DamagedFile):

@@ -1,5 +1,6 @@
 """Reports episodes and metrics to the console, `metrics.jsonl`, TensorBoard and trackers."""
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -9,7 +10,11 @@ import numpy as np
 from dreamer_tf.engine.evaluation import describe_return
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.envs.images import viewable
+from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Trajectory
+from dreamer_tf.errors import Interrupted
+from dreamer_tf.events import Halted
+from dreamer_tf.replay.episode_files import field
 from dreamer_tf.runs.board import Board
 from dreamer_tf.runs.console import Console
 from dreamer_tf.runs.folder import RunFolder
@@ -27,23 +32,22 @@ def episode_metrics(kind: str, episode: Trajectory, info: Mapping[str, float]) -
     return metrics
 
 
-class RunLogger:
+class RunLogger(contextlib.AbstractContextManager["RunLogger"]):
     """Writes a run's episodes and metrics, with the original's lines, keys and tags.
 
     Args:
-        image: The field that evaluation videos show, if any.
         history: A list to which each line of `metrics.jsonl` is appended.
     """
 
     def __init__(
         self,
-        folder: RunFolder,
-        console: Console,
         config: LoopConfig,
-        image: str | None,
+        spaces: Spec,
+        console: Console,
         history: list[dict[str, float]] | None,
     ) -> None:
-        self._image, self._history = image, history
+        folder, self._history = RunFolder(config.logdir), history
+        self._image = next(map(field, spaces.images), None)  # For evaluation videos.
         self._console, self._action_repeat = console, config.action_repeat
         self._is_offline, self._format = config.offline, config.METRIC_FORMAT
         self._scope = "offline/" * config.offline  # Its x axis counts updates.
@@ -103,10 +107,10 @@ class RunLogger:
         shown += [f"{k} {v}" for k, v in counts.items() if v]
         self._console.say(f"[{step}] " + " / ".join(shown))
 
-    def close(self, has_failed: bool) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._board.close()
         for mirror in self._mirrors:
-            mirror.close(has_failed)
+            mirror.close(has_failed=not isinstance(error, Halted | Interrupted | None))
 
     def _line(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
         line = {"offline": 1, **metrics} if self._is_offline else metrics

@@ -20,8 +20,8 @@ from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.envs.factories import Fingerprint
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
-from dreamer_tf.errors import Interrupted, UsageError
-from dreamer_tf.events import Callbacks, Halted
+from dreamer_tf.errors import UsageError
+from dreamer_tf.events import Callbacks
 from dreamer_tf.numerics import runtime
 from dreamer_tf.registry import AGENT_SYSTEM
 from dreamer_tf.replay.bounds import OutlierBounds
@@ -120,7 +120,9 @@ class AgentSession(Session):
         assert live.built
         live.built.follow_freezing()
         self.folder.save_settings(config.agent, trainer.config.stored())
-        self._drive(trainer, live)
+        trainer.run(live.callbacks, live.history)
+        if trainer.step < trainer.end and (goal := config.stop_at_return) is not None:
+            self.console.say(f"Stopped, since the return has reached --stop_at_return {goal:g}.")
 
     def _open(self, task: Task | None, known: Spec | None = None) -> None:
         """Opens the environments and the dataset. With a `known` spec, the data are loaded."""
@@ -248,22 +250,6 @@ class AgentSession(Session):
                 f"checkpoint is chosen again. The earlier one is now {kept}."
             )
         return bool(changed)
-
-    def _drive(self, trainer: "AgentTrainer", live: LiveAgent) -> None:
-        from dreamer_tf.engine.loop.report import RunLogger
-
-        def check_stop() -> None:
-            self.check_stop()
-            live.callbacks.check_stop()
-
-        config, image = trainer.config, next(map(field, trainer.spaces.images), None)
-        log = RunLogger(self.folder, self.console, config, image, live.history)
-        try:
-            trainer.run(log, live.callbacks, check_stop)
-        finally:
-            log.close(has_failed=not isinstance(sys.exception(), Halted | Interrupted | None))
-        if trainer.step < trainer.end and (goal := config.stop_at_return) is not None:
-            self.console.say(f"Stopped, since the return has reached --stop_at_return {goal:g}.")
 
 
 def replay_bytes(config: LoopConfig, spec: Spec, share: float, device: runtime.Device) -> float:

@@ -27,7 +27,6 @@ from dreamer_tf.runs.console import Console
 from dreamer_tf.settings.schema import Tag
 
 if TYPE_CHECKING:
-    from dreamer_tf.deploy.serving import Serving
     from dreamer_tf.engine.loop.method import Batch
     from dreamer_tf.engine.loop.playback import Player
 
@@ -89,14 +88,10 @@ class AgentRun(StoredRun):
             return player, player.evaluate(pool, options)
 
     def policy(self) -> Exportable:
-        spec = self.spec()
+        spec, saved = self.spec(), self.checkpoint
         if "devices" in self._chosen:
             self.start()
-
-        def build() -> tuple["Serving", dict[str, Any]]:
-            return self.player(spec).serving()
-
-        return Exportable(self.checkpoint.title, self.checkpoint.has_learnt, build)
+        return Exportable(saved.title, saved.has_learnt, lambda: self.player(spec).serving())
 
     def player(self, spec: Spec) -> "Player":
         """Builds the checkpoint's agent in float32. TensorFlow must have started."""

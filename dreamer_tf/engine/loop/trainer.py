@@ -173,21 +173,22 @@ class AgentTrainer(Trainer):
         self.envs = self.simulators = envs
         self.session, self.console = session, session.console
 
-    def run(self, log: RunLogger, callbacks: Callbacks, check_stop: Callable[[], None]) -> None:
-        """Trains to the end. Any stored state must be loaded by now."""
-        self._logger, self._check_stop = log, check_stop
+    def run(self, callbacks: Callbacks, history: list[dict[str, float]] | None) -> None:
+        """Trains to the end, and appends each logged line to `history`. Load any state first."""
         self._callbacks, self.guard.listener = callbacks, callbacks.tell
         for pool in self.envs.pools:
             pool.streaks.listener = lambda line: callbacks.tell(
                 events.Fault(self.step, "end episode", line)
             )
-        self._driver = Driver(self, self.console, check_stop, self.config.logdir)
-        self._begin()
-        left = self._updates_left()
-        if not self._is_timed and duration.is_worth_counting(self.config, self.spaces, left):
-            least = duration.least_seconds(self.method, self.learner, self.spaces)
-            self._warn_if_slow("at least", least)
-        self._driver.run()
+        self._driver = Driver(self, self.console, self._check_stop, self.config.logdir)
+        self._logger = RunLogger(self.config, self.spaces, self.console, history)
+        with self._logger:
+            self._begin()
+            left = self._updates_left()
+            if not self._is_timed and duration.is_worth_counting(self.config, self.spaces, left):
+                least = duration.least_seconds(self.method, self.learner, self.spaces)
+                self._warn_if_slow("at least", least)
+            self._driver.run()
 
     def save(self, cause: Exception | None = None) -> None:
         if isinstance(cause, Unrecoverable):
@@ -247,6 +248,10 @@ class AgentTrainer(Trainer):
     def note_metrics(self, metrics: Mapping[str, Any]) -> None:
         if self.config.log_scalars:
             self.means.add(_scalars(metrics))
+
+    def _check_stop(self) -> None:
+        self.session.check_stop()
+        self._callbacks.check_stop()
 
     def _score_goals(self, goals: Goals) -> Scores:
         assert self.envs.goals
