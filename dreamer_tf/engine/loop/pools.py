@@ -63,7 +63,7 @@ def start(
     say: Callable[[str], None] | None = None,
 ) -> EnvironmentPool:
     """Opens `size` copies of the task, or as many as its factory puts into a batch."""
-    options = config.pool_options | {"check_stop": check_stop}
+    options: dict[str, Any] = config.pool_options | {"check_stop": check_stop}
     may_batch = config.parallel == "none" and not config.replay_asks_environment
     if task.vector and size > 1 and may_batch and _is_same_task(task, task.batched(), options):
         task = task.batched()
