@@ -41,6 +41,7 @@ def test_a_finite_divergence_is_stopped_and_diagnosed_and_the_run_resumes(
     tmp_path, monkeypatch, capsys
 ):
     logdir, flags = tmp_path / "run", {"model_lr": 3, "pretrain": 40, "remedies": False}
+    flags["eval_episodes"] = 0
     with pytest.raises(Unrecoverable, match="Lower --model_lr") as stop:
         run(logdir, **flags)
     assert stop.value.exit_code == 3
@@ -112,7 +113,8 @@ def test_an_environment_that_always_fails_stops_the_run(tmp_path):
 @pytest.mark.slow
 def test_rewards_scaled_by_1e4_raise_no_alarm_in_float16(tmp_path):
     flags = {"pretrain": 120, "model_lr": 1e-2, "snapshot_every": 50, "check_numerics": "strict"}
-    run(tmp_path, lamp={"pay": 1e4}, precision=16, steps=10, eval_episodes=0, **flags)
+    flags |= {"observation": "state", "steps": 10, "eval_episodes": 0}
+    run(tmp_path, lamp={"pay": 1e4}, precision=16, **flags)
     assert last_counts(tmp_path) == {}
     assert read_metrics(tmp_path)[2]["overflows"] > 0
 
@@ -134,12 +136,12 @@ def test_two_replicas_in_float16_train_and_roll_back_and_resume_on_one(
     def spoil_replica_1(learner):
         learner.replicas.copies(learner.weights["value/h1/bias"].value)[1].assign([np.nan] * 4)
 
+    lighten(monkeypatch)  # `v1/test_faults.py` has the whole update on replicas.
     before_update(monkeypatch, 5, spoil_replica_1)
     run(tmp_path, devices="cpu:0,cpu:1", precision=16, log_images=True, eval_episodes=0)
     out, err = capsys.readouterr()
     assert out.startswith("Device CPU × 2 replicas, precision float16")
     assert "the weight value/h1/bias is not finite on replica 1" in err
-    lighten(monkeypatch)
     run(tmp_path, steps=40, devices="cpu", log_images=False)
     assert last_counts(tmp_path) == {"rollbacks": 1}
 

@@ -9,9 +9,11 @@ import pytest
 import tensorflow as tf
 
 from dreamer_tf import Agent, RunError, events
+from dreamer_tf.engine.loop import command
 from dreamer_tf.guard.recover.recovery import Guard
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.folder import RunFolder
 from dreamer_tf.runs.metrics import MetricsFile
 from tests.support import flat
 from tests.toy import Aim
@@ -19,7 +21,7 @@ from tests.toy import Aim
 pytestmark = pytest.mark.no_xla
 LENGTH = 10
 RUN = {"steps": 50, "prefill": 10, "eval_every": 20, "eval_episodes": 1, "log_every": 5}
-SAC = {"agent": "sac", "num_units": 8, "mlp_layers": 1, "batch_size": 4}
+SAC = {"agent": "sac", "num_units": 8, "mlp_layers": 1, "critics": 1, "batch_size": 4}
 V3 = {"agent": "v3", "configs": "debug", "envs": 1, "batch_size": 2, "batch_length": 4}
 
 
@@ -84,6 +86,17 @@ def test_between_episodes_one_robot_serves_and_all_else_waits_until_it_rests(
     assert [line["step"] for line in lines if "test/return" in line] == [10, 30, 50]
     assert all(line["train/latency_ms"] > 0 for line in lines if "train/return" in line)
     assert newest(agent)["learner"]["updates"] == updates
+
+
+def test_an_offline_run_in_a_robots_folder_evaluates_on_it_only_if_asked(tmp_path):
+    online = SAC | {"logdir": tmp_path, "task": "py_tests.toy:Aim", "updates_when": "concurrent"}
+    RunFolder(tmp_path).save_settings("sac", command.training_config(online).stored())
+    offline = {"logdir": tmp_path, "offline": True, "dataset": "log.csv", "updates": 1}
+    with pytest.raises(RunError, match="has driven a robot"):
+        command.training_config(offline)
+    for flag, episodes in (({"task": online["task"]}, 2), ({}, 0)):
+        config = command.training_config(offline | flag | {"eval_episodes": episodes})
+        assert config.evaluation_episodes == episodes
 
 
 @pytest.mark.slow

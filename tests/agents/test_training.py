@@ -256,9 +256,8 @@ def test_several_discrete_environments_with_short_terminating_episodes(tmp_path)
 
 
 @pytest.mark.slow
-def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(
-    tmp_path, monkeypatch, capfd
-):
+def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(light, tmp_path, capfd):
+    """`v1/test_faults.py` runs the whole update in that way."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "on_gpu", lambda: True)
         patch.setattr(runtime, "start", lambda *_: Device(gpu=True, name="GPU"))
@@ -268,7 +267,6 @@ def test_the_gpu_path_runs_on_the_cpu_and_its_checkpoint_resumes_in_float32(
     assert (out.startswith("Device GPU, precision float16"), err) == (True, "")
     assert "model_loss_scale" in read_metrics(tmp_path)[2]
     assert cli.read_config(["--logdir", str(tmp_path)]).precision == "16"
-    lighten(monkeypatch)
     run(tmp_path, precision=32, log_images=False)
     assert learner_state(tmp_path)["updates"] == 11
 

@@ -221,9 +221,9 @@ for path in sys.argv[1:]:
     theirs, _ = evaluate_policy(agent, envs, 4, return_episode_rewards=True, warn=False)
     print("Scores", agent.evaluate(1, policy="deterministic")[0], *theirs)
 """
-    paths = [stored(agent, "Arm") for agent in ("v1", "v3", "sac")]
+    paths = [stored(agent, "Arm") for agent in ("v3", "sac")]  # With a state, and without.
     shown = subprocess.check_output([sys.executable, "-c", program, *paths], cwd=ROOT, text=True)
     rows = [line.split()[1:] for line in shown.splitlines() if line.startswith("Scores")]
     scores = np.array(rows, float)
     np.testing.assert_allclose(scores[:, 1:], scores[:, :1].repeat(4, 1), rtol=1e-4, atol=1e-4)
-    assert scores.shape == (3, 5)
+    assert scores.shape == (2, 5)

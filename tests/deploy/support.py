@@ -50,14 +50,17 @@ FLAGS_BY_KIND = {
     "Nested": {"precision": "bf16", "log_images": False},
 }
 
+RESUMED = ("Keys", "Nested")  # Between them, they store odd keys, images and categories.
+
 
 @once
 def exported(folder, kind):
-    """A `run` of Dreamer that was resumed once, and its `export`. It is for `eager` tests."""
+    """A `run` of Dreamer, and its `export`. It is for `eager` tests."""
     logdir = train(folder / "run", kind, **FLAGS_BY_KIND[kind])
-    first = updates_of(logdir)
-    assert dreamer(logdir=logdir, steps=80, log_images=False) == 0
-    assert 0 < first < updates_of(logdir)
+    assert (first := updates_of(logdir)) > 0
+    if kind in RESUMED:
+        assert dreamer(logdir=logdir, steps=60, log_images=False) == 0
+        assert updates_of(logdir) > first
     before = snapshot(logdir)
     assert dreamer("export", logdir=logdir, export_dir=folder / "export") == 0
     assert snapshot(logdir) == before

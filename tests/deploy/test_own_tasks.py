@@ -14,6 +14,7 @@ from dreamer_tf.runs import checkpoints
 from tests.deploy.support import (
     FEW_UPDATES,
     FLAGS_BY_KIND,
+    RESUMED,
     SMALL,
     dreamer,
     driven,
@@ -46,7 +47,7 @@ def run(reference, tmp_path):
 @pytest.mark.parametrize("kind", FLAGS_BY_KIND)
 def test_train_resume_evaluate_and_export(kind, tmp_path, capsys):
     logdir = exported(tmp_path, kind) / "run"
-    assert "Load checkpoint" in exported.printed(kind)
+    assert ("Load checkpoint" in exported.printed(kind)) == (kind in RESUMED)
 
     log, before = tmp_path / "evaluated", snapshot(logdir)
     options = {"episodes": 1, "policy": "deterministic", "eval_env_kwargs": {"log": str(log)}}

@@ -1,6 +1,7 @@
 """`status`, a run that provokes each finding, and cures from end to end."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from dreamer_tf.runs.folder import locked
 from tests.support import ROOT, read_metrics
 
 pytestmark = pytest.mark.no_xla
-AIM = "--task py_tests.toy:Aim --eval_episodes 0 --steps 340 --prefill 40 --seed 0"
-SAC = "--agent sac --num_units 32 --batch_size 64"
-V1 = "--configs debug --steps 60 --pretrain 300 --horizon 2 --batch_length 4 --log_images false"
+AIM = "--task py_tests.toy:Aim --eval_episodes 0 --steps 340 --seed 0"
+SAC = "--agent sac --prefill 40 --num_units 32 --batch_size 64 --critics 1"
+PPO = "--agent ppo --envs 2 --rollout 100 --batch_size 25 --steps 800"
+V1 = "--configs debug --prefill 40 --steps 60 --pretrain 300 --horizon 2 --batch_length 4"
 LAMP = '--task py_tests.toy:Lamp --observation state --env_kwargs {"discrete":true,"length":20}'
 
 
@@ -38,15 +40,17 @@ def told(folder, capsys, *words):
             f'{SAC} --updates_per_action 0 --env_kwargs {{"pay":0,"spread":0}}',
             "constant_reward constant_observation",
         ),
-        (f"{SAC} --policy_lr 1 --Q_lr 1", "dead_units"),
-        (f"{SAC} --target_entropy 5 --alpha_lr 0.5", "temperature_at_bound"),
+        (
+            f"{SAC} --policy_lr 1 --Q_lr 1 --target_entropy 5 --alpha_lr 0.5",
+            "dead_units temperature_at_bound",
+        ),
         (
             f"{V1} --kl_scale 100 --free_nats 0 --model_lr 3e-3 --actor_lr 0.1",
             "collapsed_posterior saturated_actor",
         ),
-        (f"{V1} --actor_lr 0.1 {LAMP}", "collapsed_entropy"),
+        (f"{PPO} --learning_rate 1 {LAMP}", "collapsed_entropy"),
     ],
-    ids=["constant", "dead", "temperature", "posterior", "entropy"],
+    ids=["constant", "dead", "posterior", "entropy"],
 )
 def test_each_finding_is_printed_once_and_kept(flags, names, tmp_path, capsys):
     run(tmp_path, flags, "--noremedies")
@@ -67,7 +71,7 @@ def test_values_of_other_rewards_are_a_finding_until_they_are_unlearnt(tmp_path,
     run(tmp_path / "poor", f"{SAC} {poor}", '--env_kwargs={"pay":1}')
     [finding] = told(tmp_path, capsys, "--json")["findings"]
     assert (finding["run"], finding["name"]) == (str(tmp_path / "poor"), "values_beyond_rewards")
-    run(tmp_path / "poor", "--steps 640 --Q_lr 0.02 --policy_lr 3e-3 --tau 0.5")
+    run(tmp_path / "poor", "--steps 540 --Q_lr 0.02 --policy_lr 3e-3 --tau 0.5")
     assert "No longer found: values_beyond_rewards" in told(tmp_path / "poor", capsys)
 
 
@@ -83,16 +87,18 @@ def test_a_reward_that_once_varied_is_no_finding_and_a_cut_episode_has_no_return
 
 @pytest.mark.slow
 def test_a_collapse_under_a_high_rate_is_undone_and_marked_everywhere(tmp_path, capsys):
-    run(tmp_path, f"{V1} --actor_lr 0.1 --log_every 20")
-    change = "--actor_lr divided by 10 from step 40"
-    assert capsys.readouterr().out.splitlines()[-1] == f"Remedies have changed this run: {change}."
+    run(tmp_path, f"{PPO} --learning_rate 0.1 --log_every 100")
+    out, err = capsys.readouterr()
+    step = re.search(r"Fault at step (\d+), .* learning has collapsed", err)[1]
+    change = f"--learning_rate divided by 10 from step {step}"
+    assert out.splitlines()[-1] == f"Remedies have changed this run: {change}."
     summary = told(tmp_path, capsys, "--json")
     assert (summary["remedies"], summary["incidents"][0]["kind"]) == ([change], "collapse")
     assert [line["remedies"] for line in read_metrics(tmp_path) if "remedies" in line][-1] == 1
     for _ in range(2):  # Then from the metrics alone.
         assert cli.main(["plot", f"--indir={tmp_path}", "--yaxis=train/return", "--table"]) == 0
         table = capsys.readouterr().out
-        assert "dreamer_v1 †" in table
+        assert "ppo †" in table
         assert f"† Remedies changed the settings of {tmp_path}" in table
         (tmp_path / status.NAME).unlink(missing_ok=True)
 

@@ -80,6 +80,13 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
     source = config.init_from if config.init_from and not saved_settings(chosen) else config.logdir
     require_consent(config, chosen, saved, source, factory)
     require_same_start(config, saved)
+    has_robot = saved.get("updates_when", "due") != "due" and not saved.get("offline")
+    is_asked = factory or "task" in chosen
+    if has_robot and config.offline and config.evaluation_episodes and not is_asked:
+        raise UsageError(
+            f"{config.logdir} has driven a robot, and an offline run would evaluate on it. Give "
+            f"--task {config.task} to allow that, or --eval_episodes 0."
+        )
     for name in ("keys", "layout", "done", "reward", "clip"):
         if chosen.get(f"dataset_{name}") and not config.dataset:
             raise UsageError(f"--dataset_{name} needs a --dataset.")

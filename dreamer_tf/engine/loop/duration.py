@@ -10,17 +10,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import registry
 from dreamer_tf.engine.loop.config import LoopConfig
-from dreamer_tf.engine.loop.method import Batch, Method
+from dreamer_tf.engine.loop.method import Method, blank_steps
 from dreamer_tf.envs.config import TaskConfig, is_users
 from dreamer_tf.envs.spec import MASK, Spec
 from dreamer_tf.guard.update.learner import Learner
 from dreamer_tf.numerics import kernels
-from dreamer_tf.replay.episode_files import field
 
 _DAY = 24 * 3600
 LONG = 2 * _DAY
@@ -37,18 +35,10 @@ def is_worth_counting(config: LoopConfig, spec: Spec, updates: int) -> bool:
 
 def least_seconds(method: Method, learner: Learner, spec: Spec) -> float:
     """The time of an update's products alone, at the best rate that this processor shows."""
-
-    def steps(*rows: int) -> Batch:
-        forms = {
-            field(key): (each.prepared_shape, "uint8" if each.is_image else "f4")
-            for key, each in spec.observations.items()
-        }
-        forms |= {"action": ((spec.actions.size,), "f4"), "reward": ((), "f4")}
-        return {key: np.zeros((*rows, *shape), dtype) for key, (shape, dtype) in forms.items()}
-
+    batch = method.batch_of(lambda *rows: blank_steps(spec, *rows))
     matrix = tf.ones([_SIDE, _SIDE], keras.config.dtype_policy().compute_dtype)
     fastest = min(_seconds(lambda: kernels.matmul(matrix, matrix)) for _ in range(4))
-    return multiplications(learner.graph_for(method.batch_of(steps))) * fastest / _SIDE**3
+    return multiplications(learner.graph_for(batch)) * fastest / _SIDE**3
 
 
 def multiplications(graph: tf.Graph) -> int:

@@ -185,14 +185,6 @@ def test_a_weight_that_turns_nan_is_rolled_back_and_the_run_goes_on(capsys):
 
 
 @pytest.mark.slow
-def test_a_rate_far_too_high_is_lowered(capsys):
-    flags = {"agent": "ppo", "envs": 2, "rollout": 100, "batch_size": 25, "learning_rate": 0.1}
-    lines = Agent(flags | {"steps": 800, "eval_episodes": 0}, toy.Aim).train()
-    assert lines[-1]["remedies"] == 1
-    assert "--learning_rate divided by 10" in capsys.readouterr().err
-
-
-@pytest.mark.slow
 @pytest.mark.eager
 def test_an_early_stop_logs_every_episode_and_a_frozen_normalizer_stays():
     flags = {"epochs": 1, "batch_size": 100, "log_every": 1000, "eval_every": 100, "steps": 100}
