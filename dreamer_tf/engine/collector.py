@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamer_tf.envs.arena import Arena, KeepInfo, SeedFor
+from dreamer_tf.envs.pool import EnvironmentPool, KeepInfo, SeedFor
 from dreamer_tf.envs.steps import (
     OpenEpisodes,
     Steps,
@@ -193,7 +193,7 @@ class ArenaCollector(Collector):
 
     def __init__(
         self,
-        arena: Arena,
+        arena: EnvironmentPool,
         act: Act,
         seed_for: SeedFor,
         key: Callable[[], np.ndarray],

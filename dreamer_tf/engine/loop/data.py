@@ -30,8 +30,8 @@ _ROLES = {
     "first": "first row",
     "last": "last row",
     "done": "last row",
-    "terminal": "real end",
-    "timeout": "time limit",
+    "terminal": "terminated",
+    "timeout": "truncated",
     "episode": "episode",
     "time": "clock",
 }

@@ -15,7 +15,7 @@ from dreamer_tf.envs.observations import LEFT_OUT
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import MASK, Spec, describe_observations
 from dreamer_tf.envs.steps import Steps
-from dreamer_tf.envs.tasks import DEFAULT_TIME_LIMIT, Task
+from dreamer_tf.envs.tasks import Task
 from dreamer_tf.errors import SimulatorError, Unrecoverable, UsageError
 from dreamer_tf.runs.console import Console
 
@@ -72,11 +72,8 @@ def start(
     if pool.is_batch and (objection := _objection(pool, size, config)):
         pool.close()
         raise UsageError(f"{task.name} is a batch of {pool.size} environments, {objection}.")
-    if pool.metadata["time_limit"] is None and role != "hindsight":
-        (say or console.say)(
-            f"The {role} environment declares no time limit, so its episodes end after "
-            f"{DEFAULT_TIME_LIMIT} steps at the latest (--time_limit)."
-        )
+    for notice in pool.metadata["notices"] if role != "hindsight" else ():
+        (say or console.say)(f"The {role} environment {notice}")
     return pool
 
 

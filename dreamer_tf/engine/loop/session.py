@@ -135,6 +135,7 @@ class AgentSession(Session):
             self.config, self._dataset = load(config, spec, say, self.check_stop)
             spec, boxes = self._dataset.spec, boxes or self._dataset.declared
         assert spec
+        self.config.require_used(spec)
         self._envs, self._spec = envs, spec
         self._declared: Mapping[str, Any] = {field(key): box for key, box in boxes.items()}
         self.memory_advice = f"Lower --batch_size from {config.batch_size}."

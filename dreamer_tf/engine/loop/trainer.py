@@ -25,7 +25,6 @@ from dreamer_tf.engine.loop.report import RunLogger
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments, Trainer
 from dreamer_tf.engine.updates import Batch, Batches, run_updates
-from dreamer_tf.envs.arena import Arena
 from dreamer_tf.envs.goals import INFO, Goals, Scores, encoded_info
 from dreamer_tf.envs.pool import EnvironmentPool
 from dreamer_tf.envs.spec import ObservationSpec, Spec
@@ -50,14 +49,14 @@ _OPTIONAL = (
 )  # fmt: skip
 
 
-def stored_observations(arena: Arena, spec: Spec) -> dict[str, ObservationSpec]:
+def stored_observations(pool: EnvironmentPool, spec: Spec) -> dict[str, ObservationSpec]:
     """Describes all observations, even unused ones, with images resized as in `spec`."""
-    given = arena.observation_spaces.items()
+    given = pool.observation_spaces.items()
     return {key: ObservationSpec.from_gym(key, space, spec.image_sides) for key, space in given}
 
 
 def episode_collector(
-    arena: Arena,
+    pool: EnvironmentPool,
     spec: Spec,
     act: Act,
     seed: int,
@@ -72,7 +71,7 @@ def episode_collector(
         watch: Receives the steps first, with their raw observations.
         options: Further arguments of `ArenaCollector`.
     """
-    stored = stored_observations(arena, spec)
+    stored = stored_observations(pool, spec)
 
     def prepared(steps: Steps) -> Steps:
         raw = (steps := watch(steps)).observation
@@ -80,10 +79,10 @@ def episode_collector(
         return steps
 
     collector: ArenaCollector = ArenaCollector(
-        arena,
+        pool,
         act,
-        lambda id: seeds.integer(seed, f"{arena.role} episode", id, *counters(collector)),
-        lambda: seeds.key(seed, f"{arena.role} action", *counters(collector)),
+        lambda id: seeds.integer(seed, f"{pool.role} episode", id, *counters(collector)),
+        lambda: seeds.key(seed, f"{pool.role} action", *counters(collector)),
         convert=prepared,
         **options,
     )
