@@ -1,4 +1,4 @@
-"""The run behind an `Agent` that was trained by another command, such as `softlearning`."""
+"""The run behind an `Agent` that another command than `dreamer` has trained."""
 
 import functools
 from collections.abc import Mapping, Sequence
