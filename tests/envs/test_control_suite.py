@@ -20,7 +20,7 @@ def opened(name, repeat=2, limit=1000, **settings):
 
 
 @pytest.mark.slow
-def test_every_kind_of_task_steps_and_every_domain_shows_something():
+def test_every_task_steps_and_every_domain_shows_something():
     rendering.choose_backend()
     from dm_control import suite
 
@@ -28,8 +28,6 @@ def test_every_kind_of_task_steps_and_every_domain_shows_something():
     drawn = dict(suite.ALL_TASKS)  # A domain's tasks share a camera, and a GL context is slow.
     for domain, task in suite.ALL_TASKS:
         kind = "image" if drawn[domain] == task else "state"
-        if kind == "state" and task in ("stand", "trot", "run"):  # They differ only in their speed.
-            continue
         with opened(f"dmc_{domain}_{task}", observation=kind, render_quality="draft") as env:
             env.reset(seed=0)
             observation, reward, *_ = env.step(np.ones(env.action_space.shape, np.float32))
