@@ -24,7 +24,7 @@ class Consent(Settings):
     """The flag that allows code. It is never saved, or a run could allow its own code."""
 
     allow_code: Annotated[bool, Tag.COMMAND] = False
-    """Run the module or Unity player that a saved run names, and remember that you trust it."""
+    """Run the module or player that a saved run names, and remember that you trust it."""
 
     @classmethod
     def taken_from(cls, values: dict[str, Any]) -> bool:

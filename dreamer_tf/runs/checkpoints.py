@@ -77,7 +77,7 @@ class Series:
         if choice == "latest" and (state := self.to_resume(warn, load)):
             return state
         if choice in ("latest", "best"):
-            kind = "sound checkpoint" if choice == "latest" else "best checkpoint"
+            kind = "checkpoint" if choice == "latest" else "best checkpoint"
             raise UsageError(f"There is no {kind} in {self.directory.absolute()}.")
         return named(Path(os.path.expanduser(choice)), load)
 
@@ -133,7 +133,7 @@ def named(path: Path, load: _Load = read) -> Any:
     try:
         return load(path)
     except (storage.DamagedFile, OSError) as error:
-        raise UsageError(f"{path} is damaged, or no checkpoint ({error}).") from None
+        raise UsageError(f"{path} is damaged, or not a checkpoint ({error}).") from None
 
 
 def require_same_weights(

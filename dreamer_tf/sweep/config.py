@@ -40,7 +40,7 @@ class SweepConfig(Settings):
     """KEY=[A,B] runs each of these values of a flag. Repeat it for all combinations."""
     method: Annotated[str, pydantic.Field(pattern=r"^\w[\w.=+ -]*$")] | None = None
     """The method's name in <task>/<method>/<seed>. With --agents, --grid or --search, it is a
-    prefix. Unset: the agent's name, or dreamer for v1 and v3."""
+    prefix. Unset: the agent's name, or dreamer for its versions."""
     search: Annotated[tuple[str, ...], Repeated] = ()
     """KEY=loguniform(A,B), KEY=uniform(A,B) or KEY=[A,B] tunes a flag. Repeat it for more."""
     trials: Annotated[Size, pydantic.Field(le=10_000)] | None = None
