@@ -96,13 +96,13 @@ def test_output_has_the_form_of_the_originals(tmp_path, capfd):
         assert (gif.size, gif.n_frames > 5) == (size, True)
 
 
-@pytest.mark.no_xla
+@pytest.mark.eager
 @pytest.mark.slow
 def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path, capfd):
     logdir = shutil.copytree(LEGACY / "pcont", tmp_path / "run")
     before = {path: path.read_bytes() for path in logdir.rglob("*") if path.is_file()}
 
-    flags = as_arguments(LEGACY_FLAGS["pcont"] | {"steps": 200, "horizon": 2})
+    flags = as_arguments(LEGACY_FLAGS["pcont"] | {"steps": 200, "horizon": 2, "train_steps": 1})
     assert (cli.main([f"--logdir={logdir}", *flags]), capfd.readouterr().err) == (0, "")
     new = read_metrics(logdir)[6:]
     assert new[0]["image_loss"] < 11_450  # Untrained weights give over 11,700.
@@ -114,7 +114,7 @@ def test_a_folder_of_the_original_resumes_and_keeps_its_files(tmp_path, capfd):
 
     (logdir / "variables.pkl").write_bytes(b"not read again")
     assert cli.main(["--logdir", str(logdir)]) == 0
-    assert "Load checkpoint after 40 updates." in capfd.readouterr().out
+    assert "Load checkpoint after 2 updates." in capfd.readouterr().out
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ GO_ON = (
     "--set algorithm_params.config.num_warmup_samples=10 "
     "--set sampler_params.config.max_path_length=10"
 )
+FEWER = "--updates_per_action=0.2"
 EXPORTS = pytest.mark.exports
 HELPS = {
     dreamer: [
@@ -256,15 +257,22 @@ def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "updates"),
-    {"v1": 5, "v3": 5, "sac": 10, "sql": 10, "xqc": 20, "hindsight": 10, "aside": 10}.items(),
+    ("name", "updates", "flags"),
+    [
+        ("v1", 5, ""),
+        ("v3", 5, ""),
+        ("sac", 10, ""),
+        ("sql", 2, FEWER),  # The rest have the schedule of SAC.
+        ("xqc", 2, FEWER),
+        ("hindsight", 2, FEWER),
+        ("aside", 2, f"{FEWER} --outlier_factor=1e4"),  # It was 0.
+    ],
 )
 @pytest.mark.eager
-def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, recent, capsys):
+def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, flags, recent, capsys):
     old = checkpoints.read(recent / name / "checkpoints/000002-step30.npz")
     episodes = snapshot(recent / name / "episodes", times=False)
-    upgrade = ["--outlier_factor=1e4"] * (name == "aside")  # It was 0.
-    assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code", *upgrade]) == 0
+    assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code", *flags.split()]) == 0
     new = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step40.npz")))
     assert new["learner"]["updates"] == old["learner"]["updates"] + updates
     assert episodes.items() < snapshot(recent / name / "episodes", times=False).items()
