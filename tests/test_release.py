@@ -38,9 +38,7 @@ pytestmark = pytest.mark.no_xla
 STORED = ROOT / "tests/data/release"
 LATER = ROOT / "tests/data/later"
 RECENT = ROOT / "tests/data/571b119"
-RECENT_TRIAL = (
-    "trials/gym/Pendulum/v0/2026-12-31T17-15-45-stored/trial_0_seed=0_2026-12-31_17-15-45"
-)
+NEWEST = ROOT / "tests/data/0.2.0"
 EXPERIMENT = "sac/gym/Pendulum/v0/2026-12-26T11-39-38-stored"
 TRIAL = f"{EXPERIMENT}/trial_0_seed=0_2026-12-26_11-39-38"
 GO_ON = (
@@ -238,18 +236,40 @@ def test_a_stored_run_of_self_play_resumes_with_its_lesson_and_snapshots(tmp_pat
 
 
 @pytest.fixture
-def recent(tmp_path, monkeypatch):
-    """A copy of the runs of 571b119, as the current folder."""
-    monkeypatch.chdir(runs := shutil.copytree(RECENT, tmp_path / "runs"))
+def release():
+    """The folder of stored runs that `recent` copies, unless a test has this as a parameter."""
+    return RECENT
+
+
+def name_of(value):
+    return getattr(value, "name", None)
+
+
+def trial_in(runs):
+    [trial] = runs.glob("trials/*/*/*/*/trial_0*")
+    return trial
+
+
+both_releases = pytest.mark.parametrize("release", [RECENT, NEWEST], ids=name_of)
+
+
+@pytest.fixture
+def recent(release, tmp_path, monkeypatch):
+    """A copy of a release's runs, as the current folder."""
+    monkeypatch.chdir(runs := shutil.copytree(release, tmp_path / "runs"))
     monkeypatch.syspath_prepend(runs)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     return runs
 
 
-@pytest.mark.parametrize("name", json.loads((RECENT / "actions.json").read_text()))
-def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
-    before, known = snapshot(recent), json.loads((RECENT / "actions.json").read_text())[name]
-    agent = dreamer_tf.Agent.load(RECENT_TRIAL if name == "trials" else name, allow_code=True)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(x, name) for x in (RECENT, NEWEST) for name in json.loads((x / "actions.json").read_text())],
+    ids=name_of,
+)
+def test_a_releases_run_acts_as_it_did_and_stays_as_it_was(release, name, recent):
+    before, known = snapshot(recent), json.loads((release / "actions.json").read_text())[name]
+    agent = dreamer_tf.Agent.load(trial_in(recent) if name == "trials" else name, allow_code=True)
     actions, _ = agent.predict(known["observations"], deterministic=True)
     np.testing.assert_allclose(actions, known["actions"], rtol=1e-4, atol=1e-5)
     assert snapshot(recent) == before
@@ -257,25 +277,39 @@ def test_a_run_of_571b119_acts_as_it_did_and_stays_as_it_was(name, recent):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "updates", "flags"),
+    ("release", "name", "updates", "flags"),
     [
-        ("v1", 5, ""),
-        ("v3", 5, ""),
-        ("sac", 10, ""),
-        ("sql", 2, FEWER),  # The rest have the schedule of SAC.
-        ("xqc", 2, FEWER),
-        ("hindsight", 2, FEWER),
-        ("aside", 2, f"{FEWER} --outlier_factor=1e4"),  # It was 0.
+        (RECENT, "v1", 5, ""),
+        (RECENT, "v3", 5, ""),
+        (RECENT, "sac", 10, ""),
+        (RECENT, "sql", 2, FEWER),  # These four have the schedule of SAC.
+        (RECENT, "xqc", 2, FEWER),
+        (RECENT, "hindsight", 2, FEWER),
+        (RECENT, "aside", 2, f"{FEWER} --outlier_factor=1e4"),  # It was 0.
+        (NEWEST, "v1", 1, ""),
+        (NEWEST, "v3", 1, ""),
+        (NEWEST, "xqc", 2, ""),
     ],
+    ids=name_of,
 )
 @pytest.mark.eager
-def test_a_run_of_571b119_learns_on_from_its_episodes(name, updates, flags, recent, capsys):
-    old = checkpoints.read(recent / name / "checkpoints/000002-step30.npz")
+def test_a_releases_run_learns_on_from_its_episodes(name, updates, flags, recent, capsys):
+    old = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step30.npz")))
     episodes = snapshot(recent / name / "episodes", times=False)
     assert dreamer.main([f"--logdir={name}", "--steps=40", "--allow_code", *flags.split()]) == 0
     new = checkpoints.read(max(recent.glob(f"{name}/checkpoints/*-step40.npz")))
     assert new["learner"]["updates"] == old["learner"]["updates"] + updates
     assert episodes.items() < snapshot(recent / name / "episodes", times=False).items()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+@pytest.mark.parametrize("release", [NEWEST], ids=name_of)
+def test_a_releases_run_of_ppo_learns_on(recent, capsys):
+    assert dreamer.main(["--logdir=ppo", "--steps=40"]) == 0
+    paths = (max(recent.glob(f"ppo/checkpoints/*-step{step}.npz")) for step in (30, 40))
+    assert [checkpoints.read(path)["learner"]["updates"] for path in paths] == [6, 8]
     assert capsys.readouterr().err == ""
 
 
@@ -295,15 +329,17 @@ def test_an_offline_run_of_571b119_learns_on_from_its_dataset(recent, capsys):
 
 @pytest.mark.slow
 @pytest.mark.eager
-def test_a_trial_of_571b119_learns_on_from_its_pool(recent):
+@both_releases
+def test_a_releases_trial_learns_on_from_its_pool(release, recent):
     assert softlearning.main(GO_ON.replace("--local-dir sac", "--local-dir trials").split()) == 0
-    old, new = ((root / RECENT_TRIAL / "result.json").read_text() for root in (RECENT, recent))
+    old, new = ((trial_in(root) / "result.json").read_text() for root in (release, recent))
     last = json.loads(new.removeprefix(old))
     assert (last["total_timestep"], last["sampler"]["pool-size"]) == (30, 40)
 
 
 @pytest.mark.slow
-def test_a_run_of_max_of_571b119_explores_on(recent, capsys):
+@both_releases
+def test_a_releases_run_of_max_explores_on(recent, capsys):
     assert softlearning.main(["max", "with", "n_exploration_steps=42", "--logdir=max"]) == 0
     shown = capsys.readouterr()
     assert ("from step 40" in shown.out, shown.err) == (True, "")
@@ -311,18 +347,27 @@ def test_a_run_of_max_of_571b119_explores_on(recent, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("trainer", "behavior"), [("ppo", "Pole"), ("sac", "Pendulum")])
+@pytest.mark.parametrize(
+    ("release", "trainer", "behavior"),
+    [(RECENT, "ppo", "Pole"), (RECENT, "sac", "Pendulum"), (NEWEST, "ppo", "Pole")],
+    ids=name_of,
+)
 @pytest.mark.eager
-def test_a_run_of_mlagents_of_571b119_learns_on(trainer, behavior, recent, capsys):
+def test_a_releases_run_of_mlagents_learns_on(release, trainer, behavior, recent, capsys):
     config, name = recent / f"{trainer}.yaml", f"mlagents_{trainer}"
     config.write_text(config.read_text().replace("max_steps: 40", "max_steps: 80"))
     assert command(recent, config, f"--run-id={name}", "--resume") == 0
     old, new = (
-        checkpoints.read(root / name / behavior / "checkpoint.npz") for root in (RECENT, recent)
+        checkpoints.read(root / name / behavior / "checkpoint.npz") for root in (release, recent)
     )
     assert new["learner"]["updates"] > old["learner"]["updates"] > 0
     shown = capsys.readouterr()
     assert ("from step 4" in shown.out, "starts empty" in shown.out, shown.err) == (True, False, "")
+
+
+def test_a_stored_incident_of_ppo_replays(capsys):
+    assert dreamer.main(["diagnose", str(NEWEST / "incident")]) == 0
+    assert "Reproduced: " in capsys.readouterr().out
 
 
 def test_a_stored_incident_demo_and_buffer_open(tmp_path, capsys):
