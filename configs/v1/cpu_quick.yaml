@@ -15,6 +15,7 @@ deter_size: 128
 stoch_size: 24
 num_units: 96
 mlp_layers: 2
+gru_norm: true
 dense_act: norm_swish
 rec_entries: 80
 reward_loss_scale: 30
@@ -24,7 +25,7 @@ imag_starts: 4
 horizon: 8
 discount: 0.99
 action_dist: auto
-actent: 0.04
+actent: 0.03
 expl_amount: 0
 model_lr: 2e-3
 actor_lr: 1e-3

@@ -82,7 +82,8 @@ class Behavior:
         gains = returns  # Row t is of the state to which action t leads.
         if config.actent:  # As in DreamerV3, one weight then suits returns of any size.
             variance = step.mean(tf.square(returns - step.mean(returns, alive)), alive)
-            spread = tf.stop_gradient(tf.maximum(tf.sqrt(variance), 1))
+            least = 1e-3 if self._prefix else 1  # An explorer's rewards have no natural scale.
+            spread = tf.stop_gradient(tf.maximum(tf.sqrt(variance), least))
             gains += config.actent * spread * _entropy(step, rollout)
         actor_loss = -step.mean(weights * gains, alive)
         if own_loss:
