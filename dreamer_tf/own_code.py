@@ -37,7 +37,7 @@ def objects_in(values: Mapping[str, Any]) -> Objects:
 
 def name_of(thing: Callable[..., Any]) -> str:
     named = getattr(thing, "func", thing)  # That of a `functools.partial`, which it is not.
-    name = getattr(named, "__qualname__", type(named).__name__)
+    name = getattr(named, "__qualname__", f"<{type(named).__name__}>")
     return f"{named.__module__}:{name if named is thing else f'<partial {name}>'}"
 
 

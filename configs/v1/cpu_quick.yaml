@@ -3,7 +3,7 @@ observation: image
 image_size: 32
 render_quality: plain
 cnn_depth: 12
-dmc: {action_repeat: 4, discount: 0.97}
+dmc_defaults: {action_repeat: 4, discount: 0.97}
 steps: 200000
 prefill: 4000
 train_every: 500
@@ -23,7 +23,6 @@ free_nats: 1
 kl_balance: 0.8
 imag_starts: 4
 horizon: 8
-discount: 0.99
 action_dist: auto
 actent: 0.03
 expl_amount: 0

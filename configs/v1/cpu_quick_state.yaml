@@ -1,6 +1,6 @@
 # A small Dreamer for any task from state, on one core.
 observation: state
-dmc: {action_repeat: 4, discount: 0.97}
+dmc_defaults: {action_repeat: 4, discount: 0.97}
 steps: 200000
 prefill: 2000
 train_every: 500
@@ -20,7 +20,6 @@ free_nats: 1
 kl_balance: 0.8
 imag_starts: 4
 horizon: 8
-discount: 0.99
 action_dist: auto
 actent: 0.03
 expl_amount: 0

@@ -73,7 +73,7 @@ class Agent:
             )
         objects = own_code.objects_in(config := config or {})
         names = {setting: own_code.name_of(thing) for setting, thing in objects.items()}
-        chosen = command.with_presets({**config, **names}, has_factory=bool(make_env))
+        chosen = command.with_presets({**config, **names})
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         if "logdir" not in chosen:
             self._scratch = tempfile.TemporaryDirectory(prefix="dreamer-")

@@ -44,18 +44,11 @@ _OWN_SWITCHES: dict[str, State] = {
     "sql": _ONE_FRAME | {"normalize_observations": False},
     "xqc": _ONE_FRAME | {"shared_encoder": False, "atoms": 101},
 }
-_FIRST_QUICK = {"deter_size": 128, "num_units": 128, "mlp_layers": None, "dense_act": "elu"}
-# The sizes of presets as earlier releases had them, by agent and name.
-_EARLIER_PRESETS: dict[tuple[str, str], State] = {
-    ("xqc", "cpu"): {
-        "critics": 1,
-        "mlp_layers": 2,
-        "num_units": 256,
-        "policy_units": 128,
-        "atoms": 101,
-    },
-    ("v1", "cpu_quick"): _FIRST_QUICK,
-    ("v1", "cpu_quick_state"): _FIRST_QUICK,
+# Presets that have changed, by agent and name, each with a value that marks a run of version 0.1.
+_CHANGED_PRESETS = {
+    ("xqc", "cpu"): ("atoms", 101),
+    ("v1", "cpu_quick"): ("mlp_layers", None),
+    ("v1", "cpu_quick_state"): ("mlp_layers", None),
 }
 # What only some checkpoints of `--agent` had. The others now hold None for it.
 _OPTIONAL = (
@@ -77,10 +70,11 @@ def upgraded(state: State, version: int, migrations: Migrations) -> State:
     return state
 
 
-def began_with(preset: str, settings: State, given: Container[str]) -> bool:
-    """Whether a run has the sizes of the preset's earlier form, which its `settings` hold."""
-    sizes = _EARLIER_PRESETS.get((settings.get("agent", ""), preset), {})
-    return bool(sizes) and all(k in given or settings.get(k) == size for k, size in sizes.items())
+def preset_of(settings: State, preset: str, given: Container[str]) -> str:
+    """Names the form of a preset that the run with these `settings` began with."""
+    key, earlier = _CHANGED_PRESETS.get((settings.get("agent", ""), preset), ("", None))
+    is_earlier = key and key not in given and settings.get(key) == earlier
+    return f"{preset}_v0.1" if is_earlier else preset
 
 
 def _checkpoint_2(state: State) -> State:

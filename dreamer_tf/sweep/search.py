@@ -6,6 +6,7 @@ folder, and a search resumes as its runs do.
 
 import dataclasses
 import functools
+import glob
 import json
 import math
 import re
@@ -28,7 +29,7 @@ from dreamer_tf.runs.migrations import SEARCH_TRIAL
 from dreamer_tf.runs.plots.curves import binned
 from dreamer_tf.runs.plots.logs import UNSCORED, Log, number
 from dreamer_tf.sweep.config import SweepConfig, assignments, listed
-from dreamer_tf.sweep.trials import INCIDENTAL, Trial, require_free, trials_of
+from dreamer_tf.sweep.trials import INCIDENTAL, Trial, require_free, trials_of, with_presets
 
 _FORM = "'KEY=loguniform(A,B)', 'KEY=uniform(A,B)' or 'KEY=[A,B]'"
 _AT_RANDOM, _BEFORE_PRUNING = 5, 3  # Trials.
@@ -127,7 +128,7 @@ class Search:
     def checked(cls, root: Path, given: Mapping[str, Any], options: SweepConfig) -> Self:
         """Builds a search, after checking the flags and both ends of each range."""
         require_extra("--search", "search", "optuna")
-        chosen = command.with_presets(given)
+        chosen = with_presets(given, f"{glob.escape(options.method or 'trial')}_[0-9][0-9][0-9]")
         texts = dict(assignments("search", options.search, _FORM))
         require_free("search", texts, given, [agent := agents.named_in(chosen)])
         space = {

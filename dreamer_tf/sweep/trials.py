@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 import itertools
 import json
 import os
@@ -132,10 +133,19 @@ def methods(given: Mapping[str, Any], options: SweepConfig) -> dict[str, dict[st
             point = dict(zip(own, values, strict=True))
             parts = (f"{key}={_text_of(value)}" for key, value in point.items())
             name = " ".join([_stem(agent, options), *parts])
-            chosen = command.with_presets(shared | point | base)
+            chosen = with_presets(shared | point | base, glob.escape(name))
             if found.setdefault(name, chosen) != chosen:
                 raise UsageError(f"Two methods would both be called {name}. Sweep them apart.")
     return found
+
+
+def with_presets(flags: Mapping[str, Any], method: str) -> dict[str, Any]:
+    """Applies the presets in the form that any trials of the `method`, a glob, began with."""
+    root = command.with_own_files(flags).get("logdir")
+    trials = command.logdir_in({"logdir": root}).glob(f"*/{method}/*/settings.json") if root else ()
+    if not (begun := min(trials, default=None)):
+        return command.with_presets(flags)
+    return command.with_presets({**flags, "logdir": begun.parent}) | {"logdir": root}
 
 
 def _bases(

@@ -1,4 +1,4 @@
-"""Compares Plan2Explore with as many random steps. No reward reaches the explorer or its model.
+"""Compares Plan2Explore with as many random steps. Rewards train only the task's heads.
 
 explore_car counts the cells of MAX's mountain car that each visits. explore_zero_shot scores the
 task's actor, which has never acted, on cartpole_swingup. Other flags go to the trainer.

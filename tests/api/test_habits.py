@@ -87,24 +87,22 @@ def test_a_new_factory_takes_the_place_of_the_sources_task(tmp_path):
         assert "fined" in command.saved_settings({"logdir": tmp_path / name})["task"]
 
 
-FIRST_QUICK = {"deter_size": 128, "num_units": 128, "mlp_layers": None, "dense_act": "elu"}
-
-
+@pytest.mark.parametrize("later", ["", ",debug"])
 @pytest.mark.parametrize(
-    ("agent", "preset", "was"),
-    [
-        ("xqc", "cpu", {"num_units": 256, "policy_units": 128, "atoms": 101, "n_step": 3}),
-        ("v1", "cpu_quick", FIRST_QUICK | {"image_size": 64, "render_quality": "draft"}),
-        ("v1", "cpu_quick_state", FIRST_QUICK),
-    ],
+    ("agent", "preset"), [("xqc", "cpu"), ("v1", "cpu_quick"), ("v1", "cpu_quick_state")]
 )
-def test_a_run_of_a_preset_that_has_changed_resumes_with_its_command(tmp_path, agent, preset, was):
-    flags = {"agent": agent, "configs": preset, "logdir": tmp_path}
-    present = command.training_config(command.with_presets(flags)).stored()
-    for stored, steps in ((present | was, 7), (present, present["steps"])):
+def test_a_run_of_a_preset_that_has_changed_resumes_with_its_command(
+    tmp_path, agent, preset, later
+):
+    def settings(name, logdir):
+        flags = {"agent": agent, "configs": name + later, "logdir": logdir}
+        return command.training_config(command.with_presets(flags)).stored()
+
+    earlier, present = (settings(name, tmp_path / "new") for name in (f"{preset}_v0.1", preset))
+    assert earlier != present
+    for stored in (earlier, present):
         RunFolder(tmp_path).save_settings(agent, stored | {"steps": 7})
-        resumed = command.training_config(command.with_presets(flags))
-        assert resumed.stored() == stored | {"steps": steps}
+        assert settings(preset, tmp_path) == stored
 
 
 def test_a_saved_file_is_evaluated_by_its_name(tmp_path, capsys):

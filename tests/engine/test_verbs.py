@@ -111,7 +111,7 @@ rollout=7 epochs=7 learning_rate=7 gae_lambda=.5 clip_range=7 entropy_weight=7 v
 initial_std=7 frame_stack=7 image_size=9 shared_encoder=true latent_size=7 latent_scale=7 atoms=7
 lr_schedule=a:b reconstruction_loss=a:b actor_loss=a:b reward_bonus=a:b reward_grad=false relabel=v1
 expl_behavior=plan2explore expl_until=7 expl_intr_scale=7 expl_extr_scale=7 disag_models=7
-bonus_lr=7 imag_starts=2
+bonus_lr=7 imag_starts=2 dmc_defaults={"seed":7}
 """
 # Those that shape episodes, so that only `export` and the other systems refuse them.
 FOR_EPISODES = """

@@ -14,6 +14,7 @@ from dreamer_tf.agents.dreamer.disagreement import Disagreement
 from dreamer_tf.agents.dreamer.hooks import Hooks
 from dreamer_tf.agents.features import Fields
 from dreamer_tf.envs.spec import MASK, Spec
+from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.own import OwnEncoder
 from dreamer_tf.guard.update.step import Step
@@ -163,6 +164,10 @@ class WorldModelAgent(abc.ABC):
         if any(weight.trainable for weight in weights.values()):
             options: dict[str, Any] = {"clip": 100, "decay": 1e-6, "float16": runtime.is_float16()}
             self.bonus_optimizers = [Optimizer("bonus", weights, config.bonus_lr, **options)]
+        elif config.bonus_lr != type(config).model_fields["bonus_lr"].default:
+            raise UsageError(
+                f"--bonus_lr has no effect, since {config.reward_bonus} has no weights."
+            )
 
     def _learn_bonuses(
         self, step: Step, latents: tf.Tensor, actions: tf.Tensor, follows: tf.Tensor

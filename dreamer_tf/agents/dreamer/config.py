@@ -1,12 +1,14 @@
 """The settings that both Dreamers have."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.settings.schema import Amount, Count, ObjectName, Size, Tag, UserPath
 
+_OF_THE_EXPLORER = ("expl_until", "expl_intr_scale", "expl_extr_scale", "disag_models")
 HOOKS = ("encoder", "extra_loss", "reconstruction_loss", "actor_loss", "reward_bonus")
 
 _Behavior = Annotated[
@@ -16,10 +18,6 @@ _Behavior = Annotated[
 
 class WorldModelConfig(LoopConfig):
     HAS_WORLD_MODEL = True
-    EXPLORER_SETTINGS = (
-        "expl_behavior", "expl_until", "expl_intr_scale", "expl_extr_scale", "disag_models",
-        "bonus_lr",
-    )  # fmt: skip
 
     rec_scale: Amount = 1.0
     """Weight of the reconstruction loss."""
@@ -58,12 +56,14 @@ class WorldModelConfig(LoopConfig):
 
     @pydantic.model_validator(mode="after")
     def _uses_its_settings(self) -> Self:
-        fields = type(self).model_fields
-        changed = [x for x in self.EXPLORER_SETTINGS if getattr(self, x) != fields[x].default]
-        if not self.has_explorer and changed and (changed != ["bonus_lr"] or not self.reward_bonus):
-            raise ValueError(f"--{changed[0]} needs --expl_behavior plan2explore")
+        unused = () if self.has_explorer else _OF_THE_EXPLORER
+        for name in (*unused, *(() if self.has_bonus else ["bonus_lr"])):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"--{name} needs --expl_behavior plan2explore")
         if self.has_explorer and self.offline:
             raise ValueError("--expl_behavior plan2explore collects, so it rules out --offline")
+        if 0 < self.expl_until <= self.prefill_steps:
+            raise ValueError("--expl_until must be above --prefill, or the explorer never acts")
         if self.imitates and (self.actor_loss or self.reward_bonus):
             raise ValueError("--actor_loss and --reward_bonus need a dataset with rewards")
         return self
@@ -75,6 +75,20 @@ class WorldModelConfig(LoopConfig):
     @property
     def has_bonus(self) -> bool:
         return self.has_explorer or bool(self.reward_bonus)
+
+    @classmethod
+    def not_inherited(cls, chosen: Mapping[str, Any]) -> tuple[str, ...]:
+        is_offline = str(chosen.get("offline")).lower() == "true"
+        if not is_offline and str(chosen.get("expl_behavior")).lower() != "greedy":
+            return ()
+        bonus = (
+            ["reward_bonus"] if chosen.get("relabel") else []
+        )  # The new reward is the whole one.
+        return "expl_behavior", *_OF_THE_EXPLORER, "bonus_lr", *bonus
+
+    @property
+    def needs_rewards(self) -> bool:
+        return not self.has_explorer or bool(self.expl_until or self.expl_extr_scale)
 
     @property
     def new_modules(self) -> tuple[str, ...]:

@@ -21,26 +21,16 @@ from dreamer_tf.settings.schema import Tag
 _NEVER_STORED = LoopConfig.tagged(Tag.COMMAND)
 
 
-def with_presets(given: Mapping[str, Any], has_factory: bool = False) -> dict[str, Any]:
-    """Returns the given values over those of the presets that `configs` names.
-
-    A preset's section `dmc` holds only for a task of the Control Suite.
-    """
+def with_presets(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the given values over those of the presets that `configs` names."""
     given = {**_implied_by_relabel(with_own_files(given)), **given}
     values, names = {k: v for k, v in given.items() if k != "configs"}, _presets_in(given)
     # Named presets differ by agent, which a user's file or a resumed run may decide.
     own = with_own_files(given)
-    agent = agents.named_in(known := base_settings(own) | own if names else {})
+    agent = agents.named_in(base_settings(own) | own if names else {})
     saved = saved_settings(own) if names else {}
-    names = [x for x in presets.listed(names) if not migrations.began_with(x, saved, values)]
-    task = "" if has_factory else str(known.get("task", LoopConfig.model_fields["task"].default))
-
-    def merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(section := later.pop("dmc", {}), dict):
-            raise UsageError("A preset's dmc should hold settings, as in {action_repeat: 4}.")
-        return overlaid(earlier, later | section if task.startswith("dmc_") else later)
-
-    preset = presets.load(agent, names, merged)
+    names = [migrations.preset_of(saved, name, own) for name in presets.listed(names)]
+    preset = presets.load(agent, names, overlaid)
     if is_true(values.get("offline")) and "task" not in preset | values:
         preset.pop("action_repeat", None)  # The data has its own, which a preset cannot know.
     return overlaid(preset, values)
@@ -48,15 +38,19 @@ def with_presets(given: Mapping[str, Any], has_factory: bool = False) -> dict[st
 
 def _implied_by_relabel(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what `--relabel` stands for in a new run, where it is not given otherwise."""
-    if not (run := given.get("relabel")) or saved_settings(given):
+    if not (run := given.get("relabel")) or (saved := saved_settings(given)).get("relabel"):
         return {}
-    if not (given.get("dataset_reward") and given.get("updates")):
-        raise UsageError("--relabel needs the new task's --dataset_reward, and so many --updates.")
+    if saved:
+        raise UsageError(f"--relabel starts a new run, but {logdir_in(given)} holds one.")
+    if not (source := RunFolder(logdir_in({"logdir": run}))).episodes.is_dir():
+        raise UsageError(f"--relabel needs the folder of a run that has collected, not {run}.")
+    if not agents.settings_of(agents.named_in(source.saved_settings() | given)).HAS_WORLD_MODEL:
+        raise UsageError("--relabel needs an agent with a world model.")
+    if "init_from" in given or not (given.get("dataset_reward") and given.get("updates")):
+        raise UsageError(
+            "--relabel needs --dataset_reward and --updates, and takes no --init_from."
+        )
     implied = {"init_from": run, "dataset": [run], "offline": True, "cloning": 0}
-    kind = agents.settings_of(agents.named_in(base_settings(implied | dict(given)) | dict(given)))
-    if not kind.HAS_WORLD_MODEL:
-        raise UsageError(f"--relabel needs a world model, and the agent of {run} has none.")
-    implied |= {name: kind.model_fields[name].default for name in kind.EXPLORER_SETTINGS}
     return {name: value for name, value in implied.items() if name not in given}
 
 
@@ -218,7 +212,9 @@ def base_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
 def inherited_by(chosen: Mapping[str, Any], source: AgentCheckpoint) -> dict[str, Any]:
     """Returns what a new run takes from `source`. Offline, that is no task, lest a robot move."""
     unstated = NO_TASK if is_true(chosen.get("offline")) else None
-    return fine_tuning.inherited(source, chosen.get("task", unstated))
+    settings = fine_tuning.inherited(source, chosen.get("task", unstated))
+    unwanted = agents.settings_of(agents.named_in(settings)).not_inherited(chosen)
+    return {name: value for name, value in settings.items() if name not in unwanted}
 
 
 def logdir_in(chosen: Mapping[str, Any]) -> Path:

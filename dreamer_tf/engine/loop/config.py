@@ -8,7 +8,7 @@ import pydantic
 
 from dreamer_tf.engine.device import DeviceOptions, Workload
 from dreamer_tf.engine.options import Resuming
-from dreamer_tf.envs.config import NO_TASK
+from dreamer_tf.envs.config import NO_TASK, Keywords
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.numerics.runtime import AUTO, EVERY_GPU, parse_devices
@@ -32,7 +32,6 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     PLAIN_UPDATES: ClassVar[int] = 0  # On a CPU, those before `compiles_updates` holds.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
-    EXPLORER_SETTINGS: ClassVar[tuple[str, ...]] = ()  # Those that only a second actor uses.
     METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.
 
     agent: Annotated[str, Tag.WEIGHTS]
@@ -41,6 +40,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     init_from: Annotated[UserPath | None, Tag.START] = None
     """Another run's folder or checkpoint. A new run starts with its weights, and with its agent,
     task and other settings unless they are given."""
+    dmc_defaults: Annotated[Keywords, Tag.COMMAND] = pydantic.Field(default_factory=dict)
+    """For presets: other defaults of any settings, which hold only for a dmc_ task."""
     seed: Annotated[Count, Tag.PLAYBACK] = 0
     """Seeds weights, environments, actions and replay."""
     steps: Annotated[Count, Tag.CIRCUMSTANCE] = 5_000_000
@@ -97,6 +98,17 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     def _with_one_robot(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
         return values if values.get("updates_when", "due") == "due" else {"envs": 1, **values}
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_dmc_defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        task, given = (
+            values.get("task", cls.model_fields["task"].default),
+            values.get("dmc_defaults"),
+        )
+        if not (given and str(task).startswith("dmc_")):
+            return values
+        return {**pydantic.TypeAdapter(Keywords).validate_python(given), **values}
+
     @pydantic.model_validator(mode="after")
     def _fits_its_kind_of_run(self) -> Self:
         if self.offline and self.old_episodes:
@@ -151,6 +163,16 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     def replay_asks_environment(self) -> bool:
         """Whether drawing a batch calls a simulator, so that no other thread may draw one."""
         return False
+
+    @classmethod
+    def not_inherited(cls, chosen: Mapping[str, Any]) -> tuple[str, ...]:
+        """The settings of `init_from` that a new run with the `chosen` ones has no use for."""
+        return ()
+
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether a task that never pays is a finding."""
+        return True
 
     @property
     def new_modules(self) -> tuple[str, ...]:

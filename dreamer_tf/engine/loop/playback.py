@@ -44,8 +44,9 @@ class Player:
     @classmethod
     def new(cls, config: LoopConfig, spaces: Spec) -> "Player":
         """Builds a player whose weights are yet to be loaded."""
+        fitted = config.fitted_to(spaces).model_copy(update={"lr_schedule": None})  # Never called.
         with runtime.in_float32():
-            return cls(agents.build(config.fitted_to(spaces), spaces), config, spaces, 0)
+            return cls(agents.build(fitted, spaces), config, spaces, 0)
 
     def evaluate(self, pool: EnvironmentPool, options: EvaluationOptions) -> Scored:
         """Plays episodes in `pool`, whose spaces must fit, with a video or a dataset if asked."""

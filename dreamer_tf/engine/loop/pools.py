@@ -35,6 +35,7 @@ def open_all(
     if not config.offline:
         envs = Environments(pool := opened(task, "training", config.envs))
         config = config.model_copy(update={"envs": pool.size})
+        pool.constant_check.has_rewards = config.needs_rewards
     size = min(config.envs, config.evaluation_episodes)
     if config.offline:
         envs = Environments(evaluation=opened(other, "evaluation", size or 1))

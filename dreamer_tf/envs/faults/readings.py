@@ -148,7 +148,7 @@ class ConstantCheck:
     def __init__(
         self, images: Collection[str], label: str = _OBSERVATION, has_rewards: bool = True
     ) -> None:
-        self._images, self._label, self._has_rewards = images, label, has_rewards
+        self._images, self._label, self.has_rewards = images, label, has_rewards
         self._constant: dict[str | None, np.ndarray] = {}  # By key; None stands for the reward.
         self._varied: set[str | None] = set()
         self._steps = self._rounds = 0
@@ -158,7 +158,7 @@ class ConstantCheck:
         for key, values in steps.observation.items():
             if key not in self._varied:
                 self._compare(key, values)
-        if self._has_rewards and None not in self._varied:
+        if self.has_rewards and None not in self._varied:
             rewards = steps.reward[~steps.is_first] if has_any(steps.is_first) else steps.reward
             # A constant reward still teaches to put off, or to seek, an episode's end.
             teaches = has_any(steps.is_terminal) and bool(steps.reward[steps.is_terminal].any())

@@ -89,7 +89,7 @@ class OwnFunction(Watched):
             own_code.require_callable(setting, source, term, () if is_class else list(example))
             self.term: Callable[..., Any] = term() if is_class else term
             own_code.require_callable(
-                setting, source, getattr(self.term, "call", term), list(example)
+                setting, source, getattr(self.term, "call", self.term), list(example)
             )
             self.built = True
             values = self(*example.values())
@@ -111,13 +111,13 @@ class OwnFunction(Watched):
 
 
 def own_schedule(source: str) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Loads `--lr_schedule`. A factor below 0 becomes NaN, so that the guard refuses its step."""
+    """Loads `--lr_schedule`. A factor below 0, as of a decay that is over, counts as 0."""
     function = own_code.load("lr_schedule", source)
     own_code.require_callable("lr_schedule", source, function, ["updates"])
 
     def schedule(count: tf.Tensor) -> tf.Tensor:
         factor = tf.cast(function(tf.cast(count, tf.float32)), tf.float32)
-        return tf.where(factor < 0, np.nan, factor)
+        return tf.where(factor < 0, 0.0, factor)
 
     try:
         first = tf.function(schedule, autograph=False)(tf.constant(0))
@@ -128,7 +128,7 @@ def own_schedule(source: str) -> Callable[[tf.Tensor], tf.Tensor]:
             f"tf.where in place of if: {reason}"
         ) from None
     if first.shape.rank or not np.isfinite(first):
-        raise UsageError(f"--lr_schedule {source} should give one finite factor of at least 0.")
+        raise UsageError(f"--lr_schedule {source} should give one finite factor.")
     return schedule
 
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from dreamer_tf import Agent, events
 from dreamer_tf.errors import UsageError
-from dreamer_tf.guard.update.program import Refused
 from tests.agents.dreamers.support import (
     after_update,
     batch_for,
@@ -110,7 +109,7 @@ def test_under_another_reconstruction_loss_the_decoder_learns_but_shapes_no_late
     assert differing(nothing, own) == {"state_encoder"}
 
 
-def test_a_schedule_scales_each_step_and_a_negative_factor_is_refused():
+def test_a_schedule_scales_each_step_and_a_negative_factor_counts_as_0():
     def steps(learner):
         for _ in range(2):
             before = learner.state()["weights"]["value/hout/bias"]
@@ -120,8 +119,7 @@ def test_a_schedule_scales_each_step_and_a_negative_factor_is_refused():
     learner = learner_for("v1", lr_schedule=lambda updates: 1 - 0.75 * updates)
     usual = np.ravel([*steps(learner_for("v1"))])
     np.testing.assert_allclose(np.ravel([*steps(learner)]), usual * [1, 0.25], rtol=1e-4)
-    with pytest.raises(Refused):
-        learner.update(batch_for())
+    assert not np.any([*steps(learner)])
 
 
 @pytest.mark.slow
@@ -139,6 +137,7 @@ def test_other_agents_follow_a_schedule_of_keras(name):
         assert any(updates) or steps == 8
         updates.clear()
     np.testing.assert_allclose(*weights, atol=1e-6)
+    assert len(Agent.load(agent.logdir).evaluate(1)) == 1  # That needs no schedule.
 
 
 @pytest.mark.parametrize(
@@ -148,11 +147,12 @@ def test_other_agents_follow_a_schedule_of_keras(name):
         ({"reward_bonus": lambda a, b, c: a}, r"a bonus of shape \[3\], but it gives \[3, 11\]"),
         ({"reward_bonus": Lossless}, "a bonus and a loss"),
         ({"actor_loss": lambda imagined: 1.0}, "a scalar tensor or one of shape"),
+        ({"reward_bonus": lambda a, b, c: a[:, 0], "bonus_lr": 1}, "--bonus_lr has no effect"),
         ({"actor_loss": Weighted}, "has weights, which nothing trains"),
         ({"lr_schedule": lambda updates: 1 if updates < 5 else 0.1}, "tf.where in place of if"),
         ({"lr_schedule": lambda updates: 1 / updates}, "one finite factor"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UsageError, match=message):

@@ -18,6 +18,7 @@ from tests.agents.dreamers.support import (
     learner_for,
     method_for,
 )
+from tests.agents.v3 import support as v3
 from tests.faults import Injector, check_matrix
 from tests.own_envs import floats
 
@@ -77,7 +78,7 @@ def test_without_reward_gradients_the_explorer_knows_of_rewards_only_by_its_scal
 @pytest.mark.parametrize(("until", "expected"), [(0, [1, 1, 1]), (100, [1, 1, 0])])
 def test_the_explorer_collects_until_its_step_and_is_never_evaluated(agent, until, expected):
     spec, quiet = Spec.from_gym({"x": floats(1)}, Discrete(2)), {"v1": {"expl_amount": 0}}
-    method = method_for(agent, spec, **EXPLORE, expl_until=until, **quiet.get(agent, {}))
+    method = method_for(agent, spec, **EXPLORE, prefill=0, expl_until=until, **quiet.get(agent, {}))
     method.agent.behavior.actor.stack[-1].bias.assign([50, 0])
     method.agent.explorer.actor.stack[-1].bias.assign([0, 50])
     policies = method.training_policy, method.evaluation_policy, method.sampling_policy
@@ -97,12 +98,25 @@ def test_a_fault_in_any_of_its_networks_is_refused_and_named(agent):
     )
 
 
+@pytest.mark.slow
+def test_v3_explores_alike_on_two_replicas_and_in_16_bits():
+    one, two, narrow = (
+        v3.shaken(v3.learner_for(v3.STATE, precision, devices, {"eager": True}, **EXPLORE))
+        for precision, devices in (("32", 1), ("32", 2), ("bf16", 1))
+    )
+    expected, *others = (each.update(v3.batch_for()) for each in (one, two, narrow))
+    for actual, tolerance in zip(others, (1e-3, 0.2), strict=True):
+        for name in ("disagreement", "disagreement_loss", "bonus_grad_norm", "expl_value_loss"):
+            assert actual[name] == pytest.approx(expected[name], rel=tolerance)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"expl_until": 5}, "--expl_until needs --expl_behavior plan2explore"),
         ({"bonus_lr": 0.1}, "--bonus_lr needs"),
         ({"expl_behavior": "random"}, "'greedy' or 'plan2explore'"),
+        (EXPLORE | {"expl_until": 5}, "must be above --prefill"),
         (EXPLORE | {"disag_models": 1}, "greater than or equal to 2"),
         (EXPLORE | {"offline": True, "dataset": "data", "updates": 1}, "rules out --offline"),
     ],

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from dreamer_tf import Agent, RunError
+from dreamer_tf.engine.loop import command
 from tests.own_envs import floats
 from tests.support import once, read_metrics, snapshot
 
@@ -51,10 +52,25 @@ def test_an_exploring_run_is_logged_and_resumed(tmp_path):
     assert [line.get("expl_share") for line in lines[1:]] == [1, 0.25]
 
 
+@pytest.mark.parametrize(("until", "is_finding"), [(0, False), (9000, True)])
+def test_a_task_that_never_pays_is_no_finding_for_a_run_that_only_explores(until, is_finding):
+    config = {"steps": 3000, "prefill": 3000, "pretrain": 0, "expl_until": until, "envs": 10}
+    agent = Agent(RUN | config, lambda: gym.wrappers.TransformReward(Lever(), lambda _: 0))
+    agent.train()
+    assert ("constant_reward" in (agent.logdir / "status.json").read_text()) == is_finding
+
+
+def test_a_greedy_run_takes_an_explorers_weights_but_not_its_settings(tmp_path):
+    chosen = {"init_from": explored.folder(), "expl_behavior": "greedy", "logdir": tmp_path}
+    config = command.resumed_config(command.base_settings(chosen), chosen)
+    assert (config.expl_until, config.num_units) == (0, 16)
+
+
 def test_a_new_task_is_learnt_from_a_runs_episodes_and_that_run_stays_as_it_is(tmp_path):
     source = explored.folder()
     before = snapshot(source)
     config = {"logdir": tmp_path, "relabel": source, "dataset_reward": low, "updates": 250}
+    config["seed"] = 1  # So that new weights are far from the source's.
     agent = Agent(config)
     agent.train(1)
     old = Agent.load(source, Lever).models
@@ -62,7 +78,7 @@ def test_a_new_task_is_learnt_from_a_runs_episodes_and_that_run_stays_as_it_is(t
         name: np.abs(model.weights[0] - old[name].weights[0]).max()
         for name, model in agent.models.items()
     }
-    assert {name for name, far in distances.items() if far > 0.01} <= {"reward", "actor", "value"}
+    assert {name for name, far in distances.items() if far > 0.01} == {"reward", "actor", "value"}
     assert "disagreement" not in distances
     Agent(config).train()
     assert Agent(config).predict([0.0], None, deterministic=True)[0] < -0.8
@@ -73,10 +89,11 @@ def test_a_new_task_is_learnt_from_a_runs_episodes_and_that_run_stays_as_it_is(t
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"updates": 5}, "--relabel needs the new task's --dataset_reward"),
-        ({"updates": 5, "dataset_reward": low, "agent": "sac"}, "needs a world model"),
+        ({"updates": 5}, "--relabel needs --dataset_reward"),
+        ({"updates": 5, "dataset_reward": low, "agent": "sac"}, "a world model"),
+        ({"relabel": "absent"}, "the folder of a run that has collected"),
     ],
 )
 def test_what_cannot_be_relabelled_is_refused(config, message):
     with pytest.raises(RunError, match=message):
-        Agent(config | {"relabel": explored.folder()})
+        Agent({"relabel": explored.folder()} | config)

@@ -12,6 +12,9 @@ from dreamer_tf.agents.features import ImageScaler
 from dreamer_tf.engine.loop import command
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.guard.update.program import Compiled
+from dreamer_tf.runs.folder import RunFolder
+from dreamer_tf.sweep import trials
+from dreamer_tf.sweep.config import SweepConfig
 from tests.agents.dreamers.support import batch_for, learner_for
 from tests.faults import Injector, check_matrix
 from tests.own_envs import floats, pixels
@@ -65,11 +68,24 @@ def test_a_preset_repeats_actions_only_in_the_control_suite(tmp_path, given, rep
         assert (config.action_repeat, config.discount) == (repeat, expected)
 
 
-def test_a_factory_is_no_task_of_the_control_suite_and_a_state_has_no_size():
+def test_each_trial_of_a_sweep_gets_the_settings_of_its_task_and_an_earlier_one_its_own(tmp_path):
+    options = SweepConfig.from_values({"tasks": "dmc_cup_catch,gym_CartPole-v1"})
+
+    def configs(preset):
+        found = trials.methods({"configs": [preset], "logdir": tmp_path}, options)
+        return [trial.config for trial in trials.trials_of(tmp_path, found, options).values()]
+
+    assert [config.action_repeat for config in configs("cpu_quick_state")] == [4, 1]
+    first, _ = earlier = configs("cpu_quick_state_v0.1")
+    first.logdir.mkdir(parents=True)
+    RunFolder(first.logdir).save_settings("v1", first.stored())
+    assert configs("cpu_quick_state") == earlier
+
+
+def test_a_state_has_no_image_size():
     agent = Agent({"configs": "cpu_quick_state", "image_size": 32}, lambda: gym.make("CartPole-v1"))
     with pytest.raises(RunError, match="--image_size 32 needs an image"):
         agent.train()
-    assert "action_repeat" not in command.with_presets({"configs": "cpu_quick"}, has_factory=True)
 
 
 @pytest.mark.slow

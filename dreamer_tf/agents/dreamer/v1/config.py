@@ -202,7 +202,8 @@ class DreamerConfig(WorldModelConfig):
         channels = sum(each.size for each in spec.images.values())
         model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
         model = 3 * self.image_size**2 * channels if self.has_patches else model
-        behaviour = self.horizon * (9 * self.num_units + 6 * self.deter_size)
+        layers = 9 + self.has_explorer * (9 + self.disag_models * (self.mlp_layers or 4))
+        behaviour = self.horizon * (layers * self.num_units + 6 * self.deter_size)
         behaviour = behaviour * (self.imag_starts or self.batch_length) // self.batch_length
         value_bytes = 4 if self.precision == "32" else 2
         return self.batch_size * self.batch_length * max(model, behaviour) * value_bytes

@@ -1,0 +1,21 @@
+# cpu_quick_state as version 0.1 had it. A run that began with that resumes with this.
+observation: state
+steps: 180000
+prefill: 2000
+action_repeat: 4
+train_steps: 100
+batch_size: 16
+batch_length: 16
+horizon: 10
+deter_size: 128
+stoch_size: 24
+num_units: 128
+free_nats: 1
+kl_balance: 0.8
+reward_loss_scale: 10
+model_lr: 1e-3
+actor_lr: 3e-4
+value_lr: 3e-4
+discount: 0.98
+action_dist: trunc_normal
+expl_amount: 0

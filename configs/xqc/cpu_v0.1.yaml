@@ -1,0 +1,20 @@
+# cpu as version 0.1 had it. A run that began with that resumes with this.
+steps: 150000
+prefill: 5000
+eval_episodes: 3
+batch_size: 128
+updates_per_action: 0.5
+update_burst: 8
+critics: 1
+mlp_layers: 2
+num_units: 256
+policy_units: 128
+cnn_depth: 8
+discount: 0.99
+n_step: 3
+tau: 0.03
+policy_delay: 2
+policy_lr: 1e-3
+Q_lr: 1e-3
+alpha_lr: 1e-3
+lr_decay_updates: 0
