@@ -193,7 +193,7 @@ def test_a_bootstrapped_value_is_bounded_by_the_rewards():
 )
 def test_the_agents_losses_and_target(xla, in_sample):
     agent = SAC(make_config(), Normalizer(SPEC), SPEC)
-    learner = Learner(agent, 0, xla=xla, noise=ConstantNoise)
+    learner = Learner(agent, 0, xla=xla, eager=not xla, noise=ConstantNoise)
     learner.restart(0, agent.new_weights(np.random.default_rng(0)))
     first = learner.state()["weights"]
     kernel = first["policy/h1/kernel"]

@@ -193,6 +193,7 @@ def test_an_outlier_is_bounded_and_a_broken_critic_rolled_back(tmp_path, capsys)
     assert "Reproduced: the weight value/h0/bias" in capsys.readouterr().out
 
 
+@pytest.mark.eager
 @pytest.mark.slow
 def test_float16_learns_through_attention_a_goal_and_memory(tmp_path):
     runtime.set_precision("16")

@@ -60,7 +60,7 @@ def newest(run, name="Follow"):
 
 
 @pytest.mark.exports
-def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
+def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, monkeypatch, capsys):
     settings = document.merged(SMALL, {"max_steps": 6000, "summary_freq": 2000, "time_horizon": 64})
     settings |= {"checkpoint_interval": 2500, "keep_checkpoints": 2}
     settings["hyperparameters"] |= {"batch_size": 64, "buffer_size": 50000}
@@ -105,6 +105,8 @@ def test_it_learns_through_the_bridge_and_teaches_by_a_demo(tmp_path, capsys):
     cloning |= {"behavioral_cloning": {"demo_path": str(demo), "num_epoch": 1}}
     cloning |= {"hyperparameters": {"init_entcoef": 0.001, "steps_per_update": 5}}
     config = write_config(tmp_path, settings=document.merged(settings, cloning))
+    monkeypatch.setattr(export, "has_onnx", lambda: False)  # The first run's exports are checked.
+    monkeypatch.setattr(system.UnityRun, "policies", lambda _: [])
     assert command(tmp_path, config, "--run-id=b", "--seed=0", player=[]) == 0
     [scored] = system.UnityRun({"logdir": tmp_path / "b"}).evaluate(EvaluationOptions(episodes=16))
     assert np.mean([episode.score for episode in scored.episodes]) > 14

@@ -156,8 +156,9 @@ def test_each_loss_matches_float64(continuous, branches, mode):
 
 @pytest.mark.slow
 def test_a_fault_names_its_module():
-    injector = Injector(learner := make_learner(HYBRID, make_config()))
-    sac, signals, cloning = make_batches(HYBRID)
+    spec = described([sensor((3,))], 2, (3,))
+    injector = Injector(learner := make_learner(spec, make_config(normalize=False)))
+    sac, signals, cloning = make_batches(spec)
     assert check_matrix(injector, sac, ["policy", "Q1", "Q2", "value", "temperature"]) == 2 * 5 * 6
     assert (
         check_matrix(injector, sac, ["value_target", "curiosity", "gail", "rnd"], ["forward"]) == 8

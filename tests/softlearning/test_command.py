@@ -53,15 +53,18 @@ JSON = st.recursive(
 )
 
 
+PARSER = get_parser()
+
+
 @given(JSON)
 def test_set_takes_any_json_value(value):
-    assert parsed(f"--set=a.b={json.dumps(value)}").set == [(("a", "b"), value)]
+    assert PARSER.parse_args([f"--set=a.b={json.dumps(value)}"]).set == [(("a", "b"), value)]
 
 
 @given(st.text("[]{}(),:'\" =.-1ea\\", max_size=12))
 def test_set_gives_a_value_or_a_usage_error_for_any_text(text):
     with contextlib.suppress(UsageError):
-        [(key, _)] = parsed(f"--set=a={text}").set
+        [(key, _)] = PARSER.parse_args([f"--set=a={text}"]).set
         assert key == ("a",)
 
 

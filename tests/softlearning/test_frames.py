@@ -26,7 +26,7 @@ from tests.deploy.support import dreamer, logged_actions
 from tests.faults import Injector, check_matrix
 from tests.own_envs import Drawn, floats, pixels
 from tests.softlearning.test_agents import SMALL, newest, settings, spaces_of, task
-from tests.support import ROOT
+from tests.support import ROOT, read_metrics
 
 TINY = {"agent": "xqc", "configs": "debug", "observation": "image", "critics": 1, "mlp_layers": 1}
 
@@ -186,7 +186,10 @@ def test_predict_and_all_exports_act_on_the_stacks_of_an_evaluation(tmp_path):
 
     run, log = tmp_path / "run", tmp_path / "log"
     flags = SMALL | TINY | {"task": task("Arm"), "observation": "both", "image_size": 16}
-    assert dreamer(logdir=run, **flags | {"steps": 18, "updates_per_action": 0.5}) == 0
+    assert dreamer(logdir=run, **flags | {"steps": 18, "n_step": 3, "updates_per_action": 0.7}) == 0
+    assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(run) for key in line}
+    counts = {k: v["count"] for k, v in newest(run)["learner"]["optimizers"].items()}
+    assert counts == {"Q_0": 4, "policy": 2, "alpha": 2, "encoder": 4}  # One in three updates.
     assert np.load(next(run.glob("episodes/*.npz")))["eye"].shape == (7, 16, 16, 3)
     assert dreamer("evaluate", run, episodes=1, eval_env_kwargs={"log": str(log)}) == 0
     agent, env = Agent.load(run), Drawn("Arm")

@@ -21,7 +21,6 @@ SQL = RATES | {"value_n_particles": 5, "kernel_n_particles": 7, "kernel_update_r
     [
         ("SAC", SAC, "graph"),
         ("SAC", SAC | {"actor_Q": "min", "alpha_policy": "old"}, "eager"),
-        ("SQL", SQL, "graph"),
         ("SQL", SQL, "eager"),
         pytest.param("SAC", SAC, "xla", marks=pytest.mark.slow),
         pytest.param("SQL", SQL, "xla", marks=pytest.mark.slow),

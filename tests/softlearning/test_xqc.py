@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 
 from dreamer_tf import seeds
 from dreamer_tf.engine.loop import agents
+from dreamer_tf.guard.update.program import Refused
 from dreamer_tf.numerics.noise import Noise
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.runs import migrations
 from softlearning_tf import cli
 from softlearning_tf.algorithms.replay import ReturnScale, TransitionReplay, Transitions
 from softlearning_tf.algorithms.xqc import projected
-from tests.deploy.support import dreamer
 from tests.faults import PLACES, Injector, check_matrix
 from tests.own_envs import floats
 from tests.softlearning.reference import XQCReference
 from tests.softlearning.support import BOTH, CONFIG, learnt, make_agent, make_batch, train
-from tests.softlearning.test_agents import SMALL, newest, settings, spaces_of, task
-from tests.support import make_episode, noise, open_store, read_metrics, relative_error
+from tests.softlearning.test_agents import settings, spaces_of
+from tests.support import make_episode, noise, open_store, relative_error
 
 ATOMS = np.linspace(-5, 5, 101)
 TINY = {"num_units": 1, "policy_units": 1, "mlp_layers": 1, "critics": 1}
@@ -47,7 +47,7 @@ def test_updates_match_a_float64_reference(how):
     injector_of(how).clear()
     learner = injector_of(how).learner
     reference = XQCReference(learner.state()["weights"], learner.agent.config, None)
-    for update, flags in enumerate([ACTOR, ACTOR if how == "xla" else {}, ACTOR]):
+    for update, flags in enumerate([ACTOR, {} if how == "eager" else ACTOR, ACTOR]):
         draws = Noise(seeds.key(0, "update", update))
         reference.draw = lambda kind, shape, n=draws: np.float64(getattr(n, kind)(shape))
         batch = make_batch(seed=update, rows=12) | flags
@@ -95,17 +95,23 @@ def test_every_module_is_named_and_a_refusal_leaves_the_statistics():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "tolerance"), [("16", 0.01), ("bf16", 0.08)])
-def test_16_bits_follow_float32_and_are_guarded(precision, tolerance):
+def test_16_bits_follow_float32_and_are_guarded():
+    def injector_in(precision):
+        run = {"precision": precision, "run_eagerly": True}
+        return Injector(make_agent("XQC", critics=1, run=run).learner)
+
     batch = make_batch(rows=32) | ACTOR
-    expected = make_agent("XQC", critics=1, run={"run_eagerly": True}).learner.update(batch)
-    injector = Injector(make_agent("XQC", critics=1, run={"precision": precision}).learner)
-    for optimizer in injector.learner.agent.optimizers:
-        optimizer.loss_scale.scale.assign(8)
-    metrics = injector.learner.update(batch)
-    for name in ("Q_loss", "entropy", "Q_0_grad_norm"):
-        assert metrics[name] == pytest.approx(expected[name], rel=tolerance, abs=tolerance / 10)
-    assert check_matrix(injector, batch, ["Q_0"], ["forward"]) == 2
+    expected = injector_in("32").learner.update(batch)
+    for precision, tolerance in (("16", 0.01), ("bf16", 0.08)):
+        injector = injector_in(precision)
+        for optimizer in injector.learner.agent.optimizers:
+            optimizer.loss_scale.scale.assign(8)
+        metrics = injector.learner.update(batch)
+        for name in ("Q_loss", "entropy", "Q_0_grad_norm"):
+            assert metrics[name] == pytest.approx(expected[name], rel=tolerance, abs=tolerance / 10)
+        injector.inject("Q_0", "forward", np.inf)
+        with pytest.raises(Refused, match="the output of Q_0 is not finite"):
+            injector.learner.update(batch)
 
 
 def divisor_after(episodes, scale=None):
@@ -243,16 +249,6 @@ def test_rates_fall_over_the_updates_of_the_run(flags, updates):
 def test_a_variants_rates_fall_over_its_epochs():
     agent = make_agent("XQC", n_epochs=120, epoch_length=25_000, n_train_repeat=2).agent
     assert agent.decay_updates == 6e6
-
-
-@pytest.mark.eager
-@pytest.mark.slow
-def test_from_an_image_and_a_state_it_trains_its_actor_in_one_update_of_three(tmp_path):
-    flags = {"agent": "xqc", "task": task("Arm"), "observation": "both", "n_step": 3, **SMALL}
-    assert dreamer(logdir=tmp_path, updates_per_action=0.25, **flags) == 0
-    assert {"clipped_atoms", "entropy"} <= {key for line in read_metrics(tmp_path) for key in line}
-    counts = {k: v["count"] for k, v in newest(tmp_path)["learner"]["optimizers"].items()}
-    assert counts == {"Q_0": 6, "policy": 2, "alpha": 2, "encoder": 6}
 
 
 @pytest.mark.eager
