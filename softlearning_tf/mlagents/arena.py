@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from dreamer_tf.envs.arena import USEFUL_STEPS, FaultStreaks
 from dreamer_tf.envs.faults.readings import ConstantCheck, Fault, FiniteCheck, flaw_in
+from dreamer_tf.envs.faults.streaks import USEFUL_STEPS, FaultStreaks
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.steps import Steps, Trajectory, grown, has_any
 from dreamer_tf.errors import NumericalFault, UsageError
