@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from dreamer_tf import seeds
+from dreamer_tf.agents.features import frame_statistics
 from dreamer_tf.envs.spec import ObservationSpec, Spec
 from dreamer_tf.guard.update.learner import Tensors
 from dreamer_tf.guard.update.step import Step
@@ -32,7 +33,6 @@ from softlearning_tf.algorithms.pool import (
 from softlearning_tf.algorithms.xqc import XQC
 
 _LAST_SIDE = 4  # Convolutions halve the image until its sides are at most this.
-_LEAST_DEVIATION = 4.0  # Of pixels, of 255, so that a still scene is not magnified without bound.
 _TEMPERATURE = 0.1  # Of the contrastive loss.
 
 
@@ -91,16 +91,14 @@ class ImageEncoder(Watched):
 
     def calibrate(self, episodes: Iterable[Episode]) -> None:
         """Measures the mean frame, and the deviation from it over all pixels."""
-        sums, count = np.zeros((2, *self.mean.shape)), 0
-        for episode in episodes:
-            parts = [episode[key].astype(np.float32) for key in self.keys]
-            moments = [np.stack([x.sum(axis=0), (x * x).sum(axis=0)]) for x in parts]
-            pairs = zip(moments, self._channels, strict=True)
-            sums += np.concatenate([np.tile(x, size // x.shape[-1]) for x, size in pairs], axis=-1)
-            count += len(parts[0])
-        mean, square = sums / max(count, 1)
+
+        def stacks(episode: Episode) -> np.ndarray:
+            pairs = zip((episode[key] for key in self.keys), self._channels, strict=True)
+            return np.concatenate([np.tile(x, size // x.shape[-1]) for x, size in pairs], axis=-1)
+
+        mean, scale = frame_statistics(map(stacks, episodes))
         self.mean.assign(mean)
-        self.scale.assign(max(np.mean(square - mean**2), _LEAST_DEVIATION**2) ** -0.5)
+        self.scale.assign(scale)
 
 
 def contrastive_losses(predicted: tf.Tensor, actual: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from dreamer_tf.consent import Code
-from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.observations import LEFT_OUT
@@ -53,7 +52,7 @@ def start_environment(
     For the role `training`, it prints how each key of a user's task is read.
     """
     task = _task(config, max_path_length, run, view)
-    pool = EnvironmentPool(task.open, role, size=1, warn=warn, **pool_options(run))
+    pool = EnvironmentPool(task.open, role, size=1, warn=warn, **run.pool_options)
     if role == "training" and config.universe != "dm_control" and config.domain != "MultiGoal":
         print(describe_observations(pool.metadata[_RAW]) + pool.metadata[LEFT_OUT])
     return pool

@@ -15,7 +15,6 @@ import numpy as np
 
 from dreamer_tf import seeds
 from dreamer_tf.consent import Code
-from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs import rendering, simulators
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -66,7 +65,7 @@ class MaxEnvironment(EnvironmentPool):
             size=1,
             warn=warn,
             has_rewards=False,
-            **pool_options(config),
+            **config.pool_options,
         )
         self.state_space = self.observation_spaces[STATE]
         self.spec = state_spec(self.state_space.shape[0], self.actions)

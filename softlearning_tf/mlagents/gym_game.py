@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.spaces import Tuple, flatten_space
 
 from dreamer_tf import seeds
-from dreamer_tf.engine.trainer import pool_options
 from dreamer_tf.envs.faults.readings import flawed_rows
 from dreamer_tf.envs.observations import LEFT_OUT, PATHS
 from dreamer_tf.envs.pool import EnvironmentPool
@@ -54,9 +53,8 @@ class GymGame:
         self.name, self._behavior_name = f"environment {index}", behavior_name
         self._seed, self._episodes = seeds.integer(seed, "environment", index), 0
         task = dataclasses.replace(task, seed=self._seed, finish=VectorActions, expects_mask=True)
-        options = pool_options(limits)
         # The arena checks the numbers of every kind of game.
-        options.update(checked=False, first_number=index)
+        options: Any = limits.pool_options | {"checked": False, "first_number": index}
         self._pool = EnvironmentPool(task.open, "task's", 1, warn=warn, **options)
         with contextlib.ExitStack() as stack:
             stack.callback(self.close)
