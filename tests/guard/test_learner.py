@@ -189,6 +189,19 @@ def test_a_restored_learner_continues_bit_for_bit():
     assert second.compiled.traces == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("together", [False, True])
+def test_a_warm_up_changes_nothing_and_also_compiles_for_later_updates(together, monkeypatch):
+    learner = Learner(TwoStages(False), 0, xla=True, together=together, plain_updates=3)
+    before = flat(learner.state())
+    learner.warm_up([HEALTHY])
+    assert flat(learner.state()) == before
+    monkeypatch.setattr(tf, "function", lambda *_, **__: pytest.fail("It has traced."))
+    for _ in range(4):
+        list(learner.update_all([HEALTHY] * min(learner.most_together, 2)))
+    assert learner.updates == 4 + together
+
+
 @pytest.mark.parametrize(("xla", "plain"), [(False, 0), slow(True, 0), slow(True, 1)])
 def test_updates_that_share_a_call_are_those_of_single_calls_up_to_a_refusal(xla, plain):
     batches = [

@@ -218,8 +218,11 @@ class Learner:
 
     def warm_up(self, batches: Sequence[Arrays]) -> None:
         """Compiles all that training on such batches will run. Changes nothing."""
+        # Other programs take over after `plain_updates`.
+        counts = sorted({self.updates, max(self.updates, self._plain_updates)})
         with self.rolled_back_to(self.state()):
-            for batch in batches:
+            for count, batch in itertools.product(counts, batches):
+                self.updates = count
                 with contextlib.suppress(program.Refused):
                     self.update(batch)
                 self.examine(batch)
