@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from dreamer_tf.envs.pool import EnvironmentPool
-from dreamer_tf.guard.config import GuardConfig
 from dreamer_tf.runs.checkpoints import Stateful
 from dreamer_tf.runs.metrics import Means
 from dreamer_tf.symptoms import Symptoms
@@ -16,10 +15,6 @@ from dreamer_tf.symptoms import Symptoms
 if TYPE_CHECKING:
     from dreamer_tf.guard.recover.recovery import Guard
     from dreamer_tf.guard.update.program import Refused
-
-
-def pool_options(config: GuardConfig) -> dict[str, Any]:
-    return config.pool_options
 
 
 class Simulators(Protocol):
