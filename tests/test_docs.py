@@ -33,15 +33,17 @@ LAUNCHERS = {"scripts/run": "dreamer", "python dreamer.py": "dreamer"}
 
 # Each training command of `dreamer` gets those of these flags that its agent has.
 TINY = {
-    "batch_size": 4, "batch_length": 4, "horizon": 2, "deter_size": 8, "stoch_size": 2,
+    "batch_size": 4, "batch_length": 6, "horizon": 2, "deter_size": 8, "stoch_size": 2,
     "num_units": 8, "policy_units": 8, "mlp_layers": 1, "cnn_depth": 2, "pretrain": 1,
     "train_steps": 1, "updates_per_action": 0.1, "update_burst": 1, "rollout": 16, "epochs": 1,
     "eval_episodes": 1, "log_images": False, "log_every": 10,
 }  # fmt: skip
 TINY_ONLINE = TINY | {"steps": 24, "prefill": 12, "time_limit": 12}
 TINY_OFFLINE = TINY | {"updates": 2}
-TINY_SAC = "--steps 20 --prefill 10 --time_limit 10 --eval_episodes 1 --update_burst 1"
-TINY_SAC += " --updates_per_action 0.2"
+TINY_SAC = (  # For the trials of a sweep.
+    "--steps 20 --prefill 10 --time_limit 10 --eval_episodes 1 --update_burst 1 "
+    "--updates_per_action 0.2"
+)
 # What else shrinks each page's examples.
 SMALLER = {
     "environments": {"--episodes 100": "--episodes 1"},
@@ -110,6 +112,8 @@ PRINTS = {
     "python": [r"Return \d+", r"Stopped at step \d+\n$"],
     "robots": ["held_out/Q_loss", r"The cart is \d\.\d\d m from its goal\."],
     "experiments": [r"\| baseline +\|.*\| +2 \|", r"\| xqc +\|"],
+    "exploration": ["disagreement"],
+    "hooks": ["reward_bonus_loss"],
     "own-code": ["extra_loss", r"the weight q/.*kernel is not finite.*\n.*\n.*Rolled back"],
     "world-model": [r"Random actions score -\d+, and planned ones -\d+"],
     "troubleshooting": [r"Fault at step 200, .*\n  Found: .*\n  Done: .*\n  Try: .*\n  Replay: "],
@@ -190,11 +194,11 @@ def run_block(language, code, is_tiny):
 
 @pytest.fixture
 def empty_folder(tmp_path, monkeypatch):
-    """The working folder, in which only what needs a Unity player, Ray or a minute is left out."""
+    """The working folder. A command that needs a Unity player is only parsed, with its YAML."""
     train = mlagents.train
     monkeypatch.setattr(mlagents, "train", lambda run: run.options.task and train(run))
     monkeypatch.setattr(ray_tune, "is_installed", lambda: False)  # Trials then run in turn.
-    monkeypatch.setattr(doctor, "examine", lambda say: None)  # See `test_doctor.py`.
+    monkeypatch.setattr(doctor, "examine", lambda say: None)  # `test_doctor.py` runs it.
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_MODE", "offline")  # As an example does, but only for this test.
     monkeypatch.chdir(tmp_path)
