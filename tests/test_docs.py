@@ -171,7 +171,8 @@ def run_command(line, is_tiny):
     elif program == "sudo":  # It needs root. These are the packages that the scripts install.
         assert all(word in (ROOT / "scripts/parts/setup.sh").read_text() for word in words)
     else:  # The suite itself, and the benchmarks, which take hours.
-        assert program.startswith("scripts/") and shutil.which(ROOT / program), line
+        assert program.startswith("scripts/"), f"Nothing runs this: {line}"
+        assert shutil.which(ROOT / program), line
 
 
 def run_block(language, code, is_tiny):
