@@ -407,7 +407,7 @@ def test_a_command_refuses_another_systems_run(
     ("file", "change", "program", "words", "message"),
     [
         ("v1/settings.json", {"version": 99}, dreamer, "export v1", "version 99"),
-        ("v1/settings.json", {"version": 1.9}, dreamer, "export v1", "whole number"),
+        ("v1/settings.json", {"version": 1.9}, dreamer, "export v1", "an integer"),
         ("v1/export/policy.json", {"version": 99}, dreamer, "export v1", "version 99"),
         (
             f"{TRIAL}/checkpoint_1/trial.json",
@@ -424,7 +424,7 @@ def test_a_command_refuses_another_systems_run(
             "version 99",
         ),
         (f"{EXPERIMENT}/experiment.json", {"version": 99}, softlearning, GO_ON, "version 99"),
-        (f"{EXPERIMENT}/experiment.json", {"version": "1"}, softlearning, GO_ON, "whole number"),
+        (f"{EXPERIMENT}/experiment.json", {"version": "1"}, softlearning, GO_ON, "an integer"),
         (f"{EXPERIMENT}/experiment.json", {"entropy": ...}, softlearning, GO_ON, "lacks 'entropy'"),
         ("mlagents/settings.json", {"settings": {}}, softlearning, "evaluate mlagents", "it lacks"),
     ],
