@@ -22,7 +22,7 @@ SMALL = "--configs cpu_quick_state --noreward_grad --eval_episodes 0 --nolog_ima
 EXPLORE = "--expl_behavior plan2explore --disag_models 5"
 CAR_ID, LEAST_SCORE = "MountainCarContinuous-v0", 400
 DRIVE = f"--task gym_{CAR_ID} --time_limit 500 --steps 5000 --prefill 500 --train_steps 200"
-SWING = "--task dmc_cartpole_swingup --steps 40000"
+SWING = "--task dmc_cartpole_swingup --steps 50000"
 
 
 def dreamer(*words: object) -> str:
