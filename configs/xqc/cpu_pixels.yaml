@@ -1,5 +1,5 @@
-# For a Control Suite task from pixels, in half an hour of one core. Small, plain frames and long
-# actions leave most of the time to the updates.
+# For a Control Suite task from pixels, on one core. Small, plain frames and long actions
+# leave most of the time to the updates.
 observation: image
 render_quality: plain
 image_size: 32
