@@ -129,7 +129,7 @@ def test_a_tracker_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
 def test_a_tracker_without_its_extra_is_named_before_training(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(trackers.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(RunError, match=rf"pip install '\.\[{name}\]'"):
         Agent(SAC | {"track": name}, Aim).train()
 

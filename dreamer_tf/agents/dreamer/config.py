@@ -81,9 +81,8 @@ class WorldModelConfig(LoopConfig):
         is_offline = str(chosen.get("offline")).lower() == "true"
         if not is_offline and str(chosen.get("expl_behavior")).lower() != "greedy":
             return ()
-        bonus = (
-            ["reward_bonus"] if chosen.get("relabel") else []
-        )  # The new reward is the whole one.
+        # A new task's reward is the whole one.
+        bonus = ["reward_bonus"] if chosen.get("relabel") else []
         return "expl_behavior", *_OF_THE_EXPLORER, "bonus_lr", *bonus
 
     @property
