@@ -31,7 +31,8 @@ from softlearning_tf.exploration import environments
 from softlearning_tf.exploration.config import CAR
 from tests.support import snapshot
 from tests.test_consent import edit
-from tests.test_release import LATER, STORED, TRIAL, flags_of
+from tests.test_release import LATER, STORED, TRIAL
+from tests.test_surface import flags_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.no_xla]
 OWN, OTHERS = ("xqc", "v1", "v3"), ("trial", "max", "mlagents")
