@@ -44,9 +44,8 @@ def _implied_by_relabel(given: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"--relabel starts a new run, but {logdir_in(given)} holds one.")
     if not (source := RunFolder(logdir_in({"logdir": run}))).episodes.is_dir():
         raise UsageError(f"--relabel needs the folder of a run that has collected, not {run}.")
-    if not agents.settings_of(
-        agents.named_in(source.saved_settings() | dict(given))
-    ).HAS_WORLD_MODEL:
+    agent = agents.named_in({**source.saved_settings(), **given})
+    if not agents.settings_of(agent).HAS_WORLD_MODEL:
         raise UsageError("--relabel needs an agent with a world model.")
     if "init_from" in given or not (given.get("dataset_reward") and given.get("updates")):
         raise UsageError(

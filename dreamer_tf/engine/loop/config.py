@@ -101,11 +101,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_dmc_defaults(cls, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        task, given = (
-            values.get("task", cls.model_fields["task"].default),
-            values.get("dmc_defaults"),
-        )
-        if not (given and str(task).startswith("dmc_")):
+        task = values.get("task", cls.model_fields["task"].default)
+        if not ((given := values.get("dmc_defaults")) and str(task).startswith("dmc_")):
             return values
         return {**pydantic.TypeAdapter(Keywords).validate_python(given), **values}
 

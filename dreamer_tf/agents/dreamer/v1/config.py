@@ -200,8 +200,9 @@ class DreamerConfig(WorldModelConfig):
         # Values for each frame and unit of depth, in the hidden layers of encoder and decoder.
         convolutions = (2 * 14**2 + 4 * 6**2) + (4 * 5**2 + 2 * 13**2 + 30**2)
         channels = sum(each.size for each in spec.images.values())
-        model = self.cnn_depth * convolutions + 3 * (64 * 64 * channels) if channels else 0
-        model = 3 * self.image_size**2 * channels if self.has_patches else model
+        model = 3 * self.image_size**2 * channels
+        if channels and not self.has_patches:
+            model += self.cnn_depth * convolutions
         layers = 9 + self.has_explorer * (9 + self.disag_models * (self.mlp_layers or 4))
         behaviour = self.horizon * (layers * self.num_units + 6 * self.deter_size)
         behaviour = behaviour * (self.imag_starts or self.batch_length) // self.batch_length
