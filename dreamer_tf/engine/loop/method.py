@@ -79,6 +79,7 @@ class Method(abc.ABC):
         dynamics: The world model, if there is one.
         trainer: A subclass of `AgentTrainer`, for an agent with no replay and no `schedule`.
         initial_metrics: The metrics of `explore`, for log lines from before the first action.
+        held_out_warm_ups: The batches of a held-out replay that only prepare for the next one.
     """
 
     agent: Trainable
@@ -89,6 +90,7 @@ class Method(abc.ABC):
     dynamics: Dynamics | None = None
     trainer: Callable[..., Any] | None = None
     initial_metrics: Mapping[str, float] = {}
+    held_out_warm_ups = 0
 
     def replay(self, store: EpisodeCache, score: ScoreGoals | None = None) -> Replay:
         """Builds the replay of the run's own episodes, which the schedule looks at."""

@@ -81,10 +81,12 @@ class OfflineTrainer(AgentTrainer):
             return {}
         results, seed = [], self.config.seed
         for number in range(_HELD_OUT_BATCHES):
-            batch = self._held_out.sample(seeds.generator(seed, "held out", number))
+            rng = seeds.generator(seed, "held out", number)
             key = seeds.key(seed, "held out", number)
-            results.append(self.learner.metrics_on(self._flagged(batch, 0), key))
-            self._held_out.refresh(results[-1])
+            for _ in range(1 + self.method.held_out_warm_ups):
+                metrics = self.learner.metrics_on(self._flagged(self._held_out.sample(rng), 0), key)
+                self._held_out.refresh(metrics)
+            results.append(metrics)
         names = (name for name in results[0] if name.endswith("_loss"))
         return {f"held_out/{k}": statistics.fmean(each[k] for each in results) for k in names}
 

@@ -65,6 +65,19 @@ def test_every_row_is_as_likely_to_start_a_window_in_an_open_episode_too(tmp_pat
     assert (np.diff(batch["reward"]) == 1)[~batch["is_first"][:, 1:]].all()
 
 
+def test_every_second_held_out_batch_continues_the_one_before_from_its_latents(tmp_path):
+    store = open_store(tmp_path)
+    store.add(make_episode(40, 0))
+    replay = StreamReplay(store, batch_size=50, length=4, latent_size=1, in_pairs=True)
+    for seed in range(2):
+        first = replay.sample(np.random.default_rng(seed))
+        replay.refresh({"latents": first["reward"][..., None] + 100})
+        second, last = sample(replay), first["reward"][:, -1]
+        np.testing.assert_array_equal(second["reward"][:, 0], (last + 1) % 40)
+        np.testing.assert_array_equal(second["replay/context"][:, 0], last + 100)
+        np.testing.assert_array_equal(second["is_first"], second["reward"] == 0)
+
+
 def test_an_updates_latents_become_the_context_unless_it_was_refused(tmp_path):
     replay = collected(tmp_path, [6], 5)
     sample(replay, results={"latents": np.float32([[[7, 1], [7, 2], [7, 3], [7, 4]]])})

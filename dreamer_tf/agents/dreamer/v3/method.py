@@ -19,6 +19,7 @@ class DreamerV3Method(WorldModelMethod):
     """DreamerV3's `Method`. It always samples the actor, and adds no noise."""
 
     agent: DreamerV3
+    held_out_warm_ups = 1  # For the context, which training has from earlier updates.
 
     def __init__(self, config: DreamerV3Config, spec: Spec) -> None:
         self.agent = self.dynamics = DreamerV3(config, spec)
@@ -34,7 +35,7 @@ class DreamerV3Method(WorldModelMethod):
         self, store: EpisodeCache, score: ScoreGoals | None = None, is_held_out: bool = False
     ) -> StreamReplay:
         config, latent_size = self.agent.config, self.agent.rssm.packed_size
-        return StreamReplay(store, config.batch_size, config.batch_length, latent_size)
+        return StreamReplay(store, config.batch_size, config.batch_length, latent_size, is_held_out)
 
     def batch_of(self, steps: Callable[..., Batch]) -> Batch:
         config = self.agent.config

@@ -24,16 +24,26 @@ class StreamReplay(StoreReplay):
     Each environment's newest rows come first, once. The rest start at a uniformly drawn row, of a
     stored or an open episode, and where a stored one ends, another is drawn to follow it. Latents
     are kept in float16, for as many rows as the store holds. A window without one starts afresh.
+
+    Args:
+        in_pairs: Whether every second batch continues the one before, and so has its latents.
     """
 
-    def __init__(self, store: EpisodeCache, batch_size: int, length: int, latent_size: int) -> None:
+    def __init__(
+        self,
+        store: EpisodeCache,
+        batch_size: int,
+        length: int,
+        latent_size: int,
+        in_pairs: bool = False,
+    ) -> None:
         self._store, self._batch_size, self._size = store, batch_size, length + 1
-        self._latent_size = latent_size
+        self._latent_size, self._in_pairs = latent_size, in_pairs
         # By environment: its open episode, and its rows that no queued window holds yet.
         self._open, self._unqueued = OpenEpisodes(), OpenEpisodes()
         self._starts = np.zeros(0, np.int64)
         self._firsts: Steps | None = None  # They count once an action has followed them.
-        self._queue = collections.deque[Episode](maxlen=_MOST_QUEUED)
+        self._queue = collections.deque[Episode](maxlen=None if in_pairs else _MOST_QUEUED)
         self._new_starts = itertools.count(0, _SPAN)
         self._stored_starts = collections.defaultdict[str, int](self._new_starts.__next__)
         self._latents = collections.OrderedDict[int, bytes]()  # By place.
@@ -69,9 +79,13 @@ class StreamReplay(StoreReplay):
         self._open.drop(id)
 
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
+        count, size = count or self._batch_size, self._size
+        if self._in_pairs and not self._queue:
+            pairs = [self._drawn(rng, 2 * size - 1) for _ in range(count)]
+            for half in (slice(size), slice(-size, None)):
+                self._queue.extend({key: x[half] for key, x in pair.items()} for pair in pairs)
         windows = [
-            self._queue.popleft() if self._queue else self._drawn(rng)
-            for _ in range(count or self._batch_size)
+            self._queue.popleft() if self._queue else self._drawn(rng, size) for _ in range(count)
         ]
         places = np.stack([window[_PLACE] for window in windows])
         self._lent.append(places[:, 1:].ravel())
@@ -112,16 +126,16 @@ class StreamReplay(StoreReplay):
         while len(self._latents) > self._store.capacity:
             self._latents.popitem(last=False)
 
-    def _drawn(self, rng: np.random.Generator) -> Episode:
-        counts = np.maximum(0, self._open.counts - self._size + 1)  # Windows in open episodes.
+    def _drawn(self, rng: np.random.Generator, size: int) -> Episode:
+        counts = np.maximum(0, self._open.counts - size + 1)  # Windows in open episodes.
         ends = counts.cumsum()
         start = int(rng.integers(counts.sum() + self._store.reach))
         if (id := int(ends.searchsorted(start, "right"))) < len(counts):
             start -= ends[id] - counts[id]
-            return self._open.read(id, start, start + self._size)
+            return self._open.read(id, start, start + size)
 
         parts: list[Episode] = []
-        while missing := self._size - sum(len(part[_PLACE]) for part in parts):
+        while missing := size - sum(len(part[_PLACE]) for part in parts):
             name, episode = self._store.draw(rng, by_length=not parts)
             rows = len(episode["reward"])
             start = 0 if parts else int(rng.integers(rows))
