@@ -4,12 +4,12 @@ image_size: 32
 render_quality: plain
 cnn_depth: 12
 dmc_defaults: {action_repeat: 4, discount: 0.97}
-steps: 200000
+steps: 250000
 prefill: 4000
 train_every: 500
 train_steps: 50
-batch_size: 16
-batch_length: 12
+batch_size: 10
+batch_length: 20
 dataset_balance: true
 deter_size: 128
 stoch_size: 24
@@ -17,11 +17,11 @@ num_units: 96
 mlp_layers: 2
 gru_norm: true
 dense_act: norm_swish
-rec_entries: 80
-reward_loss_scale: 30
+rec_entries: 50
+reward_loss_scale: 5
 free_nats: 1
 kl_balance: 0.8
-imag_starts: 4
+imag_starts: 6
 horizon: 8
 action_dist: auto
 actent: 0.03

@@ -5,8 +5,8 @@ steps: 200000
 prefill: 2000
 train_every: 500
 train_steps: 50
-batch_size: 16
-batch_length: 12
+batch_size: 12
+batch_length: 16
 dataset_balance: true
 deter_size: 96
 stoch_size: 24
@@ -14,11 +14,11 @@ num_units: 96
 mlp_layers: 2
 gru_norm: true
 dense_act: norm_swish
-rec_entries: 200
-reward_loss_scale: 30
+rec_entries: 100
+reward_loss_scale: 5
 free_nats: 1
 kl_balance: 0.8
-imag_starts: 4
+imag_starts: 6
 horizon: 8
 action_dist: auto
 actent: 0.03
