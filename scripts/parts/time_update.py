@@ -171,6 +171,7 @@ def measure(config: LoopConfig) -> None:
 
 
 if __name__ == "__main__":
+    runtime.claim_process()  # As the command does, which then imports less of TensorFlow.
     try:
         if settings := cli.read_config(sys.argv[1:]):
             measure(settings)
