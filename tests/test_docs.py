@@ -36,7 +36,7 @@ TINY = {
     "batch_size": 4, "batch_length": 6, "horizon": 2, "deter_size": 8, "stoch_size": 2,
     "num_units": 8, "policy_units": 8, "mlp_layers": 1, "cnn_depth": 2, "pretrain": 1,
     "train_steps": 1, "updates_per_action": 0.4, "update_burst": 1, "rollout": 16, "epochs": 1,
-    "eval_episodes": 1, "log_images": False, "log_every": 10,
+    "eval_episodes": 1, "log_images": False, "log_every": 10, "imag_starts": 2,
 }  # fmt: skip
 TINY_ONLINE = TINY | {"steps": 24, "prefill": 12, "time_limit": 12}
 TINY_OFFLINE = TINY | {"updates": 2}

@@ -233,6 +233,11 @@ def sampled(actor: Any, latents: tf.Tensor, mask: tf.Tensor | None, noise: Noise
     return tf.clip_by_value(actor.distribution(latents, mask).sample(noise), -1, 1)
 
 
+def least_spread(prefix: str) -> float:
+    """The floor on the scale of returns. Only an explorer has a prefix, and tiny rewards."""
+    return 1e-3 if prefix else 1.0
+
+
 def _bonus(module: Watched, latents: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """The bonus `[T, N]` for each of `actions`, which lead along `latents` `[T + 1, N, F]`."""
     rows = as_rows(latents[:-1]), as_rows(tf.clip_by_value(actions, -1, 1)), as_rows(latents[1:])

@@ -77,13 +77,13 @@ class WorldModelConfig(LoopConfig):
         return self.has_explorer or bool(self.reward_bonus)
 
     @classmethod
-    def not_inherited(cls, chosen: Mapping[str, Any]) -> tuple[str, ...]:
-        is_offline = str(chosen.get("offline")).lower() == "true"
-        if not is_offline and str(chosen.get("expl_behavior")).lower() != "greedy":
+    def not_inherited(cls, settings: Mapping[str, Any], is_offline: bool) -> tuple[str, ...]:
+        if not is_offline and str(settings.get("expl_behavior")).lower() != "greedy":
             return ()
         # A new task's reward is the whole one.
-        bonus = ["reward_bonus"] if chosen.get("relabel") else []
-        return "expl_behavior", *_OF_THE_EXPLORER, "bonus_lr", *bonus
+        has_bonus = settings.get("reward_bonus") and not settings.get("relabel")
+        bonus = () if has_bonus else ("reward_bonus", "bonus_lr")
+        return "expl_behavior", *_OF_THE_EXPLORER, *bonus
 
     @property
     def needs_rewards(self) -> bool:

@@ -45,7 +45,7 @@ class Hooks:
 
         latents, embeddings, actions = (tf.zeros([*_ROWS, n]) for n in (latent, embedding, action))
         steps = {"action": actions, "reward": tf.zeros(_ROWS), "is_first": tf.zeros(_ROWS, bool)}
-        batch = fields.blank(*_ROWS) | steps
+        batch = fields.blank(*_ROWS) | steps | {"valid": tf.ones(_ROWS, bool)}
         self._keys = list(batch)
         self.extra_loss = hook("extra_loss", _ROWS, latents=latents, batch=batch)
         self.reconstruction_loss = hook(
@@ -68,14 +68,14 @@ class Hooks:
         self, step: Step, latents: tf.Tensor, embeddings: tf.Tensor, batch: Mapping[str, tf.Tensor]
     ) -> Tensors:
         """Returns the user's terms of the world model's loss, as means over unpadded steps."""
-        terms = {}
+        terms, batch = {}, {"valid": tf.ones_like(batch["reward"], bool), **batch}
         given = {name: batch[name] for name in self._keys if name in batch}
         if self.reconstruction_loss:
             wide = tf.cast(embeddings, tf.float32)
             terms["reconstruction_loss"] = self.reconstruction_loss(latents, wide, given)
         if self.extra_loss:
             terms["extra_loss"] = self.extra_loss(latents, given)
-        return {name: mean_of(step, x, batch.get("valid", True)) for name, x in terms.items()}
+        return {name: mean_of(step, x, batch["valid"]) for name, x in terms.items()}
 
 
 def mean_of(step: Step, values: tf.Tensor, mask: tf.Tensor | bool = True) -> tf.Tensor:

@@ -47,9 +47,10 @@ def _implied_by_relabel(given: Mapping[str, Any]) -> dict[str, Any]:
     agent = agents.named_in({**source.saved_settings(), **given})
     if not agents.settings_of(agent).HAS_WORLD_MODEL:
         raise UsageError("--relabel needs an agent with a world model.")
-    if "init_from" in given or not (given.get("dataset_reward") and given.get("updates")):
+    is_complete = given.get("dataset_reward") and given.get("updates")
+    if not is_complete or given.keys() & {"init_from", "dataset"}:
         raise UsageError(
-            "--relabel needs --dataset_reward and --updates, and takes no --init_from."
+            "--relabel needs --dataset_reward and --updates, and takes no --init_from or --dataset."
         )
     implied = {"init_from": run, "dataset": [run], "offline": True, "cloning": 0}
     return {name: value for name, value in implied.items() if name not in given}
@@ -212,9 +213,11 @@ def base_settings(chosen: Mapping[str, Any]) -> dict[str, Any]:
 
 def inherited_by(chosen: Mapping[str, Any], source: AgentCheckpoint) -> dict[str, Any]:
     """Returns what a new run takes from `source`. Offline, that is no task, lest a robot move."""
-    unstated = NO_TASK if is_true(chosen.get("offline")) else None
-    settings = fine_tuning.inherited(source, chosen.get("task", unstated))
-    unwanted = agents.settings_of(agents.named_in(settings)).not_inherited(chosen)
+    is_offline = is_true(chosen.get("offline"))
+    task = chosen.get("task", NO_TASK if is_offline else None)
+    settings = fine_tuning.inherited(source, task, bool(chosen.get("relabel")))
+    kind = agents.settings_of(agents.named_in(settings))
+    unwanted = kind.not_inherited({**settings, **chosen}, is_offline)
     return {name: value for name, value in settings.items() if name not in unwanted}
 
 

@@ -162,8 +162,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
         return False
 
     @classmethod
-    def not_inherited(cls, chosen: Mapping[str, Any]) -> tuple[str, ...]:
-        """The settings of `init_from` that a new run with the `chosen` ones has no use for."""
+    def not_inherited(cls, settings: Mapping[str, Any], is_offline: bool) -> tuple[str, ...]:
+        """The settings of `init_from` that a new run has no use for, given all that it has."""
         return ()
 
     @property

@@ -27,7 +27,7 @@ _OF_ONE_SUITE = ("observation", "action_repeat", "render_quality")
 _FITTED = ("action_dist", "expl", "frame_stack", "learning_rate")  # Unset, they follow the spaces.
 
 
-def inherited(source: AgentCheckpoint, task: object) -> dict[str, Any]:
+def inherited(source: AgentCheckpoint, task: object, is_relabelled: bool) -> dict[str, Any]:
     """Returns the settings of `source` that hold for a new run on `task`, or on its own."""
     if not source.settings:  # The original has stored none.
         return {}
@@ -37,6 +37,8 @@ def inherited(source: AgentCheckpoint, task: object) -> dict[str, Any]:
         if task != NO_TASK:
             is_related = str(task).split("_")[0] == before.split("_")[0]
             left |= {*_OF_ITS_DATA, *(() if is_related else _OF_ONE_SUITE)}
+    if is_relabelled:  # Its data is the source's own episodes, as those were recorded.
+        left = (left | _OF_ITS_DATA) - {"observation", "action_repeat"}
     settings = {name: value for name, value in source.settings.items() if name not in left}
     # Under other bounds, the policy's actions would mean something else.
     if source.spec and ((task or before) == NO_TASK or settings["action_bounds"]):

@@ -119,8 +119,13 @@ def own_schedule(source: str) -> Callable[[tf.Tensor], tf.Tensor]:
         factor = tf.cast(function(tf.cast(count, tf.float32)), tf.float32)
         return tf.where(factor < 0, 0.0, factor)
 
-    try:
-        first = tf.function(schedule, autograph=False)(tf.constant(0))
+    try:  # Under XLA, as on a GPU, or on a CPU from some update on.
+        first = tf.function(schedule, autograph=False, jit_compile=True)(tf.constant(0))
+    except tf.errors.InvalidArgumentError:
+        raise UsageError(
+            f"--lr_schedule {source} has an operation that XLA cannot compile, such as "
+            "tf.numpy_function. Use TensorFlow's arithmetic."
+        ) from None
     except (TypeError, ValueError, NotImplementedError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UsageError(

@@ -109,6 +109,18 @@ def test_under_another_reconstruction_loss_the_decoder_learns_but_shapes_no_late
     assert differing(nothing, own) == {"state_encoder"}
 
 
+def test_a_scalar_loss_can_leave_out_padding_and_what_follows_an_end():
+    batch = batch_for()
+    metrics = learner_for(
+        "v1",
+        extra_loss=lambda latents, batch: tf.reduce_sum(tf.cast(batch["valid"], tf.float32)),
+        actor_loss=lambda imagined: tf.reduce_sum(imagined["weights"][0]),
+        pcont=False,
+    ).update(batch)
+    assert metrics["extra_loss"] == batch["valid"].sum() < batch["valid"].size
+    assert metrics["actor_loss"] == (batch["valid"] & ~batch["is_terminal"]).sum()
+
+
 def test_a_schedule_scales_each_step_and_a_negative_factor_counts_as_0():
     def steps(learner):
         for _ in range(2):
@@ -151,8 +163,9 @@ def test_other_agents_follow_a_schedule_of_keras(name):
         ({"actor_loss": Weighted}, "has weights, which nothing trains"),
         ({"lr_schedule": lambda updates: 1 if updates < 5 else 0.1}, "tf.where in place of if"),
         ({"lr_schedule": lambda updates: 1 / updates}, "one finite factor"),
+        ({"lr_schedule": lambda n: tf.numpy_function(np.cos, [n], tf.float32)}, "XLA cannot"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UsageError, match=message):

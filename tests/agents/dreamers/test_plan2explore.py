@@ -10,6 +10,7 @@ from dreamer_tf.engine.loop import agents
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.acting import PolicyRunner
+from dreamer_tf.guard.update.learner import Learner
 from tests.agents.dreamers.support import (
     after_update,
     batch_for,
@@ -72,6 +73,11 @@ def test_without_reward_gradients_the_explorer_knows_of_rewards_only_by_its_scal
         learner.update(batch := batch_for() | {"reward": sign * batch_for()["reward"]})
         gradients.append(after_update(learner, batch)[1])
     assert differing(*gradients) == {"reward", "actor", "value", *(EXPLORER if scale else ())}
+
+
+def test_v3_scales_the_explorers_small_returns_up_but_not_the_tasks():
+    metrics = Learner(method_for("v3", **EXPLORE).agent, 0, eager=True).update(batch_for())
+    assert metrics["expl_return_scale"] < 0.1 < metrics["return_scale"] == 1
 
 
 @both

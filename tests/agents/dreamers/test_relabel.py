@@ -1,11 +1,14 @@
 """A run that explores, and a new task from its episodes."""
 
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from dreamer_tf import Agent, RunError
 from dreamer_tf.engine.loop import command
+from dreamer_tf.engine.loop.checkpoint import AgentCheckpoint
 from tests.own_envs import floats
 from tests.support import once, read_metrics, snapshot
 
@@ -66,6 +69,24 @@ def test_a_greedy_run_takes_an_explorers_weights_but_not_its_settings(tmp_path):
     assert (config.expl_until, config.num_units) == (0, 16)
 
 
+@pytest.mark.parametrize(
+    ("chosen", "kept"),
+    [
+        ({"expl_behavior": "greedy"}, {"reward_bonus", "bonus_lr", "dataset_keys"}),
+        ({"relabel": "run", "offline": True}, set()),
+        ({"relabel": "run", "offline": True, "task": "py_other:Env"}, set()),
+    ],
+)
+def test_a_bonus_keeps_its_rate_and_relabelling_keeps_only_how_episodes_were_recorded(chosen, kept):
+    source = AgentCheckpoint.find(explored.folder(), "latest", pytest.fail)
+    own = {"reward_bonus": "a:b", "bonus_lr": 1e-5, "dataset_keys": {"state": ["x"]}}
+    settings = source.settings | own | {"task": "dmc_cup_catch", "action_repeat": 4}
+    source = dataclasses.replace(source, state={**source.state, "settings": settings})
+    inherited = command.inherited_by(chosen, source)
+    assert inherited.keys() & own == kept
+    assert inherited["action_repeat"] == 4
+
+
 def test_a_new_task_is_learnt_from_a_runs_episodes_and_that_run_stays_as_it_is(tmp_path):
     source = explored.folder()
     before = snapshot(source)
@@ -91,6 +112,7 @@ def test_a_new_task_is_learnt_from_a_runs_episodes_and_that_run_stays_as_it_is(t
     [
         ({"updates": 5}, "--relabel needs --dataset_reward"),
         ({"updates": 5, "dataset_reward": low, "agent": "sac"}, "a world model"),
+        ({"updates": 5, "dataset_reward": low, "dataset": "other"}, "takes no --init_from or --d"),
         ({"relabel": "absent"}, "the folder of a run that has collected"),
     ],
 )

@@ -99,6 +99,6 @@ def test_a_small_run_moves_on_to_xla(monkeypatch):
 
     monkeypatch.setattr(Compiled, "__init__", noting)
     config = {"configs": "cpu_quick_state", "task": "gym_CartPole-v1", "prefill": 1, "pretrain": 3}
-    config |= {"horizon": 2, "mlp_layers": 1, "batch_length": 6, "eval_episodes": 0}
+    config |= {"horizon": 2, "mlp_layers": 1, "batch_length": 7, "eval_episodes": 0}
     assert any("model_loss" in line for line in Agent(config).train(1))
     assert [each.traces for each, is_xla_update in compiled if is_xla_update] == [1]

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.dreamer.agent import Rollout, lambda_returns
+from dreamer_tf.agents.dreamer.agent import Rollout, lambda_returns, least_spread
 from dreamer_tf.agents.dreamer.hooks import Imagined, mean_of
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.networks import Actor, Head, gaussian_loss, optimizer_for
@@ -79,16 +79,11 @@ class Behavior:
             is_due = (self.value_optimizer.count + 1) % _SLOW_VALUE_UPDATES == 0
             step.follow(self._slow_pairs(), tf.cast(is_due, tf.float32))
 
-        gains = returns  # Row t is of the state to which action t leads.
-        if config.actent:  # As in DreamerV3, one weight then suits returns of any size.
-            variance = step.mean(tf.square(returns - step.mean(returns, alive)), alive)
-            least = 1e-3 if self._prefix else 1  # An explorer's rewards have no natural scale.
-            spread = tf.stop_gradient(tf.maximum(tf.sqrt(variance), least))
-            gains += config.actent * spread * _entropy(step, rollout)
-        actor_loss = -step.mean(weights * gains, alive)
         if own_loss:
-            given = self._imagined(step, rollout, returns, weights)
+            given = self._imagined(step, rollout, returns, weights * tf.cast(alive, tf.float32))
             actor_loss = mean_of(step, own_loss(given._asdict()), alive)
+        else:
+            actor_loss = -step.mean(weights * self._gains(step, rollout, returns, alive), alive)
         terms = {f"{self._prefix}actor_loss": actor_loss}
         losses |= terms
         if cloning_error is not None:
@@ -97,6 +92,17 @@ class Behavior:
             terms = {"cloning_loss": cloning_error} if config.imitates else terms
         step.minimize(self.actor_optimizer, terms)
         return values, losses
+
+    def _gains(
+        self, step: Step, rollout: Rollout, returns: tf.Tensor, alive: tf.Tensor
+    ) -> tf.Tensor:
+        """The returns with the entropy bonus. Row t is of the state to which action t leads."""
+        if not self._config.actent:
+            return returns
+        # As in DreamerV3, one weight then suits returns of any size.
+        variance = step.mean(tf.square(returns - step.mean(returns, alive)), alive)
+        spread = tf.stop_gradient(tf.maximum(tf.sqrt(variance), least_spread(self._prefix)))
+        return returns + self._config.actent * spread * _entropy(step, rollout)
 
     def _imagined(
         self, step: Step, rollout: Rollout, returns: tf.Tensor, weights: tf.Tensor

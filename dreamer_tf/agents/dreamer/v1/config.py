@@ -23,7 +23,7 @@ class DreamerConfig(WorldModelConfig):
     PLAIN_UPDATES = 3000  # They lose about as much time as compiling takes.
 
     agent: Literal["v1"] = "v1"
-    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
+    """v1 is Dreamer."""
     eval_noise: Amount = 0.0
     """Exploration noise during evaluation."""
     clip_rewards: Literal["none", "tanh"] = "none"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dreamer_tf.agents.dreamer.agent import Rollout, lambda_returns
+from dreamer_tf.agents.dreamer.agent import Rollout, lambda_returns, least_spread
 from dreamer_tf.agents.dreamer.hooks import Imagined, mean_of
 from dreamer_tf.agents.dreamer.v3 import losses
 from dreamer_tf.agents.dreamer.v3.config import DreamerV3Config
@@ -87,7 +87,7 @@ class Behavior:
 
         all_returns = step.gather(tf.transpose(returns))
         bounds = self.return_range(losses.percentiles(all_returns, (0.05, 0.95)))
-        scale = still(tf.maximum(bounds[1] - bounds[0], 1))
+        scale = still(tf.maximum(bounds[1] - bounds[0], least_spread(self._prefix)))
         # The masks are those that the actions obeyed, since rounding could flip a predicted one.
         masks = None if rollout.masks[0] is None else tf.concat(rollout.masks, axis=0)
         choices = self.actor.distribution(as_rows(latents[:-1]), masks)

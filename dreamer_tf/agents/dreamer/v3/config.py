@@ -23,7 +23,7 @@ class DreamerV3Config(WorldModelConfig):
     CLONING = 5.0
 
     agent: Literal["v3"] = "v3"
-    """v1 is Dreamer, v3 DreamerV3, sac SAC, xqc a bounded SAC, and sql Soft Q-Learning."""
+    """v3 is DreamerV3."""
     precision: Precision | None = None
     """Loss-scaled float16, bfloat16 or float32. Unset: 32 on a CPU, and on a GPU bf16 if it has
     that, or else 16."""

@@ -81,6 +81,7 @@ class StreamReplay(StoreReplay):
     def sample(self, rng: np.random.Generator, count: int = 0) -> Batch:
         count, size = count or self._batch_size, self._size
         if self._in_pairs and not self._queue:
+            self._latents.clear()  # They are of older weights.
             pairs = [self._drawn(rng, 2 * size - 1) for _ in range(count)]
             for half in (slice(size), slice(-size, None)):
                 self._queue.extend({key: x[half] for key, x in pair.items()} for pair in pairs)
