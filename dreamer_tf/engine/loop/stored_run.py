@@ -19,6 +19,7 @@ from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.options import EvaluationOptions
 from dreamer_tf.engine.stored_run import Rebuilt, SmokeTest, SmokeTests, StoredRun
 from dreamer_tf.envs.actions import Actions
+from dreamer_tf.envs.images import DEFAULT_SIDES
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import UsageError
@@ -166,10 +167,11 @@ class AgentRun(StoredRun):
 
 def walker_spaces(config: LoopConfig) -> Spec:
     """Returns the spaces of walker_walk: with its state if the agent takes that, else its image."""
-    seen: dict[str, Any] = {"image": Box(0, 255, (64, 64, 3), np.uint8)}
+    sides, _ = config.image_sides({DEFAULT_SIDES})
+    seen: dict[str, Any] = {"image": Box(0, 255, (*sides, 3), np.uint8)}
     if config.wanted_observation == "state":
         seen = {"state": Box(-1, 1, (24,))}
-    return Spec.from_gym(seen, Actions.from_gym(Box(-1, 1, (6,))))
+    return Spec.from_gym(seen, Actions.from_gym(Box(-1, 1, (6,))), sides=sides)
 
 
 def smoke_test(flags: Mapping[str, Any]) -> SmokeTest:
