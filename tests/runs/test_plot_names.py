@@ -74,8 +74,22 @@ def test_runs_that_differ_only_in_seed_belong_together_at_any_depth(plot):
     Path("runs/x/loop").symlink_to(Path("runs").resolve())
 
     assert lines(plot("--indir runs runs/a/metrics.jsonl")) == {
-        "hop": {"dreamer_v1": [(1, 1)]},
+        "hop": {"dreamer_v1 horizon=5": [(1, 1)]},
         "walk": {"dreamer_v1 horizon=15": [(1, 15)], "dreamer_v1 horizon=5": [(1, 70)]},
+    }
+
+
+def test_a_name_means_the_same_on_every_task(plot):
+    for task, horizon, score in [("a", 5, 1), ("a", 15, 2), ("b", 5, 3), ("c", 15, 4)]:
+        dreamer(f"runs/{score}", [(1, score)], task=task, horizon=horizon, discount=ord(task) / 100)
+    trial("runs/ours", [(1, 5)])
+    write("runs/theirs.csv", "task,method,step,return\nb,SAC,1,6\n")
+
+    assert lines(plot("--indir runs")) == {
+        "Hopper-v5": {"SAC": [(1, 5)]},
+        "a": {"dreamer_v1 horizon=15": [(1, 2)], "dreamer_v1 horizon=5": [(1, 1)]},
+        "b": {"dreamer_v1 horizon=5": [(1, 3)], "SAC (other program)": [(1, 6)]},
+        "c": {"dreamer_v1 horizon=15": [(1, 4)]},
     }
 
 

@@ -59,14 +59,14 @@ def find_runs(
     require_known("same_task", itertools.chain(*same_task), {run.task for run in runs})
     for run in runs:
         run.task = dict(same_task).get(run.task, run.task)
-    taken = {(run.task, run.method) for run in ours}
+    taken = {run.method for run in ours}
     for run in foreign:
-        run.method += " (other program)" * ((run.task, run.method) in taken)
+        run.method += " (other program)" * (run.method in taken)
     for kind in ("settings", "rules"):
         groups = collections.defaultdict(list)
         for run in runs:
             if (values := getattr(run, kind)) is not None:
-                groups[run.task, run.method].append((run, values))
+                groups[run.method].append((run, values))
         for group in groups.values():
             _tell_apart(*zip(*group, strict=True))
     return runs
@@ -252,10 +252,14 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _tell_apart(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> None:
-    """Adds to each run's method name the settings that tell it apart from the others."""
+    """Adds to the runs' method name each setting that tells two runs of one task apart.
+
+    The runs of all tasks get it, so that a name means the same in every panel.
+    """
+    tasks = [run.task for run in runs]
     for key in sorted(set().union(*settings)):
         short, values = key.rpartition(".")[2], (own.get(key, "unset") for own in settings)
         names = [f"{run.method} {short}={x}" for run, x in zip(runs, values, strict=True)]
-        if len(set(names)) > len({run.method for run in runs}):
+        if len({*zip(tasks, names, strict=True)}) > len({(x.task, x.method) for x in runs}):
             for run, name in zip(runs, names, strict=True):
                 run.method = name
