@@ -44,7 +44,7 @@ class Evaluation(Event):
     """The evaluation episodes have been played.
 
     Attributes:
-        returns: The return of each episode that has a score.
+        returns: The return of each episode, or NaN for one that has no score.
         info: The mean of each scalar in the environment's `info`.
     """
 

@@ -25,6 +25,7 @@ from dreamer_tf.envs.tasks import Task, find_task
 from dreamer_tf.replay.bounds import OutlierBounds
 from dreamer_tf.replay.episode_files import episode_of
 from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs.summary import summary
 from softlearning_tf import cli
 from tests import ledger
 from tests.deploy.support import dreamer
@@ -191,8 +192,11 @@ def test_a_run_on_a_batch_that_brings_its_own_size(kind, flags, tmp_path):
 def test_an_episode_with_a_reward_that_is_not_finite_has_no_score(tmp_path, capsys):
     flags = {"agent": "sac", "configs": "debug", "task": TASK, "env_kwargs": {"broken": 3}}
     flags |= {"steps": 60, "prefill": 40, "eval_every": 1000, "eval_episodes": 6}
-    flags |= {"updates_per_action": 0.1}
+    flags |= {"updates_per_action": 0.1, "stop_at_return": -1e9}
     assert dreamer(logdir=tmp_path, **flags) == 0
+    # The mean of the other episodes neither stops the run, nor makes a best checkpoint.
+    assert [path.name for path in tmp_path.glob("checkpoints/best*")] == []
+    assert summary(tmp_path)["step"] >= 60
     tested, lines = ledger.finished([1]), read_metrics(tmp_path)
     sound = [page for page in tested if np.isfinite(page.score)]
     assert sorted(x["test/return"] for x in lines if "test/return" in x) == scores(sound)

@@ -103,7 +103,7 @@ def test_only_settings_that_can_work_are_tried_and_a_crash_costs_no_preset(
 
 
 def test_trials_rank_by_means_and_need_a_score_at_their_end(runs, tmp_path, monkeypatch, capsys):
-    episodes = {2: [0, 0, 90], 3: [40, None, 50], 4: [None, None, None]}
+    episodes = {2: [0, 0, 90], 3: [40, None, 50], 4: [None, None, None], 5: [40, 45, 50]}
 
     def train(config, link):
         log = MetricsFile(config.logdir / "metrics.jsonl")
@@ -112,11 +112,11 @@ def test_trials_rank_by_means_and_need_a_score_at_their_end(runs, tmp_path, monk
             log.write(90, {"test/unscored": 1} if score is None else {"test/return": score})
 
     monkeypatch.setattr(session, "train", train)
-    words = "sweep", "--search", "batch_size=[2,3,4]", "--trials=3"
+    words = "sweep", "--search", "batch_size=[2,3,4,5]", "--trials=4"
     assert dreamer(*words, logdir=tmp_path, **FLAGS) == 0
     shown = capsys.readouterr().out
-    assert all(x in shown for x in ("=2: return 30.", "=3: return 45.", "=4: failed."))
-    assert yaml.safe_load((tmp_path / "best.yaml").read_text())["batch_size"] == "3"
+    assert all(x in shown for x in ("=2: return 30.", "=3: failed.", "=4: failed.", ": return 45."))
+    assert yaml.safe_load((tmp_path / "best.yaml").read_text())["batch_size"] == "5"
 
 
 def test_a_stored_search_goes_on_and_a_newer_one_is_refused(runs, tmp_path, capsys):

@@ -323,12 +323,14 @@ def _evaluations(trial: Trial) -> dict[int, float]:
 
 
 def _require_final_score(trial: Trial) -> None:
-    """Refuses a run whose last evaluation has no score, since it would rank by earlier ones."""
+    """Refuses a run whose last evaluation lacks a score, since it would rank by the others."""
     names = "test/return", UNSCORED["test/return"]
     log = Log(trial.config.logdir / "metrics.jsonl", names)
     scored, unscored = (log.curve("step", name) for name in names)
-    if not scored or (unscored and unscored.xs[-1] > scored.xs[-1]):
-        raise NumericalFault(f"The last evaluation of {trial.config.logdir} has no score.")
+    if not scored or (unscored and unscored.xs[-1] >= scored.xs[-1]):
+        raise NumericalFault(
+            f"An episode of the last evaluation of {trial.config.logdir} has no score."
+        )
 
 
 def _optuna() -> Any:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import gc
+import math
 import statistics
 import threading
 import time
@@ -15,7 +16,7 @@ import numpy as np
 from dreamer_tf import events, seeds
 from dreamer_tf.engine.collector import Act, ArenaCollector, Convert
 from dreamer_tf.engine.driver import Driver, Work
-from dreamer_tf.engine.evaluation import mean_scalars, play
+from dreamer_tf.engine.evaluation import describe_returns, mean_scalars, play
 from dreamer_tf.engine.loop import duration
 from dreamer_tf.engine.loop.config import LoopConfig
 from dreamer_tf.engine.loop.experience import Budget
@@ -341,18 +342,22 @@ class AgentTrainer(Trainer):
         played = yield from self._played()
         for trajectory in played:
             self._logger.episode("test", trajectory, trajectory.info, step, episodes)
-        scores = [trajectory.score for trajectory in played if trajectory.has_score]
+        returns = [episode.score if episode.has_score else math.nan for episode in played]
+        if len(returns) > 1:
+            self.console.say(f"Test episodes: {describe_returns(returns)}")
         self._evaluations.take(step)
         self.evaluated = [step, self.learner.updates]
         line = f"{'Update' if self.config.offline else 'Step'} {step} of {self.end}"
-        if scores:
-            self._last_score = score = statistics.fmean(scores)
+        if any(map(math.isnan, returns)):  # The others' mean would flatter a policy that fails.
+            self._last_score = None
+        elif returns:
+            self._last_score = score = statistics.fmean(returns)
             self.checkpoints.keep_if_best(score, self.state)
             line += f": return {score:.1f}"
         self.save()
         self.session.link.report(line)  # It shows a sweep's progress.
-        if scores:
-            self._callbacks.tell(events.Evaluation(step, scores, mean_scalars(played)))
+        if returns:
+            self._callbacks.tell(events.Evaluation(step, returns, mean_scalars(played)))
 
     def _played(self) -> Work[list[Trajectory]]:
         config, count = self.config, self.config.evaluation_episodes
