@@ -101,7 +101,7 @@ class TaskConfig(Settings):
     """How often each action is repeated. For gym_ and py_ tasks the default is 1."""
     action_bounds: Annotated[_GivenBounds, Tag.PLAYBACK, Tag.EPISODES] = None
     """Keeps continuous actions within [lowest, highest], each a number or a list. Unset: the
-    environment's bounds, or with no task the dataset's."""
+    environment's bounds, or with no task the dataset's. It makes a dataset's actions continuous."""
     time_limit: Annotated[Size | None, Tag.PLAYBACK, Tag.SCORE] = 1000
     """Steps after which an episode is truncated. gym_ and py_ tasks default to their own."""
     keep_shorter_limit: Annotated[bool, Tag.PLAYBACK, Tag.SCORE] = False

@@ -1,14 +1,17 @@
 """Fingerprints a function that makes environments, so that a resumed run can detect a change."""
 
+import ast
 import contextlib
 import dis
 import enum
 import functools
 import hashlib
+import inspect
 import os
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +20,7 @@ import numpy as np
 CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"  # Bytecode varies.
 _MOST_LEVELS = 12
 _PLAIN = (type(None), type(...), int, float, complex, str, bytes, range, os.PathLike, enum.Enum)
+_NOT_THE_USERS = re.compile(r"[/\\]((site|dist)-packages|dreamer_tf|softlearning_tf)[/\\]")
 
 Fingerprint = Mapping[str, str | None]
 
@@ -49,6 +53,26 @@ def compare(before: Fingerprint, now: Fingerprint) -> tuple[list[str], list[str]
     unknown = [key for key in keys if None in (before.get(key, ""), now.get(key, ""))]
     unknown += [CODE] * (CODE not in before)
     return [k for k in keys if k not in unknown and before.get(k) != now.get(k)], unknown
+
+
+def sources(things: Iterable[Any]) -> dict[str, str]:
+    """Returns hashes of the user's modules that define these classes and functions, by name."""
+    defined = (x for x in things if isinstance(x, type | types.FunctionType))
+    return {x.__module__: digest for x in defined if (digest := _module_digest(x))}
+
+
+@functools.cache  # An edit takes effect only once the module is imported again, as a new `thing`.
+def _module_digest(thing: type | types.FunctionType) -> str | None:
+    """Hashes the module's code, without its comments and layout."""
+    module = sys.modules.get(thing.__module__)
+    path = getattr(module, "__file__", None) or ""
+    if not module or thing.__module__ == "__main__" or _NOT_THE_USERS.search(path):
+        return None
+    try:
+        code = ast.unparse(ast.parse(inspect.getsource(module)))
+    except (OSError, SyntaxError, TypeError):  # It is compiled, or its file has changed since.
+        return None
+    return hashlib.sha256(code.encode()).hexdigest()
 
 
 def _imported_name(thing: Any) -> str | None:

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from dreamer_tf import seeds
-from dreamer_tf.envs import rendering, simulators, wrappers
+from dreamer_tf.envs import factories, rendering, simulators, wrappers
 from dreamer_tf.envs.actions import Actions
 from dreamer_tf.envs.adapters import foreign
 from dreamer_tf.envs.adapters.vector import AnyVector
@@ -102,8 +102,9 @@ class Task:
     def open(self) -> Env:
         """Opens the task.
 
-        `metadata["time_limit"]` is None if the default limit applies, and `metadata["notices"]`
-        lists what the user should be told, as sentences without their subject.
+        In its `metadata`, `time_limit` is None if the default limit applies, `notices` lists what
+        the user should be told, as sentences without their subject, and `sources` has the hashes
+        of the user's modules that define it.
         """
         copy = wrappers.COPY.get()  # Some environments draw the seed of all episodes as they open.
         wrappers.seed_globals(seed := seeds.integer(self.seed, "copy", copy) if copy else self.seed)
@@ -126,12 +127,14 @@ class Task:
                 bare.action_space = gym.spaces.Box(low, high, dtype=sides.dtype.type)
             wrapped = self._batch if isinstance(bare.env, AnyVector) else self._single
             env = wrapped(bare, seed, limit or DEFAULT_TIME_LIMIT)
-            notices = list(self._notices(bare.env, limit, own))
-            env.metadata = {**env.metadata, "time_limit": limit, "notices": notices}
+            notices = list(self._notices(bare, limit, own))
+            sources = factories.sources(map(type, foreign.layers(bare)))
+            facts = {"time_limit": limit, "notices": notices, "sources": sources}
+            env.metadata = {**env.metadata, **facts}
             stack.pop_all()
         return env
 
-    def _notices(self, env: Env, limit: int | None, own: int | None) -> Iterator[str]:
+    def _notices(self, bare: "_SeparateCopy", limit: int | None, own: int | None) -> Iterator[str]:
         if not limit:
             yield (
                 f"declares no time limit, so its episodes end after {DEFAULT_TIME_LIMIT} steps at "
@@ -139,6 +142,9 @@ class Task:
             )
         elif own and limit > own:
             yield f"ends its episodes after {own} steps, which --time_limit {limit} cannot extend."
+        actions, env = Actions.from_gym(bare.action_space), bare.env
+        if None in (*actions.low, *actions.high):
+            yield "has actions without bounds, which get a range of width 2 (--action_bounds)."
         is_seeded = "seed" in (*self.batch_keywords, *self.options)
         if isinstance(env, AnyVector) and env.is_envpool and not is_seeded:
             yield (

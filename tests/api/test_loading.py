@@ -1,6 +1,7 @@
 """Opening a run again: in another folder, in another environment, or with frozen layers."""
 
 import shutil
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -106,6 +107,40 @@ def test_a_resume_refuses_another_world_or_start_and_changes_nothing(run, capsys
     with pytest.raises(RunError, match="another factory"):
         Agent.load(run, lambda wage=-1: Wage(wage)).train(60)
     assert snapshot(run, times=False) == before
+
+
+PAID = """
+import gymnasium, tests.api.test_loading as base
+class Paid(base.Wage):
+    def __init__(self):
+        super().__init__({})  # {}
+def make():
+    return base.Wage({})
+gymnasium.registry["Paid-v0"] = gymnasium.envs.registration.EnvSpec("Paid-v0", "paid:Paid")
+"""
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize("task", ["py_paid:make", "gym_paid:Paid-v0"])
+def test_an_edit_to_the_tasks_module_keeps_old_rewards_out(task, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    run = tmp_path / "run"
+
+    def start(wage, comment, **flags):
+        (tmp_path / "paid.py").write_text(PAID.format(wage, comment, wage))
+        flags |= {"logdir": run, "task": task, "updates_per_action": 0}
+        try:
+            return dreamer(**TINY | flags)
+        finally:
+            del sys.modules["paid"], gym.registry["Paid-v0"]
+
+    assert start(1, "First.", steps=20) == start(1, "Only a comment.", steps=30) == 0
+    assert start(-1, "", steps=50) == 2
+    assert "an earlier version of the module paid" in capsys.readouterr().err
+    assert start(-1, "", steps=50, old_episodes="drop") == 0
+    assert wages(run / "episodes") == [-1, -1]
+    assert checkpoints.read(run / "checkpoints/best.npz")["score"] == -10
 
 
 @pytest.mark.eager

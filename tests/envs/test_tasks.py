@@ -324,3 +324,15 @@ def test_a_time_limit_that_cannot_extend_a_factorys_own_gets_a_notice(limit, is_
     with opened("py_gymnasium:make", env_kwargs={"id": "Short-v0"}, time_limit=limit) as env:
         assert episode(env, np.zeros(1))[0] == min(limit, 40)
         assert ["after 40 steps" in x for x in env.metadata["notices"]] == [True] * is_told
+
+
+@pytest.mark.parametrize(("bounds", "is_told"), [(None, True), ("[0, 9]", False)])
+def test_actions_without_bounds_get_a_notice(bounds, is_told):
+    def make():
+        env = gym.make("Pendulum-v1")
+        env.action_space = gym.spaces.Box(0, np.inf, (1,))
+        return env
+
+    config = DreamerConfig.from_values({"observation": "state", "action_bounds": bounds})
+    with find_task(config, 0, make).open() as env:
+        assert any("--action_bounds" in x for x in env.metadata["notices"]) == is_told

@@ -33,16 +33,21 @@ class OldEpisodes:
 
     Args:
         factory: The fingerprint of the function that takes the task's place, if any.
+        sources: The hashes of the user's modules that define the environment.
 
     Attributes:
-        has_other_factory: Whether that function has changed, so that returns are not comparable.
+        has_other_factory: Whether that code has changed, so that returns are not comparable.
 
     Raises:
         UsageError: The environment differs, and `old_episodes` does not say what to do.
     """
 
     def __init__(
-        self, config: LoopConfig, factory: factories.Fingerprint | None, console: Console
+        self,
+        config: LoopConfig,
+        factory: factories.Fingerprint | None,
+        sources: Mapping[str, str],
+        console: Console,
     ) -> None:
         self._config, self._console, self._folder = config, console, RunFolder(config.logdir)
         self._drops = self.has_other_factory = False
@@ -50,12 +55,11 @@ class OldEpisodes:
             "env_kwargs": config.stored()["env_kwargs"],
             "factory": factory or {"name": config.task},
             "has_dropped": config.old_episodes == "drop",
-        }
+        } | ({"sources": sources} if sources else {})
         if not config.offline and any(self._folder.episodes.glob("*.npz")):
             self._compare(self._folder.saved_settings())
         elif (path := self._folder.path / RECORD).is_file():  # Its best score may be another's.
-            differing, _ = factories.compare(_read(path)["factory"], self._record["factory"])
-            self.has_other_factory = bool(differing) and not config.offline
+            self.has_other_factory = not config.offline and bool(self._other_code(_read(path))[0])
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
@@ -84,9 +88,8 @@ class OldEpisodes:
         config, now, path = self._config, self._record, self._folder.path / RECORD
         require_same(config, saved, config.tagged(Tag.EPISODES), f"episodes in {config.logdir}")
         before = _read(path) if path.is_file() else _presumed(saved, now)
-        differing, unknown = factories.compare(before["factory"] or now["factory"], now["factory"])
-        self.has_other_factory = bool(differing)
-        changes = [f"another factory (its {differing[0]} differs)"] if differing else []
+        changes, unknown = self._other_code(before)
+        self.has_other_factory = bool(changes)
         if before["env_kwargs"] != now["env_kwargs"]:
             changes.append(f"--env_kwargs '{json.dumps(before['env_kwargs'])}'")
         require_choice(config.old_episodes, config.logdir, changes)
@@ -101,11 +104,20 @@ class OldEpisodes:
                 "episodes stay; --old_episodes drop moves them aside."
             )
 
+    def _other_code(self, before: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Returns how the code has changed, in words, and the parts that cannot be compared."""
+        factory, sources = self._record["factory"], self._record.get("sources", {})
+        differing, unknown = factories.compare(before["factory"] or factory, factory)
+        changes = [f"another factory (its {differing[0]} differs)"] if differing else []
+        edited = (k for k, x in before["sources"].items() if x != sources.get(k, x))
+        return changes + [f"an earlier version of the module {name}" for name in edited], unknown
+
 
 def _read(path: Path) -> Mapping[str, Any]:
     def parse(record: Mapping[str, Any]) -> dict[str, Any]:
         known = {key: dict(record[key]) for key in ("env_kwargs", "factory")}
-        return known | {"has_dropped": record["has_dropped"]}
+        sources = dict(record.get("sources", {}))  # Only a task of the user's own has any.
+        return known | {"sources": sources, "has_dropped": record["has_dropped"]}
 
     try:
         return storage.read_json(path, migrations.ENVIRONMENT, parse)
@@ -121,5 +133,6 @@ def _presumed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping[str, 
     return {
         "env_kwargs": saved.get("env_kwargs", now["env_kwargs"]),
         "factory": {"name": task} if is_told else None,
+        "sources": {},
         "has_dropped": False,
     }

@@ -16,8 +16,9 @@ from dreamer_tf.engine.loop.old_episodes import OldEpisodes
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments
+from dreamer_tf.envs import factories
 from dreamer_tf.envs.config import NO_TASK
-from dreamer_tf.envs.factories import Fingerprint
+from dreamer_tf.envs.simulators import factory_of
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import UsageError
@@ -52,7 +53,7 @@ class LiveAgent:
     """
 
     factory: Factory | None = None
-    fingerprint: Fingerprint | None = None
+    fingerprint: factories.Fingerprint | None = None
     trainer: "AgentTrainer | None" = None
     built: "Built | None" = None
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -104,8 +105,12 @@ class AgentSession(Session):
             self.lock()
             trainer.reopen(self.config, self._envs, self)
         else:
-            old = OldEpisodes(config, live.fingerprint, self.console)
             self._open(task)
+            sources = {}
+            if pool := self._envs.training:
+                factory = factory_of(config.task, live.factory)
+                sources = pool.metadata["sources"] | factories.sources([factory])
+            old = OldEpisodes(config, live.fingerprint, sources, self.console)
             device = self._start(task, owns_process)
             self.lock()
             self.console.say(f"Logdir {config.logdir}")
