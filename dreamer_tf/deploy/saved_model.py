@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from dreamer_tf.deploy.serving import Input, Serving, Signature, WorldModelServi
 from dreamer_tf.errors import NumericalFault, RunError
 from dreamer_tf.numerics import kernels
 from dreamer_tf.runs.migrations import EXPORT, version_of
+
+# An export is handed on, so it leaves out the settings that may hold a password, a path or a host.
+_PRIVATE = re.compile(r"\w*(kwargs|_path|_file|_from)|dataset|relabel|restore|logdir|host_name")
 
 
 def write(
@@ -64,7 +68,7 @@ def write(
         "action_outputs": {name: part.path for name, part in act.parts.items()},
         "files": list(files.values()),
         "chosen": False,
-        **details,
+        **_shareable(details),
     }
     with folder.replacing(directory) as new:
         try:
@@ -75,6 +79,11 @@ def write(
             converted.write(serving, kind, new)
         text = json.dumps(description, indent=2, default=repr)
         (new / folder.DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+
+
+def _shareable(details: Mapping[str, Any]) -> dict[str, Any]:
+    public = {key: x for key, x in details.items() if not _PRIVATE.fullmatch(key)}
+    return {key: _shareable(x) if isinstance(x, Mapping) else x for key, x in public.items()}
 
 
 def _world_model(served: WorldModelServing, inputs: Mapping[str, Input]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 from dreamer_tf import Agent
 from dreamer_tf.agents.dreamer.v1.config import DreamerConfig
 from dreamer_tf.agents.dreamer.v1.method import DreamerMethod
+from dreamer_tf.cli import read_config
 from dreamer_tf.deploy import saved_model
 from dreamer_tf.deploy.serving import Input, Serving
 from dreamer_tf.envs.actions import Actions
@@ -63,6 +64,9 @@ def test_the_description_names_inputs_spaces_and_settings(folder):
     assert description["action_space"]["counts"] == [3, 2]
     assert description["state_size"] == 4 + 16 + 5
     assert description["settings"]["task"] == "gym_tests.own_envs:Keys-v0"
+    stored = read_config([]).stored()
+    private = {"env_kwargs", "eval_env_kwargs", "dataset", "init_from", "relabel"}
+    assert stored.keys() - description["settings"].keys() == private
 
 
 def test_rows_do_not_depend_on_their_batch_and_the_state_holds_the_action(model, inputs):
