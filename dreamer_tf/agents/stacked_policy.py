@@ -17,8 +17,6 @@ class StackedPolicy:
     nothing is stacked, it is empty.
     """
 
-    needs_state = True  # Without it, the policy would see no motion.
-
     def __init__(self, policy: Policy, frames: FrameStack) -> None:
         self.inputs, self._policy, self._count = policy.inputs, policy, frames.count
         self._shapes = {key: shape for key, shape in frames.shapes.items() if key in policy.inputs}

@@ -14,12 +14,6 @@ from dreamer_tf.errors import UsageError
 from dreamer_tf.guard.update.program import Compiled
 from dreamer_tf.numerics import kernels
 from dreamer_tf.numerics.noise import Noise, ZeroNoise
-from dreamer_tf.runs.console import Console
-
-_PASS_STATE = (
-    "Call `action, state = agent.predict(observation, state)`, with state=None at the start of "
-    "each episode."
-)
 
 
 class Predictor:
@@ -27,7 +21,7 @@ class Predictor:
 
     def __init__(self, serving: Serving, seed: int) -> None:
         self._serving, self._compiled = serving, Compiled(self._trace, xla=kernels.on_gpu())
-        self._first, self._has_warned = serving.policy.initial_state(1).numpy(), False
+        self._first = serving.policy.initial_state(1).numpy()
         self._keys = (seeds.key(seed, "predict", number) for number in itertools.count())
 
     def __call__(
@@ -66,11 +60,11 @@ class Predictor:
             return first
         starts = np.ravel(given is None if episode_start is None else episode_start).astype(bool)
         if given is None or given is ...:
-            if getattr(self._serving.policy, "needs_state", False) and not starts.all():
-                raise UsageError(f"This policy keeps a stack of frames in its state. {_PASS_STATE}")
-            if not (starts.all() or self._has_warned):
-                Console().warn(f"Without its state, this policy forgets each step. {_PASS_STATE}")
-                self._has_warned = True
+            if not starts.all():
+                raise UsageError(
+                    "This policy remembers earlier steps in its state. Call `action, state = "
+                    "agent.predict(observation, state)`, with state=None at each episode's start."
+                )
             return first
         given, _ = arrays.checked("The state", given, first.shape[1:], "float32", ranks=(1,))
         if len(given) != rows or len(starts) not in (1, rows):

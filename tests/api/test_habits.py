@@ -145,13 +145,12 @@ def test_learn_names_train_and_other_attributes_are_simply_missing():
     assert not hasattr(agent, "policy")
 
 
-def test_a_policy_with_memory_warns_once_if_its_state_is_left_out(capsys):
+def test_a_policy_with_memory_needs_its_state_after_the_first_step():
     agent, seen = Agent.load(STORED / "v1"), np.zeros(4)
     agent.predict(seen, agent.predict(seen, None)[1])
     agent.predict(seen, episode_start=True)
-    assert capsys.readouterr().err == ""
-    agent.predict(seen), agent.predict(seen)
-    assert capsys.readouterr().err.count("Without its state") == 1
+    with pytest.raises(RunError, match="remembers earlier steps"):
+        agent.predict(seen)
 
 
 def test_a_flag_of_stable_baselines_names_ours(capsys):

@@ -210,7 +210,7 @@ def test_predict_and_all_exports_act_on_the_stacks_of_an_evaluation(tmp_path):
         alone, _ = agent.predict(seen, episode_start=True, deterministic=True)
         assert np.allclose(alone, expected, atol=1e-4) == (t == 0)
         seen = env.step(action)[0]
-    with pytest.raises(UsageError, match="stack of frames"):
+    with pytest.raises(UsageError, match="remembers earlier steps"):
         agent.predict(seen)
 
 
