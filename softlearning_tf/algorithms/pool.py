@@ -4,13 +4,14 @@ import array
 import bisect
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from dreamer_tf import hardware
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints, storage
 
 Arrays = dict[str, np.ndarray]
@@ -50,12 +51,13 @@ class ReplayPool:
     def size(self) -> int:
         return min(self.added - self._first, self.max_size)
 
-    def warn_of_memory(self, row_bytes: float, setting: str, warn: Callable[[str], None]) -> None:
-        """Warns of a pool that is too large. It would fail late, as its rows are written."""
-        if (needed := row_bytes * self.max_size) > 0.8 * hardware.memory_bytes():
-            warn(
-                f"A full replay buffer takes {needed / 1e9:.0f} GB, so this run may be killed. "
-                f"Lower {setting}."
+    def require_memory(self, row_bytes: float, steps: int, setting: str) -> None:
+        """Refuses a pool that would outgrow memory within `steps`, and get the run killed late."""
+        needed, memory = row_bytes * min(self.max_size, steps), hardware.memory_bytes()
+        if needed > 0.9 * memory:
+            raise UsageError(
+                f"The replay buffer would grow to {needed / 1e9:.0f} GB, and this machine has "
+                f"{memory / 1e9:.0f}. Lower {setting}."
             )
 
     def add_episode(self, observations: Arrays, transitions: Arrays) -> None:

@@ -184,11 +184,11 @@ class ExperimentRunner:
                 f"No policy reaches the target_entropy {target:g}: the most is {most:.3g}. The "
                 "temperature will rise to its bound."
             )
-        if config.min_pool_size > config.num_warmup_samples + config.steps:
+        if config.min_pool_size > (steps := config.num_warmup_samples + config.steps):
             warn("The run ends before the pool reaches min_pool_size, so nothing is learnt.")
         observed = spec.observations.values()
         row = sum(math.prod(each.shape) * (1 if is_bytes(each) else 4) for each in observed)
-        self._trainer.pool.warn_of_memory(row, "replay_pool_params.config.max_size", warn)
+        self._trainer.pool.require_memory(row, steps, "replay_pool_params.config.max_size")
 
 
 def exportable(checkpoint: Checkpoint, variant: Variant, spec: Spec) -> Exportable:

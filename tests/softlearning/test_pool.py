@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamer_tf import hardware, seeds
+from dreamer_tf.errors import UsageError
 from dreamer_tf.runs import checkpoints
 from softlearning_tf.algorithms.pool import PoolArchive, ReplayPool
 from softlearning_tf.experiments.folders import POOL
@@ -22,14 +23,13 @@ def drawn(pool):
     return pool.sample(seeds.draws(600, 0, "test"))
 
 
-def test_a_pool_that_would_outgrow_memory_warns(monkeypatch):
+def test_a_pool_that_would_outgrow_memory_is_refused(monkeypatch):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 10e9)
-    pool, warnings = ReplayPool(1000), []
-    for row_bytes in (7e6, 9e6):
-        pool.warn_of_memory(row_bytes, "buffer_size", warnings.append)
-    [warning] = warnings
-    assert "9 GB" in warning
-    assert "Lower buffer_size" in warning
+    pool = ReplayPool(1000)
+    pool.require_memory(8e6, 10**6, "buffer_size")
+    pool.require_memory(2e7, 400, "buffer_size")  # The run ends first.
+    with pytest.raises(UsageError, match=r"to 20 GB, and this machine has 10\. Lower buffer_size"):
+        pool.require_memory(2e7, 10**6, "buffer_size")
 
 
 @given(LENGTHS, st.integers(1, 20))

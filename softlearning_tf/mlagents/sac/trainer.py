@@ -36,7 +36,7 @@ class SACTrainer(BehaviorTrainer):
         if self.is_training:
             row = row_bytes(self.spec) * (1 + 1 / self.config.time_horizon)
             row += 8 * self._network.memory_size
-            self.pool.warn_of_memory(row, "buffer_size", self.log.warn)
+            self.pool.require_memory(row, self.config.max_steps, "buffer_size")
         super().start()
 
     def add(self, evaluated: Evaluated, extras: Arrays) -> None:
