@@ -24,10 +24,10 @@ from softlearning_tf.exploration import command as max_command
 from softlearning_tf.mlagents import command as mlagents_command
 
 _USAGE = """\
-Trains SAC or SQL, explores with MAX, or trains Unity ML-Agents behaviours.
+Trains SAC, SQL or XQC, explores with MAX, or trains Unity ML-Agents behaviours.
 usage: softlearning COMMAND [flags]
 
-  run_example_local EXAMPLE    Train SAC or SQL. Several trials run on Ray Tune
+  run_example_local EXAMPLE    Train SAC, SQL or XQC. Several trials run on Ray Tune
   run_example_debug EXAMPLE    Train eagerly, and stop at the first error
   run_example_dry EXAMPLE      Print the settings and the number of trials
   run_example_cluster EXAMPLE  Train on a running Ray cluster

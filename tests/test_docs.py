@@ -74,9 +74,6 @@ SMALLER = {
     },
     "unity": {"max_steps: 300": "max_steps: 200", "batch_size: 32": "batch_size: 128"},
     "world-model": {
-        '"prefill": 4000, "pretrain": 700': '"prefill": 40, "pretrain": 1, "time_limit": 40',
-        '"batch_length": 16': '"batch_length": 4, "eval_episodes": 0, "log_images": False',
-        "steps=4000": "steps=40",
         "range(200)": "range(2)",
         "--video": "--episodes 1 --video",
     },
@@ -84,11 +81,30 @@ SMALLER = {
     "reference/agents": {
         "gym_gymnasium_robotics:PointMaze_UMaze-v3": "py_tests.softlearning.test_hindsight:Slide"
     },
-    "reference/max": {"debug": "debug n_exploration_steps=20", "--episodes 2": "--episodes 1"},
+    "reference/max": {
+        "debug": "debug n_warm_up_steps=18 n_exploration_steps=20 policy_exploit_episodes=1 "
+        "policy_exploit_reactive_updates=1",
+        "40.buffer": "20.buffer",
+        "--episodes 2": "--episodes 1",
+    },
     "reference/softlearning": {
         "my-run": "my-run --local-dir trials --total-steps 1 --set sampler_params.config."
         "max_path_length=5 --set algorithm_params.config.num_warmup_samples=5"
     },
+}
+# Commands in tables and in output: how to find them, and the whole command for each.
+IN_TEXT = {
+    "README": (r"\| `((?:dreamer|softlearning) .*)` \|", "{}"),
+    "troubleshooting": (r"Replay: (.*)", "{}"),
+    "reference/max": (
+        r"^\| `((?:\w+_explore|exploit)\b[^`]*)` \|",
+        "softlearning max with {} debug --logdir logs/{number}",
+    ),
+    # The packages of the other rows are not installed for the tests.
+    "reference/environments": (
+        r"^\| `dm_control` \| `(.*)` \|",
+        "dreamer --logdir logdir/arm --agent ppo --envs 1 {}",
+    ),
 }
 # Pages whose commands get no tiny flags, since they must learn, or meet their fault.
 AS_PRINTED = {"tutorial", "troubleshooting"}
@@ -134,7 +150,7 @@ WRITES = {
 SCORES = {
     "tutorial": r"Mean is_success 1\.",
     "training": "reached --stop_at_return 475",
-    "environments": r"Mean return 1\.0, deviation 0\.0,(.|\n)*Won",
+    "environments": r"Mean return 1\.000, deviation 0\.000,(.|\n)*Won",
     "python": r"Stopped at step \d{4}\n",
     "robots": r"The cart is 0\.0\d m",
     "own-code": "reached --stop_at_return 500",
@@ -144,11 +160,12 @@ SCORES = {
 
 
 def blocks_of(page):
-    """Each fenced block's language and text, and then each command in the README's table."""
+    """Each fenced block's language and text, and then each command of `IN_TEXT`."""
     text = PAGES[page].read_text()
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.S | re.M)
-    in_table = re.findall(r"\| `((?:dreamer|softlearning) .*)` \|", text) * (page == "README")
-    return [block for block in blocks if block[0] != "text"] + [("sh", x) for x in in_table]
+    pattern, command = IN_TEXT.get(page, ("(?!)", ""))
+    others = [command.format(x, number=n) for n, x in enumerate(re.findall(pattern, text, re.M))]
+    return [block for block in blocks if block[0] != "text"] + [("sh", x) for x in others]
 
 
 def run_command(line, is_tiny):

@@ -1,11 +1,11 @@
-# For a Control Suite task from pixels, on one core. Small, plain frames and long actions
+# For a task from pixels, on one core. Small, plain frames and long actions
 # leave most of the time to the updates.
 observation: image
 render_quality: plain
 image_size: 32
 frame_stack: 2
 image_shift: 2
-action_repeat: 4
+dmc_defaults: {action_repeat: 4}
 steps: 500000
 prefill: 8000
 eval_every: 25000

@@ -99,11 +99,11 @@ def describe_return(score: float) -> str:
 def describe_returns(returns: Sequence[float]) -> str:
     """Formats the mean, deviation and range of returns, and counts the episodes that have none.
 
-    There are three decimals if all are below 1 in magnitude.
+    There are three decimals if all are below 10 in magnitude.
     """
     scores, sentences = list(filter(math.isfinite, returns)), []
     if scores:
-        digits = 3 if 0 < max(map(abs, scores)) < 1 else 1
+        digits = 3 if 0 < max(map(abs, scores)) < 10 else 1
         mean, deviation, low, high = (
             f"{f(scores):.{digits}f}" for f in (statistics.fmean, statistics.pstdev, min, max)
         )

@@ -40,8 +40,11 @@ def load(agent: str, presets: Sequence[str], merge: Merge = operator.or_) -> dic
         elif preset in known:
             values = merge(values, _read(_ROOT / agent / f"{preset}.yaml"))
         elif owners := [path.parent.name for path in _ROOT.glob("*/*.yaml") if path.stem == preset]:
-            owner = " or ".join(PRESET_COMMANDS.get(x, f"--agent {x}") for x in sorted(owners))
-            raise UsageError(f"The preset {preset} is for {owner}, not {agent}.")
+            owner = PRESET_COMMANDS.get(owners[0], f"--agent {owners[0]}")
+            whose = "other agents" if owners[1:] else owner
+            raise UsageError(
+                f"The preset {preset} is for {whose}, not {agent}, which has: {', '.join(known)}."
+            )
         else:
             hint = suggestion(preset, known) or f" There are: {', '.join(known)}."
             raise UsageError(f"Unknown preset {preset}.{hint}")

@@ -22,8 +22,8 @@ class WorldModelConfig(LoopConfig):
     rec_scale: Amount = 1.0
     """Weight of the reconstruction loss."""
     rec_entries: Count = 0
-    """Weights the loss of the images, and that of the state, as if each had so many entries. Then
-    one setting suits 4 numbers and 12,288 pixel values. 0 takes their sums."""
+    """Scale each reconstruction loss as if the observation had this many values, so that one
+    setting suits states and images. 0 sums over the actual values."""
     reward_grad: bool = True
     """Let rewards shape the latent state. Without it, they only train the heads."""
     relabel: Annotated[UserPath | None, Tag.START] = None
@@ -59,7 +59,8 @@ class WorldModelConfig(LoopConfig):
         unused = () if self.has_explorer else _OF_THE_EXPLORER
         for name in (*unused, *(() if self.has_bonus else ["bonus_lr"])):
             if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"--{name} needs --expl_behavior plan2explore")
+                other = "--reward_bonus or " * (name == "bonus_lr")
+                raise ValueError(f"--{name} needs {other}--expl_behavior plan2explore")
         if self.has_explorer and self.offline:
             raise ValueError("--expl_behavior plan2explore collects, so it rules out --offline")
         if 0 < self.expl_until <= self.prefill_steps:

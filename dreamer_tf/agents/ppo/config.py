@@ -16,7 +16,6 @@ _ROLLOUT, _LEAST_EACH = 2048, 32  # Actions of all environments, and of each.
 
 
 class PPOConfig(FrameConfig):
-    METRIC_FORMAT = ".4g"
     PLAIN_UPDATES = 3000  # They lose about as much time as compiling takes.
 
     # PPO has no replay, so these flags of the other agents are constants here, and are refused.

@@ -83,8 +83,9 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
             f"{config.logdir} has driven a robot, and an offline run would evaluate on it. Give "
             f"--task {config.task} to allow that, or --eval_episodes 0."
         )
-    for name in ("keys", "layout", "done", "reward", "clip"):
-        if chosen.get(f"dataset_{name}") and not config.dataset:
+    for name in ("keys", "layout", "done", "reward", "clip", "share"):
+        default = LoopConfig.model_fields[key := f"dataset_{name}"].get_default()
+        if chosen.get(key) and getattr(config, key) != default and not config.dataset:
             raise UsageError(f"--dataset_{name} needs a --dataset.")
     return config
 

@@ -32,7 +32,7 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     PLAIN_UPDATES: ClassVar[int] = 0  # On a CPU, those before `compiles_updates` holds.
     PREFERS_BFLOAT16: ClassVar[bool] = False
     HAS_WORLD_MODEL: ClassVar[bool] = False
-    METRIC_FORMAT: ClassVar[str] = ".1f"  # On the console, as in the original.
+    METRIC_FORMAT: ClassVar[str] = ".4g"  # On the console.
 
     agent: Annotated[str, Tag.WEIGHTS]
     logdir: Annotated[UserPath, Tag.COMMAND] = Path()
@@ -51,7 +51,7 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     eval_every: Annotated[Size, Tag.CIRCUMSTANCE] = 10_000
     """Steps between evaluations; offline, updates."""
     eval_episodes: Annotated[Count | None, Tag.CIRCUMSTANCE] = None
-    """Episodes in an evaluation; 0 opens no simulator for it. Unset: one for each of envs."""
+    """Episodes in an evaluation; 0 opens no simulator for it. Unset: as many as envs."""
     log_every: Annotated[Size, Tag.CIRCUMSTANCE] = 1000
     """Steps between lines of training metrics; offline, updates."""
     log_scalars: Annotated[bool, Tag.CIRCUMSTANCE] = True
@@ -70,7 +70,7 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     """auto (the first GPU, or else the CPU) or cpu; or those that share each batch: all GPUs, or a
     list such as 0,1 for GPUs or cpu:0,cpu:1 for logical CPUs."""
     deterministic: Annotated[bool, Tag.PLAYBACK] = False
-    """Use only repeatable GPU kernels. On a CPU, runs always repeat."""
+    """Use only repeatable GPU kernels. A CPU does not need it."""
 
     envs: Annotated[Size, Tag.PLAYBACK] = 1
     """Environments that collect side by side; up to as many again evaluate. A factory that returns
@@ -90,8 +90,8 @@ class LoopConfig(Resuming, DatasetConfig, GuardConfig):
     replay_when_full: Literal["rotate", "newest"] = "rotate"
     """Beyond that, rotate through all episodes on disk, or learn from the newest alone."""
     updates_when: Annotated[Literal["due", "between_episodes", "concurrent"], Tag.PLAYBACK] = "due"
-    """due updates between two steps. For a robot, the others never hold up a step: they update
-    between episodes, or beside them. They use one environment, for evaluation too."""
+    """When updates run: between steps (due), between episodes, or in a second thread (concurrent).
+    The last two are for robots, and use one environment, for evaluation too."""
 
     @pydantic.model_validator(mode="before")
     @classmethod

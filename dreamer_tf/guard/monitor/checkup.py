@@ -74,7 +74,7 @@ class Checkup:
         rescale = self._rescaling(measures)
         for_actor = rescale or f"Start a new run with a lower {self._rate_of('actor', 'policy')}."
         if (share := measures.get("saturated")) is not None:
-            evidence = f"{share:.0%} of the action's entries sit at a limit, whatever the state."
+            evidence = f"Without noise, {share:.0%} of the action's dimensions stay at one bound."
             yield "saturated_actor", judged(share >= 0.5, evidence, for_actor)
         if (same := measures.get("same choice", 0)) > 0.98:
             evidence = f"The policy makes the same choice in {same:.1%} of all pairs of states."

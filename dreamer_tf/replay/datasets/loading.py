@@ -216,7 +216,9 @@ class Loader(Generic[Config]):
         if names and not (config.observation_keys or keys.format.has_our_names):
             self._say(f"Not used as observations: {names}. --observation_keys can add them.")
         low, high = (_bounds(side) for side in (actions.low, actions.high))
-        self._say(f"The {'discrete ' * actions.discrete}actions go from {low} to {high}.")
+        is_guessed = actions.discrete and not self._declared
+        hint = " If they are amounts, not choices, give --action_bounds." * is_guessed
+        self._say(f"The {'discrete ' * actions.discrete}actions go from {low} to {high}.{hint}")
         self._say(describe_observations(seen))
         return Spec(seen, actions, MASK in seen and bool(actions.counts))
 

@@ -136,7 +136,7 @@ def notices(panel: Panel, config: PlotConfig) -> Iterator[str]:
             if not counts and end < window.needed:
                 yield f"{left_out}: it ends at {x} {end:.12g}, short of {window.needed:.12g}.{hint}"
             elif not counts:
-                yield f"{left_out}: it has no point from {x} {span}."
+                yield f"{left_out}: it has no point from {x} {span}.{hint}"
             elif is_default and method in panel.runs and tenth_before(end) > window.stop:
                 yield f"{name} goes on to {x} {end:.12g}, but counts from {span}.{hint}"
 

@@ -156,6 +156,7 @@ def test_other_agents_follow_a_schedule_of_keras(name):
     ("settings", "message"),
     [
         ({"reward_bonus": lambda latents: 0}, r"called with \(latents, actions, next_latents\)"),
+        ({"reward_bonus": lambda a, b, c: np.zeros(3)}, "TensorFlow's operations, not NumPy's"),
         ({"reward_bonus": lambda a, b, c: a}, r"a bonus of shape \[3\], but it gives \[3, 11\]"),
         ({"reward_bonus": Lossless}, "a bonus and a loss"),
         ({"actor_loss": lambda imagined: 1.0}, "a scalar tensor or one of shape"),

@@ -16,6 +16,7 @@ from tests.replay.datasets.support import column, log, opened
         ("--offline --updates 5 --dataset {}", "holds no .npz, .csv"),
         ("--offline --updates 5 --dataset minari:none/such-v0", "There is no minari:none/such-v0"),
         ("--dataset_done timeout", "needs a --dataset"),
+        ("--dataset_share 0.9", "needs a --dataset"),
         ("--offline --updates 5 --dataset {} --agent sac --hindsight 1", "needs a --task"),
         ("--updates_when concurrent --envs 2", "--updates_when concurrent needs --envs 1"),
         ("--task gym_Pendulum-v1 --action_bounds [-3,1]", "takes only -2 to 2"),

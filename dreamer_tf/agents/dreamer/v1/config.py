@@ -21,6 +21,7 @@ _Side = Annotated[Size, pydantic.Field(le=IMAGE_SIDE, multiple_of=8)]
 
 class DreamerConfig(WorldModelConfig):
     PLAIN_UPDATES = 3000  # They lose about as much time as compiling takes.
+    METRIC_FORMAT = ".1f"  # As in the original.
 
     agent: Literal["v1"] = "v1"
     """v1 is Dreamer."""

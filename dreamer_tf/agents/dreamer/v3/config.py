@@ -59,7 +59,7 @@ class DreamerV3Config(WorldModelConfig):
     stoch_size: Annotated[Size, Tag.WEIGHTS] = 32
     """Categorical variables in the stochastic state."""
     classes: Annotated[Count, pydantic.Field(ge=2, le=2048), Tag.WEIGHTS] = 64
-    """Classes of each."""
+    """Classes of each categorical variable."""
     num_units: Annotated[Size, Tag.WEIGHTS] = 1024
     """Width of the heads, and of the encoder and decoder of a state."""
     mlp_layers: Annotated[Size, Tag.WEIGHTS] = 3
@@ -91,7 +91,7 @@ class DreamerV3Config(WorldModelConfig):
     model_lr: Amount = 4e-5
     """Learning rate of the one optimiser, which also trains actor and critic."""
     warmup: Count = 1000
-    """Updates over which it rises from 0."""
+    """Updates over which the learning rate rises from 0."""
     agc: Annotated[Positive, pydantic.Field(le=100)] = 0.3
     """Largest norm of a weight's gradient, as a share of its own."""
 
