@@ -13,6 +13,7 @@ class AgentEntry(NamedTuple):
     method: str
 
 
+PACKAGES = "dreamer_tf", "softlearning_tf"
 _V1, _V3 = "dreamer_tf.agents.dreamer.v1", "dreamer_tf.agents.dreamer.v3"
 _PPO, _SOFT = "dreamer_tf.agents.ppo", "softlearning_tf.algorithms"
 AGENTS = {

@@ -27,7 +27,7 @@ _USAGE = """\
 Trains SAC, SQL or XQC, explores with MAX, or trains Unity ML-Agents behaviours.
 usage: softlearning COMMAND [flags]
 
-  run_example_local EXAMPLE    Train SAC, SQL or XQC. Several trials run on Ray Tune
+  run_example_local EXAMPLE    Train SAC, SQL or XQC, on Ray Tune if need be
   run_example_debug EXAMPLE    Train eagerly, and stop at the first error
   run_example_dry EXAMPLE      Print the settings and the number of trials
   run_example_cluster EXAMPLE  Train on a running Ray cluster

@@ -56,7 +56,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Files with many slow tests go first, so that the two processes end together."""
+    """Files with many slow tests go first, so that the processes end together."""
     slow = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
     items.sort(key=lambda item: -slow[item.path])
 
@@ -115,18 +115,18 @@ def _float32_by_default():
 
 @pytest.fixture(scope="module", autouse=True)
 def _memory_returned():
-    """Frees a file's graphs and compiled programs, which would otherwise pile up."""
+    """Frees the previous file's graphs and compiled programs, which would otherwise pile up."""
     from tensorflow.python.eager import context
     from tensorflow.python.framework import ops
     from tensorflow_probability.python.bijectors import bijector
 
-    yield
     # Both of these tables are global, and hold on to every graph that has used them.
     bijector.Bijector._cache.clear()
     gradients = ops._gradient_registry._registry
     for name in [x for x in gradients if x.startswith(("CustomGradient", "PartitionedCall-"))]:
         del gradients[name]
     gc.collect()
+    gc.freeze()  # What is left stays, so later collections need not look at it.
     context.context().clear_kernel_cache()
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 

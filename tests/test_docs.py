@@ -21,6 +21,8 @@ from dreamer_tf import cli as dreamer
 from dreamer_tf import doctor
 from dreamer_tf.runs import ray_tune
 from softlearning_tf import cli as softlearning
+from softlearning_tf.exploration import environments
+from softlearning_tf.exploration.config import CAR, CHEETAH
 from softlearning_tf.mlagents import system as mlagents
 from tests.support import ROOT, as_arguments
 
@@ -217,6 +219,8 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(mlagents, "train", lambda run: run.options.task and train(run))
     monkeypatch.setattr(ray_tune, "is_installed", lambda: False)  # Trials then run in turn.
     monkeypatch.setattr(doctor, "examine", lambda say: None)  # `test_doctor.py` runs it.
+    monkeypatch.setitem(environments._BASES, CHEETAH, ("HalfCheetah-v5", 10))  # Short episodes.
+    monkeypatch.setitem(environments._BASES, CAR, ("MountainCarContinuous-v0", 10))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_MODE", "offline")  # As an example does, but only for this test.
     monkeypatch.chdir(tmp_path)

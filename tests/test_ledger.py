@@ -158,7 +158,7 @@ def test_an_agents_run(agent, repeat, copies, few_updates, tmp_path, capsys):
 
     # `predict` reads an outlier as the run's own policy does.
     loaded = Agent.load(run, config={"outlier_factor": 1e4})
-    first, second = (loaded.predict([x, 2, 0.1], deterministic=True)[0] for x in (1e20, 1e30))
+    first, second = (loaded.predict([x, 2, 0.1], None, None, True)[0] for x in (1e20, 1e30))
     np.testing.assert_array_equal(first, second)
 
 

@@ -49,7 +49,7 @@ EXPORTS = pytest.mark.exports
             softlearning,
             "mlagents --results-dir . --run-id mlagents --resume",
             "from step 67",
-            "8.7",
+            "8.667",
         ),
     ],
 )
@@ -179,7 +179,7 @@ def recent(release, tmp_path, monkeypatch):
 def test_a_releases_run_acts_as_it_did_and_stays_as_it_was(release, name, recent):
     before, known = snapshot(recent), json.loads((release / "actions.json").read_text())[name]
     agent = dreamer_tf.Agent.load(trial_in(recent) if name == "trials" else name, allow_code=True)
-    actions, _ = agent.predict(known["observations"], deterministic=True)
+    actions, _ = agent.predict(known["observations"], None, deterministic=True)
     np.testing.assert_allclose(actions, known["actions"], rtol=1e-4, atol=1e-5)
     assert snapshot(recent) == before
 

@@ -8,19 +8,21 @@ import functools
 import hashlib
 import inspect
 import os
-import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from dreamer_tf.registry import PACKAGES
+
 CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"  # Bytecode varies.
 _MOST_LEVELS = 12
 _PLAIN = (type(None), type(...), int, float, complex, str, bytes, range, os.PathLike, enum.Enum)
-_NOT_THE_USERS = re.compile(r"[/\\]((site|dist)-packages|dreamer_tf|softlearning_tf)[/\\]")
+_INSTALLED = {"site-packages", "dist-packages"}
 
 Fingerprint = Mapping[str, str | None]
 
@@ -65,8 +67,9 @@ def sources(things: Iterable[Any]) -> dict[str, str]:
 def _module_digest(thing: type | types.FunctionType) -> str | None:
     """Hashes the module's code, without its comments and layout."""
     module = sys.modules.get(thing.__module__)
-    path = getattr(module, "__file__", None) or ""
-    if not module or thing.__module__ == "__main__" or _NOT_THE_USERS.search(path):
+    is_ours = thing.__module__.partition(".")[0] in ("__main__", *PACKAGES)
+    path = Path(getattr(module, "__file__", None) or "")
+    if not module or is_ours or _INSTALLED & {*path.parts}:
         return None
     try:
         code = ast.unparse(ast.parse(inspect.getsource(module)))

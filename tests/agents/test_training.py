@@ -207,6 +207,7 @@ def test_replay_takes_half_of_what_the_run_leaves(limit, share, gpu, expected, m
     assert cap / 1e9 == pytest.approx(expected, abs=0.03)
 
 
+@pytest.mark.eager
 def test_running_out_of_memory_names_the_batch_size(light, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 9e8)
     with pytest.raises(UsageError, match=r"needs about 3\.0 GB .* Lower --batch_size from 50"):

@@ -96,12 +96,12 @@ def test_the_policy_and_the_world_model_agree_with_each_other_and_the_export(
         np.testing.assert_allclose(action, served["env_action"], atol=1e-6)
         assert action[0] in KINDS[kind][1]
         taken.append(action)
-    first = agent.predict(at(observations, 1, 0), deterministic=True)[0]
+    first = agent.predict(at(observations, 1, 0), None, deterministic=True)[0]
     np.testing.assert_allclose(first, taken[0][1], atol=1e-5)
     again, following = agent.predict(at(observations, every, 0), state, [False, True], True)
     np.testing.assert_allclose(again[1], first, atol=1e-5)
     assert not np.allclose(following[0], agent.predict(at(observations, 0, 0), None, None, True)[1])
-    samples = [agent.predict(at(observations, 0, 0))[1] for _ in range(2)]
+    samples = [agent.predict(at(observations, 0, 0), None)[1] for _ in range(2)]
     assert not np.array_equal(*samples)
 
     actions = np.stack([taken[-1], *taken[:-1]], axis=1)  # The first is not read.
@@ -149,8 +149,14 @@ def test_bad_arguments_are_named_and_give_no_result(stored):
     seen, model = at(sequences, 0, 0), agent.world_model
     latent = model.observe(sequences, actions)
     for call, message in [
-        (lambda: agent.predict(seen | {"joints": seen["joints"] * np.nan}), "joints is not finite"),
-        (lambda: agent.predict(seen | {"joints": seen["joints"] * 1e300}), "joints is not finite"),
+        (
+            lambda: agent.predict(seen | {"joints": seen["joints"] * np.nan}, None),
+            "joints is not finite",
+        ),
+        (
+            lambda: agent.predict(seen | {"joints": seen["joints"] * 1e300}, None),
+            "joints is not finite",
+        ),
         (lambda: agent.predict(seen | {"eye": seen["eye"] / 255}), "uint8 cannot hold"),
         (lambda: agent.predict(seen | {"joints": [1, 2]}), r"\[2\], but should have \[2, 3\] or"),
         (lambda: agent.predict(seen | {"eye": seen["eye"][None]}), "leading axes"),
@@ -169,7 +175,7 @@ def test_bad_arguments_are_named_and_give_no_result(stored):
     (bias := agent.models["actor"].weights[-1]).assign(bias + np.inf)  # A tanh would hide it.
     (bias := agent.models["decoder"].weights[-1]).assign(bias * np.nan)  # So would a byte.
     for call in (
-        lambda: agent.predict(seen),
+        lambda: agent.predict(seen, None),
         lambda: model.imagine(latent),
         lambda: model.imagine(latent, actions, decode=True),
     ):

@@ -38,12 +38,14 @@ def test_two_agents_in_one_process_repeat_each_other_and_survive_saving(tmp_path
     first.export(tmp_path / "export")
     model = tf.saved_model.load(str(tmp_path / "export"))
     served = model.serving_default(np.int64([4]), model.initial_state(1))
-    assert first.predict(4, deterministic=True)[0] == pytest.approx(served["env_action"][0], 1e-6)
-    bias, action = first.models["actor"].weights[-1], first.predict(4, deterministic=True)[0]
+    assert first.predict(4, None, deterministic=True)[0] == pytest.approx(
+        served["env_action"][0], 1e-6
+    )
+    bias, action = first.models["actor"].weights[-1], first.predict(4, None, deterministic=True)[0]
     for change in (1, -1):  # `predict` has float32 copies.
         kept = bias.numpy()
         bias.assign(kept + change)
-        assert (change * (first.predict(4, deterministic=True)[0] - action) > 0).all()
+        assert (change * (first.predict(4, None, deterministic=True)[0] - action) > 0).all()
         bias.assign(kept)
     first.save(tmp_path / "saved/agent")
     before = snapshot(tmp_path, times=False)

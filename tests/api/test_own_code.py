@@ -86,7 +86,7 @@ def test_parts_that_no_module_holds_are_saved_resumed_and_exported(tmp_path):
     model = tf.saved_model.load(str(tmp_path / "run/export"))
     served = model.serving_default(seen["eye"][None], seen["joints"][None], model.initial_state(1))
     with pytest.raises(RunError, match=r"Give it to dreamer_tf\.Agent again"):
-        Agent.load(agent.logdir).predict(seen)
+        Agent.load(agent.logdir).predict(seen, None)
     loaded = Agent.load(agent.logdir, lambda: Drawn("Arm"), config={"encoder": parts.Encoder})
     np.testing.assert_allclose(
         loaded.predict(seen, None, None, True)[0], served["env_action"][0], 1e-5

@@ -115,7 +115,7 @@ def test_an_export_reads_an_outlier_as_its_run_did(model, inputs):
 def test_a_finite_reading_that_overflows_in_a_network_is_refused():
     agent = Agent.load(ROOT / "tests/data/release/v1")  # It has no outlier bounds.
     with pytest.raises(NumericalFault, match=r"in row 1, .* a network's output is not finite"):
-        agent.predict([[0, 0, 0, 0], [3e38] * 4])
+        agent.predict([[0, 0, 0, 0], [3e38] * 4], None)
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ def test_other_agents_follow_a_schedule_of_keras(name):
         ({"lr_schedule": lambda updates: 1 / updates}, "one finite factor"),
         ({"lr_schedule": lambda n: tf.numpy_function(np.cos, [n], tf.float32)}, "XLA cannot"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UsageError, match=message):

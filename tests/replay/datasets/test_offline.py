@@ -46,7 +46,7 @@ def newest(logdir):
 
 
 def assert_cloned(agent, lines, loss):
-    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (200, 2)))
+    actions, _ = agent.predict(np.random.default_rng(1).uniform(-1, 1, (200, 2)), None)
     assert actions.mean() == pytest.approx(3, abs=0.4)
     if loss:  # The held-out rewards have not been learnt.
         last = [line for line in lines if loss in line][-1]
