@@ -41,10 +41,10 @@ class Update(Event):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation(Event):
-    """The evaluation episodes have been played.
+    """The evaluation episodes have been played, and each has a score.
 
     Attributes:
-        returns: The return of each episode, or NaN for one that has no score.
+        returns: The return of each episode.
         info: The mean of each scalar in the environment's `info`.
     """
 

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
+
 
 @functools.cache
 def cpu_features() -> frozenset[str]:

@@ -103,19 +103,20 @@ def test_only_settings_that_can_work_are_tried_and_a_crash_costs_no_preset(
 
 
 def test_trials_rank_by_means_and_need_a_score_at_their_end(runs, tmp_path, monkeypatch, capsys):
-    episodes = {2: [0, 0, 90], 3: [40, None, 50], 4: [None, None, None], 5: [40, 45, 50]}
+    episodes = {2: [0, 0, 90], 3: [40, None, 50], 4: [None, None, None], 5: [40, 45, 50], 6: [70]}
 
     def train(config, link):
         log = MetricsFile(config.logdir / "metrics.jsonl")
-        log.write(80, {"test/return": 99})
+        log.write(80, {"test/unscored": 1} if config.batch_size == 6 else {"test/return": 99})
         for score in episodes[config.batch_size]:
             log.write(90, {"test/unscored": 1} if score is None else {"test/return": score})
 
     monkeypatch.setattr(session, "train", train)
-    words = "sweep", "--search", "batch_size=[2,3,4,5]", "--trials=4"
+    words = "sweep", "--search", "batch_size=[2,3,4,5,6]", "--trials=5"
     assert dreamer(*words, logdir=tmp_path, **FLAGS) == 0
     shown = capsys.readouterr().out
-    assert all(x in shown for x in ("=2: return 30.", "=3: failed.", "=4: failed.", ": return 45."))
+    assert all(x in shown for x in ("=2: return 30.", "=5: return 45."))
+    assert all(f"={size}: failed." in shown for size in (3, 4, 6))
     assert yaml.safe_load((tmp_path / "best.yaml").read_text())["batch_size"] == "5"
 
 

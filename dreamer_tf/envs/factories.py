@@ -6,7 +6,6 @@ import dis
 import enum
 import functools
 import hashlib
-import inspect
 import os
 import sys
 import types
@@ -23,6 +22,8 @@ CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"  # By
 _MOST_LEVELS = 12
 _PLAIN = (type(None), type(...), int, float, complex, str, bytes, range, os.PathLike, enum.Enum)
 _INSTALLED = {"site-packages", "dist-packages"}
+# A module's hash is kept on its spec: an edit takes effect only in a new import, with a new spec.
+_DIGEST = "dreamer_tf_digest"
 
 Fingerprint = Mapping[str, str | None]
 
@@ -57,25 +58,21 @@ def compare(before: Fingerprint, now: Fingerprint) -> tuple[list[str], list[str]
     return [k for k in keys if k not in unknown and before.get(k) != now.get(k)], unknown
 
 
-def sources(things: Iterable[Any]) -> dict[str, str]:
-    """Returns hashes of the user's modules that define these classes and functions, by name."""
-    defined = (x for x in things if isinstance(x, type | types.FunctionType))
-    return {x.__module__: digest for x in defined if (digest := _module_digest(x))}
-
-
-@functools.cache  # An edit takes effect only once the module is imported again, as a new `thing`.
-def _module_digest(thing: type | types.FunctionType) -> str | None:
-    """Hashes the module's code, without its comments and layout."""
-    module = sys.modules.get(thing.__module__)
-    is_ours = thing.__module__.partition(".")[0] in ("__main__", *PACKAGES)
-    path = Path(getattr(module, "__file__", None) or "")
-    if not module or is_ours or _INSTALLED & {*path.parts}:
-        return None
-    try:
-        code = ast.unparse(ast.parse(inspect.getsource(module)))
-    except (OSError, SyntaxError, TypeError):  # It is compiled, or its file has changed since.
-        return None
-    return hashlib.sha256(code.encode()).hexdigest()
+def sources(modules: Iterable[str]) -> dict[str, str]:
+    """Returns a hash of each of these imported modules that is the user's own, by name."""
+    digests = {}
+    for name in modules:
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        is_ours = name.partition(".")[0] in ("__main__", *PACKAGES)
+        if is_ours or not (spec and str(spec.origin).endswith(".py")):
+            continue
+        if not (_INSTALLED & {*Path(spec.origin).parts} or hasattr(spec, _DIGEST)):
+            with contextlib.suppress(OSError, SyntaxError):  # The file has changed since.
+                code = ast.unparse(ast.parse(Path(spec.origin).read_bytes()))  # With no comments.
+                setattr(spec, _DIGEST, hashlib.sha256(code.encode()).hexdigest())
+        if hasattr(spec, _DIGEST):
+            digests[name] = getattr(spec, _DIGEST)
+    return digests
 
 
 def _imported_name(thing: Any) -> str | None:

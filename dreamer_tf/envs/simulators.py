@@ -62,14 +62,9 @@ def find_simulator(
     raise UsageError(f"Unknown task {task}.{hint} Tasks are named {_KINDS}.")
 
 
-def factory_of(task: str, factory: Factory | None) -> Factory | None:
-    """Returns `factory`, or else the function that a `py_` task names."""
-    return factory or (_function(task[3:]) if task.startswith("py_") else None)
-
-
 def batch_keywords(task: str, factory: Factory | None) -> tuple[str, ...]:
     """Returns `num_envs` if the task's factory has that parameter, and then `seed` if that too."""
-    factory = factory_of(task, factory)
+    factory = factory or (_function(task[3:]) if task.startswith("py_") else None)
     known = foreign.parameters_of(factory) if factory else {}
     return tuple(name for name in ("num_envs", "seed") if {name, "num_envs"} <= known.keys())
 

@@ -128,7 +128,9 @@ class Task:
             wrapped = self._batch if isinstance(bare.env, AnyVector) else self._single
             env = wrapped(bare, seed, limit or DEFAULT_TIME_LIMIT)
             notices = list(self._notices(bare, limit, own))
-            sources = factories.sources(map(type, foreign.layers(bare)))
+            kinds = (kind for layer in foreign.layers(bare) for kind in type(layer).__mro__)
+            named = simulators.module_name(self.name.partition("_")[2].rpartition(":")[0])
+            sources = factories.sources([named, *(kind.__module__ for kind in kinds)])
             facts = {"time_limit": limit, "notices": notices, "sources": sources}
             env.metadata = {**env.metadata, **facts}
             stack.pop_all()

@@ -26,7 +26,7 @@ from dreamer_tf.envs.config import NO_TASK
 from dreamer_tf.errors import NumericalFault, RunError, UsageError, require_extra
 from dreamer_tf.runs import storage, sweeps
 from dreamer_tf.runs.migrations import SEARCH_TRIAL
-from dreamer_tf.runs.plots.curves import binned
+from dreamer_tf.runs.plots.curves import Curve, binned
 from dreamer_tf.runs.plots.logs import UNSCORED, Log, number
 from dreamer_tf.sweep.config import SweepConfig, assignments, listed
 from dreamer_tf.sweep.trials import INCIDENTAL, Trial, require_free, trials_of, with_presets
@@ -312,25 +312,28 @@ def _require_scores(config: LoopConfig, options: SweepConfig) -> None:
 
 
 def _evaluations(trial: Trial) -> dict[int, float]:
-    """Returns the mean return of each evaluation so far, by its step in units of `eval_every`."""
-    path = trial.config.logdir / "metrics.jsonl"
-    curve = Log(path, ["test/return"]).curve("step", "test/return") if path.exists() else None
-    if not curve:
+    """Returns the mean return of each fully scored evaluation, by its step in `eval_every`s."""
+    scored, unscored = _test_curves(trial)
+    if not scored:
         return {}
-    [(steps, returns, _)] = binned([curve], 0)
-    every = trial.config.eval_every
-    return {int(x // every): float(y) for x, y in zip(steps, returns, strict=True)}
+    [(steps, returns, _)] = binned([scored], 0)
+    every, spoilt = trial.config.eval_every, unscored.xs if unscored else ()
+    points = zip(steps, returns, strict=True)
+    return {int(x // every): float(y) for x, y in points if x not in spoilt}
 
 
 def _require_final_score(trial: Trial) -> None:
-    """Refuses a run whose last evaluation lacks a score, since it would rank by the others."""
-    names = "test/return", UNSCORED["test/return"]
-    log = Log(trial.config.logdir / "metrics.jsonl", names)
-    scored, unscored = (log.curve("step", name) for name in names)
-    if not scored or (unscored and unscored.xs[-1] >= scored.xs[-1]):
-        raise NumericalFault(
-            f"An episode of the last evaluation of {trial.config.logdir} has no score."
-        )
+    """Refuses a run with an unscored episode in its last quarter: it would rank by the others."""
+    scored, unscored = _test_curves(trial)
+    if not scored or (unscored and unscored.xs[-1] > 0.75 * scored.xs[-1]):
+        raise NumericalFault(f"A late evaluation episode of {trial.config.logdir} has no score.")
+
+
+def _test_curves(trial: Trial) -> list[Curve | None]:
+    """Returns the run's evaluation episodes that have a score, and those that have none."""
+    path, names = trial.config.logdir / "metrics.jsonl", ("test/return", UNSCORED["test/return"])
+    log = Log(path, names) if path.exists() else None
+    return [log.curve("step", name) if log else None for name in names]
 
 
 def _optuna() -> Any:

@@ -54,7 +54,7 @@ class ReplayPool:
     def require_memory(self, row_bytes: float, steps: int, setting: str) -> None:
         """Refuses a pool that would outgrow memory within `steps`, and get the run killed late."""
         needed, memory = row_bytes * min(self.max_size, steps), hardware.memory_bytes()
-        if needed > 0.9 * memory:
+        if needed + hardware.LIBRARY_BYTES > memory:
             raise UsageError(
                 f"The replay buffer would grow to {needed / 1e9:.0f} GB, and this machine has "
                 f"{memory / 1e9:.0f}. Lower {setting}."

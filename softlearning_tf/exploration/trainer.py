@@ -222,7 +222,7 @@ class MaxTrainer(Trainer):
         result = Evaluation(config, planner, self.buffer, *where)
         score = yield from result.run()
         planner.load_weights(exploring)
-        if math.isfinite(score):
+        if math.isfinite(score) and not result.metrics.get("unscored"):
             progress.best = max(score, -math.inf if progress.best is None else progress.best)
         progress.policies, progress.evaluated_at = result.policies, progress.step
         self.report.metrics(step, result.metrics | self.fault_counts())

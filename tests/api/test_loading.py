@@ -1,5 +1,6 @@
 """Opening a run again: in another folder, in another environment, or with frozen layers."""
 
+import importlib
 import shutil
 import sys
 
@@ -141,6 +142,21 @@ def test_an_edit_to_the_tasks_module_keeps_old_rewards_out(task, tmp_path, monke
     assert start(-1, "", steps=50, old_episodes="drop") == 0
     assert wages(run / "episodes") == [-1, -1]
     assert checkpoints.read(run / "checkpoints/best.npz")["score"] == -10
+
+
+@pytest.mark.eager
+def test_a_live_agent_notices_an_edit_once_it_is_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (source := tmp_path / "live.py").write_text(PAID.format(1, "", 1))
+    agent = Agent(TINY | {"task": "py_live:make", "updates_per_action": 0})
+    agent.train(20)
+    source.write_text(PAID.format(-1, "", -1))
+    agent.train(30)
+    importlib.reload(sys.modules["live"])
+    with pytest.raises(RunError, match="code has changed"):
+        agent.train(40)
+    del sys.modules["live"], gym.registry["Paid-v0"]
 
 
 @pytest.mark.eager

@@ -203,6 +203,8 @@ def test_a_finished_softlearning_trial_has_an_export_that_acts_as_it_does(tmp_pa
         f"{options}.log={tmp_path / 'log'}",
     )
     (tmp_path / "log").unlink()
+    texts = [(trial / name).read_text() for name in ("params.json", "export/policy.json")]
+    assert [str(tmp_path) in text for text in texts] == [True, False]
     checkpoint = max(trial.glob("checkpoint_*"))
     assert softlearning.main(["simulate_policy", str(checkpoint), "-n1", "--deterministic"]) == 0
     expected = logged_actions(tmp_path / "log")

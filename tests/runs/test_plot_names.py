@@ -80,7 +80,8 @@ def test_runs_that_differ_only_in_seed_belong_together_at_any_depth(plot):
 
 
 def test_a_name_means_the_same_on_every_task(plot):
-    for task, horizon, score in [("a", 5, 1), ("a", 15, 2), ("b", 5, 3), ("c", 15, 4)]:
+    runs = ("a", 5, 1), ("a", 15, 2), ("b", 5, 3), ("c", 15, 4), ("d", 9, 7)
+    for task, horizon, score in runs:
         dreamer(f"runs/{score}", [(1, score)], task=task, horizon=horizon, discount=ord(task) / 100)
     trial("runs/ours", [(1, 5)])
     write("runs/theirs.csv", "task,method,step,return\nb,SAC,1,6\n")
@@ -90,6 +91,7 @@ def test_a_name_means_the_same_on_every_task(plot):
         "a": {"dreamer_v1 horizon=15": [(1, 2)], "dreamer_v1 horizon=5": [(1, 1)]},
         "b": {"dreamer_v1 horizon=5": [(1, 3)], "SAC (other program)": [(1, 6)]},
         "c": {"dreamer_v1 horizon=15": [(1, 4)]},
+        "d": {"dreamer_v1": [(1, 7)]},
     }
 
 

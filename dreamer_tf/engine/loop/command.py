@@ -84,8 +84,10 @@ def training_config(chosen: Mapping[str, Any], factory: Factory | None = None) -
             f"--task {config.task} to allow that, or --eval_episodes 0."
         )
     for name in ("keys", "layout", "done", "reward", "clip", "share"):
-        default = LoopConfig.model_fields[key := f"dataset_{name}"].get_default()
-        if chosen.get(key) and getattr(config, key) != default and not config.dataset:
+        default = LoopConfig.model_fields[key := f"dataset_{name}"].get_default(
+            call_default_factory=True
+        )
+        if key in chosen and getattr(config, key) != default and not config.dataset:
             raise UsageError(f"--dataset_{name} needs a --dataset.")
     return config
 

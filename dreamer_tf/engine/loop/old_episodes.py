@@ -33,21 +33,16 @@ class OldEpisodes:
 
     Args:
         factory: The fingerprint of the function that takes the task's place, if any.
-        sources: The hashes of the user's modules that define the environment.
 
     Attributes:
-        has_other_factory: Whether that code has changed, so that returns are not comparable.
+        has_other_factory: Whether its code has changed, so that returns are not comparable.
 
     Raises:
         UsageError: The environment differs, and `old_episodes` does not say what to do.
     """
 
     def __init__(
-        self,
-        config: LoopConfig,
-        factory: factories.Fingerprint | None,
-        sources: Mapping[str, str],
-        console: Console,
+        self, config: LoopConfig, factory: factories.Fingerprint | None, console: Console
     ) -> None:
         self._config, self._console, self._folder = config, console, RunFolder(config.logdir)
         self._drops = self.has_other_factory = False
@@ -55,11 +50,28 @@ class OldEpisodes:
             "env_kwargs": config.stored()["env_kwargs"],
             "factory": factory or {"name": config.task},
             "has_dropped": config.old_episodes == "drop",
-        } | ({"sources": sources} if sources else {})
-        if not config.offline and any(self._folder.episodes.glob("*.npz")):
+        }
+        self._sources: Mapping[str, str] = {}  # Those of the last start.
+        self._has_episodes = not config.offline and any(self._folder.episodes.glob("*.npz"))
+        if self._has_episodes:
             self._compare(self._folder.saved_settings())
         elif (path := self._folder.path / RECORD).is_file():  # Its best score may be another's.
-            self.has_other_factory = not config.offline and bool(self._other_code(_read(path))[0])
+            self._sources = (before := _read(path))["sources"]
+            differing, _ = factories.compare(before["factory"], self._record["factory"])
+            self.has_other_factory = bool(differing) and not config.offline
+
+    def compare_sources(self, sources: Mapping[str, str]) -> None:
+        """Takes the hashes of the user's modules, which only an open environment can name."""
+        config = self._config
+        self._record |= {"sources": sources} if sources else {}
+        edited = [name for name, old in self._sources.items() if old != sources.get(name, old)]
+        self.has_other_factory |= bool(edited)
+        if self._has_episodes:
+            changes = [f"an earlier version of the module {name}" for name in edited]
+            require_choice(config.old_episodes, config.logdir, changes)
+            self._drops |= bool(edited) and config.old_episodes == "drop"
+            if config.old_episodes == "drop" and not self._drops:
+                self._console.say("The old episodes were already dropped, so the newer ones stay.")
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[None]:
@@ -88,36 +100,27 @@ class OldEpisodes:
         config, now, path = self._config, self._record, self._folder.path / RECORD
         require_same(config, saved, config.tagged(Tag.EPISODES), f"episodes in {config.logdir}")
         before = _read(path) if path.is_file() else _presumed(saved, now)
-        changes, unknown = self._other_code(before)
-        self.has_other_factory = bool(changes)
+        differing, unknown = factories.compare(before["factory"] or now["factory"], now["factory"])
+        self.has_other_factory, self._sources = bool(differing), before["sources"]
+        changes = [f"another factory (its {differing[0]} differs)"] if differing else []
         if before["env_kwargs"] != now["env_kwargs"]:
             changes.append(f"--env_kwargs '{json.dumps(before['env_kwargs'])}'")
         require_choice(config.old_episodes, config.logdir, changes)
         # The same command, run again after a stop, must not drop what it has collected.
         self._drops = now["has_dropped"] and bool(changes or not before["has_dropped"])
-        if now["has_dropped"] and not self._drops:
-            self._console.say("The old episodes were already dropped, so the newer ones stay.")
-        elif not config.old_episodes and (unknown or not before["factory"]):
+        if not config.old_episodes and (unknown or not before["factory"]):
             why = f"its {unknown[0]} cannot be compared" if unknown else "the run has no record"
             self._console.say(
                 f"It is unknown whether the factory is the same as before, since {why}. The old "
                 "episodes stay; --old_episodes drop moves them aside."
             )
 
-    def _other_code(self, before: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-        """Returns how the code has changed, in words, and the parts that cannot be compared."""
-        factory, sources = self._record["factory"], self._record.get("sources", {})
-        differing, unknown = factories.compare(before["factory"] or factory, factory)
-        changes = [f"another factory (its {differing[0]} differs)"] if differing else []
-        edited = (k for k, x in before["sources"].items() if x != sources.get(k, x))
-        return changes + [f"an earlier version of the module {name}" for name in edited], unknown
-
 
 def _read(path: Path) -> Mapping[str, Any]:
     def parse(record: Mapping[str, Any]) -> dict[str, Any]:
         known = {key: dict(record[key]) for key in ("env_kwargs", "factory")}
-        sources = dict(record.get("sources", {}))  # Only a task of the user's own has any.
-        return known | {"sources": sources, "has_dropped": record["has_dropped"]}
+        known["sources"] = dict(record.get("sources", {}))  # Only a user's own task has any.
+        return known | {"has_dropped": record["has_dropped"]}
 
     try:
         return storage.read_json(path, migrations.ENVIRONMENT, parse)

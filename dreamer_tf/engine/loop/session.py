@@ -16,9 +16,8 @@ from dreamer_tf.engine.loop.old_episodes import OldEpisodes
 from dreamer_tf.engine.loop.stored_run import AgentRun
 from dreamer_tf.engine.session import Session
 from dreamer_tf.engine.trainer import Environments
-from dreamer_tf.envs import factories
 from dreamer_tf.envs.config import NO_TASK
-from dreamer_tf.envs.simulators import factory_of
+from dreamer_tf.envs.factories import Fingerprint
 from dreamer_tf.envs.spec import Spec
 from dreamer_tf.envs.tasks import Factory, Task, find_task
 from dreamer_tf.errors import UsageError
@@ -37,8 +36,6 @@ if TYPE_CHECKING:
     from dreamer_tf.engine.loop.built import Built
     from dreamer_tf.engine.loop.trainer import AgentTrainer
 
-_LIBRARY_BYTES = 1.1e9  # About what a run with a very small model takes.
-
 
 @dataclasses.dataclass
 class LiveAgent:
@@ -53,7 +50,7 @@ class LiveAgent:
     """
 
     factory: Factory | None = None
-    fingerprint: factories.Fingerprint | None = None
+    fingerprint: Fingerprint | None = None
     trainer: "AgentTrainer | None" = None
     built: "Built | None" = None
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -101,16 +98,18 @@ class AgentSession(Session):
         if trainer := live.trainer:
             self._open(task, trainer.spaces)
             self._spec.require_compatible(trainer.spaces, "the agent is for")
+            if self._sources(self._envs) != self._sources(trainer.envs):
+                raise UsageError(
+                    "The environment's code has changed since this agent last trained. Open the "
+                    'run again, with "old_episodes" set to "keep" or "drop" in its config.'
+                )
             self.options.start()
             self.lock()
             trainer.reopen(self.config, self._envs, self)
         else:
+            old = OldEpisodes(config, live.fingerprint, self.console)
             self._open(task)
-            sources = {}
-            if pool := self._envs.training:
-                factory = factory_of(config.task, live.factory)
-                sources = pool.metadata["sources"] | factories.sources([factory])
-            old = OldEpisodes(config, live.fingerprint, sources, self.console)
+            old.compare_sources(self._sources(self._envs))
             device = self._start(task, owns_process)
             self.lock()
             self.console.say(f"Logdir {config.logdir}")
@@ -128,6 +127,10 @@ class AgentSession(Session):
         trainer.run(live.callbacks, live.history)
         if trainer.step < trainer.end and (goal := config.stop_at_return) is not None:
             self.console.say(f"Stopped, since the return has reached --stop_at_return {goal:g}.")
+
+    @staticmethod
+    def _sources(envs: Environments) -> Mapping[str, str]:
+        return envs.training.metadata["sources"] if envs.training else {}
 
     def _open(self, task: Task | None, known: Spec | None = None) -> None:
         """Opens the environments and the dataset. With a `known` spec, the data are loaded."""
@@ -163,7 +166,7 @@ class AgentSession(Session):
     def _check_memory(self, config: LoopConfig) -> None:
         """Refuses or warns if memory is short, since Linux would later kill the run silently."""
         available = self.link.share * hardware.memory_bytes()
-        likely = config.update_memory(self._spec) + _LIBRARY_BYTES
+        likely = config.update_memory(self._spec) + hardware.LIBRARY_BYTES
         advice = (
             f"about {likely / 1e9:.1f} GB of memory, and this run has {available / 1e9:.1f}. "
             f"{self.memory_advice}"
@@ -249,7 +252,7 @@ class AgentSession(Session):
             self.console.warn(f"The best checkpoint is damaged ({error}), and is now {kept}.")
             return True
         changed = [f"--{name}" for name in self.config.changed_since(best["settings"], Tag.SCORE)]
-        if changed := changed + ["factory"] * has_other_factory:
+        if changed := changed + ["version of the environment"] * has_other_factory:
             kept = storage.set_aside(series.best, f"best-step{best['step']}", ".npz")
             self.console.warn(
                 f"With another {' and '.join(changed)}, returns are not comparable, so the best "
@@ -263,7 +266,7 @@ def replay_bytes(config: LoopConfig, spec: Spec, share: float, device: runtime.D
     if config.replay_memory:
         return 1e9 * config.replay_memory
     available = share * hardware.memory_bytes()
-    rest = _LIBRARY_BYTES + (0 if device.gpu else config.update_memory(spec))
+    rest = hardware.LIBRARY_BYTES + (0 if device.gpu else config.update_memory(spec))
     return max(available - rest, available / 10) / 2
 
 

@@ -349,8 +349,8 @@ class AgentTrainer(Trainer):
         self.evaluated = [step, self.learner.updates]
         line = f"{'Update' if self.config.offline else 'Step'} {step} of {self.end}"
         if any(map(math.isnan, returns)):  # The others' mean would flatter a policy that fails.
-            self._last_score = None
-        elif returns:
+            self._last_score, returns = None, []
+        if returns:
             self._last_score = score = statistics.fmean(returns)
             self.checkpoints.keep_if_best(score, self.state)
             line += f": return {score:.1f}"

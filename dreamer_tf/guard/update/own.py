@@ -101,13 +101,9 @@ class OwnFunction(Watched):
             wanted = (
                 f"a bonus{' and a loss, each' * bool(self.trainable_weights)} of shape [{rows[0]}]"
             )
-        for value in (x for x in tf.nest.flatten(values) if not tf.is_tensor(x)):
-            kind = type(value).__name__
-            raise UsageError(
-                f"--{setting} {source} should give {wanted}, but it gives a {kind}. It runs in a "
-                "graph, so it must use TensorFlow's operations, not NumPy's."
-            )
-        if found not in allowed:
+        if any(isinstance(x, np.ndarray | np.generic) for x in tf.nest.flatten(values)):
+            raise UsageError(f"--{setting} {source} must use TensorFlow's operations, not NumPy's.")
+        if not (all(map(tf.is_tensor, tf.nest.flatten(values))) and found in allowed):
             raise UsageError(f"--{setting} {source} should give {wanted}, but it gives {found}.")
 
     def call(self, *inputs: Any, training: bool | None = None) -> Any:

@@ -254,12 +254,14 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def _tell_apart(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> None:
     """Adds to the runs' method name each setting that tells two runs of one task apart.
 
-    The runs of all tasks get it, so that a name means the same in every panel.
+    The runs of other tasks get it too if they have one of those values, so that a name means the
+    same in every panel.
     """
-    tasks = [run.task for run in runs]
     for key in sorted(set().union(*settings)):
         short, values = key.rpartition(".")[2], (own.get(key, "unset") for own in settings)
-        names = [f"{run.method} {short}={x}" for run, x in zip(runs, values, strict=True)]
-        if len({*zip(tasks, names, strict=True)}) > len({(x.task, x.method) for x in runs}):
-            for run, name in zip(runs, names, strict=True):
-                run.method = name
+        named = [(run, f"{run.method} {short}={x}") for run, x in zip(runs, values, strict=True)]
+        counts = collections.Counter(x[:2] for x in {(r.task, r.method, n) for r, n in named})
+        split = {task for (task, _), count in counts.items() if count > 1}
+        needed = {name for run, name in named if run.task in split}
+        for run, name in named:
+            run.method = name if name in needed else run.method
