@@ -162,7 +162,7 @@ def test_bad_arguments_are_named_and_give_no_result(stored):
         (lambda: agent.predict(seen | {"eye": seen["eye"][None]}), "leading axes"),
         (lambda: agent.predict(seen["eye"]), "lacks eye. Give a dictionary with eye, joints"),
         (lambda: agent.predict(seen, np.zeros(3)), r"state has the shape \[3\]"),
-        (lambda: agent.predict(seen, agent.predict(seen)[1] * np.inf), "state is not finite"),
+        (lambda: agent.predict(seen, agent.predict(seen, None)[1] * np.inf), "state is not finite"),
         (lambda: model.observe(sequences, actions[:, 1:]), r"\[2, 3\] in batch and time"),
         (lambda: model.observe(sequences, actions * np.inf), "an action is not finite"),
         (lambda: model.imagine(latent, actions * np.inf), "an action is not finite"),
