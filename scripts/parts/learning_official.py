@@ -56,7 +56,7 @@ def result(command: list[str], case: Case, seed: int, run: Path, core: int) -> d
     """The `score`, the `rate` from the first summary to the last, and the `seconds` up to that."""
     if (record := run.with_suffix(".json")).exists():
         return json.loads(record.read_text())
-    player, config = write_player(run.parent), run.with_suffix(".yaml")
+    player, config = write_player(run.with_suffix(".player")), run.with_suffix(".yaml")
     config.write_text(yaml.safe_dump({"behaviors": {case.game: merged(SMALL_PPO, case.settings)}}))
     words = [f"--results-dir={run.parent}", f"--run-id={run.name}", "--force", f"--seed={seed}"]
     words += [f"--env={player}", f"--base-port={free_port()}", "--env-args", "--games", case.game]
