@@ -15,7 +15,7 @@ import learning
 import yaml
 from fake_games import GAMES
 
-from dreamer_tf.runs import checkpoints
+from dreamer_tf.runs import checkpoints, storage
 from softlearning_tf.mlagents.document import merged
 from softlearning_tf.mlagents.unity.connection import free_port
 
@@ -45,7 +45,8 @@ def write_player(folder: Path) -> Path:
     """An executable, as a Unity build is."""
     folder.mkdir(parents=True, exist_ok=True)
     command = shlex.join([sys.executable, str(Path(__file__).with_name("fake_player.py"))])
-    (path := folder / "player.x86_64").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    with storage.atomic(path := folder / "player.x86_64") as file:  # A player may be reading it.
+        file.write(f'#!/bin/sh\nexec {command} "$@"\n'.encode())
     path.chmod(0o755)
     return path
 
